@@ -1,0 +1,215 @@
+/* The shim over an installed SPDK. shim.h gives each call's contract. */
+#include "shim.h"
+
+#include <spdk/env.h>
+#include <spdk/log.h>
+#include <spdk/nvme.h>
+#include <spdk/version.h>
+
+#define HUGEPAGE_BYTES (2u << 20)
+#define LARGEST_IO_BYTES (1028u << 10)
+#define FABRICS_HEAP_MIB 512
+
+struct shim_slot {
+	struct shim_queue *queue;
+};
+
+struct shim_queue {
+	struct spdk_nvme_qpair *qpair;
+	struct spdk_nvme_ns *ns;
+	/* Callbacks can also run inside a submit, so completions wait here for the next poll. */
+	struct shim_completion *done;
+	uint32_t done_count;
+	struct shim_slot slots[];
+};
+
+static int start(uint32_t cpu, bool pci)
+{
+	char lcore_map[32];
+	struct spdk_env_opts opts = {.opts_size = sizeof(opts)};
+
+	spdk_env_opts_init(&opts);
+	snprintf(lcore_map, sizeof(lcore_map), "0@%u", cpu);
+	opts.name = "nvmerail";
+	opts.core_mask = NULL;
+	opts.lcore_map = lcore_map;
+	if (!pci) {
+		opts.no_pci = true;
+		opts.no_huge = true;
+		opts.mem_size = FABRICS_HEAP_MIB;
+	}
+	spdk_log_set_print_level(SPDK_LOG_WARN);
+	return spdk_env_init(&opts);
+}
+
+static void unmap(void *address, size_t len)
+{
+	spdk_mem_unregister(address, len);
+}
+
+static int map(void *address, size_t len, bool for_pci)
+{
+	int rc = spdk_mem_register(address, len);
+
+	/* Registration reports success even when the IOMMU refused the mapping. */
+	for (size_t offset = 0; rc == 0 && for_pci && offset < len; offset += HUGEPAGE_BYTES) {
+		if (spdk_vtophys((char *)address + offset, NULL) == SPDK_VTOPHYS_ERROR) {
+			unmap(address, len);
+			rc = -EFAULT;
+		}
+	}
+	return rc;
+}
+
+static struct spdk_nvme_ctrlr *attach(const char *transport_id)
+{
+	struct spdk_nvme_transport_id trid = {0};
+
+	if (spdk_nvme_transport_id_parse(&trid, transport_id) != 0) {
+		return NULL;
+	}
+	return spdk_nvme_connect(&trid, NULL, 0);
+}
+
+static void detach(struct spdk_nvme_ctrlr *controller)
+{
+	spdk_nvme_detach(controller);
+}
+
+static void serial(struct spdk_nvme_ctrlr *controller, uint8_t out[20])
+{
+	memcpy(out, spdk_nvme_ctrlr_get_data(controller)->sn, 20);
+}
+
+static uint32_t next_namespace(struct spdk_nvme_ctrlr *controller, uint32_t previous)
+{
+	return previous == 0 ? spdk_nvme_ctrlr_get_first_active_ns(controller)
+			     : spdk_nvme_ctrlr_get_next_active_ns(controller, previous);
+}
+
+static void namespace_info(struct spdk_nvme_ctrlr *controller, uint32_t id,
+			   struct shim_namespace *out)
+{
+	struct spdk_nvme_ns *ns = spdk_nvme_ctrlr_get_ns(controller, id);
+
+	out->sectors = spdk_nvme_ns_get_num_sectors(ns);
+	out->sector_bytes = spdk_nvme_ns_get_sector_size(ns);
+	out->metadata_bytes = spdk_nvme_ns_get_md_size(ns);
+}
+
+static int poll_admin(struct spdk_nvme_ctrlr *controller)
+{
+	return spdk_nvme_ctrlr_process_admin_completions(controller);
+}
+
+static void close_queue(struct shim_queue *queue)
+{
+	if (queue->qpair != NULL) {
+		spdk_nvme_ctrlr_free_io_qpair(queue->qpair);
+	}
+	free(queue->done);
+	free(queue);
+}
+
+/* The driver splits an I/O at the transfer limit and at stripes, into requests from one pool. */
+static uint32_t requests_per_io(struct spdk_nvme_ns *ns)
+{
+	uint32_t piece = spdk_nvme_ns_get_max_io_xfer_size(ns);
+	uint32_t stripe = spdk_nvme_ns_get_optimal_io_boundary(ns) * spdk_nvme_ns_get_sector_size(ns);
+
+	if (stripe != 0 && stripe < piece) {
+		piece = stripe;
+	}
+	return LARGEST_IO_BYTES / piece + 3;
+}
+
+static struct shim_queue *open_queue(struct spdk_nvme_ctrlr *controller, uint32_t namespace_id,
+				     uint32_t depth)
+{
+	struct spdk_nvme_io_qpair_opts opts;
+	struct shim_queue *queue = calloc(1, sizeof(*queue) + depth * sizeof(queue->slots[0]));
+
+	if (queue == NULL) {
+		return NULL;
+	}
+	for (uint32_t slot = 0; slot < depth; slot++) {
+		queue->slots[slot].queue = queue;
+	}
+	queue->ns = spdk_nvme_ctrlr_get_ns(controller, namespace_id);
+	queue->done = calloc(depth, sizeof(*queue->done));
+
+	spdk_nvme_ctrlr_get_default_io_qpair_opts(controller, &opts, sizeof(opts));
+	opts.delay_cmd_submit = true;
+	if (opts.io_queue_requests < depth * requests_per_io(queue->ns)) {
+		opts.io_queue_requests = depth * requests_per_io(queue->ns);
+	}
+	queue->qpair = spdk_nvme_ctrlr_alloc_io_qpair(controller, &opts, sizeof(opts));
+	if (queue->qpair == NULL || queue->done == NULL) {
+		close_queue(queue);
+		return NULL;
+	}
+	return queue;
+}
+
+static void completed(void *context, const struct spdk_nvme_cpl *cpl)
+{
+	struct shim_slot *slot = context;
+	struct shim_queue *queue = slot->queue;
+
+	queue->done[queue->done_count++] = (struct shim_completion){
+		.slot = (uint32_t)(slot - queue->slots),
+		.status = (uint32_t)cpl->status.sct << 8 | cpl->status.sc,
+	};
+}
+
+static int submit(struct shim_queue *queue, uint32_t slot, uint32_t command, void *buffer,
+		  uint64_t sector, uint32_t sectors)
+{
+	void *context = &queue->slots[slot];
+
+	switch (command) {
+	case SHIM_READ:
+		return spdk_nvme_ns_cmd_read(queue->ns, queue->qpair, buffer, sector, sectors,
+					     completed, context, 0);
+	case SHIM_WRITE:
+		return spdk_nvme_ns_cmd_write(queue->ns, queue->qpair, buffer, sector, sectors,
+					      completed, context, 0);
+	case SHIM_FLUSH:
+		/* Sent even to a drive that reports no volatile cache, where it costs little. */
+		return spdk_nvme_ns_cmd_flush(queue->ns, queue->qpair, completed, context);
+	default:
+		return -EINVAL;
+	}
+}
+
+static int poll_queue(struct shim_queue *queue, struct shim_completion *out)
+{
+	int rc = spdk_nvme_qpair_process_completions(queue->qpair, 0);
+	uint32_t count = queue->done_count;
+
+	memcpy(out, queue->done, count * sizeof(*out));
+	queue->done_count = 0;
+	return count == 0 && rc < 0 ? rc : (int)count;
+}
+
+const struct shim_api *nvmerail_spdk_api(uint32_t abi_version)
+{
+	static const struct shim_api api = {
+		.spdk_version = SPDK_VERSION_STRING,
+		.start = start,
+		.map = map,
+		.unmap = unmap,
+		.attach = attach,
+		.detach = detach,
+		.serial = serial,
+		.next_namespace = next_namespace,
+		.namespace_info = namespace_info,
+		.poll_admin = poll_admin,
+		.open_queue = open_queue,
+		.close_queue = close_queue,
+		.submit = submit,
+		.poll = poll_queue,
+	};
+
+	return abi_version == NVMERAIL_SPDK_ABI ? &api : NULL;
+}

@@ -1,0 +1,67 @@
+/*
+ * The whole interface between nvmerail and SPDK. src/device/spdk/shim.rs mirrors it.
+ *
+ * It keeps SPDK's structs, which change between releases, on the C side. It holds no policy:
+ * retries, timeouts and queueing are the caller's. Errors are negative errno values.
+ */
+#ifndef NVMERAIL_SPDK_SHIM_H
+#define NVMERAIL_SPDK_SHIM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Raise it with any change to this file's types. */
+#define NVMERAIL_SPDK_ABI 1
+
+struct spdk_nvme_ctrlr;
+struct shim_queue;
+
+enum shim_command { SHIM_READ = 0, SHIM_WRITE = 1, SHIM_FLUSH = 2 };
+
+struct shim_namespace {
+	uint64_t sectors;
+	uint32_t sector_bytes;
+	uint32_t metadata_bytes;
+};
+
+struct shim_completion {
+	uint32_t slot;
+	/* 0, or the NVMe status code type in bits 8 to 10 and the status code below it. */
+	uint32_t status;
+};
+
+struct shim_api {
+	const char *spdk_version;
+
+	/* Once per process. It pins the calling thread to `cpu`. Without `pci` it needs no hugepages. */
+	int (*start)(uint32_t cpu, bool pci);
+	/* With `for_pci` it also proves that every page has a DMA address. */
+	int (*map)(void *start, size_t len, bool for_pci);
+	void (*unmap)(void *start, size_t len);
+
+	/* Takes SPDK's text form of a transport id. NULL on failure. */
+	struct spdk_nvme_ctrlr *(*attach)(const char *transport_id);
+	void (*detach)(struct spdk_nvme_ctrlr *controller);
+	void (*serial)(struct spdk_nvme_ctrlr *controller, uint8_t out[20]);
+	/* Starts from 0, and returns 0 after the last. */
+	uint32_t (*next_namespace)(struct spdk_nvme_ctrlr *controller, uint32_t previous);
+	void (*namespace_info)(struct spdk_nvme_ctrlr *controller, uint32_t id,
+			       struct shim_namespace *out);
+	int (*poll_admin)(struct spdk_nvme_ctrlr *controller);
+
+	/* A queue belongs to one thread. NULL on failure. */
+	struct shim_queue *(*open_queue)(struct spdk_nvme_ctrlr *controller, uint32_t namespace_id,
+					 uint32_t depth);
+	void (*close_queue)(struct shim_queue *queue);
+	/* `slot` is below the depth and not in flight. -ENOMEM means poll and try again. */
+	int (*submit)(struct shim_queue *queue, uint32_t slot, uint32_t command, void *buffer,
+		      uint64_t sector, uint32_t sectors);
+	/* Rings the doorbell, and returns how many of `out`, which has room for the depth, it filled. */
+	int (*poll)(struct shim_queue *queue, struct shim_completion *out);
+};
+
+/* NULL unless `abi_version` is this file's. This signature never changes. */
+const struct shim_api *nvmerail_spdk_api(uint32_t abi_version);
+
+#endif

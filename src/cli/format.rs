@@ -1,0 +1,48 @@
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::output::{Failure, Output};
+use crate::config::{Config, DriveName};
+use crate::node::{self, Formatted};
+use crate::text::Size;
+
+/// Make an empty store on a config's drives. A drive that holds data is refused unless named
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  nvmerail format -c node.toml --destroy serial:S0EXAMPLE")]
+pub struct Args {
+    /// The node's config
+    #[arg(long, short, value_name = "FILE")]
+    config: PathBuf,
+    /// Erase this drive, named as in the config, whatever it holds; may be repeated
+    #[arg(long, value_name = "DRIVE")]
+    destroy: Vec<DriveName>,
+}
+
+pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
+    let config = Config::load(&args.config)?;
+    let directory = args.config.parent().unwrap_or(Path::new(""));
+    // A path that leads nowhere from here is taken as the config would take it.
+    let resolve = |drive: &DriveName| match drive {
+        DriveName::Path(path) if !path.exists() => DriveName::Path(directory.join(path)),
+        other => other.clone(),
+    };
+    let drives = node::format(&config, &args.destroy.iter().map(resolve).collect::<Vec<_>>())?;
+    output.report(&json!({ "drives": drives }), table(&drives))
+}
+
+pub fn table(drives: &[Formatted]) -> String {
+    let line = |drive: &Formatted| {
+        format!(
+            "formatted {}: {} for up to {} keys\n",
+            drive.name,
+            Size(drive.capacity_bytes),
+            drive.max_keys
+        )
+    };
+    let ram = Size(drives.iter().map(|drive| drive.index_bytes).sum());
+    format!(
+        "{}A full index needs up to {ram} of RAM, plus the keys' own bytes.\n",
+        drives.iter().map(line).collect::<String>()
+    )
+}

@@ -1,0 +1,110 @@
+//! The command line. Each subcommand has a file that parses, calls and prints.
+
+mod bench;
+mod demo;
+mod format;
+mod get;
+mod init;
+mod ls;
+mod output;
+mod put;
+mod rm;
+mod serve;
+mod server;
+mod stat;
+mod status;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use self::output::{Failure, Output};
+
+/// A kernel-bypass NVMe storage node.
+#[derive(Parser)]
+#[command(
+    name = "nvmerail",
+    version,
+    after_help = "\
+Example:
+  nvmerail init node && nvmerail serve -c node/node.toml &
+  echo hello | nvmerail put greeting
+  nvmerail get greeting
+
+Exit status: 0 done, 1 failed, 2 bad usage or config, 3 no such key."
+)]
+struct Cli {
+    /// Print one JSON document on standard output, even on failure
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Init(init::Args),
+    Format(format::Args),
+    Serve(serve::Args),
+    Put(put::Args),
+    Get(get::Args),
+    Rm(rm::Args),
+    Stat(stat::Args),
+    Ls(ls::Args),
+    Status(status::Args),
+    Bench(bench::Args),
+}
+
+/// Runs the program.
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return output::usage(&error),
+    };
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    crate::host::raise_limits();
+    let mut output = Output::new(cli.json);
+    let outcome = match cli.command {
+        Command::Demo(args) => demo::run(args, &mut output),
+        Command::Init(args) => init::run(args, &mut output),
+        Command::Format(args) => format::run(&args, &mut output),
+        Command::Serve(args) => serve::run(&args, &mut output),
+        Command::Put(args) => put::run(&args, &mut output),
+        Command::Get(args) => get::run(&args, &mut output),
+        Command::Rm(args) => rm::run(&args, &mut output),
+        Command::Stat(args) => stat::run(&args, &mut output),
+        Command::Ls(args) => ls::run(&args, &mut output),
+        Command::Status(args) => status::run(&args, &mut output),
+        Command::Bench(args) => bench::run(args, &mut output),
+    };
+    output.finish(outcome)
+}
+
+/// A flag that the first SIGINT or SIGTERM sets. The second ends the process.
+fn interruption() -> Result<Arc<AtomicBool>, Failure> {
+    let flag = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag))
+            .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&flag)))
+            .map_err(|cause| Failure::io(format!("cannot handle signals ({cause})")))?;
+    }
+    Ok(flag)
+}
+
+/// `5s`, `200ms` or `1m30s`; a bare number is seconds.
+fn parse_time(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    time.filter(|time| !time.is_zero() && *time <= YEAR)
+        .ok_or_else(|| "write a time above zero and up to a year, such as 5s or 200ms".to_owned())
+}

@@ -1,0 +1,54 @@
+//! The flags that every command which talks to a node shares.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::output::Failure;
+use crate::client::{Client, Condition, Options, Version};
+use crate::config::{Address, RdmaConfig, Token};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Server {
+    /// The node: tcp://HOST:PORT or rdma://HOST:PORT
+    #[arg(long, short, value_name = "URL", env = "NVMERAIL_SERVER", default_value = "tcp://127.0.0.1:7400")]
+    pub server: Address,
+    /// The file with the node's token
+    #[arg(long, value_name = "FILE", env = "NVMERAIL_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+    /// How long to wait for the node
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = super::parse_time)]
+    timeout: Duration,
+    /// The RoCE traffic class
+    #[arg(long, value_name = "N", env = "NVMERAIL_TRAFFIC_CLASS")]
+    traffic_class: Option<u8>,
+    /// Let the RDMA NIC reorder its PCIe writes
+    #[arg(long)]
+    relaxed_ordering: bool,
+}
+
+impl Server {
+    pub fn connect(&self) -> Result<Client, Failure> {
+        self.connect_with(Options::new().single_connection())
+    }
+
+    pub fn connect_with(&self, options: Options) -> Result<Client, Failure> {
+        let rdma = RdmaConfig { traffic_class: self.traffic_class, relaxed_ordering: self.relaxed_ordering };
+        let token = self.token_file.as_ref().map(Token::from_file).transpose()?;
+        let options = token.into_iter().fold(options.timeout(self.timeout).rdma(rdma), Options::token);
+        Ok(Client::connect_with(&self.server.to_string(), options)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct IfVersion {
+    /// Go ahead only if the value has this version, as `stat` shows it
+    #[arg(long, value_name = "VERSION")]
+    if_version: Option<u64>,
+}
+
+impl IfVersion {
+    pub fn condition(&self) -> Condition {
+        self.if_version.map_or(Condition::Always, |number| Condition::IfVersion(Version::from_u64(number)))
+    }
+}

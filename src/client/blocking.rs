@@ -1,0 +1,236 @@
+//! The simple calls. Each copies through one registered buffer and waits for its own operation.
+
+use super::operation::check_value_size;
+use super::{Buffer, Client, Condition, Error, ErrorKind, NodeStatus, Operation, Outcome, Stat, Version};
+use crate::limits::{BLOCK, CHUNK, MAX_VALUE, narrow};
+use crate::wire::{Listed, Op};
+
+/// A staging buffer larger than this is given back to the system after its call.
+const KEPT_STAGING: usize = 16 * CHUNK;
+
+/// What a read returned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Value {
+    /// The value, or the range of it that was asked for.
+    pub bytes: Vec<u8>,
+    /// The version that they are from.
+    pub version: Version,
+    /// The size of the whole value.
+    pub size: u64,
+}
+
+/// One key of a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The key.
+    pub key: Vec<u8>,
+    /// Its value's version.
+    pub version: Version,
+    /// Its value's size.
+    pub size: u64,
+}
+
+/// One page of a listing. It may be empty although more follow.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Page {
+    /// In no particular order.
+    pub entries: Vec<Entry>,
+    /// The cursor of the next page; `None` at the end.
+    pub next: Option<u64>,
+}
+
+/// Turns "not found" into `None`.
+fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Client {
+    /// Stores a value. Once this returns, the value survives a power cut.
+    pub fn put(&mut self, key: impl AsRef<[u8]>, value: &[u8]) -> Result<Version, Error> {
+        self.put_if(key, value, Condition::Always)
+    }
+
+    /// Stores a value if `condition` holds.
+    pub fn put_if(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        value: &[u8],
+        condition: Condition,
+    ) -> Result<Version, Error> {
+        check_value_size(value.len() as u64)?;
+        let mut buffer = self.staging(value.len())?;
+        buffer[..value.len()].copy_from_slice(value);
+        let operation = Operation::put(key.as_ref(), buffer, value.len()).only(condition);
+        self.call_staged(operation, |outcome, _| Ok(outcome.version))
+    }
+
+    /// Reads a whole value; `None` if the key has none.
+    pub fn get(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Value>, Error> {
+        self.get_range(key, 0, u64::MAX)
+    }
+
+    /// Reads `length` bytes from `offset` on, or as many as there are.
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir()?;
+    /// # let scaffold = nvmerail::node::Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]);
+    /// # let node = nvmerail::node::Node::start(&scaffold.create(directory.path())?)?;
+    /// # let mut client = nvmerail::client::Client::connect(&node.addresses()[0].to_string())?;
+    /// client.put("letters", b"abcdef")?;
+    /// let tail = client.get_range("letters", 4, 100)?.unwrap();
+    /// assert_eq!((&tail.bytes[..], tail.size), (&b"ef"[..], 6));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn get_range(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        offset: u64,
+        length: u64,
+    ) -> Result<Option<Value>, Error> {
+        self.get_range_if(key, offset, length, Condition::Always)
+    }
+
+    /// Reads a range if `condition` holds. A `length` of `u64::MAX` reads to the end.
+    pub fn get_range_if(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        offset: u64,
+        length: u64,
+        condition: Condition,
+    ) -> Result<Option<Value>, Error> {
+        let mut needed = 0;
+        loop {
+            let operation =
+                Operation::get_range(key.as_ref(), offset, length, self.staging(needed)?).only(condition);
+            let capacity = operation.capacity();
+            let read = self.call_staged(operation, |Outcome { version, size, .. }, bytes| {
+                Ok(Value { bytes: bytes.to_vec(), version, size })
+            });
+            let too_small = read.as_ref().err().filter(|error| error.kind() == ErrorKind::BufferTooSmall);
+            match too_small.and_then(Error::found) {
+                Some(found) if capacity < MAX_VALUE => {
+                    let wanted: usize =
+                        narrow(found.size.saturating_sub(offset).min(length).min(MAX_VALUE as u64));
+                    // Doubling ends the race with a writer whose value keeps growing.
+                    needed = wanted.max(2 * capacity).min(MAX_VALUE);
+                }
+                _ => return optional(read),
+            }
+        }
+    }
+
+    /// Removes a key for good. Returns whether it had a value.
+    pub fn delete(&mut self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        self.delete_if(key, Condition::Always)
+    }
+
+    /// Removes a key if `condition` holds.
+    pub fn delete_if(&mut self, key: impl AsRef<[u8]>, condition: Condition) -> Result<bool, Error> {
+        Ok(optional(self.call(Operation::delete(key.as_ref()).only(condition)).result)?.is_some())
+    }
+
+    /// A value's version and size, without reading the drive.
+    pub fn stat(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Stat>, Error> {
+        let outcome = optional(self.call(Operation::stat(key.as_ref())).result)?;
+        Ok(outcome.map(|Outcome { version, size, .. }| Stat { version, size }))
+    }
+
+    /// The keys that start with `prefix`, in no particular order.
+    ///
+    /// A key that exists throughout appears exactly once. Others may or may not.
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir()?;
+    /// # let scaffold = nvmerail::node::Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]);
+    /// # let node = nvmerail::node::Node::start(&scaffold.create(directory.path())?)?;
+    /// # let mut client = nvmerail::client::Client::connect(&node.addresses()[0].to_string())?;
+    /// client.put("fruit/pear", b"green")?;
+    /// client.put("tool/saw", b"sharp")?;
+    /// let fruit = client.list("fruit/").collect::<Result<Vec<_>, _>>()?;
+    /// assert_eq!((fruit.len(), &fruit[0].key[..]), (1, &b"fruit/pear"[..]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn list(&mut self, prefix: impl AsRef<[u8]>) -> Listing<'_> {
+        Listing {
+            client: self,
+            prefix: prefix.as_ref().to_vec(),
+            entries: Vec::new().into_iter(),
+            next: Some(0),
+        }
+    }
+
+    /// One page of about `limit` keys at most. The first has cursor 0; a cursor outlives a restart.
+    pub fn list_page(&mut self, prefix: impl AsRef<[u8]>, cursor: u64, limit: usize) -> Result<Page, Error> {
+        let operation = Operation::new(Op::List, prefix.as_ref(), Some(self.staging(0)?));
+        self.call_staged(Operation { offset: cursor, length: limit as u64, ..operation }, |outcome, bytes| {
+            let entry = |found: Listed<'_>| Entry {
+                key: found.key.to_vec(),
+                version: found.version,
+                size: found.size.into(),
+            };
+            let entries = Listed::decode_all(bytes).map_err(unreadable)?.into_iter().map(entry).collect();
+            Ok(Page { entries, next: Some(outcome.size).filter(|&cursor| cursor != 0) })
+        })
+    }
+
+    /// The node's report on its backend, workers and drives.
+    pub fn status(&mut self) -> Result<NodeStatus, Error> {
+        let operation = Operation::new(Op::Status, b"", Some(self.staging(CHUNK)?));
+        self.call_staged(operation, |_, bytes| serde_json::from_slice(bytes).map_err(unreadable))
+    }
+
+    fn staging(&mut self, len: usize) -> Result<Buffer, Error> {
+        match self.staging.take().filter(|buffer| buffer.len() >= len) {
+            Some(buffer) => Ok(buffer),
+            None if len > KEPT_STAGING => Ok(self.buffers(1, len)?.remove(0)),
+            None => Ok(self.buffers(1, len.max(BLOCK).next_power_of_two())?.remove(0)),
+        }
+    }
+
+    fn call_staged<T>(
+        &mut self,
+        operation: Operation<'_>,
+        read: impl FnOnce(Outcome, &[u8]) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let done = self.call(operation);
+        let bytes = done.buffer.as_deref().unwrap_or_default();
+        let result = done.result.and_then(|outcome| read(outcome, &bytes[..outcome.len]));
+        self.staging = done.buffer.filter(|buffer| buffer.len() <= KEPT_STAGING);
+        result
+    }
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Connection, format!("cannot read the node's reply: {cause}"))
+}
+
+/// The iterator of [`Client::list`]. It ends after its first error.
+#[derive(Debug)]
+pub struct Listing<'a> {
+    client: &'a mut Client,
+    prefix: Vec<u8>,
+    entries: std::vec::IntoIter<Entry>,
+    next: Option<u64>,
+}
+
+impl Iterator for Listing<'_> {
+    type Item = Result<Entry, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            if let Some(entry) = self.entries.next() {
+                return Some(Ok(entry));
+            }
+            match self.client.list_page(&self.prefix, self.next.take()?, usize::MAX) {
+                Ok(page) => (self.entries, self.next) = (page.entries.into_iter(), page.next),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Why an operation failed.
+
+use super::Stat;
+use crate::config::Address;
+use crate::text::{Escaped, one_line};
+use crate::transport::LinkError;
+use crate::wire::{Reply, Status};
+
+/// The kinds of [`Error`]. Only [`OutcomeUnknown`](Self::OutcomeUnknown) leaves a write in doubt;
+/// after any other, the write did not happen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The key has no value.
+    NotFound,
+    /// The operation's condition did not hold. [`Error::found`] says what the key holds.
+    ConditionFailed,
+    /// What was asked for is larger than the buffer. [`Error::found`] gives the value's size.
+    BufferTooSmall,
+    /// The range starts past the value's end.
+    OutOfRange,
+    /// A key, a value or an argument is outside its limits.
+    Invalid,
+    /// The key's drive has no room for the value, or for another key.
+    Full,
+    /// Bytes failed their CRC, on the drive or on the way.
+    Corrupt,
+    /// The key's drive has failed, or the node is shutting down.
+    Unavailable,
+    /// The drive reported an error.
+    Io,
+    /// The write may or may not have happened, and may yet. Read the key to find out.
+    OutcomeUnknown,
+    /// The node could not be reached, or the connection broke.
+    Connection,
+    /// The node did not answer a read in time.
+    TimedOut,
+    /// The node and the client do not have the same token.
+    Denied,
+    /// A buffer could not be allocated or registered.
+    Memory,
+}
+
+/// A failed operation. Its text names the cause and, where there is one, the fix.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    found: Option<Stat>,
+}
+
+impl Error {
+    /// What kind of failure it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the key held, where that is why the operation failed.
+    pub fn found(&self) -> Option<Stat> {
+        self.found
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), found: None }
+    }
+
+    pub(crate) fn not_found(key: &[u8]) -> Self {
+        Self::new(ErrorKind::NotFound, format!("no such key \"{}\"", Escaped(key)))
+    }
+
+    pub(super) fn from_link(address: &Address, error: &LinkError) -> Self {
+        let kind = match error {
+            LinkError::TokenWanted | LinkError::TokenUnwanted | LinkError::TokenWrong => ErrorKind::Denied,
+            LinkError::TimedOut => ErrorKind::TimedOut,
+            LinkError::Register(_) => ErrorKind::Memory,
+            _ => ErrorKind::Connection,
+        };
+        Self::new(kind, format!("{address}: {error}"))
+    }
+
+    pub(super) fn in_doubt(key: &[u8], cause: impl std::fmt::Display) -> Self {
+        let message = format!(
+            "outcome unknown: the write of key \"{}\" may or may not have happened ({cause}); read it to find out",
+            Escaped(key)
+        );
+        Self::new(ErrorKind::OutcomeUnknown, message)
+    }
+
+    pub(super) fn from_reply(key: &[u8], reply: &Reply<'_>) -> Self {
+        let found = reply.version.map(|version| Stat { version, size: reply.size });
+        let (name, size) = (Escaped(key), reply.size);
+        let said = || one_line(&String::from_utf8_lossy(reply.text));
+        let (kind, message) = match (reply.status, reply.version) {
+            (Status::NotFound, _) => return Self::not_found(key),
+            (Status::OutcomeUnknown, _) => return Self::in_doubt(key, said()),
+            (Status::ConditionFailed, None) => {
+                (ErrorKind::ConditionFailed, format!("the condition failed: key \"{name}\" has no value"))
+            }
+            (Status::ConditionFailed, Some(version)) => (
+                ErrorKind::ConditionFailed,
+                format!("the condition failed: key \"{name}\" has version {version}"),
+            ),
+            (Status::BufferTooSmall, _) => (
+                ErrorKind::BufferTooSmall,
+                format!("key \"{name}\" holds {size} bytes; give a larger buffer, or read a range"),
+            ),
+            (Status::OutOfRange, _) => (
+                ErrorKind::OutOfRange,
+                format!("the offset is past the end: key \"{name}\" holds {size} bytes"),
+            ),
+            (Status::Invalid, _) => (ErrorKind::Invalid, said()),
+            (Status::Full, _) => (ErrorKind::Full, said()),
+            (Status::Corrupt, _) => (ErrorKind::Corrupt, said()),
+            (Status::Unavailable, _) => (ErrorKind::Unavailable, said()),
+            (Status::Io | Status::Ok, _) => (ErrorKind::Io, said()),
+        };
+        Self { kind, message, found }
+    }
+}

@@ -1,0 +1,46 @@
+//! The client: simple blocking calls, and a pipelined interface that copies nothing.
+//!
+//! Every byte that is read is checked against CRCs that go back to the client that wrote it. A
+//! write is never sent twice: if its connection breaks, its error is [`ErrorKind::OutcomeUnknown`].
+//!
+//! ```
+//! # let directory = tempfile::tempdir()?;
+//! # let scaffold = nvmerail::node::Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]);
+//! # let node = nvmerail::node::Node::start(&scaffold.create(directory.path())?)?;
+//! # let url = node.addresses()[0].to_string();
+//! use nvmerail::client::{Client, Condition, ErrorKind, Operation};
+//!
+//! let mut client = Client::connect(&url)?;
+//! let first = client.put("counter", b"1")?;
+//! client.put_if("counter", b"2", Condition::IfVersion(first))?;
+//! let stale = client.put_if("counter", b"3", Condition::IfVersion(first));
+//! assert_eq!(stale.unwrap_err().kind(), ErrorKind::ConditionFailed);
+//!
+//! // Eight reads at once, each straight into a buffer of its own.
+//! for buffer in client.buffers(8, 4096)? {
+//!     client.submit(Operation::get(b"counter", buffer));
+//! }
+//! while let Some(done) = client.wait() {
+//!     assert_eq!(&done.buffer.unwrap()[..done.result?.len], b"2");
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod blocking;
+mod connection;
+mod error;
+mod operation;
+mod options;
+mod pipeline;
+
+pub use blocking::{Entry, Listing, Page, Value};
+pub use error::{Error, ErrorKind};
+pub(crate) use operation::check_value_size;
+pub use operation::{Completion, Operation, Outcome, Stat};
+pub use options::Options;
+pub use pipeline::Client;
+
+pub use crate::limits::{MAX_KEY, MAX_VALUE};
+pub use crate::memory::Buffer;
+pub use crate::stats::{Activity, DriveState, DriveStatus, NodeStatus, ShardStatus, WorkerStatus};
+pub use crate::wire::{Condition, Version};

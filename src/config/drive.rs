@@ -1,0 +1,173 @@
+//! The ways to name a drive.
+
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use super::address::{host_and_port, write_host_and_port};
+use super::{BadValue, serde_as_text};
+use crate::text::Escaped;
+
+/// A PCI address such as `0000:5e:00.0`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PciAddress {
+    domain: u32,
+    bus: u8,
+    device: u8,
+    function: u8,
+}
+
+impl FromStr for PciAddress {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let parse = || {
+            let (rest, function) = text.trim().rsplit_once('.')?;
+            let (rest, device) = rest.rsplit_once(':')?;
+            let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
+            Some(Self {
+                domain: u32::from_str_radix(domain, 16).ok()?,
+                bus: u8::from_str_radix(bus, 16).ok()?,
+                device: u8::from_str_radix(device, 16).ok().filter(|&device| device < 32)?,
+                function: function.parse().ok().filter(|&function| function < 8)?,
+            })
+        };
+        let fix = "write it as lspci -D does, such as 0000:5e:00.0";
+        parse().ok_or_else(|| BadValue::new(text, "a PCI address", fix))
+    }
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+/// A drive, as a config file names it.
+///
+/// Each name of a controller may end in `/N` to pick namespace `N`, which is needed only where
+/// the controller has several.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DriveName {
+    /// A block device or a file.
+    Path(PathBuf),
+    /// `pci:0000:5e:00.0`, under either driver.
+    Pci {
+        /// The controller.
+        address: PciAddress,
+        /// The namespace id.
+        namespace: Option<u32>,
+    },
+    /// `serial:S0EXAMPLE`, under either driver.
+    Serial {
+        /// The controller's serial number.
+        serial: String,
+        /// The namespace id.
+        namespace: Option<u32>,
+    },
+    /// `nvme+tcp://HOST:PORT/NQN`, through SPDK.
+    Fabric {
+        /// The target's IP address.
+        host: String,
+        /// The target's port.
+        port: u16,
+        /// The subsystem's name.
+        nqn: String,
+        /// The namespace id.
+        namespace: Option<u32>,
+    },
+}
+
+impl DriveName {
+    pub(crate) fn namespace(&self) -> Option<u32> {
+        match self {
+            Self::Path(_) => None,
+            Self::Pci { namespace, .. } | Self::Serial { namespace, .. } | Self::Fabric { namespace, .. } => {
+                *namespace
+            }
+        }
+    }
+}
+
+fn split_namespace(text: &str) -> (&str, Option<u32>) {
+    let split = text.rsplit_once('/').and_then(|(rest, id)| Some((rest, Some(id.parse().ok()?))));
+    split.unwrap_or((text, None))
+}
+
+impl FromStr for DriveName {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let bad = |fix| BadValue::new(text, "a drive", fix);
+        let (kind, rest) = text.trim().split_once(':').unwrap_or_default();
+        let (rest, namespace) = split_namespace(rest.trim());
+        match kind.to_ascii_lowercase().as_str() {
+            "pci" => Ok(Self::Pci { address: rest.parse()?, namespace }),
+            "serial" if rest.is_empty() => Err(bad("put the serial number after the colon")),
+            "serial" => Ok(Self::Serial { serial: rest.to_owned(), namespace }),
+            "nvme+tcp" => {
+                let parse = || {
+                    let (target, nqn) = rest.strip_prefix("//")?.split_once('/')?;
+                    let (host, port) = host_and_port(target, 4420)?;
+                    host.parse::<std::net::IpAddr>().ok()?;
+                    let plain = nqn.starts_with("nqn.") && nqn.chars().all(|c| c.is_ascii_graphic());
+                    plain.then(|| Self::Fabric { host, port, nqn: nqn.to_owned(), namespace })
+                };
+                parse().ok_or_else(|| bad("write nvme+tcp://IP:PORT/NQN"))
+            }
+            _ if text.parse::<PciAddress>().is_ok() => Err(bad("put pci: before a PCI address")),
+            _ if text.trim().is_empty() || text.contains('\0') => {
+                Err(bad("give a path, pci:ADDRESS or serial:NUMBER"))
+            }
+            _ => Ok(Self::Path(text.into())),
+        }
+    }
+}
+
+impl fmt::Display for DriveName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => Escaped(path.as_os_str().as_bytes()).fmt(f)?,
+            Self::Pci { address, .. } => write!(f, "pci:{address}")?,
+            Self::Serial { serial, .. } => write!(f, "serial:{}", Escaped(serial.as_bytes()))?,
+            Self::Fabric { host, port, nqn, .. } => {
+                f.write_str("nvme+tcp://")?;
+                write_host_and_port(f, host, *port)?;
+                write!(f, "/{nqn}")?;
+            }
+        }
+        self.namespace().map_or(Ok(()), |id| write!(f, "/{id}"))
+    }
+}
+
+serde_as_text!(DriveName);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drive_names_read_back_in_one_spelling() {
+        for (text, shown) in [
+            ("pci:0000:5e:00.0", "pci:0000:5e:00.0"),
+            ("PCI:5E:00.0", "pci:0000:5e:00.0"),
+            ("pci:10000:01:00.0/2", "pci:10000:01:00.0/2"),
+            ("serial: S0EXAMPLE", "serial:S0EXAMPLE"),
+            ("nvme+tcp://[::1]/nqn.2026-01.example:a/3", "nvme+tcp://[::1]:4420/nqn.2026-01.example:a/3"),
+            ("/dev/disk/by-path/pci-0000:5e:00.0-nvme-1", "/dev/disk/by-path/pci-0000:5e:00.0-nvme-1"),
+        ] {
+            assert_eq!(text.parse::<DriveName>().unwrap().to_string(), shown);
+        }
+    }
+
+    #[test]
+    fn malformed_drive_names_are_refused() {
+        for text in
+            ["", "pci:", "pci:5e:00", "pci:5e:20.0", "serial:", "0000:5e:00.0", "nvme+tcp://a/nqn.b c"]
+        {
+            assert!(text.parse::<DriveName>().is_err(), "{text}");
+        }
+    }
+}

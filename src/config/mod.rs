@@ -1,0 +1,166 @@
+//! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
+
+mod address;
+mod drive;
+mod load;
+mod settings;
+mod token;
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+pub use address::{Address, Scheme};
+pub use drive::{DriveName, PciAddress};
+pub use load::ConfigError;
+pub use settings::{Backend, Idle, Pages, Switch, Verify};
+pub use token::Token;
+
+/// Text that is not a valid value for its setting.
+#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
+#[error("{text:?} is not {what}; {fix}")]
+pub struct BadValue {
+    text: String,
+    what: &'static str,
+    fix: String,
+}
+
+impl BadValue {
+    fn new(text: &str, what: &'static str, fix: impl Into<String>) -> Self {
+        Self { text: text.to_owned(), what, fix: fix.into() }
+    }
+}
+
+/// Everything that a node needs to start.
+///
+/// ```
+/// use nvmerail::config::{Backend, Config};
+///
+/// let text = r#"
+///     backend = "uring"
+///     [[shard]]
+///     listen = ["tcp://127.0.0.1:7400"]
+///     drives = ["drive-0.img"]
+/// "#;
+/// let config = Config::parse(text, "/srv/node/node.toml")?;
+/// assert_eq!(config.backend, Backend::Uring);
+/// assert_eq!(config.shards[0].drives[0].to_string(), "/srv/node/drive-0.img");
+/// # Ok::<(), nvmerail::config::ConfigError>(())
+/// ```
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// How drives are reached.
+    pub backend: Backend,
+    /// The file with the token that clients must prove.
+    pub token_file: Option<PathBuf>,
+    /// Allows listening beyond loopback without a token.
+    pub insecure: bool,
+    /// What the node checks of the payload that it reads.
+    pub verify: Verify,
+    /// What a worker does when it has no work.
+    pub idle: Idle,
+    /// The workers' arenas.
+    pub memory: MemoryConfig,
+    /// Settings of the `uring` backend.
+    pub uring: UringConfig,
+    /// Settings of the `spdk` backend.
+    pub spdk: SpdkConfig,
+    /// Settings of the `rdma://` transport.
+    pub rdma: RdmaConfig,
+    /// The `[[shard]]` tables.
+    #[serde(rename = "shard")]
+    pub shards: Vec<ShardConfig>,
+}
+
+/// The `[memory]` table.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MemoryConfig {
+    /// The pages that arenas lie on.
+    pub pages: Pages,
+    /// The size of each worker's arena, in bytes.
+    #[serde(deserialize_with = "settings::size")]
+    pub per_worker: u64,
+}
+
+impl Default for MemoryConfig {
+    fn default() -> Self {
+        Self { pages: Pages::Auto, per_worker: 128 << 20 }
+    }
+}
+
+/// The `[uring]` table.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct UringConfig {
+    /// Registers the arena, so that no I/O pins pages.
+    pub fixed_buffers: Switch,
+    /// Polls the drives for completions instead of taking interrupts.
+    pub iopoll: Switch,
+}
+
+/// The `[spdk]` table.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SpdkConfig {
+    /// The path of `libnvmerail_spdk.so`, if it is not in a usual place.
+    pub shim: Option<PathBuf>,
+}
+
+/// The `[rdma]` table, and the same settings for a client.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RdmaConfig {
+    /// The RoCE traffic class: DSCP times four, plus the ECN bits.
+    pub traffic_class: Option<u8>,
+    /// Lets the NIC reorder its PCIe writes to registered memory.
+    pub relaxed_ordering: bool,
+}
+
+/// One `[[shard]]` table: the listeners, workers and drives of one NUMA node.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ShardConfig {
+    /// Where clients connect.
+    pub listen: Vec<Address>,
+    /// The CPU of each worker.
+    pub cpus: Option<Vec<usize>>,
+    /// The number of workers, when `cpus` does not give it.
+    pub workers: Option<usize>,
+    /// The drives, in any order.
+    pub drives: Vec<DriveName>,
+    /// The keys that `format` makes room for on each drive.
+    pub max_keys: Option<u64>,
+}
+
+impl ShardConfig {
+    /// The number of workers that the shard runs.
+    pub fn worker_count(&self) -> usize {
+        self.cpus.as_ref().map(Vec::len).or(self.workers).unwrap_or(1)
+    }
+}
+
+/// Gives a type that has `FromStr` and `Display` the same form in TOML and JSON.
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+    };
+}
+use serde_as_text;

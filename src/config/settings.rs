@@ -1,0 +1,147 @@
+//! The settings that take one of a few words, or a size.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::de::{Deserializer, Error, Visitor};
+
+use super::{BadValue, serde_as_text};
+use crate::text::parse_size;
+
+macro_rules! choice {
+    ($(#[$doc:meta])* $name:ident, $what:literal:
+     $($(#[$meta:meta])* $variant:ident = $word:literal $(| $alias:literal)*,)+) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$meta])* $variant,)+
+        }
+
+        impl FromStr for $name {
+            type Err = BadValue;
+
+            fn from_str(text: &str) -> Result<Self, BadValue> {
+                match text.to_ascii_lowercase().replace(' ', "").as_str() {
+                    $($word $(| $alias)* => Ok(Self::$variant),)+
+                    _ => Err(BadValue::new(text, $what, format!("use one of {}", [$($word),+].join(", ")))),
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+    };
+}
+
+choice! {
+    /// How drives are reached.
+    Backend, "a backend":
+    /// Follows the driver that the drives are bound to.
+    #[default] Auto = "auto",
+    /// SPDK's userspace NVMe driver.
+    Spdk = "spdk",
+    /// io_uring on block devices or files.
+    Uring = "uring" | "io_uring" | "io-uring",
+    /// Blocking `pread` and `pwrite`.
+    Sync = "sync",
+}
+
+choice! {
+    /// The pages that DMA memory lies on.
+    Pages, "a page size":
+    /// The largest that can be had.
+    #[default] Auto = "auto",
+    /// Reserved 1 GiB hugepages.
+    Huge1G = "1g" | "1gib" | "1gb",
+    /// Reserved 2 MiB hugepages.
+    Huge2M = "2m" | "2mib" | "2mb",
+    /// Transparent hugepages.
+    Transparent = "thp",
+    /// 4 KiB pages, with transparent hugepages forbidden.
+    Small = "4k" | "4kib" | "4kb",
+}
+
+choice! {
+    /// What a node checks of the payload that it reads. The client checks it in any case.
+    Verify, "a verify mode":
+    /// Every byte.
+    #[default] Crc = "crc",
+    /// Only the partial blocks at the edges of a range.
+    Off = "off",
+}
+
+choice! {
+    /// What a worker does when it has no work.
+    Idle, "an idle mode":
+    /// Spins briefly, then sleeps until woken.
+    #[default] Sleep = "sleep",
+    /// Never sleeps.
+    Spin = "spin",
+}
+
+choice! {
+    /// A feature that the machine may lack.
+    Switch, "a switch position":
+    /// On where it works.
+    #[default] Auto = "auto",
+    /// On, or the node does not start.
+    On = "on" | "true",
+    /// Off.
+    Off = "off" | "false",
+}
+
+serde_as_text!(Backend);
+serde_as_text!(Pages);
+serde_as_text!(Verify);
+serde_as_text!(Idle);
+
+impl<'de> serde::Deserialize<'de> for Switch {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let text = from.deserialize_any(Scalar("\"auto\", true or false"))?;
+        text.parse().map_err(Error::custom)
+    }
+}
+
+impl Pages {
+    pub(crate) fn describe(self) -> &'static str {
+        match self {
+            Self::Auto => "the best pages available",
+            Self::Huge1G => "1 GiB hugepages",
+            Self::Huge2M => "2 MiB hugepages",
+            Self::Transparent => "transparent 2 MiB hugepages",
+            Self::Small => "4 KiB pages",
+        }
+    }
+}
+
+pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    let text = from.deserialize_any(Scalar("a size such as \"128MiB\""))?;
+    parse_size(&text).map_err(Error::custom)
+}
+
+/// Takes a value with or without quotes. It holds what to say that it expected.
+struct Scalar(&'static str);
+
+impl Visitor<'_> for Scalar {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<String, E> {
+        Ok(text.to_owned())
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_bool<E: Error>(self, flag: bool) -> Result<String, E> {
+        Ok(flag.to_string())
+    }
+}

@@ -1,0 +1,96 @@
+//! What can go wrong with a drive.
+
+use std::io;
+
+use crate::config::{Backend, DriveName};
+use crate::host::memlock_limit;
+use crate::memory::MemoryError;
+use crate::text::Size;
+
+/// One operation failed.
+#[derive(Clone, Copy, Debug, thiserror::Error, PartialEq, Eq)]
+pub enum IoError {
+    #[error("{}", io::Error::from_raw_os_error(*.0))]
+    Os(i32),
+    /// The status code type in the high byte and the status code in the low one.
+    #[error("NVMe status {0:#06x}")]
+    Nvme(u16),
+    #[error("the drive ends before the place asked for")]
+    PastEnd,
+    #[error("the drive did not answer in time")]
+    TimedOut,
+}
+
+impl From<io::Error> for IoError {
+    fn from(error: io::Error) -> Self {
+        error.raw_os_error().map_or(Self::PastEnd, Self::Os)
+    }
+}
+
+/// A drive or a backend cannot be opened.
+#[derive(Debug, thiserror::Error)]
+pub enum DeviceError {
+    #[error(
+        "drive {0} was not found; correct `drives`, or put the drive back (`nvmerail init` makes drive files)"
+    )]
+    Missing(DriveName),
+    #[error("cannot open drive {drive} ({cause}); check its path and that this user may read and write it")]
+    Open { drive: DriveName, cause: io::Error },
+    #[error("drive {0} is neither a block device nor a regular file; correct `drives`")]
+    WrongKind(DriveName),
+    #[error("drive {drive} is in use: {user}; release it first")]
+    InUse { drive: DriveName, user: String },
+    #[error("{0} and {1} are the same drive; remove one from `drives`")]
+    Twice(String, String),
+    #[error("drive {drive} has namespaces {found:?}; name one of them, as in {}/1", drive.to_string().split('/').next().unwrap_or_default())]
+    Namespace { drive: DriveName, found: Vec<u32> },
+    #[error(
+        "drive {drive} has sectors of {sector} B with {metadata} B of metadata; reformat it to \
+         512 B or 4 KiB without metadata (`nvme format --lbaf`)"
+    )]
+    SectorFormat { drive: DriveName, sector: u32, metadata: u32 },
+    #[error("drive {drive} {found}, which the {backend} backend cannot use; {fix}")]
+    WrongDriver { drive: DriveName, found: String, backend: Backend, fix: &'static str },
+    #[error(
+        "io_uring is not available ({0}); allow it in kernel.io_uring_disabled and in the \
+         container's seccomp profile, or set backend = \"sync\""
+    )]
+    NoUring(io::Error),
+    #[error(
+        "cannot register {} with io_uring ({cause}); the memlock limit is {}, so raise it \
+         (`ulimit -l`, LimitMEMLOCK) or lower memory.per_worker",
+        Size::of(*len), memlock_limit()
+    )]
+    FixedBuffers { len: usize, cause: io::Error },
+    #[error("drive {0} cannot be polled; load nvme with poll_queues=N, or set uring.iopoll = \"auto\"")]
+    NoPolling(DriveName),
+    #[error(
+        "cannot load the SPDK shim ({0}); build it with `make -C spdk`, then set spdk.shim or NVMERAIL_SPDK_SHIM to it"
+    )]
+    NoShim(String),
+    #[error(
+        "SPDK did not start (error {0}); it needs root or access to /dev/vfio, and free hugepages under a hugetlbfs mount"
+    )]
+    SpdkStart(i32),
+    #[error(
+        "SPDK cannot attach to drive {0}; check that it is reachable, that no other process has it, \
+         and that every device in its IOMMU group is bound to vfio-pci"
+    )]
+    SpdkAttach(DriveName),
+    #[error(
+        "drive {0} has no I/O queue left for another worker, or hugepages ran out; use fewer workers or reserve more"
+    )]
+    SpdkQueue(DriveName),
+    #[error(
+        "SPDK cannot map the arena for DMA (error {0}); raise the memlock limit (now {limit}), and \
+         check that the IOMMU addresses 48 bits",
+        limit = memlock_limit()
+    )]
+    SpdkMap(i32),
+    #[error(
+        "SPDK needs reserved hugepages for drives on PCIe; reserve some, and set memory.pages to auto, 2m or 1g"
+    )]
+    SpdkPages,
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+}

@@ -1,0 +1,111 @@
+//! A block device or file, opened for direct I/O and locked against other processes.
+
+use std::fs::{File, Metadata, OpenOptions, TryLockError};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::DeviceError;
+use crate::config::DriveName;
+use crate::host::nvme::BlockDevice;
+use crate::host::{in_use, is_in_ram};
+use crate::limits::PAGE;
+
+/// A killed node's lock lasts until its last I/O has landed, and udev opens devices in passing.
+const RELEASE_WAIT: Duration = Duration::from_secs(3);
+
+pub struct KernelDrive {
+    pub name: DriveName,
+    pub file: File,
+    pub pages: u64,
+    pub has_poll_queues: bool,
+}
+
+/// Equal for any two paths to the same drive.
+pub fn identity(path: &Path) -> Option<(u64, u64)> {
+    let found = path.metadata().ok()?;
+    Some(if found.file_type().is_block_device() { (found.rdev(), 0) } else { (found.dev(), found.ino()) })
+}
+
+impl KernelDrive {
+    /// `ours` lists all of the node's drives, which may share a controller with this one.
+    pub fn open(
+        name: &DriveName,
+        path: &Path,
+        ours: &[PathBuf],
+        notes: &mut Vec<String>,
+    ) -> Result<Self, DeviceError> {
+        let failed = |cause: io::Error| match cause.kind() {
+            io::ErrorKind::NotFound => DeviceError::Missing(name.clone()),
+            _ => DeviceError::Open { drive: name.clone(), cause },
+        };
+        let metadata = path.metadata().map_err(failed)?;
+        let block = metadata.file_type().is_block_device().then(|| BlockDevice::new(metadata.rdev()));
+        if block.is_none() && !metadata.is_file() {
+            return Err(DeviceError::WrongKind(name.clone()));
+        }
+        let mut siblings = block.as_ref().map_or_else(Vec::new, BlockDevice::siblings);
+        siblings.retain(|sibling| ours.iter().all(|own| identity(own) != identity(sibling)));
+
+        let deadline = Instant::now() + RELEASE_WAIT;
+        let (mut file, direct) = loop {
+            match claim(path, &metadata, &siblings).map_err(failed)? {
+                Claim::Ours { file, direct } => break (file, direct),
+                Claim::Taken(user) if Instant::now() > deadline => {
+                    return Err(DeviceError::InUse { drive: name.clone(), user });
+                }
+                Claim::Taken(_) => std::thread::sleep(Duration::from_millis(20)),
+            }
+        };
+
+        if let Some(block) = &block {
+            let sector = rustix::fs::ioctl_blksszget(&file).map_err(|errno| failed(errno.into()))?;
+            let metadata = block.metadata_bytes();
+            if sector as usize > PAGE || metadata != 0 {
+                return Err(DeviceError::SectorFormat { drive: name.clone(), sector, metadata });
+            }
+        } else if is_in_ram(path) {
+            notes.push("drive files are on tmpfs, so I/O is a memory copy and nothing survives a reboot; put them on a disk".to_owned());
+        } else if !direct {
+            notes.push("fell back to the page cache: the drives' file system refuses O_DIRECT; use ext4, XFS or block devices".to_owned());
+        }
+        let pages = file.seek(SeekFrom::End(0)).map_err(failed)? / PAGE as u64;
+        let has_poll_queues = block.is_some_and(|block| block.has_poll_queues());
+        Ok(Self { name: name.clone(), file, pages, has_poll_queues })
+    }
+}
+
+enum Claim {
+    Ours { file: File, direct: bool },
+    Taken(String),
+}
+
+fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf]) -> io::Result<Claim> {
+    let is_block = !metadata.is_file();
+    if is_block && let Some(user) = in_use::user_of(path) {
+        return Ok(Claim::Taken(user));
+    }
+    for sibling in siblings {
+        if let Some(user) = in_use::user_of(sibling) {
+            return Ok(Claim::Taken(format!("{} on the same controller is {user}", sibling.display())));
+        }
+    }
+    let exclusive = if is_block { libc::O_EXCL } else { 0 };
+    let open = |flags| OpenOptions::new().read(true).write(true).custom_flags(flags | exclusive).open(path);
+    let (file, direct) = match open(libc::O_DIRECT) {
+        Ok(file) => (file, true),
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => (open(0)?, false),
+        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+            return Ok(Claim::Taken(in_use::CLAIMED.to_owned()));
+        }
+        Err(error) => return Err(error),
+    };
+    match file.try_lock() {
+        Ok(()) => Ok(Claim::Ours { file, direct }),
+        Err(TryLockError::WouldBlock) => {
+            Ok(Claim::Taken("locked by another process, probably a running node".to_owned()))
+        }
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}

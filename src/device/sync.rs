@@ -1,0 +1,52 @@
+//! The `sync` backend: `pread` and `pwrite`, one at a time. The one device that blocks.
+
+use std::collections::VecDeque;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use super::kernel::KernelDrive;
+use super::{Command, Completion, DRIVE_DEPTH, Device, Io};
+use crate::host::wake::Watch;
+
+pub struct SyncDevice {
+    drives: Vec<Arc<KernelDrive>>,
+    queue: VecDeque<Io>,
+}
+
+impl SyncDevice {
+    pub fn new(drives: Vec<Arc<KernelDrive>>) -> Self {
+        Self { drives, queue: VecDeque::with_capacity(DRIVE_DEPTH) }
+    }
+}
+
+impl Device for SyncDevice {
+    fn submit(&mut self, io: Io) -> Result<(), Io> {
+        if self.queue.len() == DRIVE_DEPTH {
+            return Err(io);
+        }
+        self.queue.push_back(io);
+        Ok(())
+    }
+
+    fn ring(&mut self) {}
+
+    /// The work happens here, so that each reply can leave before the next operation blocks.
+    fn reap(&mut self) -> Option<Completion> {
+        let mut io = self.queue.pop_front()?;
+        let file = &self.drives[io.drive.0].file;
+        let result = match &mut io.command {
+            Command::Read(at, slice) => file.read_exact_at(slice.bytes_mut(), at.byte_offset()),
+            Command::Write(at, slice) => file.write_all_at(slice.bytes(), at.byte_offset()),
+            Command::Flush => file.sync_data(),
+        };
+        Some(Completion { io, result: result.map_err(Into::into) })
+    }
+
+    fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {
+        self.queue.is_empty()
+    }
+
+    fn describe(&self) -> String {
+        "pread and pwrite".to_owned()
+    }
+}

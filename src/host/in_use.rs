@@ -1,0 +1,38 @@
+//! Whether something else is using a block device.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use super::{attribute, names_in};
+use crate::text::one_line;
+
+pub const CLAIMED: &str = "mounted, swap, or held by LVM, RAID or another process";
+
+/// Says who uses the block device, if anyone does.
+pub fn user_of(device: &Path) -> Option<String> {
+    // The kernel's own users, of the device or of a partition, all hold an exclusive claim.
+    let claim = OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(device);
+    if claim.is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)) {
+        return Some(CLAIMED.to_owned());
+    }
+    process_with_open(device.metadata().ok()?.rdev())
+}
+
+fn process_with_open(device_number: u64) -> Option<String> {
+    let own = std::process::id();
+    let has_it_open = |pid: &u32| {
+        names_in(format!("/proc/{pid}/fd")).iter().any(|fd| {
+            let link = format!("/proc/{pid}/fd/{fd}");
+            // Look at the name first: `stat` on a hung network file system would hang us too.
+            std::fs::read_link(&link).is_ok_and(|target| target.starts_with("/dev"))
+                && std::fs::metadata(&link).is_ok_and(|target| {
+                    target.file_type().is_block_device() && target.rdev() == device_number
+                })
+        })
+    };
+    let pids = names_in("/proc").into_iter().filter_map(|name| name.parse().ok());
+    let pid = pids.filter(|&pid| pid != own).find(has_it_open)?;
+    let name = attribute(format!("/proc/{pid}/comm")).unwrap_or_default();
+    Some(format!("open in process {pid} ({})", one_line(&name)))
+}

@@ -1,0 +1,56 @@
+//! What the machine has: CPUs, NVMe drives and who is using them, and a way to sleep.
+
+pub mod cpu;
+pub mod in_use;
+pub mod nvme;
+pub mod wake;
+
+use std::path::Path;
+
+/// A sysfs attribute, without its padding.
+fn attribute(path: impl AsRef<Path>) -> Option<String> {
+    Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
+}
+
+/// The names in a directory, sorted; none if it cannot be read.
+fn names_in(directory: impl AsRef<Path>) -> Vec<String> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+/// Bytes from the kernel's random generator.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("Linux always has a random generator");
+    bytes
+}
+
+/// The limit on locked memory, as text for a message.
+pub fn memlock_limit() -> String {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    limit.map_or("unlimited".to_owned(), |bytes| crate::text::Size(bytes).to_string())
+}
+
+/// Raises the soft limits on locked memory and open files as far as the hard limits allow.
+pub fn raise_limits() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    for resource in [Resource::Memlock, Resource::Nofile] {
+        let maximum = getrlimit(resource).maximum;
+        // Whatever the old limit then prevents is reported where it happens.
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+}
+
+/// Whether the path lies on a file system that lives in RAM.
+pub fn is_in_ram(path: &Path) -> bool {
+    const RAMFS_MAGIC: i64 = 0x8584_58f6;
+    rustix::fs::statfs(path).is_ok_and(|fs| [libc::TMPFS_MAGIC, RAMFS_MAGIC].contains(&fs.f_type))
+}
+
+/// The bytes that an ordinary user can still write to the path's file system.
+pub fn free_space(path: &Path) -> std::io::Result<u64> {
+    let fs = rustix::fs::statvfs(path)?;
+    Ok(fs.f_bavail.saturating_mul(fs.f_frsize))
+}

@@ -1,0 +1,105 @@
+//! Finding NVMe controllers and namespaces in sysfs, whichever driver has them.
+
+use std::path::{Path, PathBuf};
+
+use super::{attribute, names_in};
+use crate::config::PciAddress;
+
+const PCI_DEVICES: &str = "/sys/bus/pci/devices";
+
+/// An NVMe controller on the PCI bus.
+pub struct Controller {
+    pub address: PciAddress,
+    pub driver: Option<String>,
+}
+
+/// A namespace as the kernel's driver shows it.
+pub struct Namespace {
+    pub id: u32,
+    pub device: PathBuf,
+}
+
+pub fn controllers() -> Vec<Controller> {
+    let controller = |name: String| {
+        let directory = Path::new(PCI_DEVICES).join(&name);
+        (attribute(directory.join("class"))? == "0x010802").then_some(())?;
+        let driver = std::fs::read_link(directory.join("driver")).ok();
+        let driver = driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned()));
+        Some(Controller { address: name.parse().ok()?, driver })
+    };
+    names_in(PCI_DEVICES).into_iter().filter_map(controller).collect()
+}
+
+impl Controller {
+    /// Whether it is bound to the driver that SPDK reaches it through.
+    pub fn is_userspace(&self) -> bool {
+        self.driver.as_deref() == Some("vfio-pci")
+    }
+
+    fn kernel_directory(&self) -> Option<PathBuf> {
+        let parent = Path::new(PCI_DEVICES).join(self.address.to_string()).join("nvme");
+        Some(parent.join(names_in(&parent).first()?))
+    }
+
+    /// Known only while the kernel's driver has the controller.
+    pub fn serial(&self) -> Option<String> {
+        attribute(self.kernel_directory()?.join("serial"))
+    }
+
+    pub fn namespaces(&self) -> Vec<Namespace> {
+        self.kernel_directory().map_or_else(Vec::new, |directory| namespaces_in(&directory))
+    }
+}
+
+fn namespaces_in(directory: &Path) -> Vec<Namespace> {
+    let namespace = |name: String| {
+        let id = attribute(directory.join(&name).join("nsid"))?.parse().ok()?;
+        Some(Namespace { id, device: Path::new("/dev").join(block_device_of(&name)?) })
+    };
+    names_in(directory).into_iter().filter_map(namespace).collect()
+}
+
+/// With multipath, a controller lists the hidden path `nvme0c1n2` of the block device `nvme0n2`.
+fn block_device_of(name: &str) -> Option<String> {
+    let (owner, namespace) = name.strip_prefix("nvme")?.split_once('n')?;
+    Some(format!("nvme{}n{namespace}", owner.split('c').next()?))
+}
+
+/// What sysfs knows about a block device, or about the disk that a partition is on.
+pub struct BlockDevice(PathBuf);
+
+impl BlockDevice {
+    pub fn new(device_number: u64) -> Self {
+        let (major, minor) = (rustix::fs::major(device_number), rustix::fs::minor(device_number));
+        let directory = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
+        Self(if directory.join("partition").exists() { directory.join("..") } else { directory })
+    }
+
+    pub fn has_poll_queues(&self) -> bool {
+        attribute(self.0.join("queue/io_poll")).as_deref() == Some("1")
+    }
+
+    /// The bytes of metadata or protection information that each sector carries.
+    pub fn metadata_bytes(&self) -> u32 {
+        attribute(self.0.join("metadata_bytes")).and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    /// The other namespaces of the same NVMe controller.
+    pub fn siblings(&self) -> Vec<PathBuf> {
+        let Some(own) = attribute(self.0.join("nsid")) else { return Vec::new() };
+        let namespaces = namespaces_in(&self.0.join("device")).into_iter();
+        namespaces.filter(|other| other.id.to_string() != own).map(|other| other.device).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_multipath_name_leads_to_its_block_device() {
+        assert_eq!(block_device_of("nvme12n1").as_deref(), Some("nvme12n1"));
+        assert_eq!(block_device_of("nvme0c11n2").as_deref(), Some("nvme0n2"));
+        assert_eq!(block_device_of("ng0n1"), None);
+    }
+}

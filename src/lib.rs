@@ -1,0 +1,69 @@
+//! A kernel-bypass NVMe storage node, and its client.
+//!
+//! - [`client`] stores and reads values, with blocking calls or pipelined with no copy.
+//! - [`config`] describes a node.
+//! - [`node`] runs one inside your own process.
+//!
+//! ```
+//! use nvmerail::client::Client;
+//! use nvmerail::node::{Node, Scaffold};
+//!
+//! let directory = tempfile::tempdir()?;
+//! let config = Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]).create(directory.path())?;
+//! let node = Node::start(&config)?;
+//!
+//! let mut client = Client::connect(&node.addresses()[0].to_string())?;
+//! client.put("greeting", b"hello")?;
+//! assert_eq!(client.get("greeting")?.unwrap().bytes, b"hello");
+//! node.stop()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![warn(missing_docs)]
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("nvmerail needs 64-bit Linux");
+
+// Each module imports only from those listed below it.
+#[doc(hidden)]
+pub mod cli;
+
+mod tools;
+
+pub mod node;
+
+pub mod client;
+
+mod worker;
+
+mod store;
+
+#[allow(missing_docs, reason = "public only through `internals`")]
+mod device;
+
+mod transport;
+
+mod wire;
+
+#[allow(missing_docs, reason = "public only through `internals`")]
+mod memory;
+
+mod host;
+
+mod stats;
+
+pub mod config;
+
+mod checksum;
+mod placement;
+mod text;
+
+mod limits;
+
+/// For this project's own tests and benchmarks. It may change in any release.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::device::{
+        Command, Completion, DRIVE_DEPTH, Device, Disk, DriveId, Drives, Io, IoError, PageNo,
+    };
+    pub use crate::memory::{Arena, Region};
+}

@@ -1,0 +1,16 @@
+//! Memory that drives and NICs reach by DMA.
+//!
+//! A [`Region`] is a mapping. It is cut into move-only ranges: [`Buf`]s from a worker's [`Arena`],
+//! or a client's [`Buffer`]s. Ranges never overlap, and each keeps its region mapped. Whoever lends
+//! a range to hardware holds it until the hardware is done, or else leaks it.
+#![allow(unsafe_code)]
+
+mod arena;
+mod buffer;
+mod mapping;
+mod region;
+mod slabs;
+
+pub use arena::{Account, Arena, Buf, Slice};
+pub use buffer::Buffer;
+pub use region::{MemoryError, Region};

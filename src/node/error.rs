@@ -1,0 +1,66 @@
+//! Why a node cannot be made, formatted or started.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::config::ConfigError;
+use crate::device::DeviceError;
+use crate::memory::MemoryError;
+use crate::store::StoreError;
+use crate::text::{Size, shell_word};
+use crate::transport::ListenError;
+
+/// Why a node cannot be made, formatted or started. Its text names the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct NodeError(Box<Cause>);
+
+impl NodeError {
+    /// Whether the config is wrong in itself, rather than at odds with the machine or the drives.
+    pub fn is_bad_config(&self) -> bool {
+        matches!(*self.0, Cause::Config(_))
+    }
+}
+
+impl From<Cause> for NodeError {
+    fn from(cause: Cause) -> Self {
+        Self(Box::new(cause))
+    }
+}
+
+impl From<ConfigError> for NodeError {
+    fn from(error: ConfigError) -> Self {
+        Cause::Config(error).into()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Cause {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    #[error("{0}, or change `memory.pages` or `memory.per_worker`")]
+    Memory(#[from] MemoryError),
+    #[error("drive {drive} {error}")]
+    Store { drive: String, error: StoreError },
+    #[error(
+        "drive {drive} holds {what}, so nothing was formatted; to erase it, add --destroy {}",
+        shell_word(drive)
+    )]
+    HoldsData { drive: String, what: String },
+    #[error("{0:?} exists already, so nothing was written; choose another folder, or remove it")]
+    Exists(PathBuf),
+    #[error("the drives need {}, but {directory:?} has {} free; lower --size or --drives", Size(*needed), Size(*free))]
+    NoRoom { directory: PathBuf, needed: u64, free: u64 },
+    #[error("cannot write {path:?} ({cause}); check the folder and its permissions")]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("cannot start a thread ({0}); check the limits on processes and open files")]
+    Thread(io::Error),
+    #[error(
+        "a thread of the node panicked, so the node stopped; acknowledged writes are safe, and this is a bug to report"
+    )]
+    Panicked,
+}

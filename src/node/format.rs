@@ -1,0 +1,85 @@
+//! Formatting a config's drives: all of them, or none.
+
+use super::NodeError;
+use super::error::Cause;
+use super::mount::on_each;
+use crate::config::{Config, ConfigError, DriveName};
+use crate::device::{Disk, Drives};
+use crate::host::random;
+use crate::store::{self, INDEX_BYTES_PER_KEY, Layout, StoreError, Superblock, first_data, plan_shard};
+
+/// One drive after [`format`].
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Formatted {
+    /// Its name in the config.
+    pub name: String,
+    /// The size of its data area.
+    pub capacity_bytes: u64,
+    /// The keys that it has room for.
+    pub max_keys: u64,
+    /// The RAM that its index takes when full, at most, without the keys' own bytes.
+    pub index_bytes: u64,
+}
+
+/// Makes an empty store on the config's drives.
+///
+/// If one of them holds any data and is not named in `destroy`, nothing is written to any.
+pub fn format(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, NodeError> {
+    Ok(format_shard(config, destroy)?)
+}
+
+fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, Cause> {
+    config.validate()?;
+    let shard = &config.shards[0];
+    if let Some(stray) = destroy.iter().find(|named| !shard.drives.iter().any(|drive| is_same(drive, named)))
+    {
+        let listed = shard.drives.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        return Err(ConfigError::setting(
+            "drives",
+            format!("does not have {stray}, which --destroy names; it has {listed}"),
+        )
+        .into());
+    }
+    let drives = Drives::open(config, &shard.drives, &mut Vec::new())?;
+    let surveyed = on_each(&drives, &shard.drives, |disk, _, drive| {
+        let layout = Layout::plan(disk.pages(), shard.max_keys)?;
+        let is_doomed = destroy.iter().any(|named| is_same(drive, named));
+        Ok((layout, if is_doomed { None } else { contents(disk)? }))
+    })?;
+    let (layouts, contents): (Vec<_>, Vec<_>) = surveyed.into_iter().unzip();
+    if let Some((drive, what)) =
+        shard.drives.iter().zip(contents).find_map(|(drive, what)| Some((drive, what?)))
+    {
+        return Err(Cause::HoldsData { drive: drive.to_string(), what });
+    }
+    on_each(&drives, plan_shard(&layouts, random), |disk, name, superblock| {
+        store::format(disk, &superblock)?;
+        let (capacity_bytes, max_keys) = (superblock.layout.data_bytes(), superblock.layout.max_keys);
+        Ok(Formatted {
+            name: name.to_owned(),
+            capacity_bytes,
+            max_keys,
+            index_bytes: max_keys * INDEX_BYTES_PER_KEY,
+        })
+    })
+}
+
+fn contents(disk: &mut dyn Disk) -> Result<Option<String>, StoreError> {
+    match Superblock::read(disk) {
+        Err(StoreError::NotFormatted) => {
+            Ok(first_data(disk)?.map(|offset| format!("data (at byte {offset})")))
+        }
+        Err(error @ StoreError::Io(_)) => Err(error),
+        _ => Ok(Some("an nvmerail store".to_owned())),
+    }
+}
+
+fn is_same(drive: &DriveName, named: &DriveName) -> bool {
+    match (drive, named) {
+        (DriveName::Path(a), DriveName::Path(b)) => {
+            a == b || a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
+        }
+        _ => drive == named,
+    }
+}

@@ -1,0 +1,187 @@
+//! Laying out a new node in a folder: a config, drive files and, where one is needed, a token.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::error::Cause;
+use super::{Formatted, NodeError, format};
+use crate::config::{Address, Config, ConfigError, Scheme};
+use crate::host::{free_space, random};
+use crate::limits::{CHUNK, MAX_DRIVES, PAGE, narrow};
+use crate::store::Layout;
+use crate::text::hex;
+
+const CONFIG: &str = "node.toml";
+const TOKEN: &str = "token";
+
+/// A new node whose drives are files. This is what `nvmerail init` runs.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Scaffold {
+    drives: usize,
+    drive_size: u64,
+    workers: usize,
+    listen: Vec<Address>,
+    max_keys: Option<u64>,
+}
+
+impl Default for Scaffold {
+    fn default() -> Self {
+        let listen = vec![Address::new(Scheme::Tcp, ([127, 0, 0, 1], 7400).into())];
+        Self { drives: 2, drive_size: 1 << 30, workers: 1, listen, max_keys: None }
+    }
+}
+
+impl Scaffold {
+    /// Two drives of 1 GiB and one worker, on `tcp://127.0.0.1:7400`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The number of drive files.
+    pub fn drives(self, drives: usize) -> Self {
+        Self { drives, ..self }
+    }
+
+    /// The size of each, in bytes.
+    pub fn drive_size(self, drive_size: u64) -> Self {
+        Self { drive_size, ..self }
+    }
+
+    /// The number of workers.
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers, ..self }
+    }
+
+    /// Where the node listens. An address beyond loopback gets the node a token.
+    pub fn listen(self, addresses: impl IntoIterator<Item = Address>) -> Self {
+        Self { listen: addresses.into_iter().collect(), ..self }
+    }
+
+    /// The keys to make room for on each drive.
+    pub fn max_keys(self, max_keys: u64) -> Self {
+        Self { max_keys: Some(max_keys), ..self }
+    }
+
+    /// Writes `node.toml` and formats the drives. It overwrites nothing, and leaves nothing if it fails.
+    pub fn create(&self, directory: impl AsRef<Path>) -> Result<Config, NodeError> {
+        self.create_and_report(directory.as_ref()).map(|(config, _)| config)
+    }
+
+    pub(crate) fn config_path(directory: &Path) -> PathBuf {
+        directory.join(CONFIG)
+    }
+
+    pub(crate) fn create_and_report(&self, directory: &Path) -> Result<(Config, Vec<Formatted>), NodeError> {
+        if !(1..=MAX_DRIVES).contains(&self.drives) {
+            return Err(ConfigError::setting(
+                "drives",
+                format!("would have {} entries; ask for 1 to {MAX_DRIVES}", self.drives),
+            )
+            .into());
+        }
+        if let Err(error) =
+            Layout::plan(self.drive_size / PAGE as u64, self.max_keys.map(|keys| keys.min(1 << 36)))
+        {
+            return Err(ConfigError::setting("size", format!("is wrong: each drive {error}")).into());
+        }
+        let text = self.config_text();
+        let config = Config::parse(&text, Self::config_path(directory))?;
+        let mut made = Vec::new();
+        let outcome = self.write_files(directory, &text, &config, &mut made);
+        if outcome.is_err() {
+            made.iter().for_each(|path| drop(fs::remove_file(path)));
+        }
+        Ok((config, outcome?))
+    }
+
+    fn drive_files(&self) -> impl Iterator<Item = String> {
+        (0..self.drives).map(|index| format!("drive-{index}.img"))
+    }
+
+    fn config_text(&self) -> String {
+        let list = |items: Vec<String>| format!("[\"{}\"]", items.join("\", \"")).replace("[\"\"]", "[]");
+        let token = if self.listen.iter().all(Address::is_loopback) { "# " } else { "" };
+        let max_keys = self.max_keys.map_or(String::new(), |keys| format!("max_keys = {keys}\n"));
+        format!(
+            "# An nvmerail node. Relative paths start from this file.\n\
+             backend = \"auto\"\n\
+             {token}token_file = \"{TOKEN}\"\n\
+             \n\
+             [memory]\n\
+             pages = \"auto\"\n\
+             per_worker = \"128MiB\"\n\
+             \n\
+             [[shard]]\n\
+             listen = {}\n\
+             workers = {}\n\
+             drives = {}\n\
+             {max_keys}",
+            list(self.listen.iter().map(Address::to_string).collect()),
+            self.workers,
+            list(self.drive_files().collect()),
+        )
+    }
+
+    fn write_files(
+        &self,
+        directory: &Path,
+        text: &str,
+        config: &Config,
+        made: &mut Vec<PathBuf>,
+    ) -> Result<Vec<Formatted>, NodeError> {
+        let failed = |path: &Path, cause| Cause::Write { path: path.to_owned(), cause };
+        fs::create_dir_all(directory).map_err(|cause| failed(directory, cause))?;
+        let drives: Vec<_> = self.drive_files().map(|name| directory.join(name)).collect();
+        let config_path = Self::config_path(directory);
+        if let Some(taken) = [&config_path]
+            .into_iter()
+            .chain(&drives)
+            .chain(&config.token_file)
+            .find(|path| path.symlink_metadata().is_ok())
+        {
+            return Err(Cause::Exists(taken.clone()).into());
+        }
+        let needed = self.drive_size.saturating_mul(self.drives as u64);
+        let free = free_space(directory).map_err(|cause| failed(directory, cause))?;
+        if needed > free {
+            return Err(Cause::NoRoom { directory: directory.to_owned(), needed, free }.into());
+        }
+
+        let mut create = |path: &Path, mode, fill: &dyn Fn(&mut File) -> io::Result<()>| {
+            let mut write = || {
+                let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+                made.push(path.to_owned());
+                fill(&mut file)?;
+                file.sync_all()?;
+                // Direct I/O would have to evict these pages one range at a time.
+                Ok(rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?)
+            };
+            write().map_err(|cause| failed(path, cause))
+        };
+        for drive in &drives {
+            create(drive, 0o600, &|file| write_zeros(file, self.drive_size))?;
+        }
+        if let Some(path) = &config.token_file {
+            create(path, 0o600, &|file| writeln!(file, "{}", hex(&random::<32>())))?;
+        }
+        let formatted = format(config, &config.shards[0].drives)?;
+        create(&config_path, 0o644, &|file| file.write_all(text.as_bytes()))?;
+        File::open(directory)
+            .and_then(|folder| folder.sync_all())
+            .map_err(|cause| failed(directory, cause))?;
+        Ok(formatted)
+    }
+}
+
+/// Really writes them: unwritten extents are slow to fill and unrealistically fast to read.
+fn write_zeros(file: &mut File, size: u64) -> io::Result<()> {
+    // One allocation up front keeps the file in few extents, where the file system can.
+    let _ = rustix::fs::fallocate(&*file, rustix::fs::FallocateFlags::empty(), 0, size);
+    let zeros = vec![0; CHUNK];
+    (0..size)
+        .step_by(CHUNK)
+        .try_for_each(|offset| file.write_all(&zeros[..narrow((size - offset).min(CHUNK as u64))]))
+}

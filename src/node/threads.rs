@@ -1,0 +1,162 @@
+//! The threads of a node: how a worker is built on its own CPU and run, and the acceptors.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::error::Cause;
+use super::{Control, LocalTransport};
+use crate::config::{Config, ConfigError, Idle};
+use crate::device::{DriveId, Drives};
+use crate::host::cpu;
+use crate::host::wake::{Waker, Watch};
+use crate::limits::{CHUNK, narrow};
+use crate::memory::{Arena, Region};
+use crate::stats::{Activity, WorkerStatus};
+use crate::store::Journal;
+use crate::text::{Size, count};
+use crate::transport::{Acceptor, Frontend, Gate};
+use crate::worker::{Parts, Team, Worker, min_arena};
+
+/// How long an idle worker polls before it sleeps.
+const SPIN: Duration = Duration::from_micros(200);
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+const ACCEPT_TICK: Duration = Duration::from_millis(500);
+
+pub(super) struct WorkerPlan {
+    pub cpu: usize,
+    pub gate: Gate,
+    pub config: Config,
+    pub team: Arc<Team>,
+    pub drives: Arc<Drives>,
+    pub frontend: Arc<Frontend>,
+    pub local: Option<(LocalTransport, Arc<Waker>)>,
+    pub journals: Vec<(DriveId, Journal)>,
+}
+
+/// What a worker got, and what it had to fall back to.
+type Started = Result<(WorkerStatus, Vec<String>), Cause>;
+
+pub(super) fn check_arena(config: &Config, journals: usize) -> Result<(), ConfigError> {
+    let least = min_arena(journals).next_multiple_of(CHUNK) as u64;
+    if config.memory.per_worker >= least {
+        return Ok(());
+    }
+    let problem = format!(
+        "is too small for a worker with the journals of {}; give at least {}",
+        count(journals, "drive"),
+        Size(least)
+    );
+    Err(ConfigError::setting("memory.per_worker", problem))
+}
+
+/// However a thread ends, the others must not go on without it.
+struct StopAll(Arc<Control>);
+
+impl Drop for StopAll {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+fn spawn(
+    name: String,
+    control: &Arc<Control>,
+    run: impl FnOnce(&Control) + Send + 'static,
+) -> Result<JoinHandle<()>, Cause> {
+    let guard = StopAll(Arc::clone(control));
+    std::thread::Builder::new().name(name).spawn(move || run(&{ guard }.0)).map_err(Cause::Thread)
+}
+
+pub(super) fn spawn_worker(
+    plan: WorkerPlan,
+    control: &Arc<Control>,
+) -> Result<(JoinHandle<()>, Receiver<Started>), Cause> {
+    let (report, ready) = mpsc::channel();
+    let thread = spawn(format!("worker-{}", plan.gate.worker), control, move |control| {
+        let (idle, index, team, mut notes) =
+            (plan.config.idle, plan.gate.worker, Arc::clone(&plan.team), Vec::new());
+        match build(plan, &mut notes) {
+            Ok((worker, status)) => {
+                let _ = report.send(Ok((status, notes)));
+                run(worker, idle, control);
+            }
+            Err(error) => {
+                team.note_drained(index);
+                let _ = report.send(Err(error));
+            }
+        }
+    })?;
+    Ok((thread, ready))
+}
+
+/// Pinning comes first, so that all that the worker allocates is on its own NUMA node.
+fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerStatus), Cause> {
+    let WorkerPlan { cpu, gate, config, team, drives, frontend, local, journals } = plan;
+    cpu::pin(&[cpu]).map_err(Cause::Thread)?;
+    let arena = Arena::new(Region::map(
+        narrow(config.memory.per_worker),
+        config.memory.pages,
+        cpu::numa_node(cpu),
+        notes,
+    )?);
+    // The NICs go first: they cannot do without locked memory, and io_uring can.
+    let transports = match local {
+        Some((make, waker)) => vec![make(waker)],
+        None => frontend.transports(&gate, &arena)?,
+    };
+    let device = drives.device(&arena, notes)?;
+    let region = arena.region();
+    let status = WorkerStatus {
+        cpu,
+        thread_id: cpu::thread_id(),
+        numa_node: region.numa_node(),
+        pages: region.pages(),
+        arena_bytes: region.size() as u64,
+        io: device.describe(),
+        activity: Activity::default(),
+    };
+    let parts =
+        Parts { index: gate.worker, team, verify: config.verify, arena, device, transports, journals };
+    Ok((Worker::new(parts), status))
+}
+
+fn run(mut worker: Worker, idle: Idle, control: &Control) {
+    let mut last_busy = Instant::now();
+    while !control.is_stopping() {
+        let now = Instant::now();
+        if worker.step(now) {
+            last_busy = now;
+        } else if idle == Idle::Sleep && now - last_busy > SPIN {
+            worker.sleep(now, || control.is_stopping());
+        }
+    }
+    // Another worker's requests may still need this one's journals, so all leave together.
+    let deadline = Instant::now() + DRAIN_LIMIT;
+    worker.drain();
+    while !worker.is_team_drained() && Instant::now() < deadline {
+        if !worker.step(Instant::now()) {
+            std::thread::sleep(SPIN);
+        }
+    }
+}
+
+pub(super) fn spawn_acceptor(
+    mut acceptor: Box<dyn Acceptor>,
+    control: &Arc<Control>,
+) -> Result<JoinHandle<()>, Cause> {
+    let waker = control.new_waker()?;
+    spawn(format!("accept-{}", acceptor.address().scheme()), control, move |control| {
+        loop {
+            waker.prepare();
+            if control.is_stopping() {
+                return;
+            }
+            acceptor.accept(Instant::now());
+            let mut watch = Watch::default();
+            acceptor.watch(&mut watch);
+            waker.sleep(watch, ACCEPT_TICK);
+        }
+    })
+}

@@ -1,0 +1,174 @@
+//! What a node counts, and the report that `status` returns.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Address, Backend, Pages, Verify};
+
+/// A number that one thread writes and any thread reads, so it needs no locked instruction.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        self.set(self.get() + amount);
+    }
+
+    #[inline]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+macro_rules! counters {
+    ($($(#[$doc:meta])* $name:ident,)+) => {
+        /// One worker's live counters.
+        #[derive(Debug, Default)]
+        pub struct Counters {
+            $(pub $name: Counter,)+
+        }
+
+        /// What one worker has done since the node started.
+        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+        #[serde(default)]
+        #[non_exhaustive]
+        pub struct Activity {
+            $($(#[$doc])* pub $name: u64,)+
+        }
+
+        impl Counters {
+            pub fn read(&self) -> Activity {
+                Activity { $($name: self.$name.get(),)+ }
+            }
+        }
+    };
+}
+
+counters! {
+    /// Connections open now.
+    connections,
+    /// GET requests.
+    gets,
+    /// PUT requests.
+    puts,
+    /// DELETE requests.
+    deletes,
+    /// Value bytes sent to clients.
+    bytes_out,
+    /// Value bytes taken from clients.
+    bytes_in,
+    /// Records and uploads that failed their checks.
+    checksum_errors,
+    /// Times that a request waited for the arena.
+    memory_waits,
+    /// Times that a request waited because its connection held its share of the arena.
+    connection_waits,
+    /// Times that a request waited because its drive held its share of the arena.
+    drive_waits,
+}
+
+/// A node's report on itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// The node's release.
+    pub version: String,
+    /// Seconds since it started.
+    pub uptime_s: u64,
+    /// The backend in use; never `auto`.
+    pub backend: Backend,
+    /// What it checks of the payload that it reads.
+    pub verify: Verify,
+    /// Each fallback that an `auto` setting took, and how to get better.
+    pub notes: Vec<String>,
+    /// Its shards.
+    pub shards: Vec<ShardStatus>,
+}
+
+/// One shard in a [`NodeStatus`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ShardStatus {
+    /// Where it listens.
+    pub listen: Vec<Address>,
+    /// Its workers.
+    pub workers: Vec<WorkerStatus>,
+    /// Its drives.
+    pub drives: Vec<DriveStatus>,
+}
+
+/// One worker in a [`ShardStatus`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WorkerStatus {
+    /// The CPU that it is pinned to.
+    pub cpu: usize,
+    /// The kernel's id of its thread, for `perf` and `strace`.
+    pub thread_id: u32,
+    /// The NUMA node that its arena is bound to.
+    pub numa_node: Option<usize>,
+    /// The pages that its arena lies on.
+    pub pages: Pages,
+    /// The size of its arena.
+    pub arena_bytes: u64,
+    /// How it reaches the drives, in words.
+    pub io: String,
+    /// What it has done.
+    #[serde(flatten)]
+    pub activity: Activity,
+}
+
+/// Whether a drive serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DriveState {
+    /// It serves.
+    Ok,
+    /// Its keys are unavailable.
+    #[serde(other)]
+    Failed,
+}
+
+/// One drive in a [`ShardStatus`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DriveStatus {
+    /// Its name in the config.
+    pub name: String,
+    /// Its position in the shard, fixed at format.
+    pub position: usize,
+    /// Whether it serves.
+    pub state: DriveState,
+    /// Why it does not.
+    pub error: Option<String>,
+    /// The keys that it holds.
+    pub keys: u64,
+    /// The keys that it has room for.
+    pub max_keys: u64,
+    /// The size of its data area.
+    pub capacity_bytes: u64,
+    /// The part of that which is free.
+    pub free_bytes: u64,
+    /// Checkpoints written since it was formatted.
+    pub checkpoints: u64,
+}
+
+impl NodeStatus {
+    /// The workers of all shards.
+    pub fn workers(&self) -> impl Iterator<Item = &WorkerStatus> {
+        self.shards.iter().flat_map(|shard| &shard.workers)
+    }
+
+    /// The drives of all shards.
+    pub fn drives(&self) -> impl Iterator<Item = &DriveStatus> {
+        self.shards.iter().flat_map(|shard| &shard.drives)
+    }
+}

@@ -1,0 +1,234 @@
+//! A drive's free space. It lives only in memory: recovery derives it from the index.
+//!
+//! Large records fill the drive from the bottom and small ones from the top, so that a few small
+//! survivors cannot pin the holes that large ones need. Where no hole takes a whole record, the
+//! value gets shorter records, so nothing ever needs compacting.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::record::inline_capacity;
+use super::value::{Extent, MAX_RECORDS};
+use crate::device::PageNo;
+use crate::limits::{BLOCK, CHUNK, PAGE, narrow};
+
+/// A record of up to this many pages is small.
+const SMALL_PAGES: u64 = (BLOCK / PAGE) as u64;
+
+pub type Extents = SmallVec<[Extent; 4]>;
+
+#[derive(Default)]
+pub struct Allocator {
+    /// Start to length. No two holes touch.
+    holes: BTreeMap<u64, u64>,
+    /// `(length, start)` of the holes below `frontier`, and of the rest.
+    large_zone: BTreeSet<(u64, u64)>,
+    small_zone: BTreeSet<(u64, u64)>,
+    /// No hole crosses it.
+    frontier: u64,
+    free_pages: u64,
+}
+
+impl Allocator {
+    /// `None` if the extents overlap or leave the data area.
+    pub fn new(data: Range<u64>, mut used: Vec<Extent>) -> Option<Self> {
+        used.sort_unstable();
+        let mut holes = Vec::new();
+        let mut next = data.start;
+        for extent in used.into_iter().chain([Extent { start: PageNo(data.end), pages: 0 }]) {
+            let gap = extent.start.0.checked_sub(next)?;
+            if gap > 0 {
+                holes.push((next, gap));
+            }
+            next = (extent.start + extent.pages).0;
+        }
+        if next != data.end {
+            return None;
+        }
+        // The largest hole is most likely the one between the two zones.
+        let largest = holes.iter().max_by_key(|(_, pages)| pages);
+        let frontier = largest.map_or(data.end, |(start, pages)| start + pages);
+        let mut allocator = Self { frontier, ..Self::default() };
+        holes.into_iter().for_each(|(start, pages)| allocator.insert(start, pages));
+        Some(allocator)
+    }
+
+    pub fn free_pages(&self) -> u64 {
+        self.free_pages
+    }
+
+    /// Finds room for a whole value, or takes nothing.
+    pub fn allocate(&mut self, size: usize, key_len: usize) -> Option<Extents> {
+        let mut extents = Extents::new();
+        let fits = (size / PAGE) as u64 <= self.free_pages
+            && (0..size).step_by(CHUNK).all(|offset| {
+                let len = CHUNK.min(size - offset);
+                let payload_pages = if len <= inline_capacity(key_len) { 0 } else { len.div_ceil(PAGE) };
+                self.allocate_chunk(payload_pages as u64, &mut extents).is_some()
+            });
+        if !fits {
+            extents.into_iter().for_each(|extent| self.free(extent));
+            return None;
+        }
+        Some(extents)
+    }
+
+    fn allocate_chunk(&mut self, mut payload_pages: u64, extents: &mut Extents) -> Option<()> {
+        while extents.len() < MAX_RECORDS {
+            if let Some(extent) = self.take(1 + payload_pages) {
+                extents.push(extent);
+                return Some(());
+            }
+            let &(pages, start) = self.large_zone.last().max(self.small_zone.last())?;
+            if pages < 2 {
+                return None;
+            }
+            extents.push(self.carve(start, start, pages));
+            payload_pages -= pages - 1;
+        }
+        None
+    }
+
+    fn take(&mut self, pages: u64) -> Option<Extent> {
+        let best_fit = |zone: &BTreeSet<(u64, u64)>| zone.range((pages, 0)..).next().copied();
+        if pages > SMALL_PAGES {
+            let (_, start) = best_fit(&self.large_zone).or_else(|| best_fit(&self.small_zone))?;
+            return Some(self.carve(start, start, pages));
+        }
+        if let Some((len, start)) = best_fit(&self.small_zone) {
+            return Some(self.carve(start, start + len - pages, pages));
+        }
+        // Grow the small zone down to the highest hole that fits.
+        best_fit(&self.large_zone)?;
+        loop {
+            let (&start, &len) = self.holes.range(..self.frontier).next_back()?;
+            if len >= pages {
+                let extent = self.carve(start, start + len - pages, pages);
+                self.frontier = extent.start.0;
+                return Some(extent);
+            }
+            self.remove(start);
+            self.frontier = start;
+            self.insert(start, len);
+        }
+    }
+
+    /// Takes `pages` at `from` out of the hole that starts at `hole`.
+    fn carve(&mut self, hole: u64, from: u64, pages: u64) -> Extent {
+        let end = hole + self.remove(hole);
+        for (start, end) in [(hole, from), (from + pages, end)] {
+            if start < end {
+                self.insert(start, end - start);
+            }
+        }
+        Extent { start: PageNo(from), pages: narrow(pages) }
+    }
+
+    pub fn free(&mut self, extent: Extent) {
+        let (mut start, mut end) = (extent.start.0, (extent.start + extent.pages).0);
+        if let Some((&before, &pages)) = self.holes.range(..end).next_back() {
+            assert!(before + pages <= start, "space was freed twice");
+            if before + pages == start {
+                self.remove(before);
+                start = before;
+            }
+        }
+        if self.holes.contains_key(&end) {
+            end += self.remove(end);
+        }
+        if (start..end).contains(&self.frontier) {
+            self.frontier = end;
+        }
+        self.insert(start, end - start);
+    }
+
+    fn zone_of(&mut self, start: u64) -> &mut BTreeSet<(u64, u64)> {
+        if start < self.frontier { &mut self.large_zone } else { &mut self.small_zone }
+    }
+
+    fn insert(&mut self, start: u64, pages: u64) {
+        self.holes.insert(start, pages);
+        self.zone_of(start).insert((pages, start));
+        self.free_pages += pages;
+    }
+
+    fn remove(&mut self, start: u64) -> u64 {
+        let pages = self.holes.remove(&start).expect("only known holes are removed");
+        assert!(self.zone_of(start).remove(&(pages, start)), "a hole is in the wrong zone");
+        self.free_pages -= pages;
+        pages
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Value;
+    use crate::wire::Version;
+
+    fn extent(start: u64, pages: usize) -> Extent {
+        Extent { start: PageNo(start), pages }
+    }
+
+    #[test]
+    fn small_and_large_records_start_from_opposite_ends() {
+        let mut allocator = Allocator::new(10..1010, Vec::new()).unwrap();
+        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [extent(10, 257)]);
+        assert_eq!(allocator.allocate(100, 1).unwrap()[..], [extent(1009, 1)]);
+        assert_eq!(allocator.allocate(PAGE, 1).unwrap()[..], [extent(1007, 2)]);
+        assert_eq!(allocator.allocate(CHUNK + 1, 1).unwrap()[..], [extent(267, 257), extent(1006, 1)]);
+    }
+
+    #[test]
+    fn a_fragmented_drive_takes_a_value_in_shorter_records() {
+        let used = (1..4).map(|index| extent(index * 101 - 1, 1)).collect();
+        let mut allocator = Allocator::new(0..303, used).unwrap();
+        let pages: Vec<_> = allocator.allocate(CHUNK, 1).unwrap().iter().map(|e| e.pages).collect();
+        assert_eq!(pages, [100, 100, 59]);
+    }
+
+    #[test]
+    fn a_value_that_does_not_fit_takes_nothing() {
+        let mut allocator = Allocator::new(0..513, Vec::new()).unwrap();
+        assert_eq!(allocator.allocate(2 * CHUNK, 1), None);
+        assert_eq!(allocator.free_pages(), 513);
+    }
+
+    #[test]
+    fn overlapping_or_stray_extents_are_refused() {
+        for used in
+            [vec![extent(10, 5), extent(14, 1)], vec![extent(9, 1)], vec![extent(19, 2)], vec![extent(30, 1)]]
+        {
+            assert!(Allocator::new(10..20, used).is_none());
+        }
+    }
+
+    #[test]
+    fn churn_never_hands_a_page_out_twice_and_loses_none() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut allocator = Allocator::new(0..20_000, Vec::new()).unwrap();
+        let mut taken = vec![false; 20_000];
+        let mut mark = |extent: Extent, now: bool| {
+            for page in &mut taken[narrow::<usize, _>(extent.start.0)..][..extent.pages] {
+                assert_ne!(std::mem::replace(page, now), now);
+            }
+        };
+        let mut values = Vec::new();
+        for _ in 0..20_000 {
+            let size = random.usize(..3 * CHUNK) >> random.u32(..12);
+            if let Some(extents) = allocator.allocate(size, 1) {
+                extents.iter().for_each(|&extent| mark(extent, true));
+                values.push(Value::new(b"k", Version(1), size, &extents));
+                continue;
+            }
+            for extent in values.swap_remove(random.usize(..values.len())).extents() {
+                mark(extent, false);
+                allocator.free(extent);
+            }
+        }
+        values.iter().flat_map(Value::extents).for_each(|extent| allocator.free(extent));
+        assert_eq!(allocator.holes, BTreeMap::from([(0, 20_000)]));
+    }
+}

@@ -1,0 +1,30 @@
+//! Why a drive cannot be formatted or mounted. The caller adds the drive's name.
+
+use crate::device::IoError;
+use crate::text::Size;
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub enum StoreError {
+    #[error("is not formatted for nvmerail; check `drives`, or run `nvmerail format`")]
+    NotFormatted,
+    #[error(
+        "has disk format {version} with features {features:#x}, which this release cannot read; upgrade nvmerail"
+    )]
+    NewerFormat { version: u32, features: u64 },
+    #[error("holds {}, but needs at least {}; use a larger drive or a lower `max_keys`", Size(*size), Size(*needed))]
+    TooSmall { size: u64, needed: u64 },
+    #[error("holds {}, but was formatted at {}; restore its size", Size(*size), Size(*formatted))]
+    Shrunk { size: u64, formatted: u64 },
+    #[error("was formatted for another node or shard; correct `drives`")]
+    Foreign,
+    #[error("is a copy of drive {0}; remove one of them from `drives`")]
+    Copy(String),
+    #[error("is one of {formatted} drives formatted together, but `drives` lists {listed}; list them all")]
+    Incomplete { formatted: usize, listed: usize },
+    #[error("is damaged: {0}; restore or replace it")]
+    Damaged(&'static str),
+    #[error("has been mounted too many times; copy its values to a newly formatted node")]
+    EpochsExhausted,
+    #[error("failed an I/O ({0}); check the drive and the kernel's log")]
+    Io(#[from] IoError),
+}

@@ -1,0 +1,81 @@
+//! One drive's keys in memory, in many partitions so that workers rarely meet at a lock.
+//!
+//! Any worker reads. Only the journal's owner writes. The top bits of a key's hash pick its
+//! partition, so hash order is an order over all keys that no growth of a table disturbs.
+
+use hashbrown::HashTable;
+use parking_lot::RwLock;
+
+use super::Value;
+use crate::limits::narrow;
+use crate::placement::KeyHash;
+
+/// The RAM that a single-record key takes beyond its own bytes, at most.
+pub const INDEX_BYTES_PER_KEY: u64 = 96;
+
+/// Small enough that growing or scanning one partition holds a worker up for well under 1 ms.
+const KEYS_PER_PARTITION: u64 = 2048;
+
+pub struct Index {
+    partitions: Box<[RwLock<HashTable<Value>>]>,
+    shift: u32,
+}
+
+/// The table's own tags come from the top bits, which all keys of a partition share.
+fn table_hash(hash: KeyHash) -> u64 {
+    hash.0.rotate_left(32)
+}
+
+fn rehash(value: &Value) -> u64 {
+    table_hash(KeyHash::of(value.key()))
+}
+
+impl Index {
+    pub fn new(max_keys: u64) -> Self {
+        let count = (max_keys / KEYS_PER_PARTITION).clamp(64, 1 << 18).next_power_of_two();
+        Self { partitions: (0..count).map(|_| RwLock::default()).collect(), shift: 64 - count.ilog2() }
+    }
+
+    pub fn partition_count(&self) -> usize {
+        self.partitions.len()
+    }
+
+    pub fn partition_of(&self, hash: KeyHash) -> usize {
+        narrow(hash.0 >> self.shift)
+    }
+
+    /// The lowest hash of the next partition, if there is one.
+    pub fn end_of(&self, partition: usize) -> Option<KeyHash> {
+        (partition + 1 < self.partitions.len()).then(|| KeyHash((partition as u64 + 1) << self.shift))
+    }
+
+    #[inline]
+    pub fn with<T>(&self, hash: KeyHash, key: &[u8], read: impl FnOnce(&Value) -> T) -> Option<T> {
+        let table = self.partitions[self.partition_of(hash)].read();
+        table.find(table_hash(hash), |value| value.key() == key).map(read)
+    }
+
+    /// Runs `read` on all values of a partition, with the partition locked.
+    pub fn scan<T>(
+        &self,
+        partition: usize,
+        read: impl FnOnce(hashbrown::hash_table::Iter<'_, Value>) -> T,
+    ) -> T {
+        read(self.partitions[partition].read().iter())
+    }
+
+    /// Returns the value that it replaces.
+    pub fn insert(&self, hash: KeyHash, value: Value) -> Option<Value> {
+        let mut table = self.partitions[self.partition_of(hash)].write();
+        if let Some(old) = table.find_mut(table_hash(hash), |old| old.key() == value.key()) {
+            return Some(std::mem::replace(old, value));
+        }
+        table.insert_unique(table_hash(hash), value, rehash);
+        None
+    }
+
+    pub fn remove(&self, hash: KeyHash, key: &[u8]) -> Option<Value> {
+        let mut table = self.partitions[self.partition_of(hash)].write();
+        Some(table.find_entry(table_hash(hash), |value| value.key() == key).ok()?.remove().0)
+    }
+}

@@ -1,0 +1,63 @@
+//! The writing end of a drive's journal: a ring of pages, each written once per lap.
+//!
+//! Entries are written in batches, one at a time, and a batch counts only when it is whole.
+
+use super::Drive;
+use super::checkpoint::CheckpointHead;
+use super::entry::MAX_ENTRY;
+use super::page::{PAGE_BODY, PageHeader, PageKind};
+use crate::limits::{PAGE, narrow};
+
+/// The most pages in one write of the journal or of a checkpoint.
+pub const BATCH_PAGES: usize = 32;
+const _: () = assert!(MAX_ENTRY <= BATCH_PAGES * PAGE_BODY);
+
+/// A journal shorter than this replays in milliseconds, so it is not worth a checkpoint.
+const SHORT_JOURNAL_PAGES: u64 = 4096;
+
+/// A place between two pages, with what the page after it must agree with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub sequence: u64,
+    pub previous_crc: u32,
+    pub epoch: u32,
+}
+
+pub struct Journal {
+    /// The newest durable checkpoint. The ring must keep every page from its position on.
+    pub(super) checkpoint: CheckpointHead,
+    pub(super) end: Position,
+}
+
+impl Journal {
+    fn used_pages(&self) -> u64 {
+        self.end.sequence - self.checkpoint.replay_from.sequence
+    }
+
+    /// The bytes of entries that the next batch may hold.
+    pub fn room(&self, drive: &Drive) -> usize {
+        let free = drive.layout().journal_pages - self.used_pages();
+        narrow::<usize, _>(free.min(BATCH_PAGES as u64)) * PAGE_BODY
+    }
+
+    /// Due at half the ring, or once replay would read twice as much as the index holds.
+    pub fn wants_checkpoint(&self, drive: &Drive) -> bool {
+        let index_pages = drive.usage().bytes / PAGE_BODY as u64;
+        let worthwhile = SHORT_JOURNAL_PAGES.max(2 * index_pages);
+        self.used_pages() >= worthwhile.min(drive.layout().journal_pages / 2)
+    }
+
+    /// Turns encoded entries into pages in `out`. Returns the first page's sequence, and the count.
+    pub fn append(&mut self, drive: &Drive, entries: &[u8], out: &mut [u8]) -> (u64, usize) {
+        assert!(!entries.is_empty() && entries.len() <= self.room(drive));
+        let (group, count) = (self.end.sequence, entries.len().div_ceil(PAGE_BODY));
+        let epoch = drive.page_epoch();
+        for (index, (body, page)) in entries.chunks(PAGE_BODY).zip(out.chunks_mut(PAGE)).enumerate() {
+            let Position { sequence, previous_crc, .. } = self.end;
+            let header = PageHeader { sequence, group, epoch, previous_crc, ends_group: index + 1 == count };
+            let crc = header.seal(PageKind::Journal, drive.superblock.drive, body, page);
+            self.end = Position { sequence: sequence + 1, previous_crc: crc, epoch };
+        }
+        (group, count)
+    }
+}

@@ -1,0 +1,40 @@
+//! The durable store: its disk format, index, allocator, journal and recovery.
+//!
+//! Nothing here starts I/O of its own. Workers carry the bytes that it encodes, and format and
+//! recovery run on whatever [`Disk`](crate::device::Disk) they are given. `docs/format.md` gives
+//! the bytes.
+//!
+//! Invariants:
+//! - The index holds only what the journal or a checkpoint holds durably.
+//! - A value's space is free again only once it is out of the index and its last reader is done.
+//! - No version is handed out twice, even across a crash.
+
+mod allocator;
+mod checkpoint;
+mod drive;
+mod entry;
+mod error;
+mod format;
+mod index;
+mod journal;
+mod layout;
+mod page;
+mod record;
+mod recovery;
+mod shard;
+mod superblock;
+mod value;
+
+pub use checkpoint::CheckpointWriter;
+pub use drive::{Drive, Usage};
+pub use entry::Entry;
+pub use error::StoreError;
+pub use format::{first_data, format, plan_shard};
+pub use index::INDEX_BYTES_PER_KEY;
+pub use journal::{BATCH_PAGES, Journal};
+pub use layout::{Layout, Mirrored};
+pub use record::{Damage, RecordHeader};
+pub use recovery::recover;
+pub use shard::{ListRoom, Shard, check_membership};
+pub use superblock::Superblock;
+pub use value::{Record, Value};

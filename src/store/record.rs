@@ -1,0 +1,107 @@
+//! The header page of a record. It says whose payload follows and carries that payload's CRCs.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::page::{has_valid_crc, stamp_crc};
+use super::superblock::Uuid;
+use super::{Record, Value};
+use crate::checksum::{BlockCrcs, MAX_BLOCKS};
+use crate::limits::{BLOCK, PAGE, narrow};
+
+const MAGIC: [u8; 4] = *b"NVRR";
+
+/// The key follows, and then a payload that fits.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Encoded {
+    magic: [u8; 4],
+    /// Of the rest of this struct and the key.
+    crc: U32,
+    identity: Identity,
+    block_crcs: [U32; MAX_BLOCKS],
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Identity {
+    drive: [u8; 16],
+    version: U64,
+    value_size: U32,
+    offset: U32,
+    len: U32,
+    key_len: U16,
+    reserved: [u8; 18],
+}
+
+/// The most payload that fits in the header page beside a key.
+pub fn inline_capacity(key_len: usize) -> usize {
+    PAGE - size_of::<Encoded>() - key_len
+}
+
+/// What was wrong with a record that a drive returned.
+#[derive(Clone, Copy, Debug, thiserror::Error, PartialEq, Eq)]
+pub enum Damage {
+    #[error("its header fails its CRC")]
+    Header,
+    #[error("the drive returned another record, so a write was lost or misplaced")]
+    WrongRecord,
+    #[error("the block at byte {0} of the value fails its CRC")]
+    Block(usize),
+}
+
+/// The header that one record of one value must have.
+pub struct RecordHeader<'a> {
+    pub(super) drive: Uuid,
+    pub(super) value: &'a Value,
+    pub(super) record: &'a Record,
+}
+
+impl RecordHeader<'_> {
+    fn identity(&self) -> Identity {
+        Identity {
+            drive: self.drive.0,
+            version: self.value.version().0.into(),
+            value_size: U32::new(narrow(self.value.size())),
+            offset: U32::new(narrow(self.record.offset)),
+            len: U32::new(narrow(self.record.len)),
+            key_len: U16::new(narrow(self.value.key().len())),
+            reserved: [0; 18],
+        }
+    }
+
+    fn key_end(&self) -> usize {
+        size_of::<Encoded>() + self.value.key().len()
+    }
+
+    /// Where the payload starts, from the start of the record.
+    pub fn payload_start(&self) -> usize {
+        if self.record.is_inline() { self.key_end() } else { PAGE }
+    }
+
+    /// Completes a record whose payload is in place. The padding is zeroed, since the buffer last
+    /// held another request's bytes.
+    pub fn seal(&self, crcs: &BlockCrcs, record: &mut [u8]) {
+        let mut block_crcs = [U32::ZERO; MAX_BLOCKS];
+        block_crcs.iter_mut().zip(crcs.as_slice()).for_each(|(to, &crc)| to.set(crc));
+        let encoded = Encoded { magic: MAGIC, crc: 0.into(), identity: self.identity(), block_crcs };
+        record[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
+        record[size_of::<Encoded>()..self.key_end()].copy_from_slice(self.value.key());
+        record[self.key_end()..self.payload_start()].fill(0);
+        record[self.payload_start() + self.record.len..].fill(0);
+        stamp_crc(&mut record[..self.key_end()]);
+    }
+
+    /// Checks a header page against the index, and returns the payload's CRCs.
+    pub fn check(&self, page: &[u8]) -> Result<BlockCrcs, Damage> {
+        let (encoded, rest) = Encoded::ref_from_prefix(page).map_err(|_| Damage::Header)?;
+        let key = rest.get(..encoded.identity.key_len.get().into()).ok_or(Damage::Header)?;
+        if encoded.magic != MAGIC || !has_valid_crc(&page[..size_of::<Encoded>() + key.len()]) {
+            return Err(Damage::Header);
+        }
+        if encoded.identity.as_bytes() != self.identity().as_bytes() || key != self.value.key() {
+            return Err(Damage::WrongRecord);
+        }
+        Ok(encoded.block_crcs[..self.record.len.div_ceil(BLOCK)].iter().map(|crc| crc.get()).collect())
+    }
+}

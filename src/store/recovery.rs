@@ -1,0 +1,262 @@
+//! Rebuilding a drive's index: load the newest checkpoint, replay the journal, derive the free space.
+//!
+//! It reads both copies of the metadata, and never the data. It can crash at any step and run again.
+
+use std::ops::ControlFlow;
+
+use super::allocator::Allocator;
+use super::checkpoint::CheckpointHead;
+use super::drive::{MAX_EPOCH, apply};
+use super::index::Index;
+use super::journal::Position;
+use super::page::{Page, PageKind};
+use super::{Drive, Entry, Journal, Mirrored, StoreError, Superblock, Usage};
+use crate::device::{Disk, IoError, PageNo};
+use crate::limits::{CHUNK, PAGE, narrow};
+use crate::placement::KeyHash;
+
+/// How far past the journal's apparent end to look for proof that the end is really a gap.
+const LOOKAHEAD_PAGES: u64 = 2048;
+
+/// A drive's state as read. Nothing has been written yet.
+pub struct Recovered {
+    superblock: Superblock,
+    index: Index,
+    usage: Usage,
+    allocator: Allocator,
+    journal: Journal,
+    /// The highest epoch that anything on the drive has used.
+    pub epoch: u32,
+    /// Pages to copy from the intact copy to the other.
+    repairs: Vec<Repair>,
+}
+
+#[derive(Clone, Copy)]
+struct Repair {
+    from: PageNo,
+    to: PageNo,
+}
+
+pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered, StoreError> {
+    let index = Index::new(superblock.layout.max_keys);
+    let mut reader = Reader { superblock, index, usage: Usage::default(), repairs: Vec::new() };
+    let checkpoint = reader.newest_checkpoint(disk)?;
+    reader.load(disk, &checkpoint)?;
+    let end = reader.replay(disk, &checkpoint)?;
+
+    let Reader { superblock, index, usage, repairs } = reader;
+    let mut used = Vec::with_capacity(narrow(usage.keys));
+    for partition in 0..index.partition_count() {
+        index.scan(partition, |values| values.for_each(|value| used.extend(value.extents())));
+    }
+    let allocator = Allocator::new(superblock.layout.data(), used)
+        .filter(|_| usage.fits(&superblock.layout))
+        .ok_or(StoreError::Damaged("its metadata claims space that it cannot have"))?;
+    let epoch = superblock.epoch.max(checkpoint.epoch).max(end.epoch);
+    Ok(Recovered {
+        superblock,
+        index,
+        usage,
+        allocator,
+        journal: Journal { checkpoint, end },
+        epoch,
+        repairs,
+    })
+}
+
+impl Recovered {
+    /// The pages of metadata that have only one intact copy.
+    pub fn pages_to_repair(&self) -> usize {
+        self.repairs.len()
+    }
+
+    /// Repairs the metadata and makes `epoch` durable. After that the drive may be written.
+    pub fn mount(
+        mut self,
+        disk: &mut dyn Disk,
+        name: String,
+        epoch: u32,
+    ) -> Result<(Drive, Journal), StoreError> {
+        assert!(epoch > self.epoch);
+        if epoch > MAX_EPOCH {
+            return Err(StoreError::EpochsExhausted);
+        }
+        // After a process crash, what we read may still be only in the drive's cache.
+        disk.flush()?;
+        let mut page = [0; PAGE];
+        for repair in &self.repairs {
+            disk.read(repair.from, &mut page)?;
+            disk.write(repair.to, &page)?;
+        }
+        self.superblock.epoch = epoch;
+        self.superblock.write(disk)?;
+        let drive = Drive::new(name, self.superblock, self.index, self.allocator, self.usage);
+        drive.note_checkpoint(self.journal.checkpoint.number);
+        Ok((drive, self.journal))
+    }
+}
+
+struct Reader {
+    superblock: Superblock,
+    index: Index,
+    usage: Usage,
+    repairs: Vec<Repair>,
+}
+
+/// Both copies of one page. One that cannot be read is all zeros.
+struct Copies<'a> {
+    places: [PageNo; 2],
+    bytes: [&'a [u8]; 2],
+}
+
+impl Copies<'_> {
+    fn repair_from(&self, intact: usize) -> Option<Repair> {
+        (self.bytes[0] != self.bytes[1])
+            .then(|| Repair { from: self.places[intact], to: self.places[1 - intact] })
+    }
+}
+
+impl Reader {
+    fn newest_checkpoint(&mut self, disk: &mut dyn Disk) -> Result<CheckpointHead, StoreError> {
+        let mut heads = Vec::new();
+        for slot in 0..2 {
+            walk(disk, self.superblock.layout.checkpoint(slot), 0, 1, |_, copies| {
+                for (copy, bytes) in copies.bytes.iter().enumerate() {
+                    let head = CheckpointHead::open(self.superblock.drive, bytes);
+                    let head = head.filter(|head| head.number % 2 == slot);
+                    heads.extend(head.map(|head| (head, copies.repair_from(copy))));
+                }
+                Ok(ControlFlow::Continue(()))
+            })?;
+        }
+        let newest = heads.into_iter().max_by_key(|(head, _)| (head.number, head.epoch));
+        let (head, repair) = newest
+            .filter(|(head, _)| head.body_pages < self.superblock.layout.checkpoint_pages)
+            .ok_or(StoreError::Damaged("no copy of its checkpoint is intact"))?;
+        self.repairs.extend(repair);
+        Ok(head)
+    }
+
+    fn load(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<(), StoreError> {
+        let lost = || StoreError::Damaged("a page of its checkpoint is lost in both copies");
+        let (drive, slot) = (self.superblock.drive, self.superblock.layout.checkpoint(head.number));
+        let mut entries = Vec::new();
+        walk(disk, slot, 1, head.body_pages, |sequence, copies| {
+            let intact = |copy: usize| {
+                let page = Page::open(PageKind::CheckpointBody, drive, copies.bytes[copy])?;
+                (page.header == head.page_header(sequence)).then_some((copy, page))
+            };
+            let (copy, page) = intact(0).or_else(|| intact(1)).ok_or_else(lost)?;
+            self.repairs.extend(copies.repair_from(copy));
+            entries.extend_from_slice(page.body);
+            self.apply_whole_entries(&mut entries)?;
+            Ok(ControlFlow::Continue(()))
+        })?;
+        if entries.is_empty() { Ok(()) } else { Err(lost()) }
+    }
+
+    /// Returns the place after the last page that continues the chain.
+    fn replay(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<Position, StoreError> {
+        let gap = || StoreError::Damaged("a page of its journal is lost in both copies");
+        let (drive, ring) = (self.superblock.drive, self.superblock.layout.journal());
+        let mut end = head.replay_from;
+        let mut batch = Vec::new();
+        walk(disk, ring, end.sequence, ring.pages, |sequence, copies| {
+            let pages = copies.bytes.map(|bytes| Page::open(PageKind::Journal, drive, bytes));
+            let continues = |page: &Page<'_>| {
+                let header = &page.header;
+                (sequence, header.sequence, header.previous_crc)
+                    == (end.sequence, end.sequence, end.previous_crc)
+                    && header.epoch >= end.epoch
+            };
+            // Two that differ are from different mounts, and the later one overruled the other.
+            let candidates = (0..2).filter_map(|copy| Some((copy, pages[copy].filter(continues)?)));
+            let Some((copy, page)) = candidates.max_by_key(|(_, page)| page.header.epoch) else {
+                // A torn batch is the normal end. A later batch proves that this page was durable.
+                if pages.iter().flatten().any(|page| page.header.group > end.sequence) {
+                    return Err(gap());
+                }
+                let done = sequence - end.sequence >= LOOKAHEAD_PAGES;
+                return Ok(if done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) });
+            };
+            self.repairs.extend(copies.repair_from(copy));
+            if page.header.group == sequence {
+                batch.clear();
+            }
+            batch.extend_from_slice(page.body);
+            if page.header.ends_group {
+                self.apply_whole_entries(&mut batch)?;
+            }
+            end = Position { sequence: sequence + 1, previous_crc: page.crc, epoch: page.header.epoch };
+            Ok(ControlFlow::Continue(()))
+        })?;
+        if end.sequence < head.replay_until { Err(gap()) } else { Ok(end) }
+    }
+
+    /// Leaves in `bytes` the start of an entry whose end is on a later page.
+    fn apply_whole_entries(&mut self, bytes: &mut Vec<u8>) -> Result<(), StoreError> {
+        let mut rest = bytes.as_slice();
+        while let Some(entry) = Entry::decode(&mut rest)? {
+            apply(&self.index, &mut self.usage, KeyHash::of(entry.key()), entry);
+        }
+        bytes.drain(..bytes.len() - rest.len());
+        Ok(())
+    }
+}
+
+/// Visits `count` pages of an area from `first` on.
+fn walk(
+    disk: &mut dyn Disk,
+    area: Mirrored,
+    first: u64,
+    count: u64,
+    mut visit: impl FnMut(u64, &Copies<'_>) -> Result<ControlFlow<()>, StoreError>,
+) -> Result<(), StoreError> {
+    let window: usize = narrow(count.min((CHUNK / PAGE) as u64));
+    let mut buffers = [vec![0; window * PAGE], vec![0; window * PAGE]];
+    let mut next = first;
+    while next < first + count {
+        let (starts, pages) = area.run(next, window.min(narrow(first + count - next)));
+        let mut unreadable = [Vec::new(), Vec::new()];
+        for copy in 0..2 {
+            unreadable[copy] = read_around_errors(disk, starts[copy], &mut buffers[copy][..pages * PAGE])?;
+        }
+        for page in 0..pages {
+            // Such a page may hold acknowledged entries, so it must not pass for the journal's end.
+            if let [Some(&(_, error)), Some(_)] =
+                unreadable.each_ref().map(|all| all.iter().find(|(at, _)| *at == page))
+            {
+                return Err(error.into());
+            }
+            let bytes = buffers.each_ref().map(|buffer| &buffer[page * PAGE..][..PAGE]);
+            if visit(next, &Copies { places: starts.map(|start| start + page), bytes })?.is_break() {
+                return Ok(());
+            }
+            next += 1;
+        }
+    }
+    Ok(())
+}
+
+/// One bad sector must not cost its neighbours. Returns the pages that it had to leave as zeros.
+fn read_around_errors(
+    disk: &mut dyn Disk,
+    at: PageNo,
+    into: &mut [u8],
+) -> Result<Vec<(usize, IoError)>, IoError> {
+    let mut unreadable = Vec::new();
+    if disk.read(at, into).is_ok() {
+        return Ok(unreadable);
+    }
+    for (index, page) in into.chunks_mut(PAGE).enumerate() {
+        match disk.read(at + index, page) {
+            Ok(()) => {}
+            Err(IoError::TimedOut) => return Err(IoError::TimedOut),
+            Err(error) => {
+                page.fill(0);
+                unreadable.push((index, error));
+            }
+        }
+    }
+    Ok(unreadable)
+}

@@ -1,0 +1,160 @@
+//! The benchmark: store a working set, run a closed loop at each depth, and remove the set again.
+
+mod load;
+mod local;
+mod pattern;
+mod remote;
+mod report;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+pub use local::Local;
+pub use remote::Remote;
+pub use report::{Report, Run, describe_node};
+
+use self::load::{Job, Tally, Work};
+use self::pattern::Pattern;
+use super::{ToolError, progress};
+use crate::stats::NodeStatus;
+use crate::text::{Size, count};
+
+const DEFAULT_WORKING_SET: u64 = 1 << 30;
+const MAX_DEFAULT_KEYS: u64 = 65_536;
+const MAX_WARM_UP: Duration = Duration::from_millis(500);
+/// What storing and removing keep in flight.
+const CHORE_BYTES: usize = 16 << 20;
+const MAX_CHORE_DEPTH: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mix {
+    Get,
+    Put,
+    /// 70% GET and 30% PUT
+    Mixed,
+}
+
+impl Mix {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::Put => "put",
+            Self::Mixed => "mixed",
+        }
+    }
+}
+
+pub struct Plan {
+    pub mixes: Vec<Mix>,
+    pub sizes: Vec<usize>,
+    pub depths: Vec<usize>,
+    pub keys: Option<u64>,
+    pub time: Duration,
+    /// Ends the runs early. The keys are still removed.
+    pub interrupted: Arc<AtomicBool>,
+}
+
+/// Something that can carry out a job.
+pub trait Target {
+    /// The URL, or `local`.
+    fn name(&self) -> String;
+    fn status(&mut self) -> Result<NodeStatus, ToolError>;
+    fn run(&mut self, job: &Job) -> Result<Tally, ToolError>;
+}
+
+/// The report has the runs that finished, whatever the outcome.
+pub fn run(target: &mut dyn Target, plan: &Plan) -> Result<(Report, Result<(), ToolError>), ToolError> {
+    let node = target.status()?;
+    let mut runs = Vec::new();
+    let outcome = plan.sizes.iter().try_for_each(|&size| {
+        let pattern = Arc::new(Pattern::new(size, plan.keys.unwrap_or_else(|| default_keys(&node, size))));
+        let mut session = Session { target, plan, pattern, reached: 0 };
+        let measured = session.measure(&mut runs);
+        measured.and(session.clean_up())
+    });
+    let failed = runs.iter().find_map(|run: &Run| {
+        Some(ToolError::Wrong(format!(
+            "{} failed, the first with: {}",
+            count(run.errors, "operation"),
+            run.first_error.as_ref()?
+        )))
+    });
+    Ok((Report { target: target.name(), node, runs }, failed.map_or(outcome, Err)))
+}
+
+/// 1 GiB, or as much as leaves most of the emptiest drive's share of space and keys alone.
+fn default_keys(node: &NodeStatus, size: usize) -> u64 {
+    let footprint = (size as u64).next_multiple_of(4096) + 4096;
+    let room =
+        node.drives().map(|drive| (drive.free_bytes / footprint).min(drive.max_keys - drive.keys) / 2).min();
+    let fitting = room.unwrap_or(0) * node.drives().count() as u64;
+    (DEFAULT_WORKING_SET / (size as u64).max(1)).min(fitting).clamp(1, MAX_DEFAULT_KEYS)
+}
+
+/// The runs of one value size.
+struct Session<'a> {
+    target: &'a mut dyn Target,
+    plan: &'a Plan,
+    pattern: Arc<Pattern>,
+    /// The keys below this may have been stored.
+    reached: u64,
+}
+
+impl Session<'_> {
+    fn measure(&mut self, runs: &mut Vec<Run>) -> Result<(), ToolError> {
+        let (keys, size) = (self.pattern.keys, self.pattern.size());
+        let label = format!("storing {} of {}", count(keys, "value"), Size::of(size));
+        let depth = (CHORE_BYTES / size.max(1)).clamp(1, MAX_CHORE_DEPTH);
+        if let Some(error) = self.perform(&label, Work::Store, depth)?.first_error {
+            return Err(ToolError::Fill(error));
+        }
+        for (&mix, &depth) in
+            self.plan.mixes.iter().flat_map(|mix| self.plan.depths.iter().map(move |depth| (mix, depth)))
+        {
+            let label = format!("{} {} at depth {depth}", mix.name(), Size::of(size));
+            let work =
+                Work::Random { mix, warm_up: MAX_WARM_UP.min(self.plan.time / 10), time: self.plan.time };
+            let tally = self.perform(&label, work, depth)?;
+            if self.plan.interrupted.load(Ordering::Relaxed) {
+                return Err(ToolError::Interrupted);
+            }
+            runs.push(Run::new(mix, size, depth, keys, &tally));
+        }
+        Ok(())
+    }
+
+    fn clean_up(&mut self) -> Result<(), ToolError> {
+        let tally = self.perform("removing them", Work::Remove { keys: self.reached }, MAX_CHORE_DEPTH)?;
+        let (count, prefix) = (self.reached - tally.ops, self.pattern.prefix.clone());
+        tally.first_error.map_or(Ok(()), |cause| Err(ToolError::Leftovers { count, prefix, cause }))
+    }
+
+    fn perform(&mut self, label: &str, work: Work, depth: usize) -> Result<Tally, ToolError> {
+        let job = Job {
+            work,
+            depth,
+            pattern: Arc::clone(&self.pattern),
+            started: Instant::now(),
+            cursor: Arc::default(),
+            done: Arc::new(AtomicU64::new(0)),
+            interrupted: Arc::clone(&self.plan.interrupted),
+        };
+        let measure = || {
+            let (done, elapsed) = (job.done.load(Ordering::Relaxed), job.started.elapsed());
+            let thousandths = match work {
+                Work::Random { warm_up, time, .. } => {
+                    crate::limits::narrow(elapsed.as_millis() * 1000 / (warm_up + time).as_millis().max(1))
+                }
+                _ => done * 1000 / job.pattern.keys,
+            };
+            (thousandths, format!("{:.0} ops/s", done as f64 / elapsed.as_secs_f64()))
+        };
+        let tally = progress::show(label, measure, || self.target.run(&job));
+        if work == Work::Store {
+            self.reached = job.cursor.load(Ordering::Relaxed).min(self.pattern.keys);
+        }
+        tally
+    }
+}

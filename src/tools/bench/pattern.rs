@@ -1,0 +1,80 @@
+//! The benchmark's keys and values.
+//!
+//! A value is random bytes with a stamp at the start of every 4 KiB that depends on its key and
+//! place. So no page compresses or repeats, and making or checking a value touches few cache lines.
+//! The CRCs cover the rest.
+
+use std::io::Write;
+
+use crate::host::random;
+use crate::limits::{BLOCK, PAGE};
+
+const STAMP: usize = 8;
+
+pub struct Pattern {
+    /// Fresh for each pattern, so that no one else's key is touched.
+    pub prefix: String,
+    pub keys: u64,
+    seed: u64,
+    body: Vec<u8>,
+}
+
+impl Pattern {
+    pub fn new(size: usize, keys: u64) -> Self {
+        let seed = u64::from_le_bytes(random());
+        let mut body = vec![0; size];
+        fastrand::Rng::with_seed(seed).fill(&mut body);
+        Self { prefix: format!("nvmerail-bench/{seed:016x}/"), keys, seed, body }
+    }
+
+    pub fn size(&self) -> usize {
+        self.body.len()
+    }
+
+    pub fn name<'a>(&self, key: u64, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        scratch.clear();
+        scratch.extend_from_slice(self.prefix.as_bytes());
+        write!(scratch, "{key}").expect("a Vec takes any write");
+        scratch
+    }
+
+    fn stamp_of(&self, key: u64, offset: usize) -> [u8; STAMP] {
+        let place = [key.to_le_bytes(), (offset as u64).to_le_bytes()];
+        xxhash_rust::xxh3::xxh3_64_with_seed(place.as_flattened(), self.seed).to_le_bytes()
+    }
+
+    /// Writes the part of a key's value that starts at `offset`, a multiple of 4 KiB.
+    pub fn fill(&self, key: u64, offset: usize, part: &mut [u8]) {
+        part.copy_from_slice(&self.body[offset..][..part.len()]);
+        self.stamp(key, offset, part);
+    }
+
+    /// Turns such a part of any key's value into that of `key`.
+    pub fn stamp(&self, key: u64, offset: usize, part: &mut [u8]) {
+        for (index, page) in part.chunks_mut(PAGE).enumerate() {
+            let len = page.len().min(STAMP);
+            page[..len].copy_from_slice(&self.stamp_of(key, offset + index * PAGE)[..len]);
+        }
+    }
+
+    /// Looks at one stamp in each block that a CRC covers.
+    pub fn matches(&self, key: u64, offset: usize, part: &[u8]) -> bool {
+        part.chunks(BLOCK).enumerate().all(|(index, block)| {
+            self.stamp_of(key, offset + index * BLOCK).starts_with(&block[..block.len().min(STAMP)])
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_key_s_value_or_a_misplaced_block_does_not_match() {
+        let pattern = Pattern::new(3 * BLOCK + 3, 2);
+        let mut value = vec![0; pattern.size()];
+        pattern.fill(1, 0, &mut value);
+        assert!(pattern.matches(1, 0, &value) && pattern.matches(1, BLOCK, &value[BLOCK..]));
+        assert!(!pattern.matches(0, 0, &value) && !pattern.matches(1, 0, &value[BLOCK..]));
+    }
+}

@@ -1,0 +1,154 @@
+//! The main job from nothing: drives, a node, values that survive a restart, and a checked load.
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::ToolError;
+use super::bench::{self, Mix, Plan, Remote, describe_node};
+use crate::client::{Client, Options};
+use crate::config::{Address, Backend, Config, DriveName, Pages, Scheme, ShardConfig};
+use crate::host::{free_space, random};
+use crate::limits::{CHUNK, PAGE};
+use crate::node::{self, Node, Scaffold};
+use crate::text::{Size, hex};
+
+const SIZES: [usize; 6] = [0, 1, PAGE, CHUNK, CHUNK + 1, 9 * CHUNK];
+const DRIVE_SIZES: std::ops::Range<u64> = 20 << 20..256 << 20;
+const ARENA: u64 = 64 << 20;
+
+pub struct Demo {
+    pub directory: PathBuf,
+    /// Blank drives to use in place of temporary files.
+    pub drives: Vec<DriveName>,
+    pub listen: Address,
+    pub backend: Backend,
+    pub workers: usize,
+    pub keys: Option<u64>,
+    pub time: Duration,
+    pub interrupted: Arc<AtomicBool>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    backend: Backend,
+    pages: Option<Pages>,
+    transport: String,
+    drives: Vec<String>,
+    verified_sizes: [usize; 6],
+    #[serde(flatten)]
+    bench: bench::Report,
+}
+
+impl Demo {
+    pub fn run(&self) -> Result<Report, ToolError> {
+        let unusable = |cause| ToolError::Scratch(self.directory.clone(), cause);
+        let scratch = tempfile::Builder::new()
+            .prefix("nvmerail-demo-")
+            .tempdir_in(&self.directory)
+            .map_err(unusable)?;
+        let config = self.prepare(scratch.path())?;
+
+        tracing::info!("storing values, restarting the node and reading them back");
+        let mut random = fastrand::Rng::new();
+        let values = SIZES.map(|size| {
+            (format!("demo/{size}"), std::iter::repeat_with(|| random.u8(..)).take(size).collect::<Vec<_>>())
+        });
+        let (node, mut client) = start(&config)?;
+        values.iter().try_for_each(|(key, value)| client.put(key, value).map(drop))?;
+        drop(client);
+        node.stop()?;
+        let (node, mut client) = start(&config)?;
+        for (key, value) in &values {
+            if client.get(key)?.is_none_or(|read| read.bytes != *value) {
+                return Err(ToolError::Wrong(format!("key \"{key}\" did not come back as it was stored")));
+            }
+            client.delete(key)?;
+        }
+
+        let smallest = node.status().drives().map(|drive| drive.free_bytes).min().unwrap_or(0);
+        let depths = if smallest > 64 << 20 { vec![1, 16] } else { vec![1, 2] };
+        let interrupted = Arc::clone(&self.interrupted);
+        let plan = Plan {
+            mixes: vec![Mix::Get, Mix::Put],
+            sizes: vec![CHUNK],
+            depths,
+            keys: self.keys,
+            time: self.time,
+            interrupted,
+        };
+        let (bench, outcome) =
+            bench::run(&mut Remote { url: node.addresses()[0].to_string(), client }, &plan)?;
+        outcome?;
+        node.stop()?;
+        let pages = bench.node.workers().next().map(|worker| worker.pages);
+        Ok(Report {
+            backend: bench.node.backend,
+            pages,
+            transport: self.listen.scheme().to_string(),
+            drives: config.shards[0].drives.iter().map(ToString::to_string).collect(),
+            verified_sizes: SIZES,
+            bench,
+        })
+    }
+
+    fn prepare(&self, scratch: &Path) -> Result<Config, ToolError> {
+        let unusable = |cause| ToolError::Scratch(self.directory.clone(), cause);
+        let mut config = Config { backend: self.backend, ..Config::default() };
+        config.memory.per_worker = ARENA;
+        let token = scratch.join("token");
+        std::fs::write(&token, hex(&random::<32>())).map_err(unusable)?;
+        config.token_file = Some(token);
+        let (listen, drives) = (vec![self.listen.clone()], self.drives.clone());
+        config.shards.push(ShardConfig {
+            listen,
+            drives,
+            workers: Some(self.workers),
+            ..ShardConfig::default()
+        });
+        if !self.drives.is_empty() {
+            tracing::info!("formatting the drives, if they are blank");
+            node::format(&config, &[])?;
+            return Ok(config);
+        }
+        let size = (free_space(scratch).map_err(unusable)? / 3).min(DRIVE_SIZES.end) >> 20 << 20;
+        if size < DRIVE_SIZES.start {
+            return Err(unusable(io::Error::other(format!("it needs {} free", Size(3 * DRIVE_SIZES.start)))));
+        }
+        tracing::info!("making 2 temporary drives of {}", Size(size));
+        config.shards[0].drives = Scaffold::new().drive_size(size).create(scratch)?.shards.remove(0).drives;
+        Ok(config)
+    }
+}
+
+fn start(config: &Config) -> Result<(Node, Client), ToolError> {
+    let node = Node::start(config)?;
+    let options =
+        config.token().map_err(node::NodeError::from)?.into_iter().fold(Options::new(), Options::token);
+    let client = Client::connect_with(&node.addresses()[0].to_string(), options)?;
+    Ok((node, client))
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_rdma = self.transport == Scheme::Rdma.to_string();
+        let how = if is_rdma {
+            "RDMA WRITE for GET, RDMA READ for PUT"
+        } else {
+            "with an RDMA NIC, give --listen rdma://ADDRESS"
+        };
+        writeln!(f, "transport  {} ({how})", self.transport)?;
+        writeln!(f, "drives     {}", self.drives.join(", "))?;
+        describe_node(&self.bench.node, f)?;
+        self.bench.write_table(f)?;
+        writeln!(
+            f,
+            "\nverified: 6 values of 0 B to 9 MiB came back whole after a restart, and every read passed its CRC"
+        )
+    }
+}

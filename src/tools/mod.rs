@@ -1,0 +1,26 @@
+//! The tools that are built on a node and a client.
+
+pub mod bench;
+pub mod demo;
+mod progress;
+
+use crate::client;
+use crate::node::NodeError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ToolError {
+    #[error(transparent)]
+    Node(#[from] NodeError),
+    #[error(transparent)]
+    Client(#[from] client::Error),
+    #[error("cannot store the working set: {0}; lower --keys or --size")]
+    Fill(String),
+    #[error("{count} of the benchmark's keys could not be removed ({cause}); they start with {prefix}")]
+    Leftovers { count: u64, prefix: String, cause: String },
+    #[error("{0}")]
+    Wrong(String),
+    #[error("cannot make temporary drives in {0:?} ({1}); name another folder with --dir")]
+    Scratch(std::path::PathBuf, std::io::Error),
+    #[error("interrupted")]
+    Interrupted,
+}

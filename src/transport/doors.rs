@@ -1,0 +1,45 @@
+//! Handing a new connection from the thread that accepts it to the worker that will serve it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crossbeam_queue::ArrayQueue;
+
+use crate::host::wake::Waker;
+use crate::wire::{Hello, Refusal};
+
+const WAITING: usize = 256;
+
+type Door<C> = (ArrayQueue<(C, Hello)>, Arc<Waker>);
+
+pub struct Doors<C> {
+    doors: Vec<Door<C>>,
+    turn: AtomicUsize,
+}
+
+impl<C> Doors<C> {
+    pub fn new(wakers: &[Arc<Waker>]) -> Self {
+        let doors = wakers.iter().map(|waker| (ArrayQueue::new(WAITING), Arc::clone(waker)));
+        Self { doors: doors.collect(), turn: AtomicUsize::new(0) }
+    }
+
+    /// Passes the connection to the worker that its hello names, or to the next in turn.
+    pub fn admit(&self, connection: C, hello: &[u8]) -> Result<(), (C, Refusal)> {
+        let hello = match Hello::decode(hello) {
+            Ok(hello) => hello,
+            Err(refusal) => return Err((connection, refusal)),
+        };
+        let in_turn = || self.turn.fetch_add(1, Ordering::Relaxed) % self.doors.len();
+        let Some((queue, waker)) = self.doors.get(hello.worker().unwrap_or_else(in_turn)) else {
+            return Err((connection, Refusal::NoSuchWorker));
+        };
+        queue.push((connection, hello)).map_err(|(connection, _)| (connection, Refusal::Busy))?;
+        waker.wake();
+        Ok(())
+    }
+
+    pub fn next(&self, worker: usize) -> Option<(C, Hello)> {
+        let queue = &self.doors[worker].0;
+        if queue.is_empty() { None } else { queue.pop() }
+    }
+}

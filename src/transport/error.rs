@@ -1,0 +1,63 @@
+//! What can go wrong with a listener or a connection.
+
+use std::io;
+
+use crate::config::Address;
+use crate::host::memlock_limit;
+use crate::wire::{Malformed, Refusal};
+
+const NO_RDMA_BUILD: &str = "this build has no RDMA; build with `--features rdma`, or use tcp://";
+const RDMA_FIX: &str =
+    "install librdmacm1 and ibverbs-providers, load rdma_ucm, and check `rdma link`, or use tcp://";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ListenError {
+    #[error("cannot listen on {address} ({cause}); {}", match cause.kind() {
+        io::ErrorKind::AddrInUse => "stop what is using the port, or choose another in `listen`",
+        io::ErrorKind::PermissionDenied => "choose a port above 1023 in `listen`",
+        _ => "`listen` needs an address of this machine, and for rdma:// one of an RDMA NIC",
+    })]
+    Bind { address: Address, cause: io::Error },
+    #[error("cannot listen on {0}: {NO_RDMA_BUILD}")]
+    NotBuilt(Address),
+    #[error("cannot listen on {address}: RDMA is not available ({cause}); {RDMA_FIX}")]
+    NoRdma { address: Address, cause: io::Error },
+    #[error(
+        "cannot register the arena with an RDMA NIC ({0}); raise the memlock limit (now {limit}) \
+         or lower memory.per_worker",
+        limit = memlock_limit()
+    )]
+    Register(io::Error),
+    #[error("cannot set up a worker's network queues ({0}); raise the limit on open files")]
+    Queues(#[from] io::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    #[error("{0}{fix}", fix = match .0.kind() {
+        io::ErrorKind::ConnectionRefused => "; check the address, and that `nvmerail serve` is running",
+        _ => "",
+    })]
+    Io(#[from] io::Error),
+    #[error("the node closed the connection")]
+    Closed,
+    #[error("the node did not answer in time; check it, or raise the timeout")]
+    TimedOut,
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("the node wants a token; give its token file (--token-file or NVMERAIL_TOKEN_FILE)")]
+    TokenWanted,
+    #[error("the node has no token, so it cannot prove who it is; connect without one")]
+    TokenUnwanted,
+    #[error("the node refused the token; use the file that its `token_file` names")]
+    TokenWrong,
+    #[cfg(not(feature = "rdma"))]
+    #[error("{NO_RDMA_BUILD}")]
+    NotBuilt,
+    #[error("RDMA is not available ({0}); {RDMA_FIX}")]
+    NoRdma(io::Error),
+    #[error("cannot register memory with the RDMA NIC ({0}); raise the memlock limit (now {limit})", limit = memlock_limit())]
+    Register(io::Error),
+}

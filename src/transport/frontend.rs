@@ -1,0 +1,77 @@
+//! A shard's listeners: bound once, then split into acceptors and a transport for each worker.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+#[cfg(feature = "rdma")]
+use super::rdma;
+use super::{Gate, ListenError, Transport, tcp};
+use crate::config::{Address, RdmaConfig, Scheme};
+use crate::host::wake::{Waker, Watch};
+use crate::memory::Arena;
+
+/// One listener. It reads each new client's hello and passes the client to a worker.
+pub trait Acceptor: Send {
+    /// With the port that it really got.
+    fn address(&self) -> Address;
+
+    /// Does what can be done without waiting.
+    fn accept(&mut self, now: Instant);
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
+}
+
+/// What the listeners of one scheme share with the workers.
+pub trait Entrance: Send + Sync {
+    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError>;
+
+    /// Must be called on the worker's own thread.
+    fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError>;
+}
+
+pub struct Frontend {
+    entrances: Vec<(Scheme, Box<dyn Entrance>)>,
+}
+
+impl Frontend {
+    /// `wakers` has one entry for each worker.
+    pub fn bind(
+        addresses: &[Address],
+        settings: RdmaConfig,
+        wakers: &[Arc<Waker>],
+    ) -> Result<(Self, Vec<Box<dyn Acceptor>>), ListenError> {
+        let mut entrances: Vec<(Scheme, Box<dyn Entrance>)> = Vec::new();
+        let mut acceptors = Vec::new();
+        for address in addresses {
+            let known = entrances.iter().position(|(scheme, _)| *scheme == address.scheme());
+            let index = known.unwrap_or(entrances.len());
+            if known.is_none() {
+                let entrance = match address.scheme() {
+                    Scheme::Tcp => Some(Box::new(tcp::TcpEntrance::new(wakers)) as Box<dyn Entrance>),
+                    Scheme::Rdma => rdma_entrance(settings, wakers),
+                };
+                entrances.push((
+                    address.scheme(),
+                    entrance.ok_or_else(|| ListenError::NotBuilt(address.clone()))?,
+                ));
+            }
+            acceptors.push(entrances[index].1.listen(address)?);
+        }
+        Ok((Self { entrances }, acceptors))
+    }
+
+    /// One worker's transports, with its arena registered where that is needed.
+    pub fn transports(&self, gate: &Gate, arena: &Arena) -> Result<Vec<Box<dyn Transport>>, ListenError> {
+        self.entrances.iter().map(|(_, entrance)| entrance.transport(gate.clone(), arena)).collect()
+    }
+}
+
+#[cfg(feature = "rdma")]
+fn rdma_entrance(settings: RdmaConfig, wakers: &[Arc<Waker>]) -> Option<Box<dyn Entrance>> {
+    Some(Box::new(rdma::RdmaEntrance::new(settings, wakers)))
+}
+
+#[cfg(not(feature = "rdma"))]
+fn rdma_entrance(_: RdmaConfig, _: &[Arc<Waker>]) -> Option<Box<dyn Entrance>> {
+    None
+}

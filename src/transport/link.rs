@@ -1,0 +1,184 @@
+//! A client's end of one connection, and what its transports share.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{LinkError, tcp};
+use crate::config::{Address, RdmaConfig, Scheme, Token};
+use crate::host::random;
+use crate::host::wake::Watch;
+use crate::memory::{Buffer, Region};
+use crate::wire::{
+    CREDITS, Challenge, Frame, Hello, Kind, Malformed, Reply, Request, RequestId, Transcript, Welcome,
+};
+
+/// One reply, whose payload is already in the request's buffer.
+pub struct Delivery<'a> {
+    pub reply: Reply<'a>,
+    /// Whether that payload matches its CRCs.
+    pub intact: bool,
+    loans: &'a mut Loans,
+}
+
+impl Delivery<'_> {
+    /// Ends the loan of the request's buffer, if this is its last reply.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        if self.reply.more { None } else { self.loans.take(self.reply.id) }
+    }
+}
+
+/// Takes a delivery, or refuses it and so ends the connection.
+pub type Recipient<'a> = dyn FnMut(Delivery<'_>) -> Result<(), Malformed> + 'a;
+
+/// A link holds a request's buffer for as long as the network may touch it.
+pub trait Link: Send {
+    /// Makes buffers of this region usable. It does nothing the second time.
+    fn register(&mut self, _region: &Arc<Region>) -> Result<(), LinkError> {
+        Ok(())
+    }
+
+    /// Queues a request under a free id. Its buffer's region has been registered.
+    fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>);
+
+    /// Sends what is queued and delivers what has arrived. Returns whether anything moved.
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError>;
+
+    /// Asks for a signal at the next event. One more `poll` must come before the sleep.
+    fn arm(&mut self) {}
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
+
+    /// Fences the connection, so that nothing can reach the buffers any more, and returns them.
+    fn close(self: Box<Self>) -> Loans;
+}
+
+/// The buffers of the requests in flight.
+pub struct Loans(Vec<Option<Buffer>>);
+
+impl Default for Loans {
+    fn default() -> Self {
+        Self((0..CREDITS).map(|_| None).collect())
+    }
+}
+
+impl Loans {
+    pub(super) fn lend(&mut self, id: RequestId, buffer: Option<Buffer>) {
+        self.0[id.index()] = buffer;
+    }
+
+    pub fn take(&mut self, id: RequestId) -> Option<Buffer> {
+        self.0.get_mut(id.index())?.take()
+    }
+
+    pub(super) fn bytes(&self, id: RequestId) -> Option<&[u8]> {
+        self.0.get(id.index())?.as_deref()
+    }
+
+    pub(super) fn part(&mut self, id: RequestId, offset: usize, len: usize) -> Result<&mut [u8], Malformed> {
+        let part = self
+            .0
+            .get_mut(id.index())
+            .and_then(Option::as_mut)
+            .and_then(|buffer| buffer.part(offset..offset + len));
+        part.ok_or(Malformed("the node named bytes outside the request's buffer"))
+    }
+
+    /// `inline` is the payload if it came with the reply and is not in the buffer yet.
+    pub(super) fn deliver<'a>(
+        &'a mut self,
+        reply: Reply<'a>,
+        inline: &[u8],
+    ) -> Result<Delivery<'a>, Malformed> {
+        let mut intact = true;
+        if reply.piece.len > 0 {
+            let part = self.part(reply.id, reply.piece.offset, reply.piece.len)?;
+            part[..inline.len()].copy_from_slice(inline);
+            intact = reply.piece.matches(part);
+        }
+        Ok(Delivery { reply, intact, loans: self })
+    }
+}
+
+/// The client's half of one handshake.
+pub(super) struct Greeter<'a> {
+    pub hello: Hello,
+    pub deadline: Instant,
+    token: Option<&'a Token>,
+}
+
+impl Greeter<'_> {
+    pub fn answer(&self, challenge: &[u8]) -> Result<Transcript, LinkError> {
+        let challenge = Challenge::decode(challenge)?;
+        match (challenge.refusal(), challenge.wants_token(), self.token) {
+            (Some(refusal), ..) => Err(refusal.into()),
+            (_, true, None) => Err(LinkError::TokenWanted),
+            (_, false, Some(_)) => Err(LinkError::TokenUnwanted),
+            _ => Ok(Transcript::new(self.token, &self.hello, &challenge)),
+        }
+    }
+
+    pub fn conclude(transcript: &Transcript, frame: &Frame<'_>) -> Result<Welcome, LinkError> {
+        if frame.kind == Kind::Denied {
+            return Err(LinkError::TokenWrong);
+        }
+        Ok(transcript.read_welcome(frame)?)
+    }
+
+    pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), LinkError> {
+        watch.sleep(self.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::TimedOut)?);
+        Ok(())
+    }
+}
+
+/// Makes one client's connections. Those on one NIC share their memory registrations.
+pub struct Dialer {
+    token: Option<Token>,
+    #[cfg(feature = "rdma")]
+    rdma: super::rdma::RdmaDialer,
+}
+
+impl Dialer {
+    pub fn new(token: Option<Token>, settings: RdmaConfig) -> Self {
+        #[cfg(not(feature = "rdma"))]
+        let _ = settings;
+        Self {
+            token,
+            #[cfg(feature = "rdma")]
+            rdma: super::rdma::RdmaDialer::new(settings),
+        }
+    }
+
+    pub fn dial(
+        &mut self,
+        address: &Address,
+        worker: Option<u16>,
+        deadline: Instant,
+    ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+        let mut outcome = Err(LinkError::Closed);
+        for socket in address.resolve()? {
+            outcome = self.dial_socket(address.scheme(), socket, worker, deadline);
+            if !matches!(outcome, Err(LinkError::Io(_))) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    fn dial_socket(
+        &mut self,
+        scheme: Scheme,
+        socket: SocketAddr,
+        worker: Option<u16>,
+        deadline: Instant,
+    ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+        let greeter = Greeter { hello: Hello::new(worker, random()), deadline, token: self.token.as_ref() };
+        match scheme {
+            Scheme::Tcp => tcp::dial(socket, &greeter),
+            #[cfg(feature = "rdma")]
+            Scheme::Rdma => self.rdma.dial(socket, &greeter),
+            #[cfg(not(feature = "rdma"))]
+            Scheme::Rdma => Err(LinkError::NotBuilt),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The two ends of a connection: a node's [`Transport`] and a client's [`Link`].
+//!
+//! A transport's queues need no limit of their own. A connection has at most
+//! [`CREDITS`](crate::wire::CREDITS) requests, and everything else queued holds arena memory.
+
+mod doors;
+mod error;
+mod frontend;
+mod link;
+#[cfg(feature = "rdma")]
+mod rdma;
+mod session;
+mod tcp;
+
+use std::time::{Duration, Instant};
+
+pub use error::{LinkError, ListenError};
+pub use frontend::{Acceptor, Frontend};
+pub use link::{Delivery, Dialer, Link};
+pub use session::Gate;
+
+use crate::host::wake::Watch;
+use crate::memory::Slice;
+use crate::wire::{Remote, Reply, Request, RequestId};
+
+/// The most connections of one transport to one worker.
+pub const MAX_CONNECTIONS: usize = 512;
+/// How long a client has for each half of the handshake.
+pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+
+/// A transport's name for a connection. It is valid until [`Sink::closed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConnectionId(pub usize);
+
+/// The worker's name for a connection that has proved its token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerId(pub usize);
+
+/// A part of a PUT, to be brought from the client into the arena.
+pub struct Fetch {
+    /// The worker's own note, returned untouched.
+    pub tag: u64,
+    pub id: RequestId,
+    pub remote: Remote,
+    /// In the value.
+    pub offset: usize,
+    pub into: Slice,
+}
+
+/// Where a transport reports what happened.
+pub trait Sink {
+    fn opened(&mut self, connection: ConnectionId) -> PeerId;
+    fn request(&mut self, peer: PeerId, request: &Request<'_>, inline: &[u8]);
+    /// Once for every fetch. `None` means that the connection ended first.
+    fn fetched(&mut self, tag: u64, slice: Option<Slice>);
+    fn closed(&mut self, peer: PeerId);
+}
+
+/// One worker's connections of one kind.
+pub trait Transport {
+    /// Takes in connections, requests and fetched data. Returns whether there were any.
+    fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool;
+
+    /// Queues a reply. The payload is dropped once the network is done with it.
+    fn send(&mut self, connection: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, remote: Remote);
+
+    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch);
+
+    /// Puts what has been queued on the wire. Returns whether anything moved.
+    fn flush(&mut self, now: Instant) -> bool;
+
+    /// Ends connections that are late with the handshake, or have moved no data for `stall_limit`.
+    fn expire(&mut self, now: Instant, stall_limit: Duration);
+
+    /// Asks for a signal at the next event. One more `poll` must come before the sleep.
+    fn arm(&mut self) {}
+
+    /// Adds what signals an event. `false` means that the worker must not sleep.
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool;
+}

@@ -1,0 +1,95 @@
+//! The rules of a connection at the node, whatever carries it: the token first, then the credits.
+
+use std::time::{Duration, Instant};
+
+use super::{ConnectionId, HANDSHAKE_LIMIT, PeerId, Sink};
+use crate::config::Token;
+use crate::host::random;
+use crate::wire::{CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Request, Transcript, Welcome};
+
+/// What one worker needs to let clients in.
+#[derive(Clone)]
+pub struct Gate {
+    pub token: Option<Token>,
+    pub worker: usize,
+    pub workers: usize,
+}
+
+enum State {
+    Proving(Box<Transcript>),
+    /// Kept open only so that the refusal arrives.
+    Denied,
+    Open(PeerId),
+}
+
+pub struct Session {
+    state: State,
+    /// Requests whose last reply has not left yet.
+    in_flight: usize,
+    /// When the connection began, and once it is open, when it last moved data or had none to move.
+    pub progressed: Instant,
+}
+
+impl Session {
+    pub fn begin(gate: &Gate, hello: &Hello, now: Instant) -> (Self, Challenge) {
+        let challenge = Challenge::new(gate.token.is_some(), random());
+        let transcript = Transcript::new(gate.token.as_ref(), hello, &challenge);
+        (Self { state: State::Proving(Box::new(transcript)), in_flight: 0, progressed: now }, challenge)
+    }
+
+    /// Takes a proof or a request. Returns a frame to send, if the handshake needs one.
+    pub fn receive(
+        &mut self,
+        gate: &Gate,
+        connection: ConnectionId,
+        frame: &Frame<'_>,
+        sink: &mut dyn Sink,
+    ) -> Result<Option<Head>, Malformed> {
+        match &self.state {
+            State::Open(peer) if frame.kind == Kind::Request => {
+                if self.in_flight == CREDITS {
+                    return Err(Malformed("more requests than credits"));
+                }
+                sink.request(*peer, &Request::decode(frame)?, frame.inline);
+                self.in_flight += 1;
+                Ok(None)
+            }
+            State::Proving(transcript) if transcript.accepts(frame) => {
+                let welcome = Welcome { worker: gate.worker, workers: gate.workers, credits: CREDITS };
+                let head = transcript.welcome(&welcome);
+                self.state = State::Open(sink.opened(connection));
+                Ok(Some(head))
+            }
+            State::Proving(_) => {
+                self.state = State::Denied;
+                Ok(Some(Head::new(Kind::Denied, &[], 0)))
+            }
+            _ => Err(Malformed("unexpected frame")),
+        }
+    }
+
+    pub fn reply_left(&mut self) {
+        self.in_flight -= 1;
+    }
+
+    pub fn note_progress(&mut self, now: Instant) {
+        if matches!(self.state, State::Open(_)) {
+            self.progressed = now;
+        }
+    }
+
+    /// `waiting` says that the node has bytes to move and needs the client for that.
+    pub fn is_overdue(&mut self, now: Instant, waiting: bool, stall_limit: Duration) -> bool {
+        if !waiting {
+            self.note_progress(now);
+        }
+        let limit = if matches!(self.state, State::Open(_)) { stall_limit } else { HANDSHAKE_LIMIT };
+        now.saturating_duration_since(self.progressed) > limit
+    }
+
+    pub fn end(self, sink: &mut dyn Sink) {
+        if let State::Open(peer) = self.state {
+            sink.closed(peer);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Opening a connection: hello, challenge, proof, welcome. Each side proves that it has the token.
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Frame, Head, Kind, Malformed};
+use crate::config::Token;
+use crate::limits::narrow;
+
+const MAGIC: [u8; 8] = *b"nvmerail";
+const PROTOCOL: u16 = 1;
+const ANY_WORKER: u16 = u16::MAX;
+const SLOTS: u16 = 16_384;
+
+/// The size of a hello and of a challenge. Both fit in rdma_cm's private data.
+pub const GREETING: usize = 48;
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub struct Hello {
+    magic: [u8; 8],
+    oldest_protocol: U16,
+    newest_protocol: U16,
+    worker: U16,
+    reserved: U16,
+    nonce: [u8; 32],
+}
+
+impl Hello {
+    pub fn new(worker: Option<u16>, nonce: [u8; 32]) -> Self {
+        Self {
+            magic: MAGIC,
+            oldest_protocol: PROTOCOL.into(),
+            newest_protocol: PROTOCOL.into(),
+            worker: worker.unwrap_or(ANY_WORKER).into(),
+            reserved: 0.into(),
+            nonce,
+        }
+    }
+
+    /// Ignores what follows, because private data may arrive padded.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
+        let (hello, _) = Self::read_from_prefix(bytes).map_err(|_| Refusal::Protocol)?;
+        let spoken = hello.oldest_protocol.get()..=hello.newest_protocol.get();
+        (hello.magic == MAGIC && spoken.contains(&PROTOCOL)).then_some(hello).ok_or(Refusal::Protocol)
+    }
+
+    /// Whether these first bytes could still become a hello.
+    pub fn could_start_with(bytes: &[u8]) -> bool {
+        bytes.iter().zip(MAGIC).all(|(&byte, expected)| byte == expected)
+    }
+
+    pub fn worker(&self) -> Option<usize> {
+        Some(self.worker.get()).filter(|&worker| worker != ANY_WORKER).map(usize::from)
+    }
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error, PartialEq, Eq)]
+pub enum Refusal {
+    #[error("the node speaks another version of the protocol; upgrade the older side")]
+    Protocol = 1,
+    #[error("the node has no such worker; `nvmerail status` lists them")]
+    NoSuchWorker = 2,
+    #[error("the node has no room for another connection; close some, or try again")]
+    Busy = 3,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+pub struct Challenge {
+    magic: [u8; 8],
+    protocol: U16,
+    refusal: U16,
+    wants_token: U16,
+    reserved: U16,
+    nonce: [u8; 32],
+}
+
+impl Challenge {
+    pub fn new(wants_token: bool, nonce: [u8; 32]) -> Self {
+        Self {
+            magic: MAGIC,
+            protocol: PROTOCOL.into(),
+            refusal: 0.into(),
+            wants_token: u16::from(wants_token).into(),
+            reserved: 0.into(),
+            nonce,
+        }
+    }
+
+    pub fn refusing(refusal: Refusal) -> Self {
+        Self { refusal: (refusal as u16).into(), ..Self::new(false, [0; 32]) }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let challenge = Self::read_from_prefix(bytes).ok().map(|(challenge, _)| challenge);
+        let challenge = challenge.filter(|challenge| challenge.magic == MAGIC);
+        challenge.ok_or(Malformed("what listens there is not an nvmerail node"))
+    }
+
+    pub fn refusal(&self) -> Option<Refusal> {
+        match self.refusal.get() {
+            0 if self.protocol == PROTOCOL => None,
+            2 => Some(Refusal::NoSuchWorker),
+            3 => Some(Refusal::Busy),
+            _ => Some(Refusal::Protocol),
+        }
+    }
+
+    pub fn wants_token(&self) -> bool {
+        self.wants_token != 0
+    }
+}
+
+/// Both greetings under the token. Each side's proof adds its role, so neither can be replayed.
+#[derive(Clone)]
+pub struct Transcript(Hmac<Sha256>);
+
+impl Transcript {
+    pub fn new(token: Option<&Token>, hello: &Hello, challenge: &Challenge) -> Self {
+        let mac = Hmac::<Sha256>::new_from_slice(token.map_or(&[], Token::secret));
+        let mac = mac.expect("HMAC takes a key of any length");
+        Self(mac.chain_update(hello.as_bytes()).chain_update(challenge.as_bytes()))
+    }
+
+    fn signed_by(&self, role: &str) -> Hmac<Sha256> {
+        self.0.clone().chain_update(role)
+    }
+
+    pub fn proof(&self) -> Head {
+        Head::new(Kind::Proof, &[&self.signed_by("client").finalize().into_bytes()], 0)
+    }
+
+    pub fn accepts(&self, proof: &Frame<'_>) -> bool {
+        proof.kind == Kind::Proof && self.signed_by("client").verify_slice(proof.message).is_ok()
+    }
+
+    pub fn welcome(&self, welcome: &Welcome) -> Head {
+        // The slot map: one range, all of it this shard's.
+        let (shard, ranges) = (0, 1);
+        let (worker, workers, credits) =
+            (narrow(welcome.worker), narrow(welcome.workers), narrow(welcome.credits));
+        let fields = [worker, workers, credits, shard, ranges, 0, SLOTS - 1, shard].map(U16::new);
+        let proof = self.signed_by("node").finalize().into_bytes();
+        Head::new(Kind::Welcome, &[&proof, fields.as_bytes()], 0)
+    }
+
+    pub fn read_welcome(&self, frame: &Frame<'_>) -> Result<Welcome, Malformed> {
+        let bad = Malformed("bad welcome");
+        let (proof, rest) = frame.message.split_at_checked(32).ok_or(bad)?;
+        let (fields, _) = <[U16; 3]>::read_from_prefix(rest).map_err(|_| bad)?;
+        let [worker, workers, credits] = fields.map(|field| usize::from(field.get()));
+        if frame.kind != Kind::Welcome || worker >= workers || credits == 0 {
+            return Err(bad);
+        }
+        let proven = self.signed_by("node").verify_slice(proof);
+        proven.map_err(|_| Malformed("the node could not prove that it has the token"))?;
+        Ok(Welcome { worker, workers, credits })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    /// The worker that serves this connection.
+    pub worker: usize,
+    pub workers: usize,
+    /// The requests that the client may have in flight.
+    pub credits: usize,
+}

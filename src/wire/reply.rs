@@ -1,0 +1,188 @@
+//! What a node answers.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Frame, Head, Kind, Malformed, RequestId, Version};
+use crate::checksum::{BlockCrcs, MAX_BLOCKS, crc32c};
+use crate::limits::{BLOCK, narrow};
+
+const MAX_TEXT: usize = 3000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u16)]
+pub enum Status {
+    #[default]
+    Ok = 0,
+    NotFound = 1,
+    ConditionFailed = 2,
+    BufferTooSmall = 3,
+    OutOfRange = 4,
+    Invalid = 5,
+    Full = 6,
+    Corrupt = 7,
+    Unavailable = 8,
+    /// Also stands for any status that a later release adds.
+    Io = 9,
+    OutcomeUnknown = 10,
+}
+
+impl Status {
+    const ALL: [Self; 11] = [
+        Self::Ok,
+        Self::NotFound,
+        Self::ConditionFailed,
+        Self::BufferTooSmall,
+        Self::OutOfRange,
+        Self::Invalid,
+        Self::Full,
+        Self::Corrupt,
+        Self::Unavailable,
+        Self::Io,
+        Self::OutcomeUnknown,
+    ];
+
+    pub fn because(self, text: impl Into<String>) -> Failure {
+        Failure { status: self, text: text.into() }
+    }
+}
+
+/// A status that needs words: the cause and the fix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub status: Status,
+    pub text: String,
+}
+
+/// Where a reply's payload belongs, and how to check it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Piece {
+    /// In the client's buffer.
+    pub offset: usize,
+    pub len: usize,
+    /// The bytes under the first CRC. Each later one covers 64 KiB, or what is left.
+    pub first_block: usize,
+    pub crcs: BlockCrcs,
+}
+
+impl Piece {
+    pub fn of(offset: usize, payload: &[u8]) -> Self {
+        let len = payload.len();
+        Self { offset, len, first_block: len.min(BLOCK), crcs: BlockCrcs::of(payload) }
+    }
+
+    pub fn matches(&self, payload: &[u8]) -> bool {
+        let Some((first, rest)) = payload.split_at_checked(self.first_block) else { return false };
+        let blocks = Some(first).filter(|first| !first.is_empty()).into_iter().chain(rest.chunks(BLOCK));
+        blocks.map(crc32c).eq(self.crcs.as_slice().iter().copied())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reply<'a> {
+    pub id: RequestId,
+    pub status: Status,
+    /// Further replies to the same request follow.
+    pub more: bool,
+    pub version: Option<Version>,
+    /// The whole value's size. LIST: the next cursor, or 0 at the end.
+    pub size: u64,
+    pub piece: Piece,
+    pub text: &'a [u8],
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Fixed {
+    id: U32,
+    status: U16,
+    more: u8,
+    crc_count: u8,
+    version: U64,
+    size: U64,
+    offset: U32,
+    first_block: U32,
+}
+
+impl<'a> Reply<'a> {
+    pub fn encode(&self) -> Head {
+        let crcs = self.piece.crcs.as_slice();
+        let fixed = Fixed {
+            id: self.id.0.into(),
+            status: (self.status as u16).into(),
+            more: self.more.into(),
+            crc_count: narrow(crcs.len()),
+            version: self.version.map_or(0, Version::to_u64).into(),
+            size: self.size.into(),
+            offset: U32::new(narrow(self.piece.offset)),
+            first_block: U32::new(narrow(self.piece.first_block)),
+        };
+        let mut encoded = [U32::ZERO; MAX_BLOCKS];
+        encoded.iter_mut().zip(crcs).for_each(|(to, &crc)| to.set(crc));
+        let text = &self.text[..self.text.len().min(MAX_TEXT)];
+        let message = [fixed.as_bytes(), encoded[..crcs.len()].as_bytes(), text];
+        Head::new(Kind::Reply, &message, self.piece.len)
+    }
+
+    pub fn decode(frame: &Frame<'a>) -> Result<Self, Malformed> {
+        let bad = Malformed("bad reply");
+        let (fixed, rest) = Fixed::ref_from_prefix(frame.message).map_err(|_| bad)?;
+        let count = Some(usize::from(fixed.crc_count)).filter(|&count| count <= MAX_BLOCKS);
+        let (crcs, text) = <[U32]>::ref_from_prefix_with_elems(rest, count.ok_or(bad)?).map_err(|_| bad)?;
+        Ok(Self {
+            id: RequestId(fixed.id.get()),
+            status: Status::ALL.get(usize::from(fixed.status.get())).copied().unwrap_or(Status::Io),
+            more: fixed.more != 0,
+            version: Some(Version(fixed.version.get())).filter(|version| version.0 != 0),
+            size: fixed.size.get(),
+            piece: Piece {
+                offset: fixed.offset.get() as usize,
+                len: frame.payload_len,
+                first_block: fixed.first_block.get() as usize,
+                crcs: crcs.iter().map(|crc| crc.get()).collect(),
+            },
+            text,
+        })
+    }
+}
+
+/// One key in the payload of a LIST reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listed<'a> {
+    pub key: &'a [u8],
+    pub version: Version,
+    pub size: u32,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct ListedFixed {
+    version: U64,
+    size: U32,
+    key_len: U16,
+}
+
+impl<'a> Listed<'a> {
+    pub const fn encoded_len(key_len: usize) -> usize {
+        size_of::<ListedFixed>() + key_len
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let key_len = U16::new(narrow(self.key.len()));
+        let fixed = ListedFixed { version: self.version.0.into(), size: self.size.into(), key_len };
+        out.extend_from_slice(fixed.as_bytes());
+        out.extend_from_slice(self.key);
+    }
+
+    pub fn decode_all(mut bytes: &'a [u8]) -> Result<Vec<Self>, Malformed> {
+        let bad = Malformed("bad listing");
+        let mut all = Vec::new();
+        while !bytes.is_empty() {
+            let (fixed, rest) = ListedFixed::ref_from_prefix(bytes).map_err(|_| bad)?;
+            let key;
+            (key, bytes) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(bad)?;
+            all.push(Self { key, version: Version(fixed.version.get()), size: fixed.size.get() });
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,250 @@
+//! Group commit of one drive's journal, by the one worker that owns it. Its order decides races.
+//!
+//! ```text
+//! flush (the data) -> write the batch to both copies -> flush -> change the index -> answer
+//! ```
+//! Under load the flush that ends one batch is also the first flush of the next.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+
+use super::checkpoint::Checkpointer;
+use super::context::Context;
+use super::mirror::Mirror;
+use super::queues::Tag;
+use super::request::{Answer, Change, SlotId};
+use super::team::Message;
+use crate::device::{Command, DriveId, IoError};
+use crate::memory::{Arena, Buf};
+use crate::store::{Drive, Entry, Journal, Usage, Value};
+use crate::wire::{Failure, Status};
+
+pub struct Commit {
+    /// Where the request waits.
+    pub worker: usize,
+    pub slot: SlotId,
+    pub change: Change,
+}
+
+/// A commit with its verdict, which it gets only once the whole batch is durable: even a refusal
+/// may rest on an earlier entry of the batch.
+struct Judged {
+    commit: Commit,
+    answer: Answer,
+}
+
+impl Judged {
+    fn is_accepted(&self) -> bool {
+        self.answer.status == Status::Ok
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    Writing,
+    /// With how many of `waiting` the flush covers.
+    Flushing(usize),
+}
+
+pub struct Committer {
+    drive: DriveId,
+    journal: Journal,
+    mirror: Mirror,
+    checkpointer: Checkpointer,
+    phase: Phase,
+    waiting: VecDeque<Commit>,
+    /// How many of `waiting` have their data durable.
+    covered: usize,
+    batch: Vec<Judged>,
+    /// For each key that the batch changes, the place in it of the last change.
+    latest: HashTable<usize>,
+    entries: Vec<u8>,
+}
+
+impl Committer {
+    pub fn new(drive: DriveId, journal: Journal, arena: &Arena) -> Self {
+        Self {
+            drive,
+            journal,
+            mirror: Mirror::new(drive, Tag::Journal, arena),
+            checkpointer: Checkpointer::new(drive, arena),
+            phase: Phase::Idle,
+            waiting: VecDeque::new(),
+            covered: 0,
+            batch: Vec::new(),
+            latest: HashTable::new(),
+            entries: Vec::new(),
+        }
+    }
+
+    pub fn drive(&self) -> DriveId {
+        self.drive
+    }
+
+    pub fn enqueue(&mut self, commit: Commit) {
+        self.waiting.push_back(commit);
+    }
+
+    /// Returns whether it did anything.
+    pub fn advance(&mut self, cx: &mut Context) -> bool {
+        if cx.drive(self.drive).has_failed() {
+            return self.abandon(cx);
+        }
+        if self.phase == Phase::Idle {
+            self.checkpointer.begin_if_due(&self.journal, cx);
+        }
+        let busy = self.checkpointer.advance(&mut self.journal, cx);
+        if self.phase == Phase::Idle && self.start_batch(cx) {
+            return true;
+        }
+        match self.phase {
+            Phase::Idle if self.covered < self.waiting.len() || self.checkpointer.needs_flush() => {
+                self.flush(cx)
+            }
+            Phase::Writing if self.mirror.is_idle() => self.flush(cx),
+            _ => return busy,
+        }
+        true
+    }
+
+    fn flush(&mut self, cx: &mut Context) {
+        cx.queues.submit(self.drive, Tag::Flush, Command::Flush);
+        self.checkpointer.flush_sent();
+        self.phase = Phase::Flushing(self.waiting.len());
+    }
+
+    /// `false` if nothing is ready, or if the journal is full until the checkpoint ends.
+    fn start_batch(&mut self, cx: &mut Context) -> bool {
+        let has_no_data = |commit: &Commit| commit.change.entry.value().is_none_or(|value| value.size() == 0);
+        while self.waiting.get(self.covered).is_some_and(has_no_data) {
+            self.covered += 1;
+        }
+        if self.covered == 0 {
+            return false;
+        }
+        let team = Arc::clone(&cx.team);
+        let drive = team.shard.drive(self.drive);
+        let (room, mut usage) = (self.journal.room(drive), drive.usage());
+        while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= room {
+            let commit = self.waiting.pop_front().expect("`covered` counts waiting commits");
+            self.covered -= 1;
+            let judged = Judged { answer: self.judge(drive, &commit.change, &mut usage), commit };
+            if judged.is_accepted() {
+                self.accept(&judged.commit.change);
+            }
+            self.batch.push(judged);
+        }
+        if self.batch.is_empty() {
+            return false;
+        }
+        if self.entries.is_empty() {
+            self.conclude(cx);
+        } else {
+            let (first, pages) = self.journal.append(drive, &self.entries, self.mirror.pages());
+            self.mirror.write(drive.layout().journal(), first, pages, cx);
+            self.phase = Phase::Writing;
+        }
+        true
+    }
+
+    /// Decides a change against the index as the batch so far will leave it.
+    fn judge(&self, drive: &Drive, change: &Change, usage: &mut Usage) -> Answer {
+        let (key, new) = (change.entry.key(), change.entry.value());
+        let mut decide = |old: Option<&Value>| {
+            let after = usage.replacing(Usage::of(old), Usage::of(new));
+            if old.is_none() && new.is_none() {
+                Answer::about(Status::NotFound, None)
+            } else if !change.condition.holds_for(old.map(Value::version)) {
+                Answer::about(Status::ConditionFailed, old)
+            } else if !after.fits(drive.layout()) {
+                index_full(drive, after).into()
+            } else {
+                *usage = after;
+                Answer::about(Status::Ok, new.or(old))
+            }
+        };
+        let entry_at = |index: usize| &self.batch[index].commit.change.entry;
+        match self.latest.find(change.hash.0, |&index| entry_at(index).key() == key) {
+            Some(&index) => decide(entry_at(index).value()),
+            None => {
+                drive.index.with(change.hash, key, |old| decide(Some(old))).unwrap_or_else(|| decide(None))
+            }
+        }
+    }
+
+    /// Notes a change that is about to join the batch.
+    fn accept(&mut self, change: &Change) {
+        change.entry.encode(&mut self.entries);
+        let change_at = |&index: &usize| &self.batch[index].commit.change;
+        let same_key = |index: &usize| change_at(index).entry.key() == change.entry.key();
+        self.latest.entry(change.hash.0, same_key, |index| change_at(index).hash.0).insert(self.batch.len());
+    }
+
+    pub fn on_io(&mut self, tag: Tag, buf: Option<Buf>, result: Result<(), IoError>, cx: &mut Context) {
+        if let Err(error) = result {
+            let what = if tag == Tag::Flush { "a flush" } else { "a write of its metadata" };
+            cx.drive(self.drive).fail(format!("{what} failed: {error}"));
+        }
+        match (tag, self.phase) {
+            _ if cx.drive(self.drive).has_failed() => {}
+            (Tag::Journal(copy), _) => self.mirror.on_written(copy, buf, cx),
+            (Tag::Checkpoint(copy), _) => self.checkpointer.mirror.on_written(copy, buf, cx),
+            (Tag::Flush, Phase::Flushing(covered)) => {
+                (self.phase, self.covered) = (Phase::Idle, covered);
+                self.checkpointer.flush_done();
+                self.conclude(cx);
+            }
+            _ => unreachable!("a completion that the committer did not ask for"),
+        }
+    }
+
+    /// The batch is durable: the index changes, and only then is anyone answered.
+    fn conclude(&mut self, cx: &mut Context) {
+        if let Some(writer) = self.checkpointer.writer() {
+            let stored = self.batch.iter().filter_map(|judged| judged.commit.change.entry.value());
+            writer.note_batch(&self.journal, stored.map(Value::version));
+        }
+        for judged in self.batch.drain(..) {
+            let (is_accepted, drive) = (judged.is_accepted(), cx.drive(self.drive));
+            let Commit { worker, slot, change } = judged.commit;
+            match change.entry {
+                entry if is_accepted => drive.apply(change.hash, entry),
+                Entry::Put(value) => drive.release(value),
+                Entry::Delete(_) => {}
+            }
+            cx.post(worker, Message::Verdict(slot, judged.answer));
+        }
+        self.latest.clear();
+        self.entries.clear();
+    }
+
+    /// Answers everyone once the drive has failed. No space is freed: the batch may be on the drive.
+    fn abandon(&mut self, cx: &mut Context) -> bool {
+        if self.batch.is_empty() && self.waiting.is_empty() {
+            return false;
+        }
+        let Err(Failure { text, .. }) = cx.drive(self.drive).check_available() else { return false };
+        let written = self.batch.drain(..).map(|judged| (judged.is_accepted(), judged.commit));
+        for (may_be_durable, commit) in written.chain(self.waiting.drain(..).map(|commit| (false, commit))) {
+            let status = if may_be_durable { Status::OutcomeUnknown } else { Status::Unavailable };
+            cx.post(commit.worker, Message::Verdict(commit.slot, status.because(text.clone()).into()));
+        }
+        true
+    }
+}
+
+fn index_full(drive: &Drive, wanted: Usage) -> Failure {
+    let max_keys = drive.layout().max_keys;
+    let limit = if wanted.keys > max_keys {
+        format!("all of its {max_keys} keys are taken")
+    } else {
+        format!("long keys have used up the room for its {max_keys} keys")
+    };
+    Status::Full.because(format!(
+        "drive {} is full: {limit}; delete some, or format with a higher `max_keys`",
+        drive.name
+    ))
+}

@@ -1,0 +1,143 @@
+//! Where requests come in: each is checked, looked up in the index, and given its first state.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::get::Get;
+use super::peers::Peers;
+use super::put::Put;
+use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
+use crate::limits::{CHUNK, MAX_KEY, MAX_VALUE, narrow};
+use crate::memory::Slice;
+use crate::placement::KeyHash;
+use crate::stats::Counters;
+use crate::store::{Entry, ListRoom, Shard, Value};
+use crate::text::Size;
+use crate::transport::{ConnectionId, PeerId, Sink};
+use crate::wire::{CREDITS, Condition, Failure, Listed, Op, Request, Status};
+
+pub struct Intake<'a> {
+    pub transport: usize,
+    pub shard: &'a Shard,
+    pub counters: &'a Counters,
+    pub is_draining: bool,
+    pub peers: &'a mut Peers,
+    pub requests: &'a mut Slab<Active>,
+    pub arrived: &'a mut VecDeque<SlotId>,
+    pub fetched: &'a mut Vec<(u64, Option<Slice>)>,
+}
+
+impl Sink for Intake<'_> {
+    fn opened(&mut self, connection: ConnectionId) -> PeerId {
+        let peer = self.peers.open(self.transport, connection);
+        // Room for all that the connections may send, so that no request has to allocate its own.
+        let room = self.peers.count() * CREDITS;
+        self.requests.reserve(room.saturating_sub(self.requests.len()));
+        self.arrived.reserve(room);
+        self.counters.connections.add(1);
+        peer
+    }
+
+    fn request(&mut self, peer: PeerId, request: &Request<'_>, inline: &[u8]) {
+        let state = self.begin(request, inline).unwrap_or_else(|failure| State::Answering(failure.into()));
+        let caller = Caller { peer, id: request.id, remote: request.remote };
+        self.peers.request_began(peer);
+        self.arrived.push_back(SlotId(self.requests.insert(Active { caller, state })));
+    }
+
+    fn fetched(&mut self, tag: u64, slice: Option<Slice>) {
+        self.fetched.push((tag, slice));
+    }
+
+    fn closed(&mut self, peer: PeerId) {
+        self.peers.close(peer);
+        self.counters.connections.set(self.counters.connections.get() - 1);
+    }
+}
+
+impl Intake<'_> {
+    fn begin(&self, request: &Request<'_>, inline: &[u8]) -> Result<State, Failure> {
+        if self.is_draining {
+            return Err(Status::Unavailable.because("the node is shutting down; try again when it is back"));
+        }
+        check(request)?;
+        match request.op {
+            Op::List => {
+                let keys = usize::try_from(request.length).unwrap_or(usize::MAX).max(1);
+                let room = ListRoom { keys, bytes: request.capacity.min(CHUNK) };
+                Ok(State::Reporting(Report::List {
+                    prefix: request.key.into(),
+                    cursor: request.offset,
+                    room,
+                }))
+            }
+            Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
+            _ => self.begin_on_key(request, inline),
+        }
+    }
+
+    fn begin_on_key(&self, request: &Request<'_>, inline: &[u8]) -> Result<State, Failure> {
+        let Request { op, key, condition, .. } = *request;
+        let hash = KeyHash::of(key);
+        let id = self.shard.drive_of(hash);
+        let drive = self.shard.drive(id);
+        drive.check_available()?;
+        match op {
+            Op::Get => self.counters.gets.add(1),
+            Op::Put => self.counters.puts.add(1),
+            Op::Delete => self.counters.deletes.add(1),
+            _ => {}
+        }
+
+        // This look-up is the moment at which a read happens. A write that passes it is judged
+        // again by the journal's owner; one that fails it has changed nothing and is a read too.
+        let found = drive.index.with(hash, key, |value| {
+            if !condition.holds_for(Some(value.version())) {
+                return Some(State::Answering(Answer::about(Status::ConditionFailed, Some(value))));
+            }
+            match op {
+                Op::Get => Some(Get::begin(id, value, request).map_or_else(State::Answering, State::Reading)),
+                Op::Stat => Some(State::Answering(Answer::about(Status::Ok, Some(value)))),
+                _ => None,
+            }
+        });
+        let change = |entry| Change { drive: id, hash, condition, entry };
+        let absent = |status| State::Answering(Answer::about(status, None::<&Value>));
+        Ok(match (found, op) {
+            (Some(Some(state)), _) => state,
+            (None, Op::Put) if !condition.holds_for(None) => absent(Status::ConditionFailed),
+            (_, Op::Put) => {
+                let value = drive.reserve(key, narrow(request.length))?;
+                State::Writing(Put::begin(id, hash, value, request, inline))
+            }
+            (Some(None), _) => State::Changing(change(Entry::Delete(key.into()))),
+            (None, _) => absent(Status::NotFound),
+        })
+    }
+}
+
+fn check(request: &Request<'_>) -> Result<(), Failure> {
+    let Request { op, key, length, .. } = *request;
+    let least_key = usize::from(!matches!(op, Op::List | Op::Status));
+    let problem = match op {
+        Op::Unknown => "this node does not know that operation; upgrade it".to_owned(),
+        _ if !(least_key..=MAX_KEY).contains(&key.len()) => {
+            format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", key.len())
+        }
+        Op::Put if length > MAX_VALUE as u64 => {
+            format!("a value has at most {}, and this one has {length} bytes; split it", Size::of(MAX_VALUE))
+        }
+        Op::Put if request.digests.len() as u64 != length.div_ceil(CHUNK as u64) => {
+            "a PUT needs one digest for each MiB of its value".to_owned()
+        }
+        Op::List if request.capacity < 2 * Listed::encoded_len(MAX_KEY) => {
+            "a LIST needs a buffer of at least 4 KiB".to_owned()
+        }
+        _ if op != Op::Put && request.condition == Condition::IfAbsent => {
+            "only a PUT takes if-absent".to_owned()
+        }
+        _ => return Ok(()),
+    };
+    Err(Status::Invalid.because(problem))
+}

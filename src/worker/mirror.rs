@@ -1,0 +1,67 @@
+//! Writing the same pages to both copies of a journal or a checkpoint.
+
+use super::context::Context;
+use super::queues::Tag;
+use crate::device::{Command, DriveId};
+use crate::limits::PAGE;
+use crate::memory::{Arena, Buf};
+use crate::store::{BATCH_PAGES, Mirrored};
+
+/// It owns its buffers for good, so that metadata never waits for memory that requests hold.
+pub struct Mirror {
+    drive: DriveId,
+    tag: fn(usize) -> Tag,
+    bufs: [Option<Buf>; 2],
+    /// What is left when a write runs over the end of the ring.
+    unwritten: Option<Unwritten>,
+}
+
+struct Unwritten {
+    area: Mirrored,
+    /// The place in the area of the buffers' first page.
+    first: u64,
+    pages: std::ops::Range<usize>,
+}
+
+impl Mirror {
+    pub fn new(drive: DriveId, tag: fn(usize) -> Tag, arena: &Arena) -> Self {
+        let buf = || Some(arena.take(BATCH_PAGES * PAGE).expect("the arena is at least `min_arena`"));
+        Self { drive, tag, bufs: [buf(), buf()], unwritten: None }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.bufs.iter().all(Option::is_some)
+    }
+
+    /// Where to put the pages for the next [`write`](Self::write).
+    pub fn pages(&mut self) -> &mut [u8] {
+        self.bufs[0].as_mut().expect("only an idle mirror is filled")
+    }
+
+    pub fn write(&mut self, area: Mirrored, first: u64, pages: usize, cx: &mut Context) {
+        let [Some(filled), Some(copy)] = &mut self.bufs else {
+            unreachable!("only an idle mirror is written")
+        };
+        copy[..pages * PAGE].copy_from_slice(&filled[..pages * PAGE]);
+        self.submit(Unwritten { area, first, pages: 0..pages }, cx);
+    }
+
+    fn submit(&mut self, Unwritten { area, first, pages }: Unwritten, cx: &mut Context) {
+        let (places, count) = area.run(first + pages.start as u64, pages.len());
+        let end = pages.start + count;
+        for (copy, buf) in self.bufs.iter_mut().filter_map(Option::take).enumerate() {
+            let write = Command::Write(places[copy], buf.slice(pages.start * PAGE..end * PAGE));
+            cx.queues.submit(self.drive, (self.tag)(copy), write);
+        }
+        self.unwritten = (end < pages.end).then_some(Unwritten { area, first, pages: end..pages.end });
+    }
+
+    pub fn on_written(&mut self, copy: usize, buf: Option<Buf>, cx: &mut Context) {
+        self.bufs[copy] = buf;
+        if self.is_idle()
+            && let Some(rest) = self.unwritten.take()
+        {
+            self.submit(rest, cx);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! PUT: fetch each MiB into the arena, check it against the client's digest, and write those bytes.
+//!
+//! A MiB is normally one record. On a fragmented drive it is several, written in turn from the same
+//! buffer: each takes its header page from the end of the payload that has just been written.
+
+use super::context::Context;
+use super::queues::Tag;
+use super::request::{Caller, Change, Progress, SlotId, WINDOW};
+use super::waiting::Resource;
+use crate::checksum::BlockCrcs;
+use crate::device::{Command, DriveId, IoError};
+use crate::limits::{CHUNK, PAGE};
+use crate::memory::Buf;
+use crate::placement::KeyHash;
+use crate::store::{Entry, Record, Value};
+use crate::text::Escaped;
+use crate::wire::{Condition, Failure, Request, Status};
+
+/// One MiB of the value in the window, and the record of it that is next or on its way.
+struct Lane {
+    record: Record,
+    stage: Stage,
+}
+
+enum Stage {
+    Fetching,
+    Fetched(Buf),
+    Writing,
+    Written(Buf),
+}
+
+pub struct Put {
+    drive: DriveId,
+    hash: KeyHash,
+    condition: Condition,
+    /// Its space and version are reserved, but it is in no index yet.
+    value: Value,
+    digests: smallvec::SmallVec<[[u8; 4]; 4]>,
+    /// A value that came with its request.
+    inline: Box<[u8]>,
+    /// The first record of the next MiB to fetch.
+    next: Option<Record>,
+    lanes: [Option<Lane>; WINDOW],
+    failure: Option<Failure>,
+}
+
+impl Put {
+    pub fn begin(drive: DriveId, hash: KeyHash, value: Value, request: &Request<'_>, inline: &[u8]) -> Self {
+        let next = value.records().next();
+        Self {
+            drive,
+            hash,
+            condition: request.condition,
+            value,
+            digests: request.digests.into(),
+            inline: inline.into(),
+            next,
+            lanes: [const { None }; WINDOW],
+            failure: None,
+        }
+    }
+
+    /// `Done` means that nothing is in flight any more, and [`conclude`](Self::conclude) is next.
+    pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
+        if self.failure.is_none() && !cx.is_connected(caller) {
+            self.failure = Some(Status::Io.because(""));
+        }
+        loop {
+            (0..WINDOW).for_each(|lane| self.write_next(slot, lane, cx));
+            let free_lane = self.lanes.iter().position(Option::is_none);
+            let blocked_on = match (self.next, free_lane, &self.failure) {
+                (Some(record), Some(lane), None) => match self.fetch(record, slot, lane, caller, cx) {
+                    Ok(()) => continue,
+                    Err(resource) => Some(resource),
+                },
+                _ => None,
+            };
+            if self.lanes.iter().any(Option::is_some) {
+                return Progress::Pending;
+            }
+            return blocked_on.map_or(Progress::Done, Progress::Blocked);
+        }
+    }
+
+    fn chunk_len(&self, first: &Record) -> usize {
+        CHUNK.min(self.value.size() - first.offset)
+    }
+
+    fn fetch(
+        &mut self,
+        first: Record,
+        slot: SlotId,
+        lane: usize,
+        caller: &Caller,
+        cx: &mut Context,
+    ) -> Result<(), Resource> {
+        let start = cx.drive(self.drive).header(&self.value, &first).payload_start();
+        let payload = start..start + self.chunk_len(&first);
+        let mut slice = cx.take(caller, Some(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
+        let stage = if self.inline.is_empty() {
+            cx.fetch(caller, Tag::Request(slot, lane).pack(), first.offset, slice);
+            Stage::Fetching
+        } else {
+            slice.bytes_mut().copy_from_slice(&self.inline);
+            Stage::Fetched(slice.into_buf())
+        };
+        self.lanes[lane] = Some(Lane { record: first, stage });
+        let mut later = std::iter::successors(Some(first), |record| self.value.record_after(record));
+        self.next = later.find(|record| record.offset == first.offset + CHUNK);
+        Ok(())
+    }
+
+    /// `None` means that the connection has ended.
+    pub fn on_fetched(&mut self, lane: usize, buf: Option<Buf>) {
+        let record = self.lanes[lane].take().expect("a lane outlives its fetch").record;
+        match buf {
+            Some(buf) => self.lanes[lane] = Some(Lane { record, stage: Stage::Fetched(buf) }),
+            None => drop(self.failure.get_or_insert(Status::Io.because(""))),
+        }
+    }
+
+    pub fn on_written(&mut self, lane: usize, buf: Buf, result: Result<(), IoError>, cx: &Context) {
+        self.lanes[lane].as_mut().expect("a lane outlives its write").stage = Stage::Written(buf);
+        if let Err(error) = result {
+            let (drive, key) = (&cx.drive(self.drive).name, Escaped(self.value.key()));
+            let text = format!(
+                "drive {drive} failed ({error}) to write key \"{key}\", which is unchanged; check the drive"
+            );
+            tracing::error!("{text}");
+            self.failure.get_or_insert(Status::Io.because(text));
+        }
+    }
+
+    /// Starts the next write of a lane whose buffer is back, or frees the lane.
+    fn write_next(&mut self, slot: SlotId, lane: usize, cx: &mut Context) {
+        let is_back = |lane: &mut Lane| matches!(lane.stage, Stage::Fetched(_) | Stage::Written(_));
+        let Some(Lane { record, stage }) = self.lanes[lane].take_if(is_back) else { return };
+        let (record, mut buf, crcs) = match stage {
+            _ if self.failure.is_some() => return,
+            Stage::Fetched(buf) => match self.check(&record, &buf, cx) {
+                Ok(crcs) => (record, buf, Some(crcs).filter(|_| record.len == self.chunk_len(&record))),
+                Err(failure) => return self.failure = Some(failure),
+            },
+            Stage::Written(buf) => match self.value.record_after(&record) {
+                Some(next) if !next.offset.is_multiple_of(CHUNK) => (next, buf, None),
+                _ => return,
+            },
+            Stage::Fetching | Stage::Writing => return,
+        };
+        let header = cx.drive(self.drive).header(&self.value, &record);
+        let place = record.offset % CHUNK..record.offset % CHUNK + record.extent.pages * PAGE;
+        let bytes = &mut buf[place.clone()];
+        header.seal(&crcs.unwrap_or_else(|| BlockCrcs::of(&bytes[PAGE..][..record.len])), bytes);
+        cx.queues.submit(
+            self.drive,
+            Tag::Request(slot, lane),
+            Command::Write(record.extent.start, buf.slice(place)),
+        );
+        self.lanes[lane] = Some(Lane { record, stage: Stage::Writing });
+    }
+
+    fn check(&self, first: &Record, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
+        let start = cx.drive(self.drive).header(&self.value, first).payload_start();
+        let payload = &buf[start..][..self.chunk_len(first)];
+        let crcs = BlockCrcs::of(payload);
+        cx.counters().bytes_in.add(payload.len() as u64);
+        if crcs.digest().to_le_bytes() == self.digests[first.offset / CHUNK] {
+            return Ok(crcs);
+        }
+        cx.counters().checksum_errors.add(1);
+        let key = Escaped(self.value.key());
+        Err(Status::Corrupt.because(format!(
+            "a value was damaged on its way here and was not stored; send key \"{key}\" again"
+        )))
+    }
+
+    /// The change to commit; or the failure, with the space given back.
+    pub fn conclude(self, cx: &Context) -> Result<Change, Failure> {
+        let Self { drive, hash, condition, value, failure, .. } = self;
+        match failure {
+            None => Ok(Change { drive, hash, condition, entry: Entry::Put(value) }),
+            Some(failure) => {
+                cx.drive(drive).release(value);
+                Err(failure)
+            }
+        }
+    }
+}

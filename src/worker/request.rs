@@ -1,0 +1,203 @@
+//! A request in flight: a named state, and one function that advances it until it must wait.
+
+use super::commit::Commit;
+use super::context::Context;
+use super::get::Get;
+use super::put::Put;
+use super::team::Message;
+use super::waiting::Resource;
+use crate::device::{DriveId, IoError};
+use crate::limits::CHUNK;
+use crate::memory::{Buf, Slice};
+use crate::placement::KeyHash;
+use crate::store::{Entry, ListRoom, Value};
+use crate::transport::PeerId;
+use crate::wire::{Condition, Failure, Piece, Remote, Reply, RequestId, Status, Version};
+
+/// The records of one value that are in the arena at once.
+pub const WINDOW: usize = 4;
+
+/// A request's place in its worker's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SlotId(pub usize);
+
+/// Whom to answer.
+pub struct Caller {
+    pub peer: PeerId,
+    pub id: RequestId,
+    pub remote: Remote,
+}
+
+pub enum Progress {
+    /// An I/O, a fetch or a verdict is on its way.
+    Pending,
+    /// It holds nothing and expects nothing.
+    Blocked(Resource),
+    Done,
+}
+
+/// A last reply that has no payload.
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub status: Status,
+    pub version: Option<Version>,
+    pub size: usize,
+    pub text: String,
+}
+
+impl Answer {
+    /// A status together with what the key holds.
+    pub fn about(status: Status, value: Option<&Value>) -> Self {
+        Self {
+            status,
+            version: value.map(Value::version),
+            size: value.map_or(0, Value::size),
+            text: String::new(),
+        }
+    }
+
+    pub fn send(&self, caller: &Caller, cx: &mut Context) {
+        let Self { status, version, size, ref text } = *self;
+        let reply = Reply {
+            id: caller.id,
+            status,
+            version,
+            size: size as u64,
+            text: text.as_bytes(),
+            ..Reply::default()
+        };
+        cx.send(caller, &reply, None);
+    }
+}
+
+impl From<Failure> for Answer {
+    fn from(Failure { status, text }: Failure) -> Self {
+        Self { status, text, ..Self::default() }
+    }
+}
+
+/// A PUT whose data is on the drive, or a DELETE.
+pub struct Change {
+    pub drive: DriveId,
+    pub hash: KeyHash,
+    pub condition: Condition,
+    pub entry: Entry,
+}
+
+/// A reply whose payload the node makes up itself.
+pub enum Report {
+    List { prefix: Box<[u8]>, cursor: u64, room: ListRoom },
+    Status { capacity: usize },
+}
+
+pub enum State {
+    Reading(Get),
+    Writing(Put),
+    Changing(Change),
+    /// With the journal's owner.
+    Committing,
+    Reporting(Report),
+    Answering(Answer),
+}
+
+pub struct Active {
+    pub caller: Caller,
+    pub state: State,
+}
+
+impl Active {
+    pub fn advance(&mut self, slot: SlotId, cx: &mut Context) -> Progress {
+        let caller = &self.caller;
+        match &mut self.state {
+            State::Reading(get) => get.advance(slot, caller, cx),
+            State::Writing(put) => match put.advance(slot, caller, cx) {
+                Progress::Done => self.hand_over(slot, cx),
+                other => other,
+            },
+            State::Changing(_) => self.hand_over(slot, cx),
+            State::Committing => Progress::Pending,
+            State::Reporting(report) => {
+                report.send(caller, cx).map_or_else(Progress::Blocked, |()| Progress::Done)
+            }
+            State::Answering(answer) => {
+                answer.send(caller, cx);
+                Progress::Done
+            }
+        }
+    }
+
+    /// Passes a finished write to the journal's owner.
+    fn hand_over(&mut self, slot: SlotId, cx: &mut Context) -> Progress {
+        let change = match std::mem::replace(&mut self.state, State::Committing) {
+            State::Writing(put) => put.conclude(cx),
+            State::Changing(change) => Ok(change),
+            _ => unreachable!("only writes are handed over"),
+        };
+        match change {
+            Ok(change) => {
+                let owner = cx.team.owner_of(change.drive);
+                cx.post(owner, Message::Commit(change.drive, Commit { worker: cx.index, slot, change }));
+                Progress::Pending
+            }
+            Err(failure) => {
+                Answer::from(failure).send(&self.caller, cx);
+                Progress::Done
+            }
+        }
+    }
+
+    pub fn on_io(&mut self, lane: usize, buf: Buf, result: Result<(), IoError>, cx: &mut Context) {
+        match &mut self.state {
+            State::Reading(get) => get.on_read(lane, buf, result, cx),
+            State::Writing(put) => put.on_written(lane, buf, result, cx),
+            _ => unreachable!("only GET and PUT have I/O"),
+        }
+    }
+
+    pub fn on_fetched(&mut self, lane: usize, slice: Option<Slice>) {
+        let State::Writing(put) = &mut self.state else { unreachable!("only a PUT fetches") };
+        put.on_fetched(lane, slice.map(Slice::into_buf));
+    }
+
+    pub fn on_verdict(&mut self, answer: Answer) {
+        assert!(matches!(self.state, State::Committing));
+        self.state = State::Answering(answer);
+    }
+
+    pub fn finish(self, cx: &mut Context) {
+        if let State::Reading(get) = self.state {
+            get.release(cx);
+        }
+        cx.peers.request_ended(self.caller.peer);
+    }
+}
+
+impl Report {
+    fn send(&self, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
+        let capacity = match self {
+            Self::List { room, .. } => room.bytes,
+            Self::Status { capacity } => CHUNK.min(*capacity),
+        };
+        let mut buf = cx.take(caller, None, capacity)?;
+        let mut bytes = Vec::new();
+        let size = match self {
+            Self::List { prefix, cursor, room } => cx.team.shard.list(prefix, *cursor, *room, &mut bytes),
+            Self::Status { .. } => serde_json::to_writer(&mut bytes, &cx.team.status())
+                .map(|()| bytes.len() as u64)
+                .map_err(|error| Status::Io.because(error.to_string())),
+        };
+        match size {
+            Err(failure) => Answer::from(failure).send(caller, cx),
+            Ok(_) if bytes.len() > capacity => {
+                Answer { status: Status::BufferTooSmall, size: bytes.len(), ..Answer::default() }
+                    .send(caller, cx);
+            }
+            Ok(size) => {
+                buf[..bytes.len()].copy_from_slice(&bytes);
+                let reply = Reply { id: caller.id, size, piece: Piece::of(0, &bytes), ..Reply::default() };
+                cx.send(caller, &reply, Some(buf.slice(0..bytes.len())));
+            }
+        }
+        Ok(())
+    }
+}
