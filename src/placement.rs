@@ -104,8 +104,8 @@ mod tests {
             let placement = Placement::new(weights.to_vec());
             keys(16).map(|key| placement.position_of(key)).collect::<Vec<_>>()
         };
-        assert_eq!(place(&[5; 8]), [0]);
-        assert_eq!(place(&[1, 2, 4]), [0]);
+        assert_eq!(place(&[5; 8]), [6, 3, 0, 6, 3, 7, 6, 0, 6, 4, 2, 0, 3, 5, 0, 5]);
+        assert_eq!(place(&[1, 2, 4]), [1, 2, 0, 2, 0, 2, 2, 1, 1, 2, 2, 2, 1, 2, 0, 2]);
     }
 
     #[test]

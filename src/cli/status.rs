@@ -43,12 +43,13 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:11} {:11} {:11} ", done.gets, done.puts, done.deletes)?;
         writeln!(f, "{:>10} {:>10} {:10}", Size(done.bytes_out), Size(done.bytes_in), done.checksum_errors)?;
     }
-    writeln!(f, "\nstate         keys    max keys       free   capacity  drive")?;
+    writeln!(f, "\nposition state         keys    max keys       free   capacity  drive")?;
     for drive in &shard.drives {
         let state = if drive.state == DriveState::Ok { "ok" } else { "failed" };
         let why = drive.error.as_ref().map_or(String::new(), |error| format!(" ({error})"));
         let (free, capacity, name) =
             (Size(drive.free_bytes), Size(drive.capacity_bytes), one_line(&(drive.name.clone() + &why)));
+        write!(f, "{:8} ", drive.position)?;
         writeln!(f, "{state:6} {:11} {:11} {free:>10} {capacity:>10}  {name}", drive.keys, drive.max_keys)?;
     }
     Ok(())

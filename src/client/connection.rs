@@ -66,9 +66,10 @@ impl Pending {
             return Err(Malformed("a value came with the wrong length"));
         }
         if self.is_damaged {
-            let key = Escaped(&self.key);
+            let (key, drive) = (Escaped(&self.key), reply.drive);
             let message = format!(
-                "key \"{key}\" failed its CRC at the client; if it does again, store the value anew, and set verify = \"crc\" to learn the drive"
+                "key \"{key}\" from the drive at position {drive} (`nvmerail status` names it) failed its CRC \
+                 at the client; if it does again, store the value anew"
             );
             return Ok(Some(Err(Error::new(ErrorKind::Corrupt, message))));
         }

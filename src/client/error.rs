@@ -74,6 +74,7 @@ impl Error {
         let kind = match error {
             LinkError::TokenWanted | LinkError::TokenUnwanted | LinkError::TokenWrong => ErrorKind::Denied,
             LinkError::TimedOut => ErrorKind::TimedOut,
+            #[cfg(feature = "rdma")]
             LinkError::Register(_) => ErrorKind::Memory,
             _ => ErrorKind::Connection,
         };

@@ -42,7 +42,7 @@ pub enum DeviceError {
     InUse { drive: DriveName, user: String },
     #[error("{0} and {1} are the same drive; remove one from `drives`")]
     Twice(String, String),
-    #[error("drive {drive} has namespaces {found:?}; name one of them, as in {}/1", drive.to_string().split('/').next().unwrap_or_default())]
+    #[error("drive {drive} has namespaces {found:?}; end its name in /N to pick one of them")]
     Namespace { drive: DriveName, found: Vec<u32> },
     #[error(
         "drive {drive} has sectors of {sector} B with {metadata} B of metadata; reformat it to \

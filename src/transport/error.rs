@@ -3,10 +3,12 @@
 use std::io;
 
 use crate::config::Address;
+#[cfg(feature = "rdma")]
 use crate::host::memlock_limit;
 use crate::wire::{Malformed, Refusal};
 
 const NO_RDMA_BUILD: &str = "this build has no RDMA; build with `--features rdma`, or use tcp://";
+#[cfg(feature = "rdma")]
 const RDMA_FIX: &str =
     "install librdmacm1 and ibverbs-providers, load rdma_ucm, and check `rdma link`, or use tcp://";
 
@@ -20,8 +22,10 @@ pub enum ListenError {
     Bind { address: Address, cause: io::Error },
     #[error("cannot listen on {0}: {NO_RDMA_BUILD}")]
     NotBuilt(Address),
+    #[cfg(feature = "rdma")]
     #[error("cannot listen on {address}: RDMA is not available ({cause}); {RDMA_FIX}")]
     NoRdma { address: Address, cause: io::Error },
+    #[cfg(feature = "rdma")]
     #[error(
         "cannot register the arena with an RDMA NIC ({0}); raise the memlock limit (now {limit}) \
          or lower memory.per_worker",
@@ -56,8 +60,10 @@ pub enum LinkError {
     #[cfg(not(feature = "rdma"))]
     #[error("{NO_RDMA_BUILD}")]
     NotBuilt,
+    #[cfg(feature = "rdma")]
     #[error("RDMA is not available ({0}); {RDMA_FIX}")]
     NoRdma(io::Error),
+    #[cfg(feature = "rdma")]
     #[error("cannot register memory with the RDMA NIC ({0}); raise the memlock limit (now {limit})", limit = memlock_limit())]
     Register(io::Error),
 }

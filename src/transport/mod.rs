@@ -41,7 +41,6 @@ pub struct Fetch {
     /// The worker's own note, returned untouched.
     pub tag: u64,
     pub id: RequestId,
-    pub remote: Remote,
     /// In the value.
     pub offset: usize,
     pub into: Slice,
@@ -64,7 +63,7 @@ pub trait Transport {
     /// Queues a reply. The payload is dropped once the network is done with it.
     fn send(&mut self, connection: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, remote: Remote);
 
-    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch);
+    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch, remote: Remote);
 
     /// Puts what has been queued on the wire. Returns whether anything moved.
     fn flush(&mut self, now: Instant) -> bool;

@@ -59,6 +59,7 @@ impl Head {
     }
 
     /// Tells an RDMA peer that this many more receives have been posted.
+    #[cfg(feature = "rdma")]
     pub fn grant(&mut self, receives: u32) {
         self.0[..4].copy_from_slice(&receives.to_le_bytes());
     }
@@ -71,6 +72,7 @@ impl Head {
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     pub kind: Kind,
+    #[cfg(feature = "rdma")]
     pub receives: u32,
     pub message: &'a [u8],
     pub payload_len: usize,
@@ -96,8 +98,14 @@ impl<'a> Frame<'a> {
             return Err(Malformed("a frame failed its checksum"));
         }
         let inline = rest.get(..if payload_len <= MAX_INLINE { payload_len } else { 0 });
-        let (receives, message) = (prefix.receives.get(), &head[PREFIX..]);
-        Ok(inline.map(|inline| Self { kind, receives, message, payload_len, inline }))
+        Ok(inline.map(|inline| Self {
+            kind,
+            #[cfg(feature = "rdma")]
+            receives: prefix.receives.get(),
+            message: &head[PREFIX..],
+            payload_len,
+            inline,
+        }))
     }
 
     /// The bytes that [`parse`](Self::parse) used.

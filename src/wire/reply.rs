@@ -88,6 +88,8 @@ pub struct Reply<'a> {
     /// The whole value's size. LIST: the next cursor, or 0 at the end.
     pub size: u64,
     pub piece: Piece,
+    /// GET: the position of the drive, for a client that finds the piece damaged.
+    pub drive: usize,
     pub text: &'a [u8],
 }
 
@@ -102,6 +104,7 @@ struct Fixed {
     size: U64,
     offset: U32,
     first_block: U32,
+    drive: U32,
 }
 
 impl<'a> Reply<'a> {
@@ -116,6 +119,7 @@ impl<'a> Reply<'a> {
             size: self.size.into(),
             offset: U32::new(narrow(self.piece.offset)),
             first_block: U32::new(narrow(self.piece.first_block)),
+            drive: U32::new(narrow(self.drive)),
         };
         let mut encoded = [U32::ZERO; MAX_BLOCKS];
         encoded.iter_mut().zip(crcs).for_each(|(to, &crc)| to.set(crc));
@@ -141,6 +145,7 @@ impl<'a> Reply<'a> {
                 first_block: fixed.first_block.get() as usize,
                 crcs: crcs.iter().map(|crc| crc.get()).collect(),
             },
+            drive: fixed.drive.get() as usize,
             text,
         })
     }

@@ -102,8 +102,11 @@ impl Context {
     pub fn fetch(&mut self, caller: &Caller, tag: u64, offset: usize, into: Slice) {
         let peer = self.peers.get(caller.peer);
         let connection = peer.connection.expect("a request checks its connection before it fetches");
-        self.transports[peer.transport]
-            .fetch(connection, Fetch { tag, id: caller.id, remote: caller.remote, offset, into });
+        self.transports[peer.transport].fetch(
+            connection,
+            Fetch { tag, id: caller.id, offset, into },
+            caller.remote,
+        );
     }
 
     pub fn post(&mut self, worker: usize, message: Message) {

@@ -156,6 +156,7 @@ impl Get {
                         version: Some(self.value.version()),
                         size: self.value.size() as u64,
                         piece,
+                        drive: cx.drive(self.drive).superblock.position,
                         ..Reply::default()
                     };
                     cx.send(caller, &reply, Some(payload));

@@ -8,14 +8,14 @@ use super::get::Get;
 use super::peers::Peers;
 use super::put::Put;
 use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
-use crate::limits::{CHUNK, MAX_KEY, MAX_VALUE, narrow};
+use crate::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use crate::memory::Slice;
 use crate::placement::KeyHash;
 use crate::stats::Counters;
 use crate::store::{Entry, ListRoom, Shard, Value};
 use crate::text::Size;
 use crate::transport::{ConnectionId, PeerId, Sink};
-use crate::wire::{CREDITS, Condition, Failure, Listed, Op, Request, Status};
+use crate::wire::{CREDITS, Condition, Failure, Op, Request, Status};
 
 pub struct Intake<'a> {
     pub transport: usize,
@@ -131,9 +131,7 @@ fn check(request: &Request<'_>) -> Result<(), Failure> {
         Op::Put if request.digests.len() as u64 != length.div_ceil(CHUNK as u64) => {
             "a PUT needs one digest for each MiB of its value".to_owned()
         }
-        Op::List if request.capacity < 2 * Listed::encoded_len(MAX_KEY) => {
-            "a LIST needs a buffer of at least 4 KiB".to_owned()
-        }
+        Op::List if request.capacity < PAGE => "a LIST needs a buffer of at least 4 KiB".to_owned(),
         _ if op != Op::Put && request.condition == Condition::IfAbsent => {
             "only a PUT takes if-absent".to_owned()
         }

@@ -215,7 +215,7 @@ impl Transport for Generator {
         ended.push((task, outcome));
     }
 
-    fn fetch(&mut self, _: ConnectionId, fetch: Fetch) {
+    fn fetch(&mut self, _: ConnectionId, fetch: Fetch, _: Remote) {
         self.fetches.push(fetch);
     }
 

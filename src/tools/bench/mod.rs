@@ -84,7 +84,7 @@ pub fn run(target: &mut dyn Target, plan: &Plan) -> Result<(Report, Result<(), T
     Ok((Report { target: target.name(), node, runs }, failed.map_or(outcome, Err)))
 }
 
-/// 1 GiB, or as much as leaves most of the emptiest drive's share of space and keys alone.
+/// 1 GiB, or as much as leaves half of the fullest drive's free space and keys alone.
 fn default_keys(node: &NodeStatus, size: usize) -> u64 {
     let footprint = (size as u64).next_multiple_of(4096) + 4096;
     let room =

@@ -29,7 +29,7 @@ const EVENT_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Outgoing {
     Frame { head: Head, payload: Option<(Slice, Remote)>, ends_request: bool },
-    Fetch(Fetch),
+    Fetch(Fetch, Remote),
 }
 
 struct Connection {
@@ -82,13 +82,13 @@ impl Connection {
 
     fn flush(&mut self) -> io::Result<bool> {
         while self.queue_pair.endpoint.room() >= 2 {
-            let can_go = |next: &mut Outgoing| self.sends_left > 0 || matches!(next, Outgoing::Fetch(_));
+            let can_go = |next: &mut Outgoing| self.sends_left > 0 || matches!(next, Outgoing::Fetch(..));
             if !self.outgoing.front_mut().is_some_and(can_go) {
                 break;
             }
             match self.outgoing.pop_front() {
-                Some(Outgoing::Fetch(fetch)) => {
-                    self.queue_pair.stage_read(fetch.tag, fetch.into, at(fetch.remote, fetch.offset));
+                Some(Outgoing::Fetch(fetch, from)) => {
+                    self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset));
                 }
                 Some(Outgoing::Frame { head, payload, ends_request }) => {
                     match payload {
@@ -227,7 +227,7 @@ impl RdmaTransport {
         self.draining += 1;
         let unposted = outgoing
             .iter()
-            .filter_map(|next| if let Outgoing::Fetch(fetch) = next { Some(fetch.tag) } else { None });
+            .filter_map(|next| if let Outgoing::Fetch(fetch, _) = next { Some(fetch.tag) } else { None });
         queue_pair.reads().chain(unposted).for_each(|tag| sink.fetched(tag, None));
         session.end(sink);
     }
@@ -311,8 +311,8 @@ impl Transport for RdmaTransport {
         self.queue(connection, Outgoing::Frame { head: reply.encode(), payload, ends_request: !reply.more });
     }
 
-    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch) {
-        self.queue(connection, Outgoing::Fetch(fetch));
+    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch, remote: Remote) {
+        self.queue(connection, Outgoing::Fetch(fetch, remote));
     }
 
     fn flush(&mut self, _: Instant) -> bool {

@@ -75,10 +75,8 @@ impl Connection {
                 } else if let Some(head) = self.session.receive(gate, id, &frame, sink)? {
                     self.outbound.push(head, Outgoing { payload: None, ends_request: false });
                 }
-            } else {
-                if self.inbound.fill(&self.socket)? == 0 {
-                    return Ok(());
-                }
+            } else if self.inbound.fill(&self.socket)? == 0 {
+                return Ok(());
             }
         }
     }
@@ -199,7 +197,7 @@ impl Transport for TcpTransport {
         self.queue(connection, reply.encode(), Outgoing { payload, ends_request: !reply.more });
     }
 
-    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch) {
+    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch, _: Remote) {
         let pull = transfer_of(&fetch).encode(Kind::Pull);
         self.queue(connection, pull, Outgoing { payload: None, ends_request: false });
         self.connections[connection.0].pulls.push_back(fetch);

@@ -1,0 +1,56 @@
+//! Small nodes on temporary files, and values to put in them.
+
+use nvmerail::client::{Client, Options};
+use nvmerail::config::Config;
+use nvmerail::node::{Node, Scaffold};
+use tempfile::TempDir;
+
+pub const KIB: usize = 1024;
+pub const MIB: usize = 1024 * KIB;
+/// Each side of every boundary of the format and the protocol.
+pub const EDGE_SIZES: [usize; 10] =
+    [0, 1, 3900, 4 * KIB, 4 * KIB + 1, 64 * KIB + 1, MIB - 1, MIB, MIB + 1, 9 * MIB];
+
+pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Two drives of 32 MiB and two workers, on any free port of loopback.
+pub fn scaffold() -> Scaffold {
+    Scaffold::new().drive_size(32 << 20).workers(2).listen(["tcp://127.0.0.1:0".parse().unwrap()])
+}
+
+/// A folder with a formatted node in it. `node.toml` and `config` agree until one is changed.
+pub struct Site {
+    pub folder: TempDir,
+    pub config: Config,
+}
+
+impl Site {
+    pub fn new(scaffold: &Scaffold) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        scaffold.create(folder.path()).unwrap();
+        let path = folder.path().join("node.toml");
+        let text = std::fs::read_to_string(&path).unwrap().replace("128MiB", "16MiB");
+        std::fs::write(&path, text).unwrap();
+        Self { config: Config::load(path).unwrap(), folder }
+    }
+
+    pub fn start(&self) -> (Node, Client) {
+        let node = Node::start(&self.config).unwrap();
+        let client = connect(&node.addresses()[0].to_string(), &self.config, Options::new());
+        (node, client)
+    }
+}
+
+pub fn connect(url: &str, config: &Config, options: Options) -> Client {
+    Client::connect_with(url, config.token().unwrap().into_iter().fold(options, Options::token)).unwrap()
+}
+
+#[track_caller]
+pub fn assert_holds(client: &mut Client, key: &str, expected: &[u8]) {
+    let found = client.get(key).unwrap().unwrap_or_else(|| panic!("{key} is gone"));
+    assert!(found.bytes == expected, "{key} came back changed, with {} bytes", found.bytes.len());
+}

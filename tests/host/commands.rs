@@ -1,0 +1,99 @@
+//! The commands, as a user runs them.
+
+use std::fs::{self, File};
+
+use nvmerail::client::Options;
+use rustix::process::Signal;
+
+use crate::common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
+use crate::common::program::{Running, Server, nvmerail, run};
+
+#[test]
+fn a_value_goes_in_and_out_through_files_and_pipes() {
+    let folder = tempfile::tempdir().unwrap();
+    let here = folder.path();
+    let init = ["init", ".", "--drives", "3", "--size", "16MiB", "--listen", "tcp://127.0.0.1:0"];
+    run(&mut nvmerail(here, &init)).succeeded();
+    let server = Server::start(here);
+    let command = |arguments: &[&str]| {
+        let mut command = nvmerail(here, arguments);
+        command.env("NVMERAIL_SERVER", server.url());
+        command
+    };
+    let ok = |arguments: &[&str]| run(&mut command(arguments)).succeeded();
+    let value = random_bytes(1, MIB + 1);
+    fs::write(here.join("in"), &value).unwrap();
+
+    let version = ok(&["put", "a/file", "in", "--json"]).json()["version"].as_str().unwrap().to_owned();
+    run(command(&["put", "a/pipe\n"]).stdin(File::open(here.join("in")).unwrap())).succeeded();
+    assert!(ok(&["get", "a/pipe\n"]).stdout == value);
+    ok(&["get", "a/file", "out", "--offset", "1MiB", "--length", "9"]);
+    assert_eq!(fs::read(here.join("out")).unwrap(), value[MIB..]);
+    assert_eq!(ok(&["stat", "a/file", "--json"]).json()["size_bytes"], MIB + 1);
+    assert_eq!(ok(&["ls", "a/"]).stdout, b"a/file\na/pipe\\x0a\n");
+    assert_eq!(ok(&["status", "--json"]).json()["shards"][0]["drives"].as_array().unwrap().len(), 3);
+
+    run(&mut command(&["put", "a/file", "in", "--if-absent"])).failed(1, &[&version]);
+    run(&mut command(&["rm", "a/file", "--if-version", "7"])).failed(1, &[&version]);
+    ok(&["rm", "a/file", "--if-version", &version]);
+    for arguments in [&["get", "a/file", "out"][..], &["stat", "a/file"], &["rm", "a/file"]] {
+        let ended = run(command(arguments).arg("--json")).failed(3, &["no such key"]);
+        assert_eq!(ended.json()["error"]["kind"], "not_found");
+    }
+    assert_eq!(fs::read(here.join("out")).unwrap(), value[MIB..], "a failed get changed the file");
+    server.stop();
+}
+
+fn assert_measured(report: &serde_json::Value, runs: usize) {
+    assert_eq!(report["runs"].as_array().unwrap().len(), runs);
+    for run in report["runs"].as_array().unwrap() {
+        let number = |pointer: &str| run.pointer(pointer).unwrap().as_f64().unwrap();
+        assert!(number("/ops") > 0.0 && number("/errors") == 0.0, "{run}");
+        let bytes_per_s = number("/ops_per_s") * number("/size_bytes");
+        assert!((bytes_per_s / f64::from(1 << 30) - number("/gib_per_s")).abs() < 1e-6, "{run}");
+        assert!(number("/achieved_depth") > 0.0 && number("/achieved_depth") <= number("/depth") + 0.01);
+        assert_eq!(number("/working_set_bytes"), 12.0 * number("/size_bytes"));
+        let latencies =
+            ["p50", "p90", "p99", "p99_9", "max"].map(|name| number(&format!("/latency_us/{name}")));
+        assert!(latencies.is_sorted() && number("/latency_us/mean") > 0.0, "{run}");
+    }
+}
+
+#[test]
+fn bench_measures_each_combination_and_leaves_only_what_was_there() {
+    let site = Site::new(&scaffold());
+    let sweep = "bench --json --op get,put,mixed --size 100,1MiB --depth 1,4 --keys 12 --time 100ms";
+    let bench = |target: &[&str]| {
+        let mut command = nvmerail(site.folder.path(), &sweep.split(' ').collect::<Vec<_>>());
+        run(command.args(target)).succeeded().json()
+    };
+    let server = Server::start(site.folder.path());
+    server.client(Options::new()).put("mine", b"untouched").unwrap();
+    assert_measured(&bench(&["--server", &server.url()]), 12);
+    server.stop();
+    assert_measured(&bench(&["--local", "-c", "node.toml"]), 12);
+    let (_node, mut client) = site.start();
+    assert_eq!(client.list("").count(), 1);
+    assert_holds(&mut client, "mine", b"untouched");
+}
+
+#[test]
+fn bench_removes_its_keys_after_ctrl_c_and_after_a_full_drive() {
+    let site = Site::new(&scaffold());
+    let (node, mut client) = site.start();
+    let url = node.addresses()[0].to_string();
+    let bench = |keys| nvmerail(site.folder.path(), &["bench", "-s", &url, "--keys", keys, "--time", "60s"]);
+    let mut running = Running::spawn(&mut bench("8"));
+    running.wait_for_log("at depth");
+    running.signal(Signal::INT);
+    running.finish().failed(1, &["interrupted"]);
+    run(&mut bench("1000")).failed(1, &["is full", "--keys"]);
+    assert_eq!(client.list("").count(), 0);
+}
+
+#[test]
+fn every_example_config_loads() {
+    let examples = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap();
+    let loaded = examples.map(|file| nvmerail::config::Config::load(file.unwrap().path()).unwrap());
+    assert!(loaded.count() > 0);
+}

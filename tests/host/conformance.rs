@@ -1,0 +1,34 @@
+//! The two suites, on files and loopback. The lab runs them on NVMe drives and RDMA.
+
+use nvmerail::config::{Backend, Switch};
+
+use crate::common::fixture::{Site, scaffold};
+use crate::common::{backend_suite, transport_suite};
+
+fn check_backend(backend: Backend, fixed_buffers: Switch) -> String {
+    let mut site = Site::new(&scaffold());
+    site.config.backend = backend;
+    site.config.uring.fixed_buffers = fixed_buffers;
+    backend_suite::check(&site.config, backend)
+}
+
+/// An ordinary user's memlock limit may rule fixed buffers out here. In the lab they are required.
+#[test]
+fn uring_conforms() {
+    check_backend(Backend::Uring, Switch::Auto);
+}
+
+#[test]
+fn uring_without_fixed_buffers_conforms() {
+    assert_eq!(check_backend(Backend::Uring, Switch::Off), "plain READ and WRITE");
+}
+
+#[test]
+fn sync_conforms() {
+    assert_eq!(check_backend(Backend::Sync, Switch::Auto), "pread and pwrite");
+}
+
+#[test]
+fn tcp_conforms() {
+    transport_suite::check("tcp://127.0.0.1:0");
+}

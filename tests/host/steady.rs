@@ -1,0 +1,29 @@
+//! The cost of a steady GET.
+
+use std::process::Command;
+
+use nvmerail::config::Backend;
+
+use crate::common::fixture::{Site, scaffold};
+use crate::common::program::run;
+use crate::common::steady::assert_gets_allocate_and_fault_nothing;
+
+const ALONE: &str = "NVMERAIL_TEST_ALONE";
+
+#[test]
+fn steady_gets_make_no_allocation_and_no_page_fault_on_the_worker() {
+    // Another test's fork would make every page of this process fault again.
+    if std::env::var_os(ALONE).is_none() {
+        let name = std::thread::current().name().unwrap().to_owned();
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        let ended = run(again.args(["--exact", &name]).env(ALONE, "1"));
+        let said = String::from_utf8_lossy(&ended.stdout);
+        return assert!(said.contains("1 passed"), "{said}");
+    }
+    for backend in [Backend::Uring, Backend::Sync] {
+        let mut site = Site::new(&scaffold().workers(1));
+        site.config.backend = backend;
+        let (_node, mut client) = site.start();
+        assert_gets_allocate_and_fault_nothing(&mut client, 100);
+    }
+}

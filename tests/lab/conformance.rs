@@ -1,0 +1,41 @@
+//! The two suites, on NVMe drives and RDMA.
+
+use nvmerail::config::Backend;
+
+use crate::common::{backend_suite, transport_suite};
+use crate::guest::{DRIVES, RDMA, bind, fabric_drives, site_on};
+
+fn check_backend(backend: Backend, settings: &str) -> String {
+    bind(backend);
+    backend_suite::check(&site_on(&DRIVES, 1, settings).config, backend)
+}
+
+#[test]
+fn uring_with_iopoll_conforms() {
+    assert_eq!(check_backend(Backend::Uring, ""), "READ_FIXED and WRITE_FIXED with IOPOLL");
+}
+
+#[test]
+fn uring_with_interrupts_conforms() {
+    assert_eq!(check_backend(Backend::Uring, "uring.iopoll = false"), "READ_FIXED and WRITE_FIXED");
+}
+
+#[test]
+fn sync_conforms() {
+    assert_eq!(check_backend(Backend::Sync, "backend = \"sync\""), "pread and pwrite");
+}
+
+#[test]
+fn spdk_on_pcie_conforms() {
+    assert!(check_backend(Backend::Spdk, "").starts_with("the NVMe driver of SPDK v"));
+}
+
+#[test]
+fn spdk_on_a_fabric_conforms() {
+    backend_suite::check(&site_on(&fabric_drives(), 1, "").config, Backend::Spdk);
+}
+
+#[test]
+fn rdma_conforms() {
+    transport_suite::check(RDMA);
+}

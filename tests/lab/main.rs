@@ -1,0 +1,19 @@
+//! The tests that need NVMe drives and an RDMA NIC. They run in the guest of `scripts/lab`.
+//!
+//! Each runs in a process of its own, since SPDK starts once per process. Those with `spdk` in
+//! their name need the shim.
+
+#[path = "../common"]
+mod common {
+    pub mod backend_suite;
+    pub mod fixture;
+    pub mod ledger;
+    pub mod program;
+    pub mod steady;
+    pub mod transport_suite;
+}
+
+mod conformance;
+mod costs;
+mod data_path;
+mod guest;
