@@ -66,7 +66,7 @@ fn write_then_read(writer: Backend, reader: Backend) {
 #[test]
 fn uring_serves_every_size_over_rdma_from_both_sector_formats() {
     bind(Backend::Uring);
-    let sectors = shell("lsblk -rno SERIAL,LOG-SEC");
+    let sectors = shell("lsblk -no SERIAL,LOG-SEC | tr -s ' '");
     assert!(sectors.contains("LAB512 512") && sectors.contains("LAB4K 4096"), "{sectors}");
     write_then_read(Backend::Uring, Backend::Uring);
 }
