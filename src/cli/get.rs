@@ -1,11 +1,12 @@
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
+use std::fs::{self, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 use super::output::{Described, Failure, Output};
 use super::server::{IfVersion, Server};
@@ -33,7 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
-    let (key, file) = (args.key.as_bytes(), args.file.as_deref().filter(|path| *path != Path::new("-")));
+    let (key, file) = (args.key.as_bytes(), args.file.as_deref().filter(|path| !is_stdout(path)));
     if output.json && file.is_none() {
         return Err(Failure::usage("--json takes standard output, so give a FILE for the value"));
     }
@@ -50,25 +51,43 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     output.report(&report, "")
 }
 
-/// Replaces a file in one step, so that a failure leaves the old one or none.
+fn is_stdout(path: &Path) -> bool {
+    ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].iter().any(|name| path == Path::new(name))
+}
+
+/// Whether the path is a name for a descriptor that this process was given.
+fn is_inherited(path: &Path) -> bool {
+    ["/dev/stderr", "/dev/fd", "/proc/self/fd"].iter().any(|name| path.starts_with(name))
+}
+
+/// Writes where `cp` would, but in one step if it can, so that a failure leaves the old file or none.
 fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let existing = path.metadata().ok();
-    // A device, a pipe or /dev/stdout must be written to, not replaced.
-    if existing.as_ref().is_some_and(|found| !found.is_file())
-        || path.starts_with("/dev/fd")
-        || path == Path::new("/dev/stdout")
-    {
+    if is_inherited(path) {
+        return OpenOptions::new().append(true).open(path)?.write_all(bytes);
+    }
+    let Ok(found) = path.symlink_metadata() else { return replace(draft_beside(path)?, path, bytes) };
+    if !found.is_file() || found.nlink() > 1 {
         return fs::write(path, bytes);
     }
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    OpenOptions::new().write(true).open(path)?;
+    let twin = draft_beside(path).and_then(|draft| {
+        fchown(draft.as_file(), Some(found.uid()), Some(found.gid()))?;
+        draft.as_file().set_permissions(found.permissions()).map(|()| draft)
+    });
+    twin.map_or_else(|_| fs::write(path, bytes), |draft| replace(draft, path, bytes))
+}
+
+fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut draft = tempfile::Builder::new()
+    let draft = tempfile::Builder::new()
         .prefix(".nvmerail-")
         .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(directory)?;
-    if let Some(existing) = existing {
-        draft.as_file().set_permissions(existing.permissions())?;
-    }
-    draft.write_all(bytes)?;
-    draft.persist(&path).map(drop).map_err(|failed| failed.error)
+        .tempfile_in(directory);
+    // Its own text names the draft, which means nothing to the user.
+    draft.map_err(|error| error.kind().into())
+}
+
+fn replace(draft: NamedTempFile, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    draft.as_file().write_all(bytes)?;
+    draft.persist(path).map(drop).map_err(|failed| failed.error)
 }

@@ -33,8 +33,11 @@ pub struct Args {
 pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     let scaffold =
         Scaffold::new().drives(args.drives).drive_size(args.size).workers(args.workers).listen(args.listen);
-    let (config, drives) =
-        args.max_keys.into_iter().fold(scaffold, Scaffold::max_keys).create_and_report(&args.dir)?;
+    let (config, drives) = args
+        .max_keys
+        .into_iter()
+        .fold(scaffold, Scaffold::max_keys)
+        .create_and_report(&args.dir, &*super::interruption()?)?;
     let path = Scaffold::config_path(&args.dir).to_string_lossy().into_owned();
     let token_file = config.token_file.map(|path| path.to_string_lossy().into_owned());
     let word = |path: &str| shell_word(&one_line(path));

@@ -19,8 +19,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::output::{Failure, Output};
 
@@ -62,7 +62,13 @@ enum Command {
 
 /// Runs the program.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    // A variable that is set but empty counts as unset.
+    let unset_if_empty = |argument: Arg| match argument.get_env().and_then(std::env::var_os) {
+        Some(value) if value.is_empty() => argument.env(None),
+        _ => argument,
+    };
+    let parser = Cli::command().mut_subcommands(|command| command.mut_args(unset_if_empty));
+    let cli = match parser.try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => return output::usage(&error),
     };
@@ -89,10 +95,12 @@ pub fn main() -> ExitCode {
     output.finish(outcome)
 }
 
-/// A flag that the first SIGINT or SIGTERM sets. The second ends the process.
+/// A flag that the first SIGINT, SIGTERM or SIGHUP sets. The second ends the process.
 fn interruption() -> Result<Arc<AtomicBool>, Failure> {
     let flag = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
+    // `nohup` must keep its meaning.
+    let hangup = (!crate::host::ignores_signal(SIGHUP)).then_some(SIGHUP);
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
         signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag))
             .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&flag)))
             .map_err(|cause| Failure::io(format!("cannot handle signals ({cause})")))?;

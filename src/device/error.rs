@@ -88,7 +88,8 @@ pub enum DeviceError {
     )]
     SpdkMap(i32),
     #[error(
-        "SPDK needs reserved hugepages for drives on PCIe; reserve some, and set memory.pages to auto, 2m or 1g"
+        "SPDK needs reserved hugepages for drives on PCIe; reserve enough for every worker's arena \
+         (memory.per_worker) and 128 MiB more, and set memory.pages to auto, 2m or 1g"
     )]
     SpdkPages,
     #[error(transparent)]

@@ -4,6 +4,7 @@ use std::fs::OpenOptions;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use super::nvme::{BlockDevice, Kind};
 use super::{attribute, names_in};
 use crate::text::one_line;
 
@@ -16,10 +17,11 @@ pub fn user_of(device: &Path) -> Option<String> {
     if claim.is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)) {
         return Some(CLAIMED.to_owned());
     }
-    process_with_open(device.metadata().ok()?.rdev())
+    let number = device.metadata().ok()?.rdev();
+    process_with_open(&BlockDevice::new(number).ways_to(number))
 }
 
-fn process_with_open(device_number: u64) -> Option<String> {
+fn process_with_open(nodes: &[(Kind, u64)]) -> Option<String> {
     let own = std::process::id();
     let has_it_open = |pid: &u32| {
         names_in(format!("/proc/{pid}/fd")).iter().any(|fd| {
@@ -27,7 +29,9 @@ fn process_with_open(device_number: u64) -> Option<String> {
             // Look at the name first: `stat` on a hung network file system would hang us too.
             std::fs::read_link(&link).is_ok_and(|target| target.starts_with("/dev"))
                 && std::fs::metadata(&link).is_ok_and(|target| {
-                    target.file_type().is_block_device() && target.rdev() == device_number
+                    let kind =
+                        if target.file_type().is_block_device() { Kind::Block } else { Kind::Character };
+                    nodes.contains(&(kind, target.rdev()))
                 })
         })
     };

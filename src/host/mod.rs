@@ -43,6 +43,14 @@ pub fn raise_limits() {
     }
 }
 
+/// Whether this process was started with the signal ignored.
+pub fn ignores_signal(signal: i32) -> bool {
+    let status = attribute("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
 /// Whether the path lies on a file system that lives in RAM.
 pub fn is_in_ram(path: &Path) -> bool {
     const RAMFS_MAGIC: i64 = 0x8584_58f6;

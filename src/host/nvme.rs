@@ -65,6 +65,19 @@ fn block_device_of(name: &str) -> Option<String> {
     Some(format!("nvme{}n{namespace}", owner.split('c').next()?))
 }
 
+/// Device numbers are unique only within a kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Block,
+    Character,
+}
+
+fn device_number(directory: impl AsRef<Path>) -> Option<u64> {
+    let text = attribute(directory.as_ref().join("dev"))?;
+    let (major, minor) = text.split_once(':')?;
+    Some(rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?))
+}
+
 /// What sysfs knows about a block device, or about the disk that a partition is on.
 pub struct BlockDevice(PathBuf);
 
@@ -73,6 +86,22 @@ impl BlockDevice {
         let (major, minor) = (rustix::fs::major(device_number), rustix::fs::minor(device_number));
         let directory = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
         Self(if directory.join("partition").exists() { directory.join("..") } else { directory })
+    }
+
+    /// Every device that reaches the bytes of `own`, which is this disk or one of its partitions.
+    pub fn ways_to(&self, own: u64) -> Vec<(Kind, u64)> {
+        let disk = device_number(&self.0);
+        let children = names_in(&self.0).into_iter().map(|name| self.0.join(name));
+        let partitions = children.filter(|child| disk == Some(own) && child.join("partition").exists());
+        let blocks = partitions.filter_map(device_number).chain(disk).chain([own]);
+        let passthrough = self.0.canonicalize().ok().and_then(|directory| {
+            let suffix = directory.file_name()?.to_str()?.strip_prefix("nvme")?;
+            device_number(format!("/sys/class/nvme-generic/ng{suffix}"))
+        });
+        blocks
+            .map(|number| (Kind::Block, number))
+            .chain(passthrough.map(|number| (Kind::Character, number)))
+            .collect()
     }
 
     pub fn has_poll_queues(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::text::Size;
 #[derive(Debug, thiserror::Error)]
 pub enum MemoryError {
     #[error(
-        "cannot get {} of {} hugepages ({cause}); reserve {} more in {pool}",
+        "cannot get {} of {} hugepages ({cause}); reserve {} for each worker in {pool}",
         Size::of(*len), Size::of(*page), len.div_ceil(*page)
     )]
     Hugetlb { len: usize, page: usize, pool: String, cause: io::Error },

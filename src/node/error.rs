@@ -47,16 +47,18 @@ pub(super) enum Cause {
     #[error("drive {drive} {error}")]
     Store { drive: String, error: StoreError },
     #[error(
-        "drive {drive} holds {what}, so nothing was formatted; to erase it, add --destroy {}",
+        "drive {drive} holds {what}, so nothing was formatted; to erase it, give `nvmerail format` --destroy {}",
         shell_word(drive)
     )]
     HoldsData { drive: String, what: String },
     #[error("{0:?} exists already, so nothing was written; choose another folder, or remove it")]
     Exists(PathBuf),
-    #[error("the drives need {}, but {directory:?} has {} free; lower --size or --drives", Size(*needed), Size(*free))]
+    #[error("the drives need {}, but {directory:?} has {} free; make fewer or smaller drives, or use another folder", Size(*needed), Size(*free))]
     NoRoom { directory: PathBuf, needed: u64, free: u64 },
     #[error("cannot write {path:?} ({cause}); check the folder and its permissions")]
     Write { path: PathBuf, cause: io::Error },
+    #[error("interrupted, so the new files were removed again")]
+    Interrupted,
     #[error("cannot start a thread ({0}); check the limits on processes and open files")]
     Thread(io::Error),
     #[error(

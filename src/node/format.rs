@@ -4,9 +4,12 @@ use super::NodeError;
 use super::error::Cause;
 use super::mount::on_each;
 use crate::config::{Config, ConfigError, DriveName};
-use crate::device::{Disk, Drives};
+use crate::device::{Disk, Drives, PageNo};
 use crate::host::random;
 use crate::store::{self, INDEX_BYTES_PER_KEY, Layout, StoreError, Superblock, first_data, plan_shard};
+use crate::text::Size;
+
+const QUICK_TO_READ: u64 = 8 << 30;
 
 /// One drive after [`format`].
 #[derive(Clone, Debug, serde::Serialize)]
@@ -42,10 +45,10 @@ fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>
         .into());
     }
     let drives = Drives::open(config, &shard.drives, &mut Vec::new())?;
-    let surveyed = on_each(&drives, &shard.drives, |disk, _, drive| {
+    let surveyed = on_each(&drives, &shard.drives, |disk, name, drive| {
         let layout = Layout::plan(disk.pages(), shard.max_keys)?;
         let is_doomed = destroy.iter().any(|named| is_same(drive, named));
-        Ok((layout, if is_doomed { None } else { contents(disk)? }))
+        Ok((layout, if is_doomed { None } else { contents(disk, name)? }))
     })?;
     let (layouts, contents): (Vec<_>, Vec<_>) = surveyed.into_iter().unzip();
     if let Some((drive, what)) =
@@ -65,9 +68,16 @@ fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>
     })
 }
 
-fn contents(disk: &mut dyn Disk) -> Result<Option<String>, StoreError> {
+fn contents(disk: &mut dyn Disk, name: &str) -> Result<Option<String>, StoreError> {
     match Superblock::read(disk) {
         Err(StoreError::NotFormatted) => {
+            let size = PageNo(disk.pages()).byte_offset();
+            if size > QUICK_TO_READ {
+                tracing::info!(
+                    "reading all {} of drive {name} to see that it is blank; --destroy skips this",
+                    Size(size)
+                );
+            }
             Ok(first_data(disk)?.map(|offset| format!("data (at byte {offset})")))
         }
         Err(error @ StoreError::Io(_)) => Err(error),

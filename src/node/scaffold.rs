@@ -4,6 +4,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::error::Cause;
 use super::{Formatted, NodeError, format};
@@ -67,14 +68,18 @@ impl Scaffold {
 
     /// Writes `node.toml` and formats the drives. It overwrites nothing, and leaves nothing if it fails.
     pub fn create(&self, directory: impl AsRef<Path>) -> Result<Config, NodeError> {
-        self.create_and_report(directory.as_ref()).map(|(config, _)| config)
+        self.create_and_report(directory.as_ref(), &AtomicBool::new(false)).map(|(config, _)| config)
     }
 
     pub(crate) fn config_path(directory: &Path) -> PathBuf {
         directory.join(CONFIG)
     }
 
-    pub(crate) fn create_and_report(&self, directory: &Path) -> Result<(Config, Vec<Formatted>), NodeError> {
+    pub(crate) fn create_and_report(
+        &self,
+        directory: &Path,
+        interrupted: &AtomicBool,
+    ) -> Result<(Config, Vec<Formatted>), NodeError> {
         if !(1..=MAX_DRIVES).contains(&self.drives) {
             return Err(ConfigError::setting(
                 "drives",
@@ -90,7 +95,7 @@ impl Scaffold {
         let text = self.config_text();
         let config = Config::parse(&text, Self::config_path(directory))?;
         let mut made = Vec::new();
-        let outcome = self.write_files(directory, &text, &config, &mut made);
+        let outcome = self.write_files(directory, &text, &config, interrupted, &mut made);
         if outcome.is_err() {
             made.iter().for_each(|path| drop(fs::remove_file(path)));
         }
@@ -130,6 +135,7 @@ impl Scaffold {
         directory: &Path,
         text: &str,
         config: &Config,
+        interrupted: &AtomicBool,
         made: &mut Vec<PathBuf>,
     ) -> Result<Vec<Formatted>, NodeError> {
         let failed = |path: &Path, cause| Cause::Write { path: path.to_owned(), cause };
@@ -162,7 +168,11 @@ impl Scaffold {
             write().map_err(|cause| failed(path, cause))
         };
         for drive in &drives {
-            create(drive, 0o600, &|file| write_zeros(file, self.drive_size))?;
+            create(drive, 0o600, &|file| write_zeros(file, self.drive_size, interrupted)).map_err(
+                |cause| {
+                    if interrupted.load(Ordering::Relaxed) { Cause::Interrupted } else { cause }
+                },
+            )?;
         }
         if let Some(path) = &config.token_file {
             create(path, 0o600, &|file| writeln!(file, "{}", hex(&random::<32>())))?;
@@ -177,11 +187,12 @@ impl Scaffold {
 }
 
 /// Really writes them: unwritten extents are slow to fill and unrealistically fast to read.
-fn write_zeros(file: &mut File, size: u64) -> io::Result<()> {
+fn write_zeros(file: &mut File, size: u64, interrupted: &AtomicBool) -> io::Result<()> {
     // One allocation up front keeps the file in few extents, where the file system can.
     let _ = rustix::fs::fallocate(&*file, rustix::fs::FallocateFlags::empty(), 0, size);
     let zeros = vec![0; CHUNK];
-    (0..size)
-        .step_by(CHUNK)
-        .try_for_each(|offset| file.write_all(&zeros[..narrow((size - offset).min(CHUNK as u64))]))
+    (0..size).step_by(CHUNK).try_for_each(|offset| match interrupted.load(Ordering::Relaxed) {
+        true => Err(io::ErrorKind::Interrupted.into()),
+        false => file.write_all(&zeros[..narrow((size - offset).min(CHUNK as u64))]),
+    })
 }

@@ -6,21 +6,19 @@ use super::{Layout, StoreError, Superblock};
 use crate::device::{Disk, PageNo};
 use crate::limits::{CHUNK, PAGE, narrow};
 
-/// A drive up to this many MiB is read whole. Of a larger one this much is read: a quarter at
-/// each end, where partition tables and file systems keep their signatures, and half spread evenly.
-const SEARCHED_MIB: u64 = 8192;
+/// Partition tables and file systems keep their signatures within this many MiB of an end.
+const EDGE_MIB: u64 = 16;
 
-/// The byte offset of some data, or `None` if what was read is blank.
+/// The byte offset of some data, or `None` if the whole drive is blank. The ends are read first.
 pub fn first_data(disk: &mut dyn Disk) -> Result<Option<u64>, StoreError> {
     let (pages, stride) = (disk.pages(), (CHUNK / PAGE) as u64);
     let chunks = pages.div_ceil(stride);
-    let edge = SEARCHED_MIB / 4;
-    let step = chunks.saturating_sub(2 * edge).div_ceil(2 * edge).max(1);
-    let searched = |&chunk: &u64| chunk < edge || chunk + edge >= chunks || chunk.is_multiple_of(step);
+    let head = EDGE_MIB.min(chunks);
+    let tail = chunks.saturating_sub(EDGE_MIB).max(head);
     let mut bytes = vec![0; CHUNK];
     // A drive returns zeros or ones for blocks that hold nothing.
     let blank = [[0; PAGE], [0xff; PAGE]];
-    for start in (0..chunks).filter(searched).map(|chunk| chunk * stride) {
+    for start in (0..head).chain(tail..chunks).chain(head..tail).map(|chunk| chunk * stride) {
         let bytes = &mut bytes[..narrow::<usize, _>(stride.min(pages - start)) * PAGE];
         disk.read(PageNo(start), bytes)?;
         if let Some(page) = bytes.as_chunks().0.iter().position(|page| !blank.contains(page)) {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use crate::common::fixture::{Site, assert_holds, scaffold};
 use crate::common::program::{Ended, nvmerail, run};
@@ -129,10 +129,9 @@ fn format_erases_only_drives_that_are_all_named() {
 fn format_refuses_one_stranger_s_byte_anywhere() {
     let site = Site::new(&scaffold().drives(1));
     let file = File::create(site.folder.path().join("used.img")).unwrap();
-    file.set_len(32 << 20).and_then(|()| file.write_all_at(b"x", 20_000_001)).unwrap();
+    file.set_len(9 << 30).and_then(|()| file.write_all_at(b"x", 2_148_600_001)).unwrap();
     run_edited(&site, "format", "drive-0.img", "used.img").failed(1, &["used.img holds data"]);
-    let after = fs::read(site.folder.path().join("used.img")).unwrap();
-    assert_eq!(after.iter().filter(|&&byte| byte != 0).count(), 1);
+    assert!(file.metadata().unwrap().blocks() < 100, "something was written");
 }
 
 #[test]

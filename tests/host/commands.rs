@@ -6,7 +6,7 @@ use nvmerail::client::Options;
 use rustix::process::Signal;
 
 use crate::common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
-use crate::common::program::{Running, Server, nvmerail, run};
+use crate::common::program::{PROGRAM, Running, Server, nvmerail, run, wait_for};
 
 #[test]
 fn a_value_goes_in_and_out_through_files_and_pipes() {
@@ -42,6 +42,41 @@ fn a_value_goes_in_and_out_through_files_and_pipes() {
     }
     assert_eq!(fs::read(here.join("out")).unwrap(), value[MIB..], "a failed get changed the file");
     server.stop();
+}
+
+#[test]
+fn get_writes_where_cp_would() {
+    let site = Site::new(&scaffold());
+    let (node, mut client) = site.start();
+    client.put("key", b"new").unwrap();
+    let script = r#"umask 022; echo keep >log; echo old >private; chmod 600 private; echo old >one; ln one two
+        ln -s target link; for file in private one link; do "$0" get key $file; done
+        "$0" get key /dev/stdout >>log; "$0" get key /dev/stderr 2>>log
+        cat log private two target; stat -c ' %a' private"#;
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-ec", script, PROGRAM]).current_dir(site.folder.path());
+    let ended =
+        run(shell.env("NVMERAIL_SERVER", node.addresses()[0].to_string()).env("NVMERAIL_TOKEN_FILE", ""));
+    assert_eq!(ended.succeeded().stdout, b"keep\nnewnewnewnewnew 600\n");
+}
+
+#[test]
+fn an_interrupted_init_leaves_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let running =
+        Running::spawn(&mut nvmerail(folder.path(), &["init", ".", "--drives", "8", "--size", "256MiB"]));
+    wait_for("the first file", || folder.path().join("drive-0.img").metadata().ok());
+    running.signal(Signal::TERM);
+    running.finish().failed(1, &["interrupted"]);
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn bench_s_default_working_set_leaves_room_for_the_overwrites_in_flight() {
+    let site = Site::new(&scaffold().drive_size(64 << 20));
+    let arguments =
+        ["bench", "--local", "-c", "node.toml", "--op", "put", "--depth", "32", "--time", "300ms"];
+    run(&mut nvmerail(site.folder.path(), &arguments)).succeeded();
 }
 
 fn assert_measured(report: &serde_json::Value, runs: usize) {

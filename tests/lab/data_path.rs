@@ -111,9 +111,14 @@ fn spdk_keeps_acknowledged_writes_after_kill_9() {
 fn a_drive_that_another_process_has_open_is_not_formatted() {
     bind(Backend::Uring);
     let site = site_on(&DRIVES[..1], 1, "");
-    let _held = ["/dev/nvme0n1", "/dev/nvme1n1"].map(|path| std::fs::File::open(path).unwrap());
-    let format = ["format", "-c", "node.toml", "--destroy", DRIVES[0]];
-    run(&mut nvmerail(site.folder.path(), &format)).failed(1, &[DRIVES[0], "open in process"]);
+    let name = shell("lsblk -no NAME,SERIAL | awk '/LAB512/ { printf $1 }'");
+    shell(&format!("addpart /dev/{name} 1 2048 65536"));
+    for device in [name.clone(), format!("{name}p1"), name.replace("nvme", "ng")] {
+        let _held = std::fs::File::open(format!("/dev/{device}")).unwrap();
+        let format = ["format", "-c", "node.toml", "--destroy", DRIVES[0]];
+        run(&mut nvmerail(site.folder.path(), &format)).failed(1, &[DRIVES[0], "open in process"]);
+    }
+    shell(&format!("delpart /dev/{name} 1"));
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub use report::{Report, Run, describe_node};
 use self::load::{Job, Tally, Work};
 use self::pattern::Pattern;
 use super::{ToolError, progress};
-use crate::stats::NodeStatus;
+use crate::stats::{DriveStatus, NodeStatus};
 use crate::text::{Size, count};
 
 const DEFAULT_WORKING_SET: u64 = 1 << 30;
@@ -67,29 +67,35 @@ pub trait Target {
 /// The report has the runs that finished, whatever the outcome.
 pub fn run(target: &mut dyn Target, plan: &Plan) -> Result<(Report, Result<(), ToolError>), ToolError> {
     let node = target.status()?;
-    let mut runs = Vec::new();
+    let mut runs: Vec<Run> = Vec::new();
+    let mut leftovers = None;
     let outcome = plan.sizes.iter().try_for_each(|&size| {
-        let pattern = Arc::new(Pattern::new(size, plan.keys.unwrap_or_else(|| default_keys(&node, size))));
-        let mut session = Session { target, plan, pattern, reached: 0 };
+        let keys = plan.keys.unwrap_or_else(|| default_keys(&node, plan, size));
+        let mut session = Session { target, plan, pattern: Arc::new(Pattern::new(size, keys)), reached: 0 };
         let measured = session.measure(&mut runs);
-        measured.and(session.clean_up())
+        leftovers = leftovers.take().or(session.clean_up().err());
+        measured
     });
-    let failed = runs.iter().find_map(|run: &Run| {
-        Some(ToolError::Wrong(format!(
-            "{} failed, the first with: {}",
-            count(run.errors, "operation"),
-            run.first_error.as_ref()?
-        )))
-    });
-    Ok((Report { target: target.name(), node, runs }, failed.map_or(outcome, Err)))
+    let errors = count(runs.iter().map(|run| run.errors).sum::<u64>(), "operation");
+    let first = runs.iter().find_map(|run| run.first_error.as_ref());
+    let failed = first.map(|first| ToolError::Wrong(format!("{errors} failed, the first with: {first}")));
+    let outcome = match (failed.or(outcome.err()), leftovers) {
+        (Some(failed), Some(leftovers)) => Err(ToolError::Wrong(format!("{failed}. Also, {leftovers}"))),
+        (failed, leftovers) => failed.or(leftovers).map_or(Ok(()), Err),
+    };
+    Ok((Report { target: target.name(), node, runs }, outcome))
 }
 
-/// 1 GiB, or as much as leaves half of the fullest drive's free space and keys alone.
-fn default_keys(node: &NodeStatus, size: usize) -> u64 {
+/// 1 GiB, or less if that would fill the fullest drive more than half.
+fn default_keys(node: &NodeStatus, plan: &Plan, size: usize) -> u64 {
     let footprint = (size as u64).next_multiple_of(4096) + 4096;
-    let room =
-        node.drives().map(|drive| (drive.free_bytes / footprint).min(drive.max_keys - drive.keys) / 2).min();
-    let fitting = room.unwrap_or(0) * node.drives().count() as u64;
+    // An overwrite needs room for both values, and all those in flight may be at one drive.
+    let writes = plan.mixes.iter().any(|&mix| mix != Mix::Get);
+    let in_flight = plan.depths.iter().max().filter(|_| writes).map_or(0, |&depth| depth as u64);
+    let room = |drive: &DriveStatus| {
+        (drive.free_bytes / footprint).saturating_sub(in_flight).min(drive.max_keys - drive.keys) / 2
+    };
+    let fitting = node.drives().map(room).min().unwrap_or(0) * node.drives().count() as u64;
     (DEFAULT_WORKING_SET / (size as u64).max(1)).min(fitting).clamp(1, MAX_DEFAULT_KEYS)
 }
 

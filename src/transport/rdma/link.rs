@@ -50,7 +50,9 @@ impl RdmaDialer {
     ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
         let channel = Channel::new().map_err(LinkError::NoRdma)?;
         let id = Id::new(&channel, self.settings.traffic_class).map_err(LinkError::NoRdma)?;
-        id.resolve_address(node, RESOLVE_LIMIT).map_err(LinkError::NoRdma)?;
+        id.resolve_address(node, RESOLVE_LIMIT).map_err(|cause| {
+            io::Error::other(format!("no RDMA NIC reaches that address ({cause}); check `rdma link`"))
+        })?;
         next_step(&channel, greeter)?;
         id.resolve_route(RESOLVE_LIMIT)?;
         next_step(&channel, greeter)?;
