@@ -1,6 +1,7 @@
 /* The shim over an installed SPDK. shim.h gives each call's contract. */
 #include "shim.h"
 
+#include <linux/pci_regs.h>
 #include <spdk/env.h>
 #include <spdk/log.h>
 #include <spdk/nvme.h>
@@ -61,14 +62,18 @@ static int map(void *address, size_t len, bool for_pci)
 	return rc;
 }
 
-static struct spdk_nvme_ctrlr *attach(const char *transport_id)
+static struct spdk_nvme_ctrlr *attach(const char *transport_id, uint32_t timeout_ms)
 {
 	struct spdk_nvme_transport_id trid = {0};
+	struct spdk_nvme_ctrlr_opts opts;
 
 	if (spdk_nvme_transport_id_parse(&trid, transport_id) != 0) {
 		return NULL;
 	}
-	return spdk_nvme_connect(&trid, NULL, 0);
+	spdk_nvme_ctrlr_get_default_ctrlr_opts(&opts, sizeof(opts));
+	opts.admin_timeout_ms = timeout_ms;
+	opts.keep_alive_timeout_ms = timeout_ms;
+	return spdk_nvme_connect(&trid, &opts, sizeof(opts));
 }
 
 static void detach(struct spdk_nvme_ctrlr *controller)
@@ -99,7 +104,37 @@ static void namespace_info(struct spdk_nvme_ctrlr *controller, uint32_t id,
 
 static int poll_admin(struct spdk_nvme_ctrlr *controller)
 {
+	struct spdk_pci_device *pci = spdk_nvme_ctrlr_get_pci_device(controller);
+
+	/* A controller that has left the bus reads as all ones, which includes the fatal bit. */
+	if (pci != NULL && (spdk_pci_device_is_removed(pci) ||
+			    spdk_nvme_ctrlr_get_regs_csts(controller).bits.cfs)) {
+		return -ENODEV;
+	}
 	return spdk_nvme_ctrlr_process_admin_completions(controller);
+}
+
+/* Unlike a reset, this needs no help from the controller's firmware, and takes no time. */
+static int stop_dma(struct spdk_pci_device *pci)
+{
+	uint16_t command;
+
+	if (spdk_pci_device_cfg_read16(pci, &command, PCI_COMMAND) != 0 ||
+	    spdk_pci_device_cfg_write16(pci, command & (uint16_t)~PCI_COMMAND_MASTER, PCI_COMMAND) != 0 ||
+	    /* The read also pushes out the writes that were on their way. */
+	    spdk_pci_device_cfg_read16(pci, &command, PCI_COMMAND) != 0) {
+		return -EIO;
+	}
+	return command == UINT16_MAX || !(command & PCI_COMMAND_MASTER) ? 0 : -EIO;
+}
+
+static int fence(struct spdk_nvme_ctrlr *controller)
+{
+	struct spdk_pci_device *pci = spdk_nvme_ctrlr_get_pci_device(controller);
+	int rc = pci == NULL ? 0 : stop_dma(pci);
+
+	spdk_nvme_ctrlr_fail(controller);
+	return rc;
 }
 
 static void close_queue(struct shim_queue *queue)
@@ -205,6 +240,7 @@ const struct shim_api *nvmerail_spdk_api(uint32_t abi_version)
 		.next_namespace = next_namespace,
 		.namespace_info = namespace_info,
 		.poll_admin = poll_admin,
+		.fence = fence,
 		.open_queue = open_queue,
 		.close_queue = close_queue,
 		.submit = submit,

@@ -12,7 +12,7 @@
 #include <stdint.h>
 
 /* Raise it with any change to this file's types. */
-#define NVMERAIL_SPDK_ABI 1
+#define NVMERAIL_SPDK_ABI 2
 
 struct spdk_nvme_ctrlr;
 struct shim_queue;
@@ -40,17 +40,23 @@ struct shim_api {
 	int (*map)(void *start, size_t len, bool for_pci);
 	void (*unmap)(void *start, size_t len);
 
-	/* Takes SPDK's text form of a transport id. NULL on failure. */
-	struct spdk_nvme_ctrlr *(*attach)(const char *transport_id);
+	/*
+	 * Takes SPDK's text form of a transport id. The timeout is that of admin commands and of a
+	 * fabric's keep-alive. NULL on failure.
+	 */
+	struct spdk_nvme_ctrlr *(*attach)(const char *transport_id, uint32_t timeout_ms);
 	void (*detach)(struct spdk_nvme_ctrlr *controller);
 	void (*serial)(struct spdk_nvme_ctrlr *controller, uint8_t out[20]);
 	/* Starts from 0, and returns 0 after the last. */
 	uint32_t (*next_namespace)(struct spdk_nvme_ctrlr *controller, uint32_t previous);
 	void (*namespace_info)(struct spdk_nvme_ctrlr *controller, uint32_t id,
 			       struct shim_namespace *out);
+	/* Negative once the controller has failed or has been pulled. */
 	int (*poll_admin)(struct spdk_nvme_ctrlr *controller);
+	/* Fails the controller for good. After 0, closing a queue makes its buffers safe to reuse. */
+	int (*fence)(struct spdk_nvme_ctrlr *controller);
 
-	/* A queue belongs to one thread. NULL on failure. */
+	/* One thread at a time may use a queue. NULL on failure. */
 	struct shim_queue *(*open_queue)(struct spdk_nvme_ctrlr *controller, uint32_t namespace_id,
 					 uint32_t depth);
 	void (*close_queue)(struct shim_queue *queue);

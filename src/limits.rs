@@ -14,6 +14,8 @@ pub const MAX_KEY: usize = 1024;
 pub const MAX_VALUE: usize = 512 * CHUNK;
 /// The most drives in one shard.
 pub const MAX_DRIVES: usize = 64;
+/// The most drives that one shard has while its node runs, counting those that were replaced.
+pub const MAX_MOUNTS: usize = 2 * MAX_DRIVES;
 /// The most workers in one shard.
 pub const MAX_WORKERS: usize = 256;
 

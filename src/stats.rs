@@ -82,6 +82,9 @@ pub struct NodeStatus {
     pub version: String,
     /// Seconds since it started.
     pub uptime_s: u64,
+    /// Whether some drive does not serve.
+    #[serde(default)]
+    pub degraded: bool,
     /// The backend in use; never `auto`.
     pub backend: Backend,
     /// What it checks of the payload that it reads.
@@ -126,19 +129,23 @@ pub struct WorkerStatus {
 }
 
 /// Whether a drive serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DriveState {
     /// It serves.
     Ok,
+    /// It was not there when the node started. Its keys are unavailable.
+    Missing,
     /// Its keys are unavailable.
+    #[default]
     #[serde(other)]
     Failed,
 }
 
 /// One drive in a [`ShardStatus`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct DriveStatus {
     /// Its name in the config.
@@ -159,6 +166,18 @@ pub struct DriveStatus {
     pub free_bytes: u64,
     /// Checkpoints written since it was formatted.
     pub checkpoints: u64,
+    /// Reads and writes of values that it has failed since the node started.
+    pub io_errors: u64,
+    /// Times that the scrub has read all of it since the node started.
+    pub scrub_passes: u64,
+    /// The bytes of records that the scrub has checked since the node started.
+    pub scrubbed_bytes: u64,
+    /// Pages of metadata that were rewritten from their other copy, at the start and since.
+    pub repaired_pages: u64,
+    /// The stored values that a GET or the scrub could not read back, up to 4,096.
+    pub damaged_key_count: u64,
+    /// The first 4 KiB of their keys, escaped as `ls` shows them.
+    pub damaged_keys: Vec<String>,
 }
 
 impl NodeStatus {

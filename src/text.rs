@@ -1,6 +1,7 @@
 //! Showing keys and sizes to people, and reading sizes back.
 
 use std::fmt::{self, Display, Write};
+use std::time::Duration;
 
 /// Arbitrary bytes as one line of text that cannot steer a terminal or forge a log line.
 ///
@@ -93,6 +94,15 @@ pub fn parse_size(text: &str) -> Result<u64, BadSize> {
         u64::try_from(u128::from(mantissa) * scale / divisor).ok()
     };
     parse().ok_or_else(|| BadSize(text.to_owned()))
+}
+
+/// `5s`, `200ms` or `1m30s`; a bare number is seconds.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    time.filter(|time| !time.is_zero() && *time <= YEAR)
+        .ok_or_else(|| "write a time above zero and up to a year, such as 5s or 200ms".to_owned())
 }
 
 /// The candidate that `word` is most likely a misspelling of.

@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1 << 32))]
     keys: Option<u64>,
     /// How long to measure at each depth, after a short warm-up
-    #[arg(long, default_value = "5s", value_parser = super::parse_time)]
+    #[arg(long, default_value = "5s", value_parser = crate::text::parse_time)]
     time: Duration,
     #[command(flatten)]
     server: Server,

@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1 << 32))]
     keys: Option<u64>,
     /// How long each run lasts
-    #[arg(long, default_value = "1s", value_parser = super::parse_time)]
+    #[arg(long, default_value = "1s", value_parser = crate::text::parse_time)]
     time: Duration,
 }
 

@@ -1,7 +1,9 @@
 //! The command line. Each subcommand has a file that parses, calls and prints.
 
 mod bench;
+mod check;
 mod demo;
+mod drive;
 mod format;
 mod get;
 mod init;
@@ -17,7 +19,6 @@ mod status;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -51,6 +52,9 @@ enum Command {
     Init(init::Args),
     Format(format::Args),
     Serve(serve::Args),
+    Check(check::Args),
+    #[command(subcommand)]
+    Drive(drive::Command),
     Put(put::Args),
     Get(get::Args),
     Rm(rm::Args),
@@ -67,7 +71,8 @@ pub fn main() -> ExitCode {
         Some(value) if value.is_empty() => argument.env(None),
         _ => argument,
     };
-    let parser = Cli::command().mut_subcommands(|command| command.mut_args(unset_if_empty));
+    let tidy = |command: clap::Command| command.mut_args(unset_if_empty);
+    let parser = Cli::command().mut_subcommands(|command| tidy(command).mut_subcommands(tidy));
     let cli = match parser.try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => return output::usage(&error),
@@ -84,6 +89,8 @@ pub fn main() -> ExitCode {
         Command::Init(args) => init::run(args, &mut output),
         Command::Format(args) => format::run(&args, &mut output),
         Command::Serve(args) => serve::run(&args, &mut output),
+        Command::Check(args) => check::run(&args, &mut output),
+        Command::Drive(command) => drive::run(&command, &mut output),
         Command::Put(args) => put::run(&args, &mut output),
         Command::Get(args) => get::run(&args, &mut output),
         Command::Rm(args) => rm::run(&args, &mut output),
@@ -106,13 +113,4 @@ fn interruption() -> Result<Arc<AtomicBool>, Failure> {
             .map_err(|cause| Failure::io(format!("cannot handle signals ({cause})")))?;
     }
     Ok(flag)
-}
-
-/// `5s`, `200ms` or `1m30s`; a bare number is seconds.
-fn parse_time(text: &str) -> Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 86_400);
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
-    time.filter(|time| !time.is_zero() && *time <= YEAR)
-        .ok_or_else(|| "write a time above zero and up to a year, such as 5s or 200ms".to_owned())
 }

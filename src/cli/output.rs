@@ -34,6 +34,10 @@ impl Failure {
         Self::new("usage", BAD_USAGE, message)
     }
 
+    pub fn damaged(message: impl Display) -> Self {
+        Self::new("damaged", FAILED, message)
+    }
+
     pub fn io(message: impl Display) -> Self {
         Self::new("io", FAILED, message)
     }
@@ -142,13 +146,29 @@ pub fn usage(error: &clap::Error) -> ExitCode {
     ExitCode::from(if error.use_stderr() { BAD_USAGE } else { 0 })
 }
 
-/// A key and what it holds, in JSON.
+/// A key, in JSON.
 #[derive(Serialize)]
-pub struct Described {
+pub struct Key {
     /// Escaped if it is not UTF-8, and then `key_hex` has its bytes.
     key: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     key_hex: Option<String>,
+}
+
+impl Key {
+    pub fn new(key: &[u8]) -> Self {
+        match str::from_utf8(key) {
+            Ok(text) => Self { key: text.to_owned(), key_hex: None },
+            Err(_) => Self { key: Escaped(key).to_string(), key_hex: Some(crate::text::hex(key)) },
+        }
+    }
+}
+
+/// A key and what it holds, in JSON.
+#[derive(Serialize)]
+pub struct Described {
+    #[serde(flatten)]
+    key: Key,
     /// A string, since many JSON readers round numbers this large.
     version: String,
     size_bytes: u64,
@@ -156,10 +176,6 @@ pub struct Described {
 
 impl Described {
     pub fn new(key: &[u8], version: Version, size_bytes: u64) -> Self {
-        let (key, key_hex) = match str::from_utf8(key) {
-            Ok(text) => (text.to_owned(), None),
-            Err(_) => (Escaped(key).to_string(), Some(crate::text::hex(key))),
-        };
-        Self { key, key_hex, version: version.to_string(), size_bytes }
+        Self { key: Key::new(key), version: version.to_string(), size_bytes }
     }
 }

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::output::{Failure, Output};
@@ -7,6 +8,9 @@ use crate::config::Config;
 use crate::node::Node;
 use crate::stats::NodeStatus;
 use crate::text::{Size, count};
+
+const POLL: Duration = Duration::from_millis(50);
+const STOP_LIMIT: Duration = Duration::from_secs(9);
 
 /// Run a node until SIGINT or SIGTERM. With --json it prints its status once it is ready
 #[derive(clap::Args)]
@@ -20,21 +24,46 @@ pub struct Args {
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let (config, interrupted, started) =
         (Config::load(&args.config)?, super::interruption()?, Instant::now());
+    end_in_time(Arc::clone(&interrupted));
     let node = Node::start(&config)?;
     let status = node.status();
     log(&status, started.elapsed());
     output.report(&status, "")?;
     output.seal()?;
     while node.is_running() && !interrupted.load(Ordering::Relaxed) {
-        std::thread::sleep(Duration::from_millis(50));
+        std::thread::sleep(POLL);
     }
+    // After a panic, too.
+    interrupted.store(true, Ordering::Relaxed);
     tracing::info!("stopping");
     Ok(node.stop()?)
 }
 
+/// Neither a long recovery nor a frozen drive may hold up the exit. To the store it is a crash.
+fn end_in_time(interrupted: Arc<AtomicBool>) {
+    std::thread::spawn(move || {
+        while !interrupted.load(Ordering::Relaxed) {
+            std::thread::sleep(POLL);
+        }
+        std::thread::sleep(STOP_LIMIT);
+        tracing::error!(
+            "the node did not stop within {STOP_LIMIT:?}, so it ends now; acknowledged writes are safe"
+        );
+        signal_hook::low_level::exit(1);
+    });
+}
+
 fn log(status: &NodeStatus, took: Duration) {
     for drive in status.drives() {
-        tracing::info!("drive {}: {}, {} free", drive.name, count(drive.keys, "key"), Size(drive.free_bytes));
+        match &drive.error {
+            Some(error) => tracing::error!("starting degraded: {error}"),
+            None => tracing::info!(
+                "drive {}: {}, {} free",
+                drive.name,
+                count(drive.keys, "key"),
+                Size(drive.free_bytes)
+            ),
+        }
     }
     for (index, worker) in status.workers().enumerate() {
         let (arena, pages) = (Size(worker.arena_bytes), worker.pages.describe());

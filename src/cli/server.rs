@@ -17,7 +17,7 @@ pub struct Server {
     #[arg(long, value_name = "FILE", env = "NVMERAIL_TOKEN_FILE")]
     token_file: Option<PathBuf>,
     /// How long to wait for the node
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = super::parse_time)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::text::parse_time)]
     timeout: Duration,
     /// The RoCE traffic class
     #[arg(long, value_name = "N", env = "NVMERAIL_TRAFFIC_CLASS")]

@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use super::output::{Failure, Output};
 use super::server::Server;
-use crate::stats::{DriveState, NodeStatus, ShardStatus};
-use crate::text::{Size, one_line};
+use crate::stats::{DriveState, DriveStatus, NodeStatus, ShardStatus};
+use crate::text::{Size, count, one_line};
 use crate::tools::bench::describe_node;
 
 /// Show a node's backend, workers and drives
@@ -26,6 +26,9 @@ impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let uptime = humantime::format_duration(Duration::from_secs(self.0.uptime_s));
         writeln!(f, "nvmerail   {}, up {uptime}", one_line(&self.0.version))?;
+        if self.0.degraded {
+            writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
+        }
         describe_node(self.0, f)?;
         self.0.shards.iter().try_for_each(|shard| write_shard(shard, f))
     }
@@ -43,14 +46,35 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:11} {:11} {:11} ", done.gets, done.puts, done.deletes)?;
         writeln!(f, "{:>10} {:>10} {:10}", Size(done.bytes_out), Size(done.bytes_in), done.checksum_errors)?;
     }
-    writeln!(f, "\nposition state         keys    max keys       free   capacity  drive")?;
+    writeln!(f, "\nposition state          keys    max keys       free   capacity scrubs damaged  drive")?;
     for drive in &shard.drives {
-        let state = if drive.state == DriveState::Ok { "ok" } else { "failed" };
-        let why = drive.error.as_ref().map_or(String::new(), |error| format!(" ({error})"));
+        let state = match drive.state {
+            DriveState::Ok => "ok",
+            DriveState::Missing => "missing",
+            DriveState::Failed => "failed",
+        };
         let (free, capacity, name) =
-            (Size(drive.free_bytes), Size(drive.capacity_bytes), one_line(&(drive.name.clone() + &why)));
-        write!(f, "{:8} ", drive.position)?;
-        writeln!(f, "{state:6} {:11} {:11} {free:>10} {capacity:>10}  {name}", drive.keys, drive.max_keys)?;
+            (Size(drive.free_bytes), Size(drive.capacity_bytes), one_line(&drive.name));
+        write!(f, "{:8} {state:7} {:11} {:11} ", drive.position, drive.keys, drive.max_keys)?;
+        writeln!(
+            f,
+            "{free:>10} {capacity:>10} {:6} {:7}  {name}",
+            drive.scrub_passes, drive.damaged_key_count
+        )?;
     }
-    Ok(())
+    shard.drives.iter().try_for_each(|drive| write_troubles(drive, f))
+}
+
+fn write_troubles(drive: &DriveStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let unnamed = drive.damaged_key_count.saturating_sub(drive.damaged_keys.len() as u64);
+    let troubles = [
+        drive.error.clone(),
+        (drive.io_errors > 0).then(|| count(drive.io_errors, "I/O error")),
+        (drive.repaired_pages > 0)
+            .then(|| format!("{} of metadata repaired", count(drive.repaired_pages, "page"))),
+    ];
+    let damaged = drive.damaged_keys.iter().map(|key| format!("key \"{key}\" is damaged"));
+    let more = (unnamed > 0).then(|| format!("{unnamed} more, which the log and `nvmerail check` name"));
+    let mut lines = troubles.into_iter().flatten().chain(damaged).chain(more);
+    lines.try_for_each(|line| writeln!(f, "position {}: {}", drive.position, one_line(&line)))
 }

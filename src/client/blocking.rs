@@ -1,9 +1,11 @@
 //! The simple calls. Each copies through one registered buffer and waits for its own operation.
 
+use std::time::Duration;
+
 use super::operation::check_value_size;
 use super::{Buffer, Client, Condition, Error, ErrorKind, NodeStatus, Operation, Outcome, Stat, Version};
 use crate::limits::{BLOCK, CHUNK, MAX_VALUE, narrow};
-use crate::wire::{Listed, Op};
+use crate::wire::{Listed, Op, Replacement};
 
 /// A staging buffer larger than this is given back to the system after its call.
 const KEPT_STAGING: usize = 16 * CHUNK;
@@ -183,6 +185,24 @@ impl Client {
     pub fn status(&mut self) -> Result<NodeStatus, Error> {
         let operation = Operation::new(Op::Status, b"", Some(self.staging(CHUNK)?));
         self.call_staged(operation, |_, bytes| serde_json::from_slice(bytes).map_err(unreadable))
+    }
+
+    /// Has the node put an empty drive in a failed one's position, and returns that position.
+    pub(crate) fn replace_drive(&mut self, order: &Replacement, limit: Duration) -> Result<usize, Error> {
+        let ((offset, length), usual) = (order.fields(), std::mem::replace(&mut self.timeout, limit));
+        let done = self.call(Operation {
+            offset,
+            length,
+            ..Operation::new(Op::Replace, order.drive.as_bytes(), None)
+        });
+        self.timeout = usual;
+        done.result.map(|outcome| narrow(outcome.size)).map_err(|error| match error.kind() {
+            ErrorKind::Connection | ErrorKind::TimedOut => Error::new(
+                ErrorKind::OutcomeUnknown,
+                format!("outcome unknown ({error}); see `nvmerail status`"),
+            ),
+            _ => error,
+        })
     }
 
     fn staging(&mut self, len: usize) -> Result<Buffer, Error> {

@@ -29,6 +29,7 @@
 mod blocking;
 mod connection;
 mod error;
+pub(crate) mod network;
 mod operation;
 mod options;
 mod pipeline;

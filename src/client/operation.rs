@@ -19,7 +19,7 @@ pub struct Operation<'a> {
 }
 
 impl<'a> Operation<'a> {
-    pub(super) fn new(op: Op, key: &'a [u8], buffer: Option<Buffer>) -> Self {
+    pub(crate) fn new(op: Op, key: &'a [u8], buffer: Option<Buffer>) -> Self {
         Self { op, key, buffer, offset: 0, length: u64::MAX, condition: Condition::Always, tag: 0 }
     }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Finished};
+use super::network::Network;
 use super::operation::check_value_size;
 use super::options::Spread;
 use super::{Buffer, Completion, Error, ErrorKind, Operation, Options};
@@ -46,8 +47,8 @@ impl Done {
 /// A broken connection fails the operations that were on it, and is made again when next needed.
 pub struct Client {
     address: Address,
-    timeout: Duration,
-    dialer: Dialer,
+    pub(super) timeout: Duration,
+    network: Box<dyn Network>,
     routes: Vec<Route>,
     turn: usize,
     done: Done,
@@ -63,12 +64,19 @@ impl Client {
     /// Connects with a token, a timeout or other [`Options`].
     pub fn connect_with(url: &str, options: Options) -> Result<Self, Error> {
         let address = url.parse().map_err(|error| Error::new(ErrorKind::Invalid, format!("{error}")))?;
-        let Options { token, timeout, spread, rdma } = options;
-        let dialer = Dialer::new(token, rdma);
+        Self::connect_over(Box::new(Dialer::new(options.token.clone(), options.rdma)), address, &options)
+    }
+
+    pub(crate) fn connect_over(
+        network: Box<dyn Network>,
+        address: Address,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let Options { timeout, spread, .. } = *options;
         let mut client = Self {
             address,
             timeout,
-            dialer,
+            network,
             routes: Vec::new(),
             turn: 0,
             done: Done::default(),
@@ -86,7 +94,7 @@ impl Client {
         self.routes.push(Route {
             worker,
             connection: None,
-            redial_at: Instant::now(),
+            redial_at: self.network.now(),
             backoff: FIRST_BACKOFF,
         });
         self.dial(self.routes.len() - 1)
@@ -95,14 +103,15 @@ impl Client {
     /// Returns how many workers the node has.
     fn dial(&mut self, route: usize) -> Result<usize, Error> {
         let route = &mut self.routes[route];
-        match self.dialer.dial(&self.address, route.worker, Instant::now() + self.timeout) {
+        match self.network.dial(&self.address, route.worker, self.network.now() + self.timeout) {
             Ok((link, welcome)) => {
-                route.connection = Some(Connection::new(link, welcome.credits));
+                route.connection.insert(Connection::new(link, welcome.credits)).last_polled =
+                    self.network.now();
                 route.backoff = FIRST_BACKOFF;
                 Ok(welcome.workers)
             }
             Err(error) => {
-                route.redial_at = Instant::now() + route.backoff;
+                route.redial_at = self.network.now() + route.backoff;
                 route.backoff = LAST_BACKOFF.min(route.backoff * 2);
                 Err(Error::from_link(&self.address, &error))
             }
@@ -148,7 +157,7 @@ impl Client {
 
     /// Sends what has been submitted, and takes in what has arrived, without waiting.
     pub fn flush(&mut self) {
-        self.pump(Instant::now());
+        self.pump(self.network.now());
     }
 
     /// The next completion, if one is ready.
@@ -181,7 +190,7 @@ impl Client {
             registered.map(|()| connection).map_err(|error| Error::from_link(&self.address, &error))
         });
         match ready {
-            Ok(connection) => connection.submit(operation, is_blocking, self.timeout, Instant::now()),
+            Ok(connection) => connection.submit(operation, is_blocking, self.timeout, self.network.now()),
             Err(error) => {
                 let completion =
                     Completion { tag: operation.tag, buffer: operation.buffer, result: Err(error) };
@@ -193,7 +202,7 @@ impl Client {
     /// The connection with the least in flight. Equals take turns.
     fn choose_route(&mut self) -> Result<usize, Error> {
         loop {
-            let now = Instant::now();
+            let now = self.network.now();
             self.reconnect(now)?;
             let count = self.routes.len();
             let load = |route: usize| {
@@ -227,7 +236,7 @@ impl Client {
         for route in 0..self.routes.len() {
             let Route { connection: None, redial_at, .. } = self.routes[route] else { continue };
             if self.connections().next().is_none() {
-                std::thread::sleep(redial_at.saturating_duration_since(now));
+                self.network.pause(redial_at.saturating_duration_since(now));
                 self.dial(route)?;
             } else if now >= redial_at {
                 // The others carry the load until it works.
@@ -261,7 +270,7 @@ impl Client {
     fn drive_until(&mut self, is_reached: impl Fn(&Self) -> bool) {
         let mut quiet_since = None;
         while !is_reached(self) {
-            let now = Instant::now();
+            let now = self.network.now();
             if self.pump(now) {
                 quiet_since = None;
             } else if now - *quiet_since.get_or_insert(now) > SPIN {

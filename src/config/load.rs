@@ -75,7 +75,7 @@ impl Config {
             decode(bytes).ok_or_else(|| io::Error::other("it is not text; save it as UTF-8"))
         };
         let text = read().map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
-        Self::parse(&text, path)
+        Ok(Self { source: Some(path.to_owned()), ..Self::parse(&text, path)? })
     }
 
     /// Checks `text` as if it were the file at `path`. Relative paths start from that file.
@@ -111,6 +111,9 @@ impl Config {
             let (least, most) = (Size(MIN_ARENA), Size(MAX_ARENA));
             let problem = format!("is {}; give {least} to {most}, such as \"128MiB\"", Size(arena));
             return Err(ConfigError::setting("memory.per_worker", problem));
+        }
+        if !(1..=3600).contains(&self.io_timeout.as_secs()) {
+            return Err(ConfigError::setting("io_timeout", "is out of range; give \"1s\" to \"1h\""));
         }
         match self.shards.len() {
             0 => {

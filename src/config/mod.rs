@@ -7,6 +7,7 @@ mod settings;
 mod token;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::Deserialize;
 
@@ -47,7 +48,7 @@ impl BadValue {
 /// assert_eq!(config.shards[0].drives[0].to_string(), "/srv/node/drive-0.img");
 /// # Ok::<(), nvmerail::config::ConfigError>(())
 /// ```
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
@@ -61,6 +62,11 @@ pub struct Config {
     pub verify: Verify,
     /// What a worker does when it has no work.
     pub idle: Idle,
+    /// How long a drive may take over one operation before it is marked failed.
+    #[serde(deserialize_with = "settings::time")]
+    pub io_timeout: Duration,
+    /// The background check of what is stored.
+    pub scrub: ScrubConfig,
     /// The workers' arenas.
     pub memory: MemoryConfig,
     /// Settings of the `uring` backend.
@@ -72,6 +78,48 @@ pub struct Config {
     /// The `[[shard]]` tables.
     #[serde(rename = "shard")]
     pub shards: Vec<ShardConfig>,
+    /// The file that it was loaded from, where a running node looks up a replacement drive.
+    #[serde(skip)]
+    pub(crate) source: Option<PathBuf>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            backend: Backend::default(),
+            token_file: None,
+            insecure: false,
+            verify: Verify::default(),
+            idle: Idle::default(),
+            io_timeout: Duration::from_secs(20),
+            scrub: ScrubConfig::default(),
+            memory: MemoryConfig::default(),
+            uring: UringConfig::default(),
+            spdk: SpdkConfig::default(),
+            rdma: RdmaConfig::default(),
+            shards: Vec::new(),
+            source: None,
+        }
+    }
+}
+
+/// The `[scrub]` table.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ScrubConfig {
+    /// The bytes that it reads from each drive in a second. 0 turns it off.
+    #[serde(deserialize_with = "settings::rate")]
+    pub rate: u64,
+    /// The time from the start of one pass to the start of the next.
+    #[serde(deserialize_with = "settings::time")]
+    pub interval: Duration,
+}
+
+impl Default for ScrubConfig {
+    fn default() -> Self {
+        Self { rate: 8 << 20, interval: Duration::from_secs(86_400) }
+    }
 }
 
 /// The `[memory]` table.

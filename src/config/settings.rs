@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::de::{Deserializer, Error, Visitor};
 
 use super::{BadValue, serde_as_text};
-use crate::text::parse_size;
+use crate::text::{parse_size, parse_time};
 
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident, $what:literal:
@@ -121,6 +121,19 @@ impl Pages {
 pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     let text = from.deserialize_any(Scalar("a size such as \"128MiB\""))?;
     parse_size(&text).map_err(Error::custom)
+}
+
+pub fn time<'de, D: Deserializer<'de>>(from: D) -> Result<std::time::Duration, D::Error> {
+    parse_time(&from.deserialize_any(Scalar("a time such as \"20s\""))?).map_err(Error::custom)
+}
+
+/// Bytes a second, with or without `/s`. `off` is 0.
+pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    let text = from.deserialize_any(Scalar("a rate such as \"8MiB/s\", or \"off\""))?.to_ascii_lowercase();
+    match text.trim() {
+        "off" | "false" => Ok(0),
+        rate => parse_size(rate.trim_end_matches("/s")).map_err(Error::custom),
+    }
 }
 
 /// Takes a value with or without quotes. It holds what to say that it expected.

@@ -7,8 +7,6 @@ use crate::host::wake::Watch;
 use crate::limits::{CHUNK, PAGE};
 use crate::memory::{Arena, Buf, Slice};
 
-const IO_LIMIT: Duration = Duration::from_secs(30);
-
 /// Lengths are whole pages.
 pub trait Disk {
     fn pages(&self) -> u64;
@@ -43,12 +41,13 @@ pub struct Blocking {
     device: Box<dyn Device>,
     arena: Arena,
     pages: u64,
+    limit: Duration,
     timed_out: bool,
 }
 
 impl Blocking {
-    pub fn new(device: Box<dyn Device>, arena: Arena, pages: u64) -> Self {
-        Self { device, arena, pages, timed_out: false }
+    pub fn new(device: Box<dyn Device>, arena: Arena, pages: u64, limit: Duration) -> Self {
+        Self { device, arena, pages, limit, timed_out: false }
     }
 
     fn slice(&self, len: usize) -> Result<Slice, IoError> {
@@ -58,7 +57,7 @@ impl Blocking {
 
     fn run(&mut self, command: Command) -> Result<Option<Buf>, IoError> {
         let io = Io { drive: DriveId(0), tag: 0, command };
-        let done = if self.timed_out { None } else { complete(&mut *self.device, io, IO_LIMIT) };
+        let done = if self.timed_out { None } else { complete(&mut *self.device, io, self.limit) };
         self.timed_out = done.is_none();
         let done = done.ok_or(IoError::TimedOut)?;
         done.result.map(|()| done.io.into_buf())
@@ -72,7 +71,10 @@ impl Disk for Blocking {
 
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {
         for (index, part) in into.chunks_mut(CHUNK).enumerate() {
-            let command = Command::Read(at + index * CHUNK / PAGE, self.slice(part.len())?);
+            let mut slice = self.slice(part.len())?;
+            // A read that reports success and moves nothing must not pass the last one's bytes off.
+            slice.bytes_mut().fill(0);
+            let command = Command::Read(at + index * CHUNK / PAGE, slice);
             part.copy_from_slice(&self.run(command)?.expect("a read returns its buffer"));
         }
         Ok(())

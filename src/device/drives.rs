@@ -2,112 +2,228 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::kernel::{KernelDrive, identity};
 use super::locate::{Location, locate};
-use super::spdk::{self, SpdkDevice, SpdkDrive};
+use super::spdk::{Attacher, SpdkDevice, SpdkDrive};
 use super::sync::SyncDevice;
 use super::uring::{self, UringDevice};
 use super::{Blocking, Device, DeviceError, DriveId};
-use crate::config::{Backend, Config, DriveName, Pages, UringConfig};
-use crate::limits::MAX_RECORD;
+use crate::config::{Backend, Config, DriveName, Pages, Switch, UringConfig};
+use crate::limits::{MAX_MOUNTS, MAX_RECORD};
 use crate::memory::{Arena, Region};
 
-pub struct Drives {
-    names: Vec<DriveName>,
-    handles: Handles,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
 }
 
-enum Handles {
-    Spdk(Vec<Arc<SpdkDrive>>),
-    Uring(Vec<Arc<KernelDrive>>, UringConfig),
-    Sync(Vec<Arc<KernelDrive>>),
+/// A drive stays open, and locked, for as long as one of these or a queue to it exists.
+#[derive(Clone)]
+pub struct OpenDrive(Handle);
+
+#[derive(Clone)]
+enum Handle {
+    Spdk(Arc<SpdkDrive>),
+    Kernel(Arc<KernelDrive>),
 }
+
+impl OpenDrive {
+    pub(super) fn kernel(&self) -> &Arc<KernelDrive> {
+        let Handle::Kernel(drive) = &self.0 else { unreachable!("a node has one backend") };
+        drive
+    }
+
+    pub(super) fn spdk(&self) -> &Arc<SpdkDrive> {
+        let Handle::Spdk(drive) = &self.0 else { unreachable!("a node has one backend") };
+        drive
+    }
+}
+
+pub struct Drives {
+    backend: Backend,
+    access: Access,
+    uring: UringConfig,
+    io_timeout: Duration,
+    attacher: Mutex<Attacher>,
+    /// By id. `None` is a drive that is absent or has been released.
+    open: Mutex<Vec<Option<OpenDrive>>>,
+    is_polled: AtomicBool,
+}
+
+type Absences = Vec<(DriveId, DeviceError)>;
 
 impl Drives {
     /// Opens and locks every drive. What `auto` had to settle for is added to `notes`.
     pub fn open(config: &Config, names: &[DriveName], notes: &mut Vec<String>) -> Result<Self, DeviceError> {
-        let locations = names.iter().map(locate).collect::<Result<Vec<_>, _>>()?;
-        // A serial number that the kernel does not know may just be a missing drive.
-        let is_kernel = |location: &Location| matches!(location, Location::Kernel(_));
-        let backend = match config.backend {
-            Backend::Auto if !locations.iter().any(is_kernel) => Backend::Spdk,
-            Backend::Auto => match uring::probe() {
-                Ok(()) => Backend::Uring,
-                Err(error) => {
-                    notes.push(format!("fell back to the sync backend: {error}"));
-                    Backend::Sync
+        let (drives, absences) = Self::open_present(config, names, Access::Write, notes)?;
+        absences.into_iter().next().map_or(Ok(drives), |(_, error)| Err(error))
+    }
+
+    /// As [`open`](Self::open), but a drive that may be dead or pulled is only reported.
+    pub fn open_present(
+        config: &Config,
+        names: &[DriveName],
+        access: Access,
+        notes: &mut Vec<String>,
+    ) -> Result<(Self, Absences), DeviceError> {
+        let locations: Vec<_> = names.iter().filter_map(|name| locate(name).ok()).collect();
+        let needs_pci = locations.iter().any(|at| matches!(at, Location::Vfio(_)));
+        let drives = Self {
+            backend: choose_backend(config.backend, &locations, notes)?,
+            access,
+            uring: config.uring.clone(),
+            io_timeout: config.io_timeout,
+            attacher: Mutex::new(Attacher::new(config, needs_pci)),
+            open: Mutex::default(),
+            is_polled: AtomicBool::new(false),
+        };
+        let mut absences = Vec::new();
+        for (index, name) in names.iter().enumerate() {
+            let opened = match drives.open_one(name, names, notes) {
+                Ok(drive) => Some(drive),
+                Err(error) if error.is_absence() => {
+                    absences.push((DriveId(index), error));
+                    None
                 }
-            },
-            Backend::Uring => uring::probe().map(|()| Backend::Uring)?,
-            explicit => explicit,
-        };
-        let mut placed = names.iter().zip(&locations);
-        if let Some((drive, location)) = placed.find(|(_, at)| is_kernel(at) == (backend == Backend::Spdk)) {
-            return Err(wrong_driver(drive, location, backend));
+                Err(error) => return Err(error),
+            };
+            drives.open.lock().push(opened);
         }
-        let handles = match backend {
-            Backend::Spdk => Handles::Spdk(spdk::open(&config.spdk, names, &locations)?),
-            Backend::Sync => Handles::Sync(open_kernel(names, locations, notes)?),
-            _ => Handles::Uring(open_kernel(names, locations, notes)?, config.uring.clone()),
-        };
-        Ok(Self { names: names.to_vec(), handles })
+        Ok((drives, absences))
+    }
+
+    /// Opens a drive that is not open yet. `ours` lists all of the node's drives.
+    pub fn open_one(
+        &self,
+        name: &DriveName,
+        ours: &[DriveName],
+        notes: &mut Vec<String>,
+    ) -> Result<OpenDrive, DeviceError> {
+        if self.open.lock().len() == MAX_MOUNTS {
+            return Err(DeviceError::TooManyMounts);
+        }
+        let open: Vec<_> = self.held().into_iter().map(|(_, drive)| drive).collect();
+        let twice = |first: &DriveName| Err(DeviceError::Twice(first.to_string(), name.to_string()));
+        match (locate(name)?, self.backend) {
+            (location @ (Location::Vfio(_) | Location::Fabric), Backend::Spdk) => {
+                let drive = self.attacher.lock().open(name, &location)?;
+                match open.iter().find(|other| other.spdk().is_same(&drive)) {
+                    Some(first) => twice(&first.spdk().name),
+                    None => Ok(OpenDrive(Handle::Spdk(Arc::new(drive)))),
+                }
+            }
+            (Location::Kernel(path), Backend::Uring | Backend::Sync) => {
+                let own = identity(&path);
+                if let Some(first) = open.iter().find(|other| own.is_some() && other.kernel().identity == own)
+                {
+                    return twice(&first.kernel().name);
+                }
+                let drive = KernelDrive::open(name, &path, &kernel_paths(ours), self.access, notes)?;
+                if self.is_polled.load(Ordering::Relaxed) && !drive.has_poll_queues {
+                    return Err(DeviceError::NoPolling(name.clone()));
+                }
+                Ok(OpenDrive(Handle::Kernel(Arc::new(drive))))
+            }
+            (location, backend) => Err(wrong_driver(name, &location, backend)),
+        }
+    }
+
+    /// Gives a drive from [`open_one`](Self::open_one) the next id.
+    pub fn add(&self, drive: OpenDrive) -> DriveId {
+        let mut open = self.open.lock();
+        open.push(Some(drive));
+        DriveId(open.len() - 1)
+    }
+
+    /// Closes every drive that `is_wanted` refuses, once the workers have let go of it too.
+    pub fn retain(&self, is_wanted: impl Fn(DriveId) -> bool) {
+        for (id, _closed_outside_the_lock) in self.held().into_iter().filter(|(id, _)| !is_wanted(*id)) {
+            self.open.lock()[id.0] = None;
+        }
+    }
+
+    fn held(&self) -> Vec<(DriveId, OpenDrive)> {
+        let open = self.open.lock();
+        open.iter().enumerate().filter_map(|(index, drive)| Some((DriveId(index), drive.clone()?))).collect()
     }
 
     pub fn backend(&self) -> Backend {
-        match self.handles {
-            Handles::Spdk(_) => Backend::Spdk,
-            Handles::Uring(..) => Backend::Uring,
-            Handles::Sync(_) => Backend::Sync,
-        }
-    }
-
-    pub fn names(&self) -> &[DriveName] {
-        &self.names
+        self.backend
     }
 
     /// Opens the calling thread's queues to all drives, and registers `arena` with the backend.
     pub fn device(&self, arena: &Arena, notes: &mut Vec<String>) -> Result<Box<dyn Device>, DeviceError> {
-        Ok(match &self.handles {
-            Handles::Spdk(drives) => Box::new(SpdkDevice::open(drives, arena)?),
-            Handles::Uring(drives, config) => Box::new(UringDevice::open(drives, arena, config, notes)?),
-            Handles::Sync(drives) => Box::new(SyncDevice::new(drives.clone())),
-        })
+        self.device_for(&self.held(), arena, &self.uring, notes)
     }
 
-    /// Opens one drive for the calling thread to block on.
-    pub fn disk(&self, drive: DriveId) -> Result<Blocking, DeviceError> {
-        let arena = |pages| Region::map(MAX_RECORD, pages, None, &mut Vec::new()).map(Arena::new);
-        Ok(match &self.handles {
-            Handles::Spdk(drives) => {
-                let arena = arena(Pages::Auto)?;
-                let device = SpdkDevice::open(&drives[drive.0..=drive.0], &arena)?;
-                Blocking::new(Box::new(device), arena, drives[drive.0].pages)
+    fn device_for(
+        &self,
+        drives: &[(DriveId, OpenDrive)],
+        arena: &Arena,
+        uring: &UringConfig,
+        notes: &mut Vec<String>,
+    ) -> Result<Box<dyn Device>, DeviceError> {
+        let mut device: Box<dyn Device> = match self.backend {
+            Backend::Spdk => Box::new(SpdkDevice::new(self.attacher.lock().start()?, arena)?),
+            Backend::Sync => Box::new(SyncDevice::new()),
+            _ => {
+                let device = UringDevice::open(drives, arena, uring, notes)?;
+                self.is_polled.fetch_or(device.is_polled(), Ordering::Relaxed);
+                return Ok(Box::new(device));
             }
-            Handles::Uring(drives, _) | Handles::Sync(drives) => {
-                let device = SyncDevice::new(drives[drive.0..=drive.0].to_vec());
-                Blocking::new(Box::new(device), arena(Pages::Small)?, drives[drive.0].pages)
-            }
-        })
+        };
+        drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
+        Ok(device)
+    }
+
+    /// Opens one of the open drives for the calling thread to block on.
+    pub fn disk(&self, id: DriveId) -> Result<Blocking, DeviceError> {
+        let drive = self.open.lock()[id.0].clone();
+        self.disk_of(&drive.expect("only an open drive is asked for"))
+    }
+
+    pub fn disk_of(&self, drive: &OpenDrive) -> Result<Blocking, DeviceError> {
+        let (pages, size) = match &drive.0 {
+            Handle::Spdk(drive) => (Pages::Auto, drive.pages),
+            Handle::Kernel(drive) => (Pages::Small, drive.pages),
+        };
+        let arena = Arena::new(Region::map(MAX_RECORD, pages, None, &mut Vec::new())?);
+        let plain = UringConfig { fixed_buffers: Switch::Off, iopoll: Switch::Off };
+        let device = self.device_for(&[(DriveId(0), drive.clone())], &arena, &plain, &mut Vec::new())?;
+        Ok(Blocking::new(device, arena, size, self.io_timeout))
     }
 }
 
-fn open_kernel(
-    names: &[DriveName],
-    locations: Vec<Location>,
+fn choose_backend(
+    asked: Backend,
+    found: &[Location],
     notes: &mut Vec<String>,
-) -> Result<Vec<Arc<KernelDrive>>, DeviceError> {
-    let path = |location| if let Location::Kernel(path) = location { Some(path) } else { None };
-    let paths: Vec<PathBuf> = locations.into_iter().filter_map(path).collect();
-    let identities: Vec<_> = paths.iter().map(|path| identity(path)).collect();
-    let open = |(index, name): (usize, &DriveName)| {
-        let own = identities[index];
-        if let Some(first) = identities[..index].iter().position(|&other| own.is_some() && other == own) {
-            return Err(DeviceError::Twice(names[first].to_string(), name.to_string()));
-        }
-        KernelDrive::open(name, &paths[index], &paths, notes).map(Arc::new)
-    };
-    names.iter().enumerate().map(open).collect()
+) -> Result<Backend, DeviceError> {
+    // A serial number that the kernel does not know may just be a missing drive.
+    let has_kernel_drive = found.iter().any(|at| matches!(at, Location::Kernel(_)));
+    match asked {
+        Backend::Auto if !has_kernel_drive => Ok(Backend::Spdk),
+        Backend::Auto => Ok(uring::probe().map_or_else(
+            |error| {
+                notes.push(format!("fell back to the sync backend: {error}"));
+                Backend::Sync
+            },
+            |()| Backend::Uring,
+        )),
+        Backend::Uring => uring::probe().map(|()| Backend::Uring),
+        explicit => Ok(explicit),
+    }
+}
+
+fn kernel_paths(names: &[DriveName]) -> Vec<PathBuf> {
+    let path = |name| if let Ok(Location::Kernel(path)) = locate(name) { Some(path) } else { None };
+    names.iter().filter_map(path).collect()
 }
 
 fn wrong_driver(drive: &DriveName, location: &Location, backend: Backend) -> DeviceError {

@@ -19,6 +19,8 @@ pub enum IoError {
     PastEnd,
     #[error("the drive did not answer in time")]
     TimedOut,
+    #[error("the drive is gone")]
+    Gone,
 }
 
 impl From<io::Error> for IoError {
@@ -30,9 +32,7 @@ impl From<io::Error> for IoError {
 /// A drive or a backend cannot be opened.
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {
-    #[error(
-        "drive {0} was not found; correct `drives`, or put the drive back (`nvmerail init` makes drive files)"
-    )]
+    #[error("drive {0} was not found; put it back, or correct `drives`")]
     Missing(DriveName),
     #[error("cannot open drive {drive} ({cause}); check its path and that this user may read and write it")]
     Open { drive: DriveName, cause: io::Error },
@@ -73,10 +73,12 @@ pub enum DeviceError {
     )]
     SpdkStart(i32),
     #[error(
-        "SPDK cannot attach to drive {0}; check that it is reachable, that no other process has it, \
-         and that every device in its IOMMU group is bound to vfio-pci"
+        "SPDK cannot attach to drive {0}; {why}",
+        why = .1.as_deref().unwrap_or("check that it is reachable, and that no other process has it")
     )]
-    SpdkAttach(DriveName),
+    SpdkAttach(DriveName, Option<String>),
+    #[error("this node has had all the replacements that one run allows; restart it")]
+    TooManyMounts,
     #[error(
         "drive {0} has no I/O queue left for another worker, or hugepages ran out; use fewer workers or reserve more"
     )]
@@ -94,4 +96,23 @@ pub enum DeviceError {
     SpdkPages,
     #[error(transparent)]
     Memory(#[from] MemoryError),
+    #[error(
+        "drive {0} is not bound to any driver, as when it fails its probe; see the kernel's log, or bind it to nvme or vfio-pci"
+    )]
+    Unbound(DriveName),
+}
+
+impl DeviceError {
+    /// Whether a dead or pulled drive can cause this, as opposed to a wrong config or host.
+    pub fn is_absence(&self) -> bool {
+        match self {
+            Self::Missing(_) | Self::Unbound(_) | Self::SpdkAttach(_, None) => true,
+            Self::Namespace { drive, found } => found.is_empty() || drive.namespace().is_some(),
+            Self::WrongDriver { drive: DriveName::Serial { .. }, backend, .. } => *backend != Backend::Spdk,
+            Self::Open { cause, .. } => {
+                matches!(cause.raw_os_error(), Some(libc::EIO | libc::ENXIO | libc::ENODEV | libc::ENOMEDIUM))
+            }
+            _ => false,
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::DeviceError;
+use super::{Access, DeviceError};
 use crate::config::DriveName;
 use crate::host::nvme::BlockDevice;
 use crate::host::{in_use, is_in_ram};
@@ -20,6 +20,7 @@ pub struct KernelDrive {
     pub file: File,
     pub pages: u64,
     pub has_poll_queues: bool,
+    pub identity: Option<(u64, u64)>,
 }
 
 /// Equal for any two paths to the same drive.
@@ -34,6 +35,7 @@ impl KernelDrive {
         name: &DriveName,
         path: &Path,
         ours: &[PathBuf],
+        access: Access,
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
         let failed = |cause: io::Error| match cause.kind() {
@@ -50,7 +52,7 @@ impl KernelDrive {
 
         let deadline = Instant::now() + RELEASE_WAIT;
         let (mut file, direct) = loop {
-            match claim(path, &metadata, &siblings).map_err(failed)? {
+            match claim(path, &metadata, &siblings, access).map_err(failed)? {
                 Claim::Ours { file, direct } => break (file, direct),
                 Claim::Taken(user) if Instant::now() > deadline => {
                     return Err(DeviceError::InUse { drive: name.clone(), user });
@@ -72,7 +74,7 @@ impl KernelDrive {
         }
         let pages = file.seek(SeekFrom::End(0)).map_err(failed)? / PAGE as u64;
         let has_poll_queues = block.is_some_and(|block| block.has_poll_queues());
-        Ok(Self { name: name.clone(), file, pages, has_poll_queues })
+        Ok(Self { name: name.clone(), file, pages, has_poll_queues, identity: identity(path) })
     }
 }
 
@@ -81,7 +83,7 @@ enum Claim {
     Taken(String),
 }
 
-fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf]) -> io::Result<Claim> {
+fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf], access: Access) -> io::Result<Claim> {
     let is_block = !metadata.is_file();
     if is_block && let Some(user) = in_use::user_of(path) {
         return Ok(Claim::Taken(user));
@@ -92,7 +94,13 @@ fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf]) -> io::Result<C
         }
     }
     let exclusive = if is_block { libc::O_EXCL } else { 0 };
-    let open = |flags| OpenOptions::new().read(true).write(true).custom_flags(flags | exclusive).open(path);
+    let open = |flags| {
+        OpenOptions::new()
+            .read(true)
+            .write(access == Access::Write)
+            .custom_flags(flags | exclusive)
+            .open(path)
+    };
     let (file, direct) = match open(libc::O_DIRECT) {
         Ok(file) => (file, true),
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => (open(0)?, false),

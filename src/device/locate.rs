@@ -24,9 +24,10 @@ pub fn locate(drive: &DriveName) -> Result<Location, DeviceError> {
             match controller.driver.as_deref() {
                 Some("nvme") => kernel_namespace(drive, &controller),
                 _ if controller.is_userspace() => Ok(Location::Vfio(vec![*address])),
-                other => Err(DeviceError::WrongDriver {
+                None => Err(DeviceError::Unbound(drive.clone())),
+                Some(other) => Err(DeviceError::WrongDriver {
                     drive: drive.clone(),
-                    found: format!("is bound to {}", other.unwrap_or("no driver")),
+                    found: format!("is bound to {other}"),
                     backend: Backend::Auto,
                     fix: "bind it to nvme or to vfio-pci",
                 }),

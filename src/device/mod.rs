@@ -16,7 +16,7 @@ use std::ops::Add;
 use std::time::Duration;
 
 pub use blocking::{Blocking, Disk};
-pub use drives::Drives;
+pub use drives::{Access, Drives, OpenDrive};
 pub use error::{DeviceError, IoError};
 
 use crate::host::wake::Watch;
@@ -28,7 +28,7 @@ pub const DRIVE_DEPTH: usize = 256;
 /// How long a device that is being dropped waits for its operations.
 const DRAIN_LIMIT: Duration = Duration::from_secs(3);
 
-/// A drive's place in its shard's `drives` list.
+/// A drive's place in its shard's `drives` list. A replacement gets the next number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DriveId(pub usize);
 
@@ -89,7 +89,19 @@ pub struct Completion {
 
 /// One thread's queues to the drives of a shard.
 pub trait Device {
-    /// Queues an operation, or hands it back if its drive's queue is full.
+    /// Opens a queue to one more drive.
+    fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError>;
+
+    /// Lets go of a failed drive, without blocking. What it still has completes once the hardware
+    /// is done with the buffers, which may be never.
+    fn detach(&mut self, id: DriveId);
+
+    /// What the backend knows to be wrong with a drive as a whole.
+    fn fault(&self, _id: DriveId) -> Option<IoError> {
+        None
+    }
+
+    /// Queues an operation for an attached drive, or hands it back if its drive's queue is full.
     fn submit(&mut self, io: Io) -> Result<(), Io>;
 
     /// Sends what has been queued to the drives.

@@ -5,21 +5,31 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use super::kernel::KernelDrive;
-use super::{Command, Completion, DRIVE_DEPTH, Device, Io};
+use super::{Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive};
 use crate::host::wake::Watch;
+use crate::limits::MAX_MOUNTS;
 
 pub struct SyncDevice {
-    drives: Vec<Arc<KernelDrive>>,
+    drives: Vec<Option<Arc<KernelDrive>>>,
     queue: VecDeque<Io>,
 }
 
 impl SyncDevice {
-    pub fn new(drives: Vec<Arc<KernelDrive>>) -> Self {
-        Self { drives, queue: VecDeque::with_capacity(DRIVE_DEPTH) }
+    pub fn new() -> Self {
+        Self { drives: vec![None; MAX_MOUNTS], queue: VecDeque::with_capacity(DRIVE_DEPTH) }
     }
 }
 
 impl Device for SyncDevice {
+    fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
+        self.drives[id.0] = Some(Arc::clone(drive.kernel()));
+        Ok(())
+    }
+
+    fn detach(&mut self, id: DriveId) {
+        self.drives[id.0] = None;
+    }
+
     fn submit(&mut self, io: Io) -> Result<(), Io> {
         if self.queue.len() == DRIVE_DEPTH {
             return Err(io);
@@ -33,7 +43,9 @@ impl Device for SyncDevice {
     /// The work happens here, so that each reply can leave before the next operation blocks.
     fn reap(&mut self) -> Option<Completion> {
         let mut io = self.queue.pop_front()?;
-        let file = &self.drives[io.drive.0].file;
+        let Some(KernelDrive { file, .. }) = self.drives[io.drive.0].as_deref() else {
+            return Some(Completion { io, result: Err(IoError::Gone) });
+        };
         let result = match &mut io.command {
             Command::Read(at, slice) => file.read_exact_at(slice.bytes_mut(), at.byte_offset()),
             Command::Write(at, slice) => file.write_all_at(slice.bytes(), at.byte_offset()),

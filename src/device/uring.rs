@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,15 +14,17 @@ use slab::Slab;
 
 use super::kernel::KernelDrive;
 use super::{
-    Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, PageNo,
+    Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
+    PageNo,
 };
 use crate::config::{Switch, UringConfig};
 use crate::host::wake::Watch;
-use crate::limits::{PAGE, narrow};
+use crate::limits::{MAX_MOUNTS, PAGE, narrow};
 use crate::memory::{Arena, Region};
 
 const SUBMISSION_ENTRIES: u32 = 256;
 const MAX_RETRIES: u8 = 64;
+const NO_FILE: RawFd = -1;
 
 struct Ring {
     ring: IoUring,
@@ -30,10 +32,10 @@ struct Ring {
 }
 
 impl Ring {
-    fn new(drives: &[Arc<KernelDrive>], polled: bool) -> io::Result<Self> {
+    fn new(drives: usize, polled: bool) -> io::Result<Self> {
         let mut plain = IoUring::builder();
-        // Room for every operation, so that completions never overflow.
-        plain.setup_cqsize(narrow(DRIVE_DEPTH * drives.len().max(1)));
+        // Room for every operation, unless replacements add some while the old drives are stuck.
+        plain.setup_cqsize(narrow(DRIVE_DEPTH * drives.max(1)));
         if polled {
             plain.setup_iopoll();
         }
@@ -44,8 +46,7 @@ impl Ring {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => plain.build(SUBMISSION_ENTRIES),
             built => built,
         }?;
-        let files: Vec<_> = drives.iter().map(|drive| drive.file.as_raw_fd()).collect();
-        ring.submitter().register_files(&files)?;
+        ring.submitter().register_files(&[NO_FILE; MAX_MOUNTS])?;
         Ok(Self { ring, in_flight: 0 })
     }
 
@@ -70,7 +71,9 @@ impl Ring {
             return None;
         }
         if self.ring.completion().is_empty()
-            && (self.ring.params().is_setup_iopoll() || self.ring.submission().taskrun())
+            && (self.ring.params().is_setup_iopoll()
+                || self.ring.submission().taskrun()
+                || self.ring.submission().cq_overflow())
         {
             self.enter();
         }
@@ -82,8 +85,37 @@ impl Ring {
 
 struct Operation {
     io: Io,
+    progress: Progress,
+}
+
+#[derive(Default)]
+struct Progress {
     done: usize,
     retries: u8,
+}
+
+impl Progress {
+    /// Takes the kernel's result for what was left of `size` bytes. `None` means to send the rest.
+    fn note(&mut self, size: usize, outcome: i32) -> Option<Result<(), IoError>> {
+        match usize::try_from(outcome) {
+            Ok(moved) if moved == size - self.done => Some(Ok(())),
+            Ok(0) => Some(Err(IoError::PastEnd)),
+            Ok(moved) => {
+                self.done += moved;
+                None
+            }
+            // Never a flush: after one has failed, a later success proves nothing.
+            Err(_)
+                if matches!(-outcome, libc::EAGAIN | libc::EINTR)
+                    && size > 0
+                    && self.retries < MAX_RETRIES =>
+            {
+                self.retries += 1;
+                None
+            }
+            Err(_) => Some(Err(IoError::Os(-outcome))),
+        }
+    }
 }
 
 pub struct UringDevice {
@@ -94,7 +126,7 @@ pub struct UringDevice {
     has_queued: bool,
     fixed_buffers: bool,
     region: Arc<Region>,
-    _drives: Vec<Arc<KernelDrive>>,
+    drives: Vec<Option<Arc<KernelDrive>>>,
 }
 
 /// Whether this process may use io_uring at all.
@@ -105,25 +137,25 @@ pub fn probe() -> Result<(), DeviceError> {
 impl UringDevice {
     /// Must be called on the thread that will use it.
     pub fn open(
-        drives: &[Arc<KernelDrive>],
+        drives: &[(DriveId, OpenDrive)],
         arena: &Arena,
         config: &UringConfig,
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
         let unpolled = match config.iopoll {
             Switch::Off => None,
-            _ => match drives.iter().find(|drive| !drive.has_poll_queues) {
+            _ => match drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
                 Some(drive) => Some(drive),
                 None => {
                     let mut device = Self::with_rings(drives, arena, true)?;
-                    match (0..drives.len()).find(|&drive| !device.can_read(DriveId(drive), arena)) {
-                        Some(drive) => Some(&drives[drive]),
+                    match drives.iter().find(|(id, _)| !device.can_read(*id, arena)) {
+                        Some(drive) => Some(drive),
                         None => return device.register(config.fixed_buffers, notes),
                     }
                 }
             },
         };
-        if let Some(drive) = unpolled {
+        if let Some(drive) = unpolled.map(|(_, drive)| drive.kernel()) {
             let error = DeviceError::NoPolling(drive.name.clone());
             if config.iopoll == Switch::On {
                 return Err(error);
@@ -138,18 +170,40 @@ impl UringDevice {
         Self::with_rings(drives, arena, false)?.register(config.fixed_buffers, notes)
     }
 
-    fn with_rings(drives: &[Arc<KernelDrive>], arena: &Arena, polled: bool) -> Result<Self, DeviceError> {
-        let ring = |polled| Ring::new(drives, polled).map_err(DeviceError::NoUring);
-        Ok(Self {
+    fn with_rings(drives: &[(DriveId, OpenDrive)], arena: &Arena, polled: bool) -> Result<Self, DeviceError> {
+        let ring = |polled| Ring::new(drives.len(), polled).map_err(DeviceError::NoUring);
+        let mut device = Self {
             data: ring(polled)?,
             flushes: polled.then(|| ring(false)).transpose()?,
             operations: Slab::with_capacity(DRIVE_DEPTH * drives.len()),
-            depths: vec![0; drives.len()],
+            depths: vec![0; MAX_MOUNTS],
             has_queued: false,
             fixed_buffers: false,
             region: Arc::clone(arena.region()),
-            _drives: drives.to_vec(),
-        })
+            drives: vec![None; MAX_MOUNTS],
+        };
+        drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
+        Ok(device)
+    }
+
+    fn set_file(&self, id: DriveId, file: RawFd) -> io::Result<()> {
+        let mut rings = std::iter::once(&self.data).chain(&self.flushes);
+        rings
+            .try_for_each(|ring| ring.ring.submitter().register_files_update(narrow(id.0), &[file]).map(drop))
+    }
+
+    pub fn is_polled(&self) -> bool {
+        self.flushes.is_some()
+    }
+
+    /// The operations of drives that have been detached. No one is waiting for them.
+    fn orphans(&self) -> usize {
+        self.drives
+            .iter()
+            .zip(&self.depths)
+            .filter(|(drive, _)| drive.is_none())
+            .map(|(_, depth)| depth)
+            .sum()
     }
 
     /// Only real I/O shows whether a polled ring works on a drive.
@@ -198,9 +252,9 @@ impl UringDevice {
             Command::Flush => return opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
         };
         assert!(slice.buf().belongs_to(&self.region));
-        let address = slice.address().wrapping_add(operation.done);
-        let len = narrow(slice.size() - operation.done);
-        let offset = at.byte_offset() + operation.done as u64;
+        let done = operation.progress.done;
+        let (address, len) = (slice.address().wrapping_add(done), narrow(slice.size() - done));
+        let offset = at.byte_offset() + done as u64;
         let segment = narrow(slice.buf().offset() / Arena::SEGMENT);
         match (is_read, self.fixed_buffers) {
             (true, true) => opcode::ReadFixed::new(file, address, len, segment).offset(offset).build(),
@@ -230,12 +284,24 @@ impl UringDevice {
 }
 
 impl Device for UringDevice {
+    fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
+        self.set_file(id, drive.kernel().file.as_raw_fd()).map_err(DeviceError::NoUring)?;
+        self.drives[id.0] = Some(Arc::clone(drive.kernel()));
+        Ok(())
+    }
+
+    fn detach(&mut self, id: DriveId) {
+        // Operations that the kernel has keep the file open, and so keep it locked, until they end.
+        let _ = self.set_file(id, NO_FILE);
+        self.drives[id.0] = None;
+    }
+
     fn submit(&mut self, io: Io) -> Result<(), Io> {
         if self.depths[io.drive.0] == DRIVE_DEPTH {
             return Err(io);
         }
         self.depths[io.drive.0] += 1;
-        let key = self.operations.insert(Operation { io, done: 0, retries: 0 });
+        let key = self.operations.insert(Operation { io, progress: Progress::default() });
         if self.push(key) { Ok(()) } else { Err(self.finish(key)) }
     }
 
@@ -254,27 +320,13 @@ impl Device for UringDevice {
     fn reap(&mut self) -> Option<Completion> {
         loop {
             let (key, outcome) = self.flushes.as_mut().and_then(Ring::next).or_else(|| self.data.next())?;
-            let operation = &mut self.operations[key];
-            let left = operation.io.size() - operation.done;
-            let error = match usize::try_from(outcome) {
-                Ok(moved) if moved == left => {
-                    return Some(Completion { io: self.finish(key), result: Ok(()) });
-                }
-                Ok(0) => IoError::PastEnd,
-                Ok(moved) => {
-                    operation.done += moved;
-                    IoError::Os(libc::EAGAIN)
-                }
-                Err(_) => {
-                    operation.retries += 1;
-                    IoError::Os(-outcome)
-                }
+            let Operation { io, progress } = &mut self.operations[key];
+            let result = match progress.note(io.size(), outcome) {
+                Some(result) => result,
+                None if self.push(key) => continue,
+                None => Err(IoError::Os(libc::EAGAIN)),
             };
-            // Never a flush: after one has failed, a later success proves nothing.
-            let passing = matches!(error, IoError::Os(libc::EAGAIN | libc::EINTR)) && left > 0;
-            if !(passing && operation.retries < MAX_RETRIES && self.push(key)) {
-                return Some(Completion { io: self.finish(key), result: Err(error) });
-            }
+            return Some(Completion { io: self.finish(key), result });
         }
     }
 
@@ -282,12 +334,12 @@ impl Device for UringDevice {
         let ring = &self.flushes.as_ref().unwrap_or(&self.data).ring;
         // SAFETY: the ring keeps its descriptor open for as long as `self` is borrowed.
         watch.readable(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) });
-        !self.has_queued && (self.flushes.is_none() || self.data.in_flight == 0)
+        !self.has_queued && (self.flushes.is_none() || self.data.in_flight <= self.orphans())
     }
 
     fn describe(&self) -> String {
         let commands = if self.fixed_buffers { "READ_FIXED and WRITE_FIXED" } else { "plain READ and WRITE" };
-        format!("{commands}{}", if self.flushes.is_some() { " with IOPOLL" } else { "" })
+        format!("{commands}{}", if self.is_polled() { " with IOPOLL" } else { "" })
     }
 }
 
@@ -306,5 +358,30 @@ impl Drop for UringDevice {
         for ring in std::iter::once(&self.data).chain(&self.flushes) {
             let _ = ring.ring.submitter().unregister_files();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn last_result(size: usize, outcomes: &[i32]) -> Option<Result<(), IoError>> {
+        let mut progress = Progress::default();
+        let (last, earlier) = outcomes.split_last().unwrap();
+        assert!(earlier.iter().all(|&outcome| progress.note(size, outcome).is_none()));
+        progress.note(size, *last)
+    }
+
+    #[test]
+    fn a_short_or_interrupted_transfer_succeeds_only_once_every_byte_has_moved() {
+        assert_eq!(last_result(8192, &[4096, -libc::EAGAIN, 512]), None);
+        assert_eq!(last_result(8192, &[4096, -libc::EINTR, 4096]), Some(Ok(())));
+        assert_eq!(last_result(8192, &[4096, 0]), Some(Err(IoError::PastEnd)));
+        assert_eq!(last_result(8192, &[-libc::EAGAIN; 65]), Some(Err(IoError::Os(libc::EAGAIN))));
+    }
+
+    #[test]
+    fn a_flush_is_never_tried_twice() {
+        assert_eq!(last_result(0, &[-libc::EINTR]), Some(Err(IoError::Os(libc::EINTR))));
     }
 }

@@ -3,6 +3,7 @@
 pub mod cpu;
 pub mod in_use;
 pub mod nvme;
+pub mod vfio;
 pub mod wake;
 
 use std::path::Path;

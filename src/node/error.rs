@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::config::ConfigError;
 use crate::device::DeviceError;
 use crate::memory::MemoryError;
-use crate::store::StoreError;
+use crate::store::{Refused, StoreError};
 use crate::text::{Size, shell_word};
 use crate::transport::ListenError;
 
@@ -19,6 +19,15 @@ impl NodeError {
     /// Whether the config is wrong in itself, rather than at odds with the machine or the drives.
     pub fn is_bad_config(&self) -> bool {
         matches!(*self.0, Cause::Config(_))
+    }
+
+    /// Whether a node that is running on the same drives would explain it.
+    pub(crate) fn may_be_running(&self) -> bool {
+        // SPDK cannot tell a drive that another process has from one that is dead.
+        matches!(
+            *self.0,
+            Cause::Device(DeviceError::InUse { .. } | DeviceError::SpdkStart(_)) | Cause::Refused(_)
+        )
     }
 }
 
@@ -44,6 +53,10 @@ pub(super) enum Cause {
     Listen(#[from] ListenError),
     #[error("{0}, or change `memory.pages` or `memory.per_worker`")]
     Memory(#[from] MemoryError),
+    #[error(transparent)]
+    Refused(#[from] Refused),
+    #[error("{0}")]
+    Replace(String),
     #[error("drive {drive} {error}")]
     Store { drive: String, error: StoreError },
     #[error(

@@ -2,11 +2,13 @@
 
 use super::NodeError;
 use super::error::Cause;
-use super::mount::on_each;
+use super::mount::Parallel;
 use crate::config::{Config, ConfigError, DriveName};
-use crate::device::{Disk, Drives, PageNo};
+use crate::device::{Disk, DriveId, Drives, PageNo};
 use crate::host::random;
-use crate::store::{self, INDEX_BYTES_PER_KEY, Layout, StoreError, Superblock, first_data, plan_shard};
+use crate::store::{
+    self, Disks, INDEX_BYTES_PER_KEY, Layout, StoreError, Superblock, first_data, plan_shard,
+};
 use crate::text::Size;
 
 const QUICK_TO_READ: u64 = 8 << 30;
@@ -45,7 +47,7 @@ fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>
         .into());
     }
     let drives = Drives::open(config, &shard.drives, &mut Vec::new())?;
-    let surveyed = on_each(&drives, &shard.drives, |disk, name, drive| {
+    let surveyed = on_each(&drives, &shard.drives, &shard.drives, |disk, name, drive| {
         let layout = Layout::plan(disk.pages(), shard.max_keys)?;
         let is_doomed = destroy.iter().any(|named| is_same(drive, named));
         Ok((layout, if is_doomed { None } else { contents(disk, name)? }))
@@ -56,7 +58,7 @@ fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>
     {
         return Err(Cause::HoldsData { drive: drive.to_string(), what });
     }
-    on_each(&drives, plan_shard(&layouts, random), |disk, name, superblock| {
+    on_each(&drives, &shard.drives, plan_shard(&layouts, random), |disk, name, superblock| {
         store::format(disk, &superblock)?;
         let (capacity_bytes, max_keys) = (superblock.layout.data_bytes(), superblock.layout.max_keys);
         Ok(Formatted {
@@ -68,7 +70,23 @@ fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>
     })
 }
 
-fn contents(disk: &mut dyn Disk, name: &str) -> Result<Option<String>, StoreError> {
+/// Runs `work` on every drive, each with its name and its own input. One failure fails all.
+fn on_each<I: Send, O: Send>(
+    drives: &Drives,
+    names: &[DriveName],
+    inputs: impl IntoIterator<Item = I>,
+    work: impl Fn(&mut dyn Disk, &str, I) -> Result<O, StoreError> + Sync,
+) -> Result<Vec<O>, Cause> {
+    let inputs = (0..).map(DriveId).zip(names.iter().map(ToString::to_string).zip(inputs)).collect();
+    let outcomes = Parallel(drives).on_each(inputs, |disk, (name, input)| work(disk, &name, input))?;
+    let named = |(id, outcome): (DriveId, Result<O, _>)| {
+        outcome.map_err(|error| Cause::Store { drive: names[id.0].to_string(), error })
+    };
+    outcomes.into_iter().map(named).collect()
+}
+
+/// What is on the drive, in words; `None` if it is blank.
+pub(super) fn contents(disk: &mut dyn Disk, name: &str) -> Result<Option<String>, StoreError> {
     match Superblock::read(disk) {
         Err(StoreError::NotFormatted) => {
             let size = PageNo(disk.pages()).byte_offset();
@@ -85,7 +103,7 @@ fn contents(disk: &mut dyn Disk, name: &str) -> Result<Option<String>, StoreErro
     }
 }
 
-fn is_same(drive: &DriveName, named: &DriveName) -> bool {
+pub(super) fn is_same(drive: &DriveName, named: &DriveName) -> bool {
     match (drive, named) {
         (DriveName::Path(a), DriveName::Path(b)) => {
             a == b || a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))

@@ -1,50 +1,49 @@
-//! Recovering all drives of a shard at once, a thread for each.
+//! Blocking work on all drives of a shard at once, a thread for each.
 
 use super::error::Cause;
-use crate::device::{Disk, DriveId, Drives};
-use crate::store::{Journal, Shard, StoreError, Superblock, check_membership, recover};
-use crate::text::count;
+use crate::config::{Config, DriveName};
+use crate::device::{Access, Disk, DriveId, Drives};
+use crate::stats::DriveState;
+use crate::store::{Absent, Disks, Outcomes, StoreError, Survey};
 
-/// Runs `work` on every drive in parallel, each with its own input.
-pub(super) fn on_each<I: Send, O: Send>(
-    drives: &Drives,
-    inputs: impl IntoIterator<Item = I>,
-    work: impl Fn(&mut dyn Disk, &str, I) -> Result<O, StoreError> + Sync,
-) -> Result<Vec<O>, Cause> {
-    std::thread::scope(|scope| {
-        let spawn = |(index, input): (usize, I)| {
-            let (drive, work) = (drives.names()[index].to_string(), &work);
-            let run = move || {
-                work(&mut drives.disk(DriveId(index))?, &drive, input)
-                    .map_err(|error| Cause::Store { drive, error })
+pub(super) struct Parallel<'a>(pub &'a Drives);
+
+impl Disks for Parallel<'_> {
+    type Error = Cause;
+
+    fn on_each<I: Send, O: Send>(
+        &mut self,
+        inputs: Vec<(DriveId, I)>,
+        work: impl Fn(&mut dyn Disk, I) -> Result<O, StoreError> + Sync,
+    ) -> Result<Outcomes<O>, Cause> {
+        let (drives, work) = (self.0, &work);
+        std::thread::scope(|scope| {
+            let spawn = |(id, input)| {
+                let run = move || Ok((id, work(&mut drives.disk(id)?, input)));
+                std::thread::Builder::new().spawn_scoped(scope, run).map_err(Cause::Thread)
             };
-            std::thread::Builder::new().spawn_scoped(scope, run).map_err(Cause::Thread)
-        };
-        let threads = inputs.into_iter().enumerate().map(spawn).collect::<Result<Vec<_>, _>>()?;
-        let outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
-        outcomes.into_iter().map(|outcome| outcome.map_err(|_| Cause::Panicked)?).collect()
-    })
+            let threads = inputs.into_iter().map(spawn).collect::<Result<Vec<_>, _>>()?;
+            let outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+            outcomes.into_iter().map(|outcome| outcome.map_err(|_| Cause::Panicked)?).collect()
+        })
+    }
 }
 
-/// Nothing is written until every drive has been read and found to belong.
-pub(super) fn mount(drives: &Drives) -> Result<(Shard, Vec<Journal>), Cause> {
-    let names: Vec<_> = drives.names().iter().map(ToString::to_string).collect();
-    let superblocks = on_each(drives, &names, |disk, _, _| Superblock::read(disk))?;
-    check_membership(&superblocks, &names)
-        .map_err(|(id, error)| Cause::Store { drive: names[id.0].clone(), error })?;
-    let recovered = on_each(drives, superblocks, |disk, _, superblock| recover(disk, superblock))?;
-
-    // One epoch for the shard, so that a drive which joins later cannot reuse a version.
-    let epoch = recovered.iter().map(|drive| drive.epoch).max().unwrap_or(0).saturating_add(1);
-    let mounted = on_each(drives, recovered, |disk, name, recovered| {
-        if recovered.pages_to_repair() > 0 {
-            tracing::warn!(
-                "drive {name}: rewriting {} of metadata from the other copy",
-                count(recovered.pages_to_repair(), "page")
-            );
-        }
-        recovered.mount(disk, name.to_owned(), epoch)
-    })?;
-    let (drives, journals) = mounted.into_iter().unzip();
-    Ok((Shard::new(drives), journals))
+/// Opens the drives that are there and reads their metadata. It writes nothing.
+pub(super) fn survey(
+    config: &Config,
+    access: Access,
+    notes: &mut Vec<String>,
+) -> Result<(Drives, Survey), Cause> {
+    let names = &config.shards[0].drives;
+    let (drives, absences) = Drives::open_present(config, names, access, notes)?;
+    let absent = absences.into_iter().map(|(drive, error)| Absent {
+        drive,
+        position: None,
+        state: DriveState::Missing,
+        reason: error.to_string(),
+    });
+    let names = names.iter().map(DriveName::to_string).collect();
+    let survey = Survey::take(&mut Parallel(&drives), names, absent.collect())?;
+    Ok((drives, survey))
 }

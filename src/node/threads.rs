@@ -1,11 +1,14 @@
-//! The threads of a node: how a worker is built on its own CPU and run, and the acceptors.
+//! The threads of a node: how a worker is built on its own CPU and run, the acceptors and the keeper.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::error::Cause;
+use super::keeper::Keeper;
 use super::{Control, LocalTransport};
 use crate::config::{Config, ConfigError, Idle};
 use crate::device::{DriveId, Drives};
@@ -17,11 +20,13 @@ use crate::stats::{Activity, WorkerStatus};
 use crate::store::Journal;
 use crate::text::{Size, count};
 use crate::transport::{Acceptor, Frontend, Gate};
+use crate::wire::Status;
 use crate::worker::{Parts, Team, Worker, min_arena};
 
 /// How long an idle worker polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+const KEEPER_TICK: Duration = Duration::from_millis(250);
 const ACCEPT_TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct WorkerPlan {
@@ -103,7 +108,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     )?);
     // The NICs go first: they cannot do without locked memory, and io_uring can.
     let transports = match local {
-        Some((make, waker)) => vec![make(waker)],
+        Some((make, waker)) => make(waker),
         None => frontend.transports(&gate, &arena)?,
     };
     let device = drives.device(&arena, notes)?;
@@ -117,8 +122,17 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         io: device.describe(),
         activity: Activity::default(),
     };
-    let parts =
-        Parts { index: gate.worker, team, verify: config.verify, arena, device, transports, journals };
+    let parts = Parts {
+        index: gate.worker,
+        team,
+        verify: config.verify,
+        io_timeout: config.io_timeout,
+        scrub: config.scrub,
+        arena,
+        device,
+        transports,
+        journals,
+    };
     Ok((Worker::new(parts), status))
 }
 
@@ -140,6 +154,27 @@ fn run(mut worker: Worker, idle: Idle, control: &Control) {
             std::thread::sleep(SPIN);
         }
     }
+}
+
+pub(super) fn spawn_keeper(
+    keeper: Arc<Mutex<Keeper>>,
+    control: &Arc<Control>,
+) -> Result<JoinHandle<()>, Cause> {
+    let (waker, team) = (control.new_waker()?, Arc::clone(&keeper.lock().team));
+    spawn("keeper".to_owned(), control, move |control| {
+        loop {
+            while let Some((order, requester)) = team.next_order() {
+                let outcome = keeper.lock().replace(&order);
+                team.answer(requester, outcome.map_err(|cause| Status::Io.because(cause.to_string())));
+            }
+            waker.prepare();
+            if control.is_stopping() {
+                return;
+            }
+            keeper.lock().close_failed_drives();
+            waker.sleep(Watch::default(), KEEPER_TICK);
+        }
+    })
 }
 
 pub(super) fn spawn_acceptor(

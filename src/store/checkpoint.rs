@@ -65,7 +65,8 @@ pub struct CheckpointWriter {
 
 impl CheckpointWriter {
     /// Everything in the journal must be durable and applied.
-    pub fn begin(drive: &Drive, journal: &Journal) -> Self {
+    pub fn begin(drive: &Drive, journal: &mut Journal) -> Self {
+        journal.is_checkpoint_demanded = false;
         let head = CheckpointHead {
             number: journal.checkpoint.number + 1,
             epoch: drive.page_epoch(),

@@ -1,6 +1,5 @@
 //! A mounted drive, as all workers of its shard share it.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
@@ -8,17 +7,22 @@ use parking_lot::Mutex;
 
 use super::allocator::Allocator;
 use super::entry::encoded_len;
+use super::health::Health;
 use super::index::Index;
-use super::{Entry, Layout, Record, RecordHeader, Superblock, Value};
+use super::{Damage, Entry, Layout, Record, RecordHeader, Superblock, Value};
+use crate::device::IoError;
 use crate::limits::PAGE;
 use crate::placement::KeyHash;
 use crate::stats::{Counter, DriveState, DriveStatus};
-use crate::text::Size;
+use crate::text::{Escaped, Size};
 use crate::wire::{Failure, Status, Version};
 
 /// A version is an epoch above a counter of this many bits.
 pub const COUNTER_BITS: u32 = 40;
 pub const MAX_EPOCH: u32 = (1 << (64 - COUNTER_BITS)) - 16;
+
+/// How much of a status one drive may fill with the names of damaged keys.
+const NAMED_DAMAGE_BYTES: usize = 4096;
 
 /// What an index would take in a checkpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,7 +49,7 @@ pub struct Drive {
     pub name: String,
     pub superblock: Superblock,
     pub index: Index,
-    failure: OnceLock<String>,
+    pub health: Health,
     /// Apart, so that writes do not take the cache lines that reads need.
     written: CachePadded<Written>,
 }
@@ -74,7 +78,7 @@ impl Drive {
             checkpoints: Counter::default(),
         };
         let drive =
-            Self { name, superblock, index, failure: OnceLock::new(), written: CachePadded::new(written) };
+            Self { name, superblock, index, health: Health::default(), written: CachePadded::new(written) };
         drive.set_usage(usage);
         drive
     }
@@ -142,21 +146,44 @@ impl Drive {
 
     /// Stops the drive from serving until it is recovered again.
     pub fn fail(&self, reason: String) {
-        if self.failure.set(reason.clone()).is_ok() {
+        if self.health.fail(reason.clone()) {
             tracing::error!("drive {} has failed: {reason}", self.name);
         }
     }
 
     pub fn has_failed(&self) -> bool {
-        self.failure.get().is_some()
+        self.health.failure().is_some()
     }
 
     #[inline]
     pub fn check_available(&self) -> Result<(), Failure> {
-        self.failure.get().map_or(Ok(()), |reason| {
-            let text = format!("drive {} has failed ({reason}); check it, then restart the node", self.name);
+        self.health.failure().map_or(Ok(()), |reason| {
+            let text = format!("drive {} has failed ({reason}); restart the node to try it again, or use `nvmerail drive replace`", self.name);
             Err(Status::Unavailable.because(text))
         })
+    }
+
+    /// Records that a value cannot be read back, and returns the failure for its reader.
+    pub fn report_damage(&self, value: &Value, damage: Damage) -> Failure {
+        let (drive, key) = (&self.name, Escaped(value.key()));
+        self.report(value, Status::Corrupt.because(format!(
+            "drive {drive} holds a damaged record ({damage}) of key \"{key}\"; store the value again, or delete it"
+        )))
+    }
+
+    /// As [`report_damage`](Self::report_damage), where the drive gave an error instead of bytes.
+    pub fn report_unreadable(&self, value: &Value, error: IoError) -> Failure {
+        self.health.note_io_error();
+        let (drive, key) = (&self.name, Escaped(value.key()));
+        let text = format!("drive {drive} failed ({error}) to read key \"{key}\"; check the drive");
+        self.check_available().err().unwrap_or_else(|| self.report(value, Status::Io.because(text)))
+    }
+
+    fn report(&self, value: &Value, failure: Failure) -> Failure {
+        if self.health.note_damaged(value.key(), value.version()) {
+            tracing::error!("{}", failure.text);
+        }
+        failure
     }
 
     fn free_bytes(&self) -> u64 {
@@ -164,7 +191,12 @@ impl Drive {
     }
 
     pub fn status(&self) -> DriveStatus {
-        let error = self.failure.get().cloned();
+        let error = self.health.failure().cloned();
+        let damaged = self
+            .health
+            .damaged(|key, version| self.index.with(KeyHash::of(key), key, Value::version) == Some(version));
+        let mut room = NAMED_DAMAGE_BYTES;
+        let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
         DriveStatus {
             name: self.name.clone(),
             position: self.superblock.position,
@@ -175,6 +207,12 @@ impl Drive {
             capacity_bytes: self.layout().data_bytes(),
             free_bytes: self.free_bytes(),
             checkpoints: self.written.checkpoints.get(),
+            io_errors: self.health.io_errors(),
+            scrub_passes: self.health.scrub_passes.get(),
+            scrubbed_bytes: self.health.scrubbed_bytes.get(),
+            repaired_pages: self.health.repaired_pages.get(),
+            damaged_key_count: damaged.len() as u64,
+            damaged_keys: damaged.iter().map(|key| Escaped(key).to_string()).take_while(fits).collect(),
         }
     }
 }

@@ -5,7 +5,9 @@ use crate::text::Size;
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum StoreError {
-    #[error("is not formatted for nvmerail; check `drives`, or run `nvmerail format`")]
+    #[error(
+        "is not formatted for nvmerail; check `drives`, or use `nvmerail format` for a new node and `nvmerail drive replace` for a new drive"
+    )]
     NotFormatted,
     #[error(
         "has disk format {version} with features {features:#x}, which this release cannot read; upgrade nvmerail"
@@ -19,9 +21,13 @@ pub enum StoreError {
     Foreign,
     #[error("is a copy of drive {0}; remove one of them from `drives`")]
     Copy(String),
-    #[error("is one of {formatted} drives formatted together, but `drives` lists {listed}; list them all")]
-    Incomplete { formatted: usize, listed: usize },
-    #[error("is damaged: {0}; restore or replace it")]
+    #[error("was replaced by another drive, and its values are out of date; list that one in `drives`")]
+    Replaced,
+    #[error(
+        "is one too many: the node was formatted with {formatted}, and cannot grow; remove it from `drives`"
+    )]
+    Surplus { formatted: usize },
+    #[error("is damaged: {0}; restore it, or use `nvmerail drive replace`")]
     Damaged(&'static str),
     #[error("has been mounted too many times; copy its values to a newly formatted node")]
     EpochsExhausted,

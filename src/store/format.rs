@@ -9,6 +9,9 @@ use crate::limits::{CHUNK, PAGE, narrow};
 /// Partition tables and file systems keep their signatures within this many MiB of an end.
 const EDGE_MIB: u64 = 16;
 
+/// Keeps a replacement from reusing the versions of mounts that only the old drive saw.
+const EPOCH_MARGIN: u32 = 1024;
+
 /// The byte offset of some data, or `None` if the whole drive is blank. The ends are read first.
 pub fn first_data(disk: &mut dyn Disk) -> Result<Option<u64>, StoreError> {
     let (pages, stride) = (disk.pages(), (CHUNK / PAGE) as u64);
@@ -42,6 +45,14 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
         layout,
     };
     layouts.iter().enumerate().map(superblock).collect()
+}
+
+/// The superblock of an empty drive for `position`, given the newest of any drive of the shard.
+pub fn plan_replacement(newest: &Superblock, position: usize, layout: Layout, uuid: [u8; 16]) -> Superblock {
+    let mut members = newest.members.clone();
+    members[position].generation += 1;
+    let epoch = newest.epoch.saturating_add(EPOCH_MARGIN);
+    Superblock { drive: Uuid(uuid), shard: newest.shard, position, members, epoch, layout }
 }
 
 /// Whatever else the drive holds is void, because it lacks the new UUID.

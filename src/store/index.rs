@@ -9,6 +9,7 @@ use parking_lot::RwLock;
 use super::Value;
 use crate::limits::narrow;
 use crate::placement::KeyHash;
+use crate::wire::Version;
 
 /// The RAM that a single-record key takes beyond its own bytes, at most.
 pub const INDEX_BYTES_PER_KEY: u64 = 96;
@@ -53,6 +54,17 @@ impl Index {
     pub fn with<T>(&self, hash: KeyHash, key: &[u8], read: impl FnOnce(&Value) -> T) -> Option<T> {
         let table = self.partitions[self.partition_of(hash)].read();
         table.find(table_hash(hash), |value| value.key() == key).map(read)
+    }
+
+    /// Holds the value with this version, if its key still has it.
+    pub fn hold_version(&self, hash: KeyHash, version: Version) -> Option<Value> {
+        let table = self.partitions[self.partition_of(hash)].read();
+        table.find(table_hash(hash), |value| value.version() == version).map(Value::hold)
+    }
+
+    /// Frees its memory, once the drive has been replaced.
+    pub fn clear(&self) {
+        self.partitions.iter().for_each(|table| *table.write() = HashTable::new());
     }
 
     /// Runs `read` on all values of a partition, with the partition locked.

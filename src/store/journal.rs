@@ -27,9 +27,25 @@ pub struct Journal {
     /// The newest durable checkpoint. The ring must keep every page from its position on.
     pub(super) checkpoint: CheckpointHead,
     pub(super) end: Position,
+    pub(super) durable_until: u64,
+    pub(super) is_checkpoint_demanded: bool,
 }
 
 impl Journal {
+    pub(super) fn new(checkpoint: CheckpointHead, end: Position) -> Self {
+        Self { checkpoint, end, durable_until: end.sequence, is_checkpoint_demanded: false }
+    }
+
+    /// Everything appended so far has been flushed.
+    pub fn note_durable(&mut self) {
+        self.durable_until = self.end.sequence;
+    }
+
+    /// A new checkpoint makes good any loss in the metadata, since it comes from the index.
+    pub fn demand_checkpoint(&mut self) {
+        self.is_checkpoint_demanded = true;
+    }
+
     fn used_pages(&self) -> u64 {
         self.end.sequence - self.checkpoint.replay_from.sequence
     }
@@ -44,15 +60,16 @@ impl Journal {
     pub fn wants_checkpoint(&self, drive: &Drive) -> bool {
         let index_pages = drive.usage().bytes / PAGE_BODY as u64;
         let worthwhile = SHORT_JOURNAL_PAGES.max(2 * index_pages);
-        self.used_pages() >= worthwhile.min(drive.layout().journal_pages / 2)
+        self.is_checkpoint_demanded || self.used_pages() >= worthwhile.min(drive.layout().journal_pages / 2)
     }
 
     /// Turns encoded entries into pages in `out`. Returns the first page's sequence, and the count.
     pub fn append(&mut self, drive: &Drive, entries: &[u8], out: &mut [u8]) -> (u64, usize) {
-        assert!(!entries.is_empty() && entries.len() <= self.room(drive));
-        let (group, count) = (self.end.sequence, entries.len().div_ceil(PAGE_BODY));
+        assert!(entries.len().max(1) <= self.room(drive));
+        let (group, count) = (self.end.sequence, entries.len().div_ceil(PAGE_BODY).max(1));
+        let bodies = entries.chunks(PAGE_BODY).chain([&[][..]]).take(count);
         let epoch = drive.page_epoch();
-        for (index, (body, page)) in entries.chunks(PAGE_BODY).zip(out.chunks_mut(PAGE)).enumerate() {
+        for (index, (body, page)) in bodies.zip(out.chunks_mut(PAGE)).enumerate() {
             let Position { sequence, previous_crc, .. } = self.end;
             let header = PageHeader { sequence, group, epoch, previous_crc, ends_group: index + 1 == count };
             let crc = header.seal(PageKind::Journal, drive.superblock.drive, body, page);

@@ -10,14 +10,18 @@
 //! - No version is handed out twice, even across a crash.
 
 mod allocator;
+mod audit;
 mod checkpoint;
 mod drive;
 mod entry;
 mod error;
 mod format;
+mod health;
 mod index;
+mod inspect;
 mod journal;
 mod layout;
+mod mount;
 mod page;
 mod record;
 mod recovery;
@@ -25,16 +29,19 @@ mod shard;
 mod superblock;
 mod value;
 
+pub use audit::{Area, Verdict};
 pub use checkpoint::CheckpointWriter;
 pub use drive::{Drive, Usage};
 pub use entry::Entry;
 pub use error::StoreError;
-pub use format::{first_data, format, plan_shard};
+pub use format::{first_data, format, plan_replacement, plan_shard};
 pub use index::INDEX_BYTES_PER_KEY;
+pub use inspect::inspect;
 pub use journal::{BATCH_PAGES, Journal};
 pub use layout::{Layout, Mirrored};
+pub use mount::{Absent, Disks, Outcomes, Refused, Survey};
 pub use record::{Damage, RecordHeader};
 pub use recovery::recover;
-pub use shard::{ListRoom, Shard, check_membership};
+pub use shard::{ListRoom, Shard};
 pub use superblock::Superblock;
 pub use value::{Record, Value};

@@ -92,6 +92,15 @@ impl RecordHeader<'_> {
         stamp_crc(&mut record[..self.key_end()]);
     }
 
+    /// Checks a whole record: its header and every block.
+    pub fn check_whole(&self, record: &[u8]) -> Result<(), Damage> {
+        let stored = self.check(&record[..PAGE])?;
+        let found = BlockCrcs::of(&record[self.payload_start()..][..self.record.len]);
+        let wrong =
+            found.as_slice().iter().zip(stored.as_slice()).position(|(found, stored)| found != stored);
+        wrong.map_or(Ok(()), |block| Err(Damage::Block(self.record.offset + block * BLOCK)))
+    }
+
     /// Checks a header page against the index, and returns the payload's CRCs.
     pub fn check(&self, page: &[u8]) -> Result<BlockCrcs, Damage> {
         let (encoded, rest) = Encoded::ref_from_prefix(page).map_err(|_| Damage::Header)?;

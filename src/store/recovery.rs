@@ -20,27 +20,75 @@ const LOOKAHEAD_PAGES: u64 = 2048;
 
 /// A drive's state as read. Nothing has been written yet.
 pub struct Recovered {
-    superblock: Superblock,
-    index: Index,
-    usage: Usage,
+    pub superblock: Superblock,
+    pub(super) index: Index,
+    pub usage: Usage,
     allocator: Allocator,
     journal: Journal,
     /// The highest epoch that anything on the drive has used.
     pub epoch: u32,
     /// Pages to copy from the intact copy to the other.
     repairs: Vec<Repair>,
+    has_damaged_superblock: bool,
 }
 
-#[derive(Clone, Copy)]
+/// It keeps the bytes that were checked, since a second read might return others.
+#[derive(Clone)]
 struct Repair {
-    from: PageNo,
+    page: Box<[u8]>,
     to: PageNo,
 }
 
 pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered, StoreError> {
+    let heads = checkpoint_heads(disk, &superblock)?;
+    let newest = heads.first().ok_or(StoreError::Damaged("no copy of its checkpoint is intact"))?.0;
+    // The checkpoint before serves as well, while the journal still leads from it past the newest.
+    let mut read_from = |(head, repair): &(CheckpointHead, Option<Repair>)| {
+        let head = CheckpointHead { replay_until: head.replay_until.max(newest.replay_until), ..*head };
+        read(disk, superblock.clone(), head, repair.clone())
+    };
+    let mut found = read_from(&heads[0]).or_else(|error| match heads.get(1) {
+        Some(older) if error != IoError::TimedOut.into() => read_from(older).map_err(|_| error),
+        _ => Err(error),
+    })?;
+    if found.journal.checkpoint.number != newest.number {
+        found.journal.checkpoint = heads[1].0;
+        found.journal.demand_checkpoint();
+    }
+    found.epoch = found.epoch.max(newest.epoch);
+    found.has_damaged_superblock = !superblock.has_two_copies(disk);
+    Ok(found)
+}
+
+/// The intact head of each slot, newest first, with the repair that its other copy needs.
+fn checkpoint_heads(
+    disk: &mut dyn Disk,
+    superblock: &Superblock,
+) -> Result<Vec<(CheckpointHead, Option<Repair>)>, StoreError> {
+    let (layout, mut heads) = (&superblock.layout, Vec::new());
+    for slot in 0..2 {
+        walk(disk, layout.checkpoint(slot), 0, 1, |_, copies| {
+            let intact = |copy: usize| {
+                let head = CheckpointHead::open(superblock.drive, copies.bytes[copy])?;
+                (head.number % 2 == slot && head.body_pages < layout.checkpoint_pages)
+                    .then(|| (head, copies.repair_from(copy)))
+            };
+            heads.extend((0..2).filter_map(intact).max_by_key(|(head, _)| (head.number, head.epoch)));
+            Ok(ControlFlow::Continue(()))
+        })?;
+    }
+    heads.sort_by_key(|(head, _)| std::cmp::Reverse(head.number));
+    Ok(heads)
+}
+
+fn read(
+    disk: &mut dyn Disk,
+    superblock: Superblock,
+    checkpoint: CheckpointHead,
+    repair: Option<Repair>,
+) -> Result<Recovered, StoreError> {
     let index = Index::new(superblock.layout.max_keys);
-    let mut reader = Reader { superblock, index, usage: Usage::default(), repairs: Vec::new() };
-    let checkpoint = reader.newest_checkpoint(disk)?;
+    let mut reader = Reader { superblock, index, usage: Usage::default(), repairs: Vec::from_iter(repair) };
     reader.load(disk, &checkpoint)?;
     let end = reader.replay(disk, &checkpoint)?;
 
@@ -58,16 +106,22 @@ pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered,
         index,
         usage,
         allocator,
-        journal: Journal { checkpoint, end },
+        journal: Journal::new(checkpoint, end),
         epoch,
         repairs,
+        has_damaged_superblock: false,
     })
 }
 
 impl Recovered {
     /// The pages of metadata that have only one intact copy.
     pub fn pages_to_repair(&self) -> usize {
-        self.repairs.len()
+        self.repairs.len() + usize::from(self.has_damaged_superblock)
+    }
+
+    /// The bytes that its records take.
+    pub fn used_bytes(&self) -> u64 {
+        self.superblock.layout.data_bytes() - self.allocator.free_pages() * PAGE as u64
     }
 
     /// Repairs the metadata and makes `epoch` durable. After that the drive may be written.
@@ -83,15 +137,26 @@ impl Recovered {
         }
         // After a process crash, what we read may still be only in the drive's cache.
         disk.flush()?;
-        let mut page = [0; PAGE];
         for repair in &self.repairs {
-            disk.read(repair.from, &mut page)?;
-            disk.write(repair.to, &page)?;
+            disk.write(repair.to, &repair.page[..])?;
         }
+        let repaired = self.pages_to_repair() as u64;
         self.superblock.epoch = epoch;
         self.superblock.write(disk)?;
         let drive = Drive::new(name, self.superblock, self.index, self.allocator, self.usage);
         drive.note_checkpoint(self.journal.checkpoint.number);
+        drive.health.repaired_pages.set(repaired);
+
+        // An empty batch fixes the journal's end: no page that this recovery missed can come back.
+        if self.journal.room(&drive) > 0 {
+            let mut page = [0; PAGE];
+            let (sequence, _) = self.journal.append(&drive, &[], &mut page);
+            for at in drive.layout().journal().run(sequence, 1).0 {
+                disk.write(at, &page)?;
+            }
+            disk.flush()?;
+            self.journal.note_durable();
+        }
         Ok((drive, self.journal))
     }
 }
@@ -112,31 +177,11 @@ struct Copies<'a> {
 impl Copies<'_> {
     fn repair_from(&self, intact: usize) -> Option<Repair> {
         (self.bytes[0] != self.bytes[1])
-            .then(|| Repair { from: self.places[intact], to: self.places[1 - intact] })
+            .then(|| Repair { page: self.bytes[intact].into(), to: self.places[1 - intact] })
     }
 }
 
 impl Reader {
-    fn newest_checkpoint(&mut self, disk: &mut dyn Disk) -> Result<CheckpointHead, StoreError> {
-        let mut heads = Vec::new();
-        for slot in 0..2 {
-            walk(disk, self.superblock.layout.checkpoint(slot), 0, 1, |_, copies| {
-                for (copy, bytes) in copies.bytes.iter().enumerate() {
-                    let head = CheckpointHead::open(self.superblock.drive, bytes);
-                    let head = head.filter(|head| head.number % 2 == slot);
-                    heads.extend(head.map(|head| (head, copies.repair_from(copy))));
-                }
-                Ok(ControlFlow::Continue(()))
-            })?;
-        }
-        let newest = heads.into_iter().max_by_key(|(head, _)| (head.number, head.epoch));
-        let (head, repair) = newest
-            .filter(|(head, _)| head.body_pages < self.superblock.layout.checkpoint_pages)
-            .ok_or(StoreError::Damaged("no copy of its checkpoint is intact"))?;
-        self.repairs.extend(repair);
-        Ok(head)
-    }
-
     fn load(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<(), StoreError> {
         let lost = || StoreError::Damaged("a page of its checkpoint is lost in both copies");
         let (drive, slot) = (self.superblock.drive, self.superblock.layout.checkpoint(head.number));

@@ -1,61 +1,118 @@
 //! The drives of one shard as one key space: finding a key's drive, and listing across them.
 
-use super::{Drive, StoreError, Superblock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::Drive;
 use crate::device::DriveId;
-use crate::limits::narrow;
+use crate::limits::{MAX_MOUNTS, narrow};
 use crate::placement::{KeyHash, Placement};
-use crate::wire::{Failure, Listed};
+use crate::stats::{DriveState, DriveStatus};
+use crate::wire::{Failure, Listed, Status};
 
 /// A cursor is a drive position above this many top bits of a key's hash.
 const CURSOR_HASH_BITS: u32 = 48;
 /// One LIST looks at about this many keys, so that a rare prefix cannot hold up the loop.
 const LIST_EFFORT: usize = 4096;
 
+const VACANT: usize = usize::MAX;
+
 pub struct Shard {
-    drives: Vec<Drive>,
-    by_position: Vec<DriveId>,
+    /// A replacement gets an id of its own, so that no request on the old drive can reach it.
+    drives: Box<[OnceLock<Drive>]>,
+    /// The id of the drive in each position.
+    holders: Vec<AtomicUsize>,
+    /// The positions that had no drive at the start.
+    vacancies: Vec<(usize, Vacancy)>,
     placement: Placement,
 }
 
-/// Checks that these are exactly the drives that were formatted together.
-pub fn check_membership(superblocks: &[Superblock], names: &[String]) -> Result<(), (DriveId, StoreError)> {
-    // The odd one out is the one to name, wherever it stands in the list.
-    let company = |own: &&Superblock| superblocks.iter().filter(|other| other.shard == own.shard).count();
-    let Some(reference) = superblocks.iter().rev().max_by_key(company) else { return Ok(()) };
-    for (index, own) in superblocks.iter().enumerate() {
-        if own.shard != reference.shard || own.members.len() != reference.members.len() {
-            return Err((DriveId(index), StoreError::Foreign));
-        }
-        let same_place = |other: &Superblock| other.shard == own.shard && other.position == own.position;
-        if let Some(first) = superblocks[..index].iter().position(same_place) {
-            return Err((DriveId(index), StoreError::Copy(names[first].clone())));
-        }
-    }
-    let (formatted, listed) = (reference.members.len(), superblocks.len());
-    if formatted == listed { Ok(()) } else { Err((DriveId(0), StoreError::Incomplete { formatted, listed })) }
+/// Why a position has no drive.
+pub struct Vacancy {
+    pub name: String,
+    pub state: DriveState,
+    /// A sentence that names the drive.
+    pub reason: String,
+    /// Several drives could not be read, and they were paired with their positions in order.
+    pub is_guess: bool,
 }
 
 impl Shard {
-    /// Takes drives that have passed [`check_membership`].
-    pub fn new(drives: Vec<Drive>) -> Self {
-        let mut by_position: Vec<_> = (0..drives.len()).map(DriveId).collect();
-        by_position.sort_by_key(|id| drives[id.0].superblock.position);
-        let weights = drives[0].superblock.members.iter().map(|member| member.weight).collect();
-        Self { drives, by_position, placement: Placement::new(weights) }
+    pub(super) fn new(drives: Vec<(DriveId, Drive)>, vacancies: Vec<(usize, Vacancy)>) -> Self {
+        let members = &drives[0].1.superblock.members;
+        let shard = Self {
+            drives: (0..MAX_MOUNTS).map(|_| OnceLock::new()).collect(),
+            holders: members.iter().map(|_| AtomicUsize::new(VACANT)).collect(),
+            vacancies,
+            placement: Placement::new(members.iter().map(|member| member.weight).collect()),
+        };
+        for (id, drive) in drives {
+            shard.add(id, drive);
+            shard.open(id);
+        }
+        shard
     }
 
-    pub fn drives(&self) -> &[Drive] {
-        &self.drives
+    /// Makes a drive known under an unused id. It gets no request yet.
+    pub fn add(&self, id: DriveId, drive: Drive) {
+        assert!(self.drives[id.0].set(drive).is_ok(), "an id is used once");
+    }
+
+    /// Gives a drive its position. Every worker must have a queue to it.
+    pub fn open(&self, id: DriveId) {
+        let old = self.holders[self.drive(id).superblock.position].swap(id.0, Ordering::AcqRel);
+        if old != VACANT {
+            self.drive(DriveId(old)).index.clear();
+        }
+    }
+
+    pub fn positions(&self) -> usize {
+        self.holders.len()
     }
 
     #[inline]
     pub fn drive(&self, id: DriveId) -> &Drive {
-        &self.drives[id.0]
+        self.drives[id.0].get().expect("an id comes from the shard")
     }
 
     #[inline]
-    pub fn drive_of(&self, hash: KeyHash) -> DriveId {
-        self.by_position[self.placement.position_of(hash)]
+    pub fn holder(&self, position: usize) -> Result<DriveId, &Vacancy> {
+        match self.holders[position].load(Ordering::Acquire) {
+            VACANT => {
+                let found = self.vacancies.iter().find(|(vacant, _)| *vacant == position);
+                Err(&found.expect("every position has a drive or a vacancy").1)
+            }
+            id => Ok(DriveId(id)),
+        }
+    }
+
+    /// The drives that hold a position, failed ones included.
+    pub fn holders(&self) -> impl Iterator<Item = (DriveId, &Drive)> {
+        (0..self.positions()).filter_map(|position| self.holder(position).ok()).map(|id| (id, self.drive(id)))
+    }
+
+    #[inline]
+    pub fn serving(&self, position: usize) -> Result<(DriveId, &Drive), Failure> {
+        let id = self.holder(position).map_err(|vacancy| Status::Unavailable.because(&vacancy.reason))?;
+        let drive = self.drive(id);
+        drive.check_available().map(|()| (id, drive))
+    }
+
+    #[inline]
+    pub fn position_of(&self, hash: KeyHash) -> usize {
+        self.placement.position_of(hash)
+    }
+
+    pub fn status(&self) -> Vec<DriveStatus> {
+        let status = |position| match self.holder(position) {
+            Ok(id) => self.drive(id).status(),
+            Err(Vacancy { name, state, reason, is_guess }) => {
+                let doubt = if *is_guess { " (its position is a guess)" } else { "" };
+                let error = Some(format!("{reason}{doubt}"));
+                DriveStatus { name: name.clone(), position, state: *state, error, ..DriveStatus::default() }
+            }
+        };
+        (0..self.positions()).map(status).collect()
     }
 
     /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or 0 at the end.
@@ -68,14 +125,17 @@ impl Shard {
         mut room: ListRoom,
         out: &mut Vec<u8>,
     ) -> Result<u64, Failure> {
-        self.drives.iter().try_for_each(Drive::check_available)?;
+        let incomplete =
+            |Failure { status, text }| status.because(format!("a listing needs every drive, but {text}"));
+        let drives = (0..self.positions()).map(|position| self.serving(position).map_err(incomplete));
+        let drives = drives.collect::<Result<Vec<_>, _>>()?;
         let hash_bits = |hash: KeyHash| hash.0 >> (64 - CURSOR_HASH_BITS);
         let mut effort = 0;
-        while let Some(&drive) = self.by_position.get(narrow::<usize, _>(cursor >> CURSOR_HASH_BITS)) {
+        while let Some((_, drive)) = drives.get(narrow::<usize, _>(cursor >> CURSOR_HASH_BITS)) {
             if effort >= LIST_EFFORT {
                 return Ok(cursor);
             }
-            let index = &self.drive(drive).index;
+            let index = &drive.index;
             let base = cursor >> CURSOR_HASH_BITS << CURSOR_HASH_BITS;
             let partition = index.partition_of(KeyHash(cursor << (64 - CURSOR_HASH_BITS)));
             let stopped_at = index.scan(partition, |values| {

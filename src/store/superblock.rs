@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::page::{has_valid_crc, stamp_crc};
 use super::{Layout, StoreError};
-use crate::device::Disk;
+use crate::device::{Disk, PageNo};
 use crate::limits::{MAX_DRIVES, PAGE, narrow};
 
 const MAGIC: [u8; 4] = *b"NVRS";
@@ -147,11 +147,20 @@ impl Superblock {
         }
     }
 
+    /// Whether both copies are intact, though one may be a mount behind.
+    pub fn has_two_copies(&self, disk: &mut dyn Disk) -> bool {
+        Layout::superblocks(self.layout.total_pages).into_iter().all(|at| self.is_intact_at(disk, at))
+    }
+
+    fn is_intact_at(&self, disk: &mut dyn Disk, at: PageNo) -> bool {
+        let mut page = [0; PAGE];
+        disk.read(at, &mut page).is_ok() && Self::decode(&page).is_ok_and(|found| found.drive == self.drive)
+    }
+
     /// Writes one copy at a time, a damaged one first, so that a crash always leaves one whole.
     pub fn write(&self, disk: &mut dyn Disk) -> Result<(), StoreError> {
         let mut places = Layout::superblocks(self.layout.total_pages);
-        let mut back = [0; PAGE];
-        if disk.read(places[1], &mut back).is_err() || Self::decode(&back).is_err() {
+        if !self.is_intact_at(disk, places[1]) {
             places.reverse();
         }
         for at in places {

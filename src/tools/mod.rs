@@ -2,7 +2,7 @@
 
 pub mod bench;
 pub mod demo;
-mod progress;
+pub mod progress;
 
 use crate::client;
 use crate::node::NodeError;

@@ -12,7 +12,7 @@ use std::fmt;
 pub use frame::{Frame, Head, Kind, Transfer};
 pub use handshake::{Challenge, GREETING, Hello, Refusal, Transcript, Welcome};
 pub use reply::{Failure, Listed, Piece, Reply, Status};
-pub use request::{Condition, Op, Remote, Request};
+pub use request::{Condition, Op, Remote, Replacement, Request};
 
 /// The requests that a client may have in flight on one connection.
 pub const CREDITS: usize = 128;

@@ -18,6 +18,7 @@ pub enum Op {
     Stat = 4,
     List = 5,
     Status = 6,
+    Replace = 7,
 }
 
 /// What must be true of a key for an operation to go ahead.
@@ -68,6 +69,27 @@ pub struct Request<'a> {
     pub digests: &'a [[u8; 4]],
 }
 
+/// What a REPLACE asks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Replacement {
+    /// The new drive's name in the node's config.
+    pub drive: String,
+    pub position: Option<usize>,
+    pub destroy: bool,
+}
+
+impl Replacement {
+    pub fn of(request: &Request<'_>) -> Self {
+        let drive = String::from_utf8_lossy(request.key).into_owned();
+        Self { drive, position: request.offset.checked_sub(1).map(narrow), destroy: request.length == 1 }
+    }
+
+    /// A request's `offset` and `length`.
+    pub fn fields(&self) -> (u64, u64) {
+        (self.position.map_or(0, |position| position as u64 + 1), self.destroy.into())
+    }
+}
+
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
 struct Fixed {
@@ -115,7 +137,7 @@ impl<'a> Request<'a> {
         let short = Malformed("short request");
         let (fixed, rest) = Fixed::ref_from_prefix(frame.message).map_err(|_| short)?;
         let (key, digests) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(short)?;
-        let ops = [Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status];
+        let ops = [Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status, Op::Replace];
         let request = Self {
             id: RequestId(fixed.id.get()),
             op: ops.get(usize::from(fixed.op)).copied().unwrap_or_default(),

@@ -8,7 +8,7 @@ use super::context::Context;
 use super::mirror::Mirror;
 use super::queues::Tag;
 use crate::device::DriveId;
-use crate::memory::Arena;
+use crate::memory::Buf;
 use crate::store::{CheckpointWriter, Journal};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,12 +32,12 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(drive: DriveId, arena: &Arena) -> Self {
-        Self { drive, mirror: Mirror::new(drive, Tag::Checkpoint, arena), running: None }
+    pub fn new(drive: DriveId, bufs: [Buf; 2]) -> Self {
+        Self { drive, mirror: Mirror::new(drive, Tag::Checkpoint, bufs), running: None }
     }
 
     /// Call it only between batches.
-    pub fn begin_if_due(&mut self, journal: &Journal, cx: &Context) {
+    pub fn begin_if_due(&mut self, journal: &mut Journal, cx: &Context) {
         let drive = cx.drive(self.drive);
         if self.running.is_none() && journal.wants_checkpoint(drive) {
             let writer = CheckpointWriter::begin(drive, journal);

@@ -7,19 +7,28 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Instant;
 
 use hashbrown::HashTable;
 
 use super::checkpoint::Checkpointer;
 use super::context::Context;
+use super::mend::Mender;
 use super::mirror::Mirror;
-use super::queues::Tag;
+use super::queues::{Done, Tag};
 use super::request::{Answer, Change, SlotId};
+use super::scrub::Scrubber;
 use super::team::Message;
-use crate::device::{Command, DriveId, IoError};
-use crate::memory::{Arena, Buf};
-use crate::store::{Drive, Entry, Journal, Usage, Value};
+use crate::config::ScrubConfig;
+use crate::device::{Command, DriveId};
+use crate::limits::PAGE;
+use crate::memory::Arena;
+use crate::store::{BATCH_PAGES, Drive, Entry, Journal, Superblock, Usage, Value};
 use crate::wire::{Failure, Status};
+
+/// What a committer keeps of the arena: two each for the journal and the checkpoint, and one to mend.
+pub const BUFFERS: usize = 5;
 
 pub struct Commit {
     /// Where the request waits.
@@ -54,6 +63,7 @@ pub struct Committer {
     journal: Journal,
     mirror: Mirror,
     checkpointer: Checkpointer,
+    scrubber: Scrubber,
     phase: Phase,
     waiting: VecDeque<Commit>,
     /// How many of `waiting` have their data durable.
@@ -65,19 +75,37 @@ pub struct Committer {
 }
 
 impl Committer {
-    pub fn new(drive: DriveId, journal: Journal, arena: &Arena) -> Self {
-        Self {
-            drive,
+    /// Hands the journal back if the arena has no room.
+    pub fn new(
+        id: DriveId,
+        drive: &Drive,
+        journal: Journal,
+        scrub: ScrubConfig,
+        arena: &Arena,
+    ) -> Result<Self, Journal> {
+        let bufs: [_; BUFFERS] = std::array::from_fn(|_| arena.take(BATCH_PAGES * PAGE));
+        let [Some(a), Some(b), Some(c), Some(d), Some(for_mending)] = bufs else { return Err(journal) };
+        Ok(Self {
+            drive: id,
             journal,
-            mirror: Mirror::new(drive, Tag::Journal, arena),
-            checkpointer: Checkpointer::new(drive, arena),
+            mirror: Mirror::new(id, Tag::Journal, [a, b]),
+            checkpointer: Checkpointer::new(id, [c, d]),
+            scrubber: Scrubber::new(id, scrub, Mender::new(id, drive, for_mending)),
             phase: Phase::Idle,
             waiting: VecDeque::new(),
             covered: 0,
             batch: Vec::new(),
             latest: HashTable::new(),
             entries: Vec::new(),
-        }
+        })
+    }
+
+    pub fn tick(&mut self, now: Instant, cx: &Context) {
+        self.scrubber.tick(now, cx.drive(self.drive), &self.journal);
+    }
+
+    pub fn amend(&mut self, newest: &Superblock, on_amended: Sender<()>) {
+        self.scrubber.mender.amend(newest, on_amended);
     }
 
     pub fn drive(&self) -> DriveId {
@@ -88,22 +116,19 @@ impl Committer {
         self.waiting.push_back(commit);
     }
 
-    /// Returns whether it did anything.
+    /// Returns whether it did anything. The drive must not have failed.
     pub fn advance(&mut self, cx: &mut Context) -> bool {
-        if cx.drive(self.drive).has_failed() {
-            return self.abandon(cx);
-        }
         if self.phase == Phase::Idle {
-            self.checkpointer.begin_if_due(&self.journal, cx);
+            self.checkpointer.begin_if_due(&mut self.journal, cx);
         }
-        let busy = self.checkpointer.advance(&mut self.journal, cx);
+        let mut busy = self.scrubber.advance(&mut self.journal, cx);
+        busy |= !self.scrubber.mender.is_writing() && self.checkpointer.advance(&mut self.journal, cx);
+        let is_flush_wanted = self.checkpointer.needs_flush() || self.scrubber.mender.needs_flush();
         if self.phase == Phase::Idle && self.start_batch(cx) {
             return true;
         }
         match self.phase {
-            Phase::Idle if self.covered < self.waiting.len() || self.checkpointer.needs_flush() => {
-                self.flush(cx)
-            }
+            Phase::Idle if self.covered < self.waiting.len() || is_flush_wanted => self.flush(cx),
             Phase::Writing if self.mirror.is_idle() => self.flush(cx),
             _ => return busy,
         }
@@ -113,6 +138,7 @@ impl Committer {
     fn flush(&mut self, cx: &mut Context) {
         cx.queues.submit(self.drive, Tag::Flush, Command::Flush);
         self.checkpointer.flush_sent();
+        self.scrubber.mender.flush_sent();
         self.phase = Phase::Flushing(self.waiting.len());
     }
 
@@ -183,18 +209,23 @@ impl Committer {
         self.latest.entry(change.hash.0, same_key, |index| change_at(index).hash.0).insert(self.batch.len());
     }
 
-    pub fn on_io(&mut self, tag: Tag, buf: Option<Buf>, result: Result<(), IoError>, cx: &mut Context) {
-        if let Err(error) = result {
+    pub fn on_io(&mut self, Done { tag, buf, result, .. }: Done, cx: &mut Context) {
+        let is_read = tag == Tag::Scrub || (tag == Tag::Mend && !self.scrubber.mender.is_writing());
+        if let (Err(error), false) = (result, is_read) {
             let what = if tag == Tag::Flush { "a flush" } else { "a write of its metadata" };
             cx.drive(self.drive).fail(format!("{what} failed: {error}"));
         }
         match (tag, self.phase) {
             _ if cx.drive(self.drive).has_failed() => {}
+            (Tag::Scrub, _) => self.scrubber.on_read(buf, result, cx.drive(self.drive)),
+            (Tag::Mend, _) => self.scrubber.mender.on_io(buf, result, cx),
             (Tag::Journal(copy), _) => self.mirror.on_written(copy, buf, cx),
             (Tag::Checkpoint(copy), _) => self.checkpointer.mirror.on_written(copy, buf, cx),
             (Tag::Flush, Phase::Flushing(covered)) => {
                 (self.phase, self.covered) = (Phase::Idle, covered);
+                self.journal.note_durable();
                 self.checkpointer.flush_done();
+                self.scrubber.mender.flush_done();
                 self.conclude(cx);
             }
             _ => unreachable!("a completion that the committer did not ask for"),
@@ -222,17 +253,12 @@ impl Committer {
     }
 
     /// Answers everyone once the drive has failed. No space is freed: the batch may be on the drive.
-    fn abandon(&mut self, cx: &mut Context) -> bool {
-        if self.batch.is_empty() && self.waiting.is_empty() {
-            return false;
-        }
-        let Err(Failure { text, .. }) = cx.drive(self.drive).check_available() else { return false };
+    pub fn abandon(&mut self, why: &str, cx: &mut Context) {
         let written = self.batch.drain(..).map(|judged| (judged.is_accepted(), judged.commit));
         for (may_be_durable, commit) in written.chain(self.waiting.drain(..).map(|commit| (false, commit))) {
             let status = if may_be_durable { Status::OutcomeUnknown } else { Status::Unavailable };
-            cx.post(commit.worker, Message::Verdict(commit.slot, status.because(text.clone()).into()));
+            cx.post(commit.worker, Message::Verdict(commit.slot, status.because(why).into()));
         }
-        true
     }
 }
 

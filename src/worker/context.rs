@@ -11,11 +11,15 @@ use super::waiting::{Resource, Waiting};
 use super::{Parts, Team};
 use crate::config::Verify;
 use crate::device::DriveId;
+use crate::limits::MAX_RECORD;
 use crate::memory::{Arena, Buf, Slice};
 use crate::stats::Counters;
 use crate::store::Drive;
 use crate::transport::{Fetch, Transport};
-use crate::wire::Reply;
+use crate::wire::{Failure, Reply, Status};
+
+/// A connection may hold this many times what is free: alone, three quarters of the arena.
+const PEER_SHARE: usize = 3;
 
 pub struct Context {
     pub index: usize,
@@ -25,29 +29,22 @@ pub struct Context {
     pub transports: Vec<Box<dyn Transport>>,
     pub peers: Peers,
     pub waiting: Waiting,
-    arena: Arena,
-    /// What one connection may hold, and what may wait for one drive, so that neither a stalled
-    /// client nor a frozen drive takes the whole arena.
-    peer_share: usize,
-    drive_share: usize,
+    pub arena: Arena,
     own_mail: VecDeque<Message>,
 }
 
 impl Context {
-    /// The arena must have given the journals their buffers already.
     pub fn new(parts: Parts) -> Self {
-        let (drives, room) = (parts.team.shard.drives().len(), parts.arena.free_bytes());
+        let queues = Queues::new(parts.device, parts.team.shard.holders().map(|(id, _)| id));
         Self {
             index: parts.index,
             team: parts.team,
             verify: parts.verify,
-            queues: Queues::new(parts.device, drives),
+            queues,
             transports: parts.transports,
             peers: Peers::default(),
             waiting: Waiting::default(),
             arena: parts.arena,
-            peer_share: room / 4 * 3,
-            drive_share: if drives == 1 { room } else { room / 2 },
             own_mail: VecDeque::new(),
         }
     }
@@ -61,19 +58,28 @@ impl Context {
     }
 
     /// Takes memory for a request, or names what it has to wait for.
+    ///
+    /// Shares are measured against what is free, so each stalled client or frozen drive gets less
+    /// than the one before, and leaves room for the others.
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
-        let account = &self.peers.get(caller.peer).account;
+        let (account, free) = (&self.peers.get(caller.peer).account, self.arena.free_bytes());
         // The first buffer is always within a share, however small the arena.
         let exceeds = |held: usize, share: usize| held > 0 && held + len > share;
         let mut check = |resource, is_short: bool| {
             if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
         };
-        check(Resource::PeerShare(caller.peer), exceeds(account.held(), self.peer_share))?;
-        if let Some(drive) = drive {
-            check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), self.drive_share))?;
+        check(Resource::PeerShare(caller.peer), exceeds(account.held(), PEER_SHARE * free))?;
+        if let Some(drive) = drive.filter(|_| self.team.shard.positions() > 1) {
+            check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), free))?;
         }
         check(Resource::Arena, false)?;
         self.arena.take_for(len, account).ok_or(Resource::Arena)
+    }
+
+    /// Takes memory for background work, unless a request might have to wait because of it.
+    pub fn take_if_spare(&self, len: usize) -> Option<Buf> {
+        let is_spare = !self.waiting.is_contended() && self.arena.free_bytes() >= 2 * MAX_RECORD;
+        is_spare.then(|| self.arena.take(len)).flatten()
     }
 
     pub fn wait_for(&mut self, resource: Resource, slot: SlotId) {
@@ -86,8 +92,11 @@ impl Context {
         self.waiting.push(resource, slot);
     }
 
-    pub fn is_connected(&self, caller: &Caller) -> bool {
-        self.peers.get(caller.peer).connection.is_some()
+    /// Fails once the client has gone or the drive has failed.
+    #[inline]
+    pub fn check_alive(&self, caller: &Caller, drive: DriveId) -> Result<(), Failure> {
+        self.peers.get(caller.peer).connection.ok_or_else(|| Status::Io.because(""))?;
+        self.drive(drive).check_available()
     }
 
     /// A reply to a client that has gone is dropped.

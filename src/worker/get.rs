@@ -15,7 +15,6 @@ use crate::device::{Command, DriveId, IoError};
 use crate::limits::{BLOCK, PAGE, narrow};
 use crate::memory::{Buf, Slice};
 use crate::store::{Damage, Record, Value};
-use crate::text::Escaped;
 use crate::wire::{Failure, Piece, Reply, Request, Status};
 
 /// One record in the window. Its buffer holds the header page, then the blocks that are needed.
@@ -72,8 +71,8 @@ impl Get {
     }
 
     pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
-        if self.failure.is_none() && !cx.is_connected(caller) {
-            self.failure = Some(Status::Io.because(""));
+        if self.failure.is_none() {
+            self.failure = cx.check_alive(caller, self.drive).err();
         }
         self.send_in_order(caller, cx);
         self.read_blocks_after_headers(slot, cx);
@@ -116,16 +115,13 @@ impl Get {
         Ok(())
     }
 
-    pub fn on_read(&mut self, lane: usize, buf: Buf, result: Result<(), IoError>, cx: &Context) {
+    pub fn on_read(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
         let Lane { stage, .. } = self.lanes[lane].as_mut().expect("a lane outlives its read");
-        *stage = match (&*stage, result) {
-            (Stage::ReadingHeader, Ok(())) => Stage::HeaderRead(buf),
-            (_, Ok(())) => Stage::Read(buf),
+        *stage = match (&*stage, outcome) {
+            (Stage::ReadingHeader, Ok(buf)) => Stage::HeaderRead(buf),
+            (_, Ok(buf)) => Stage::Read(buf),
             (_, Err(error)) => {
-                let (drive, key) = (&cx.drive(self.drive).name, Escaped(self.value.key()));
-                let text = format!("drive {drive} failed ({error}) to read key \"{key}\"; check the drive");
-                tracing::error!("{text}");
-                self.failure.get_or_insert(Status::Io.because(text));
+                self.failure.get_or_insert(cx.drive(self.drive).report_unreadable(&self.value, error));
                 Stage::Failed
             }
         };
@@ -161,7 +157,10 @@ impl Get {
                     };
                     cx.send(caller, &reply, Some(payload));
                 }
-                Err(damage) => self.failure = Some(self.report(damage, cx)),
+                Err(damage) => {
+                    cx.counters().checksum_errors.add(1);
+                    self.failure = Some(cx.drive(self.drive).report_damage(&self.value, damage));
+                }
             }
         }
     }
@@ -191,16 +190,6 @@ impl Get {
             piece.crcs.push(if sent == block { crc } else { crc32c(&buf[in_buf(&sent)]) });
         }
         Ok((piece, buf.slice(in_buf(&wanted))))
-    }
-
-    fn report(&self, damage: Damage, cx: &Context) -> Failure {
-        let (drive, key) = (&cx.drive(self.drive).name, Escaped(self.value.key()));
-        let text = format!(
-            "drive {drive} holds a damaged record ({damage}) of key \"{key}\"; store the value again, or delete it"
-        );
-        tracing::error!("{text}");
-        cx.counters().checksum_errors.add(1);
-        Status::Corrupt.because(text)
     }
 
     pub fn release(self, cx: &Context) {

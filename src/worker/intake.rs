@@ -15,7 +15,10 @@ use crate::stats::Counters;
 use crate::store::{Entry, ListRoom, Shard, Value};
 use crate::text::Size;
 use crate::transport::{ConnectionId, PeerId, Sink};
-use crate::wire::{CREDITS, Condition, Failure, Op, Request, Status};
+use crate::wire::{CREDITS, Condition, Failure, Op, Replacement, Request, Status};
+
+/// Connections do not bound them: the requests of one that has closed may still wait for a drive.
+const MAX_REQUESTS: usize = 65_536;
 
 pub struct Intake<'a> {
     pub transport: usize,
@@ -32,7 +35,7 @@ impl Sink for Intake<'_> {
     fn opened(&mut self, connection: ConnectionId) -> PeerId {
         let peer = self.peers.open(self.transport, connection);
         // Room for all that the connections may send, so that no request has to allocate its own.
-        let room = self.peers.count() * CREDITS;
+        let room = MAX_REQUESTS.min(self.peers.count() * CREDITS);
         self.requests.reserve(room.saturating_sub(self.requests.len()));
         self.arrived.reserve(room);
         self.counters.connections.add(1);
@@ -61,6 +64,11 @@ impl Intake<'_> {
         if self.is_draining {
             return Err(Status::Unavailable.because("the node is shutting down; try again when it is back"));
         }
+        if self.requests.len() >= MAX_REQUESTS {
+            return Err(
+                Status::Unavailable.because("the worker has all the requests that it takes; try again")
+            );
+        }
         check(request)?;
         match request.op {
             Op::List => {
@@ -72,6 +80,7 @@ impl Intake<'_> {
                     room,
                 }))
             }
+            Op::Replace => Ok(State::Replacing(Replacement::of(request))),
             Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
             _ => self.begin_on_key(request, inline),
         }
@@ -80,9 +89,7 @@ impl Intake<'_> {
     fn begin_on_key(&self, request: &Request<'_>, inline: &[u8]) -> Result<State, Failure> {
         let Request { op, key, condition, .. } = *request;
         let hash = KeyHash::of(key);
-        let id = self.shard.drive_of(hash);
-        let drive = self.shard.drive(id);
-        drive.check_available()?;
+        let (id, drive) = self.shard.serving(self.shard.position_of(hash))?;
         match op {
             Op::Get => self.counters.gets.add(1),
             Op::Put => self.counters.puts.add(1),

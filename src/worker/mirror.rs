@@ -4,8 +4,8 @@ use super::context::Context;
 use super::queues::Tag;
 use crate::device::{Command, DriveId};
 use crate::limits::PAGE;
-use crate::memory::{Arena, Buf};
-use crate::store::{BATCH_PAGES, Mirrored};
+use crate::memory::Buf;
+use crate::store::Mirrored;
 
 /// It owns its buffers for good, so that metadata never waits for memory that requests hold.
 pub struct Mirror {
@@ -24,9 +24,8 @@ struct Unwritten {
 }
 
 impl Mirror {
-    pub fn new(drive: DriveId, tag: fn(usize) -> Tag, arena: &Arena) -> Self {
-        let buf = || Some(arena.take(BATCH_PAGES * PAGE).expect("the arena is at least `min_arena`"));
-        Self { drive, tag, bufs: [buf(), buf()], unwritten: None }
+    pub fn new(drive: DriveId, tag: fn(usize) -> Tag, bufs: [Buf; 2]) -> Self {
+        Self { drive, tag, bufs: bufs.map(Some), unwritten: None }
     }
 
     pub fn is_idle(&self) -> bool {

@@ -7,18 +7,21 @@
 //! Invariants:
 //! - [`Worker::step`] never blocks, and takes the time as an argument.
 //! - A request that waits for memory holds none, so every accepted request can finish.
-//! - A request ends only when all of its I/O has come back.
+//! - A request ends only when all of its I/O has come back, or its drive has failed for good.
 
 mod checkpoint;
 mod commit;
 mod context;
 mod get;
 mod intake;
+mod mend;
 mod mirror;
+mod owned;
 mod peers;
 mod put;
 mod queues;
 mod request;
+mod scrub;
 mod team;
 mod waiting;
 
@@ -29,17 +32,17 @@ use slab::Slab;
 
 pub use team::Team;
 
-use self::commit::Committer;
 use self::context::Context;
 use self::intake::Intake;
-use self::queues::Tag;
+use self::owned::Owned;
+use self::queues::{Done, Tag};
 use self::request::{Active, Progress, SlotId};
 use self::team::Message;
 use self::waiting::Resource;
-use crate::config::Verify;
-use crate::device::{Completion, Device, DriveId};
+use crate::config::{ScrubConfig, Verify};
+use crate::device::{Device, DriveId, IoError};
 use crate::host::wake::Watch;
-use crate::limits::{CHUNK, MAX_RECORD, PAGE};
+use crate::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
 use crate::memory::{Arena, Slice};
 use crate::store::{BATCH_PAGES, Journal};
 use crate::transport::Transport;
@@ -57,6 +60,8 @@ pub struct Parts {
     pub index: usize,
     pub team: std::sync::Arc<Team>,
     pub verify: Verify,
+    pub io_timeout: Duration,
+    pub scrub: ScrubConfig,
     /// At least [`min_arena`] large.
     pub arena: Arena,
     pub device: Box<dyn Device>,
@@ -67,8 +72,7 @@ pub struct Parts {
 
 /// The smallest arena for a worker that owns this many journals.
 pub fn min_arena(journals: usize) -> usize {
-    // Two copies each of the journal and the checkpoint.
-    Arena::footprint(4 * journals, BATCH_PAGES * PAGE) + 2 * MAX_RECORD
+    Arena::footprint(commit::BUFFERS * journals, BATCH_PAGES * PAGE) + 2 * MAX_RECORD
 }
 
 pub struct Worker {
@@ -76,22 +80,26 @@ pub struct Worker {
     requests: Slab<Active>,
     arrived: VecDeque<SlotId>,
     fetched: Vec<(u64, Option<Slice>)>,
-    committers: Vec<Committer>,
+    owned: Owned,
+    io_timeout: Duration,
     next_tick: Option<Instant>,
     is_draining: bool,
 }
 
 impl Worker {
     pub fn new(mut parts: Parts) -> Self {
-        let journals = std::mem::take(&mut parts.journals).into_iter();
-        let committers =
-            journals.map(|(drive, journal)| Committer::new(drive, journal, &parts.arena)).collect();
+        let mut owned = Owned::new(parts.scrub);
+        for (id, journal) in std::mem::take(&mut parts.journals) {
+            let adopted = owned.adopt(id, parts.team.shard.drive(id), journal, &parts.arena);
+            assert!(adopted.is_ok(), "the arena is at least `min_arena`");
+        }
         Self {
+            io_timeout: parts.io_timeout,
             cx: Context::new(parts),
             requests: Slab::new(),
             arrived: VecDeque::new(),
             fetched: Vec::new(),
-            committers,
+            owned,
             next_tick: None,
             is_draining: false,
         }
@@ -101,20 +109,19 @@ impl Worker {
     pub fn step(&mut self, now: Instant) -> bool {
         let mut busy = self.reap();
         busy |= self.read_mail();
+        self.owned.adopt_arrivals(&self.cx);
         busy |= self.poll_transports(now);
         busy |= self.wake_waiters();
         while let Some(slot) = self.arrived.pop_front() {
             self.advance(slot);
         }
-        for committer in &mut self.committers {
-            busy |= committer.advance(&mut self.cx);
+        if self.next_tick.is_none_or(|tick| now >= tick) {
+            self.tick(now);
         }
+        busy |= self.owned.advance(&mut self.cx);
         self.cx.queues.ring();
         for transport in &mut self.cx.transports {
             busy |= transport.flush(now);
-        }
-        if self.next_tick.is_none_or(|tick| now >= tick) {
-            self.tick(now);
         }
         busy
     }
@@ -122,16 +129,15 @@ impl Worker {
     fn reap(&mut self) -> bool {
         let mut reaped = 0;
         while reaped < REAP_BYTES
-            && let Some(Completion { io, result }) = self.cx.queues.reap()
+            && let Some(done) = self.cx.queues.reap()
         {
-            reaped += io.size().max(PAGE);
-            let (drive, tag, buf) = (io.drive, Tag::unpack(io.tag), io.into_buf());
-            match (tag, buf) {
-                (Tag::Request(slot, lane), Some(buf)) => {
-                    self.requests[slot.0].on_io(lane, buf, result, &mut self.cx);
-                    self.advance(slot);
-                }
-                (_, buf) => committer_of(&mut self.committers, drive).on_io(tag, buf, result, &mut self.cx),
+            reaped += done.size.max(PAGE);
+            if let Done { tag: Tag::Request(slot, lane), buf, result, .. } = done {
+                let outcome = result.and_then(|()| buf.ok_or(IoError::Gone));
+                self.requests[slot.0].on_io(lane, outcome, &self.cx);
+                self.advance(slot);
+            } else {
+                self.owned.on_io(done, &mut self.cx);
             }
         }
         reaped > 0
@@ -142,7 +148,10 @@ impl Worker {
         while let Some(message) = self.cx.next_message() {
             any = true;
             match message {
-                Message::Commit(drive, commit) => committer_of(&mut self.committers, drive).enqueue(commit),
+                Message::Commit(commit) => self.owned.commit(commit, &mut self.cx),
+                Message::Amend(drive, newest, on_amended) => self.owned.amend(drive, &newest, on_amended),
+                Message::Attach(id, drive, report) => _ = report.send(self.cx.queues.attach(id, &drive)),
+                Message::Adopt(id, journal, on_adopted) => self.owned.adopt_soon(id, *journal, on_adopted),
                 Message::Verdict(slot, answer) => {
                     self.requests[slot.0].on_verdict(answer);
                     self.advance(slot);
@@ -170,7 +179,7 @@ impl Worker {
         }
         let mut fetched = std::mem::take(&mut self.fetched);
         for (tag, slice) in fetched.drain(..) {
-            let Tag::Request(slot, lane) = Tag::unpack(tag) else { unreachable!("only requests fetch") };
+            let (slot, lane) = SlotId::of_fetch(tag);
             self.requests[slot.0].on_fetched(lane, slice);
             self.advance(slot);
         }
@@ -218,8 +227,26 @@ impl Worker {
 
     fn tick(&mut self, now: Instant) {
         self.next_tick = Some(now + TICK);
-        let limit = if self.cx.waiting.has(Resource::Arena) { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
+        self.close_failed_drives();
+        self.owned.tick(now, &self.cx);
+        let limit = if self.cx.waiting.is_contended() { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
+    }
+
+    fn close_failed_drives(&mut self) {
+        let Context { queues, team, peers, .. } = &mut self.cx;
+        let limit = narrow(self.io_timeout.as_millis().div_ceil(TICK.as_millis()));
+        queues.tick(limit, |drive, fault| {
+            team.shard.drive(drive).fail(match fault {
+                IoError::TimedOut => format!("an I/O took more than {:?}, the `io_timeout`", self.io_timeout),
+                _ => fault.to_string(),
+            });
+        });
+        while let Some(failed) = { queues.open_drives().find(|&drive| team.shard.drive(drive).has_failed()) }
+        {
+            queues.close(failed);
+            peers.forgive();
+        }
     }
 
     /// Sleeps until a client, a drive, another worker or the next tick needs this worker.
@@ -262,9 +289,4 @@ impl Drop for Worker {
         // After a panic, the others must not wait for this one.
         self.cx.team.note_drained(self.cx.index);
     }
-}
-
-fn committer_of(committers: &mut [Committer], drive: DriveId) -> &mut Committer {
-    let owned = committers.iter_mut().find(|committer| committer.drive() == drive);
-    owned.expect("only a drive's owner is given its commits and writes its metadata")
 }

@@ -54,6 +54,11 @@ impl Peers {
         }
     }
 
+    /// Starts every account anew, since a failed drive may keep buffers for as long as it likes.
+    pub fn forgive(&mut self) {
+        self.0.iter_mut().for_each(|(_, peer)| peer.account = Account::default());
+    }
+
     pub fn hold_nothing(&self) -> bool {
         self.0.iter().all(|(_, peer)| peer.account.held() == 0)
     }

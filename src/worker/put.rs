@@ -62,8 +62,8 @@ impl Put {
 
     /// `Done` means that nothing is in flight any more, and [`conclude`](Self::conclude) is next.
     pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
-        if self.failure.is_none() && !cx.is_connected(caller) {
-            self.failure = Some(Status::Io.because(""));
+        if self.failure.is_none() {
+            self.failure = cx.check_alive(caller, self.drive).err();
         }
         loop {
             (0..WINDOW).for_each(|lane| self.write_next(slot, lane, cx));
@@ -98,7 +98,7 @@ impl Put {
         let payload = start..start + self.chunk_len(&first);
         let mut slice = cx.take(caller, Some(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
         let stage = if self.inline.is_empty() {
-            cx.fetch(caller, Tag::Request(slot, lane).pack(), first.offset, slice);
+            cx.fetch(caller, slot.fetch_tag(lane), first.offset, slice);
             Stage::Fetching
         } else {
             slice.bytes_mut().copy_from_slice(&self.inline);
@@ -119,16 +119,24 @@ impl Put {
         }
     }
 
-    pub fn on_written(&mut self, lane: usize, buf: Buf, result: Result<(), IoError>, cx: &Context) {
-        self.lanes[lane].as_mut().expect("a lane outlives its write").stage = Stage::Written(buf);
-        if let Err(error) = result {
-            let (drive, key) = (&cx.drive(self.drive).name, Escaped(self.value.key()));
-            let text = format!(
-                "drive {drive} failed ({error}) to write key \"{key}\", which is unchanged; check the drive"
-            );
-            tracing::error!("{text}");
-            self.failure.get_or_insert(Status::Io.because(text));
-        }
+    pub fn on_written(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
+        let record = self.lanes[lane].take().expect("a lane outlives its write").record;
+        let error = match outcome {
+            Ok(buf) => return self.lanes[lane] = Some(Lane { record, stage: Stage::Written(buf) }),
+            Err(error) => error,
+        };
+        let (drive, key) = (cx.drive(self.drive), Escaped(self.value.key()));
+        drive.health.note_io_error();
+        self.failure.get_or_insert_with(|| {
+            drive.check_available().err().unwrap_or_else(|| {
+                let text = format!(
+                    "drive {} failed ({error}) to write key \"{key}\", which is unchanged; check the drive",
+                    drive.name
+                );
+                tracing::error!("{text}");
+                Status::Io.because(text)
+            })
+        });
     }
 
     /// Starts the next write of a lane whose buffer is back, or frees the lane.

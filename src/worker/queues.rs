@@ -1,13 +1,19 @@
-//! The worker's side of the drive queues: what a full one handed back, and whose each I/O is.
+//! The worker's side of the drive queues: whose each I/O is, how old, and what a full queue handed back.
+//!
+//! When a drive is closed, everyone who waits for it is answered at once, but gets no buffer back:
+//! that stays with the device until the hardware is done with it.
 
 use std::collections::VecDeque;
 
+use slab::Slab;
+
 use super::request::SlotId;
-use crate::device::{Command, Completion, DRIVE_DEPTH, Device, DriveId, Io};
+use crate::device::{Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive};
 use crate::host::wake::Watch;
 use crate::limits::narrow;
+use crate::memory::Buf;
 
-/// Who is waiting for an I/O or a fetch.
+/// Who is waiting for an I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     /// With the lane of the request's window.
@@ -16,67 +22,100 @@ pub enum Tag {
     Journal(usize),
     Checkpoint(usize),
     Flush,
+    Mend,
+    Scrub,
 }
 
-impl Tag {
-    pub fn pack(self) -> u64 {
-        let (kind, lane, slot) = match self {
-            Self::Request(slot, lane) => (0, lane, slot.0),
-            Self::Journal(copy) => (1, copy, 0),
-            Self::Checkpoint(copy) => (2, copy, 0),
-            Self::Flush => (3, 0, 0),
-        };
-        (slot << 16 | lane << 8 | kind) as u64
-    }
+pub struct Done {
+    pub drive: DriveId,
+    pub tag: Tag,
+    pub size: usize,
+    /// `None` for a flush, and for an I/O that its drive still holds.
+    pub buf: Option<Buf>,
+    pub result: Result<(), IoError>,
+}
 
-    pub fn unpack(packed: u64) -> Self {
-        let packed: usize = narrow(packed);
-        let lane = packed >> 8 & 0xff;
-        match packed & 0xff {
-            0 => Self::Request(SlotId(packed >> 16), lane),
-            1 => Self::Journal(lane),
-            2 => Self::Checkpoint(lane),
-            _ => Self::Flush,
-        }
-    }
+struct Flight {
+    drive: DriveId,
+    /// `None` once its waiter has been answered.
+    tag: Option<Tag>,
+    size: usize,
+    /// The tick at which the device took it.
+    sent_at: Option<u64>,
+}
+
+#[derive(Default)]
+struct Queue {
+    is_open: bool,
+    /// Bounded by the arena, since every entry but a drive's one flush holds a buffer.
+    backlog: VecDeque<Io>,
+    /// The bytes that requests have at the drive.
+    load: usize,
 }
 
 pub struct Queues {
     device: Box<dyn Device>,
-    /// Bounded by the arena, since every entry but a drive's one flush holds a buffer.
-    backlogs: Vec<VecDeque<Io>>,
+    queues: Vec<Queue>,
+    flights: Slab<Flight>,
     backlogged: usize,
-    /// The bytes that requests have at each drive.
-    loads: Vec<usize>,
+    /// Answers that do not come from the device.
+    refused: VecDeque<Done>,
+    /// Counted rather than timed, so that a pause of the whole process makes no drive late.
+    ticks: u64,
 }
 
 impl Queues {
-    pub fn new(device: Box<dyn Device>, drives: usize) -> Self {
-        let backlogs = (0..drives).map(|_| VecDeque::with_capacity(DRIVE_DEPTH)).collect();
-        Self { device, backlogs, backlogged: 0, loads: vec![0; drives] }
+    /// The device has `drives` attached already.
+    pub fn new(device: Box<dyn Device>, drives: impl Iterator<Item = DriveId>) -> Self {
+        let (queues, flights, refused) = (Vec::new(), Slab::new(), VecDeque::new());
+        let mut all = Self { device, queues, flights, backlogged: 0, refused, ticks: 0 };
+        drives.for_each(|drive| all.open(drive));
+        all
+    }
+
+    fn open(&mut self, drive: DriveId) {
+        self.queues.resize_with(self.queues.len().max(drive.0 + 1), Queue::default);
+        self.queues[drive.0] =
+            Queue { is_open: true, backlog: VecDeque::with_capacity(DRIVE_DEPTH), load: 0 };
+        self.flights.reserve(DRIVE_DEPTH * self.queues.len());
+    }
+
+    pub fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
+        self.device.attach(id, drive).map(|()| self.open(id))
     }
 
     pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
-        let io = Io { drive, tag: tag.pack(), command };
+        let io = Io { drive, tag: self.flights.vacant_key() as u64, command };
+        let (size, queue) = (io.size(), &mut self.queues[drive.0]);
+        if !queue.is_open {
+            return self.refused.push_back(Done { drive, tag, size, buf: None, result: Err(IoError::Gone) });
+        }
         let is_request = matches!(tag, Tag::Request(..));
-        self.loads[drive.0] += if is_request { io.size() } else { 0 };
-        let backlog = &mut self.backlogs[drive.0];
-        let refused = if backlog.is_empty() { self.device.submit(io).err() } else { Some(io) };
+        queue.load += if is_request { size } else { 0 };
+        let refused = if queue.backlog.is_empty() { self.device.submit(io).err() } else { Some(io) };
+        self.flights.insert(Flight {
+            drive,
+            tag: Some(tag),
+            size,
+            sent_at: refused.is_none().then_some(self.ticks),
+        });
         if let Some(io) = refused {
             self.backlogged += 1;
             // Every writer waits for the journal, so it does not wait behind reads.
-            if is_request { backlog.push_back(io) } else { backlog.push_front(io) }
+            if is_request { queue.backlog.push_back(io) } else { queue.backlog.push_front(io) }
         }
     }
 
     pub fn ring(&mut self) {
         if self.backlogged > 0 {
-            for backlog in &mut self.backlogs {
+            for Queue { backlog, .. } in &mut self.queues {
                 while let Some(io) = backlog.pop_front() {
+                    let key = narrow(io.tag);
                     if let Err(io) = self.device.submit(io) {
                         backlog.push_front(io);
                         break;
                     }
+                    self.flights[key].sent_at = Some(self.ticks);
                     self.backlogged -= 1;
                 }
             }
@@ -84,19 +123,55 @@ impl Queues {
         self.device.ring();
     }
 
-    pub fn reap(&mut self) -> Option<Completion> {
-        let completion = self.device.reap()?;
-        if matches!(Tag::unpack(completion.io.tag), Tag::Request(..)) {
-            self.loads[completion.io.drive.0] -= completion.io.size();
+    pub fn reap(&mut self) -> Option<Done> {
+        if let Some(done) = self.refused.pop_front() {
+            return Some(done);
         }
-        Some(completion)
+        loop {
+            let Completion { io, result } = self.device.reap()?;
+            let Flight { drive, tag: Some(tag), size, .. } = self.flights.remove(narrow(io.tag)) else {
+                continue;
+            };
+            self.queues[drive.0].load -= if matches!(tag, Tag::Request(..)) { size } else { 0 };
+            return Some(Done { drive, tag, size, buf: io.into_buf(), result });
+        }
+    }
+
+    /// Counts a tick, and reports each open drive that is gone or has had an I/O for `limit` ticks.
+    pub fn tick(&mut self, limit: u64, mut report: impl FnMut(DriveId, IoError)) {
+        self.ticks += 1;
+        for (_, flight) in &self.flights {
+            if flight.tag.is_some() && flight.sent_at.is_some_and(|sent| self.ticks - sent > limit) {
+                report(flight.drive, IoError::TimedOut);
+            }
+        }
+        for drive in self.open_drives() {
+            self.device.fault(drive).into_iter().for_each(|fault| report(drive, fault));
+        }
+    }
+
+    pub fn open_drives(&self) -> impl Iterator<Item = DriveId> {
+        (0..self.queues.len()).filter(|&index| self.queues[index].is_open).map(DriveId)
+    }
+
+    /// Stops using a drive for good.
+    pub fn close(&mut self, drive: DriveId) {
+        self.backlogged -= std::mem::take(&mut self.queues[drive.0]).backlog.len();
+        self.flights.retain(|_, flight| {
+            if let Some(tag) = flight.tag.take_if(|_| flight.drive == drive) {
+                let size = flight.size;
+                self.refused.push_back(Done { drive, tag, size, buf: None, result: Err(IoError::Gone) });
+            }
+            flight.drive != drive || flight.sent_at.is_some()
+        });
+        self.device.detach(drive);
     }
 
     pub fn load(&self, drive: DriveId) -> usize {
-        self.loads[drive.0]
+        self.queues[drive.0].load
     }
 
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
-        self.device.watch(watch)
+        self.refused.is_empty() && self.device.watch(watch)
     }
 }

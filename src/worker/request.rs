@@ -4,15 +4,15 @@ use super::commit::Commit;
 use super::context::Context;
 use super::get::Get;
 use super::put::Put;
-use super::team::Message;
+use super::team::{Message, Requester};
 use super::waiting::Resource;
 use crate::device::{DriveId, IoError};
-use crate::limits::CHUNK;
+use crate::limits::{CHUNK, narrow};
 use crate::memory::{Buf, Slice};
 use crate::placement::KeyHash;
 use crate::store::{Entry, ListRoom, Value};
 use crate::transport::PeerId;
-use crate::wire::{Condition, Failure, Piece, Remote, Reply, RequestId, Status, Version};
+use crate::wire::{Condition, Failure, Piece, Remote, Replacement, Reply, RequestId, Status, Version};
 
 /// The records of one value that are in the arena at once.
 pub const WINDOW: usize = 4;
@@ -20,6 +20,18 @@ pub const WINDOW: usize = 4;
 /// A request's place in its worker's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotId(pub usize);
+
+impl SlotId {
+    /// Names one lane of this request to a transport.
+    pub fn fetch_tag(self, lane: usize) -> u64 {
+        (self.0 * WINDOW + lane) as u64
+    }
+
+    pub fn of_fetch(tag: u64) -> (Self, usize) {
+        let tag: usize = narrow(tag);
+        (Self(tag / WINDOW), tag % WINDOW)
+    }
+}
 
 /// Whom to answer.
 pub struct Caller {
@@ -94,7 +106,8 @@ pub enum State {
     Reading(Get),
     Writing(Put),
     Changing(Change),
-    /// With the journal's owner.
+    Replacing(Replacement),
+    /// With the journal's owner, or with the thread that replaces drives.
     Committing,
     Reporting(Report),
     Answering(Answer),
@@ -115,6 +128,11 @@ impl Active {
                 other => other,
             },
             State::Changing(_) => self.hand_over(slot, cx),
+            State::Replacing(order) => {
+                cx.team.order(order.clone(), Requester { worker: cx.index, slot });
+                self.state = State::Committing;
+                Progress::Pending
+            }
             State::Committing => Progress::Pending,
             State::Reporting(report) => {
                 report.send(caller, cx).map_or_else(Progress::Blocked, |()| Progress::Done)
@@ -136,7 +154,7 @@ impl Active {
         match change {
             Ok(change) => {
                 let owner = cx.team.owner_of(change.drive);
-                cx.post(owner, Message::Commit(change.drive, Commit { worker: cx.index, slot, change }));
+                cx.post(owner, Message::Commit(Commit { worker: cx.index, slot, change }));
                 Progress::Pending
             }
             Err(failure) => {
@@ -146,10 +164,10 @@ impl Active {
         }
     }
 
-    pub fn on_io(&mut self, lane: usize, buf: Buf, result: Result<(), IoError>, cx: &mut Context) {
+    pub fn on_io(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
         match &mut self.state {
-            State::Reading(get) => get.on_read(lane, buf, result, cx),
-            State::Writing(put) => put.on_written(lane, buf, result, cx),
+            State::Reading(get) => get.on_read(lane, outcome, cx),
+            State::Writing(put) => put.on_written(lane, outcome, cx),
             _ => unreachable!("only GET and PUT have I/O"),
         }
     }

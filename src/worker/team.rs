@@ -2,23 +2,34 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 
 use super::commit::Commit;
 use super::request::{Answer, SlotId};
-use crate::device::DriveId;
+use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
 use crate::stats::{Counters, NodeStatus};
-use crate::store::Shard;
+use crate::store::{Journal, Shard, Superblock};
+use crate::wire::{Failure, Replacement};
 
 /// Describes the whole node, for a STATUS request.
 pub type Reporter = Box<dyn Fn(&Team) -> NodeStatus + Send + Sync>;
 
 pub(super) enum Message {
-    Commit(DriveId, Commit),
+    Commit(Commit),
     Verdict(SlotId, Answer),
+    Amend(DriveId, Box<Superblock>, Sender<()>),
+    Attach(DriveId, OpenDrive, Sender<Result<(), DeviceError>>),
+    Adopt(DriveId, Box<Journal>, Sender<()>),
+}
+
+/// Where a request waits for work that another thread does.
+pub struct Requester {
+    pub(super) worker: usize,
+    pub(super) slot: SlotId,
 }
 
 struct Member {
@@ -33,6 +44,7 @@ pub struct Team {
     pub shard: Shard,
     members: Vec<Member>,
     reporter: Reporter,
+    orders: SegQueue<(Replacement, Requester)>,
 }
 
 impl Team {
@@ -44,12 +56,49 @@ impl Team {
             counters: CachePadded::default(),
             is_drained: AtomicBool::new(false),
         };
-        Self { shard, members: wakers.iter().map(member).collect(), reporter }
+        Self { shard, members: wakers.iter().map(member).collect(), reporter, orders: SegQueue::new() }
     }
 
     /// The one worker that writes a drive's journal and index.
     pub fn owner_of(&self, drive: DriveId) -> usize {
-        drive.0 % self.members.len()
+        self.shard.drive(drive).superblock.position % self.members.len()
+    }
+
+    pub(super) fn order(&self, order: Replacement, requester: Requester) {
+        self.orders.push((order, requester));
+    }
+
+    /// A replacement that a client has asked for.
+    pub fn next_order(&self) -> Option<(Replacement, Requester)> {
+        self.orders.pop()
+    }
+
+    /// Answers an order with the position that was filled.
+    pub fn answer(&self, Requester { worker, slot }: Requester, outcome: Result<usize, Failure>) {
+        let answer = outcome.map_or_else(Answer::from, |size| Answer { size, ..Answer::default() });
+        self.post(worker, Message::Verdict(slot, answer));
+    }
+
+    /// Has a drive record the members and epoch of `newest`. No answer comes if it has failed.
+    pub fn amend(&self, drive: DriveId, newest: &Superblock) -> Receiver<()> {
+        let (done, answer) = mpsc::channel();
+        self.post(self.owner_of(drive), Message::Amend(drive, Box::new(newest.clone()), done));
+        answer
+    }
+
+    /// Has every worker open a queue to a new drive. Each answers once.
+    pub fn attach(&self, id: DriveId, drive: &OpenDrive) -> Receiver<Result<(), DeviceError>> {
+        let (report, answers) = mpsc::channel();
+        (0..self.members.len())
+            .for_each(|worker| self.post(worker, Message::Attach(id, drive.clone(), report.clone())));
+        answers
+    }
+
+    /// Gives a new drive's journal to its owner.
+    pub fn adopt(&self, id: DriveId, journal: Journal) -> Receiver<()> {
+        let (done, answer) = mpsc::channel();
+        self.post(self.owner_of(id), Message::Adopt(id, Box::new(journal), done));
+        answer
     }
 
     pub fn counters(&self, worker: usize) -> &Counters {

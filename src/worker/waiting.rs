@@ -66,6 +66,11 @@ impl Waiting {
         !self.wanted.is_empty() && !self.queue(resource).is_empty()
     }
 
+    /// Whether a request waits for memory that is not just its own connection's share.
+    pub fn is_contended(&self) -> bool {
+        self.wanted.iter().any(|resource| !matches!(resource, Resource::PeerShare(_)))
+    }
+
     /// Whether others came first. A request passes the queues in one order (its connection's, its
     /// drive's, the arena's), so one that is being served does not go back to an earlier one.
     pub fn must_queue_for(&mut self, resource: Resource) -> bool {

@@ -57,20 +57,32 @@ fn an_explicit_setting_that_cannot_be_had_fails_instead_of_falling_back() {
 }
 
 #[test]
-fn a_missing_blank_foreign_or_copied_drive_is_named() {
+fn format_needs_every_drive_and_serve_needs_one() {
+    let site = site_with_a_value();
+    run_edited(&site, "format", "drive-1.img", "gone.img").failed(1, &["gone.img", "not found"]);
+    run_edited(&site, "serve", "drive-", "gone-").failed(1, &["gone-0.img", "gone-1.img", "not found"]);
+    assert_intact(&site);
+}
+
+#[test]
+fn a_foreign_copied_newer_or_surplus_drive_is_refused_by_name() {
     let (site, other) = (site_with_a_value(), Site::new(&scaffold()));
     let here = site.folder.path();
     File::create(here.join("blank.img")).unwrap().set_len(32 << 20).unwrap();
     fs::copy(other.folder.path().join("drive-1.img"), here.join("foreign.img")).unwrap();
     fs::copy(here.join("drive-0.img"), here.join("copy.img")).unwrap();
-    run_edited(&site, "format", "drive-1.img", "gone.img").failed(1, &["gone.img", "not found"]);
-    for (drive, cause) in [
-        ("gone.img", "not found"),
-        ("blank.img", "not formatted"),
-        ("foreign.img", "another node"),
-        ("copy.img", "is a copy of"),
+    let mut newer = fs::read(here.join("drive-1.img")).unwrap();
+    newer[8] = 99;
+    let crc = crc_fast::crc32_iscsi(&newer[8..4096]);
+    newer[4..8].copy_from_slice(&crc.to_le_bytes());
+    fs::write(here.join("newer.img"), newer).unwrap();
+    for (drives, words) in [
+        ("foreign.img", ["foreign.img", "another node"]),
+        ("copy.img", ["copy.img", "is a copy of"]),
+        ("newer.img", ["newer.img has disk format 99", "upgrade"]),
+        ("drive-1.img\", \"blank.img", ["blank.img", "one too many"]),
     ] {
-        run_edited(&site, "serve", "drive-1.img", drive).failed(1, &[drive, cause]);
+        run_edited(&site, "serve", "drive-1.img", drives).failed(1, &words);
     }
     assert_intact(&site);
 }

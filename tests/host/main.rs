@@ -15,5 +15,8 @@ mod commands;
 mod conformance;
 mod crash;
 mod demo;
+mod drives;
+mod repair;
 mod steady;
+mod stopping;
 mod store;

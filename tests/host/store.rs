@@ -8,6 +8,7 @@ use nvmerail::node::Node;
 
 use crate::common::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, random_bytes, scaffold};
 use crate::common::program::wait_for;
+use crate::repair::flip_bit;
 
 fn free_bytes(node: &Node) -> u64 {
     node.status().drives().map(|drive| drive.free_bytes).sum()
@@ -152,15 +153,6 @@ fn a_fragmented_drive_takes_a_large_value_without_compacting() {
         .for_each(|key| assert_holds(&mut client, key, &random_bytes(1, 100 * KIB)));
 }
 
-/// Flips one bit where `needle` lies on the site's first drive.
-pub fn flip_bit(site: &Site, needle: &[u8]) {
-    use std::os::unix::fs::FileExt;
-    let path = site.folder.path().join("drive-0.img");
-    let at = std::fs::read(&path).unwrap().windows(needle.len()).position(|found| found == needle).unwrap();
-    let file = std::fs::OpenOptions::new().write(true).open(path).unwrap();
-    file.write_all_at(&[needle[0] ^ 4], at as u64).and_then(|()| file.sync_all()).unwrap();
-}
-
 #[test]
 fn a_flipped_payload_bit_names_the_key_and_the_drive_and_spares_the_rest() {
     let mut site = Site::new(&scaffold().drives(1).drive_size(16 << 20));
@@ -169,8 +161,8 @@ fn a_flipped_payload_bit_names_the_key_and_the_drive_and_spares_the_rest() {
     client.put("large", &large).and_then(|_| client.put("tiny", &tiny)).unwrap();
     client.put("bystander", b"fine").unwrap();
     node.stop().unwrap();
-    flip_bit(&site, &large[MIB + 70_000..][..16]);
-    flip_bit(&site, &tiny[50..]);
+    flip_bit(&site, 0, &large[MIB + 70_000..][..16]);
+    flip_bit(&site, 0, &tiny[50..]);
 
     for (verify, drive) in [(Verify::Crc, "drive-0.img"), (Verify::Off, "drive at position 0")] {
         site.config.verify = verify;

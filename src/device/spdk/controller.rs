@@ -2,16 +2,18 @@
 
 use std::ffi::CString;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::shim::{self, Api, NamespaceInfo, RawController};
-use crate::config::{DriveName, SpdkConfig};
+use crate::config::{Config, DriveName, PciAddress, SpdkConfig};
 use crate::device::DeviceError;
 use crate::device::locate::{Location, choose_namespace};
-use crate::limits::PAGE;
+use crate::host::vfio;
+use crate::limits::{PAGE, narrow};
 
 const ADMIN_POLL: Duration = Duration::from_millis(100);
 
@@ -27,28 +29,44 @@ pub struct Controller {
     pub api: &'static Api,
     pub handle: Handle,
     transport_id: String,
+    is_lost: Arc<AtomicBool>,
     /// Without it, keep-alives stop and a fabrics target drops us.
     admin_poller: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Controller {
-    fn attach(api: &'static Api, transport_id: String) -> Option<Self> {
+    fn attach(api: &'static Api, transport_id: String, timeout: Duration) -> Option<Self> {
         let text = CString::new(transport_id.as_str()).ok()?;
         // SAFETY: SPDK has started, and the string outlives the call.
-        let handle = Handle(NonNull::new(unsafe { (api.attach)(text.as_ptr()) })?);
-        let mut controller = Self { api, handle, transport_id, admin_poller: None };
+        let handle =
+            Handle(NonNull::new(unsafe { (api.attach)(text.as_ptr(), narrow(timeout.as_millis())) })?);
+        let is_lost = Arc::new(AtomicBool::new(false));
+        let mut controller =
+            Self { api, handle, transport_id, is_lost: Arc::clone(&is_lost), admin_poller: None };
         let (stop, stopped) = mpsc::channel();
         let poll = move || {
             let handle = handle;
             while stopped.recv_timeout(ADMIN_POLL) == Err(RecvTimeoutError::Timeout) {
                 // SAFETY: `drop` joins this thread before it detaches.
-                // A failed controller shows in the I/O queues, which is where it is handled.
-                unsafe { (api.poll_admin)(handle.0.as_ptr()) };
+                if unsafe { (api.poll_admin)(handle.0.as_ptr()) } < 0 {
+                    return is_lost.store(true, Ordering::Relaxed);
+                }
             }
         };
         let thread = std::thread::Builder::new().name("spdk-admin".to_owned()).spawn(poll).ok()?;
         controller.admin_poller = Some((stop, thread));
         Some(controller)
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.is_lost.load(Ordering::Relaxed)
+    }
+
+    /// Fails it with all of its namespaces. Returns whether it can no longer reach our memory.
+    pub fn fence(&self) -> bool {
+        self.is_lost.store(true, Ordering::Relaxed);
+        // SAFETY: the controller is attached.
+        unsafe { (self.api.fence)(self.handle.0.as_ptr()) == 0 }
     }
 
     fn serial(&self) -> String {
@@ -103,57 +121,69 @@ impl SpdkDrive {
         Ok(Self { name: name.clone(), pages, controller, namespace, sector_bytes: sector as usize })
     }
 
-    pub(super) fn is_on_pci(&self) -> bool {
-        !matches!(self.name, DriveName::Fabric { .. })
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.controller, &other.controller) && self.namespace == other.namespace
     }
 }
 
-pub fn open(
-    config: &SpdkConfig,
-    names: &[DriveName],
-    locations: &[Location],
-) -> Result<Vec<Arc<SpdkDrive>>, DeviceError> {
-    let api = shim::start(config, locations.iter().any(|at| matches!(at, Location::Vfio(_))))?;
-    // Those that only had their serial number read are detached when this list is dropped.
-    let mut attached: Vec<Arc<Controller>> = Vec::new();
-    let mut drives: Vec<Arc<SpdkDrive>> = Vec::new();
-    for (name, location) in names.iter().zip(locations) {
-        let mut refused = false;
-        let mut attach = |id: String| {
-            let known = attached.iter().find(|known| known.transport_id == id).cloned();
-            let controller = known.or_else(|| {
-                Controller::attach(api, id).map(Arc::new).inspect(|new| attached.push(Arc::clone(new)))
-            });
-            refused |= controller.is_none();
-            controller
-        };
-        let is_named = |controller: &Arc<Controller>| match name {
-            DriveName::Serial { serial, .. } => controller.serial() == *serial,
-            _ => true,
-        };
-        let found = transport_ids(name, location).into_iter().filter_map(&mut attach).find(is_named);
-        let absent = if refused { DeviceError::SpdkAttach } else { DeviceError::Missing };
-        let drive = SpdkDrive::new(name, found.ok_or_else(|| absent(name.clone()))?)?;
-        let same = |other: &&Arc<SpdkDrive>| {
-            Arc::ptr_eq(&other.controller, &drive.controller) && other.namespace == drive.namespace
-        };
-        if let Some(first) = drives.iter().find(same) {
-            return Err(DeviceError::Twice(first.name.to_string(), name.to_string()));
+/// SPDK, started, and whether drives on PCIe will reach its memory.
+#[derive(Clone, Copy)]
+pub struct Environment {
+    pub(super) api: &'static Api,
+    pub(super) has_pci: bool,
+}
+
+/// Opens drives. Namespaces of one controller share it.
+pub struct Attacher {
+    config: SpdkConfig,
+    timeout: Duration,
+    has_pci: bool,
+    attached: Vec<Weak<Controller>>,
+}
+
+impl Attacher {
+    pub fn new(config: &Config, has_pci: bool) -> Self {
+        Self { config: config.spdk.clone(), timeout: config.io_timeout, has_pci, attached: Vec::new() }
+    }
+
+    pub fn start(&self) -> Result<Environment, DeviceError> {
+        Ok(Environment { api: shim::start(&self.config, self.has_pci)?, has_pci: self.has_pci })
+    }
+
+    /// A controller that only had its serial number read is detached again at once.
+    pub fn open(&mut self, name: &DriveName, location: &Location) -> Result<SpdkDrive, DeviceError> {
+        let api = self.start()?.api;
+        let mut absence = DeviceError::Missing(name.clone());
+        for (id, address) in transport_ids(name, location) {
+            let known = self.attached.iter().filter_map(Weak::upgrade).find(|known| known.transport_id == id);
+            let Some(controller) = known.or_else(|| Controller::attach(api, id, self.timeout).map(Arc::new))
+            else {
+                absence = DeviceError::SpdkAttach(name.clone(), address.and_then(vfio::obstacle));
+                continue;
+            };
+            match name {
+                DriveName::Serial { serial, .. } if controller.serial() != *serial => {}
+                _ if controller.is_lost() => return Err(DeviceError::SpdkAttach(name.clone(), None)),
+                _ => {
+                    self.attached.push(Arc::downgrade(&controller));
+                    return SpdkDrive::new(name, controller);
+                }
+            }
         }
-        drives.push(Arc::new(drive));
+        Err(absence)
     }
-    Ok(drives)
 }
 
-fn transport_ids(name: &DriveName, location: &Location) -> Vec<String> {
+fn transport_ids(name: &DriveName, location: &Location) -> Vec<(String, Option<PciAddress>)> {
     match (name, location) {
         (DriveName::Fabric { host, port, nqn, .. }, _) => {
             let family = if host.contains(':') { "IPv6" } else { "IPv4" };
-            vec![format!("trtype:TCP adrfam:{family} traddr:{host} trsvcid:{port} subnqn:{nqn}")]
+            vec![(format!("trtype:TCP adrfam:{family} traddr:{host} trsvcid:{port} subnqn:{nqn}"), None)]
         }
-        (_, Location::Vfio(candidates)) => {
-            candidates.iter().map(|address| format!("trtype:PCIe traddr:{address}")).collect()
-        }
+        (_, Location::Vfio(candidates)) => candidates
+            .iter()
+            .map(|&address| (format!("trtype:PCIe traddr:{address}"), Some(address)))
+            .collect(),
         _ => Vec::new(),
     }
 }

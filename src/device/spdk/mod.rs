@@ -5,5 +5,5 @@ mod controller;
 mod queue;
 mod shim;
 
-pub use controller::{SpdkDrive, open};
+pub use controller::{Attacher, SpdkDrive};
 pub use queue::SpdkDevice;

@@ -11,7 +11,7 @@ use crate::device::DeviceError;
 use crate::host::cpu;
 use crate::limits::narrow;
 
-const ABI_VERSION: u32 = 1;
+const ABI_VERSION: u32 = 2;
 const FILE_NAME: &str = "libnvmerail_spdk.so";
 
 #[repr(C)]
@@ -45,12 +45,13 @@ pub struct Api {
     pub start: unsafe extern "C" fn(cpu: u32, pci: bool) -> c_int,
     pub map: unsafe extern "C" fn(start: *mut c_void, len: usize, for_pci: bool) -> c_int,
     pub unmap: unsafe extern "C" fn(start: *mut c_void, len: usize),
-    pub attach: unsafe extern "C" fn(transport_id: *const c_char) -> *mut RawController,
+    pub attach: unsafe extern "C" fn(transport_id: *const c_char, timeout_ms: u32) -> *mut RawController,
     pub detach: unsafe extern "C" fn(*mut RawController),
     pub serial: unsafe extern "C" fn(*mut RawController, out: *mut [u8; 20]),
     pub next_namespace: unsafe extern "C" fn(*mut RawController, previous: u32) -> u32,
     pub namespace_info: unsafe extern "C" fn(*mut RawController, id: u32, out: *mut NamespaceInfo),
     pub poll_admin: unsafe extern "C" fn(*mut RawController) -> c_int,
+    pub fence: unsafe extern "C" fn(*mut RawController) -> c_int,
     pub open_queue: unsafe extern "C" fn(*mut RawController, namespace: u32, depth: u32) -> *mut RawQueue,
     pub close_queue: unsafe extern "C" fn(*mut RawQueue),
     pub submit: unsafe extern "C" fn(

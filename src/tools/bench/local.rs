@@ -52,14 +52,14 @@ impl Local {
             Arc::new(move |waker| {
                 let orders = Arc::new(ArrayQueue::new(1));
                 known.lock().push(Desk { orders: Arc::clone(&orders), waker });
-                Box::new(Generator {
+                vec![Box::new(Generator {
                     orders,
                     peer: None,
                     running: None,
                     fetches: Vec::new(),
                     name: Vec::new(),
                     inline: Vec::new(),
-                })
+                })]
             }),
         )?;
         let desks = std::mem::take(&mut *desks.lock());

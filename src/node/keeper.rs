@@ -1,0 +1,148 @@
+//! The slow work on a running node's drives: closing failed ones, and putting new ones in their place.
+//!
+//! A replacement takes these steps, and a crash after any of them leaves the position failed or new:
+//! 1. The new drive is checked, and nothing is written.
+//! 2. The others record the position's next generation. From here on the old drive is refused.
+//! 3. The new drive is formatted and mounted.
+//! 4. Every worker opens a queue to it, and then it gets the position's keys.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use super::Control;
+use super::error::Cause;
+use super::format::{contents, is_same};
+use crate::config::{Config, DriveName};
+use crate::device::{Disk, DriveId, Drives, OpenDrive};
+use crate::host::random;
+use crate::store::{self, Drive, Journal, Layout, StoreError, Superblock, plan_replacement, recover};
+use crate::wire::Replacement;
+use crate::worker::Team;
+
+const PATIENCE: Duration = Duration::from_millis(100);
+/// Long enough for every worker to notice a failure and let go of the drive.
+const RELEASE_WAIT: Duration = Duration::from_millis(600);
+
+pub(super) struct Keeper {
+    pub config: Config,
+    pub team: Arc<Team>,
+    pub drives: Arc<Drives>,
+    pub control: Arc<Control>,
+    /// Of whichever drive has the newest members and epoch.
+    pub newest: Superblock,
+}
+
+/// The config's drive that the user means.
+pub(super) fn listed_as<'a>(config: &'a Config, named: &DriveName) -> Result<&'a DriveName, Cause> {
+    let drives = &config.shards[0].drives;
+    let ends_with_it = |drive: &&DriveName| matches!((drive, named), (DriveName::Path(whole), DriveName::Path(end)) if whole.ends_with(end));
+    let by_end = drives.iter().find(ends_with_it).filter(|_| drives.iter().filter(ends_with_it).count() == 1);
+    drives.iter().find(|drive| is_same(drive, named)).or(by_end).ok_or_else(|| {
+        Cause::Replace(format!(
+            "the node's config does not list {named}; put it in `drives`, in place of the failed drive"
+        ))
+    })
+}
+
+impl Keeper {
+    pub fn close_failed_drives(&self) {
+        let serving =
+            |id| self.team.shard.holders().any(|(holder, drive)| holder == id && !drive.has_failed());
+        self.drives.retain(serving);
+    }
+
+    /// Returns the position that the drive took.
+    pub fn replace(&mut self, order: &Replacement) -> Result<usize, Cause> {
+        // Only the node's own config can name a drive, so a client cannot aim it at any other file.
+        let config = self.config.source.as_ref().map_or_else(|| Ok(self.config.clone()), Config::load)?;
+        let named = order.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
+        let (name, shard) = (listed_as(&config, &named)?, &config.shards[0]);
+        let position = self.choose_position(&name.to_string(), order.position)?;
+        if shard.drives.len() > self.team.shard.positions() {
+            return Err(Cause::Replace(
+                "`drives` lists one too many; take the failed drive out of it".to_owned(),
+            ));
+        }
+        self.close_failed_drives();
+        std::thread::sleep(RELEASE_WAIT);
+        let opened = self.drives.open_one(name, &shard.drives, &mut Vec::new())?;
+        let (mut disk, name) = (self.drives.disk_of(&opened)?, name.to_string());
+        let on_drive = |error: StoreError| Cause::Store { drive: name.clone(), error };
+        let layout = Layout::plan(disk.pages(), shard.max_keys).map_err(on_drive)?;
+        if !order.destroy
+            && let Some(what) = contents(&mut disk, &name).map_err(on_drive)?
+        {
+            return Err(Cause::Replace(format!(
+                "drive {name} holds {what}, so nothing was changed; to erase it, add --destroy"
+            )));
+        }
+
+        self.newest = plan_replacement(&self.newest, position, layout, random());
+        self.record_generation()?;
+        let mounted = store::format(&mut disk, &self.newest).and_then(|()| {
+            recover(&mut disk, self.newest.clone())?.mount(&mut disk, name.clone(), self.newest.epoch + 1)
+        });
+        drop(disk);
+        let (drive, journal) = mounted.map_err(on_drive)?;
+        self.newest.epoch = drive.superblock.epoch;
+        self.install(opened, drive, journal)?;
+        tracing::warn!("drive {name} has taken position {position}, and the keys that were there are gone");
+        Ok(position)
+    }
+
+    fn choose_position(&self, name: &str, asked: Option<usize>) -> Result<usize, Cause> {
+        let shard = &self.team.shard;
+        let failed: Vec<_> = shard.status().into_iter().filter(|drive| drive.error.is_some()).collect();
+        let is_certain = |position| !shard.holder(position).is_err_and(|vacancy| vacancy.is_guess);
+        let chosen = match (asked, &failed[..]) {
+            (Some(position), _) => failed.iter().find(|drive| drive.position == position),
+            (None, [only]) => Some(only),
+            (None, _) => failed.iter().find(|drive| drive.name == name && is_certain(drive.position)),
+        };
+        let positions: Vec<_> = failed.iter().map(|drive| drive.position).collect();
+        chosen.map(|drive| drive.position).ok_or_else(|| {
+            Cause::Replace(match positions[..] {
+                [] => "every drive is serving, so there is nothing to replace".to_owned(),
+                _ => format!("the failed positions are {positions:?}; pick one of them with --position"),
+            })
+        })
+    }
+
+    /// A drive that fails meanwhile learns it from the others when it is next mounted.
+    fn record_generation(&self) -> Result<(), Cause> {
+        let asked: Vec<_> =
+            self.team.shard.holders().map(|(id, _)| self.team.amend(id, &self.newest)).collect();
+        asked.iter().try_for_each(|answer| self.wait(answer).map(drop))
+    }
+
+    fn install(&self, opened: OpenDrive, drive: Drive, journal: Journal) -> Result<(), Cause> {
+        let id = self.drives.add(opened.clone());
+        self.team.shard.add(id, drive);
+        let outcome = self.start_workers_on(id, &opened, journal);
+        match &outcome {
+            Ok(()) => self.team.shard.open(id),
+            Err(error) => self.team.shard.drive(id).fail(error.to_string()),
+        }
+        outcome
+    }
+
+    fn start_workers_on(&self, id: DriveId, opened: &OpenDrive, journal: Journal) -> Result<(), Cause> {
+        let attached = self.team.attach(id, opened);
+        while let Some(outcome) = self.wait(&attached)? {
+            outcome?;
+        }
+        self.wait(&self.team.adopt(id, journal))?.ok_or(Cause::Panicked)
+    }
+
+    /// `None` once no one is left to answer.
+    fn wait<T>(&self, answers: &Receiver<T>) -> Result<Option<T>, Cause> {
+        while !self.control.is_stopping() {
+            match answers.recv_timeout(PATIENCE) {
+                Err(RecvTimeoutError::Timeout) => {}
+                answer => return Ok(answer.ok()),
+            }
+        }
+        Err(Cause::Replace("the node is shutting down; try again when it is back".to_owned()))
+    }
+}

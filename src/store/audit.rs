@@ -1,0 +1,94 @@
+//! Holding the two copies of a mounted drive's metadata against each other.
+
+use std::ops::Range;
+
+use super::checkpoint::CheckpointHead;
+use super::page::{Page, PageKind};
+use super::{Journal, Layout, Mirrored, Superblock};
+
+/// A part of the metadata that the next recovery would read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Area {
+    Superblock,
+    /// With its number.
+    Checkpoint(u64),
+    Journal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Intact,
+    /// This copy is to be rewritten.
+    Rewrite(usize),
+    Lost,
+}
+
+/// Both copies of one page; `None` for one that could not be read.
+pub type Copies<'a> = [Option<&'a [u8]>; 2];
+
+impl Area {
+    pub fn place(self, layout: &Layout) -> Mirrored {
+        match self {
+            Self::Superblock => Mirrored { copies: Layout::superblocks(layout.total_pages), pages: 1 },
+            Self::Checkpoint(number) => layout.checkpoint(number),
+            Self::Journal => layout.journal(),
+        }
+    }
+}
+
+impl Superblock {
+    /// Holds both copies against this one. `Lost` means that the drive may not even be ours any more.
+    pub fn audit(&self, copies: Copies<'_>) -> Verdict {
+        let expected = self.encode();
+        if copies == [Some(&expected[..]); 2] {
+            return Verdict::Intact;
+        }
+        let is_ours = |bytes: &[u8]| {
+            bytes.try_into().is_ok_and(|page| Self::decode(page).is_ok_and(|found| found.drive == self.drive))
+        };
+        // A damaged copy goes before an outdated one, so that a crash always leaves one whole.
+        match copies.map(|copy| copy.is_some_and(is_ours)) {
+            [false, false] => Verdict::Lost,
+            [true, false] => Verdict::Rewrite(1),
+            [true, true] if copies[0] == Some(&expected[..]) => Verdict::Rewrite(1),
+            [_, true] => Verdict::Rewrite(0),
+        }
+    }
+}
+
+impl Journal {
+    pub fn current_checkpoint(&self) -> Area {
+        Area::Checkpoint(self.checkpoint.number)
+    }
+
+    /// The pages of an area that are durable, and that nothing overwrites until a checkpoint ends.
+    pub fn live_pages(&self, area: Area) -> Range<u64> {
+        match area {
+            Area::Superblock => 0..1,
+            Area::Checkpoint(number) if number == self.checkpoint.number => 0..1 + self.checkpoint.body_pages,
+            Area::Checkpoint(_) => 0..0,
+            Area::Journal => self.checkpoint.replay_from.sequence..self.durable_until,
+        }
+    }
+
+    /// Judges a live page.
+    pub fn audit(&self, superblock: &Superblock, area: Area, index: u64, copies: Copies<'_>) -> Verdict {
+        let drive = superblock.drive;
+        // Of two journal pages with one sequence, the later mount's overruled the other.
+        let epoch_if_intact = |bytes: &[u8]| match (area, index) {
+            (Area::Journal, _) => Page::open(PageKind::Journal, drive, bytes)
+                .filter(|page| page.header.sequence == index)
+                .map(|page| page.header.epoch),
+            (_, 0) => (CheckpointHead::open(drive, bytes) == Some(self.checkpoint)).then_some(0),
+            _ => Page::open(PageKind::CheckpointBody, drive, bytes)
+                .filter(|page| page.header == self.checkpoint.page_header(index))
+                .map(|_| 0),
+        };
+        match copies.map(|copy| copy.and_then(epoch_if_intact)) {
+            _ if area == Area::Superblock => superblock.audit(copies),
+            [None, None] => Verdict::Lost,
+            _ if copies[0] == copies[1] => Verdict::Intact,
+            [first, second] => Verdict::Rewrite(usize::from(first >= second)),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The drives whose metadata this worker writes, and the changes to that set while it runs.
+
+use std::sync::mpsc::Sender;
+use std::time::Instant;
+
+use super::commit::{Commit, Committer};
+use super::context::Context;
+use super::queues::Done;
+use super::team::Message;
+use crate::config::ScrubConfig;
+use crate::device::DriveId;
+use crate::memory::Arena;
+use crate::store::{Drive, Journal, Superblock};
+
+pub struct Owned {
+    committers: Vec<Committer>,
+    /// Replacements that wait for the memory of their committers, each with whom to tell.
+    arriving: Vec<(DriveId, Journal, Sender<()>)>,
+    scrub: ScrubConfig,
+}
+
+impl Owned {
+    pub fn new(scrub: ScrubConfig) -> Self {
+        Self { committers: Vec::new(), arriving: Vec::new(), scrub }
+    }
+
+    /// Hands the journal back if the arena has no room for its buffers.
+    pub fn adopt(
+        &mut self,
+        id: DriveId,
+        drive: &Drive,
+        journal: Journal,
+        arena: &Arena,
+    ) -> Result<(), Journal> {
+        self.committers.push(Committer::new(id, drive, journal, self.scrub, arena)?);
+        Ok(())
+    }
+
+    pub fn adopt_soon(&mut self, id: DriveId, journal: Journal, on_adopted: Sender<()>) {
+        self.arriving.push((id, journal, on_adopted));
+    }
+
+    /// Call it before requests get their turn at the arena.
+    pub fn adopt_arrivals(&mut self, cx: &Context) {
+        let Some((id, journal, on_adopted)) = self.arriving.pop() else { return };
+        match self.adopt(id, cx.drive(id), journal, &cx.arena) {
+            Ok(()) => _ = on_adopted.send(()),
+            Err(journal) => self.arriving.push((id, journal, on_adopted)),
+        }
+    }
+
+    /// `None` once the drive has failed.
+    fn find(&mut self, drive: DriveId) -> Option<&mut Committer> {
+        self.committers.iter_mut().find(|committer| committer.drive() == drive)
+    }
+
+    pub fn commit(&mut self, commit: Commit, cx: &mut Context) {
+        let drive = commit.change.drive;
+        match (self.find(drive), cx.drive(drive).check_available()) {
+            (Some(committer), _) => committer.enqueue(commit),
+            (None, Err(failure)) => cx.post(commit.worker, Message::Verdict(commit.slot, failure.into())),
+            (None, Ok(())) => unreachable!("only a drive's owner is given its commits"),
+        }
+    }
+
+    pub fn amend(&mut self, drive: DriveId, newest: &Superblock, on_amended: Sender<()>) {
+        if let Some(committer) = self.find(drive) {
+            committer.amend(newest, on_amended);
+        }
+    }
+
+    pub fn on_io(&mut self, done: Done, cx: &mut Context) {
+        if let Some(committer) = self.find(done.drive) {
+            committer.on_io(done, cx);
+        }
+    }
+
+    /// Returns whether it did anything.
+    pub fn advance(&mut self, cx: &mut Context) -> bool {
+        let mut busy = false;
+        self.committers.retain_mut(|committer| match cx.drive(committer.drive()).check_available() {
+            Ok(()) => {
+                busy |= committer.advance(cx);
+                true
+            }
+            Err(failure) => {
+                committer.abandon(&failure.text, cx);
+                busy = true;
+                false
+            }
+        });
+        busy
+    }
+
+    pub fn tick(&mut self, now: Instant, cx: &Context) {
+        self.committers.iter_mut().for_each(|committer| committer.tick(now, cx));
+    }
+}

@@ -1,0 +1,141 @@
+//! Reading all that a drive holds in the background, at a limited rate: the metadata, then each record.
+//!
+//! It has one read in flight, and holds a value only for that read, so it keeps no space from reuse.
+
+use std::time::{Duration, Instant};
+
+use super::TICK;
+use super::context::Context;
+use super::mend::Mender;
+use super::queues::Tag;
+use crate::config::ScrubConfig;
+use crate::device::{Command, DriveId, IoError};
+use crate::limits::{BLOCK, PAGE};
+use crate::memory::Buf;
+use crate::placement::KeyHash;
+use crate::store::{Drive, Journal, Record, Value};
+use crate::wire::Version;
+
+/// How often the superblocks are read, which is how an idle node notices a pulled drive.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// A small read counts as this much, so that the rate also bounds the reads per second.
+const LEAST_CHARGE: usize = BLOCK;
+/// Twice what a partition of a full index holds.
+const EXPECTED_KEYS: usize = 4096;
+
+pub struct Scrubber {
+    drive: DriveId,
+    settings: ScrubConfig,
+    pub mender: Mender,
+    next_probe: Option<Instant>,
+    next_pass: Option<Instant>,
+    /// The bytes that it may still read in this tick. A large read takes it below zero.
+    credit: i64,
+    /// During a pass, the partitions of the index that it has not begun.
+    partitions_left: Option<usize>,
+    /// What is left of the current partition, and of the last value of that.
+    values: Vec<(KeyHash, Version)>,
+    next_record: usize,
+    reading: Option<(Value, Record)>,
+}
+
+impl Scrubber {
+    pub fn new(drive: DriveId, settings: ScrubConfig, mender: Mender) -> Self {
+        Self {
+            drive,
+            settings,
+            mender,
+            next_probe: None,
+            next_pass: None,
+            credit: 0,
+            partitions_left: None,
+            values: Vec::with_capacity(EXPECTED_KEYS),
+            next_record: 0,
+            reading: None,
+        }
+    }
+
+    pub fn tick(&mut self, now: Instant, drive: &Drive, journal: &Journal) {
+        if drive.health.take_suspicion() || now >= *self.next_probe.get_or_insert(now) {
+            self.next_probe = Some(now + PROBE_INTERVAL);
+            self.mender.probe();
+        }
+        let allowance = (u128::from(self.settings.rate) * TICK.as_millis()).div_ceil(1000);
+        self.credit = self.credit.min(0) + i64::try_from(allowance).unwrap_or(i64::MAX);
+        if self.credit > 0 && self.partitions_left.is_none() && now >= *self.next_pass.get_or_insert(now) {
+            self.next_pass = Some(now + self.settings.interval);
+            self.partitions_left = Some(drive.index.partition_count());
+            self.mender.begin_walk(journal);
+        }
+    }
+
+    /// Returns whether it did anything.
+    #[inline]
+    pub fn advance(&mut self, journal: &mut Journal, cx: &mut Context) -> bool {
+        let is_due = self.credit > 0 && self.partitions_left.is_some() && self.reading.is_none();
+        let spent = match self.mender.advance(journal, is_due, cx) {
+            None if is_due && !self.mender.is_walking() => self.read_next(cx),
+            spent => spent,
+        };
+        self.credit -= spent.map_or(0, |bytes| bytes.cast_signed() as i64);
+        spent.is_some()
+    }
+
+    /// Returns what that cost, or `None` if requests need the memory.
+    fn read_next(&mut self, cx: &mut Context) -> Option<usize> {
+        let Some(&(hash, version)) = self.values.last() else {
+            self.next_partition(cx.drive(self.drive));
+            return Some(PAGE);
+        };
+        let held = cx.drive(self.drive).index.hold_version(hash, version);
+        let record = held.as_ref().and_then(|value| value.records().nth(self.next_record));
+        let len = record.map_or(0, |record| record.extent.pages * PAGE);
+        match (held, record, record.and_then(|_| cx.take_if_spare(len))) {
+            (Some(value), Some(record), Some(mut buf)) => {
+                // The buffer may hold this very record, and a read that moved nothing would pass.
+                buf[..8].fill(0);
+                cx.queues.submit(
+                    self.drive,
+                    Tag::Scrub,
+                    Command::Read(record.extent.start, buf.slice(0..len)),
+                );
+                self.reading = Some((value, record));
+                self.next_record += 1;
+                Some(len.max(LEAST_CHARGE))
+            }
+            (held, record, _) => {
+                held.into_iter().for_each(|value| cx.drive(self.drive).release(value));
+                record.is_none().then(|| {
+                    self.values.pop();
+                    self.next_record = 0;
+                    0
+                })
+            }
+        }
+    }
+
+    fn next_partition(&mut self, drive: &Drive) {
+        self.partitions_left = self.partitions_left.and_then(|left| left.checked_sub(1));
+        let Some(left) = self.partitions_left else { return drive.health.scrub_passes.add(1) };
+        // Each mount starts elsewhere, so that a node which restarts often still covers everything.
+        let start = KeyHash::of(&drive.superblock.epoch.to_le_bytes());
+        let partition = (drive.index.partition_of(start) + left) % drive.index.partition_count();
+        drive.index.scan(partition, |values| {
+            self.values.extend(values.map(|value| (KeyHash::of(value.key()), value.version())));
+        });
+    }
+
+    pub fn on_read(&mut self, buf: Option<Buf>, result: Result<(), IoError>, drive: &Drive) {
+        let (value, record) = self.reading.take().expect("a value is held for its read");
+        let checked = result.and_then(|()| buf.ok_or(IoError::Gone)).map(|buf| {
+            drive.health.scrubbed_bytes.add(buf.len() as u64);
+            drive.header(&value, &record).check_whole(&buf)
+        });
+        match checked {
+            Ok(Ok(())) => {}
+            Ok(Err(damage)) => drop(drive.report_damage(&value, damage)),
+            Err(error) => drop(drive.report_unreadable(&value, error)),
+        }
+        drive.release(value);
+    }
+}

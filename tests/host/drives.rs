@@ -1,0 +1,167 @@
+//! Drives that are missing, fail and are replaced, while the others serve.
+
+use std::fs::{self, File};
+
+use nvmerail::client::{Client, DriveState, ErrorKind, Options};
+
+use crate::common::fixture::{MIB, Site, assert_holds, scaffold};
+use crate::common::ledger::Ledger;
+use crate::common::program::{Ended, Server, nvmerail, run, wait_for};
+
+const KEYS: usize = 60;
+
+fn filled_site(drives: usize) -> Site {
+    let site = Site::new(&scaffold().drives(drives));
+    let (_node, mut client) = site.start();
+    (0..KEYS).for_each(|key| _ = client.put(key.to_string(), key.to_string().as_bytes()).unwrap());
+    site
+}
+
+/// The keys that give `kind`, or that are not found if that is `None`. All others must be intact.
+fn keys_that_give(client: &mut Client, kind: Option<ErrorKind>) -> Vec<String> {
+    let gives_it = |key: &String| match client.get(key) {
+        Ok(Some(value)) => {
+            assert_eq!(value.bytes, key.as_bytes());
+            false
+        }
+        other => {
+            assert_eq!(other.err().map(|error| error.kind()), kind, "key {key}");
+            true
+        }
+    };
+    (0..KEYS).map(|key| key.to_string()).filter(gives_it).collect()
+}
+
+fn states(client: &mut Client) -> Vec<DriveState> {
+    client.status().unwrap().drives().map(|drive| drive.state).collect()
+}
+
+fn edit_config(site: &Site, old: &str, new: &str) {
+    let path = site.folder.path().join("node.toml");
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace(old, new)).unwrap();
+}
+
+fn make_blank(site: &Site, name: &str) {
+    File::create(site.folder.path().join(name)).unwrap().set_len(32 << 20).unwrap();
+}
+
+fn take_away(site: &Site, drive: &str) {
+    fs::rename(site.folder.path().join(drive), site.folder.path().join(format!("old-{drive}"))).unwrap();
+}
+
+fn replace(site: &Site, arguments: &[&str]) -> Ended {
+    run(nvmerail(site.folder.path(), &["drive", "replace", "--accept-data-loss"]).args(arguments))
+}
+
+#[test]
+fn a_missing_drive_makes_its_keys_unavailable_until_it_is_back() {
+    let site = filled_site(3);
+    take_away(&site, "drive-1.img");
+    let server = Server::start(site.folder.path());
+    let mut client = server.client(Options::new());
+    assert!(server.status.degraded && server.process.log().contains("drive-1.img was not found"));
+    assert_eq!(states(&mut client), [DriveState::Ok, DriveState::Missing, DriveState::Ok]);
+    let shown = run(&mut nvmerail(site.folder.path(), &["status", "-s", &server.url()])).succeeded().stdout;
+    assert!(String::from_utf8(shown).unwrap().contains("DEGRADED"));
+
+    let gone = keys_that_give(&mut client, Some(ErrorKind::Unavailable));
+    assert!((1..KEYS).contains(&gone.len()));
+    for error in [
+        client.put(&gone[0], b"").unwrap_err(),
+        client.delete(&gone[0]).unwrap_err(),
+        client.stat(&gone[0]).unwrap_err(),
+        client.list("").next().unwrap().unwrap_err(),
+    ] {
+        assert!(
+            error.kind() == ErrorKind::Unavailable && error.to_string().contains("drive-1.img"),
+            "{error}"
+        );
+    }
+    server.stop();
+    fs::rename(site.folder.path().join("old-drive-1.img"), site.folder.path().join("drive-1.img")).unwrap();
+    assert_eq!(keys_that_give(&mut site.start().1, None).len(), 0);
+}
+
+#[test]
+fn a_drive_that_dies_under_load_is_replaced_in_place_while_the_other_serves() {
+    let site = filled_site(2);
+    let server = Server::start(site.folder.path());
+    let (mut client, url) = (server.client(Options::new()), server.url());
+    replace(&site, &["drive-1.img", "-s", &url]).failed(1, &["nothing to replace"]);
+    // Every read of it now comes up short.
+    File::create(site.folder.path().join("drive-1.img")).unwrap();
+    wait_for("the drive to fail", || {
+        (states(&mut client) == [DriveState::Ok, DriveState::Failed]).then_some(())
+    });
+    let lost = keys_that_give(&mut client, Some(ErrorKind::Unavailable));
+
+    make_blank(&site, "drive-1.img");
+    let mut ledger = Ledger::new(24, MIB / 4);
+    std::thread::scope(|scope| {
+        let replacing = scope.spawn(|| replace(&site, &["drive-1.img", "-s", &url]).succeeded());
+        let mut served = 0;
+        ledger.write(&mut client, |error| {
+            assert!(error.is_none_or(|error| error.kind() == ErrorKind::Unavailable), "{error:?}");
+            served += usize::from(error.is_none());
+            !replacing.is_finished()
+        });
+        assert!(served > 0);
+    });
+    assert_eq!(keys_that_give(&mut client, None), lost);
+    client.put(&lost[0], lost[0].as_bytes()).unwrap();
+    drop(server);
+
+    let (node, mut client) = site.start();
+    assert!(!node.status().degraded);
+    assert_eq!(keys_that_give(&mut client, None), lost[1..]);
+    ledger.verify(&mut client);
+}
+
+#[test]
+fn a_replaced_drive_cannot_come_back_and_its_versions_are_not_reused() {
+    let site = filled_site(2);
+    let versions =
+        |client: &mut Client| client.list("").map(|entry| entry.unwrap().version).collect::<Vec<_>>();
+    let before = versions(&mut site.start().1);
+    take_away(&site, "drive-0.img");
+    let server = Server::start(site.folder.path());
+    let (mut client, url) = (server.client(Options::new()), server.url());
+    let lost = keys_that_give(&mut client, Some(ErrorKind::Unavailable));
+
+    make_blank(&site, "new.img");
+    replace(&site, &["new.img", "-s", &url]).failed(1, &["does not list new.img"]);
+    edit_config(&site, "drive-0.img", "new.img");
+    run(&mut nvmerail(site.folder.path(), &["drive", "replace", "new.img", "-s", &url]))
+        .failed(2, &["--accept-data-loss"]);
+    replace(&site, &["drive-1.img", "--destroy", "-s", &url]).failed(1, &["drive-1.img"]);
+    assert_eq!(replace(&site, &["new.img", "-s", &url, "--json"]).succeeded().json()["position"], 0);
+    assert!(lost.iter().all(|key| !before.contains(&client.put(key, b"new").unwrap())));
+    drop(server);
+
+    edit_config(&site, "new.img", "old-drive-0.img");
+    run(&mut nvmerail(site.folder.path(), &["serve", "-c", "node.toml"]))
+        .failed(1, &["old-drive-0.img was replaced"]);
+    edit_config(&site, "old-drive-0.img", "new.img");
+    assert_holds(&mut Server::start(site.folder.path()).client(Options::new()), &lost[0], b"new");
+}
+
+#[test]
+fn a_stopped_node_takes_a_replacement_but_erases_nothing_unasked_and_guesses_no_position() {
+    let (site, other) = (filled_site(3), Site::new(&scaffold()));
+    take_away(&site, "drive-1.img");
+    take_away(&site, "drive-2.img");
+    fs::copy(other.folder.path().join("drive-0.img"), site.folder.path().join("drive-2.img")).unwrap();
+    let offline = |more: &[&str]| replace(&site, &[&["drive-2.img", "-c", "node.toml"], more].concat());
+    offline(&[]).failed(1, &["[1, 2]", "--position"]);
+    offline(&["--position", "0"]).failed(1, &["[1, 2]"]);
+    offline(&["--position", "2"]).failed(1, &["holds an nvmerail store", "--destroy"]);
+    offline(&["--position", "2", "--destroy"]).succeeded();
+
+    // A drive that was away learns of the replacement from the others.
+    fs::rename(site.folder.path().join("old-drive-1.img"), site.folder.path().join("drive-1.img")).unwrap();
+    assert!((1..KEYS / 2).contains(&keys_that_give(&mut site.start().1, None).len()));
+    take_away(&site, "drive-0.img");
+    edit_config(&site, "drive-2.img", "old-drive-2.img");
+    run(&mut nvmerail(site.folder.path(), &["serve", "-c", "node.toml"]))
+        .failed(1, &["old-drive-2.img was replaced"]);
+}
