@@ -27,6 +27,9 @@ compile_error!("nvmerail needs 64-bit Linux");
 #[doc(hidden)]
 pub mod cli;
 
+#[cfg(test)]
+mod simulation;
+
 mod tools;
 
 pub mod node;

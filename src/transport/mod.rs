@@ -10,6 +10,8 @@ mod link;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod session;
+#[cfg(test)]
+pub mod simulated;
 mod tcp;
 
 use std::time::{Duration, Instant};

@@ -63,12 +63,17 @@ impl Context {
     /// than the one before, and leaves room for the others.
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
         let (account, free) = (&self.peers.get(caller.peer).account, self.arena.free_bytes());
+        let mut peer_share = PEER_SHARE * free;
+        if self.waiting.is_contended() {
+            // Stalled clients then hold little each, so that many are found out at once.
+            peer_share = peer_share.min(self.arena.region().size() / self.peers.active());
+        }
         // The first buffer is always within a share, however small the arena.
         let exceeds = |held: usize, share: usize| held > 0 && held + len > share;
         let mut check = |resource, is_short: bool| {
             if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
         };
-        check(Resource::PeerShare(caller.peer), exceeds(account.held(), PEER_SHARE * free))?;
+        check(Resource::PeerShare(caller.peer), exceeds(account.held(), peer_share))?;
         if let Some(drive) = drive.filter(|_| self.team.shard.positions() > 1) {
             check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), free))?;
         }

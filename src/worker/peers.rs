@@ -14,11 +14,15 @@ pub struct Peer {
 }
 
 #[derive(Default)]
-pub struct Peers(Slab<Peer>);
+pub struct Peers {
+    all: Slab<Peer>,
+    /// How many have requests.
+    active: usize,
+}
 
 impl Peers {
     pub fn open(&mut self, transport: usize, connection: ConnectionId) -> PeerId {
-        PeerId(self.0.insert(Peer {
+        PeerId(self.all.insert(Peer {
             transport,
             connection: Some(connection),
             account: Account::default(),
@@ -27,39 +31,45 @@ impl Peers {
     }
 
     pub fn get(&self, peer: PeerId) -> &Peer {
-        &self.0[peer.0]
+        &self.all[peer.0]
     }
 
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.all.len()
+    }
+
+    pub fn active(&self) -> usize {
+        self.active
     }
 
     pub fn request_began(&mut self, peer: PeerId) {
-        self.0[peer.0].requests += 1;
+        self.active += usize::from(self.get(peer).requests == 0);
+        self.all[peer.0].requests += 1;
     }
 
     pub fn request_ended(&mut self, peer: PeerId) {
-        self.0[peer.0].requests -= 1;
+        self.all[peer.0].requests -= 1;
+        self.active -= usize::from(self.get(peer).requests == 0);
         self.forget_if_done(peer);
     }
 
     pub fn close(&mut self, peer: PeerId) {
-        self.0[peer.0].connection = None;
+        self.all[peer.0].connection = None;
         self.forget_if_done(peer);
     }
 
     fn forget_if_done(&mut self, peer: PeerId) {
         if self.get(peer).connection.is_none() && self.get(peer).requests == 0 {
-            self.0.remove(peer.0);
+            self.all.remove(peer.0);
         }
     }
 
     /// Starts every account anew, since a failed drive may keep buffers for as long as it likes.
     pub fn forgive(&mut self) {
-        self.0.iter_mut().for_each(|(_, peer)| peer.account = Account::default());
+        self.all.iter_mut().for_each(|(_, peer)| peer.account = Account::default());
     }
 
     pub fn hold_nothing(&self) -> bool {
-        self.0.iter().all(|(_, peer)| peer.account.held() == 0)
+        self.all.iter().all(|(_, peer)| peer.account.held() == 0)
     }
 }

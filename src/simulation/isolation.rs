@@ -1,0 +1,148 @@
+//! One fault at a time, on the simulated clock: whom it may hold up, and for how long.
+
+use std::time::Duration;
+
+use super::machine::{Hardware, Machine};
+use super::medium::{Odds, Presence};
+use super::scenario::{Scenario, layout};
+use crate::client::{Buffer, Client, Completion, ErrorKind, Operation};
+use crate::config::ScrubConfig;
+use crate::limits::CHUNK;
+use crate::placement::KeyHash;
+
+const STEP: Duration = Duration::from_millis(1);
+const IO_TIMEOUT: Duration = Duration::from_secs(20);
+const FOREVER: Duration = Duration::from_secs(100_000);
+
+/// One worker and three drives, each with a value of 1 MiB under `keys[position]`.
+struct Bench<'a> {
+    machine: Machine<'a>,
+    keys: [[u8; 1]; 3],
+}
+
+impl<'a> Bench<'a> {
+    fn new(hardware: &'a Hardware, scrub_rate: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(0);
+        let scenario = Scenario {
+            workers: 1,
+            layouts: vec![layout(4096, 3, 64); 3],
+            spare_slots: 16,
+            queue_depth: 4,
+            tail: 6,
+            step_time: STEP,
+            io_timeout: IO_TIMEOUT,
+            scrub: ScrubConfig { rate: scrub_rate, interval: STEP },
+            odds: Odds::default(),
+            ..Scenario::from(&mut random)
+        };
+        let mut machine = Machine::new(scenario, random, hardware);
+        assert!(machine.boot(usize::MAX));
+        let shard = &machine.team().shard;
+        let key_at =
+            |position| (0..=255).map(|key| [key]).find(|key| shard.position_of(KeyHash::of(key)) == position);
+        let mut bench = Self { keys: [0, 1, 2].map(|position| key_at(position).unwrap()), machine };
+        let mut client = bench.machine.connect(FOREVER);
+        for (key, buffer) in bench.keys.into_iter().zip(Buffer::allocate(3, CHUNK).unwrap()) {
+            client.submit(Operation::put(&key, buffer, CHUNK));
+            bench.next(&mut client, Duration::from_secs(1)).unwrap().result.unwrap();
+        }
+        bench
+    }
+
+    /// Runs the node until the client has a completion, or for `limit`.
+    fn next(&mut self, client: &mut Client, limit: Duration) -> Option<Completion> {
+        (0..limit.as_millis()).find_map(|_| {
+            self.machine.step();
+            client.poll()
+        })
+    }
+
+    fn idle(&mut self, time: Duration) {
+        (0..time.as_millis()).for_each(|_| self.machine.step());
+    }
+
+    /// A new client with `count` GETs on their way to one drive.
+    fn reading(&self, position: usize, count: usize) -> Client {
+        let mut client = self.machine.connect(FOREVER);
+        for buffer in Buffer::allocate(count, CHUNK).unwrap() {
+            client.submit(Operation::get(&self.keys[position], buffer));
+        }
+        client
+    }
+
+    fn set(&self, position: usize, presence: Presence) {
+        self.machine.media[position].borrow_mut().presence = presence;
+    }
+}
+
+#[test]
+fn frozen_drives_hold_up_only_their_own_keys_and_only_until_the_timeout() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 0);
+    (0..2).for_each(|position| bench.set(position, Presence::Frozen));
+    let mut stuck = [bench.reading(0, 24), bench.reading(1, 24)];
+    stuck[0].submit(Operation::delete(&bench.keys[0]));
+    assert!(bench.next(&mut stuck[0], Duration::from_secs(1)).is_none());
+    let mut other = bench.reading(2, 24);
+    (0..24).for_each(|_| assert!(bench.next(&mut other, Duration::from_secs(1)).unwrap().result.is_ok()));
+
+    bench.idle(IO_TIMEOUT);
+    for client in &mut stuck {
+        while client.outstanding() > 0 {
+            let error = bench.next(client, Duration::from_secs(1)).unwrap().result.unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::OutcomeUnknown), "{error}");
+            assert!(error.to_string().contains("io_timeout"), "{error}");
+        }
+    }
+    let free_bytes = hardware.free_bytes();
+    (0..2).for_each(|position| bench.set(position, Presence::Present));
+    bench.idle(Duration::from_secs(1));
+    assert!(hardware.free_bytes() > free_bytes, "buffers came free while a drive could still write to them");
+    assert!(bench.machine.has_all_buffers_back());
+}
+
+#[test]
+fn a_pulled_drive_ends_each_request_once_and_returns_every_buffer() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 0);
+    let mut client = bench.reading(0, 40);
+    bench.next(&mut client, Duration::from_secs(1)).unwrap().result.unwrap();
+    bench.set(0, Presence::Gone);
+    let ends: Vec<_> = std::iter::from_fn(|| bench.next(&mut client, Duration::from_secs(1))).collect();
+    assert!(ends.len() == 39 && ends.iter().all(|done| done.buffer.is_some()) && ends[38].result.is_err());
+    assert!(bench.machine.team().shard.serving(0).is_err() && bench.machine.has_all_buffers_back());
+}
+
+#[test]
+fn an_idle_node_notices_a_pulled_drive() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 0);
+    bench.set(1, Presence::Gone);
+    bench.idle(Duration::from_secs(6));
+    assert_eq!(
+        [0, 1, 2].map(|position| bench.machine.team().shard.serving(position).is_ok()),
+        [true, false, true]
+    );
+}
+
+#[test]
+fn stalled_clients_leave_room_and_are_cut_off_once_they_take_it_all() {
+    let hardware = Hardware::new();
+    for (stalled, limit) in [(2, 1), (40, 20)] {
+        let mut bench = Bench::new(&hardware, 0);
+        let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 16)).collect();
+        bench.idle(Duration::from_secs(1));
+        let mut good = bench.reading(0, 1);
+        assert!(bench.next(&mut good, Duration::from_secs(limit)).unwrap().result.is_ok());
+    }
+}
+
+#[test]
+fn the_scrub_keeps_to_its_rate() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 4 << 20);
+    bench.idle(Duration::from_secs(20));
+    for drive in bench.machine.team().shard.status() {
+        assert!((40 << 20..82 << 20).contains(&drive.scrubbed_bytes), "{drive:?}");
+    }
+}

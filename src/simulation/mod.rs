@@ -1,0 +1,105 @@
+//! The real worker, store and client, against simulated drives, network and clock.
+//!
+//! One seed gives one trace. Every reply is held against the model in `history`, and every error
+//! against the faults that were injected. `docs/faults.md` gives the commands.
+
+mod device;
+mod history;
+mod isolation;
+mod machine;
+mod medium;
+mod network;
+mod run;
+mod scenario;
+mod threads;
+mod workload;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use self::run::{Simulator, Tally};
+
+const SEEDS: &str = "NVMERAIL_SEEDS";
+const USUAL_SEEDS: Range<u64> = 0..2000;
+
+/// Each of these must happen, or the simulation proves less than it claims.
+const EXPECTED: [&str; 27] = [
+    "crashes during a checkpoint",
+    "crashes during recovery",
+    "power cuts with unflushed writes",
+    "laps of a journal",
+    "full drives",
+    "full indexes",
+    "full queues",
+    "torn writes",
+    "lost writes",
+    "misdirected writes",
+    "flipped bits",
+    "read errors",
+    "short reads",
+    "reads that only claim success",
+    "write errors",
+    "metadata write errors",
+    "flush errors",
+    "frozen drives",
+    "pulled drives",
+    "cut connections",
+    "stalled clients",
+    "garbled payloads",
+    "damage that was caught",
+    "I/O errors that were reported",
+    "unavailable keys",
+    "writes in doubt",
+    "timeouts",
+];
+
+/// `N` is that one seed, and `A..B` those from `A` up to but not including `B`.
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var(SEEDS).ok()?;
+    let number =
+        |text: &str| text.trim().parse::<u64>().unwrap_or_else(|_| panic!("{SEEDS} takes N or A..B"));
+    Some(
+        text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(a, b)| number(a)..number(b)),
+    )
+}
+
+/// Names the seed if its run panics, and ends the other threads' runs.
+struct Blame<'a>(u64, &'a AtomicU64);
+
+impl Drop for Blame<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("seed {0} failed; run it alone with {SEEDS}={0}", self.0);
+            self.1.store(u64::MAX / 2, Ordering::Relaxed);
+        }
+    }
+}
+
+#[test]
+fn no_seed_loses_or_misreports_anything() {
+    let seeds = chosen_seeds().unwrap_or(USUAL_SEEDS);
+    let (next, total) = (AtomicU64::new(seeds.start), parking_lot::Mutex::new(Tally::new()));
+    let work = || {
+        let mut simulator = Simulator::new();
+        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
+        {
+            let _blame = Blame(seed, &next);
+            let (_, tally) = simulator.run(seed);
+            tally.into_iter().for_each(|(what, count)| *total.lock().entry(what).or_default() += count);
+        }
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+    let total = total.into_inner();
+    println!("seeds {seeds:?}: {total:#?}");
+    let missing: Vec<_> = EXPECTED.iter().filter(|what| !total.contains_key(*what)).collect();
+    assert!(missing.is_empty() || seeds.end - seeds.start < USUAL_SEEDS.end, "never happened: {missing:?}");
+}
+
+#[test]
+fn one_seed_gives_one_trace_whatever_ran_before_it() {
+    let mut simulator = Simulator::new();
+    let forwards: Vec<_> = (0..40).map(|seed| simulator.run(seed)).collect();
+    assert!((0..40).rev().map(|seed| simulator.run(seed)).eq(forwards.iter().rev().cloned()));
+    assert_ne!(forwards[0].0, forwards[1].0);
+}

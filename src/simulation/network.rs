@@ -1,0 +1,93 @@
+//! The network and the clock, as the real client sees them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::client::network::{Dialed, Network};
+use crate::config::Address;
+use crate::transport::simulated::{Door, SharedPipe, SimulatedTransport, dial};
+use crate::transport::{Gate, LinkError};
+use crate::wire::{CREDITS, Frame, Welcome};
+
+pub struct State {
+    pub now: Instant,
+    /// Empty while the node is down.
+    doors: Vec<(Gate, Door)>,
+    pipes: Vec<SharedPipe>,
+}
+
+#[derive(Clone)]
+pub struct SimulatedNetwork(Arc<Mutex<State>>);
+
+impl SimulatedNetwork {
+    pub fn new() -> Self {
+        Self(Arc::new(Mutex::new(State { now: Instant::now(), doors: Vec::new(), pipes: Vec::new() })))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+}
+
+impl State {
+    pub fn listen(&mut self, worker: usize, workers: usize) -> SimulatedTransport {
+        let (gate, door) = (Gate { token: None, worker, workers }, Door::default());
+        self.doors.push((gate.clone(), Arc::clone(&door)));
+        SimulatedTransport::new(gate, door)
+    }
+
+    /// Ends a connection. Only the start of what was on its way in each direction arrives.
+    fn cut(pipe: &SharedPipe, random: &mut fastrand::Rng) {
+        let pipe = &mut *pipe.lock();
+        pipe.up.truncate(random.usize(..=pipe.up.len()));
+        pipe.down.truncate(random.usize(..=pipe.down.len()));
+        pipe.is_cut = true;
+    }
+
+    pub fn cut_one(&mut self, random: &mut fastrand::Rng) {
+        if !self.pipes.is_empty() {
+            Self::cut(&self.pipes.swap_remove(random.usize(..self.pipes.len())), random);
+        }
+    }
+
+    pub fn shut_down(&mut self, random: &mut fastrand::Rng) {
+        self.doors.clear();
+        self.pipes.drain(..).for_each(|pipe| Self::cut(&pipe, random));
+    }
+
+    /// Flips a bit in a payload that is on its way. Returns whether there was one.
+    pub fn garble(&mut self, random: &mut fastrand::Rng) -> bool {
+        let payload_len = |bytes: &[u8]| Frame::parse(bytes).unwrap().unwrap().payload_len;
+        self.pipes.iter().any(|pipe| {
+            let pipe = &mut *pipe.lock();
+            let found = pipe.up.iter_mut().chain(&mut pipe.down).find(|bytes| payload_len(bytes) > 0);
+            found.is_some_and(|bytes| {
+                let at = bytes.len() - 1 - random.usize(..payload_len(bytes));
+                bytes[at] ^= 1;
+                true
+            })
+        })
+    }
+}
+
+impl Network for SimulatedNetwork {
+    fn dial(&mut self, _: &Address, worker: Option<u16>, _: Instant) -> Dialed {
+        let mut state = self.state();
+        let (gate, door) = state.doors.get(usize::from(worker.unwrap_or(0))).ok_or(LinkError::Closed)?;
+        let welcome = Welcome { worker: gate.worker, workers: gate.workers, credits: CREDITS };
+        let (link, pipe) = dial(gate, door, state.now);
+        state.pipes.retain(|pipe| !pipe.lock().is_cut);
+        state.pipes.push(pipe);
+        Ok((link, welcome))
+    }
+
+    fn now(&self) -> Instant {
+        self.state().now
+    }
+
+    fn pause(&self, time: Duration) {
+        self.state().now += time;
+    }
+}
