@@ -3,6 +3,7 @@
 //! One seed gives one trace. Every reply is held against the model in `history`, and every error
 //! against the faults that were injected. `docs/faults.md` gives the commands.
 
+mod capacity;
 mod device;
 mod history;
 mod isolation;

@@ -1,0 +1,45 @@
+//! How a node holds up with size and with time. `docs/performance.md` gives the method.
+//!
+//! ```text
+//! cargo bench --bench scale -- [churn] [recovery] [soak[=MINUTES]]
+//! ```
+
+mod churn;
+mod recovery;
+mod server;
+mod soak;
+
+use std::process::ExitCode;
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+const MIB: usize = 1 << 20;
+
+/// From 64 B to 4 MiB, with each power of two equally likely.
+fn mixed_size(random: &mut fastrand::Rng) -> usize {
+    let least = 64 << random.u32(..16);
+    random.usize(least..2 * least)
+}
+
+fn run(part: &str) -> Outcome {
+    match part.split_once('=').unwrap_or((part, "20")) {
+        ("churn", _) => churn::run(),
+        ("recovery", _) => recovery::run(),
+        ("soak", minutes) => soak::run(minutes.parse()?),
+        _ => Err(format!("{part:?} is not churn, recovery, soak or soak=MINUTES").into()),
+    }
+}
+
+fn main() -> ExitCode {
+    let mut parts: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    if parts.is_empty() {
+        parts = vec!["churn".to_owned(), "recovery".to_owned()];
+    }
+    parts.iter().try_for_each(|part| run(part)).map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,60 @@
+//! The real program on temporary files, as seen from outside.
+
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use nvmerail::client::{Client, NodeStatus};
+use nvmerail::node::Scaffold;
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use super::Outcome;
+
+/// Under the build's own folder, since the system's temporary one may be in RAM.
+pub fn folder_with(scaffold: Scaffold) -> Outcome<TempDir> {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    scaffold.listen(["tcp://127.0.0.1:0".parse()?]).create(folder.path())?;
+    Ok(folder)
+}
+
+/// Dropping it is `kill -9`.
+pub struct Server {
+    child: Child,
+    url: String,
+}
+
+impl Server {
+    pub fn start(folder: &Path) -> Outcome<Self> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nvmerail"));
+        command.args(["serve", "--json", "-c", "node.toml"]).current_dir(folder);
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut server = Self { child, url: String::new() };
+        let stdout = std::io::BufReader::new(server.child.stdout.take().ok_or("no pipe")?);
+        let said = serde_json::Value::deserialize(&mut serde_json::Deserializer::from_reader(stdout))?;
+        let status = NodeStatus::deserialize(&said).map_err(|_| said["error"]["message"].to_string())?;
+        server.url = status.shards[0].listen[0].to_string();
+        Ok(server)
+    }
+
+    pub fn client(&self) -> Outcome<Client> {
+        Ok(Client::connect(&self.url)?)
+    }
+
+    /// The memory that it has of its own, in bytes.
+    pub fn resident_bytes(&self) -> Outcome<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).ok_or("no RssAnon")?;
+        Ok(field.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
+    }
+
+    pub fn descriptors(&self) -> Outcome<usize> {
+        Ok(std::fs::read_dir(format!("/proc/{}/fd", self.child.id()))?.count())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
