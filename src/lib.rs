@@ -54,6 +54,8 @@ mod stats;
 pub mod config;
 
 mod checksum;
+#[cfg(any(test, fuzzing))]
+mod fuzz_input;
 mod placement;
 mod text;
 
@@ -66,4 +68,9 @@ pub mod internals {
         Command, Completion, DRIVE_DEPTH, Device, Disk, DriveId, Drives, Io, IoError, PageNo,
     };
     pub use crate::memory::{Arena, Region};
+    #[cfg(fuzzing)]
+    pub use crate::{
+        store::fuzzing::{checkpoint, header, journal},
+        wire::fuzzing::wire,
+    };
 }

@@ -15,6 +15,8 @@ mod drive;
 mod entry;
 mod error;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod index;
 mod journal;
 mod layout;

@@ -3,6 +3,8 @@
 //! Decoders take bytes from strangers: they return an error for anything malformed, and never panic.
 
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod handshake;
 mod reply;
 mod request;
