@@ -87,7 +87,9 @@ impl Entry {
         let (version, size) = (Version(encoded.version.get()), encoded.size.get() as usize);
         let entry = match encoded.kind.get() {
             PUT => Value::from_parts(version, size, key_len, tail).map(Self::Put),
-            DELETE if tail_len == key_len => Some(Self::Delete(tail.into())),
+            DELETE if (tail_len, size, version.0) == (key_len, 0, 0) => {
+                (1..=MAX_KEY).contains(&key_len).then(|| Self::Delete(tail.into()))
+            }
             _ => None,
         };
         *bytes = rest;

@@ -5,6 +5,8 @@
 
 mod disk;
 mod entries;
+#[cfg(test)]
+mod findings;
 mod header;
 mod metadata;
 mod oracle;

@@ -1,0 +1,38 @@
+//! Regression tests: metadata that breaks the format under a right CRC, and was once let through.
+
+use super::disk::SparseDisk;
+use crate::limits::{MAX_DRIVES, MAX_KEY, PAGE};
+use crate::store::page::{PageHeader, PageKind, stamp_crc};
+use crate::store::{Entry, Layout, StoreError, Superblock, format, plan_shard, recover};
+
+fn delete(key: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    Entry::Delete(key.into()).encode(&mut bytes);
+    bytes
+}
+
+fn superblock(drives: usize) -> Superblock {
+    plan_shard(&vec![Layout::plan(2048, None).unwrap(); drives], || [7; 16]).remove(0)
+}
+
+fn with_one_batch(epoch: u32, entries: &[u8]) -> (SparseDisk, Superblock) {
+    let superblock = superblock(1);
+    let mut disk = SparseDisk::new(superblock.layout.total_pages);
+    format(&mut disk, &superblock).unwrap();
+    let (header, mut page) = (PageHeader { epoch, ends_group: true, ..PageHeader::default() }, [0; PAGE]);
+    header.seal(PageKind::Journal, superblock.drive, entries, &mut page);
+    superblock.layout.journal().copies.into_iter().for_each(|at| disk.set(at, &page));
+    (disk, superblock)
+}
+
+#[test]
+fn a_delete_with_a_size_a_version_or_an_impossible_key_is_damage() {
+    let with_byte_set = |at: usize| {
+        let mut bytes = delete(b"key");
+        bytes[at] = 1;
+        bytes
+    };
+    for bytes in [with_byte_set(6), with_byte_set(10), delete(b""), delete(&[1; MAX_KEY + 1])] {
+        assert!(matches!(Entry::decode(&mut &bytes[..]), Err(StoreError::Damaged(_))));
+    }
+}
