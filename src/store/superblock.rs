@@ -113,6 +113,7 @@ impl Superblock {
             },
         };
         let sound = superblock.layout.is_sound()
+            && encoded.member_count.get() as usize <= MAX_DRIVES
             && superblock.position < superblock.members.len()
             && superblock.members.iter().all(|member| member.weight > 0);
         if sound { Ok(superblock) } else { Err(damaged) }

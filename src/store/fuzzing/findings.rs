@@ -36,3 +36,12 @@ fn a_delete_with_a_size_a_version_or_an_impossible_key_is_damage() {
         assert!(matches!(Entry::decode(&mut &bytes[..]), Err(StoreError::Damaged(_))));
     }
 }
+
+#[test]
+fn a_superblock_with_more_positions_than_rows_is_damaged() {
+    let mut page = superblock(MAX_DRIVES).encode();
+    assert!(Superblock::decode(&page).is_ok());
+    page[60] += 1;
+    stamp_crc(&mut page);
+    assert!(matches!(Superblock::decode(&page), Err(StoreError::Damaged(_))));
+}
