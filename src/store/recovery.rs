@@ -186,6 +186,9 @@ impl Reader {
             batch.extend_from_slice(page.body);
             if page.header.ends_group {
                 self.apply_whole_entries(&mut batch)?;
+                if !batch.is_empty() {
+                    return Err(StoreError::Damaged("a batch of its journal ends inside an entry"));
+                }
             }
             end = Position { sequence: sequence + 1, previous_crc: page.crc, epoch: page.header.epoch };
             Ok(ControlFlow::Continue(()))

@@ -45,3 +45,13 @@ fn a_superblock_with_more_positions_than_rows_is_damaged() {
     stamp_crc(&mut page);
     assert!(matches!(Superblock::decode(&page), Err(StoreError::Damaged(_))));
 }
+
+#[test]
+fn a_batch_that_ends_inside_an_entry_is_damage() {
+    let entry = delete(b"key");
+    for len in 1..=entry.len() {
+        let (mut disk, superblock) = with_one_batch(1, &entry[..len]);
+        let is_damaged = matches!(recover(&mut disk, superblock), Err(StoreError::Damaged(_)));
+        assert_eq!(is_damaged, len < entry.len(), "with {len} bytes");
+    }
+}
