@@ -77,10 +77,10 @@ impl Recovered {
         name: String,
         epoch: u32,
     ) -> Result<(Drive, Journal), StoreError> {
-        assert!(epoch > self.epoch);
         if epoch > MAX_EPOCH {
             return Err(StoreError::EpochsExhausted);
         }
+        assert!(epoch > self.epoch);
         // After a process crash, what we read may still be only in the drive's cache.
         disk.flush()?;
         let mut page = [0; PAGE];

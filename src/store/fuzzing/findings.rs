@@ -55,3 +55,11 @@ fn a_batch_that_ends_inside_an_entry_is_damage() {
         assert_eq!(is_damaged, len < entry.len(), "with {len} bytes");
     }
 }
+
+#[test]
+fn a_page_of_the_last_possible_epoch_is_refused_without_a_panic() {
+    let (mut disk, superblock) = with_one_batch(u32::MAX, &delete(b"key"));
+    let recovered = recover(&mut disk, superblock).unwrap();
+    let epoch = recovered.epoch.saturating_add(1);
+    assert_eq!(recovered.mount(&mut disk, String::new(), epoch).err(), Some(StoreError::EpochsExhausted));
+}
