@@ -63,3 +63,20 @@ impl<'a> Input<'a> {
         }
     }
 }
+
+/// Fails unless random inputs take a fuzz target through each stage, since a shallow one proves nothing.
+#[cfg(test)]
+pub fn assert_reaches(target: fn(&[u8]) -> Vec<&'static str>, inputs: usize, stages: &[&str]) {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut missing = stages.to_vec();
+    for _ in 0..inputs {
+        let mut input = vec![0; random.usize(..256)];
+        random.fill(&mut input);
+        let reached = target(&input);
+        missing.retain(|stage| !reached.contains(stage));
+        if missing.is_empty() {
+            return;
+        }
+    }
+    panic!("no input reached {missing:?}");
+}

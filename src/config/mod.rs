@@ -3,6 +3,8 @@
 mod address;
 mod drive;
 mod load;
+#[cfg(test)]
+mod properties;
 mod settings;
 mod token;
 

@@ -21,6 +21,8 @@ mod index;
 mod journal;
 mod layout;
 mod page;
+#[cfg(test)]
+mod properties;
 mod record;
 mod recovery;
 mod shard;

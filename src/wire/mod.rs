@@ -6,6 +6,8 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod handshake;
+#[cfg(test)]
+mod properties;
 mod reply;
 mod request;
 
