@@ -16,6 +16,8 @@ mod drive;
 mod entry;
 mod error;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod health;
 mod index;
 mod inspect;
@@ -23,6 +25,8 @@ mod journal;
 mod layout;
 mod mount;
 mod page;
+#[cfg(test)]
+mod properties;
 mod record;
 mod recovery;
 mod shard;

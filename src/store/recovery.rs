@@ -131,10 +131,10 @@ impl Recovered {
         name: String,
         epoch: u32,
     ) -> Result<(Drive, Journal), StoreError> {
-        assert!(epoch > self.epoch);
         if epoch > MAX_EPOCH {
             return Err(StoreError::EpochsExhausted);
         }
+        assert!(epoch > self.epoch);
         // After a process crash, what we read may still be only in the drive's cache.
         disk.flush()?;
         for repair in &self.repairs {
@@ -231,6 +231,9 @@ impl Reader {
             batch.extend_from_slice(page.body);
             if page.header.ends_group {
                 self.apply_whole_entries(&mut batch)?;
+                if !batch.is_empty() {
+                    return Err(StoreError::Damaged("a batch of its journal ends inside an entry"));
+                }
             }
             end = Position { sequence: sequence + 1, previous_crc: page.crc, epoch: page.header.epoch };
             Ok(ControlFlow::Continue(()))

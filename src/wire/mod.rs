@@ -3,7 +3,11 @@
 //! Decoders take bytes from strangers: they return an error for anything malformed, and never panic.
 
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod handshake;
+#[cfg(test)]
+mod properties;
 mod reply;
 mod request;
 
