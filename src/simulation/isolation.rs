@@ -9,6 +9,7 @@ use crate::client::{Buffer, Client, Completion, ErrorKind, Operation};
 use crate::config::ScrubConfig;
 use crate::limits::CHUNK;
 use crate::placement::KeyHash;
+use crate::wire::CREDITS;
 
 const STEP: Duration = Duration::from_millis(1);
 const IO_TIMEOUT: Duration = Duration::from_secs(20);
@@ -145,4 +146,19 @@ fn the_scrub_keeps_to_its_rate() {
     for drive in bench.machine.team().shard.status() {
         assert!((40 << 20..82 << 20).contains(&drive.scrubbed_bytes), "{drive:?}");
     }
+}
+
+#[test]
+fn clients_that_come_and_go_cannot_pile_up_requests_for_a_frozen_drive() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 0);
+    bench.set(0, Presence::Frozen);
+    let refusal = (0..600).find_map(|_| {
+        let mut client = bench.machine.connect(FOREVER);
+        (0..CREDITS).for_each(|_| client.submit(Operation::delete(&bench.keys[0])));
+        let done = bench.next(&mut client, 3 * STEP);
+        bench.machine.network.state().cut_one(&mut fastrand::Rng::with_seed(0));
+        done
+    });
+    assert!(refusal.unwrap().result.unwrap_err().to_string().contains("all the requests that it takes"));
 }
