@@ -36,6 +36,10 @@ struct Pending {
     is_damaged: bool,
 }
 
+fn is_write(op: Op) -> bool {
+    matches!(op, Op::Put | Op::Delete)
+}
+
 impl Pending {
     /// `Some` at the last reply.
     fn on_reply(
@@ -46,7 +50,7 @@ impl Pending {
             return if reply.more {
                 Err(Malformed("an error that is not the last reply"))
             } else {
-                Ok(Some(Err(Error::from_reply(&self.key, reply))))
+                Ok(Some(Err(Error::from_reply(&self.key, is_write(self.op), reply))))
             };
         }
         if reply.piece.len > 0 && reply.piece.offset != self.received
@@ -184,7 +188,7 @@ impl Connection {
         let mut loans = self.link.close();
         for (index, Pending { op, key, tag, is_blocking, .. }) in self.pending {
             let error = Error::from_link(address, cause);
-            let error = if matches!(op, Op::Put | Op::Delete) { Error::in_doubt(&key, error) } else { error };
+            let error = if is_write(op) { Error::in_doubt(&key, error) } else { error };
             let buffer = loans.take(RequestId(narrow(index)));
             finish(Finished { completion: Completion { tag, buffer, result: Err(error) }, is_blocking });
         }

@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Corrupt,
     /// The key's drive has failed, or the node is shutting down.
     Unavailable,
-    /// The drive reported an error.
+    /// The drive reported an error, or a read failed in a way that this release does not know.
     Io,
     /// The write may or may not have happened, and may yet. Read the key to find out.
     OutcomeUnknown,
@@ -89,13 +89,16 @@ impl Error {
         Self::new(ErrorKind::OutcomeUnknown, message)
     }
 
-    pub(super) fn from_reply(key: &[u8], reply: &Reply<'_>) -> Self {
+    pub(super) fn from_reply(key: &[u8], is_write: bool, reply: &Reply<'_>) -> Self {
         let found = reply.version.map(|version| Stat { version, size: reply.size });
         let (name, size) = (Escaped(key), reply.size);
-        let said = || one_line(&String::from_utf8_lossy(reply.text));
+        let said = || match reply.text {
+            [] => "the node gave no reason; see its log, and upgrade the client if it is older".to_owned(),
+            text => one_line(&String::from_utf8_lossy(text)),
+        };
         let (kind, message) = match (reply.status, reply.version) {
             (Status::NotFound, _) => return Self::not_found(key),
-            (Status::OutcomeUnknown, _) => return Self::in_doubt(key, said()),
+            (Status::OutcomeUnknown, _) if is_write => return Self::in_doubt(key, said()),
             (Status::ConditionFailed, None) => {
                 (ErrorKind::ConditionFailed, format!("the condition failed: key \"{name}\" has no value"))
             }
@@ -115,7 +118,7 @@ impl Error {
             (Status::Full, _) => (ErrorKind::Full, said()),
             (Status::Corrupt, _) => (ErrorKind::Corrupt, said()),
             (Status::Unavailable, _) => (ErrorKind::Unavailable, said()),
-            (Status::Io | Status::Ok, _) => (ErrorKind::Io, said()),
+            (Status::Io | Status::OutcomeUnknown | Status::Ok, _) => (ErrorKind::Io, said()),
         };
         Self { kind, message, found }
     }

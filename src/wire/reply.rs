@@ -22,8 +22,8 @@ pub enum Status {
     Full = 6,
     Corrupt = 7,
     Unavailable = 8,
-    /// Also stands for any status that a later release adds.
     Io = 9,
+    /// Also stands for any status that a later release adds, which may follow a write that happened.
     OutcomeUnknown = 10,
 }
 
@@ -135,7 +135,10 @@ impl<'a> Reply<'a> {
         let (crcs, text) = <[U32]>::ref_from_prefix_with_elems(rest, count.ok_or(bad)?).map_err(|_| bad)?;
         Ok(Self {
             id: RequestId(fixed.id.get()),
-            status: Status::ALL.get(usize::from(fixed.status.get())).copied().unwrap_or(Status::Io),
+            status: Status::ALL
+                .get(usize::from(fixed.status.get()))
+                .copied()
+                .unwrap_or(Status::OutcomeUnknown),
             more: fixed.more != 0,
             version: Some(Version(fixed.version.get())).filter(|version| version.0 != 0),
             size: fixed.size.get(),
