@@ -5,7 +5,8 @@ use std::io;
 use crate::config::Address;
 #[cfg(feature = "rdma")]
 use crate::host::memlock_limit;
-use crate::wire::{Malformed, Refusal};
+use crate::text::one_line;
+use crate::wire::{Frame, Kind, Malformed, Refusal};
 
 const NO_RDMA_BUILD: &str = "this build has no RDMA; build with `--features rdma`, or use tcp://";
 #[cfg(feature = "rdma")]
@@ -43,8 +44,10 @@ pub enum LinkError {
         _ => "",
     })]
     Io(#[from] io::Error),
-    #[error("the node closed the connection")]
+    #[error("the node closed the connection; see its log")]
     Closed,
+    #[error("the node turned this client away: {0}")]
+    Dismissed(String),
     #[error("the node did not answer in time; check it, or raise the timeout")]
     TimedOut,
     #[error(transparent)]
@@ -66,4 +69,14 @@ pub enum LinkError {
     #[cfg(feature = "rdma")]
     #[error("cannot register memory with the RDMA NIC ({0}); raise the memlock limit (now {limit})", limit = memlock_limit())]
     Register(io::Error),
+}
+
+impl LinkError {
+    /// What it means when the node sends another frame than those that the client waits for.
+    pub(super) fn unexpected(frame: &Frame<'_>) -> Self {
+        match frame.kind {
+            Kind::Goodbye => Self::Dismissed(one_line(&String::from_utf8_lossy(frame.message))),
+            _ => Malformed("unexpected frame").into(),
+        }
+    }
 }

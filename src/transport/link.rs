@@ -119,10 +119,11 @@ impl Greeter<'_> {
     }
 
     pub fn conclude(transcript: &Transcript, frame: &Frame<'_>) -> Result<Welcome, LinkError> {
-        if frame.kind == Kind::Denied {
-            return Err(LinkError::TokenWrong);
+        match frame.kind {
+            Kind::Welcome => Ok(transcript.read_welcome(frame)?),
+            Kind::Denied => Err(LinkError::TokenWrong),
+            _ => Err(LinkError::unexpected(frame)),
         }
-        Ok(transcript.read_welcome(frame)?)
     }
 
     pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), LinkError> {

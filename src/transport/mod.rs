@@ -3,6 +3,7 @@
 //! A transport's queues need no limit of their own. A connection has at most
 //! [`CREDITS`](crate::wire::CREDITS) requests, and everything else queued holds arena memory.
 
+mod dismissal;
 mod doors;
 mod error;
 mod frontend;
@@ -68,7 +69,7 @@ pub trait Transport {
     /// Puts what has been queued on the wire. Returns whether anything moved.
     fn flush(&mut self, now: Instant) -> bool;
 
-    /// Ends connections that are late with the handshake, or have moved no data for `stall_limit`.
+    /// Ends connections that are late with the handshake, or have moved under 1 MiB in `stall_limit`.
     fn expire(&mut self, now: Instant, stall_limit: Duration);
 
     /// Asks for a signal at the next event. One more `poll` must come before the sleep.

@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use super::dismissal::Dismissal;
 use super::{ConnectionId, HANDSHAKE_LIMIT, PeerId, Sink};
 use crate::config::Token;
 use crate::host::random;
+use crate::limits::CHUNK;
 use crate::wire::{CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Request, Transcript, Welcome};
 
 /// What one worker needs to let clients in.
@@ -17,7 +19,6 @@ pub struct Gate {
 
 enum State {
     Proving(Box<Transcript>),
-    /// Kept open only so that the refusal arrives.
     Denied,
     Open(PeerId),
 }
@@ -26,15 +27,20 @@ pub struct Session {
     state: State,
     /// Requests whose last reply has not left yet.
     in_flight: usize,
-    /// When the connection began, and once it is open, when it last moved data or had none to move.
+    /// When the connection began, and once it is open, when it last moved a MiB or had none to move.
     pub progressed: Instant,
+    /// Bytes since then.
+    moved: usize,
 }
 
 impl Session {
     pub fn begin(gate: &Gate, hello: &Hello, now: Instant) -> (Self, Challenge) {
         let challenge = Challenge::new(gate.token.is_some(), random());
         let transcript = Transcript::new(gate.token.as_ref(), hello, &challenge);
-        (Self { state: State::Proving(Box::new(transcript)), in_flight: 0, progressed: now }, challenge)
+        (
+            Self { state: State::Proving(Box::new(transcript)), in_flight: 0, progressed: now, moved: 0 },
+            challenge,
+        )
     }
 
     /// Takes a proof or a request. Returns a frame to send, if the handshake needs one.
@@ -62,7 +68,7 @@ impl Session {
             }
             State::Proving(_) => {
                 self.state = State::Denied;
-                Ok(Some(Head::new(Kind::Denied, &[], 0)))
+                Ok(Some(Dismissal::Denied.frame()))
             }
             _ => Err(Malformed("unexpected frame")),
         }
@@ -73,9 +79,35 @@ impl Session {
     }
 
     pub fn note_progress(&mut self, now: Instant) {
-        if matches!(self.state, State::Open(_)) {
-            self.progressed = now;
+        if self.is_open() {
+            (self.progressed, self.moved) = (now, 0);
         }
+    }
+
+    pub fn note_moved(&mut self, bytes: usize) {
+        self.moved = self.moved.saturating_add(bytes);
+    }
+
+    /// Call it when the oldest transfer has moved. A trickle is not progress, or it would keep
+    /// memory for ever.
+    pub fn review_progress(&mut self, now: Instant, waiting: bool) {
+        if !waiting || self.moved >= CHUNK {
+            self.note_progress(now);
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Open(_))
+    }
+
+    pub fn is_denied(&self) -> bool {
+        matches!(self.state, State::Denied)
+    }
+
+    /// Why it [is overdue](Self::is_overdue), if it is.
+    pub fn overdue(&mut self, now: Instant, waiting: bool, stall_limit: Duration) -> Option<Dismissal> {
+        let why = if self.is_open() { Dismissal::Stalled(stall_limit) } else { Dismissal::Late };
+        self.is_overdue(now, waiting, stall_limit).then_some(why)
     }
 
     /// `waiting` says that the node has bytes to move and needs the client for that.
@@ -83,7 +115,7 @@ impl Session {
         if !waiting {
             self.note_progress(now);
         }
-        let limit = if matches!(self.state, State::Open(_)) { stall_limit } else { HANDSHAKE_LIMIT };
+        let limit = if self.is_open() { stall_limit } else { HANDSHAKE_LIMIT };
         now.saturating_duration_since(self.progressed) > limit
     }
 

@@ -65,6 +65,8 @@ pub enum Refusal {
     NoSuchWorker = 2,
     #[error("the node has no room for another connection; close some, or try again")]
     Busy = 3,
+    #[error("the hello did not reach the node in time; check the client and the network")]
+    Late = 4,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -105,6 +107,7 @@ impl Challenge {
             0 if self.protocol == PROTOCOL => None,
             2 => Some(Refusal::NoSuchWorker),
             3 => Some(Refusal::Busy),
+            4 => Some(Refusal::Late),
             _ => Some(Refusal::Protocol),
         }
     }

@@ -11,7 +11,8 @@ use rdma_mummy_sys as sys;
 use socket2::SockAddr;
 use zerocopy::IntoBytes;
 
-use super::verbs::{Nic, created, succeeded};
+use super::nic::{Nic, lost};
+use super::verbs::{created, succeeded};
 use crate::limits::narrow;
 use crate::wire::{Challenge, GREETING, Refusal};
 
@@ -89,8 +90,10 @@ impl Channel {
                 EventKind::Progress
             }
             RDMA_CM_EVENT_REJECTED => EventKind::Rejected,
-            RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_TIMEWAIT_EXIT => ended("the peer disconnected"),
-            RDMA_CM_EVENT_DEVICE_REMOVAL => ended("the RDMA NIC was removed"),
+            RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_TIMEWAIT_EXIT => {
+                ended("the node closed the connection; see its log")
+            }
+            RDMA_CM_EVENT_DEVICE_REMOVAL => EventKind::Ended(lost()),
             RDMA_CM_EVENT_ADDR_CHANGE => ended("the RDMA NIC's address changed"),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => {
                 ended("no RDMA NIC reaches that address; check `rdma link`")
@@ -144,9 +147,27 @@ impl Id {
     }
 
     /// `None` for a listener on every NIC.
-    pub fn nic(&self) -> Option<Nic> {
-        // SAFETY: the id is alive.
-        NonNull::new(unsafe { self.raw.as_ref().verbs }).map(Nic)
+    pub fn nic(&self) -> Option<io::Result<Arc<Nic>>> {
+        // SAFETY: the id is alive, and is bound to that context.
+        unsafe { NonNull::new(self.raw.as_ref().verbs).map(|context| Nic::of(context)) }
+    }
+
+    /// The NIC of an id that has a peer.
+    pub fn bound_nic(&self) -> io::Result<Arc<Nic>> {
+        self.nic().ok_or(io::ErrorKind::NotConnected)?
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        // SAFETY: the id is alive, its address starts out as zeros, and the family says which it is.
+        unsafe {
+            let address = &self.raw.as_ref().route.addr.dst_addr_union;
+            let host = match i32::from(address.dst_addr.sa_family) {
+                libc::AF_INET => address.dst_sin.sin_addr.s_addr.to_ne_bytes().into(),
+                libc::AF_INET6 => address.dst_sin6.sin6_addr.s6_addr.into(),
+                _ => return None,
+            };
+            Some(SocketAddr::new(host, u16::from_be(address.dst_sin.sin_port)))
+        }
     }
 
     /// Returns the address with the port that it got.
@@ -229,6 +250,8 @@ fn parameters(greeting: &[u8]) -> sys::rdma_conn_param {
 
 impl Drop for Id {
     fn drop(&mut self) {
+        // Binding opened the NIC, which must be watched even if the id came to nothing.
+        let _nic = self.nic();
         // SAFETY: we own the id, and its queue pair, if any, has been destroyed or given up.
         unsafe { sys::rdma_destroy_id(self.raw.as_ptr()) };
     }

@@ -3,13 +3,17 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rustix::event::epoll::{self, EventData, EventFlags};
 use zerocopy::IntoBytes;
 
 use super::REPLY_WINDOW;
-use super::cm::{Channel, EventKind, Id};
+use super::cm::{Channel, Event, EventKind, Id};
+use super::lease::{Lease, Release};
+use super::nic::lost;
 use super::queue_pair::{self, Endpoint, SEND_DEPTH, Work};
 use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with};
 use crate::config::RdmaConfig;
@@ -25,7 +29,8 @@ const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct RdmaDialer {
     settings: RdmaConfig,
-    domains: Vec<Arc<Domain>>,
+    /// Weak, so that only leased objects keep a NIC open.
+    domains: Vec<Weak<Domain>>,
 }
 
 impl RdmaDialer {
@@ -34,13 +39,13 @@ impl RdmaDialer {
     }
 
     fn domain_of(&mut self, id: &Id) -> io::Result<Arc<Domain>> {
-        let nic = id.nic().ok_or(io::ErrorKind::NotConnected)?;
-        if let Some(known) = self.domains.iter().find(|domain| domain.nic == nic) {
-            return Ok(Arc::clone(known));
+        let nic = id.bound_nic()?;
+        self.domains.retain(|domain| domain.strong_count() > 0);
+        let mut known = self.domains.iter().filter_map(Weak::upgrade);
+        if let Some(domain) = known.find(|domain| Arc::ptr_eq(&domain.nic, &nic)) {
+            return Ok(domain);
         }
-        // The domain outlives this id, so something else must keep the NIC open.
-        super::verbs::Nic::all();
-        Domain::new(nic, self.settings).inspect(|domain| self.domains.push(Arc::clone(domain)))
+        Domain::new(nic, self.settings).inspect(|domain| self.domains.push(Arc::downgrade(domain)))
     }
 
     pub fn dial(
@@ -57,7 +62,7 @@ impl RdmaDialer {
         id.resolve_route(RESOLVE_LIMIT)?;
         next_step(&channel, greeter)?;
 
-        let (domain, receives) = (self.domain_of(&id)?, REPLY_WINDOW as usize);
+        let (domain, receives) = (self.domain_of(&id)?, REPLY_WINDOW as usize + 1);
         let completions = CompletionQueue::new(&domain, receives + SEND_DEPTH)?;
         let mut endpoint =
             Endpoint::new(id, &completions, receives, 0).map_err(|(_, cause)| LinkError::Register(cause))?;
@@ -65,16 +70,21 @@ impl RdmaDialer {
         endpoint.id.connect(greeter.hello.as_bytes(), domain.reads_in)?;
         let transcript = greeter.answer(&next_step(&channel, greeter)?)?;
 
+        endpoint.stage_send(transcript.proof().bytes(), &[]);
+        let signals = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
+        epoll::add(&signals, completions.fd(), EventData::new_u64(0), EventFlags::IN)
+            .map_err(io::Error::from)?;
         let mut link = RdmaLink {
-            endpoint,
-            completions,
+            queues: domain.nic.lease(Queues { endpoint, completions }),
+            domain: Arc::downgrade(&domain),
+            signals,
             channel,
             loans: Loans::default(),
             unsent: VecDeque::with_capacity(CREDITS),
             to_grant: 0,
             events_due: false,
         };
-        link.endpoint.stage_send(transcript.proof().bytes(), &[]);
+        drop(domain);
         let mut welcome = None;
         loop {
             link.arm();
@@ -112,9 +122,31 @@ fn next_step(channel: &Arc<Channel>, greeter: &Greeter<'_>) -> Result<[u8; GREET
     }
 }
 
-struct RdmaLink {
+struct Queues {
     endpoint: Endpoint,
     completions: Arc<CompletionQueue>,
+}
+
+impl Release for Queues {
+    fn release(mut self) -> bool {
+        self.endpoint.fence()
+    }
+}
+
+impl Release for Registration {}
+
+/// A region's registration, kept with the region.
+struct Attachment {
+    domain: Weak<Domain>,
+    remote_key: u32,
+    _registration: Lease<Registration>,
+}
+
+struct RdmaLink {
+    queues: Lease<Queues>,
+    domain: Weak<Domain>,
+    /// An epoll of the completion queue's descriptor, which may be closed during a sleep.
+    signals: OwnedFd,
     channel: Arc<Channel>,
     loans: Loans,
     /// Requests that wait for the send queue, each with the length of its inline value.
@@ -127,13 +159,13 @@ struct RdmaLink {
 impl RdmaLink {
     fn remote_key(&self, region: &Region) -> Option<u32> {
         let attachments = region.attachments();
-        let mut registrations =
-            attachments.iter().filter_map(|attached| attached.downcast_ref::<Registration>());
-        Some(registrations.find(|found| Arc::ptr_eq(&found.domain, &self.completions.domain))?.remote_key)
+        let mut ours = attachments.iter().filter_map(|attached| attached.downcast_ref::<Attachment>());
+        Some(ours.find(|found| found.domain.ptr_eq(&self.domain))?.remote_key)
     }
 
     fn send(&mut self) -> io::Result<bool> {
-        while self.endpoint.room() > 0 {
+        let endpoint = &mut self.queues.get()?.endpoint;
+        while endpoint.room() > 0 {
             let (mut head, inline) = match self.unsent.pop_front() {
                 Some((head, _, 0)) => (head, &[][..]),
                 Some((head, id, len)) => {
@@ -144,9 +176,9 @@ impl RdmaLink {
                 None => break,
             };
             head.grant(std::mem::take(&mut self.to_grant));
-            self.endpoint.stage_send(head.bytes(), inline);
+            endpoint.stage_send(head.bytes(), inline);
         }
-        self.endpoint.post()
+        endpoint.post()
     }
 
     fn exchange(
@@ -154,17 +186,18 @@ impl RdmaLink {
         mut on_frame: impl FnMut(&mut Loans, &Frame<'_>) -> Result<(), LinkError>,
     ) -> Result<bool, LinkError> {
         let sent = self.send();
+        let Queues { endpoint, completions } = &mut *self.queues.get()?;
         let mut outcome = Ok(());
-        let count = self.completions.poll(|completion| {
+        let count = completions.poll(|completion| {
             let mut handle = || -> Result<(), LinkError> {
                 let len = completion.outcome.map_err(failed_with)?;
                 match queue_pair::decode(completion.id).1 {
-                    Work::Send { through } => drop(self.endpoint.complete(through)),
+                    Work::Send { through } => drop(endpoint.complete(through)),
                     Work::Receive { slot } => {
                         // SAFETY: this is the slot's completion, and it is posted again only below.
-                        let bytes = unsafe { self.endpoint.received(slot, len) };
+                        let bytes = unsafe { endpoint.received(slot, len) };
                         on_frame(&mut self.loans, &Frame::parse(bytes)?.ok_or(Malformed("short frame"))?)?;
-                        self.endpoint.post_receive(slot)?;
+                        endpoint.post_receive(slot)?;
                         self.to_grant += 1;
                     }
                 }
@@ -176,27 +209,44 @@ impl RdmaLink {
         });
         outcome?;
         // Only with nothing else to take, so that replies which came before a disconnect count.
-        if count == 0 && std::mem::take(&mut self.events_due) && self.channel.next().is_some() {
-            return Err(LinkError::Closed);
+        if count > 0 {
+            return sent.map(|_| true).map_err(LinkError::from);
         }
-        Ok(sent? || count > 0)
+        if completions.is_dead() {
+            return Err(lost().into());
+        }
+        match std::mem::take(&mut self.events_due).then(|| self.channel.next()).flatten() {
+            Some(Event { kind: EventKind::Ended(why), .. }) => Err(why.into()),
+            Some(_) => Err(LinkError::Closed),
+            None => Ok(sent?),
+        }
     }
 }
 
 impl Link for RdmaLink {
     fn register(&mut self, region: &Arc<Region>) -> Result<(), LinkError> {
-        if self.remote_key(region).is_none() {
-            // SAFETY: a region drops its attachments before its memory.
-            let registration =
-                unsafe { Registration::new(&self.completions.domain, region, Use::ClientBuffers) };
-            region.attachments().push(Box::new(registration.map_err(LinkError::Register)?));
+        if self.remote_key(region).is_some() {
+            return Ok(());
         }
+        let domain = Arc::clone(&self.queues.get()?.completions.domain);
+        // SAFETY: a region drops its attachments before its memory, and a lease ends with its holder.
+        let registration = unsafe { Registration::new(&domain, region, Use::ClientBuffers) };
+        let registration = registration.map_err(LinkError::Register)?;
+        let mut attachments = region.attachments();
+        let is_stale = |ours: &Attachment| ours.domain.strong_count() == 0;
+        attachments.retain(|attached| !attached.downcast_ref().is_some_and(is_stale));
+        attachments.push(Box::new(Attachment {
+            domain: Weak::clone(&self.domain),
+            remote_key: registration.remote_key,
+            _registration: domain.nic.lease(registration),
+        }));
         Ok(())
     }
 
     fn submit(&mut self, mut request: Request<'_>, buffer: Option<Buffer>) {
         if let Some(buffer) = &buffer {
-            let key = self.remote_key(buffer.region()).expect("the client registers before it submits");
+            // It is missing only if the NIC has just gone, and then the request never leaves.
+            let key = self.remote_key(buffer.region()).unwrap_or_default();
             request.remote = Remote { address: buffer.address() as u64, key };
         }
         self.loans.lend(request.id, buffer);
@@ -206,7 +256,7 @@ impl Link for RdmaLink {
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
         self.exchange(|loans, frame| {
             if frame.kind != Kind::Reply {
-                return Err(Malformed("unexpected frame").into());
+                return Err(LinkError::unexpected(frame));
             }
             deliver(loans.deliver(Reply::decode(frame)?, frame.inline)?)?;
             Ok(())
@@ -214,23 +264,26 @@ impl Link for RdmaLink {
     }
 
     fn arm(&mut self) {
-        self.completions.arm();
+        if let Ok(queues) = self.queues.get() {
+            queues.completions.arm();
+        }
         self.events_due = true;
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
-        watch.readable(self.completions.fd());
+        watch.readable(self.signals.as_fd());
+        watch.readable(self.queues.evicted());
         watch.readable(self.channel.fd());
     }
 
     fn close(mut self: Box<Self>) -> Loans {
-        if self.endpoint.fence() { std::mem::take(&mut self.loans) } else { Loans::default() }
+        if self.queues.end() { std::mem::take(&mut self.loans) } else { Loans::default() }
     }
 }
 
 impl Drop for RdmaLink {
     fn drop(&mut self) {
-        if !self.endpoint.fence() {
+        if !self.queues.end() {
             // The node could still write to them.
             std::mem::forget(std::mem::take(&mut self.loans));
         }

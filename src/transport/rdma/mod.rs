@@ -6,7 +6,11 @@
 
 mod accept;
 mod cm;
+mod connection;
+mod lease;
 mod link;
+mod nic;
+mod port;
 mod queue_pair;
 mod transport;
 mod verbs;
@@ -14,5 +18,5 @@ mod verbs;
 pub use accept::RdmaEntrance;
 pub use link::RdmaDialer;
 
-/// The receives that a client keeps posted. The node starts with that many sends to spend.
+/// The sends that the node starts with. A client keeps one more receive posted, for a goodbye.
 const REPLY_WINDOW: u32 = 128;

@@ -39,9 +39,18 @@ pub fn decode(id: u64) -> (u32, Work) {
 
 /// A work request on the send queue, with the memory that it may touch until it completes.
 pub enum Posted {
-    Send,
-    Write { _from: Slice },
+    Send { len: usize },
+    Write { from: Slice },
     Read { tag: u64, into: Slice },
+}
+
+impl Posted {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Send { len } => *len,
+            Self::Write { from: slice } | Self::Read { into: slice, .. } => slice.size(),
+        }
+    }
 }
 
 struct Messages {
@@ -260,7 +269,7 @@ impl QueuePair {
     pub fn stage_send(&mut self, head: &[u8], inline: &[u8]) {
         let follows_write = matches!(self.ledger.back(), Some(Posted::Write { .. }));
         self.endpoint.stage_send(head, inline);
-        self.ledger.push_back(Posted::Send);
+        self.ledger.push_back(Posted::Send { len: head.len() + inline.len() });
         // A completion of its own, so that the write's buffer is not held for the rest of the list.
         if follows_write && let Some((request, _)) = self.endpoint.staged.last_mut() {
             request.send_flags |= sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
@@ -269,7 +278,7 @@ impl QueuePair {
 
     pub fn stage_write(&mut self, from: Slice, to: Remote) {
         self.endpoint.stage(sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, 0, self.entry(&from), to);
-        self.ledger.push_back(Posted::Write { _from: from });
+        self.ledger.push_back(Posted::Write { from });
     }
 
     pub fn stage_read(&mut self, tag: u64, into: Slice, from: Remote) {

@@ -1,134 +1,43 @@
-//! One worker's RDMA connections: for each NIC, one completion queue and one registration of the arena.
+//! One worker's RDMA connections, on NICs that may come and go.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::REPLY_WINDOW;
 use super::accept::Newcomer;
-use super::cm::{Channel, EventKind};
-use super::queue_pair::{self, Endpoint, Posted, QueuePair, SEND_DEPTH, Work};
-use super::verbs::{CompletionQueue, Domain, Nic, Registration, Use, WorkCompletion, failed_with};
+use super::cm::{Channel, EventKind, Id};
+use super::connection::{COMPLETIONS_PER_CONNECTION, Connection, Outgoing, RECEIVES, at, key_of};
+use super::nic::Nic;
+use super::port::Port;
+use super::queue_pair::{self, Endpoint};
+use super::verbs::WorkCompletion;
 use crate::config::RdmaConfig;
 use crate::host::wake::Watch;
 use crate::limits::narrow;
 use crate::memory::{Arena, Region, Slice};
+use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
 use crate::transport::session::Session;
-use crate::transport::{ConnectionId, Fetch, Gate, LinkError, ListenError, MAX_CONNECTIONS, Sink, Transport};
-use crate::wire::{CREDITS, Frame, Head, Hello, Kind, MAX_INLINE, Malformed, Refusal, Remote, Reply};
+use crate::transport::{ConnectionId, Fetch, Gate, ListenError, MAX_CONNECTIONS, Sink, Transport};
+use crate::wire::{Hello, Refusal, Remote, Reply};
 
-/// Every request, and the two credit frames that can be on their way beside them.
-const RECEIVES: usize = CREDITS + 2;
-const COMPLETIONS_PER_CONNECTION: usize = RECEIVES + SEND_DEPTH;
 /// Reading the event channel is a system call, so a busy worker does it rarely.
 const EVENT_INTERVAL: Duration = Duration::from_millis(20);
 
-enum Outgoing {
-    Frame { head: Head, payload: Option<(Slice, Remote)>, ends_request: bool },
-    Fetch(Fetch, Remote),
-}
-
-struct Connection {
-    queue_pair: QueuePair,
-    /// Its key, and a serial number that tells its completions from a predecessor's.
-    owner: u32,
-    session: Session,
-    outgoing: VecDeque<Outgoing>,
-    /// The receives that the client has posted and we have not used.
-    sends_left: u32,
-    is_unflushed: bool,
-}
-
-impl Connection {
-    fn on_completion(
-        &mut self,
-        work: Work,
-        len: usize,
-        gate: &Gate,
-        now: Instant,
-        sink: &mut dyn Sink,
-    ) -> Result<(), LinkError> {
-        match work {
-            Work::Send { through } => {
-                for posted in self.queue_pair.complete(through) {
-                    if let Posted::Read { tag, into } = posted {
-                        sink.fetched(tag, Some(into));
-                    }
-                }
-                self.session.note_progress(now);
-            }
-            Work::Receive { slot } => {
-                // SAFETY: this is the slot's completion, and it is posted again only below.
-                let bytes = unsafe { self.queue_pair.endpoint.received(slot, len) };
-                let frame = Frame::parse(bytes)?.ok_or(Malformed("short frame"))?;
-                let granted =
-                    self.sends_left.checked_add(frame.receives).filter(|&left| left <= REPLY_WINDOW);
-                self.sends_left = granted.ok_or(Malformed("more credit than receives"))?;
-                if frame.kind != Kind::Credit
-                    && let Some(head) =
-                        self.session.receive(gate, ConnectionId(key_of(self.owner)), &frame, sink)?
-                {
-                    self.outgoing.push_back(Outgoing::Frame { head, payload: None, ends_request: false });
-                }
-                self.queue_pair.endpoint.post_receive(slot)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<bool> {
-        while self.queue_pair.endpoint.room() >= 2 {
-            let can_go = |next: &mut Outgoing| self.sends_left > 0 || matches!(next, Outgoing::Fetch(..));
-            if !self.outgoing.front_mut().is_some_and(can_go) {
-                break;
-            }
-            match self.outgoing.pop_front() {
-                Some(Outgoing::Fetch(fetch, from)) => {
-                    self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset));
-                }
-                Some(Outgoing::Frame { head, payload, ends_request }) => {
-                    match payload {
-                        // The queue pair keeps their order, so the reply vouches for the write.
-                        Some((slice, to)) if slice.size() > MAX_INLINE => {
-                            self.queue_pair.stage_write(slice, to);
-                            self.queue_pair.stage_send(head.bytes(), &[]);
-                        }
-                        Some((slice, _)) => self.queue_pair.stage_send(head.bytes(), slice.bytes()),
-                        None => self.queue_pair.stage_send(head.bytes(), &[]),
-                    }
-                    self.sends_left -= 1;
-                    if ends_request {
-                        self.session.reply_left();
-                    }
-                }
-                None => {}
-            }
-        }
-        self.queue_pair.endpoint.post()
-    }
-}
-
-fn at(buffer: Remote, offset: usize) -> Remote {
-    Remote { address: buffer.address.wrapping_add(offset as u64), ..buffer }
-}
-
-fn key_of(owner: u32) -> usize {
-    owner as usize % MAX_CONNECTIONS
-}
-
-struct Port {
-    completions: Arc<CompletionQueue>,
-    arena: Registration,
+/// The first client on a new NIC, which waits for the worker's port there.
+struct Opening {
+    port: JoinHandle<io::Result<Port>>,
+    client: (Newcomer, Hello),
 }
 
 pub struct RdmaTransport {
     // In the order in which they must be dropped.
     connections: Slab<Connection>,
     ports: Vec<Port>,
+    opening: Option<Opening>,
     region: Arc<Region>,
     channel: Arc<Channel>,
     gate: Gate,
@@ -139,8 +48,8 @@ pub struct RdmaTransport {
     draining: usize,
     events_due: Option<Instant>,
     unflushed: Vec<usize>,
-    /// Those to close at the next poll, which is where the worker can be told.
-    doomed: Vec<usize>,
+    /// Those to close in a poll, which is where the worker can be told.
+    ended: Vec<usize>,
 }
 
 impl RdmaTransport {
@@ -148,12 +57,14 @@ impl RdmaTransport {
         gate: Gate,
         doors: Arc<Doors<Newcomer>>,
         settings: RdmaConfig,
-        nics: &[Nic],
+        nics: impl Iterator<Item = Arc<Nic>>,
         arena: &Arena,
     ) -> Result<Self, ListenError> {
-        let mut transport = Self {
+        let ports = nics.map(|nic| Port::open(nic, settings, Arc::clone(arena.region())));
+        Ok(Self {
             connections: Slab::new(),
-            ports: Vec::new(),
+            ports: ports.collect::<io::Result<_>>().map_err(ListenError::Register)?,
+            opening: None,
             region: Arc::clone(arena.region()),
             channel: Channel::new()?,
             gate,
@@ -163,73 +74,103 @@ impl RdmaTransport {
             draining: 0,
             events_due: None,
             unflushed: Vec::with_capacity(MAX_CONNECTIONS),
-            doomed: Vec::new(),
+            ended: Vec::new(),
+        })
+    }
+
+    /// Takes in one client, if there is one and its NIC is ready.
+    fn admit(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
+        let (newcomer, hello) = match self.opening.take_if(|opening| opening.port.is_finished()) {
+            Some(Opening { port, client }) => {
+                match port.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+                    Ok(port) => self.ports.push(port),
+                    Err(error) => {
+                        refuse(&client.0.id, ListenError::Register(error), now);
+                        return true;
+                    }
+                }
+                client
+            }
+            None if self.opening.is_some() => return false,
+            None => match self.doors.next(self.gate.worker) {
+                Some(client) => client,
+                None => return false,
+            },
         };
-        for &nic in nics {
-            transport.port_on(nic).map_err(ListenError::Register)?;
+        if self.connections.len() == MAX_CONNECTIONS {
+            self.displace_a_stranger(now, sink);
         }
-        Ok(transport)
+        if let Err((id, error)) = self.place(newcomer, hello, now) {
+            refuse(&id, error, now);
+        }
+        true
     }
 
-    fn port_on(&mut self, nic: Nic) -> io::Result<usize> {
-        if let Some(known) = self.ports.iter().position(|port| port.arena.domain.nic == nic) {
-            return Ok(known);
+    /// So that those without the token cannot keep out those who have it.
+    fn displace_a_stranger(&mut self, now: Instant, sink: &mut dyn Sink) {
+        let strangers = self.connections.iter_mut().filter(|(_, connection)| !connection.session.is_open());
+        if let Some((key, oldest)) = strangers.min_by_key(|(_, connection)| connection.session.progressed) {
+            oldest.dismiss(Dismissal::Displaced, now, &mut self.ended);
+            self.close(key, sink);
         }
-        let domain = Domain::new(nic, self.settings)?;
-        // SAFETY: `self.region` is dropped after `self.ports`.
-        let arena = unsafe { Registration::new(&domain, &self.region, Use::Arena) }?;
-        self.ports.push(Port {
-            completions: CompletionQueue::new(&domain, 8 * COMPLETIONS_PER_CONNECTION)?,
-            arena,
-        });
-        Ok(self.ports.len() - 1)
     }
 
-    fn open(&mut self, Newcomer { mut id, reads }: Newcomer, hello: &Hello, now: Instant) -> io::Result<()> {
+    fn place(&mut self, newcomer: Newcomer, hello: Hello, now: Instant) -> Result<(), (Id, io::Error)> {
+        let nic = match newcomer.id.bound_nic() {
+            Ok(nic) => nic,
+            Err(error) => return Err((newcomer.id, error)),
+        };
+        if let Some(port) = self.ports.iter().position(|port| port.is_on(&nic)) {
+            return self.open(newcomer, &hello, port, now);
+        }
+        match Port::open_aside(nic, self.settings, Arc::clone(&self.region)) {
+            Ok(port) => self.opening = Some(Opening { port, client: (newcomer, hello) }),
+            Err(error) => return Err((newcomer.id, error)),
+        }
+        Ok(())
+    }
+
+    fn open(
+        &mut self,
+        Newcomer { mut id, reads }: Newcomer,
+        hello: &Hello,
+        port: usize,
+        now: Instant,
+    ) -> Result<(), (Id, io::Error)> {
+        let port = &self.ports[port];
         let mut make_room = || {
             if self.connections.len() == MAX_CONNECTIONS {
-                return Err(io::Error::other("the worker has all the connections that it takes"));
+                return Err(io::Error::other(Refusal::Busy));
             }
             id.migrate(&self.channel)?;
-            let port = self.port_on(id.nic().ok_or(io::ErrorKind::NotConnected)?)?;
             let users = self.connections.len() + self.draining + 1;
-            self.ports[port].completions.reserve(users * COMPLETIONS_PER_CONNECTION).map(|()| port)
+            port.completions.reserve(users * COMPLETIONS_PER_CONNECTION)
         };
-        let port = &{ make_room() }.inspect_err(|_| id.reject(Refusal::Busy))?;
-        let port = &self.ports[*port];
+        if let Err(error) = make_room() {
+            return Err((id, error));
+        }
         self.opened = self.opened.wrapping_add(narrow(MAX_CONNECTIONS));
         let owner = self.opened + narrow::<u32, _>(self.connections.vacant_key());
-        let mut endpoint = Endpoint::new(id, &port.completions, RECEIVES, owner).map_err(|(id, error)| {
-            id.reject(Refusal::Busy);
-            error
-        })?;
+        let mut endpoint = Endpoint::new(id, &port.completions, RECEIVES, owner)?;
         let (session, challenge) = Session::begin(&self.gate, hello, now);
-        (0..RECEIVES)
+        let accepted = (0..RECEIVES)
             .try_for_each(|slot| endpoint.post_receive(slot))
-            .and_then(|()| endpoint.id.accept(&challenge, reads.min(port.arena.domain.reads_out)))
-            .inspect_err(|_| self.draining += 1)?;
-        self.connections.insert(Connection {
-            queue_pair: QueuePair::new(endpoint, &port.arena),
-            owner,
-            session,
-            outgoing: VecDeque::with_capacity(2 * CREDITS),
-            sends_left: REPLY_WINDOW,
-            is_unflushed: false,
-        });
+            .and_then(|()| endpoint.id.accept(&challenge, reads.min(port.arena.domain.reads_out)));
+        match accepted {
+            Ok(()) => _ = self.connections.insert(Connection::new(endpoint, port, owner, session)),
+            Err(error) => {
+                self.draining += 1;
+                refuse(&endpoint.id, format_args!("cannot accept it ({error}); it may have given up"), now);
+            }
+        }
         Ok(())
     }
 
     fn close(&mut self, key: usize, sink: &mut dyn Sink) {
-        let Some(Connection { queue_pair, session, outgoing, .. }) = self.connections.try_remove(key) else {
-            return;
-        };
         self.unflushed.retain(|&other| other != key);
+        self.ended.retain(|&other| other != key);
         self.draining += 1;
-        let unposted = outgoing
-            .iter()
-            .filter_map(|next| if let Outgoing::Fetch(fetch, _) = next { Some(fetch.tag) } else { None });
-        queue_pair.reads().chain(unposted).for_each(|tag| sink.fetched(tag, None));
-        session.end(sink);
+        self.connections.remove(key).close(sink);
     }
 
     fn queue(&mut self, ConnectionId(key): ConnectionId, outgoing: Outgoing) {
@@ -250,18 +191,10 @@ impl RdmaTransport {
             count += port.completions.poll(|WorkCompletion { id, outcome }| {
                 let (owner, work) = queue_pair::decode(id);
                 let key = key_of(owner);
-                let live =
-                    |connection: &&mut Connection| connection.owner == owner && !self.doomed.contains(&key);
-                let Some(connection) = self.connections.get_mut(key).filter(live) else { return };
-                let outcome = outcome.map_err(|status| failed_with(status).into());
-                if let Err(error) =
-                    outcome.and_then(|len| connection.on_completion(work, len, &self.gate, now, sink))
-                {
-                    tracing::debug!("closing an RDMA connection: {error}");
-                    self.doomed.push(key);
-                } else if !connection.outgoing.is_empty()
-                    && !std::mem::replace(&mut connection.is_unflushed, true)
-                {
+                let is_owner = |connection: &&mut Connection| connection.owner == owner;
+                let Some(connection) = self.connections.get_mut(key).filter(is_owner) else { return };
+                connection.on_completion((work, outcome), &self.gate, now, sink, &mut self.ended);
+                if !connection.outgoing.is_empty() && !std::mem::replace(&mut connection.is_unflushed, true) {
                     self.unflushed.push(key);
                 }
             });
@@ -278,32 +211,50 @@ impl RdmaTransport {
         }
         self.events_due = Some(now + EVENT_INTERVAL);
         while let Some(event) = self.channel.next() {
-            if !matches!(event.kind, EventKind::Progress) {
-                let mut all = self.connections.iter();
-                let ended =
-                    all.find(|(_, connection)| connection.queue_pair.endpoint.id.token() == event.token);
-                self.doomed.extend(ended.map(|(key, _)| key));
+            let mut all = self.connections.iter_mut().map(|(_, connection)| connection);
+            if !matches!(event.kind, EventKind::Progress)
+                && let Some(connection) =
+                    all.find(|found| found.queue_pair.endpoint.id.token() == event.token)
+            {
+                connection.end(&mut self.ended);
             }
+        }
+        self.leave_dead_ports();
+    }
+
+    /// Ends their connections, and gives up each port once those have been closed.
+    fn leave_dead_ports(&mut self) {
+        let Some(dead) = self.ports.iter().position(|port| port.completions.is_dead()) else { return };
+        let mut is_used = false;
+        for (_, connection) in &mut self.connections {
+            if Arc::ptr_eq(&connection.completions, &self.ports[dead].completions) {
+                connection.end(&mut self.ended);
+                is_used = true;
+            }
+        }
+        if !is_used {
+            self.ports.remove(dead).close_aside();
         }
     }
 }
 
+fn refuse(id: &Id, reason: impl std::fmt::Display, now: Instant) {
+    report(id.peer(), reason, now);
+    id.reject(Refusal::Busy);
+}
+
 impl Transport for RdmaTransport {
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
-        let mut busy = self.poll_completions(now, sink);
+        let busy = self.poll_completions(now, sink);
         self.poll_events(now);
-        while let Some(key) = self.doomed.pop() {
-            self.close(key, sink);
-            busy = true;
-        }
-        // One at a time: setting a queue pair up takes several system calls.
-        if let Some((newcomer, hello)) = self.doors.next(self.gate.worker) {
-            if let Err(error) = self.open(newcomer, &hello, now) {
-                tracing::warn!("refused an RDMA client: {error}");
+        // One at a time: making or destroying a queue pair takes several system calls.
+        match self.ended.pop() {
+            Some(key) => {
+                self.close(key, sink);
+                true
             }
-            busy = true;
+            None => self.admit(now, sink) || busy,
         }
-        busy
     }
 
     fn send(&mut self, connection: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, remote: Remote) {
@@ -321,18 +272,15 @@ impl Transport for RdmaTransport {
             let connection = &mut self.connections[key];
             connection.is_unflushed = false;
             if connection.flush().is_err() {
-                self.doomed.push(key);
+                connection.end(&mut self.ended);
             }
         }
         busy
     }
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) {
-        for (key, connection) in &mut self.connections {
-            let waiting = !connection.outgoing.is_empty() || !connection.queue_pair.is_idle();
-            if connection.session.is_overdue(now, waiting, stall_limit) {
-                self.doomed.push(key);
-            }
+        for (_, connection) in &mut self.connections {
+            connection.expire(now, stall_limit, &mut self.ended);
         }
     }
 
@@ -344,6 +292,6 @@ impl Transport for RdmaTransport {
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
         watch.readable(self.channel.fd());
         self.ports.iter().for_each(|port| watch.readable(port.completions.fd()));
-        self.doomed.is_empty() && self.unflushed.is_empty()
+        self.ended.is_empty() && self.unflushed.is_empty() && self.opening.is_none()
     }
 }

@@ -5,10 +5,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
 use rdma_mummy_sys as sys;
 use sys::ibv_access_flags as access;
 
+use super::nic::Nic;
 use crate::config::RdmaConfig;
 use crate::limits::narrow;
 use crate::memory::Region;
@@ -31,29 +34,8 @@ pub fn succeeded(code: i32) -> io::Result<()> {
     }
 }
 
-/// An open NIC. librdmacm owns it, and keeps it open while any of our ids is bound to it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Nic(pub(super) NonNull<sys::ibv_context>);
-
-// SAFETY: libibverbs lets any thread use a context.
-unsafe impl Send for Nic {}
-// SAFETY: as above.
-unsafe impl Sync for Nic {}
-
-impl Nic {
-    /// Every NIC of the machine. The list is never freed, which keeps them open.
-    pub fn all() -> Vec<Self> {
-        let mut count = 0;
-        // SAFETY: `count` is a valid place for the length.
-        let list = unsafe { sys::rdma_get_devices(&raw mut count) };
-        let count = if list.is_null() { 0 } else { usize::try_from(count).unwrap_or(0) };
-        // SAFETY: the list has `count` entries.
-        (0..count).filter_map(|index| NonNull::new(unsafe { *list.add(index) })).map(Self).collect()
-    }
-}
-
 pub struct Domain {
-    pub nic: Nic,
+    pub nic: Arc<Nic>,
     pub(super) raw: NonNull<sys::ibv_pd>,
     /// The RDMA READs that this NIC can have outstanding, and can answer at once.
     pub reads_out: u8,
@@ -69,8 +51,9 @@ unsafe impl Send for Domain {}
 unsafe impl Sync for Domain {}
 
 impl Domain {
-    pub fn new(nic: Nic, settings: RdmaConfig) -> io::Result<Arc<Self>> {
-        let context = nic.0.as_ptr();
+    pub fn new(nic: Arc<Nic>, settings: RdmaConfig) -> io::Result<Arc<Self>> {
+        nic.check()?;
+        let context = nic.context.as_ptr();
         let mut limits = MaybeUninit::<sys::ibv_device_attr>::zeroed();
         // SAFETY: the context is open and has a device, and all-zero is a valid `ibv_device_attr`.
         let (limits, transport, raw) = unsafe {
@@ -158,9 +141,13 @@ pub struct WorkCompletion {
     pub outcome: Result<usize, u32>,
 }
 
+/// Our completion queues by address. An event may also name one of another library in the process.
+static QUEUES: Mutex<Vec<(usize, Arc<AtomicBool>)>> = Mutex::new(Vec::new());
+
 pub struct CompletionQueue {
     pub(super) raw: NonNull<sys::ibv_cq>,
     channel: NonNull<sys::ibv_comp_channel>,
+    is_broken: Arc<AtomicBool>,
     pub domain: Arc<Domain>,
 }
 
@@ -171,16 +158,28 @@ unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
     pub fn new(domain: &Arc<Domain>, entries: usize) -> io::Result<Arc<Self>> {
-        let (context, entries) = (domain.nic.0.as_ptr(), narrow(entries.min(domain.max_completions)));
+        let (context, entries) = (domain.nic.context.as_ptr(), narrow(entries.min(domain.max_completions)));
         // SAFETY: the context is open, and the channel is destroyed only if no queue came to use it.
         let queue = unsafe {
             let channel = created(sys::ibv_create_comp_channel(context))?;
             let raw = created(sys::ibv_create_cq(context, entries, ptr::null_mut(), channel.as_ptr(), 0));
             let raw = raw.inspect_err(|_| _ = sys::ibv_destroy_comp_channel(channel.as_ptr()))?;
-            Self { raw, channel, domain: Arc::clone(domain) }
+            Self { raw, channel, is_broken: Arc::default(), domain: Arc::clone(domain) }
         };
+        QUEUES.lock().push((queue.raw.addr().get(), Arc::clone(&queue.is_broken)));
         rustix::io::ioctl_fionbio(queue.fd(), true)?;
         Ok(Arc::new(queue))
+    }
+
+    pub fn note_broken(raw: *mut sys::ibv_cq) {
+        if let Some((_, is_broken)) = QUEUES.lock().iter().find(|(address, _)| *address == raw.addr()) {
+            is_broken.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether nothing can be expected of it any more, not even failed completions.
+    pub fn is_dead(&self) -> bool {
+        self.is_broken.load(Ordering::Relaxed) || self.domain.nic.is_lost()
     }
 
     /// Makes room for every work request, since on an error even the unsignalled ones complete.
@@ -242,6 +241,7 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        QUEUES.lock().retain(|(address, _)| *address != self.raw.addr().get());
         // SAFETY: every queue pair holds this queue, so none is left, and all events are acknowledged.
         unsafe {
             sys::ibv_destroy_cq(self.raw.as_ptr());

@@ -15,6 +15,7 @@ use super::transport::TcpTransport;
 use crate::config::{Address, Scheme};
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
+use crate::transport::dismissal::report;
 use crate::transport::doors::Doors;
 use crate::transport::frontend::Entrance;
 use crate::transport::{Acceptor, Gate, HANDSHAKE_LIMIT, ListenError, Transport};
@@ -70,13 +71,14 @@ struct TcpAcceptor {
     starved: bool,
 }
 
-/// Sends a challenge. A fresh socket always has room for one; if not, the client times out.
-pub fn greet(socket: &TcpStream, challenge: &Challenge) {
-    let _ = SockRef::from(socket).send_with_flags(challenge.as_bytes(), libc::MSG_NOSIGNAL);
+/// Sends what fits. A fresh socket has room for a challenge; if not, the client times out.
+pub fn offer(socket: &TcpStream, bytes: &[u8]) {
+    let _ = SockRef::from(socket).send_with_flags(bytes, libc::MSG_NOSIGNAL);
 }
 
-pub fn refuse(socket: &TcpStream, refusal: Refusal) {
-    greet(socket, &Challenge::refusing(refusal));
+pub fn refuse(socket: &TcpStream, refusal: Refusal, now: Instant) {
+    report(socket.peer_addr().ok(), refusal, now);
+    offer(socket, Challenge::refusing(refusal).as_bytes());
 }
 
 impl TcpAcceptor {
@@ -86,13 +88,17 @@ impl TcpAcceptor {
         let hello = &newcomer.hello[..newcomer.received];
         if hello.len() == GREETING || !Hello::could_start_with(hello) {
             if let Err((socket, refusal)) = self.doors.admit(newcomer.socket, hello) {
-                refuse(&socket, refusal);
+                refuse(&socket, refusal, now);
             }
         } else if now < newcomer.deadline {
-            if self.newcomers.len() == MAX_UNGREETED {
-                self.newcomers.pop_front();
+            if self.newcomers.len() == MAX_UNGREETED
+                && let Some(oldest) = self.newcomers.pop_front()
+            {
+                refuse(&oldest.socket, Refusal::Busy, now);
             }
             self.newcomers.push_back(newcomer);
+        } else {
+            refuse(&newcomer.socket, Refusal::Late, now);
         }
     }
 }

@@ -81,7 +81,7 @@ impl TcpLink {
             |loans, part| loans.bytes(part.id).map_or(&[], |bytes| &bytes[part.offset..][..part.len]),
             |part| self.unsent[part.id.index()] -= 1,
         )?;
-        Ok(written.any)
+        Ok(written.bytes > 0)
     }
 
     fn read(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
@@ -117,7 +117,7 @@ impl TcpLink {
                         self.unsent[part.id.index()] += 1;
                         self.outbound.push(part.encode(Kind::Data), part);
                     }
-                    _ => return Err(Malformed("unexpected frame").into()),
+                    _ => return Err(LinkError::unexpected(&frame)),
                 }
             } else if self.inbound.fill(&self.socket).map_err(closed)? == 0 {
                 return Ok(any);
@@ -136,9 +136,9 @@ impl Link for TcpLink {
     }
 
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
-        // Read even if the write failed: replies that came before the break still count.
+        // Read even if the write failed: what came before the break still counts, and may say why.
         let wrote = self.write();
-        Ok(self.read(deliver)? | wrote?)
+        Ok(self.read(deliver)? || wrote?)
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {

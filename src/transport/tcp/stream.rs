@@ -128,6 +128,11 @@ impl<P> Outbound<P> {
         self.frames.is_empty()
     }
 
+    /// Whether the stream is between two frames, where another may be put in.
+    pub fn is_at_boundary(&self) -> bool {
+        self.written == 0
+    }
+
     /// Makes one write, and passes each frame that has left to `sent`.
     pub fn write<C: ?Sized>(
         &mut self,
@@ -161,12 +166,12 @@ impl<P> Outbound<P> {
             self.written = rest;
             self.frames.pop_front().into_iter().for_each(|(_, payload)| sent(payload));
         }
-        Ok(Written { any: count > 0, blocked })
+        Ok(Written { bytes: count, blocked })
     }
 }
 
 pub struct Written {
-    pub any: bool,
+    pub bytes: usize,
     /// The socket took less than it was offered.
     pub blocked: bool,
 }

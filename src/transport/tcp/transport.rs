@@ -11,20 +11,24 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use slab::Slab;
+use zerocopy::IntoBytes;
 
-use super::accept::{greet, refuse};
+use super::accept::{offer, refuse};
 use super::stream::{Inbound, Outbound};
 use crate::host::wake::Watch;
 use crate::limits::narrow;
 use crate::memory::Slice;
+use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
 use crate::transport::session::Session;
 use crate::transport::{ConnectionId, Fetch, Gate, LinkError, MAX_CONNECTIONS, Sink, Transport};
 use crate::wire::{CREDITS, Head, Hello, Kind, Malformed, Refusal, Remote, Reply, Transfer};
 
+#[derive(Default)]
 struct Outgoing {
     payload: Option<Slice>,
     ends_request: bool,
+    is_pull: bool,
 }
 
 struct Connection {
@@ -34,12 +38,47 @@ struct Connection {
     outbound: Outbound<Outgoing>,
     /// The client answers pulls in order.
     pulls: VecDeque<Fetch>,
+    /// Those still in `outbound`, which the client cannot have seen.
+    unsent_pulls: usize,
     /// How much of the first pull's payload has come, once its head has.
     arriving: Option<usize>,
     awaits_room: bool,
 }
 
 impl Connection {
+    fn is_waiting(&self) -> bool {
+        !self.outbound.is_empty() || !self.pulls.is_empty()
+    }
+
+    /// Gives the reason to the log, and to the client if the stream can take a frame.
+    fn dismiss(&self, why: Dismissal, now: Instant) {
+        report(self.socket.peer_addr().ok(), why, now);
+        if self.outbound.is_at_boundary() {
+            offer(&self.socket, why.frame().bytes());
+        }
+    }
+
+    /// Makes one write. Returns whether the socket is full.
+    fn write(&mut self, now: Instant) -> io::Result<bool> {
+        let written = self.outbound.write(
+            &self.socket,
+            &(),
+            |(), outgoing| outgoing.payload.as_ref().map_or(&[], Slice::bytes),
+            |outgoing| {
+                self.unsent_pulls -= usize::from(outgoing.is_pull);
+                if outgoing.ends_request {
+                    self.session.reply_left();
+                }
+            },
+        )?;
+        self.session.note_moved(written.bytes);
+        // Taking replies does not excuse a client that leaves a pull unanswered.
+        if self.pulls.len() <= self.unsent_pulls {
+            self.session.review_progress(now, self.is_waiting());
+        }
+        Ok(written.blocked)
+    }
+
     fn receive(
         &mut self,
         id: ConnectionId,
@@ -57,6 +96,7 @@ impl Connection {
                         .pop_front()
                         .into_iter()
                         .for_each(|pull| sink.fetched(pull.tag, Some(pull.into)));
+                    self.session.review_progress(now, self.is_waiting());
                     continue;
                 }
                 let count = self.inbound.bulk(&self.socket, rest)?;
@@ -64,7 +104,7 @@ impl Connection {
                     return Ok(());
                 }
                 self.arriving = Some(arrived + count);
-                self.session.note_progress(now);
+                self.session.note_moved(count);
             } else if let Some(frame) = self.inbound.frame()? {
                 if frame.kind == Kind::Data {
                     let answered = Transfer::decode(&frame)?;
@@ -73,7 +113,10 @@ impl Connection {
                     pull.into.bytes_mut()[..frame.inline.len()].copy_from_slice(frame.inline);
                     self.arriving = Some(frame.inline.len());
                 } else if let Some(head) = self.session.receive(gate, id, &frame, sink)? {
-                    self.outbound.push(head, Outgoing { payload: None, ends_request: false });
+                    if self.session.is_denied() {
+                        return Err(LinkError::TokenWrong);
+                    }
+                    self.outbound.push(head, Outgoing::default());
                 }
             } else if self.inbound.fill(&self.socket)? == 0 {
                 return Ok(());
@@ -111,24 +154,37 @@ impl TcpTransport {
         })
     }
 
-    fn open(&mut self, socket: TcpStream, hello: &Hello, now: Instant) {
+    fn open(&mut self, socket: TcpStream, hello: &Hello, now: Instant, sink: &mut dyn Sink) {
+        if self.connections.len() == MAX_CONNECTIONS {
+            self.displace_a_stranger(now, sink);
+        }
         let key = EventData::new_u64(self.connections.vacant_key() as u64);
         if self.connections.len() == MAX_CONNECTIONS
             || epoll::add(&self.epoll, &socket, key, EventFlags::IN).is_err()
         {
-            return refuse(&socket, Refusal::Busy);
+            return refuse(&socket, Refusal::Busy, now);
         }
         let (session, challenge) = Session::begin(&self.gate, hello, now);
-        greet(&socket, &challenge);
+        offer(&socket, challenge.as_bytes());
         self.connections.insert(Connection {
             socket,
             session,
             inbound: Inbound::new(),
             outbound: Outbound::with_capacity(2 * CREDITS),
             pulls: VecDeque::new(),
+            unsent_pulls: 0,
             arriving: None,
             awaits_room: false,
         });
+    }
+
+    /// So that those without the token cannot keep out those who have it.
+    fn displace_a_stranger(&mut self, now: Instant, sink: &mut dyn Sink) {
+        let strangers = self.connections.iter().filter(|(_, connection)| !connection.session.is_open());
+        if let Some((key, oldest)) = strangers.min_by_key(|(_, connection)| connection.session.progressed) {
+            oldest.dismiss(Dismissal::Displaced, now);
+            self.close(key, sink);
+        }
     }
 
     fn close(&mut self, key: usize, sink: &mut dyn Sink) {
@@ -175,7 +231,7 @@ impl Transport for TcpTransport {
             self.close(key, sink);
         }
         while let Some((socket, hello)) = self.doors.next(self.gate.worker) {
-            self.open(socket, &hello, now);
+            self.open(socket, &hello, now, sink);
             busy = true;
         }
         if self.connections.is_empty() {
@@ -185,8 +241,13 @@ impl Transport for TcpTransport {
         let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()));
         while let Some(event) = self.events.pop() {
             if let Err(error) = self.serve(event, now, sink) {
-                tracing::debug!("closing a TCP connection: {error}");
-                self.close(narrow(event.data.u64()), sink);
+                let key = narrow(event.data.u64());
+                match error {
+                    LinkError::Malformed(rule) => self.connections[key].dismiss(rule.into(), now),
+                    LinkError::TokenWrong => self.connections[key].dismiss(Dismissal::Denied, now),
+                    _ => tracing::debug!("closing a TCP connection: {error}"),
+                }
+                self.close(key, sink);
             }
             busy = true;
         }
@@ -194,39 +255,32 @@ impl Transport for TcpTransport {
     }
 
     fn send(&mut self, connection: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, _: Remote) {
-        self.queue(connection, reply.encode(), Outgoing { payload, ends_request: !reply.more });
+        self.queue(
+            connection,
+            reply.encode(),
+            Outgoing { payload, ends_request: !reply.more, is_pull: false },
+        );
     }
 
     fn fetch(&mut self, connection: ConnectionId, fetch: Fetch, _: Remote) {
         let pull = transfer_of(&fetch).encode(Kind::Pull);
-        self.queue(connection, pull, Outgoing { payload: None, ends_request: false });
-        self.connections[connection.0].pulls.push_back(fetch);
+        self.queue(connection, pull, Outgoing { is_pull: true, ..Outgoing::default() });
+        let connection = &mut self.connections[connection.0];
+        connection.pulls.push_back(fetch);
+        connection.unsent_pulls += 1;
     }
 
     fn flush(&mut self, now: Instant) -> bool {
         let busy = !self.unflushed.is_empty();
         self.unflushed.retain(|&key| {
-            let Connection { socket, session, outbound, awaits_room, .. } = &mut self.connections[key];
+            let connection = &mut self.connections[key];
             let mut write = || {
-                let written = outbound.write(
-                    socket,
-                    &(),
-                    |(), outgoing| outgoing.payload.as_ref().map_or(&[], Slice::bytes),
-                    |outgoing| {
-                        if outgoing.ends_request {
-                            session.reply_left();
-                        }
-                    },
-                )?;
-                if written.any {
-                    session.note_progress(now);
-                }
-                if written.blocked {
+                if connection.write(now)? {
                     let interest = EventFlags::IN | EventFlags::OUT;
-                    epoll::modify(&self.epoll, &socket, EventData::new_u64(key as u64), interest)?;
-                    *awaits_room = true;
+                    epoll::modify(&self.epoll, &connection.socket, EventData::new_u64(key as u64), interest)?;
+                    connection.awaits_room = true;
                 }
-                io::Result::Ok(!written.blocked && !outbound.is_empty())
+                io::Result::Ok(!connection.awaits_room && !connection.outbound.is_empty())
             };
             write().inspect_err(|_| self.doomed.push(key)).unwrap_or(false)
         });
@@ -235,8 +289,8 @@ impl Transport for TcpTransport {
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) {
         for (key, connection) in &mut self.connections {
-            let waiting = !connection.outbound.is_empty() || !connection.pulls.is_empty();
-            if connection.session.is_overdue(now, waiting, stall_limit) {
+            if let Some(why) = connection.session.overdue(now, connection.is_waiting(), stall_limit) {
+                connection.dismiss(why, now);
                 self.doomed.push(key);
             }
         }

@@ -1,0 +1,207 @@
+//! The node's end of one RDMA connection: its frames, its credits, and its last words.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::REPLY_WINDOW;
+use super::port::Port;
+use super::queue_pair::{Endpoint, Posted, QueuePair, SEND_DEPTH, Work};
+use super::verbs::{CompletionQueue, failed_with};
+use crate::memory::Slice;
+use crate::transport::dismissal::{Dismissal, report};
+use crate::transport::session::Session;
+use crate::transport::{ConnectionId, Fetch, Gate, LinkError, MAX_CONNECTIONS, Sink};
+use crate::wire::{CREDITS, Frame, Head, Kind, MAX_INLINE, Malformed, Remote};
+
+/// Every request, and the two credit frames that can be on their way beside them.
+pub const RECEIVES: usize = CREDITS + 2;
+pub const COMPLETIONS_PER_CONNECTION: usize = RECEIVES + SEND_DEPTH;
+/// How long a last frame may take to arrive.
+const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
+
+pub enum Outgoing {
+    Frame { head: Head, payload: Option<(Slice, Remote)>, ends_request: bool },
+    Fetch(Fetch, Remote),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Serving,
+    /// Its last frame is on its way, and nothing more is taken or sent.
+    Leaving {
+        until: Instant,
+    },
+    Ended,
+}
+
+pub struct Connection {
+    pub queue_pair: QueuePair,
+    pub completions: Arc<CompletionQueue>,
+    /// Its key, and a serial number that tells its completions from a predecessor's.
+    pub owner: u32,
+    pub session: Session,
+    pub outgoing: VecDeque<Outgoing>,
+    pub is_unflushed: bool,
+    /// The receives that the client has posted and we have not used.
+    sends_left: u32,
+    stage: Stage,
+}
+
+impl Connection {
+    pub fn new(endpoint: Endpoint, port: &Port, owner: u32, session: Session) -> Self {
+        Self {
+            queue_pair: QueuePair::new(endpoint, &port.arena),
+            completions: Arc::clone(&port.completions),
+            owner,
+            session,
+            outgoing: VecDeque::with_capacity(2 * CREDITS),
+            is_unflushed: false,
+            sends_left: REPLY_WINDOW,
+            stage: Stage::Serving,
+        }
+    }
+
+    /// Adds it to those that are to be closed, once.
+    pub fn end(&mut self, ended: &mut Vec<usize>) {
+        if std::mem::replace(&mut self.stage, Stage::Ended) != Stage::Ended {
+            ended.push(key_of(self.owner));
+        }
+    }
+
+    /// Gives the reason to the log, and to the client if the send queue has room.
+    pub fn dismiss(&mut self, why: Dismissal, now: Instant, ended: &mut Vec<usize>) {
+        if self.stage != Stage::Serving {
+            return;
+        }
+        report(self.queue_pair.endpoint.id.peer(), why, now);
+        if self.queue_pair.endpoint.room() > 0 {
+            self.queue_pair.stage_send(why.frame().bytes(), &[]);
+            if self.queue_pair.endpoint.post().is_ok() {
+                return self.stage = Stage::Leaving { until: now + GOODBYE_LIMIT };
+            }
+        }
+        self.end(ended);
+    }
+
+    pub fn expire(&mut self, now: Instant, stall_limit: Duration, ended: &mut Vec<usize>) {
+        if matches!(self.stage, Stage::Leaving { until } if now >= until) {
+            self.end(ended);
+        } else if let Some(why) = self.session.overdue(now, self.is_waiting(), stall_limit) {
+            self.dismiss(why, now, ended);
+        }
+    }
+
+    fn is_waiting(&self) -> bool {
+        !self.outgoing.is_empty() || !self.queue_pair.is_idle()
+    }
+
+    pub fn on_completion(
+        &mut self,
+        (work, outcome): (Work, Result<usize, u32>),
+        gate: &Gate,
+        now: Instant,
+        sink: &mut dyn Sink,
+        ended: &mut Vec<usize>,
+    ) {
+        let outcome = match (self.stage, work, outcome) {
+            (Stage::Ended, ..) | (Stage::Leaving { .. }, Work::Receive { .. }, Ok(_)) => return,
+            (.., Err(status)) => Err(failed_with(status).into()),
+            (_, Work::Send { through }, Ok(_)) => self.on_sent(through, now, sink),
+            (_, Work::Receive { slot }, Ok(len)) => self.on_received(slot, len, gate, sink),
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(LinkError::Malformed(rule)) => self.dismiss(rule.into(), now, ended),
+            Err(LinkError::TokenWrong) => self.dismiss(Dismissal::Denied, now, ended),
+            Err(error) => {
+                tracing::debug!("closing an RDMA connection: {error}");
+                self.end(ended);
+            }
+        }
+    }
+
+    fn on_sent(&mut self, through: u32, now: Instant, sink: &mut dyn Sink) -> Result<(), LinkError> {
+        for posted in self.queue_pair.complete(through) {
+            self.session.note_moved(posted.size());
+            if let Posted::Read { tag, into } = posted {
+                sink.fetched(tag, Some(into));
+            }
+        }
+        self.session.review_progress(now, self.is_waiting());
+        let has_left = self.stage != Stage::Serving && self.queue_pair.is_idle();
+        if has_left { Err(LinkError::Closed) } else { Ok(()) }
+    }
+
+    fn on_received(
+        &mut self,
+        slot: usize,
+        len: usize,
+        gate: &Gate,
+        sink: &mut dyn Sink,
+    ) -> Result<(), LinkError> {
+        // SAFETY: this is the slot's completion, and it is posted again only below.
+        let bytes = unsafe { self.queue_pair.endpoint.received(slot, len) };
+        let frame = Frame::parse(bytes)?.ok_or(Malformed("short frame"))?;
+        let granted = self.sends_left.checked_add(frame.receives).filter(|&left| left <= REPLY_WINDOW);
+        self.sends_left = granted.ok_or(Malformed("more credit than receives"))?;
+        if frame.kind != Kind::Credit
+            && let Some(head) = self.session.receive(gate, ConnectionId(key_of(self.owner)), &frame, sink)?
+        {
+            if self.session.is_denied() {
+                return Err(LinkError::TokenWrong);
+            }
+            self.outgoing.push_back(Outgoing::Frame { head, payload: None, ends_request: false });
+        }
+        Ok(self.queue_pair.endpoint.post_receive(slot)?)
+    }
+
+    /// Tells the worker of each fetch that will not come, and that the connection is gone.
+    pub fn close(self, sink: &mut dyn Sink) {
+        let fetch_of =
+            |next: &Outgoing| if let Outgoing::Fetch(fetch, _) = next { Some(fetch.tag) } else { None };
+        let unposted = self.outgoing.iter().filter_map(fetch_of);
+        self.queue_pair.reads().chain(unposted).for_each(|tag| sink.fetched(tag, None));
+        self.session.end(sink);
+    }
+
+    pub fn flush(&mut self) -> io::Result<bool> {
+        while self.stage == Stage::Serving && self.queue_pair.endpoint.room() >= 2 {
+            let can_go = |next: &mut Outgoing| self.sends_left > 0 || matches!(next, Outgoing::Fetch(..));
+            if !self.outgoing.front_mut().is_some_and(can_go) {
+                break;
+            }
+            match self.outgoing.pop_front() {
+                Some(Outgoing::Fetch(fetch, from)) => {
+                    self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset));
+                }
+                Some(Outgoing::Frame { head, payload, ends_request }) => {
+                    match payload {
+                        // The queue pair keeps their order, so the reply vouches for the write.
+                        Some((slice, to)) if slice.size() > MAX_INLINE => {
+                            self.queue_pair.stage_write(slice, to);
+                            self.queue_pair.stage_send(head.bytes(), &[]);
+                        }
+                        Some((slice, _)) => self.queue_pair.stage_send(head.bytes(), slice.bytes()),
+                        None => self.queue_pair.stage_send(head.bytes(), &[]),
+                    }
+                    self.sends_left -= 1;
+                    if ends_request {
+                        self.session.reply_left();
+                    }
+                }
+                None => {}
+            }
+        }
+        self.queue_pair.endpoint.post()
+    }
+}
+
+pub fn at(buffer: Remote, offset: usize) -> Remote {
+    Remote { address: buffer.address.wrapping_add(offset as u64), ..buffer }
+}
+
+pub fn key_of(owner: u32) -> usize {
+    owner as usize % MAX_CONNECTIONS
+}
