@@ -22,6 +22,7 @@ pub fn check(listen: &str) {
         conditions_decide_by_version,
         a_listing_has_each_key_with_the_prefix_once,
         a_small_buffer_is_refused_untouched_with_the_size_needed,
+        a_read_leaves_the_rest_of_its_buffer_and_its_neighbours_alone,
         ten_times_the_credits_all_complete_into_their_own_buffers,
     ] {
         case(&mut client);
@@ -128,6 +129,22 @@ fn a_small_buffer_is_refused_untouched_with_the_size_needed(client: &mut Client)
     let error = done.result.unwrap_err();
     assert_eq!((error.kind(), error.found().unwrap().size), (ErrorKind::BufferTooSmall, 10_000));
     assert!(done.buffer.unwrap().iter().all(|&byte| byte == 0));
+}
+
+fn a_read_leaves_the_rest_of_its_buffer_and_its_neighbours_alone(client: &mut Client) {
+    const UNTOUCHED: u8 = 0x5a;
+    let value = random_bytes(2, MIB + 5001);
+    client.put("padded", &value).unwrap();
+    let mut buffers = client.buffers(3, MIB + 16 * KIB).unwrap();
+    for (offset, len) in [(0, 1), (3, 4 * KIB), (3, 4 * KIB + 1), (MIB - 1, 5002), (0, value.len())] {
+        buffers.iter_mut().for_each(|buffer| buffer.fill(UNTOUCHED));
+        client.submit(Operation::get_range(b"padded", offset as u64, len as u64, buffers.remove(1)));
+        let done = client.wait().unwrap();
+        buffers.insert(1, done.buffer.unwrap());
+        assert!(buffers[1][..done.result.unwrap().len] == value[offset..][..len]);
+        let rest = [&buffers[0][..], &buffers[1][len..], &buffers[2][..]];
+        assert!(rest.concat().iter().all(|&byte| byte == UNTOUCHED), "{len} at {offset}");
+    }
 }
 
 fn ten_times_the_credits_all_complete_into_their_own_buffers(client: &mut Client) {

@@ -3,14 +3,20 @@
 #[path = "../common"]
 mod common {
     pub mod backend_suite;
+    pub mod departures;
     pub mod fixture;
     pub mod ledger;
     pub mod program;
+    pub mod raw;
+    pub mod stalled_node;
     pub mod steady;
     pub mod transport_suite;
 }
 
 mod bad_input;
+mod clients;
+mod clients_limits;
+mod clients_secrets;
 mod commands;
 mod conformance;
 mod crash;

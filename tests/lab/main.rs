@@ -6,9 +6,13 @@
 #[path = "../common"]
 mod common {
     pub mod backend_suite;
+    pub mod departures;
     pub mod fixture;
     pub mod ledger;
     pub mod program;
+    #[allow(dead_code, reason = "the host's tests use the rest")]
+    pub mod raw;
+    pub mod stalled_node;
     pub mod steady;
     pub mod transport_suite;
 }
@@ -17,3 +21,4 @@ mod conformance;
 mod costs;
 mod data_path;
 mod guest;
+mod network;
