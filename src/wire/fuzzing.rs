@@ -39,7 +39,7 @@ fn transcript() -> Transcript {
 
 /// A frame with a right CRC, and perhaps a right proof, around fields that may be anything.
 fn push_frame(input: &mut Input<'_>, stream: &mut Vec<u8>) {
-    let kind: u16 = narrow(if input.one_in(16) { input.number(16) } else { 1 + input.below(8) as u64 });
+    let kind: u16 = narrow(if input.one_in(16) { input.number(16) } else { 1 + input.below(9) as u64 });
     let welcome = Welcome { worker: 0, workers: 1, credits: 1 };
     let mut message = match input.below(8) {
         0 => transcript().proof().bytes()[PREFIX..].to_vec(),
@@ -110,8 +110,8 @@ fn check_reply(frame: &Frame<'_>) -> Option<&'static str> {
     let reply = Reply::decode(frame).ok()?;
     // Only an unknown status, the spelling of `more` and the end of an overlong text may be lost.
     let mut expected = frame.message.to_vec();
-    if reply.status == Status::Io {
-        expected[4..6].copy_from_slice(&[9, 0]);
+    if reply.status == Status::OutcomeUnknown {
+        expected[4..6].copy_from_slice(&[10, 0]);
     }
     expected[6] = expected[6].min(1);
     expected.truncate(expected.len() - reply.text.len().saturating_sub(3000));

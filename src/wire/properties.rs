@@ -18,8 +18,8 @@ fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
 }
 
 fn kind() -> impl Strategy<Value = Kind> {
-    use Kind::{Credit, Data, Denied, Proof, Pull, Reply, Request, Welcome};
-    select(&[Proof, Welcome, Denied, Request, Reply, Pull, Data, Credit][..])
+    use Kind::{Credit, Data, Denied, Goodbye, Proof, Pull, Reply, Request, Welcome};
+    select(&[Proof, Welcome, Denied, Request, Reply, Pull, Data, Credit, Goodbye][..])
 }
 
 fn payload_len() -> impl Strategy<Value = usize> {
@@ -52,7 +52,7 @@ fn flips(bytes: &[u8], span: std::ops::Range<usize>) -> impl Iterator<Item = Vec
 prop_compose! {
     /// With no key and no digests, which it could only borrow.
     fn request()(
-        op in select(&[Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status][..]),
+        op in select(&[Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status, Op::Replace][..]),
         condition in prop_oneof![
             Just(Condition::Always),
             Just(Condition::IfAbsent),
