@@ -69,7 +69,7 @@ pub enum DeviceError {
     )]
     NoShim(String),
     #[error(
-        "SPDK did not start (error {0}); it needs root or access to /dev/vfio, and free hugepages under a hugetlbfs mount"
+        "SPDK did not start (error {0}); reserve hugepages (vm.nr_hugepages), mount hugetlbfs, and run as root or with access to it and to /dev/vfio"
     )]
     SpdkStart(i32),
     #[error(
@@ -80,7 +80,9 @@ pub enum DeviceError {
     #[error("this node has had all the replacements that one run allows; restart it")]
     TooManyMounts,
     #[error(
-        "drive {0} has no I/O queue left for another worker, or hugepages ran out; use fewer workers or reserve more"
+        "drive {0} has no I/O queue left for another worker, or memory for it ran out; use fewer workers, \
+         reserve more hugepages, or raise the memlock limit (now {limit})",
+        limit = memlock_limit()
     )]
     SpdkQueue(DriveName),
     #[error(

@@ -21,22 +21,22 @@ pub fn user_of(device: &Path) -> Option<String> {
     process_with_open(&BlockDevice::new(number).ways_to(number))
 }
 
-fn process_with_open(nodes: &[(Kind, u64)]) -> Option<String> {
+pub(super) fn has_open(pid: u32, nodes: &[(Kind, u64)]) -> bool {
+    names_in(format!("/proc/{pid}/fd")).iter().any(|fd| {
+        let link = format!("/proc/{pid}/fd/{fd}");
+        // Look at the name first: `stat` on a hung network file system would hang us too.
+        std::fs::read_link(&link).is_ok_and(|target| target.starts_with("/dev"))
+            && std::fs::metadata(&link).is_ok_and(|target| {
+                let kind = if target.file_type().is_block_device() { Kind::Block } else { Kind::Character };
+                nodes.contains(&(kind, target.rdev()))
+            })
+    })
+}
+
+pub(super) fn process_with_open(nodes: &[(Kind, u64)]) -> Option<String> {
     let own = std::process::id();
-    let has_it_open = |pid: &u32| {
-        names_in(format!("/proc/{pid}/fd")).iter().any(|fd| {
-            let link = format!("/proc/{pid}/fd/{fd}");
-            // Look at the name first: `stat` on a hung network file system would hang us too.
-            std::fs::read_link(&link).is_ok_and(|target| target.starts_with("/dev"))
-                && std::fs::metadata(&link).is_ok_and(|target| {
-                    let kind =
-                        if target.file_type().is_block_device() { Kind::Block } else { Kind::Character };
-                    nodes.contains(&(kind, target.rdev()))
-                })
-        })
-    };
     let pids = names_in("/proc").into_iter().filter_map(|name| name.parse().ok());
-    let pid = pids.filter(|&pid| pid != own).find(has_it_open)?;
+    let pid = pids.filter(|&pid| pid != own).find(|&pid| has_open(pid, nodes))?;
     let name = attribute(format!("/proc/{pid}/comm")).unwrap_or_default();
     Some(format!("open in process {pid} ({})", one_line(&name)))
 }

@@ -1,20 +1,66 @@
 //! Why VFIO will not hand a device over.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{attribute, names_in};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::nvme::Kind;
+use super::{attribute, in_use, memlock_limit, names_in};
 use crate::config::PciAddress;
 
 /// The width of the addresses that SPDK gives to devices.
 const ADDRESS_BITS: u64 = 48;
+/// About what SPDK locks for the queues of one more controller.
+const CONTROLLER_BYTES: u64 = 8 << 20;
+
+fn device(address: PciAddress) -> PathBuf {
+    PathBuf::from(format!("/sys/bus/pci/devices/{address}"))
+}
+
+fn node_of(group: &Path) -> Option<PathBuf> {
+    Some(Path::new("/dev/vfio").join(group.file_name()?))
+}
+
+/// Says which other process has the device, if one does. VFIO gives a group to one at a time.
+pub fn user_of(address: PciAddress) -> Option<String> {
+    let node = node_of(&device(address).join("iommu_group").canonicalize().ok()?)?;
+    let ways = [(Kind::Character, node.metadata().ok()?.rdev())];
+    in_use::process_with_open(&ways).or_else(|| {
+        // One of another user's, or in another container, shows only in this.
+        let is_busy =
+            std::fs::File::open(&node).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY));
+        (is_busy && !in_use::has_open(std::process::id(), &ways))
+            .then(|| "open in another process".to_owned())
+    })
+}
 
 /// The cause and the fix, where the host shows one.
 pub fn obstacle(address: PciAddress) -> Option<String> {
-    let device = PathBuf::from(format!("/sys/bus/pci/devices/{address}"));
+    let device = device(address);
+    // A drive that has just been pulled says nothing about the IOMMU.
+    device.exists().then_some(())?;
     let Ok(group) = device.join("iommu_group").canonicalize() else {
         return Some("the IOMMU is off; turn it on in the firmware, and boot with intel_iommu=on".to_owned());
     };
-    shared_group(&group).or_else(|| narrow_iommu(&device)).or_else(|| no_access(&group))
+    shared_group(&group).or_else(|| narrow_iommu(&device)).or_else(|| no_access(&group)).or_else(low_memlock)
+}
+
+/// VFIO counts all memory that a device can reach against the limit.
+fn low_memlock() -> Option<String> {
+    let limit = getrlimit(Resource::Memlock).current?;
+    let is_exempt = capabilities(None).ok()?.effective.contains(CapabilitySet::IPC_LOCK);
+    let status = attribute("/proc/self/status")?;
+    let field = status.lines().find_map(|line| line.strip_prefix("HugetlbPages:"))?;
+    let kib: u64 = field.split_whitespace().next()?.parse().ok()?;
+    (!is_exempt && limit < (kib << 10) + CONTROLLER_BYTES).then(|| {
+        format!(
+            "the memlock limit is only {}; raise it (`ulimit -l`, LimitMEMLOCK) to cover every \
+             worker's arena and 128 MiB more",
+            memlock_limit()
+        )
+    })
 }
 
 fn shared_group(group: &Path) -> Option<String> {
@@ -42,7 +88,7 @@ fn narrow_iommu(device: &Path) -> Option<String> {
 }
 
 fn no_access(group: &Path) -> Option<String> {
-    let node = Path::new("/dev/vfio").join(group.file_name()?);
+    let node = node_of(group)?;
     let wanted = rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK;
     rustix::fs::access(&node, wanted).err().map(|cause| {
         format!("this user cannot open {} ({cause}); run as root, or change its owner", node.display())

@@ -12,7 +12,7 @@ use super::shim::{self, Api, NamespaceInfo, RawController};
 use crate::config::{Config, DriveName, PciAddress, SpdkConfig};
 use crate::device::DeviceError;
 use crate::device::locate::{Location, choose_namespace};
-use crate::host::vfio;
+use crate::host::{cpu, vfio};
 use crate::limits::{PAGE, narrow};
 
 const ADMIN_POLL: Duration = Duration::from_millis(100);
@@ -28,6 +28,8 @@ unsafe impl Sync for Handle {}
 pub struct Controller {
     pub api: &'static Api,
     pub handle: Handle,
+    /// Those of the thread that attached it. Its slow work runs there, and not on a worker's.
+    pub cpus: Vec<usize>,
     transport_id: String,
     is_lost: Arc<AtomicBool>,
     /// Without it, keep-alives stop and a fabrics target drops us.
@@ -41,8 +43,9 @@ impl Controller {
         let handle =
             Handle(NonNull::new(unsafe { (api.attach)(text.as_ptr(), narrow(timeout.as_millis())) })?);
         let is_lost = Arc::new(AtomicBool::new(false));
+        let cpus = cpu::allowed().unwrap_or_default();
         let mut controller =
-            Self { api, handle, transport_id, is_lost: Arc::clone(&is_lost), admin_poller: None };
+            Self { api, handle, cpus, transport_id, is_lost: Arc::clone(&is_lost), admin_poller: None };
         let (stop, stopped) = mpsc::channel();
         let poll = move || {
             let handle = handle;
@@ -158,7 +161,10 @@ impl Attacher {
             let known = self.attached.iter().filter_map(Weak::upgrade).find(|known| known.transport_id == id);
             let Some(controller) = known.or_else(|| Controller::attach(api, id, self.timeout).map(Arc::new))
             else {
-                absence = DeviceError::SpdkAttach(name.clone(), address.and_then(vfio::obstacle));
+                // A fault of the host's must not pass for a dead drive, or the node would start degraded.
+                if absence.is_absence() {
+                    absence = why_not_attached(name, address);
+                }
                 continue;
             };
             match name {
@@ -171,6 +177,17 @@ impl Attacher {
             }
         }
         Err(absence)
+    }
+}
+
+fn why_not_attached(name: &DriveName, address: Option<PciAddress>) -> DeviceError {
+    match (name, address.and_then(|address| Some((address, vfio::user_of(address)?)))) {
+        (DriveName::Serial { .. }, Some((address, user))) => DeviceError::InUse {
+            drive: name.clone(),
+            user: format!("it may be {address}, which is {user} (a pci: name would tell)"),
+        },
+        (_, Some((_, user))) => DeviceError::InUse { drive: name.clone(), user },
+        (_, None) => DeviceError::SpdkAttach(name.clone(), address.and_then(vfio::obstacle)),
     }
 }
 

@@ -17,6 +17,7 @@ use crate::config::Pages;
 use crate::device::{
     Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
 };
+use crate::host::cpu;
 use crate::host::wake::Watch;
 use crate::limits::narrow;
 use crate::memory::{Arena, Region};
@@ -80,6 +81,8 @@ impl QueuePair {
     /// Waits briefly for its commands, and cuts the controller off if they do not come. An abort
     /// alone would not prove that DMA has stopped. Returns whether their buffers are free again.
     fn retire(mut self, mut in_flight: usize) -> bool {
+        // This thread has inherited its worker's CPU, and SPDK spins while it waits.
+        let _ = cpu::pin(&self.drive.controller.cpus);
         let (deadline, mut scratch) = (Instant::now() + GRACE, [RawCompletion::default(); DRIVE_DEPTH]);
         while in_flight > 0 && Instant::now() < deadline {
             let Some(done) = self.poll(&mut scratch) else { break };
