@@ -47,8 +47,9 @@ pub fn obstacle(address: PciAddress) -> Option<String> {
     shared_group(&group).or_else(|| narrow_iommu(&device)).or_else(|| no_access(&group)).or_else(low_memlock)
 }
 
-/// VFIO counts all memory that a device can reach against the limit.
-fn low_memlock() -> Option<String> {
+/// VFIO counts all memory that a device can reach against the limit. SPDK does not notice when it
+/// runs out, and gives the device addresses that the IOMMU refuses, so ask before SPDK takes more.
+pub fn low_memlock() -> Option<String> {
     let limit = getrlimit(Resource::Memlock).current?;
     let is_exempt = capabilities(None).ok()?.effective.contains(CapabilitySet::IPC_LOCK);
     let status = attribute("/proc/self/status")?;

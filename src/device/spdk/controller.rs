@@ -155,7 +155,8 @@ impl Attacher {
 
     /// A controller that only had its serial number read is detached again at once.
     pub fn open(&mut self, name: &DriveName, location: &Location) -> Result<SpdkDrive, DeviceError> {
-        let api = self.start()?.api;
+        let api = self.start().map_err(|error| why_not_started(name, location, error))?.api;
+        check_memlock(name)?;
         let mut absence = DeviceError::Missing(name.clone());
         for (id, address) in transport_ids(name, location) {
             let known = self.attached.iter().filter_map(Weak::upgrade).find(|known| known.transport_id == id);
@@ -180,11 +181,23 @@ impl Attacher {
     }
 }
 
+pub(super) fn check_memlock(name: &DriveName) -> Result<(), DeviceError> {
+    let why = if matches!(name, DriveName::Fabric { .. }) { None } else { vfio::low_memlock() };
+    why.map_or(Ok(()), |why| Err(DeviceError::SpdkAttach(name.clone(), Some(why))))
+}
+
+/// With a narrow IOMMU, SPDK fails as if it had no memory.
+fn why_not_started(name: &DriveName, location: &Location, error: DeviceError) -> DeviceError {
+    let (DeviceError::SpdkStart(_), Location::Vfio(candidates)) = (&error, location) else { return error };
+    let obstacle = candidates.iter().copied().find_map(vfio::obstacle);
+    obstacle.map_or(error, |why| DeviceError::SpdkAttach(name.clone(), Some(why)))
+}
+
 fn why_not_attached(name: &DriveName, address: Option<PciAddress>) -> DeviceError {
     match (name, address.and_then(|address| Some((address, vfio::user_of(address)?)))) {
         (DriveName::Serial { .. }, Some((address, user))) => DeviceError::InUse {
             drive: name.clone(),
-            user: format!("it may be {address}, which is {user} (a pci: name would tell)"),
+            user: format!("it may be the controller at {address}, which is {user}"),
         },
         (_, Some((_, user))) => DeviceError::InUse { drive: name.clone(), user },
         (_, None) => DeviceError::SpdkAttach(name.clone(), address.and_then(vfio::obstacle)),

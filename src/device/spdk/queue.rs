@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::SpdkDrive;
-use super::controller::Environment;
+use super::controller::{Environment, check_memlock};
 use super::shim::{Api, FLUSH, READ, RawCompletion, RawQueue, WRITE};
 use crate::config::Pages;
 use crate::device::{
@@ -62,6 +62,7 @@ unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     fn open(drive: &Arc<SpdkDrive>) -> Result<Self, DeviceError> {
+        check_memlock(&drive.name)?;
         let controller = &drive.controller;
         // SAFETY: `Self` keeps the controller attached, and the namespace is an active one.
         let raw = unsafe {
