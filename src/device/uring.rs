@@ -92,6 +92,7 @@ struct Operation {
 struct Progress {
     done: usize,
     retries: u8,
+    was_sent_alone: bool,
 }
 
 impl Progress {
@@ -276,6 +277,15 @@ impl UringDevice {
         pushed
     }
 
+    /// The kernel merges neighbouring reads that are sent together, and one bad sector fails them all.
+    fn send_alone(&mut self, key: usize) -> bool {
+        self.operations[key].progress.was_sent_alone = true;
+        self.ring();
+        let pushed = self.push(key);
+        self.ring();
+        pushed
+    }
+
     fn finish(&mut self, key: usize) -> Io {
         let io = self.operations.remove(key).io;
         self.depths[io.drive.0] -= 1;
@@ -321,7 +331,9 @@ impl Device for UringDevice {
         loop {
             let (key, outcome) = self.flushes.as_mut().and_then(Ring::next).or_else(|| self.data.next())?;
             let Operation { io, progress } = &mut self.operations[key];
+            let may_be_innocent = matches!(io.command, Command::Read(..)) && !progress.was_sent_alone;
             let result = match progress.note(io.size(), outcome) {
+                Some(Err(IoError::Os(_))) if may_be_innocent && self.send_alone(key) => continue,
                 Some(result) => result,
                 None if self.push(key) => continue,
                 None => Err(IoError::Os(libc::EAGAIN)),
