@@ -12,17 +12,19 @@ use crate::limits::MAX_MOUNTS;
 pub struct SyncDevice {
     drives: Vec<Option<Arc<KernelDrive>>>,
     queue: VecDeque<Io>,
+    depths: Vec<usize>,
 }
 
 impl SyncDevice {
     pub fn new() -> Self {
-        Self { drives: vec![None; MAX_MOUNTS], queue: VecDeque::with_capacity(DRIVE_DEPTH) }
+        Self { drives: vec![None; MAX_MOUNTS], queue: VecDeque::new(), depths: vec![0; MAX_MOUNTS] }
     }
 }
 
 impl Device for SyncDevice {
     fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
         self.drives[id.0] = Some(Arc::clone(drive.kernel()));
+        self.queue.reserve(DRIVE_DEPTH * self.drives.iter().flatten().count());
         Ok(())
     }
 
@@ -31,9 +33,10 @@ impl Device for SyncDevice {
     }
 
     fn submit(&mut self, io: Io) -> Result<(), Io> {
-        if self.queue.len() == DRIVE_DEPTH {
+        if self.depths[io.drive.0] == DRIVE_DEPTH {
             return Err(io);
         }
+        self.depths[io.drive.0] += 1;
         self.queue.push_back(io);
         Ok(())
     }
@@ -43,6 +46,7 @@ impl Device for SyncDevice {
     /// The work happens here, so that each reply can leave before the next operation blocks.
     fn reap(&mut self) -> Option<Completion> {
         let mut io = self.queue.pop_front()?;
+        self.depths[io.drive.0] -= 1;
         let Some(KernelDrive { file, .. }) = self.drives[io.drive.0].as_deref() else {
             return Some(Completion { io, result: Err(IoError::Gone) });
         };
