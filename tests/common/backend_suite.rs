@@ -26,7 +26,54 @@ pub fn check(config: &Config, expected: Backend) -> String {
     assert_eq!(queue.arena.free_bytes(), ARENA / RECORD * RECORD, "a buffer never came back");
     let described = queue.device.describe();
     dropping_a_busy_device_waits_for_its_buffers(queue);
+    check_detach(&drives, || (), |_| ());
     described
+}
+
+/// Detaches the second drive with a full queue, in which some I/O is split and some not yet rung.
+///
+/// `strike` does something to that drive first. `after_detach` may undo that, once the other drive
+/// has served a read, and is told how many operations are still out by then.
+pub fn check_detach(drives: &Drives, strike: impl FnOnce(), after_detach: impl FnOnce(usize)) {
+    let mut queue = Queue::open(drives);
+    let mut is_due = Vec::new();
+    let mut fill = |queue: &mut Queue, most: usize| {
+        for _ in 0..most {
+            let len = if is_due.len() % 64 < 2 { RECORD } else { PAGE };
+            let slice = queue.arena.take(len).unwrap().slice(0..len);
+            let (tag, at) = (is_due.len() as u64, PageNo(2 * is_due.len() as u64));
+            let command = if tag % 2 == 0 { Command::Read(at, slice) } else { Command::Write(at, slice) };
+            assert!(queue.device.submit(Io { drive: DriveId(1), tag, command }).is_ok());
+            is_due.push(true);
+        }
+    };
+    fill(&mut queue, DRIVE_DEPTH / 4);
+    queue.device.ring();
+    strike();
+    fill(&mut queue, DRIVE_DEPTH / 2);
+    queue.device.ring();
+    fill(&mut queue, DRIVE_DEPTH / 4);
+    queue.device.detach(DriveId(1));
+
+    let mut settle = |io: Io| {
+        assert!(std::mem::take(&mut is_due[usize::try_from(io.tag).unwrap()]), "it completed twice");
+        assert!(io.drive == DriveId(1) && io.into_buf().is_some());
+    };
+    let other = Io { drive: DriveId(0), tag: 0, command: queue.reading(0, PAGE) };
+    assert!(queue.device.submit(other).is_ok());
+    let mut left = DRIVE_DEPTH;
+    loop {
+        match queue.next() {
+            Completion { io: Io { drive: DriveId(0), .. }, result } => break result.unwrap(),
+            Completion { io, .. } => settle(io),
+        }
+        left -= 1;
+    }
+    after_detach(left);
+    (0..left).for_each(|_| settle(queue.next().io));
+    queue.write(0, 0, &[7; PAGE]);
+    assert!(queue.read(0, 0, PAGE) == [7; PAGE] && queue.device.reap().is_none());
+    assert_eq!(queue.arena.free_bytes(), ARENA / RECORD * RECORD, "a buffer never came back");
 }
 
 struct Queue {

@@ -1,5 +1,9 @@
 //! A write load that remembers what each key may hold, whatever happens to the node.
 
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
 use nvmerail::client::{Buffer, Client, Error, ErrorKind, Operation};
 
 use super::fixture::{MIB, random_bytes};
@@ -16,6 +20,7 @@ pub struct Ledger {
     random: fastrand::Rng,
     largest: usize,
     buffers: Vec<Buffer>,
+    log: Option<File>,
 }
 
 pub fn key_name(key: usize) -> String {
@@ -26,7 +31,33 @@ impl Ledger {
     pub fn new(keys: usize, largest: usize) -> Self {
         assert!(keys > DEPTH && largest <= 4 * MIB);
         let (possible, in_flight) = (vec![vec![None]; keys], vec![None; keys]);
-        Self { possible, in_flight, random: fastrand::Rng::with_seed(1), largest, buffers: Vec::new() }
+        let random = fastrand::Rng::with_seed(1);
+        Self { possible, in_flight, random, largest, buffers: Vec::new(), log: None }
+    }
+
+    /// Also writes what it learns to a new file, at once, for a load that dies with the node.
+    #[allow(dead_code, reason = "only the lab kills a whole machine")]
+    pub fn logging_to(self, path: &Path) -> Self {
+        Self { log: Some(File::create_new(path).unwrap()), ..self }
+    }
+
+    /// Takes over from a ledger of the same shape that was [logging](Self::logging_to) there.
+    #[allow(dead_code, reason = "only the lab kills a whole machine")]
+    pub fn resumed_from(mut self, path: &Path) -> Self {
+        let text = std::fs::read_to_string(path).unwrap();
+        for line in text.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
+            let (key, states): (usize, _) = serde_json::from_str(line).unwrap();
+            self.possible[key] = states;
+        }
+        self
+    }
+
+    /// A write counts as possible from before it is sent.
+    fn log(&mut self, key: usize) {
+        if let Some(file) = &mut self.log {
+            let states: Vec<_> = self.possible[key].iter().chain(&self.in_flight[key]).collect();
+            file.write_all(format!("{}\n", serde_json::json!([key, states])).as_bytes()).unwrap();
+        }
     }
 
     fn value(&self, seed: u64) -> Vec<u8> {
@@ -44,6 +75,7 @@ impl Ledger {
             Operation::put(name.as_bytes(), buffer, value.len())
         });
         self.in_flight[key] = Some(state);
+        self.log(key);
         client.submit(operation.tag(key as u64));
     }
 
@@ -62,11 +94,25 @@ impl Ledger {
                 Some(ErrorKind::OutcomeUnknown) => self.possible[key].push(state),
                 Some(_) => {}
             }
+            self.log(key);
             is_running = is_running && goes_on(error.as_ref());
             if is_running {
                 self.submit(client);
             }
         }
+    }
+
+    /// Expects no value from now on of each key whose drive has failed. Returns how many had one.
+    #[allow(dead_code, reason = "only the lab replaces a drive that holds some of its keys")]
+    pub fn write_off_unavailable(&mut self, client: &mut Client) -> usize {
+        let mut had_one = 0;
+        for (key, states) in self.possible.iter_mut().enumerate() {
+            if let Err(error) = client.stat(key_name(key)) {
+                assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+                had_one += usize::from(!std::mem::replace(states, vec![None]).contains(&None));
+            }
+        }
+        had_one
     }
 
     /// Reads every key, which settles the doubts. Returns how many there were.

@@ -3,7 +3,8 @@
 use nvmerail::config::Backend;
 
 use crate::common::{backend_suite, transport_suite};
-use crate::guest::{DRIVES, RDMA, bind, fabric_drives, site_on};
+use crate::guest::{DRIVES, RDMA, bind, site_on};
+use crate::target::Target;
 
 fn check_backend(backend: Backend, settings: &str) -> String {
     bind(backend);
@@ -32,7 +33,8 @@ fn spdk_on_pcie_conforms() {
 
 #[test]
 fn spdk_on_a_fabric_conforms() {
-    backend_suite::check(&site_on(&fabric_drives(), 1, "").config, Backend::Spdk);
+    let _target = Target::on_files();
+    backend_suite::check(&site_on(&Target::DRIVES, 1, "").config, Backend::Spdk);
 }
 
 #[test]

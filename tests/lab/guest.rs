@@ -6,14 +6,19 @@ use std::process::Command;
 use nvmerail::config::{Backend, Config};
 
 use crate::common::fixture::Site;
-use crate::common::program::{nvmerail, run};
+use crate::common::program::{Ended, nvmerail, run};
 
 pub const DRIVES: [&str; 2] = ["serial:LAB512", "serial:LAB4K"];
 pub const RDMA: &str = "rdma://192.0.2.1:0";
 
-pub fn shell(script: &str) -> String {
+/// Comes before anything that would harm a real machine.
+pub fn assert_in_guest() {
     let command_line = fs::read_to_string("/proc/cmdline").unwrap();
     assert!(command_line.contains("nvmerail_lab"), "these tests erase drives; run them with scripts/test");
+}
+
+pub fn shell(script: &str) -> String {
+    assert_in_guest();
     String::from_utf8(run(Command::new("bash").args(["-ec", script])).succeeded().stdout).unwrap()
 }
 
@@ -48,26 +53,26 @@ pub fn formatted_site(backend: Backend, workers: usize, settings: &str) -> Site 
     site
 }
 
-/// Exports two files through the kernel's NVMe/TCP target, once, and returns their names.
-pub fn fabric_drives() -> [&'static str; 2] {
-    shell(
-        r#"cd /sys/kernel/config/nvmet
-        [ ! -e ports/1 ] || exit 0
-        system=subsystems/nqn.2026-01.example:lab
-        mkdir $system ports/1
-        echo 1 >$system/attr_allow_any_host
-        for id in 1 2; do
-            truncate -s 32M /tmp/fabric-$id
-            mkdir $system/namespaces/$id
-            echo -n /tmp/fabric-$id >$system/namespaces/$id/device_path
-            echo 1 >$system/namespaces/$id/buffered_io
-            echo 1 >$system/namespaces/$id/enable
-        done
-        echo ipv4 >ports/1/addr_adrfam
-        echo tcp >ports/1/addr_trtype
-        echo 127.0.0.1 >ports/1/addr_traddr
-        echo 4420 >ports/1/addr_trsvcid
-        ln -s "$PWD/$system" ports/1/subsystems/"#,
-    );
-    ["nvme+tcp://127.0.0.1/nqn.2026-01.example:lab/1", "nvme+tcp://127.0.0.1/nqn.2026-01.example:lab/2"]
+/// Runs `nvmerail COMMAND` on the site's config, to its end.
+pub fn run_on(site: &Site, command: &str) -> Ended {
+    run(&mut nvmerail(site.folder.path(), &[command, "-c", "node.toml", "--json"]))
+}
+
+/// The kernel's name for a drive that it has, such as `nvme0n1`.
+pub fn block_device(drive: &str) -> String {
+    let serial = drive.strip_prefix("serial:").unwrap();
+    let name = shell(&format!("grep -lw {serial} /sys/block/nvme*/device/serial | cut -d/ -f4"));
+    assert!(!name.is_empty(), "the kernel does not have {drive}");
+    name.trim().to_owned()
+}
+
+/// A script that puts the guest back as the next test expects it, even if this one fails.
+pub struct Undo(pub String);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        assert_in_guest();
+        let status = Command::new("bash").args(["-ec", &self.0]).status().unwrap();
+        assert!(status.success() || std::thread::panicking(), "{} failed", self.0);
+    }
 }

@@ -1,7 +1,7 @@
 //! The tests that need NVMe drives and an RDMA NIC. They run in the guest of `scripts/lab`.
 //!
 //! Each runs in a process of its own, since SPDK starts once per process. Those with `spdk` in
-//! their name need the shim.
+//! their name need the shim. `scripts/lab-tests` gives some of the modules a guest of their own.
 
 #[path = "../common"]
 mod common {
@@ -16,4 +16,16 @@ mod common {
 mod conformance;
 mod costs;
 mod data_path;
+mod fabric;
+mod flushes;
+mod frozen;
 mod guest;
+mod host_faults;
+mod killed;
+mod load;
+mod narrow_iommu;
+mod odd_drives;
+mod pci;
+mod pulled;
+mod target;
+mod threads;

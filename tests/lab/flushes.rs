@@ -1,0 +1,62 @@
+//! Flushes, as the guest's block layer counts them on their way to the drives.
+
+use nvmerail::client::Options;
+use nvmerail::config::Backend;
+
+use crate::common::fixture::{KIB, Site};
+use crate::common::ledger::Ledger;
+use crate::common::program::Server;
+use crate::guest::{DRIVES, bind, block_device, format, formatted_site, site_on};
+use crate::load::{Witnesses, write_some};
+use crate::target::Target;
+
+fn flushes(device: &str) -> u64 {
+    let counters = std::fs::read_to_string(format!("/sys/block/{device}/stat")).unwrap();
+    counters.split_whitespace().nth(15).unwrap().parse().unwrap()
+}
+
+fn assert_every_write_is_flushed(site: &Site, backend: Backend) {
+    let (devices, server) = (DRIVES.map(block_device), Server::start(site.folder.path()));
+    assert_eq!(server.status.backend, backend);
+    let mut client = server.client(Options::new());
+    let counts = || devices.each_ref().map(|device| flushes(device));
+    for (drive, key) in Witnesses::store(&mut client).keys.iter().enumerate() {
+        for _ in 0..4 {
+            let before = counts();
+            client.get(key).unwrap();
+            assert_eq!(counts(), before, "something other than a write flushes");
+            client.put(key, &[1; 8 * KIB]).unwrap();
+            let after_put = counts();
+            assert!(after_put[drive] > before[drive], "a put was acknowledged with no flush");
+            assert!(client.delete(key).unwrap());
+            assert!(counts()[drive] > after_put[drive], "a delete was acknowledged with no flush");
+        }
+    }
+    let (before, mut ledger) = (counts(), Ledger::new(24, 64 * KIB));
+    write_some(&mut ledger, &mut client, 60);
+    assert!(counts().iter().zip(before).all(|(&after, before)| after > before));
+    ledger.verify(&mut client);
+    server.stop();
+}
+
+#[test]
+fn uring_flushes_the_drive_before_it_acknowledges() {
+    for settings in ["uring.iopoll = true", "uring.iopoll = false"] {
+        assert_every_write_is_flushed(&formatted_site(Backend::Uring, 2, settings), Backend::Uring);
+    }
+}
+
+#[test]
+fn sync_flushes_the_drive_before_it_acknowledges() {
+    assert_every_write_is_flushed(&formatted_site(Backend::Sync, 2, "backend = \"sync\""), Backend::Sync);
+}
+
+/// Nothing in the guest sees a command under vfio-pci, so these go through the kernel's target.
+#[test]
+fn spdk_flushes_the_drive_before_it_acknowledges() {
+    bind(Backend::Uring);
+    let _target = Target::on_block_devices(&DRIVES.map(block_device));
+    let site = site_on(&Target::DRIVES, 2, "");
+    format(&site);
+    assert_every_write_is_flushed(&site, Backend::Spdk);
+}

@@ -1,0 +1,131 @@
+//! A controller that stays on the bus and completes nothing.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use nvmerail::client::{Client, DriveState, ErrorKind, Operation, Options};
+use nvmerail::config::Backend;
+use nvmerail::internals::{DRIVE_DEPTH, Drives};
+
+use crate::common::backend_suite::check_detach;
+use crate::common::fixture::{KIB, MIB};
+use crate::common::ledger::Ledger;
+use crate::common::program::{Server, wait_for};
+use crate::guest::{DRIVES, bind, formatted_site, site_on};
+use crate::load::{DRIVE_ERRORS, Witnesses, states, under_load, write_some};
+use crate::pci::{Frozen, Loss};
+
+const IO_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Leaves a GET of the key with each worker. Nothing else may read meanwhile.
+fn strand_gets(server: &Server, key: &str) -> [Client; 2] {
+    let mut observer = server.client(Options::new());
+    let mut gets = || observer.status().unwrap().workers().map(|worker| worker.activity.gets).sum::<u64>();
+    let before = gets();
+    let clients = [0, 1].map(|worker| {
+        let mut client = server.client(Options::new().worker(worker).timeout(Duration::from_secs(600)));
+        let buffer = client.buffers(1, MIB).unwrap().remove(0);
+        client.submit(Operation::get(key.as_bytes(), buffer));
+        client.flush();
+        client
+    });
+    wait_for("the GETs to arrive", || (gets() == before + 2).then_some(()));
+    clients
+}
+
+#[track_caller]
+fn assert_stops_in_time(server: Server) {
+    let signalled = Instant::now();
+    server.stop();
+    assert!(signalled.elapsed() < Duration::from_secs(10), "it took {:?}", signalled.elapsed());
+}
+
+/// The drive freezes between two writes: the kernel lets no process end while it has a flush stuck.
+fn is_timed_out_while_the_other_serves(backend: Backend) {
+    let site = formatted_site(backend, 2, &format!("io_timeout = \"{}s\"", IO_TIMEOUT.as_secs()));
+    let (server, mut ledger) = (Server::start(site.folder.path()), Ledger::new(48, 256 * KIB));
+    let mut client = server.client(Options::new());
+    let witnesses = Witnesses::store(&mut client);
+    write_some(&mut ledger, &mut client, 40);
+
+    let (began, frozen) = (Instant::now(), Frozen::new(Loss::Registers));
+    let stranded = strand_gets(&server, &witnesses.keys[1]);
+    under_load(&server, &mut ledger, DRIVE_ERRORS, |await_writes| {
+        let reason = witnesses.await_failure(&mut client);
+        assert!(reason.contains("io_timeout") && began.elapsed() >= IO_TIMEOUT, "{reason}");
+        await_writes(10);
+    });
+    for mut client in stranded {
+        assert_eq!(client.wait().unwrap().result.unwrap_err().kind(), ErrorKind::Unavailable);
+    }
+    witnesses.assert_degraded(&mut client, DriveState::Failed);
+    assert_stops_in_time(server);
+    drop(frozen);
+
+    // This time no timeout comes to the aid of the sound drive, or of the signal.
+    let patient = site_on(&DRIVES, 2, "io_timeout = \"1h\"");
+    let server = Server::start(patient.folder.path());
+    let mut clients = [0, 1].map(|worker| server.client(Options::new().worker(worker)));
+    ledger.verify(&mut clients[0]);
+    let _frozen = Frozen::new(Loss::Registers);
+    let mut stranded = strand_gets(&server, &witnesses.keys[1]);
+    clients.iter_mut().for_each(|client| witnesses.assert_serves(client, 0));
+    assert_eq!(states(&mut clients[0]), [DriveState::Ok; 2]);
+    assert!(stranded.iter_mut().all(|client| client.poll().is_none()), "the drive was not frozen");
+    assert_stops_in_time(server);
+}
+
+#[test]
+fn uring_times_a_frozen_drive_out_while_the_other_serves_and_still_stops() {
+    is_timed_out_while_the_other_serves(Backend::Uring);
+}
+
+#[test]
+fn spdk_times_a_frozen_drive_out_while_the_other_serves_and_still_stops() {
+    is_timed_out_while_the_other_serves(Backend::Spdk);
+}
+
+#[test]
+fn spdk_fails_a_controller_that_reports_a_fatal_error_without_waiting_for_the_timeout() {
+    let site = formatted_site(Backend::Spdk, 2, "io_timeout = \"1h\"");
+    let (server, mut ledger) = (Server::start(site.folder.path()), Ledger::new(48, MIB));
+    let mut client = server.client(Options::new());
+    let witnesses = Witnesses::store(&mut client);
+    under_load(&server, &mut ledger, DRIVE_ERRORS, |await_writes| {
+        await_writes(40);
+        let _frozen = Frozen::new(Loss::BusMastering);
+        witnesses.await_failure(&mut client);
+        await_writes(10);
+    });
+    witnesses.assert_degraded(&mut client, DriveState::Failed);
+    assert_stops_in_time(server);
+    ledger.verify(&mut Server::start(site.folder.path()).client(Options::new()));
+}
+
+fn open(backend: Backend, settings: &str) -> Drives {
+    bind(backend);
+    let config = site_on(&DRIVES, 1, settings).config;
+    Drives::open(&config, &config.shards[0].drives, &mut Vec::new()).unwrap()
+}
+
+#[test]
+fn uring_returns_a_frozen_drive_s_buffers_once_the_kernel_has_reset_it() {
+    for settings in ["uring.iopoll = true", "uring.iopoll = false"] {
+        let (drives, frozen) = (open(Backend::Uring, settings), Cell::new(None));
+        let mut thawing = None;
+        let thaw = |still_out| {
+            assert!(still_out >= DRIVE_DEPTH / 2, "the sound drive had to wait, with {settings}");
+            // The reset waits for polled commands, so this thread has to go on polling.
+            let frozen = frozen.take();
+            thawing = Some(std::thread::spawn(move || drop(frozen)));
+        };
+        check_detach(&drives, || frozen.set(Some(Frozen::new(Loss::Registers))), thaw);
+        thawing.unwrap().join().unwrap();
+    }
+}
+
+#[test]
+fn spdk_returns_a_frozen_drive_s_buffers_by_fencing_it() {
+    let mut frozen = None;
+    check_detach(&open(Backend::Spdk, ""), || frozen = Some(Frozen::new(Loss::Registers)), |_| ());
+}

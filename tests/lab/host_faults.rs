@@ -1,0 +1,103 @@
+//! A host that is not fit for the node: each fault gives its cause and its fix.
+
+use std::fs;
+use std::process::Command;
+
+use nvmerail::client::Options;
+use nvmerail::config::Backend;
+
+use crate::common::fixture::{KIB, Site};
+use crate::common::ledger::Ledger;
+use crate::common::program::{Ended, PROGRAM, Server, nvmerail, run};
+use crate::guest::{DRIVES, RDMA, Undo, bind, formatted_site, run_on, shell, site_on};
+use crate::load::under_load;
+
+fn with_hugepages(count: usize) -> Undo {
+    let undo =
+        Undo(format!("echo {} >/proc/sys/vm/nr_hugepages", shell("cat /proc/sys/vm/nr_hugepages").trim()));
+    shell(&format!("echo {count} >/proc/sys/vm/nr_hugepages"));
+    undo
+}
+
+#[test]
+fn spdk_with_no_hugepages_or_too_few_says_to_reserve_them() {
+    let site = formatted_site(Backend::Spdk, 2, "");
+    for count in [0, 24] {
+        let _undo = with_hugepages(count);
+        assert_last_words(&run_on(&site, "serve"), &["hugepages", "reserve"]);
+    }
+}
+
+#[test]
+fn uring_with_no_hugepages_says_to_reserve_them() {
+    let site = formatted_site(Backend::Uring, 1, "memory.pages = \"2m\"");
+    let _undo = with_hugepages(0);
+    assert_last_words(&run_on(&site, "serve"), &["hugepages", "reserve"]);
+}
+
+/// Only the program's own error counts, and not what SPDK has logged before it.
+#[track_caller]
+pub fn assert_last_words(ended: &Ended, words: &[&str]) {
+    let error = ended.stderr.lines().last().unwrap_or_default();
+    assert!(ended.status == Some(1) && words.iter().all(|word| error.contains(word)), "{}", ended.stderr);
+    println!("{error}");
+}
+
+/// Over TCP, since a NIC would meet the limit first. Root is exempt until it drops the capability.
+fn serve_with_memlock(site: &Site, mib: usize) -> Ended {
+    let path = site.folder.path().join("node.toml");
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace(RDMA, "tcp://127.0.0.1:0")).unwrap();
+    let mut command = Command::new("prlimit");
+    command.arg(format!("--memlock={}", mib << 20)).args(["setpriv", "--bounding-set=-ipc_lock", PROGRAM]);
+    run(command.args(["serve", "-c"]).arg(path))
+}
+
+/// The limits run out at different steps, from the first attach to the arena.
+#[test]
+fn spdk_with_a_low_memlock_limit_says_to_raise_it() {
+    let site = formatted_site(Backend::Spdk, 1, "");
+    for mib in [1, 8, 24] {
+        assert_last_words(&serve_with_memlock(&site, mib), &["memlock", &format!("{mib} MiB"), "raise"]);
+    }
+}
+
+#[test]
+fn uring_with_a_low_memlock_limit_says_to_raise_it() {
+    let site = formatted_site(Backend::Uring, 1, "uring.fixed_buffers = true");
+    assert_last_words(&serve_with_memlock(&site, 8), &["memlock", "8 MiB", "raise"]);
+}
+
+#[test]
+fn drives_under_vfio_with_no_shim_say_how_to_build_it() {
+    bind(Backend::Spdk);
+    let site = site_on(&DRIVES, 1, "");
+    let mut serve = nvmerail(site.folder.path(), &["serve", "-c", "node.toml"]);
+    let ended = run(serve.env("NVMERAIL_SPDK_SHIM", "/tmp/absent.so"));
+    assert_last_words(&ended, &["/tmp/absent.so", "make -C spdk"]);
+}
+
+fn keeps_its_drives(backend: Backend) {
+    let (site, mut ledger) = (formatted_site(backend, 1, ""), Ledger::new(24, 64 * KIB));
+    let server = Server::start(site.folder.path());
+    let by_address = site_on(&["pci:00:11.0"], 1, "");
+    under_load(&server, &mut ledger, &[], |await_writes| {
+        let words = ["in use", &format!("process {}", server.process.id())];
+        let words = if backend == Backend::Spdk { &words[..] } else { &words[..1] };
+        assert_last_words(&run_on(&site, "serve"), words);
+        let format = ["format", "-c", "node.toml", "--destroy", "pci:00:11.0"];
+        assert_last_words(&run(&mut nvmerail(by_address.folder.path(), &format)), words);
+        await_writes(20);
+    });
+    ledger.verify(&mut server.client(Options::new()));
+    server.stop();
+}
+
+#[test]
+fn a_second_process_cannot_take_a_uring_node_s_drives() {
+    keeps_its_drives(Backend::Uring);
+}
+
+#[test]
+fn a_second_process_cannot_take_an_spdk_node_s_drives() {
+    keeps_its_drives(Backend::Spdk);
+}

@@ -1,0 +1,97 @@
+//! A drive that leaves the bus under load, and comes back.
+
+use nvmerail::client::{DriveState, ErrorKind, Options};
+use nvmerail::config::Backend;
+use nvmerail::internals::{DriveId, Drives};
+
+use crate::common::backend_suite::check_detach;
+use crate::common::fixture::MIB;
+use crate::common::ledger::Ledger;
+use crate::common::program::{Server, nvmerail, run};
+use crate::guest::{DRIVES, bind, formatted_site, site_on};
+use crate::load::{DRIVE_ERRORS, Witnesses, states, under_load};
+use crate::pci::Pulled;
+
+/// Returns once the node, which still runs, has let go of the drive.
+fn pull_under_load(server: &Server, ledger: &mut Ledger, witnesses: &Witnesses) -> Pulled {
+    let mut client = server.client(Options::new());
+    let pulled = under_load(server, ledger, DRIVE_ERRORS, |await_writes| {
+        await_writes(40);
+        let pulled = Pulled::new(server.status.backend);
+        let reason = witnesses.await_failure(&mut client);
+        assert!(!reason.contains("io_timeout"), "{reason}");
+        pulled.wait_until_gone();
+        await_writes(10);
+        pulled
+    });
+    witnesses.assert_degraded(&mut client, DriveState::Failed);
+    pulled
+}
+
+fn loses_no_write_and_is_replaced(backend: Backend) {
+    let (site, mut ledger) = (formatted_site(backend, 2, ""), Ledger::new(48, MIB));
+    let server = Server::start(site.folder.path());
+    let witnesses = Witnesses::store(&mut server.client(Options::new()));
+    let pulled = pull_under_load(&server, &mut ledger, &witnesses);
+    let shown = ["status", "-s", &server.url(), "--token-file", "token"];
+    let shown = String::from_utf8(run(&mut nvmerail(site.folder.path(), &shown)).succeeded().stdout).unwrap();
+    assert!(shown.contains("DEGRADED") && shown.contains(DRIVES[1]), "{shown}");
+    server.stop();
+
+    let server = Server::start(site.folder.path());
+    witnesses.assert_degraded(&mut server.client(Options::new()), DriveState::Missing);
+    under_load(&server, &mut ledger, &[ErrorKind::Unavailable], |await_writes| await_writes(10));
+    server.stop();
+
+    drop(pulled);
+    let server = Server::start(site.folder.path());
+    let mut client = server.client(Options::new());
+    ledger.verify(&mut client);
+    witnesses.assert_serves(&mut client, 1);
+
+    drop(pull_under_load(&server, &mut ledger, &witnesses));
+    assert!(ledger.write_off_unavailable(&mut client) > 0);
+    let url = server.url();
+    under_load(&server, &mut ledger, &[ErrorKind::Unavailable], |await_writes| {
+        let mut replace = nvmerail(site.folder.path(), &["drive", "replace", DRIVES[1]]);
+        replace.args(["--accept-data-loss", "--server", &url, "--token-file", "token"]);
+        run(&mut replace).failed(1, &["holds an nvmerail store", "--destroy"]);
+        run(replace.arg("--destroy")).succeeded();
+        await_writes(20);
+    });
+    assert_eq!(states(&mut client), [DriveState::Ok; 2]);
+    assert!(client.get(&witnesses.keys[1]).unwrap().is_none());
+    client.put(&witnesses.keys[1], b"anew").unwrap();
+    assert_eq!(client.get(&witnesses.keys[1]).unwrap().unwrap().bytes, b"anew");
+    ledger.verify(&mut client);
+    server.stop();
+}
+
+#[test]
+fn uring_loses_no_write_to_a_pulled_drive_and_replaces_it_online() {
+    loses_no_write_and_is_replaced(Backend::Uring);
+}
+
+#[test]
+fn spdk_loses_no_write_to_a_pulled_drive_and_replaces_it_online() {
+    loses_no_write_and_is_replaced(Backend::Spdk);
+}
+
+fn completes_every_operation(backend: Backend, settings: &str) {
+    bind(backend);
+    let (config, mut pulled) = (site_on(&DRIVES, 1, settings).config, None);
+    let drives = Drives::open(&config, &config.shards[0].drives, &mut Vec::new()).unwrap();
+    check_detach(&drives, || pulled = Some(Pulled::new(backend)), |_| drives.retain(|id| id == DriveId(0)));
+    pulled.unwrap().wait_until_gone();
+}
+
+#[test]
+fn uring_completes_each_operation_of_a_pulled_drive_once() {
+    completes_every_operation(Backend::Uring, "uring.iopoll = true");
+    completes_every_operation(Backend::Uring, "uring.iopoll = false");
+}
+
+#[test]
+fn spdk_completes_each_operation_of_a_pulled_drive_once() {
+    completes_every_operation(Backend::Spdk, "");
+}
