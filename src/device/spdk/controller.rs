@@ -12,7 +12,7 @@ use super::shim::{self, Api, NamespaceInfo, RawController};
 use crate::config::{Config, DriveName, PciAddress, SpdkConfig};
 use crate::device::DeviceError;
 use crate::device::locate::{Location, choose_namespace};
-use crate::host::vfio;
+use crate::host::{cpu, vfio};
 use crate::limits::{PAGE, narrow};
 
 const ADMIN_POLL: Duration = Duration::from_millis(100);
@@ -28,6 +28,8 @@ unsafe impl Sync for Handle {}
 pub struct Controller {
     pub api: &'static Api,
     pub handle: Handle,
+    /// Those of the thread that attached it. Its slow work runs there, and not on a worker's.
+    pub cpus: Vec<usize>,
     transport_id: String,
     is_lost: Arc<AtomicBool>,
     /// Without it, keep-alives stop and a fabrics target drops us.
@@ -41,8 +43,9 @@ impl Controller {
         let handle =
             Handle(NonNull::new(unsafe { (api.attach)(text.as_ptr(), narrow(timeout.as_millis())) })?);
         let is_lost = Arc::new(AtomicBool::new(false));
+        let cpus = cpu::allowed().unwrap_or_default();
         let mut controller =
-            Self { api, handle, transport_id, is_lost: Arc::clone(&is_lost), admin_poller: None };
+            Self { api, handle, cpus, transport_id, is_lost: Arc::clone(&is_lost), admin_poller: None };
         let (stop, stopped) = mpsc::channel();
         let poll = move || {
             let handle = handle;
@@ -152,13 +155,17 @@ impl Attacher {
 
     /// A controller that only had its serial number read is detached again at once.
     pub fn open(&mut self, name: &DriveName, location: &Location) -> Result<SpdkDrive, DeviceError> {
-        let api = self.start()?.api;
+        let api = self.start().map_err(|error| why_not_started(name, location, error))?.api;
+        check_memlock(name)?;
         let mut absence = DeviceError::Missing(name.clone());
         for (id, address) in transport_ids(name, location) {
             let known = self.attached.iter().filter_map(Weak::upgrade).find(|known| known.transport_id == id);
             let Some(controller) = known.or_else(|| Controller::attach(api, id, self.timeout).map(Arc::new))
             else {
-                absence = DeviceError::SpdkAttach(name.clone(), address.and_then(vfio::obstacle));
+                // A fault of the host's must not pass for a dead drive, or the node would start degraded.
+                if absence.is_absence() {
+                    absence = why_not_attached(name, address);
+                }
                 continue;
             };
             match name {
@@ -171,6 +178,29 @@ impl Attacher {
             }
         }
         Err(absence)
+    }
+}
+
+pub(super) fn check_memlock(name: &DriveName) -> Result<(), DeviceError> {
+    let why = if matches!(name, DriveName::Fabric { .. }) { None } else { vfio::low_memlock() };
+    why.map_or(Ok(()), |why| Err(DeviceError::SpdkAttach(name.clone(), Some(why))))
+}
+
+/// With a narrow IOMMU, SPDK fails as if it had no memory.
+fn why_not_started(name: &DriveName, location: &Location, error: DeviceError) -> DeviceError {
+    let (DeviceError::SpdkStart(_), Location::Vfio(candidates)) = (&error, location) else { return error };
+    let obstacle = candidates.iter().copied().find_map(vfio::obstacle);
+    obstacle.map_or(error, |why| DeviceError::SpdkAttach(name.clone(), Some(why)))
+}
+
+fn why_not_attached(name: &DriveName, address: Option<PciAddress>) -> DeviceError {
+    match (name, address.and_then(|address| Some((address, vfio::user_of(address)?)))) {
+        (DriveName::Serial { .. }, Some((address, user))) => DeviceError::InUse {
+            drive: name.clone(),
+            user: format!("it may be the controller at {address}, which is {user}"),
+        },
+        (_, Some((_, user))) => DeviceError::InUse { drive: name.clone(), user },
+        (_, None) => DeviceError::SpdkAttach(name.clone(), address.and_then(vfio::obstacle)),
     }
 }
 

@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::SpdkDrive;
-use super::controller::Environment;
+use super::controller::{Environment, check_memlock};
 use super::shim::{Api, FLUSH, READ, RawCompletion, RawQueue, WRITE};
 use crate::config::Pages;
 use crate::device::{
     Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
 };
+use crate::host::cpu;
 use crate::host::wake::Watch;
 use crate::limits::narrow;
 use crate::memory::{Arena, Region};
@@ -61,6 +62,7 @@ unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     fn open(drive: &Arc<SpdkDrive>) -> Result<Self, DeviceError> {
+        check_memlock(&drive.name)?;
         let controller = &drive.controller;
         // SAFETY: `Self` keeps the controller attached, and the namespace is an active one.
         let raw = unsafe {
@@ -80,6 +82,8 @@ impl QueuePair {
     /// Waits briefly for its commands, and cuts the controller off if they do not come. An abort
     /// alone would not prove that DMA has stopped. Returns whether their buffers are free again.
     fn retire(mut self, mut in_flight: usize) -> bool {
+        // This thread has inherited its worker's CPU, and SPDK spins while it waits.
+        let _ = cpu::pin(&self.drive.controller.cpus);
         let (deadline, mut scratch) = (Instant::now() + GRACE, [RawCompletion::default(); DRIVE_DEPTH]);
         while in_flight > 0 && Instant::now() < deadline {
             let Some(done) = self.poll(&mut scratch) else { break };
