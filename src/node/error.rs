@@ -23,11 +23,8 @@ impl NodeError {
 
     /// Whether a node that is running on the same drives would explain it.
     pub(crate) fn may_be_running(&self) -> bool {
-        // SPDK cannot tell a drive that another process has from one that is dead.
-        matches!(
-            *self.0,
-            Cause::Device(DeviceError::InUse { .. } | DeviceError::SpdkStart(_)) | Cause::Refused(_)
-        )
+        // That node may also have taken the hugepages that SPDK needs to start.
+        matches!(*self.0, Cause::Device(DeviceError::InUse { .. } | DeviceError::SpdkStart(_)))
     }
 }
 

@@ -192,9 +192,10 @@ impl Drive {
 
     pub fn status(&self) -> DriveStatus {
         let error = self.health.failure().cloned();
-        let damaged = self
-            .health
-            .damaged(|key, version| self.index.with(KeyHash::of(key), key, Value::version) == Some(version));
+        // Once the drive has failed, its read errors say nothing about single keys.
+        let damaged = self.health.damaged(|key, version| {
+            error.is_none() && self.index.with(KeyHash::of(key), key, Value::version) == Some(version)
+        });
         let mut room = NAMED_DAMAGE_BYTES;
         let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
         DriveStatus {

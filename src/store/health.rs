@@ -56,6 +56,11 @@ impl Health {
             && damaged.insert(key.into(), version) != Some(version)
     }
 
+    /// The whole value has been read back, so an earlier error was a passing one.
+    pub fn note_sound(&self, key: &[u8]) {
+        self.damaged.lock().remove(key);
+    }
+
     /// Forgets the values that are no longer stored, and returns the keys of the rest.
     pub(super) fn damaged(&self, is_stored: impl Fn(&[u8], Version) -> bool) -> Vec<Box<[u8]>> {
         let mut damaged = self.damaged.lock();

@@ -36,6 +36,7 @@ pub struct Scrubber {
     /// What is left of the current partition, and of the last value of that.
     values: Vec<(KeyHash, Version)>,
     next_record: usize,
+    is_sound_so_far: bool,
     reading: Option<(Value, Record)>,
 }
 
@@ -51,6 +52,7 @@ impl Scrubber {
             partitions_left: None,
             values: Vec::with_capacity(EXPECTED_KEYS),
             next_record: 0,
+            is_sound_so_far: true,
             reading: None,
         }
     }
@@ -107,7 +109,7 @@ impl Scrubber {
                 held.into_iter().for_each(|value| cx.drive(self.drive).release(value));
                 record.is_none().then(|| {
                     self.values.pop();
-                    self.next_record = 0;
+                    (self.next_record, self.is_sound_so_far) = (0, true);
                     0
                 })
             }
@@ -131,7 +133,11 @@ impl Scrubber {
             drive.health.scrubbed_bytes.add(buf.len() as u64);
             drive.header(&value, &record).check_whole(&buf)
         });
+        self.is_sound_so_far &= checked == Ok(Ok(()));
         match checked {
+            Ok(Ok(())) if self.is_sound_so_far && record.end() == value.size() => {
+                drive.health.note_sound(value.key())
+            }
             Ok(Ok(())) => {}
             Ok(Err(damage)) => drop(drive.report_damage(&value, damage)),
             Err(error) => drop(drive.report_unreadable(&value, error)),

@@ -160,7 +160,7 @@ fn check_lists_exactly_the_damaged_keys_and_writes_nothing() {
 }
 
 #[test]
-fn the_scrub_lists_exactly_the_damaged_keys_until_they_are_stored_again() {
+fn the_scrub_lists_exactly_the_damaged_keys_until_they_read_back() {
     let mut site = used_site();
     damage_two_values(&site);
     let (node, mut client) = scrubbing(&mut site);
@@ -172,7 +172,9 @@ fn the_scrub_lists_exactly_the_damaged_keys_until_they_are_stored_again() {
     assert!(String::from_utf8(shown).unwrap().contains("key \"the small one\" is damaged"));
 
     assert_eq!(client.get("large\n").unwrap_err().kind(), ErrorKind::Corrupt);
-    client.put("large\n", b"anew").and_then(|_| client.delete("the small one")).unwrap();
+    client.put("large\n", b"anew").unwrap();
+    // The damage passes.
+    flip_bit(&site, 0, b"phe small onesmall");
     assert_eq!(after_a_whole_pass(&node).damaged_key_count, 0);
     assert_holds(&mut client, "fine", b"yes");
 }
