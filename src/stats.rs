@@ -82,6 +82,9 @@ pub struct NodeStatus {
     pub version: String,
     /// Seconds since it started.
     pub uptime_s: u64,
+    /// The full path of its config, if it was started from a file.
+    #[serde(default)]
+    pub config_file: Option<String>,
     /// Whether some drive does not serve.
     #[serde(default)]
     pub degraded: bool,

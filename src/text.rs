@@ -100,7 +100,7 @@ pub fn parse_size(text: &str) -> Result<u64, BadSize> {
 pub fn parse_time(text: &str) -> Result<Duration, String> {
     const YEAR: Duration = Duration::from_secs(365 * 86_400);
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(&text.to_ascii_lowercase()).ok());
     time.filter(|time| !time.is_zero() && *time <= YEAR)
         .ok_or_else(|| "write a time above zero and up to a year, such as 5s or 200ms".to_owned())
 }
@@ -146,6 +146,13 @@ mod tests {
         }
         assert_eq!(parse_size("64MB"), Ok(64_000_000));
         assert_eq!(parse_size("0B"), Ok(0));
+    }
+
+    #[test]
+    fn times_are_read_in_any_letter_case() {
+        for text in ["1m", "1M", "60 S", "60", "1 Min"] {
+            assert_eq!(parse_time(text), Ok(Duration::from_secs(60)), "{text}");
+        }
     }
 
     #[test]

@@ -55,7 +55,9 @@ pub fn run(Command::Replace(args): &Command, output: &mut Output) -> Result<(), 
     let position = match args.config.as_ref().map(Config::load).transpose()? {
         None => ask(args.server.connect()?)?,
         Some(config) => match node::replace_offline(&config, &order) {
-            Err(error) if error.may_be_running() => ask(connect_to(&config).ok_or(error)?)?,
+            Err(error) if error.may_be_running() => ask(connect_to(&config).ok_or_else(|| {
+                Failure::io(format!("{error}. If its node is running, give --server in place of -c"))
+            })?)?,
             offline => offline?,
         },
     };
@@ -63,8 +65,12 @@ pub fn run(Command::Replace(args): &Command, output: &mut Output) -> Result<(), 
     output.report(&json!({ "drive": order.drive, "position": position }), text)
 }
 
+/// Another node may listen there and have drives of the same names, so it must be running this file.
 fn connect_to(config: &Config) -> Option<Client> {
     let options = config.token().ok()?.into_iter().fold(Options::new().single_connection(), Options::token);
     let mut addresses = config.shards[0].listen.iter().filter(|address| address.port() != 0);
-    addresses.find_map(|address| Client::connect_with(&address.to_string(), options.clone()).ok())
+    addresses.find_map(|address| {
+        let mut client = Client::connect_with(&address.to_string(), options.clone()).ok()?;
+        (client.status().ok()?.config_file? == config.file()?).then_some(client)
+    })
 }

@@ -9,6 +9,7 @@ use crate::limits::{MAX_DRIVES, MAX_WORKERS};
 use crate::text::{Size, nearest, one_line};
 
 const MAX_FILE: u64 = 1 << 20;
+const TOP_LEVEL: [&str; 6] = ["backend", "token_file", "insecure", "verify", "idle", "io_timeout"];
 const MIN_ARENA: u64 = 4 << 20;
 const MAX_ARENA: u64 = 1 << 40;
 
@@ -152,6 +153,11 @@ impl Config {
         Ok(())
     }
 
+    /// The full path of the file that it was loaded from.
+    pub(crate) fn file(&self) -> Option<String> {
+        Some(self.source.as_ref()?.canonicalize().ok()?.to_string_lossy().into_owned())
+    }
+
     /// Reads the token that `token_file` names.
     pub fn token(&self) -> Result<Option<Token>, ConfigError> {
         self.token_file.as_ref().map(Token::from_file).transpose()
@@ -197,6 +203,9 @@ fn explain(message: &str, line: &str) -> String {
     if message.starts_with("unknown field") {
         let mut quoted = message.split('`').skip(1).step_by(2);
         let key = quoted.next().unwrap_or_default();
+        if TOP_LEVEL.contains(&key) {
+            return format!("`{key}` is not a key of this table; move it above the first [table]");
+        }
         let known: Vec<_> = quoted.collect();
         let nearest = nearest(key, known.iter().copied()).unwrap_or_default();
         let known = known.join(", ");
@@ -205,6 +214,9 @@ fn explain(message: &str, line: &str) -> String {
     let line = line.trim();
     let hint = match line {
         "[shard]" => "; write [[shard]]",
+        _ if message.contains("expected struct") => {
+            "; this is a table, so write its name in [brackets] and its keys below"
+        }
         _ if message.contains("expected a sequence") => "; put the value in [brackets]",
         _ if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) => "; use straight quotes",
         _ => "",
@@ -234,6 +246,8 @@ mod tests {
             (String::new(), "`[[shard]]` is missing"),
             (format!("backend = \"dpdk\"\n{SHARD}"), "line 1: \"dpdk\" is not a backend; use one of auto"),
             (format!("[memory]\nper_worker = 128\n{SHARD}"), "`memory.per_worker` is 128 B"),
+            (format!("{SHARD}io_timeout = \"5s\""), "line 4: `io_timeout` is not a key of this table"),
+            (format!("scrub = \"off\"\n{SHARD}"), "this is a table"),
             (format!("{SHARD}workers = 0"), "`workers` gives 0 workers"),
             (format!("{SHARD}workers = 2\ncpus = [1]"), "disagrees with `cpus`"),
             (SHARD.replace("127.0.0.1", "0.0.0.0"), "set `token_file`"),

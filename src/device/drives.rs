@@ -1,5 +1,6 @@
 //! A shard's open drives: the choice of backend, and a queue to them for each thread.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -146,6 +147,12 @@ impl Drives {
         for (id, _closed_outside_the_lock) in self.held().into_iter().filter(|(id, _)| !is_wanted(*id)) {
             self.open.lock()[id.0] = None;
         }
+    }
+
+    /// The drive files that have been deleted or renamed over. What is written to them is lost.
+    pub fn unlinked(&self) -> Vec<DriveId> {
+        let is_unlinked = |drive: &OpenDrive| matches!(&drive.0, Handle::Kernel(drive) if drive.file.metadata().is_ok_and(|found| found.is_file() && found.nlink() == 0));
+        self.held().into_iter().filter(|(_, drive)| is_unlinked(drive)).map(|(id, _)| id).collect()
     }
 
     fn held(&self) -> Vec<(DriveId, OpenDrive)> {

@@ -14,9 +14,10 @@ use super::Control;
 use super::error::Cause;
 use super::format::{contents, is_same};
 use crate::config::{Config, DriveName};
-use crate::device::{Disk, DriveId, Drives, OpenDrive};
+use crate::device::{Disk, DriveId, Drives, OpenDrive, PageNo};
 use crate::host::random;
 use crate::store::{self, Drive, Journal, Layout, StoreError, Superblock, plan_replacement, recover};
+use crate::text::Size;
 use crate::wire::Replacement;
 use crate::worker::Team;
 
@@ -47,6 +48,9 @@ pub(super) fn listed_as<'a>(config: &'a Config, named: &DriveName) -> Result<&'a
 
 impl Keeper {
     pub fn close_failed_drives(&self) {
+        for id in self.drives.unlinked() {
+            self.team.shard.drive(id).fail("its file was deleted or replaced".to_owned());
+        }
         let serving =
             |id| self.team.shard.holders().any(|(holder, drive)| holder == id && !drive.has_failed());
         self.drives.retain(serving);
@@ -58,6 +62,12 @@ impl Keeper {
         let config = self.config.source.as_ref().map_or_else(|| Ok(self.config.clone()), Config::load)?;
         let named = order.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
         let (name, shard) = (listed_as(&config, &named)?, &config.shards[0]);
+        let serves = |(_, drive): (_, &Drive)| !drive.has_failed() && drive.name == name.to_string();
+        if self.team.shard.holders().any(serves) {
+            return Err(Cause::Replace(format!(
+                "drive {name} is serving, so there is nothing to replace; name the new drive"
+            )));
+        }
         let position = self.choose_position(&name.to_string(), order.position)?;
         if shard.drives.len() > self.team.shard.positions() {
             return Err(Cause::Replace(
@@ -70,6 +80,7 @@ impl Keeper {
         let (mut disk, name) = (self.drives.disk_of(&opened)?, name.to_string());
         let on_drive = |error: StoreError| Cause::Store { drive: name.clone(), error };
         let layout = Layout::plan(disk.pages(), shard.max_keys).map_err(on_drive)?;
+        self.refuse_member(&mut disk, &name, position, order.destroy)?;
         if !order.destroy
             && let Some(what) = contents(&mut disk, &name).map_err(on_drive)?
         {
@@ -78,6 +89,13 @@ impl Keeper {
             )));
         }
 
+        let usual = PageNo(self.newest.members[position].weight).byte_offset();
+        if layout.data_bytes() < usual {
+            let (has, usual) = (Size(layout.data_bytes()), Size(usual));
+            tracing::warn!(
+                "drive {name} has room for {has} but gets the keys of a drive of {usual}, so it will fill first"
+            );
+        }
         self.newest = plan_replacement(&self.newest, position, layout, random());
         self.record_generation()?;
         let mounted = store::format(&mut disk, &self.newest).and_then(|()| {
@@ -89,6 +107,30 @@ impl Keeper {
         self.install(opened, drive, journal)?;
         tracing::warn!("drive {name} has taken position {position}, and the keys that were there are gone");
         Ok(position)
+    }
+
+    /// One of our own drives may be erased only on purpose, and only to fill its own position.
+    fn refuse_member(
+        &self,
+        disk: &mut dyn Disk,
+        name: &str,
+        position: usize,
+        destroy: bool,
+    ) -> Result<(), Cause> {
+        let is_member = |own: &Superblock| {
+            own.shard == self.newest.shard
+                && self.newest.members.get(own.position) == Some(&own.members[own.position])
+        };
+        let advice = match Superblock::read(disk).ok().filter(is_member).map(|own| own.position) {
+            Some(own) if own != position => format!("{own}, not {position}; name another drive"),
+            Some(own) if !destroy => {
+                format!("{own}; restart the node to try it again, or add --destroy to erase it")
+            }
+            _ => return Ok(()),
+        };
+        Err(Cause::Replace(format!(
+            "nothing was changed: drive {name} is this node's own, of position {advice}"
+        )))
     }
 
     fn choose_position(&self, name: &str, asked: Option<usize>) -> Result<usize, Cause> {
@@ -104,6 +146,10 @@ impl Keeper {
         chosen.map(|drive| drive.position).ok_or_else(|| {
             Cause::Replace(match positions[..] {
                 [] => "every drive is serving, so there is nothing to replace".to_owned(),
+                _ if !positions.iter().all(|&position| is_certain(position)) => format!(
+                    "the failed positions are {positions:?}, and which drive held which is only a guess; first put \
+                     back any that still works, since the wrong one would be shut out for good, or pick one with --position"
+                ),
                 _ => format!("the failed positions are {positions:?}; pick one of them with --position"),
             })
         })

@@ -30,6 +30,7 @@ use crate::config::{Address, Config};
 use crate::device::Access;
 use crate::host::wake::Waker;
 use crate::stats::{NodeStatus, ShardStatus, WorkerStatus};
+use crate::text::count;
 use crate::transport::{Frontend, Gate, Transport};
 use crate::wire::Replacement;
 use crate::worker::Team;
@@ -109,6 +110,7 @@ impl Node {
         let facts = Arc::new(Mutex::new(NodeStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             uptime_s: 0,
+            config_file: config.file(),
             degraded: false,
             backend: drives.backend(),
             verify: config.verify,
@@ -189,6 +191,16 @@ impl Node {
 pub(crate) fn replace_offline(config: &Config, order: &Replacement) -> Result<usize, NodeError> {
     let named = order.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
     let new = keeper::listed_as(config, &named)?;
+    if let Ok((_, survey)) = mount::survey(config, Access::Read, &mut Vec::new())
+        && let Some((_, found)) =
+            survey.recovered.iter().find(|(id, _)| config.shards[0].drives[id.0] == *new)
+    {
+        let (position, keys) = (found.superblock.position, count(found.usage.keys, "key"));
+        let problem = format!(
+            "drive {new} holds position {position} with {keys} and is sound, so there is nothing to replace"
+        );
+        return Err(Cause::Replace(problem).into());
+    }
     // Whatever the new drive holds must not stop the start.
     let mut others = config.clone();
     others.shards[0].drives.retain(|drive| drive != new);

@@ -37,19 +37,21 @@ impl Area {
 }
 
 impl Superblock {
-    /// Holds both copies against this one. `Lost` means that the drive may not even be ours any more.
-    pub fn audit(&self, copies: Copies<'_>) -> Verdict {
+    /// Holds both copies against this one. `Lost` means that the drive is no longer the one that was
+    /// mounted in `epoch`: it is dead, or overwritten, or has been put back to an older state.
+    pub fn audit(&self, copies: Copies<'_>, epoch: u32) -> Verdict {
         let expected = self.encode();
         if copies == [Some(&expected[..]); 2] {
             return Verdict::Intact;
         }
-        let is_ours = |bytes: &[u8]| {
-            bytes.try_into().is_ok_and(|page| Self::decode(page).is_ok_and(|found| found.drive == self.drive))
+        let ours = |bytes: &[u8]| {
+            Self::decode(bytes.try_into().ok()?).ok().filter(|found| found.drive == self.drive)
         };
+        let epochs = copies.map(|copy| copy.and_then(ours).map(|found| found.epoch));
         // A damaged copy goes before an outdated one, so that a crash always leaves one whole.
-        match copies.map(|copy| copy.is_some_and(is_ours)) {
-            [false, false] => Verdict::Lost,
-            [true, false] => Verdict::Rewrite(1),
+        match epochs.map(|found| found.is_some()) {
+            _ if epochs.iter().all(|&found| found < Some(epoch)) => Verdict::Lost,
+            [_, false] => Verdict::Rewrite(1),
             [true, true] if copies[0] == Some(&expected[..]) => Verdict::Rewrite(1),
             [_, true] => Verdict::Rewrite(0),
         }
@@ -71,7 +73,7 @@ impl Journal {
         }
     }
 
-    /// Judges a live page.
+    /// Judges a live page of the checkpoint or the journal.
     pub fn audit(&self, superblock: &Superblock, area: Area, index: u64, copies: Copies<'_>) -> Verdict {
         let drive = superblock.drive;
         // Of two journal pages with one sequence, the later mount's overruled the other.
@@ -85,7 +87,6 @@ impl Journal {
                 .map(|_| 0),
         };
         match copies.map(|copy| copy.and_then(epoch_if_intact)) {
-            _ if area == Area::Superblock => superblock.audit(copies),
             [None, None] => Verdict::Lost,
             _ if copies[0] == copies[1] => Verdict::Intact,
             [first, second] => Verdict::Rewrite(usize::from(first >= second)),

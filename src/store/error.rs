@@ -19,6 +19,10 @@ pub enum StoreError {
     Shrunk { size: u64, formatted: u64 },
     #[error("was formatted for another node or shard; correct `drives`")]
     Foreign,
+    #[error(
+        "and drive {0} disagree: one of them was formatted for another node or shard, and nothing shows which; correct `drives`"
+    )]
+    Estranged(String),
     #[error("is a copy of drive {0}; remove one of them from `drives`")]
     Copy(String),
     #[error("was replaced by another drive, and its values are out of date; list that one in `drives`")]

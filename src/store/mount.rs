@@ -94,13 +94,19 @@ impl Survey {
     fn check_membership(&mut self, found: &[(DriveId, Superblock)]) -> Result<(), Refused> {
         // The odd one out is the one to name, wherever it stands in the list.
         let company = |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
-        let Some((_, reference)) = found.iter().rev().max_by_key(|(_, own)| company(own)) else {
+        let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| company(own)) else {
             return Ok(());
         };
         self.members = reference.members.clone();
         for (id, own) in found {
             if own.shard != reference.shard || own.members.len() != self.members.len() {
-                return Err(self.refuse(*id, &StoreError::Foreign));
+                let is_tie = company(own) == company(reference);
+                let error = if is_tie {
+                    StoreError::Estranged(self.names[first.0].clone())
+                } else {
+                    StoreError::Foreign
+                };
+                return Err(self.refuse(*id, &error));
             }
             for (known, member) in self.members.iter_mut().zip(&own.members) {
                 known.generation = known.generation.max(member.generation);

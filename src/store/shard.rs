@@ -109,7 +109,15 @@ impl Shard {
             Err(Vacancy { name, state, reason, is_guess }) => {
                 let doubt = if *is_guess { " (its position is a guess)" } else { "" };
                 let error = Some(format!("{reason}{doubt}"));
-                DriveStatus { name: name.clone(), position, state: *state, error, ..DriveStatus::default() }
+                // A replacement has shown that the guess was wrong.
+                let is_taken = *is_guess && self.holders().any(|(_, drive)| drive.name == *name);
+                let (name, error) = match is_taken {
+                    true => {
+                        (format!("position {position}"), Some("its drive was absent at the start".to_owned()))
+                    }
+                    false => (name.clone(), error),
+                };
+                DriveStatus { name, position, state: *state, error, ..DriveStatus::default() }
             }
         };
         (0..self.positions()).map(status).collect()

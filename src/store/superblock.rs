@@ -131,8 +131,11 @@ impl Superblock {
             Self::decode(&page)
         };
         let front = copy(Layout::superblocks(size)[0]);
-        // A drive that has grown has its second copy where it used to end.
-        let formatted = front.as_ref().map_or(size, |front| front.layout.total_pages);
+        // A drive that has grown has its second copy where it used to end, and a pointer at its end.
+        let formatted = match &front {
+            Ok(front) => front.layout.total_pages,
+            Err(_) => copy(Layout::superblocks(size)[1]).map_or(size, |end| end.layout.total_pages.min(size)),
+        };
         if formatted > size {
             return Err(StoreError::Shrunk { size: size * PAGE as u64, formatted: formatted * PAGE as u64 });
         }
@@ -164,7 +167,9 @@ impl Superblock {
         if !self.is_intact_at(disk, places[1]) {
             places.reverse();
         }
-        for at in places {
+        let grown_end =
+            (disk.pages() > self.layout.total_pages).then(|| Layout::superblocks(disk.pages())[1]);
+        for at in places.into_iter().chain(grown_end) {
             disk.write(at, &self.encode())?;
             disk.flush()?;
         }

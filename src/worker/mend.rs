@@ -163,8 +163,13 @@ impl Mender {
             let copies =
                 [0, 1].map(|copy| run.is_readable[copy].then(|| &buf[(copy * RUN + page) * PAGE..][..PAGE]));
             let index = run.first + page as u64;
-            let is_live = journal.live_pages(run.area).contains(&index);
-            if is_live { journal.audit(&self.superblock, run.area, index, copies) } else { Verdict::Intact }
+            match run.area {
+                Area::Superblock => self.superblock.audit(copies, cx.drive(self.drive).superblock.epoch),
+                area if journal.live_pages(area).contains(&index) => {
+                    journal.audit(&self.superblock, area, index, copies)
+                }
+                _ => Verdict::Intact,
+            }
         };
         let verdict = (0..run.pages).map(verdict_on).find(|&verdict| verdict != Verdict::Intact);
         if run.area == Area::Superblock {

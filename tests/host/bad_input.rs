@@ -77,7 +77,7 @@ fn a_foreign_copied_newer_or_surplus_drive_is_refused_by_name() {
     newer[4..8].copy_from_slice(&crc.to_le_bytes());
     fs::write(here.join("newer.img"), newer).unwrap();
     for (drives, words) in [
-        ("foreign.img", ["foreign.img", "another node"]),
+        ("foreign.img", ["foreign.img and drive drive-0.img", "another node"]),
         ("copy.img", ["copy.img", "is a copy of"]),
         ("newer.img", ["newer.img has disk format 99", "upgrade"]),
         ("drive-1.img\", \"blank.img", ["blank.img", "one too many"]),

@@ -1,6 +1,7 @@
 //! Drives that are missing, fail and are replaced, while the others serve.
 
 use std::fs::{self, File};
+use std::io::Write;
 
 use nvmerail::client::{Client, DriveState, ErrorKind, Options};
 
@@ -133,7 +134,7 @@ fn a_replaced_drive_cannot_come_back_and_its_versions_are_not_reused() {
     edit_config(&site, "drive-0.img", "new.img");
     run(&mut nvmerail(site.folder.path(), &["drive", "replace", "new.img", "-s", &url]))
         .failed(2, &["--accept-data-loss"]);
-    replace(&site, &["drive-1.img", "--destroy", "-s", &url]).failed(1, &["drive-1.img"]);
+    replace(&site, &["drive-1.img", "--destroy", "-s", &url]).failed(1, &["drive-1.img is serving"]);
     assert_eq!(replace(&site, &["new.img", "-s", &url, "--json"]).succeeded().json()["position"], 0);
     assert!(lost.iter().all(|key| !before.contains(&client.put(key, b"new").unwrap())));
     drop(server);
@@ -164,4 +165,56 @@ fn a_stopped_node_takes_a_replacement_but_erases_nothing_unasked_and_guesses_no_
     edit_config(&site, "drive-2.img", "old-drive-2.img");
     run(&mut nvmerail(site.folder.path(), &["serve", "-c", "node.toml"]))
         .failed(1, &["old-drive-2.img was replaced"]);
+}
+
+#[test]
+fn a_sound_member_is_never_erased_by_a_slip() {
+    let site = filled_site(3);
+    replace(&site, &["drive-1.img", "-c", "node.toml", "--destroy"]).failed(1, &["is sound"]);
+    ["drive-1.img", "drive-2.img"].into_iter().for_each(|drive| take_away(&site, drive));
+    let server = Server::start(site.folder.path());
+    for drive in ["drive-1.img", "drive-2.img"] {
+        fs::rename(site.folder.path().join(format!("old-{drive}")), site.folder.path().join(drive)).unwrap();
+    }
+    let online = |more: &[&str]| replace(&site, &[&["drive-2.img", "-s", &server.url()], more].concat());
+    online(&["--position", "1", "--destroy"]).failed(1, &["own, of position 2, not 1"]);
+    online(&["--position", "2"]).failed(1, &["restart the node"]);
+    server.stop();
+    assert_eq!(keys_that_give(&mut site.start().1, None).len(), 0);
+}
+
+#[test]
+fn a_config_reaches_its_own_running_node_and_no_other_on_its_port() {
+    let (site, other) = (filled_site(2), filled_site(2));
+    take_away(&site, "drive-1.img");
+    let server = Server::start(site.folder.path());
+    let _other_is_running = other.start();
+    make_blank(&site, "drive-1.img");
+    [&site, &other].into_iter().for_each(|site| edit_config(site, "tcp://127.0.0.1:0", &server.url()));
+    replace(&other, &["drive-1.img", "-c", "node.toml"]).failed(1, &["in use", "--server"]);
+    assert_eq!(states(&mut server.client(Options::new())), [DriveState::Ok, DriveState::Missing]);
+    replace(&site, &["drive-1.img", "-c", "node.toml"]).succeeded();
+    assert_eq!(states(&mut server.client(Options::new())), [DriveState::Ok; 2]);
+}
+
+#[test]
+fn a_file_that_is_deleted_or_rolled_back_under_the_node_fails() {
+    let site = filled_site(3);
+    let path = |drive| site.folder.path().join(format!("drive-{drive}.img"));
+    let older = fs::read(path(2)).unwrap();
+    let (_node, mut client) = site.start();
+    fs::remove_file(path(1)).unwrap();
+    File::options().write(true).open(path(2)).unwrap().write_all(&older).unwrap();
+    let expected = [DriveState::Ok, DriveState::Failed, DriveState::Failed];
+    wait_for("both to fail", || (states(&mut client) == expected).then_some(()));
+}
+
+#[test]
+fn a_drive_that_has_grown_still_survives_the_loss_of_its_first_superblock() {
+    let site = filled_site(2);
+    let mut file = File::options().write(true).open(site.folder.path().join("drive-1.img")).unwrap();
+    file.set_len(48 << 20).unwrap();
+    drop(site.start());
+    file.write_all(b"rot").and_then(|()| file.sync_all()).unwrap();
+    assert_eq!(keys_that_give(&mut site.start().1, None).len(), 0);
 }
