@@ -216,7 +216,7 @@ proptest! {
         };
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        prop_assert_eq!(Config::load(&file).unwrap(), Config::parse(&text, &file).unwrap());
+        prop_assert_eq!(Config { source: None, ..Config::load(&file).unwrap() }, Config::parse(&text, &file).unwrap());
     }
 
     #[test]

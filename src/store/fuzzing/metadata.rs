@@ -116,7 +116,10 @@ impl<'a> Writer<'a> {
             run.extend(entries::run(&mut self.input, &mut self.next_data_page));
         }
         let bodies = self.bodies(&run, narrow(slot.pages - 1));
-        let head = CheckpointHead { number, epoch, body_pages: bodies.len() as u64, ..Default::default() };
+        // No journal leads here from an earlier checkpoint, so none can stand in for this one.
+        let (replay_until, body_pages) = (epoch.into(), bodies.len() as u64);
+        let replay_from = Position { sequence: replay_until, ..Position::default() };
+        let head = CheckpointHead { number, epoch, body_pages, replay_from, replay_until };
         let mut expected = Expected::Holds(Contents::new());
         expected.apply(&bodies.concat());
 
