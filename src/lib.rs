@@ -60,6 +60,7 @@ mod checksum;
 #[cfg(any(test, fuzzing))]
 mod fuzz_input;
 mod placement;
+mod slots;
 mod text;
 
 mod limits;

@@ -60,6 +60,8 @@ counters! {
     puts,
     /// DELETE requests.
     deletes,
+    /// Requests for keys of another shard.
+    redirects,
     /// Value bytes sent to clients.
     bytes_out,
     /// Value bytes taken from clients.
@@ -80,6 +82,9 @@ counters! {
 pub struct NodeStatus {
     /// The node's release.
     pub version: String,
+    /// Its name in the cluster map, if it has one.
+    #[serde(default)]
+    pub name: Option<String>,
     /// Seconds since it started.
     pub uptime_s: u64,
     /// The full path of its config, if it was started from a file.
@@ -98,10 +103,43 @@ pub struct NodeStatus {
     pub shards: Vec<ShardStatus>,
 }
 
+/// The reports of all nodes of a cluster.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// Whether some node did not answer, or has a drive that does not serve.
+    pub degraded: bool,
+    /// In the order of the map.
+    pub nodes: Vec<NodeReport>,
+}
+
+/// One node in a [`ClusterStatus`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NodeReport {
+    /// Its name in the map; empty for a node that has no map.
+    pub name: String,
+    /// The slots of all its shards.
+    pub slots: String,
+    /// What it said, if one of its shards answered.
+    pub status: Option<NodeStatus>,
+    /// Why one of its shards did not.
+    pub error: Option<String>,
+}
+
 /// One shard in a [`NodeStatus`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ShardStatus {
+    /// Its number in the cluster, or in the node where there is no map.
+    #[serde(default)]
+    pub number: usize,
+    /// The slots that it serves, such as `0-8191`.
+    #[serde(default)]
+    pub slots: String,
+    /// The NUMA node of its NICs and drives, if the machine says.
+    #[serde(default)]
+    pub numa_node: Option<usize>,
     /// Where it listens.
     pub listen: Vec<Address>,
     /// Its workers.

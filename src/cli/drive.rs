@@ -68,7 +68,8 @@ pub fn run(Command::Replace(args): &Command, output: &mut Output) -> Result<(), 
 /// Another node may listen there and have drives of the same names, so it must be running this file.
 fn connect_to(config: &Config) -> Option<Client> {
     let options = config.token().ok()?.into_iter().fold(Options::new().single_connection(), Options::token);
-    let mut addresses = config.shards[0].listen.iter().filter(|address| address.port() != 0);
+    let mut addresses =
+        config.shards.iter().flat_map(|shard| &shard.listen).filter(|address| address.port() != 0);
     addresses.find_map(|address| {
         let mut client = Client::connect_with(&address.to_string(), options.clone()).ok()?;
         (client.status().ok()?.config_file? == config.file()?).then_some(client)

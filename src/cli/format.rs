@@ -17,10 +17,20 @@ pub struct Args {
     /// Erase this drive, named as in the config, whatever it holds; may be repeated
     #[arg(long, value_name = "DRIVE")]
     destroy: Vec<DriveName>,
+    /// Format only this shard, by the number that `status` shows
+    #[arg(long, value_name = "N")]
+    shard: Option<usize>,
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
-    let config = Config::load(&args.config)?;
+    let mut config = Config::load(&args.config)?;
+    if let Some(wanted) = args.shard {
+        let numbers = config.shard_numbers()?;
+        let place = numbers.iter().position(|&number| number == wanted);
+        let place = place
+            .ok_or_else(|| Failure::usage(format!("the node has no shard {wanted}; it has {numbers:?}")))?;
+        config.shards = vec![config.shards.remove(place)];
+    }
     let directory = args.config.parent().unwrap_or(Path::new(""));
     // A path that leads nowhere from here is taken as the config would take it.
     let resolve = |drive: &DriveName| match drive {

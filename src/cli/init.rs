@@ -13,13 +13,16 @@ use crate::text::{one_line, parse_size, shell_word};
 pub struct Args {
     /// The folder for the node. Nothing in it is overwritten
     dir: PathBuf,
-    /// The number of drive files
+    /// The number of shards. Each listens on the ports after those of the one before
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    shards: usize,
+    /// The number of drive files in each shard
     #[arg(long, value_name = "N", default_value_t = 2)]
     drives: usize,
     /// The size of each
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
-    /// The number of workers
+    /// The number of workers in each shard
     #[arg(long, value_name = "N", default_value_t = 1)]
     workers: usize,
     /// Where to listen; may be repeated. An address beyond loopback gets the node a token
@@ -31,8 +34,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
-    let scaffold =
-        Scaffold::new().drives(args.drives).drive_size(args.size).workers(args.workers).listen(args.listen);
+    let scaffold = Scaffold::new()
+        .shards(args.shards)
+        .drives(args.drives)
+        .drive_size(args.size)
+        .workers(args.workers)
+        .listen(args.listen);
     let (config, drives) = args
         .max_keys
         .into_iter()

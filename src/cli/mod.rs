@@ -8,6 +8,7 @@ mod format;
 mod get;
 mod init;
 mod ls;
+mod map;
 mod output;
 mod put;
 mod rm;
@@ -51,6 +52,7 @@ enum Command {
     Demo(demo::Args),
     Init(init::Args),
     Format(format::Args),
+    Map(map::Args),
     Serve(serve::Args),
     Check(check::Args),
     #[command(subcommand)]
@@ -88,6 +90,7 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args, &mut output),
         Command::Init(args) => init::run(args, &mut output),
         Command::Format(args) => format::run(&args, &mut output),
+        Command::Map(args) => map::run(&args, &mut output),
         Command::Serve(args) => serve::run(&args, &mut output),
         Command::Check(args) => check::run(&args, &mut output),
         Command::Drive(command) => drive::run(&command, &mut output),

@@ -19,11 +19,15 @@ pub struct Args {
     /// The node's config
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
+    /// Start although the map gives this node slots that it did not have. Their keys on other nodes are then "not found"
+    #[arg(long)]
+    accept_new_slots: bool,
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
-    let (config, interrupted, started) =
+    let (mut config, interrupted, started) =
         (Config::load(&args.config)?, super::interruption()?, Instant::now());
+    config.cluster.accept_new_slots = args.accept_new_slots;
     end_in_time(Arc::clone(&interrupted));
     let node = Node::start(&config)?;
     let status = node.status();
@@ -65,14 +69,17 @@ fn log(status: &NodeStatus, took: Duration) {
             ),
         }
     }
-    for (index, worker) in status.workers().enumerate() {
-        let (arena, pages) = (Size(worker.arena_bytes), worker.pages.describe());
-        tracing::info!(
-            "worker {index}: CPU {}, {arena} on {pages}, backend {} ({})",
-            worker.cpu,
-            status.backend,
-            worker.io
-        );
+    for shard in &status.shards {
+        tracing::info!("shard {}: {}", shard.number, super::status::describe_shard(shard));
+        for (index, worker) in shard.workers.iter().enumerate() {
+            let (arena, pages) = (Size(worker.arena_bytes), worker.pages.describe());
+            tracing::info!(
+                "worker {index}: CPU {}, {arena} on {pages}, backend {} ({})",
+                worker.cpu,
+                status.backend,
+                worker.io
+            );
+        }
     }
     status.notes.iter().for_each(|note| tracing::warn!("{note}"));
     let addresses: Vec<_> =

@@ -10,7 +10,7 @@ use crate::config::{Address, RdmaConfig, Token};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Server {
-    /// The node: tcp://HOST:PORT or rdma://HOST:PORT
+    /// The node, or any node of a cluster: tcp://HOST:PORT or rdma://HOST:PORT
     #[arg(long, short, value_name = "URL", env = "NVMERAIL_SERVER", default_value = "tcp://127.0.0.1:7400")]
     pub server: Address,
     /// The file with the node's token
@@ -19,6 +19,9 @@ pub struct Server {
     /// How long to wait for the node
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::text::parse_time)]
     timeout: Duration,
+    /// Connect from this NIC, given by address, interface or RDMA device; may be a list
+    #[arg(long = "nic", value_name = "NIC", env = "NVMERAIL_NICS", value_delimiter = ',')]
+    pub nics: Vec<String>,
     /// The RoCE traffic class
     #[arg(long, value_name = "N", env = "NVMERAIL_TRAFFIC_CLASS")]
     traffic_class: Option<u8>,
@@ -29,14 +32,15 @@ pub struct Server {
 
 impl Server {
     pub fn connect(&self) -> Result<Client, Failure> {
-        self.connect_with(Options::new().single_connection())
+        Ok(Client::connect_with(&self.server.to_string(), self.options()?.single_connection())?)
     }
 
-    pub fn connect_with(&self, options: Options) -> Result<Client, Failure> {
+    pub fn options(&self) -> Result<Options, Failure> {
         let rdma = RdmaConfig { traffic_class: self.traffic_class, relaxed_ordering: self.relaxed_ordering };
         let token = self.token_file.as_ref().map(Token::from_file).transpose()?;
-        let options = token.into_iter().fold(options.timeout(self.timeout).rdma(rdma), Options::token);
-        Ok(Client::connect_with(&self.server.to_string(), options)?)
+        Ok(token
+            .into_iter()
+            .fold(Options::new().timeout(self.timeout).rdma(rdma).nics(&self.nics), Options::token))
     }
 }
 

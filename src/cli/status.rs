@@ -3,35 +3,91 @@ use std::time::Duration;
 
 use super::output::{Failure, Output};
 use super::server::Server;
-use crate::stats::{DriveState, DriveStatus, NodeStatus, ShardStatus};
+use crate::stats::{ClusterStatus, DriveState, DriveStatus, NodeReport, NodeStatus, ShardStatus};
 use crate::text::{Size, count, one_line};
-use crate::tools::bench::describe_node;
+use crate::tools::bench::describe_nodes;
 
-/// Show a node's backend, workers and drives
+/// Show the backend, workers and drives of a node, and of the rest of its cluster
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  nvmerail status --server rdma://192.0.2.1:7400 --token-file token")]
 pub struct Args {
+    /// Ask no other node of the cluster
+    #[arg(long)]
+    node_only: bool,
     #[command(flatten)]
     server: Server,
 }
 
-pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
-    let status = args.server.connect()?.status()?;
-    output.report(&status, Table(&status))
+/// The node that was asked keeps the top level, so that a reader need not know of clusters.
+#[derive(serde::Serialize)]
+struct Report {
+    #[serde(flatten)]
+    node: NodeStatus,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cluster: Option<ClusterStatus>,
 }
 
-struct Table<'a>(&'a NodeStatus);
+pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
+    let mut client = args.server.connect()?;
+    let covers_more = !args.node_only && client.map().nodes().len() > 1;
+    let report =
+        Report { node: client.status()?, cluster: covers_more.then(|| client.cluster_status()).transpose()? };
+    output.report(&report, &report)
+}
 
-impl fmt::Display for Table<'_> {
+impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let uptime = humantime::format_duration(Duration::from_secs(self.0.uptime_s));
-        writeln!(f, "nvmerail   {}, up {uptime}", one_line(&self.0.version))?;
-        if self.0.degraded {
-            writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
-        }
-        describe_node(self.0, f)?;
-        self.0.shards.iter().try_for_each(|shard| write_shard(shard, f))
+        let Some(cluster) = &self.cluster else { return write_node(&self.node, f) };
+        write_cluster(cluster, f)?;
+        let mut nodes = cluster.nodes.iter().filter_map(|node| node.status.as_ref());
+        nodes.try_for_each(|node| writeln!(f).and_then(|()| write_node(node, f)))
     }
+}
+
+fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    writeln!(f, "cluster    {}", count(cluster.nodes.len(), "node"))?;
+    if cluster.degraded {
+        writeln!(f, "DEGRADED   the keys of a node or a drive that is not ok are unavailable")?;
+    }
+    let width = cluster.nodes.iter().map(|node| node.name.len()).fold("node".len(), usize::max);
+    writeln!(f, "\n{:width$} state            keys       free   capacity  slots", "node")?;
+    for NodeReport { name, slots, status, error } in &cluster.nodes {
+        let state = match (status, error) {
+            (None, _) => "down",
+            (Some(status), None) if !status.degraded => "ok",
+            _ => "degraded",
+        };
+        let sum =
+            |of: fn(&DriveStatus) -> u64| status.as_ref().map(|status| status.drives().map(of).sum::<u64>());
+        let keys = sum(|drive| drive.keys).map_or("-".to_owned(), |keys| keys.to_string());
+        let [free, capacity] = [sum(|drive| drive.free_bytes), sum(|drive| drive.capacity_bytes)]
+            .map(|bytes| bytes.map_or("-".to_owned(), |bytes| Size(bytes).to_string()));
+        writeln!(f, "{:width$} {state:9} {keys:>11} {free:>10} {capacity:>10}  {slots}", one_line(name))?;
+    }
+    let mut errors = cluster.nodes.iter().filter_map(|node| node.error.as_ref());
+    errors.try_for_each(|error| writeln!(f, "{}", one_line(error)))
+}
+
+fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let uptime = humantime::format_duration(Duration::from_secs(node.uptime_s));
+    let name = node.name.as_ref().map_or_else(String::new, |name| format!(", node {name}"));
+    writeln!(f, "nvmerail   {}, up {uptime}", one_line(&format!("{}{name}", node.version)))?;
+    if node.degraded {
+        writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
+    }
+    describe_nodes(&[node], f)?;
+    for shard in &node.shards {
+        if node.name.is_some() || node.shards.len() > 1 {
+            writeln!(f, "\nshard {:<4} {}", shard.number, describe_shard(shard))?;
+        }
+        write_shard(shard, f)?;
+    }
+    Ok(())
+}
+
+pub fn describe_shard(shard: &ShardStatus) -> String {
+    let place = shard.numa_node.map_or_else(String::new, |node| format!(", on NUMA node {node}"));
+    format!("slots {}{place}", one_line(&shard.slots))
 }
 
 fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use super::operation::check_value_size;
-use super::{Buffer, Client, Condition, Error, ErrorKind, NodeStatus, Operation, Outcome, Stat, Version};
-use crate::limits::{BLOCK, CHUNK, MAX_VALUE, narrow};
+use super::{Buffer, Client, Condition, Error, ErrorKind, Operation, Outcome, Stat, Version};
+use crate::config::Fingerprint;
+use crate::limits::{BLOCK, CHUNK, MAX_SHARDS, MAX_VALUE, narrow};
 use crate::wire::{Listed, Op, Replacement};
 
 /// A staging buffer larger than this is given back to the system after its call.
 const KEPT_STAGING: usize = 16 * CHUNK;
+/// A cursor has the number of its shard above the bits that a shard uses.
+const SHARD_SHIFT: u32 = 64 - MAX_SHARDS.ilog2();
 
 /// What a read returned.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -143,9 +146,10 @@ impl Client {
         Ok(outcome.map(|Outcome { version, size, .. }| Stat { version, size }))
     }
 
-    /// The keys that start with `prefix`, in no particular order.
+    /// The keys of all shards that start with `prefix`, in no particular order.
     ///
-    /// A key that exists throughout appears exactly once. Others may or may not.
+    /// A key that exists throughout appears exactly once. Others may or may not. A drive or a node
+    /// that is down ends the listing with an error.
     ///
     /// ```
     /// # let directory = tempfile::tempdir()?;
@@ -160,6 +164,7 @@ impl Client {
     /// ```
     pub fn list(&mut self, prefix: impl AsRef<[u8]>) -> Listing<'_> {
         Listing {
+            map: self.routes.directory.fingerprint,
             client: self,
             prefix: prefix.as_ref().to_vec(),
             entries: Vec::new().into_iter(),
@@ -167,35 +172,38 @@ impl Client {
         }
     }
 
-    /// One page of about `limit` keys at most. The first has cursor 0; a cursor outlives a restart.
+    /// One page of about `limit` keys at most. The first has cursor 0. A cursor outlives a restart,
+    /// but not a change of the cluster map.
     pub fn list_page(&mut self, prefix: impl AsRef<[u8]>, cursor: u64, limit: usize) -> Result<Page, Error> {
+        let (shard, offset) = (narrow(cursor >> SHARD_SHIFT), cursor & ((1 << SHARD_SHIFT) - 1));
+        let start_of = |shard: usize| (shard as u64) << SHARD_SHIFT;
+        let next_shard = Some(shard + 1).filter(|&next| next < self.map().shards().len()).map(start_of);
         let operation = Operation::new(Op::List, prefix.as_ref(), Some(self.staging(0)?));
-        self.call_staged(Operation { offset: cursor, length: limit as u64, ..operation }, |outcome, bytes| {
+        let operation = Operation { shard: Some(shard), offset, length: limit as u64, ..operation };
+        self.call_staged(operation, |outcome, bytes| {
             let entry = |found: Listed<'_>| Entry {
                 key: found.key.to_vec(),
                 version: found.version,
                 size: found.size.into(),
             };
-            let entries = Listed::decode_all(bytes).map_err(unreadable)?.into_iter().map(entry).collect();
-            Ok(Page { entries, next: Some(outcome.size).filter(|&cursor| cursor != 0) })
+            let entries =
+                Listed::decode_all(bytes).map_err(Error::unreadable)?.into_iter().map(entry).collect();
+            Ok(Page {
+                entries,
+                next: if outcome.size == 0 { next_shard } else { Some(start_of(shard) | outcome.size) },
+            })
         })
-    }
-
-    /// The node's report on its backend, workers and drives.
-    pub fn status(&mut self) -> Result<NodeStatus, Error> {
-        let operation = Operation::new(Op::Status, b"", Some(self.staging(CHUNK)?));
-        self.call_staged(operation, |_, bytes| serde_json::from_slice(bytes).map_err(unreadable))
     }
 
     /// Has the node put an empty drive in a failed one's position, and returns that position.
     pub(crate) fn replace_drive(&mut self, order: &Replacement, limit: Duration) -> Result<usize, Error> {
-        let ((offset, length), usual) = (order.fields(), std::mem::replace(&mut self.timeout, limit));
+        let ((offset, length), usual) = (order.fields(), std::mem::replace(&mut self.routes.timeout, limit));
         let done = self.call(Operation {
             offset,
             length,
             ..Operation::new(Op::Replace, order.drive.as_bytes(), None)
         });
-        self.timeout = usual;
+        self.routes.timeout = usual;
         done.result.map(|outcome| narrow(outcome.size)).map_err(|error| match error.kind() {
             ErrorKind::Connection | ErrorKind::TimedOut => Error::new(
                 ErrorKind::OutcomeUnknown,
@@ -205,7 +213,7 @@ impl Client {
         })
     }
 
-    fn staging(&mut self, len: usize) -> Result<Buffer, Error> {
+    pub(super) fn staging(&mut self, len: usize) -> Result<Buffer, Error> {
         match self.staging.take().filter(|buffer| buffer.len() >= len) {
             Some(buffer) => Ok(buffer),
             None if len > KEPT_STAGING => Ok(self.buffers(1, len)?.remove(0)),
@@ -213,7 +221,7 @@ impl Client {
         }
     }
 
-    fn call_staged<T>(
+    pub(super) fn call_staged<T>(
         &mut self,
         operation: Operation<'_>,
         read: impl FnOnce(Outcome, &[u8]) -> Result<T, Error>,
@@ -226,14 +234,11 @@ impl Client {
     }
 }
 
-fn unreadable(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Connection, format!("cannot read the node's reply: {cause}"))
-}
-
 /// The iterator of [`Client::list`]. It ends after its first error.
 #[derive(Debug)]
 pub struct Listing<'a> {
     client: &'a mut Client,
+    map: Fingerprint,
     prefix: Vec<u8>,
     entries: std::vec::IntoIter<Entry>,
     next: Option<u64>,
@@ -247,7 +252,11 @@ impl Iterator for Listing<'_> {
             if let Some(entry) = self.entries.next() {
                 return Some(Ok(entry));
             }
-            match self.client.list_page(&self.prefix, self.next.take()?, usize::MAX) {
+            let page = self.client.list_page(&self.prefix, self.next.take()?, usize::MAX);
+            let has_changed =
+                self.client.routes.directory.fingerprint != self.map && self.client.map().shards().len() > 1;
+            match page {
+                Ok(_) if has_changed => return Some(Err(Error::map_changed())),
                 Ok(page) => (self.entries, self.next) = (page.entries.into_iter(), page.next),
                 Err(error) => return Some(Err(error)),
             }

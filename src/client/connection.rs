@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::{Completion, Error, ErrorKind, Operation, Outcome, Version};
+use super::operation::Order;
+use super::{Error, ErrorKind, Outcome, Version};
 use crate::checksum::chunk_digests;
-use crate::config::Address;
 use crate::limits::narrow;
 use crate::text::Escaped;
 use crate::transport::{Delivery, Link, LinkError};
@@ -16,28 +16,12 @@ use crate::wire::{CREDITS, Malformed, Op, Remote, Request, RequestId, Status};
 /// The slowest transfer that still counts as progress, in bytes per second.
 const SLOWEST: f64 = 16.0 * 1024.0 * 1024.0;
 
-/// A completion, and whether a blocking call is waiting for it.
-pub struct Finished {
-    pub completion: Completion,
-    pub is_blocking: bool,
-}
-
 struct Pending {
-    op: Op,
-    key: SmallVec<[u8; 64]>,
-    tag: u64,
-    is_blocking: bool,
-    offset: u64,
-    length: u64,
-    capacity: usize,
+    order: Order,
     deadline: Instant,
     received: usize,
     version: Option<Version>,
     is_damaged: bool,
-}
-
-fn is_write(op: Op) -> bool {
-    matches!(op, Op::Put | Op::Delete)
 }
 
 impl Pending {
@@ -50,7 +34,7 @@ impl Pending {
             return if reply.more {
                 Err(Malformed("an error that is not the last reply"))
             } else {
-                Ok(Some(Err(Error::from_reply(&self.key, is_write(self.op), reply))))
+                Ok(Some(Err(Error::from_reply(&self.order.key, self.order.is_write(), reply))))
             };
         }
         if reply.piece.len > 0 && reply.piece.offset != self.received
@@ -64,13 +48,13 @@ impl Pending {
         if reply.more {
             return Ok(None);
         }
-        if self.op == Op::Get
-            && self.received as u64 != reply.size.saturating_sub(self.offset).min(self.length)
+        if self.order.op == Op::Get
+            && self.received as u64 != reply.size.saturating_sub(self.order.offset).min(self.order.length)
         {
             return Err(Malformed("a value came with the wrong length"));
         }
         if self.is_damaged {
-            let (key, drive) = (Escaped(&self.key), reply.drive);
+            let (key, drive) = (Escaped(&self.order.key), reply.drive);
             let message = format!(
                 "key \"{key}\" from the drive at position {drive} (`nvmerail status` names it) failed its CRC \
                  at the client; if it does again, store the value anew"
@@ -85,7 +69,7 @@ impl Pending {
     }
 }
 
-pub struct Connection {
+pub(super) struct Connection {
     pub link: Box<dyn Link>,
     pending: Slab<Pending>,
     credits: usize,
@@ -96,16 +80,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(link: Box<dyn Link>, credits: usize) -> Self {
-        let pending = Slab::with_capacity(CREDITS);
-        Self {
-            link,
-            pending,
-            credits: credits.min(CREDITS),
-            bytes_in_flight: 0,
-            earliest_deadline: None,
-            last_polled: Instant::now(),
-        }
+    pub fn new(link: Box<dyn Link>, credits: usize, now: Instant) -> Self {
+        let (pending, credits) = (Slab::with_capacity(CREDITS), credits.min(CREDITS));
+        Self { link, pending, credits, bytes_in_flight: 0, earliest_deadline: None, last_polled: now }
+    }
+
+    pub fn has_credit(&self) -> bool {
+        self.pending.len() < self.credits
     }
 
     pub fn in_flight(&self) -> usize {
@@ -121,9 +102,9 @@ impl Connection {
     }
 
     /// There must be a free credit, and the buffer must be registered.
-    pub fn submit(&mut self, operation: Operation<'_>, is_blocking: bool, timeout: Duration, now: Instant) {
-        let capacity = operation.capacity();
-        let Operation { op, key, buffer, offset, length, condition, tag } = operation;
+    pub fn submit(&mut self, mut order: Order, timeout: Duration, now: Instant) {
+        let Order { op, offset, length, capacity, condition, .. } = order;
+        let buffer = order.buffer.take();
         let digests: SmallVec<[[u8; 4]; 16]> = match &buffer {
             Some(value) if op == Op::Put => chunk_digests(&value[..narrow(length)]).collect(),
             _ => SmallVec::new(),
@@ -131,21 +112,9 @@ impl Connection {
         self.bytes_in_flight += capacity;
         let deadline = now + timeout + Duration::from_secs_f64(self.bytes_in_flight as f64 / SLOWEST);
         self.earliest_deadline = Some(self.deadline().map_or(deadline, |earliest| earliest.min(deadline)));
-        let pending = Pending {
-            op,
-            key: SmallVec::from_slice(key),
-            tag,
-            is_blocking,
-            offset,
-            length,
-            capacity,
-            deadline,
-            received: 0,
-            version: None,
-            is_damaged: false,
-        };
-        let id = RequestId(narrow(self.pending.insert(pending)));
-        let remote = Remote::default();
+        let index =
+            self.pending.insert(Pending { order, deadline, received: 0, version: None, is_damaged: false });
+        let (id, key, remote) = (RequestId(narrow(index)), &self.pending[index].order.key, Remote::default());
         self.link.submit(
             Request { id, op, condition, key, offset, length, capacity, remote, digests: &digests },
             buffer,
@@ -153,18 +122,19 @@ impl Connection {
     }
 
     /// Returns whether anything moved. After an error the connection must be closed.
-    pub fn poll(&mut self, now: Instant, mut finish: impl FnMut(Finished)) -> Result<bool, LinkError> {
+    pub fn poll(
+        &mut self,
+        now: Instant,
+        mut finish: impl FnMut(Order, Result<Outcome, Error>),
+    ) -> Result<bool, LinkError> {
         self.last_polled = now;
         let moved = self.link.poll(&mut |delivery| {
             let index = delivery.reply.id.index();
             let pending = self.pending.get_mut(index).ok_or(Malformed("a reply to no request"))?;
             if let Some(result) = pending.on_reply(&delivery)? {
-                let Pending { tag, is_blocking, capacity, .. } = self.pending.remove(index);
-                self.bytes_in_flight -= capacity;
-                finish(Finished {
-                    completion: Completion { tag, buffer: delivery.into_buffer(), result },
-                    is_blocking,
-                });
+                let order = self.pending.remove(index).order;
+                self.bytes_in_flight -= order.capacity;
+                finish(Order { buffer: delivery.into_buffer(), ..order }, result);
             }
             Ok(())
         })?;
@@ -183,14 +153,13 @@ impl Connection {
         if is_past(self.deadline()) { Err(LinkError::TimedOut) } else { Ok(()) }
     }
 
-    /// Fences the connection, and only then fails what was in flight and returns its buffers.
-    pub fn close(self, address: &Address, cause: &LinkError, mut finish: impl FnMut(Finished)) {
+    /// Fences the connection, and only then returns what was in flight, with its buffers.
+    pub fn close(self) -> impl Iterator<Item = Order> {
         let mut loans = self.link.close();
-        for (index, Pending { op, key, tag, is_blocking, .. }) in self.pending {
-            let error = Error::from_link(address, cause);
-            let error = if is_write(op) { Error::in_doubt(&key, error) } else { error };
-            let buffer = loans.take(RequestId(narrow(index)));
-            finish(Finished { completion: Completion { tag, buffer, result: Err(error) }, is_blocking });
-        }
+        let with_buffer = move |(index, pending): (usize, Pending)| Order {
+            buffer: loans.take(RequestId(narrow(index))),
+            ..pending.order
+        };
+        self.pending.into_iter().map(with_buffer)
     }
 }

@@ -1,7 +1,7 @@
 //! Why an operation failed.
 
 use super::Stat;
-use crate::config::Address;
+use crate::host::nic::Interface;
 use crate::text::{Escaped, one_line};
 use crate::transport::LinkError;
 use crate::wire::{Reply, Status};
@@ -26,7 +26,7 @@ pub enum ErrorKind {
     Full,
     /// Bytes failed their CRC, on the drive or on the way.
     Corrupt,
-    /// The key's drive has failed, or the node is shutting down.
+    /// The key's drive has failed, its node is shutting down, or its node of a cluster cannot be reached.
     Unavailable,
     /// The drive reported an error, or a read failed in a way that this release does not know.
     Io,
@@ -40,6 +40,8 @@ pub enum ErrorKind {
     Denied,
     /// A buffer could not be allocated or registered.
     Memory,
+    /// Two nodes have different cluster maps, or the map changed during a listing.
+    MapMismatch,
 }
 
 /// A failed operation. Its text names the cause and, where there is one, the fix.
@@ -49,6 +51,8 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     found: Option<Stat>,
+    /// The size in the reply, which a report that did not fit has too.
+    size: u64,
 }
 
 impl Error {
@@ -63,22 +67,40 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), found: None }
+        Self { kind, message: message.into(), found: None, size: 0 }
     }
 
     pub(crate) fn not_found(key: &[u8]) -> Self {
         Self::new(ErrorKind::NotFound, format!("no such key \"{}\"", Escaped(key)))
     }
 
-    pub(super) fn from_link(address: &Address, error: &LinkError) -> Self {
+    pub(super) fn needed(&self) -> u64 {
+        self.size
+    }
+
+    pub(super) fn map_changed() -> Self {
+        Self::new(ErrorKind::MapMismatch, "the cluster's map has just changed; try again")
+    }
+
+    pub(super) fn unreadable(cause: impl std::fmt::Display) -> Self {
+        Self::new(ErrorKind::Connection, format!("cannot read the node's reply: {cause}"))
+    }
+
+    pub(super) fn from_link(
+        place: impl std::fmt::Display,
+        nic: Option<&Interface>,
+        error: &LinkError,
+    ) -> Self {
         let kind = match error {
-            LinkError::TokenWanted | LinkError::TokenUnwanted | LinkError::TokenWrong => ErrorKind::Denied,
+            _ if error.is_denial() => ErrorKind::Denied,
             LinkError::TimedOut => ErrorKind::TimedOut,
             #[cfg(feature = "rdma")]
             LinkError::Register(_) => ErrorKind::Memory,
             _ => ErrorKind::Connection,
         };
-        Self::new(kind, format!("{address}: {error}"))
+        let through =
+            nic.map_or_else(String::new, |nic| format!(", from NIC {} ({})", nic.name, nic.address));
+        Self::new(kind, format!("{place}{through}: {error}"))
     }
 
     pub(super) fn in_doubt(key: &[u8], cause: impl std::fmt::Display) -> Self {
@@ -118,8 +140,9 @@ impl Error {
             (Status::Full, _) => (ErrorKind::Full, said()),
             (Status::Corrupt, _) => (ErrorKind::Corrupt, said()),
             (Status::Unavailable, _) => (ErrorKind::Unavailable, said()),
+            (Status::Moved, _) => (ErrorKind::MapMismatch, said()),
             (Status::Io | Status::OutcomeUnknown | Status::Ok, _) => (ErrorKind::Io, said()),
         };
-        Self { kind, message, found }
+        Self { kind, message, found, size }
     }
 }

@@ -28,13 +28,20 @@
 
 mod blocking;
 mod connection;
+mod dial;
+mod dialing;
+mod directory;
 mod error;
+mod lane;
 pub(crate) mod network;
 mod operation;
 mod options;
 mod pipeline;
+mod routes;
+mod status;
 
 pub use blocking::{Entry, Listing, Page, Value};
+pub(crate) use dial::{Known, dial};
 pub use error::{Error, ErrorKind};
 pub(crate) use operation::check_value_size;
 pub use operation::{Completion, Operation, Outcome, Stat};
@@ -43,5 +50,7 @@ pub use pipeline::Client;
 
 pub use crate::limits::{MAX_KEY, MAX_VALUE};
 pub use crate::memory::Buffer;
-pub use crate::stats::{Activity, DriveState, DriveStatus, NodeStatus, ShardStatus, WorkerStatus};
+pub use crate::stats::{
+    Activity, ClusterStatus, DriveState, DriveStatus, NodeReport, NodeStatus, ShardStatus, WorkerStatus,
+};
 pub use crate::wire::{Condition, Version};

@@ -1,7 +1,11 @@
 //! What the pipelined interface takes and gives back.
 
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+
 use super::{Buffer, Condition, Error, ErrorKind, Version};
-use crate::limits::{MAX_KEY, MAX_VALUE};
+use crate::limits::{MAX_KEY, MAX_VALUE, PAGE};
 use crate::text::Size;
 use crate::wire::Op;
 
@@ -16,11 +20,22 @@ pub struct Operation<'a> {
     pub(super) length: u64,
     pub(super) condition: Condition,
     pub(super) tag: u64,
+    /// For one that has no key to choose its shard.
+    pub(super) shard: Option<usize>,
 }
 
 impl<'a> Operation<'a> {
     pub(crate) fn new(op: Op, key: &'a [u8], buffer: Option<Buffer>) -> Self {
-        Self { op, key, buffer, offset: 0, length: u64::MAX, condition: Condition::Always, tag: 0 }
+        Self {
+            op,
+            key,
+            buffer,
+            offset: 0,
+            length: u64::MAX,
+            condition: Condition::Always,
+            tag: 0,
+            shard: None,
+        }
     }
 
     /// Reads the whole value into the start of `buffer`.
@@ -63,8 +78,7 @@ impl<'a> Operation<'a> {
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
-        let least_key = usize::from(!matches!(self.op, Op::List | Op::Status));
-        if !(least_key..=MAX_KEY).contains(&self.key.len()) {
+        if !(self.op.least_key_len()..=MAX_KEY).contains(&self.key.len()) {
             let problem = format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", self.key.len());
             return Err(Error::new(ErrorKind::Invalid, problem));
         }
@@ -73,6 +87,81 @@ impl<'a> Operation<'a> {
             return Err(Error::new(ErrorKind::Invalid, problem));
         }
         Ok(())
+    }
+
+    pub(super) fn into_order(self, is_blocking: bool) -> Order {
+        let capacity = self.capacity();
+        let Self { op, key, buffer, offset, length, condition, tag, shard } = self;
+        let (key, repeats, failed_nic) = (SmallVec::from_slice(key), 0, None);
+        Order {
+            op,
+            key,
+            buffer,
+            capacity,
+            offset,
+            length,
+            condition,
+            tag,
+            shard,
+            is_blocking,
+            repeats,
+            failed_nic,
+        }
+    }
+}
+
+/// An operation that the client has taken over.
+pub(super) struct Order {
+    pub op: Op,
+    pub key: SmallVec<[u8; 64]>,
+    /// With the link while it is in flight.
+    pub buffer: Option<Buffer>,
+    pub capacity: usize,
+    pub offset: u64,
+    pub length: u64,
+    pub condition: Condition,
+    pub tag: u64,
+    pub shard: Option<usize>,
+    /// Whether a blocking call is waiting for it.
+    pub is_blocking: bool,
+    /// How often it has been sent again, and the NIC that last let it down.
+    pub repeats: usize,
+    pub failed_nic: Option<usize>,
+}
+
+impl Order {
+    pub fn is_write(&self) -> bool {
+        matches!(self.op, Op::Put | Op::Delete)
+    }
+
+    /// A buffer is missing if its NIC would not let go of it.
+    pub fn can_be_repeated(&self) -> bool {
+        self.op.only_reads() && (self.buffer.is_some() || self.op == Op::Stat)
+    }
+
+    /// What it counts for in the load of a worker or a NIC: the most that it moves, and its message.
+    pub fn weight(&self) -> usize {
+        PAGE + self.capacity.min(usize::try_from(self.length).unwrap_or(usize::MAX))
+    }
+
+    pub fn complete(self, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) -> Completion {
+        Completion { tag: self.tag, buffer: self.buffer, result, shard, nic }
+    }
+}
+
+/// The completions that have not been taken yet.
+#[derive(Default)]
+pub(super) struct Done {
+    pub pipelined: VecDeque<Completion>,
+    pub blocking: Vec<Completion>,
+}
+
+impl Done {
+    pub fn push(&mut self, order: Order, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
+        match order.is_blocking {
+            true => self.blocking.push(order.complete(result, shard, nic)),
+            false => self.pipelined.push_back(order.complete(result, shard, nic)),
+        }
     }
 }
 
@@ -121,4 +210,8 @@ pub struct Completion {
     pub buffer: Option<Buffer>,
     /// A key with no value gives [`ErrorKind::NotFound`].
     pub result: Result<Outcome, Error>,
+    /// The number of its key's shard.
+    pub shard: usize,
+    /// Which of the [`Options::nics`](super::Options::nics) carried it last, if any did.
+    pub nic: Option<usize>,
 }

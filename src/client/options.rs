@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use super::{Error, ErrorKind};
 use crate::config::{RdmaConfig, Token};
+use crate::host::nic::Interface;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Spread {
@@ -19,6 +21,7 @@ pub struct Options {
     pub(super) timeout: Duration,
     pub(super) spread: Spread,
     pub(super) rdma: RdmaConfig,
+    pub(super) nics: Vec<String>,
 }
 
 impl Default for Options {
@@ -28,12 +31,13 @@ impl Default for Options {
             timeout: Duration::from_secs(30),
             spread: Spread::EveryWorker,
             rdma: RdmaConfig::default(),
+            nics: Vec::new(),
         }
     }
 }
 
 impl Options {
-    /// No token, a timeout of 30 s, and a connection to every worker.
+    /// No token, a timeout of 30 s, and a connection to every worker of every shard.
     pub fn new() -> Self {
         Self::default()
     }
@@ -50,19 +54,43 @@ impl Options {
         Self { timeout: timeout.min(FOREVER), ..self }
     }
 
-    /// Makes one connection only, to a worker of the node's choice. It suits a short-lived client.
+    /// Connects to a shard only when it is needed, and to one worker of its choice. It suits a
+    /// short-lived client.
     pub fn single_connection(self) -> Self {
         Self { spread: Spread::OneWorker(None), ..self }
     }
 
-    /// Makes one connection only, to this worker. Any worker serves any key.
+    /// As [`single_connection`](Self::single_connection), but to this worker. Any worker serves any
+    /// key of its shard.
     pub fn worker(self, worker: u16) -> Self {
         // The highest number means "any" on the wire, and no node has as many as the next.
         Self { spread: Spread::OneWorker(Some(worker.min(u16::MAX - 1))), ..self }
     }
 
+    /// The NICs of this machine to connect from, each by its IP address, its interface or its RDMA
+    /// device, such as `192.0.2.9`, `eth2` or `mlx5_0`. Without them the routing table chooses.
+    ///
+    /// Each NIC gets its own connection to each worker. If one fails, the reads that were on it are
+    /// sent again through another, the writes end as "outcome unknown", and the others carry on.
+    pub fn nics(self, nics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { nics: nics.into_iter().map(Into::into).collect(), ..self }
+    }
+
     /// The traffic class and PCIe ordering for `rdma://`.
     pub fn rdma(self, rdma: RdmaConfig) -> Self {
         Self { rdma, ..self }
+    }
+
+    pub(crate) fn interfaces(&self) -> Result<Vec<Interface>, Error> {
+        let mut nics: Vec<Interface> = Vec::new();
+        for word in &self.nics {
+            let nic = Interface::find(word).map_err(|problem| Error::new(ErrorKind::Invalid, problem))?;
+            if nics.contains(&nic) {
+                let problem = format!("NIC {word:?} is named twice, as {}; name each once", nic.address);
+                return Err(Error::new(ErrorKind::Invalid, problem));
+            }
+            nics.push(nic);
+        }
+        Ok(nics)
     }
 }

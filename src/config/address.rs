@@ -66,6 +66,19 @@ impl Address {
         Ok(sockets)
     }
 
+    /// Whether it listens on every address of its machine.
+    pub(crate) fn is_wildcard(&self) -> bool {
+        self.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified())
+    }
+
+    pub(crate) fn on_host_of(&self, other: &Self) -> Self {
+        Self { host: other.host.clone(), ..self.clone() }
+    }
+
+    pub(crate) fn with_port(&self, port: u16) -> Self {
+        Self { port, ..self.clone() }
+    }
+
     /// Whether only this machine can reach it. Decided without a name lookup.
     pub(crate) fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())

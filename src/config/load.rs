@@ -1,14 +1,14 @@
 //! Reading a config file, and the checks that span several keys.
 
 use std::collections::HashSet;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
+use super::file::{from_toml, read_text};
 use super::{Config, DriveName, ShardConfig, Token};
-use crate::limits::{MAX_DRIVES, MAX_WORKERS};
-use crate::text::{Size, nearest, one_line};
+use crate::limits::{MAX_DRIVES, MAX_NODE_SHARDS, MAX_WORKERS};
+use crate::text::{Size, one_line};
 
-const MAX_FILE: u64 = 1 << 20;
 const TOP_LEVEL: [&str; 6] = ["backend", "token_file", "insecure", "verify", "idle", "io_timeout"];
 const MIN_ARENA: u64 = 4 << 20;
 const MAX_ARENA: u64 = 1 << 40;
@@ -45,6 +45,14 @@ pub enum ConfigError {
         /// What is wrong, and the fix.
         problem: String,
     },
+    /// The cluster map is unusable, or does not fit the node.
+    #[error("the cluster map {}{problem}", path.as_ref().map_or_else(String::new, |path| format!("{path:?} ")))]
+    Map {
+        /// Its file, if it has one.
+        path: Option<PathBuf>,
+        /// What is wrong, and the fix.
+        problem: String,
+    },
     /// The token file is unusable.
     #[error(
         "the token file {path:?} {problem}; it should hold one secret, such as the output of `openssl rand -hex 32`"
@@ -67,28 +75,14 @@ impl Config {
     /// Reads and checks a config file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
-        let read = || {
-            let mut bytes = Vec::new();
-            std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
-            if bytes.len() as u64 > MAX_FILE {
-                return Err(io::Error::other("it is too large to be one"));
-            }
-            decode(bytes).ok_or_else(|| io::Error::other("it is not text; save it as UTF-8"))
-        };
-        let text = read().map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
+        let text = read_text(path).map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
         Ok(Self { source: Some(path.to_owned()), ..Self::parse(&text, path)? })
     }
 
     /// Checks `text` as if it were the file at `path`. Relative paths start from that file.
     pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
-        let text = text.trim_start_matches('\u{feff}');
-        let mut config: Self = toml::from_str(text).map_err(|error| {
-            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            let problem = explain(error.message(), text.lines().nth(line - 1).unwrap_or(""));
-            ConfigError::Line { path: path.to_owned(), line, problem: one_line(&problem) }
-        })?;
+        let mut config: Self = from_toml(text, path, &TOP_LEVEL)?;
         config.anchor(path.parent().unwrap_or(Path::new("")));
         config.validate()?;
         Ok(config)
@@ -100,7 +94,8 @@ impl Config {
             DriveName::Path(path) => Some(path),
             _ => None,
         });
-        for path in drives.chain(&mut self.token_file).chain(&mut self.spdk.shim) {
+        for path in drives.chain(&mut self.token_file).chain(&mut self.spdk.shim).chain(&mut self.cluster.map)
+        {
             *path = directory.join(&path);
         }
     }
@@ -116,25 +111,24 @@ impl Config {
         if !(1..=3600).contains(&self.io_timeout.as_secs()) {
             return Err(ConfigError::setting("io_timeout", "is out of range; give \"1s\" to \"1h\""));
         }
-        match self.shards.len() {
-            0 => {
-                return Err(ConfigError::setting(
-                    "[[shard]]",
-                    "is missing; add one with `listen` and `drives`",
-                ));
-            }
-            1 => {}
-            _ => {
-                return Err(ConfigError::setting(
-                    "[[shard]]",
-                    "stands more than once; run one node per shard",
-                ));
-            }
+        if self.shards.is_empty() {
+            return Err(ConfigError::setting("[[shard]]", "is missing; add one with `listen` and `drives`"));
+        }
+        if self.shards.len() > MAX_NODE_SHARDS {
+            let problem =
+                format!("stands {} times; give a node at most {MAX_NODE_SHARDS}", self.shards.len());
+            return Err(ConfigError::setting("[[shard]]", problem));
+        }
+        if self.cluster.node.is_some() && self.cluster.map.is_none() {
+            return Err(ConfigError::setting(
+                "cluster.node",
+                "needs `cluster.map`; name the map's file there",
+            ));
         }
         self.shards.iter().try_for_each(ShardConfig::validate)?;
 
         let mut drives = HashSet::new();
-        if let Some(twice) = self.shards.iter().flat_map(|s| &s.drives).find(|d| !drives.insert(*d)) {
+        if let Some(twice) = self.drives().find(|drive| !drives.insert(*drive)) {
             return Err(ConfigError::setting("drives", format!("has {twice} twice; remove one")));
         }
         let mut listeners = HashSet::new();
@@ -151,6 +145,11 @@ impl Config {
             }
         }
         Ok(())
+    }
+
+    /// The drives of all shards.
+    pub fn drives(&self) -> impl Iterator<Item = &DriveName> {
+        self.shards.iter().flat_map(|shard| &shard.drives)
     }
 
     /// The full path of the file that it was loaded from.
@@ -186,47 +185,10 @@ impl ShardConfig {
     }
 }
 
-/// UTF-8, or the UTF-16 with a byte order mark that Windows tools write.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (units, odd) = bytes.as_chunks::<2>();
-    odd.is_empty().then_some(())?;
-    char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
-}
-
-/// Turns the parser's message into one that gives the fix.
-fn explain(message: &str, line: &str) -> String {
-    if message.starts_with("unknown field") {
-        let mut quoted = message.split('`').skip(1).step_by(2);
-        let key = quoted.next().unwrap_or_default();
-        if TOP_LEVEL.contains(&key) {
-            return format!("`{key}` is not a key of this table; move it above the first [table]");
-        }
-        let known: Vec<_> = quoted.collect();
-        let nearest = nearest(key, known.iter().copied()).unwrap_or_default();
-        let known = known.join(", ");
-        return format!("unknown key `{key}`; did you mean `{nearest}`? This table takes {known}");
-    }
-    let line = line.trim();
-    let hint = match line {
-        "[shard]" => "; write [[shard]]",
-        _ if message.contains("expected struct") => {
-            "; this is a table, so write its name in [brackets] and its keys below"
-        }
-        _ if message.contains("expected a sequence") => "; put the value in [brackets]",
-        _ if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) => "; use straight quotes",
-        _ => "",
-    };
-    format!("{message}{hint} (in `{}`)", line.chars().take(100).collect::<String>())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::file::decode;
 
     const SHARD: &str = "[[shard]]\nlisten = [\"tcp://127.0.0.1:1\"]\ndrives = [\"a\"]\n";
 

@@ -1,10 +1,13 @@
 //! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
 
 mod address;
+mod cluster;
 mod drive;
+mod file;
 mod load;
 #[cfg(test)]
 mod properties;
+mod seat;
 mod settings;
 mod token;
 
@@ -14,8 +17,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 pub use address::{Address, Scheme};
+pub(crate) use cluster::Fingerprint;
+pub use cluster::{ClusterMap, MapShard};
 pub use drive::{DriveName, PciAddress};
 pub use load::ConfigError;
+pub(crate) use seat::Seat;
 pub use settings::{Backend, Idle, Pages, Switch, Verify};
 pub use token::Token;
 
@@ -77,6 +83,8 @@ pub struct Config {
     pub spdk: SpdkConfig,
     /// Settings of the `rdma://` transport.
     pub rdma: RdmaConfig,
+    /// The cluster that the node belongs to.
+    pub cluster: ClusterConfig,
     /// The `[[shard]]` tables.
     #[serde(rename = "shard")]
     pub shards: Vec<ShardConfig>,
@@ -99,10 +107,26 @@ impl Default for Config {
             uring: UringConfig::default(),
             spdk: SpdkConfig::default(),
             rdma: RdmaConfig::default(),
+            cluster: ClusterConfig::default(),
             shards: Vec::new(),
             source: None,
         }
     }
+}
+
+/// The `[cluster]` table.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ClusterConfig {
+    /// The file with the [`ClusterMap`]. With none, the node's own shards share all slots.
+    pub map: Option<PathBuf>,
+    /// The node's name in the map, needed where its `listen` addresses do not show it.
+    pub node: Option<String>,
+    /// Lets a node that holds keys start with slots that it did not have before. It is no key of
+    /// the file, where it would stay on.
+    #[serde(skip)]
+    pub accept_new_slots: bool,
 }
 
 /// The `[scrub]` table.

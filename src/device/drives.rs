@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::kernel::{KernelDrive, identity};
 use super::locate::{Location, locate};
@@ -15,6 +15,7 @@ use super::sync::SyncDevice;
 use super::uring::{self, UringDevice};
 use super::{Blocking, Device, DeviceError, DriveId};
 use crate::config::{Backend, Config, DriveName, Pages, Switch, UringConfig};
+use crate::host::topology::Attachment;
 use crate::limits::{MAX_MOUNTS, MAX_RECORD};
 use crate::memory::{Arena, Region};
 
@@ -46,57 +47,76 @@ impl OpenDrive {
     }
 }
 
+/// What the shards of a node share. Two of them may have namespaces of one controller.
+struct Pool {
+    attacher: Mutex<Attacher>,
+    /// By shard and id. `None` is a drive that is absent or has been released.
+    open: Mutex<Vec<Vec<Option<OpenDrive>>>>,
+}
+
 pub struct Drives {
+    pool: Arc<Pool>,
+    shard: usize,
     backend: Backend,
     access: Access,
     uring: UringConfig,
     io_timeout: Duration,
-    attacher: Mutex<Attacher>,
-    /// By id. `None` is a drive that is absent or has been released.
-    open: Mutex<Vec<Option<OpenDrive>>>,
     is_polled: AtomicBool,
 }
 
-type Absences = Vec<(DriveId, DeviceError)>;
+pub type Absences = Vec<(DriveId, DeviceError)>;
 
 impl Drives {
-    /// Opens and locks every drive. What `auto` had to settle for is added to `notes`.
+    /// Opens and locks every one of `names`. What `auto` had to settle for is added to `notes`.
     pub fn open(config: &Config, names: &[DriveName], notes: &mut Vec<String>) -> Result<Self, DeviceError> {
-        let (drives, absences) = Self::open_present(config, names, Access::Write, notes)?;
+        let (drives, absences) = Self::open_present(config, &[names], Access::Write, notes)?.remove(0);
         absences.into_iter().next().map_or(Ok(drives), |(_, error)| Err(error))
     }
 
-    /// As [`open`](Self::open), but a drive that may be dead or pulled is only reported.
+    /// Opens the drives of several shards, with one backend. One that may be dead or pulled is only reported.
     pub fn open_present(
         config: &Config,
-        names: &[DriveName],
+        shards: &[&[DriveName]],
         access: Access,
         notes: &mut Vec<String>,
-    ) -> Result<(Self, Absences), DeviceError> {
-        let locations: Vec<_> = names.iter().filter_map(|name| locate(name).ok()).collect();
+    ) -> Result<Vec<(Self, Absences)>, DeviceError> {
+        let ours = shards.concat();
+        let locations: Vec<_> = ours.iter().filter_map(|name| locate(name).ok()).collect();
         let needs_pci = locations.iter().any(|at| matches!(at, Location::Vfio(_)));
-        let drives = Self {
-            backend: choose_backend(config.backend, &locations, notes)?,
-            access,
-            uring: config.uring.clone(),
-            io_timeout: config.io_timeout,
+        let backend = choose_backend(config.backend, &locations, notes)?;
+        let pool = Arc::new(Pool {
             attacher: Mutex::new(Attacher::new(config, needs_pci)),
-            open: Mutex::default(),
-            is_polled: AtomicBool::new(false),
-        };
-        let mut absences = Vec::new();
-        for (index, name) in names.iter().enumerate() {
-            let opened = match drives.open_one(name, names, notes) {
-                Ok(drive) => Some(drive),
-                Err(error) if error.is_absence() => {
-                    absences.push((DriveId(index), error));
-                    None
-                }
-                Err(error) => return Err(error),
+            open: Mutex::new(vec![Vec::new(); shards.len()]),
+        });
+        let open_shard = |(shard, names): (usize, &&[DriveName])| {
+            let drives = Self {
+                pool: Arc::clone(&pool),
+                shard,
+                backend,
+                access,
+                uring: config.uring.clone(),
+                io_timeout: config.io_timeout,
+                is_polled: AtomicBool::new(false),
             };
-            drives.open.lock().push(opened);
-        }
-        Ok((drives, absences))
+            let mut absences = Vec::new();
+            for (index, name) in names.iter().enumerate() {
+                let opened = match drives.open_one(name, &ours, notes) {
+                    Ok(drive) => Some(drive),
+                    Err(error) if error.is_absence() => {
+                        absences.push((DriveId(index), error));
+                        None
+                    }
+                    Err(error) => return Err(error),
+                };
+                drives.table().push(opened);
+            }
+            Ok((drives, absences))
+        };
+        shards.iter().enumerate().map(open_shard).collect()
+    }
+
+    fn table(&self) -> MappedMutexGuard<'_, Vec<Option<OpenDrive>>> {
+        MutexGuard::map(self.pool.open.lock(), |shards| &mut shards[self.shard])
     }
 
     /// Opens a drive that is not open yet. `ours` lists all of the node's drives.
@@ -106,14 +126,14 @@ impl Drives {
         ours: &[DriveName],
         notes: &mut Vec<String>,
     ) -> Result<OpenDrive, DeviceError> {
-        if self.open.lock().len() == MAX_MOUNTS {
+        if self.table().len() == MAX_MOUNTS {
             return Err(DeviceError::TooManyMounts);
         }
-        let open: Vec<_> = self.held().into_iter().map(|(_, drive)| drive).collect();
+        let open: Vec<_> = self.pool.open.lock().iter().flatten().flatten().cloned().collect();
         let twice = |first: &DriveName| Err(DeviceError::Twice(first.to_string(), name.to_string()));
         match (locate(name)?, self.backend) {
             (location @ (Location::Vfio(_) | Location::Fabric), Backend::Spdk) => {
-                let drive = self.attacher.lock().open(name, &location)?;
+                let drive = self.pool.attacher.lock().open(name, &location)?;
                 match open.iter().find(|other| other.spdk().is_same(&drive)) {
                     Some(first) => twice(&first.spdk().name),
                     None => Ok(OpenDrive(Handle::Spdk(Arc::new(drive)))),
@@ -137,7 +157,7 @@ impl Drives {
 
     /// Gives a drive from [`open_one`](Self::open_one) the next id.
     pub fn add(&self, drive: OpenDrive) -> DriveId {
-        let mut open = self.open.lock();
+        let mut open = self.table();
         open.push(Some(drive));
         DriveId(open.len() - 1)
     }
@@ -145,7 +165,7 @@ impl Drives {
     /// Closes every drive that `is_wanted` refuses, once the workers have let go of it too.
     pub fn retain(&self, is_wanted: impl Fn(DriveId) -> bool) {
         for (id, _closed_outside_the_lock) in self.held().into_iter().filter(|(id, _)| !is_wanted(*id)) {
-            self.open.lock()[id.0] = None;
+            self.table()[id.0] = None;
         }
     }
 
@@ -155,8 +175,17 @@ impl Drives {
         self.held().into_iter().filter(|(_, drive)| is_unlinked(drive)).map(|(id, _)| id).collect()
     }
 
+    /// Where on the machine each open drive is. A file is where its file system is.
+    pub fn attachments(&self) -> Vec<(DriveName, Attachment)> {
+        let locate = |(_, drive): (_, OpenDrive)| match drive.0 {
+            Handle::Spdk(drive) => Some((drive.name.clone(), Attachment::Pci(drive.pci_address()?))),
+            Handle::Kernel(drive) => Some((drive.name.clone(), Attachment::Block(drive.identity?.0))),
+        };
+        self.held().into_iter().filter_map(locate).collect()
+    }
+
     fn held(&self) -> Vec<(DriveId, OpenDrive)> {
-        let open = self.open.lock();
+        let open = self.table();
         open.iter().enumerate().filter_map(|(index, drive)| Some((DriveId(index), drive.clone()?))).collect()
     }
 
@@ -177,7 +206,7 @@ impl Drives {
         notes: &mut Vec<String>,
     ) -> Result<Box<dyn Device>, DeviceError> {
         let mut device: Box<dyn Device> = match self.backend {
-            Backend::Spdk => Box::new(SpdkDevice::new(self.attacher.lock().start()?, arena)?),
+            Backend::Spdk => Box::new(SpdkDevice::new(self.pool.attacher.lock().start()?, arena)?),
             Backend::Sync => Box::new(SyncDevice::new()),
             _ => {
                 let device = UringDevice::open(drives, arena, uring, notes)?;
@@ -191,7 +220,7 @@ impl Drives {
 
     /// Opens one of the open drives for the calling thread to block on.
     pub fn disk(&self, id: DriveId) -> Result<Blocking, DeviceError> {
-        let drive = self.open.lock()[id.0].clone();
+        let drive = self.table()[id.0].clone();
         self.disk_of(&drive.expect("only an open drive is asked for"))
     }
 

@@ -16,7 +16,7 @@ use std::ops::Add;
 use std::time::Duration;
 
 pub use blocking::{Blocking, Disk};
-pub use drives::{Access, Drives, OpenDrive};
+pub use drives::{Absences, Access, Drives, OpenDrive};
 pub use error::{DeviceError, IoError};
 
 use crate::host::wake::Watch;

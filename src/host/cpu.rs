@@ -1,4 +1,4 @@
-//! CPU affinity and the NUMA node of a CPU.
+//! CPU affinity.
 
 use std::io;
 
@@ -15,12 +15,6 @@ pub fn pin(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
     Ok(sched_setaffinity(None, &set)?)
-}
-
-/// `None` on a kernel without NUMA.
-pub fn numa_node(cpu: usize) -> Option<usize> {
-    let names = super::names_in(format!("/sys/devices/system/cpu/cpu{cpu}"));
-    names.iter().find_map(|name| name.strip_prefix("node")?.parse().ok())
 }
 
 /// The kernel's id of the calling thread.

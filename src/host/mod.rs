@@ -1,8 +1,10 @@
-//! What the machine has: CPUs, NVMe drives and who is using them, and a way to sleep.
+//! What the machine has: CPUs, NICs, NVMe drives and who is using them, and a way to sleep.
 
 pub mod cpu;
 pub mod in_use;
+pub mod nic;
 pub mod nvme;
+pub mod topology;
 pub mod vfio;
 pub mod wake;
 

@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::NodeError;
-use super::mount::{Parallel, survey};
+use super::error::Cause;
+use super::mount::{self, Opened, Parallel, in_parallel};
 use crate::config::Config;
-use crate::device::{Access, Drives};
+use crate::device::Access;
 use crate::store::{Disks, Survey, inspect};
 
 /// One drive after [`check`].
@@ -32,29 +33,37 @@ pub fn check(config: &Config) -> Result<Vec<Checked>, NodeError> {
 }
 
 /// A check whose metadata has been read.
-pub(crate) struct Checker {
-    names: Vec<String>,
-    drives: Drives,
+pub(crate) struct Checker(Vec<ShardChecker>);
+
+struct ShardChecker {
+    opened: Opened,
     survey: Survey,
 }
 
 impl Checker {
     pub fn open(config: &Config) -> Result<Self, NodeError> {
         config.validate()?;
-        let (drives, survey) = survey(config, Access::Read, &mut Vec::new())?;
-        Ok(Self { names: config.shards[0].drives.iter().map(ToString::to_string).collect(), drives, survey })
+        let opened = mount::open(config, Access::Read, &mut Vec::new())?;
+        Ok(Self(in_parallel(opened, |opened| Ok(ShardChecker { survey: opened.survey()?, opened }))?))
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.survey.recovered.iter().map(|(_, found)| found.used_bytes()).sum()
+        self.0.iter().flat_map(|shard| &shard.survey.recovered).map(|(_, found)| found.used_bytes()).sum()
     }
 
     /// `done` counts up to [`total_bytes`](Self::total_bytes).
     pub fn run(&self, done: &AtomicU64) -> Result<Vec<Checked>, NodeError> {
+        Ok(in_parallel(&self.0, |shard| shard.run(done))?.concat())
+    }
+}
+
+impl ShardChecker {
+    fn run(&self, done: &AtomicU64) -> Result<Vec<Checked>, Cause> {
+        let Opened { drives, names, .. } = &self.opened;
         let mut all: Vec<_> =
-            self.names.iter().map(|name| Checked { name: name.clone(), ..Checked::default() }).collect();
+            names.iter().map(|name| Checked { name: name.clone(), ..Checked::default() }).collect();
         let inputs = self.survey.recovered.iter().map(|(id, found)| (*id, found)).collect();
-        let outcomes = Parallel(&self.drives).on_each(inputs, |disk, found| {
+        let outcomes = Parallel(drives).on_each(inputs, |disk, found| {
             inspect(disk, found, |bytes| _ = done.fetch_add(bytes as u64, Ordering::Relaxed))
         })?;
         for ((id, outcome), (_, found)) in outcomes.into_iter().zip(&self.survey.recovered) {
@@ -69,8 +78,7 @@ impl Checker {
             }
         }
         self.survey.absent.iter().for_each(|gone| all[gone.drive.0].error = Some(gone.reason.clone()));
-        let unlisted =
-            self.survey.vacant().into_iter().filter(|(_, vacancy)| !self.names.contains(&vacancy.name));
+        let unlisted = self.survey.vacant().into_iter().filter(|(_, vacancy)| !names.contains(&vacancy.name));
         all.extend(unlisted.map(|(_, gone)| Checked {
             name: gone.name,
             error: Some(gone.reason),

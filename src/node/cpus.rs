@@ -1,57 +1,190 @@
-//! Which CPU each worker gets.
+//! Which NUMA node each shard belongs on, and which CPU each of its workers gets.
 
-use super::error::Cause;
-use crate::config::{ConfigError, ShardConfig};
-use crate::host::cpu;
+use std::collections::{BTreeMap, BTreeSet};
 
-pub(super) fn choose(shard: &ShardConfig, notes: &mut Vec<String>) -> Result<Vec<usize>, Cause> {
-    Ok(choose_among(&cpu::allowed().map_err(Cause::Thread)?, shard, notes)?)
+use crate::config::{Address, ConfigError, Scheme, ShardConfig};
+use crate::device::Drives;
+use crate::host::nic::Interface;
+use crate::host::topology::{Attachment, Cpu, Topology};
+
+/// One shard, as far as it matters for where it runs.
+pub(super) struct Tenant<'a> {
+    pub number: usize,
+    pub config: &'a ShardConfig,
+    /// Each with its name. RDMA NICs come first.
+    pub nics: Vec<(String, Attachment)>,
+    pub drives: Vec<(String, Attachment)>,
 }
 
-fn choose_among(
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Home {
+    /// That of its NIC, or else of most of its drives.
+    pub numa_node: Option<usize>,
+    /// One for each worker.
+    pub cpus: Vec<Cpu>,
+}
+
+impl<'a> Tenant<'a> {
+    /// `listen` has the addresses that it really got.
+    pub fn new(number: usize, config: &'a ShardConfig, listen: &[Address], drives: &Drives) -> Self {
+        // Beside RDMA, TCP is often on a management NIC, whose place does not matter.
+        let has_rdma = listen.iter().any(|address| address.scheme() == Scheme::Rdma);
+        let carriers = listen.iter().filter(|address| !has_rdma || address.scheme() == Scheme::Rdma);
+        let nics = carriers.filter_map(|address| Interface::with_address(address.host().parse().ok()?));
+        let drives = drives.attachments().into_iter();
+        Self {
+            number,
+            config,
+            nics: nics.map(|nic| (format!("NIC {}", nic.name), Attachment::Interface(nic.name))).collect(),
+            drives: drives.map(|(name, attachment)| (format!("drive {name}"), attachment)).collect(),
+        }
+    }
+
+    fn numa_node(&self, topology: &Topology, notes: &mut Vec<String>) -> Option<usize> {
+        let mut found: BTreeMap<usize, Vec<&str>> = BTreeMap::new();
+        for (name, attachment) in self.nics.iter().chain(&self.drives) {
+            topology
+                .numa_nodes(attachment)
+                .into_iter()
+                .for_each(|node| found.entry(node).or_default().push(name));
+        }
+        if found.len() > 1 {
+            let places = found.iter().map(|(node, names)| format!("{} on node {node}", names.join(", ")));
+            notes.push(format!(
+                "shard {} is split across NUMA nodes ({}); give each shard the NIC and drives of one",
+                self.number,
+                places.collect::<Vec<_>>().join("; ")
+            ));
+        }
+        let of_nic = self.nics.iter().map(|(_, nic)| topology.numa_nodes(nic)).find(|nodes| nodes.len() == 1);
+        let of_most = || found.iter().rev().max_by_key(|(_, names)| names.len()).map(|(node, _)| *node);
+        of_nic.and_then(|nodes| nodes.first().copied()).or_else(of_most)
+    }
+}
+
+/// Places all shards together, so that none takes a CPU that is another's by right.
+pub(super) fn place(
+    topology: &Topology,
     allowed: &[usize],
-    shard: &ShardConfig,
+    tenants: &[Tenant<'_>],
     notes: &mut Vec<String>,
-) -> Result<Vec<usize>, ConfigError> {
-    let cpus = shard.cpus.clone().unwrap_or_else(|| {
-        // CPU 0 takes most of the kernel's own work, so it comes last.
-        let mut order = allowed.to_vec();
-        order.sort_by_key(|&cpu| cpu == 0);
-        order.into_iter().cycle().take(shard.worker_count()).collect()
+) -> Result<Vec<Home>, ConfigError> {
+    let mut homes = Vec::new();
+    for tenant in tenants {
+        let named = tenant.config.cpus.as_deref().unwrap_or_default();
+        if let Some(cpu) = named.iter().find(|cpu| !allowed.contains(cpu)) {
+            let problem = format!("has CPU {cpu}, which this process may not use; choose from {allowed:?}");
+            return Err(ConfigError::setting("cpus", problem));
+        }
+        let cpus = named.iter().map(|&id| topology.cpu(id)).collect();
+        homes.push(Home { numa_node: tenant.numa_node(topology, notes), cpus });
+    }
+    let mut pool = Pool::new(topology, allowed, homes.iter().flat_map(|home| &home.cpus));
+    let anchors = anchors(&pool, tenants, &homes);
+
+    // Shards take turns, and none leaves its NUMA node until all have had what theirs can give.
+    for stays_home in [true, false] {
+        for _ in 0..tenants.iter().map(|tenant| tenant.config.worker_count()).max().unwrap_or(0) {
+            for ((tenant, home), &anchor) in tenants.iter().zip(&mut homes).zip(&anchors) {
+                if home.cpus.len() < tenant.config.worker_count() {
+                    home.cpus.extend(pool.take(anchor, stays_home));
+                }
+            }
+        }
+    }
+    for ((tenant, home), anchor) in tenants.iter().zip(&homes).zip(anchors) {
+        warn_of_strays(tenant, home, anchor, notes);
+    }
+    pool.warn_of_crowding(notes);
+    Ok(homes)
+}
+
+/// The NUMA node for each shard's workers. A shard with no place of its own takes the emptiest.
+fn anchors(pool: &Pool, tenants: &[Tenant<'_>], homes: &[Home]) -> Vec<Option<usize>> {
+    let mut room: BTreeMap<Option<usize>, usize> = BTreeMap::new();
+    pool.cpus.iter().for_each(|(cpu, _)| *room.entry(cpu.numa_node).or_default() += 1);
+    let claim = |room: &mut BTreeMap<_, usize>, node, tenant: &Tenant<'_>| {
+        room.entry(node).and_modify(|left| *left = left.saturating_sub(tenant.config.worker_count()));
+        node
+    };
+    let settled = tenants.iter().zip(homes).map(|(tenant, home)| {
+        let node = home.numa_node.or_else(|| home.cpus.first()?.numa_node)?;
+        claim(&mut room, Some(node), tenant)
     });
-    if let Some(cpu) = cpus.iter().find(|cpu| !allowed.contains(cpu)) {
-        let problem = format!("has CPU {cpu}, which this process may not use; choose from {allowed:?}");
-        return Err(ConfigError::setting("cpus", problem));
+    let settled: Vec<_> = settled.collect();
+    let anchor = |(tenant, settled): (_, Option<usize>)| {
+        let emptiest = *room.iter().rev().max_by_key(|(_, left)| **left)?.0;
+        settled.or_else(|| claim(&mut room, emptiest, tenant))
+    };
+    tenants.iter().zip(settled).map(anchor).collect()
+}
+
+fn warn_of_strays(tenant: &Tenant<'_>, home: &Home, anchor: Option<usize>, notes: &mut Vec<String>) {
+    let strays: BTreeSet<_> =
+        home.cpus.iter().filter(|cpu| cpu.numa_node != anchor).map(|cpu| cpu.id).collect();
+    if let (Some(node), false) = (anchor, strays.is_empty()) {
+        let fix = if tenant.config.cpus.is_some() { "choose `cpus` there" } else { "use fewer workers" };
+        notes.push(format!(
+            "shard {} is split across NUMA nodes: it belongs on node {node}, but has workers on CPUs {:?}; {fix}",
+            tenant.number,
+            Vec::from_iter(strays)
+        ));
     }
-    if (1..cpus.len()).any(|index| cpus[..index].contains(&cpus[index])) {
-        notes.push("some workers share a CPU, which slows them all; use fewer workers".to_owned());
+}
+
+/// The CPUs that the process may use, each with the number of workers on it.
+struct Pool {
+    cpus: Vec<(Cpu, usize)>,
+    /// The workers on each core.
+    cores: BTreeMap<usize, usize>,
+}
+
+impl Pool {
+    fn new<'a>(topology: &Topology, allowed: &[usize], taken: impl Iterator<Item = &'a Cpu>) -> Self {
+        let mut pool =
+            Self { cpus: allowed.iter().map(|&id| (topology.cpu(id), 0)).collect(), cores: BTreeMap::new() };
+        taken.for_each(|&cpu| pool.occupy(cpu));
+        pool
     }
-    Ok(cpus)
+
+    fn occupy(&mut self, taken: Cpu) {
+        self.cpus.iter_mut().filter(|(cpu, _)| *cpu == taken).for_each(|(_, workers)| *workers += 1);
+        *self.cores.entry(taken.core).or_default() += 1;
+    }
+
+    /// With `stays_home`, only a CPU of `anchor` that has no worker yet will do.
+    fn take(&mut self, anchor: Option<usize>, stays_home: bool) -> Option<Cpu> {
+        // CPU 0 takes most of the kernel's own work, which its hyperthread feels too.
+        let drawbacks = |(cpu, workers): &&(Cpu, usize)| {
+            let on_core = self.cores.get(&cpu.core).copied().unwrap_or(0);
+            (*workers, cpu.numa_node != anchor, cpu.id == 0, on_core, cpu.core == 0)
+        };
+        let (best, workers) = *self.cpus.iter().min_by_key(drawbacks)?;
+        (!stays_home || (workers == 0 && best.numa_node == anchor)).then(|| self.occupy(best))?;
+        Some(best)
+    }
+
+    fn warn_of_crowding(&self, notes: &mut Vec<String>) {
+        let ids = |is_crowded: &dyn Fn(Cpu, usize) -> bool| -> Vec<usize> {
+            self.cpus
+                .iter()
+                .filter(|(cpu, workers)| is_crowded(*cpu, *workers))
+                .map(|(cpu, _)| cpu.id)
+                .collect()
+        };
+        let shared = ids(&|_, workers| workers > 1);
+        let siblings = ids(&|cpu, workers| workers > 0 && self.cores[&cpu.core] > workers);
+        if !shared.is_empty() {
+            notes.push(format!(
+                "some workers share a CPU ({shared:?}), which slows them all; use fewer workers"
+            ));
+        } else if !siblings.is_empty() {
+            notes.push(format!(
+                "workers share the hyperthreads of a core (CPUs {siblings:?}), which slows each; use fewer workers"
+            ));
+        }
+    }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn cpu_0_is_the_last_resort_and_sharing_draws_a_note() {
-        let mut notes = Vec::new();
-        let mut chosen = |workers| {
-            choose_among(
-                &[0, 2, 5],
-                &ShardConfig { workers: Some(workers), ..ShardConfig::default() },
-                &mut notes,
-            )
-            .unwrap()
-        };
-        assert_eq!([chosen(2), chosen(3), chosen(4)], [&[2, 5][..], &[2, 5, 0], &[2, 5, 0, 2]]);
-        assert_eq!(notes.len(), 1);
-    }
-
-    #[test]
-    fn a_cpu_outside_the_affinity_mask_is_refused() {
-        let shard = ShardConfig { cpus: Some(vec![1]), ..ShardConfig::default() };
-        let error = choose_among(&[0, 2], &shard, &mut Vec::new()).unwrap_err().to_string();
-        assert!(error.contains("CPU 1") && error.contains("[0, 2]"), "{error}");
-    }
-}
+mod tests;

@@ -54,6 +54,8 @@ pub(super) enum Cause {
     Refused(#[from] Refused),
     #[error("{0}")]
     Replace(String),
+    #[error("{0}")]
+    Membership(String),
     #[error("drive {drive} {error}")]
     Store { drive: String, error: StoreError },
     #[error(

@@ -2,9 +2,9 @@
 
 use super::NodeError;
 use super::error::Cause;
-use super::mount::Parallel;
-use crate::config::{Config, ConfigError, DriveName};
-use crate::device::{Disk, DriveId, Drives, PageNo};
+use super::mount::{self, Opened, Parallel, in_parallel};
+use crate::config::{Config, ConfigError, DriveName, ShardConfig};
+use crate::device::{Access, Disk, DriveId, PageNo};
 use crate::host::random;
 use crate::store::{
     self, Disks, INDEX_BYTES_PER_KEY, Layout, StoreError, Superblock, first_data, plan_shard,
@@ -27,38 +27,40 @@ pub struct Formatted {
     pub index_bytes: u64,
 }
 
-/// Makes an empty store on the config's drives.
+/// Makes an empty store on the drives of each of the config's shards.
 ///
 /// If one of them holds any data and is not named in `destroy`, nothing is written to any.
 pub fn format(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, NodeError> {
-    Ok(format_shard(config, destroy)?)
+    config.validate()?;
+    if let Some(stray) = destroy.iter().find(|named| !config.drives().any(|drive| is_same(drive, named))) {
+        let listed = config.drives().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let problem = format!("does not have {stray}, which --destroy names; it has {listed}");
+        return Err(ConfigError::setting("drives", problem).into());
+    }
+    let mut opened = mount::open(config, Access::Write, &mut Vec::new())?;
+    if let Some((_, error)) = opened.iter_mut().find_map(|shard| shard.absences.drain(..).next()) {
+        return Err(Cause::Device(error).into());
+    }
+    let layouts =
+        in_parallel(opened.iter().zip(&config.shards), |(opened, shard)| plan(opened, shard, destroy))?;
+    Ok(in_parallel(opened.iter().zip(layouts), |(opened, layouts)| write(opened, &layouts))?.concat())
 }
 
-fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, Cause> {
-    config.validate()?;
-    let shard = &config.shards[0];
-    if let Some(stray) = destroy.iter().find(|named| !shard.drives.iter().any(|drive| is_same(drive, named)))
-    {
-        let listed = shard.drives.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        return Err(ConfigError::setting(
-            "drives",
-            format!("does not have {stray}, which --destroy names; it has {listed}"),
-        )
-        .into());
-    }
-    let drives = Drives::open(config, &shard.drives, &mut Vec::new())?;
-    let surveyed = on_each(&drives, &shard.drives, &shard.drives, |disk, name, drive| {
+/// Fails if a drive holds data that it may not erase.
+fn plan(opened: &Opened, shard: &ShardConfig, destroy: &[DriveName]) -> Result<Vec<Layout>, Cause> {
+    let surveyed = on_each(opened, &shard.drives, |disk, name, drive| {
         let layout = Layout::plan(disk.pages(), shard.max_keys)?;
         let is_doomed = destroy.iter().any(|named| is_same(drive, named));
         Ok((layout, if is_doomed { None } else { contents(disk, name)? }))
     })?;
-    let (layouts, contents): (Vec<_>, Vec<_>) = surveyed.into_iter().unzip();
-    if let Some((drive, what)) =
-        shard.drives.iter().zip(contents).find_map(|(drive, what)| Some((drive, what?)))
-    {
-        return Err(Cause::HoldsData { drive: drive.to_string(), what });
-    }
-    on_each(&drives, &shard.drives, plan_shard(&layouts, random), |disk, name, superblock| {
+    let unless_used = |((layout, contents), drive): ((_, Option<String>), &String)| {
+        contents.map_or(Ok(layout), |what| Err(Cause::HoldsData { drive: drive.clone(), what }))
+    };
+    surveyed.into_iter().zip(&opened.names).map(unless_used).collect()
+}
+
+fn write(opened: &Opened, layouts: &[Layout]) -> Result<Vec<Formatted>, Cause> {
+    on_each(opened, plan_shard(layouts, random), |disk, name, superblock| {
         store::format(disk, &superblock)?;
         let (capacity_bytes, max_keys) = (superblock.layout.data_bytes(), superblock.layout.max_keys);
         Ok(Formatted {
@@ -72,15 +74,14 @@ fn format_shard(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>
 
 /// Runs `work` on every drive, each with its name and its own input. One failure fails all.
 fn on_each<I: Send, O: Send>(
-    drives: &Drives,
-    names: &[DriveName],
+    Opened { drives, names, .. }: &Opened,
     inputs: impl IntoIterator<Item = I>,
     work: impl Fn(&mut dyn Disk, &str, I) -> Result<O, StoreError> + Sync,
 ) -> Result<Vec<O>, Cause> {
-    let inputs = (0..).map(DriveId).zip(names.iter().map(ToString::to_string).zip(inputs)).collect();
-    let outcomes = Parallel(drives).on_each(inputs, |disk, (name, input)| work(disk, &name, input))?;
+    let inputs = (0..).map(DriveId).zip(names.iter().zip(inputs)).collect();
+    let outcomes = Parallel(drives).on_each(inputs, |disk, (name, input)| work(disk, name, input))?;
     let named = |(id, outcome): (DriveId, Result<O, _>)| {
-        outcome.map_err(|error| Cause::Store { drive: names[id.0].to_string(), error })
+        outcome.map_err(|error| Cause::Store { drive: names[id.0].clone(), error })
     };
     outcomes.into_iter().map(named).collect()
 }

@@ -1,8 +1,9 @@
-//! Blocking work on all drives of a shard at once, a thread for each.
+//! Blocking work on all drives at once, a thread for each.
 
 use super::error::Cause;
 use crate::config::{Config, DriveName};
-use crate::device::{Access, Disk, DriveId, Drives};
+use crate::device::{Absences, Access, Disk, DriveId, Drives};
+use crate::host::cpu;
 use crate::stats::DriveState;
 use crate::store::{Absent, Disks, Outcomes, StoreError, Survey};
 
@@ -16,34 +17,64 @@ impl Disks for Parallel<'_> {
         inputs: Vec<(DriveId, I)>,
         work: impl Fn(&mut dyn Disk, I) -> Result<O, StoreError> + Sync,
     ) -> Result<Outcomes<O>, Cause> {
-        let (drives, work) = (self.0, &work);
-        std::thread::scope(|scope| {
-            let spawn = |(id, input)| {
-                let run = move || Ok((id, work(&mut drives.disk(id)?, input)));
-                std::thread::Builder::new().spawn_scoped(scope, run).map_err(Cause::Thread)
-            };
-            let threads = inputs.into_iter().map(spawn).collect::<Result<Vec<_>, _>>()?;
-            let outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
-            outcomes.into_iter().map(|outcome| outcome.map_err(|_| Cause::Panicked)?).collect()
-        })
+        in_parallel(inputs, |(id, input)| Ok((id, work(&mut self.0.disk(id)?, input))))
     }
 }
 
-/// Opens the drives that are there and reads their metadata. It writes nothing.
-pub(super) fn survey(
-    config: &Config,
-    access: Access,
-    notes: &mut Vec<String>,
-) -> Result<(Drives, Survey), Cause> {
-    let names = &config.shards[0].drives;
-    let (drives, absences) = Drives::open_present(config, names, access, notes)?;
-    let absent = absences.into_iter().map(|(drive, error)| Absent {
-        drive,
-        position: None,
-        state: DriveState::Missing,
-        reason: error.to_string(),
-    });
-    let names = names.iter().map(DriveName::to_string).collect();
-    let survey = Survey::take(&mut Parallel(&drives), names, absent.collect())?;
-    Ok((drives, survey))
+/// The drives of one shard that are there.
+pub(super) struct Opened {
+    pub drives: Drives,
+    pub names: Vec<String>,
+    pub absences: Absences,
+}
+
+pub(super) fn open(config: &Config, access: Access, notes: &mut Vec<String>) -> Result<Vec<Opened>, Cause> {
+    let names: Vec<_> = config.shards.iter().map(|shard| &shard.drives[..]).collect();
+    let opened = Drives::open_present(config, &names, access, notes)?.into_iter().zip(names);
+    let named = |((drives, absences), names): (_, &[DriveName])| Opened {
+        drives,
+        names: names.iter().map(DriveName::to_string).collect(),
+        absences,
+    };
+    Ok(opened.map(named).collect())
+}
+
+impl Opened {
+    /// Reads the metadata. It writes nothing.
+    pub fn survey(&self) -> Result<Survey, Cause> {
+        let absent = self.absences.iter().map(|(drive, error)| Absent {
+            drive: *drive,
+            position: None,
+            state: DriveState::Missing,
+            reason: error.to_string(),
+        });
+        Survey::take(&mut Parallel(&self.drives), self.names.clone(), absent.collect())
+    }
+}
+
+/// Surveys all shards at once, each on its own set of CPUs.
+pub(super) fn survey_all(
+    shards: &[Opened],
+    cpus: impl Iterator<Item = Vec<usize>>,
+) -> Result<Vec<Survey>, Cause> {
+    in_parallel(shards.iter().zip(cpus), |(shard, cpus)| {
+        cpu::pin(&cpus).map_err(Cause::Thread)?;
+        shard.survey()
+    })
+}
+
+/// Gives each input a thread.
+pub(super) fn in_parallel<I: Send, O: Send>(
+    inputs: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> Result<O, Cause> + Sync,
+) -> Result<Vec<O>, Cause> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let spawn = |input| {
+            std::thread::Builder::new().spawn_scoped(scope, move || work(input)).map_err(Cause::Thread)
+        };
+        let threads = inputs.into_iter().map(spawn).collect::<Result<Vec<_>, _>>()?;
+        let outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+        outcomes.into_iter().map(|outcome| outcome.map_err(|_| Cause::Panicked)?).collect()
+    })
 }

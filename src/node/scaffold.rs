@@ -10,7 +10,7 @@ use super::error::Cause;
 use super::{Formatted, NodeError, format};
 use crate::config::{Address, Config, ConfigError, Scheme};
 use crate::host::{free_space, random};
-use crate::limits::{CHUNK, MAX_DRIVES, PAGE, narrow};
+use crate::limits::{CHUNK, MAX_DRIVES, MAX_NODE_SHARDS, PAGE, narrow};
 use crate::store::Layout;
 use crate::text::hex;
 
@@ -21,6 +21,7 @@ const TOKEN: &str = "token";
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Scaffold {
+    shards: usize,
     drives: usize,
     drive_size: u64,
     workers: usize,
@@ -31,17 +32,22 @@ pub struct Scaffold {
 impl Default for Scaffold {
     fn default() -> Self {
         let listen = vec![Address::new(Scheme::Tcp, ([127, 0, 0, 1], 7400).into())];
-        Self { drives: 2, drive_size: 1 << 30, workers: 1, listen, max_keys: None }
+        Self { shards: 1, drives: 2, drive_size: 1 << 30, workers: 1, listen, max_keys: None }
     }
 }
 
 impl Scaffold {
-    /// Two drives of 1 GiB and one worker, on `tcp://127.0.0.1:7400`.
+    /// One shard with two drives of 1 GiB and one worker, on `tcp://127.0.0.1:7400`.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The number of drive files.
+    /// The number of shards. Each listens on the ports after those of the one before.
+    pub fn shards(self, shards: usize) -> Self {
+        Self { shards, ..self }
+    }
+
+    /// The number of drive files in each shard.
     pub fn drives(self, drives: usize) -> Self {
         Self { drives, ..self }
     }
@@ -51,7 +57,7 @@ impl Scaffold {
         Self { drive_size, ..self }
     }
 
-    /// The number of workers.
+    /// The number of workers in each shard.
     pub fn workers(self, workers: usize) -> Self {
         Self { workers, ..self }
     }
@@ -87,12 +93,16 @@ impl Scaffold {
             )
             .into());
         }
+        if !(1..=MAX_NODE_SHARDS).contains(&self.shards) {
+            let problem = format!("would stand {} times; ask for 1 to {MAX_NODE_SHARDS} shards", self.shards);
+            return Err(ConfigError::setting("[[shard]]", problem).into());
+        }
         if let Err(error) =
             Layout::plan(self.drive_size / PAGE as u64, self.max_keys.map(|keys| keys.min(1 << 36)))
         {
             return Err(ConfigError::setting("size", format!("is wrong: each drive {error}")).into());
         }
-        let text = self.config_text();
+        let text = self.config_text()?;
         let config = Config::parse(&text, Self::config_path(directory))?;
         let mut made = Vec::new();
         let outcome = self.write_files(directory, &text, &config, interrupted, &mut made);
@@ -102,15 +112,14 @@ impl Scaffold {
         Ok((config, outcome?))
     }
 
-    fn drive_files(&self) -> impl Iterator<Item = String> {
-        (0..self.drives).map(|index| format!("drive-{index}.img"))
+    fn drive_files(&self, shard: usize) -> impl Iterator<Item = String> {
+        (shard * self.drives..(shard + 1) * self.drives).map(|index| format!("drive-{index}.img"))
     }
 
-    fn config_text(&self) -> String {
-        let list = |items: Vec<String>| format!("[\"{}\"]", items.join("\", \"")).replace("[\"\"]", "[]");
+    fn config_text(&self) -> Result<String, ConfigError> {
         let token = if self.listen.iter().all(Address::is_loopback) { "# " } else { "" };
-        let max_keys = self.max_keys.map_or(String::new(), |keys| format!("max_keys = {keys}\n"));
-        format!(
+        let shards = (0..self.shards).map(|shard| self.shard_text(shard)).collect::<Result<String, _>>()?;
+        Ok(format!(
             "# An nvmerail node. Relative paths start from this file.\n\
              backend = \"auto\"\n\
              {token}token_file = \"{TOKEN}\"\n\
@@ -118,16 +127,26 @@ impl Scaffold {
              [memory]\n\
              pages = \"auto\"\n\
              per_worker = \"128MiB\"\n\
-             \n\
-             [[shard]]\n\
-             listen = {}\n\
-             workers = {}\n\
-             drives = {}\n\
-             {max_keys}",
-            list(self.listen.iter().map(Address::to_string).collect()),
+             {shards}"
+        ))
+    }
+
+    fn shard_text(&self, shard: usize) -> Result<String, ConfigError> {
+        let list = |items: Vec<String>| format!("[\"{}\"]", items.join("\", \"")).replace("[\"\"]", "[]");
+        let own = |first: &Address| match (first.port(), first.port().checked_add(narrow(shard))) {
+            (0, _) => Ok(first.to_string()),
+            (_, Some(port)) => Ok(first.with_port(port).to_string()),
+            (_, None) => {
+                Err(ConfigError::setting("listen", "leaves no port for each shard; give a lower one"))
+            }
+        };
+        Ok(format!(
+            "\n[[shard]]\nlisten = {}\nworkers = {}\ndrives = {}\n{}",
+            list(self.listen.iter().map(own).collect::<Result<_, _>>()?),
             self.workers,
-            list(self.drive_files().collect()),
-        )
+            list(self.drive_files(shard).collect()),
+            self.max_keys.map_or(String::new(), |keys| format!("max_keys = {keys}\n")),
+        ))
     }
 
     fn write_files(
@@ -140,7 +159,10 @@ impl Scaffold {
     ) -> Result<Vec<Formatted>, NodeError> {
         let failed = |path: &Path, cause| Cause::Write { path: path.to_owned(), cause };
         fs::create_dir_all(directory).map_err(|cause| failed(directory, cause))?;
-        let drives: Vec<_> = self.drive_files().map(|name| directory.join(name)).collect();
+        let drives: Vec<_> = (0..self.shards)
+            .flat_map(|shard| self.drive_files(shard))
+            .map(|name| directory.join(name))
+            .collect();
         let config_path = Self::config_path(directory);
         if let Some(taken) = [&config_path]
             .into_iter()
@@ -150,7 +172,7 @@ impl Scaffold {
         {
             return Err(Cause::Exists(taken.clone()).into());
         }
-        let needed = self.drive_size.saturating_mul(self.drives as u64);
+        let needed = self.drive_size.saturating_mul(drives.len() as u64);
         let free = free_space(directory).map_err(|cause| failed(directory, cause))?;
         if needed > free {
             return Err(Cause::NoRoom { directory: directory.to_owned(), needed, free }.into());
@@ -177,7 +199,7 @@ impl Scaffold {
         if let Some(path) = &config.token_file {
             create(path, 0o600, &|file| writeln!(file, "{}", hex(&random::<32>())))?;
         }
-        let formatted = format(config, &config.shards[0].drives)?;
+        let formatted = format(config, &Vec::from_iter(config.drives().cloned()))?;
         create(&config_path, 0o644, &|file| file.write_all(text.as_bytes()))?;
         File::open(directory)
             .and_then(|folder| folder.sync_all())

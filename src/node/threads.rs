@@ -20,7 +20,6 @@ use crate::stats::{Activity, WorkerStatus};
 use crate::store::Journal;
 use crate::text::{Size, count};
 use crate::transport::{Acceptor, Frontend, Gate};
-use crate::wire::Status;
 use crate::worker::{Parts, Team, Worker, min_arena};
 
 /// How long an idle worker polls before it sleeps.
@@ -30,7 +29,11 @@ const KEEPER_TICK: Duration = Duration::from_millis(250);
 const ACCEPT_TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct WorkerPlan {
+    /// Of its thread.
+    pub name: String,
     pub cpu: usize,
+    /// For its arena.
+    pub numa_node: Option<usize>,
     pub gate: Gate,
     pub config: Config,
     pub team: Arc<Team>,
@@ -79,7 +82,7 @@ pub(super) fn spawn_worker(
     control: &Arc<Control>,
 ) -> Result<(JoinHandle<()>, Receiver<Started>), Cause> {
     let (report, ready) = mpsc::channel();
-    let thread = spawn(format!("worker-{}", plan.gate.worker), control, move |control| {
+    let thread = spawn(plan.name.clone(), control, move |control| {
         let (idle, index, team, mut notes) =
             (plan.config.idle, plan.gate.worker, Arc::clone(&plan.team), Vec::new());
         match build(plan, &mut notes) {
@@ -98,17 +101,13 @@ pub(super) fn spawn_worker(
 
 /// Pinning comes first, so that all that the worker allocates is on its own NUMA node.
 fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerStatus), Cause> {
-    let WorkerPlan { cpu, gate, config, team, drives, frontend, local, journals } = plan;
+    let WorkerPlan { cpu, numa_node, gate, config, team, drives, frontend, local, journals, .. } = plan;
     cpu::pin(&[cpu]).map_err(Cause::Thread)?;
-    let arena = Arena::new(Region::map(
-        narrow(config.memory.per_worker),
-        config.memory.pages,
-        cpu::numa_node(cpu),
-        notes,
-    )?);
+    let arena =
+        Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
     // The NICs go first: they cannot do without locked memory, and io_uring can.
     let transports = match local {
-        Some((make, waker)) => make(waker),
+        Some((make, waker)) => make(&gate.seat, waker),
         None => frontend.transports(&gate, &arena)?,
     };
     let device = drives.device(&arena, notes)?;
@@ -160,13 +159,10 @@ pub(super) fn spawn_keeper(
     keeper: Arc<Mutex<Keeper>>,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
-    let (waker, team) = (control.new_waker()?, Arc::clone(&keeper.lock().team));
+    let waker = control.new_waker()?;
     spawn("keeper".to_owned(), control, move |control| {
         loop {
-            while let Some((order, requester)) = team.next_order() {
-                let outcome = keeper.lock().replace(&order);
-                team.answer(requester, outcome.map_err(|cause| Status::Io.because(cause.to_string())));
-            }
+            keeper.lock().carry_out_orders();
             waker.prepare();
             if control.is_stopping() {
                 return;

@@ -10,7 +10,7 @@ use super::medium::{Medium, Presence, Record};
 use super::network::SimulatedNetwork;
 use super::scenario::{MAX_DRIVES, MAX_WORKERS, Scenario};
 use crate::client::{Client, Options};
-use crate::config::Pages;
+use crate::config::{Pages, Seat};
 use crate::device::DriveId;
 use crate::host::wake::Waker;
 use crate::limits::MAX_RECORD;
@@ -109,23 +109,25 @@ impl<'a> Machine<'a> {
             }
         }
         let mut disks = SimulatedDisks { media: Rc::clone(&self.media), fuse };
+        let seat = Seat::alone();
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
-        let mounted = Survey::take(&mut disks, names, absent).and_then(|survey| survey.mount(&mut disks));
+        let mounted =
+            Survey::take(&mut disks, names, absent).and_then(|survey| survey.mount(&mut disks, seat.slots()));
         let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
         let (shard, mut journals) = match mounted {
             _ if disks.fuse == 0 => return false,
-            Ok(mounted) => mounted,
-            Err(refused) => {
-                assert!((0..self.media.len()).all(is_troubled), "{refused}");
-                return false;
-            }
+            mounted => mounted.unwrap(),
         };
         for drive in shard.status() {
             assert!(drive.error.is_none() || is_troubled(drive.position), "{drive:?}");
         }
+        if shard.has_no_drive() {
+            return false;
+        }
 
         let Scenario { workers, verify, io_timeout, scrub, queue_depth: depth, tail, .. } = self.scenario;
-        let team = Arc::new(Team::new(shard, &self.hardware.wakers[..workers], Box::new(|_| unreachable!())));
+        let team =
+            Arc::new(Team::new(shard, seat, &self.hardware.wakers[..workers], Box::new(|| unreachable!())));
         for (index, arena) in self.hardware.arenas[..workers].iter().cloned().enumerate() {
             let (media, record, random) =
                 (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
@@ -170,7 +172,7 @@ impl<'a> Machine<'a> {
     }
 
     pub fn connect(&self, timeout: Duration) -> Client {
-        let (network, address) = (Box::new(self.network.clone()), "tcp://simulated".parse().unwrap());
+        let (network, address) = (Arc::new(self.network.clone()), "tcp://simulated".parse().unwrap());
         Client::connect_over(network, address, &Options::new().timeout(timeout)).unwrap()
     }
 

@@ -1,14 +1,14 @@
 //! The network and the clock, as the real client sees them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::client::network::{Dialed, Network};
-use crate::config::Address;
+use crate::config::Seat;
 use crate::transport::simulated::{Door, SharedPipe, SimulatedTransport, dial};
-use crate::transport::{Gate, LinkError};
+use crate::transport::{Call, Gate, LinkError};
 use crate::wire::{CREDITS, Frame, Welcome};
 
 pub struct State {
@@ -33,7 +33,7 @@ impl SimulatedNetwork {
 
 impl State {
     pub fn listen(&mut self, worker: usize, workers: usize) -> SimulatedTransport {
-        let (gate, door) = (Gate { token: None, worker, workers }, Door::default());
+        let (gate, door) = (Gate { token: None, worker, workers, seat: Seat::alone() }, Door::default());
         self.doors.push((gate.clone(), Arc::clone(&door)));
         SimulatedTransport::new(gate, door)
     }
@@ -73,10 +73,11 @@ impl State {
 }
 
 impl Network for SimulatedNetwork {
-    fn dial(&mut self, _: &Address, worker: Option<u16>, _: Instant) -> Dialed {
+    fn dial(&self, call: &Call) -> Dialed {
         let mut state = self.state();
-        let (gate, door) = state.doors.get(usize::from(worker.unwrap_or(0))).ok_or(LinkError::Closed)?;
-        let welcome = Welcome { worker: gate.worker, workers: gate.workers, credits: CREDITS };
+        let (gate, door) = state.doors.get(usize::from(call.worker.unwrap_or(0))).ok_or(LinkError::Closed)?;
+        let (worker, workers, map) = (gate.worker, gate.workers, gate.seat.map.fingerprint());
+        let welcome = Welcome { worker, workers, credits: CREDITS, shard: 0, is_alone: true, map };
         let (link, pipe) = dial(gate, door, state.now);
         state.pipes.retain(|pipe| !pipe.lock().is_cut);
         state.pipes.push(pipe);
@@ -87,7 +88,7 @@ impl Network for SimulatedNetwork {
         self.state().now
     }
 
-    fn pause(&self, time: Duration) {
-        self.state().now += time;
+    fn run_aside(&self, work: Box<dyn FnOnce() + Send>) {
+        work();
     }
 }

@@ -5,6 +5,7 @@ use super::superblock::{Member, Uuid};
 use super::{Layout, StoreError, Superblock};
 use crate::device::{Disk, PageNo};
 use crate::limits::{CHUNK, PAGE, narrow};
+use crate::slots::SlotSet;
 
 /// Partition tables and file systems keep their signatures within this many MiB of an end.
 const EDGE_MIB: u64 = 16;
@@ -43,6 +44,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
         members: members.clone(),
         epoch: 0,
         layout,
+        slots: SlotSet::default(),
     };
     layouts.iter().enumerate().map(superblock).collect()
 }
@@ -52,7 +54,7 @@ pub fn plan_replacement(newest: &Superblock, position: usize, layout: Layout, uu
     let mut members = newest.members.clone();
     members[position].generation += 1;
     let epoch = newest.epoch.saturating_add(EPOCH_MARGIN);
-    Superblock { drive: Uuid(uuid), shard: newest.shard, position, members, epoch, layout }
+    Superblock { drive: Uuid(uuid), position, members, epoch, layout, ..newest.clone() }
 }
 
 /// Whatever else the drive holds is void, because it lacks the new UUID.

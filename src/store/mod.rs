@@ -43,7 +43,7 @@ pub use index::INDEX_BYTES_PER_KEY;
 pub use inspect::inspect;
 pub use journal::{BATCH_PAGES, Journal};
 pub use layout::{Layout, Mirrored};
-pub use mount::{Absent, Disks, Outcomes, Refused, Survey};
+pub use mount::{Absent, Disks, Journals, Outcomes, Refused, Survey};
 pub use record::{Damage, RecordHeader};
 pub use recovery::recover;
 pub use shard::{ListRoom, Shard};

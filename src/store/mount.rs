@@ -6,8 +6,9 @@
 use super::recovery::Recovered;
 use super::shard::Vacancy;
 use super::superblock::Member;
-use super::{Journal, Shard, StoreError, Superblock, recover};
+use super::{Journal, Shard, StoreError, Superblock, Value, recover};
 use crate::device::{Disk, DriveId};
+use crate::slots::{Slot, SlotSet};
 use crate::stats::DriveState;
 use crate::text::count;
 
@@ -28,7 +29,7 @@ pub trait Disks {
 /// Why there can be no shard. The text names the drive.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Refused(String);
+pub struct Refused(pub String);
 
 /// A listed drive that cannot serve.
 #[derive(Clone, Debug)]
@@ -95,6 +96,8 @@ impl Survey {
         // The odd one out is the one to name, wherever it stands in the list.
         let company = |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
         let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| company(own)) else {
+            // With nothing to go by, each listed drive stands for a position that cannot serve.
+            self.members = vec![Member { weight: 1, generation: 0 }; self.names.len()];
             return Ok(());
         };
         self.members = reference.members.clone();
@@ -163,8 +166,30 @@ impl Survey {
         self.vacancies(&self.recovered.iter().map(|(_, found)| found.superblock.position).collect::<Vec<_>>())
     }
 
-    /// Repairs the drives and opens them for writing. It fails only if none is left.
-    pub fn mount<D: Disks>(mut self, disks: &mut D) -> Result<(Shard, Journals), D::Error> {
+    /// The slots that the shard served when it last ran, if it ever has and a drive can tell.
+    pub fn recorded_slots(&self) -> Option<&SlotSet> {
+        let superblocks = self.recovered.iter().map(|(_, found)| &found.superblock);
+        superblocks.max_by_key(|own| own.epoch).map(|own| &own.slots).filter(|slots| !slots.is_empty())
+    }
+
+    /// How many keys lie outside `slots`, and one of them.
+    pub fn keys_outside(&self, slots: &SlotSet) -> Option<(u64, Vec<u8>)> {
+        let mut outside: Option<(u64, Vec<u8>)> = None;
+        // A drive takes keys only in the slots that it has recorded.
+        for (_, found) in self.recovered.iter().filter(|(_, found)| found.superblock.slots != *slots) {
+            for partition in 0..found.index.partition_count() {
+                found.index.scan(partition, |values| {
+                    for key in values.map(Value::key).filter(|key| !slots.contains(Slot::of(key))) {
+                        outside.get_or_insert_with(|| (0, key.to_vec())).0 += 1;
+                    }
+                });
+            }
+        }
+        outside
+    }
+
+    /// Repairs the drives, records `slots` on them and opens them for writing. None may be left.
+    pub fn mount<D: Disks>(mut self, disks: &mut D, slots: &SlotSet) -> Result<(Shard, Journals), D::Error> {
         let recovered = std::mem::take(&mut self.recovered);
         let positions: Vec<_> =
             recovered.iter().map(|(id, found)| (*id, found.superblock.position)).collect();
@@ -178,16 +203,13 @@ impl Survey {
                 tracing::warn!("drive {name}: rewriting {pages} of metadata from the other copy");
             }
             found.superblock.members.clone_from(&self.members);
+            found.superblock.slots.clone_from(slots);
             found.mount(disk, name, epoch)
         })?;
         let mounted = self.sift(outcomes, &positions)?;
-        if mounted.is_empty() {
-            let reasons: Vec<_> = self.absent.iter().map(|gone| gone.reason.as_str()).collect();
-            return Err(Refused(format!("no drive can serve: {}", reasons.join(". "))).into());
-        }
         let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
         let (drives, journals) =
             mounted.into_iter().map(|(id, (drive, journal))| ((id, drive), (id, journal))).unzip();
-        Ok((Shard::new(drives, self.vacancies(&filled)), journals))
+        Ok((Shard::new(&self.members, drives, self.vacancies(&filled)), journals))
     }
 }

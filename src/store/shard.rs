@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Drive;
+use super::superblock::Member;
 use crate::device::DriveId;
 use crate::limits::{MAX_MOUNTS, narrow};
 use crate::placement::{KeyHash, Placement};
@@ -38,8 +39,11 @@ pub struct Vacancy {
 }
 
 impl Shard {
-    pub(super) fn new(drives: Vec<(DriveId, Drive)>, vacancies: Vec<(usize, Vacancy)>) -> Self {
-        let members = &drives[0].1.superblock.members;
+    pub(super) fn new(
+        members: &[Member],
+        drives: Vec<(DriveId, Drive)>,
+        vacancies: Vec<(usize, Vacancy)>,
+    ) -> Self {
         let shard = Self {
             drives: (0..MAX_MOUNTS).map(|_| OnceLock::new()).collect(),
             holders: members.iter().map(|_| AtomicUsize::new(VACANT)).collect(),
@@ -64,6 +68,10 @@ impl Shard {
         if old != VACANT {
             self.drive(DriveId(old)).index.clear();
         }
+    }
+
+    pub fn has_no_drive(&self) -> bool {
+        self.holders().next().is_none()
     }
 
     pub fn positions(&self) -> usize {

@@ -7,6 +7,7 @@ use super::page::{has_valid_crc, stamp_crc};
 use super::{Layout, StoreError};
 use crate::device::{Disk, PageNo};
 use crate::limits::{MAX_DRIVES, PAGE, narrow};
+use crate::slots::{SLOT_WORDS, SlotSet};
 
 const MAGIC: [u8; 4] = *b"NVRS";
 const FORMAT_VERSION: u32 = 1;
@@ -32,6 +33,8 @@ pub struct Superblock {
     /// Raised by every mount, before its first write.
     pub epoch: u32,
     pub layout: Layout,
+    /// Those that its shard served at the last mount; none before the first.
+    pub slots: SlotSet,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -54,6 +57,7 @@ struct Encoded {
     checkpoint_pages: U64,
     max_keys: U64,
     members: [[U64; 2]; MAX_DRIVES],
+    slots: [U64; SLOT_WORDS],
 }
 
 impl Superblock {
@@ -79,6 +83,7 @@ impl Superblock {
             checkpoint_pages: self.layout.checkpoint_pages.into(),
             max_keys: self.layout.max_keys.into(),
             members,
+            slots: self.slots.0.map(U64::new),
         };
         let mut page = [0; PAGE];
         page[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
@@ -111,6 +116,7 @@ impl Superblock {
                 checkpoint_pages: encoded.checkpoint_pages.get(),
                 max_keys: encoded.max_keys.get(),
             },
+            slots: SlotSet(Box::new(encoded.slots.map(U64::get))),
         };
         let sound = superblock.layout.is_sound()
             && encoded.member_count.get() as usize <= MAX_DRIVES

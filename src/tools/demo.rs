@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::ToolError;
-use super::bench::{self, Mix, Plan, Remote, describe_node};
+use super::bench::{self, Mix, Plan, Remote, describe_nodes};
 use crate::client::{Client, Options};
 use crate::config::{Address, Backend, Config, DriveName, Pages, Scheme, ShardConfig};
 use crate::host::{free_space, random};
@@ -82,13 +82,14 @@ impl Demo {
             time: self.time,
             interrupted,
         };
-        let (bench, outcome) =
-            bench::run(&mut Remote { url: node.addresses()[0].to_string(), client }, &plan)?;
+        drop(client);
+        let mut remote = Remote::connect(&node.addresses()[0].to_string(), &options(&config)?, &[], 1)?;
+        let (bench, outcome) = bench::run(&mut remote, &plan)?;
         outcome?;
         node.stop()?;
-        let pages = bench.node.workers().next().map(|worker| worker.pages);
+        let pages = bench.setup.node.workers().next().map(|worker| worker.pages);
         Ok(Report {
-            backend: bench.node.backend,
+            backend: bench.setup.node.backend,
             pages,
             transport: self.listen.scheme().to_string(),
             drives: config.shards[0].drives.iter().map(ToString::to_string).collect(),
@@ -126,11 +127,13 @@ impl Demo {
     }
 }
 
+fn options(config: &Config) -> Result<Options, node::NodeError> {
+    Ok(config.token()?.into_iter().fold(Options::new(), Options::token))
+}
+
 fn start(config: &Config) -> Result<(Node, Client), ToolError> {
     let node = Node::start(config)?;
-    let options =
-        config.token().map_err(node::NodeError::from)?.into_iter().fold(Options::new(), Options::token);
-    let client = Client::connect_with(&node.addresses()[0].to_string(), options)?;
+    let client = Client::connect_with(&node.addresses()[0].to_string(), options(config)?)?;
     Ok((node, client))
 }
 
@@ -144,7 +147,7 @@ impl fmt::Display for Report {
         };
         writeln!(f, "transport  {} ({how})", self.transport)?;
         writeln!(f, "drives     {}", self.drives.join(", "))?;
-        describe_node(&self.bench.node, f)?;
+        describe_nodes(&[&self.bench.setup.node], f)?;
         self.bench.write_table(f)?;
         writeln!(
             f,

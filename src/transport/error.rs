@@ -72,6 +72,11 @@ pub enum LinkError {
 }
 
 impl LinkError {
+    /// Whether the two sides do not have the same token.
+    pub fn is_denial(&self) -> bool {
+        matches!(self, Self::TokenWanted | Self::TokenUnwanted | Self::TokenWrong)
+    }
+
     /// What it means when the node sends another frame than those that the client waits for.
     pub(super) fn unexpected(frame: &Frame<'_>) -> Self {
         match frame.kind {

@@ -1,6 +1,7 @@
 //! A client's end of one connection, and what its transports share.
 
-use std::net::SocketAddr;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -100,9 +101,20 @@ impl Loans {
     }
 }
 
+/// One connection to make.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub address: Address,
+    /// The address of the client's NIC, or `None` to leave the choice to the routing table.
+    pub from: Option<IpAddr>,
+    pub worker: Option<u16>,
+    pub deadline: Instant,
+}
+
 /// The client's half of one handshake.
 pub(super) struct Greeter<'a> {
     pub hello: Hello,
+    pub from: Option<SocketAddr>,
     pub deadline: Instant,
     token: Option<&'a Token>,
 }
@@ -150,15 +162,13 @@ impl Dialer {
         }
     }
 
-    pub fn dial(
-        &mut self,
-        address: &Address,
-        worker: Option<u16>,
-        deadline: Instant,
-    ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
-        let mut outcome = Err(LinkError::Closed);
-        for socket in address.resolve()? {
-            outcome = self.dial_socket(address.scheme(), socket, worker, deadline);
+    pub fn dial(&self, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+        let mut sockets = call.address.resolve()?;
+        sockets.retain(|socket| call.from.is_none_or(|from| from.is_ipv4() == socket.is_ipv4()));
+        let unlike = "one address is IPv4 and the other IPv6; name the NIC by an address of the node's kind";
+        let mut outcome = Err(io::Error::other(unlike).into());
+        for socket in sockets {
+            outcome = self.dial_socket(socket, call);
             if !matches!(outcome, Err(LinkError::Io(_))) {
                 break;
             }
@@ -166,15 +176,14 @@ impl Dialer {
         outcome
     }
 
-    fn dial_socket(
-        &mut self,
-        scheme: Scheme,
-        socket: SocketAddr,
-        worker: Option<u16>,
-        deadline: Instant,
-    ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
-        let greeter = Greeter { hello: Hello::new(worker, random()), deadline, token: self.token.as_ref() };
-        match scheme {
+    fn dial_socket(&self, socket: SocketAddr, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+        let greeter = Greeter {
+            hello: Hello::new(call.worker, random()),
+            from: call.from.map(|address| SocketAddr::new(address, 0)),
+            deadline: call.deadline,
+            token: self.token.as_ref(),
+        };
+        match call.address.scheme() {
             Scheme::Tcp => tcp::dial(socket, &greeter),
             #[cfg(feature = "rdma")]
             Scheme::Rdma => self.rdma.dial(socket, &greeter),

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 pub use error::{LinkError, ListenError};
 pub use frontend::{Acceptor, Frontend};
-pub use link::{Delivery, Dialer, Link};
+pub use link::{Call, Delivery, Dialer, Link};
 pub use session::Gate;
 
 use crate::host::wake::Watch;

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::dismissal::Dismissal;
 use super::{ConnectionId, HANDSHAKE_LIMIT, PeerId, Sink};
-use crate::config::Token;
+use crate::config::{Seat, Token};
 use crate::host::random;
 use crate::limits::CHUNK;
-use crate::wire::{CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Request, Transcript, Welcome};
+use crate::wire::{CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Request, Transcript};
 
 /// What one worker needs to let clients in.
 #[derive(Clone)]
@@ -15,6 +15,7 @@ pub struct Gate {
     pub token: Option<Token>,
     pub worker: usize,
     pub workers: usize,
+    pub seat: Seat,
 }
 
 enum State {
@@ -61,8 +62,7 @@ impl Session {
                 Ok(None)
             }
             State::Proving(transcript) if transcript.accepts(frame) => {
-                let welcome = Welcome { worker: gate.worker, workers: gate.workers, credits: CREDITS };
-                let head = transcript.welcome(&welcome);
+                let head = transcript.welcome(gate.worker, gate.workers, CREDITS, &gate.seat);
                 self.state = State::Open(sink.opened(connection));
                 Ok(Some(head))
             }

@@ -4,9 +4,10 @@ use zerocopy::IntoBytes;
 
 use super::{
     Challenge, Frame, GREETING, Head, Hello, Kind, Listed, MAX_HEAD, MAX_INLINE, Op, Reply, Request, Status,
-    Transcript, Transfer, Welcome,
+    Transcript, Transfer,
 };
 use crate::checksum::crc32c;
+use crate::config::Seat;
 use crate::fuzz_input::Input;
 use crate::limits::{CHUNK, narrow};
 
@@ -40,10 +41,9 @@ fn transcript() -> Transcript {
 /// A frame with a right CRC, and perhaps a right proof, around fields that may be anything.
 fn push_frame(input: &mut Input<'_>, stream: &mut Vec<u8>) {
     let kind: u16 = narrow(if input.one_in(16) { input.number(16) } else { 1 + input.below(9) as u64 });
-    let welcome = Welcome { worker: 0, workers: 1, credits: 1 };
     let mut message = match input.below(8) {
         0 => transcript().proof().bytes()[PREFIX..].to_vec(),
-        1 => transcript().welcome(&welcome).bytes()[PREFIX..].to_vec(),
+        1 => transcript().welcome(0, 1, 1, &Seat::alone()).bytes()[PREFIX..].to_vec(),
         2 => vec![0; 12],
         3 => vec![0; input.below(MAX_HEAD + 1)],
         4 | 5 => vec![0; input.below(128)],
@@ -143,8 +143,13 @@ fn check_welcome(frame: &Frame<'_>) -> Option<&'static str> {
     let transcript = transcript();
     let welcome = transcript.read_welcome(frame).ok()?;
     assert!(frame.kind == Kind::Welcome && welcome.worker < welcome.workers && welcome.credits > 0);
-    // A client ignores the slot map that follows.
-    assert_eq!(transcript.welcome(&welcome).bytes()[PREFIX..][..38], frame.message[..38]);
+    let again = transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &Seat::alone());
+    assert_eq!(again.bytes()[PREFIX..][..38], frame.message[..38]);
+    assert_eq!(welcome.shard, usize::from(field(frame.message, 38)));
+    assert!(
+        frame.message[42 + 6 * usize::from(field(frame.message, 40))..]
+            .starts_with(&welcome.map.0.to_le_bytes())
+    );
     Some("welcome")
 }
 

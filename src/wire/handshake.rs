@@ -2,17 +2,16 @@
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
-use zerocopy::little_endian::U16;
+use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Frame, Head, Kind, Malformed};
-use crate::config::Token;
+use crate::config::{Fingerprint, Seat, Token};
 use crate::limits::narrow;
 
 const MAGIC: [u8; 8] = *b"nvmerail";
 const PROTOCOL: u16 = 1;
 const ANY_WORKER: u16 = u16::MAX;
-const SLOTS: u16 = 16_384;
 
 /// The size of a hello and of a challenge. Both fit in rdma_cm's private data.
 pub const GREETING: usize = 48;
@@ -140,27 +139,30 @@ impl Transcript {
         proof.kind == Kind::Proof && self.signed_by("client").verify_slice(proof.message).is_ok()
     }
 
-    pub fn welcome(&self, welcome: &Welcome) -> Head {
-        // The slot map: one range, all of it this shard's.
-        let (shard, ranges) = (0, 1);
-        let (worker, workers, credits) =
-            (narrow(welcome.worker), narrow(welcome.workers), narrow(welcome.credits));
-        let fields = [worker, workers, credits, shard, ranges, 0, SLOTS - 1, shard].map(U16::new);
+    pub fn welcome(&self, worker: usize, workers: usize, credits: usize, seat: &Seat) -> Head {
+        let ranges = seat.map.ranges();
+        let fields =
+            [worker, workers, credits, seat.number, ranges.len()].map(|field| U16::new(narrow(field)));
+        let ranges =
+            ranges.iter().map(|(range, shard)| [*range.start(), *range.end(), narrow(*shard)].map(U16::new));
+        let (ranges, map) = (ranges.collect::<Vec<_>>(), U64::new(seat.map.fingerprint().0));
         let proof = self.signed_by("node").finalize().into_bytes();
-        Head::new(Kind::Welcome, &[&proof, fields.as_bytes()], 0)
+        Head::new(Kind::Welcome, &[&proof, fields.as_bytes(), ranges.as_bytes(), map.as_bytes()], 0)
     }
 
     pub fn read_welcome(&self, frame: &Frame<'_>) -> Result<Welcome, Malformed> {
         let bad = Malformed("bad welcome");
         let (proof, rest) = frame.message.split_at_checked(32).ok_or(bad)?;
-        let (fields, _) = <[U16; 3]>::read_from_prefix(rest).map_err(|_| bad)?;
-        let [worker, workers, credits] = fields.map(|field| usize::from(field.get()));
+        let (fields, rest) = <[U16; 5]>::read_from_prefix(rest).map_err(|_| bad)?;
+        let [worker, workers, credits, shard, ranges] = fields.map(|field| usize::from(field.get()));
+        // The ranges are for clients that know the shards' addresses already. MAP has them too.
+        let (map, _) = U64::read_from_prefix(rest.get(6 * ranges..).ok_or(bad)?).map_err(|_| bad)?;
         if frame.kind != Kind::Welcome || worker >= workers || credits == 0 {
             return Err(bad);
         }
         let proven = self.signed_by("node").verify_slice(proof);
         proven.map_err(|_| Malformed("the node could not prove that it has the token"))?;
-        Ok(Welcome { worker, workers, credits })
+        Ok(Welcome { worker, workers, credits, shard, is_alone: ranges == 1, map: Fingerprint(map.get()) })
     }
 }
 
@@ -171,4 +173,8 @@ pub struct Welcome {
     pub workers: usize,
     /// The requests that the client may have in flight.
     pub credits: usize,
+    pub shard: usize,
+    /// Whether this shard has every slot.
+    pub is_alone: bool,
+    pub map: Fingerprint,
 }

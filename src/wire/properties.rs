@@ -7,9 +7,9 @@ use zerocopy::IntoBytes;
 
 use super::*;
 use crate::checksum::MAX_BLOCKS;
-use crate::config::Token;
+use crate::config::{Seat, Token};
 use crate::fuzz_input::assert_reaches;
-use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE};
+use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_SLOT_RANGES, MAX_VALUE};
 
 const PREFIX: usize = 16;
 
@@ -52,7 +52,7 @@ fn flips(bytes: &[u8], span: std::ops::Range<usize>) -> impl Iterator<Item = Vec
 prop_compose! {
     /// With no key and no digests, which it could only borrow.
     fn request()(
-        op in select(&[Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status, Op::Replace][..]),
+        op in select(&[Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status, Op::Replace, Op::Map][..]),
         condition in prop_oneof![
             Just(Condition::Always),
             Just(Condition::IfAbsent),
@@ -72,7 +72,7 @@ prop_compose! {
         status in select(&[
             Status::Ok, Status::NotFound, Status::ConditionFailed, Status::BufferTooSmall,
             Status::OutOfRange, Status::Invalid, Status::Full, Status::Corrupt, Status::Unavailable,
-            Status::Io, Status::OutcomeUnknown,
+            Status::Io, Status::OutcomeUnknown, Status::Moved,
         ][..]),
         version in proptest::option::of((1..=u64::MAX).prop_map(Version)),
         (id, more, size, places) in any::<(u32, bool, u64, [u32; 3])>(),
@@ -86,8 +86,12 @@ prop_compose! {
 }
 
 prop_compose! {
-    fn welcome()(workers in 1..=0xffff_usize, worker in any::<Index>(), credits in 1..=0xffff_usize) -> Welcome {
-        Welcome { worker: worker.index(workers), workers, credits }
+    fn welcome()(
+        workers in 1..=0xffff_usize, credits in 1..=0xffff_usize, [worker, shard] in any::<[Index; 2]>(), shards in 1..5_usize,
+    ) -> (Welcome, Seat) {
+        let seat = Seat::without_map(vec![Vec::new(); shards]).remove(shard.index(shards));
+        let (worker, is_alone, map) = (worker.index(workers), shards == 1, seat.map.fingerprint());
+        (Welcome { worker, workers, credits, shard: seat.number, is_alone, map }, seat)
     }
 }
 
@@ -261,14 +265,13 @@ proptest! {
 
     #[test]
     fn a_welcome_reads_back_only_with_its_proof_and_fields(
-        welcome in welcome(), token in bytes(100), nonces: [[u8; 32]; 2],
+        (welcome, seat) in welcome(), token in bytes(100), nonces: [[u8; 32]; 2],
     ) {
         let transcript = transcript(&token, nonces);
-        let head = transcript.welcome(&welcome);
+        let head = transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &seat);
         let frame = parsed(head.bytes());
-        for cut in cuts(&frame).chain([frame]) {
-            prop_assert_eq!(transcript.read_welcome(&cut).ok(), (cut.message.len() >= 38).then_some(welcome));
-        }
+        prop_assert_eq!(transcript.read_welcome(&frame), Ok(welcome));
+        prop_assert!(cuts(&frame).all(|cut| transcript.read_welcome(&cut).is_err()));
         for message in flips(frame.message, 0..32) {
             let flipped = Frame { message: &message, ..frame };
             prop_assert!(transcript.read_welcome(&flipped).is_err());
@@ -276,9 +279,9 @@ proptest! {
     }
 
     #[test]
-    fn a_proof_serves_no_other_token_nonce_or_role(welcome in welcome(), token in bytes(40), nonces: [[u8; 32]; 2]) {
+    fn a_proof_serves_no_other_token_nonce_or_role(token in bytes(40), nonces: [[u8; 32]; 2]) {
         let own = transcript(&token, nonces);
-        let (proof, welcome) = (own.proof(), own.welcome(&welcome));
+        let (proof, welcome) = (own.proof(), own.welcome(0, 1, 1, &Seat::alone()));
         let (proof, welcome) = (parsed(proof.bytes()), parsed(welcome.bytes()));
         let [hello, challenge] = nonces;
         for other in [
@@ -300,6 +303,14 @@ proptest! {
     fn whatever_decodes_encodes_back(input in vec(any::<u8>(), 0..256)) {
         fuzzing::wire(&input);
     }
+}
+
+#[test]
+fn the_largest_map_fits_in_a_welcome() {
+    let seat = Seat::without_map(vec![Vec::new(); MAX_SLOT_RANGES]).remove(511);
+    let transcript = transcript(b"", [[0; 32]; 2]);
+    let welcome = transcript.read_welcome(&parsed(transcript.welcome(0, 1, 1, &seat).bytes())).unwrap();
+    assert_eq!((welcome.shard, welcome.map), (511, seat.map.fingerprint()));
 }
 
 #[test]

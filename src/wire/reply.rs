@@ -25,10 +25,12 @@ pub enum Status {
     Io = 9,
     /// Also stands for any status that a later release adds, which may follow a write that happened.
     OutcomeUnknown = 10,
+    /// The key belongs to the shard whose number is the reply's size.
+    Moved = 11,
 }
 
 impl Status {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::Ok,
         Self::NotFound,
         Self::ConditionFailed,
@@ -40,6 +42,7 @@ impl Status {
         Self::Unavailable,
         Self::Io,
         Self::OutcomeUnknown,
+        Self::Moved,
     ];
 
     pub fn because(self, text: impl Into<String>) -> Failure {

@@ -19,6 +19,22 @@ pub enum Op {
     List = 5,
     Status = 6,
     Replace = 7,
+    Map = 8,
+}
+
+impl Op {
+    /// Whether it is about one key, and so belongs to that key's shard.
+    pub fn is_on_key(self) -> bool {
+        matches!(self, Self::Get | Self::Put | Self::Delete | Self::Stat)
+    }
+
+    pub fn least_key_len(self) -> usize {
+        usize::from(self.is_on_key() || self == Self::Replace)
+    }
+
+    pub fn only_reads(self) -> bool {
+        matches!(self, Self::Get | Self::Stat | Self::List | Self::Status | Self::Map)
+    }
 }
 
 /// What must be true of a key for an operation to go ahead.
@@ -137,7 +153,8 @@ impl<'a> Request<'a> {
         let short = Malformed("short request");
         let (fixed, rest) = Fixed::ref_from_prefix(frame.message).map_err(|_| short)?;
         let (key, digests) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(short)?;
-        let ops = [Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status, Op::Replace];
+        let ops =
+            [Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status, Op::Replace, Op::Map];
         let request = Self {
             id: RequestId(fixed.id.get()),
             op: ops.get(usize::from(fixed.op)).copied().unwrap_or_default(),

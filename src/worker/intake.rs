@@ -8,9 +8,11 @@ use super::get::Get;
 use super::peers::Peers;
 use super::put::Put;
 use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
+use crate::config::Seat;
 use crate::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use crate::memory::Slice;
 use crate::placement::KeyHash;
+use crate::slots::Slot;
 use crate::stats::Counters;
 use crate::store::{Entry, ListRoom, Shard, Value};
 use crate::text::Size;
@@ -23,6 +25,7 @@ const MAX_REQUESTS: usize = 65_536;
 pub struct Intake<'a> {
     pub transport: usize,
     pub shard: &'a Shard,
+    pub seat: &'a Seat,
     pub counters: &'a Counters,
     pub is_draining: bool,
     pub peers: &'a mut Peers,
@@ -82,8 +85,20 @@ impl Intake<'_> {
             }
             Op::Replace => Ok(State::Replacing(Replacement::of(request))),
             Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
-            _ => self.begin_on_key(request, inline),
+            Op::Map => Ok(State::Reporting(Report::Map { capacity: request.capacity })),
+            _ => match self.seat.map.shard_of(request.key) {
+                owner if owner == self.seat.number => self.begin_on_key(request, inline),
+                owner => Ok(State::Answering(self.redirect(request.key, owner))),
+            },
         }
+    }
+
+    fn redirect(&self, key: &[u8], owner: usize) -> Answer {
+        self.counters.redirects.add(1);
+        let addresses: Vec<_> =
+            self.seat.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
+        let text = format!("slot {} is served by shard {owner}, at {}", Slot::of(key), addresses.join(" "));
+        Answer { status: Status::Moved, version: None, size: owner, text }
     }
 
     fn begin_on_key(&self, request: &Request<'_>, inline: &[u8]) -> Result<State, Failure> {
@@ -126,10 +141,9 @@ impl Intake<'_> {
 
 fn check(request: &Request<'_>) -> Result<(), Failure> {
     let Request { op, key, length, .. } = *request;
-    let least_key = usize::from(!matches!(op, Op::List | Op::Status));
     let problem = match op {
         Op::Unknown => "this node does not know that operation; upgrade it".to_owned(),
-        _ if !(least_key..=MAX_KEY).contains(&key.len()) => {
+        _ if !(op.least_key_len()..=MAX_KEY).contains(&key.len()) => {
             format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", key.len())
         }
         Op::Put if length > MAX_VALUE as u64 => {

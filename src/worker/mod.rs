@@ -168,6 +168,7 @@ impl Worker {
             let mut intake = Intake {
                 transport,
                 shard: &team.shard,
+                seat: &team.seat,
                 counters: team.counters(*index),
                 is_draining: self.is_draining,
                 peers,

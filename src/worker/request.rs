@@ -100,6 +100,7 @@ pub struct Change {
 pub enum Report {
     List { prefix: Box<[u8]>, cursor: u64, room: ListRoom },
     Status { capacity: usize },
+    Map { capacity: usize },
 }
 
 pub enum State {
@@ -194,7 +195,7 @@ impl Report {
     fn send(&self, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
         let capacity = match self {
             Self::List { room, .. } => room.bytes,
-            Self::Status { capacity } => CHUNK.min(*capacity),
+            Self::Status { capacity } | Self::Map { capacity } => CHUNK.min(*capacity),
         };
         let mut buf = cx.take(caller, None, capacity)?;
         let mut bytes = Vec::new();
@@ -203,6 +204,10 @@ impl Report {
             Self::Status { .. } => serde_json::to_writer(&mut bytes, &cx.team.status())
                 .map(|()| bytes.len() as u64)
                 .map_err(|error| Status::Io.because(error.to_string())),
+            Self::Map { .. } => {
+                bytes = cx.team.seat.map.encode();
+                Ok(bytes.len() as u64)
+            }
         };
         match size {
             Err(failure) => Answer::from(failure).send(caller, cx),

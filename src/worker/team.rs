@@ -9,6 +9,7 @@ use crossbeam_utils::CachePadded;
 
 use super::commit::Commit;
 use super::request::{Answer, SlotId};
+use crate::config::Seat;
 use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
 use crate::stats::{Counters, NodeStatus};
@@ -16,7 +17,7 @@ use crate::store::{Journal, Shard, Superblock};
 use crate::wire::{Failure, Replacement};
 
 /// Describes the whole node, for a STATUS request.
-pub type Reporter = Box<dyn Fn(&Team) -> NodeStatus + Send + Sync>;
+pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
 
 pub(super) enum Message {
     Commit(Commit),
@@ -42,6 +43,7 @@ struct Member {
 
 pub struct Team {
     pub shard: Shard,
+    pub seat: Seat,
     members: Vec<Member>,
     reporter: Reporter,
     orders: SegQueue<(Replacement, Requester)>,
@@ -49,14 +51,14 @@ pub struct Team {
 
 impl Team {
     /// `wakers` has one entry for each worker.
-    pub fn new(shard: Shard, wakers: &[Arc<Waker>], reporter: Reporter) -> Self {
+    pub fn new(shard: Shard, seat: Seat, wakers: &[Arc<Waker>], reporter: Reporter) -> Self {
         let member = |waker| Member {
             mail: SegQueue::new(),
             waker: Arc::clone(waker),
             counters: CachePadded::default(),
             is_drained: AtomicBool::new(false),
         };
-        Self { shard, members: wakers.iter().map(member).collect(), reporter, orders: SegQueue::new() }
+        Self { shard, seat, members: wakers.iter().map(member).collect(), reporter, orders: SegQueue::new() }
     }
 
     /// The one worker that writes a drive's journal and index.
@@ -110,7 +112,7 @@ impl Team {
     }
 
     pub fn status(&self) -> NodeStatus {
-        (self.reporter)(self)
+        (self.reporter)()
     }
 
     pub fn note_drained(&self, worker: usize) {

@@ -15,6 +15,7 @@ use crate::device::locate::{Location, choose_namespace};
 use crate::host::{cpu, vfio};
 use crate::limits::{PAGE, narrow};
 
+const PCI_TRANSPORT: &str = "trtype:PCIe traddr:";
 const ADMIN_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
@@ -124,6 +125,11 @@ impl SpdkDrive {
         Ok(Self { name: name.clone(), pages, controller, namespace, sector_bytes: sector as usize })
     }
 
+    /// `None` over a fabric.
+    pub fn pci_address(&self) -> Option<PciAddress> {
+        self.controller.transport_id.strip_prefix(PCI_TRANSPORT)?.parse().ok()
+    }
+
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.controller, &other.controller) && self.namespace == other.namespace
     }
@@ -210,10 +216,9 @@ fn transport_ids(name: &DriveName, location: &Location) -> Vec<(String, Option<P
             let family = if host.contains(':') { "IPv6" } else { "IPv4" };
             vec![(format!("trtype:TCP adrfam:{family} traddr:{host} trsvcid:{port} subnqn:{nqn}"), None)]
         }
-        (_, Location::Vfio(candidates)) => candidates
-            .iter()
-            .map(|&address| (format!("trtype:PCIe traddr:{address}"), Some(address)))
-            .collect(),
+        (_, Location::Vfio(candidates)) => {
+            candidates.iter().map(|&address| (format!("{PCI_TRANSPORT}{address}"), Some(address))).collect()
+        }
         _ => Vec::new(),
     }
 }

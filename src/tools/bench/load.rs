@@ -1,16 +1,14 @@
-//! Which operation comes next, and the tally of those that have ended. It does no I/O.
+//! Which operation comes next. It does no I/O.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use hdrhistogram::Histogram;
-
 use super::Mix;
 use super::pattern::Pattern;
+use super::tally::{Tally, Way};
 use crate::wire::Op;
 
-const HOUR_NS: u64 = 3_600_000_000_000;
 const MIXED_GET_PERCENT: u8 = 70;
 /// A run that fails this often is not measuring anything.
 const MAX_ERRORS: u64 = 16;
@@ -37,8 +35,10 @@ pub struct Job {
     pub depth: usize,
     pub pattern: Arc<Pattern>,
     pub started: Instant,
-    /// The next key to store or remove.
-    pub cursor: Arc<AtomicU64>,
+    /// Which of the pattern's groups of keys it works on.
+    pub group: usize,
+    /// For each group, how many of its keys have been taken to store or remove.
+    pub cursors: Arc<[AtomicU64]>,
     /// For the progress bar.
     pub done: Arc<AtomicU64>,
     pub interrupted: Arc<AtomicBool>,
@@ -49,43 +49,6 @@ pub struct Task {
     pub op: Op,
     pub key: u64,
     started: Instant,
-}
-
-/// It counts the operations that ended after the warm-up. Those in flight at the end run out, so
-/// that the slowest are not lost from the percentiles.
-pub struct Tally {
-    pub ops: u64,
-    pub errors: u64,
-    pub first_error: Option<String>,
-    pub latency_ns: Histogram<u64>,
-    /// The time that operations spent in flight after the warm-up, added up.
-    pub in_flight: Duration,
-    pub elapsed: Duration,
-}
-
-impl Default for Tally {
-    fn default() -> Self {
-        let latency_ns = Histogram::new_with_max(HOUR_NS, 3).expect("the bounds are valid");
-        Self {
-            ops: 0,
-            errors: 0,
-            first_error: None,
-            latency_ns,
-            in_flight: Duration::ZERO,
-            elapsed: Duration::ZERO,
-        }
-    }
-}
-
-impl Tally {
-    pub fn merge(&mut self, other: Self) {
-        self.ops += other.ops;
-        self.errors += other.errors;
-        self.first_error = self.first_error.take().or(other.first_error);
-        self.latency_ns += other.latency_ns;
-        self.in_flight += other.in_flight;
-        self.elapsed = self.elapsed.max(other.elapsed);
-    }
 }
 
 pub struct Load {
@@ -110,38 +73,38 @@ impl Load {
 
     /// `None` once there is no more to start.
     pub fn next(&mut self, now: Instant) -> Option<Task> {
-        let Job { work, pattern, cursor, interrupted, .. } = &self.job;
-        let in_turn = |keys| Some(cursor.fetch_add(1, Ordering::Relaxed)).filter(|&key| key < keys);
+        let Job { work, pattern, group, cursors, interrupted, .. } = &self.job;
+        let (first, stride) = (*group as u64, cursors.len() as u64);
+        let own_keys = pattern.keys.saturating_sub(first).div_ceil(stride);
+        let in_turn = |keys| {
+            Some(first + stride * cursors[*group].fetch_add(1, Ordering::Relaxed)).filter(|&key| key < keys)
+        };
         let (op, key) = match *work {
-            _ if self.tally.errors >= MAX_ERRORS => return None,
+            _ if self.tally.total.errors >= MAX_ERRORS || own_keys == 0 => return None,
             Work::Remove { keys } => (Op::Delete, in_turn(keys)?),
             _ if interrupted.load(Ordering::Relaxed) => return None,
-            Work::Store if self.tally.errors > 0 => return None,
+            Work::Store if self.tally.total.errors > 0 => return None,
             Work::Store => (Op::Put, in_turn(pattern.keys)?),
             Work::Random { time, .. } if now >= self.measured_from + time => return None,
             Work::Random { mix, .. } => {
                 let reads =
                     mix == Mix::Get || (mix == Mix::Mixed && self.random.u8(..100) < MIXED_GET_PERCENT);
-                (if reads { Op::Get } else { Op::Put }, self.random.u64(..pattern.keys))
+                (if reads { Op::Get } else { Op::Put }, first + stride * self.random.u64(..own_keys))
             }
         };
         Some(Task { op, key, started: now })
     }
 
-    pub fn end(&mut self, task: Task, outcome: Result<(), String>, now: Instant) {
+    pub fn end(&mut self, task: Task, way: Way, outcome: Result<(), String>, now: Instant) {
         self.unreported += 1;
         if self.unreported == 16 {
             self.job.done.fetch_add(std::mem::take(&mut self.unreported), Ordering::Relaxed);
         }
         let tally = &mut self.tally;
         if let Err(error) = outcome {
-            tally.errors += 1;
-            tally.first_error.get_or_insert(error);
+            tally.note_error(way, error);
         } else if now >= self.measured_from {
-            tally.ops += 1;
-            tally
-                .latency_ns
-                .saturating_record(u64::try_from((now - task.started).as_nanos()).unwrap_or(u64::MAX));
+            tally.note_success(way, now - task.started);
             tally.in_flight += now - task.started.max(self.measured_from);
             tally.elapsed = now - self.measured_from;
         }

@@ -11,15 +11,15 @@ use crossbeam_queue::ArrayQueue;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::Target;
-use super::load::{Job, Load, Tally, Task, Work, wrong_bytes};
+use super::load::{Job, Load, Task, Work, wrong_bytes};
+use super::tally::{Tally, Way};
+use super::{Setup, Target};
 use crate::checksum::chunk_digests;
-use crate::config::Config;
+use crate::config::{Config, Seat};
 use crate::host::wake::{Waker, Watch};
 use crate::limits::{CHUNK, narrow};
 use crate::memory::Slice;
 use crate::node::Node;
-use crate::stats::NodeStatus;
 use crate::tools::ToolError;
 use crate::transport::{ConnectionId, Fetch, PeerId, Sink, Transport};
 use crate::wire::{Op, Remote, Reply, Request, RequestId, Status};
@@ -33,12 +33,14 @@ struct Order {
 }
 
 struct Desk {
+    seat: Seat,
     orders: Arc<ArrayQueue<Order>>,
     waker: Arc<Waker>,
 }
 
 pub struct Local {
     node: Node,
+    /// Shard by shard.
     desks: Vec<Desk>,
     digests: Arc<Vec<[u8; 4]>>,
 }
@@ -49,10 +51,11 @@ impl Local {
         let known = Arc::clone(&desks);
         let node = Node::start_local(
             config,
-            Arc::new(move |waker| {
+            Arc::new(move |seat, waker| {
                 let orders = Arc::new(ArrayQueue::new(1));
-                known.lock().push(Desk { orders: Arc::clone(&orders), waker });
+                known.lock().push(Desk { seat: seat.clone(), orders: Arc::clone(&orders), waker });
                 vec![Box::new(Generator {
+                    way: Way { shard: seat.number, nic: None },
                     orders,
                     peer: None,
                     running: None,
@@ -65,15 +68,24 @@ impl Local {
         let desks = std::mem::take(&mut *desks.lock());
         Ok(Self { node, desks, digests: Arc::default() })
     }
+
+    fn shards(&self) -> impl Iterator<Item = &[Desk]> {
+        self.desks.chunk_by(|a, b| a.seat.number == b.seat.number)
+    }
 }
 
 impl Target for Local {
-    fn name(&self) -> String {
-        "local".to_owned()
+    fn setup(&mut self) -> Result<Setup, ToolError> {
+        let (target, node) = ("local".to_owned(), self.node.status());
+        Ok(Setup { target, threads: None, nics: Vec::new(), node, cluster: None })
     }
 
-    fn status(&mut self) -> Result<NodeStatus, ToolError> {
-        Ok(self.node.status())
+    fn tags(&self) -> Vec<String> {
+        let tag = |Seat { map, number }: &Seat| {
+            let mut candidates = (0_u64..).map(|n| format!("{{{n}}}"));
+            candidates.find(|tag| map.shard_of(tag) == *number).expect("some number falls in every slot")
+        };
+        self.shards().map(|desks| tag(&desks[0].seat)).collect()
     }
 
     fn run(&mut self, job: &Job) -> Result<Tally, ToolError> {
@@ -97,10 +109,15 @@ impl Target for Local {
             self.digests = Arc::new(digests);
         }
         let (report, reports) = mpsc::channel();
-        for (index, desk) in self.desks.iter().enumerate() {
-            let depth = (job.depth + index) / self.desks.len();
+        let groups = self.shards().count();
+        let parts = self.shards().enumerate().flat_map(|(group, desks)| {
+            // A shard with nothing in flight would leave its keys out.
+            let depth = ((job.depth + group) / groups).max(1);
+            desks.iter().enumerate().map(move |(index, desk)| (desk, group, (depth + index) / desks.len()))
+        });
+        for (desk, group, depth) in parts {
             let order = Order {
-                job: Job { depth, ..job.clone() },
+                job: Job { depth, group, ..job.clone() },
                 digests: Arc::clone(&self.digests),
                 report: report.clone(),
             };
@@ -130,6 +147,7 @@ struct Flight {
 }
 
 struct Running {
+    way: Way,
     load: Load,
     digests: Arc<Vec<[u8; 4]>>,
     report: Sender<Tally>,
@@ -138,6 +156,7 @@ struct Running {
 }
 
 struct Generator {
+    way: Way,
     orders: Arc<ArrayQueue<Order>>,
     peer: Option<PeerId>,
     running: Option<Running>,
@@ -152,7 +171,8 @@ impl Transport for Generator {
         if self.running.is_none() {
             let Some(Order { job, digests, report }) = self.orders.pop() else { return false };
             let (flights, ended) = (Slab::with_capacity(job.depth), Vec::with_capacity(job.depth));
-            self.running = Some(Running { load: Load::new(job, now), digests, report, flights, ended });
+            self.running =
+                Some(Running { way: self.way, load: Load::new(job, now), digests, report, flights, ended });
         }
         let mut busy = !self.fetches.is_empty() | self.running.as_mut().is_some_and(Running::tally_ended);
         let Some(Running { load, digests, flights, .. }) = &mut self.running else { return false };
@@ -236,7 +256,7 @@ impl Running {
             return false;
         }
         let now = Instant::now();
-        self.ended.drain(..).for_each(|(task, outcome)| self.load.end(task, outcome, now));
+        self.ended.drain(..).for_each(|(task, outcome)| self.load.end(task, self.way, outcome, now));
         true
     }
 }

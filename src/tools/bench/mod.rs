@@ -5,6 +5,8 @@ mod local;
 mod pattern;
 mod remote;
 mod report;
+mod setup;
+mod tally;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -12,12 +14,14 @@ use std::time::{Duration, Instant};
 
 pub use local::Local;
 pub use remote::Remote;
-pub use report::{Report, Run, describe_node};
+pub use report::{Report, Run};
+pub use setup::{Setup, describe_nodes};
 
-use self::load::{Job, Tally, Work};
+use self::load::{Job, Work};
 use self::pattern::Pattern;
+use self::tally::Tally;
 use super::{ToolError, progress};
-use crate::stats::{DriveStatus, NodeStatus};
+use crate::stats::{DriveStatus, ShardStatus};
 use crate::text::{Size, count};
 
 const DEFAULT_WORKING_SET: u64 = 1 << 30;
@@ -58,36 +62,41 @@ pub struct Plan {
 
 /// Something that can carry out a job.
 pub trait Target {
-    /// The URL, or `local`.
-    fn name(&self) -> String;
-    fn status(&mut self) -> Result<NodeStatus, ToolError>;
+    fn setup(&mut self) -> Result<Setup, ToolError>;
+
+    /// A hash tag for each shard, if each must be given only its own keys.
+    fn tags(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     fn run(&mut self, job: &Job) -> Result<Tally, ToolError>;
 }
 
 /// The report has the runs that finished, whatever the outcome.
 pub fn run(target: &mut dyn Target, plan: &Plan) -> Result<(Report, Result<(), ToolError>), ToolError> {
-    let node = target.status()?;
+    let setup = target.setup()?;
     let mut runs: Vec<Run> = Vec::new();
     let mut leftovers = None;
     let outcome = plan.sizes.iter().try_for_each(|&size| {
-        let keys = plan.keys.unwrap_or_else(|| default_keys(&node, plan, size));
-        let mut session = Session { target, plan, pattern: Arc::new(Pattern::new(size, keys)), reached: 0 };
+        let keys = plan.keys.unwrap_or_else(|| default_keys(&setup, plan, size));
+        let pattern = Arc::new(Pattern::new(size, keys, target.tags()));
+        let mut session = Session { target, setup: &setup, plan, pattern, reached: 0 };
         let measured = session.measure(&mut runs);
         leftovers = leftovers.take().or(session.clean_up().err());
         measured
     });
-    let errors = count(runs.iter().map(|run| run.errors).sum::<u64>(), "operation");
+    let errors = count(runs.iter().map(|run| run.figures.errors).sum::<u64>(), "operation");
     let first = runs.iter().find_map(|run| run.first_error.as_ref());
     let failed = first.map(|first| ToolError::Wrong(format!("{errors} failed, the first with: {first}")));
     let outcome = match (failed.or(outcome.err()), leftovers) {
         (Some(failed), Some(leftovers)) => Err(ToolError::Wrong(format!("{failed}. Also, {leftovers}"))),
         (failed, leftovers) => failed.or(leftovers).map_or(Ok(()), Err),
     };
-    Ok((Report { target: target.name(), node, runs }, outcome))
+    Ok((Report { setup, runs }, outcome))
 }
 
 /// 1 GiB, or less if that would fill the fullest drive more than half.
-fn default_keys(node: &NodeStatus, plan: &Plan, size: usize) -> u64 {
+fn default_keys(setup: &Setup, plan: &Plan, size: usize) -> u64 {
     let footprint = (size as u64).next_multiple_of(4096) + 4096;
     // An overwrite needs room for both values, and all those in flight may be at one drive.
     let writes = plan.mixes.iter().any(|&mix| mix != Mix::Get);
@@ -95,13 +104,17 @@ fn default_keys(node: &NodeStatus, plan: &Plan, size: usize) -> u64 {
     let room = |drive: &DriveStatus| {
         (drive.free_bytes / footprint).saturating_sub(in_flight).min(drive.max_keys - drive.keys) / 2
     };
-    let fitting = node.drives().map(room).min().unwrap_or(0) * node.drives().count() as u64;
+    let in_shard =
+        |shard: &ShardStatus| shard.drives.iter().map(room).min().unwrap_or(0) * shard.drives.len() as u64;
+    let shards = setup.shards();
+    let fitting = shards.iter().map(|(shard, _)| in_shard(shard)).min().unwrap_or(0) * shards.len() as u64;
     (DEFAULT_WORKING_SET / (size as u64).max(1)).min(fitting).clamp(1, MAX_DEFAULT_KEYS)
 }
 
 /// The runs of one value size.
 struct Session<'a> {
     target: &'a mut dyn Target,
+    setup: &'a Setup,
     plan: &'a Plan,
     pattern: Arc<Pattern>,
     /// The keys below this may have been stored.
@@ -126,14 +139,14 @@ impl Session<'_> {
             if self.plan.interrupted.load(Ordering::Relaxed) {
                 return Err(ToolError::Interrupted);
             }
-            runs.push(Run::new(mix, size, depth, keys, &tally));
+            runs.push(Run::new(mix, size, depth, keys, &tally, self.setup));
         }
         Ok(())
     }
 
     fn clean_up(&mut self) -> Result<(), ToolError> {
         let tally = self.perform("removing them", Work::Remove { keys: self.reached }, MAX_CHORE_DEPTH)?;
-        let (count, prefix) = (self.reached - tally.ops, self.pattern.prefix.clone());
+        let (count, prefix) = (self.reached - tally.total.ops(), self.pattern.prefix.clone());
         tally.first_error.map_or(Ok(()), |cause| Err(ToolError::Leftovers { count, prefix, cause }))
     }
 
@@ -143,7 +156,8 @@ impl Session<'_> {
             depth,
             pattern: Arc::clone(&self.pattern),
             started: Instant::now(),
-            cursor: Arc::default(),
+            group: 0,
+            cursors: (0..self.pattern.groups()).map(|_| AtomicU64::new(0)).collect(),
             done: Arc::new(AtomicU64::new(0)),
             interrupted: Arc::clone(&self.plan.interrupted),
         };
@@ -159,7 +173,8 @@ impl Session<'_> {
         };
         let tally = progress::show(label, measure, || self.target.run(&job));
         if work == Work::Store {
-            self.reached = job.cursor.load(Ordering::Relaxed).min(self.pattern.keys);
+            let furthest = job.cursors.iter().map(|cursor| cursor.load(Ordering::Relaxed)).max().unwrap_or(0);
+            self.reached = self.pattern.keys.min(furthest * job.cursors.len() as u64);
         }
         tally
     }

@@ -4,16 +4,14 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Mix;
-use super::load::Tally;
-use crate::stats::NodeStatus;
+use super::tally::{Count, Tally};
+use super::{Mix, Setup};
 use crate::text::{Size, count, one_line};
 
 #[derive(Serialize)]
 pub struct Report {
-    pub target: String,
-    /// As it was before the first run.
-    pub node: NodeStatus,
+    #[serde(flatten)]
+    pub setup: Setup,
     pub runs: Vec<Run>,
 }
 
@@ -27,9 +25,32 @@ pub struct Run {
     keys: u64,
     working_set_bytes: u64,
     seconds: f64,
+    pub first_error: Option<String>,
+    #[serde(flatten)]
+    pub figures: Figures,
+    shards: Vec<ShardPart>,
+    nics: Vec<NicPart>,
+}
+
+#[derive(Serialize)]
+struct ShardPart {
+    shard: usize,
+    node: Option<String>,
+    #[serde(flatten)]
+    figures: Figures,
+}
+
+#[derive(Serialize)]
+struct NicPart {
+    nic: String,
+    #[serde(flatten)]
+    figures: Figures,
+}
+
+#[derive(Serialize)]
+pub struct Figures {
     ops: u64,
     pub errors: u64,
-    pub first_error: Option<String>,
     ops_per_s: f64,
     gib_per_s: f64,
     /// `None` if no operation succeeded.
@@ -46,53 +67,88 @@ struct Latency {
     max: f64,
 }
 
-impl Run {
-    pub fn new(op: Mix, size_bytes: usize, depth: usize, keys: u64, tally: &Tally) -> Self {
-        let seconds = tally.elapsed.as_secs_f64();
-        let per_second = |amount: f64| if seconds > 0.0 { amount / seconds } else { 0.0 };
-        let at = |quantile| tally.latency_ns.value_at_quantile(quantile) as f64 / 1000.0;
+fn per_second(amount: f64, seconds: f64) -> f64 {
+    if seconds > 0.0 { amount / seconds } else { 0.0 }
+}
+
+impl Figures {
+    fn new(count: &Count, size_bytes: usize, seconds: f64) -> Self {
+        let at = |quantile| count.latency_ns.value_at_quantile(quantile) as f64 / 1000.0;
         let latency = || Latency {
-            mean: tally.latency_ns.mean() / 1000.0,
+            mean: count.latency_ns.mean() / 1000.0,
             p50: at(0.5),
             p90: at(0.9),
             p99: at(0.99),
             p99_9: at(0.999),
             max: at(1.0),
         };
+        let ops = count.ops();
         Self {
-            op,
-            size_bytes,
-            depth,
-            achieved_depth: per_second(tally.in_flight.as_secs_f64()),
-            keys,
-            working_set_bytes: keys * size_bytes as u64,
-            seconds,
-            ops: tally.ops,
-            errors: tally.errors,
-            first_error: tally.first_error.clone(),
-            ops_per_s: per_second(tally.ops as f64),
-            gib_per_s: per_second(tally.ops as f64 * size_bytes as f64 / f64::from(1 << 30)),
-            latency_us: (tally.ops > 0).then(latency),
+            ops,
+            errors: count.errors,
+            ops_per_s: per_second(ops as f64, seconds),
+            gib_per_s: per_second(ops as f64 * size_bytes as f64 / f64::from(1 << 30), seconds),
+            latency_us: (ops > 0).then(latency),
         }
     }
 }
 
-/// The lines that say what a node runs on, and what it fell back to.
-pub fn describe_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let distinct = |mut words: Vec<String>| {
-        words.sort();
-        words.dedup();
-        one_line(&words.join("; "))
-    };
-    let io = distinct(node.workers().map(|worker| worker.io.clone()).collect());
-    let pages = distinct(
-        node.workers().map(|worker| format!("{} ({})", worker.pages, worker.pages.describe())).collect(),
-    );
-    let (workers, drives) = (count(node.workers().count(), "worker"), count(node.drives().count(), "drive"));
-    writeln!(f, "backend    {} ({io})", node.backend)?;
-    writeln!(f, "pages      {pages}")?;
-    writeln!(f, "node       {workers}, {drives}, verify = {}", node.verify)?;
-    node.notes.iter().try_for_each(|note| writeln!(f, "note       {}", one_line(note)))
+/// The columns from ops/s on.
+impl fmt::Display for Figures {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:9.0} {:7.3}", self.ops_per_s, self.gib_per_s)?;
+        match &self.latency_us {
+            Some(us) => [us.mean, us.p50, us.p90, us.p99, us.p99_9]
+                .iter()
+                .try_for_each(|us| write!(f, " {us:9.1}"))?,
+            None => (0..5).try_for_each(|_| write!(f, " {:>9}", "-"))?,
+        }
+        write!(f, " {:6}", self.errors)
+    }
+}
+
+impl Run {
+    pub fn new(op: Mix, size_bytes: usize, depth: usize, keys: u64, tally: &Tally, setup: &Setup) -> Self {
+        let (seconds, idle) = (tally.elapsed.as_secs_f64(), Count::for_part());
+        let of = |parts: &[Count], number: usize| {
+            Figures::new(parts.get(number).unwrap_or(&idle), size_bytes, seconds)
+        };
+        let shards = setup.shards().into_iter().map(|(shard, node)| ShardPart {
+            shard: shard.number,
+            node: node.map(str::to_owned),
+            figures: of(&tally.shards, shard.number),
+        });
+        let nics = setup.nics.iter().enumerate();
+        Self {
+            op,
+            size_bytes,
+            depth,
+            achieved_depth: per_second(tally.in_flight.as_secs_f64(), seconds),
+            keys,
+            working_set_bytes: keys * size_bytes as u64,
+            seconds,
+            first_error: tally.first_error.clone(),
+            figures: Figures::new(&tally.total, size_bytes, seconds),
+            shards: shards.collect(),
+            nics: nics
+                .map(|(number, nic)| NicPart { nic: nic.clone(), figures: of(&tally.nics, number) })
+                .collect(),
+        }
+    }
+}
+
+/// Its row, and below that one for each shard and NIC where there are several.
+impl fmt::Display for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:5} {:5} {:8.1} {}", self.op.name(), self.depth, self.achieved_depth, self.figures)?;
+        let shards =
+            self.shards.iter().filter(|_| self.shards.len() > 1).map(|ShardPart { shard, node, figures }| {
+                (format!("shard {shard} {}", node.as_deref().unwrap_or_default()), figures)
+            });
+        let nics = self.nics.iter().filter(|_| self.nics.len() > 1);
+        let mut parts = shards.chain(nics.map(|NicPart { nic, figures }| (format!("NIC {nic}"), figures)));
+        parts.try_for_each(|(name, figures)| writeln!(f, "  {:18} {figures}", one_line(&name)))
+    }
 }
 
 impl Report {
@@ -108,21 +164,7 @@ impl Report {
             write!(f, "{:5} {:>5} {:>8} {:>9} {:>7}", "op", "depth", "achieved", "ops/s", "GiB/s")?;
             ["mean", "p50", "p90", "p99", "p99.9"].iter().try_for_each(|name| write!(f, " {name:>9}"))?;
             writeln!(f, " errors")?;
-            for run in runs {
-                let Run { depth, achieved_depth, ops_per_s, gib_per_s, .. } = run;
-                write!(
-                    f,
-                    "{:5} {depth:5} {achieved_depth:8.1} {ops_per_s:9.0} {gib_per_s:7.3}",
-                    run.op.name()
-                )?;
-                match &run.latency_us {
-                    Some(us) => [us.mean, us.p50, us.p90, us.p99, us.p99_9]
-                        .iter()
-                        .try_for_each(|us| write!(f, " {us:9.1}"))?,
-                    None => (0..5).try_for_each(|_| write!(f, " {:>9}", "-"))?,
-                }
-                writeln!(f, " {:6}", run.errors)?;
-            }
+            runs.iter().try_for_each(|run| write!(f, "{run}"))?;
         }
         Ok(())
     }
@@ -130,8 +172,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "target     {}", self.target)?;
-        describe_node(&self.node, f)?;
+        self.setup.fmt(f)?;
         self.write_table(f)
     }
 }

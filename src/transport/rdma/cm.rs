@@ -183,13 +183,24 @@ impl Id {
         Ok(local)
     }
 
-    pub fn resolve_address(&self, node: SocketAddr, limit: Duration) -> io::Result<()> {
-        let address = SockAddr::from(node);
-        // SAFETY: the id is alive, and the address is only read.
+    /// The port of its NIC, once it is bound.
+    pub fn port(&self) -> u8 {
+        // SAFETY: the id is alive.
+        unsafe { self.raw.as_ref().port_num }
+    }
+
+    pub fn resolve_address(
+        &self,
+        from: Option<SocketAddr>,
+        node: SocketAddr,
+        limit: Duration,
+    ) -> io::Result<()> {
+        let (from, address) = (from.map(SockAddr::from), SockAddr::from(node));
+        // SAFETY: the id is alive, and the addresses are only read.
         succeeded(unsafe {
             sys::rdma_resolve_addr(
                 self.raw.as_ptr(),
-                ptr::null_mut(),
+                from.as_ref().map_or(ptr::null_mut(), |from| from.as_ptr().cast_mut().cast()),
                 address.as_ptr().cast_mut().cast(),
                 narrow(limit.as_millis()),
             )

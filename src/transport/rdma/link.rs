@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use zerocopy::IntoBytes;
 
@@ -30,32 +31,32 @@ const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
 pub struct RdmaDialer {
     settings: RdmaConfig,
     /// Weak, so that only leased objects keep a NIC open.
-    domains: Vec<Weak<Domain>>,
+    domains: Mutex<Vec<Weak<Domain>>>,
 }
 
 impl RdmaDialer {
     pub fn new(settings: RdmaConfig) -> Self {
-        Self { settings, domains: Vec::new() }
+        Self { settings, domains: Mutex::default() }
     }
 
-    fn domain_of(&mut self, id: &Id) -> io::Result<Arc<Domain>> {
-        let nic = id.bound_nic()?;
-        self.domains.retain(|domain| domain.strong_count() > 0);
-        let mut known = self.domains.iter().filter_map(Weak::upgrade);
+    fn domain_of(&self, id: &Id) -> io::Result<Arc<Domain>> {
+        let (nic, mut domains) = (id.bound_nic()?, self.domains.lock());
+        domains.retain(|domain| domain.strong_count() > 0);
+        let mut known = domains.iter().filter_map(Weak::upgrade);
         if let Some(domain) = known.find(|domain| Arc::ptr_eq(&domain.nic, &nic)) {
             return Ok(domain);
         }
-        Domain::new(nic, self.settings).inspect(|domain| self.domains.push(Arc::downgrade(domain)))
+        Domain::new(nic, self.settings).inspect(|domain| domains.push(Arc::downgrade(domain)))
     }
 
     pub fn dial(
-        &mut self,
+        &self,
         node: SocketAddr,
         greeter: &Greeter<'_>,
     ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
         let channel = Channel::new().map_err(LinkError::NoRdma)?;
         let id = Id::new(&channel, self.settings.traffic_class).map_err(LinkError::NoRdma)?;
-        id.resolve_address(node, RESOLVE_LIMIT).map_err(|cause| {
+        id.resolve_address(greeter.from, node, RESOLVE_LIMIT).map_err(|cause| {
             io::Error::other(format!("no RDMA NIC reaches that address ({cause}); check `rdma link`"))
         })?;
         next_step(&channel, greeter)?;
@@ -75,6 +76,7 @@ impl RdmaDialer {
         epoll::add(&signals, completions.fd(), EventData::new_u64(0), EventFlags::IN)
             .map_err(io::Error::from)?;
         let mut link = RdmaLink {
+            chosen_port: greeter.from.map(|_| endpoint.id.port()),
             queues: domain.nic.lease(Queues { endpoint, completions }),
             domain: Arc::downgrade(&domain),
             signals,
@@ -143,6 +145,8 @@ struct Attachment {
 }
 
 struct RdmaLink {
+    /// Set if the caller chose the NIC. It may have others, so a link that is down is not waited out.
+    chosen_port: Option<u8>,
     queues: Lease<Queues>,
     domain: Weak<Domain>,
     /// An epoll of the completion queue's descriptor, which may be closed during a sleep.
@@ -214,6 +218,9 @@ impl RdmaLink {
         }
         if completions.is_dead() {
             return Err(lost().into());
+        }
+        if self.chosen_port.is_some_and(|port| completions.domain.nic.is_down(port)) {
+            return Err(io::Error::other("the RDMA NIC is down; check its link").into());
         }
         match std::mem::take(&mut self.events_due).then(|| self.channel.next()).flatten() {
             Some(Event { kind: EventKind::Ended(why), .. }) => Err(why.into()),

@@ -13,7 +13,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -102,6 +102,8 @@ pub struct Nic {
     /// Of its folder in sysfs, which changes if it is removed and made again.
     inode: Option<u64>,
     is_lost: AtomicBool,
+    /// A bit for each port whose link has gone down.
+    down_ports: AtomicU64,
     /// Readable for good once the leases have been ended.
     evicted: Arc<OwnedFd>,
     leases: Mutex<Vec<Weak<dyn Evict>>>,
@@ -119,7 +121,8 @@ impl Nic {
         rustix::io::ioctl_fionbio(unsafe { BorrowedFd::borrow_raw(context.as_ref().async_fd) }, true)?;
         let evicted = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (is_lost, leases, _list) = (AtomicBool::new(false), Mutex::default(), Arc::clone(list));
-        let mut nic = Self { context, inode: None, is_lost, evicted, leases, _list };
+        let mut nic =
+            Self { context, inode: None, is_lost, down_ports: AtomicU64::new(0), evicted, leases, _list };
         nic.inode = nic.inode_now();
         Ok(Arc::new(nic))
     }
@@ -150,6 +153,10 @@ impl Nic {
 
     pub fn is_lost(&self) -> bool {
         self.is_lost.load(Ordering::Relaxed)
+    }
+
+    pub fn is_down(&self, port: u8) -> bool {
+        self.down_ports.load(Ordering::Relaxed) & port_bit(port.into()) != 0
     }
 
     pub fn check(&self) -> io::Result<()> {
@@ -192,12 +199,18 @@ impl Nic {
     }
 
     fn look(&self) {
-        while let Some(kind) = self.next_event() {
+        while let Some((kind, port)) = self.next_event() {
             match kind {
                 NIC_FAILED => self.lose("has failed; see the kernel's log"),
                 QUEUE_BROKE => tracing::error!("a completion queue of RDMA NIC {} broke", self.name()),
-                PORT_DOWN => tracing::warn!("RDMA NIC {} is down; check its link", self.name()),
-                PORT_UP => tracing::info!("RDMA NIC {} is up", self.name()),
+                PORT_DOWN => {
+                    self.down_ports.fetch_or(port_bit(port), Ordering::Relaxed);
+                    tracing::warn!("RDMA NIC {} is down; check its link", self.name());
+                }
+                PORT_UP => {
+                    self.down_ports.fetch_and(!port_bit(port), Ordering::Relaxed);
+                    tracing::info!("RDMA NIC {} is up", self.name());
+                }
                 // A queue pair that fails also flushes its receives, which tells its owner.
                 _ => {}
             }
@@ -220,8 +233,9 @@ impl Nic {
         }
     }
 
-    /// Acknowledges the event, or destroying what it names would hang.
-    fn next_event(&self) -> Option<u32> {
+    /// Acknowledges the event, or destroying what it names would hang. Returns its kind, and a number
+    /// that is the port for events of a port.
+    fn next_event(&self) -> Option<(u32, i32)> {
         let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
         // SAFETY: the context is open, and the call fills in the event. Its kind is read as a
         // number, since a newer kernel may have kinds that the enum lacks.
@@ -233,8 +247,9 @@ impl Nic {
             if number == QUEUE_BROKE {
                 CompletionQueue::note_broken((*event.as_ptr()).element.cq);
             }
+            let port = (*event.as_ptr()).element.port_num;
             sys::ibv_ack_async_event(event.as_mut_ptr());
-            Some(number)
+            Some((number, port))
         }
     }
 }
@@ -244,6 +259,10 @@ impl Drop for Nic {
         // SAFETY: the registry lets go only of a removed NIC, and all that we made in it held `self`.
         unsafe { close_descriptors(self.context) };
     }
+}
+
+fn port_bit(port: i32) -> u64 {
+    1 << port.rem_euclid(64)
 }
 
 pub fn lost() -> io::Error {

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 use zerocopy::IntoBytes;
 
 use super::stream::{Inbound, Outbound, configure, moved};
@@ -29,7 +29,10 @@ struct TcpLink {
 
 pub fn dial(node: SocketAddr, greeter: &Greeter<'_>) -> Result<(Box<dyn Link>, Welcome), LinkError> {
     let limit = greeter.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::TimedOut)?;
-    let mut socket = TcpStream::connect_timeout(&node, limit)?;
+    let socket = Socket::new(Domain::for_address(node), Type::STREAM, None)?;
+    greeter.from.map_or(Ok(()), |from| socket.bind(&from.into()))?;
+    socket.connect_timeout(&node.into(), limit)?;
+    let mut socket = TcpStream::from(socket);
     configure(&socket)?;
     let send =
         |socket: &TcpStream, bytes: &[u8]| SockRef::from(socket).send_with_flags(bytes, libc::MSG_NOSIGNAL);

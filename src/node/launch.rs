@@ -1,0 +1,178 @@
+//! Starting a node. Every check comes before the first write to a drive, and the quick ones first.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::cpus::{self, Home, Tenant};
+use super::error::Cause;
+use super::keeper::Keeper;
+use super::mount::{self, Parallel};
+use super::report::Facts;
+use super::threads::{self, WorkerPlan};
+use super::{Control, LocalTransport, Node, membership};
+use crate::config::{Address, Config, Seat, ShardConfig, Token};
+use crate::device::{Access, Drives};
+use crate::host::cpu;
+use crate::host::topology::Topology;
+use crate::host::wake::Waker;
+use crate::stats::ShardStatus;
+use crate::store::{Journals, Refused, Shard};
+use crate::transport::{Acceptor, Frontend, Gate};
+use crate::worker::Team;
+
+/// A shard's listeners, bound but not accepting yet.
+struct Front {
+    wakers: Vec<Arc<Waker>>,
+    frontend: Frontend,
+    acceptors: Vec<Box<dyn Acceptor>>,
+    addresses: Vec<Address>,
+}
+
+/// A shard's drives, recovered and open for writing.
+struct Back {
+    home: Home,
+    drives: Drives,
+    store: Shard,
+    journals: Journals,
+}
+
+struct Launch<'a> {
+    config: &'a Config,
+    token: Option<Token>,
+    /// Takes the place of the listeners.
+    local: Option<LocalTransport>,
+    control: Arc<Control>,
+    notes: Vec<String>,
+}
+
+pub(super) fn launch(config: &Config, local: Option<LocalTransport>) -> Result<Node, Cause> {
+    config.validate()?;
+    let mut launch =
+        Launch { config, token: config.token()?, local, control: Arc::default(), notes: Vec::new() };
+    let seats = config.seats()?;
+    if let (Some(seats), None) = (&seats, &launch.local) {
+        membership::consult_peers(config, launch.token.as_ref(), &seats[0], &mut launch.notes)?;
+    }
+    let mut fronts = config.shards.iter().map(|shard| launch.bind(shard)).collect::<Result<Vec<_>, _>>()?;
+    let seats =
+        seats.unwrap_or_else(|| Seat::without_map(fronts.iter().map(|front| front.addresses.clone())));
+    let backs = launch.recover(&fronts, &seats)?;
+
+    let facts = Arc::new(Facts::new(config, &seats[0], backs[0].drives.backend()));
+    facts.add_notes(std::mem::take(&mut launch.notes));
+    let mut node = Node {
+        facts,
+        addresses: fronts.iter().flat_map(|front| front.addresses.clone()).collect(),
+        keeper: Arc::new(Mutex::new(Keeper::new(config.clone(), Arc::clone(&launch.control)))),
+        control: Arc::clone(&launch.control),
+        threads: Vec::new(),
+    };
+    let acceptors: Vec<_> =
+        fronts.iter_mut().flat_map(|front| std::mem::take(&mut front.acceptors)).collect();
+    for ((front, back), seat) in fronts.into_iter().zip(backs).zip(seats) {
+        launch.start_workers(&mut node, front, back, seat)?;
+    }
+    node.threads.push(threads::spawn_keeper(Arc::clone(&node.keeper), &node.control)?);
+    for acceptor in acceptors {
+        node.threads.push(threads::spawn_acceptor(acceptor, &node.control)?);
+    }
+    Ok(node)
+}
+
+impl Launch<'_> {
+    fn bind(&self, shard: &ShardConfig) -> Result<Front, Cause> {
+        let workers = shard.worker_count();
+        let wakers = (0..workers).map(|_| self.control.new_waker()).collect::<Result<Vec<_>, _>>()?;
+        let listen = if self.local.is_some() { &[][..] } else { &shard.listen };
+        let (frontend, acceptors) = Frontend::bind(listen, self.config.rdma, &wakers)?;
+        threads::check_arena(self.config, shard.drives.len().div_ceil(workers))?;
+        let addresses = acceptors.iter().map(|acceptor| acceptor.address()).collect();
+        Ok(Front { wakers, frontend, acceptors, addresses })
+    }
+
+    fn recover(&mut self, fronts: &[Front], seats: &[Seat]) -> Result<Vec<Back>, Cause> {
+        let (config, topology) = (self.config, Topology::of_this_machine());
+        let opened = mount::open(config, Access::Write, &mut self.notes)?;
+        let tenant = |index: usize| {
+            let shard = &config.shards[index];
+            // With no listeners, a benchmark still runs where the node would.
+            let listen = if self.local.is_some() { &shard.listen } else { &fronts[index].addresses };
+            Tenant::new(seats[index].number, shard, listen, &opened[index].drives)
+        };
+        let tenants: Vec<_> = (0..opened.len()).map(tenant).collect();
+        let allowed = cpu::allowed().map_err(Cause::Thread)?;
+        let homes = cpus::place(&topology, &allowed, &tenants, &mut self.notes)?;
+
+        // An index lies on the NUMA node that builds it.
+        let near = |home: &Home| {
+            let is_near = |&id: &usize| topology.cpu(id).numa_node == home.cpus[0].numa_node;
+            allowed.iter().copied().filter(is_near).collect()
+        };
+        let surveys = mount::survey_all(&opened, homes.iter().map(near))?;
+        membership::check_slots(config, seats, &surveys)?;
+
+        let mut backs = Vec::new();
+        for (((opened, survey), home), seat) in opened.into_iter().zip(surveys).zip(homes).zip(seats) {
+            let drives = opened.drives;
+            let (store, journals) = survey.mount(&mut Parallel(&drives), seat.slots())?;
+            threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
+            drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
+            backs.push(Back { home, drives, store, journals });
+        }
+        if backs.iter().all(|back| back.store.has_no_drive()) {
+            let drives = backs.iter().flat_map(|back| back.store.status());
+            let reasons: Vec<_> = drives.filter_map(|drive| drive.error).collect();
+            return Err(Refused(format!("no drive can serve: {}", reasons.join(". "))).into());
+        }
+        Ok(backs)
+    }
+
+    /// Returns once they all run.
+    fn start_workers(&self, node: &mut Node, front: Front, back: Back, seat: Seat) -> Result<(), Cause> {
+        let Back { home, drives, store, mut journals } = back;
+        let facts = Arc::clone(&node.facts);
+        let team = Arc::new(Team::new(store, seat.clone(), &front.wakers, Box::new(move || facts.status())));
+        let (drives, frontend) = (Arc::new(drives), Arc::new(front.frontend));
+        node.keeper.lock().add_shard(Arc::clone(&team), Arc::clone(&drives));
+
+        let mut starting = Vec::new();
+        for (index, (cpu, waker)) in home.cpus.iter().zip(front.wakers).enumerate() {
+            let plan = WorkerPlan {
+                name: format!("worker-{}", node.threads.len()),
+                cpu: cpu.id,
+                numa_node: home.numa_node.or(cpu.numa_node),
+                gate: Gate {
+                    token: self.token.clone(),
+                    worker: index,
+                    workers: home.cpus.len(),
+                    seat: seat.clone(),
+                },
+                config: self.config.clone(),
+                team: Arc::clone(&team),
+                drives: Arc::clone(&drives),
+                frontend: Arc::clone(&frontend),
+                local: self.local.clone().map(|local| (local, waker)),
+                journals: journals.extract_if(.., |(drive, _)| team.owner_of(*drive) == index).collect(),
+            };
+            let (thread, ready) = threads::spawn_worker(plan, &node.control)?;
+            node.threads.push(thread);
+            starting.push(ready);
+        }
+        let mut status = ShardStatus {
+            number: seat.number,
+            slots: seat.slots().to_string(),
+            numa_node: home.numa_node,
+            listen: front.addresses,
+            workers: Vec::new(),
+            drives: Vec::new(),
+        };
+        for ready in starting {
+            let (worker, notes) = ready.recv().map_err(|_| Cause::Panicked)??;
+            status.workers.push(worker);
+            node.facts.add_notes(notes);
+        }
+        node.facts.add_shard(status, &team);
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! The node's status: what was settled at the start, and what its shards count now.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use crate::config::{Backend, Config, Seat};
+use crate::stats::{NodeStatus, ShardStatus};
+use crate::worker::Team;
+
+pub(super) struct Facts {
+    started: Instant,
+    /// The teams are weak, since each of them holds these facts.
+    settled: Mutex<(NodeStatus, Vec<Weak<Team>>)>,
+}
+
+impl Facts {
+    pub fn new(config: &Config, seat: &Seat, backend: Backend) -> Self {
+        let status = NodeStatus {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            name: Some(seat.shard().node.clone()).filter(|name| !name.is_empty()),
+            uptime_s: 0,
+            config_file: config.file(),
+            degraded: false,
+            backend,
+            verify: config.verify,
+            notes: Vec::new(),
+            shards: Vec::new(),
+        };
+        Self { started: Instant::now(), settled: Mutex::new((status, Vec::new())) }
+    }
+
+    pub fn add_shard(&self, shard: ShardStatus, team: &Arc<Team>) {
+        let (status, teams) = &mut *self.settled.lock();
+        status.shards.push(shard);
+        teams.push(Arc::downgrade(team));
+    }
+
+    pub fn add_notes(&self, notes: Vec<String>) {
+        let known = &mut self.settled.lock().0.notes;
+        for note in notes {
+            if !known.contains(&note) {
+                known.push(note);
+            }
+        }
+    }
+
+    pub fn status(&self) -> NodeStatus {
+        let (mut status, teams) = self.settled.lock().clone();
+        status.uptime_s = self.started.elapsed().as_secs();
+        for (shard, team) in status.shards.iter_mut().zip(teams.iter().map(Weak::upgrade)) {
+            let Some(team) = team else { continue };
+            shard.drives = team.shard.status();
+            for (index, worker) in shard.workers.iter_mut().enumerate() {
+                worker.activity = team.counters(index).read();
+            }
+        }
+        let degraded = status.drives().any(|drive| drive.error.is_some());
+        NodeStatus { degraded, ..status }
+    }
+}

@@ -1,0 +1,168 @@
+//! The 16,384 slots that keys fall into, exactly as in Redis Cluster, and sets of them.
+//!
+//! This is part of the protocol and the disk format. Changing any result strands stored keys.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use crc_fast::CrcAlgorithm;
+
+use crate::limits::narrow;
+
+pub const SLOTS: usize = 16_384;
+pub const SLOT_WORDS: usize = SLOTS / 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Slot(pub u16);
+
+impl Slot {
+    pub const LAST: Self = Self(16_383);
+
+    #[inline]
+    pub fn of(key: &[u8]) -> Self {
+        let crc = crc_fast::checksum(CrcAlgorithm::Crc16Xmodem, hash_tag(key).unwrap_or(key));
+        Self(narrow(crc % SLOTS as u64))
+    }
+}
+
+impl fmt::Display for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// What lies between the first `{` and the next `}`, unless that is nothing.
+fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+    let rest = &key[key.iter().position(|&byte| byte == b'{')? + 1..];
+    Some(&rest[..rest.iter().position(|&byte| byte == b'}')?]).filter(|tag| !tag.is_empty())
+}
+
+/// One bit for each slot.
+#[derive(Clone, PartialEq, Eq)]
+pub struct SlotSet(pub Box<[u64; SLOT_WORDS]>);
+
+impl Default for SlotSet {
+    fn default() -> Self {
+        Self(Box::new([0; SLOT_WORDS]))
+    }
+}
+
+impl SlotSet {
+    pub fn all() -> Self {
+        Self(Box::new([u64::MAX; SLOT_WORDS]))
+    }
+
+    /// Share number `part` of all slots, cut into `parts` that differ by one slot at most.
+    pub fn share(part: usize, parts: usize) -> Self {
+        (part * SLOTS / parts..(part + 1) * SLOTS / parts).map(|slot| Slot(narrow(slot))).collect()
+    }
+
+    /// Reads `0-99, 200, 300-399`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let slot = |text: &str| text.trim().parse().ok().filter(|&slot| slot <= Slot::LAST.0);
+        let range = |text: &str| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            Some(slot(first)?..=slot(last)?).filter(|range| !range.is_empty())
+        };
+        let ranges = text.split(',').map(range).collect::<Option<Vec<_>>>()?;
+        Some(ranges.into_iter().flatten().map(Slot).collect())
+    }
+
+    #[inline]
+    pub fn contains(&self, Slot(slot): Slot) -> bool {
+        self.0[usize::from(slot / 64)] >> (slot % 64) & 1 == 1
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(|&word| word == 0)
+    }
+
+    pub fn with(&self, other: &Self) -> Self {
+        Self(Box::new(std::array::from_fn(|word| self.0[word] | other.0[word])))
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        Self(Box::new(std::array::from_fn(|word| self.0[word] & !other.0[word])))
+    }
+
+    /// In order, each as long as it can be.
+    pub fn ranges(&self) -> Vec<RangeInclusive<u16>> {
+        let slots: Vec<_> = (0..=Slot::LAST.0).filter(|&slot| self.contains(Slot(slot))).collect();
+        slots.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..=run[run.len() - 1]).collect()
+    }
+}
+
+impl FromIterator<Slot> for SlotSet {
+    fn from_iter<I: IntoIterator<Item = Slot>>(slots: I) -> Self {
+        let mut set = Self::default();
+        slots.into_iter().for_each(|Slot(slot)| set.0[usize::from(slot / 64)] |= 1 << (slot % 64));
+        set
+    }
+}
+
+impl fmt::Display for SlotSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let word = |range: &RangeInclusive<u16>| match range.clone().into_inner() {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}-{last}"),
+        };
+        f.pad(&self.ranges().iter().map(word).collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl fmt::Debug for SlotSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "[{self}]")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn slots_are_those_of_redis_cluster() {
+        let expected = [("123456789", 0x31c3), ("foo", 12_182), ("bar", 5061), ("somekey", 11_058), ("", 0)];
+        expected.iter().for_each(|(key, slot)| assert_eq!(Slot::of(key.as_bytes()), Slot(*slot), "{key}"));
+    }
+
+    #[test]
+    fn only_a_first_tag_that_is_not_empty_counts() {
+        for (key, tag) in [
+            ("{user}.name", Some("user")),
+            ("a{b}{c}", Some("b")),
+            ("a{{b}}c", Some("{b")),
+            ("}a{b}", Some("b")),
+            ("a{}{b}", None),
+            ("a{b", None),
+        ] {
+            assert_eq!(hash_tag(key.as_bytes()), tag.map(str::as_bytes), "{key}");
+        }
+        assert_eq!(Slot::of(b"a{foo}b"), Slot::of(b"foo"));
+    }
+
+    #[test]
+    fn what_is_not_a_list_of_ranges_is_refused() {
+        for text in ["", "5-4", "0-16384", "-1", "1-2-3", "1,,2", "a"] {
+            assert_eq!(SlotSet::parse(text), None, "{text}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_set_reads_back_from_its_text(ranges in proptest::collection::vec((0..16_000_u16, 0..384_u16), 1..9)) {
+            let set: SlotSet = ranges.into_iter().flat_map(|(first, more)| first..=first + more).map(Slot).collect();
+            prop_assert_eq!(SlotSet::parse(&set.to_string()), Some(set));
+        }
+
+        /// The library takes other paths for longer inputs.
+        #[test]
+        fn a_key_of_any_length_gets_the_bitwise_crc(key in proptest::collection::vec(0..b'{', 1..=1024)) {
+            let shift = |crc: u16, _| (crc << 1) ^ if crc >> 15 == 1 { 0x1021 } else { 0 };
+            let crc = key.iter().fold(0, |crc, &byte| (0..8).fold(crc ^ u16::from(byte) << 8, shift));
+            prop_assert_eq!(Slot::of(&key), Slot(crc % 16_384));
+        }
+    }
+}
