@@ -2,7 +2,10 @@
 # Finding a kernel for the lab's guest. Source it after packages.sh.
 # find_kernel and use_kernel set KERNEL (the image) and MODULES (its lib/modules/VERSION).
 
-REQUIRED_MODULES=(virtio_pci 9pnet_virtio 9p nvme vfio-pci vfio_iommu_type1 rdma_rxe rdma_ucm ib_uverbs dummy)
+REQUIRED_MODULES=(
+    virtio_pci 9pnet_virtio 9p nvme vfio-pci vfio_iommu_type1 rdma_rxe rdma_ucm ib_uverbs
+    dummy veth bridge virtio_net
+)
 # Soft-RoCE asks for CRC32 by name on kernels before 6.15. The rest serve single tests.
 # shellcheck disable=SC2034 # used by scripts/lab
 OPTIONAL_MODULES=(crc32_generic crc32c_generic nvmet-tcp)
