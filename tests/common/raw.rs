@@ -29,6 +29,7 @@ pub mod op {
     pub const STAT: u8 = 4;
     pub const LIST: u8 = 5;
     pub const STATUS: u8 = 6;
+    pub const MAP: u8 = 8;
 }
 
 /// A frame up to the end of its message.

@@ -3,6 +3,7 @@
 #[path = "../common"]
 mod common {
     pub mod backend_suite;
+    pub mod cluster;
     pub mod departures;
     pub mod fixture;
     pub mod ledger;
@@ -17,12 +18,16 @@ mod bad_input;
 mod clients;
 mod clients_limits;
 mod clients_secrets;
+mod cluster;
+mod cluster_maps;
 mod commands;
 mod conformance;
 mod crash;
 mod demo;
 mod drives;
+mod examples;
 mod repair;
+mod shards;
 mod steady;
 mod stopping;
 mod store;

@@ -1,0 +1,151 @@
+//! Maps that disagree, and maps that would strand keys.
+
+use std::fs;
+
+use nvmerail::client::{Client, ErrorKind, Options};
+use nvmerail::config::Token;
+use rustix::process::Signal;
+
+use crate::cluster::{assert_stored, on_loopback, store};
+use crate::common::cluster::Cluster;
+use crate::common::program::{Running, nvmerail, run};
+use crate::common::raw::TOKEN;
+use crate::common::stalled_node::freeze;
+
+#[track_caller]
+fn assert_refused(cluster: &Cluster, node: usize, words: &[&str]) {
+    run(&mut nvmerail(&cluster.folder_of(node), &["serve", "-c", "node.toml"])).failed(1, words);
+}
+
+fn edit_config(cluster: &Cluster, node: usize, edit: impl FnOnce(String) -> String) {
+    let path = cluster.folder_of(node).join("node.toml");
+    fs::write(&path, edit(fs::read_to_string(&path).unwrap())).unwrap();
+}
+
+/// A stopped cluster with these keys on every node.
+fn filled(nodes: usize, shards: usize) -> (Cluster, Vec<String>) {
+    let (mut cluster, keys) =
+        (on_loopback(nodes, shards).started(), Vec::from_iter((0..60).map(|n| format!("k{n}"))));
+    store(&mut cluster.client(Options::new()), &keys);
+    (0..nodes).for_each(|node| cluster.kill(node));
+    (cluster, keys)
+}
+
+#[test]
+fn a_node_with_another_map_is_refused_by_its_peers_and_by_clients() {
+    let mut cluster = on_loopback(2, 1);
+    cluster.start(0);
+    cluster.give_map(1, &cluster.map_of([0, 1]).replace("8191", "99").replace("8192", "100"));
+    assert_refused(
+        &cluster,
+        1,
+        &["node ash is running with another cluster map", "slots 0-8191, not slots 0-99"],
+    );
+
+    // A peer that cannot answer does not stop the start, so the clients have to notice.
+    freeze(&cluster.server(0).process);
+    cluster.start(1);
+    cluster.server(0).process.signal(Signal::CONT);
+    let refused =
+        Client::connect_with(&cluster.urls[0][0], Options::new().token(Token::new(TOKEN))).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::MapMismatch);
+    let key = &cluster.keys_on(1, "k", 1)[0];
+    cluster
+        .command(&["put", key])
+        .failed(1, &["node birch", "another cluster map than node ash", "slots 0-99"]);
+    assert!(cluster.server(1).client(Options::new().single_connection()).stat(key).unwrap().is_none());
+}
+
+#[test]
+fn a_client_takes_the_new_map_once_the_whole_cluster_has_it() {
+    let mut cluster = on_loopback(2, 1).started();
+    let mut client = cluster.client(Options::new());
+    let reversed = cluster.map_of([1, 0]);
+    for node in [0, 1] {
+        cluster.kill(node);
+        cluster.give_map(node, &reversed);
+    }
+    let cluster = cluster.started();
+    let keys = [0, 1].map(|node| cluster.keys_on(node, "k", 5)).concat();
+    store(&mut client, &keys);
+    assert_eq!(client.map(), &cluster.map());
+    assert_stored(&mut cluster.client(Options::new()), &keys);
+}
+
+#[test]
+fn a_map_that_moves_stored_keys_is_refused_and_the_earlier_one_still_serves_them() {
+    let (cluster, keys) = filled(2, 2);
+    let (earlier, config) =
+        (cluster.map_of([0, 1]), fs::read_to_string(cluster.folder_of(0).join("node.toml")).unwrap());
+    cluster.give_map(0, &cluster.map_of([1, 0]));
+    assert_refused(
+        &cluster,
+        0,
+        &["would strand", "of shard 2, such as \"k", "served slots 0-4095", "earlier map"],
+    );
+    cluster.give_map(0, &earlier);
+
+    let swap = |text: String| {
+        text.replace("drive-0", "drive-x").replace("drive-1", "drive-0").replace("drive-x", "drive-1")
+    };
+    edit_config(&cluster, 0, swap);
+    assert_refused(&cluster, 0, &["would strand", "served slots 4096-8191"]);
+    edit_config(&cluster, 0, |_| config.replace("cluster = ", "# "));
+    assert_refused(&cluster, 0, &["with no `cluster.map`", "would strand"]);
+    edit_config(&cluster, 0, |_| config.clone());
+    assert_stored(&mut cluster.started().client(Options::new()), &keys);
+}
+
+#[test]
+fn a_map_that_leaves_a_node_out_is_refused_until_its_keys_are_given_up() {
+    let (mut cluster, _) = filled(2, 1);
+    let (kept, lost) = (cluster.keys_on(0, "k", 3), cluster.keys_on(1, "k", 1));
+    cluster.give_map(0, &cluster.map_of([0]));
+    assert_refused(&cluster, 0, &["gives this node slots 8192-16383", "would strand", "--accept-new-slots"]);
+
+    let arguments = ["serve", "-c", "node.toml", "--accept-new-slots"];
+    Running::spawn(&mut nvmerail(&cluster.folder_of(0), &arguments)).wait_for_log("ready after");
+    cluster.start(0);
+    assert_stored(&mut cluster.client(Options::new()), &kept);
+    cluster.command(&["get", &lost[0]]).failed(3, &[]);
+}
+
+#[test]
+fn a_shard_may_give_up_empty_slots_but_not_while_a_drive_is_missing() {
+    let mut cluster = on_loopback(2, 1);
+    let (both, keys) = (cluster.map_of([0, 1]), cluster.keys_on(0, "k", 10));
+    cluster.give_map(0, &cluster.map_of([0]));
+    cluster.start(0);
+    store(&mut cluster.client(Options::new()), &keys);
+    cluster.kill(0);
+
+    cluster.give_map(0, &both);
+    let [drive, aside] = ["drive-01.img", "aside"].map(|name| cluster.folder_of(0).join(name));
+    fs::rename(&drive, &aside).unwrap();
+    assert_refused(&cluster, 0, &["takes slots 8192-16383 from shard 0", "drive-01.img"]);
+    fs::rename(&aside, &drive).unwrap();
+    assert_stored(&mut cluster.started().client(Options::new()), &keys);
+}
+
+#[test]
+fn the_map_command_writes_a_balanced_map_and_overwrites_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let map = |arguments: &[&str]| run(nvmerail(folder.path(), &["map"]).args(arguments));
+    let shards = ["a=rdma://192.0.2.1,tcp://192.0.2.1", "a=rdma://192.0.2.17", "b=rdma://192.0.2.2"];
+    let report = map(&[&shards[..], &["--out", "m.toml", "--json"]].concat()).succeeded().json();
+    assert_eq!(report["shards"][1]["slots"], "5461-10921");
+    assert_eq!(map(&shards).succeeded().stdout, fs::read(folder.path().join("m.toml")).unwrap());
+
+    map(&["c=tcp://192.0.2.3", "--out", "m.toml"]).failed(1, &["exists already"]);
+    map(&["tcp://192.0.2.3"]).failed(2, &["NAME=tcp://192.0.2.3"]);
+    map(&["a=tcp://h", "b=tcp://h"]).failed(2, &["twice"]);
+    map(&["a\"b=tcp://h"]).failed(2, &["names a node"]);
+    map(&["a=http://h"]).failed(2, &["not an address"]);
+    map(&["nonesuch.toml"]).failed(2, &["cannot read the config"]);
+    fs::write(
+        folder.path().join("n.toml"),
+        "insecure = true\n[[shard]]\nlisten = ['tcp://0.0.0.0']\ndrives = ['d']",
+    )
+    .unwrap();
+    map(&["n.toml"]).failed(2, &["0.0.0.0", "node-1=URL"]);
+}

@@ -1,0 +1,35 @@
+//! The files in `config/`.
+
+use std::path::{Path, PathBuf};
+
+use nvmerail::config::{ClusterMap, Config};
+
+fn example(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("config").join(name)
+}
+
+/// The drives and workers of each shard.
+fn shape(config: &Config) -> Vec<(usize, usize)> {
+    config.shards.iter().map(|shard| (shard.drives.len(), shard.worker_count())).collect()
+}
+
+#[test]
+fn every_example_loads_and_has_the_shape_that_it_is_named_for() {
+    let nodes = [
+        ("laptop.toml", &[(2, 1)][..]),
+        ("one-nic.toml", &[(8, 4)]),
+        ("reference-node.toml", &[(8, 8), (8, 8)]),
+    ];
+    for (name, expected) in nodes {
+        assert_eq!(shape(&Config::load(example(name)).unwrap()), expected, "{name}");
+    }
+    assert_eq!(std::fs::read_dir(example("")).unwrap().count(), nodes.len() + 1, "an example has no test");
+}
+
+#[test]
+fn the_reference_node_finds_itself_in_the_reference_map_which_is_balanced() {
+    let map = Config::load(example("reference-node.toml")).unwrap().cluster_map().unwrap().unwrap();
+    assert_eq!((map.nodes().len(), map.shards().len()), (4, 8));
+    let shards = map.shards().iter().map(|shard| (shard.node.clone(), shard.addresses.clone()));
+    assert_eq!(ClusterMap::balanced(shards).unwrap(), map);
+}
