@@ -52,10 +52,6 @@ impl Cluster {
         cluster
     }
 
-    pub fn name(node: usize) -> &'static str {
-        NAMES[node]
-    }
-
     pub fn folder_of(&self, node: usize) -> PathBuf {
         self.folder.path().join(NAMES[node])
     }

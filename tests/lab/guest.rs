@@ -41,7 +41,7 @@ pub fn site_on(drives: &[&str], workers: usize, settings: &str) -> Site {
 
 pub fn format(site: &Site) {
     let mut command = nvmerail(site.folder.path(), &["format", "-c", "node.toml"]);
-    let drives = site.config.shards[0].drives.iter();
+    let drives = site.config.drives();
     run(command.args(drives.map(|drive| format!("--destroy={drive}")))).succeeded();
 }
 

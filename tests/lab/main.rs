@@ -6,6 +6,8 @@
 #[path = "../common"]
 mod common {
     pub mod backend_suite;
+    #[allow(dead_code, reason = "the host's tests use the rest")]
+    pub mod cluster;
     pub mod departures;
     pub mod fixture;
     pub mod ledger;
@@ -17,6 +19,7 @@ mod common {
     pub mod transport_suite;
 }
 
+mod cluster;
 mod conformance;
 mod costs;
 mod data_path;
@@ -29,6 +32,8 @@ mod killed;
 mod load;
 mod narrow_iommu;
 mod network;
+mod nics;
+mod numa;
 mod odd_drives;
 mod pci;
 mod pulled;
