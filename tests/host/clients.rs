@@ -57,11 +57,9 @@ fn welcome(listener: &TcpListener) -> Raw {
     let greetings = [node.take(48).unwrap(), challenge.clone()].concat();
     node.send(&challenge);
     node.expect(kind::PROOF);
-    node.send(&head(
-        kind::WELCOME,
-        &[signature("", &greetings, "node"), vec![0, 0, 1, 0, 128, 0]].concat(),
-        0,
-    ));
+    // Worker 0 of 1, the credits, shard 0, its one range, and any fingerprint.
+    let fields = [0, 1, 128, 0, 1, 0, 16_383, 0, 7, 7, 7, 7].map(u16::to_le_bytes).concat();
+    node.send(&head(kind::WELCOME, &[signature("", &greetings, "node"), fields].concat(), 0));
     node
 }
 

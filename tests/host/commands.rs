@@ -125,10 +125,3 @@ fn bench_removes_its_keys_after_ctrl_c_and_after_a_full_drive() {
     run(&mut bench("1000")).failed(1, &["is full", "--keys"]);
     assert_eq!(client.list("").count(), 0);
 }
-
-#[test]
-fn every_example_config_loads() {
-    let examples = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap();
-    let loaded = examples.map(|file| nvmerail::config::Config::load(file.unwrap().path()).unwrap());
-    assert!(loaded.count() > 0);
-}

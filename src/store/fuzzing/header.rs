@@ -7,9 +7,13 @@ use crate::device::Disk;
 use crate::fuzz_input::Input;
 use crate::limits::{BLOCK, MAX_DRIVES, PAGE};
 use crate::placement::{KeyHash, Placement};
+use crate::slots::SLOTS;
 use crate::store::page::stamp_crc;
 use crate::store::superblock::Uuid;
 use crate::store::{Damage, Layout, RecordHeader, Superblock, plan_shard};
+
+/// Where the superblock's table of positions ends, and its slots begin.
+const SLOTS_AT: usize = 104 + 16 * MAX_DRIVES;
 
 /// Checks a record's header, or reads a pair of superblocks, that comes from `bytes`.
 pub fn header(bytes: &[u8]) -> Vec<&'static str> {
@@ -65,7 +69,7 @@ fn superblocks(input: &mut Input<'_>) -> Vec<&'static str> {
     let mut intact = Vec::new();
     for at in Layout::superblocks(layout.total_pages) {
         let mut page = sealed;
-        let span = [0, 104, 104 + 16 * MAX_DRIVES, PAGE][input.below(4)];
+        let span = [0, 104, SLOTS_AT, PAGE][input.below(4)];
         input.patch(&mut page[..span]);
         if !input.one_in(8) {
             stamp_crc(&mut page);
@@ -86,7 +90,8 @@ fn superblocks(input: &mut Input<'_>) -> Vec<&'static str> {
 fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     // Only reserved bytes and the rows of unused positions may be lost.
     page[68..72].fill(0);
-    page[104 + 16 * superblock.members.len()..].fill(0);
+    page[104 + 16 * superblock.members.len()..SLOTS_AT].fill(0);
+    page[SLOTS_AT + SLOTS / 8..].fill(0);
     assert_eq!(superblock.encode()[8..], page[8..]);
 
     // What a mount goes on to work out from it must be in bounds.
