@@ -57,16 +57,17 @@ fn await_queues(cluster: &Cluster, client: &mut Client, client_nics: &[usize]) {
         (client.max_in_flight() == SHARDS * WORKERS * client_nics.len() * 128).then_some(())
     });
     let of_nodes = |kind, each: usize| {
-        let expected: Vec<_> = (0..SHARDS)
-            .flat_map(|shard| vec![(shard, cluster.server(shard / 2).process.id()); each])
-            .collect();
+        let shards = (0..NODES).flat_map(|node| &cluster.server(node).status.shards);
+        let workers =
+            shards.flat_map(|shard| shard.workers.iter().map(|worker| (shard.number, worker.thread_id)));
+        let expected: Vec<_> = workers.flat_map(|worker| vec![worker; each]).collect();
         let found = || objects(kind).into_iter().filter(|&(nic, _)| nic < SHARDS).collect::<Vec<_>>();
-        wait_for(&format!("{each} of {kind} on each node's NIC"), || (found() == expected).then_some(()));
+        wait_for(&format!("{each} of {kind} for each worker"), || (found() == expected).then_some(()));
     };
-    of_nodes("qp", WORKERS * client_nics.len());
-    of_nodes("cq", WORKERS);
-    let own: Vec<_> = objects("qp").into_iter().filter(|&(nic, _)| nic >= SHARDS).collect();
-    let expected = client_nics.iter().flat_map(|&nic| vec![(nic, std::process::id()); SHARDS * WORKERS]);
+    of_nodes("qp", client_nics.len());
+    of_nodes("cq", 1);
+    let own: Vec<_> = objects("qp").into_iter().map(|(nic, _)| nic).filter(|&nic| nic >= SHARDS).collect();
+    let expected = client_nics.iter().flat_map(|&nic| [nic; SHARDS * WORKERS]);
     assert_eq!(own, expected.collect::<Vec<_>>());
     for node in client.cluster_status().unwrap().nodes {
         let status = node.status.unwrap();

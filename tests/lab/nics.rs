@@ -14,15 +14,16 @@ pub fn traffic(nic: usize) -> [u64; 2] {
     ["tx", "rx"].map(|way| read(way).trim().parse().unwrap())
 }
 
-/// The NIC and the process of each `qp` or `cq` that is not the kernel's own, in order.
+/// Each `qp` or `cq` that is not the kernel's own, in order: its NIC, and the thread that made it,
+/// or 0 if that has ended.
 pub fn objects(kind: &str) -> Vec<(usize, u32)> {
     let all: Vec<serde_json::Value> =
         serde_json::from_str(&shell(&format!("rdma -j resource show {kind}"))).unwrap();
     let owner = |object: &serde_json::Value| {
         let nic = object["ifname"].as_str().unwrap().strip_prefix("rxe").unwrap().parse().unwrap();
-        Some((nic, object["pid"].as_u64()?.try_into().unwrap()))
+        (nic, object["pid"].as_u64().unwrap_or(0).try_into().unwrap())
     };
-    let mut owners: Vec<_> = all.iter().filter_map(owner).collect();
+    let mut owners: Vec<_> = all.iter().filter(|object| object["comm"] != "ib_core").map(owner).collect();
     owners.sort_unstable();
     owners
 }

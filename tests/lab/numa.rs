@@ -62,8 +62,8 @@ fn each_shard_lies_by_its_nic_and_drives_and_serves_through_that_nic(backend: Ba
     assert_eq!(arenas(&server), [0, 1, 1]);
 
     let mut client = server.client(Options::new().nics(["rxe2"]));
-    let node = server.process.id();
-    assert_eq!(objects("qp")[..3], [(0, node), (0, node), (1, node)]);
+    let workers = server.status.workers().map(|worker| worker.thread_id);
+    assert_eq!(objects("qp")[..3], Vec::from_iter([0, 0, 1].into_iter().zip(workers)));
     for shard in 0..2 {
         let (map, before) = (client.map().clone(), [0, 1].map(nics::traffic));
         for key in (0..).map(|number| format!("k{number}")).filter(|key| map.shard_of(key) == shard).take(8) {
