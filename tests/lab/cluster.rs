@@ -156,6 +156,7 @@ fn the_client_carries_on_without_a_nic(cluster: &Cluster, client: &mut Client, v
     assert_eq!(client.max_in_flight(), SHARDS * WORKERS * 128);
     assert_eq!(objects("qp").iter().filter(|&&(nic, _)| nic == kept).count(), SHARDS * WORKERS);
     drop(replug);
+    // Also, the nodes have let go of the queue pairs whose end they never heard of.
     await_queues(cluster, client, &CLIENT_NICS);
 }
 

@@ -239,3 +239,16 @@ fn a_client_that_stops_polling_is_cut_off_and_told_why() {
         "{errors:?}"
     );
 }
+
+#[test]
+fn an_idle_client_keeps_its_queue_pairs_through_the_node_s_probes() {
+    let (_site, server, _) = serve(Backend::Uring, RDMA);
+    let mut client = server.client(Options::new().worker(0));
+    let sent = || shell("rdma statistic show link rxe0/1 | grep -o 'sent_pkts [0-9]*'");
+    client.put("key", b"value").unwrap();
+    std::thread::sleep(Duration::from_secs(1));
+    let (queue_pairs, before) = (shell("rdma resource show qp | grep -o 'lqpn [0-9]*'"), sent());
+    wait_for("a probe", || (sent() != before).then_some(()));
+    assert_holds(&mut client, "key", b"value");
+    assert_eq!(shell("rdma resource show qp | grep -o 'lqpn [0-9]*'"), queue_pairs);
+}

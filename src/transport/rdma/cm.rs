@@ -20,8 +20,8 @@ use crate::wire::{Challenge, GREETING, Refusal};
 const OPTION_ID: i32 = 0;
 const OPTION_ID_TOS: i32 = 0;
 const BACKLOG: i32 = 1024;
-/// The most that the field holds.
-const TRANSPORT_RETRIES: u8 = 7;
+/// Soft-RoCE takes 7, the most, to mean for ever, and would never report a dead peer.
+const TRANSPORT_RETRIES: u8 = 6;
 
 pub struct Channel(NonNull<sys::rdma_event_channel>);
 

@@ -20,6 +20,8 @@ pub const RECEIVES: usize = CREDITS + 2;
 pub const COMPLETIONS_PER_CONNECTION: usize = RECEIVES + SEND_DEPTH;
 /// How long a last frame may take to arrive.
 const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
+/// An idle queue pair learns nothing of a client whose machine or cable has gone, so it is probed.
+const PROBE_AFTER: Duration = Duration::from_secs(10);
 
 pub enum Outgoing {
     Frame { head: Head, payload: Option<(Slice, Remote)>, ends_request: bool },
@@ -47,6 +49,7 @@ pub struct Connection {
     /// The receives that the client has posted and we have not used.
     sends_left: u32,
     stage: Stage,
+    heard_at: Instant,
 }
 
 impl Connection {
@@ -55,6 +58,7 @@ impl Connection {
             queue_pair: QueuePair::new(endpoint, &port.arena),
             completions: Arc::clone(&port.completions),
             owner,
+            heard_at: session.progressed,
             session,
             outgoing: VecDeque::with_capacity(2 * CREDITS),
             is_unflushed: false,
@@ -90,6 +94,14 @@ impl Connection {
             self.end(ended);
         } else if let Some(why) = self.session.overdue(now, self.is_waiting(), stall_limit) {
             self.dismiss(why, now, ended);
+        } else if self.stage == Stage::Serving
+            && self.queue_pair.is_idle()
+            && now.saturating_duration_since(self.heard_at) > PROBE_AFTER
+        {
+            self.queue_pair.stage_probe();
+            if self.queue_pair.endpoint.post().is_err() {
+                self.end(ended);
+            }
         }
     }
 
@@ -105,6 +117,7 @@ impl Connection {
         sink: &mut dyn Sink,
         ended: &mut Vec<usize>,
     ) {
+        self.heard_at = now;
         let outcome = match (self.stage, work, outcome) {
             (Stage::Ended, ..) | (Stage::Leaving { .. }, Work::Receive { .. }, Ok(_)) => return,
             (.., Err(status)) => Err(failed_with(status).into()),

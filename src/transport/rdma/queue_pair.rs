@@ -42,6 +42,7 @@ pub enum Posted {
     Send { len: usize },
     Write { from: Slice },
     Read { tag: u64, into: Slice },
+    Probe,
 }
 
 impl Posted {
@@ -49,6 +50,7 @@ impl Posted {
         match self {
             Self::Send { len } => *len,
             Self::Write { from: slice } | Self::Read { into: slice, .. } => slice.size(),
+            Self::Probe => 0,
         }
     }
 }
@@ -164,11 +166,12 @@ impl Endpoint {
     }
 
     fn stage(&mut self, opcode: u32, flags: u32, entry: sys::ibv_sge, remote: Remote) {
-        assert!(self.room() > 0 && entry.length > 0);
+        assert!(self.room() > 0);
         // SAFETY: all-zero is a valid work request.
         let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
         request.wr_id = self.owner | (self.issued % IS_RECEIVE);
-        request.num_sge = 1;
+        // Some NICs take an entry of length 0 for one of 2 GiB, so an empty request has none.
+        request.num_sge = (entry.length > 0).into();
         request.opcode = opcode;
         request.send_flags = flags;
         request.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key };
@@ -285,6 +288,13 @@ impl QueuePair {
         let signalled = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
         self.endpoint.stage(sys::ibv_wr_opcode::IBV_WR_RDMA_READ, signalled, self.entry(&into), from);
         self.ledger.push_back(Posted::Read { tag, into });
+    }
+
+    /// A write of nothing, which the peer's NIC acknowledges by itself and checks no key for.
+    pub fn stage_probe(&mut self) {
+        let nothing = sys::ibv_sge { addr: 0, length: 0, lkey: 0 };
+        self.endpoint.stage(sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, 0, nothing, Remote::default());
+        self.ledger.push_back(Posted::Probe);
     }
 
     fn entry(&self, slice: &Slice) -> sys::ibv_sge {
