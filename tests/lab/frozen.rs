@@ -11,7 +11,7 @@ use crate::common::backend_suite::check_detach;
 use crate::common::fixture::{KIB, MIB};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, wait_for};
-use crate::guest::{DRIVES, bind, formatted_site, site_on};
+use crate::guest::{DRIVES, bind, formatted_site, shell, site_on};
 use crate::load::{DRIVE_ERRORS, Witnesses, states, under_load, write_some};
 use crate::pci::{Frozen, Loss};
 
@@ -115,9 +115,12 @@ fn uring_returns_a_frozen_drive_s_buffers_once_the_kernel_has_reset_it() {
         let mut thawing = None;
         let thaw = |still_out| {
             assert!(still_out >= DRIVE_DEPTH / 2, "the sound drive had to wait, with {settings}");
-            // The reset waits for polled commands, so this thread has to go on polling.
-            let frozen = frozen.take();
+            // The reset waits for polled commands, so this thread has to go on polling. But not while
+            // the queues are being made anew: Linux 6.12 can then take a stale completion, and hang.
+            let (frozen, queues_made) = (frozen.take(), || shell("dmesg").matches("poll queues").count());
+            let before = queues_made();
             thawing = Some(std::thread::spawn(move || drop(frozen)));
+            wait_for("the new queues", || (queues_made() > before).then_some(()));
         };
         check_detach(&drives, || frozen.set(Some(Frozen::new(Loss::Registers))), thaw);
         thawing.unwrap().join().unwrap();
