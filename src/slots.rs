@@ -37,6 +37,14 @@ fn hash_tag(key: &[u8]) -> Option<&[u8]> {
     Some(&rest[..rest.iter().position(|&byte| byte == b'}')?]).filter(|tag| !tag.is_empty())
 }
 
+/// What a shard's drives record of the slots, so that a start under other ones is noticed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Duty {
+    pub slots: SlotSet,
+    /// A hash of the slots of all the node's shards. It speaks for a shard whose drives are absent.
+    pub division: u64,
+}
+
 /// One bit for each slot.
 #[derive(Clone, PartialEq, Eq)]
 pub struct SlotSet(pub Box<[u64; SLOT_WORDS]>);

@@ -90,9 +90,12 @@ pub struct NodeStatus {
     /// The full path of its config, if it was started from a file.
     #[serde(default)]
     pub config_file: Option<String>,
-    /// Whether some drive does not serve.
+    /// Whether some drive does not serve, or the node is halted.
     #[serde(default)]
     pub degraded: bool,
+    /// Why it serves no keys for now, if its map is in dispute.
+    #[serde(default)]
+    pub halted: Option<String>,
     /// The backend in use; never `auto`.
     pub backend: Backend,
     /// What it checks of the payload that it reads.
@@ -107,7 +110,7 @@ pub struct NodeStatus {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ClusterStatus {
-    /// Whether some node did not answer, or has a drive that does not serve.
+    /// Whether some node did not answer, or is degraded.
     pub degraded: bool,
     /// In the order of the map.
     pub nodes: Vec<NodeReport>,

@@ -45,9 +45,9 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         shards.extend(more);
     }
     let map = ClusterMap::balanced(shards)?;
-    let report =
-        json!({ "file": args.out.as_ref().map(|path| path.to_string_lossy()), "shards": map.shards() });
-    let Some(path) = &args.out else { return output.report(&report, &map) };
+    let out = args.out.as_deref().filter(|path| *path != Path::new("-"));
+    let report = json!({ "file": out.map(|path| path.to_string_lossy()), "shards": map.shards() });
+    let Some(path) = out else { return output.report(&report, &map) };
     write_new(path, &map.to_string()).map_err(|cause| match cause.kind() {
         io::ErrorKind::AlreadyExists => Failure::io(format!(
             "{path:?} exists already, so nothing was written; stored keys may depend on it, so choose another name"

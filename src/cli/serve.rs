@@ -19,7 +19,7 @@ pub struct Args {
     /// The node's config
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
-    /// Start although the map gives this node slots that it did not have. Their keys on other nodes are then "not found"
+    /// Start although this node's slots have changed. Keys that were stored in them elsewhere are then "not found"
     #[arg(long)]
     accept_new_slots: bool,
 }

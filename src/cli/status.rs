@@ -53,7 +53,8 @@ fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Re
     writeln!(f, "\n{:width$} state            keys       free   capacity  slots", "node")?;
     for NodeReport { name, slots, status, error } in &cluster.nodes {
         let state = match (status, error) {
-            (None, _) => "down",
+            (None, _) => "no report",
+            (Some(status), _) if status.halted.is_some() => "halted",
             (Some(status), None) if !status.degraded => "ok",
             _ => "degraded",
         };
@@ -72,7 +73,9 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_s));
     let name = node.name.as_ref().map_or_else(String::new, |name| format!(", node {name}"));
     writeln!(f, "nvmerail   {}, up {uptime}", one_line(&format!("{}{name}", node.version)))?;
-    if node.degraded {
+    if let Some(reason) = &node.halted {
+        writeln!(f, "HALTED     {}", one_line(reason))?;
+    } else if node.degraded {
         writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
     }
     describe_nodes(&[node], f)?;

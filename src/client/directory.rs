@@ -78,7 +78,7 @@ impl Directory {
 
     pub fn misdirection(&self, shard: usize, address: &Address, found: usize) -> Error {
         let problem = format!(
-            "{}: shard {found} answers there; correct the addresses in the cluster map",
+            "{}: shard {found} answers there; correct the addresses in the cluster map, or that node's `cluster.node`",
             self.describe(shard, address)
         );
         Error::new(ErrorKind::MapMismatch, problem)

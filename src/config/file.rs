@@ -55,6 +55,11 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
             return format!("`{key}` is not a key of this table; move it above the first [table]");
         }
         let known: Vec<_> = quoted.collect();
+        if ["node", "addresses", "slots"].contains(&key) && known.contains(&"drives") {
+            return format!(
+                "`{key}` is a key of a cluster map; give the node's config, which names the map in `cluster.map`"
+            );
+        }
         let nearest = nearest(key, known.iter().copied()).unwrap_or_default();
         let known = known.join(", ");
         return format!("unknown key `{key}`; did you mean `{nearest}`? This table takes {known}");

@@ -123,8 +123,8 @@ pub struct ClusterConfig {
     pub map: Option<PathBuf>,
     /// The node's name in the map, needed where its `listen` addresses do not show it.
     pub node: Option<String>,
-    /// Lets a node that holds keys start with slots that it did not have before. It is no key of
-    /// the file, where it would stay on.
+    /// Lets a node start with other slots than its drives have recorded. It is no key of the
+    /// file, where it would stay on.
     #[serde(skip)]
     pub accept_new_slots: bool,
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::{Address, ClusterMap, Config, ConfigError, MapShard};
-use crate::slots::SlotSet;
+use crate::slots::{Duty, SlotSet};
 use crate::text::count;
 
 /// One shard's place in a map.
@@ -36,6 +36,16 @@ impl Seat {
     pub fn slots(&self) -> &SlotSet {
         &self.shard().slots
     }
+
+    pub fn duty(&self) -> Duty {
+        Duty { slots: self.slots().clone(), division: self.division() }
+    }
+
+    pub fn division(&self) -> u64 {
+        let shards = self.map.shards_of(&self.shard().node).into_iter();
+        let words = shards.flat_map(|number| *self.map.shards()[number].slots.0);
+        xxhash_rust::xxh3::xxh3_64(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>())
+    }
 }
 
 impl Config {
@@ -62,7 +72,7 @@ impl Config {
 
     fn find_in(&self, map: &ClusterMap) -> Result<Vec<usize>, String> {
         let nodes = map.nodes().join(", ");
-        let listens_at = |address| self.shards.iter().any(|shard| shard.listen.contains(address));
+        let listens_at = |address: &Address| self.shards.iter().any(|shard| shard.listen.contains(address));
         let by_address = map.shards().iter().find(|shard| shard.addresses.iter().any(listens_at));
         let Some(name) = self.cluster.node.as_ref().or(by_address.map(|shard| &shard.node)) else {
             return Err(format!(
@@ -72,6 +82,14 @@ impl Config {
         let numbers = map.shards_of(name);
         if numbers.is_empty() {
             return Err(format!("has no node {name:?}; set `cluster.node` to one of {nodes}"));
+        }
+        let is_another_s = |shard: &&MapShard| shard.node != *name && shard.addresses.iter().any(listens_at);
+        if let Some(other) = map.shards().iter().find(is_another_s) {
+            let other = &other.node;
+            return Err(format!(
+                "gives node {other} an address of this node's `listen`, but this is node {name}; correct \
+                 `cluster.node` or `listen`"
+            ));
         }
         if numbers.len() != self.shards.len() {
             let (there, here) = (count(numbers.len(), "shard"), self.shards.len());
@@ -124,7 +142,8 @@ mod tests {
             (None, &["0.0.0.0:1"][..], "set `cluster.node` to one of a, b"),
             (Some("c"), &["0.0.0.0:1"], "no node \"c\""),
             (None, &["192.0.2.1:1"], "gives node a 2 shards, but its config has 1"),
-            (Some("b"), &["192.0.2.1:1"], "tcp://192.0.2.2:1 for shard 1, which does not listen"),
+            (Some("b"), &["192.0.2.3:1"], "tcp://192.0.2.2:1 for shard 1, which does not listen"),
+            (Some("b"), &["192.0.2.1:1"], "gives node a an address of this node's `listen`"),
             (None, &["192.0.2.1:2", "192.0.2.1:1"], "the order of the shards"),
         ] {
             let said = find(node, listen).unwrap_err();

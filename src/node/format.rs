@@ -34,7 +34,9 @@ pub fn format(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, 
     config.validate()?;
     if let Some(stray) = destroy.iter().find(|named| !config.drives().any(|drive| is_same(drive, named))) {
         let listed = config.drives().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        let problem = format!("does not have {stray}, which --destroy names; it has {listed}");
+        let problem = format!(
+            "does not have {stray}, which --destroy names, in a shard to be formatted; it has {listed}"
+        );
         return Err(ConfigError::setting("drives", problem).into());
     }
     let mut opened = mount::open(config, Access::Write, &mut Vec::new())?;

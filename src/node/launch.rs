@@ -8,6 +8,7 @@ use super::cpus::{self, Home, Tenant};
 use super::error::Cause;
 use super::keeper::Keeper;
 use super::mount::{self, Parallel};
+use super::peers::{Dispute, Peers};
 use super::report::Facts;
 use super::threads::{self, WorkerPlan};
 use super::{Control, LocalTransport, Node, membership};
@@ -51,9 +52,9 @@ pub(super) fn launch(config: &Config, local: Option<LocalTransport>) -> Result<N
     let mut launch =
         Launch { config, token: config.token()?, local, control: Arc::default(), notes: Vec::new() };
     let seats = config.seats()?;
-    if let (Some(seats), None) = (&seats, &launch.local) {
-        membership::consult_peers(config, launch.token.as_ref(), &seats[0], &mut launch.notes)?;
-    }
+    let seat = seats.as_ref().map(|seats| &seats[0]).filter(|_| launch.local.is_none());
+    let mut peers = seat.map(|seat| Peers::new(config, launch.token.clone(), seat));
+    peers.as_mut().map_or(Ok(()), Peers::check_before_listening)?;
     let mut fronts = config.shards.iter().map(|shard| launch.bind(shard)).collect::<Result<Vec<_>, _>>()?;
     let seats =
         seats.unwrap_or_else(|| Seat::without_map(fronts.iter().map(|front| front.addresses.clone())));
@@ -74,8 +75,15 @@ pub(super) fn launch(config: &Config, local: Option<LocalTransport>) -> Result<N
         launch.start_workers(&mut node, front, back, seat)?;
     }
     node.threads.push(threads::spawn_keeper(Arc::clone(&node.keeper), &node.control)?);
+    let halt =
+        peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
+    node.facts.set_dispute(Dispute { notes: Vec::new(), halt });
     for acceptor in acceptors {
         node.threads.push(threads::spawn_acceptor(acceptor, &node.control)?);
+    }
+    if let Some(mut peers) = peers {
+        node.facts.set_dispute(peers.check_once_listening()?);
+        node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.facts), &node.control)?);
     }
     Ok(node)
 }
@@ -115,7 +123,7 @@ impl Launch<'_> {
         let mut backs = Vec::new();
         for (((opened, survey), home), seat) in opened.into_iter().zip(surveys).zip(homes).zip(seats) {
             let drives = opened.drives;
-            let (store, journals) = survey.mount(&mut Parallel(&drives), seat.slots())?;
+            let (store, journals) = survey.mount(&mut Parallel(&drives), &seat.duty())?;
             threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
             drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
             backs.push(Back { home, drives, store, journals });

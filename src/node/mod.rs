@@ -8,6 +8,7 @@ mod keeper;
 mod launch;
 mod membership;
 mod mount;
+mod peers;
 mod replace;
 mod report;
 mod scaffold;

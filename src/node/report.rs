@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::peers::Dispute;
 use crate::config::{Backend, Config, Seat};
 use crate::stats::{NodeStatus, ShardStatus};
 use crate::worker::Team;
@@ -13,6 +14,7 @@ pub(super) struct Facts {
     started: Instant,
     /// The teams are weak, since each of them holds these facts.
     settled: Mutex<(NodeStatus, Vec<Weak<Team>>)>,
+    dispute: Mutex<Dispute>,
 }
 
 impl Facts {
@@ -23,12 +25,13 @@ impl Facts {
             uptime_s: 0,
             config_file: config.file(),
             degraded: false,
+            halted: None,
             backend,
             verify: config.verify,
             notes: Vec::new(),
             shards: Vec::new(),
         };
-        Self { started: Instant::now(), settled: Mutex::new((status, Vec::new())) }
+        Self { started: Instant::now(), settled: Mutex::new((status, Vec::new())), dispute: Mutex::default() }
     }
 
     pub fn add_shard(&self, shard: ShardStatus, team: &Arc<Team>) {
@@ -46,6 +49,13 @@ impl Facts {
         }
     }
 
+    /// Halts the shards or lets them serve, as `dispute` says. Returns the one before.
+    pub fn set_dispute(&self, dispute: Dispute) -> Dispute {
+        let teams = self.settled.lock().1.clone();
+        teams.iter().filter_map(Weak::upgrade).for_each(|team| team.halt.set(dispute.halt.clone()));
+        std::mem::replace(&mut self.dispute.lock(), dispute)
+    }
+
     pub fn status(&self) -> NodeStatus {
         let (mut status, teams) = self.settled.lock().clone();
         status.uptime_s = self.started.elapsed().as_secs();
@@ -56,7 +66,9 @@ impl Facts {
                 worker.activity = team.counters(index).read();
             }
         }
-        let degraded = status.drives().any(|drive| drive.error.is_some());
-        NodeStatus { degraded, ..status }
+        let Dispute { notes, halt } = self.dispute.lock().clone();
+        status.notes.extend(notes);
+        let degraded = halt.is_some() || status.drives().any(|drive| drive.error.is_some());
+        NodeStatus { degraded, halted: halt, ..status }
     }
 }

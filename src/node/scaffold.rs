@@ -94,8 +94,8 @@ impl Scaffold {
             .into());
         }
         if !(1..=MAX_NODE_SHARDS).contains(&self.shards) {
-            let problem = format!("would stand {} times; ask for 1 to {MAX_NODE_SHARDS} shards", self.shards);
-            return Err(ConfigError::setting("[[shard]]", problem).into());
+            let problem = format!("is {}; ask for 1 to {MAX_NODE_SHARDS}", self.shards);
+            return Err(ConfigError::setting("shards", problem).into());
         }
         if let Err(error) =
             Layout::plan(self.drive_size / PAGE as u64, self.max_keys.map(|keys| keys.min(1 << 36)))

@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 
 use super::error::Cause;
 use super::keeper::Keeper;
+use super::peers::{self, Peers};
+use super::report::Facts;
 use super::{Control, LocalTransport};
 use crate::config::{Config, ConfigError, Idle};
 use crate::device::{DriveId, Drives};
@@ -169,6 +171,29 @@ pub(super) fn spawn_keeper(
             }
             keeper.lock().close_failed_drives();
             waker.sleep(Watch::default(), KEEPER_TICK);
+        }
+    })
+}
+
+pub(super) fn spawn_peer_watch(
+    mut peers: Peers,
+    facts: Arc<Facts>,
+    control: &Arc<Control>,
+) -> Result<JoinHandle<()>, Cause> {
+    let waker = control.new_waker()?;
+    spawn("peers".to_owned(), control, move |control| {
+        loop {
+            waker.prepare();
+            if !control.is_stopping() {
+                waker.sleep(Watch::default(), peers::ROUND);
+            }
+            if control.is_stopping() {
+                return;
+            }
+            match peers.review() {
+                Ok(dispute) => dispute.log_news(&facts.set_dispute(dispute.clone())),
+                Err(error) => tracing::warn!("the peers' maps were not compared: {error}"),
+            }
         }
     })
 }

@@ -112,7 +112,7 @@ impl<'a> Machine<'a> {
         let seat = Seat::alone();
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
         let mounted =
-            Survey::take(&mut disks, names, absent).and_then(|survey| survey.mount(&mut disks, seat.slots()));
+            Survey::take(&mut disks, names, absent).and_then(|survey| survey.mount(&mut disks, &seat.duty()));
         let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
         let (shard, mut journals) = match mounted {
             _ if disks.fuse == 0 => return false,

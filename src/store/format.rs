@@ -5,7 +5,7 @@ use super::superblock::{Member, Uuid};
 use super::{Layout, StoreError, Superblock};
 use crate::device::{Disk, PageNo};
 use crate::limits::{CHUNK, PAGE, narrow};
-use crate::slots::SlotSet;
+use crate::slots::Duty;
 
 /// Partition tables and file systems keep their signatures within this many MiB of an end.
 const EDGE_MIB: u64 = 16;
@@ -44,7 +44,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
         members: members.clone(),
         epoch: 0,
         layout,
-        slots: SlotSet::default(),
+        duty: Duty::default(),
     };
     layouts.iter().enumerate().map(superblock).collect()
 }

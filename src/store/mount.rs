@@ -8,7 +8,7 @@ use super::shard::Vacancy;
 use super::superblock::Member;
 use super::{Journal, Shard, StoreError, Superblock, Value, recover};
 use crate::device::{Disk, DriveId};
-use crate::slots::{Slot, SlotSet};
+use crate::slots::{Duty, Slot, SlotSet};
 use crate::stats::DriveState;
 use crate::text::count;
 
@@ -166,17 +166,17 @@ impl Survey {
         self.vacancies(&self.recovered.iter().map(|(_, found)| found.superblock.position).collect::<Vec<_>>())
     }
 
-    /// The slots that the shard served when it last ran, if it ever has and a drive can tell.
-    pub fn recorded_slots(&self) -> Option<&SlotSet> {
+    /// What the shard served when it last ran, if it ever has and a drive can tell.
+    pub fn recorded(&self) -> Option<&Duty> {
         let superblocks = self.recovered.iter().map(|(_, found)| &found.superblock);
-        superblocks.max_by_key(|own| own.epoch).map(|own| &own.slots).filter(|slots| !slots.is_empty())
+        superblocks.max_by_key(|own| own.epoch).map(|own| &own.duty).filter(|duty| !duty.slots.is_empty())
     }
 
     /// How many keys lie outside `slots`, and one of them.
     pub fn keys_outside(&self, slots: &SlotSet) -> Option<(u64, Vec<u8>)> {
         let mut outside: Option<(u64, Vec<u8>)> = None;
         // A drive takes keys only in the slots that it has recorded.
-        for (_, found) in self.recovered.iter().filter(|(_, found)| found.superblock.slots != *slots) {
+        for (_, found) in self.recovered.iter().filter(|(_, found)| found.superblock.duty.slots != *slots) {
             for partition in 0..found.index.partition_count() {
                 found.index.scan(partition, |values| {
                     for key in values.map(Value::key).filter(|key| !slots.contains(Slot::of(key))) {
@@ -188,8 +188,8 @@ impl Survey {
         outside
     }
 
-    /// Repairs the drives, records `slots` on them and opens them for writing. None may be left.
-    pub fn mount<D: Disks>(mut self, disks: &mut D, slots: &SlotSet) -> Result<(Shard, Journals), D::Error> {
+    /// Repairs the drives, records `duty` on them and opens them for writing. None may be left.
+    pub fn mount<D: Disks>(mut self, disks: &mut D, duty: &Duty) -> Result<(Shard, Journals), D::Error> {
         let recovered = std::mem::take(&mut self.recovered);
         let positions: Vec<_> =
             recovered.iter().map(|(id, found)| (*id, found.superblock.position)).collect();
@@ -203,7 +203,7 @@ impl Survey {
                 tracing::warn!("drive {name}: rewriting {pages} of metadata from the other copy");
             }
             found.superblock.members.clone_from(&self.members);
-            found.superblock.slots.clone_from(slots);
+            found.superblock.duty.clone_from(duty);
             found.mount(disk, name, epoch)
         })?;
         let mounted = self.sift(outcomes, &positions)?;

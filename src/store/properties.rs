@@ -17,7 +17,7 @@ use crate::checksum::BlockCrcs;
 use crate::device::PageNo;
 use crate::fuzz_input::assert_reaches;
 use crate::limits::{BLOCK, CHUNK, MAX_DRIVES, MAX_KEY, MAX_VALUE, PAGE};
-use crate::slots::Slot;
+use crate::slots::{Duty, Slot};
 use crate::wire::Version;
 
 const KINDS: &[PageKind] = &[PageKind::Journal, PageKind::CheckpointHead, PageKind::CheckpointBody];
@@ -44,12 +44,12 @@ prop_compose! {
         members in vec((1..=u64::MAX, any::<u64>()), 1..=MAX_DRIVES),
         total_pages in prop_oneof![2048..1_u64 << 20, 2048..1_u64 << 47],
         max_keys in proptest::option::of(1..10_000_u64),
-        slots in vec(0..=Slot::LAST.0, 0..20),
+        (slots, division) in (vec(0..=Slot::LAST.0, 0..20), any::<u64>()),
     ) -> Superblock {
         let mut superblock = plan_shard(&[Layout::plan(total_pages, max_keys).unwrap()], || drive.0).remove(0);
         (superblock.shard, superblock.position, superblock.epoch) = (shard, position.index(members.len()), epoch);
         superblock.members = members.into_iter().map(|(weight, generation)| Member { weight, generation }).collect();
-        superblock.slots = slots.into_iter().map(Slot).collect();
+        superblock.duty = Duty { slots: slots.into_iter().map(Slot).collect(), division };
         superblock
     }
 }

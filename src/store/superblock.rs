@@ -7,7 +7,7 @@ use super::page::{has_valid_crc, stamp_crc};
 use super::{Layout, StoreError};
 use crate::device::{Disk, PageNo};
 use crate::limits::{MAX_DRIVES, PAGE, narrow};
-use crate::slots::{SLOT_WORDS, SlotSet};
+use crate::slots::{Duty, SLOT_WORDS, SlotSet};
 
 const MAGIC: [u8; 4] = *b"NVRS";
 const FORMAT_VERSION: u32 = 1;
@@ -33,8 +33,8 @@ pub struct Superblock {
     /// Raised by every mount, before its first write.
     pub epoch: u32,
     pub layout: Layout,
-    /// Those that its shard served at the last mount; none before the first.
-    pub slots: SlotSet,
+    /// As of the last mount. It has no slots before the first.
+    pub duty: Duty,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -58,6 +58,7 @@ struct Encoded {
     max_keys: U64,
     members: [[U64; 2]; MAX_DRIVES],
     slots: [U64; SLOT_WORDS],
+    division: U64,
 }
 
 impl Superblock {
@@ -83,7 +84,8 @@ impl Superblock {
             checkpoint_pages: self.layout.checkpoint_pages.into(),
             max_keys: self.layout.max_keys.into(),
             members,
-            slots: self.slots.0.map(U64::new),
+            slots: self.duty.slots.0.map(U64::new),
+            division: self.duty.division.into(),
         };
         let mut page = [0; PAGE];
         page[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
@@ -116,7 +118,10 @@ impl Superblock {
                 checkpoint_pages: encoded.checkpoint_pages.get(),
                 max_keys: encoded.max_keys.get(),
             },
-            slots: SlotSet(Box::new(encoded.slots.map(U64::get))),
+            duty: Duty {
+                slots: SlotSet(Box::new(encoded.slots.map(U64::get))),
+                division: encoded.division.get(),
+            },
         };
         let sound = superblock.layout.is_sound()
             && encoded.member_count.get() as usize <= MAX_DRIVES

@@ -8,6 +8,7 @@ use super::get::Get;
 use super::peers::Peers;
 use super::put::Put;
 use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
+use super::team::Halt;
 use crate::config::Seat;
 use crate::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use crate::memory::Slice;
@@ -26,6 +27,7 @@ pub struct Intake<'a> {
     pub transport: usize,
     pub shard: &'a Shard,
     pub seat: &'a Seat,
+    pub halt: &'a Halt,
     pub counters: &'a Counters,
     pub is_draining: bool,
     pub peers: &'a mut Peers,
@@ -73,6 +75,9 @@ impl Intake<'_> {
             );
         }
         check(request)?;
+        if request.op.is_on_key() || request.op == Op::List {
+            self.halt.check()?;
+        }
         match request.op {
             Op::List => {
                 let keys = usize::try_from(request.length).unwrap_or(usize::MAX).max(1);

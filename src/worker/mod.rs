@@ -169,6 +169,7 @@ impl Worker {
                 transport,
                 shard: &team.shard,
                 seat: &team.seat,
+                halt: &team.halt,
                 counters: team.counters(*index),
                 is_draining: self.is_draining,
                 peers,

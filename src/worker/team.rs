@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
 
 use super::commit::Commit;
 use super::request::{Answer, SlotId};
@@ -14,7 +15,7 @@ use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
 use crate::stats::{Counters, NodeStatus};
 use crate::store::{Journal, Shard, Superblock};
-use crate::wire::{Failure, Replacement};
+use crate::wire::{Failure, Replacement, Status};
 
 /// Describes the whole node, for a STATUS request.
 pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
@@ -41,9 +42,32 @@ struct Member {
     is_drained: AtomicBool,
 }
 
+/// Keeps a shard from serving keys while its map is in doubt.
+#[derive(Default)]
+pub struct Halt {
+    /// So that a request need not take the lock.
+    is_on: AtomicBool,
+    reason: Mutex<Option<String>>,
+}
+
+impl Halt {
+    pub fn set(&self, reason: Option<String>) {
+        let mut current = self.reason.lock();
+        self.is_on.store(reason.is_some(), Ordering::Relaxed);
+        *current = reason;
+    }
+
+    #[inline]
+    pub(super) fn check(&self) -> Result<(), Failure> {
+        let reason = self.is_on.load(Ordering::Relaxed).then(|| self.reason.lock().clone()).flatten();
+        reason.map_or(Ok(()), |reason| Err(Status::Unavailable.because(reason)))
+    }
+}
+
 pub struct Team {
     pub shard: Shard,
     pub seat: Seat,
+    pub halt: Halt,
     members: Vec<Member>,
     reporter: Reporter,
     orders: SegQueue<(Replacement, Requester)>,
@@ -58,7 +82,8 @@ impl Team {
             counters: CachePadded::default(),
             is_drained: AtomicBool::new(false),
         };
-        Self { shard, seat, members: wakers.iter().map(member).collect(), reporter, orders: SegQueue::new() }
+        let members = wakers.iter().map(member).collect();
+        Self { shard, seat, halt: Halt::default(), members, reporter, orders: SegQueue::new() }
     }
 
     /// The one worker that writes a drive's journal and index.

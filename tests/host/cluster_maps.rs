@@ -8,13 +8,23 @@ use rustix::process::Signal;
 
 use crate::cluster::{assert_stored, on_loopback, store};
 use crate::common::cluster::Cluster;
-use crate::common::program::{Running, nvmerail, run};
+use crate::common::program::{Ended, Running, nvmerail, run, wait_for};
 use crate::common::raw::TOKEN;
 use crate::common::stalled_node::freeze;
 
+fn serve(cluster: &Cluster, node: usize) -> Ended {
+    run(&mut nvmerail(&cluster.folder_of(node), &["serve", "-c", "node.toml"]))
+}
+
+/// Has the node's drives record its new slots.
+fn accept_new_slots(cluster: &Cluster, node: usize) {
+    let arguments = ["serve", "-c", "node.toml", "--accept-new-slots"];
+    Running::spawn(&mut nvmerail(&cluster.folder_of(node), &arguments)).wait_for_log("ready after");
+}
+
 #[track_caller]
 fn assert_refused(cluster: &Cluster, node: usize, words: &[&str]) {
-    run(&mut nvmerail(&cluster.folder_of(node), &["serve", "-c", "node.toml"])).failed(1, words);
+    serve(cluster, node).failed(1, words);
 }
 
 fn edit_config(cluster: &Cluster, node: usize, edit: impl FnOnce(String) -> String) {
@@ -42,18 +52,89 @@ fn a_node_with_another_map_is_refused_by_its_peers_and_by_clients() {
         &["node ash is running with another cluster map", "slots 0-8191, not slots 0-99"],
     );
 
-    // A peer that cannot answer does not stop the start, so the clients have to notice.
+    // A peer that cannot answer does not stop the start, so the two have to notice later.
     freeze(&cluster.server(0).process);
     cluster.start(1);
     cluster.server(0).process.signal(Signal::CONT);
     let refused =
         Client::connect_with(&cluster.urls[0][0], Options::new().token(Token::new(TOKEN))).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::MapMismatch);
-    let key = &cluster.keys_on(1, "k", 1)[0];
+    let [near, far] = [0, 1].map(|node| cluster.keys_on(node, "k", 1).remove(0));
     cluster
-        .command(&["put", key])
+        .command(&["put", &far])
         .failed(1, &["node birch", "another cluster map than node ash", "slots 0-99"]);
-    assert!(cluster.server(1).client(Options::new().single_connection()).stat(key).unwrap().is_none());
+    await_halt(&cluster, 1, &far, "node ash is running with another cluster map");
+    await_halt(&cluster, 0, &near, "node birch is running with another cluster map");
+
+    cluster.kill(1);
+    let mut client = cluster.client(Options::new());
+    wait_for("the other to serve again", || client.put(&near, b"").ok());
+}
+
+/// `key` is one that the node takes for its own.
+fn await_halt(cluster: &Cluster, node: usize, key: &str, cause: &str) {
+    let mut client = cluster.server(node).client(Options::new().single_connection());
+    let reason = wait_for("the node to halt", || client.status().unwrap().halted);
+    assert!(reason.contains(cause) && client.status().unwrap().degraded, "{reason}");
+    for error in [client.stat(key).err(), client.put(key, b"").err()].map(Option::unwrap) {
+        assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_new_node_that_the_others_could_not_take_in_halts_once_they_run_under_the_earlier_map() {
+    let mut cluster = on_loopback(3, 1);
+    let (three, two) = (cluster.map_of(0..3), cluster.map_of(0..2));
+    let keys = [0, 1, 2].map(|node| cluster.keys_on(node, "k", 20));
+    for node in [0, 1] {
+        cluster.give_map(node, &two);
+        cluster.start(node);
+    }
+    store(&mut cluster.client(Options::new()), &[&keys[0][..], &keys[2]].concat());
+    for node in [0, 1] {
+        cluster.kill(node);
+        cluster.give_map(node, &three);
+    }
+    assert_refused(&cluster, 0, &["changes the slots of a node that holds keys", "--accept-new-slots"]);
+    assert_refused(&cluster, 1, &["would strand"]);
+    cluster.start(2);
+
+    for node in [0, 1] {
+        cluster.give_map(node, &two);
+        cluster.start(node);
+    }
+    await_halt(&cluster, 2, &keys[2][0], "it has 2 shards, not 3");
+    assert_stored(&mut cluster.client(Options::new()), &keys[2]);
+}
+
+#[test]
+fn one_node_with_a_wrong_map_or_none_halts_no_others_that_agree() {
+    for has_map in [true, false] {
+        let mut cluster = on_loopback(3, 1);
+        let keys = cluster.keys_on(0, "k", 5);
+        [0, 1].into_iter().take(1 + usize::from(has_map)).for_each(|node| cluster.start(node));
+        // Its map names no other node, so it has no one to ask.
+        cluster.give_map(2, &cluster.map_of([2]));
+        if !has_map {
+            edit_config(&cluster, 2, |text| text.replace("cluster = ", "# "));
+        }
+        cluster.start(2);
+        let mut client = cluster.client(Options::new().single_connection());
+        let is_noted = |note: &String| note.contains("node cedar is running with another cluster map");
+        wait_for("the note", || client.status().unwrap().notes.iter().any(is_noted).then_some(()));
+        store(&mut client, &keys);
+    }
+}
+
+#[test]
+fn a_second_process_cannot_take_the_name_of_a_running_node() {
+    let mut cluster = on_loopback(2, 1);
+    cluster.start(0);
+    edit_config(&cluster, 1, |text| text.replace("birch", "ash"));
+    serve(&cluster, 1).failed(2, &["gives node birch an address", "`cluster.node`"]);
+    // A wildcard says nothing about who it is.
+    edit_config(&cluster, 1, |text| text.replace(&cluster.urls[1][0], "tcp://0.0.0.0:17400"));
+    assert_refused(&cluster, 1, &["node ash is running already"]);
 }
 
 #[test]
@@ -65,6 +146,7 @@ fn a_client_takes_the_new_map_once_the_whole_cluster_has_it() {
         cluster.kill(node);
         cluster.give_map(node, &reversed);
     }
+    [0, 1].into_iter().for_each(|node| accept_new_slots(&cluster, node));
     let cluster = cluster.started();
     let keys = [0, 1].map(|node| cluster.keys_on(node, "k", 5)).concat();
     store(&mut client, &keys);
@@ -103,8 +185,7 @@ fn a_map_that_leaves_a_node_out_is_refused_until_its_keys_are_given_up() {
     cluster.give_map(0, &cluster.map_of([0]));
     assert_refused(&cluster, 0, &["gives this node slots 8192-16383", "would strand", "--accept-new-slots"]);
 
-    let arguments = ["serve", "-c", "node.toml", "--accept-new-slots"];
-    Running::spawn(&mut nvmerail(&cluster.folder_of(0), &arguments)).wait_for_log("ready after");
+    accept_new_slots(&cluster, 0);
     cluster.start(0);
     assert_stored(&mut cluster.client(Options::new()), &kept);
     cluster.command(&["get", &lost[0]]).failed(3, &[]);
@@ -124,7 +205,30 @@ fn a_shard_may_give_up_empty_slots_but_not_while_a_drive_is_missing() {
     fs::rename(&drive, &aside).unwrap();
     assert_refused(&cluster, 0, &["takes slots 8192-16383 from shard 0", "drive-01.img"]);
     fs::rename(&aside, &drive).unwrap();
+    accept_new_slots(&cluster, 0);
     assert_stored(&mut cluster.started().client(Options::new()), &keys);
+}
+
+#[test]
+fn an_empty_node_joins_a_cluster_unasked() {
+    let mut cluster = on_loopback(2, 2);
+    let both = cluster.map_of([0, 1]);
+    cluster.give_map(0, &cluster.map_of([0]));
+    cluster.start(0);
+    cluster.kill(0);
+    cluster.give_map(0, &both);
+    let keys = [0, 1].map(|node| cluster.keys_on(node, "k", 5)).concat();
+    store(&mut cluster.started().client(Options::new()), &keys);
+}
+
+#[test]
+fn a_shard_with_no_drive_in_sight_keeps_its_slots() {
+    let (cluster, _) = filled(2, 2);
+    ["drive-10.img", "drive-11.img"]
+        .iter()
+        .for_each(|name| fs::remove_file(cluster.folder_of(0).join(name)).unwrap());
+    cluster.give_map(0, &cluster.map_of([0, 1]).replace("8191", "5000").replace("8192", "5001"));
+    assert_refused(&cluster, 0, &["keys of shard 1 that cannot be seen", "drive-10.img"]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 
 use nvmerail::client::{Client, ErrorKind, Options};
+use nvmerail::node::Node;
 
 use crate::cluster::{assert_stored, store};
 use crate::common::fixture::{Site, scaffold};
@@ -57,12 +58,27 @@ fn a_node_with_no_map_splits_the_slots_evenly_and_each_command_covers_both_shard
 }
 
 #[test]
-fn dropping_a_shard_from_the_config_is_refused() {
+fn dropping_a_shard_from_the_config_is_refused_even_if_the_other_is_empty() {
     let mut site = site();
-    fill_and_stop(&site);
+    let (node, mut client) = site.start();
+    assert_eq!(client.map().shard_of("k1"), 1);
+    client.put("k1", b"").unwrap();
+    node.stop().unwrap();
     site.config.shards.pop();
-    let said = nvmerail::node::Node::start(&site.config).unwrap_err().to_string();
+    let said = Node::start(&site.config).unwrap_err().to_string();
     assert!(said.contains("slots 8192-16383") && said.contains("strand"), "{said}");
+}
+
+#[test]
+fn adding_a_shard_is_refused_while_the_first_has_no_drive_in_sight() {
+    let site = site();
+    let mut alone = site.config.clone();
+    alone.shards.pop();
+    Node::start(&alone).unwrap().stop().unwrap();
+    ["drive-0.img", "drive-1.img"]
+        .iter()
+        .for_each(|name| fs::remove_file(site.folder.path().join(name)).unwrap());
+    on_config(&site, &["serve"]).failed(1, &["keys of shard 0 that cannot be seen", "--accept-new-slots"]);
 }
 
 #[test]

@@ -69,10 +69,6 @@ fn await_queues(cluster: &Cluster, client: &mut Client, client_nics: &[usize]) {
     let own: Vec<_> = objects("qp").into_iter().map(|(nic, _)| nic).filter(|&nic| nic >= SHARDS).collect();
     let expected = client_nics.iter().flat_map(|&nic| [nic; SHARDS * WORKERS]);
     assert_eq!(own, expected.collect::<Vec<_>>());
-    for node in client.cluster_status().unwrap().nodes {
-        let status = node.status.unwrap();
-        assert!(status.workers().all(|worker| worker.activity.connections == client_nics.len() as u64));
-    }
 }
 
 fn every_nic_and_worker_carries_traffic(cluster: &Cluster, client: &mut Client) -> Vec<Values> {

@@ -91,7 +91,7 @@ fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     // Only reserved bytes and the rows of unused positions may be lost.
     page[68..72].fill(0);
     page[104 + 16 * superblock.members.len()..SLOTS_AT].fill(0);
-    page[SLOTS_AT + SLOTS / 8..].fill(0);
+    page[SLOTS_AT + SLOTS / 8 + 8..].fill(0);
     assert_eq!(superblock.encode()[8..], page[8..]);
 
     // What a mount goes on to work out from it must be in bounds.
