@@ -122,6 +122,8 @@ fn survives_a_removed_nic(backend: Backend, listen: &str, removals: usize) {
         server.process.wait_for_log(&format!("RDMA NIC rxe0 is {state}"));
     }
     server.stop();
+    // Soft-RoCE makes no more connections on a link that was down, so the next test gets a new NIC.
+    shell("rdma link del rxe0");
 }
 
 #[test]
