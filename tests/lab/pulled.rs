@@ -55,7 +55,7 @@ fn loses_no_write_and_is_replaced(backend: Backend) {
     under_load(&server, &mut ledger, &[ErrorKind::Unavailable], |await_writes| {
         let mut replace = nvmerail(site.folder.path(), &["drive", "replace", DRIVES[1]]);
         replace.args(["--accept-data-loss", "--server", &url, "--token-file", "token"]);
-        run(&mut replace).failed(1, &["holds an nvmerail store", "--destroy"]);
+        run(&mut replace).failed(1, &["is this node's own", "--destroy"]);
         run(replace.arg("--destroy")).succeeded();
         await_writes(20);
     });
