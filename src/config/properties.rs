@@ -72,7 +72,8 @@ fn drive_name() -> impl Strategy<Value = DriveName> {
     ]
 }
 
-const BACKENDS: &[Backend] = &[Backend::Auto, Backend::Spdk, Backend::Uring, Backend::Sync];
+const BACKENDS: &[Backend] =
+    &[Backend::Auto, Backend::Spdk, Backend::Uring, Backend::Passthru, Backend::Sync];
 const PAGES: &[Pages] = &[Pages::Auto, Pages::Huge1G, Pages::Huge2M, Pages::Transparent, Pages::Small];
 const SWITCHES: &[Switch] = &[Switch::Auto, Switch::On, Switch::Off];
 

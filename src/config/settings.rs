@@ -46,6 +46,8 @@ choice! {
     Spdk = "spdk",
     /// io_uring on block devices or files.
     Uring = "uring" | "io_uring" | "io-uring",
+    /// NVMe commands through io_uring, on whole namespaces under the kernel's driver.
+    Passthru = "passthru" | "passthrough",
     /// Blocking `pread` and `pwrite`.
     Sync = "sync",
 }

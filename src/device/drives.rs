@@ -10,10 +10,11 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::kernel::{KernelDrive, identity};
 use super::locate::{Location, locate};
+use super::passthru::PassthruDevice;
 use super::spdk::{Attacher, SpdkDevice, SpdkDrive};
 use super::sync::SyncDevice;
-use super::uring::{self, UringDevice};
-use super::{Blocking, Device, DeviceError, DriveId};
+use super::uring::UringDevice;
+use super::{Blocking, Device, DeviceError, DriveId, ring};
 use crate::config::{Backend, Config, DriveName, Pages, Switch, UringConfig};
 use crate::host::topology::Attachment;
 use crate::limits::{MAX_MOUNTS, MAX_RECORD};
@@ -139,13 +140,16 @@ impl Drives {
                     None => Ok(OpenDrive(Handle::Spdk(Arc::new(drive)))),
                 }
             }
-            (Location::Kernel(path), Backend::Uring | Backend::Sync) => {
+            (Location::Kernel(path), Backend::Uring | Backend::Passthru | Backend::Sync) => {
                 let own = identity(&path);
                 if let Some(first) = open.iter().find(|other| own.is_some() && other.kernel().identity == own)
                 {
                     return twice(&first.kernel().name);
                 }
-                let drive = KernelDrive::open(name, &path, &kernel_paths(ours), self.access, notes)?;
+                let mut drive = KernelDrive::open(name, &path, &kernel_paths(ours), self.access, notes)?;
+                if self.backend == Backend::Passthru {
+                    drive.open_command_path(self.access)?;
+                }
                 if self.is_polled.load(Ordering::Relaxed) && !drive.has_poll_queues {
                     return Err(DeviceError::NoPolling(name.clone()));
                 }
@@ -208,6 +212,11 @@ impl Drives {
         let mut device: Box<dyn Device> = match self.backend {
             Backend::Spdk => Box::new(SpdkDevice::new(self.pool.attacher.lock().start()?, arena)?),
             Backend::Sync => Box::new(SyncDevice::new()),
+            Backend::Passthru => {
+                let device = PassthruDevice::open(drives, arena, uring, notes)?;
+                self.is_polled.fetch_or(device.is_polled(), Ordering::Relaxed);
+                return Ok(Box::new(device));
+            }
             _ => {
                 let device = UringDevice::open(drives, arena, uring, notes)?;
                 self.is_polled.fetch_or(device.is_polled(), Ordering::Relaxed);
@@ -245,14 +254,14 @@ fn choose_backend(
     let has_kernel_drive = found.iter().any(|at| matches!(at, Location::Kernel(_)));
     match asked {
         Backend::Auto if !has_kernel_drive => Ok(Backend::Spdk),
-        Backend::Auto => Ok(uring::probe().map_or_else(
+        Backend::Auto => Ok(ring::probe().map_or_else(
             |error| {
                 notes.push(format!("fell back to the sync backend: {error}"));
                 Backend::Sync
             },
             |()| Backend::Uring,
         )),
-        Backend::Uring => uring::probe().map(|()| Backend::Uring),
+        Backend::Uring | Backend::Passthru => ring::probe().map(|()| asked),
         explicit => Ok(explicit),
     }
 }

@@ -56,6 +56,14 @@ pub enum DeviceError {
          container's seccomp profile, or set backend = \"sync\""
     )]
     NoUring(io::Error),
+    #[error("io_uring takes no NVMe commands ({0}); use Linux 6.1 or later, or set backend = \"uring\"")]
+    NoPassthru(io::Error),
+    #[error(
+        "drive {0} is not a whole NVMe namespace, which the passthru backend needs; set backend = \"uring\""
+    )]
+    NoNamespace(DriveName),
+    #[error("cannot open {path:?} for NVMe commands ({cause}); check that this user may read and write it")]
+    NoCommandPath { path: std::path::PathBuf, cause: io::Error },
     #[error(
         "cannot register {} with io_uring ({cause}); the memlock limit is {}, so raise it \
          (`ulimit -l`, LimitMEMLOCK) or lower memory.per_worker",

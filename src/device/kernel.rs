@@ -21,6 +21,16 @@ pub struct KernelDrive {
     pub pages: u64,
     pub has_poll_queues: bool,
     pub identity: Option<(u64, u64)>,
+    commands: Option<CommandPath>,
+}
+
+/// The character device that takes NVMe commands for a namespace, and the limits on one.
+pub struct CommandPath {
+    pub file: File,
+    pub namespace: u32,
+    pub sector: usize,
+    pub max_transfer: usize,
+    pub max_segments: usize,
 }
 
 /// Equal for any two paths to the same drive.
@@ -74,7 +84,38 @@ impl KernelDrive {
         }
         let pages = file.seek(SeekFrom::End(0)).map_err(failed)? / PAGE as u64;
         let has_poll_queues = block.is_some_and(|block| block.has_poll_queues());
-        Ok(Self { name: name.clone(), file, pages, has_poll_queues, identity: identity(path) })
+        Ok(Self {
+            name: name.clone(),
+            file,
+            pages,
+            has_poll_queues,
+            identity: identity(path),
+            commands: None,
+        })
+    }
+
+    pub fn open_command_path(&mut self, access: Access) -> Result<(), DeviceError> {
+        let failed = |cause| DeviceError::Open { drive: self.name.clone(), cause };
+        let metadata = self.file.metadata().map_err(failed)?;
+        let block = metadata.file_type().is_block_device().then(|| BlockDevice::new(metadata.rdev()));
+        // Commands address the whole namespace, so under a partition's name they would hit its neighbours.
+        let found = block.and_then(|block| block.generic_device(metadata.rdev()));
+        let found = found.ok_or_else(|| DeviceError::NoNamespace(self.name.clone()))?;
+        let file = OpenOptions::new().read(true).write(access == Access::Write).open(&found.path);
+        let is_it = |file: &File| file.metadata().is_ok_and(|opened| opened.rdev() == found.number);
+        let file = file.and_then(|file| is_it(&file).then_some(file).ok_or(io::ErrorKind::NotFound.into()));
+        self.commands = Some(CommandPath {
+            file: file.map_err(|cause| DeviceError::NoCommandPath { path: found.path.clone(), cause })?,
+            namespace: found.namespace,
+            sector: found.sector,
+            max_transfer: found.max_transfer,
+            max_segments: found.max_segments,
+        });
+        Ok(())
+    }
+
+    pub fn command_path(&self) -> &CommandPath {
+        self.commands.as_ref().expect("the passthru backend opens it with the drive")
     }
 }
 

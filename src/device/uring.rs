@@ -4,84 +4,26 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use io_uring::types::{Fixed, FsyncFlags};
-use io_uring::{IoUring, opcode, squeue};
+use io_uring::{opcode, squeue};
 use slab::Slab;
 
 use super::kernel::KernelDrive;
+use super::ring::{NO_FILE, Ring, fixed_buffer_of};
 use super::{
     Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
-    PageNo,
+    polling,
 };
-use crate::config::{Switch, UringConfig};
+use crate::config::UringConfig;
 use crate::host::wake::Watch;
-use crate::limits::{MAX_MOUNTS, PAGE, narrow};
+use crate::limits::{MAX_MOUNTS, narrow};
 use crate::memory::{Arena, Region};
 
-const SUBMISSION_ENTRIES: u32 = 256;
 const MAX_RETRIES: u8 = 64;
-const NO_FILE: RawFd = -1;
-
-struct Ring {
-    ring: IoUring,
-    in_flight: usize,
-}
-
-impl Ring {
-    fn new(drives: usize, polled: bool) -> io::Result<Self> {
-        let mut plain = IoUring::builder();
-        // Room for every operation, unless replacements add some while the old drives are stuck.
-        plain.setup_cqsize(narrow(DRIVE_DEPTH * drives.max(1)));
-        if polled {
-            plain.setup_iopoll();
-        }
-        // Completions then wait for our next system call instead of interrupting the CRC.
-        let mut tuned = plain.clone();
-        tuned.setup_single_issuer().setup_coop_taskrun().setup_taskrun_flag();
-        let ring = match tuned.build(SUBMISSION_ENTRIES) {
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => plain.build(SUBMISSION_ENTRIES),
-            built => built,
-        }?;
-        ring.submitter().register_files(&[NO_FILE; MAX_MOUNTS])?;
-        Ok(Self { ring, in_flight: 0 })
-    }
-
-    /// A failed call leaves its entries queued, and the next one sends them.
-    fn enter(&mut self) {
-        let _ = self.ring.submit();
-    }
-
-    fn has_queued(&mut self) -> bool {
-        !self.ring.submission().is_empty()
-    }
-
-    fn make_room(&mut self) -> bool {
-        if self.ring.submission().is_full() {
-            self.enter();
-        }
-        !self.ring.submission().is_full()
-    }
-
-    fn next(&mut self) -> Option<(usize, i32)> {
-        if self.in_flight == 0 {
-            return None;
-        }
-        if self.ring.completion().is_empty()
-            && (self.ring.params().is_setup_iopoll()
-                || self.ring.submission().taskrun()
-                || self.ring.submission().cq_overflow())
-        {
-            self.enter();
-        }
-        let entry = self.ring.completion().next()?;
-        self.in_flight -= 1;
-        Some((narrow(entry.user_data()), entry.result()))
-    }
-}
 
 struct Operation {
     io: Io,
@@ -130,11 +72,6 @@ pub struct UringDevice {
     drives: Vec<Option<Arc<KernelDrive>>>,
 }
 
-/// Whether this process may use io_uring at all.
-pub fn probe() -> Result<(), DeviceError> {
-    IoUring::new(1).map(drop).map_err(DeviceError::NoUring)
-}
-
 impl UringDevice {
     /// Must be called on the thread that will use it.
     pub fn open(
@@ -143,36 +80,17 @@ impl UringDevice {
         config: &UringConfig,
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
-        let unpolled = match config.iopoll {
-            Switch::Off => None,
-            _ => match drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
-                Some(drive) => Some(drive),
-                None => {
-                    let mut device = Self::with_rings(drives, arena, true)?;
-                    match drives.iter().find(|(id, _)| !device.can_read(*id, arena)) {
-                        Some(drive) => Some(drive),
-                        None => return device.register(config.fixed_buffers, notes),
-                    }
-                }
-            },
-        };
-        if let Some(drive) = unpolled.map(|(_, drive)| drive.kernel()) {
-            let error = DeviceError::NoPolling(drive.name.clone());
-            if config.iopoll == Switch::On {
-                return Err(error);
-            }
-            if drive.file.metadata().is_ok_and(|found| !found.is_file()) {
-                notes.push(format!(
-                    "fell back to interrupts: drive {} has no poll queues; load nvme with poll_queues=N",
-                    drive.name
-                ));
-            }
-        }
-        Self::with_rings(drives, arena, false)?.register(config.fixed_buffers, notes)
+        let open = |polled| Self::with_rings(drives, arena, polled);
+        let mut device = polling::choose(drives, arena, config.iopoll, notes, open)?;
+        // SAFETY: the device holds the region, and drops it after the rings.
+        device.fixed_buffers = unsafe { device.data.register(&device.region, config.fixed_buffers, notes) }?;
+        Ok(device)
     }
 
     fn with_rings(drives: &[(DriveId, OpenDrive)], arena: &Arena, polled: bool) -> Result<Self, DeviceError> {
-        let ring = |polled| Ring::new(drives.len(), polled).map_err(DeviceError::NoUring);
+        // Room for every operation, unless replacements add some while the old drives are stuck.
+        let completions = DRIVE_DEPTH * drives.len().max(1);
+        let ring = |polled| Ring::new(completions, MAX_MOUNTS, polled).map_err(DeviceError::NoUring);
         let mut device = Self {
             data: ring(polled)?,
             flushes: polled.then(|| ring(false)).transpose()?,
@@ -188,9 +106,7 @@ impl UringDevice {
     }
 
     fn set_file(&self, id: DriveId, file: RawFd) -> io::Result<()> {
-        let mut rings = std::iter::once(&self.data).chain(&self.flushes);
-        rings
-            .try_for_each(|ring| ring.ring.submitter().register_files_update(narrow(id.0), &[file]).map(drop))
+        std::iter::once(&self.data).chain(&self.flushes).try_for_each(|ring| ring.set_file(id.0, file))
     }
 
     pub fn is_polled(&self) -> bool {
@@ -205,37 +121,6 @@ impl UringDevice {
             .filter(|(drive, _)| drive.is_none())
             .map(|(_, depth)| depth)
             .sum()
-    }
-
-    /// Only real I/O shows whether a polled ring works on a drive.
-    fn can_read(&mut self, drive: DriveId, arena: &Arena) -> bool {
-        let Some(buf) = arena.take(PAGE) else { return false };
-        let io = Io { drive, tag: 0, command: Command::Read(PageNo(0), buf.slice(0..PAGE)) };
-        let done = super::blocking::complete(self, io, DRAIN_LIMIT);
-        // A media error is the drive's, not the ring's.
-        done.is_some_and(|done| !matches!(done.result, Err(IoError::Os(libc::EOPNOTSUPP | libc::EINVAL))))
-    }
-
-    fn register(mut self, wanted: Switch, notes: &mut Vec<String>) -> Result<Self, DeviceError> {
-        if wanted == Switch::Off {
-            return Ok(self);
-        }
-        let len = self.region.size();
-        let segment = |offset| libc::iovec {
-            iov_base: self.region.base().as_ptr().wrapping_add(offset).cast(),
-            iov_len: Arena::SEGMENT.min(len - offset),
-        };
-        let segments: Vec<_> = (0..len).step_by(Arena::SEGMENT).map(segment).collect();
-        // SAFETY: the segments lie in `self.region`, which stays mapped for as long as the ring.
-        match unsafe { self.data.ring.submitter().register_buffers(&segments) } {
-            Ok(()) => self.fixed_buffers = true,
-            Err(cause) if wanted == Switch::On => return Err(DeviceError::FixedBuffers { len, cause }),
-            Err(cause) => notes.push(format!(
-                "fell back to plain READ and WRITE, which pin pages for every I/O: {}",
-                DeviceError::FixedBuffers { len, cause }
-            )),
-        }
-        Ok(self)
     }
 
     fn ring_for(&mut self, is_flush: bool) -> &mut Ring {
@@ -256,7 +141,7 @@ impl UringDevice {
         let done = operation.progress.done;
         let (address, len) = (slice.address().wrapping_add(done), narrow(slice.size() - done));
         let offset = at.byte_offset() + done as u64;
-        let segment = narrow(slice.buf().offset() / Arena::SEGMENT);
+        let segment = fixed_buffer_of(slice);
         match (is_read, self.fixed_buffers) {
             (true, true) => opcode::ReadFixed::new(file, address, len, segment).offset(offset).build(),
             (false, true) => opcode::WriteFixed::new(file, address, len, segment).offset(offset).build(),
@@ -271,8 +156,7 @@ impl UringDevice {
         let entry = self.entry(operation).user_data(key as u64);
         let ring = self.ring_for(matches!(operation.io.command, Command::Flush));
         // SAFETY: the buffer stays in `operations`, untouched, until this entry has completed.
-        let pushed = ring.make_room() && unsafe { ring.ring.submission().push(&entry) }.is_ok();
-        ring.in_flight += usize::from(pushed);
+        let pushed = unsafe { ring.push(&entry) };
         self.has_queued |= pushed;
         pushed
     }
@@ -320,16 +204,14 @@ impl Device for UringDevice {
             return;
         }
         for ring in std::iter::once(&mut self.data).chain(&mut self.flushes) {
-            if ring.has_queued() {
-                ring.enter();
-                self.has_queued |= ring.has_queued();
-            }
+            self.has_queued |= ring.send();
         }
     }
 
     fn reap(&mut self) -> Option<Completion> {
         loop {
             let (key, outcome) = self.flushes.as_mut().and_then(Ring::next).or_else(|| self.data.next())?;
+            let key: usize = narrow(key);
             let Operation { io, progress } = &mut self.operations[key];
             let may_be_innocent = matches!(io.command, Command::Read(..)) && !progress.was_sent_alone;
             let result = match progress.note(io.size(), outcome) {
@@ -343,10 +225,8 @@ impl Device for UringDevice {
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
-        let ring = &self.flushes.as_ref().unwrap_or(&self.data).ring;
-        // SAFETY: the ring keeps its descriptor open for as long as `self` is borrowed.
-        watch.readable(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) });
-        !self.has_queued && (self.flushes.is_none() || self.data.in_flight <= self.orphans())
+        watch.readable(self.flushes.as_ref().unwrap_or(&self.data).fd());
+        !self.has_queued && (self.flushes.is_none() || self.data.in_flight() <= self.orphans())
     }
 
     fn describe(&self) -> String {
@@ -364,12 +244,7 @@ impl Drop for UringDevice {
             std::mem::forget(std::mem::take(&mut self.operations));
             return;
         }
-        // The kernel would do both later, and a node that starts at once would find the memlock
-        // limit used up and the drives locked.
-        let _ = self.data.ring.submitter().unregister_buffers();
-        for ring in std::iter::once(&self.data).chain(&self.flushes) {
-            let _ = ring.ring.submitter().unregister_files();
-        }
+        std::iter::once(&self.data).chain(&self.flushes).for_each(Ring::unregister_all);
     }
 }
 

@@ -78,6 +78,17 @@ fn device_number(directory: impl AsRef<Path>) -> Option<u64> {
     Some(rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?))
 }
 
+/// A namespace's character device, such as `/dev/ng0n1`.
+pub struct GenericDevice {
+    pub path: PathBuf,
+    pub number: u64,
+    pub namespace: u32,
+    pub sector: usize,
+    /// For one command, in bytes.
+    pub max_transfer: usize,
+    pub max_segments: usize,
+}
+
 /// What sysfs knows about a block device, or about the disk that a partition is on.
 pub struct BlockDevice(PathBuf);
 
@@ -94,14 +105,37 @@ impl BlockDevice {
         let children = names_in(&self.0).into_iter().map(|name| self.0.join(name));
         let partitions = children.filter(|child| disk == Some(own) && child.join("partition").exists());
         let blocks = partitions.filter_map(device_number).chain(disk).chain([own]);
-        let passthrough = self.0.canonicalize().ok().and_then(|directory| {
-            let suffix = directory.file_name()?.to_str()?.strip_prefix("nvme")?;
-            device_number(format!("/sys/class/nvme-generic/ng{suffix}"))
-        });
+        let passthrough = self.generic_directory().and_then(device_number);
         blocks
             .map(|number| (Kind::Block, number))
             .chain(passthrough.map(|number| (Kind::Character, number)))
             .collect()
+    }
+
+    /// It stands beside the block device. Only their last numbers are sure to be the same.
+    fn generic_directory(&self) -> Option<PathBuf> {
+        let own = self.0.canonicalize().ok()?;
+        let (_, instance) = own.file_name()?.to_str()?.strip_prefix("nvme")?.split_once('n')?;
+        let is_twin = |name: &String| {
+            name.strip_prefix("ng")
+                .and_then(|rest| rest.split_once('n'))
+                .is_some_and(|(_, last)| last == instance)
+        };
+        Some(own.with_file_name(names_in(own.parent()?).into_iter().find(is_twin)?))
+    }
+
+    /// `None` unless `own` is a whole NVMe namespace.
+    pub fn generic_device(&self, own: u64) -> Option<GenericDevice> {
+        let directory = self.generic_directory().filter(|_| device_number(&self.0) == Some(own))?;
+        let limit = |name: &str| attribute(self.0.join("queue").join(name))?.parse::<usize>().ok();
+        Some(GenericDevice {
+            path: Path::new("/dev").join(directory.file_name()?),
+            number: device_number(&directory)?,
+            namespace: attribute(self.0.join("nsid"))?.parse().ok()?,
+            sector: limit("logical_block_size")?,
+            max_transfer: limit("max_hw_sectors_kb")? << 10,
+            max_segments: limit("max_segments")?,
+        })
     }
 
     pub fn has_poll_queues(&self) -> bool {

@@ -22,6 +22,20 @@ fn uring_with_interrupts_conforms() {
 }
 
 #[test]
+fn passthru_conforms_with_each_kind_of_buffer_and_completion() {
+    for (settings, expected) in [
+        ("", "NVMe commands on fixed buffers with IOPOLL"),
+        ("uring.iopoll = false", "NVMe commands on fixed buffers"),
+        ("uring.fixed_buffers = false", "NVMe commands on plain buffers with IOPOLL"),
+    ] {
+        assert_eq!(
+            check_backend(Backend::Passthru, &format!("backend = \"passthru\"\n{settings}")),
+            expected
+        );
+    }
+}
+
+#[test]
 fn sync_conforms() {
     assert_eq!(check_backend(Backend::Sync, "backend = \"sync\""), "pread and pwrite");
 }

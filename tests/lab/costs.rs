@@ -14,6 +14,11 @@ fn uring_gets_over_rdma_make_no_allocation_and_no_page_fault() {
 }
 
 #[test]
+fn passthru_gets_over_rdma_make_no_allocation_and_no_page_fault() {
+    assert_gets_allocate_and_fault_nothing(&mut formatted_site(Backend::Passthru, 1, "").start().1, 8);
+}
+
+#[test]
 fn spdk_gets_over_rdma_make_no_allocation_and_no_page_fault() {
     assert_gets_allocate_and_fault_nothing(&mut formatted_site(Backend::Spdk, 1, "").start().1, 8);
 }

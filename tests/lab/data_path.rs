@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, nvmerail, run};
-use crate::guest::{DRIVES, bind, formatted_site, shell, site_on};
+use crate::guest::{DRIVES, Undo, asking_for, bind, block_device, format, formatted_site, shell, site_on};
 
 const SIZES: [usize; 6] = [0, 1, 4 * KIB, MIB, MIB + 1, 9 * MIB];
 
@@ -81,6 +81,38 @@ fn drives_written_through_uring_read_through_spdk() {
     write_then_read(Backend::Uring, Backend::Spdk);
 }
 
+#[test]
+fn passthru_and_uring_read_each_other_s_drives_also_from_small_pages() {
+    bind(Backend::Uring);
+    for (writer, reader) in [("passthru", "uring"), ("uring", "passthru")] {
+        format(&site_on(&DRIVES, 2, ""));
+        let serve = |backend: &str| {
+            let site = site_on(&DRIVES, 2, &format!("backend = \"{backend}\"\nmemory.pages = \"4k\""));
+            (Server::start(site.folder.path()), site)
+        };
+        let (server, _site) = serve(writer);
+        let stored = store(&server);
+        server.stop();
+        let (server, _site) = serve(reader);
+        let mut client = server.client(Options::new());
+        stored.iter().for_each(|(key, value)| assert_holds(&mut client, key, value));
+        server.stop();
+    }
+}
+
+#[test]
+fn passthru_refuses_a_partition_and_a_file() {
+    bind(Backend::Passthru);
+    let (name, file) = (block_device(DRIVES[0]), tempfile::NamedTempFile::new().unwrap());
+    shell(&format!("addpart /dev/{name} 1 2048 65536"));
+    let _partition = Undo(format!("delpart /dev/{name} 1"));
+    for drive in [&format!("/dev/{name}p1"), file.path().to_str().unwrap()] {
+        let site = site_on(&[drive], 1, asking_for(Backend::Passthru));
+        run(&mut nvmerail(site.folder.path(), &["format", "-c", "node.toml", "--destroy", drive]))
+            .failed(1, &[drive, "not a whole NVMe namespace"]);
+    }
+}
+
 fn survives_kill_9(backend: Backend) {
     let (site, mut ledger) = (formatted_site(backend, 2, ""), Ledger::new(24, MIB));
     let server = serve(&site, backend);
@@ -100,6 +132,11 @@ fn survives_kill_9(backend: Backend) {
 #[test]
 fn uring_keeps_acknowledged_writes_after_kill_9() {
     survives_kill_9(Backend::Uring);
+}
+
+#[test]
+fn passthru_keeps_acknowledged_writes_after_kill_9() {
+    survives_kill_9(Backend::Passthru);
 }
 
 #[test]

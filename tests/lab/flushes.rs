@@ -1,4 +1,4 @@
-//! Flushes, as the guest's block layer counts them on their way to the drives.
+//! Flushes, as the guest's kernel counts them on their way to the drives.
 
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
@@ -6,7 +6,7 @@ use nvmerail::config::Backend;
 use crate::common::fixture::{KIB, Site};
 use crate::common::ledger::Ledger;
 use crate::common::program::Server;
-use crate::guest::{DRIVES, bind, block_device, format, formatted_site, site_on};
+use crate::guest::{DRIVES, Undo, bind, block_device, format, formatted_site, shell, site_on};
 use crate::load::{Witnesses, write_some};
 use crate::target::Target;
 
@@ -15,10 +15,17 @@ fn flushes(device: &str) -> u64 {
     counters.split_whitespace().nth(15).unwrap().parse().unwrap()
 }
 
+/// The block layer does not count commands that pass it by, but the driver can trace them.
+fn traced_flushes(device: &str) -> u64 {
+    std::fs::read_to_string("/sys/kernel/tracing/trace").unwrap().matches(&format!("disk={device},")).count()
+        as u64
+}
+
 fn assert_every_write_is_flushed(site: &Site, backend: Backend) {
     let (devices, server) = (DRIVES.map(block_device), Server::start(site.folder.path()));
     assert_eq!(server.status.backend, backend);
     let mut client = server.client(Options::new());
+    let flushes = if backend == Backend::Passthru { traced_flushes } else { flushes };
     let counts = || devices.each_ref().map(|device| flushes(device));
     for (drive, key) in Witnesses::store(&mut client).keys.iter().enumerate() {
         for _ in 0..4 {
@@ -44,6 +51,16 @@ fn uring_flushes_the_drive_before_it_acknowledges() {
     for settings in ["uring.iopoll = true", "uring.iopoll = false"] {
         assert_every_write_is_flushed(&formatted_site(Backend::Uring, 2, settings), Backend::Uring);
     }
+}
+
+#[test]
+fn passthru_flushes_the_drive_before_it_acknowledges() {
+    let event = "/sys/kernel/tracing/events/nvme/nvme_setup_cmd";
+    shell(&format!(
+        "mount -t tracefs trace /sys/kernel/tracing; echo 'qid != 0 && opcode == 0' >{event}/filter; echo 1 >{event}/enable"
+    ));
+    let _tracing = Undo(format!("echo 0 >{event}/enable; umount /sys/kernel/tracing"));
+    assert_every_write_is_flushed(&formatted_site(Backend::Passthru, 2, ""), Backend::Passthru);
 }
 
 #[test]

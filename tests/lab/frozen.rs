@@ -11,7 +11,7 @@ use crate::common::backend_suite::check_detach;
 use crate::common::fixture::{KIB, MIB};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, wait_for};
-use crate::guest::{DRIVES, bind, formatted_site, shell, site_on};
+use crate::guest::{DRIVES, asking_for, bind, formatted_site, shell, site_on};
 use crate::load::{DRIVE_ERRORS, Witnesses, states, under_load, write_some};
 use crate::pci::{Frozen, Loss};
 
@@ -63,7 +63,7 @@ fn is_timed_out_while_the_other_serves(backend: Backend) {
     drop(frozen);
 
     // This time no timeout comes to the aid of the sound drive, or of the signal.
-    let patient = site_on(&DRIVES, 2, "io_timeout = \"1h\"");
+    let patient = site_on(&DRIVES, 2, &format!("io_timeout = \"1h\"\n{}", asking_for(backend)));
     let server = Server::start(patient.folder.path());
     let mut clients = [0, 1].map(|worker| server.client(Options::new().worker(worker)));
     ledger.verify(&mut clients[0]);
@@ -78,6 +78,11 @@ fn is_timed_out_while_the_other_serves(backend: Backend) {
 #[test]
 fn uring_times_a_frozen_drive_out_while_the_other_serves_and_still_stops() {
     is_timed_out_while_the_other_serves(Backend::Uring);
+}
+
+#[test]
+fn passthru_times_a_frozen_drive_out_while_the_other_serves_and_still_stops() {
+    is_timed_out_while_the_other_serves(Backend::Passthru);
 }
 
 #[test]

@@ -45,10 +45,15 @@ pub fn format(site: &Site) {
     run(command.args(drives.map(|drive| format!("--destroy={drive}")))).succeeded();
 }
 
+/// The setting that it takes, beside [`bind`], to get a backend.
+pub fn asking_for(backend: Backend) -> &'static str {
+    if backend == Backend::Passthru { "backend = \"passthru\"" } else { "" }
+}
+
 /// An empty store on the guest's two drives.
 pub fn formatted_site(backend: Backend, workers: usize, settings: &str) -> Site {
     bind(backend);
-    let site = site_on(&DRIVES, workers, settings);
+    let site = site_on(&DRIVES, workers, &format!("{}\n{settings}", asking_for(backend)));
     format(&site);
     site
 }

@@ -8,7 +8,7 @@ use nvmerail::config::Backend;
 use crate::common::fixture::KIB;
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, wait_for};
-use crate::guest::{bind, block_device, format, run_on, shell, site_on};
+use crate::guest::{asking_for, bind, block_device, format, run_on, shell, site_on};
 use crate::host_faults::assert_last_words;
 use crate::load::under_load;
 
@@ -53,7 +53,8 @@ fn key_on_the_bad_sector() -> String {
 
 fn costs_one_key(backend: Backend) {
     bind(backend);
-    let site = site_on(&[SCRATCHED, "serial:SOUND"], 2, "scrub = { rate = \"32MiB\", interval = \"1s\" }");
+    let settings = format!("scrub = {{ rate = \"32MiB\", interval = \"1s\" }}\n{}", asking_for(backend));
+    let site = site_on(&[SCRATCHED, "serial:SOUND"], 2, &settings);
     format(&site);
     let (server, mut ledger) = (Server::start(site.folder.path()), Ledger::new(24, 64 * KIB));
     let mut client = server.client(Options::new().worker(0));
@@ -89,6 +90,11 @@ fn a_bad_sector_costs_uring_only_the_key_that_lies_there() {
 }
 
 #[test]
+fn a_bad_sector_costs_passthru_only_the_key_that_lies_there() {
+    costs_one_key(Backend::Passthru);
+}
+
+#[test]
 fn a_bad_sector_costs_spdk_only_the_key_that_lies_there() {
     costs_one_key(Backend::Spdk);
 }
@@ -104,7 +110,8 @@ fn refuses_metadata(backend: Backend) {
 }
 
 #[test]
-fn uring_and_sync_refuse_formats_with_metadata() {
+fn the_kernel_s_backends_refuse_formats_with_metadata() {
+    refuses_metadata(Backend::Passthru);
     refuses_metadata(Backend::Uring);
     refuses_metadata(Backend::Sync);
 }

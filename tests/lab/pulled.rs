@@ -73,6 +73,11 @@ fn uring_loses_no_write_to_a_pulled_drive_and_replaces_it_online() {
 }
 
 #[test]
+fn passthru_loses_no_write_to_a_pulled_drive_and_replaces_it_online() {
+    loses_no_write_and_is_replaced(Backend::Passthru);
+}
+
+#[test]
 fn spdk_loses_no_write_to_a_pulled_drive_and_replaces_it_online() {
     loses_no_write_and_is_replaced(Backend::Spdk);
 }
@@ -89,6 +94,13 @@ fn completes_every_operation(backend: Backend, settings: &str) {
 fn uring_completes_each_operation_of_a_pulled_drive_once() {
     completes_every_operation(Backend::Uring, "uring.iopoll = true");
     completes_every_operation(Backend::Uring, "uring.iopoll = false");
+}
+
+#[test]
+fn passthru_completes_each_operation_of_a_pulled_drive_once() {
+    for polling in ["uring.iopoll = true", "uring.iopoll = false"] {
+        completes_every_operation(Backend::Passthru, &format!("backend = \"passthru\"\n{polling}"));
+    }
 }
 
 #[test]
