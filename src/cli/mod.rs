@@ -6,6 +6,7 @@ mod demo;
 mod drive;
 mod format;
 mod get;
+mod host;
 mod init;
 mod ls;
 mod map;
@@ -57,6 +58,8 @@ enum Command {
     Check(check::Args),
     #[command(subcommand)]
     Drive(drive::Command),
+    #[command(subcommand)]
+    Host(host::Command),
     Put(put::Args),
     Get(get::Args),
     Rm(rm::Args),
@@ -94,6 +97,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(&args, &mut output),
         Command::Check(args) => check::run(&args, &mut output),
         Command::Drive(command) => drive::run(&command, &mut output),
+        Command::Host(command) => host::run(&command, &mut output),
         Command::Put(args) => put::run(&args, &mut output),
         Command::Get(args) => get::run(&args, &mut output),
         Command::Rm(args) => rm::run(&args, &mut output),

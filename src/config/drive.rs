@@ -143,6 +143,7 @@ impl fmt::Display for DriveName {
 }
 
 serde_as_text!(DriveName);
+serde_as_text!(PciAddress);
 
 #[cfg(test)]
 mod tests {

@@ -272,7 +272,7 @@ fn kernel_paths(names: &[DriveName]) -> Vec<PathBuf> {
 }
 
 fn wrong_driver(drive: &DriveName, location: &Location, backend: Backend) -> DeviceError {
-    let rebind = "bind all of the drives to nvme, or all to vfio-pci for the spdk backend";
+    let rebind = "bind all of the drives to nvme, or all to vfio-pci for the spdk backend, as `nvmerail host setup` does";
     let (found, fix) = match (drive, location) {
         (DriveName::Path(_), _) => {
             ("is a path", "name an NVMe drive by pci: or serial:, or set backend = \"uring\"")

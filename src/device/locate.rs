@@ -19,8 +19,7 @@ pub fn locate(drive: &DriveName) -> Result<Location, DeviceError> {
         DriveName::Path(path) => Ok(Location::Kernel(path.clone())),
         DriveName::Fabric { .. } => Ok(Location::Fabric),
         DriveName::Pci { address, .. } => {
-            let found = nvme::controllers().into_iter().find(|found| found.address == *address);
-            let controller = found.ok_or_else(missing)?;
+            let controller = Controller::at(*address).ok_or_else(missing)?;
             match controller.driver.as_deref() {
                 Some("nvme") => kernel_namespace(drive, &controller),
                 _ if controller.is_userspace() => Ok(Location::Vfio(vec![*address])),

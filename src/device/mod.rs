@@ -21,6 +21,8 @@ use std::time::Duration;
 pub use blocking::{Blocking, Disk};
 pub use drives::{Absences, Access, Drives, OpenDrive};
 pub use error::{DeviceError, IoError};
+pub use kernel::identity;
+pub use spdk::probe_shim;
 
 use crate::host::wake::Watch;
 use crate::limits::PAGE;

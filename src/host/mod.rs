@@ -1,6 +1,8 @@
 //! What the machine has: CPUs, NICs, NVMe drives and who is using them, and a way to sleep.
 
+pub mod binding;
 pub mod cpu;
+pub mod hugepages;
 pub mod in_use;
 pub mod nic;
 pub mod nvme;

@@ -20,17 +20,18 @@ pub struct Namespace {
 }
 
 pub fn controllers() -> Vec<Controller> {
-    let controller = |name: String| {
-        let directory = Path::new(PCI_DEVICES).join(&name);
-        (attribute(directory.join("class"))? == "0x010802").then_some(())?;
-        let driver = std::fs::read_link(directory.join("driver")).ok();
-        let driver = driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned()));
-        Some(Controller { address: name.parse().ok()?, driver })
-    };
-    names_in(PCI_DEVICES).into_iter().filter_map(controller).collect()
+    names_in(PCI_DEVICES).into_iter().filter_map(|name| Controller::at(name.parse().ok()?)).collect()
 }
 
 impl Controller {
+    /// `None` if no device is there, or one of another kind.
+    pub fn at(address: PciAddress) -> Option<Self> {
+        let directory = Path::new(PCI_DEVICES).join(address.to_string());
+        (attribute(directory.join("class"))? == "0x010802").then_some(())?;
+        let driver = std::fs::read_link(directory.join("driver")).ok();
+        Some(Self { address, driver: driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned())) })
+    }
+
     /// Whether it is bound to the driver that SPDK reaches it through.
     pub fn is_userspace(&self) -> bool {
         self.driver.as_deref() == Some("vfio-pci")

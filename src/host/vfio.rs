@@ -41,10 +41,17 @@ pub fn obstacle(address: PciAddress) -> Option<String> {
     let device = device(address);
     // A drive that has just been pulled says nothing about the IOMMU.
     device.exists().then_some(())?;
+    let lacks_access = || no_access(&device.join("iommu_group").canonicalize().ok()?);
+    unfit(address, &[]).or_else(lacks_access).or_else(low_memlock)
+}
+
+/// What in the hardware keeps VFIO from the device, even once all of `ours` are bound to it.
+pub fn unfit(address: PciAddress, ours: &[PciAddress]) -> Option<String> {
+    let device = device(address);
     let Ok(group) = device.join("iommu_group").canonicalize() else {
         return Some("the IOMMU is off; turn it on in the firmware, and boot with intel_iommu=on".to_owned());
     };
-    shared_group(&group).or_else(|| narrow_iommu(&device)).or_else(|| no_access(&group)).or_else(low_memlock)
+    shared_group(&group, ours).or_else(|| narrow_iommu(&device))
 }
 
 /// VFIO counts all memory that a device can reach against the limit. SPDK does not notice when it
@@ -64,8 +71,9 @@ pub fn low_memlock() -> Option<String> {
     })
 }
 
-fn shared_group(group: &Path) -> Option<String> {
-    names_in(group.join("devices")).into_iter().find_map(|other| {
+fn shared_group(group: &Path, ours: &[PciAddress]) -> Option<String> {
+    let is_foreign = |name: &String| ours.iter().all(|own| own.to_string() != *name);
+    names_in(group.join("devices")).into_iter().filter(is_foreign).find_map(|other| {
         let driver = std::fs::read_link(group.join("devices").join(&other).join("driver")).ok()?;
         let driver = driver.file_name()?.to_str()?;
         (!matches!(driver, "vfio-pci" | "pci-stub" | "pcieport")).then(|| {

@@ -13,4 +13,5 @@ mod slabs;
 
 pub use arena::{Account, Arena, Buf, Slice};
 pub use buffer::Buffer;
+pub use mapping::{HUGE_1G, HUGE_2M};
 pub use region::{MemoryError, Region};

@@ -8,13 +8,15 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::mapping::{Advice, HUGE_1G, HUGE_2M, Mapping, available_memory};
 use crate::config::Pages;
+use crate::host::hugepages::Pool;
 use crate::limits::PAGE;
 use crate::text::Size;
 
 #[derive(Debug, thiserror::Error)]
 pub enum MemoryError {
     #[error(
-        "cannot get {} of {} hugepages ({cause}); reserve {} for each worker in {pool}",
+        "cannot get {} of {} hugepages ({cause}); reserve {} for each worker in {pool}, as \
+         `nvmerail host setup` does",
         Size::of(*len), Size::of(*page), len.div_ceil(*page)
     )]
     Hugetlb { len: usize, page: usize, pool: String, cause: io::Error },
@@ -79,7 +81,12 @@ impl Region {
             _ => None,
         };
         let failed = |cause| match hugetlb {
-            Some(page) => MemoryError::Hugetlb { len, page, pool: pool(page, numa_node), cause },
+            Some(page) => MemoryError::Hugetlb {
+                len,
+                page,
+                pool: Pool { page_bytes: page, numa_node }.setting(),
+                cause,
+            },
             None => MemoryError::Exhausted { len, cause },
         };
         let mut mapping = match hugetlb {
@@ -147,14 +154,6 @@ fn map_ordinary(len: usize, transparent: bool) -> io::Result<Mapping> {
     // A kernel without transparent hugepages refuses both; `smaps` tells what we got.
     let _ = mapping.advise(if transparent { Advice::Hugepages } else { Advice::NoHugepages });
     Ok(mapping)
-}
-
-fn pool(page: usize, numa_node: Option<usize>) -> String {
-    let root = match numa_node {
-        Some(node) => format!("/sys/devices/system/node/node{node}"),
-        None => "/sys/kernel/mm".to_owned(),
-    };
-    format!("{root}/hugepages/hugepages-{}kB/nr_hugepages", page / 1024)
 }
 
 #[cfg(test)]

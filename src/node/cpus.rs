@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::config::{Address, ConfigError, Scheme, ShardConfig};
-use crate::device::Drives;
+use super::error::{Cause, NodeError};
+use crate::config::{Address, Config, ConfigError, DriveName, Scheme, ShardConfig};
+use crate::host::cpu;
 use crate::host::nic::Interface;
 use crate::host::topology::{Attachment, Cpu, Topology};
 
@@ -24,14 +25,39 @@ pub(super) struct Home {
     pub cpus: Vec<Cpu>,
 }
 
+impl Home {
+    pub fn arena_node(&self, cpu: &Cpu) -> Option<usize> {
+        self.numa_node.or(cpu.numa_node)
+    }
+}
+
+/// The NUMA node that a start would bind each worker's arena to, given where each shard's drives are.
+pub(crate) fn arena_places(
+    config: &Config,
+    drives: Vec<Vec<(DriveName, Attachment)>>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Option<usize>>, NodeError> {
+    let shards = config.shard_numbers()?.into_iter().zip(&config.shards).zip(drives);
+    let tenants: Vec<_> =
+        shards.map(|((number, shard), drives)| Tenant::new(number, shard, &shard.listen, drives)).collect();
+    let homes =
+        place(&Topology::of_this_machine(), &cpu::allowed().map_err(Cause::Thread)?, &tenants, notes)?;
+    Ok(homes.iter().flat_map(|home| home.cpus.iter().map(|cpu| home.arena_node(cpu))).collect())
+}
+
 impl<'a> Tenant<'a> {
     /// `listen` has the addresses that it really got.
-    pub fn new(number: usize, config: &'a ShardConfig, listen: &[Address], drives: &Drives) -> Self {
+    pub fn new(
+        number: usize,
+        config: &'a ShardConfig,
+        listen: &[Address],
+        drives: Vec<(DriveName, Attachment)>,
+    ) -> Self {
         // Beside RDMA, TCP is often on a management NIC, whose place does not matter.
         let has_rdma = listen.iter().any(|address| address.scheme() == Scheme::Rdma);
         let carriers = listen.iter().filter(|address| !has_rdma || address.scheme() == Scheme::Rdma);
         let nics = carriers.filter_map(|address| Interface::with_address(address.host().parse().ok()?));
-        let drives = drives.attachments().into_iter();
+        let drives = drives.into_iter();
         Self {
             number,
             config,

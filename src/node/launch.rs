@@ -106,7 +106,7 @@ impl Launch<'_> {
             let shard = &config.shards[index];
             // With no listeners, a benchmark still runs where the node would.
             let listen = if self.local.is_some() { &shard.listen } else { &fronts[index].addresses };
-            Tenant::new(seats[index].number, shard, listen, &opened[index].drives)
+            Tenant::new(seats[index].number, shard, listen, opened[index].drives.attachments())
         };
         let tenants: Vec<_> = (0..opened.len()).map(tenant).collect();
         let allowed = cpu::allowed().map_err(Cause::Thread)?;
@@ -149,7 +149,7 @@ impl Launch<'_> {
             let plan = WorkerPlan {
                 name: format!("worker-{}", node.threads.len()),
                 cpu: cpu.id,
-                numa_node: home.numa_node.or(cpu.numa_node),
+                numa_node: home.arena_node(cpu),
                 gate: Gate {
                     token: self.token.clone(),
                     worker: index,

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod demo;
+pub mod host;
 pub mod progress;
 
 use crate::client;

@@ -37,5 +37,6 @@ mod numa;
 mod odd_drives;
 mod pci;
 mod pulled;
+mod setup;
 mod target;
 mod threads;

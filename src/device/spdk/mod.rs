@@ -7,3 +7,4 @@ mod shim;
 
 pub use controller::{Attacher, SpdkDrive};
 pub use queue::SpdkDevice;
+pub use shim::probe_shim;

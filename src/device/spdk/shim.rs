@@ -94,6 +94,11 @@ fn start_environment(api: &'static Api, pci: bool) -> Result<&'static Api, c_int
     }
 }
 
+/// Whether the shim loads. It does not start SPDK.
+pub fn probe_shim(config: &SpdkConfig) -> Result<(), DeviceError> {
+    load(config).map(drop)
+}
+
 fn load(config: &SpdkConfig) -> Result<&'static Api, DeviceError> {
     let named = config.shim.clone().or_else(|| std::env::var_os("NVMERAIL_SPDK_SHIM").map(PathBuf::from));
     let path = named.or_else(beside_the_program).unwrap_or_else(|| FILE_NAME.into());

@@ -1,0 +1,45 @@
+use std::path::PathBuf;
+
+use super::output::{Failure, Output};
+use crate::config::Config;
+use crate::tools::ToolError;
+use crate::tools::host::{self, HostError, Report};
+
+/// Prepare this machine for a node, or put it back
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Reserve a config's hugepages, and bind its drives to the driver that its backend needs
+    #[command(after_help = "Example:\n  sudo nvmerail host setup -c node.toml")]
+    Setup {
+        /// The node's config
+        #[arg(long, short, value_name = "FILE")]
+        config: PathBuf,
+        /// Only say what would change
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Undo all that `host setup` has done since the boot
+    #[command(after_help = "Example:\n  sudo nvmerail host reset")]
+    Reset {
+        /// Only say what would change
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+pub fn run(command: &Command, output: &mut Output) -> Result<(), Failure> {
+    // So that Ctrl-C cannot leave a drive between two drivers.
+    super::interruption()?;
+    let mut report = Report::default();
+    let outcome = match command {
+        Command::Setup { config, dry_run } => host::setup(&Config::load(config)?, *dry_run, &mut report),
+        Command::Reset { dry_run } => host::reset(*dry_run, &mut report),
+    };
+    if outcome.is_ok() || !report.is_empty() {
+        output.report(&report, &report)?;
+    }
+    outcome.map_err(|error| match error {
+        HostError::Node(error) => error.into(),
+        other => ToolError::Wrong(other.to_string()).into(),
+    })
+}
