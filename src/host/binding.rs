@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::nvme::Controller;
+use super::nvme::{Controller, Kind};
 use super::{attribute, in_use, vfio};
 use crate::config::PciAddress;
 
@@ -40,11 +40,15 @@ impl Binding {
         }
     }
 
-    /// Ask [`user_of`] first. If the new driver does not take it, it goes back to the old one.
+    /// If the new driver does not take it, it goes back to the old one.
     pub fn apply(&self, address: PciAddress) -> io::Result<()> {
-        let before = Self::of(&Controller::at(address).ok_or(io::ErrorKind::NotFound)?);
+        let controller = Controller::at(address).ok_or(io::ErrorKind::NotFound)?;
+        let before = Self::of(&controller);
         if before.driver != self.driver {
             self.driver.as_deref().map_or(Ok(()), load_driver)?;
+            // The caller's own look may be a while ago.
+            user_of(&controller)
+                .map_or(Ok(()), |user| Err(io::Error::other(format!("it is now in use: {user}"))))?;
         }
         self.switch(address).inspect_err(|_| drop(before.switch(address)))
     }
@@ -96,10 +100,23 @@ fn load_driver(driver: &str) -> io::Result<()> {
 /// Says who would lose the controller, or any of its namespaces, if it were unbound.
 pub fn user_of(controller: &Controller) -> Option<String> {
     match controller.driver.as_deref()? {
-        KERNEL => controller.namespaces().into_iter().find_map(|namespace| {
-            Some(format!("{} is {}", namespace.device.display(), in_use::user_of(&namespace.device)?))
-        }),
+        KERNEL => {
+            let of_namespace =
+                controller.namespaces().iter().find_map(|namespace| user_of_namespace(&namespace.device));
+            of_namespace
+                .or_else(|| in_use::process_with_open(&[(Kind::Character, controller.device_number()?)]))
+        }
         USERSPACE => vfio::user_of(controller.address),
         other => Some(format!("bound to {other}, which does not show its users")),
     }
+}
+
+fn user_of_namespace(device: &Path) -> Option<String> {
+    // Only opening it shows a mount. A user without root cannot, but cannot unbind it either.
+    let is_barred =
+        |error: &io::Error| matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied);
+    let barred =
+        fs::File::open(device).err().filter(|error| is_barred(error) && rustix::process::geteuid().is_root());
+    let user = barred.map(|error| format!("perhaps mounted, since it cannot be opened to see ({error})"));
+    Some(format!("{} is {}", device.display(), user.or_else(|| in_use::user_of(device))?))
 }

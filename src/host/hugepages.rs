@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::attribute;
 
-pub const MOUNT_POINT: &str = "/dev/hugepages";
+/// Our own, since a mount on /dev/hugepages could hide one with pages of another size.
+pub const MOUNT_POINT: &str = "/run/nvmerail-hugepages";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Pool {
@@ -39,13 +40,18 @@ impl Pool {
         attribute(self.file("free_hugepages"))?.parse().ok()
     }
 
-    /// Pages that are in use leave a shrunken pool when they are freed.
+    /// Pages that are in use leave a shrunken pool when they are freed. One that cannot grow enough
+    /// goes back to its old size, or it would keep most of the machine's memory.
     pub fn resize(self, pages: u64) -> io::Result<()> {
+        let before = self.total().unwrap_or(0);
         fs::write(self.setting(), pages.to_string())?;
         match self.total().unwrap_or(0) {
-            got if got < pages => Err(io::Error::other(format!(
-                "the kernel found only {got}; free some memory, ask for less, or reserve them at boot"
-            ))),
+            got if got < pages => {
+                fs::write(self.setting(), before.to_string())?;
+                Err(io::Error::other(format!(
+                    "the kernel found only {got}; free some memory, ask for less, or reserve them at boot"
+                )))
+            }
             _ => Ok(()),
         }
     }

@@ -47,6 +47,11 @@ impl Controller {
         attribute(self.kernel_directory()?.join("serial"))
     }
 
+    /// That of its own character device, such as `/dev/nvme0`.
+    pub fn device_number(&self) -> Option<u64> {
+        device_number(self.kernel_directory()?)
+    }
+
     pub fn namespaces(&self) -> Vec<Namespace> {
         self.kernel_directory().map_or_else(Vec::new, |directory| namespaces_in(&directory))
     }

@@ -2,7 +2,7 @@
 
 use super::error::Cause;
 use crate::config::{Config, Seat};
-use crate::slots::{Slot, SlotSet};
+use crate::slots::Slot;
 use crate::store::Survey;
 use crate::text::{Escaped, count};
 
@@ -24,8 +24,8 @@ pub(super) fn check_slots(config: &Config, seats: &[Seat], surveys: &[Survey]) -
     }
     match doubt(seats, surveys).filter(|_| !config.cluster.accept_new_slots) {
         Some(doubt) => refuse(format!(
-            "{doubt}; {KEYS_STAY}. If the slots that change hands are empty or lost, start once with \
-             `nvmerail serve --accept-new-slots`"
+            "{doubt}. If no keys are at stake, or they are lost, start once with `nvmerail serve \
+             --accept-new-slots`"
         )),
         None => Ok(()),
     }
@@ -53,40 +53,32 @@ fn check_shard(seat: &Seat, survey: &Survey) -> Result<(), String> {
     }
 }
 
-/// A change that could strand keys which lie elsewhere, so that only the operator can vouch for it.
+/// What could strand keys that lie elsewhere, so that only the operator can vouch for it.
 fn doubt(seats: &[Seat], surveys: &[Survey]) -> Option<String> {
     let (shards, division) = (|| seats.iter().zip(surveys), seats[0].division());
     let recorded: Vec<_> = shards().filter_map(|(seat, survey)| Some((seat, survey.recorded()?))).collect();
-    let is_changed =
-        recorded.iter().any(|(seat, duty)| duty.division != division || duty.slots != *seat.slots());
-
+    let stay = "keys never move, so go back to the earlier map and shards";
+    if let Some((seat, duty)) = recorded.iter().find(|(seat, duty)| duty.slots != *seat.slots()) {
+        return Some(format!(
+            "gives shard {} slots {} in place of {}, which would strand any keys that other nodes hold in \
+             slots that change hands; {stay}",
+            seat.number,
+            seat.slots(),
+            duty.slots
+        ));
+    }
+    let is_changed = recorded.iter().any(|(_, duty)| duty.division != division);
     // With no drive at all the node does not start, and for a better reason.
     let has_drive = surveys.iter().any(|survey| !survey.recovered.is_empty());
     let unseen = shards().find(|(_, survey)| survey.recovered.is_empty());
-    if let Some((seat, survey)) = unseen.filter(|_| has_drive && (is_changed || recorded.is_empty())) {
-        return Some(format!(
-            "is new to this node's drives, and could strand keys of shard {} that cannot be seen now ({})",
+    match unseen.filter(|_| has_drive && (is_changed || recorded.is_empty())) {
+        Some((seat, survey)) => Some(format!(
+            "is new to this node's drives, and could strand keys of shard {} that cannot be seen now; bring \
+             its drives back first ({})",
             seat.number,
             survey.vacant().first().map_or("", |(_, vacancy)| &vacancy.reason)
-        ));
-    }
-
-    let (had, has) =
-        recorded.iter().fold(Default::default(), |(had, has): (SlotSet, SlotSet), (seat, duty)| {
-            (had.with(&duty.slots), has.with(seat.slots()))
-        });
-    let gained = has.without(&had);
-    let holds_keys =
-        surveys.iter().flat_map(|survey| &survey.recovered).any(|(_, found)| found.usage.keys > 0);
-    if !gained.is_empty() {
-        Some(format!(
-            "gives this node slots {gained}, which it did not have, and would strand any keys that were \
-             stored in them elsewhere"
-        ))
-    } else {
-        // A node that is in use is a sign of a cluster that is. Only an empty one may shrink unasked.
-        (is_changed && holds_keys).then(|| {
-            "changes the slots of a node that holds keys, and could strand those of others".to_owned()
-        })
+        )),
+        None => is_changed
+            .then(|| format!("adds, drops or changes a shard of this node, which could strand keys; {stay}")),
     }
 }

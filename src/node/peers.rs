@@ -1,15 +1,17 @@
 //! Comparing this node's map with those of the other nodes, at the start and for as long as it runs.
 //!
-//! At the start, any other map is a refusal. Later the node cannot tell who is wrong, so it serves
-//! while more nodes have its map than have another. One misconfigured node then stops only itself.
+//! At the start, any other map is a refusal. Later the node gives way to one that holds keys under
+//! another map, since serving would hide those. Empty ones are only counted, so that a misconfigured
+//! new node stops no cluster.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::error::Cause;
 use super::mount::in_parallel;
-use crate::client::{Known, dial};
+use crate::client::{Client, Known, Options, dial};
 use crate::config::{ClusterMap, Config, Scheme, Seat, Token};
+use crate::stats::NodeStatus;
 use crate::transport::{Call, Dialer, LinkError};
 
 /// A peer that takes longer counts as down.
@@ -21,13 +23,16 @@ const TRUST: Duration = Duration::from_secs(60);
 const SAME_MAP: &str = "give every node the same map, and stop them all to change it";
 
 #[derive(PartialEq, Eq)]
+struct Dissent {
+    how: String,
+    has_map: bool,
+    holds_keys: bool,
+}
+
+#[derive(PartialEq, Eq)]
 enum Finding {
     Agrees,
-    /// A node with no map has no say against ours.
-    Differs {
-        how: String,
-        has_map: bool,
-    },
+    Differs(Dissent),
     Denies,
     Down,
 }
@@ -62,6 +67,7 @@ impl Dispute {
 
 pub(super) struct Peers {
     dialer: Dialer,
+    options: Options,
     map: Arc<ClusterMap>,
     name: String,
     others: Vec<Peer>,
@@ -73,14 +79,16 @@ impl Peers {
         let peer =
             |name: &str| Peer { name: name.to_owned(), finding: Finding::Down, asked_at: Instant::now() };
         let others = seat.map.nodes().into_iter().filter(|&node| node != name).map(peer).collect();
-        Self { dialer: Dialer::new(token, config.rdma), map: Arc::clone(&seat.map), name, others }
+        let options = Options::new().single_connection().timeout(PEER_LIMIT).rdma(config.rdma);
+        let options = token.clone().into_iter().fold(options, Options::token);
+        Self { dialer: Dialer::new(token, config.rdma), options, map: Arc::clone(&seat.map), name, others }
     }
 
     /// Comes before the node listens, so whoever answers at its own address is another process.
     pub fn check_before_listening(&mut self) -> Result<(), Cause> {
         let own = self.name.clone();
         self.others.push(Peer { name: own, finding: Finding::Down, asked_at: Instant::now() });
-        self.ask(|_| true)?;
+        self.ask(|_| true, false)?;
         if self.others.pop().is_some_and(|own| own.finding == Finding::Agrees) {
             return Err(Cause::Membership(format!(
                 "node {} is running already; stop it, or correct `cluster.node` if this is another node",
@@ -92,34 +100,42 @@ impl Peers {
 
     /// Of two nodes that start together, at least one finds the other here.
     pub fn check_once_listening(&mut self) -> Result<Dispute, Cause> {
-        self.ask(|peer| peer.finding == Finding::Down)?;
+        self.ask(|peer| peer.finding == Finding::Down, false)?;
         self.refuse_any_other_map().map(|()| self.dispute())
     }
 
-    pub fn review(&mut self) -> Result<Dispute, Cause> {
-        self.ask(|peer| peer.finding != Finding::Agrees || peer.asked_at.elapsed() > TRUST)?;
+    pub fn review(&mut self, own: &NodeStatus) -> Result<Dispute, Cause> {
+        // An empty node loses nothing by staying halted, and would answer for the keys of one that is down.
+        let is_patient = !holds_keys(own);
+        self.ask(|peer| peer.finding != Finding::Agrees || peer.asked_at.elapsed() > TRUST, is_patient)?;
         if self.dissenters().next().is_some() {
             // The count must not rest on old answers.
-            self.ask(|peer| peer.finding == Finding::Agrees)?;
+            self.ask(|peer| peer.finding == Finding::Agrees, is_patient)?;
         }
         Ok(self.dispute())
     }
 
-    fn ask(&mut self, is_due: impl Fn(&Peer) -> bool) -> Result<(), Cause> {
-        let (dialer, map) = (&self.dialer, &*self.map);
+    /// With `is_patient`, the dissent of a node that holds keys stands while that node is down.
+    fn ask(&mut self, is_due: impl Fn(&Peer) -> bool, is_patient: bool) -> Result<(), Cause> {
+        let (dialer, options, map) = (&self.dialer, &self.options, &*self.map);
         let ask = |peer: &mut Peer| {
-            (peer.finding, peer.asked_at) = (compare(dialer, map, &peer.name), Instant::now());
+            let finding = compare(dialer, options, map, &peer.name);
+            let stands =
+                is_patient && matches!(peer.finding, Finding::Differs(Dissent { holds_keys: true, .. }));
+            if !(stands && finding == Finding::Down) {
+                (peer.finding, peer.asked_at) = (finding, Instant::now());
+            }
             Ok(())
         };
         in_parallel(self.others.iter_mut().filter(|peer| is_due(peer)), ask).map(drop)
     }
 
-    /// What to say of each node that has another map, and whether it has one at all.
-    fn dissenters(&self) -> impl Iterator<Item = (String, bool)> {
+    /// Each node that has another map, with what to say of it.
+    fn dissenters(&self) -> impl Iterator<Item = (String, &Dissent)> {
         self.others.iter().filter_map(|Peer { name, finding, .. }| match finding {
-            Finding::Differs { how, has_map } => Some((
-                format!("node {name} is running with another cluster map ({how}); {SAME_MAP}"),
-                *has_map,
+            Finding::Differs(dissent) => Some((
+                format!("node {name} is running with another cluster map ({}); {SAME_MAP}", dissent.how),
+                dissent,
             )),
             _ => None,
         })
@@ -131,9 +147,11 @@ impl Peers {
 
     fn dispute(&self) -> Dispute {
         let with = |wanted: Finding| self.others.iter().filter(move |peer| peer.finding == wanted);
-        let against: Vec<_> = self.dissenters().filter(|(_, has_map)| *has_map).collect();
-        let halt = (against.len() > with(Finding::Agrees).count())
-            .then(|| format!("node {} serves no keys while {}", self.name, against[0].0));
+        let against: Vec<_> = self.dissenters().filter(|(_, dissent)| dissent.has_map).collect();
+        let outvoted = (against.len() > with(Finding::Agrees).count()).then(|| against[0].0.clone());
+        let with_keys = self.dissenters().find(|(_, dissent)| dissent.holds_keys).map(|(said, _)| said);
+        let halt =
+            with_keys.or(outvoted).map(|said| format!("node {} serves no keys while {said}", self.name));
         let strangers = with(Finding::Denies).map(|Peer { name, .. }| {
             format!(
                 "node {name} does not have this node's token, so no client can use both; give all the same"
@@ -143,7 +161,11 @@ impl Peers {
     }
 }
 
-fn compare(dialer: &Dialer, map: &ClusterMap, node: &str) -> Finding {
+fn holds_keys(status: &NodeStatus) -> bool {
+    status.drives().any(|drive| drive.keys > 0)
+}
+
+fn compare(dialer: &Dialer, options: &Options, map: &ClusterMap, node: &str) -> Finding {
     let mut addresses = map.shards()[map.shards_of(node)[0]].addresses.clone();
     addresses.sort_by_key(|address| address.scheme() != Scheme::Tcp);
     let deadline = Instant::now() + PEER_LIMIT;
@@ -151,10 +173,14 @@ fn compare(dialer: &Dialer, map: &ClusterMap, node: &str) -> Finding {
         let call = Call { address, from: None, worker: None, deadline };
         match dial(dialer, &call, Known::Map(map.fingerprint())).map(|reached| reached.map) {
             Ok(None) => Some(Finding::Agrees),
-            Ok(Some(theirs)) => Some(Finding::Differs {
-                how: map.difference(&theirs),
-                has_map: !theirs.nodes()[0].is_empty(),
-            }),
+            Ok(Some(theirs)) => {
+                let mut client = Client::connect_with(&call.address.to_string(), options.clone()).ok()?;
+                Some(Finding::Differs(Dissent {
+                    how: map.difference(&theirs),
+                    has_map: !theirs.nodes()[0].is_empty(),
+                    holds_keys: holds_keys(&client.status().ok()?),
+                }))
+            }
             Err(error) => LinkError::is_denial(&error).then_some(Finding::Denies),
         }
     };

@@ -190,7 +190,7 @@ pub(super) fn spawn_peer_watch(
             if control.is_stopping() {
                 return;
             }
-            match peers.review() {
+            match peers.review(&facts.status()) {
                 Ok(dispute) => dispute.log_news(&facts.set_dispute(dispute.clone())),
                 Err(error) => tracing::warn!("the peers' maps were not compared: {error}"),
             }

@@ -95,7 +95,7 @@ fn a_new_node_that_the_others_could_not_take_in_halts_once_they_run_under_the_ea
         cluster.kill(node);
         cluster.give_map(node, &three);
     }
-    assert_refused(&cluster, 0, &["changes the slots of a node that holds keys", "--accept-new-slots"]);
+    assert_refused(&cluster, 0, &["gives shard 0 slots 0-5460 in place of 0-8191", "--accept-new-slots"]);
     assert_refused(&cluster, 1, &["would strand"]);
     cluster.start(2);
 
@@ -108,7 +108,7 @@ fn a_new_node_that_the_others_could_not_take_in_halts_once_they_run_under_the_ea
 }
 
 #[test]
-fn one_node_with_a_wrong_map_or_none_halts_no_others_that_agree() {
+fn one_empty_node_with_a_wrong_map_or_none_halts_no_others_that_agree() {
     for has_map in [true, false] {
         let mut cluster = on_loopback(3, 1);
         let keys = cluster.keys_on(0, "k", 5);
@@ -183,7 +183,7 @@ fn a_map_that_leaves_a_node_out_is_refused_until_its_keys_are_given_up() {
     let (mut cluster, _) = filled(2, 1);
     let (kept, lost) = (cluster.keys_on(0, "k", 3), cluster.keys_on(1, "k", 1));
     cluster.give_map(0, &cluster.map_of([0]));
-    assert_refused(&cluster, 0, &["gives this node slots 8192-16383", "would strand", "--accept-new-slots"]);
+    assert_refused(&cluster, 0, &["slots 0-16383 in place of 0-8191", "would strand", "--accept-new-slots"]);
 
     accept_new_slots(&cluster, 0);
     cluster.start(0);
@@ -210,13 +210,31 @@ fn a_shard_may_give_up_empty_slots_but_not_while_a_drive_is_missing() {
 }
 
 #[test]
-fn an_empty_node_joins_a_cluster_unasked() {
+fn new_nodes_do_not_outvote_the_one_that_holds_the_keys_even_once_it_is_down() {
+    let mut cluster = on_loopback(3, 1);
+    let keys = cluster.keys_on(1, "k", 3);
+    [1, 2].into_iter().for_each(|node| cluster.start(node));
+    cluster.give_map(0, &cluster.map_of([0]));
+    cluster.start(0);
+    store(&mut cluster.client(Options::new()), &keys);
+    await_halt(&cluster, 1, &keys[0], "node ash is running with another cluster map");
+
+    cluster.kill(0);
+    // Two rounds of asking, after which the halt must still stand.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    await_halt(&cluster, 1, &keys[0], "node ash");
+}
+
+#[test]
+fn even_an_empty_node_needs_consent_to_change_its_slots() {
     let mut cluster = on_loopback(2, 2);
     let both = cluster.map_of([0, 1]);
     cluster.give_map(0, &cluster.map_of([0]));
     cluster.start(0);
     cluster.kill(0);
     cluster.give_map(0, &both);
+    assert_refused(&cluster, 0, &["slots 0-4095 in place of 0-8191", "--accept-new-slots"]);
+    accept_new_slots(&cluster, 0);
     let keys = [0, 1].map(|node| cluster.keys_on(node, "k", 5)).concat();
     store(&mut cluster.started().client(Options::new()), &keys);
 }

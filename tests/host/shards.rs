@@ -66,7 +66,7 @@ fn dropping_a_shard_from_the_config_is_refused_even_if_the_other_is_empty() {
     node.stop().unwrap();
     site.config.shards.pop();
     let said = Node::start(&site.config).unwrap_err().to_string();
-    assert!(said.contains("slots 8192-16383") && said.contains("strand"), "{said}");
+    assert!(said.contains("slots 0-16383 in place of 0-8191") && said.contains("strand"), "{said}");
 }
 
 #[test]

@@ -97,8 +97,14 @@ fn setup_readies_a_bare_machine_for_spdk_and_reset_puts_it_back() {
 fn setup_for_spdk_moves_no_drive_while_one_is_in_use() {
     let (_restore, site) = (bare_machine(), site("backend = 'spdk'"));
     let (before, device) = (machine(), format!("/dev/{}", block_device("serial:N2")));
-    let _held = File::open(&device).unwrap();
-    host(&site, "setup -c node.toml").failed(1, &["serial:N2 is in use", &device, "open in process"]);
+    for path in [&device[..], device.strip_suffix("n1").unwrap()] {
+        let _held = File::open(path).unwrap();
+        host(&site, "setup -c node.toml").failed(1, &["serial:N2 is in use", "open in process"]);
+    }
+    shell(&format!("mv {device} {device}.aside"));
+    let hidden = Undo(format!("mv {device}.aside {device}"));
+    host(&site, "setup -c node.toml").failed(1, &[&device, "perhaps mounted"]);
+    drop(hidden);
     assert_eq!(machine(), before);
 }
 
@@ -121,7 +127,7 @@ fn with_no_shim_or_a_kernel_backend_setup_gives_the_drives_to_the_kernel() {
 }
 
 #[test]
-fn too_little_memory_and_too_few_rights_are_said_and_can_be_undone() {
+fn too_little_memory_and_too_few_rights_are_said_and_change_nothing() {
     let (_restore, site) = (bare_machine(), site(""));
     let (before, path) = (machine(), site.folder.path().join("node.toml"));
     let as_nobody = |words: &str| {
@@ -138,6 +144,5 @@ fn too_little_memory_and_too_few_rights_are_said_and_can_be_undone() {
 
     fs::write(&path, fs::read_to_string(&path).unwrap().replace("16MiB", "2GiB")).unwrap();
     host(&site, "setup -c node.toml").failed(1, &["the kernel found only", "host reset"]);
-    host(&site, "reset").succeeded();
     assert_eq!(machine(), before);
 }

@@ -54,8 +54,9 @@ impl Report {
     /// Returns the turn, unless this is a dry run.
     fn begin(&mut self, dry_run: bool) -> Result<Option<Turn>, HostError> {
         self.dry_run = dry_run;
-        if !dry_run && !rustix::process::geteuid().is_root() {
-            return Err(HostError::NotRoot);
+        if !rustix::process::geteuid().is_root() {
+            dry_run.then_some(()).ok_or(HostError::NotRoot)?;
+            self.notes.push("without root, it cannot be seen whether a drive is in use".to_owned());
         }
         (!dry_run).then(Turn::take).transpose()
     }
