@@ -77,6 +77,12 @@ impl Client {
         self.routes.done.pipelined.len() + self.routes.unfinished()
     }
 
+    /// Whether an operation is waiting for a connection.
+    #[cfg(test)]
+    pub(crate) fn has_parked(&self) -> bool {
+        self.routes.parked > 0
+    }
+
     /// Starts an operation. It ends in exactly one [`Completion`], which also reports any error.
     ///
     /// Operations in flight together run in no particular order. They leave in batches: at the

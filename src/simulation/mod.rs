@@ -98,6 +98,11 @@ fn no_seed_loses_or_misreports_anything() {
 }
 
 #[test]
+fn a_write_that_waits_for_a_connection_through_a_recovery_may_still_happen() {
+    Simulator::new().run(29_370);
+}
+
+#[test]
 fn one_seed_gives_one_trace_whatever_ran_before_it() {
     let mut simulator = Simulator::new();
     let forwards: Vec<_> = (0..40).map(|seed| simulator.run(seed)).collect();

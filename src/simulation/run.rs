@@ -38,7 +38,12 @@ impl Simulator {
         let mut machine = Machine::new(scenario, random.fork(), &self.hardware);
         assert!(machine.boot(usize::MAX));
         let timeout = Duration::from_secs(if machine.scenario.has_network_faults { 4 } else { 100_000 });
-        let user = |_| User { client: machine.connect(timeout), flights: Slab::new(), stalled_until: 0 };
+        let user = |_| User {
+            client: machine.connect(timeout),
+            flights: Slab::new(),
+            parked: Vec::new(),
+            stalled_until: 0,
+        };
         let users = (0..machine.scenario.users).map(user).collect();
         let positions =
             workload.names().map(|name| machine.team().shard.position_of(KeyHash::of(name))).collect();
@@ -55,6 +60,8 @@ struct User {
     client: Client,
     /// Each with the step at which it began.
     flights: Slab<(Intent, u64)>,
+    /// The flights that may still be waiting for a connection.
+    parked: Vec<usize>,
     stalled_until: u64,
 }
 
@@ -168,14 +175,24 @@ impl Run<'_> {
     }
 
     fn submit(&mut self, user: usize, intent: Intent) {
-        let (now, User { client, flights, .. }) = (self.now(), &mut self.users[user]);
+        self.note_parked(user);
+        let (now, User { client, flights, parked, .. }) = (self.now(), &mut self.users[user]);
         let name = self.workload.names().nth(intent.key).expect("an intent names a key");
-        client.submit(
-            Workload::operation(&intent, name, self.buffers).tag(flights.insert((intent, now)) as u64),
-        );
+        let flight = flights.insert((intent, now));
+        client.submit(Workload::operation(&intent, name, self.buffers).tag(flight as u64));
+        parked.push(flight);
+        parked.retain(|_| client.has_parked());
+    }
+
+    /// Comes before each call that could send them.
+    fn note_parked(&mut self, user: usize) {
+        let User { client, flights, parked, .. } = &mut self.users[user];
+        parked.retain(|&flight| client.has_parked() && flights.contains(flight));
+        parked.iter().for_each(|&flight| self.workload.note_unsent(&mut flights[flight].0));
     }
 
     fn collect(&mut self, user: usize) {
+        self.note_parked(user);
         while let Some(done) = self.users[user].client.poll() {
             let (intent, began) = self.users[user].flights.remove(narrow(done.tag));
             let result = done.result.as_ref().map(|outcome| (outcome.version, outcome.len));
@@ -249,6 +266,7 @@ impl Run<'_> {
         self.users = vec![User {
             client: self.machine.connect(Duration::from_secs(100_000)),
             flights: Slab::new(),
+            parked: Vec::new(),
             stalled_until: 0,
         }];
         (self.machine.scenario.has_network_faults, self.machine.scenario.crashes) = (false, 0);

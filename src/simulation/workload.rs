@@ -40,6 +40,8 @@ pub struct Intent {
     pub kind: Kind,
     condition: Condition,
     began: u64,
+    /// It had left the client by then. One that waits for a connection may leave after a recovery.
+    left: u64,
 }
 
 #[derive(Default)]
@@ -107,7 +109,12 @@ impl Workload {
         if let Kind::Put { id, size } = kind {
             self.keys[key].writes.push((id, size));
         }
-        Intent { key, kind, condition: Condition::Always, began: self.tick() }
+        let began = self.tick();
+        Intent { key, kind, condition: Condition::Always, began, left: began }
+    }
+
+    pub fn note_unsent(&self, intent: &mut Intent) {
+        intent.left = self.clock;
     }
 
     /// Takes a buffer of [`LARGEST`] bytes from `buffers` if the operation needs one.
@@ -166,7 +173,7 @@ impl Workload {
                         }
                         _ => Action::Delete { condition, removed: None },
                     };
-                    let settled = key.recoveries.iter().copied().find(|&recovered| recovered > began);
+                    let settled = key.recoveries.iter().copied().find(|&recovered| recovered > intent.left);
                     key.in_doubt += usize::from(settled.is_none());
                     key.events.push(Event { began, ended: settled.unwrap_or(u64::MAX), action });
                     return Some(error);
