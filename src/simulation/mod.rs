@@ -102,6 +102,26 @@ fn a_write_that_waits_for_a_connection_through_a_recovery_may_still_happen() {
     Simulator::new().run(29_370);
 }
 
+/// The usual arenas are too small for a connection's share and a drive's to bind by turns.
+#[test]
+fn requests_finish_where_the_shares_of_connections_and_drives_meet() {
+    let mut simulator = Simulator::new();
+    for seed in 0..48 {
+        let (_, tally) = simulator.run_altered(seed, |drawn| scenario::Scenario {
+            workers: 1,
+            layouts: vec![scenario::layout(4000, 12, 64); 2],
+            spare_slots: 3 + usize::try_from(seed % 12).unwrap(),
+            sizes: vec![1 << 20, 2 << 20],
+            users: drawn.users.max(2),
+            user_depth: scenario::MAX_DEPTH,
+            crashes: 0,
+            life: 600,
+            ..drawn
+        });
+        assert!(tally["answered operations"] > 0);
+    }
+}
+
 #[test]
 fn one_seed_gives_one_trace_whatever_ran_before_it() {
     let mut simulator = Simulator::new();

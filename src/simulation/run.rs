@@ -32,8 +32,12 @@ impl Simulator {
 
     /// Panics if anything is wrong. Returns a hash of every reply and its step, and what happened.
     pub fn run(&mut self, seed: u64) -> (u64, Tally) {
+        self.run_altered(seed, |scenario| scenario)
+    }
+
+    pub fn run_altered(&mut self, seed: u64, alter: impl FnOnce(Scenario) -> Scenario) -> (u64, Tally) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let scenario = Scenario::from(&mut random);
+        let scenario = alter(Scenario::from(&mut random));
         let workload = Workload::new(scenario.key_lengths.iter().copied(), scenario.sizes.clone());
         let mut machine = Machine::new(scenario, random.fork(), &self.hardware);
         assert!(machine.boot(usize::MAX));

@@ -191,8 +191,7 @@ impl Worker {
 
     /// Serves each queue in order, until its first request has to wait for the same thing again.
     fn wake_waiters(&mut self) -> bool {
-        let mut any = false;
-        let mut next = 0;
+        let (mut next, mut moves, waiters) = (0, 0, self.requests.len());
         while let Some(resource) = self.cx.waiting.resource(next) {
             while let Some(slot) = self.cx.waiting.first(resource) {
                 self.cx.waiting.turn = Some(resource);
@@ -204,10 +203,11 @@ impl Worker {
                 }
                 self.cx.waiting.remove_first(resource);
                 blocked_on.into_iter().for_each(|other| self.cx.wait_for(other, slot));
-                any = true;
+                moves += 1;
+                debug_assert!(moves <= 8 * waiters * waiters, "requests go round the queues in a circle");
             }
         }
-        any
+        moves > 0
     }
 
     fn advance(&mut self, slot: SlotId) {

@@ -67,8 +67,18 @@ impl Waiting {
     }
 
     /// Whether a request waits for memory that is not just its own connection's share.
+    ///
+    /// The one that is being served does not count. It would shrink its own share by waiting, move to
+    /// its connection's queue, find the share grown again, and so go round for ever.
     pub fn is_contended(&self) -> bool {
-        self.wanted.iter().any(|resource| !matches!(resource, Resource::PeerShare(_)))
+        self.wanted.iter().any(|&resource| {
+            let waiters = match resource {
+                Resource::PeerShare(_) => return false,
+                Resource::DriveShare(drive) => self.drives[drive.0].len(),
+                Resource::Arena => self.arena.len(),
+            };
+            waiters > usize::from(self.turn == Some(resource))
+        })
     }
 
     /// Whether others came first. A request passes the queues in one order (its connection's, its
