@@ -17,7 +17,9 @@ const DRIVE: Uuid = Uuid([7; 16]);
 pub fn journal(bytes: &[u8]) -> Vec<&'static str> {
     let mut writer = Writer::new(bytes);
     // The chain may start anywhere, so that a short input can wrap the ring.
-    let replay_from = Position { sequence: writer.input.number(61), previous_crc: 9, epoch: 1 };
+    // At 0 it is also the chain of the format's checkpoint, which recovery may fall back to.
+    let sequence = writer.input.number(61);
+    let replay_from = Position { sequence, previous_crc: if sequence == 0 { 0 } else { 9 }, epoch: 1 };
     let replay_until = replay_from.sequence + writer.input.below(2) as u64;
     let head = CheckpointHead { number: 1, epoch: 1, body_pages: 0, replay_from, replay_until };
     let mut page = [0; PAGE];
