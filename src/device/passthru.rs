@@ -166,10 +166,12 @@ impl PassthruDevice {
             let entry = self.entry(piece);
             // SAFETY: the buffer stays in `operations`, untouched, until all its pieces have completed.
             if !unsafe { self.ring.push(&entry) } {
-                break;
+                return;
             }
             self.unsent.pop_front();
         }
+        // Rewinds the ring, so that a shallow queue keeps to the same few cache lines.
+        self.unsent.clear();
     }
 
     /// Unlocks a detached drive once no command can land on it any more.
