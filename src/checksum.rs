@@ -5,9 +5,19 @@ use crate::limits::{BLOCK, CHUNK};
 /// The most blocks in one record.
 pub const MAX_BLOCKS: usize = CHUNK / BLOCK;
 
+/// The Castagnoli CRC.
 #[inline]
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
+}
+
+/// Loads every cache line of `bytes`, and computes nothing.
+pub fn touch(bytes: &[u8]) {
+    const CACHE_LINE: usize = 64;
+    let (lines, rest) = bytes.as_chunks::<CACHE_LINE>();
+    let firsts = lines.iter().map(|line| line[0]).chain(rest.first().copied());
+    // The last byte too, since the bytes need not start on a line.
+    std::hint::black_box(firsts.fold(bytes.last().copied().unwrap_or(0), |all, byte| all | byte));
 }
 
 /// The CRCs of consecutive blocks of at most one record's payload.

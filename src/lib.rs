@@ -43,13 +43,16 @@ mod store;
 #[allow(missing_docs, reason = "public only through `internals`")]
 mod device;
 
+#[allow(missing_docs, reason = "public only through `internals`")]
 mod transport;
 
+#[allow(missing_docs, reason = "partly public through `internals`")]
 mod wire;
 
 #[allow(missing_docs, reason = "public only through `internals`")]
 mod memory;
 
+#[allow(missing_docs, reason = "public only through `internals`")]
 mod host;
 
 mod stats;
@@ -68,10 +71,16 @@ mod limits;
 /// For this project's own tests and benchmarks. It may change in any release.
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::checksum::{crc32c, touch};
+    pub use crate::config::seat::Seat;
     pub use crate::device::{
-        Command, Completion, DRIVE_DEPTH, Device, Disk, DriveId, Drives, Io, IoError, PageNo,
+        Command, Completion, DRIVE_DEPTH, Device, DeviceError, Disk, DriveId, Drives, Io, IoError, OpenDrive,
+        PageNo,
     };
-    pub use crate::memory::{Arena, Region};
+    pub use crate::host::wake::{Waker, Watch};
+    pub use crate::memory::{Arena, Region, Slice};
+    pub use crate::transport::{ConnectionId, Fetch, PeerId, Sink, Transport};
+    pub use crate::wire::{Op, Remote, Reply, Request, RequestId, Status};
     #[cfg(fuzzing)]
     pub use crate::{
         store::fuzzing::{checkpoint, header, journal},

@@ -74,6 +74,8 @@ counters! {
     connection_waits,
     /// Times that a request waited because its drive held its share of the arena.
     drive_waits,
+    /// Nanoseconds in turns of the loop that found work.
+    busy_ns,
 }
 
 /// A node's report on itself.

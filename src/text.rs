@@ -105,6 +105,16 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "write a time above zero and up to a year, such as 5s or 200ms".to_owned())
 }
 
+/// Operations a second: `5000`, `20k` or `1.5M/s`.
+pub fn parse_rate(text: &str) -> Result<f64, String> {
+    let text = text.trim().to_ascii_lowercase().replace('_', "");
+    let text = text.strip_suffix("/s").unwrap_or(&text);
+    let scaled = |suffix, scale| Some(text.strip_suffix(suffix)?.trim_end().parse::<f64>().ok()? * scale);
+    let rate = scaled("k", 1e3).or_else(|| scaled("m", 1e6)).or_else(|| scaled("", 1.0));
+    rate.filter(|rate| (1.0..=1e9).contains(rate))
+        .ok_or_else(|| "write 1 to 1,000,000,000 operations a second, such as 5000 or 20k".to_owned())
+}
+
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
@@ -152,6 +162,16 @@ mod tests {
     fn times_are_read_in_any_letter_case() {
         for text in ["1m", "1M", "60 S", "60", "1 Min"] {
             assert_eq!(parse_time(text), Ok(Duration::from_secs(60)), "{text}");
+        }
+    }
+
+    #[test]
+    fn rates_are_read_as_people_write_them() {
+        for text in ["20000", "20k", "20 K/s", "0.02M", "20_000/s", "2e4"] {
+            assert_eq!(parse_rate(text), Ok(20_000.0), "{text}");
+        }
+        for text in ["", "0", "-5", "nan", "inf", "k", "1MiB", "2000m"] {
+            assert!(parse_rate(text).is_err(), "{text}");
         }
     }
 

@@ -44,8 +44,8 @@ declare -A PACKAGES=(
     [rdma]="iproute2 iproute iproute2"
     [verbs]="ibverbs-providers,librdmacm1 libibverbs,librdmacm rdma-core"
     [fio]="fio fio fio"
-    [iperf3]="iperf3 iperf3 iperf3"
     [jq]="jq jq jq"
+    [perf]="linux-perf perf perf"
 )
 
 # shellcheck disable=SC2034 # used by the scripts that source this

@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod compare;
 mod demo;
 mod drive;
 mod format;
@@ -17,6 +18,7 @@ mod serve;
 mod server;
 mod stat;
 mod status;
+mod workload;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -67,6 +69,8 @@ enum Command {
     Ls(ls::Args),
     Status(status::Args),
     Bench(bench::Args),
+    Compare(compare::Args),
+    CompareAgent(compare::AgentArgs),
 }
 
 /// Runs the program.
@@ -105,17 +109,30 @@ pub fn main() -> ExitCode {
         Command::Ls(args) => ls::run(&args, &mut output),
         Command::Status(args) => status::run(&args, &mut output),
         Command::Bench(args) => bench::run(args, &mut output),
+        Command::Compare(args) => compare::run(args, &mut output),
+        Command::CompareAgent(args) => compare::run_agent(&args),
     };
     output.finish(outcome)
 }
 
 /// A flag that the first SIGINT, SIGTERM or SIGHUP sets. The second ends the process.
 fn interruption() -> Result<Arc<AtomicBool>, Failure> {
+    flag_on_signals(true)
+}
+
+/// The same for a command that must put things back, so that a second signal does not end it either.
+fn patient_interruption() -> Result<Arc<AtomicBool>, Failure> {
+    flag_on_signals(false)
+}
+
+fn flag_on_signals(second_ends: bool) -> Result<Arc<AtomicBool>, Failure> {
     let flag = Arc::new(AtomicBool::new(false));
     // `nohup` must keep its meaning.
     let hangup = (!crate::host::ignores_signal(SIGHUP)).then_some(SIGHUP);
     for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
-        signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag))
+        second_ends
+            .then(|| signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag)))
+            .transpose()
             .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&flag)))
             .map_err(|cause| Failure::io(format!("cannot handle signals ({cause})")))?;
     }

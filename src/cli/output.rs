@@ -75,6 +75,7 @@ impl From<ToolError> for Failure {
         match error {
             ToolError::Node(error) => error.into(),
             ToolError::Client(error) => error.into(),
+            ToolError::Usage(problem) => Self::usage(problem),
             other => Self::new("failed", FAILED, other),
         }
     }

@@ -129,7 +129,7 @@ impl Routes {
             if !is_waiting {
                 return Ok(());
             }
-            self.sleep(now);
+            self.sleep(now, Duration::MAX);
         }
     }
 

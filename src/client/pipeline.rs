@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::network::Network;
 use super::operation::check_value_size;
@@ -13,6 +13,8 @@ use crate::transport::Dialer;
 
 /// How long a wait polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
+/// How late a sleep may end.
+const OVERSLEEP: Duration = Duration::from_micros(500);
 
 /// Connections to a node, or to all nodes of its cluster. It may move between threads; give each
 /// thread its own.
@@ -23,6 +25,8 @@ const SPIN: Duration = Duration::from_micros(100);
 pub struct Client {
     pub(super) routes: Routes,
     pub(super) staging: Option<Buffer>,
+    /// The time that it has waited with nothing to do.
+    pub(crate) idle: Duration,
 }
 
 impl Client {
@@ -43,7 +47,7 @@ impl Client {
         seed: Address,
         options: &Options,
     ) -> Result<Self, Error> {
-        Ok(Self { routes: Routes::connect(network, seed, options)?, staging: None })
+        Ok(Self { routes: Routes::connect(network, seed, options)?, staging: None, idle: Duration::ZERO })
     }
 
     /// The map that the client has learnt. A node that has no map file makes its own.
@@ -111,6 +115,12 @@ impl Client {
         self.routes.done.pipelined.pop_front()
     }
 
+    /// Waits for the next completion, but not past `deadline`, which it meets by polling.
+    pub(crate) fn wait_until(&mut self, deadline: Instant) -> Option<Completion> {
+        self.drive(Some(deadline), |routes| !routes.done.pipelined.is_empty());
+        self.routes.done.pipelined.pop_front()
+    }
+
     /// Runs one operation to its end. The completions of others stay queued.
     pub(crate) fn call(&mut self, operation: Operation<'_>) -> Completion {
         self.start(operation, true);
@@ -140,15 +150,23 @@ impl Client {
     }
 
     fn drive_until(&mut self, is_reached: impl Fn(&Routes) -> bool) {
-        let mut quiet_since = None;
-        while !is_reached(&self.routes) {
+        self.drive(None, is_reached);
+    }
+
+    fn drive(&mut self, deadline: Option<Instant>, is_reached: impl Fn(&Routes) -> bool) {
+        let (mut quiet_since, mut is_late) = (None, false);
+        while !is_late && !is_reached(&self.routes) {
             let now = self.routes.network.now();
-            if self.routes.pump(now) {
-                quiet_since = None;
-            } else if now - *quiet_since.get_or_insert(now) > SPIN {
-                self.routes.sleep(now);
+            let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+            is_late = left.is_zero();
+            if self.routes.pump(now) || is_late {
+                self.idle += quiet_since.take().map_or(Duration::ZERO, |since| now - since);
+            } else if now - *quiet_since.get_or_insert(now) > SPIN && left > OVERSLEEP {
+                self.routes.sleep(now, left - OVERSLEEP);
             }
         }
+        // The last look before a sleep may have been the one that found something.
+        self.idle += quiet_since.map_or(Duration::ZERO, |since| self.routes.network.now() - since);
     }
 }
 

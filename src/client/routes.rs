@@ -346,7 +346,7 @@ impl Routes {
     }
 
     /// Sleeps until a connection, a dial or a deadline needs the client, unless one does already.
-    pub fn sleep(&mut self, now: Instant) {
+    pub fn sleep(&mut self, now: Instant, longest: Duration) {
         self.busy.iter().for_each(|&key| self.open[key].connection.link.arm());
         self.dialing.waker.prepare();
         if self.pump(now) {
@@ -357,7 +357,7 @@ impl Routes {
         let deadlines = busy.filter_map(Connection::deadline).chain(self.dialing.due);
         let limit = deadlines
             .map(|deadline| deadline.saturating_duration_since(now))
-            .fold(LONGEST_SLEEP, Duration::min);
+            .fold(LONGEST_SLEEP.min(longest), Duration::min);
         self.dialing.waker.sleep(watch, limit);
     }
 }

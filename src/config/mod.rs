@@ -7,7 +7,8 @@ mod file;
 mod load;
 #[cfg(test)]
 mod properties;
-mod seat;
+#[allow(missing_docs, reason = "public only through `internals`")]
+pub(crate) mod seat;
 mod settings;
 mod token;
 
@@ -22,6 +23,7 @@ pub use cluster::{ClusterMap, MapShard};
 pub use drive::{DriveName, PciAddress};
 pub use load::ConfigError;
 pub(crate) use seat::Seat;
+pub(crate) use settings::parse_flag;
 pub use settings::{Backend, Idle, Pages, Switch, Verify};
 pub use token::Token;
 
@@ -91,6 +93,9 @@ pub struct Config {
     /// The file that it was loaded from, where a running node looks up a replacement drive.
     #[serde(skip)]
     pub(crate) source: Option<PathBuf>,
+    /// Has the workers time each stage of their loop.
+    #[serde(skip)]
+    pub(crate) times_stages: bool,
 }
 
 impl Default for Config {
@@ -110,6 +115,7 @@ impl Default for Config {
             cluster: ClusterConfig::default(),
             shards: Vec::new(),
             source: None,
+            times_stages: false,
         }
     }
 }
@@ -175,6 +181,11 @@ pub struct UringConfig {
     pub fixed_buffers: Switch,
     /// Polls the drives for completions instead of taking interrupts.
     pub iopoll: Switch,
+    /// Registers the drives and the ring itself, so that no I/O looks a descriptor up.
+    pub fixed_files: Switch,
+    /// Has a kernel thread for each worker take its submissions. That thread needs a CPU of its own.
+    #[serde(deserialize_with = "settings::flag")]
+    pub sqpoll: bool,
 }
 
 /// The `[spdk]` table.

@@ -9,7 +9,7 @@ use crate::text::count;
 
 /// One shard's place in a map.
 #[derive(Clone, Debug)]
-pub(crate) struct Seat {
+pub struct Seat {
     pub map: Arc<ClusterMap>,
     pub number: usize,
 }

@@ -74,6 +74,8 @@ choice! {
     #[default] Crc = "crc",
     /// Only the partial blocks at the edges of a range.
     Off = "off",
+    /// As `off`, but it loads every cache line. That shows what the CRC's memory traffic costs alone.
+    Touch = "touch",
 }
 
 choice! {
@@ -117,6 +119,19 @@ impl Pages {
             Self::Transparent => "transparent 2 MiB hugepages",
             Self::Small => "4 KiB pages",
         }
+    }
+}
+
+/// A switch with no `auto`.
+pub fn flag<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    parse_flag(&from.deserialize_any(Scalar("true or false"))?).map_err(Error::custom)
+}
+
+pub fn parse_flag(text: &str) -> Result<bool, BadValue> {
+    match text.parse() {
+        Ok(Switch::On) => Ok(true),
+        Ok(Switch::Off) => Ok(false),
+        _ => Err(BadValue::new(text, "a switch position", "use one of on, off")),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Command, Completion, Device, DriveId, Io, IoError, PageNo};
+use super::{Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, PageNo};
 use crate::host::wake::Watch;
 use crate::limits::{CHUNK, PAGE};
 use crate::memory::{Arena, Buf, Slice};
@@ -26,6 +26,14 @@ pub fn next(device: &mut dyn Device, deadline: Instant) -> Option<Completion> {
         let mut watch = Watch::default();
         if device.watch(&mut watch) { watch.sleep(left) } else { std::thread::yield_now() }
     }
+}
+
+/// Waits a while for what a device that is being dropped still has, since closing its queue
+/// cancels nothing that a drive has started. Returns whether all of it came back.
+pub fn drain<D: Device>(device: &mut D, is_idle: impl Fn(&D) -> bool) -> bool {
+    let deadline = Instant::now() + DRAIN_LIMIT;
+    while !is_idle(device) && next(device, deadline).is_some() {}
+    is_idle(device)
 }
 
 /// Runs one operation on a device that has no other.

@@ -239,7 +239,7 @@ impl Drives {
             Handle::Kernel(drive) => (Pages::Small, drive.pages),
         };
         let arena = Arena::new(Region::map(MAX_RECORD, pages, None, &mut Vec::new())?);
-        let plain = UringConfig { fixed_buffers: Switch::Off, iopoll: Switch::Off };
+        let plain = UringConfig { fixed_buffers: Switch::Off, iopoll: Switch::Off, ..UringConfig::default() };
         let device = self.device_for(&[(DriveId(0), drive.clone())], &arena, &plain, &mut Vec::new())?;
         Ok(Blocking::new(device, arena, size, self.io_timeout))
     }

@@ -70,6 +70,10 @@ pub enum DeviceError {
         Size::of(*len), memlock_limit()
     )]
     FixedBuffers { len: usize, cause: io::Error },
+    #[error(
+        "cannot register the ring itself ({0}); use Linux 5.18 or later, or set uring.fixed_files = \"auto\""
+    )]
+    FixedRing(io::Error),
     #[error("drive {0} cannot be polled; load nvme with poll_queues=N, or set uring.iopoll = \"auto\"")]
     NoPolling(DriveName),
     #[error(

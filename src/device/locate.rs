@@ -44,6 +44,12 @@ pub fn locate(drive: &DriveName) -> Result<Location, DeviceError> {
     }
 }
 
+/// The number of the drive's block device, or of the one that its file lies on.
+pub fn block_device_under(drive: &DriveName) -> Option<u64> {
+    let Ok(Location::Kernel(path)) = locate(drive) else { return None };
+    Some(super::identity(&path)?.0)
+}
+
 fn kernel_namespace(drive: &DriveName, controller: &Controller) -> Result<Location, DeviceError> {
     let mut namespaces = controller.namespaces();
     let ids: Vec<_> = namespaces.iter().map(|namespace| namespace.id).collect();

@@ -11,6 +11,7 @@ mod locate;
 mod passthru;
 mod polling;
 mod ring;
+mod roster;
 mod spdk;
 mod sync;
 mod uring;
@@ -22,6 +23,7 @@ pub use blocking::{Blocking, Disk};
 pub use drives::{Absences, Access, Drives, OpenDrive};
 pub use error::{DeviceError, IoError};
 pub use kernel::identity;
+pub use locate::block_device_under;
 pub use spdk::probe_shim;
 
 use crate::host::wake::Watch;

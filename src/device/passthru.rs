@@ -7,18 +7,17 @@
 use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::Instant;
 
-use io_uring::types::Fixed;
+use io_uring::types::{Fd, Fixed};
 use io_uring::{cqueue, opcode, squeue};
 use slab::Slab;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::kernel::{CommandPath, KernelDrive};
-use super::ring::{NO_FILE, Ring, fixed_buffer_of};
+use super::kernel::CommandPath;
+use super::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
+use super::roster::Roster;
 use super::{
-    Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
-    blocking, polling,
+    Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, blocking, polling,
 };
 use crate::config::{Pages, UringConfig};
 use crate::host::wake::Watch;
@@ -55,9 +54,6 @@ struct NvmeCommand {
 
 struct Operation {
     io: Io,
-    /// Copied from the drive, which may be detached before the last piece has gone out.
-    namespace: u32,
-    sector: usize,
     piece_len: usize,
     pieces_left: usize,
     retries: u16,
@@ -84,11 +80,10 @@ pub struct PassthruDevice {
     ring: Ring<squeue::Entry128, cqueue::Entry32>,
     operations: Slab<Operation>,
     unsent: VecDeque<Piece>,
-    depths: Vec<usize>,
     has_queued: bool,
     fixed_buffers: bool,
     region: Arc<Region>,
-    drives: Vec<Option<Arc<KernelDrive>>>,
+    roster: Roster,
 }
 
 /// The longest command. Memory that may be scattered needs a segment for each page.
@@ -115,35 +110,35 @@ impl PassthruDevice {
         config: &UringConfig,
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
-        let mut device =
-            polling::choose(drives, arena, config.iopoll, notes, |polled| Self::new(drives, arena, polled))?;
+        let open = |polled| Self::new(drives, arena, Mode::new(config, polled));
+        let mut device = polling::choose(drives, arena, config.iopoll, notes, open)?;
         // SAFETY: the device holds the region, and drops it after the ring.
-        device.fixed_buffers = unsafe { device.ring.register(&device.region, config.fixed_buffers, notes) }?;
+        device.fixed_buffers = unsafe { device.ring.register(&device.region, config, notes) }?;
         Ok(device)
     }
 
-    fn new(drives: &[(DriveId, OpenDrive)], arena: &Arena, polled: bool) -> Result<Self, DeviceError> {
+    fn new(drives: &[(DriveId, OpenDrive)], arena: &Arena, mode: Mode) -> Result<Self, DeviceError> {
         let depth = DRIVE_DEPTH * drives.len().max(1);
         let mut device = Self {
-            ring: Ring::new(USUAL_PIECES * depth, 2 * MAX_MOUNTS, polled).map_err(DeviceError::NoPassthru)?,
+            ring: Ring::new(USUAL_PIECES * depth, 2 * MAX_MOUNTS, mode).map_err(DeviceError::NoPassthru)?,
             operations: Slab::with_capacity(depth),
             unsent: VecDeque::with_capacity(USUAL_PIECES * depth),
-            depths: vec![0; MAX_MOUNTS],
             has_queued: false,
             fixed_buffers: false,
             region: Arc::clone(arena.region()),
-            drives: vec![None; MAX_MOUNTS],
+            roster: Roster::new(),
         };
         drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
         Ok(device)
     }
 
     pub fn is_polled(&self) -> bool {
-        self.ring.is_polled()
+        self.ring.mode.iopoll
     }
 
     fn entry(&self, piece: Piece) -> squeue::Entry128 {
-        let Operation { ref io, namespace, sector, piece_len, .. } = self.operations[piece.operation];
+        let Operation { ref io, piece_len, .. } = self.operations[piece.operation];
+        let &CommandPath { ref file, namespace, sector, .. } = self.roster.drive(io.drive).command_path();
         let mut command = NvmeCommand { opcode: FLUSH, namespace, ..NvmeCommand::default() };
         let mut buffer = None;
         if let Command::Read(at, slice) | Command::Write(at, slice) = &io.command {
@@ -157,7 +152,10 @@ impl PassthruDevice {
             command.sectors_less_one = narrow(len / sector - 1);
             buffer = self.fixed_buffers.then(|| fixed_buffer_of(slice));
         }
-        let entry = opcode::UringCmd80::new(Fixed(narrow(io.drive.0)), NVME_URING_CMD_IO);
+        let entry = match self.ring.mode.fixed_files {
+            true => opcode::UringCmd80::new(Fixed(narrow(io.drive.0)), NVME_URING_CMD_IO),
+            false => opcode::UringCmd80::new(Fd(file.as_raw_fd()), NVME_URING_CMD_IO),
+        };
         entry.cmd(zerocopy::transmute!(command)).buf_index(buffer).build().user_data(piece.encode())
     }
 
@@ -175,10 +173,8 @@ impl PassthruDevice {
     }
 
     /// Unlocks a detached drive once no command can land on it any more.
-    fn release_if_done(&self, id: DriveId) {
-        if self.drives[id.0].is_none() && self.depths[id.0] == 0 {
-            let _ = self.ring.set_file(MAX_MOUNTS + id.0, NO_FILE);
-        }
+    fn unlock(&self, id: DriveId) {
+        let _ = self.ring.set_file(MAX_MOUNTS + id.0, NO_FILE);
     }
 }
 
@@ -191,35 +187,27 @@ impl Device for PassthruDevice {
             .into_iter()
             .try_for_each(|(place, file)| self.ring.set_file(place, file.as_raw_fd()))
             .map_err(DeviceError::NoPassthru)?;
-        self.drives[id.0] = Some(Arc::clone(drive));
+        self.roster.attach(id, drive);
         Ok(())
     }
 
     fn detach(&mut self, id: DriveId) {
         let _ = self.ring.set_file(id.0, NO_FILE);
-        self.drives[id.0] = None;
-        self.release_if_done(id);
+        if self.roster.detach(id) {
+            self.unlock(id);
+        }
     }
 
     fn submit(&mut self, io: Io) -> Result<(), Io> {
-        let id = io.drive.0;
-        let Some(drive) = self.drives[id].as_ref().filter(|_| self.depths[id] < DRIVE_DEPTH) else {
+        if !self.roster.admit(io.drive) {
             return Err(io);
-        };
-        let path @ &CommandPath { namespace, sector, .. } = drive.command_path();
-        let piece_len = piece_len(path, self.region.pages());
+        }
+        let piece_len = piece_len(self.roster.drive(io.drive).command_path(), self.region.pages());
         let pieces_left = io.size().div_ceil(piece_len).max(1);
-        let operation = self.operations.insert(Operation {
-            io,
-            namespace,
-            sector,
-            piece_len,
-            pieces_left,
-            retries: 0,
-            error: None,
-        });
+        let operation =
+            self.operations.insert(Operation { io, piece_len, pieces_left, retries: 0, error: None });
         self.unsent.extend((0..pieces_left).map(|index| Piece { operation, index }));
-        (self.depths[id], self.has_queued) = (self.depths[id] + 1, true);
+        self.has_queued = true;
         Ok(())
     }
 
@@ -248,8 +236,9 @@ impl Device for PassthruDevice {
             operation.pieces_left -= 1;
             if operation.pieces_left == 0 {
                 let Operation { io, error, .. } = self.operations.remove(piece.operation);
-                self.depths[io.drive.0] -= 1;
-                self.release_if_done(io.drive);
+                if self.roster.dismiss(io.drive) {
+                    self.unlock(io.drive);
+                }
                 return Some(Completion { io, result: error.map_or(Ok(()), Err) });
             }
         }
@@ -259,26 +248,19 @@ impl Device for PassthruDevice {
         if !self.is_polled() {
             watch.readable(self.ring.fd());
         }
-        // No one is waiting for the operations of a drive that has been detached.
-        let is_awaited = |(drive, &depth): (&Option<_>, &usize)| drive.is_some() && depth > 0;
-        let must_poll = self.is_polled() && self.drives.iter().zip(&self.depths).any(is_awaited);
+        let must_poll = self.is_polled() && self.roster.has_awaited();
         !self.has_queued && !must_poll
     }
 
     fn describe(&self) -> String {
         let buffers = if self.fixed_buffers { "fixed" } else { "plain" };
-        format!("NVMe commands on {buffers} buffers{}", if self.is_polled() { " with IOPOLL" } else { "" })
+        format!("NVMe commands on {buffers} buffers{}", self.ring.mode.describe())
     }
 }
 
 impl Drop for PassthruDevice {
     fn drop(&mut self) {
-        // Closing the ring cancels nothing that a drive has started.
-        let deadline = Instant::now() + DRAIN_LIMIT;
-        while !self.operations.is_empty() && blocking::next(self, deadline).is_some() {}
-        if self.operations.is_empty() {
-            self.ring.unregister_all();
-        } else {
+        if !blocking::drain(self, |device| device.operations.is_empty()) {
             self.operations.drain().for_each(|operation| std::mem::forget(operation.io));
         }
     }

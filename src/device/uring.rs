@@ -3,20 +3,19 @@
 //! A polled ring takes no fsync, so with IOPOLL there are two rings: one for data, one for flushes.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::Instant;
 
-use io_uring::types::{Fixed, FsyncFlags};
+use io_uring::types::{Fd, Fixed, FsyncFlags};
 use io_uring::{opcode, squeue};
 use slab::Slab;
 
-use super::kernel::KernelDrive;
-use super::ring::{NO_FILE, Ring, fixed_buffer_of};
+use super::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
+use super::roster::Roster;
 use super::{
-    Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
-    polling,
+    Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, blocking, polling,
 };
 use crate::config::UringConfig;
 use crate::host::wake::Watch;
@@ -65,11 +64,12 @@ pub struct UringDevice {
     data: Ring,
     flushes: Option<Ring>,
     operations: Slab<Operation>,
-    depths: Vec<usize>,
+    /// Those to be sent again.
+    repeats: VecDeque<usize>,
     has_queued: bool,
     fixed_buffers: bool,
     region: Arc<Region>,
-    drives: Vec<Option<Arc<KernelDrive>>>,
+    roster: Roster,
 }
 
 impl UringDevice {
@@ -80,26 +80,26 @@ impl UringDevice {
         config: &UringConfig,
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
-        let open = |polled| Self::with_rings(drives, arena, polled);
+        let open = |polled| Self::with_rings(drives, arena, Mode::new(config, polled));
         let mut device = polling::choose(drives, arena, config.iopoll, notes, open)?;
         // SAFETY: the device holds the region, and drops it after the rings.
-        device.fixed_buffers = unsafe { device.data.register(&device.region, config.fixed_buffers, notes) }?;
+        device.fixed_buffers = unsafe { device.data.register(&device.region, config, notes) }?;
         Ok(device)
     }
 
-    fn with_rings(drives: &[(DriveId, OpenDrive)], arena: &Arena, polled: bool) -> Result<Self, DeviceError> {
+    fn with_rings(drives: &[(DriveId, OpenDrive)], arena: &Arena, mode: Mode) -> Result<Self, DeviceError> {
         // Room for every operation, unless replacements add some while the old drives are stuck.
         let completions = DRIVE_DEPTH * drives.len().max(1);
-        let ring = |polled| Ring::new(completions, MAX_MOUNTS, polled).map_err(DeviceError::NoUring);
+        let ring = |mode| Ring::new(completions, MAX_MOUNTS, mode).map_err(DeviceError::NoUring);
         let mut device = Self {
-            data: ring(polled)?,
-            flushes: polled.then(|| ring(false)).transpose()?,
+            data: ring(mode)?,
+            flushes: mode.iopoll.then(|| ring(Mode { iopoll: false, sqpoll: false, ..mode })).transpose()?,
             operations: Slab::with_capacity(DRIVE_DEPTH * drives.len()),
-            depths: vec![0; MAX_MOUNTS],
+            repeats: VecDeque::new(),
             has_queued: false,
             fixed_buffers: false,
             region: Arc::clone(arena.region()),
-            drives: vec![None; MAX_MOUNTS],
+            roster: Roster::new(),
         };
         drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
         Ok(device)
@@ -113,16 +113,6 @@ impl UringDevice {
         self.flushes.is_some()
     }
 
-    /// The operations of drives that have been detached. No one is waiting for them.
-    fn orphans(&self) -> usize {
-        self.drives
-            .iter()
-            .zip(&self.depths)
-            .filter(|(drive, _)| drive.is_none())
-            .map(|(_, depth)| depth)
-            .sum()
-    }
-
     fn ring_for(&mut self, is_flush: bool) -> &mut Ring {
         match &mut self.flushes {
             Some(ring) if is_flush => ring,
@@ -131,11 +121,20 @@ impl UringDevice {
     }
 
     fn entry(&self, operation: &Operation) -> squeue::Entry {
-        let file = Fixed(narrow(operation.io.drive.0));
+        let drive = operation.io.drive;
+        // The builders take either kind of file, but only as a type of their own.
+        macro_rules! on_file {
+            ($opcode:ident $(, $argument:expr)*) => {
+                match self.data.mode.fixed_files {
+                    true => opcode::$opcode::new(Fixed(narrow(drive.0)) $(, $argument)*),
+                    false => opcode::$opcode::new(Fd(self.roster.drive(drive).file.as_raw_fd()) $(, $argument)*),
+                }
+            };
+        }
         let (at, slice, is_read) = match &operation.io.command {
             Command::Read(at, slice) => (at, slice, true),
             Command::Write(at, slice) => (at, slice, false),
-            Command::Flush => return opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
+            Command::Flush => return on_file!(Fsync).flags(FsyncFlags::DATASYNC).build(),
         };
         assert!(slice.buf().belongs_to(&self.region));
         let done = operation.progress.done;
@@ -143,10 +142,10 @@ impl UringDevice {
         let offset = at.byte_offset() + done as u64;
         let segment = fixed_buffer_of(slice);
         match (is_read, self.fixed_buffers) {
-            (true, true) => opcode::ReadFixed::new(file, address, len, segment).offset(offset).build(),
-            (false, true) => opcode::WriteFixed::new(file, address, len, segment).offset(offset).build(),
-            (true, false) => opcode::Read::new(file, address, len).offset(offset).build(),
-            (false, false) => opcode::Write::new(file, address, len).offset(offset).build(),
+            (true, true) => on_file!(ReadFixed, address, len, segment).offset(offset).build(),
+            (false, true) => on_file!(WriteFixed, address, len, segment).offset(offset).build(),
+            (true, false) => on_file!(Read, address, len).offset(offset).build(),
+            (false, false) => on_file!(Write, address, len).offset(offset).build(),
         }
     }
 
@@ -161,18 +160,20 @@ impl UringDevice {
         pushed
     }
 
-    /// The kernel merges neighbouring reads that are sent together, and one bad sector fails them all.
-    fn send_alone(&mut self, key: usize) -> bool {
-        self.operations[key].progress.was_sent_alone = true;
-        self.ring();
-        let pushed = self.push(key);
-        self.ring();
-        pushed
+    /// Each waits for an empty queue: the kernel merges neighbouring reads that are sent together,
+    /// and one bad sector fails them all.
+    fn send_repeats(&mut self) {
+        while let Some(&key) = self.repeats.front() {
+            if self.data.send() || !self.push(key) {
+                return;
+            }
+            self.repeats.pop_front();
+        }
     }
 
     fn finish(&mut self, key: usize) -> Io {
         let io = self.operations.remove(key).io;
-        self.depths[io.drive.0] -= 1;
+        self.roster.dismiss(io.drive);
         io
     }
 }
@@ -180,29 +181,30 @@ impl UringDevice {
 impl Device for UringDevice {
     fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
         self.set_file(id, drive.kernel().file.as_raw_fd()).map_err(DeviceError::NoUring)?;
-        self.drives[id.0] = Some(Arc::clone(drive.kernel()));
+        self.roster.attach(id, drive.kernel());
         Ok(())
     }
 
     fn detach(&mut self, id: DriveId) {
         // Operations that the kernel has keep the file open, and so keep it locked, until they end.
         let _ = self.set_file(id, NO_FILE);
-        self.drives[id.0] = None;
+        self.roster.detach(id);
     }
 
     fn submit(&mut self, io: Io) -> Result<(), Io> {
-        if self.depths[io.drive.0] == DRIVE_DEPTH {
+        if !self.roster.admit(io.drive) {
             return Err(io);
         }
-        self.depths[io.drive.0] += 1;
         let key = self.operations.insert(Operation { io, progress: Progress::default() });
         if self.push(key) { Ok(()) } else { Err(self.finish(key)) }
     }
 
     fn ring(&mut self) {
-        if !std::mem::take(&mut self.has_queued) {
+        if !self.has_queued {
             return;
         }
+        self.send_repeats();
+        self.has_queued = !self.repeats.is_empty();
         for ring in std::iter::once(&mut self.data).chain(&mut self.flushes) {
             self.has_queued |= ring.send();
         }
@@ -214,37 +216,32 @@ impl Device for UringDevice {
             let key: usize = narrow(key);
             let Operation { io, progress } = &mut self.operations[key];
             let may_be_innocent = matches!(io.command, Command::Read(..)) && !progress.was_sent_alone;
-            let result = match progress.note(io.size(), outcome) {
-                Some(Err(IoError::Os(_))) if may_be_innocent && self.send_alone(key) => continue,
-                Some(result) => result,
-                None if self.push(key) => continue,
-                None => Err(IoError::Os(libc::EAGAIN)),
-            };
-            return Some(Completion { io: self.finish(key), result });
+            match progress.note(io.size(), outcome) {
+                Some(Err(IoError::Os(_))) if may_be_innocent => progress.was_sent_alone = true,
+                Some(result) => return Some(Completion { io: self.finish(key), result }),
+                None => {}
+            }
+            self.repeats.push_back(key);
+            self.has_queued = true;
         }
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
         watch.readable(self.flushes.as_ref().unwrap_or(&self.data).fd());
-        !self.has_queued && (self.flushes.is_none() || self.data.in_flight() <= self.orphans())
+        !self.has_queued && (self.flushes.is_none() || self.data.in_flight() <= self.roster.orphans())
     }
 
     fn describe(&self) -> String {
         let commands = if self.fixed_buffers { "READ_FIXED and WRITE_FIXED" } else { "plain READ and WRITE" };
-        format!("{commands}{}", if self.is_polled() { " with IOPOLL" } else { "" })
+        format!("{commands}{}", self.data.mode.describe())
     }
 }
 
 impl Drop for UringDevice {
     fn drop(&mut self) {
-        // Closing the ring cancels nothing that a drive has started.
-        let deadline = Instant::now() + DRAIN_LIMIT;
-        while !self.operations.is_empty() && super::blocking::next(self, deadline).is_some() {}
-        if !self.operations.is_empty() {
+        if !blocking::drain(self, |device| device.operations.is_empty()) {
             std::mem::forget(std::mem::take(&mut self.operations));
-            return;
         }
-        std::iter::once(&self.data).chain(&self.flushes).for_each(Ring::unregister_all);
     }
 }
 

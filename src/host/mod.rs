@@ -2,11 +2,14 @@
 
 pub mod binding;
 pub mod cpu;
+pub mod events;
 pub mod hugepages;
 pub mod in_use;
+pub mod machine;
 pub mod nic;
 pub mod nvme;
 pub mod topology;
+pub mod usage;
 pub mod vfio;
 pub mod wake;
 
@@ -30,6 +33,11 @@ pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("Linux always has a random generator");
     bytes
+}
+
+/// The same for all processes of one machine, also across containers.
+pub fn boot_id() -> Option<String> {
+    attribute("/proc/sys/kernel/random/boot_id")
 }
 
 /// The limit on locked memory, as text for a message.

@@ -11,7 +11,7 @@ use super::mount::{self, Parallel};
 use super::peers::{Dispute, Peers};
 use super::report::Facts;
 use super::threads::{self, WorkerPlan};
-use super::{Control, LocalTransport, Node, membership};
+use super::{Control, Node, StandIns, membership};
 use crate::config::{Address, Config, Seat, ShardConfig, Token};
 use crate::device::{Access, Drives};
 use crate::host::cpu;
@@ -42,12 +42,12 @@ struct Launch<'a> {
     config: &'a Config,
     token: Option<Token>,
     /// Takes the place of the listeners.
-    local: Option<LocalTransport>,
+    local: Option<Arc<dyn StandIns>>,
     control: Arc<Control>,
     notes: Vec<String>,
 }
 
-pub(super) fn launch(config: &Config, local: Option<LocalTransport>) -> Result<Node, Cause> {
+pub(super) fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cause> {
     config.validate()?;
     let mut launch =
         Launch { config, token: config.token()?, local, control: Arc::default(), notes: Vec::new() };

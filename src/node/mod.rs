@@ -33,12 +33,27 @@ use self::keeper::Keeper;
 use self::launch::launch;
 use self::report::Facts;
 use crate::config::{Address, Config, Seat};
+use crate::device::Device;
 use crate::host::wake::Waker;
 use crate::stats::NodeStatus;
 use crate::transport::Transport;
+use crate::worker::StageTimes;
 
-/// Makes a worker's transports, given its shard's seat and its waker.
-pub(crate) type LocalTransport = Arc<dyn Fn(&Seat, Arc<Waker>) -> Vec<Box<dyn Transport>> + Send + Sync>;
+/// What a benchmark puts in the place of the network, and perhaps of the drives. Each worker asks once.
+#[doc(hidden)]
+pub trait StandIns: Send + Sync {
+    fn transports(&self, seat: &Seat, waker: Arc<Waker>) -> Vec<Box<dyn Transport>>;
+
+    fn device(&self, real: Box<dyn Device>) -> Box<dyn Device> {
+        real
+    }
+}
+
+impl<F: Fn(&Seat, Arc<Waker>) -> Vec<Box<dyn Transport>> + Send + Sync> StandIns for F {
+    fn transports(&self, seat: &Seat, waker: Arc<Waker>) -> Vec<Box<dyn Transport>> {
+        self(seat, waker)
+    }
+}
 
 /// A running node. Dropping it stops it.
 pub struct Node {
@@ -86,8 +101,9 @@ impl Node {
         Ok(launch(config, None)?)
     }
 
-    /// Starts with no listeners, and with `local` in their place.
-    pub(crate) fn start_local(config: &Config, local: LocalTransport) -> Result<Self, NodeError> {
+    /// Starts with no listeners, and with `local` in their place. It may change in any release.
+    #[doc(hidden)]
+    pub fn start_local(config: &Config, local: Arc<dyn StandIns>) -> Result<Self, NodeError> {
         Ok(launch(config, Some(local))?)
     }
 
@@ -99,6 +115,11 @@ impl Node {
     /// The same report that clients get.
     pub fn status(&self) -> NodeStatus {
         self.facts.status()
+    }
+
+    /// One for each worker, in the order of the status.
+    pub(crate) fn stage_times(&self) -> Vec<StageTimes> {
+        self.facts.stage_times()
     }
 
     /// `false` once one of its threads has died, which stops the others.
@@ -171,9 +192,11 @@ mod tests {
         let config = Scaffold::new().drive_size(16 << 20).shards(2).create(folder.path()).unwrap();
         let trigger = Arc::new(AtomicBool::new(false));
         let shared = Arc::clone(&trigger);
-        let node =
-            Node::start_local(&config, Arc::new(move |_, _| vec![Box::new(Mine(Arc::clone(&shared)))]))
-                .unwrap();
+        let node = Node::start_local(
+            &config,
+            Arc::new(move |_: &Seat, _| vec![Box::new(Mine(Arc::clone(&shared))) as Box<dyn Transport>]),
+        )
+        .unwrap();
         trigger.store(true, Ordering::Relaxed);
         let deadline = Instant::now() + Duration::from_secs(60);
         while !node.threads.iter().all(JoinHandle::is_finished) {

@@ -77,7 +77,7 @@ pub(crate) fn replace_offline(config: &Config, order: &Replacement) -> Result<us
     if others.shards[shard].drives.is_empty() {
         return Err(nothing_to_join(config.shard_numbers()?[shard]).into());
     }
-    let node = Node::start_local(&others, Arc::new(|_, _| Vec::new()))?;
+    let node = Node::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
     let position = node.keeper.lock().replace(config, order)?;
     node.stop().map(|()| position)
 }

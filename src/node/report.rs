@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::peers::Dispute;
 use crate::config::{Backend, Config, Seat};
 use crate::stats::{NodeStatus, ShardStatus};
-use crate::worker::Team;
+use crate::worker::{StageTimes, Team};
 
 pub(super) struct Facts {
     started: Instant,
@@ -54,6 +54,11 @@ impl Facts {
         let teams = self.settled.lock().1.clone();
         teams.iter().filter_map(Weak::upgrade).for_each(|team| team.halt.set(dispute.halt.clone()));
         std::mem::replace(&mut self.dispute.lock(), dispute)
+    }
+
+    pub fn stage_times(&self) -> Vec<StageTimes> {
+        let teams: Vec<_> = self.settled.lock().1.iter().filter_map(Weak::upgrade).collect();
+        teams.iter().flat_map(|team| team.stage_times()).collect()
     }
 
     pub fn status(&self) -> NodeStatus {

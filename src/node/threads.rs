@@ -11,7 +11,7 @@ use super::error::Cause;
 use super::keeper::Keeper;
 use super::peers::{self, Peers};
 use super::report::Facts;
-use super::{Control, LocalTransport};
+use super::{Control, StandIns};
 use crate::config::{Config, ConfigError, Idle};
 use crate::device::{DriveId, Drives};
 use crate::host::cpu;
@@ -41,7 +41,7 @@ pub(super) struct WorkerPlan {
     pub team: Arc<Team>,
     pub drives: Arc<Drives>,
     pub frontend: Arc<Frontend>,
-    pub local: Option<(LocalTransport, Arc<Waker>)>,
+    pub local: Option<(Arc<dyn StandIns>, Arc<Waker>)>,
     pub journals: Vec<(DriveId, Journal)>,
 }
 
@@ -108,11 +108,12 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     let arena =
         Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
     // The NICs go first: they cannot do without locked memory, and io_uring can.
-    let transports = match local {
-        Some((make, waker)) => make(&gate.seat, waker),
+    let transports = match &local {
+        Some((stand_ins, waker)) => stand_ins.transports(&gate.seat, Arc::clone(waker)),
         None => frontend.transports(&gate, &arena)?,
     };
-    let device = drives.device(&arena, notes)?;
+    let device =
+        local.iter().fold(drives.device(&arena, notes)?, |real, (stand_ins, _)| stand_ins.device(real));
     let region = arena.region();
     let status = WorkerStatus {
         cpu,
@@ -129,6 +130,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         verify: config.verify,
         io_timeout: config.io_timeout,
         scrub: config.scrub,
+        times_stages: config.times_stages,
         arena,
         device,
         transports,
@@ -138,13 +140,17 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
 }
 
 fn run(mut worker: Worker, idle: Idle, control: &Control) {
-    let mut last_busy = Instant::now();
+    let mut now = Instant::now();
+    let mut last_busy = now;
     while !control.is_stopping() {
-        let now = Instant::now();
-        if worker.step(now) {
+        let (began, mut is_busy) = (now, worker.step(now));
+        if !is_busy && idle == Idle::Sleep && began - last_busy > SPIN {
+            is_busy = worker.sleep(began, || control.is_stopping());
+        }
+        now = Instant::now();
+        if is_busy {
+            worker.note_busy(now - began);
             last_busy = now;
-        } else if idle == Idle::Sleep && now - last_busy > SPIN {
-            worker.sleep(now, || control.is_stopping());
         }
     }
     // Another worker's requests may still need this one's journals, so all leave together.

@@ -137,6 +137,7 @@ impl<'a> Machine<'a> {
                 verify,
                 io_timeout,
                 scrub,
+                times_stages: false,
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
                 transports: vec![Box::new(self.network.state().listen(index, workers))],

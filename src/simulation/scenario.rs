@@ -77,7 +77,7 @@ impl Scenario {
                 rate: one_of(random, &[0, 0, 1 << 20, 64 << 20]),
                 interval: Duration::from_secs(1),
             },
-            verify: one_of(random, &[Verify::Crc, Verify::Off]),
+            verify: one_of(random, &[Verify::Crc, Verify::Off, Verify::Touch]),
             key_lengths: (0..one_of(random, &[1, 3, 12, 32]))
                 .map(|_| random.usize(1..=longest_key))
                 .collect(),

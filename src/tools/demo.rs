@@ -78,6 +78,7 @@ impl Demo {
             mixes: vec![Mix::Get, Mix::Put],
             sizes: vec![CHUNK],
             depths,
+            rate: None,
             keys: self.keys,
             time: self.time,
             interrupted,

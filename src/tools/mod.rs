@@ -1,6 +1,7 @@
 //! The tools that are built on a node and a client.
 
 pub mod bench;
+pub mod compare;
 pub mod demo;
 pub mod host;
 pub mod progress;
@@ -20,8 +21,20 @@ pub enum ToolError {
     Leftovers { count: u64, prefix: String, cause: String },
     #[error("{0}")]
     Wrong(String),
+    #[error("{0}")]
+    Usage(String),
     #[error("cannot make temporary drives in {0:?} ({1}); name another folder with --dir")]
     Scratch(std::path::PathBuf, std::io::Error),
     #[error("interrupted")]
     Interrupted,
+}
+
+impl ToolError {
+    /// The outcome of some work and of cleaning up after it. Neither failure hides the other.
+    fn both(work: Result<(), Self>, clean_up: Result<(), Self>) -> Result<(), Self> {
+        match (work, clean_up) {
+            (Err(first), Err(second)) => Err(Self::Wrong(format!("{first}. Also, {second}"))),
+            (work, clean_up) => work.and(clean_up),
+        }
+    }
 }

@@ -136,7 +136,7 @@ impl Committer {
     }
 
     fn flush(&mut self, cx: &mut Context) {
-        cx.queues.submit(self.drive, Tag::Flush, Command::Flush);
+        cx.submit(self.drive, Tag::Flush, Command::Flush);
         self.checkpointer.flush_sent();
         self.scrubber.mender.flush_sent();
         self.phase = Phase::Flushing(self.waiting.len());

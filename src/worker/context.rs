@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::peers::Peers;
-use super::queues::Queues;
+use super::queues::{Queues, Tag};
 use super::request::{Caller, SlotId};
+use super::stopwatch::{Stage, Stopwatch};
 use super::team::Message;
 use super::waiting::{Resource, Waiting};
 use super::{Parts, Team};
 use crate::config::Verify;
-use crate::device::DriveId;
+use crate::device::{Command, DriveId};
 use crate::limits::MAX_RECORD;
 use crate::memory::{Arena, Buf, Slice};
 use crate::stats::Counters;
@@ -30,6 +31,7 @@ pub struct Context {
     pub peers: Peers,
     pub waiting: Waiting,
     pub arena: Arena,
+    pub stopwatch: Stopwatch,
     own_mail: VecDeque<Message>,
 }
 
@@ -45,6 +47,7 @@ impl Context {
             peers: Peers::default(),
             waiting: Waiting::default(),
             arena: parts.arena,
+            stopwatch: Stopwatch::new(parts.times_stages),
             own_mail: VecDeque::new(),
         }
     }
@@ -104,11 +107,16 @@ impl Context {
         self.drive(drive).check_available()
     }
 
+    pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
+        self.stopwatch.time(Stage::Submit, || self.queues.submit(drive, tag, command));
+    }
+
     /// A reply to a client that has gone is dropped.
     pub fn send(&mut self, caller: &Caller, reply: &Reply<'_>, payload: Option<Slice>) {
         let peer = self.peers.get(caller.peer);
         if let Some(connection) = peer.connection {
-            self.transports[peer.transport].send(connection, reply, payload, caller.remote);
+            let transport = &mut self.transports[peer.transport];
+            self.stopwatch.time(Stage::Send, || transport.send(connection, reply, payload, caller.remote));
         }
     }
 

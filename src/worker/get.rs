@@ -8,8 +8,9 @@ use std::ops::Range;
 use super::context::Context;
 use super::queues::Tag;
 use super::request::{Answer, Caller, Progress, SlotId, WINDOW};
+use super::stopwatch;
 use super::waiting::Resource;
-use crate::checksum::crc32c;
+use crate::checksum::{crc32c, touch};
 use crate::config::Verify;
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::{BLOCK, PAGE, narrow};
@@ -107,7 +108,7 @@ impl Get {
                 if blocks.start == 0 { (Stage::Reading, len) } else { (Stage::ReadingHeader, PAGE) };
             let lane = self.started % WINDOW;
             let read = Command::Read(record.extent.start, buf.slice(0..first_read));
-            cx.queues.submit(self.drive, Tag::Request(slot, lane), read);
+            cx.submit(self.drive, Tag::Request(slot, lane), read);
             self.lanes[lane] = Some(Lane { record, stage });
             self.started += 1;
             self.next = self.value.record_after(&record).filter(|next| next.offset < self.range.end);
@@ -133,7 +134,7 @@ impl Get {
         if let Some(Lane { record, stage: Stage::HeaderRead(buf) }) = self.lanes[0].take_if(is_due) {
             let at = record.extent.start + (1 + self.parts_of(&record).1.start / PAGE);
             let rest = PAGE..buf.len();
-            cx.queues.submit(self.drive, Tag::Request(slot, 0), Command::Read(at, buf.slice(rest)));
+            cx.submit(self.drive, Tag::Request(slot, 0), Command::Read(at, buf.slice(rest)));
             self.lanes[0] = Some(Lane { record, stage: Stage::Reading });
         }
     }
@@ -143,7 +144,7 @@ impl Get {
         while let Some(Lane { record, stage }) = self.lanes[self.retired % WINDOW].take_if(is_back) {
             self.retired += 1;
             let (Stage::Read(buf), None) = (stage, &self.failure) else { continue };
-            match self.check(&record, buf, cx) {
+            match cx.stopwatch.time(stopwatch::Stage::Crc, || self.check(&record, buf, cx)) {
                 Ok((piece, payload)) => {
                     cx.counters().bytes_out.add(piece.len as u64);
                     let reply = Reply {
@@ -180,6 +181,9 @@ impl Get {
             first_block: wanted.end.min(blocks.start + BLOCK) - wanted.start,
             ..Piece::default()
         };
+        if cx.verify == Verify::Touch {
+            touch(&buf[in_buf(&wanted)]);
+        }
         for start in blocks.clone().step_by(BLOCK) {
             let (block, crc) = (start..blocks.end.min(start + BLOCK), stored.as_slice()[start / BLOCK]);
             let sent = block.start.max(wanted.start)..block.end.min(wanted.end);

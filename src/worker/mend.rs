@@ -140,7 +140,7 @@ impl Mender {
         let mut slice = buf.slice(copy * RUN * PAGE..(copy * RUN + run.pages) * PAGE);
         // Or a read that moved nothing would pass, on what the last one left.
         slice.bytes_mut().fill(0);
-        cx.queues.submit(self.drive, Tag::Mend, Command::Read(places[copy], slice));
+        cx.submit(self.drive, Tag::Mend, Command::Read(places[copy], slice));
         self.stage = Stage::Reading(run, copy);
     }
 
@@ -228,7 +228,7 @@ impl Mender {
         let (places, _) = run.area.place(drive.layout()).run(run.first, 1);
         let page =
             self.buf.take().expect("both reads are back").slice(half * RUN * PAGE..(half * RUN + 1) * PAGE);
-        cx.queues.submit(self.drive, Tag::Mend, Command::Write(places[copy], page));
+        cx.submit(self.drive, Tag::Mend, Command::Write(places[copy], page));
         self.stage = Stage::Writing;
     }
 

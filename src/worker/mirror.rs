@@ -50,7 +50,7 @@ impl Mirror {
         let end = pages.start + count;
         for (copy, buf) in self.bufs.iter_mut().filter_map(Option::take).enumerate() {
             let write = Command::Write(places[copy], buf.slice(pages.start * PAGE..end * PAGE));
-            cx.queues.submit(self.drive, (self.tag)(copy), write);
+            cx.submit(self.drive, (self.tag)(copy), write);
         }
         self.unwritten = (end < pages.end).then_some(Unwritten { area, first, pages: end..pages.end });
     }

@@ -22,6 +22,7 @@ mod put;
 mod queues;
 mod request;
 mod scrub;
+mod stopwatch;
 mod team;
 mod waiting;
 
@@ -30,6 +31,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+pub use stopwatch::{Stage, StageTimes};
 pub use team::Team;
 
 use self::context::Context;
@@ -62,6 +64,7 @@ pub struct Parts {
     pub verify: Verify,
     pub io_timeout: Duration,
     pub scrub: ScrubConfig,
+    pub times_stages: bool,
     /// At least [`min_arena`] large.
     pub arena: Arena,
     pub device: Box<dyn Device>,
@@ -107,6 +110,7 @@ impl Worker {
 
     /// Does all that can be done at once, old work first. Returns whether there was any.
     pub fn step(&mut self, now: Instant) -> bool {
+        self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
         let mut busy = self.reap();
         busy |= self.read_mail();
         self.owned.adopt_arrivals(&self.cx);
@@ -119,17 +123,20 @@ impl Worker {
             self.tick(now);
         }
         busy |= self.owned.advance(&mut self.cx);
-        self.cx.queues.ring();
-        for transport in &mut self.cx.transports {
-            busy |= transport.flush(now);
+        let Context { queues, transports, stopwatch, .. } = &mut self.cx;
+        stopwatch.time(Stage::Submit, || queues.ring());
+        for transport in transports {
+            busy |= stopwatch.time_if(Stage::Send, || transport.flush(now), |&any| any);
         }
+        self.cx.stopwatch.end_step(busy, self.cx.team.stage_counters(self.cx.index));
         busy
     }
 
     fn reap(&mut self) -> bool {
         let mut reaped = 0;
         while reaped < REAP_BYTES
-            && let Some(done) = self.cx.queues.reap()
+            && let Some(done) =
+                self.cx.stopwatch.time_if(Stage::Reap, || self.cx.queues.reap(), Option::is_some)
         {
             reaped += done.size.max(PAGE);
             if let Done { tag: Tag::Request(slot, lane), buf, result, .. } = done {
@@ -163,7 +170,7 @@ impl Worker {
 
     fn poll_transports(&mut self, now: Instant) -> bool {
         let mut busy = false;
-        let Context { transports, peers, team, index, .. } = &mut self.cx;
+        let Context { transports, peers, team, index, stopwatch, .. } = &mut self.cx;
         for (transport, polled) in transports.iter_mut().enumerate() {
             let mut intake = Intake {
                 transport,
@@ -177,7 +184,7 @@ impl Worker {
                 arrived: &mut self.arrived,
                 fetched: &mut self.fetched,
             };
-            busy |= polled.poll(now, &mut intake);
+            busy |= stopwatch.time_if(Stage::Receive, || polled.poll(now, &mut intake), |&any| any);
         }
         let mut fetched = std::mem::take(&mut self.fetched);
         for (tag, slice) in fetched.drain(..) {
@@ -252,20 +259,26 @@ impl Worker {
     }
 
     /// Sleeps until a client, a drive, another worker or the next tick needs this worker.
-    pub fn sleep(&mut self, now: Instant, is_called_off: impl Fn() -> bool) {
+    /// Returns whether it found work instead.
+    pub fn sleep(&mut self, now: Instant, is_called_off: impl Fn() -> bool) -> bool {
         let team = std::sync::Arc::clone(&self.cx.team);
         let waker = team.waker(self.cx.index);
         if !self.can_sleep(&mut Watch::default()) {
-            return;
+            return false;
         }
         waker.prepare();
         self.cx.transports.iter_mut().for_each(|transport| transport.arm());
-        let mut watch = Watch::default();
-        if !self.step(now) && !is_called_off() && self.can_sleep(&mut watch) {
+        let (is_busy, mut watch) = (self.step(now), Watch::default());
+        if !is_busy && !is_called_off() && self.can_sleep(&mut watch) {
             waker.sleep(watch, TICK);
         } else {
             waker.cancel();
         }
+        is_busy
+    }
+
+    pub fn note_busy(&self, time: Duration) {
+        self.cx.counters().busy_ns.add(narrow(time.as_nanos()));
     }
 
     fn can_sleep<'a>(&'a self, watch: &mut Watch<'a>) -> bool {

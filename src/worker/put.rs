@@ -6,6 +6,7 @@
 use super::context::Context;
 use super::queues::Tag;
 use super::request::{Caller, Change, Progress, SlotId, WINDOW};
+use super::stopwatch;
 use super::waiting::Resource;
 use crate::checksum::BlockCrcs;
 use crate::device::{Command, DriveId, IoError};
@@ -159,7 +160,7 @@ impl Put {
         let place = record.offset % CHUNK..record.offset % CHUNK + record.extent.pages * PAGE;
         let bytes = &mut buf[place.clone()];
         header.seal(&crcs.unwrap_or_else(|| BlockCrcs::of(&bytes[PAGE..][..record.len])), bytes);
-        cx.queues.submit(
+        cx.submit(
             self.drive,
             Tag::Request(slot, lane),
             Command::Write(record.extent.start, buf.slice(place)),
@@ -170,7 +171,7 @@ impl Put {
     fn check(&self, first: &Record, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
         let start = cx.drive(self.drive).header(&self.value, first).payload_start();
         let payload = &buf[start..][..self.chunk_len(first)];
-        let crcs = BlockCrcs::of(payload);
+        let crcs = cx.stopwatch.time(stopwatch::Stage::Crc, || BlockCrcs::of(payload));
         cx.counters().bytes_in.add(payload.len() as u64);
         if crcs.digest().to_le_bytes() == self.digests[first.offset / CHUNK] {
             return Ok(crcs);

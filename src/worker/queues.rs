@@ -167,6 +167,11 @@ impl Queues {
         self.device.detach(drive);
     }
 
+    /// The I/Os that have been asked for and have not been reaped.
+    pub fn outstanding(&self) -> usize {
+        self.flights.len()
+    }
+
     pub fn load(&self, drive: DriveId) -> usize {
         self.queues[drive.0].load
     }

@@ -96,11 +96,7 @@ impl Scrubber {
             (Some(value), Some(record), Some(mut buf)) => {
                 // The buffer may hold this very record, and a read that moved nothing would pass.
                 buf[..8].fill(0);
-                cx.queues.submit(
-                    self.drive,
-                    Tag::Scrub,
-                    Command::Read(record.extent.start, buf.slice(0..len)),
-                );
+                cx.submit(self.drive, Tag::Scrub, Command::Read(record.extent.start, buf.slice(0..len)));
                 self.reading = Some((value, record));
                 self.next_record += 1;
                 Some(len.max(LEAST_CHARGE))

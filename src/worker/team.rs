@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::commit::Commit;
 use super::request::{Answer, SlotId};
+use super::stopwatch::{StageCounters, StageTimes};
 use crate::config::Seat;
 use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
@@ -39,6 +40,7 @@ struct Member {
     mail: SegQueue<Message>,
     waker: Arc<Waker>,
     counters: CachePadded<Counters>,
+    stages: CachePadded<StageCounters>,
     is_drained: AtomicBool,
 }
 
@@ -80,6 +82,7 @@ impl Team {
             mail: SegQueue::new(),
             waker: Arc::clone(waker),
             counters: CachePadded::default(),
+            stages: CachePadded::default(),
             is_drained: AtomicBool::new(false),
         };
         let members = wakers.iter().map(member).collect();
@@ -130,6 +133,15 @@ impl Team {
 
     pub fn counters(&self, worker: usize) -> &Counters {
         &self.members[worker].counters
+    }
+
+    pub(super) fn stage_counters(&self, worker: usize) -> &StageCounters {
+        &self.members[worker].stages
+    }
+
+    /// One for each worker. They stay at 0 unless the workers time their stages.
+    pub fn stage_times(&self) -> impl Iterator<Item = StageTimes> {
+        self.members.iter().map(|member| member.stages.read())
     }
 
     pub fn waker(&self, worker: usize) -> &Waker {

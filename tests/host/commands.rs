@@ -113,6 +113,22 @@ fn bench_measures_each_combination_and_leaves_only_what_was_there() {
 }
 
 #[test]
+fn bench_at_a_rate_starts_exactly_what_is_due_over_all_threads_and_workers() {
+    let site = Site::new(&scaffold());
+    let check = |target: &[&str]| {
+        let words = ["bench", "--json", "--size", "100", "--keys", "12", "--time", "500ms", "--rate", "400"];
+        let report = run(nvmerail(site.folder.path(), &words).args(target)).succeeded().json();
+        let number = |name: &str| report["runs"][0][name].as_f64().unwrap();
+        // The warm-up's 20 count too if they end late.
+        assert!((198.0..=222.0).contains(&(number("ops") + number("unsent"))), "{report}");
+        assert!(number("rate") == 400.0 && number("busy_cpu_us_per_op") > 0.0, "{report}");
+    };
+    check(&["--local", "-c", "node.toml"]);
+    let (node, _) = site.start();
+    check(&["--server", &node.addresses()[0].to_string(), "--threads", "3"]);
+}
+
+#[test]
 fn bench_removes_its_keys_after_ctrl_c_and_after_a_full_drive() {
     let site = Site::new(&scaffold());
     let (node, mut client) = site.start();

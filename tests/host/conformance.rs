@@ -24,6 +24,15 @@ fn uring_without_fixed_buffers_conforms() {
 }
 
 #[test]
+fn uring_on_unregistered_files_and_with_sqpoll_conforms() {
+    let mut site = Site::new(&scaffold());
+    site.config.uring.fixed_files = Switch::Off;
+    assert!(backend_suite::check(&site.config, Backend::Uring).ends_with("on unregistered files"));
+    site.config.uring.sqpoll = true;
+    assert!(backend_suite::check(&site.config, Backend::Uring).ends_with("files with SQPOLL"));
+}
+
+#[test]
 fn sync_conforms() {
     assert_eq!(check_backend(Backend::Sync, Switch::Auto), "pread and pwrite");
 }

@@ -21,6 +21,7 @@ mod clients_secrets;
 mod cluster;
 mod cluster_maps;
 mod commands;
+mod compare;
 mod conformance;
 mod crash;
 mod demo;

@@ -164,7 +164,11 @@ fn a_flipped_payload_bit_names_the_key_and_the_drive_and_spares_the_rest() {
     flip_bit(&site, 0, &large[MIB + 70_000..][..16]);
     flip_bit(&site, 0, &tiny[50..]);
 
-    for (verify, drive) in [(Verify::Crc, "drive-0.img"), (Verify::Off, "drive at position 0")] {
+    for (verify, drive) in [
+        (Verify::Crc, "drive-0.img"),
+        (Verify::Off, "drive at position 0"),
+        (Verify::Touch, "drive at position 0"),
+    ] {
         site.config.verify = verify;
         let (_node, mut client) = site.start();
         for key in ["large", "tiny"] {

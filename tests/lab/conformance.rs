@@ -25,8 +25,11 @@ fn uring_with_interrupts_conforms() {
 fn passthru_conforms_with_each_kind_of_buffer_and_completion() {
     for (settings, expected) in [
         ("", "NVMe commands on fixed buffers with IOPOLL"),
-        ("uring.iopoll = false", "NVMe commands on fixed buffers"),
-        ("uring.fixed_buffers = false", "NVMe commands on plain buffers with IOPOLL"),
+        ("uring = { iopoll = false, sqpoll = true }", "NVMe commands on fixed buffers with SQPOLL"),
+        (
+            "uring = { fixed_buffers = false, fixed_files = false }",
+            "NVMe commands on plain buffers on unregistered files with IOPOLL",
+        ),
     ] {
         assert_eq!(
             check_backend(Backend::Passthru, &format!("backend = \"passthru\"\n{settings}")),

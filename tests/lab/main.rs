@@ -20,6 +20,7 @@ mod common {
 }
 
 mod cluster;
+mod compare;
 mod conformance;
 mod costs;
 mod data_path;

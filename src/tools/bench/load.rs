@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Mix;
 use super::pattern::Pattern;
+use super::schedule::Schedule;
 use super::tally::{Tally, Way};
 use crate::wire::Op;
 
@@ -33,8 +34,11 @@ pub enum Work {
 pub struct Job {
     pub work: Work,
     pub depth: usize,
+    /// Operations to start in a second, whenever the earlier ones end. `None` is a closed loop.
+    pub rate: Option<f64>,
+    /// Of the choice of keys.
+    pub seed: u64,
     pub pattern: Arc<Pattern>,
-    pub started: Instant,
     /// Which of the pattern's groups of keys it works on.
     pub group: usize,
     /// For each group, how many of its keys have been taken to store or remove.
@@ -42,6 +46,18 @@ pub struct Job {
     /// For the progress bar.
     pub done: Arc<AtomicU64>,
     pub interrupted: Arc<AtomicBool>,
+}
+
+impl Job {
+    /// The share of thread `number`, which keeps `depth` in flight out of `total`.
+    pub fn part(&self, number: usize, depth: usize, total: usize) -> Self {
+        let rate = self.rate.filter(|_| depth > 0).map(|rate| rate * depth as f64 / total as f64);
+        Self { depth, rate, seed: self.seed.wrapping_add(number as u64), ..self.clone() }
+    }
+
+    pub fn writes(&self) -> bool {
+        !matches!(self.work, Work::Remove { .. } | Work::Random { mix: Mix::Get, .. })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -53,26 +69,51 @@ pub struct Task {
 
 pub struct Load {
     pub job: Job,
-    pub tally: Tally,
+    tally: Tally,
     measured_from: Instant,
+    schedule: Option<Schedule>,
+    is_over: bool,
     random: fastrand::Rng,
     unreported: u64,
 }
 
 impl Load {
     pub fn new(job: Job, now: Instant) -> Self {
-        let warm_up = if let Work::Random { warm_up, .. } = job.work { warm_up } else { Duration::ZERO };
-        Self {
-            job,
-            tally: Tally::default(),
-            measured_from: now + warm_up,
-            random: fastrand::Rng::new(),
-            unreported: 0,
-        }
+        let mut random = fastrand::Rng::with_seed(job.seed);
+        let (warm_up, schedule) = match job.work {
+            Work::Random { warm_up, time, .. } => {
+                (warm_up, job.rate.map(|rate| Schedule::new(rate, random.f64(), now, warm_up + time)))
+            }
+            _ => (Duration::ZERO, None),
+        };
+        let (tally, measured_from) = (Tally::default(), now + warm_up);
+        Self { job, tally, measured_from, schedule, is_over: false, random, unreported: 0 }
     }
 
-    /// `None` once there is no more to start.
+    /// When the next operation is to start, if a schedule says so.
+    pub fn due(&self) -> Option<Instant> {
+        self.schedule.as_ref().filter(|_| !self.is_over)?.due()
+    }
+
+    /// `None` if there is nothing to start now. Unless something is [`due`](Self::due), that is the end.
     pub fn next(&mut self, now: Instant) -> Option<Task> {
+        let started = match &self.schedule {
+            Some(schedule) if schedule.has_lapsed(now) => None,
+            // Latency runs from here, so an operation that had to wait for its turn shows it.
+            Some(schedule) => schedule.due(),
+            None => Some(now),
+        };
+        let is_early = started.is_some_and(|started| started > now);
+        if is_early && !self.job.interrupted.load(Ordering::Relaxed) {
+            return None;
+        }
+        let task = started.and_then(|started| self.choose(started));
+        self.is_over = task.is_none();
+        self.schedule.iter_mut().filter(|_| task.is_some()).for_each(Schedule::advance);
+        task
+    }
+
+    fn choose(&mut self, started: Instant) -> Option<Task> {
         let Job { work, pattern, group, cursors, interrupted, .. } = &self.job;
         let (first, stride) = (*group as u64, cursors.len() as u64);
         let own_keys = pattern.keys.saturating_sub(first).div_ceil(stride);
@@ -85,14 +126,14 @@ impl Load {
             _ if interrupted.load(Ordering::Relaxed) => return None,
             Work::Store if self.tally.total.errors > 0 => return None,
             Work::Store => (Op::Put, in_turn(pattern.keys)?),
-            Work::Random { time, .. } if now >= self.measured_from + time => return None,
+            Work::Random { time, .. } if started >= self.measured_from + time => return None,
             Work::Random { mix, .. } => {
                 let reads =
                     mix == Mix::Get || (mix == Mix::Mixed && self.random.u8(..100) < MIXED_GET_PERCENT);
                 (if reads { Op::Get } else { Op::Put }, first + stride * self.random.u64(..own_keys))
             }
         };
-        Some(Task { op, key, started: now })
+        Some(Task { op, key, started })
     }
 
     pub fn end(&mut self, task: Task, way: Way, outcome: Result<(), String>, now: Instant) {
@@ -109,8 +150,63 @@ impl Load {
             tally.elapsed = now - self.measured_from;
         }
     }
+
+    pub fn finish(mut self) -> Tally {
+        if let (Some(schedule), Work::Random { time, .. }) = (self.schedule, self.job.work) {
+            (self.tally.unsent, self.tally.elapsed) = (schedule.left(), self.tally.elapsed.max(time));
+        }
+        self.tally
+    }
 }
 
 pub fn wrong_bytes(name: &[u8]) -> String {
     format!("key \"{}\" came back with bytes that were never stored under it", crate::text::Escaped(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tools::bench::Recipe;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    /// One operation at a time for a second, at 100 a second, against a server that takes `service`.
+    fn open_loop(service: impl Fn(u64) -> Duration) -> Tally {
+        let mut now = Instant::now();
+        let job = Job {
+            work: Work::Random { mix: Mix::Get, warm_up: Duration::ZERO, time: 1000 * MS },
+            depth: 1,
+            rate: Some(100.0),
+            seed: 1,
+            pattern: Arc::new(Pattern::new(&Recipe::new(1, 1, Vec::new()))),
+            group: 0,
+            cursors: Arc::new([AtomicU64::new(0)]),
+            done: Arc::default(),
+            interrupted: Arc::default(),
+        };
+        let mut load = Load::new(job, now);
+        while let Some(due) = load.due() {
+            assert!(due <= now || load.next(now).is_none(), "it started early");
+            now = now.max(due);
+            if let Some(task) = load.next(now) {
+                now += service(load.tally.total.ops());
+                load.end(task, Way { shard: 0, nic: None }, Ok(()), now);
+            }
+        }
+        load.finish()
+    }
+
+    #[test]
+    fn a_stall_counts_against_every_operation_that_was_due_during_it() {
+        let tally = open_loop(|number| if number == 10 { 200 * MS } else { MS });
+        let latency = &tally.total.latency_ns;
+        // The k-th after it takes 200 - 9k ms. A closed loop would have seen one slow operation.
+        assert_eq!((latency.len(), latency.count_between(100_000_000, u64::MAX), tally.unsent), (100, 12, 0));
+    }
+
+    #[test]
+    fn a_rate_that_cannot_be_met_ends_in_time_and_counts_what_was_not_sent() {
+        let tally = open_loop(|_| 100 * MS);
+        assert_eq!((tally.total.ops(), tally.unsent), (20, 80));
+    }
 }

@@ -11,7 +11,8 @@ use crossbeam_queue::ArrayQueue;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::load::{Job, Load, Task, Work, wrong_bytes};
+use super::load::{Job, Load, Task, wrong_bytes};
+use super::pattern::Pattern;
 use super::tally::{Tally, Way};
 use super::{Setup, Target};
 use crate::checksum::chunk_digests;
@@ -43,6 +44,8 @@ pub struct Local {
     /// Shard by shard.
     desks: Vec<Desk>,
     digests: Arc<Vec<[u8; 4]>>,
+    /// The prefix of their pattern.
+    digests_of: String,
 }
 
 impl Local {
@@ -51,7 +54,7 @@ impl Local {
         let known = Arc::clone(&desks);
         let node = Node::start_local(
             config,
-            Arc::new(move |seat, waker| {
+            Arc::new(move |seat: &Seat, waker| -> Vec<Box<dyn Transport>> {
                 let orders = Arc::new(ArrayQueue::new(1));
                 known.lock().push(Desk { seat: seat.clone(), orders: Arc::clone(&orders), waker });
                 vec![Box::new(Generator {
@@ -66,7 +69,25 @@ impl Local {
             }),
         )?;
         let desks = std::mem::take(&mut *desks.lock());
-        Ok(Self { node, desks, digests: Arc::default() })
+        Ok(Self { node, desks, digests: Arc::default(), digests_of: String::new() })
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    fn digests_for(&self, pattern: &Pattern) -> Result<Arc<Vec<[u8; 4]>>, ToolError> {
+        let room = super::room_for(&self.node.status(), pattern.size());
+        if pattern.keys > room {
+            return Err(ToolError::Fill(format!("the drives have room for {room} such values at most")));
+        }
+        let (mut value, mut digests) = (vec![0; pattern.size()], Vec::new());
+        pattern.fill(0, 0, &mut value);
+        for key in 0..pattern.keys {
+            pattern.stamp(key, 0, &mut value);
+            digests.extend(chunk_digests(&value));
+        }
+        Ok(Arc::new(digests))
     }
 
     fn shards(&self) -> impl Iterator<Item = &[Desk]> {
@@ -89,24 +110,8 @@ impl Target for Local {
     }
 
     fn run(&mut self, job: &Job) -> Result<Tally, ToolError> {
-        if job.work == Work::Store {
-            let (mut value, mut digests) = (vec![0; job.pattern.size()], Vec::new());
-            job.pattern.fill(0, 0, &mut value);
-            // Past what the drives can hold, storing fails before it needs a digest.
-            let room: u64 = self
-                .node
-                .status()
-                .drives()
-                .map(|drive| drive.max_keys.min(drive.capacity_bytes / value.len().max(1) as u64))
-                .sum();
-            if job.pattern.keys > room {
-                return Err(ToolError::Fill(format!("the drives have room for {room} such values at most")));
-            }
-            for key in 0..job.pattern.keys {
-                job.pattern.stamp(key, 0, &mut value);
-                digests.extend(chunk_digests(&value));
-            }
-            self.digests = Arc::new(digests);
+        if job.writes() && self.digests_of != job.pattern.prefix {
+            (self.digests, self.digests_of) = (self.digests_for(&job.pattern)?, job.pattern.prefix.clone());
         }
         let (report, reports) = mpsc::channel();
         let groups = self.shards().count();
@@ -115,9 +120,11 @@ impl Target for Local {
             let depth = ((job.depth + group) / groups).max(1);
             desks.iter().enumerate().map(move |(index, desk)| (desk, group, (depth + index) / desks.len()))
         });
-        for (desk, group, depth) in parts {
+        let parts: Vec<_> = parts.collect();
+        let total = parts.iter().map(|(.., depth)| depth).sum();
+        for (number, (desk, group, depth)) in parts.into_iter().enumerate() {
             let order = Order {
-                job: Job { depth, group, ..job.clone() },
+                job: Job { group, ..job.part(number, depth, total) },
                 digests: Arc::clone(&self.digests),
                 report: report.clone(),
             };
@@ -206,9 +213,11 @@ impl Transport for Generator {
             sink.request(peer, &request, &self.inline);
             busy = true;
         }
-        if let Some(finished) = self.running.take_if(|running| running.flights.is_empty()) {
+        if let Some(finished) =
+            self.running.take_if(|running| running.flights.is_empty() && running.load.due().is_none())
+        {
             // The benchmark has given up if no one listens.
-            let _ = finished.report.send(finished.load.tally);
+            let _ = finished.report.send(finished.load.finish());
         }
         busy
     }
@@ -245,8 +254,9 @@ impl Transport for Generator {
 
     fn expire(&mut self, _: Instant, _: Duration) {}
 
+    /// Nothing would wake the worker when an operation is due.
     fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {
-        true
+        self.running.as_ref().is_none_or(|running| running.load.due().is_none())
     }
 }
 

@@ -6,13 +6,35 @@
 
 use std::io::Write;
 
+use serde::{Deserialize, Serialize};
+
 use crate::host::random;
 use crate::limits::{BLOCK, PAGE, narrow};
 
 const STAMP: usize = 8;
 
+/// All that another process needs to make the same keys and values.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recipe {
+    pub size: usize,
+    pub keys: u64,
+    tags: Vec<String>,
+    seed: u64,
+}
+
+impl Recipe {
+    /// `tags` has a hash tag for each group, or nothing where keys may lie in any slot.
+    pub fn new(size: usize, keys: u64, tags: Vec<String>) -> Self {
+        Self { size, keys, tags, seed: u64::from_le_bytes(random()) }
+    }
+
+    /// Fresh for each recipe, so that no one else's key is touched.
+    pub fn prefix(&self) -> String {
+        format!("nvmerail-bench/{:016x}/", self.seed)
+    }
+}
+
 pub struct Pattern {
-    /// Fresh for each pattern, so that no one else's key is touched.
     pub prefix: String,
     pub keys: u64,
     /// Key N takes tag N modulo their count, which puts it in that group.
@@ -22,16 +44,11 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// `tags` has a hash tag for each group, or nothing where keys may lie in any slot.
-    pub fn new(size: usize, keys: u64, tags: Vec<String>) -> Self {
-        let seed = u64::from_le_bytes(random());
+    pub fn new(recipe: &Recipe) -> Self {
+        let Recipe { size, keys, tags, seed } = recipe.clone();
         let mut body = vec![0; size];
         fastrand::Rng::with_seed(seed).fill(&mut body);
-        Self { prefix: format!("nvmerail-bench/{seed:016x}/"), keys, tags, seed, body }
-    }
-
-    pub fn groups(&self) -> usize {
-        self.tags.len().max(1)
+        Self { prefix: recipe.prefix(), keys, tags, seed, body }
     }
 
     pub fn size(&self) -> usize {
@@ -41,7 +58,7 @@ impl Pattern {
     pub fn name<'a>(&self, key: u64, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         scratch.clear();
         scratch.extend_from_slice(self.prefix.as_bytes());
-        let tag = self.tags.get(narrow::<usize, _>(key % self.groups() as u64));
+        let tag = self.tags.get(narrow::<usize, _>(key % self.tags.len().max(1) as u64));
         scratch.extend_from_slice(tag.map_or(&[], String::as_bytes));
         write!(scratch, "{key}").expect("a Vec takes any write");
         scratch
@@ -80,7 +97,7 @@ mod tests {
 
     #[test]
     fn another_key_s_value_or_a_misplaced_block_does_not_match() {
-        let pattern = Pattern::new(3 * BLOCK + 3, 2, Vec::new());
+        let pattern = Pattern::new(&Recipe::new(3 * BLOCK + 3, 2, Vec::new()));
         let mut value = vec![0; pattern.size()];
         pattern.fill(1, 0, &mut value);
         assert!(pattern.matches(1, 0, &value) && pattern.matches(1, BLOCK, &value[BLOCK..]));

@@ -1,6 +1,6 @@
 //! Load over a transport, through the client's pipelined interface: a client for each thread.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
@@ -14,6 +14,8 @@ use crate::host::topology::Topology;
 use crate::limits::narrow;
 use crate::tools::ToolError;
 use crate::wire::Op;
+
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 pub struct Remote {
     url: String,
@@ -82,7 +84,7 @@ impl Target for Remote {
         std::thread::scope(|scope| {
             let mut running = Vec::new();
             for (index, driver) in self.drivers.iter_mut().enumerate() {
-                let job = Job { depth: (job.depth + index) / threads, ..job.clone() };
+                let job = job.part(index, (job.depth + index) / threads, job.depth);
                 let run = move || {
                     if !driver.cpus.is_empty() {
                         cpu::pin(&driver.cpus).map_err(no_thread)?;
@@ -107,7 +109,8 @@ impl Driver {
         let mut buffers =
             client.buffers(if matches!(job.work, Work::Remove { .. }) { 0 } else { depth }, size)?;
         buffers.iter_mut().for_each(|buffer| pattern.fill(0, 0, buffer));
-        let (mut load, mut tasks, mut name) = (Load::new(job, Instant::now()), Slab::new(), Vec::new());
+        let (began, idle_before) = (Instant::now(), client.idle);
+        let (mut load, mut tasks, mut name) = (Load::new(job, began), Slab::new(), Vec::new());
         loop {
             while tasks.len() < depth
                 && let Some(task) = load.next(Instant::now())
@@ -124,8 +127,19 @@ impl Driver {
                 };
                 client.submit(operation.tag(tasks.insert(task) as u64));
             }
-            let Some(Completion { tag, buffer, result, shard, nic }) = client.wait() else {
-                return Ok(load.tally);
+            // Not all the way, so that an interruption is seen at the lowest rate too.
+            let due =
+                load.due().filter(|_| tasks.len() < depth).map(|due| due.min(Instant::now() + LONGEST_WAIT));
+            let completion = match due {
+                Some(due) => client.wait_until(due),
+                None => client.wait(),
+            };
+            let Some(Completion { tag, buffer, result, shard, nic }) = completion else {
+                if due.is_some() {
+                    continue;
+                }
+                let idle = (client.idle - idle_before).div_duration_f64(began.elapsed());
+                return Ok(Tally { client_busy: (depth > 0).then_some(1.0 - idle), ..load.finish() });
             };
             let task = tasks.remove(narrow(tag));
             let is_right =

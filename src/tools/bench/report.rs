@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::tally::{Count, Tally};
-use super::{Mix, Setup};
+use super::{Setup, Workload};
 use crate::text::{Size, count, one_line};
 
 #[derive(Serialize)]
@@ -17,19 +17,43 @@ pub struct Report {
 
 #[derive(Serialize)]
 pub struct Run {
-    op: Mix,
-    size_bytes: usize,
-    depth: usize,
-    /// The mean number of operations in flight.
-    achieved_depth: f64,
+    #[serde(flatten)]
+    workload: Workload,
     keys: u64,
     working_set_bytes: u64,
-    seconds: f64,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    /// The workers' time in turns of their loop that had work. `None` if a node does not count it.
+    busy_cpu_us_per_op: Option<f64>,
+    shards: Vec<ShardPart>,
+    nics: Vec<NicPart>,
+}
+
+/// What the load saw of one run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Outcome {
+    /// The mean number of operations in flight, with those that were due and had to wait.
+    pub achieved_depth: f64,
+    pub seconds: f64,
+    pub unsent: u64,
+    pub client_busy_share: Option<f64>,
     pub first_error: Option<String>,
     #[serde(flatten)]
     pub figures: Figures,
-    shards: Vec<ShardPart>,
-    nics: Vec<NicPart>,
+}
+
+impl Outcome {
+    pub fn new(tally: &Tally, size_bytes: usize) -> Self {
+        let seconds = tally.elapsed.as_secs_f64();
+        Self {
+            achieved_depth: per_second(tally.in_flight.as_secs_f64(), seconds),
+            seconds,
+            unsent: tally.unsent,
+            client_busy_share: tally.client_busy,
+            first_error: tally.first_error.clone(),
+            figures: Figures::new(&tally.total, size_bytes, seconds),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -47,24 +71,24 @@ struct NicPart {
     figures: Figures,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Figures {
-    ops: u64,
+    pub ops: u64,
     pub errors: u64,
-    ops_per_s: f64,
-    gib_per_s: f64,
+    pub ops_per_s: f64,
+    pub gib_per_s: f64,
     /// `None` if no operation succeeded.
-    latency_us: Option<Latency>,
+    pub latency_us: Option<Latency>,
 }
 
-#[derive(Serialize)]
-struct Latency {
-    mean: f64,
-    p50: f64,
-    p90: f64,
-    p99: f64,
-    p99_9: f64,
-    max: f64,
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Latency {
+    pub mean: f64,
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub p99_9: f64,
+    pub max: f64,
 }
 
 fn per_second(amount: f64, seconds: f64) -> f64 {
@@ -108,27 +132,24 @@ impl fmt::Display for Figures {
 }
 
 impl Run {
-    pub fn new(op: Mix, size_bytes: usize, depth: usize, keys: u64, tally: &Tally, setup: &Setup) -> Self {
-        let (seconds, idle) = (tally.elapsed.as_secs_f64(), Count::for_part());
+    pub fn new(workload: Workload, keys: u64, tally: &Tally, before: &Setup, after: &Setup) -> Self {
+        let (seconds, idle, size_bytes) =
+            (tally.elapsed.as_secs_f64(), Count::for_part(), workload.size_bytes);
         let of = |parts: &[Count], number: usize| {
             Figures::new(parts.get(number).unwrap_or(&idle), size_bytes, seconds)
         };
-        let shards = setup.shards().into_iter().map(|(shard, node)| ShardPart {
+        let shards = before.shards().into_iter().map(|(shard, node)| ShardPart {
             shard: shard.number,
             node: node.map(str::to_owned),
             figures: of(&tally.shards, shard.number),
         });
-        let nics = setup.nics.iter().enumerate();
+        let nics = before.nics.iter().enumerate();
         Self {
-            op,
-            size_bytes,
-            depth,
-            achieved_depth: per_second(tally.in_flight.as_secs_f64(), seconds),
+            workload,
             keys,
             working_set_bytes: keys * size_bytes as u64,
-            seconds,
-            first_error: tally.first_error.clone(),
-            figures: Figures::new(&tally.total, size_bytes, seconds),
+            outcome: Outcome::new(tally, size_bytes),
+            busy_cpu_us_per_op: after.busy_us_per_op_since(before),
             shards: shards.collect(),
             nics: nics
                 .map(|(number, nic)| NicPart { nic: nic.clone(), figures: of(&tally.nics, number) })
@@ -140,7 +161,13 @@ impl Run {
 /// Its row, and below that one for each shard and NIC where there are several.
 impl fmt::Display for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:5} {:5} {:8.1} {}", self.op.name(), self.depth, self.achieved_depth, self.figures)?;
+        let (Workload { op, depth, .. }, Outcome { achieved_depth, figures, unsent, .. }) =
+            (self.workload, &self.outcome);
+        let busy = self.busy_cpu_us_per_op.map_or("-".to_owned(), |us| format!("{us:.1}"));
+        writeln!(f, "{:5} {depth:5} {achieved_depth:8.1} {figures} {busy:>8}", op.name())?;
+        if !self.workload.is_met_by(figures.ops_per_s) {
+            writeln!(f, "  it fell behind the rate, so latency grows with --time; {unsent} were never sent")?;
+        }
         let shards =
             self.shards.iter().filter(|_| self.shards.len() > 1).map(|ShardPart { shard, node, figures }| {
                 (format!("shard {shard} {}", node.as_deref().unwrap_or_default()), figures)
@@ -153,17 +180,23 @@ impl fmt::Display for Run {
 
 impl Report {
     pub fn write_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for runs in self.runs.chunk_by(|a, b| a.size_bytes == b.size_bytes) {
-            let Run { keys, size_bytes, working_set_bytes, .. } = runs[0];
+        for runs in self.runs.chunk_by(|a, b| a.workload.size_bytes == b.workload.size_bytes) {
+            let Run { keys, workload: Workload { size_bytes, rate, .. }, working_set_bytes, .. } = runs[0];
             let (values, size) = (count(keys, "value"), Size::of(size_bytes));
             writeln!(
                 f,
                 "\nworking set {} ({values} of {size}, chosen uniformly at random); latency in µs",
                 Size(working_set_bytes)
             )?;
+            if let Some(rate) = rate {
+                writeln!(
+                    f,
+                    "open loop at {rate} ops/s; latency counts from each operation's scheduled start"
+                )?;
+            }
             write!(f, "{:5} {:>5} {:>8} {:>9} {:>7}", "op", "depth", "achieved", "ops/s", "GiB/s")?;
             ["mean", "p50", "p90", "p99", "p99.9"].iter().try_for_each(|name| write!(f, " {name:>9}"))?;
-            writeln!(f, " errors")?;
+            writeln!(f, " errors  busy µs")?;
             runs.iter().try_for_each(|run| write!(f, "{run}"))?;
         }
         Ok(())

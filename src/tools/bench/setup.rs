@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::stats::{ClusterStatus, NodeStatus, ShardStatus};
+use crate::stats::{ClusterStatus, NodeStatus, ShardStatus, WorkerStatus};
 use crate::text::{count, one_line};
 
 #[derive(Serialize)]
@@ -27,6 +27,20 @@ impl Setup {
             Some(cluster) => cluster.nodes.iter().filter_map(|node| node.status.as_ref()).collect(),
             None => vec![&self.node],
         }
+    }
+
+    /// Over all that the workers did in between, for any client.
+    pub fn busy_us_per_op_since(&self, before: &Self) -> Option<f64> {
+        let sums = |setup: &Self| {
+            let mut workers = setup.nodes().into_iter().flat_map(NodeStatus::workers);
+            workers.try_fold((0, 0), |(busy, ops), WorkerStatus { activity: done, .. }| {
+                let own = done.gets + done.puts + done.deletes;
+                (done.busy_ns > 0 || own == 0).then_some((busy + done.busy_ns, ops + own))
+            })
+        };
+        let ((busy, ops), (busy_before, ops_before)) = (sums(self)?, sums(before)?);
+        let ops = ops.checked_sub(ops_before).filter(|&ops| ops > 0)?;
+        Some(busy.checked_sub(busy_before)? as f64 / 1000.0 / ops as f64)
     }
 
     /// In the order of their numbers, each with the name of its node.

@@ -54,6 +54,10 @@ pub struct Tally {
     /// The time that operations spent in flight after the warm-up, added up.
     pub in_flight: Duration,
     pub elapsed: Duration,
+    /// Those that a fixed rate called for, but that never got their turn.
+    pub unsent: u64,
+    /// The share of its time that the busiest client thread had work.
+    pub client_busy: Option<f64>,
 }
 
 impl Default for Tally {
@@ -65,6 +69,8 @@ impl Default for Tally {
             first_error: None,
             in_flight: Duration::ZERO,
             elapsed: Duration::ZERO,
+            unsent: 0,
+            client_busy: None,
         }
     }
 }
@@ -100,6 +106,8 @@ impl Tally {
         }
         self.first_error = self.first_error.take().or(other.first_error);
         self.in_flight += other.in_flight;
+        self.unsent += other.unsent;
+        self.client_busy = self.client_busy.into_iter().chain(other.client_busy).reduce(f64::max);
         self.elapsed = self.elapsed.max(other.elapsed);
     }
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use self::change::Change;
 use self::needs::Needs;
 use self::record::{Grown, Moved, Record, Turn};
-use crate::config::Config;
+use crate::config::{Config, DriveName};
 use crate::host::binding::{self, Binding, USERSPACE};
 use crate::host::hugepages::{self, MOUNT_POINT};
 use crate::host::nvme::Controller;
@@ -79,6 +79,17 @@ impl fmt::Display for Report {
         self.notes.iter().try_for_each(|note| writeln!(f, "note: {}", one_line(note)))?;
         if self.changes.is_empty() { writeln!(f, "no changes") } else { Ok(()) }
     }
+}
+
+/// The controllers of the config's `pci:` and `serial:` drives that are there, each once.
+pub fn controllers_of(config: &Config) -> Result<Vec<(DriveName, Controller)>, HostError> {
+    let (record, mut found) = (Record::load()?, Vec::<(_, Controller)>::new());
+    for name in config.drives() {
+        let controller = needs::find(name, &record, &mut Vec::new());
+        let is_new = |new: &Controller| found.iter().all(|(_, known)| known.address != new.address);
+        found.extend(controller.filter(is_new).map(|controller| (name.clone(), controller)));
+    }
+    Ok(found)
 }
 
 pub fn setup(config: &Config, dry_run: bool, report: &mut Report) -> Result<(), HostError> {

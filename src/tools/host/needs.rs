@@ -60,7 +60,7 @@ fn choose_driver(config: &Config, notes: &mut Vec<String>) -> &'static str {
 }
 
 /// One that is missing is no error, since the node would start without it.
-fn find(name: &DriveName, record: &Record, notes: &mut Vec<String>) -> Option<Controller> {
+pub fn find(name: &DriveName, record: &Record, notes: &mut Vec<String>) -> Option<Controller> {
     let (found, advice) = match name {
         DriveName::Pci { address, .. } => (Controller::at(*address), "put it back, or correct `drives`"),
         DriveName::Serial { serial, .. } => {

@@ -1,0 +1,118 @@
+# shellcheck shell=bash
+# One run of nvmerail or of a peer, for scripts/bench-peers. Source it.
+# Each runs in the current folder, and leaves in "figures" a JSON object with some of: gib (a second),
+# ops (a second), p50 (in microseconds) and cpu (microseconds for each operation).
+# shellcheck disable=SC2154 # the script sets nvmerail, loop_bench, seconds, server_cpu and client_cpu
+
+MIB=1048576
+# The drive file, and the part of it that the values fill and the peers use.
+DRIVE_MIB=2048 USED_MIB=1800 METADATA_MIB=100
+server=''
+
+limited() { timeout --kill-after 5 "${limit:-$((seconds + 120))}" "$@"; }
+
+# Takes what its log says once it is ready, and its command.
+start_server() {
+    : >server.log
+    timeout --kill-after 5 $((seconds + 240)) "${@:2}" >status 2>server.log &
+    server=$!
+    until grep -qs "$1" server.log status; do
+        kill -0 "$server" 2>/dev/null || die "$2 did not start: $(cat server.log status)"
+        sleep 0.05
+    done
+}
+
+stop_server() {
+    [ -n "$server" ] || return 0
+    kill "$server" 2>/dev/null || true
+    wait "$server" || true
+    server=''
+}
+
+free_port() {
+    local port
+    while port=$((20000 + RANDOM % 10000)) && grep -qi ":$(printf %04x $port) " /proc/net/tcp; do :; done
+    echo "$port"
+}
+
+make_drive() {
+    limited "$nvmerail" init . --drives 1 --size ${DRIVE_MIB}MiB --max-keys 250000 --listen tcp://127.0.0.1:0 >/dev/null
+    sed -i "s/^workers.*/cpus = [$server_cpu]/; s/^pages.*/pages = \"2m\"/; s/^backend.*/backend = \"uring\"/" node.toml
+    printf '[uring]\nfixed_buffers = true\n' >>node.toml
+}
+
+# Takes the client's CPUs, the operation, the size, the depth and further options.
+bench() {
+    # A value takes a page more than its size.
+    limited taskset -c "$1" "$nvmerail" bench --json --op "$2" --size "$3" --depth "$4" --time "$seconds" \
+        --keys $((USED_MIB * MIB / ($3 + 4096))) "${@:5}" 2>log >report || die "bench failed: $(<log)"
+    jq '.runs[0] | {gib: .gib_per_s, ops: .ops_per_s, p50: .latency_us.p50, cpu: .busy_cpu_us_per_op}' report >figures
+}
+
+nvmerail_local() { bench "$client_cpu,$server_cpu" "$@" --local -c node.toml; }
+
+nvmerail_tcp() {
+    start_server '^}' "$nvmerail" serve --json -c node.toml
+    bench "$client_cpu" "$@" --server "$(jq -r '.shards[0].listen[0]' status)"
+    stop_server
+}
+
+# Takes the direction, and further options.
+run_fio() {
+    limited taskset -c "$server_cpu" fio --name peer --filename drive-0.img --offset ${METADATA_MIB}m \
+        --size ${USED_MIB}m --rw "rand$1" --bs 1028k --blockalign 4k --norandommap --ioengine io_uring --direct 1 \
+        --iodepth 32 --fixedbufs --registerfiles --iomem mmaphuge --hugepage-size 2m --time_based \
+        --ramp_time 300ms --runtime "$seconds" --output-format json "${@:2}" >report
+    jq ".jobs[0] | {gib: (.$1.bw_bytes / 1073741824), cpu: ((.usr_cpu + .sys_cpu) * 10000 / .$1.iops)}" report >figures
+}
+
+fio_reads_and_a_crc() {
+    run_fio read --readonly
+    limited taskset -c "$server_cpu" "$loop_bench" memory 1 | jq -s add figures - >report
+    mv report figures
+}
+
+fio_writes() {
+    run_fio write --fdatasync 32
+    limited "$nvmerail" format -c node.toml --destroy drive-0.img >/dev/null 2>log || die "format failed: $(<log)"
+}
+
+# Takes the size and the depth.
+spdk_tcp() {
+    local port nqn=nqn.2026-01.example:peer memory=(--no-pci --huge-unlink --mem-size 512)
+    port=$(free_port)
+    jq -n --arg file "$PWD/drive-0.img" --arg port "$port" --arg nqn $nqn '{subsystems: [
+        {subsystem: "bdev", config: [
+            {method: "bdev_aio_create", params: {name: "drive", filename: $file, block_size: 4096, readonly: true}}]},
+        {subsystem: "nvmf", config: [
+            {method: "nvmf_create_transport", params: {trtype: "TCP"}},
+            {method: "nvmf_create_subsystem", params: {nqn: $nqn, allow_any_host: true}},
+            {method: "nvmf_subsystem_add_ns", params: {nqn: $nqn, namespace: {bdev_name: "drive"}}},
+            {method: "nvmf_subsystem_add_listener", params: {nqn: $nqn,
+                listen_address: {trtype: "TCP", adrfam: "IPv4", traddr: "127.0.0.1", trsvcid: $port}}}]}]}' >target.json
+    start_server "Listening on" nvmf_tgt --cpumask "[$server_cpu]" "${memory[@]}" --rpc-socket "$PWD/rpc" --json target.json
+    limited spdk_nvme_perf --core-mask "[$client_cpu]" --hugemem-size 256 --io-size "$1" --io-depth "$2" \
+        --io-pattern randread --warmup-time 1 --time "$seconds" --enable-tcp-ddgst --enable-sw-latency-tracking \
+        --transport "trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:$port subnqn:$nqn" &>report ||
+        die "spdk_nvme_perf failed: $(<report)"
+    stop_server
+    awk '$1 == "Total" { ops = $3; gib = $4 / 1024 } $1 == "50.00000%" { p50 = $3 + 0 }
+        END { if (!ops || !p50) exit 1; printf "{\"ops\": %f, \"gib\": %f, \"p50\": %f}\n", ops, gib, p50 }' report >figures ||
+        die "spdk_nvme_perf gave no figures: $(<report)"
+}
+
+redis_sets() {
+    local port requests=3000
+    port=$(free_port)
+    mkdir redis
+    start_server "Ready to accept" taskset -c "$server_cpu" redis-server --bind 127.0.0.1 --port "$port" --dir redis \
+        --save '' --appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0
+    # It takes a count and no time, so a warm-up finds the count.
+    for _ in warm-up measurement; do
+        limited taskset -c "$client_cpu" redis-benchmark -h 127.0.0.1 -p "$port" -t set -d 4096 -c 32 -r 230400 \
+            -n "$requests" --csv | awk -F '"' '$2 == "SET" { printf "{\"ops\": %f}\n", $4 }' >figures
+        requests=$(jq ".ops * $seconds | ceil" figures)
+    done
+    stop_server
+    rm -r redis
+}

@@ -1,0 +1,211 @@
+//! The order of the runs. Each round runs every arm once, and every other round goes backwards, so
+//! that no arm gains from its place.
+
+use std::sync::Arc;
+
+use super::agent::Order;
+use super::arms::{Arm, Step};
+use super::run::{Run, Site};
+use super::samples::{Point, Samples, Series, Skipped};
+use super::settings::{Setting, Settings};
+use crate::config::Backend;
+use crate::text::{Size, count};
+use crate::tools::bench::{self, Plan, Recipe, Workload};
+use crate::tools::{ToolError, progress};
+
+/// The arms that have not had their first run.
+pub enum Candidates {
+    Arms(Vec<Arm>),
+    Ladder(Vec<Step>),
+}
+
+pub struct Experiment<'a> {
+    pub site: Site,
+    pub plan: &'a Plan,
+    pub pairs: usize,
+    pub samples: Samples,
+}
+
+/// The working set of one size, and what is run on it.
+struct Sitting {
+    recipe: Recipe,
+    points: Vec<Point>,
+}
+
+impl Experiment<'_> {
+    pub fn run(&mut self, candidates: Candidates) -> Result<(), ToolError> {
+        let keeper = match &candidates {
+            Candidates::Arms(arms) => {
+                arms.iter()
+                    .try_for_each(|arm| self.site.check(&arm.settings).map(drop).map_err(blame(&arm.name)))?;
+                arms[0].settings.clone()
+            }
+            Candidates::Ladder(steps) => Settings::default().with(&steps[0].choices[0]),
+        };
+        let mut candidates = Some(candidates);
+        self.plan.sizes.iter().try_for_each(|&size| self.run_size(size, &keeper, candidates.take()))
+    }
+
+    /// Stores the working set once, so that all arms read the same places. `keeper` does that.
+    fn run_size(
+        &mut self,
+        size: usize,
+        keeper: &Settings,
+        candidates: Option<Candidates>,
+    ) -> Result<(), ToolError> {
+        let mut chore = self.site.start_chore(keeper, &self.plan.interrupted)?;
+        let shards = chore.started.status.shards.iter();
+        let keys =
+            self.plan.keys.unwrap_or_else(|| bench::default_keys(shards, 2 * self.plan.overwrites(), size));
+        let sitting = Sitting {
+            recipe: Recipe::new(size, keys, chore.started.tags.clone()),
+            points: self.points(size, keys),
+        };
+        tracing::info!("storing {} of {}", count(keys, "value"), Size::of(size));
+        let stored = chore.node.ask::<()>(&Order::Store(sitting.recipe.clone()));
+        drop(chore);
+        let measured = stored.and_then(|()| self.run_rounds(&sitting, candidates));
+
+        tracing::info!("removing them");
+        let removal = self.site.start_chore(keeper, &Arc::default());
+        let removed = removal.and_then(|mut chore| chore.node.ask(&Order::Remove(sitting.recipe.clone())));
+        let (prefix, count) = (sitting.recipe.prefix(), keys);
+        ToolError::both(
+            measured,
+            removed.map_err(|cause| ToolError::Leftovers { count, prefix, cause: cause.to_string() }),
+        )
+    }
+
+    /// A closed loop is also run briefly at twice its greatest depth, to see whether depth is its limit.
+    fn points(&self, size: usize, keys: u64) -> Vec<Point> {
+        let deepest = self.plan.depths.iter().max().filter(|_| self.plan.rate.is_none());
+        let with_probe = |workload: Workload| {
+            let probe = (deepest == Some(&workload.depth))
+                .then_some(Workload { depth: 2 * workload.depth, ..workload });
+            let point = move |is_probe| move |workload| Point { workload, keys, is_probe };
+            [point(false)(workload)].into_iter().chain(probe.map(point(true)))
+        };
+        self.plan.workloads(size).flat_map(with_probe).collect()
+    }
+
+    fn run_rounds(&mut self, sitting: &Sitting, candidates: Option<Candidates>) -> Result<(), ToolError> {
+        let first = usize::from(candidates.is_some());
+        match candidates {
+            Some(Candidates::Arms(arms)) => self.admit(arms, sitting)?,
+            Some(Candidates::Ladder(steps)) => self.climb(steps, sitting)?,
+            None => {}
+        }
+        let arms = self.samples.series.len();
+        for (round, turn) in (first..self.pairs).flat_map(|round| (0..arms).map(move |turn| (round, turn))) {
+            let place = if round % 2 == 0 { turn } else { arms - 1 - turn };
+            let Arm { name, settings, .. } = &self.samples.series[place].arm;
+            let run = self.site.start(settings).map_err(blame(name))?;
+            self.measure(run, place, round, sitting)?;
+        }
+        Ok(())
+    }
+
+    /// The first round of arms that must all work.
+    fn admit(&mut self, arms: Vec<Arm>, sitting: &Sitting) -> Result<(), ToolError> {
+        for arm in arms {
+            let run = self.site.start(&arm.settings).map_err(blame(&arm.name))?;
+            let (backend, varied) = (run.started.status.backend, &arm.settings.0);
+            let has_ring = matches!(backend, Backend::Uring | Backend::Passthru);
+            if let Some(setting) = varied.keys().find(|setting| setting.needs_a_ring())
+                && !has_ring
+                && !varied.contains_key(&Setting::Backend)
+            {
+                let problem = format!(
+                    "{} does nothing on the {backend} backend; add --vary backend=uring",
+                    setting.name()
+                );
+                return Err(ToolError::Usage(problem));
+            }
+            self.enter(arm, run, sitting)?;
+        }
+        Ok(())
+    }
+
+    /// The first round of the ladder. A step is taken if the node starts with it.
+    fn climb(&mut self, steps: Vec<Step>, sitting: &Sitting) -> Result<(), ToolError> {
+        let mut reached = Settings::default();
+        'steps: for Step { name, choices, obstacle } in steps {
+            let mut reasons = Vec::from_iter(obstacle.map(str::to_owned));
+            for settings in choices.iter().filter(|_| obstacle.is_none()).map(|choice| reached.with(choice)) {
+                match self.site.start(&settings) {
+                    Ok(run) => {
+                        self.samples.add_notes(
+                            reasons.iter().map(|why| format!("{name}: took the next best, since {why}")),
+                        );
+                        let baselines = Vec::from_iter(self.samples.series.len().checked_sub(1));
+                        self.enter(
+                            Arm { name: name.to_owned(), settings: settings.clone(), baselines },
+                            run,
+                            sitting,
+                        )?;
+                        reached = settings;
+                        continue 'steps;
+                    }
+                    Err(ToolError::Interrupted) => return Err(ToolError::Interrupted),
+                    Err(error) => reasons.push(error.to_string()),
+                }
+            }
+            self.samples.skipped.push(Skipped { name: name.to_owned(), reason: reasons.join("; and ") });
+        }
+        // The whole climb, too.
+        if let [_, _, .., top] = &mut self.samples.series[..] {
+            top.arm.baselines.push(0);
+        }
+        Ok(())
+    }
+
+    fn enter(&mut self, arm: Arm, run: Run, sitting: &Sitting) -> Result<(), ToolError> {
+        self.samples.series.push(Series { arm, node: run.started.status.clone(), points: Vec::new() });
+        self.measure(run, self.samples.series.len() - 1, 0, sitting)
+    }
+
+    fn measure(
+        &mut self,
+        mut run: Run,
+        place: usize,
+        round: usize,
+        sitting: &Sitting,
+    ) -> Result<(), ToolError> {
+        let series = &mut self.samples.series[place];
+        let (name, time) = (series.arm.name.clone(), self.plan.time);
+        series
+            .check_same(&run.started.status)
+            .and_then(|()| run.connect(&self.site))
+            .map_err(blame(&name))?;
+        // Within a round, all arms pick the same keys in the same order.
+        let measure = |(index, point): (usize, &Point)| {
+            let time = if point.is_probe { time / 2 } else { time };
+            run.measure(&sitting.recipe, point.workload, time, ((round << 16 | index) as u64) << 16)
+        };
+        let (began, expected) = (std::time::Instant::now(), time.mul_f64(1.2 * sitting.points.len() as f64));
+        let readings: Result<Vec<_>, _> = progress::show(
+            &format!("round {} of {}: {name}", round + 1, self.pairs),
+            || {
+                (
+                    crate::limits::narrow(began.elapsed().as_micros() * 1000 / expected.as_micros().max(1)),
+                    String::new(),
+                )
+            },
+            || sitting.points.iter().enumerate().map(measure).collect(),
+        );
+        sitting
+            .points
+            .iter()
+            .zip(readings.map_err(blame(&name))?)
+            .for_each(|(point, readings)| series.add(*point, readings));
+        self.samples.add_notes(run.started.status.notes.drain(..).chain(run.started.notes.drain(..)));
+        Ok(())
+    }
+}
+
+fn blame(arm: &str) -> impl Fn(ToolError) -> ToolError {
+    move |error| match error {
+        ToolError::Wrong(problem) => ToolError::Wrong(format!("{arm}: {problem}")),
+        other => other,
+    }
+}

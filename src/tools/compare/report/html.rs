@@ -1,0 +1,115 @@
+//! The report as one page that loads nothing and runs nothing.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use plotters::style::RGBColor;
+
+use super::{Report, interval, is_same_but_for_depth, plots, throughput_of};
+use crate::text::{Size, one_line};
+use crate::tools::bench::Workload;
+use crate::tools::compare::readings::Metric;
+
+pub fn page(report: &Report) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "nvmerail compare" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                h1 { "nvmerail compare" }
+                @if !report.complete { p.warning { "This comparison was cut short. It shows the runs that finished." } }
+                ul.findings { @for finding in &report.findings { li { (finding) } } }
+                dl { @for (heading, line) in report.preamble() { dt { (heading) } dd { (one_line(&line)) } } }
+                @for sweep in report.workloads().chunk_by(is_same_but_for_depth) { (section(report, sweep)) }
+            }
+        }
+    }
+}
+
+fn legend<'a>(names: impl IntoIterator<Item = &'a str>) -> Markup {
+    html! {
+        p.legend { @for (index, name) in names.into_iter().enumerate() {
+            @let RGBColor(red, green, blue) = plots::colour(index);
+            span { i style={ "background: rgb(" (red) "," (green) "," (blue) ")" } {} (name) }
+        } }
+    }
+}
+
+fn chart(caption: &str, svg: String) -> Markup {
+    html! { figure { figcaption { (caption) } (PreEscaped(svg)) } }
+}
+
+/// One operation on one size, at each depth.
+fn section(report: &Report, sweep: &[Workload]) -> Markup {
+    let (first, throughput) = (&sweep[0], throughput_of(&sweep[0]));
+    let depths: Vec<_> = sweep.iter().map(|workload| workload.depth).collect();
+    let curves = |metric: Metric, logarithmic| {
+        let curve = |arm: &super::ArmResult| {
+            sweep.iter().map(|workload| arm.at(workload)?.summary.readings.get(metric)).collect()
+        };
+        plots::against_depth(
+            &depths,
+            &report.arms.iter().map(curve).collect::<Vec<_>>(),
+            metric.label(),
+            logarithmic,
+        )
+    };
+    html! {
+        h2 { (first.op.name().to_uppercase()) " of " (Size::of(first.size_bytes)) small { (report.working_set(first)) } }
+        (legend(report.arms.iter().map(|arm| arm.name.as_str())))
+        div.pair {
+            (chart("Throughput against depth", curves(throughput, false)))
+            (chart("p99 latency against depth, on a logarithmic scale", curves(Metric::P99, true)))
+        }
+        (ratios(report, sweep, throughput, "Throughput"))
+        (ratios(report, sweep, Metric::P99, "p99 latency"))
+        (ratios(report, sweep, Metric::Cpu, "Busy CPU per operation"))
+        (breakdown(report, sweep))
+        @for (place, workload) in sweep.iter().rev().enumerate() {
+            details open[place == 0] { summary { "All figures: " (workload) } (figures(report, workload)) }
+        }
+    }
+}
+
+fn ratios(report: &Report, sweep: &[Workload], metric: Metric, title: &str) -> Markup {
+    let ratios =
+        report.comparisons.iter().filter(|ratio| ratio.metric == metric && sweep.contains(&ratio.workload));
+    let label = |ratio: &super::Ratio| {
+        format!("{} over {}, depth {}: {}", ratio.b, ratio.a, ratio.workload.depth, interval(&ratio.estimate))
+    };
+    let estimates: Vec<_> = ratios.map(|ratio| (label(ratio), ratio.estimate)).collect();
+    let caption = format!("{title}: ratios with their 95% intervals; grey is inconclusive");
+    html! { @if !estimates.is_empty() { (chart(&caption, plots::intervals(&estimates, "ratio"))) } }
+}
+
+fn breakdown(report: &Report, sweep: &[Workload]) -> Markup {
+    let summaries = sweep.iter().flat_map(|workload| report.at(workload));
+    let bars = summaries.filter_map(|(name, summary)| {
+        let parts =
+            Metric::stages().into_iter().map(|stage| summary.readings.get(stage)).collect::<Option<_>>()?;
+        Some((format!("{name}, depth {}", summary.workload.depth), parts))
+    });
+    html! {
+        figure {
+            figcaption { "Where the workers' busy CPU goes" }
+            (legend(Metric::stages().map(|stage| stage.label().trim())))
+            (PreEscaped(plots::stacks(&bars.collect::<Vec<_>>(), "µs per operation")))
+        }
+    }
+}
+
+fn figures(report: &Report, workload: &Workload) -> Markup {
+    let rows = report.figures(workload);
+    html! {
+        div.scroll { table {
+            tr { @for name in &rows[0] { th { (name) } } }
+            @for row in &rows[1..] { tr { @for cell in row { td { (cell) } } } }
+        } }
+        ul { @for (name, summary) in report.at(workload) {
+            li { b { (name) } ": " (summary.limit.kind.label()) ": " (summary.limit.reason) }
+        } }
+    }
+}

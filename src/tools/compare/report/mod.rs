@@ -1,0 +1,241 @@
+//! The result of a comparison: summaries, ratios and limits, and the forms in which it is shown.
+
+mod findings;
+mod html;
+mod json;
+mod plots;
+mod sheet;
+mod table;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::limit::{Deeper, Evidence, Limit};
+use super::readings::{Metric, Readings};
+use super::samples::{self, Samples, Series, Skipped};
+use super::settings::Settings;
+use super::statistics::Estimate;
+use crate::host::machine::Machine;
+use crate::stats::NodeStatus;
+use crate::tools::bench::Workload;
+
+#[derive(Serialize)]
+pub struct Method {
+    pub machine: Machine,
+    pub drives: Vec<String>,
+    pub transport: String,
+    pub client: Option<String>,
+    pub pairs: usize,
+    pub seconds_per_run: f64,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    method: Method,
+    /// Whether every round was run.
+    complete: bool,
+    arms: Vec<ArmResult>,
+    skipped: Vec<Skipped>,
+    comparisons: Vec<Ratio>,
+    findings: Vec<String>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct ArmResult {
+    name: String,
+    settings: Settings,
+    /// What the node really ran on.
+    setup: String,
+    node: NodeStatus,
+    /// The first operation and size, at the greatest depth.
+    #[serde(flatten)]
+    headline: Summary,
+    runs: Vec<Measured>,
+}
+
+#[derive(Clone, Serialize)]
+struct Summary {
+    #[serde(flatten)]
+    workload: Workload,
+    keys: u64,
+    #[serde(flatten, serialize_with = "json::readings")]
+    readings: Readings,
+    #[serde(flatten)]
+    limit: Limit,
+}
+
+#[derive(Serialize)]
+struct Measured {
+    #[serde(flatten)]
+    summary: Summary,
+    /// Round by round.
+    #[serde(serialize_with = "json::each_readings")]
+    samples: Vec<Readings>,
+}
+
+#[derive(Serialize)]
+struct Ratio {
+    a: String,
+    b: String,
+    #[serde(flatten)]
+    workload: Workload,
+    metric: Metric,
+    #[serde(flatten)]
+    estimate: Estimate,
+}
+
+fn paired(a: &[Readings], b: &[Readings], metric: Metric) -> Option<Estimate> {
+    let pairs = a.iter().zip(b).map(|(a, b)| a.get(metric).zip(b.get(metric)));
+    Estimate::of(pairs.collect::<Option<Vec<_>>>()?)
+}
+
+fn is_same_but_for_depth(a: &Workload, b: &Workload) -> bool {
+    (a.op, a.size_bytes) == (b.op, b.size_bytes)
+}
+
+/// Values of no bytes have no bytes per second.
+fn throughput_of(workload: &Workload) -> Metric {
+    if workload.size_bytes == 0 { Metric::OpsPerS } else { Metric::GibPerS }
+}
+
+fn compared(workload: &Workload) -> [Metric; 5] {
+    [throughput_of(workload), Metric::P50, Metric::P99, Metric::Cpu, Metric::TotalCpu]
+}
+
+impl ArmResult {
+    /// `None` if it has not finished a run.
+    fn new(Series { arm, node, points }: &Series) -> Option<Self> {
+        let mut runs: Vec<Measured> = Vec::new();
+        for (point, samples) in points.iter().filter(|(point, _)| !point.is_probe) {
+            let (workload, readings) = (point.workload, Readings::summary(samples));
+            let is_deeper = |other: &Workload| {
+                is_same_but_for_depth(other, &workload) && 2 * other.depth >= 3 * workload.depth
+            };
+            let deeper =
+                points.iter().find(|(other, _)| is_deeper(&other.workload)).and_then(|(other, deeper)| {
+                    Some((
+                        other.workload.depth,
+                        Readings::summary(deeper),
+                        paired(samples, deeper, Metric::OpsPerS)?,
+                    ))
+                });
+            let before = runs
+                .last()
+                .map(|run| &run.summary)
+                .filter(|run| is_same_but_for_depth(&run.workload, &workload));
+            let evidence = Evidence {
+                workload,
+                backend: node.backend,
+                verify: node.verify,
+                readings: &readings,
+                deeper: deeper.as_ref().map(|(depth, readings, gain)| Deeper {
+                    depth: *depth,
+                    readings,
+                    gain: *gain,
+                }),
+                shallower: before.map(|run| run.limit.kind),
+            };
+            let summary = Summary { workload, keys: point.keys, limit: evidence.judge(), readings };
+            runs.push(Measured { summary, samples: samples.clone() });
+        }
+        let first = runs.first()?.summary.workload;
+        let headline =
+            runs.iter().rfind(|run| is_same_but_for_depth(&run.summary.workload, &first))?.summary.clone();
+        let (name, settings) = (arm.name.clone(), arm.settings.clone());
+        Some(Self { name, settings, setup: samples::describe(node), node: node.clone(), headline, runs })
+    }
+
+    fn at(&self, workload: &Workload) -> Option<&Measured> {
+        self.runs.iter().find(|run| run.summary.workload == *workload)
+    }
+}
+
+impl Report {
+    pub(super) fn new(method: Method, samples: &Samples, complete: bool) -> Self {
+        let arms: Vec<_> = samples.series.iter().map_while(ArmResult::new).collect();
+        let (mut comparisons, mut findings) = (Vec::new(), Vec::new());
+        for (b, series) in arms.iter().zip(&samples.series) {
+            for (a, own) in series.arm.baselines.iter().flat_map(|&a| b.runs.iter().map(move |own| (a, own)))
+            {
+                let (a, workload) = (&arms[a], own.summary.workload);
+                let Some(other) = a.at(&workload) else { continue };
+                let ratio = |metric| {
+                    let estimate = paired(&other.samples, &own.samples, metric)?;
+                    Some(Ratio { a: a.name.clone(), b: b.name.clone(), workload, metric, estimate })
+                };
+                let ratios: Vec<_> = compared(&workload).into_iter().filter_map(ratio).collect();
+                if workload.depth == b.headline.workload.depth {
+                    findings.extend(findings::explain(&other.summary, &own.summary, &ratios));
+                }
+                comparisons.extend(ratios);
+            }
+        }
+        let (skipped, notes) = (samples.skipped.clone(), samples.notes.clone());
+        Self { method, complete, arms, skipped, comparisons, findings, notes }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.arms.is_empty()
+    }
+
+    /// In the order in which they ran.
+    fn workloads(&self) -> Vec<Workload> {
+        self.arms.iter().take(1).flat_map(|arm| &arm.runs).map(|run| run.summary.workload).collect()
+    }
+
+    /// The arms that ran a workload.
+    fn at(&self, workload: &Workload) -> Vec<(&str, &Summary)> {
+        self.arms.iter().filter_map(|arm| Some((arm.name.as_str(), &arm.at(workload)?.summary))).collect()
+    }
+
+    /// Each reason, with the figures that it kept from being measured.
+    fn unmeasured(&self) -> Vec<(String, &str)> {
+        let mut reasons: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for (metric, reading) in
+            self.arms.iter().flat_map(|arm| &arm.runs).flat_map(|run| &run.summary.readings.0)
+        {
+            let Err(reason) = reading else { continue };
+            let labels = reasons.entry(reason).or_default();
+            if !labels.contains(&metric.label().trim()) {
+                labels.push(metric.label().trim());
+            }
+        }
+        reasons.into_iter().map(|(reason, labels)| (labels.join(", "), reason)).collect()
+    }
+
+    /// Writes `compare.json`, `compare.csv`, `ratios.csv` and `compare.html`, and returns their paths.
+    pub fn save(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
+        let files = [
+            ("compare.json", serde_json::to_vec_pretty(self)?),
+            ("compare.csv", sheet::arms(self)?),
+            ("ratios.csv", sheet::ratios(self)?),
+            ("compare.html", html::page(self).into_string().into_bytes()),
+        ];
+        let write = |(name, bytes)| std::fs::write(folder.join(name), bytes).map(|()| folder.join(name));
+        files.into_iter().map(write).collect()
+    }
+}
+
+/// Three or four digits, in a form that never rounds a small count to 0.
+fn figure(number: f64) -> String {
+    match number.abs() {
+        0.0 => "0".to_owned(),
+        ..0.005 => "<0.01".to_owned(),
+        ..10.0 => format!("{number:.2}"),
+        ..1000.0 => format!("{number:.1}"),
+        _ => format!("{number:.0}"),
+    }
+}
+
+fn cell(readings: &Readings, metric: Metric) -> String {
+    readings.get(metric).map_or_else(|| "n/a".to_owned(), figure)
+}
+
+fn interval(Estimate { ratio, low, high, .. }: &Estimate) -> String {
+    format!("{ratio:.2}x ({low:.2} to {high:.2})")
+}

@@ -1,0 +1,61 @@
+//! The report as CSV. A figure that was not measured is an empty cell.
+//!
+//! No cell holds text from a user or a drive, so none can be taken for a formula.
+
+use std::io;
+
+use super::Report;
+use crate::tools::bench::Workload;
+use crate::tools::compare::readings::Metric;
+
+const WORKLOAD: [&str; 4] = ["op", "size_bytes", "depth", "rate"];
+
+fn number(number: Option<f64>) -> String {
+    number.map_or_else(String::new, |number| number.to_string())
+}
+
+fn workload_cells(Workload { op, size_bytes, depth, rate }: Workload) -> [String; 4] {
+    [op.name().to_owned(), size_bytes.to_string(), depth.to_string(), number(rate)]
+}
+
+fn sheet<'a>(
+    head: impl Iterator<Item = &'a str>,
+    rows: impl Iterator<Item = Vec<String>>,
+) -> io::Result<Vec<u8>> {
+    let mut sheet = csv::Writer::from_writer(Vec::new());
+    sheet.write_record(head.map(|name| name.replace('.', "_")))?;
+    rows.into_iter().try_for_each(|row| sheet.write_record(row))?;
+    sheet.into_inner().map_err(csv::IntoInnerError::into_error)
+}
+
+/// A row for each arm and workload.
+pub fn arms(report: &Report) -> io::Result<Vec<u8>> {
+    let head = ["name"].into_iter().chain(WORKLOAD).chain(Metric::ALL.iter().map(|metric| metric.name()));
+    let runs = report.arms.iter().flat_map(|arm| arm.runs.iter().map(|run| (&arm.name, &run.summary)));
+    let rows = runs.map(|(name, summary)| {
+        let figures = Metric::ALL.iter().map(|&metric| number(summary.readings.get(metric)));
+        let limit = [summary.limit.kind.label().to_owned(), summary.limit.reason.clone()];
+        [name.clone()]
+            .into_iter()
+            .chain(workload_cells(summary.workload))
+            .chain(figures)
+            .chain(limit)
+            .collect()
+    });
+    sheet(head.chain(["limit", "limit_reason"]), rows)
+}
+
+pub fn ratios(report: &Report) -> io::Result<Vec<u8>> {
+    let head = ["a", "b"].into_iter().chain(WORKLOAD).chain(["metric", "ratio", "low", "high", "verdict"]);
+    let rows = report.comparisons.iter().map(|found| {
+        let mut row = vec![found.a.clone(), found.b.clone()];
+        row.extend(workload_cells(found.workload));
+        row.push(found.metric.name().to_owned());
+        row.extend(
+            [found.estimate.ratio, found.estimate.low, found.estimate.high].map(|ratio| ratio.to_string()),
+        );
+        row.push(found.estimate.verdict.name().to_owned());
+        row
+    });
+    sheet(head, rows)
+}

@@ -1,0 +1,79 @@
+//! What an experiment has measured so far.
+
+use serde::Serialize;
+
+use super::arms::Arm;
+use super::readings::Readings;
+use crate::stats::NodeStatus;
+use crate::tools::ToolError;
+use crate::tools::bench::Workload;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Point {
+    pub workload: Workload,
+    pub keys: u64,
+    /// No one asked for it. It only tells whether depth limits the others.
+    pub is_probe: bool,
+}
+
+/// The runs of one arm.
+pub struct Series {
+    pub arm: Arm,
+    /// As its first run started.
+    pub node: NodeStatus,
+    /// Each with its readings, round by round.
+    pub points: Vec<(Point, Vec<Readings>)>,
+}
+
+/// A step of the ladder that the machine cannot take.
+#[derive(Clone, Serialize)]
+pub struct Skipped {
+    pub name: String,
+    pub reason: String,
+}
+
+#[derive(Default)]
+pub struct Samples {
+    pub series: Vec<Series>,
+    pub skipped: Vec<Skipped>,
+    pub notes: Vec<String>,
+}
+
+impl Samples {
+    pub fn add_notes(&mut self, notes: impl IntoIterator<Item = String>) {
+        for note in notes {
+            if !self.notes.contains(&note) {
+                self.notes.push(note);
+            }
+        }
+    }
+}
+
+impl Series {
+    pub fn add(&mut self, point: Point, readings: Readings) {
+        match self.points.iter_mut().find(|(known, _)| *known == point) {
+            Some((_, runs)) => runs.push(readings),
+            None => self.points.push((point, vec![readings])),
+        }
+    }
+
+    /// An `auto` setting could get something else from one run to the next.
+    pub fn check_same(&self, node: &NodeStatus) -> Result<(), ToolError> {
+        match (describe(&self.node), describe(node)) {
+            (first, now) if first == now => Ok(()),
+            (first, now) => Err(ToolError::Wrong(format!(
+                "its first run had {first}, and a later one {now}; set in the config what `auto` chose"
+            ))),
+        }
+    }
+}
+
+/// What a node really runs on.
+pub fn describe(node: &NodeStatus) -> String {
+    let mut kinds: Vec<_> =
+        node.workers().map(|worker| format!("{}, {}", worker.io, worker.pages.describe())).collect();
+    let workers = crate::text::count(kinds.len(), "worker");
+    kinds.sort();
+    kinds.dedup();
+    format!("{}: {}, verify = {}, {workers}", node.backend, kinds.join(" or "), node.verify)
+}
