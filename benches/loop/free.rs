@@ -19,18 +19,16 @@ const RECORD: usize = 256;
 
 #[derive(Clone)]
 pub struct Free {
-    /// The drive file.
-    image: Arc<Vec<u8>>,
-    /// The start of each of its pages that is a record, close together.
+    /// The start of each page of the drive file, close together.
     records: Arc<Vec<[u8; RECORD]>>,
     /// The GETs that have been answered in full.
     pub answered: Arc<AtomicU64>,
 }
 
 impl Free {
-    pub fn new(image: Vec<u8>) -> Self {
+    pub fn new(image: &[u8]) -> Self {
         let records = image.chunks(PAGE).map(|page| *page.first_chunk().unwrap()).collect();
-        Self { image: Arc::new(image), records: Arc::new(records), answered: Arc::default() }
+        Self { records: Arc::new(records), answered: Arc::default() }
     }
 }
 
@@ -40,13 +38,15 @@ impl StandIns for Free {
         vec![Box::new(FreeTransport { peer: None, in_flight: 0, unreported: 0, answered, random })]
     }
 
-    fn device(&self, _: Box<dyn Device>) -> Box<dyn Device> {
-        Box::new(FreeDrive { contents: self.clone(), done: VecDeque::with_capacity(2 * DEPTH) })
+    fn device(&self, real: Box<dyn Device>) -> Box<dyn Device> {
+        Box::new(FreeDrive { records: Arc::clone(&self.records), real, done: VecDeque::with_capacity(2 * DEPTH) })
     }
 }
 
 struct FreeDrive {
-    contents: Free,
+    records: Arc<Vec<[u8; RECORD]>>,
+    /// For the superblocks, which a node reads every few seconds.
+    real: Box<dyn Device>,
     done: VecDeque<Io>,
 }
 
@@ -59,19 +59,20 @@ impl Device for FreeDrive {
 
     fn submit(&mut self, mut io: Io) -> Result<(), Io> {
         let Command::Read(at, slice) = &mut io.command else { unreachable!("nothing is written") };
-        let (page, into) = (usize::try_from(at.0).unwrap(), slice.bytes_mut());
-        match &self.contents.records[page] {
-            record if record.starts_with(b"NVRR") => into[..RECORD].copy_from_slice(record),
-            _ => into.copy_from_slice(&self.contents.image[page * PAGE..][..into.len()]),
+        match &self.records[usize::try_from(at.0).unwrap()] {
+            record if record.starts_with(b"NVRR") => slice.bytes_mut()[..RECORD].copy_from_slice(record),
+            _ => return self.real.submit(io),
         }
         self.done.push_back(io);
         Ok(())
     }
 
-    fn ring(&mut self) {}
+    fn ring(&mut self) {
+        self.real.ring();
+    }
 
     fn reap(&mut self) -> Option<Completion> {
-        self.done.pop_front().map(|io| Completion { io, result: Ok(()) })
+        self.done.pop_front().map(|io| Completion { io, result: Ok(()) }).or_else(|| self.real.reap())
     }
 
     fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {

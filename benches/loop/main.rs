@@ -39,7 +39,7 @@ fn main() {
         let scaffold = Scaffold::new().drives(1).drive_size(400 << 20).max_keys(2 * KEYS);
         let config = scaffold.listen(["tcp://127.0.0.1:0".parse().unwrap()]).create(folder.path()).unwrap();
         fill(&config);
-        let free = Free::new(std::fs::read(folder.path().join("drive-0.img")).unwrap());
+        let free = Free::new(&std::fs::read(folder.path().join("drive-0.img")).unwrap());
         for _ in 0..rounds {
             let [one, two] = [1, 2].map(|workers| gets_per_second(&config, &free, workers));
             println!(
@@ -77,6 +77,7 @@ fn gets_per_second(config: &Config, free: &Free, workers: usize) -> f64 {
         (free.answered.load(Ordering::Relaxed), Instant::now())
     };
     let ((before, began), (after, ended)) = (count_after(200), count_after(1000));
+    assert!(after > before && !node.status().degraded, "the node did not serve");
     node.stop().unwrap();
     (after - before) as f64 / (ended - began).as_secs_f64()
 }

@@ -60,20 +60,21 @@ nvmerail_tcp() {
 # Takes the direction, and further options.
 run_fio() {
     limited taskset -c "$server_cpu" fio --name peer --filename drive-0.img --offset ${METADATA_MIB}m \
-        --size ${USED_MIB}m --rw "rand$1" --bs 1028k --blockalign 4k --norandommap --ioengine io_uring --direct 1 \
-        --iodepth 32 --fixedbufs --registerfiles --iomem mmaphuge --hugepage-size 2m --time_based \
+        --size ${USED_MIB}m --rw "rand$1" --bs 1028k --blockalign 4k --norandommap --direct 1 \
+        --iodepth 32 --iomem mmaphuge --hugepage-size 2m --time_based \
         --ramp_time 300ms --runtime "$seconds" --output-format json "${@:2}" >report
     jq ".jobs[0] | {gib: (.$1.bw_bytes / 1073741824), cpu: ((.usr_cpu + .sys_cpu) * 10000 / .$1.iops)}" report >figures
 }
 
 fio_reads_and_a_crc() {
-    run_fio read --readonly
+    run_fio read --readonly --ioengine io_uring --fixedbufs --registerfiles
     limited taskset -c "$server_cpu" "$loop_bench" memory 1 | jq -s add figures - >report
     mv report figures
 }
 
+# Not through io_uring: with fixed buffers, fio 3.33 builds syncs that the kernel refuses, and does not notice.
 fio_writes() {
-    run_fio write --fdatasync 32
+    run_fio write --ioengine libaio --fdatasync 32
     limited "$nvmerail" format -c node.toml --destroy drive-0.img >/dev/null 2>log || die "format failed: $(<log)"
 }
 
