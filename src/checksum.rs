@@ -11,13 +11,55 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// A core draws more from memory when it reads in this many places at once.
+const STREAMS: usize = 4;
+
 /// Loads every cache line of `bytes`, and computes nothing.
 pub fn touch(bytes: &[u8]) {
     const CACHE_LINE: usize = 64;
-    let (lines, rest) = bytes.as_chunks::<CACHE_LINE>();
-    let firsts = lines.iter().map(|line| line[0]).chain(rest.first().copied());
+    let (groups, rest) = bytes.as_chunks::<{ STREAMS * BLOCK }>();
     // The last byte too, since the bytes need not start on a line.
-    std::hint::black_box(firsts.fold(bytes.last().copied().unwrap_or(0), |all, byte| all | byte));
+    let mut all = rest.iter().step_by(CACHE_LINE).chain(bytes.last()).fold(0, |all, byte| all | byte);
+    for group in groups {
+        for line in (0..BLOCK).step_by(CACHE_LINE) {
+            all |= (0..STREAMS).fold(0, |all, block| all | group[block * BLOCK + line]);
+        }
+    }
+    std::hint::black_box(all);
+}
+
+#[allow(unsafe_code)]
+fn crcs_of_group(group: &[u8; STREAMS * BLOCK]) -> [u32; STREAMS] {
+    // As on Zen 3: a fast CRC instruction, and only 128-bit code in crc-fast, which is slower there.
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("sse4.2")
+        && is_x86_feature_detected!("vpclmulqdq")
+        && !is_x86_feature_detected!("avx512vl")
+    {
+        // SAFETY: the CPU has SSE 4.2.
+        return unsafe { crcs_in_lockstep(group) };
+    }
+    std::array::from_fn(|block| crc32c(&group[block * BLOCK..][..BLOCK]))
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "sse4.2")]
+fn crcs_in_lockstep(group: &[u8; STREAMS * BLOCK]) -> [u32; STREAMS] {
+    const WORDS: usize = BLOCK / 8;
+    let (words, mut crcs) = (group.as_chunks::<8>().0, [u64::from(u32::MAX); STREAMS]);
+    for word in 0..WORDS {
+        for block in 0..STREAMS {
+            let next = u64::from_le_bytes(words[block * WORDS + word]);
+            crcs[block] = std::arch::x86_64::_mm_crc32_u64(crcs[block], next);
+        }
+    }
+    crcs.map(|crc| !crate::limits::narrow::<u32, _>(crc))
+}
+
+/// The CRC of each block, of which the last may be short.
+pub fn block_crcs(bytes: &[u8]) -> impl Iterator<Item = u32> {
+    let (groups, rest) = bytes.as_chunks();
+    groups.iter().flat_map(crcs_of_group).chain(rest.chunks(BLOCK).map(crc32c))
 }
 
 /// The CRCs of consecutive blocks of at most one record's payload.
@@ -30,7 +72,7 @@ pub struct BlockCrcs {
 impl BlockCrcs {
     /// Checksums a payload of at most [`CHUNK`] bytes.
     pub fn of(payload: &[u8]) -> Self {
-        payload.chunks(BLOCK).map(crc32c).collect()
+        block_crcs(payload).collect()
     }
 
     pub fn push(&mut self, crc: u32) {
@@ -77,6 +119,28 @@ mod tests {
         let payload = vec![7; BLOCK + 1];
         let expected = [crc32c(&payload[..BLOCK]), crc32c(&[7])];
         assert_eq!(BlockCrcs::of(&payload).as_slice(), expected);
+    }
+
+    #[test]
+    fn blocks_taken_together_get_the_crcs_that_they_get_alone() {
+        let mut bytes = vec![0; CHUNK + 7];
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        for (start, len) in [(0, CHUNK), (7, CHUNK), (1, 4 * BLOCK - 1), (3, 4 * BLOCK), (0, 9 * BLOCK + 5)] {
+            let payload = &bytes[start..][..len];
+            assert!(block_crcs(payload).eq(payload.chunks(BLOCK).map(crc32c)), "{len} bytes from {start}");
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unsafe_code)]
+    fn the_lockstep_crc_is_right_also_on_a_cpu_that_does_not_choose_it() {
+        let mut group = vec![0; STREAMS * BLOCK];
+        fastrand::Rng::with_seed(2).fill(&mut group);
+        assert!(is_x86_feature_detected!("sse4.2"));
+        // SAFETY: the CPU has SSE 4.2.
+        let found = unsafe { crcs_in_lockstep(group.first_chunk().unwrap()) };
+        assert!(group.chunks(BLOCK).map(crc32c).eq(found));
     }
 
     #[test]

@@ -71,7 +71,7 @@ mod limits;
 /// For this project's own tests and benchmarks. It may change in any release.
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::checksum::{crc32c, touch};
+    pub use crate::checksum::{block_crcs, touch};
     pub use crate::config::seat::Seat;
     pub use crate::device::{
         Command, Completion, DRIVE_DEPTH, Device, DeviceError, Disk, DriveId, Drives, Io, IoError, OpenDrive,

@@ -15,19 +15,21 @@ use crate::{DEPTH, KEYS, VALUE, key};
 
 const PAGE: usize = 4096;
 /// Holds a record's header, its key and its value. The loop reads nothing of the page beyond.
-const RECORD: usize = 256;
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Record([u8; 192]);
 
 #[derive(Clone)]
 pub struct Free {
     /// The start of each page of the drive file, close together.
-    records: Arc<Vec<[u8; RECORD]>>,
+    records: Arc<Vec<Record>>,
     /// The GETs that have been answered in full.
     pub answered: Arc<AtomicU64>,
 }
 
 impl Free {
     pub fn new(image: &[u8]) -> Self {
-        let records = image.chunks(PAGE).map(|page| *page.first_chunk().unwrap()).collect();
+        let records = image.chunks(PAGE).map(|page| Record(*page.first_chunk().unwrap())).collect();
         Self { records: Arc::new(records), answered: Arc::default() }
     }
 }
@@ -39,15 +41,33 @@ impl StandIns for Free {
     }
 
     fn device(&self, real: Box<dyn Device>) -> Box<dyn Device> {
-        Box::new(FreeDrive { records: Arc::clone(&self.records), real, done: VecDeque::with_capacity(2 * DEPTH) })
+        let sent = VecDeque::with_capacity(2 * DEPTH);
+        Box::new(FreeDrive { records: Arc::clone(&self.records), sent, real })
     }
 }
 
 struct FreeDrive {
-    records: Arc<Vec<[u8; RECORD]>>,
+    records: Arc<Vec<Record>>,
+    sent: VecDeque<Io>,
     /// For the superblocks, which a node reads every few seconds.
     real: Box<dyn Device>,
-    done: VecDeque<Io>,
+}
+
+fn record_for<'a>(records: &'a [Record], io: &Io) -> &'a Record {
+    let Command::Read(at, _) = &io.command else { unreachable!("nothing is written") };
+    &records[usize::try_from(at.0).unwrap()]
+}
+
+/// As a drive would, it fetches the record while the loop goes on.
+#[allow(unsafe_code)]
+fn prefetch(Record(record): &Record) {
+    for _line in record.chunks(64) {
+        // SAFETY: a prefetch changes nothing, and every x86-64 CPU has it.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_NTA }>(_line.as_ptr().cast());
+        }
+    }
 }
 
 impl Device for FreeDrive {
@@ -57,13 +77,9 @@ impl Device for FreeDrive {
 
     fn detach(&mut self, _: DriveId) {}
 
-    fn submit(&mut self, mut io: Io) -> Result<(), Io> {
-        let Command::Read(at, slice) = &mut io.command else { unreachable!("nothing is written") };
-        match &self.records[usize::try_from(at.0).unwrap()] {
-            record if record.starts_with(b"NVRR") => slice.bytes_mut()[..RECORD].copy_from_slice(record),
-            _ => return self.real.submit(io),
-        }
-        self.done.push_back(io);
+    fn submit(&mut self, io: Io) -> Result<(), Io> {
+        prefetch(record_for(&self.records, &io));
+        self.sent.push_back(io);
         Ok(())
     }
 
@@ -72,7 +88,15 @@ impl Device for FreeDrive {
     }
 
     fn reap(&mut self) -> Option<Completion> {
-        self.done.pop_front().map(|io| Completion { io, result: Ok(()) }).or_else(|| self.real.reap())
+        while let Some(mut io) = self.sent.pop_front() {
+            let Record(record) = record_for(&self.records, &io);
+            if let (true, Command::Read(_, slice)) = (record.starts_with(b"NVRR"), &mut io.command) {
+                slice.bytes_mut()[..record.len()].copy_from_slice(record);
+                return Some(Completion { io, result: Ok(()) });
+            }
+            assert!(self.real.submit(io).is_ok());
+        }
+        self.real.reap()
     }
 
     fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {

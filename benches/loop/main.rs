@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nvmerail::client::{Client, Operation};
 use nvmerail::config::{Config, Pages};
-use nvmerail::internals::{Arena, Region, crc32c, touch};
+use nvmerail::internals::{Arena, Region, block_crcs, touch};
 use nvmerail::node::{Node, Scaffold};
 use serde_json::json;
 
@@ -93,10 +93,10 @@ fn passes_over_memory(rounds: u32) {
         records.iter().for_each(|record| pass(record));
         began.elapsed().as_secs_f64() * 1e6 / records.len() as f64
     };
-    let crc = |record: &[u8]| record.chunks(64 << 10).for_each(|block| _ = black_box(crc32c(block)));
+    let crc = |record: &[u8]| block_crcs(black_box(record)).for_each(|crc| _ = black_box(crc));
     for _ in 0..rounds {
         let (uncached, loaded, cached) =
-            (time(&crc), time(&touch), time(&|_| (0..16).for_each(|_| crc(&records[0][..64 << 10]))));
+            (time(&crc), time(&touch), time(&|_| (0..4).for_each(|_| crc(&records[0][..MIB / 4]))));
         println!(
             "{}",
             json!({ "pages": arena.region().pages(), "crc_us": uncached, "touch_us": loaded, "cached_crc_us": cached })

@@ -119,6 +119,11 @@ pub trait Device {
     /// Adds what signals a completion. `false` means that only polling will find the next one.
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool;
 
+    /// Whether an operation may need a thread of the kernel's, which polling could keep off the CPU.
+    fn awaits_a_kernel_thread(&self) -> bool {
+        false
+    }
+
     /// How it reaches the drives, for people.
     fn describe(&self) -> String;
 }

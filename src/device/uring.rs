@@ -67,6 +67,8 @@ pub struct UringDevice {
     /// Those to be sent again.
     repeats: VecDeque<usize>,
     has_queued: bool,
+    /// The writes and flushes among `operations`.
+    writes: usize,
     fixed_buffers: bool,
     region: Arc<Region>,
     roster: Roster,
@@ -97,6 +99,7 @@ impl UringDevice {
             operations: Slab::with_capacity(DRIVE_DEPTH * drives.len()),
             repeats: VecDeque::new(),
             has_queued: false,
+            writes: 0,
             fixed_buffers: false,
             region: Arc::clone(arena.region()),
             roster: Roster::new(),
@@ -174,6 +177,7 @@ impl UringDevice {
     fn finish(&mut self, key: usize) -> Io {
         let io = self.operations.remove(key).io;
         self.roster.dismiss(io.drive);
+        self.writes -= usize::from(!matches!(io.command, Command::Read(..)));
         io
     }
 }
@@ -195,6 +199,7 @@ impl Device for UringDevice {
         if !self.roster.admit(io.drive) {
             return Err(io);
         }
+        self.writes += usize::from(!matches!(io.command, Command::Read(..)));
         let key = self.operations.insert(Operation { io, progress: Progress::default() });
         if self.push(key) { Ok(()) } else { Err(self.finish(key)) }
     }
@@ -229,6 +234,11 @@ impl Device for UringDevice {
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
         watch.readable(self.flushes.as_ref().unwrap_or(&self.data).fd());
         !self.has_queued && (self.flushes.is_none() || self.data.in_flight() <= self.roster.orphans())
+    }
+
+    /// io_uring gives every flush to a thread, and a file system ends its writes in one.
+    fn awaits_a_kernel_thread(&self) -> bool {
+        self.writes > 0
     }
 
     fn describe(&self) -> String {

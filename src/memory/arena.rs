@@ -42,12 +42,14 @@ impl Arena {
     }
 
     /// Takes a page-aligned buffer of at most one record. It holds whatever its last user left.
+    #[inline(always)]
     pub fn take(&self, len: usize) -> Option<Buf> {
         let offset = self.0.slabs.borrow_mut().take(len)?;
         Some(Buf { arena: self.clone(), offset, len, account: None })
     }
 
     /// As [`take`](Self::take), counted against `account` until the buffer is dropped.
+    #[inline(always)]
     pub fn take_for(&self, len: usize, account: &Account) -> Option<Buf> {
         let mut buf = self.take(len)?;
         account.0.set(account.held() + len);
@@ -84,6 +86,7 @@ impl Buf {
         Arc::ptr_eq(self.arena.region(), region)
     }
 
+    #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> Slice {
         assert!(range.start <= range.end && range.end <= self.len);
         Slice { buf: self, range }

@@ -26,7 +26,7 @@ pub struct Slabs {
 }
 
 fn class_of(len: usize) -> usize {
-    CLASSES.partition_point(|pages| pages * PAGE < len)
+    CLASSES.iter().position(|pages| pages * PAGE >= len).expect("no buffer is larger than a record")
 }
 
 /// The bytes that a request for `len` bytes really takes.
@@ -44,6 +44,7 @@ impl Slabs {
     }
 
     /// Returns the byte offset of a free cell of at least `len` bytes.
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Option<usize> {
         let class = class_of(len);
         let open = &mut self.open[class];

@@ -24,8 +24,9 @@ use crate::text::{Size, count};
 use crate::transport::{Acceptor, Frontend, Gate};
 use crate::worker::{Parts, Team, Worker, min_arena};
 
-/// How long an idle worker polls before it sleeps.
+/// How long an idle worker polls before it sleeps, and how long if it has requests in hand.
 const SPIN: Duration = Duration::from_micros(200);
+const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 const KEEPER_TICK: Duration = Duration::from_millis(250);
 const ACCEPT_TICK: Duration = Duration::from_millis(500);
@@ -144,8 +145,11 @@ fn run(mut worker: Worker, idle: Idle, control: &Control) {
     let mut last_busy = now;
     while !control.is_stopping() {
         let (began, mut is_busy) = (now, worker.step(now));
-        if !is_busy && idle == Idle::Sleep && began - last_busy > SPIN {
+        let spin = if worker.has_requests() { SPIN_FOR_REQUESTS } else { SPIN };
+        if !is_busy && idle == Idle::Sleep && began - last_busy > spin {
             is_busy = worker.sleep(began, || control.is_stopping());
+        } else if !is_busy && worker.awaits_a_kernel_thread() {
+            std::thread::yield_now();
         }
         now = Instant::now();
         if is_busy {

@@ -3,8 +3,10 @@
 //! Any worker reads. Only the journal's owner writes. The top bits of a key's hash pick its
 //! partition, so hash order is an order over all keys that no growth of a table disturbs.
 
+use crossbeam_utils::CachePadded;
 use hashbrown::HashTable;
 use parking_lot::RwLock;
+use smallvec::SmallVec;
 
 use super::Value;
 use crate::limits::narrow;
@@ -17,8 +19,11 @@ pub const INDEX_BYTES_PER_KEY: u64 = 96;
 /// Small enough that growing or scanning one partition holds a worker up for well under 1 ms.
 const KEYS_PER_PARTITION: u64 = 2048;
 
+/// About as many loads as a core can have on their way.
+pub const PRELOADS: usize = 16;
+
 pub struct Index {
-    partitions: Box<[RwLock<HashTable<Value>>]>,
+    partitions: Box<[CachePadded<RwLock<HashTable<Value>>>]>,
     shift: u32,
 }
 
@@ -34,7 +39,7 @@ fn rehash(value: &Value) -> u64 {
 impl Index {
     pub fn new(max_keys: u64) -> Self {
         let count = (max_keys / KEYS_PER_PARTITION).clamp(64, 1 << 18).next_power_of_two();
-        Self { partitions: (0..count).map(|_| RwLock::default()).collect(), shift: 64 - count.ilog2() }
+        Self { partitions: (0..count).map(|_| CachePadded::default()).collect(), shift: 64 - count.ilog2() }
     }
 
     pub fn partition_count(&self) -> usize {
@@ -50,10 +55,25 @@ impl Index {
         (partition + 1 < self.partitions.len()).then(|| KeyHash((partition as u64 + 1) << self.shift))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(&self, hash: KeyHash, key: &[u8], read: impl FnOnce(&Value) -> T) -> Option<T> {
         let table = self.partitions[self.partition_of(hash)].read();
         table.find(table_hash(hash), |value| value.key() == key).map(read)
+    }
+
+    /// Draws what up to [`PRELOADS`] look-ups will read into the cache. Each pass is a loop whose loads
+    /// do not depend on each other, and no lock is taken between them, since that would wait for them.
+    pub fn preload<'a>(keys: impl Iterator<Item = (&'a Self, KeyHash)>) {
+        // It never waits for a lock, so holding several cannot deadlock.
+        let lock = |(index, hash): (&'a Self, _)| {
+            Some((index.partitions[index.partition_of(hash)].try_read()?, table_hash(hash)))
+        };
+        let tables: SmallVec<[_; PRELOADS]> = keys.filter_map(lock).collect();
+        let values: SmallVec<[&Value; PRELOADS]> =
+            tables.iter().filter_map(|(table, hash)| table.iter_hash(*hash).next()).collect();
+        // Both ends, since a value may lie across two cache lines.
+        let ends = |value: &&Value| value.version().0 ^ value.tail().last().map_or(0, |&byte| byte.into());
+        std::hint::black_box(values.iter().map(ends).fold(0, |all, ends| all | ends));
     }
 
     /// Holds the value with this version, if its key still has it.

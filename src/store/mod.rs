@@ -39,7 +39,7 @@ pub use drive::{Drive, Usage};
 pub use entry::Entry;
 pub use error::StoreError;
 pub use format::{first_data, format, plan_replacement, plan_shard};
-pub use index::INDEX_BYTES_PER_KEY;
+pub use index::{INDEX_BYTES_PER_KEY, PRELOADS};
 pub use inspect::inspect;
 pub use journal::{BATCH_PAGES, Journal};
 pub use layout::{Layout, Mirrored};

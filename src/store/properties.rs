@@ -236,7 +236,8 @@ proptest! {
         drive in uuid(), parts in parts(1), which: Index,
     ) {
         with_record(drive, &parts, which, |header, crcs, bytes| {
-            prop_assert_eq!(header.check(&bytes[..PAGE]), Ok(crcs));
+            let stored = header.check(&bytes[..PAGE]).map(|stored| stored.iter().map(|crc| crc.get()).collect());
+            prop_assert_eq!(stored, Ok(crcs));
             let (before, rest) = bytes.split_at(header.payload_start());
             let (payload, after) = rest.split_at(header.record.len);
             prop_assert!(payload == vec![0xaa; payload.len()]);

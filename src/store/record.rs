@@ -96,13 +96,13 @@ impl RecordHeader<'_> {
     pub fn check_whole(&self, record: &[u8]) -> Result<(), Damage> {
         let stored = self.check(&record[..PAGE])?;
         let found = BlockCrcs::of(&record[self.payload_start()..][..self.record.len]);
-        let wrong =
-            found.as_slice().iter().zip(stored.as_slice()).position(|(found, stored)| found != stored);
+        let wrong = found.as_slice().iter().zip(stored).position(|(&found, stored)| found != stored.get());
         wrong.map_or(Ok(()), |block| Err(Damage::Block(self.record.offset + block * BLOCK)))
     }
 
     /// Checks a header page against the index, and returns the payload's CRCs.
-    pub fn check(&self, page: &[u8]) -> Result<BlockCrcs, Damage> {
+    #[inline(always)]
+    pub fn check<'p>(&self, page: &'p [u8]) -> Result<&'p [U32], Damage> {
         let (encoded, rest) = Encoded::ref_from_prefix(page).map_err(|_| Damage::Header)?;
         let key = rest.get(..encoded.identity.key_len.get().into()).ok_or(Damage::Header)?;
         if encoded.magic != MAGIC || !has_valid_crc(&page[..size_of::<Encoded>() + key.len()]) {
@@ -111,6 +111,6 @@ impl RecordHeader<'_> {
         if encoded.identity.as_bytes() != self.identity().as_bytes() || key != self.value.key() {
             return Err(Damage::WrongRecord);
         }
-        Ok(encoded.block_crcs[..self.record.len.div_ceil(BLOCK)].iter().map(|crc| crc.get()).collect())
+        Ok(&encoded.block_crcs[..self.record.len.div_ceil(BLOCK)])
     }
 }

@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Drive;
+use super::index::Index;
 use super::superblock::Member;
 use crate::device::DriveId;
 use crate::limits::{MAX_MOUNTS, narrow};
@@ -99,7 +100,7 @@ impl Shard {
         (0..self.positions()).filter_map(|position| self.holder(position).ok()).map(|id| (id, self.drive(id)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn serving(&self, position: usize) -> Result<(DriveId, &Drive), Failure> {
         let id = self.holder(position).map_err(|vacancy| Status::Unavailable.because(&vacancy.reason))?;
         let drive = self.drive(id);
@@ -109,6 +110,12 @@ impl Shard {
     #[inline]
     pub fn position_of(&self, hash: KeyHash) -> usize {
         self.placement.position_of(hash)
+    }
+
+    /// Speeds up the look-ups of these keys, if they follow at once.
+    pub fn preload(&self, keys: impl Iterator<Item = KeyHash>) {
+        let with_index = |hash| Some((&self.drive(self.holder(self.position_of(hash)).ok()?).index, hash));
+        Index::preload(keys.filter_map(with_index));
     }
 
     pub fn status(&self) -> Vec<DriveStatus> {

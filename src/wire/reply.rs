@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Frame, Head, Kind, Malformed, RequestId, Version};
-use crate::checksum::{BlockCrcs, MAX_BLOCKS, crc32c};
+use crate::checksum::{BlockCrcs, MAX_BLOCKS, block_crcs, crc32c};
 use crate::limits::{BLOCK, narrow};
 
 const MAX_TEXT: usize = 3000;
@@ -75,9 +75,10 @@ impl Piece {
     }
 
     pub fn matches(&self, payload: &[u8]) -> bool {
-        let Some((first, rest)) = payload.split_at_checked(self.first_block) else { return false };
-        let blocks = Some(first).filter(|first| !first.is_empty()).into_iter().chain(rest.chunks(BLOCK));
-        blocks.map(crc32c).eq(self.crcs.as_slice().iter().copied())
+        let cut = if self.first_block == BLOCK && payload.len() >= BLOCK { 0 } else { self.first_block };
+        let Some((first, rest)) = payload.split_at_checked(cut) else { return false };
+        let first = (!first.is_empty()).then(|| crc32c(first));
+        first.into_iter().chain(block_crcs(rest)).eq(self.crcs.as_slice().iter().copied())
     }
 }
 

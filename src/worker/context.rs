@@ -64,6 +64,7 @@ impl Context {
     ///
     /// Shares are measured against what is free, so each stalled client or frozen drive gets less
     /// than the one before, and leaves room for the others.
+    #[inline(always)]
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
         let (account, free) = (&self.peers.get(caller.peer).account, self.arena.free_bytes());
         let mut peer_share = PEER_SHARE * free;
@@ -107,11 +108,13 @@ impl Context {
         self.drive(drive).check_available()
     }
 
+    #[inline(always)]
     pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
         self.stopwatch.time(Stage::Submit, || self.queues.submit(drive, tag, command));
     }
 
     /// A reply to a client that has gone is dropped.
+    #[inline(always)]
     pub fn send(&mut self, caller: &Caller, reply: &Reply<'_>, payload: Option<Slice>) {
         let peer = self.peers.get(caller.peer);
         if let Some(connection) = peer.connection {

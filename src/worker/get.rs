@@ -3,14 +3,15 @@
 //! A few records are read at once and leave in order. The request holds its [`Value`] throughout,
 //! so it returns one version whatever is written meanwhile. Nothing here allocates unless it fails.
 
+use std::mem::replace;
 use std::ops::Range;
 
 use super::context::Context;
 use super::queues::Tag;
 use super::request::{Answer, Caller, Progress, SlotId, WINDOW};
-use super::stopwatch;
+use super::stopwatch::Stage;
 use super::waiting::Resource;
-use crate::checksum::{crc32c, touch};
+use crate::checksum::{block_crcs, crc32c, touch};
 use crate::config::Verify;
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::{BLOCK, PAGE, narrow};
@@ -19,12 +20,8 @@ use crate::store::{Damage, Record, Value};
 use crate::wire::{Failure, Piece, Reply, Request, Status};
 
 /// One record in the window. Its buffer holds the header page, then the blocks that are needed.
-struct Lane {
-    record: Record,
-    stage: Stage,
-}
-
-enum Stage {
+enum Lane {
+    Free,
     /// The range starts past the first block, so the header is a read of its own.
     ReadingHeader,
     HeaderRead(Buf),
@@ -37,9 +34,10 @@ pub struct Get {
     drive: DriveId,
     value: Value,
     range: Range<usize>,
-    /// The next record to read.
+    /// The next record to read, and the next to leave the window.
     next: Option<Record>,
-    lanes: [Option<Lane>; WINDOW],
+    oldest: Option<Record>,
+    lanes: [Lane; WINDOW],
     /// How many records have been started, and how many have left the window.
     started: usize,
     retired: usize,
@@ -47,28 +45,22 @@ pub struct Get {
 }
 
 impl Get {
-    /// Answers at once where no drive is needed.
-    pub fn begin(drive: DriveId, value: &Value, request: &Request<'_>) -> Result<Self, Answer> {
-        let answer = |status| Answer::about(status, Some(value));
-        let left =
-            (value.size() as u64).checked_sub(request.offset).ok_or_else(|| answer(Status::OutOfRange))?;
-        let (start, len): (usize, usize) = (narrow(request.offset), narrow(left.min(request.length)));
-        if len > request.capacity {
-            return Err(answer(Status::BufferTooSmall));
+    /// The bytes of a value that a request wants; or its answer, where no drive is needed.
+    #[inline]
+    pub fn range_of(value: &Value, request: &Request<'_>) -> Result<Range<usize>, Status> {
+        let left = (value.size() as u64).checked_sub(request.offset).ok_or(Status::OutOfRange)?;
+        match (narrow(request.offset), narrow::<usize, _>(left.min(request.length))) {
+            (_, 0) => Err(Status::Ok),
+            (_, len) if len > request.capacity => Err(Status::BufferTooSmall),
+            (start, len) => Ok(start..start + len),
         }
-        if len == 0 {
-            return Err(answer(Status::Ok));
-        }
-        Ok(Self {
-            drive,
-            value: value.hold(),
-            range: start..start + len,
-            next: value.records().find(|record| record.end() > start),
-            lanes: [const { None }; WINDOW],
-            started: 0,
-            retired: 0,
-            failure: None,
-        })
+    }
+
+    #[inline(always)]
+    pub fn begin(drive: DriveId, value: Value, range: Range<usize>) -> Self {
+        let next = value.records().find(|record| record.end() > range.start);
+        let lanes = [const { Lane::Free }; WINDOW];
+        Self { drive, value, range, next, oldest: next, lanes, started: 0, retired: 0, failure: None }
     }
 
     pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
@@ -76,7 +68,7 @@ impl Get {
             self.failure = cx.check_alive(caller, self.drive).err();
         }
         self.send_in_order(caller, cx);
-        self.read_blocks_after_headers(slot, cx);
+        self.read_blocks_after_header(slot, cx);
         let blocked_on = self.read_ahead(slot, caller, cx).err();
         if self.retired < self.started {
             return Progress::Pending;
@@ -96,6 +88,10 @@ impl Get {
         (wanted, blocks)
     }
 
+    fn record_after(&self, record: &Record) -> Option<Record> {
+        (record.end() < self.range.end).then(|| self.value.record_after(record)).flatten()
+    }
+
     fn read_ahead(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
         while self.failure.is_none()
             && self.started - self.retired < WINDOW
@@ -104,47 +100,47 @@ impl Get {
             let (_, blocks) = self.parts_of(&record);
             let len = if record.is_inline() { PAGE } else { PAGE + blocks.len().next_multiple_of(PAGE) };
             let buf = cx.take(caller, Some(self.drive), len)?;
-            let (stage, first_read) =
-                if blocks.start == 0 { (Stage::Reading, len) } else { (Stage::ReadingHeader, PAGE) };
+            let (state, first_read) =
+                if blocks.start == 0 { (Lane::Reading, len) } else { (Lane::ReadingHeader, PAGE) };
             let lane = self.started % WINDOW;
             let read = Command::Read(record.extent.start, buf.slice(0..first_read));
             cx.submit(self.drive, Tag::Request(slot, lane), read);
-            self.lanes[lane] = Some(Lane { record, stage });
+            self.lanes[lane] = state;
             self.started += 1;
-            self.next = self.value.record_after(&record).filter(|next| next.offset < self.range.end);
+            self.next = self.record_after(&record);
         }
         Ok(())
     }
 
+    #[inline(always)]
     pub fn on_read(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
-        let Lane { stage, .. } = self.lanes[lane].as_mut().expect("a lane outlives its read");
-        *stage = match (&*stage, outcome) {
-            (Stage::ReadingHeader, Ok(buf)) => Stage::HeaderRead(buf),
-            (_, Ok(buf)) => Stage::Read(buf),
+        self.lanes[lane] = match (&self.lanes[lane], outcome) {
+            (Lane::ReadingHeader, Ok(buf)) => Lane::HeaderRead(buf),
+            (_, Ok(buf)) => Lane::Read(buf),
             (_, Err(error)) => {
                 self.failure.get_or_insert(cx.drive(self.drive).report_unreadable(&self.value, error));
-                Stage::Failed
+                Lane::Failed
             }
         };
     }
 
     /// Only a range's first record can start past its first block.
-    fn read_blocks_after_headers(&mut self, slot: SlotId, cx: &mut Context) {
-        let is_due = |lane: &mut Lane| matches!(lane.stage, Stage::HeaderRead(_));
-        if let Some(Lane { record, stage: Stage::HeaderRead(buf) }) = self.lanes[0].take_if(is_due) {
-            let at = record.extent.start + (1 + self.parts_of(&record).1.start / PAGE);
+    fn read_blocks_after_header(&mut self, slot: SlotId, cx: &mut Context) {
+        if let (Lane::HeaderRead(_), Some(record)) = (&self.lanes[0], &self.oldest)
+            && let Lane::HeaderRead(buf) = replace(&mut self.lanes[0], Lane::Reading)
+        {
+            let at = record.extent.start + (1 + self.parts_of(record).1.start / PAGE);
             let rest = PAGE..buf.len();
             cx.submit(self.drive, Tag::Request(slot, 0), Command::Read(at, buf.slice(rest)));
-            self.lanes[0] = Some(Lane { record, stage: Stage::Reading });
         }
     }
 
     fn send_in_order(&mut self, caller: &Caller, cx: &mut Context) {
-        let is_back = |lane: &mut Lane| matches!(lane.stage, Stage::Read(_) | Stage::Failed);
-        while let Some(Lane { record, stage }) = self.lanes[self.retired % WINDOW].take_if(is_back) {
-            self.retired += 1;
-            let (Stage::Read(buf), None) = (stage, &self.failure) else { continue };
-            match cx.stopwatch.time(stopwatch::Stage::Crc, || self.check(&record, buf, cx)) {
+        while let back @ (Lane::Read(_) | Lane::Failed) = &mut self.lanes[self.retired % WINDOW] {
+            let (back, record) = (replace(back, Lane::Free), self.oldest.expect("a lane has a record"));
+            (self.retired, self.oldest) = (self.retired + 1, self.record_after(&record));
+            let (Lane::Read(buf), None) = (back, &self.failure) else { continue };
+            match cx.stopwatch.time(Stage::Crc, || self.check(&record, buf, cx)) {
                 Ok((piece, payload)) => {
                     cx.counters().bytes_out.add(piece.len as u64);
                     let reply = Reply {
@@ -167,6 +163,7 @@ impl Get {
     }
 
     /// Holds a record against the index and its CRCs, and returns the wanted bytes with theirs.
+    #[inline(always)]
     fn check(&self, record: &Record, buf: Buf, cx: &Context) -> Result<(Piece, Slice), Damage> {
         let header = cx.drive(self.drive).header(&self.value, record);
         let stored = header.check(&buf[..PAGE])?;
@@ -181,21 +178,30 @@ impl Get {
             first_block: wanted.end.min(blocks.start + BLOCK) - wanted.start,
             ..Piece::default()
         };
-        if cx.verify == Verify::Touch {
-            touch(&buf[in_buf(&wanted)]);
+        let stored = |start: usize| stored[start / BLOCK].get();
+        let verify = |blocks: &Range<usize>| {
+            let mut found = blocks.clone().step_by(BLOCK).zip(block_crcs(&buf[in_buf(blocks)]));
+            let wrong = found.find(|&(start, crc)| crc != stored(start));
+            wrong.map_or(Ok(()), |(start, _)| Err(Damage::Block(record.offset + start)))
+        };
+        match cx.verify {
+            Verify::Crc => verify(&blocks)?,
+            Verify::Touch => touch(&buf[in_buf(&wanted)]),
+            Verify::Off => {}
         }
         for start in blocks.clone().step_by(BLOCK) {
-            let (block, crc) = (start..blocks.end.min(start + BLOCK), stored.as_slice()[start / BLOCK]);
+            let block = start..blocks.end.min(start + BLOCK);
             let sent = block.start.max(wanted.start)..block.end.min(wanted.end);
             // The client cannot check a part of a block against the stored CRC, so we always do.
-            if (cx.verify == Verify::Crc || sent != block) && crc32c(&buf[in_buf(&block)]) != crc {
-                return Err(Damage::Block(record.offset + start));
+            if sent != block && cx.verify != Verify::Crc {
+                verify(&block)?;
             }
-            piece.crcs.push(if sent == block { crc } else { crc32c(&buf[in_buf(&sent)]) });
+            piece.crcs.push(if sent == block { stored(start) } else { crc32c(&buf[in_buf(&sent)]) });
         }
         Ok((piece, buf.slice(in_buf(&wanted))))
     }
 
+    #[inline(always)]
     pub fn release(self, cx: &Context) {
         cx.drive(self.drive).release(self.value);
     }

@@ -1,10 +1,12 @@
 //! Where requests come in: each is checked, looked up in the index, and given its first state.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use slab::Slab;
 
 use super::get::Get;
+use super::lookups::Lookups;
 use super::peers::Peers;
 use super::put::Put;
 use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
@@ -32,6 +34,7 @@ pub struct Intake<'a> {
     pub is_draining: bool,
     pub peers: &'a mut Peers,
     pub requests: &'a mut Slab<Active>,
+    pub lookups: &'a mut Lookups,
     pub arrived: &'a mut VecDeque<SlotId>,
     pub fetched: &'a mut Vec<(u64, Option<Slice>)>,
 }
@@ -48,10 +51,13 @@ impl Sink for Intake<'_> {
     }
 
     fn request(&mut self, peer: PeerId, request: &Request<'_>, inline: &[u8]) {
-        let state = self.begin(request, inline).unwrap_or_else(|failure| State::Answering(failure.into()));
-        let caller = Caller { peer, id: request.id, remote: request.remote };
         self.peers.request_began(peer);
-        self.arrived.push_back(SlotId(self.requests.insert(Active { caller, state })));
+        if request.op != Op::Get || request.key.len() > MAX_KEY {
+            self.look_up();
+            self.admit(peer, request, KeyHash::of(request.key), inline);
+        } else if !self.lookups.push(peer, request) {
+            self.look_up();
+        }
     }
 
     fn fetched(&mut self, tag: u64, slice: Option<Slice>) {
@@ -65,7 +71,24 @@ impl Sink for Intake<'_> {
 }
 
 impl Intake<'_> {
-    fn begin(&self, request: &Request<'_>, inline: &[u8]) -> Result<State, Failure> {
+    /// Admits the GETs that have gathered. Call it after each poll.
+    pub fn look_up(&mut self) {
+        if !self.lookups.is_empty() {
+            let mut lookups = std::mem::take(self.lookups);
+            lookups.drain(self.shard, |peer, request, hash| self.admit(peer, request, hash, &[]));
+            *self.lookups = lookups;
+        }
+    }
+
+    fn admit(&mut self, peer: PeerId, request: &Request<'_>, hash: KeyHash, inline: &[u8]) {
+        let state =
+            self.begin(request, hash, inline).unwrap_or_else(|failure| State::Answering(failure.into()));
+        let caller = Caller { peer, id: request.id, remote: request.remote };
+        self.arrived.push_back(SlotId(self.requests.insert(Active { caller, state })));
+    }
+
+    #[inline(always)]
+    fn begin(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
         if self.is_draining {
             return Err(Status::Unavailable.because("the node is shutting down; try again when it is back"));
         }
@@ -92,7 +115,7 @@ impl Intake<'_> {
             Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
             Op::Map => Ok(State::Reporting(Report::Map { capacity: request.capacity })),
             _ => match self.seat.map.shard_of(request.key) {
-                owner if owner == self.seat.number => self.begin_on_key(request, inline),
+                owner if owner == self.seat.number => self.begin_on_key(request, hash, inline),
                 owner => Ok(State::Answering(self.redirect(request.key, owner))),
             },
         }
@@ -106,9 +129,9 @@ impl Intake<'_> {
         Answer { status: Status::Moved, version: None, size: owner, text }
     }
 
-    fn begin_on_key(&self, request: &Request<'_>, inline: &[u8]) -> Result<State, Failure> {
+    #[inline(always)]
+    fn begin_on_key(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
         let Request { op, key, condition, .. } = *request;
-        let hash = KeyHash::of(key);
         let (id, drive) = self.shard.serving(self.shard.position_of(hash))?;
         match op {
             Op::Get => self.counters.gets.add(1),
@@ -120,28 +143,36 @@ impl Intake<'_> {
         // This look-up is the moment at which a read happens. A write that passes it is judged
         // again by the journal's owner; one that fails it has changed nothing and is a read too.
         let found = drive.index.with(hash, key, |value| {
-            if !condition.holds_for(Some(value.version())) {
-                return Some(State::Answering(Answer::about(Status::ConditionFailed, Some(value))));
-            }
+            let answer = |status| Found::Answer(Answer::about(status, Some(value)));
             match op {
-                Op::Get => Some(Get::begin(id, value, request).map_or_else(State::Answering, State::Reading)),
-                Op::Stat => Some(State::Answering(Answer::about(Status::Ok, Some(value)))),
-                _ => None,
+                _ if !condition.holds_for(Some(value.version())) => answer(Status::ConditionFailed),
+                Op::Get => Get::range_of(value, request)
+                    .map_or_else(answer, |range| Found::Bytes(value.hold(), range)),
+                Op::Stat => answer(Status::Ok),
+                _ => Found::OldValue,
             }
         });
         let change = |entry| Change { drive: id, hash, condition, entry };
         let absent = |status| State::Answering(Answer::about(status, None::<&Value>));
         Ok(match (found, op) {
-            (Some(Some(state)), _) => state,
+            (Some(Found::Bytes(value, range)), _) => State::Reading(Get::begin(id, value, range)),
+            (Some(Found::Answer(answer)), _) => State::Answering(answer),
             (None, Op::Put) if !condition.holds_for(None) => absent(Status::ConditionFailed),
             (_, Op::Put) => {
                 let value = drive.reserve(key, narrow(request.length))?;
-                State::Writing(Put::begin(id, hash, value, request, inline))
+                State::Writing(Box::new(Put::begin(id, hash, value, request, inline)))
             }
-            (Some(None), _) => State::Changing(change(Entry::Delete(key.into()))),
+            (Some(Found::OldValue), _) => State::Changing(change(Entry::Delete(key.into()))),
             (None, _) => absent(Status::NotFound),
         })
     }
+}
+
+/// What a request makes of the value that its key has.
+enum Found {
+    Bytes(Value, Range<usize>),
+    Answer(Answer),
+    OldValue,
 }
 
 fn check(request: &Request<'_>) -> Result<(), Failure> {

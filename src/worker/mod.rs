@@ -14,6 +14,7 @@ mod commit;
 mod context;
 mod get;
 mod intake;
+mod lookups;
 mod mend;
 mod mirror;
 mod owned;
@@ -36,6 +37,7 @@ pub use team::Team;
 
 use self::context::Context;
 use self::intake::Intake;
+use self::lookups::Lookups;
 use self::owned::Owned;
 use self::queues::{Done, Tag};
 use self::request::{Active, Progress, SlotId};
@@ -52,6 +54,10 @@ use crate::transport::Transport;
 /// A step stops reaping after this much, so that the bytes it has checked leave while they are
 /// in cache and the drives get new work before they run dry.
 const REAP_BYTES: usize = CHUNK;
+/// Requests that move as one batch keep the client, the worker and the drives waiting for each other
+/// in turn. So a step splits them into this many batches, though none smaller than the least.
+const BATCHES: usize = 3;
+const LEAST_BATCH: usize = 10;
 const TICK: Duration = Duration::from_millis(250);
 /// How long a client may hold arena memory without moving data, and how long while others wait.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
@@ -81,6 +87,7 @@ pub fn min_arena(journals: usize) -> usize {
 pub struct Worker {
     cx: Context,
     requests: Slab<Active>,
+    lookups: Lookups,
     arrived: VecDeque<SlotId>,
     fetched: Vec<(u64, Option<Slice>)>,
     owned: Owned,
@@ -100,6 +107,7 @@ impl Worker {
             io_timeout: parts.io_timeout,
             cx: Context::new(parts),
             requests: Slab::new(),
+            lookups: Lookups::new(),
             arrived: VecDeque::new(),
             fetched: Vec::new(),
             owned,
@@ -116,9 +124,7 @@ impl Worker {
         self.owned.adopt_arrivals(&self.cx);
         busy |= self.poll_transports(now);
         busy |= self.wake_waiters();
-        while let Some(slot) = self.arrived.pop_front() {
-            self.advance(slot);
-        }
+        self.start_arrivals();
         if self.next_tick.is_none_or(|tick| now >= tick) {
             self.tick(now);
         }
@@ -132,13 +138,30 @@ impl Worker {
         busy
     }
 
+    fn batch(&self) -> usize {
+        LEAST_BATCH.max(self.requests.len() / BATCHES)
+    }
+
+    fn start_arrivals(&mut self) {
+        let (batch, mut started) = (self.batch(), 0);
+        while let Some(slot) = self.arrived.pop_front() {
+            if started == batch {
+                self.cx.stopwatch.time(Stage::Submit, || self.cx.queues.ring());
+                started = 0;
+            }
+            self.advance(slot);
+            started += 1;
+        }
+    }
+
     fn reap(&mut self) -> bool {
-        let mut reaped = 0;
-        while reaped < REAP_BYTES
+        let (batch, mut reaped, mut bytes) = (self.batch(), 0, 0);
+        while reaped < batch
+            && bytes < REAP_BYTES
             && let Some(done) =
                 self.cx.stopwatch.time_if(Stage::Reap, || self.cx.queues.reap(), Option::is_some)
         {
-            reaped += done.size.max(PAGE);
+            (reaped, bytes) = (reaped + 1, bytes + done.size);
             if let Done { tag: Tag::Request(slot, lane), buf, result, .. } = done {
                 let outcome = result.and_then(|()| buf.ok_or(IoError::Gone));
                 self.requests[slot.0].on_io(lane, outcome, &self.cx);
@@ -181,10 +204,16 @@ impl Worker {
                 is_draining: self.is_draining,
                 peers,
                 requests: &mut self.requests,
+                lookups: &mut self.lookups,
                 arrived: &mut self.arrived,
                 fetched: &mut self.fetched,
             };
-            busy |= stopwatch.time_if(Stage::Receive, || polled.poll(now, &mut intake), |&any| any);
+            let receive = || {
+                let any = polled.poll(now, &mut intake);
+                intake.look_up();
+                any
+            };
+            busy |= stopwatch.time_if(Stage::Receive, receive, |&any| any);
         }
         let mut fetched = std::mem::take(&mut self.fetched);
         for (tag, slice) in fetched.drain(..) {
@@ -275,6 +304,14 @@ impl Worker {
             waker.cancel();
         }
         is_busy
+    }
+
+    pub fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    pub fn awaits_a_kernel_thread(&self) -> bool {
+        self.cx.queues.awaits_a_kernel_thread()
     }
 
     pub fn note_busy(&self, time: Duration) {

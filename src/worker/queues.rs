@@ -84,6 +84,7 @@ impl Queues {
         self.device.attach(id, drive).map(|()| self.open(id))
     }
 
+    #[inline(always)]
     pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
         let io = Io { drive, tag: self.flights.vacant_key() as u64, command };
         let (size, queue) = (io.size(), &mut self.queues[drive.0]);
@@ -123,6 +124,7 @@ impl Queues {
         self.device.ring();
     }
 
+    #[inline(always)]
     pub fn reap(&mut self) -> Option<Done> {
         if let Some(done) = self.refused.pop_front() {
             return Some(done);
@@ -174,6 +176,10 @@ impl Queues {
 
     pub fn load(&self, drive: DriveId) -> usize {
         self.queues[drive.0].load
+    }
+
+    pub fn awaits_a_kernel_thread(&self) -> bool {
+        self.device.awaits_a_kernel_thread()
     }
 
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {

@@ -105,7 +105,8 @@ pub enum Report {
 
 pub enum State {
     Reading(Get),
-    Writing(Put),
+    /// Boxed, or every GET would be moved about at its size.
+    Writing(Box<Put>),
     Changing(Change),
     Replacing(Replacement),
     /// With the journal's owner, or with the thread that replaces drives.
@@ -165,6 +166,7 @@ impl Active {
         }
     }
 
+    #[inline(always)]
     pub fn on_io(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
         match &mut self.state {
             State::Reading(get) => get.on_read(lane, outcome, cx),
@@ -183,6 +185,7 @@ impl Active {
         self.state = State::Answering(answer);
     }
 
+    #[inline(always)]
     pub fn finish(self, cx: &mut Context) {
         if let State::Reading(get) = self.state {
             get.release(cx);

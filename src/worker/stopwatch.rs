@@ -91,13 +91,13 @@ impl Stopwatch {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn time<T>(&self, stage: Stage, work: impl FnOnce() -> T) -> T {
         self.time_if(stage, work, |_| true)
     }
 
     /// Counts a poll towards `stage` only if it found something.
-    #[inline]
+    #[inline(always)]
     pub fn time_if<T>(&self, stage: Stage, poll: impl FnOnce() -> T, found: impl FnOnce(&T) -> bool) -> T {
         let started = self.0.as_ref().map(|running| (running, Instant::now()));
         let outcome = poll();

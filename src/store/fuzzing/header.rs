@@ -44,6 +44,7 @@ fn record(input: &mut Input<'_>) -> Option<&'static str> {
     let is_same_record = page[8..64] == sealed[8..64] && page[128..key_end] == sealed[128..key_end];
     match header.check(&page) {
         Ok(crcs) => {
+            let crcs: BlockCrcs = crcs.iter().map(|crc| crc.get()).collect();
             assert!(is_same_record && page.starts_with(b"NVRR"), "another record passed for this one");
             assert_eq!(crcs.as_slice().len(), blocks);
             assert_eq!(seal(&crcs)[64..][..4 * blocks], page[64..][..4 * blocks]);

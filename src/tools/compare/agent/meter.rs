@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, Instant};
 
-use crate::checksum::crc32c;
+use crate::checksum::BlockCrcs;
 use crate::config::Backend;
 use crate::device;
 use crate::host::events::{CpuEvents, Events};
@@ -101,13 +101,13 @@ fn hardware(events: io::Result<CpuEvents>, ops: f64) -> [(Metric, Reading); 2] {
 
 /// The best of some tries, since an interruption only ever slows one.
 fn cached_crc_gib_per_s() -> f64 {
-    let block = vec![1; BLOCK];
+    let blocks = vec![1; 4 * BLOCK];
     let time_one = |_| {
         let began = Instant::now();
-        std::hint::black_box(crc32c(std::hint::black_box(&block)));
+        std::hint::black_box(BlockCrcs::of(std::hint::black_box(&blocks)));
         began.elapsed()
     };
-    BLOCK as f64 / f64::from(1 << 30) / (0..32).map(time_one).min().unwrap_or_default().as_secs_f64()
+    blocks.len() as f64 / f64::from(1 << 30) / (0..32).map(time_one).min().unwrap_or_default().as_secs_f64()
 }
 
 impl Snapshot {
