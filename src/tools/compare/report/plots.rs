@@ -48,20 +48,34 @@ fn extent(values: impl Iterator<Item = f64>) -> Range<f64> {
     values.fold(f64::INFINITY..f64::NEG_INFINITY, |range, value| range.start.min(value)..range.end.max(value))
 }
 
+/// 1, 2, 5, 10 and so on, where their logarithms lie in `logs`. A wide range gets only the powers of ten.
+fn round_values(logs: &Range<f64>) -> impl Iterator<Item = f64> {
+    let digits: &[f64] = if logs.end - logs.start > 3.0 { &[1.0] } else { &[1.0, 2.0, 5.0] };
+    let all = (0..12).flat_map(move |power| digits.iter().map(move |digit| digit * 10_f64.powi(power)));
+    all.filter(|value| logs.contains(&value.log10()))
+}
+
 /// A line for each arm, through its figures at these depths. A `logarithmic` axis needs them above 0.
 pub fn against_depth(depths: &[usize], arms: &[Vec<Option<f64>>], unit: &str, logarithmic: bool) -> String {
     let scale = |value: f64| if logarithmic { value.max(1e-3).log10() } else { value };
     let Range { start, end } = extent(arms.iter().flatten().flatten().map(|&value| scale(value)));
-    let heights = if logarithmic { start - 0.1..end + 0.1 } else { 0.0..(end * 1.08).max(1e-9) };
+    let heights = if logarithmic { start - 0.2..end + 0.2 } else { 0.0..(end * 1.08).max(1e-9) };
     svg((520, 300), |area| {
         let mut chart = ChartBuilder::on(area);
         chart.margin(8).x_label_area_size(AXIS_HEIGHT).y_label_area_size(68);
         let mut chart = chart.build_cartesian_2d(-0.5..depths.len() as f64 - 0.5, heights.clone())?;
-        let height = |&value: &f64| figure(if logarithmic { 10_f64.powf(value) } else { value });
         let mut mesh = chart.configure_mesh();
         mesh.disable_x_mesh().max_light_lines(1).light_line_style(TRANSPARENT).bold_line_style(GRID);
-        mesh.label_style(FONT).y_labels(6).x_label_formatter(&|_| String::new()).set_all_tick_mark_size(0);
-        mesh.x_desc("depth").y_desc(unit).y_label_formatter(&|value| height(value) + "\u{a0}").draw()?;
+        mesh.label_style(FONT).x_label_formatter(&|_| String::new()).set_all_tick_mark_size(0);
+        mesh.y_labels(if logarithmic { 0 } else { 6 }).x_desc("depth").y_desc(unit);
+        mesh.y_label_formatter(&|&value| figure(value) + "\u{a0}").draw()?;
+        for value in round_values(&heights).filter(|_| logarithmic) {
+            let across = [-0.5, depths.len() as f64 - 0.5].map(|x| (x, value.log10()));
+            chart.draw_series([PathElement::new(across, GRID)])?;
+            let (x, y) = chart.backend_coord(&across[0]);
+            let style = TextStyle::from(FONT).pos(Pos::new(HPos::Right, VPos::Center));
+            area.draw_text(&value.to_string(), &style, (x - 4, y))?;
+        }
         for (place, depth) in depths.iter().enumerate() {
             let (x, y) = chart.backend_coord(&(place as f64, heights.start));
             let style = TextStyle::from(FONT).pos(Pos::new(HPos::Center, VPos::Top));
