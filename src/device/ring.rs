@@ -169,6 +169,10 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
     pub unsafe fn push(&mut self, entry: &S) -> bool {
         if self.submissions().is_full() {
             self.enter();
+            // There the call only wakes the kernel's thread, which makes room a moment later.
+            if self.mode.sqpoll {
+                let _ = self.submitter.squeue_wait();
+            }
         }
         // SAFETY: the caller's promise is the one that this needs.
         let pushed = unsafe { self.submissions().push(entry) }.is_ok();

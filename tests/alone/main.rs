@@ -102,7 +102,7 @@ fn each_verify_mode_runs_on_each_page_size() {
 
 #[test]
 fn workers_run_against_depth() {
-    let Some(report) = compare("workers=") else { return };
+    let Some(report) = compare("workers=1,2") else { return };
     assert_eq!(report["arms"][1]["node"]["shards"][0]["workers"].as_array().unwrap().len(), 2);
     assert!(report["arms"][1]["runs"].as_array().unwrap().len() > 2);
 }
