@@ -186,6 +186,9 @@ pub struct UringConfig {
     /// Has a kernel thread for each worker take its submissions. That thread needs a CPU of its own.
     #[serde(deserialize_with = "settings::flag")]
     pub sqpoll: bool,
+    /// Chosen for each worker at the start.
+    #[serde(skip)]
+    pub(crate) sqpoll_cpu: Option<usize>,
 }
 
 /// The `[spdk]` table.

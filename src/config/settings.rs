@@ -110,6 +110,13 @@ impl<'de> serde::Deserialize<'de> for Switch {
     }
 }
 
+impl Backend {
+    /// Whether the `[uring]` table applies to it.
+    pub(crate) fn has_a_ring(self) -> bool {
+        matches!(self, Self::Uring | Self::Passthru)
+    }
+}
+
 impl Pages {
     pub(crate) fn describe(self) -> &'static str {
         match self {

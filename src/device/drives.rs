@@ -199,7 +199,17 @@ impl Drives {
 
     /// Opens the calling thread's queues to all drives, and registers `arena` with the backend.
     pub fn device(&self, arena: &Arena, notes: &mut Vec<String>) -> Result<Box<dyn Device>, DeviceError> {
-        self.device_for(&self.held(), arena, &self.uring, notes)
+        self.device_polled_from(None, arena, notes)
+    }
+
+    /// With the CPU for an SQPOLL thread, which otherwise gets those of the calling thread.
+    pub fn device_polled_from(
+        &self,
+        sqpoll_cpu: Option<usize>,
+        arena: &Arena,
+        notes: &mut Vec<String>,
+    ) -> Result<Box<dyn Device>, DeviceError> {
+        self.device_for(&self.held(), arena, &UringConfig { sqpoll_cpu, ..self.uring }, notes)
     }
 
     fn device_for(

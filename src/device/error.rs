@@ -74,7 +74,9 @@ pub enum DeviceError {
         "cannot register the ring itself ({0}); use Linux 5.18 or later, or set uring.fixed_files = \"auto\""
     )]
     FixedRing(io::Error),
-    #[error("drive {0} cannot be polled; load nvme with poll_queues=N, or set uring.iopoll = \"auto\"")]
+    #[error(
+        "drive {0} cannot be polled; use an NVMe drive, not a file, with nvme's poll_queues=N, or set uring.iopoll = \"auto\""
+    )]
     NoPolling(DriveName),
     #[error(
         "cannot load the SPDK shim ({0}); build it with `make -C spdk`, then set spdk.shim or NVMERAIL_SPDK_SHIM to it"

@@ -19,7 +19,7 @@ use super::roster::Roster;
 use super::{
     Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, blocking, polling,
 };
-use crate::config::{Pages, UringConfig};
+use crate::config::{Pages, Switch, UringConfig};
 use crate::host::wake::Watch;
 use crate::limits::{MAX_MOUNTS, MAX_RECORD, PAGE, narrow};
 use crate::memory::{Arena, Region};
@@ -111,7 +111,13 @@ impl PassthruDevice {
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
         let open = |polled| Self::new(drives, arena, Mode::new(config, polled));
-        let mut device = polling::choose(drives, arena, config.iopoll, notes, open)?;
+        // The kernel frees a command that a reset has ended, and may then poll it once more and crash.
+        let iopoll = if config.iopoll == Switch::On { Switch::On } else { Switch::Off };
+        if config.iopoll == Switch::Auto && drives.iter().all(|(_, drive)| drive.kernel().has_poll_queues) {
+            let risk = "a controller reset can then crash the kernel";
+            notes.push(format!("passthru takes interrupts; `uring.iopoll = true` polls, but {risk}"));
+        }
+        let mut device = polling::choose(drives, arena, iopoll, notes, open)?;
         // SAFETY: the device holds the region, and drops it after the ring.
         device.fixed_buffers = unsafe { device.ring.register(&device.region, config, notes) }?;
         Ok(device)

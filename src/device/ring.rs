@@ -32,13 +32,15 @@ pub fn fixed_buffer_of(slice: &Slice) -> u16 {
 pub struct Mode {
     pub iopoll: bool,
     pub sqpoll: bool,
+    pub sqpoll_cpu: Option<usize>,
     /// Entries name their files by place in the ring's table, and calls the ring by its own.
     pub fixed_files: bool,
 }
 
 impl Mode {
     pub fn new(config: &UringConfig, iopoll: bool) -> Self {
-        Self { iopoll, sqpoll: config.sqpoll, fixed_files: config.fixed_files != Switch::Off }
+        let UringConfig { sqpoll, sqpoll_cpu, fixed_files, .. } = *config;
+        Self { iopoll, sqpoll, sqpoll_cpu, fixed_files: fixed_files != Switch::Off }
     }
 
     /// What is to be said after the kind of command.
@@ -70,13 +72,17 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         if mode.iopoll {
             plain.setup_iopoll();
         }
-        let mut tuned = plain.clone();
         if mode.sqpoll {
             plain.setup_sqpoll(SQPOLL_IDLE_MS);
-            tuned.setup_sqpoll(SQPOLL_IDLE_MS).setup_single_issuer();
-        } else {
+            if let Some(cpu) = mode.sqpoll_cpu {
+                plain.setup_sqpoll_cpu(narrow(cpu));
+            }
+        }
+        let mut tuned = plain.clone();
+        tuned.setup_single_issuer();
+        if !mode.sqpoll {
             // Completions then wait for our next system call instead of interrupting the CRC.
-            tuned.setup_single_issuer().setup_coop_taskrun().setup_taskrun_flag();
+            tuned.setup_coop_taskrun().setup_taskrun_flag();
         }
         let ring = Rc::new(match tuned.build(SUBMISSION_ENTRIES) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => plain.build(SUBMISSION_ENTRIES),
@@ -169,10 +175,6 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
     pub unsafe fn push(&mut self, entry: &S) -> bool {
         if self.submissions().is_full() {
             self.enter();
-            // There the call only wakes the kernel's thread, which makes room a moment later.
-            if self.mode.sqpoll {
-                let _ = self.submitter.squeue_wait();
-            }
         }
         // SAFETY: the caller's promise is the one that this needs.
         let pushed = unsafe { self.submissions().push(entry) }.is_ok();

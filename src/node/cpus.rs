@@ -88,6 +88,30 @@ impl<'a> Tenant<'a> {
     }
 }
 
+/// A CPU that no worker has for each worker's SQPOLL thread, on the worker's NUMA node where there is one.
+pub(super) fn place_pollers(
+    topology: &Topology,
+    allowed: &[usize],
+    homes: &[Home],
+) -> Result<Vec<Vec<usize>>, ConfigError> {
+    let workers: Vec<_> = homes.iter().flat_map(|home| &home.cpus).map(|cpu| cpu.id).collect();
+    let mut spare: Vec<_> =
+        allowed.iter().filter(|id| !workers.contains(id)).map(|&id| topology.cpu(id)).collect();
+    if spare.len() < workers.len() {
+        let problem = format!(
+            "needs a second CPU for each worker, {} in all, and there are {}; use fewer workers, or turn it off",
+            2 * workers.len(),
+            allowed.len()
+        );
+        return Err(ConfigError::setting("uring.sqpoll", problem));
+    }
+    let mut beside = |worker: &Cpu| {
+        let near = spare.iter().rposition(|cpu| cpu.numa_node == worker.numa_node);
+        spare.remove(near.unwrap_or(0)).id
+    };
+    Ok(homes.iter().map(|home| home.cpus.iter().map(&mut beside).collect()).collect())
+}
+
 /// Places all shards together, so that none takes a CPU that is another's by right.
 pub(super) fn place(
     topology: &Topology,

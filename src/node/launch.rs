@@ -33,6 +33,8 @@ struct Front {
 /// A shard's drives, recovered and open for writing.
 struct Back {
     home: Home,
+    /// The CPU of each worker's SQPOLL thread, if they have one.
+    pollers: Vec<usize>,
     drives: Drives,
     store: Shard,
     journals: Journals,
@@ -111,6 +113,9 @@ impl Launch<'_> {
         let tenants: Vec<_> = (0..opened.len()).map(tenant).collect();
         let allowed = cpu::allowed().map_err(Cause::Thread)?;
         let homes = cpus::place(&topology, &allowed, &tenants, &mut self.notes)?;
+        let has_pollers = config.uring.sqpoll && opened[0].drives.backend().has_a_ring();
+        let pollers = has_pollers.then(|| cpus::place_pollers(&topology, &allowed, &homes)).transpose()?;
+        let mut pollers = pollers.into_iter().flatten();
 
         // An index lies on the NUMA node that builds it.
         let near = |home: &Home| {
@@ -126,7 +131,7 @@ impl Launch<'_> {
             let (store, journals) = survey.mount(&mut Parallel(&drives), &seat.duty())?;
             threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
             drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
-            backs.push(Back { home, drives, store, journals });
+            backs.push(Back { home, pollers: pollers.next().unwrap_or_default(), drives, store, journals });
         }
         if backs.iter().all(|back| back.store.has_no_drive()) {
             let drives = backs.iter().flat_map(|back| back.store.status());
@@ -138,7 +143,7 @@ impl Launch<'_> {
 
     /// Returns once they all run.
     fn start_workers(&self, node: &mut Node, front: Front, back: Back, seat: Seat) -> Result<(), Cause> {
-        let Back { home, drives, store, mut journals } = back;
+        let Back { home, pollers, drives, store, mut journals } = back;
         let facts = Arc::clone(&node.facts);
         let team = Arc::new(Team::new(store, seat.clone(), &front.wakers, Box::new(move || facts.status())));
         let (drives, frontend) = (Arc::new(drives), Arc::new(front.frontend));
@@ -149,6 +154,7 @@ impl Launch<'_> {
             let plan = WorkerPlan {
                 name: format!("worker-{}", node.threads.len()),
                 cpu: cpu.id,
+                poller_cpu: pollers.get(index).copied(),
                 numa_node: home.arena_node(cpu),
                 gate: Gate {
                     token: self.token.clone(),

@@ -35,6 +35,8 @@ pub(super) struct WorkerPlan {
     /// Of its thread.
     pub name: String,
     pub cpu: usize,
+    /// For the kernel's SQPOLL thread.
+    pub poller_cpu: Option<usize>,
     /// For its arena.
     pub numa_node: Option<usize>,
     pub gate: Gate,
@@ -104,7 +106,9 @@ pub(super) fn spawn_worker(
 
 /// Pinning comes first, so that all that the worker allocates is on its own NUMA node.
 fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerStatus), Cause> {
-    let WorkerPlan { cpu, numa_node, gate, config, team, drives, frontend, local, journals, .. } = plan;
+    let WorkerPlan {
+        cpu, poller_cpu, numa_node, gate, config, team, drives, frontend, local, journals, ..
+    } = plan;
     cpu::pin(&[cpu]).map_err(Cause::Thread)?;
     let arena =
         Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
@@ -114,7 +118,9 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         None => frontend.transports(&gate, &arena)?,
     };
     let device =
-        local.iter().fold(drives.device(&arena, notes)?, |real, (stand_ins, _)| stand_ins.device(real));
+        local.iter().fold(drives.device_polled_from(poller_cpu, &arena, notes)?, |real, (stand_ins, _)| {
+            stand_ins.device(real)
+        });
     let region = arena.region();
     let status = WorkerStatus {
         cpu,

@@ -8,6 +8,7 @@ use nvmerail::internals::{
 };
 
 use super::fixture::{KIB, MIB, random_bytes};
+use super::program::wait_for;
 
 const PAGE: usize = 4 * KIB;
 const RECORD: usize = PAGE + MIB;
@@ -60,7 +61,12 @@ pub fn check_detach(drives: &Drives, strike: impl FnOnce(), after_detach: impl F
         assert!(io.drive == DriveId(1) && io.into_buf().is_some());
     };
     let other = Io { drive: DriveId(0), tag: 0, command: queue.reading(0, PAGE) };
-    assert!(queue.device.submit(other).is_ok());
+    // Under SQPOLL the ring stays full until the kernel's thread has had its turn.
+    let mut other = Some(other);
+    wait_for("room for the other drive's read", || {
+        other = queue.device.submit(other.take()?).err();
+        other.is_none().then_some(())
+    });
     let mut left = DRIVE_DEPTH;
     loop {
         match queue.next() {

@@ -111,6 +111,8 @@ fn the_report_adds_up_in_every_form_and_shows_what_was_not_measured() {
         [file("compare.csv"), file("ratios.csv")].map(|sheet| sheet.lines().count()),
         [5, 1 + ratios.len()]
     );
+    let limit = format!(",{},", report["arms"][0]["limit"].as_str().unwrap());
+    assert!(file("compare.csv").lines().nth(2).unwrap().contains(&limit));
     let page = file("compare.html");
     assert!(page.contains("&lt;script&gt;&amp;.img") && page.matches("<svg").count() == 6, "{page}");
     assert!(["<script", "src=", "href=", "url("].iter().all(|outside| !page.contains(outside)));
@@ -132,6 +134,15 @@ fn the_client_runs_through_a_command_that_talks_and_parses_like_ssh_and_never_se
     assert!(of_arms(&report, "/ops_per_s").iter().all(|rate| rate.as_f64().unwrap() <= 200.001), "{report}");
     let calls = fs::read_to_string(here.join("calls")).unwrap();
     assert!(calls.lines().count() == 4 && !calls.contains("sesame"), "{calls}");
+}
+
+#[test]
+fn a_rate_that_was_missed_and_a_setting_that_does_nothing_are_pointed_out() {
+    let site = site_with_a_value();
+    let words = "-c node.toml --vary backend=sync --vary sqpoll=off,on --rate 100M";
+    let report = run(&mut compare(site.folder.path(), words)).succeeded().json();
+    assert!(report["findings"][0].to_string().contains("lower --rate"), "{report}");
+    assert!(report["notes"].to_string().contains("sqpoll does nothing"), "{report}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What the store keeps, across restarts, checkpoints and full drives.
 
 use std::collections::HashSet;
+use std::fs;
 
 use nvmerail::client::{Client, ErrorKind, MAX_VALUE, Operation};
 use nvmerail::config::{Backend, Verify};
@@ -187,7 +188,7 @@ fn a_flipped_payload_bit_names_the_key_and_the_drive_and_spares_the_rest() {
 #[test]
 fn each_worker_is_pinned_to_its_own_cpu_and_no_other_thread_is() {
     let allowed = |path: String| {
-        let status = std::fs::read_to_string(path).unwrap();
+        let status = fs::read_to_string(path).unwrap();
         status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap().trim().to_owned()
     };
     let before = allowed("/proc/thread-self/status".to_owned());
@@ -197,4 +198,24 @@ fn each_worker_is_pinned_to_its_own_cpu_and_no_other_thread_is() {
         assert_eq!(allowed(format!("/proc/self/task/{}/status", worker.thread_id)), worker.cpu.to_string());
     }
     assert_eq!(allowed("/proc/thread-self/status".to_owned()), before);
+}
+
+#[test]
+fn an_sqpoll_thread_gets_a_cpu_that_no_worker_has_or_the_node_does_not_start() {
+    let mut site = Site::new(&scaffold().workers(1));
+    site.config.uring.sqpoll = true;
+    let node = Node::start(&site.config).unwrap();
+    let worker = node.status().shards[0].workers[0].clone();
+    let poller = wait_for("the thread to take its name", || {
+        let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+        let mut statuses = tasks.filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
+        statuses.find(|status| status.contains(&format!("iou-sqp-{}\n", worker.thread_id)))
+    });
+    let cpus = poller.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+    assert_ne!(cpus.trim().parse::<usize>().unwrap(), worker.cpu);
+    drop(node);
+
+    site.config.shards[0].workers =
+        Some(rustix::thread::sched_getaffinity(None).unwrap().count() as usize / 2 + 1);
+    assert!(Node::start(&site.config).err().unwrap().to_string().contains("a second CPU for each worker"));
 }

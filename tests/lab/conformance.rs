@@ -24,11 +24,11 @@ fn uring_with_interrupts_conforms() {
 #[test]
 fn passthru_conforms_with_each_kind_of_buffer_and_completion() {
     for (settings, expected) in [
-        ("", "NVMe commands on fixed buffers with IOPOLL"),
-        ("uring = { iopoll = false, sqpoll = true }", "NVMe commands on fixed buffers with SQPOLL"),
+        ("uring.iopoll = true", "NVMe commands on fixed buffers with IOPOLL"),
+        ("uring.sqpoll = true", "NVMe commands on fixed buffers with SQPOLL"),
         (
             "uring = { fixed_buffers = false, fixed_files = false }",
-            "NVMe commands on plain buffers on unregistered files with IOPOLL",
+            "NVMe commands on plain buffers on unregistered files",
         ),
     ] {
         assert_eq!(

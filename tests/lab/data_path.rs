@@ -14,7 +14,13 @@ const SIZES: [usize; 6] = [0, 1, 4 * KIB, MIB, MIB + 1, 9 * MIB];
 fn serve(site: &Site, backend: Backend) -> Server {
     bind(backend);
     let server = Server::start(site.folder.path());
-    assert_eq!((server.status.backend, &server.status.notes[..]), (backend, &[][..]));
+    let notes = usize::from(backend == Backend::Passthru);
+    assert_eq!(
+        (server.status.backend, server.status.notes.len()),
+        (backend, notes),
+        "{:?}",
+        server.status.notes
+    );
     assert!(
         server.status.workers().all(|worker| worker.pages == Pages::Huge2M && worker.numa_node == Some(0))
     );

@@ -98,9 +98,7 @@ fn uring_completes_each_operation_of_a_pulled_drive_once() {
 
 #[test]
 fn passthru_completes_each_operation_of_a_pulled_drive_once() {
-    for polling in ["uring.iopoll = true", "uring.iopoll = false"] {
-        completes_every_operation(Backend::Passthru, &format!("backend = \"passthru\"\n{polling}"));
-    }
+    completes_every_operation(Backend::Passthru, "backend = \"passthru\"");
 }
 
 #[test]

@@ -8,7 +8,6 @@ use super::arms::{Arm, Step};
 use super::run::{Run, Site};
 use super::samples::{Point, Samples, Series, Skipped};
 use super::settings::{Setting, Settings};
-use crate::config::Backend;
 use crate::text::{Size, count};
 use crate::tools::bench::{self, Plan, Recipe, Workload};
 use crate::tools::{ToolError, progress};
@@ -38,9 +37,13 @@ impl Experiment<'_> {
             Candidates::Arms(arms) => {
                 arms.iter()
                     .try_for_each(|arm| self.site.check(&arm.settings).map(drop).map_err(blame(&arm.name)))?;
-                arms[0].settings.clone()
+                arms[0].clone()
             }
-            Candidates::Ladder(steps) => Settings::default().with(&steps[0].choices[0]),
+            Candidates::Ladder(steps) => Arm {
+                name: steps[0].name.to_owned(),
+                settings: Settings::default().with(&steps[0].choices[0]),
+                baselines: Vec::new(),
+            },
         };
         let mut candidates = Some(candidates);
         self.plan.sizes.iter().try_for_each(|&size| self.run_size(size, &keeper, candidates.take()))
@@ -50,10 +53,11 @@ impl Experiment<'_> {
     fn run_size(
         &mut self,
         size: usize,
-        keeper: &Settings,
+        keeper: &Arm,
         candidates: Option<Candidates>,
     ) -> Result<(), ToolError> {
-        let mut chore = self.site.start_chore(keeper, &self.plan.interrupted)?;
+        let mut chore =
+            self.site.start_chore(&keeper.settings, &self.plan.interrupted).map_err(blame(&keeper.name))?;
         let shards = chore.started.status.shards.iter();
         let keys =
             self.plan.keys.unwrap_or_else(|| bench::default_keys(shards, 2 * self.plan.overwrites(), size));
@@ -67,7 +71,7 @@ impl Experiment<'_> {
         let measured = stored.and_then(|()| self.run_rounds(&sitting, candidates));
 
         tracing::info!("removing them");
-        let removal = self.site.start_chore(keeper, &Arc::default());
+        let removal = self.site.start_chore(&keeper.settings, &Arc::default());
         let removed = removal.and_then(|mut chore| chore.node.ask(&Order::Remove(sitting.recipe.clone())));
         let (prefix, count) = (sitting.recipe.prefix(), keys);
         ToolError::both(
@@ -110,16 +114,14 @@ impl Experiment<'_> {
         for arm in arms {
             let run = self.site.start(&arm.settings).map_err(blame(&arm.name))?;
             let (backend, varied) = (run.started.status.backend, &arm.settings.0);
-            let has_ring = matches!(backend, Backend::Uring | Backend::Passthru);
             if let Some(setting) = varied.keys().find(|setting| setting.needs_a_ring())
-                && !has_ring
-                && !varied.contains_key(&Setting::Backend)
+                && !backend.has_a_ring()
             {
-                let problem = format!(
-                    "{} does nothing on the {backend} backend; add --vary backend=uring",
-                    setting.name()
-                );
-                return Err(ToolError::Usage(problem));
+                let problem = format!("{} does nothing on the {backend} backend", setting.name());
+                if !varied.contains_key(&Setting::Backend) {
+                    return Err(ToolError::Usage(problem + "; add --vary backend=uring"));
+                }
+                self.samples.add_notes([problem + ", so its arms there are A/A controls"]);
             }
             self.enter(arm, run, sitting)?;
         }

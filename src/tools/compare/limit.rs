@@ -32,6 +32,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// In JSON and CSV.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().expect("a kind is a word").to_owned()
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Drive => "drive",
@@ -80,8 +85,11 @@ impl Evidence<'_> {
             .or_else(|| self.saturation())
             .or_else(|| self.arena())
             .or_else(|| self.depth());
-        let reason = "no thread is saturated, and there is no deeper run to hold this one against".to_owned();
-        found.unwrap_or(Limit { kind: Kind::Unknown, reason })
+        let lack = match self.workload.rate {
+            Some(_) => "an open loop has no deeper run; leave out --rate",
+            None => "one round cannot show what more depth gains",
+        };
+        found.unwrap_or(Limit { kind: Kind::Unknown, reason: format!("no thread is saturated, and {lack}") })
     }
 
     fn rate_is_met(&self) -> Option<Limit> {

@@ -107,7 +107,9 @@ impl FromStr for Variation {
         let setting = <Setting as ValueEnum>::from_str(name, false).map_err(|_| {
             let known: Vec<_> = Setting::value_variants().iter().map(|setting| setting.name()).collect();
             let nearest = nearest(name, known.iter().map(String::as_str)).unwrap_or_default();
-            format!("{name:?} cannot be varied; did you mean {nearest}? These can: {}", known.join(", "))
+            let is_near = 2 * strsim::damerau_levenshtein(name, nearest) <= nearest.len();
+            let hint = if is_near { format!("; did you mean {nearest}?") } else { ".".to_owned() };
+            format!("{name:?} cannot be varied{hint} These can: {}", known.join(", "))
         })?;
         let values = values.split(',').map(|value| setting.set(value.trim(), &mut Config::default()));
         Ok(Self { setting, values: values.collect::<Result<_, _>>()? })
@@ -128,6 +130,7 @@ mod tests {
         for (text, fix) in [
             ("pages", "SETTING=A,B"),
             ("page=4k,2m", "did you mean pages"),
+            ("foo=a,b", "varied. These can: backend"),
             ("pages=4k,", "use one of auto"),
             ("sqpoll=auto,on", "on, off"),
             ("workers=0,1", "1 to 256"),

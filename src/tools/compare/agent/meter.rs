@@ -167,7 +167,8 @@ impl Snapshot {
                 (Backend::Passthru, _) => {
                     Err("the block layer does not count passthrough commands".to_owned())
                 }
-                (_, Ok(0.0)) => Err(uncounted.to_owned()),
+                // Not once since the boot, although the node has recovered its drives.
+                _ if self.block_requests == Some(0) => Err(uncounted.to_owned()),
                 (_, counted) => counted,
             };
         let no_proc = "/proc cannot be read";

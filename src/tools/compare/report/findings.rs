@@ -29,6 +29,16 @@ pub fn explain(a: &Summary, b: &Summary, ratios: &[Ratio]) -> Option<String> {
         (of(if is_paced { Metric::P99 } else { throughput_of(&a.workload) })?, of(Metric::Cpu)?);
     let what = if is_paced { "p99" } else { "throughput" };
     let mut said = vec![format!("{} against {}, {}: {}", lead.b, lead.a, lead.workload, verdict(what, lead))];
+    for (name, arm) in [(&lead.a, a), (&lead.b, b)] {
+        if let (Some(rate), Some(ops)) = (arm.workload.rate, arm.readings.get(Metric::OpsPerS))
+            && !arm.workload.is_met_by(ops)
+        {
+            let share = 100.0 * ops / rate;
+            said.push(format!(
+                "Arm {name} made {share:.0}% of the rate, so its latency is backlog; lower --rate"
+            ));
+        }
+    }
     let is_tie = lead.estimate.verdict == Verdict::Inconclusive;
     match (a.limit.kind, b.limit.kind) {
         (shared @ (Kind::Drive | Kind::Network), other) if shared == other && is_tie => {

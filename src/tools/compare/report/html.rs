@@ -4,6 +4,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use plotters::style::RGBColor;
 
 use super::{Report, interval, is_same_but_for_depth, plots, throughput_of};
+use crate::limits::BLOCK;
 use crate::text::{Size, one_line};
 use crate::tools::bench::Workload;
 use crate::tools::compare::readings::Metric;
@@ -45,6 +46,7 @@ fn chart(caption: &str, svg: String) -> Markup {
 /// One operation on one size, at each depth.
 fn section(report: &Report, sweep: &[Workload]) -> Markup {
     let (first, throughput) = (&sweep[0], throughput_of(&sweep[0]));
+    let plotted = if first.size_bytes < BLOCK { Metric::OpsPerS } else { throughput };
     let depths: Vec<_> = sweep.iter().map(|workload| workload.depth).collect();
     let curves = |metric: Metric, logarithmic| {
         let curve = |arm: &super::ArmResult| {
@@ -61,7 +63,7 @@ fn section(report: &Report, sweep: &[Workload]) -> Markup {
         h2 { (first.op.name().to_uppercase()) " of " (Size::of(first.size_bytes)) small { (report.working_set(first)) } }
         (legend(report.arms.iter().map(|arm| arm.name.as_str())))
         div.pair {
-            (chart("Throughput against depth", curves(throughput, false)))
+            (chart("Throughput against depth", curves(plotted, false)))
             (chart("p99 latency against depth, on a logarithmic scale", curves(Metric::P99, true)))
         }
         (ratios(report, sweep, throughput, "Throughput"))

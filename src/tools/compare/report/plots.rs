@@ -7,7 +7,6 @@ use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::figure;
 use crate::tools::compare::statistics::{Estimate, Verdict};
 
 /// Okabe and Ito's colours, which most colour-blind readers can tell apart.
@@ -48,6 +47,11 @@ fn extent(values: impl Iterator<Item = f64>) -> Range<f64> {
     values.fold(f64::INFINITY..f64::NEG_INFINITY, |range, value| range.start.min(value)..range.end.max(value))
 }
 
+/// Ticks lie at round numbers, so this is short, and no two are the same.
+fn tick(value: f64) -> String {
+    ((value * 1e9).round() / 1e9).to_string()
+}
+
 /// 1, 2, 5, 10 and so on, where their logarithms lie in `logs`. A wide range gets only the powers of ten.
 fn round_values(logs: &Range<f64>) -> impl Iterator<Item = f64> {
     let digits: &[f64] = if logs.end - logs.start > 3.0 { &[1.0] } else { &[1.0, 2.0, 5.0] };
@@ -59,7 +63,7 @@ fn round_values(logs: &Range<f64>) -> impl Iterator<Item = f64> {
 pub fn against_depth(depths: &[usize], arms: &[Vec<Option<f64>>], unit: &str, logarithmic: bool) -> String {
     let scale = |value: f64| if logarithmic { value.max(1e-3).log10() } else { value };
     let Range { start, end } = extent(arms.iter().flatten().flatten().map(|&value| scale(value)));
-    let heights = if logarithmic { start - 0.2..end + 0.2 } else { 0.0..(end * 1.08).max(1e-9) };
+    let heights = if logarithmic { start - 0.4..end + 0.4 } else { 0.0..(end * 1.08).max(1e-9) };
     svg((520, 300), |area| {
         let mut chart = ChartBuilder::on(area);
         chart.margin(8).x_label_area_size(AXIS_HEIGHT).y_label_area_size(68);
@@ -68,7 +72,7 @@ pub fn against_depth(depths: &[usize], arms: &[Vec<Option<f64>>], unit: &str, lo
         mesh.disable_x_mesh().max_light_lines(1).light_line_style(TRANSPARENT).bold_line_style(GRID);
         mesh.label_style(FONT).x_label_formatter(&|_| String::new()).set_all_tick_mark_size(0);
         mesh.y_labels(if logarithmic { 0 } else { 6 }).x_desc("depth").y_desc(unit);
-        mesh.y_label_formatter(&|&value| figure(value) + "\u{a0}").draw()?;
+        mesh.y_label_formatter(&|&value| tick(value) + "\u{a0}").draw()?;
         for value in round_values(&heights).filter(|_| logarithmic) {
             let across = [-0.5, depths.len() as f64 - 0.5].map(|x| (x, value.log10()));
             chart.draw_series([PathElement::new(across, GRID)])?;
@@ -148,7 +152,7 @@ pub fn intervals(estimates: &[(String, Estimate)], unit: &str) -> String {
 pub fn stacks(bars: &[(String, Vec<f64>)], unit: &str) -> String {
     let longest = extent(bars.iter().map(|(_, parts)| parts.iter().sum())).end;
     let labels: Vec<_> = bars.iter().map(|(label, _)| label.as_str()).collect();
-    rows(&labels, 0.0..(longest * 1.03).max(1e-9), (unit, &|&value| figure(value)), |chart| {
+    rows(&labels, 0.0..(longest * 1.03).max(1e-9), (unit, &|&value| tick(value)), |chart| {
         for (row, (_, parts)) in bars.iter().enumerate() {
             let (height, mut end) = (-(row as f64), 0.0);
             chart.draw_series(parts.iter().enumerate().map(|(index, part)| {

@@ -34,7 +34,7 @@ pub fn arms(report: &Report) -> io::Result<Vec<u8>> {
     let runs = report.arms.iter().flat_map(|arm| arm.runs.iter().map(|run| (&arm.name, &run.summary)));
     let rows = runs.map(|(name, summary)| {
         let figures = Metric::ALL.iter().map(|&metric| number(summary.readings.get(metric)));
-        let limit = [summary.limit.kind.label().to_owned(), summary.limit.reason.clone()];
+        let limit = [summary.limit.kind.name(), summary.limit.reason.clone()];
         [name.clone()]
             .into_iter()
             .chain(workload_cells(summary.workload))
