@@ -13,6 +13,9 @@ use crate::transport::Dialer;
 
 /// How long a wait polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
+/// With this many in flight the node has other work while the client wakes, and polling gains little.
+const DEEP: usize = 16;
+const SPIN_WHEN_DEEP: Duration = Duration::from_micros(20);
 /// How late a sleep may end.
 const OVERSLEEP: Duration = Duration::from_micros(500);
 
@@ -149,6 +152,10 @@ impl Client {
         self.routes.send(order, now);
     }
 
+    fn spin(&self) -> Duration {
+        if self.routes.unfinished() >= DEEP { SPIN_WHEN_DEEP } else { SPIN }
+    }
+
     fn drive_until(&mut self, is_reached: impl Fn(&Routes) -> bool) {
         self.drive(None, is_reached);
     }
@@ -161,7 +168,7 @@ impl Client {
             is_late = left.is_zero();
             if self.routes.pump(now) || is_late {
                 self.idle += quiet_since.take().map_or(Duration::ZERO, |since| now - since);
-            } else if now - *quiet_since.get_or_insert(now) > SPIN && left > OVERSLEEP {
+            } else if now - *quiet_since.get_or_insert(now) > self.spin() && left > OVERSLEEP {
                 self.routes.sleep(now, left - OVERSLEEP);
             }
         }
