@@ -14,15 +14,17 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
 /// A core draws more from memory when it reads in this many places at once.
 const STREAMS: usize = 4;
 
-/// Loads every cache line of `bytes`, and computes nothing.
+/// Loads every byte, in the order in which the CRC does, and computes nothing. One load for each cache
+/// line would be slower, since the prefetchers follow that less well.
 pub fn touch(bytes: &[u8]) {
-    const CACHE_LINE: usize = 64;
+    const WORDS: usize = BLOCK / 16;
     let (groups, rest) = bytes.as_chunks::<{ STREAMS * BLOCK }>();
-    // The last byte too, since the bytes need not start on a line.
-    let mut all = rest.iter().step_by(CACHE_LINE).chain(bytes.last()).fold(0, |all, byte| all | byte);
-    for group in groups {
-        for line in (0..BLOCK).step_by(CACHE_LINE) {
-            all |= (0..STREAMS).fold(0, |all, block| all | group[block * BLOCK + line]);
+    let mut all = u128::from(rest.iter().fold(0, |all, byte| all | byte));
+    for (words, _) in groups.iter().map(|group| group.as_chunks()) {
+        for word in 0..WORDS {
+            for block in 0..STREAMS {
+                all |= u128::from_le_bytes(words[block * WORDS + word]);
+            }
         }
     }
     std::hint::black_box(all);

@@ -16,6 +16,7 @@ use crate::load::{DRIVE_ERRORS, Witnesses, states, under_load, write_some};
 use crate::pci::{Frozen, Loss};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(5);
+const INTERRUPTS: &str = "uring.iopoll = false";
 
 /// Leaves a GET of the key with each worker. Nothing else may read meanwhile.
 fn strand_gets(server: &Server, key: &str) -> [Client; 2] {
@@ -41,8 +42,11 @@ fn assert_stops_in_time(server: Server) {
 }
 
 /// The drive freezes between two writes: the kernel lets no process end while it has a flush stuck.
+///
+/// No IOPOLL: the kernel goes on polling for a process that has ended, and can then hang in the thaw.
 fn is_timed_out_while_the_other_serves(backend: Backend) {
-    let site = formatted_site(backend, 2, &format!("io_timeout = \"{}s\"", IO_TIMEOUT.as_secs()));
+    let site =
+        formatted_site(backend, 2, &format!("{INTERRUPTS}\nio_timeout = \"{}s\"", IO_TIMEOUT.as_secs()));
     let (server, mut ledger) = (Server::start(site.folder.path()), Ledger::new(48, 256 * KIB));
     let mut client = server.client(Options::new());
     let witnesses = Witnesses::store(&mut client);
@@ -63,7 +67,7 @@ fn is_timed_out_while_the_other_serves(backend: Backend) {
     drop(frozen);
 
     // This time no timeout comes to the aid of the sound drive, or of the signal.
-    let patient = site_on(&DRIVES, 2, &format!("io_timeout = \"1h\"\n{}", asking_for(backend)));
+    let patient = site_on(&DRIVES, 2, &format!("{INTERRUPTS}\nio_timeout = \"1h\"\n{}", asking_for(backend)));
     let server = Server::start(patient.folder.path());
     let mut clients = [0, 1].map(|worker| server.client(Options::new().worker(worker)));
     ledger.verify(&mut clients[0]);
