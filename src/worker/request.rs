@@ -103,6 +103,7 @@ pub enum Report {
     Map { capacity: usize },
 }
 
+#[allow(clippy::large_enum_variant, reason = "a GET must not allocate")]
 pub enum State {
     Reading(Get),
     /// Boxed, or every GET would be moved about at its size.
