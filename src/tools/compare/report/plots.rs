@@ -136,7 +136,8 @@ pub fn intervals(estimates: &[(String, Estimate)], unit: &str) -> String {
     let ends = extent(estimates.iter().flat_map(|(_, found)| [found.low.log2(), found.high.log2(), 0.0]));
     let across = ends.start.max(centres.start - 1.0) - 0.05..ends.end.min(centres.end + 1.0) + 0.05;
     let labels: Vec<_> = estimates.iter().map(|(label, _)| label.as_str()).collect();
-    rows(&labels, across.clone(), (unit, &|log| format!("{:.2}x", log.exp2())), |chart| {
+    let decimals = if across.end - across.start < 0.5 { 3 } else { 2 };
+    rows(&labels, across.clone(), (unit, &|log| format!("{:.decimals$}x", log.exp2())), |chart| {
         chart.draw_series([PathElement::new([(0.0, 0.5), (0.0, 0.5 - labels.len() as f64)], BLACK)])?;
         for (row, (_, found)) in estimates.iter().enumerate() {
             let at = |ratio: f64| (ratio.log2().clamp(across.start, across.end), -(row as f64));
