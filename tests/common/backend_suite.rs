@@ -65,6 +65,7 @@ pub fn check_detach(drives: &Drives, strike: impl FnOnce(), after_detach: impl F
     let mut other = Some(other);
     wait_for("room for the other drive's read", || {
         other = queue.device.submit(other.take()?).err();
+        assert!(other.is_none() || queue.device.describe().contains("SQPOLL"), "it was refused");
         other.is_none().then_some(())
     });
     let mut left = DRIVE_DEPTH;
