@@ -6,10 +6,12 @@
 #include <spdk/log.h>
 #include <spdk/nvme.h>
 #include <spdk/version.h>
+#include <stdatomic.h>
 
 #define HUGEPAGE_BYTES (2u << 20)
 #define LARGEST_IO_BYTES (1028u << 10)
 #define FABRICS_HEAP_MIB 512
+#define ADMIN_BYTES 4096
 
 struct shim_slot {
 	struct shim_queue *queue;
@@ -22,6 +24,12 @@ struct shim_queue {
 	struct shim_completion *done;
 	uint32_t done_count;
 	struct shim_slot slots[];
+};
+
+struct shim_admin {
+	void *buffer;
+	uint32_t len;
+	atomic_int status;
 };
 
 static int start(uint32_t cpu, bool pci)
@@ -137,6 +145,56 @@ static int fence(struct spdk_nvme_ctrlr *controller)
 	return rc;
 }
 
+static uint32_t status_of(const struct spdk_nvme_cpl *cpl)
+{
+	return (uint32_t)cpl->status.sct << 8 | cpl->status.sc;
+}
+
+static void admin_completed(void *context, const struct spdk_nvme_cpl *cpl)
+{
+	struct shim_admin *command = context;
+
+	atomic_store(&command->status, (int)status_of(cpl));
+}
+
+static void free_admin(struct shim_admin *command)
+{
+	spdk_dma_free(command->buffer);
+	free(command);
+}
+
+static struct shim_admin *begin_admin(struct spdk_nvme_ctrlr *controller, uint8_t opcode,
+				      uint32_t namespace_id, uint32_t word_10, uint32_t len)
+{
+	struct spdk_nvme_cmd cmd = {.opc = opcode, .nsid = namespace_id, .cdw10 = word_10};
+	struct shim_admin *command = len <= ADMIN_BYTES ? calloc(1, sizeof(*command)) : NULL;
+
+	if (command == NULL) {
+		return NULL;
+	}
+	command->buffer = spdk_dma_zmalloc(ADMIN_BYTES, ADMIN_BYTES, NULL);
+	command->len = len;
+	atomic_init(&command->status, -EAGAIN);
+	if (command->buffer == NULL ||
+	    spdk_nvme_ctrlr_cmd_admin_raw(controller, &cmd, len == 0 ? NULL : command->buffer, len,
+					  admin_completed, command) != 0) {
+		free_admin(command);
+		return NULL;
+	}
+	return command;
+}
+
+static int end_admin(struct shim_admin *command, void *out)
+{
+	int status = atomic_load(&command->status);
+
+	if (status != -EAGAIN) {
+		memcpy(out, command->buffer, command->len);
+		free_admin(command);
+	}
+	return status;
+}
+
 static void close_queue(struct shim_queue *queue)
 {
 	if (queue->qpair != NULL) {
@@ -193,7 +251,7 @@ static void completed(void *context, const struct spdk_nvme_cpl *cpl)
 
 	queue->done[queue->done_count++] = (struct shim_completion){
 		.slot = (uint32_t)(slot - queue->slots),
-		.status = (uint32_t)cpl->status.sct << 8 | cpl->status.sc,
+		.status = status_of(cpl),
 	};
 }
 
@@ -241,6 +299,8 @@ const struct shim_api *nvmerail_spdk_api(uint32_t abi_version)
 		.namespace_info = namespace_info,
 		.poll_admin = poll_admin,
 		.fence = fence,
+		.begin_admin = begin_admin,
+		.end_admin = end_admin,
 		.open_queue = open_queue,
 		.close_queue = close_queue,
 		.submit = submit,

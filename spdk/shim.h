@@ -12,10 +12,11 @@
 #include <stdint.h>
 
 /* Raise it with any change to this file's types. */
-#define NVMERAIL_SPDK_ABI 2
+#define NVMERAIL_SPDK_ABI 3
 
 struct spdk_nvme_ctrlr;
 struct shim_queue;
+struct shim_admin;
 
 enum shim_command { SHIM_READ = 0, SHIM_WRITE = 1, SHIM_FLUSH = 2 };
 
@@ -55,6 +56,14 @@ struct shim_api {
 	int (*poll_admin)(struct spdk_nvme_ctrlr *controller);
 	/* Fails the controller for good. After 0, closing a queue makes its buffers safe to reuse. */
 	int (*fence)(struct spdk_nvme_ctrlr *controller);
+	/* Sends an admin command that returns `len` bytes, at most 4,096. NULL on failure. */
+	struct shim_admin *(*begin_admin)(struct spdk_nvme_ctrlr *controller, uint8_t opcode,
+					  uint32_t namespace_id, uint32_t word_10, uint32_t len);
+	/*
+	 * -EAGAIN until poll_admin, on any thread, has seen it end. Then it fills `out`, frees the
+	 * command, and returns a status as in shim_completion.
+	 */
+	int (*end_admin)(struct shim_admin *command, void *out);
 
 	/* One thread at a time may use a queue. NULL on failure. */
 	struct shim_queue *(*open_queue)(struct spdk_nvme_ctrlr *controller, uint32_t namespace_id,

@@ -62,6 +62,25 @@ impl Display for Size {
     }
 }
 
+/// Bytes a second, such as `46.6 GiB/s`.
+#[derive(Clone, Copy, Debug)]
+pub struct Bandwidth(pub f64);
+
+impl Display for Bandwidth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 / f64::from(1 << 20) {
+            mib @ ..1024.0 => f.pad(&format!("{} MiB/s", three_digits(mib))),
+            mib => f.pad(&format!("{} GiB/s", three_digits(mib / 1024.0))),
+        }
+    }
+}
+
+/// With decimals only as far as they give it three digits.
+pub fn three_digits(number: f64) -> String {
+    let decimals = [100.0, 10.0].iter().filter(|&&bound| number.abs() < bound).count();
+    format!("{number:.decimals$}")
+}
+
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 #[error("{0:?} is not a size; write a number with an optional unit, such as 4096, 64KiB or 1.5GiB")]
 pub struct BadSize(String);

@@ -44,6 +44,7 @@ declare -A PACKAGES=(
     [rdma]="iproute2 iproute iproute2"
     [verbs]="ibverbs-providers,librdmacm1 libibverbs,librdmacm rdma-core"
     [fio]="fio fio fio"
+    [nvme]="nvme-cli nvme-cli nvme-cli"
     [jq]="jq jq jq"
     [perf]="linux-perf perf perf"
 )

@@ -40,8 +40,8 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     let mut target: Box<dyn Target> = match &args.config {
         Some(path) => Box::new(Local::start(&Config::load(path)?)?),
         None => {
-            let (url, nics) = (args.server.server.to_string(), &args.server.nics);
-            Box::new(Remote::connect(&url, &args.server.options()?, nics, args.threads)?)
+            let (url, nics) = (args.server.server.to_string(), &args.server.connection.nics);
+            Box::new(Remote::connect(&url, &args.server.connection.options()?, nics, args.threads)?)
         }
     };
     let plan = args.workload.plan(args.time, super::interruption()?);

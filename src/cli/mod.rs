@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod compare;
 mod demo;
+mod doctor;
 mod drive;
 mod format;
 mod get;
@@ -13,6 +14,7 @@ mod ls;
 mod map;
 mod output;
 mod put;
+mod qualify;
 mod rm;
 mod serve;
 mod server;
@@ -70,6 +72,8 @@ enum Command {
     Status(status::Args),
     Bench(bench::Args),
     Compare(compare::Args),
+    Doctor(doctor::Args),
+    Qualify(qualify::Args),
     CompareAgent(compare::AgentArgs),
 }
 
@@ -110,6 +114,8 @@ pub fn main() -> ExitCode {
         Command::Status(args) => status::run(&args, &mut output),
         Command::Bench(args) => bench::run(args, &mut output),
         Command::Compare(args) => compare::run(args, &mut output),
+        Command::Doctor(args) => doctor::run(&args, &mut output),
+        Command::Qualify(args) => qualify::run(args, &mut output),
         Command::CompareAgent(args) => compare::run_agent(&args),
     };
     output.finish(outcome)

@@ -13,6 +13,13 @@ pub struct Server {
     /// The node, or any node of a cluster: tcp://HOST:PORT or rdma://HOST:PORT
     #[arg(long, short, value_name = "URL", env = "NVMERAIL_SERVER", default_value = "tcp://127.0.0.1:7400")]
     pub server: Address,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Connection {
     /// The file with the node's token
     #[arg(long, value_name = "FILE", env = "NVMERAIL_TOKEN_FILE")]
     token_file: Option<PathBuf>,
@@ -32,9 +39,11 @@ pub struct Server {
 
 impl Server {
     pub fn connect(&self) -> Result<Client, Failure> {
-        Ok(Client::connect_with(&self.server.to_string(), self.options()?.single_connection())?)
+        Ok(Client::connect_with(&self.server.to_string(), self.connection.options()?.single_connection())?)
     }
+}
 
+impl Connection {
     pub fn options(&self) -> Result<Options, Failure> {
         let rdma = RdmaConfig { traffic_class: self.traffic_class, relaxed_ordering: self.relaxed_ordering };
         let token = self.token_file.as_ref().map(Token::from_file).transpose()?;

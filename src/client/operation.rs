@@ -53,6 +53,11 @@ impl<'a> Operation<'a> {
         Self { length: len as u64, ..Self::new(Op::Put, key, Some(buffer)) }
     }
 
+    /// Fills `buffer` from the memory of a shard.
+    pub(crate) fn probe(shard: usize, buffer: Buffer) -> Self {
+        Self { shard: Some(shard), ..Self::new(Op::Probe, b"", Some(buffer)) }
+    }
+
     /// Removes the key.
     pub fn delete(key: &'a [u8]) -> Self {
         Self::new(Op::Delete, key, None)

@@ -1,6 +1,10 @@
 //! Asking one node, or all of them, how they are.
 
+use std::net::ToSocketAddrs;
+
 use super::{Client, ClusterStatus, Completion, Error, ErrorKind, NodeReport, NodeStatus, Operation};
+use crate::config::Address;
+use crate::host::ceiling::Hardware;
 use crate::limits::{BLOCK, CHUNK, narrow};
 use crate::slots::SlotSet;
 use crate::wire::Op;
@@ -15,7 +19,23 @@ impl Client {
         self.status_through(None)
     }
 
-    fn status_through(&mut self, shard: Option<usize>) -> Result<NodeStatus, Error> {
+    /// Where it calls a shard.
+    pub(crate) fn addresses_of(&self, shard: usize) -> Vec<Address> {
+        self.routes.directory.addresses(shard, 0)
+    }
+
+    pub(crate) fn hardware(&mut self, shard: usize) -> Result<Hardware, Error> {
+        // Only the client knows which of the node's NICs a wildcard address has turned out to mean.
+        let resolve = |address: &Address| (address.host(), address.port()).to_socket_addrs().ok()?.next();
+        let hosts: Vec<_> =
+            self.addresses_of(shard).iter().filter_map(resolve).map(|peer| peer.ip().to_string()).collect();
+        let (key, buffer) = (hosts.join(" "), self.staging(CHUNK)?);
+        let operation =
+            Operation { shard: Some(shard), ..Operation::new(Op::Hardware, key.as_bytes(), Some(buffer)) };
+        self.call_staged(operation, |_, bytes| serde_json::from_slice(bytes).map_err(Error::unreadable))
+    }
+
+    pub(crate) fn status_through(&mut self, shard: Option<usize>) -> Result<NodeStatus, Error> {
         let operation = Operation { shard, ..Operation::new(Op::Status, b"", Some(self.staging(CHUNK)?)) };
         self.call_staged(operation, |_, bytes| parse(bytes))
     }

@@ -174,6 +174,12 @@ impl ClusterMap {
         if self.shards.len() == 1 { 0 } else { self.owner_of(Slot::of(key.as_ref())) }
     }
 
+    /// A hash tag that puts a key in this shard.
+    pub(crate) fn tag_for(&self, shard: usize) -> String {
+        let mut candidates = (0_u64..).map(|number| format!("{{{number}}}"));
+        candidates.find(|tag| self.shard_of(tag) == shard).expect("some number falls in every slot")
+    }
+
     pub(crate) fn owner_of(&self, Slot(slot): Slot) -> usize {
         self.ranges[self.ranges.partition_point(|(range, _)| *range.end() < slot)].1
     }

@@ -10,7 +10,7 @@ use crate::text::{nearest, one_line};
 
 const MAX_FILE: u64 = 1 << 20;
 
-pub(super) fn read_text(path: &Path) -> io::Result<String> {
+pub fn read_text(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE {
@@ -20,11 +20,7 @@ pub(super) fn read_text(path: &Path) -> io::Result<String> {
 }
 
 /// `top_level` has the keys that belong above the first table.
-pub(super) fn from_toml<T: DeserializeOwned>(
-    text: &str,
-    path: &Path,
-    top_level: &[&str],
-) -> Result<T, ConfigError> {
+pub fn from_toml<T: DeserializeOwned>(text: &str, path: &Path, top_level: &[&str]) -> Result<T, ConfigError> {
     let text = text.trim_start_matches('\u{feff}');
     toml::from_str(text).map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
@@ -35,7 +31,7 @@ pub(super) fn from_toml<T: DeserializeOwned>(
 }
 
 /// UTF-8, or the UTF-16 with a byte order mark that Windows tools write.
-pub(super) fn decode(bytes: Vec<u8>) -> Option<String> {
+pub fn decode(bytes: Vec<u8>) -> Option<String> {
     let unit: fn([u8; 2]) -> u16 = match bytes[..] {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] => u16::from_be_bytes,

@@ -3,13 +3,13 @@
 mod address;
 mod cluster;
 mod drive;
-mod file;
+pub(crate) mod file;
 mod load;
 #[cfg(test)]
 mod properties;
 #[allow(missing_docs, reason = "public only through `internals`")]
 pub(crate) mod seat;
-mod settings;
+pub(crate) mod settings;
 mod token;
 
 use std::path::PathBuf;

@@ -161,7 +161,7 @@ pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
 }
 
 /// Takes a value with or without quotes. It holds what to say that it expected.
-struct Scalar(&'static str);
+pub struct Scalar(pub &'static str);
 
 impl Visitor<'_> for Scalar {
     type Value = String;

@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use super::admin::Admin;
+use super::ioctl::KernelAdmin;
 use super::kernel::{KernelDrive, identity};
-use super::locate::{Location, locate};
+use super::locate::{Location, kernel_path, locate};
 use super::passthru::PassthruDevice;
 use super::spdk::{Attacher, SpdkDevice, SpdkDrive};
 use super::sync::SyncDevice;
@@ -37,6 +39,36 @@ enum Handle {
 }
 
 impl OpenDrive {
+    pub fn pages(&self) -> u64 {
+        match &self.0 {
+            Handle::Spdk(drive) => drive.pages,
+            Handle::Kernel(drive) => drive.pages,
+        }
+    }
+
+    /// Where on the machine it is. A file is where its file system is.
+    pub fn attachment(&self) -> Option<Attachment> {
+        match &self.0 {
+            Handle::Spdk(drive) => drive.pci_address().map(Attachment::Pci),
+            Handle::Kernel(drive) => Some(Attachment::Block(drive.identity?.0)),
+        }
+    }
+
+    /// The error says why it takes no admin commands.
+    pub fn admin(&self) -> Result<Arc<dyn Admin>, String> {
+        match &self.0 {
+            Handle::Spdk(drive) => Ok(Arc::clone(drive) as Arc<dyn Admin>),
+            Handle::Kernel(drive) => Ok(Arc::new(KernelAdmin::of_namespace(&drive.file)?)),
+        }
+    }
+
+    fn name(&self) -> &DriveName {
+        match &self.0 {
+            Handle::Spdk(drive) => &drive.name,
+            Handle::Kernel(drive) => &drive.name,
+        }
+    }
+
     pub(super) fn kernel(&self) -> &Arc<KernelDrive> {
         let Handle::Kernel(drive) = &self.0 else { unreachable!("a node has one backend") };
         drive
@@ -179,16 +211,13 @@ impl Drives {
         self.held().into_iter().filter(|(_, drive)| is_unlinked(drive)).map(|(id, _)| id).collect()
     }
 
-    /// Where on the machine each open drive is. A file is where its file system is.
+    /// Where on the machine each open drive is.
     pub fn attachments(&self) -> Vec<(DriveName, Attachment)> {
-        let locate = |(_, drive): (_, OpenDrive)| match drive.0 {
-            Handle::Spdk(drive) => Some((drive.name.clone(), Attachment::Pci(drive.pci_address()?))),
-            Handle::Kernel(drive) => Some((drive.name.clone(), Attachment::Block(drive.identity?.0))),
-        };
+        let locate = |(_, drive): (_, OpenDrive)| Some((drive.name().clone(), drive.attachment()?));
         self.held().into_iter().filter_map(locate).collect()
     }
 
-    fn held(&self) -> Vec<(DriveId, OpenDrive)> {
+    pub fn held(&self) -> Vec<(DriveId, OpenDrive)> {
         let open = self.table();
         open.iter().enumerate().filter_map(|(index, drive)| Some((DriveId(index), drive.clone()?))).collect()
     }
@@ -244,14 +273,11 @@ impl Drives {
     }
 
     pub fn disk_of(&self, drive: &OpenDrive) -> Result<Blocking, DeviceError> {
-        let (pages, size) = match &drive.0 {
-            Handle::Spdk(drive) => (Pages::Auto, drive.pages),
-            Handle::Kernel(drive) => (Pages::Small, drive.pages),
-        };
+        let pages = if self.backend == Backend::Spdk { Pages::Auto } else { Pages::Small };
         let arena = Arena::new(Region::map(MAX_RECORD, pages, None, &mut Vec::new())?);
         let plain = UringConfig { fixed_buffers: Switch::Off, iopoll: Switch::Off, ..UringConfig::default() };
         let device = self.device_for(&[(DriveId(0), drive.clone())], &arena, &plain, &mut Vec::new())?;
-        Ok(Blocking::new(device, arena, size, self.io_timeout))
+        Ok(Blocking::new(device, arena, drive.pages(), self.io_timeout))
     }
 }
 
@@ -277,8 +303,7 @@ fn choose_backend(
 }
 
 fn kernel_paths(names: &[DriveName]) -> Vec<PathBuf> {
-    let path = |name| if let Ok(Location::Kernel(path)) = locate(name) { Some(path) } else { None };
-    names.iter().filter_map(path).collect()
+    names.iter().filter_map(kernel_path).collect()
 }
 
 fn wrong_driver(drive: &DriveName, location: &Location, backend: Backend) -> DeviceError {

@@ -57,7 +57,8 @@ impl KernelDrive {
         if block.is_none() && !metadata.is_file() {
             return Err(DeviceError::WrongKind(name.clone()));
         }
-        let mut siblings = block.as_ref().map_or_else(Vec::new, BlockDevice::siblings);
+        let mut siblings: Vec<_> =
+            block.iter().flat_map(BlockDevice::siblings).map(|other| other.device).collect();
         siblings.retain(|sibling| ours.iter().all(|own| identity(own) != identity(sibling)));
 
         let deadline = Instant::now() + RELEASE_WAIT;

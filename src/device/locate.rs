@@ -46,8 +46,12 @@ pub fn locate(drive: &DriveName) -> Result<Location, DeviceError> {
 
 /// The number of the drive's block device, or of the one that its file lies on.
 pub fn block_device_under(drive: &DriveName) -> Option<u64> {
-    let Ok(Location::Kernel(path)) = locate(drive) else { return None };
-    Some(super::identity(&path)?.0)
+    Some(super::identity(&kernel_path(drive)?)?.0)
+}
+
+/// `None` unless it is a file, or the kernel's driver has it.
+pub fn kernel_path(drive: &DriveName) -> Option<PathBuf> {
+    if let Ok(Location::Kernel(path)) = locate(drive) { Some(path) } else { None }
 }
 
 fn kernel_namespace(drive: &DriveName, controller: &Controller) -> Result<Location, DeviceError> {

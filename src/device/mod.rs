@@ -3,9 +3,11 @@
 //! Every accepted [`Io`] gets exactly one [`Completion`], which returns its buffer. A device that
 //! is dropped while the hardware still has a buffer leaks that buffer.
 
+pub mod admin;
 mod blocking;
 mod drives;
 mod error;
+mod ioctl;
 mod kernel;
 mod locate;
 mod passthru;
@@ -22,8 +24,10 @@ use std::time::Duration;
 pub use blocking::{Blocking, Disk};
 pub use drives::{Absences, Access, Drives, OpenDrive};
 pub use error::{DeviceError, IoError};
+pub use ioctl::KernelAdmin;
 pub use kernel::identity;
-pub use locate::block_device_under;
+pub use locate::{block_device_under, kernel_path};
+pub use ring::probe as probe_uring;
 pub use spdk::probe_shim;
 
 use crate::host::wake::Watch;

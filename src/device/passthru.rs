@@ -13,6 +13,7 @@ use io_uring::{cqueue, opcode, squeue};
 use slab::Slab;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::ioctl::result_of;
 use super::kernel::CommandPath;
 use super::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
 use super::roster::Roster;
@@ -28,8 +29,6 @@ const NVME_URING_CMD_IO: u32 = 0xc048_4e80;
 const FLUSH: u8 = 0;
 const WRITE: u8 = 1;
 const READ: u8 = 2;
-/// The status code and its type, without the hints on retrying.
-const STATUS_BITS: i32 = 0x7ff;
 const MAX_RETRIES: u16 = 512;
 /// The completions to make room for with each operation. The kernel holds any more back.
 const USUAL_PIECES: usize = 4;
@@ -91,15 +90,6 @@ fn piece_len(path: &CommandPath, pages: Pages) -> usize {
     let is_contiguous = matches!(pages, Pages::Huge1G | Pages::Huge2M) && path.max_segments > 1;
     let by_segments = if is_contiguous { MAX_RECORD } else { path.max_segments * PAGE };
     (path.max_transfer.min(by_segments) / PAGE).max(1) * PAGE
-}
-
-/// Unlike a read's or a write's, a command's result is 0 or an error.
-fn result_of(outcome: i32) -> Result<(), IoError> {
-    match outcome {
-        0 => Ok(()),
-        ..0 => Err(IoError::Os(-outcome)),
-        _ => Err(IoError::Nvme(narrow(outcome & STATUS_BITS))),
-    }
 }
 
 impl PassthruDevice {

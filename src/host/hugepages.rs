@@ -6,6 +6,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
 use super::attribute;
+use super::topology::Topology;
 
 /// Our own, since a mount on /dev/hugepages could hide one with pages of another size.
 pub const MOUNT_POINT: &str = "/run/nvmerail-hugepages";
@@ -18,12 +19,15 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// Below `/sys`.
+    fn folder(self) -> String {
+        let owner =
+            self.numa_node.map_or("kernel/mm".to_owned(), |node| format!("devices/system/node/node{node}"));
+        format!("{owner}/hugepages/hugepages-{}kB", self.page_bytes / 1024)
+    }
+
     fn file(self, name: &str) -> String {
-        let root = match self.numa_node {
-            Some(node) => format!("/sys/devices/system/node/node{node}"),
-            None => "/sys/kernel/mm".to_owned(),
-        };
-        format!("{root}/hugepages/hugepages-{}kB/{name}", self.page_bytes / 1024)
+        format!("/sys/{}/{name}", self.folder())
     }
 
     /// The file that sets its size.
@@ -33,7 +37,11 @@ impl Pool {
 
     /// `None` if the machine has no such pool.
     pub fn total(self) -> Option<u64> {
-        attribute(self.setting())?.parse().ok()
+        self.total_in(&Topology::of_this_machine())
+    }
+
+    pub fn total_in(self, topology: &Topology) -> Option<u64> {
+        topology.read(&format!("{}/nr_hugepages", self.folder()))?.parse().ok()
     }
 
     pub fn free(self) -> Option<u64> {

@@ -1,13 +1,18 @@
 //! What the machine has: CPUs, NICs, NVMe drives and who is using them, and a way to sleep.
 
 pub mod binding;
+pub mod ceiling;
 pub mod cpu;
 pub mod events;
+#[cfg(test)]
+pub mod fake;
 pub mod hugepages;
 pub mod in_use;
 pub mod machine;
 pub mod nic;
 pub mod nvme;
+pub mod pci;
+pub mod port;
 pub mod topology;
 pub mod usage;
 pub mod vfio;
@@ -38,6 +43,16 @@ pub fn random<const N: usize>() -> [u8; N] {
 /// The same for all processes of one machine, also across containers.
 pub fn boot_id() -> Option<String> {
     attribute("/proc/sys/kernel/random/boot_id")
+}
+
+/// The path of the cgroup that shares out this process's CPU time.
+pub fn cpu_cgroup() -> String {
+    let table = attribute("/proc/self/cgroup").unwrap_or_default();
+    let with = |controller: &str| {
+        let mut rows = table.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        rows.find(|(controllers, _)| controllers.split(',').any(|own| own == controller))
+    };
+    with("cpu").or_else(|| with("")).map_or("/", |(_, path)| path).to_owned()
 }
 
 /// The limit on locked memory, as text for a message.

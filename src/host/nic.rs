@@ -2,13 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::IpAddr;
-use std::path::Path;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
 
+use super::port::rdma_ports;
 use super::topology::{Attachment, Topology};
-use super::{attribute, names_in};
-
-const RDMA_DEVICES: &str = "/sys/class/infiniband";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
@@ -36,20 +33,33 @@ impl Interface {
         Self::all().ok()?.into_iter().find(has_it).map(|found| Self { address, ..found })
     }
 
+    /// The one that the routing table chooses. Nothing is sent.
+    pub fn towards(host: &str, port: u16) -> Option<Self> {
+        let peer = (host, port).to_socket_addrs().ok()?.next()?;
+        let any: IpAddr =
+            if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        socket.connect(peer).ok()?;
+        Self::with_address(socket.local_addr().ok()?.ip())
+    }
+
     /// Takes `192.0.2.1`, `eth2` or `mlx5_0`. The error says what there is instead.
     pub fn find(word: &str) -> Result<Self, String> {
         let all = Self::all().map_err(|cause| format!("cannot list this machine's NICs ({cause})"))?;
+        let rdma = rdma_ports(&Topology::of_this_machine());
         let found = word.parse().map_or_else(
             |_| {
-                let is_rdma = names_in(RDMA_DEVICES).iter().any(|device| device == word);
-                let names = if is_rdma { interfaces_of(word) } else { vec![word.to_owned()] };
-                all.iter().find(|interface| names.contains(&interface.name)).cloned()
+                let of_device =
+                    rdma.iter().filter(|port| port.device == word).flat_map(|port| &port.interfaces);
+                let names: Vec<_> = of_device.map(String::as_str).chain([word]).collect();
+                all.iter().find(|interface| names.contains(&interface.name.as_str())).cloned()
             },
             Self::with_address,
         );
         found.ok_or_else(|| {
             let known = all.iter().map(|Self { name, address }| format!("{name} ({address})"));
-            let known: Vec<_> = known.chain(names_in(RDMA_DEVICES)).collect();
+            let known: Vec<_> =
+                known.chain(BTreeSet::from_iter(rdma.into_iter().map(|port| port.device))).collect();
             format!("this machine has no NIC {word:?} with an IP address; it has {}", known.join(", "))
         })
     }
@@ -57,14 +67,4 @@ impl Interface {
     pub fn numa_nodes(&self, topology: &Topology) -> BTreeSet<usize> {
         topology.numa_nodes(&Attachment::Interface(self.name.clone()))
     }
-}
-
-/// RoCE lists them with its GIDs, VLANs and bonds included. InfiniBand shares a PCI device with them.
-fn interfaces_of(device: &str) -> Vec<String> {
-    let directory = Path::new(RDMA_DEVICES).join(device);
-    let ports = names_in(directory.join("ports")).into_iter();
-    let tables = ports.map(|port| directory.join("ports").join(port).join("gid_attrs/ndevs"));
-    let by_gid = tables
-        .flat_map(|table| names_in(&table).into_iter().filter_map(move |gid| attribute(table.join(gid))));
-    by_gid.chain(names_in(directory.join("device/net"))).collect()
 }

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use super::{attribute, names_in};
 use crate::config::PciAddress;
 
+/// The PCI class of an NVMe controller.
+pub const CLASS: &str = "0x010802";
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
 /// An NVMe controller on the PCI bus.
@@ -27,7 +29,7 @@ impl Controller {
     /// `None` if no device is there, or one of another kind.
     pub fn at(address: PciAddress) -> Option<Self> {
         let directory = Path::new(PCI_DEVICES).join(address.to_string());
-        (attribute(directory.join("class"))? == "0x010802").then_some(())?;
+        (attribute(directory.join("class"))? == CLASS).then_some(())?;
         let driver = std::fs::read_link(directory.join("driver")).ok();
         Some(Self { address, driver: driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned())) })
     }
@@ -66,7 +68,7 @@ fn namespaces_in(directory: &Path) -> Vec<Namespace> {
 }
 
 /// With multipath, a controller lists the hidden path `nvme0c1n2` of the block device `nvme0n2`.
-fn block_device_of(name: &str) -> Option<String> {
+pub fn block_device_of(name: &str) -> Option<String> {
     let (owner, namespace) = name.strip_prefix("nvme")?.split_once('n')?;
     Some(format!("nvme{}n{namespace}", owner.split('c').next()?))
 }
@@ -103,6 +105,16 @@ impl BlockDevice {
         let (major, minor) = (rustix::fs::major(device_number), rustix::fs::minor(device_number));
         let directory = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
         Self(if directory.join("partition").exists() { directory.join("..") } else { directory })
+    }
+
+    /// That of the whole disk.
+    pub fn number(&self) -> Option<u64> {
+        device_number(&self.0)
+    }
+
+    /// That of the whole disk.
+    pub fn path(&self) -> Option<PathBuf> {
+        Some(Path::new("/dev").join(self.0.canonicalize().ok()?.file_name()?))
     }
 
     /// Every device that reaches the bytes of `own`, which is this disk or one of its partitions.
@@ -154,10 +166,10 @@ impl BlockDevice {
     }
 
     /// The other namespaces of the same NVMe controller.
-    pub fn siblings(&self) -> Vec<PathBuf> {
+    pub fn siblings(&self) -> Vec<Namespace> {
         let Some(own) = attribute(self.0.join("nsid")) else { return Vec::new() };
         let namespaces = namespaces_in(&self.0.join("device")).into_iter();
-        namespaces.filter(|other| other.id.to_string() != own).map(|other| other.device).collect()
+        namespaces.filter(|other| other.id.to_string() != own).collect()
     }
 }
 

@@ -7,7 +7,8 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::nvme::Kind;
-use super::{attribute, in_use, memlock_limit, names_in};
+use super::topology::Topology;
+use super::{attribute, in_use, memlock_limit};
 use crate::config::PciAddress;
 
 /// The width of the addresses that SPDK gives to devices.
@@ -47,51 +48,64 @@ pub fn obstacle(address: PciAddress) -> Option<String> {
 
 /// What in the hardware keeps VFIO from the device, even once all of `ours` are bound to it.
 pub fn unfit(address: PciAddress, ours: &[PciAddress]) -> Option<String> {
-    let device = device(address);
-    let Ok(group) = device.join("iommu_group").canonicalize() else {
-        return Some("the IOMMU is off; turn it on in the firmware, and boot with intel_iommu=on".to_owned());
-    };
-    shared_group(&group, ours).or_else(|| narrow_iommu(&device))
+    Unfit::of(&Topology::of_this_machine(), address, ours).map(|why| why.to_string())
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unfit {
+    #[error("the IOMMU is off; turn it on in the firmware, and boot with intel_iommu=on")]
+    NoIommu,
+    #[error(
+        "it shares its IOMMU group with {other}, which is bound to {driver}; bind that to \
+         vfio-pci too, or move the drive to a slot with a group of its own"
+    )]
+    SharedGroup { other: String, driver: String },
+    #[error(
+        "the IOMMU addresses only {0} bits, and SPDK needs {ADDRESS_BITS}; give a virtual \
+         machine's IOMMU aw-bits={ADDRESS_BITS}, or use the uring backend"
+    )]
+    Narrow(u64),
+}
+
+impl Unfit {
+    pub fn of(topology: &Topology, address: PciAddress, ours: &[PciAddress]) -> Option<Self> {
+        let device = format!("bus/pci/devices/{address}");
+        if topology.resolve(&format!("{device}/iommu_group")).is_none() {
+            return Some(Self::NoIommu);
+        }
+        let members = format!("{device}/iommu_group/devices");
+        let is_foreign = |name: &String| ours.iter().all(|own| own.to_string() != *name);
+        let shared = topology.list(&members).into_iter().filter(is_foreign).find_map(|other| {
+            let driver = topology.target(&format!("{members}/{other}/driver"))?;
+            let is_harmless = matches!(driver.as_str(), "vfio-pci" | "pci-stub" | "pcieport");
+            (!is_harmless).then_some(Self::SharedGroup { other, driver })
+        });
+        shared.or_else(|| {
+            let capabilities = topology.read(&format!("{device}/iommu/intel-iommu/cap"))?;
+            let bits = (u64::from_str_radix(&capabilities, 16).ok()? >> 16 & 0x3f) + 1;
+            (bits < ADDRESS_BITS).then_some(Self::Narrow(bits))
+        })
+    }
+}
+
+/// The most that this process may lock. `None` is no limit.
+pub fn lockable_bytes() -> Option<u64> {
+    let is_exempt = capabilities(None).ok()?.effective.contains(CapabilitySet::IPC_LOCK);
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
 /// VFIO counts all memory that a device can reach against the limit. SPDK does not notice when it
 /// runs out, and gives the device addresses that the IOMMU refuses, so ask before SPDK takes more.
 pub fn low_memlock() -> Option<String> {
-    let limit = getrlimit(Resource::Memlock).current?;
-    let is_exempt = capabilities(None).ok()?.effective.contains(CapabilitySet::IPC_LOCK);
+    let limit = lockable_bytes()?;
     let status = attribute("/proc/self/status")?;
     let field = status.lines().find_map(|line| line.strip_prefix("HugetlbPages:"))?;
     let kib: u64 = field.split_whitespace().next()?.parse().ok()?;
-    (!is_exempt && limit < (kib << 10) + CONTROLLER_BYTES).then(|| {
+    (limit < (kib << 10) + CONTROLLER_BYTES).then(|| {
         format!(
             "the memlock limit is only {}; raise it (`ulimit -l`, LimitMEMLOCK) to cover every \
              worker's arena and 128 MiB more",
             memlock_limit()
-        )
-    })
-}
-
-fn shared_group(group: &Path, ours: &[PciAddress]) -> Option<String> {
-    let is_foreign = |name: &String| ours.iter().all(|own| own.to_string() != *name);
-    names_in(group.join("devices")).into_iter().filter(is_foreign).find_map(|other| {
-        let driver = std::fs::read_link(group.join("devices").join(&other).join("driver")).ok()?;
-        let driver = driver.file_name()?.to_str()?;
-        (!matches!(driver, "vfio-pci" | "pci-stub" | "pcieport")).then(|| {
-            format!(
-                "it shares its IOMMU group with {other}, which is bound to {driver}; bind that to \
-                 vfio-pci too, or move the drive to a slot with a group of its own"
-            )
-        })
-    })
-}
-
-fn narrow_iommu(device: &Path) -> Option<String> {
-    let capabilities = u64::from_str_radix(&attribute(device.join("iommu/intel-iommu/cap"))?, 16).ok()?;
-    let bits = (capabilities >> 16 & 0x3f) + 1;
-    (bits < ADDRESS_BITS).then(|| {
-        format!(
-            "the IOMMU addresses only {bits} bits, and SPDK needs {ADDRESS_BITS}; give a virtual \
-             machine's IOMMU aw-bits={ADDRESS_BITS}, or use the uring backend"
         )
     })
 }

@@ -18,7 +18,7 @@ pub(super) struct Tenant<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Home {
+pub(crate) struct Home {
     /// That of its NIC, or else of most of its drives.
     pub numa_node: Option<usize>,
     /// One for each worker.
@@ -29,20 +29,45 @@ impl Home {
     pub fn arena_node(&self, cpu: &Cpu) -> Option<usize> {
         self.numa_node.or(cpu.numa_node)
     }
+
+    pub fn arena_nodes(&self) -> impl Iterator<Item = Option<usize>> {
+        self.cpus.iter().map(|cpu| self.arena_node(cpu))
+    }
 }
 
-/// The NUMA node that a start would bind each worker's arena to, given where each shard's drives are.
+/// Where a start would put each shard, given where its drives are.
+pub(crate) fn homes(
+    config: &Config,
+    (topology, allowed): (&Topology, &[usize]),
+    drives: Vec<Vec<(DriveName, Attachment)>>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Home>, NodeError> {
+    let shards = config.shard_numbers()?.into_iter().zip(&config.shards).zip(drives);
+    let tenants: Vec<_> =
+        shards.map(|((number, shard), drives)| Tenant::new(number, shard, &shard.listen, drives)).collect();
+    Ok(place(topology, allowed, &tenants, notes)?)
+}
+
+/// The NUMA node that a start would bind each worker's arena to.
 pub(crate) fn arena_places(
     config: &Config,
     drives: Vec<Vec<(DriveName, Attachment)>>,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Option<usize>>, NodeError> {
-    let shards = config.shard_numbers()?.into_iter().zip(&config.shards).zip(drives);
-    let tenants: Vec<_> =
-        shards.map(|((number, shard), drives)| Tenant::new(number, shard, &shard.listen, drives)).collect();
-    let homes =
-        place(&Topology::of_this_machine(), &cpu::allowed().map_err(Cause::Thread)?, &tenants, notes)?;
-    Ok(homes.iter().flat_map(|home| home.cpus.iter().map(|cpu| home.arena_node(cpu))).collect())
+    let allowed = cpu::allowed().map_err(Cause::Thread)?;
+    let homes = homes(config, (&Topology::of_this_machine(), &allowed), drives, notes)?;
+    Ok(homes.iter().flat_map(Home::arena_nodes).collect())
+}
+
+/// The NICs that carry a shard's data. A wildcard address names none.
+pub(crate) fn carriers(listen: &[Address]) -> Vec<Interface> {
+    // Beside RDMA, TCP is often on a management NIC, whose place does not matter.
+    let has_rdma = listen.iter().any(|address| address.scheme() == Scheme::Rdma);
+    let carriers = listen.iter().filter(|address| !has_rdma || address.scheme() == Scheme::Rdma);
+    let mut nics: Vec<_> =
+        carriers.filter_map(|address| Interface::with_address(address.host().parse().ok()?)).collect();
+    nics.dedup_by(|a, b| a.name == b.name);
+    nics
 }
 
 impl<'a> Tenant<'a> {
@@ -53,11 +78,7 @@ impl<'a> Tenant<'a> {
         listen: &[Address],
         drives: Vec<(DriveName, Attachment)>,
     ) -> Self {
-        // Beside RDMA, TCP is often on a management NIC, whose place does not matter.
-        let has_rdma = listen.iter().any(|address| address.scheme() == Scheme::Rdma);
-        let carriers = listen.iter().filter(|address| !has_rdma || address.scheme() == Scheme::Rdma);
-        let nics = carriers.filter_map(|address| Interface::with_address(address.host().parse().ok()?));
-        let drives = drives.into_iter();
+        let (nics, drives) = (carriers(listen).into_iter(), drives.into_iter());
         Self {
             number,
             config,

@@ -1,5 +1,6 @@
-//! The slow work on a running node's drives: closing failed ones, and taking orders to replace them.
+//! The slow work of a running node: closing failed drives, and the orders that would block a worker.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Control;
@@ -7,8 +8,13 @@ use super::error::Cause;
 use super::replace::{Ward, listed_as, nothing_to_join};
 use crate::config::Config;
 use crate::device::Drives;
+use crate::host::ceiling::{Ceiling, Hardware, Source};
+use crate::host::nic::Interface;
+use crate::host::pci::Route;
+use crate::host::port::Port;
+use crate::host::topology::Topology;
 use crate::wire::{Replacement, Status};
-use crate::worker::Team;
+use crate::worker::{Order, Team};
 
 pub(super) struct Keeper {
     config: Config,
@@ -37,11 +43,40 @@ impl Keeper {
     pub fn carry_out_orders(&mut self) {
         for shard in 0..self.shards.len() {
             while let Some((order, requester)) = self.shards[shard].0.next_order() {
-                let outcome = self.reread_config().and_then(|config| self.replace(&config, &order));
-                self.shards[shard]
-                    .0
-                    .answer(requester, outcome.map_err(|cause| Status::Io.because(cause.to_string())));
+                let team = Arc::clone(&self.shards[shard].0);
+                match order {
+                    Order::Replace(order) => {
+                        let outcome = self.reread_config().and_then(|config| self.replace(&config, &order));
+                        team.answer(
+                            requester,
+                            outcome.map_err(|cause| Status::Io.because(cause.to_string())),
+                        );
+                    }
+                    Order::Survey { hosts, capacity } => {
+                        let document = serde_json::json!(self.survey(shard, &hosts)).to_string();
+                        team.answer_survey(requester, document.into_bytes(), capacity);
+                    }
+                }
             }
+        }
+    }
+
+    /// The ports that have the addresses in `hosts`, and the ceiling of the shard's drives.
+    fn survey(&self, shard: usize, hosts: &str) -> Hardware {
+        let topology = Topology::of_this_machine();
+        let nics = hosts.split(' ').filter_map(|host| Interface::with_address(host.parse().ok()?));
+        let names = BTreeSet::from_iter(nics.map(|nic| nic.name));
+        let route = |(name, place)| match topology.pci_devices(&place)[..] {
+            [card] => (name, Route::of(&topology, card)),
+            _ => (name, None),
+        };
+        let routes: Vec<_> =
+            self.shards[shard].1.iter().flat_map(|ward| ward.drives.attachments()).map(route).collect();
+        let sources: Vec<_> =
+            routes.iter().map(|(name, route)| Source::drive(name, route.as_ref())).collect();
+        Hardware {
+            ports: names.iter().map(|name| Port::of(&topology, name)).collect(),
+            drives: Ceiling::of(&sources),
         }
     }
 

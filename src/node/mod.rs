@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 
 pub(crate) use check::Checker;
 pub use check::{Checked, check};
-pub(crate) use cpus::arena_places;
+pub(crate) use cpus::{Home, arena_places, carriers, homes};
 pub use error::NodeError;
 pub use format::{Formatted, format};
 pub(crate) use replace::replace_offline;

@@ -3,8 +3,12 @@
 pub mod bench;
 pub mod compare;
 pub mod demo;
+pub mod doctor;
+mod drivers;
 pub mod host;
 pub mod progress;
+pub mod qualify;
+mod report;
 
 use crate::client;
 use crate::node::NodeError;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 const STEPS: u64 = 1000;
+const LOG_EVERY: Duration = Duration::from_secs(60);
 
 /// Runs `work`. A terminal gets a bar that `measure` feeds with the thousandths done and a
 /// remark; anything else gets one line.
@@ -15,18 +16,52 @@ pub fn show<T>(label: &str, measure: impl Fn() -> (u64, String) + Sync, work: im
         tracing::info!("{label}");
         return work();
     }
-    let style = ProgressStyle::with_template("{prefix:32} [{bar:24}] {msg}").expect("the template is valid");
+    with_bar("{prefix:32} [{bar:24}] {msg}", label, measure, work)
+}
+
+/// For work that may take hours. Without a terminal it logs the remark at the start, and then every minute.
+pub fn show_with_remark<T>(
+    label: &str,
+    measure: impl Fn() -> (u64, String) + Sync,
+    work: impl FnOnce() -> T,
+) -> T {
+    if std::io::stderr().is_terminal() {
+        return with_bar("[{bar:16}] {msg}; {prefix}", label, measure, work);
+    }
+    tracing::info!("{label}; {}", measure().1);
+    let log = || {
+        let (done, remark) = measure();
+        tracing::info!("{label}; {}% done, {remark}", done.min(STEPS) / 10);
+    };
+    beside(LOG_EVERY, log, work)
+}
+
+fn with_bar<T>(
+    template: &str,
+    label: &str,
+    measure: impl Fn() -> (u64, String) + Sync,
+    work: impl FnOnce() -> T,
+) -> T {
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
     let bar = ProgressBar::new(STEPS).with_style(style.progress_chars("=> ")).with_prefix(label.to_owned());
+    let update = || {
+        let (done, remark) = measure();
+        bar.set_position(done.min(STEPS));
+        bar.set_message(remark);
+    };
+    let outcome = beside(Duration::from_millis(200), update, work);
+    bar.finish_and_clear();
+    outcome
+}
+
+/// Calls `tick` on another thread, at this interval, for as long as `work` runs.
+fn beside<T>(interval: Duration, tick: impl Fn() + Send, work: impl FnOnce() -> T) -> T {
     let (finish, finished) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        let measure = &measure;
         scope.spawn(move || {
-            while finished.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
-                let (done, remark) = measure();
-                bar.set_position(done.min(STEPS));
-                bar.set_message(remark);
+            while finished.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
+                tick();
             }
-            bar.finish_and_clear();
         });
         let _finish = finish;
         work()

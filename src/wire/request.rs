@@ -20,9 +20,27 @@ pub enum Op {
     Status = 6,
     Replace = 7,
     Map = 8,
+    /// Bytes from memory, with no drive and no CRC pass behind them.
+    Probe = 9,
+    Hardware = 10,
 }
 
 impl Op {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 11] = [
+        Self::Unknown,
+        Self::Get,
+        Self::Put,
+        Self::Delete,
+        Self::Stat,
+        Self::List,
+        Self::Status,
+        Self::Replace,
+        Self::Map,
+        Self::Probe,
+        Self::Hardware,
+    ];
+
     /// Whether it is about one key, and so belongs to that key's shard.
     pub fn is_on_key(self) -> bool {
         matches!(self, Self::Get | Self::Put | Self::Delete | Self::Stat)
@@ -33,7 +51,10 @@ impl Op {
     }
 
     pub fn only_reads(self) -> bool {
-        matches!(self, Self::Get | Self::Stat | Self::List | Self::Status | Self::Map)
+        matches!(
+            self,
+            Self::Get | Self::Stat | Self::List | Self::Status | Self::Map | Self::Probe | Self::Hardware
+        )
     }
 }
 
@@ -153,11 +174,9 @@ impl<'a> Request<'a> {
         let short = Malformed("short request");
         let (fixed, rest) = Fixed::ref_from_prefix(frame.message).map_err(|_| short)?;
         let (key, digests) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(short)?;
-        let ops =
-            [Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List, Op::Status, Op::Replace, Op::Map];
         let request = Self {
             id: RequestId(fixed.id.get()),
-            op: ops.get(usize::from(fixed.op)).copied().unwrap_or_default(),
+            op: Op::ALL.get(usize::from(fixed.op)).copied().unwrap_or_default(),
             condition: match fixed.condition {
                 0 => Condition::Always,
                 1 => Condition::IfAbsent,

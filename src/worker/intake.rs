@@ -10,9 +10,9 @@ use super::lookups::Lookups;
 use super::peers::Peers;
 use super::put::Put;
 use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
-use super::team::Halt;
+use super::team::{Halt, Order};
 use crate::config::Seat;
-use crate::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
+use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use crate::memory::Slice;
 use crate::placement::KeyHash;
 use crate::slots::Slot;
@@ -111,7 +111,14 @@ impl Intake<'_> {
                     room,
                 }))
             }
-            Op::Replace => Ok(State::Replacing(Replacement::of(request))),
+            Op::Replace => Ok(State::Ordering(Order::Replace(Replacement::of(request)))),
+            Op::Hardware => {
+                let hosts = String::from_utf8_lossy(request.key).into_owned();
+                Ok(State::Ordering(Order::Survey { hosts, capacity: request.capacity }))
+            }
+            Op::Probe => {
+                Ok(State::Reporting(Report::Probe { len: request.capacity.min(CHUNK) / BLOCK * BLOCK }))
+            }
             Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
             Op::Map => Ok(State::Reporting(Report::Map { capacity: request.capacity })),
             _ => match self.seat.map.shard_of(request.key) {
@@ -189,6 +196,9 @@ fn check(request: &Request<'_>) -> Result<(), Failure> {
             "a PUT needs one digest for each MiB of its value".to_owned()
         }
         Op::List if request.capacity < PAGE => "a LIST needs a buffer of at least 4 KiB".to_owned(),
+        Op::Probe | Op::Hardware if request.capacity < BLOCK => {
+            "this operation needs a buffer of at least 64 KiB".to_owned()
+        }
         _ if op != Op::Put && request.condition == Condition::IfAbsent => {
             "only a PUT takes if-absent".to_owned()
         }

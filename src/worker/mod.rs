@@ -33,7 +33,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 pub use stopwatch::{Stage, StageTimes};
-pub use team::Team;
+pub use team::{Order, Team};
 
 use self::context::Context;
 use self::intake::Intake;
@@ -182,6 +182,10 @@ impl Worker {
                 Message::Amend(drive, newest, on_amended) => self.owned.amend(drive, &newest, on_amended),
                 Message::Attach(id, drive, report) => _ = report.send(self.cx.queues.attach(id, &drive)),
                 Message::Adopt(id, journal, on_adopted) => self.owned.adopt_soon(id, *journal, on_adopted),
+                Message::Document(slot, bytes, capacity) => {
+                    self.requests[slot.0].on_document(bytes, capacity);
+                    self.advance(slot);
+                }
                 Message::Verdict(slot, answer) => {
                     self.requests[slot.0].on_verdict(answer);
                     self.advance(slot);

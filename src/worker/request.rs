@@ -1,18 +1,21 @@
 //! A request in flight: a named state, and one function that advances it until it must wait.
 
+use std::sync::LazyLock;
+
 use super::commit::Commit;
 use super::context::Context;
 use super::get::Get;
 use super::put::Put;
-use super::team::{Message, Requester};
+use super::team::{Message, Order, Requester};
 use super::waiting::Resource;
+use crate::checksum::crc32c;
 use crate::device::{DriveId, IoError};
-use crate::limits::{CHUNK, narrow};
+use crate::limits::{BLOCK, CHUNK, narrow};
 use crate::memory::{Buf, Slice};
 use crate::placement::KeyHash;
 use crate::store::{Entry, ListRoom, Value};
 use crate::transport::PeerId;
-use crate::wire::{Condition, Failure, Piece, Remote, Replacement, Reply, RequestId, Status, Version};
+use crate::wire::{Condition, Failure, Piece, Remote, Reply, RequestId, Status, Version};
 
 /// The records of one value that are in the arena at once.
 pub const WINDOW: usize = 4;
@@ -98,9 +101,26 @@ pub struct Change {
 
 /// A reply whose payload the node makes up itself.
 pub enum Report {
-    List { prefix: Box<[u8]>, cursor: u64, room: ListRoom },
-    Status { capacity: usize },
-    Map { capacity: usize },
+    List {
+        prefix: Box<[u8]>,
+        cursor: u64,
+        room: ListRoom,
+    },
+    Status {
+        capacity: usize,
+    },
+    Map {
+        capacity: usize,
+    },
+    /// Made by another thread.
+    Document {
+        bytes: Vec<u8>,
+        capacity: usize,
+    },
+    /// Whole blocks of one byte.
+    Probe {
+        len: usize,
+    },
 }
 
 #[allow(clippy::large_enum_variant, reason = "a GET must not allocate")]
@@ -109,8 +129,8 @@ pub enum State {
     /// Boxed, or every GET would be moved about at its size.
     Writing(Box<Put>),
     Changing(Change),
-    Replacing(Replacement),
-    /// With the journal's owner, or with the thread that replaces drives.
+    Ordering(Order),
+    /// With the journal's owner, or with the thread that takes orders.
     Committing,
     Reporting(Report),
     Answering(Answer),
@@ -131,7 +151,7 @@ impl Active {
                 other => other,
             },
             State::Changing(_) => self.hand_over(slot, cx),
-            State::Replacing(order) => {
+            State::Ordering(order) => {
                 cx.team.order(order.clone(), Requester { worker: cx.index, slot });
                 self.state = State::Committing;
                 Progress::Pending
@@ -186,6 +206,11 @@ impl Active {
         self.state = State::Answering(answer);
     }
 
+    pub fn on_document(&mut self, bytes: Vec<u8>, capacity: usize) {
+        assert!(matches!(self.state, State::Committing));
+        self.state = State::Reporting(Report::Document { bytes, capacity });
+    }
+
     #[inline(always)]
     pub fn finish(self, cx: &mut Context) {
         if let State::Reading(get) = self.state {
@@ -199,7 +224,10 @@ impl Report {
     fn send(&self, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
         let capacity = match self {
             Self::List { room, .. } => room.bytes,
-            Self::Status { capacity } | Self::Map { capacity } => CHUNK.min(*capacity),
+            Self::Status { capacity } | Self::Map { capacity } | Self::Document { capacity, .. } => {
+                CHUNK.min(*capacity)
+            }
+            Self::Probe { len } => *len,
         };
         let mut buf = cx.take(caller, None, capacity)?;
         let mut bytes = Vec::new();
@@ -211,6 +239,14 @@ impl Report {
             Self::Map { .. } => {
                 bytes = cx.team.seat.map.encode();
                 Ok(bytes.len() as u64)
+            }
+            Self::Document { bytes: made, .. } => {
+                bytes.clone_from(made);
+                Ok(bytes.len() as u64)
+            }
+            Self::Probe { .. } => {
+                send_probe(buf, caller, cx);
+                return Ok(());
             }
         };
         match size {
@@ -227,4 +263,19 @@ impl Report {
         }
         Ok(())
     }
+}
+
+fn send_probe(mut buf: Buf, caller: &Caller, cx: &mut Context) {
+    const FILLER: u8 = 0x5a;
+    static CRC: LazyLock<u32> = LazyLock::new(|| crc32c(&vec![FILLER; BLOCK]));
+    // The buffer still holds someone's value.
+    buf.fill(FILLER);
+    let len = buf.len();
+    let piece =
+        Piece { offset: 0, len, first_block: BLOCK, crcs: std::iter::repeat_n(*CRC, len / BLOCK).collect() };
+    cx.send(
+        caller,
+        &Reply { id: caller.id, size: len as u64, piece, ..Reply::default() },
+        Some(buf.slice(0..len)),
+    );
 }

@@ -24,9 +24,22 @@ pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
 pub(super) enum Message {
     Commit(Commit),
     Verdict(SlotId, Answer),
+    /// With the size of the client's buffer.
+    Document(SlotId, Vec<u8>, usize),
     Amend(DriveId, Box<Superblock>, Sender<()>),
     Attach(DriveId, OpenDrive, Sender<Result<(), DeviceError>>),
     Adopt(DriveId, Box<Journal>, Sender<()>),
+}
+
+/// Work that would block a worker.
+#[derive(Clone)]
+pub enum Order {
+    Replace(Replacement),
+    /// `hosts` are the addresses that the client calls.
+    Survey {
+        hosts: String,
+        capacity: usize,
+    },
 }
 
 /// Where a request waits for work that another thread does.
@@ -72,7 +85,7 @@ pub struct Team {
     pub halt: Halt,
     members: Vec<Member>,
     reporter: Reporter,
-    orders: SegQueue<(Replacement, Requester)>,
+    orders: SegQueue<(Order, Requester)>,
 }
 
 impl Team {
@@ -94,16 +107,19 @@ impl Team {
         self.shard.drive(drive).superblock.position % self.members.len()
     }
 
-    pub(super) fn order(&self, order: Replacement, requester: Requester) {
+    pub(super) fn order(&self, order: Order, requester: Requester) {
         self.orders.push((order, requester));
     }
 
-    /// A replacement that a client has asked for.
-    pub fn next_order(&self) -> Option<(Replacement, Requester)> {
+    pub fn next_order(&self) -> Option<(Order, Requester)> {
         self.orders.pop()
     }
 
-    /// Answers an order with the position that was filled.
+    pub fn answer_survey(&self, Requester { worker, slot }: Requester, document: Vec<u8>, capacity: usize) {
+        self.post(worker, Message::Document(slot, document, capacity));
+    }
+
+    /// Answers a replacement with the position that was filled.
     pub fn answer(&self, Requester { worker, slot }: Requester, outcome: Result<usize, Failure>) {
         let answer = outcome.map_or_else(Answer::from, |size| Answer { size, ..Answer::default() });
         self.post(worker, Message::Verdict(slot, answer));

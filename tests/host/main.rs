@@ -8,6 +8,7 @@ mod common {
     pub mod fixture;
     pub mod ledger;
     pub mod program;
+    pub mod qualification;
     pub mod raw;
     pub mod stalled_node;
     pub mod steady;
@@ -25,8 +26,10 @@ mod compare;
 mod conformance;
 mod crash;
 mod demo;
+mod doctor;
 mod drives;
 mod examples;
+mod qualify;
 mod repair;
 mod shards;
 mod steady;

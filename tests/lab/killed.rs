@@ -8,7 +8,8 @@ use nvmerail::config::Backend;
 
 use crate::common::fixture::MIB;
 use crate::common::ledger::Ledger;
-use crate::common::program::Server;
+use crate::common::program::{Running, Server, nvmerail, run, wait_for};
+use crate::common::qualification::{causes, check};
 use crate::guest::{DRIVES, assert_in_guest, bind, format, run_on, site_on};
 
 const LOG: &str = "/run/kept/ledger";
@@ -36,12 +37,36 @@ fn die_under_load(server: &Server, mut ledger: Ledger) -> ! {
         assert!(error.is_none(), "{error:?}");
         acknowledged += 1;
         if acknowledged == WRITES {
-            assert_in_guest();
-            fs::write(KILLED, "").and_then(|()| fs::write("/proc/sysrq-trigger", "b")).unwrap();
+            die();
         }
         acknowledged < WRITES
     });
+    panic!("the load ended too early");
+}
+
+fn die() -> ! {
+    assert_in_guest();
+    fs::write(KILLED, "").and_then(|()| fs::write("/proc/sysrq-trigger", "b")).unwrap();
     panic!("the guest outlived its reset");
+}
+
+#[test]
+fn the_power_cut_check_clears_an_honest_drive_and_convicts_one_whose_flush_lies() {
+    let qualify = |step: &str| {
+        let words = format!("qualify --json serial:HONEST serial:LIAR --log {LOG} --power-cut {step}");
+        nvmerail(Path::new("/tmp"), &words.split(' ').collect::<Vec<_>>())
+    };
+    if !Path::new(KILLED).exists() {
+        let mut writer = Running::spawn(&mut qualify("write --destroy HONEST --destroy LIAR"));
+        writer.wait_for_log("pull the power now");
+        wait_for("20 flushes", || (fs::read_to_string(LOG).unwrap().lines().count() > 20).then_some(()));
+        die();
+    }
+    let report = run(&mut qualify("verify")).failed(1, &["the verdict is fail"]).json();
+    assert_eq!(causes(&report), [("serial:LIAR", "lying_flush")]);
+    for name in ["acknowledged_writes", "power_was_cut", "log_elsewhere"] {
+        assert_eq!(check(&report, "serial:HONEST", name)["status"], "pass", "{report:#}");
+    }
 }
 
 #[test]

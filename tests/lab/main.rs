@@ -12,6 +12,7 @@ mod common {
     pub mod fixture;
     pub mod ledger;
     pub mod program;
+    pub mod qualification;
     #[allow(dead_code, reason = "the host's tests use the rest")]
     pub mod raw;
     pub mod stalled_node;
@@ -24,6 +25,7 @@ mod compare;
 mod conformance;
 mod costs;
 mod data_path;
+mod doctor;
 mod fabric;
 mod flushes;
 mod frozen;
@@ -38,6 +40,7 @@ mod numa;
 mod odd_drives;
 mod pci;
 mod pulled;
+mod qualify;
 mod setup;
 mod target;
 mod threads;

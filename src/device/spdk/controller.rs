@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::shim::{self, Api, NamespaceInfo, RawController};
 use crate::config::{Config, DriveName, PciAddress, SpdkConfig};
-use crate::device::DeviceError;
+use crate::device::admin::{Admin, AdminCommand};
 use crate::device::locate::{Location, choose_namespace};
+use crate::device::{DeviceError, IoError};
 use crate::host::{cpu, vfio};
 use crate::limits::{PAGE, narrow};
 
@@ -132,6 +133,35 @@ impl SpdkDrive {
 
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.controller, &other.controller) && self.namespace == other.namespace
+    }
+}
+
+impl Admin for SpdkDrive {
+    fn namespace(&self) -> u32 {
+        self.namespace
+    }
+
+    fn send(&self, command: AdminCommand, reply: &mut [u8]) -> Result<(), IoError> {
+        let (api, controller) = (self.controller.api, self.controller.handle.0.as_ptr());
+        let AdminCommand { opcode, namespace, word_10, limit } = command;
+        // SAFETY: the controller is attached, and the reply goes to memory of the shim's.
+        let sent = unsafe { (api.begin_admin)(controller, opcode, namespace, word_10, narrow(reply.len())) };
+        let deadline = Instant::now() + limit;
+        // One that never ends is leaked, since the drive may still write to its memory.
+        while !sent.is_null() && !self.controller.is_lost() {
+            // SAFETY: the command has not been freed yet, and `reply` has the length that it was begun with.
+            let status = unsafe {
+                (api.poll_admin)(controller);
+                (api.end_admin)(sent, reply.as_mut_ptr())
+            };
+            match status {
+                0 => return Ok(()),
+                1.. => return Err(IoError::Nvme(narrow(status))),
+                _ if Instant::now() > deadline => return Err(IoError::TimedOut),
+                _ => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        Err(IoError::Gone)
     }
 }
 

@@ -1,7 +1,6 @@
 //! One thread's queue pairs: one to each drive, with doorbells batched until `ring`.
 
 use std::collections::VecDeque;
-use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -248,9 +247,7 @@ impl Device for SpdkDevice {
     }
 
     fn describe(&self) -> String {
-        // SAFETY: the shim points this at a string constant.
-        let version = unsafe { CStr::from_ptr(self.api.spdk_version) };
-        format!("the NVMe driver of {}", version.to_string_lossy())
+        format!("the NVMe driver of {}", self.api.version())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Loading the shim and starting SPDK, once per process. The types mirror `spdk/shim.h`.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
@@ -11,7 +11,7 @@ use crate::device::DeviceError;
 use crate::host::cpu;
 use crate::limits::narrow;
 
-const ABI_VERSION: u32 = 2;
+const ABI_VERSION: u32 = 3;
 const FILE_NAME: &str = "libnvmerail_spdk.so";
 
 #[repr(C)]
@@ -19,6 +19,9 @@ pub struct RawController([u8; 0]);
 
 #[repr(C)]
 pub struct RawQueue([u8; 0]);
+
+#[repr(C)]
+pub struct RawAdmin([u8; 0]);
 
 #[repr(C)]
 #[derive(Default)]
@@ -52,6 +55,14 @@ pub struct Api {
     pub namespace_info: unsafe extern "C" fn(*mut RawController, id: u32, out: *mut NamespaceInfo),
     pub poll_admin: unsafe extern "C" fn(*mut RawController) -> c_int,
     pub fence: unsafe extern "C" fn(*mut RawController) -> c_int,
+    pub begin_admin: unsafe extern "C" fn(
+        *mut RawController,
+        opcode: u8,
+        namespace: u32,
+        word_10: u32,
+        len: u32,
+    ) -> *mut RawAdmin,
+    pub end_admin: unsafe extern "C" fn(*mut RawAdmin, out: *mut u8) -> c_int,
     pub open_queue: unsafe extern "C" fn(*mut RawController, namespace: u32, depth: u32) -> *mut RawQueue,
     pub close_queue: unsafe extern "C" fn(*mut RawQueue),
     pub submit: unsafe extern "C" fn(
@@ -63,6 +74,13 @@ pub struct Api {
         sectors: u32,
     ) -> c_int,
     pub poll: unsafe extern "C" fn(*mut RawQueue, out: *mut RawCompletion) -> c_int,
+}
+
+impl Api {
+    pub fn version(&self) -> String {
+        // SAFETY: the shim points this at a string constant.
+        unsafe { CStr::from_ptr(self.spdk_version) }.to_string_lossy().into_owned()
+    }
 }
 
 // SAFETY: the table and the string that it points to are constants of a library never unloaded.
@@ -94,9 +112,9 @@ fn start_environment(api: &'static Api, pci: bool) -> Result<&'static Api, c_int
     }
 }
 
-/// Whether the shim loads. It does not start SPDK.
-pub fn probe_shim(config: &SpdkConfig) -> Result<(), DeviceError> {
-    load(config).map(drop)
+/// Loads the shim, and returns the version of the SPDK in it. It does not start SPDK.
+pub fn probe_shim(config: &SpdkConfig) -> Result<String, DeviceError> {
+    load(config).map(Api::version)
 }
 
 fn load(config: &SpdkConfig) -> Result<&'static Api, DeviceError> {

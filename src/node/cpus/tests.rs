@@ -1,71 +1,30 @@
 //! Placement on the sysfs trees of two-socket machines.
 
-use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-
-use tempfile::TempDir;
-
 use super::*;
-
-/// The NUMA node of a CPU, and the hyperthreads of its core as the kernel lists them.
-type Numbering = fn(usize) -> (usize, String);
-
-/// Each has 2 sockets of 4 cores with 2 hyperthreads. Firmware numbers them in all three ways.
-const BY_SOCKET: Numbering = |cpu| (cpu % 8 / 4, format!("{},{}", cpu % 8, cpu % 8 + 8));
-const ALTERNATING: Numbering = |cpu| (cpu % 2, format!("{},{}", cpu % 8, cpu % 8 + 8));
-const THREADS_ADJACENT: Numbering = |cpu| (cpu / 8, format!("{}-{}", cpu & !1, cpu | 1));
-
-const BUSES: [&str; 2] = ["17", "97"];
+use crate::host::fake::{ALTERNATING, BY_SOCKET, Board, GEN4_X4, Numbering, THREADS_ADJACENT};
 
 /// A shard's NUMA node and CPUs.
 type Placed = (Option<usize>, Vec<usize>);
 
-struct Machine(TempDir);
+struct Machine(Board, Topology);
 
 impl Machine {
     /// Socket N has the NIC `ethN`, and `nvmeNn1` with the number 259:N.
     fn new(numbering: Numbering) -> Self {
-        let machine = Self(tempfile::tempdir().unwrap());
-        for cpu in 0..16 {
-            let (folder, (node, siblings)) = (format!("devices/system/cpu/cpu{cpu}"), numbering(cpu));
-            machine.write(&format!("{folder}/topology/thread_siblings_list"), &siblings);
-            machine.link(&format!("{folder}/node{node}"), &format!("devices/system/node/node{node}"));
+        let mut board = Board::numbered(numbering);
+        for node in 0..2 {
+            board.nic(&format!("eth{node}"), node, GEN4_X4, 25);
+            board.drive(node, GEN4_X4);
         }
-        for (node, bus) in BUSES.iter().enumerate() {
-            let [nic, drive] = [0, 1].map(|slot| format!("devices/pci0000:{bus}/0000:{bus}:0{slot}.0"));
-            [&nic, &drive].iter().for_each(|at| machine.write(&format!("{at}/numa_node"), &node.to_string()));
-            machine.link(&format!("class/net/eth{node}"), &format!("{nic}/net/eth{node}"));
-            machine.link(&format!("bus/pci/devices/0000:{bus}:01.0"), &drive);
-            machine.link(&format!("dev/block/259:{node}"), &format!("{drive}/nvme/nvme{node}/nvme{node}n1"));
-        }
-        machine
-    }
-
-    fn path(&self, path: &str) -> PathBuf {
-        let path = self.0.path().join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        path
-    }
-
-    fn write(&self, path: &str, text: &str) {
-        fs::write(self.path(path), format!("{text}\n")).unwrap();
-    }
-
-    fn link(&self, path: &str, target: &str) {
-        fs::create_dir_all(self.path(target)).unwrap();
-        symlink(self.path(target), self.path(path)).unwrap();
-    }
-
-    fn topology(&self) -> Topology {
-        Topology::under(Path::new(self.0.path()))
+        let topology = board.topology();
+        Self(board, topology)
     }
 
     /// Also returns the notes.
     fn place(&self, allowed: &[usize], shards: &[Wish]) -> (Vec<Placed>, Vec<String>) {
         let tenants: Vec<_> = shards.iter().enumerate().map(|(number, wish)| wish.tenant(number)).collect();
         let mut notes = Vec::new();
-        let homes = place(&self.topology(), allowed, &tenants, &mut notes).unwrap();
+        let homes = place(&self.1, allowed, &tenants, &mut notes).unwrap();
         let ids = |home: &Home| (home.numa_node, home.cpus.iter().map(|cpu| cpu.id).collect());
         (homes.iter().map(ids).collect(), notes)
     }
@@ -100,8 +59,10 @@ impl Wish {
     fn tenant(&self, number: usize) -> Tenant<'_> {
         let nic = |socket| (format!("NIC eth{socket}"), Attachment::Interface(format!("eth{socket}")));
         let drive = |&socket: &usize| {
-            let address = format!("{}:01.0", BUSES[socket]).parse().unwrap();
-            (format!("drive d{socket}"), Attachment::Pci(address))
+            (
+                format!("drive d{socket}"),
+                Attachment::Block(rustix::fs::makedev(259, crate::limits::narrow(socket))),
+            )
         };
         let (nics, drives) =
             (self.nic.map(nic).into_iter().collect(), self.drives.iter().map(drive).collect());
@@ -177,14 +138,15 @@ fn only_cpus_in_the_affinity_mask_are_used() {
     let (homes, notes) = machine.place(&[0, 1, 2], &[on_socket(1, 2)]);
     assert_eq!(homes, [(Some(1), vec![1, 2])]);
     assert_notes(&notes, &["belongs on node 1, but has workers on CPUs [1, 2]"]);
-    let refused = place(&machine.topology(), &[0, 2], &[pinned(0, &[1]).tenant(0)], &mut Vec::new());
+    let refused = place(&machine.1, &[0, 2], &[pinned(0, &[1]).tenant(0)], &mut Vec::new());
     let said = refused.unwrap_err().to_string();
     assert!(said.contains("CPU 1") && said.contains("[0, 2]"), "{said}");
 }
 
 #[test]
 fn without_sysfs_cpu_0_is_still_the_last_resort() {
-    let (homes, notes) = Machine(tempfile::tempdir().unwrap()).place(&[0, 2, 5], &[on_socket(0, 4)]);
+    let (homes, notes) =
+        Machine(Board::new(), Topology::under("/dev/null")).place(&[0, 2, 5], &[on_socket(0, 4)]);
     assert_eq!(homes, [(None, vec![2, 5, 0, 2])]);
     assert_notes(&notes, &["share a CPU"]);
 }
@@ -204,12 +166,14 @@ fn virtual_devices_are_where_the_real_ones_below_them_are() {
         (&format!("{block}/dm-0/slaves/nvme1n1"), "dev/block/259:1".to_owned()),
         ("dev/block/259:7", "devices/virtual/nvme-subsystem/s1/nvme9n1/nvme9n1p1".to_owned()),
         ("devices/virtual/nvme-subsystem/s1/nvme9n1/device", "devices/virtual/nvme-subsystem/s1".to_owned()),
-        ("devices/virtual/nvme-subsystem/s1/nvme1", "bus/pci/devices/0000:97:01.0/nvme/nvme1".to_owned()),
+        ("devices/virtual/nvme-subsystem/s1/nvme1", "dev/block/259:1/..".to_owned()),
     ] {
-        machine.link(path, &target);
+        machine.0.link(path, &target);
     }
-    machine.write("dev/block/259:7/partition", "1");
-    machine.write("bus/pci/devices/0000:17:01.0/numa_node", "-1");
+    machine.0.write("dev/block/259:7/partition", "1");
+    for drive_or_port in ["../../..", "../../../.."] {
+        machine.0.write(&format!("dev/block/259:0/{drive_or_port}/numa_node"), "-1");
+    }
     let nic = |name: &str| Attachment::Interface(name.to_owned());
     let disk = |major, minor| Attachment::Block(rustix::fs::makedev(major, minor));
     for (attachment, expected) in [
@@ -221,6 +185,6 @@ fn virtual_devices_are_where_the_real_ones_below_them_are() {
         (disk(259, 7), &[1]),
         (disk(259, 0), &[]),
     ] {
-        assert_eq!(Vec::from_iter(machine.topology().numa_nodes(&attachment)), expected, "{attachment:?}");
+        assert_eq!(Vec::from_iter(machine.1.numa_nodes(&attachment)), expected, "{attachment:?}");
     }
 }

@@ -36,6 +36,8 @@ pub struct Job {
     pub depth: usize,
     /// Operations to start in a second, whenever the earlier ones end. `None` is a closed loop.
     pub rate: Option<f64>,
+    /// What a read asks for: the key's value, or as many bytes from the memory of its shard.
+    pub read: Op,
     /// Of the choice of keys.
     pub seed: u64,
     pub pattern: Arc<Pattern>,
@@ -130,7 +132,7 @@ impl Load {
             Work::Random { mix, .. } => {
                 let reads =
                     mix == Mix::Get || (mix == Mix::Mixed && self.random.u8(..100) < MIXED_GET_PERCENT);
-                (if reads { Op::Get } else { Op::Put }, first + stride * self.random.u64(..own_keys))
+                (if reads { self.job.read } else { Op::Put }, first + stride * self.random.u64(..own_keys))
             }
         };
         Some(Task { op, key, started })
@@ -177,6 +179,7 @@ mod tests {
             work: Work::Random { mix: Mix::Get, warm_up: Duration::ZERO, time: 1000 * MS },
             depth: 1,
             rate: Some(100.0),
+            read: Op::Get,
             seed: 1,
             pattern: Arc::new(Pattern::new(&Recipe::new(1, 1, Vec::new()))),
             group: 0,

@@ -102,11 +102,7 @@ impl Target for Local {
     }
 
     fn tags(&self) -> Vec<String> {
-        let tag = |Seat { map, number }: &Seat| {
-            let mut candidates = (0_u64..).map(|n| format!("{{{n}}}"));
-            candidates.find(|tag| map.shard_of(tag) == *number).expect("some number falls in every slot")
-        };
-        self.shards().map(|desks| tag(&desks[0].seat)).collect()
+        self.shards().map(|desks| desks[0].seat.map.tag_for(desks[0].seat.number)).collect()
     }
 
     fn run(&mut self, job: &Job) -> Result<Tally, ToolError> {

@@ -119,6 +119,7 @@ impl Driver {
                 let operation = match (task.op, buffers.pop()) {
                     (Op::Delete, _) => Operation::delete(name),
                     (Op::Get, Some(buffer)) => Operation::get(name, buffer),
+                    (Op::Probe, Some(buffer)) => Operation::probe(client.map().shard_of(name), buffer),
                     (_, Some(mut buffer)) => {
                         pattern.stamp(task.key, 0, &mut buffer);
                         Operation::put(name, buffer, size)

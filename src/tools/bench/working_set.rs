@@ -11,6 +11,7 @@ use super::{Target, Workload};
 use crate::limits::narrow;
 use crate::text::{Size, count};
 use crate::tools::{ToolError, progress};
+use crate::wire::Op;
 
 /// What storing and removing keep in flight.
 const CHORE_BYTES: usize = 16 << 20;
@@ -20,17 +21,23 @@ pub struct WorkingSet {
     pattern: Arc<Pattern>,
     interrupted: Arc<AtomicBool>,
     shows_progress: bool,
+    read: Op,
     reached: u64,
 }
 
 impl WorkingSet {
     pub fn new(recipe: &Recipe, interrupted: &Arc<AtomicBool>) -> Self {
         let (pattern, interrupted) = (Arc::new(Pattern::new(recipe)), Arc::clone(interrupted));
-        Self { pattern, interrupted, shows_progress: false, reached: 0 }
+        Self { pattern, interrupted, shows_progress: false, read: Op::Get, reached: 0 }
     }
 
     pub fn with_progress(self) -> Self {
         Self { shows_progress: true, ..self }
+    }
+
+    /// Its values need not be stored, since a load on it reads only the node's memory.
+    pub fn in_memory(self) -> Self {
+        Self { read: Op::Probe, ..self }
     }
 
     pub fn keys(&self) -> u64 {
@@ -78,6 +85,7 @@ impl WorkingSet {
             work,
             depth,
             rate: None,
+            read: self.read,
             seed: 0,
             pattern: Arc::clone(&self.pattern),
             group: 0,

@@ -5,7 +5,6 @@
 
 pub mod agent;
 mod arms;
-mod drivers;
 mod experiment;
 mod limit;
 mod readings;
@@ -24,13 +23,13 @@ pub use report::Report;
 pub use route::{Transport, Wishes};
 pub use settings::Variation;
 
-use self::drivers::Drivers;
 use self::experiment::{Candidates, Experiment};
 use self::report::Method;
 use self::run::Site;
 use self::samples::Samples;
 use super::ToolError;
 use super::bench::Plan;
+use super::drivers::Drivers;
 use crate::config::Config;
 use crate::host::machine::Machine;
 use crate::node::NodeError;

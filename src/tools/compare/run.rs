@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::agent::{Agent, Connection, Order, Started};
-use super::drivers::Drivers;
 use super::readings::Readings;
 use super::route::Route;
 use super::settings::Settings;
@@ -14,6 +13,7 @@ use crate::config::{Address, Config};
 use crate::node::NodeError;
 use crate::tools::ToolError;
 use crate::tools::bench::{MAX_WARM_UP, Outcome, Recipe, Workload};
+use crate::tools::drivers::Drivers;
 
 /// What all runs share.
 pub struct Site {

@@ -9,6 +9,8 @@ use std::{fmt, io};
 
 use serde::Serialize;
 
+pub use self::needs::pages as hugepages_for;
+
 use self::change::Change;
 use self::needs::Needs;
 use self::record::{Grown, Moved, Record, Turn};

@@ -50,7 +50,7 @@ impl Needs {
 
 fn choose_driver(config: &Config, notes: &mut Vec<String>) -> &'static str {
     match (config.backend == Backend::Spdk).then(|| device::probe_shim(&config.spdk)) {
-        Some(Ok(())) => USERSPACE,
+        Some(Ok(_)) => USERSPACE,
         Some(Err(error)) => {
             notes.push(format!("the drives get the kernel's driver, and the node will not start: {error}"));
             KERNEL
@@ -81,7 +81,7 @@ pub fn find(name: &DriveName, record: &Record, notes: &mut Vec<String>) -> Optio
 }
 
 /// `arenas` has the NUMA node of each worker's.
-fn pages(config: &Config, arenas: &[Option<usize>], spdk_drives: usize) -> BTreeMap<Pool, u64> {
+pub fn pages(config: &Config, arenas: &[Option<usize>], spdk_drives: usize) -> BTreeMap<Pool, u64> {
     let mut pages = BTreeMap::new();
     let mut claim = |page_bytes: usize, numa_node, bytes: u64| {
         *pages.entry(Pool { page_bytes, numa_node }).or_default() += bytes.div_ceil(page_bytes as u64);

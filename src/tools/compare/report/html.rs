@@ -1,59 +1,37 @@
-//! The report as one page that loads nothing and runs nothing.
+//! The report as one page.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
-use plotters::style::RGBColor;
+use maud::{Markup, PreEscaped, html};
 
 use super::{Report, interval, is_same_but_for_depth, plots, throughput_of};
 use crate::limits::BLOCK;
-use crate::text::{Size, one_line};
+use crate::text::Size;
 use crate::tools::bench::Workload;
 use crate::tools::compare::readings::Metric;
+use crate::tools::report::page::{chart, document, facts, legend};
+use crate::tools::report::plots::lines;
 
 pub fn page(report: &Report) -> Markup {
-    html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "nvmerail compare" }
-                style { (PreEscaped(include_str!("page.css"))) }
-            }
-            body {
-                h1 { "nvmerail compare" }
-                @if !report.complete { p.warning { "This comparison was cut short. It shows the runs that finished." } }
-                ul.findings { @for finding in &report.findings { li { (finding) } } }
-                dl { @for (heading, line) in report.preamble() { dt { (heading) } dd { (one_line(&line)) } } }
-                @for sweep in report.workloads().chunk_by(is_same_but_for_depth) { (section(report, sweep)) }
-            }
-        }
-    }
-}
-
-fn legend<'a>(names: impl IntoIterator<Item = &'a str>) -> Markup {
-    html! {
-        p.legend { @for (index, name) in names.into_iter().enumerate() {
-            @let RGBColor(red, green, blue) = plots::colour(index);
-            span { i style={ "background: rgb(" (red) "," (green) "," (blue) ")" } {} (name) }
-        } }
-    }
-}
-
-fn chart(caption: &str, svg: String) -> Markup {
-    html! { figure { figcaption { (caption) } (PreEscaped(svg)) } }
+    let body = html! {
+        h1 { "nvmerail compare" }
+        @if !report.complete { p.warning { "This comparison was cut short. It shows the runs that finished." } }
+        ul.findings { @for finding in &report.findings { li { (finding) } } }
+        (facts(report.preamble()))
+        @for sweep in report.workloads().chunk_by(is_same_but_for_depth) { (section(report, sweep)) }
+    };
+    document("nvmerail compare", &body)
 }
 
 /// One operation on one size, at each depth.
 fn section(report: &Report, sweep: &[Workload]) -> Markup {
     let (first, throughput) = (&sweep[0], throughput_of(&sweep[0]));
     let plotted = if first.size_bytes < BLOCK { Metric::OpsPerS } else { throughput };
-    let depths: Vec<_> = sweep.iter().map(|workload| workload.depth).collect();
+    let depths: Vec<_> = sweep.iter().map(|workload| workload.depth.to_string()).collect();
     let curves = |metric: Metric, logarithmic| {
         let curve = |arm: &super::ArmResult| {
             sweep.iter().map(|workload| arm.at(workload)?.summary.readings.get(metric)).collect()
         };
-        plots::against_depth(
-            &depths,
+        lines(
+            ("depth", &depths),
             &report.arms.iter().map(curve).collect::<Vec<_>>(),
             metric.label(),
             logarithmic,

@@ -7,25 +7,12 @@ use std::io;
 use super::Report;
 use crate::tools::bench::Workload;
 use crate::tools::compare::readings::Metric;
+use crate::tools::report::sheet::{number, sheet};
 
 const WORKLOAD: [&str; 4] = ["op", "size_bytes", "depth", "rate"];
 
-fn number(number: Option<f64>) -> String {
-    number.map_or_else(String::new, |number| number.to_string())
-}
-
 fn workload_cells(Workload { op, size_bytes, depth, rate }: Workload) -> [String; 4] {
     [op.name().to_owned(), size_bytes.to_string(), depth.to_string(), number(rate)]
-}
-
-fn sheet<'a>(
-    head: impl Iterator<Item = &'a str>,
-    rows: impl Iterator<Item = Vec<String>>,
-) -> io::Result<Vec<u8>> {
-    let mut sheet = csv::Writer::from_writer(Vec::new());
-    sheet.write_record(head.map(|name| name.replace('.', "_")))?;
-    rows.into_iter().try_for_each(|row| sheet.write_record(row))?;
-    sheet.into_inner().map_err(csv::IntoInnerError::into_error)
 }
 
 /// A row for each arm and workload.

@@ -1,4 +1,4 @@
-//! Moving the config's drives to the driver that an arm needs, and putting them back.
+//! Moving the config's drives to the driver that a backend needs, and putting them back.
 
 use std::time::{Duration, Instant};
 
@@ -76,16 +76,16 @@ impl Drivers {
         Ok(Self { drives, has_moved: false })
     }
 
-    /// Whether the drives can be given to the backend of an arm's config. It changes nothing.
+    /// Whether the drives can be given to the config's backend. It changes nothing.
     pub fn check(&self, config: &Config) -> Result<(), ToolError> {
         let is_spdk = config.backend == Backend::Spdk;
         if is_spdk {
             if let Some(path) = config.drives().find(|drive| matches!(drive, DriveName::Path(_))) {
                 return refusal(format!(
-                    "SPDK cannot use the path {path}; give -c with a config that names NVMe drives by pci: or serial:"
+                    "SPDK cannot use the path {path}; name NVMe drives by pci: or serial:"
                 ));
             }
-            device::probe_shim(&config.spdk).or_else(|error| refusal(error.to_string()))?;
+            device::probe_shim(&config.spdk).map_err(|error| ToolError::Wrong(error.to_string()))?;
         }
         let ours: Vec<_> = self.drives.iter().map(|drive| drive.address).collect();
         for Drive { name, address, .. } in

@@ -1,0 +1,209 @@
+//! Holding a run against an earlier report, as after a firmware update.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::profile::Peers;
+use super::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Report, Unit};
+use crate::device::admin::Identity;
+use crate::tools::ToolError;
+
+const LARGEST_REPORT: u64 = 256 << 20;
+
+/// The parts of a report that are compared. The rest may be of any release.
+#[derive(Deserialize)]
+pub struct Baseline {
+    #[serde(skip)]
+    file: String,
+    started: String,
+    drives: Vec<OldDrive>,
+    shards: Vec<OldShard>,
+}
+
+#[derive(Deserialize)]
+struct OldDrive {
+    name: String,
+    identity: Option<Identity>,
+    blank_percent: Option<f64>,
+    measurements: Vec<OldRun>,
+}
+
+#[derive(Deserialize)]
+struct OldRun {
+    workload: String,
+    ops_per_s: f64,
+    latency_us: OldLatency,
+}
+
+#[derive(Deserialize)]
+struct OldLatency {
+    p99: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct OldShard {
+    name: String,
+    from_memory: Option<OldStage>,
+    from_drives: Option<OldStage>,
+}
+
+#[derive(Deserialize)]
+struct OldStage {
+    gib_per_s: f64,
+}
+
+#[derive(Serialize)]
+pub struct Change {
+    pub subject: String,
+    /// Then and now.
+    pub firmware: [String; 2],
+    pub workload: String,
+    pub figure: &'static str,
+    pub unit: Unit,
+    pub before: f64,
+    pub now: f64,
+    /// Now over before.
+    pub ratio: f64,
+    /// Why a change for the worse need not be the subject's doing.
+    pub excuse: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub file: String,
+    pub started: String,
+    pub changes: Vec<Change>,
+}
+
+impl Baseline {
+    pub fn load(path: &Path) -> Result<Self, ToolError> {
+        let read = || -> std::io::Result<Self> {
+            let mut bytes = Vec::new();
+            BufReader::new(File::open(path)?).take(LARGEST_REPORT).read_to_end(&mut bytes)?;
+            let text =
+                crate::config::file::decode(bytes).ok_or_else(|| std::io::Error::other("it is not text"))?;
+            Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+        };
+        let refusal = |cause| {
+            ToolError::Usage(format!(
+                "cannot use {path:?} as a baseline ({cause}); give the report.json of an earlier run"
+            ))
+        };
+        Ok(Self { file: path.to_string_lossy().into_owned(), ..read().map_err(refusal)? })
+    }
+
+    /// The same drive, or else another of its model. Without an identity, only the name can tell.
+    fn counterpart(&self, drive: &DriveRecord) -> Option<&OldDrive> {
+        let likeness = |old: &OldDrive| match (&old.identity, &drive.identity) {
+            (Some(a), Some(b)) => (a.model == b.model || a.serial == b.serial)
+                .then_some((a.serial == b.serial, a.namespace == b.namespace)),
+            (None, None) => (old.name == drive.name || self.drives.len() == 1).then_some((true, true)),
+            _ => None,
+        };
+        self.drives.iter().rev().filter(|old| likeness(old).is_some()).max_by_key(|old| likeness(old))
+    }
+
+    pub fn compare(&self, report: &Report) -> Comparison {
+        let mut changes = Vec::new();
+        let mut add = |about: (&String, [String; 2], &str),
+                       figure,
+                       unit,
+                       (before, now): (f64, f64),
+                       excuse: Option<String>| {
+            let (subject, firmware, workload) = (about.0.clone(), about.1, about.2.to_owned());
+            changes.extend((before > 0.0).then(|| Change {
+                subject,
+                firmware,
+                workload,
+                figure,
+                unit,
+                before,
+                now,
+                ratio: now / before,
+                excuse,
+            }));
+        };
+        for (drive, old) in report.drives.iter().filter_map(|drive| Some((drive, self.counterpart(drive)?))) {
+            let firmware = [&old.identity, &drive.identity]
+                .map(|known| known.as_ref().map_or("-".to_owned(), |known| known.firmware.clone()));
+            let was_unwritten = (old.blank_percent > Some(BLANK_PERCENT) && !drive.looks_unwritten())
+                .then(|| "the drive was unwritten then".to_owned());
+            for run in &drive.measurements {
+                let Some(then) = old.measurements.iter().find(|then| then.workload == run.workload) else {
+                    continue;
+                };
+                let excuse = run
+                    .host_bound
+                    .as_ref()
+                    .map(|why| format!("the host was the limit: {why}"))
+                    .or(was_unwritten.clone());
+                let about = || (&drive.name, firmware.clone(), run.workload.as_str());
+                add(about(), "rate", Unit::OpsPerS, (then.ops_per_s, run.ops_per_s), excuse.clone());
+                if let Some((before, now)) = then.latency_us.p99.zip(run.latency_us.at(0.99)) {
+                    let was_away = (run.witnessed_latency_us.at(0.99) <= Some(before))
+                        .then(|| "the worker was away for part of the time".to_owned());
+                    add(about(), "p99", Unit::Us, (before, now), excuse.or(was_away));
+                }
+            }
+        }
+        for (shard, old) in report
+            .shards
+            .iter()
+            .filter_map(|shard| Some((shard, self.shards.iter().find(|old| old.name == shard.name)?)))
+        {
+            for (name, then, now) in [
+                ("from memory", &old.from_memory, &shard.from_memory),
+                ("from drives", &old.from_drives, &shard.from_drives),
+            ] {
+                let Some((then, now)) = then.as_ref().zip(now.as_ref()) else { continue };
+                let excuse = (now.client_busy_share >= super::foreman::SATURATED)
+                    .then(|| "the client was the limit".to_owned());
+                add(
+                    (&shard.name, ["-", "-"].map(str::to_owned), name),
+                    "rate",
+                    Unit::GibPerS,
+                    (then.gib_per_s, now.gib_per_s),
+                    excuse,
+                );
+            }
+        }
+        Comparison { file: self.file.clone(), started: self.started.clone(), changes }
+    }
+}
+
+impl Comparison {
+    pub fn checks(&self, subject: &str, limits: &Peers) -> Vec<Check> {
+        let check = |change: &Change| {
+            let (name, bound, limit) = match change.unit {
+                Unit::Us => ("baseline_p99", Bound::AtMost, limits.max_percent_of_baseline_p99),
+                _ => ("baseline", Bound::AtLeast, limits.min_percent_of_baseline),
+            };
+            let check = Check::compare(
+                name,
+                Ok(100.0 * change.ratio),
+                (bound, limit, Unit::Percent),
+                Cause::Regression,
+            );
+            let check = check.with_detail(format!(
+                "{}, and {} in the baseline",
+                change.unit.show(change.now),
+                change.unit.show(change.before)
+            ));
+            match change.excuse.as_ref().filter(|_| check.cause.is_some()) {
+                Some(excuse) => check.skip(format!("it got worse, but {excuse}")),
+                None => check,
+            }
+            .of_workload(&change.workload)
+        };
+        let checks: Vec<_> =
+            self.changes.iter().filter(|change| change.subject == subject).map(check).collect();
+        if checks.is_empty() {
+            vec![Check::skipped("baseline", "no figure of its kind is in both the baseline and this run")]
+        } else {
+            checks
+        }
+    }
+}

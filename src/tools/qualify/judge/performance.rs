@@ -1,0 +1,102 @@
+//! A drive against the limits of its profile.
+
+use crate::tools::qualify::measurement::{GIB, Measurement, samples_for};
+use crate::tools::qualify::profile::{Profile, SteadyState, Workload};
+use crate::tools::qualify::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Status, Unit};
+
+pub fn checks(profile: &Profile, drive: &DriveRecord) -> Vec<Check> {
+    let steady = profile.steady_state.iter().flat_map(|rule| steady_state(rule, drive));
+    let limits = profile.workloads.iter().flat_map(|workload| limits(workload, drive));
+    [written(drive)].into_iter().chain(steady).chain(limits).collect()
+}
+
+/// That it is not written is no fault of the drive's.
+fn written(drive: &DriveRecord) -> Check {
+    let limit = (Bound::AtMost, BLANK_PERCENT, Unit::Percent);
+    let check =
+        Check::compare("written", drive.blank_percent.ok_or_else(|| drive.gap()), limit, Cause::LostWrite);
+    match drive.looks_unwritten() {
+        true => check.skip("the drive looks unwritten, and blank pages read faster than data does; write it over, as the full profile does"),
+        false => check.with_detail("the share of blank pages in a sample"),
+    }
+}
+
+fn steady_state(rule: &SteadyState, drive: &DriveRecord) -> Vec<Check> {
+    let check = |(place, load)| {
+        let track = drive.steady_state.get(place).filter(|track: &&crate::tools::qualify::steady::Track| {
+            track.is_steady(rule) || track.ops_per_s.len() == rule.max_rounds
+        });
+        let Some((track, spread)) = track.and_then(|track| Some((track, track.spread(rule.window)?))) else {
+            return Check::skipped("steady_state", drive.gap()).of_workload(load);
+        };
+        let of = |figure, limit| {
+            Check::compare(
+                "steady_state",
+                Ok(figure),
+                (Bound::AtMost, limit, Unit::Percent),
+                Cause::NeverSettles,
+            )
+        };
+        let range = of(spread.range, rule.max_range_percent);
+        let check = if range.status == Status::Pass && !track.is_steady(rule) {
+            of(spread.slope, rule.max_slope_percent)
+        } else {
+            range
+        };
+        let (window, rounds) = (rule.window, track.ops_per_s.len());
+        let detail = format!(
+            "over the last {window} of {rounds} rounds, the range is {:.1}% of the mean and the fitted line moves {:.1}%",
+            spread.range, spread.slope
+        );
+        check.with_detail(detail).unless_host_bound(track.host_bound.as_ref()).of_workload(load)
+    };
+    rule.track.iter().enumerate().map(check).collect()
+}
+
+fn limits(workload: &Workload, drive: &DriveRecord) -> Vec<Check> {
+    let run = drive.measured(workload.load()).ok_or_else(|| drive.gap());
+    let at_least = |name, figure: fn(&Measurement) -> f64, limit, unit| {
+        Check::compare(name, run.clone().map(figure), (Bound::AtLeast, limit, unit), Cause::TooSlow)
+    };
+    let mut checks = Vec::from_iter(
+        workload.min_iops.map(|limit| at_least("iops", |run| run.ops_per_s, limit, Unit::OpsPerS)),
+    );
+    checks.extend(
+        workload
+            .min_throughput
+            .map(|limit| at_least("throughput", |run| run.gib_per_s, limit / GIB, Unit::GibPerS)),
+    );
+    checks.extend(
+        workload.latency_limits().map(|(name, quantile, limit)| latency(name, run.clone(), quantile, limit)),
+    );
+    let host_bound = run.ok().and_then(|run| run.host_bound.as_ref());
+    checks.into_iter().map(|check| check.unless_host_bound(host_bound).of_workload(workload.load())).collect()
+}
+
+fn latency(name: &'static str, run: Result<&Measurement, String>, quantile: f64, limit: f64) -> Check {
+    let measured = run.clone().and_then(|run| {
+        let too_few = || {
+            format!(
+                "it needs {} samples and has {}; raise the workload's `time`",
+                samples_for(quantile),
+                run.ops
+            )
+        };
+        run.latency_us.at(quantile).ok_or_else(too_few)
+    });
+    let at = |percentiles: fn(&Measurement) -> &crate::tools::qualify::measurement::Percentiles, quantile| {
+        percentiles(run.as_ref().ok()?).at(quantile)
+    };
+    let is_spiky = at(|run| &run.latency_us, 0.5).is_some_and(|median| median <= limit);
+    let check = Check::compare(
+        name,
+        measured,
+        (Bound::AtMost, limit, Unit::Us),
+        if is_spiky { Cause::LatencySpikes } else { Cause::HighLatency },
+    );
+    let witnessed = at(|run| &run.witnessed_latency_us, quantile).filter(|&witnessed| witnessed <= limit);
+    let excuse = witnessed.map(|us| {
+        format!("the worker was away for part of the time, and saw the drive take only {}", Unit::Us.show(us))
+    });
+    check.unless_host_bound(excuse.as_ref())
+}

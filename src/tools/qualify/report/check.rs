@@ -1,0 +1,242 @@
+//! One judgement in a report, and the verdict that follows from all of them.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::text::{Bandwidth, Size, three_digits};
+use crate::tools::qualify::measurement::GIB;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    WrongData,
+    MisdirectedWrite,
+    LostWrite,
+    FakeCapacity,
+    TooSmall,
+    LyingFlush,
+    MediaError,
+    IoError,
+    DriveLost,
+    TooSlow,
+    HighLatency,
+    LatencySpikes,
+    NeverSettles,
+    SlowSibling,
+    SharedUplink,
+    GroupFallsShort,
+    Regression,
+    SmartWarning,
+    Heat,
+    LowSpare,
+    DowntrainedLink,
+    PcieErrors,
+    PortErrors,
+    SlowNetwork,
+    SlowCrc,
+    SlowDrives,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Fail,
+    Skip,
+    Pass,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Fail,
+    Incomplete,
+    Error,
+}
+
+/// The word that stands for it in JSON.
+pub fn word(of: impl Serialize) -> String {
+    serde_json::json!(of).as_str().unwrap_or_default().to_owned()
+}
+
+impl Verdict {
+    /// A fault that has been seen stands, however the run ended.
+    pub fn of(checks: &[Check], has_error: bool) -> Self {
+        if checks.iter().any(|check| check.status == Status::Fail) {
+            Self::Fail
+        } else if has_error {
+            Self::Error
+        } else if checks.is_empty() || checks.iter().any(Check::stands_in_the_way) {
+            Self::Incomplete
+        } else {
+            Self::Pass
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bound {
+    AtLeast,
+    #[default]
+    AtMost,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    #[default]
+    Count,
+    Bytes,
+    GibPerS,
+    OpsPerS,
+    Us,
+    Percent,
+    Celsius,
+}
+
+impl Unit {
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::Count => format!("{value}"),
+            Self::Bytes => Size(format!("{value:.0}").parse().unwrap_or(0)).to_string(),
+            Self::GibPerS => Bandwidth(value * GIB).to_string(),
+            Self::OpsPerS => format!("{value:.0} IOPS"),
+            Self::Us => format!("{} µs", three_digits(value)),
+            Self::Percent => format!("{}%", (value * 10.0).round() / 10.0),
+            Self::Celsius => format!("{value:.0} °C"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    /// A drive, a shard, or nothing for the run as a whole.
+    pub subject: Option<String>,
+    pub workload: Option<String>,
+    pub status: Status,
+    pub measured: Option<f64>,
+    pub bound: Bound,
+    pub limit: Option<f64>,
+    pub unit: Unit,
+    /// Of a failure.
+    pub cause: Option<Cause>,
+    /// The evidence, or the reason for a skip.
+    pub detail: String,
+    /// Whether a skip keeps the verdict from being a pass.
+    pub required: bool,
+}
+
+impl Check {
+    pub fn passed(name: &'static str) -> Self {
+        let (bound, unit, detail) = Default::default();
+        Self {
+            name,
+            subject: None,
+            workload: None,
+            status: Status::Pass,
+            measured: None,
+            bound,
+            limit: None,
+            unit,
+            cause: None,
+            detail,
+            required: true,
+        }
+    }
+
+    pub fn skipped(name: &'static str, reason: impl Into<String>) -> Self {
+        Self::passed(name).skip(reason)
+    }
+
+    /// The error says why there is no figure.
+    pub fn compare(
+        name: &'static str,
+        measured: Result<f64, String>,
+        (bound, limit, unit): (Bound, f64, Unit),
+        cause: Cause,
+    ) -> Self {
+        let check = Self {
+            measured: measured.as_ref().ok().copied(),
+            bound,
+            limit: Some(limit),
+            unit,
+            ..Self::passed(name)
+        };
+        match measured {
+            Err(reason) => check.skip(reason),
+            Ok(figure) if if bound == Bound::AtLeast { figure >= limit } else { figure <= limit } => check,
+            Ok(_) => Self { status: Status::Fail, cause: Some(cause), ..check },
+        }
+    }
+
+    pub fn at_most(name: &'static str, count: Result<u64, String>, limit: u32, cause: Cause) -> Self {
+        Self::compare(
+            name,
+            count.map(|count| count as f64),
+            (Bound::AtMost, limit.into(), Unit::Count),
+            cause,
+        )
+    }
+
+    pub fn skip(self, reason: impl Into<String>) -> Self {
+        Self { status: Status::Skip, cause: None, detail: reason.into(), ..self }
+    }
+
+    /// A failure that the host may have caused is no judgement of the drive.
+    pub fn unless_host_bound(self, why: Option<&String>) -> Self {
+        match why.filter(|_| self.status == Status::Fail) {
+            Some(why) => self.skip(format!("it fell short, but the host was the limit: {why}")),
+            None => self,
+        }
+    }
+
+    /// The reason for a skip stays.
+    pub fn with_detail(self, detail: impl Into<String>) -> Self {
+        if self.status == Status::Skip { self } else { Self { detail: detail.into(), ..self } }
+    }
+
+    pub fn of_workload(self, workload: impl fmt::Display) -> Self {
+        Self { workload: Some(workload.to_string()), ..self }
+    }
+
+    pub fn of_subject(self, subject: impl fmt::Display) -> Self {
+        Self { subject: Some(subject.to_string()), ..self }
+    }
+
+    pub fn stands_in_the_way(&self) -> bool {
+        self.status == Status::Fail || (self.status == Status::Skip && self.required)
+    }
+
+    pub fn measured_text(&self) -> String {
+        self.measured.map_or_else(String::new, |figure| self.unit.show(figure))
+    }
+
+    pub fn limit_text(&self) -> String {
+        let sign = if self.bound == Bound::AtLeast { '≥' } else { '≤' };
+        self.limit.map_or_else(String::new, |limit| format!("{sign} {}", self.unit.show(limit)))
+    }
+}
+
+/// As a sentence.
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.subject.iter().try_for_each(|subject| write!(f, "{subject}: "))?;
+        match self.cause {
+            Some(cause) => write!(f, "{} ({}", word(cause).replace('_', " "), self.name)?,
+            None => write!(
+                f,
+                "{} ({}",
+                self.name,
+                if self.status == Status::Skip { "skipped" } else { "passed" }
+            )?,
+        }
+        self.workload.iter().try_for_each(|workload| write!(f, ", {workload}"))?;
+        if self.measured.and(self.limit).is_some() {
+            write!(f, ": {}, wanted {}", self.measured_text(), self.limit_text())?;
+        }
+        write!(f, "){}{}", if self.detail.is_empty() { "" } else { ": " }, self.detail)
+    }
+}
