@@ -75,7 +75,32 @@ fio_reads_and_a_crc() {
 # Not through io_uring: with fixed buffers, fio 3.33 builds syncs that the kernel refuses, and does not notice.
 fio_writes() {
     run_fio write --ioengine libaio --fdatasync 32
+    format_again
+}
+
+format_again() {
     limited "$nvmerail" format -c node.toml --destroy drive-0.img >/dev/null 2>log || die "format failed: $(<log)"
+}
+
+# These two take the size, random or sequential, read or write, and the depth. Both use the whole file.
+nvmerail_raw() {
+    printf 'time = %s\nwarm_up = "300ms"\n[[workload]]\nsize = "%s"\npattern = "%s"\nread_percent = %s\ndepth = %s\n' \
+        "$seconds" "$1" "$2" "$([ "$3" = read ] && echo 100 || echo 0)" "$4" >profile.toml
+    # With no limits the verdict is "incomplete", and so the exit status 1.
+    limited taskset -c "$server_cpu" "$nvmerail" qualify drive-0.img --json --profile profile.toml --pages 2m \
+        --backend uring --destroy drive-0.img --out qualified 2>log >report || true
+    jq -e 'select(.finished).drives[0].measurements[0] | {ops: .ops_per_s, p50: .latency_us.p50}' report >figures ||
+        die "qualify failed: $(<log)"
+}
+
+# It polls, submits in batches and makes new bytes for every write, as qualify does.
+fio_raw() {
+    limited taskset -c "$server_cpu" fio --name peer --filename drive-0.img --bs "$1" --iodepth "$4" \
+        --rw "$([ "$2" = random ] && echo "rand$3" || echo "$3")" --norandommap --direct 1 --refill_buffers \
+        --ioengine io_uring --fixedbufs --registerfiles --iomem mmaphuge --hugepage-size 2m \
+        --iodepth_batch_submit "$4" --iodepth_batch_complete_min 0 --iodepth_batch_complete_max 32 \
+        --lat_percentiles 1 --time_based --ramp_time 300ms --runtime "$seconds" --output-format json >report
+    jq ".jobs[0].$3 | {ops: .iops, p50: (.lat_ns.percentile[\"50.000000\"] / 1000)}" report >figures
 }
 
 # Takes the size and the depth.
