@@ -1,4 +1,4 @@
-//! What a qualification does and what it demands, as a TOML file holds it. See `docs/qualify.md`.
+//! What a qualification does and what it demands, as a TOML file holds it. See `docs/profiles.md`.
 
 use std::fmt;
 use std::path::Path;
