@@ -2,6 +2,7 @@
 
 use super::check::{Check, Finding, boot_with, conclude, seen};
 use super::survey::{Drive, Survey};
+use crate::config::{Pages, Switch};
 use crate::device::admin::Smart;
 use crate::host::hugepages::Pool;
 use crate::limits::{MAX_RECORD, PAGE};
@@ -85,8 +86,7 @@ fn splitting(survey: &Survey<'_>) -> Vec<Check> {
         let pool = |page_bytes| Pool { page_bytes, numa_node: queue.drive.numa_node };
         let has_hugepages =
             [HUGE_2M, HUGE_1G].iter().any(|&size| pool(size).total_in(survey.topology) > Some(0));
-        let is_on_small_pages =
-            survey.config.is_some_and(|config| config.memory.pages == crate::config::Pages::Small);
+        let is_on_small_pages = survey.config.is_some_and(|config| config.memory.pages == Pages::Small);
         if by_pages > needed && (is_on_small_pages || !has_hugepages) {
             let found = format!(
                 "on 4 KiB pages {name} cuts a record of 1,028 KiB in {by_pages}, since max_segments is {segments}"
@@ -114,8 +114,7 @@ fn polling(survey: &Survey<'_>) -> Vec<Check> {
     let finding = (!unpolled.is_empty()).then(|| {
         let found =
             format!("io_uring must take interrupts for {}, for want of poll queues", unpolled.join(", "));
-        let is_required =
-            survey.config.is_some_and(|config| config.uring.iopoll == crate::config::Switch::On);
+        let is_required = survey.config.is_some_and(|config| config.uring.iopoll == Switch::On);
         Finding::warn(found, boot_with(&format!("nvme.poll_queues={workers}"))).fails_if(is_required)
     });
     conclude(

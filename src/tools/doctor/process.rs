@@ -1,8 +1,8 @@
 //! What this process may do, as opposed to what sysfs shows, and the checks of that.
 
 use super::check::{Check, Finding, boot_with, conclude, seen};
-use super::survey::Survey;
-use crate::config::{Config, DriveName, PciAddress};
+use super::survey::{Drive, Survey};
+use crate::config::{Address, Config, DriveName, PciAddress, Scheme};
 use crate::device::admin::Smart;
 use crate::device::{self, KernelAdmin};
 use crate::host::binding::USERSPACE;
@@ -10,6 +10,7 @@ use crate::host::vfio::{self, Unfit};
 use crate::host::{self, cpu};
 use crate::text::Size;
 use crate::tools::ToolError;
+use crate::tools::host::controllers_of;
 
 /// What SPDK locks for itself.
 const SPDK_BYTES: u64 = 128 << 20;
@@ -32,7 +33,7 @@ pub struct Process {
 
 impl Process {
     pub fn this(config: Option<&Config>) -> Result<Self, ToolError> {
-        let controllers = config.map(crate::tools::host::controllers_of).transpose();
+        let controllers = config.map(controllers_of).transpose();
         let controllers =
             controllers.map_err(|error| ToolError::Wrong(error.to_string()))?.into_iter().flatten();
         let spdk = config.map(|config| config.spdk.clone()).unwrap_or_default();
@@ -77,7 +78,7 @@ pub fn checks(survey: &Survey<'_>) -> Vec<Check> {
 fn memlock(survey: &Survey<'_>) -> Vec<Check> {
     let workers = survey.shards.iter().map(|shard| shard.cpus.len() as u64).sum::<u64>().max(1);
     let arena = survey.config.map_or(Config::default().memory.per_worker, |config| config.memory.per_worker);
-    let is_rdma = |address: &crate::config::Address| address.scheme() == crate::config::Scheme::Rdma;
+    let is_rdma = |address: &Address| address.scheme() == Scheme::Rdma;
     let has_rdma =
         survey.config.iter().flat_map(|config| &config.shards).any(|shard| shard.listen.iter().any(is_rdma));
     // The backend and the NIC each count an arena.
@@ -135,8 +136,7 @@ fn vfio(survey: &Survey<'_>) -> Vec<Check> {
             format!("modprobe {USERSPACE}"),
         )
     });
-    let is_elsewhere =
-        |drive: &&super::survey::Drive| (drive.driver.as_deref() == Some(USERSPACE)) != survey.wants_spdk();
+    let is_elsewhere = |drive: &&Drive| (drive.driver.as_deref() == Some(USERSPACE)) != survey.wants_spdk();
     let binding = drives
         .iter()
         .map(|(drive, _)| *drive)

@@ -6,8 +6,9 @@ use std::fmt;
 use serde::Serialize;
 
 use super::process::Process;
-use crate::config::{Backend, Config, DriveName, PciAddress};
+use crate::config::{Backend, Config, DriveName, PciAddress, ShardConfig};
 use crate::device;
+use crate::host::binding::USERSPACE;
 use crate::host::ceiling::{Ceiling, Source};
 use crate::host::nvme::{self, block_device_of};
 use crate::host::pci::Route;
@@ -194,11 +195,10 @@ impl<'a> Survey<'a> {
         }
         let homes = node::homes(config, (self.topology, &self.process.cpus), attachments, &mut Vec::new())?;
         let parts = config.shard_numbers()?.into_iter().zip(&config.shards).zip(homes).zip(drives);
-        let shards =
-            parts.map(|(((number, shard), home), drives): (((_, &crate::config::ShardConfig), _), _)| {
-                let nics = node::carriers(&shard.listen).into_iter();
-                Shard::new(number, home, drives, nics.map(|nic| Port::of(self.topology, &nic.name)).collect())
-            });
+        let shards = parts.map(|(((number, shard), home), drives): (((_, &ShardConfig), _), _)| {
+            let nics = node::carriers(&shard.listen).into_iter();
+            Shard::new(number, home, drives, nics.map(|nic| Port::of(self.topology, &nic.name)).collect())
+        });
         Ok(shards.collect())
     }
 
@@ -279,8 +279,7 @@ impl<'a> Survey<'a> {
 
     /// Whether a node would go through SPDK.
     pub fn wants_spdk(&self) -> bool {
-        let is_handed_over =
-            |drive: &&Drive| drive.driver.as_deref() == Some(crate::host::binding::USERSPACE);
+        let is_handed_over = |drive: &&Drive| drive.driver.as_deref() == Some(USERSPACE);
         let is_fabric = |name: &DriveName| matches!(name, DriveName::Fabric { .. });
         self.config.is_some_and(|config| match config.backend {
             Backend::Auto => self.drives().iter().any(is_handed_over) || config.drives().any(is_fabric),

@@ -3,7 +3,7 @@
 use super::*;
 use crate::config::PciAddress;
 use crate::device::admin::Smart;
-use crate::host::fake::{Board, GEN4_X4, GEN4_X16, GEN5_X4, GEN5_X16};
+use crate::host::fake::{Board, Bridge, GEN4_X4, GEN4_X16, GEN5_X4, GEN5_X16};
 use crate::host::pci::Speed;
 
 const QUEUE: &str = "block/nvme0n1/queue";
@@ -12,7 +12,7 @@ const PORT: &str = "class/infiniband/rdma-lo/ports/1";
 /// Four drives under a switch and a NIC on node 1. The NIC is `lo`, since a config names it by an address.
 struct Server {
     board: Board,
-    switch: crate::host::fake::Bridge,
+    switch: Bridge,
     drive: PciAddress,
     nic: PciAddress,
     process: Process,

@@ -6,8 +6,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::foreman::SATURATED;
 use super::profile::Peers;
 use super::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Report, Unit};
+use crate::config::file::decode;
 use crate::device::admin::Identity;
 use crate::tools::ToolError;
 
@@ -83,8 +85,7 @@ impl Baseline {
         let read = || -> std::io::Result<Self> {
             let mut bytes = Vec::new();
             BufReader::new(File::open(path)?).take(LARGEST_REPORT).read_to_end(&mut bytes)?;
-            let text =
-                crate::config::file::decode(bytes).ok_or_else(|| std::io::Error::other("it is not text"))?;
+            let text = decode(bytes).ok_or_else(|| std::io::Error::other("it is not text"))?;
             Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
         };
         let refusal = |cause| {
@@ -159,8 +160,8 @@ impl Baseline {
                 ("from drives", &old.from_drives, &shard.from_drives),
             ] {
                 let Some((then, now)) = then.as_ref().zip(now.as_ref()) else { continue };
-                let excuse = (now.client_busy_share >= super::foreman::SATURATED)
-                    .then(|| "the client was the limit".to_owned());
+                let excuse =
+                    (now.client_busy_share >= SATURATED).then(|| "the client was the limit".to_owned());
                 add(
                     (&shard.name, ["-", "-"].map(str::to_owned), name),
                     "rate",

@@ -52,6 +52,7 @@ use super::ToolError;
 use super::drivers::Drivers;
 use crate::config::{Backend, Config};
 use crate::device::Access;
+use crate::host::boot_id;
 
 pub enum Trial {
     Profile {
@@ -159,8 +160,7 @@ impl Qualification {
             }
             (Trial::VerifyAfterCut(log), Some(mut foreman)) => {
                 let testimony = Testimony::read(log)?;
-                let (places, boot) =
-                    (power_cut::match_drives(&testimony, &report.drives)?, crate::host::boot_id());
+                let (places, boot) = (power_cut::match_drives(&testimony, &report.drives)?, boot_id());
                 if self.dry_run {
                     return Ok(Outcome::Rehearsed(Rehearsal::of_power_cut(
                         "read back every write that the log has",

@@ -7,6 +7,7 @@ use super::acknowledgements::{Line, Log, Opening, Testimony, Witness};
 use super::foreman::Foreman;
 use super::judge;
 use super::report::{Cause, Check, DriveRecord, Report};
+use super::rig::Subject;
 use super::stamp::Audit;
 use super::task::{Action, Order, Task, Walk};
 use crate::host::boot_id;
@@ -51,7 +52,7 @@ pub fn write(foreman: &mut Foreman<'_>, drives: &[DriveRecord], mut log: Log) ->
         fastrand::u64(..),
         log.device_number().map(|number| BlockDevice::new(number).number().unwrap_or(number)),
     );
-    let witness = |(drive, subject): (&DriveRecord, &super::rig::Subject)| Witness {
+    let witness = |(drive, subject): (&DriveRecord, &Subject)| Witness {
         name: drive.name.clone(),
         serial: serial(drive),
         pages: subject.pages,

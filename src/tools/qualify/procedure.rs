@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use super::foreman::Foreman;
 use super::measurement::Measurement;
+use super::network::Server;
 use super::plan::{Plan, Step, roughly};
 use super::profile::{Load, SteadyState, Verification};
 use super::report::{DriveRecord, Group, Report};
 use super::stamp::Audit;
 use super::steady::Track;
 use super::task::{Action, Order, Task, Walk};
-use crate::limits::PAGE;
+use crate::limits::{PAGE, narrow};
 use crate::tools::{ToolError, progress};
 
 const PRECONDITION_BLOCK: usize = 128 << 10;
@@ -25,7 +26,7 @@ pub struct Procedure<'a, 'b> {
     pub plan: Plan<'a>,
     /// `None` where there are no drives.
     pub foreman: Option<&'a mut Foreman<'b>>,
-    pub server: Option<&'a super::network::Server>,
+    pub server: Option<&'a Server>,
     pub report: &'a mut Report,
     pub checkpoint: Checkpoint<'a>,
 }
@@ -61,7 +62,7 @@ impl Procedure<'_, '_> {
                 .filter(|&done| done > 1e-3)
                 .map_or(likely, |done| elapsed.div_f64(done))
                 .max(elapsed);
-            let thousandths = crate::limits::narrow(elapsed.as_millis() * 1000 / whole.as_millis().max(1));
+            let thousandths = narrow(elapsed.as_millis() * 1000 / whole.as_millis().max(1));
             (thousandths, format!("about {} left in all", roughly(whole - elapsed + afterwards)))
         };
         progress::show_with_remark(&label, measure, || work(self))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::tally::Tally;
 use super::worker::Job;
-use crate::config::{DriveName, PciAddress};
+use crate::config::{Backend, DriveName, PciAddress};
 use crate::device::admin::Admin;
 use crate::host::topology::Topology;
 
@@ -30,7 +30,7 @@ pub struct Subject {
 /// What the workers have turned out to run on.
 #[derive(Clone, Default, serde::Serialize)]
 pub struct Equipment {
-    pub backend: Option<crate::config::Backend>,
+    pub backend: Option<Backend>,
     /// In words, once a worker has started.
     pub io: Option<String>,
     pub notes: Vec<String>,

@@ -1,6 +1,6 @@
 //! A drive against the others of its model, and all drives at once against their sum.
 
-use crate::host::ceiling::{Source, bottlenecks};
+use crate::host::ceiling::{Bottleneck, Source, bottlenecks};
 use crate::tools::qualify::foreman::FULL_LINK;
 use crate::tools::qualify::measurement::{GIB, Measurement};
 use crate::tools::qualify::profile::{Load, Profile};
@@ -81,7 +81,7 @@ fn group_check(group: &Group, drives: &[DriveRecord], least: f64) -> Check {
     let sources: Vec<_> = sources
         .map(|source| Source { bytes_per_s: source.bytes_per_s.map(|rate| rate / FULL_LINK), ..source })
         .collect();
-    let is_full = |found: &crate::host::ceiling::Bottleneck| {
+    let is_full = |found: &Bottleneck| {
         let below = group
             .members
             .iter()

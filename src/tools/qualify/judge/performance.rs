@@ -1,8 +1,9 @@
 //! A drive against the limits of its profile.
 
-use crate::tools::qualify::measurement::{GIB, Measurement, samples_for};
+use crate::tools::qualify::measurement::{GIB, Measurement, Percentiles, samples_for};
 use crate::tools::qualify::profile::{Profile, SteadyState, Workload};
 use crate::tools::qualify::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Status, Unit};
+use crate::tools::qualify::steady::Track;
 
 pub fn checks(profile: &Profile, drive: &DriveRecord) -> Vec<Check> {
     let steady = profile.steady_state.iter().flat_map(|rule| steady_state(rule, drive));
@@ -23,9 +24,10 @@ fn written(drive: &DriveRecord) -> Check {
 
 fn steady_state(rule: &SteadyState, drive: &DriveRecord) -> Vec<Check> {
     let check = |(place, load)| {
-        let track = drive.steady_state.get(place).filter(|track: &&crate::tools::qualify::steady::Track| {
-            track.is_steady(rule) || track.ops_per_s.len() == rule.max_rounds
-        });
+        let track = drive
+            .steady_state
+            .get(place)
+            .filter(|track: &&Track| track.is_steady(rule) || track.ops_per_s.len() == rule.max_rounds);
         let Some((track, spread)) = track.and_then(|track| Some((track, track.spread(rule.window)?))) else {
             return Check::skipped("steady_state", drive.gap()).of_workload(load);
         };
@@ -84,7 +86,7 @@ fn latency(name: &'static str, run: Result<&Measurement, String>, quantile: f64,
         };
         run.latency_us.at(quantile).ok_or_else(too_few)
     });
-    let at = |percentiles: fn(&Measurement) -> &crate::tools::qualify::measurement::Percentiles, quantile| {
+    let at = |percentiles: fn(&Measurement) -> &Percentiles, quantile| {
         percentiles(run.as_ref().ok()?).at(quantile)
     };
     let is_spiky = at(|run| &run.latency_us, 0.5).is_some_and(|median| median <= limit);

@@ -138,4 +138,16 @@ mod tests {
         assert_eq!(judge(fast, [20.0, 0.95, 0.5]), [pass, fail(Cause::SlowCrc)]);
         assert_eq!(judge([20.0, 0.95, 0.5], [20.0, 0.5, 0.95]), [skip, skip]);
     }
+
+    #[test]
+    fn errors_that_a_port_counts_meanwhile_fail_the_shard_and_name_the_port() {
+        let counted =
+            |errors| [("the node's eth0".to_owned(), [("rx_crc_errors".to_owned(), errors)].into())];
+        let [clean, faulty] = [0, 3].map(|errors| {
+            let shard = ShardRecord { port_errors: counted(errors).into(), ..ShardRecord::default() };
+            port_errors(&Network::default(), &shard)
+        });
+        assert_eq!((clean.status, faulty.cause), (Status::Pass, Some(Cause::PortErrors)));
+        assert!(faulty.to_string().contains("the node's eth0"), "{faulty}");
+    }
 }

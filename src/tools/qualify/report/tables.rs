@@ -1,9 +1,10 @@
 //! The tables that the terminal and the page share. Each has its headings in its first row.
 
-use super::{Check, DriveRecord, Report, Unit, word};
+use super::{Check, DriveRecord, Report, Status, Unit, word};
 use crate::host::port::describe;
 use crate::text::{Size, three_digits};
 use crate::tools::qualify::measurement::{Measurement, QUANTILES};
+use crate::tools::qualify::network::Stage;
 
 pub type Table = Vec<Vec<String>>;
 
@@ -88,9 +89,8 @@ pub fn groups(report: &Report) -> Table {
 
 pub fn shards(report: &Report) -> Table {
     let rows = report.shards.iter().map(|shard| {
-        let rate = |stage: &Option<crate::tools::qualify::network::Stage>| {
-            or_dash(stage.as_ref().map(|stage| Unit::GibPerS.show(stage.gib_per_s)))
-        };
+        let rate =
+            |stage: &Option<Stage>| or_dash(stage.as_ref().map(|stage| Unit::GibPerS.show(stage.gib_per_s)));
         let errors = shard.port_errors.iter().map(|(port, counters)| (port, describe(counters)));
         let errors: Vec<_> = errors
             .filter(|(_, text)| !text.is_empty())
@@ -157,8 +157,7 @@ pub fn checks<'a>(checks: impl Iterator<Item = &'a Check>) -> Table {
             .workload
             .as_ref()
             .map_or(check.name.to_owned(), |workload| format!("{}, {workload}", check.name));
-        let optional =
-            if check.required || check.status != super::Status::Skip { "" } else { " (not required)" };
+        let optional = if check.required || check.status != Status::Skip { "" } else { " (not required)" };
         [
             word(check.status),
             name,

@@ -12,6 +12,7 @@ use crate::limits::{PAGE, narrow};
 /// No block size divides it.
 pub const PAGES: u64 = 1031;
 const UNRECOVERED_READ: IoError = IoError::Nvme(0x281);
+const INTERNAL_ERROR: IoError = IoError::Nvme(0x6);
 pub const POWER_CYCLES: usize = 112;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -24,9 +25,12 @@ pub enum Fault {
     WrapsAt(u64),
     ForgetsPast(u64),
     CannotRead(u64),
+    /// With an error that does not blame the medium.
+    RefusesReadsOf(u64),
     /// It reports success, and leaves the buffer as it was.
     SkipsReadsOf(u64),
     Spikes,
+    AnswersLate,
     NeverSettles,
     LiesAboutFlushes,
     /// After this many operations.
@@ -99,6 +103,7 @@ impl Drive {
             {
                 Some((occupied, Duration::from_millis(12)))
             }
+            Fault::AnswersLate => Some((occupied, Duration::from_micros(600))),
             // Each write makes the next a little slower.
             Fault::NeverSettles if io.size() == PAGE => Some((
                 occupied.mul_f64(1.0 + self.writes.saturating_sub(66) as f64 / 2000.0).min(occupied * 3),
@@ -148,6 +153,7 @@ impl Drive {
     fn read(&self, page: u64, into: &mut [u8]) -> Result<(), IoError> {
         match self.fault {
             Fault::CannotRead(bad) if bad == page => return Err(UNRECOVERED_READ),
+            Fault::RefusesReadsOf(bad) if bad == page => return Err(INTERNAL_ERROR),
             Fault::SkipsReadsOf(skipped) if skipped == page => {}
             _ => into.copy_from_slice(self.stored(self.place(page))),
         }

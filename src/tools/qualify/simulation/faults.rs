@@ -86,6 +86,19 @@ fn a_media_error() {
 }
 
 #[test]
+fn an_error_that_is_not_the_medium_s() {
+    assert_fails(&with_fault(Fault::RefusesReadsOf(700)), FIRST, Cause::IoError, "NVMe status 0x0006");
+}
+
+#[test]
+fn latency_that_is_always_high() {
+    let mut simulator = Simulator::new(1);
+    simulator.drive(0).fault = Fault::AnswersLate;
+    let report = qualify(&mut simulator, &PROFILE.replace("\"400ms\"", "\"1s\""));
+    assert_fails(&report, FIRST, Cause::HighLatency, "latency_p99");
+}
+
+#[test]
 fn latency_spikes() {
     assert_fails(
         &with_fault(Fault::Spikes),
@@ -182,6 +195,13 @@ fn a_shared_uplink_fails_the_group_and_no_drive() {
     let evidence = "drive serial:S0, drive serial:S1, drive serial:S2 fill the uplink of 0000:02:00.0";
     assert_fails(&qualify(&mut simulator, PROFILE), "all drives", Cause::SharedUplink, evidence);
     assert_eq!(qualify(&mut Simulator::behind(Some(GEN4_X4), 3), PROFILE).verdict, Verdict::Pass);
+}
+
+#[test]
+fn a_group_falls_short_where_no_link_is_full() {
+    let mut simulator = Simulator::new(3);
+    simulator.hidden_bytes_per_s = Some(250e6);
+    assert_fails(&qualify(&mut simulator, PROFILE), "all drives", Cause::GroupFallsShort, "one by one");
 }
 
 #[test]

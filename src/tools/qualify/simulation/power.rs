@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::atomic::Ordering;
 
-use super::drive::Fault;
+use super::drive::{Fault, PAGES, POWER_CYCLES};
 use super::*;
 
 struct Check {
@@ -40,7 +40,7 @@ fn honest_drives_pass_in_their_first_lap_and_in_a_later_one() {
     assert_eq!(report.verdict, Verdict::Pass, "{report}");
     assert_eq!(
         report.drives.iter().map(|drive| drive.audits[0].pages).collect::<Vec<_>>(),
-        [3 * 32 * 4, super::drive::PAGES]
+        [3 * 32 * 4, PAGES]
     );
 }
 
@@ -61,7 +61,7 @@ fn without_a_cut_there_is_no_pass() {
     });
     assert_incomplete(&stopped.verify().unwrap(), "stopped while the drive still had power");
     let mut uncounted = Check::write(&[3], |_| ());
-    uncounted.simulator.drive(0).smart[super::drive::POWER_CYCLES] -= 1;
+    uncounted.simulator.drive(0).smart[POWER_CYCLES] -= 1;
     assert_incomplete(&uncounted.verify().unwrap(), "counts no new power cycle");
 }
 

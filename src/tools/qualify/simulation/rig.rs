@@ -33,6 +33,8 @@ pub struct Simulator {
     pub cost: Duration,
     /// Whether the workers lose their CPU now and then.
     pub is_preempted: bool,
+    /// A limit on all drives together that no link shows, as of memory or an IOMMU.
+    pub hidden_bytes_per_s: Option<f64>,
     pub interrupted: Arc<AtomicBool>,
     /// Called before each round of jobs, with its number.
     pub meddle: Box<dyn FnMut(&Board, usize)>,
@@ -69,6 +71,7 @@ impl Simulator {
             workers: 8,
             cost: Duration::from_micros(1),
             is_preempted: false,
+            hidden_bytes_per_s: None,
             interrupted: Arc::default(),
             meddle: Box::new(|_, _| ()),
             arena: Arena::new(Region::map(16 << 20, Pages::Small, None, &mut Vec::new()).unwrap()),
@@ -99,7 +102,8 @@ impl Simulator {
             .unwrap()
             .links
             .get(1)
-            .map(|link| 0.9 * link.speed.bytes_per_s());
+            .map(|link| 0.9 * link.speed.bytes_per_s())
+            .or(self.hidden_bytes_per_s);
         workers
             .values_mut()
             .for_each(|slowdown| *slowdown *= uplink.map_or(1.0, |carried| (wanted / carried).max(1.0)));
