@@ -17,6 +17,8 @@ use crate::memory::Arena;
 
 /// More would leave the drive idle while they are looked at.
 const REAPS_IN_A_TURN: usize = 32;
+/// Writes leave once this many bytes are made, or the drive's queue would drain meanwhile.
+const WRITE_BATCH: usize = 128 << 10;
 /// A longer turn means that the host was away, and may have held the drive's answers up.
 const STALL: Duration = Duration::from_millis(1);
 const WATCHDOG: Duration = Duration::from_millis(100);
@@ -149,6 +151,7 @@ impl Loop<'_> {
 
     fn issue(&mut self, now: Instant) -> bool {
         let is_interrupted = self.job.controls.interrupted.load(Ordering::Relaxed);
+        let (mut made, mut rung) = (0, 0);
         for number in 0..self.lanes.len() {
             self.lanes[number].is_over |= is_interrupted;
             while let lane @ Lane { is_over: false, .. } = &mut self.lanes[number]
@@ -157,19 +160,29 @@ impl Loop<'_> {
                 let next =
                     lane.held.take().or_else(|| lane.share.task.next(now - self.began, &mut self.random));
                 lane.is_over = next.is_none();
+                made +=
+                    next.as_ref().filter(|next| next.action == Action::Write).map_or(0, |write| write.len);
                 if let Some(Err(operation)) = next.map(|operation| self.submit(number, operation)) {
                     (self.lanes[number].held, self.lanes[number].tally.was_starved) = (Some(operation), true);
                     break;
                 }
+                if made >= WRITE_BATCH {
+                    self.ring(rung);
+                    (made, rung) = (0, self.fresh.len());
+                }
             }
         }
-        if !self.fresh.is_empty() {
-            // Making the bytes to write is no part of the latency.
+        self.ring(rung);
+        !self.fresh.is_empty()
+    }
+
+    /// Sends the fresh operations from `first` on. Making their bytes is no part of their latency.
+    fn ring(&mut self, first: usize) {
+        if first < self.fresh.len() {
             let started = self.clock.now();
-            self.fresh.iter().for_each(|&key| self.flights[key].started = started);
+            self.fresh[first..].iter().for_each(|&key| self.flights[key].started = started);
         }
         self.device.ring();
-        !self.fresh.is_empty()
     }
 
     fn submit(&mut self, lane: usize, operation: Operation) -> Result<(), Operation> {
