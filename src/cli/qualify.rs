@@ -84,7 +84,9 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     if args.drives.len() > MAX_DRIVES {
         return Err(Failure::usage(format!("one run takes at most {MAX_DRIVES} drives; split them up")));
     }
-    let interrupted = super::interruption()?;
+    // A named backend may move drives to its driver, and they must be moved back.
+    let interrupted =
+        if args.backend == Backend::Auto { super::interruption() } else { super::patient_interruption() }?;
     let trial = match args.power_cut.zip(args.log) {
         Some((PowerCut::Write, log)) => Trial::WriteUntilCut(log),
         Some((PowerCut::Verify, log)) => Trial::VerifyAfterCut(log),
@@ -98,7 +100,7 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
                     Arc::clone(&interrupted),
                 )?)
             };
-            Trial::Profile { baseline, server: args.server.as_ref().map(reach).transpose()? }
+            Trial::Profile { baseline, server: args.server.as_ref().map(reach).transpose()?.map(Box::new) }
         }
     };
     let mut config = Config { backend: args.backend, ..Config::default() };

@@ -13,6 +13,7 @@ pub mod nic;
 pub mod nvme;
 pub mod pci;
 pub mod port;
+pub mod throttle;
 pub mod topology;
 pub mod usage;
 pub mod vfio;

@@ -70,7 +70,7 @@ fn nothing_is_written_without_destroy_or_in_a_dry_run_or_to_a_drive_in_use() {
     plain(here, "qualify a --profile full --destroy b").failed(2, &["names none of the drives"]);
     plain(here, "qualify a --power-cut write --log log").failed(2, &["add --destroy a"]);
     plain(here, "qualify a --power-cut write --log b --destroy a").failed(2, &["is there already"]);
-    plain(here, "qualify a ./a").failed(1, &["the same drive"]);
+    plain(here, "qualify a ./a").failed(2, &["the same drive"]);
     plain(here, "qualify a --baseline b").failed(2, &["give the report.json"]);
     plain(here, "qualify a --profile full --destroy a --out b").failed(1, &["name another folder"]);
 

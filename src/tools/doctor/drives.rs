@@ -5,6 +5,7 @@ use super::survey::{Drive, Survey};
 use crate::config::{Pages, Switch};
 use crate::device::admin::Smart;
 use crate::host::hugepages::Pool;
+use crate::host::throttle;
 use crate::limits::{MAX_RECORD, PAGE};
 use crate::memory::{HUGE_1G, HUGE_2M};
 use crate::text::{count, shell_word};
@@ -13,7 +14,10 @@ const NO_QUEUES: &str = "the kernel's block layer has none of the drives";
 const RECORD_KIB: usize = MAX_RECORD / 1024;
 
 pub fn checks(survey: &Survey<'_>) -> Vec<Check> {
-    [presence, splitting, polling, scheduler, heat, warnings].iter().flat_map(|check| check(survey)).collect()
+    [presence, splitting, polling, scheduler, quota, heat, warnings]
+        .iter()
+        .flat_map(|check| check(survey))
+        .collect()
 }
 
 /// The request queue of a block device.
@@ -132,6 +136,20 @@ fn scheduler(survey: &Survey<'_>) -> Vec<Check> {
         (chosen != "none").then(|| Finding::warn(found, queue.set("scheduler", "none")))
     });
     conclude("io_scheduler", findings, seen(!queues.is_empty(), "none", NO_QUEUES))
+}
+
+fn quota(survey: &Survey<'_>) -> Vec<Check> {
+    let findings = throttle::limits(survey.topology, &survey.process.cgroup).into_iter().map(|limit| {
+        let (disk, file) = (limit.disk(), shell_word(&limit.file()));
+        let fix = format!("echo {disk} rbps=max wbps=max riops=max wiops=max >{file}  # or drop the unit's or container's limit");
+        Finding::warn(limit.to_string(), fix)
+    });
+    let has_cgroups = survey.topology.resolve("fs/cgroup").is_some();
+    conclude(
+        "io_quota",
+        findings,
+        seen(has_cgroups, "no io.max limits this process", "no cgroup file system is mounted"),
+    )
 }
 
 fn smart(survey: &Survey<'_>, drive: &Drive) -> Option<(String, Smart)> {

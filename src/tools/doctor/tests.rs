@@ -160,6 +160,13 @@ const FAULTS: &[Fault] = &[
             s.board.write("fs/cgroup/cpu/system.slice/cpu.cfs_period_us", 100_000);
         },
     ),
+    (
+        "io_quota",
+        Status::Warn,
+        "limits disk 259:0 to riops=400",
+        "wiops=max >/sys/fs/cgroup/system.slice/io.max",
+        |s| s.board.write("fs/cgroup/system.slice/io.max", "259:0 rbps=max wbps=max riops=400 wiops=max"),
+    ),
     ("drives", Status::Fail, "serial:S4 was not found", "`drives`", |s| s.drives = 5),
     ("drives", Status::Fail, "has no driver", "echo 0000:04:00.0 >", |s| {
         s.board.remove(&format!("bus/pci/devices/{}/driver", s.drive))

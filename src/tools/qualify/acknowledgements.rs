@@ -4,6 +4,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -47,8 +48,7 @@ pub struct Log {
 
 impl Log {
     /// Takes a new file, or a pipe to another machine.
-    pub fn create(path: &Path) -> Result<Self, ToolError> {
-        use std::os::unix::fs::FileTypeExt;
+    pub fn check_unused(path: &Path) -> Result<(), ToolError> {
         if path
             .metadata()
             .is_ok_and(|found| !found.file_type().is_fifo() && (!found.is_file() || found.len() > 0))
@@ -57,6 +57,11 @@ impl Log {
                 "nothing was written: {path:?} is there already; give --log a new file, or a pipe"
             )));
         }
+        Ok(())
+    }
+
+    pub fn create(path: &Path) -> Result<Self, ToolError> {
+        Self::check_unused(path)?;
         let create = || {
             let file = OpenOptions::new().append(true).create(true).open(path)?;
             if file.metadata()?.is_file() {
@@ -69,7 +74,6 @@ impl Log {
 
     /// That of its file system. A pipe has none.
     pub fn device_number(&self) -> Option<u64> {
-        use std::os::unix::fs::MetadataExt;
         self.file.metadata().ok().filter(std::fs::Metadata::is_file).map(|found| found.dev())
     }
 

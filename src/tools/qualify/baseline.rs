@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::foreman::SATURATED;
+use super::measurement::describe_absence;
 use super::profile::Peers;
 use super::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Report, Unit};
 use crate::config::file::decode;
@@ -14,6 +15,9 @@ use crate::device::admin::Identity;
 use crate::tools::ToolError;
 
 const LARGEST_REPORT: u64 = 256 << 20;
+
+/// A share of the time. Below it, a worker's absence is lost in the spread between two runs.
+const NOTABLE_ABSENCE: f64 = 0.05;
 
 /// The parts of a report that are compared. The rest may be of any release.
 #[derive(Deserialize)]
@@ -142,7 +146,16 @@ impl Baseline {
                     .map(|why| format!("the host was the limit: {why}"))
                     .or(was_unwritten.clone());
                 let about = || (&drive.name, firmware.clone(), run.workload.as_str());
-                add(about(), "rate", Unit::OpsPerS, (then.ops_per_s, run.ops_per_s), excuse.clone());
+                let absence = (run.away_share >= NOTABLE_ABSENCE
+                    && run.ops_per_s >= then.ops_per_s * (1.0 - run.away_share - NOTABLE_ABSENCE))
+                    .then(|| describe_absence(run.away_share));
+                add(
+                    about(),
+                    "rate",
+                    Unit::OpsPerS,
+                    (then.ops_per_s, run.ops_per_s),
+                    excuse.clone().or(absence),
+                );
                 if let Some((before, now)) = then.latency_us.p99.zip(run.latency_us.at(0.99)) {
                     let was_away = (run.witnessed_latency_us.at(0.99) <= Some(before))
                         .then(|| "the worker was away for part of the time".to_owned());

@@ -14,7 +14,7 @@ use crate::config::{Config, DriveName, Pages};
 use crate::device::{self, Access, Device, DeviceError, Drives, OpenDrive};
 use crate::host::nvme::BlockDevice;
 use crate::host::topology::Topology;
-use crate::host::{cpu, in_use};
+use crate::host::{self, cpu, in_use, throttle};
 use crate::limits::{CHUNK, PAGE};
 use crate::memory::{Arena, Region};
 use crate::text::Size;
@@ -55,6 +55,22 @@ fn failed(error: impl std::fmt::Display) -> ToolError {
     ToolError::Wrong(error.to_string())
 }
 
+/// The usual fixes speak of a config, and here there is none.
+fn unopened(error: DeviceError) -> ToolError {
+    match error {
+        DeviceError::Missing(name) => {
+            failed(format!("drive {name} was not found; put it back, or correct its name"))
+        }
+        DeviceError::WrongKind(name) => {
+            ToolError::Usage(format!("drive {name} is neither a block device nor a regular file; name one"))
+        }
+        DeviceError::Twice(one, other) => {
+            ToolError::Usage(format!("{one} and {other} are the same drive; name it once"))
+        }
+        other => failed(other),
+    }
+}
+
 /// A node may share a disk or a file with others. A test of the hardware may not.
 fn refuse_if_in_use(name: &DriveName) -> Result<(), DeviceError> {
     let user = device::kernel_path(name)
@@ -68,8 +84,8 @@ impl Crew {
         let (names, mut notes) = (&config.shards[0].drives, Vec::new());
         names.iter().try_for_each(refuse_if_in_use).map_err(failed)?;
         let (drives, absences) =
-            Drives::open_present(config, &[names], access, &mut notes).map_err(failed)?.remove(0);
-        absences.into_iter().next().map_or(Ok(()), |(_, error)| Err(failed(error)))?;
+            Drives::open_present(config, &[names], access, &mut notes).map_err(unopened)?.remove(0);
+        absences.into_iter().next().map_or(Ok(()), |(_, error)| Err(unopened(error)))?;
         let (topology, allowed) = (Topology::of_this_machine(), cpu::allowed().map_err(failed)?);
         let subjects: Vec<_> = names
             .iter()
@@ -174,6 +190,10 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
             .flat_map(BlockDevice::siblings)
             .map(|other| (other.id, other.device))
             .collect(),
+        throttle: throttle::limits(topology, &host::cpu_cgroup())
+            .into_iter()
+            .find(|limit| Some(limit.device) == device_number)
+            .map(|limit| limit.to_string()),
         cpus: cpus.into_iter().map(|cpu| cpu.id).collect(),
     }
 }

@@ -200,6 +200,8 @@ impl<'a> Foreman<'a> {
             || (self.blocks() && is_shared)
         {
             Some(format!("{workers} could not keep {} operations in flight", load.depth))
+        } else if let Some(throttle) = &self.rig.subjects()[tally.drive].throttle {
+            Some(throttle.clone())
         } else if tally.busy_share >= SATURATED {
             Some(format!(
                 "with {workers}, and no more to be had, one was busy {:.0}% of the time",

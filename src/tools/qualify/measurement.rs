@@ -20,6 +20,10 @@ pub const QUANTILES: [(&str, f64); 7] = [
     ("max", 1.0),
 ];
 
+pub fn describe_absence(share: f64) -> String {
+    format!("a worker was away for {:.1}% of the time", 100.0 * share)
+}
+
 pub fn samples_for(quantile: f64) -> f64 {
     if quantile < 1.0 { (TAIL_SAMPLES / (1.0 - quantile)).round() } else { 1.0 }
 }
@@ -62,6 +66,8 @@ pub struct Measurement {
     pub workers: usize,
     /// Of the busiest worker.
     pub busy_share: f64,
+    /// The share of the time for which a worker was off its CPU, or held up in the kernel.
+    pub away_share: f64,
     /// Why the drive might do more on another host.
     pub host_bound: Option<String>,
 }
@@ -81,6 +87,7 @@ impl Measurement {
             witnessed_latency_us: Percentiles::of(&tally.witnessed_ns),
             workers,
             busy_share: tally.busy_share,
+            away_share: if seconds > 0.0 { (tally.away.as_secs_f64() / seconds).min(1.0) } else { 0.0 },
             host_bound,
         }
     }

@@ -56,7 +56,7 @@ use crate::host::boot_id;
 
 pub enum Trial {
     Profile {
-        server: Option<Server>,
+        server: Option<Box<Server>>,
         baseline: Option<Baseline>,
     },
     /// Each with the path of the log.
@@ -136,6 +136,9 @@ impl Qualification {
         if !needs.is_empty() && !self.dry_run {
             return Err(consent::refusal(&needs, &drives, purges));
         }
+        if !self.writes() && !self.destroy.is_empty() {
+            tracing::warn!("this run only reads, so --destroy has no effect; `--profile full` writes");
+        }
         let controls = Controls {
             io_timeout: self.profile.io_timeout,
             interrupted: Arc::clone(&self.interrupted),
@@ -143,10 +146,11 @@ impl Qualification {
         };
         match (&self.trial, rig.map(|rig| Foreman::new(rig, controls))) {
             (Trial::Profile { server, baseline }, foreman) => {
-                self.follow_profile(foreman, server.as_ref(), baseline.as_ref(), report, needs)
+                self.follow_profile(foreman, server.as_deref(), baseline.as_ref(), report, needs)
             }
             (_, None) => Err(ToolError::Usage("a power-cut check needs a drive; name one".to_owned())),
-            (Trial::WriteUntilCut(_), _) if self.dry_run => {
+            (Trial::WriteUntilCut(log), _) if self.dry_run => {
+                Log::check_unused(log)?;
                 let step = "write and flush until the power is pulled, and log each acknowledgement";
                 Ok(Outcome::Rehearsed(Rehearsal::of_power_cut(step, report.drives, true, needs)))
             }

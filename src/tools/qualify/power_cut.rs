@@ -109,7 +109,9 @@ pub fn match_drives(testimony: &Testimony, drives: &[DriveRecord]) -> Result<Vec
             old.serial == serial(drive) && old.pages == drive.capacity_bytes / PAGE as u64
         });
         // A serial number outlasts the reboot. A name may not, so it only breaks ties.
-        let named = alike.clone().find(|(_, old)| old.name == drive.name);
+        let named = alike
+            .clone()
+            .find(|(_, old)| old.name.trim_start_matches("./") == drive.name.trim_start_matches("./"));
         named
             .or(alike.clone().next().filter(|_| alike.count() == 1 && drive.identity.is_some()))
             .map(|(place, _)| place)
@@ -174,9 +176,12 @@ pub fn checks(
                 Err("the writing was stopped while the drive still had power")
             }
             Some((then, now)) if then == now => Err("its SMART log counts no new power cycle"),
-            Some(_) => Ok("its SMART log counts a new power cycle"),
+            Some(([_, then], [_, now])) if then == now => {
+                Err("its SMART log counts no unsafe shutdown, so it was shut down in good order")
+            }
+            Some(_) => Ok("its SMART log counts a new unsafe shutdown"),
             None if has_rebooted => {
-                Ok("the machine went down during the writing; the drive does not count power cycles")
+                Ok("the machine has rebooted; the drive does not count power cycles, so nothing shows how")
             }
             None => Err("the machine has not rebooted, and the drive does not count power cycles"),
         };

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::foreman::Foreman;
-use super::measurement::Measurement;
+use super::measurement::{Measurement, describe_absence};
 use super::network::Server;
 use super::plan::{Plan, Step, roughly};
 use super::profile::{Load, SteadyState, Verification};
@@ -176,9 +176,13 @@ impl OnDrives<'_, '_> {
             for ((track, &load), last) in tracks.iter_mut().zip(&rule.track).zip(&mut last_host_bound) {
                 let Some(measured) = self.alone(drive, load, rule.time)? else { return Ok(()) };
                 track.ops_per_s.push(measured.ops_per_s);
-                *last = if measured.host_bound.is_some() { round } else { *last };
+                let could_unsettle =
+                    100.0 * measured.away_share >= rule.max_slope_percent.min(rule.max_range_percent);
+                let host_bound =
+                    measured.host_bound.or(could_unsettle.then(|| describe_absence(measured.away_share)));
+                *last = if host_bound.is_some() { round } else { *last };
                 track.host_bound =
-                    measured.host_bound.or(track.host_bound.take()).filter(|_| round - *last < rule.window);
+                    host_bound.or(track.host_bound.take()).filter(|_| round - *last < rule.window);
             }
             self.report.drives[drive].steady_state.clone_from(&tracks);
             self.report.observe(self.foreman);

@@ -23,6 +23,8 @@ pub struct Subject {
     pub is_partition: bool,
     /// The block devices of its controller's other namespaces.
     pub neighbours: Vec<(u32, PathBuf)>,
+    /// How the host limits its I/O, if it does.
+    pub throttle: Option<String>,
     /// For its workers, the best first.
     pub cpus: Vec<usize>,
 }

@@ -82,6 +82,8 @@ pub struct Tally {
     pub elapsed: Duration,
     /// Of the busiest worker.
     pub busy_share: f64,
+    /// The longest that any worker was kept from the drive, in all.
+    pub away: Duration,
     /// Whether the arena or the queue was too small for the depth.
     pub was_starved: bool,
     pub audit: Audit,
@@ -97,6 +99,7 @@ impl Tally {
             witnessed_ns: histogram(),
             elapsed: Duration::ZERO,
             busy_share: 0.0,
+            away: Duration::ZERO,
             was_starved: false,
             audit: Audit::default(),
             faults: Faults::default(),
@@ -114,6 +117,7 @@ impl Tally {
         self.witnessed_ns += other.witnessed_ns;
         self.elapsed = self.elapsed.max(other.elapsed);
         self.busy_share = self.busy_share.max(other.busy_share);
+        self.away = self.away.max(other.away);
         self.was_starved |= other.was_starved;
         self.audit.merge(other.audit);
         self.faults.merge(other.faults);

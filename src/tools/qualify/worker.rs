@@ -123,14 +123,14 @@ impl Loop<'_> {
         while self.lanes.iter().any(|lane| !lane.is_over || lane.in_flight > 0) {
             let (turn, has_issued) = (now, self.issue(now));
             let looked = self.clock.now();
-            self.note_stall(looked - turn);
+            self.note_stall(turn, looked);
             self.fresh.drain(..).for_each(|key| self.flights[key].handed_over = looked - self.stalled);
             let has_reaped = self.reap(looked);
             if !has_issued && !has_reaped {
                 self.clock.idle(self.device);
             }
             now = self.clock.now();
-            self.note_stall(now - looked);
+            self.note_stall(looked, now);
             if (has_issued || has_reaped) && turn >= self.measured_from {
                 busy += if self.job.blocks { looked } else { now } - turn;
             }
@@ -143,9 +143,11 @@ impl Loop<'_> {
         self.lanes.into_iter().map(|lane| Tally { busy_share, ..lane.tally }).collect()
     }
 
-    fn note_stall(&mut self, time: Duration) {
-        if time > STALL && !self.job.blocks {
-            self.stalled += time;
+    fn note_stall(&mut self, from: Instant, until: Instant) {
+        if until - from > STALL && !self.job.blocks {
+            self.stalled += until - from;
+            let measured = until.saturating_duration_since(from.max(self.measured_from));
+            self.lanes.iter_mut().for_each(|lane| lane.tally.away += measured);
         }
     }
 

@@ -36,6 +36,7 @@ pub fn siblings(profile: &Profile, drive: &DriveRecord, all: &[DriveRecord]) -> 
         Check::compare("siblings", Ok(share), limit, Cause::SlowSibling)
             .with_detail(detail)
             .unless_host_bound(own.host_bound.as_ref())
+            .unless_away(own.away_share)
     };
     profile.workloads.iter().map(|workload| check(workload.load()).of_workload(workload.load())).collect()
 }
@@ -98,8 +99,11 @@ fn group_check(group: &Group, drives: &[DriveRecord], least: f64) -> Check {
             );
             Check { cause: Some(Cause::SharedUplink), ..check.with_detail(detail) }
         }
-        None => check.with_detail(detail).unless_host_bound(
-            group.members.iter().find_map(|member| member.measurement.host_bound.as_ref()),
-        ),
+        None => check
+            .with_detail(detail)
+            .unless_host_bound(group.members.iter().find_map(|member| member.measurement.host_bound.as_ref()))
+            .unless_away(
+                group.members.iter().map(|member| member.measurement.away_share).fold(0.0, f64::max),
+            ),
     }
 }

@@ -59,6 +59,7 @@ fn limits(workload: &Workload, drive: &DriveRecord) -> Vec<Check> {
     let run = drive.measured(workload.load()).ok_or_else(|| drive.gap());
     let at_least = |name, figure: fn(&Measurement) -> f64, limit, unit| {
         Check::compare(name, run.clone().map(figure), (Bound::AtLeast, limit, unit), Cause::TooSlow)
+            .unless_away(run.as_ref().map_or(0.0, |run| run.away_share))
     };
     let mut checks = Vec::from_iter(
         workload.min_iops.map(|limit| at_least("iops", |run| run.ops_per_s, limit, Unit::OpsPerS)),

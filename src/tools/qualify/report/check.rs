@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::text::{Bandwidth, Size, three_digits};
 use crate::tools::qualify::measurement::GIB;
+use crate::tools::qualify::measurement::describe_absence;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -191,6 +192,13 @@ impl Check {
             Some(why) => self.skip(format!("it fell short, but the host was the limit: {why}")),
             None => self,
         }
+    }
+
+    /// The same for a rate that would have been enough, had its worker not been away for this share of the time.
+    pub fn unless_away(self, share: f64) -> Self {
+        let is_explained =
+            self.bound == Bound::AtLeast && self.measured >= self.limit.map(|limit| limit * (1.0 - share));
+        self.unless_host_bound(is_explained.then(|| describe_absence(share)).as_ref())
     }
 
     /// The reason for a skip stays.

@@ -14,6 +14,7 @@ pub const PAGES: u64 = 1031;
 const UNRECOVERED_READ: IoError = IoError::Nvme(0x281);
 const INTERNAL_ERROR: IoError = IoError::Nvme(0x6);
 pub const POWER_CYCLES: usize = 112;
+pub const UNSAFE_SHUTDOWNS: usize = 144;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Fault {
@@ -63,7 +64,7 @@ impl Drive {
         let mut smart = [0; 512];
         // 310 K, and all of its spare.
         smart[1..4].copy_from_slice(&[0x36, 1, 100]);
-        smart[POWER_CYCLES] = 1;
+        (smart[POWER_CYCLES], smart[UNSAFE_SHUTDOWNS]) = (1, 1);
         Self {
             serial: format!("S{number}"),
             model: "Simulated".to_owned(),
@@ -88,6 +89,7 @@ impl Drive {
 
     pub fn restore_power(&mut self) {
         self.cache.clear();
+        self.smart[UNSAFE_SHUTDOWNS] += 1;
         (self.flushes_until_the_cut, self.smart[POWER_CYCLES]) = (None, self.smart[POWER_CYCLES] + 1);
     }
 

@@ -224,8 +224,18 @@ fn a_slow_slot_or_a_worker_that_loses_its_cpu_fails_no_drive() {
         "carries only 238 MiB/s",
     );
     let mut simulator = Simulator::new(1);
-    simulator.is_preempted = true;
+    simulator.preempted_after = Some(9000);
     assert_incomplete(&qualify(&mut simulator, PROFILE), "the worker was away");
+    simulator.preempted_after = Some(300);
+    assert_incomplete(&qualify(&mut simulator, PROFILE), "% of the time");
+}
+
+#[test]
+fn a_drive_that_a_cgroup_throttles_does_not_fail_for_its_speed() {
+    let mut simulator = Simulator::new(2);
+    (simulator.drive(1).bytes_per_s, simulator.subjects[1].throttle) =
+        (80e6, Some("cgroup /a limits it".to_owned()));
+    assert_incomplete(&qualify(&mut simulator, PROFILE), "cgroup /a limits it");
 }
 
 #[test]

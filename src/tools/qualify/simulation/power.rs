@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::atomic::Ordering;
 
-use super::drive::{Fault, PAGES, POWER_CYCLES};
+use super::drive::{Fault, PAGES, POWER_CYCLES, UNSAFE_SHUTDOWNS};
 use super::*;
 
 struct Check {
@@ -62,7 +62,10 @@ fn without_a_cut_there_is_no_pass() {
     assert_incomplete(&stopped.verify().unwrap(), "stopped while the drive still had power");
     let mut uncounted = Check::write(&[3], |_| ());
     uncounted.simulator.drive(0).smart[POWER_CYCLES] -= 1;
+    uncounted.simulator.drive(0).smart[UNSAFE_SHUTDOWNS] -= 1;
     assert_incomplete(&uncounted.verify().unwrap(), "counts no new power cycle");
+    uncounted.simulator.drive(0).smart[UNSAFE_SHUTDOWNS] -= 1;
+    assert_incomplete(&uncounted.verify().unwrap(), "shut down in good order");
 }
 
 #[test]

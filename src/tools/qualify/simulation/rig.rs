@@ -24,6 +24,8 @@ use crate::tools::qualify::worker::{self, Clock, Job};
 /// The longest that time leaps while a worker polls.
 const TICK: Duration = Duration::from_micros(20);
 
+type Meddler = Box<dyn FnMut(&Board, usize)>;
+
 pub struct Simulator {
     pub board: Board,
     pub drives: Vec<Arc<Mutex<Drive>>>,
@@ -31,13 +33,13 @@ pub struct Simulator {
     pub workers: usize,
     /// What a worker spends on each operation.
     pub cost: Duration,
-    /// Whether the workers lose their CPU now and then.
-    pub is_preempted: bool,
+    /// After how many empty polls a worker loses its CPU for 12 ms.
+    pub preempted_after: Option<u64>,
     /// A limit on all drives together that no link shows, as of memory or an IOMMU.
     pub hidden_bytes_per_s: Option<f64>,
     pub interrupted: Arc<AtomicBool>,
     /// Called before each round of jobs, with its number.
-    pub meddle: Box<dyn FnMut(&Board, usize)>,
+    pub meddle: Meddler,
     topology: Topology,
     arena: Arena,
     rounds: usize,
@@ -61,6 +63,7 @@ impl Simulator {
             device_number: None,
             is_partition: false,
             neighbours: Vec::new(),
+            throttle: None,
             cpus: (0..16).collect(),
         };
         Self {
@@ -70,7 +73,7 @@ impl Simulator {
             drives,
             workers: 8,
             cost: Duration::from_micros(1),
-            is_preempted: false,
+            preempted_after: None,
             hidden_bytes_per_s: None,
             interrupted: Arc::default(),
             meddle: Box::new(|_, _| ()),
@@ -176,7 +179,8 @@ impl Clock for Seat<'_> {
         let (tick, next) =
             (self.now() + TICK, self.queues.borrow().pending.keys().next().map(|(due, _)| *due));
         self.polls.set(self.polls.get() + 1);
-        let is_away = self.simulator.is_preempted && self.polls.get().is_multiple_of(9000);
+        let is_away =
+            self.simulator.preempted_after.is_some_and(|polls| self.polls.get().is_multiple_of(polls));
         self.now.set(if is_away {
             tick + Duration::from_millis(12)
         } else {
