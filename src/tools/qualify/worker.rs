@@ -16,7 +16,7 @@ use crate::limits::{PAGE, narrow};
 use crate::memory::Arena;
 
 /// More would leave the drive idle while they are looked at.
-const REAPS_IN_A_TURN: usize = 32;
+const REAPS_IN_A_TURN: usize = 8;
 /// Writes leave once this many bytes are made, or the drive's queue would drain meanwhile.
 const WRITE_BATCH: usize = 128 << 10;
 /// A longer turn means that the host was away, and may have held the drive's answers up.
