@@ -84,6 +84,7 @@ pub mod internals {
     #[cfg(fuzzing)]
     pub use crate::{
         store::fuzzing::{checkpoint, header, journal},
+        transport::redis,
         wire::fuzzing::wire,
     };
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Address, Backend, Pages, Verify};
+use crate::config::{Address, Backend, Pages, Verify, WhenFull};
 
 /// A number that one thread writes and any thread reads, so it needs no locked instruction.
 #[derive(Debug, Default)]
@@ -56,6 +56,8 @@ counters! {
     connections,
     /// GET requests.
     gets,
+    /// Those of them whose key had no value.
+    misses,
     /// PUT requests.
     puts,
     /// DELETE requests.
@@ -74,6 +76,8 @@ counters! {
     connection_waits,
     /// Times that a request waited because its drive held its share of the arena.
     drive_waits,
+    /// Times that a PUT waited for a cache to evict values.
+    eviction_waits,
     /// Nanoseconds in turns of the loop that found work.
     busy_ns,
 }
@@ -102,6 +106,9 @@ pub struct NodeStatus {
     pub backend: Backend,
     /// What it checks of the payload that it reads.
     pub verify: Verify,
+    /// Whether it is a store or a cache.
+    #[serde(default)]
+    pub when_full: WhenFull,
     /// Each fallback that an `auto` setting took, and how to get better.
     pub notes: Vec<String>,
     /// Its shards.
@@ -210,6 +217,10 @@ pub struct DriveStatus {
     pub capacity_bytes: u64,
     /// The part of that which is free.
     pub free_bytes: u64,
+    /// The values that a cache has deleted to make room since the node started.
+    pub evictions: u64,
+    /// Their sizes, added up.
+    pub evicted_bytes: u64,
     /// Checkpoints written since it was formatted.
     pub checkpoints: u64,
     /// Reads and writes of values that it has failed since the node started.

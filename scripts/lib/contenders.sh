@@ -36,7 +36,8 @@ free_port() {
 }
 
 make_drive() {
-    limited "$nvmerail" init . --drives 1 --size ${DRIVE_MIB}MiB --max-keys 250000 --listen tcp://127.0.0.1:0 >/dev/null
+    limited "$nvmerail" init . --drives 1 --size ${DRIVE_MIB}MiB --max-keys 250000 \
+        --listen tcp://127.0.0.1:0 --listen redis://127.0.0.1:0 >/dev/null
     sed -i "s/^workers.*/cpus = [$server_cpu]/; s/^pages.*/pages = \"2m\"/; s/^backend.*/backend = \"uring\"/" node.toml
     printf '[uring]\nfixed_buffers = true\n' >>node.toml
 }
@@ -143,4 +144,36 @@ redis_sets() {
     done
     stop_server
     rm -r redis
+}
+
+# Takes the port. It stores every key that it will pick from, since a miss would count as a GET.
+large_gets() {
+    local keys=$((USED_MIB * MIB / (MIB + 4096))) requests=1000 key misses
+    head -c $MIB /dev/urandom >value
+    for ((key = 0; key < keys; key++)); do
+        # shellcheck disable=SC2016 # the dollar signs are the protocol's
+        printf '*3\r\n$3\r\nSET\r\n$16\r\nkey:%012d\r\n$%d\r\n' "$key" $MIB && cat value && printf '\r\n'
+    done | limited redis-cli -h 127.0.0.1 -p "$1" --pipe >log || die "redis-cli failed: $(<log)"
+    for _ in warm-up measurement; do
+        limited taskset -c "$client_cpu" redis-benchmark -h 127.0.0.1 -p "$1" -t get -c 32 -r "$keys" -n "$requests" --csv |
+            awk -F '"' '$2 == "GET" { printf "{\"ops\": %f, \"gib\": %f}\n", $4, $4 / 1024 }' >figures
+        requests=$(jq ".ops * $seconds | ceil" figures)
+    done
+    misses=$(limited redis-cli -h 127.0.0.1 -p "$1" info stats | grep keyspace_misses)
+    [ "${misses%$'\r'}" = keyspace_misses:0 ] || die "redis-benchmark asked for keys that were not there: $misses"
+}
+
+nvmerail_redis_gets() {
+    start_server '^}' "$nvmerail" serve --json -c node.toml
+    large_gets "$(jq -r '.shards[0].listen[1] | sub(".*:"; "")' status)"
+    stop_server
+    format_again
+}
+
+redis_gets() {
+    local port
+    port=$(free_port)
+    start_server "Ready to accept" taskset -c "$server_cpu" redis-server --bind 127.0.0.1 --port "$port" --save ''
+    large_gets "$port"
+    stop_server
 }

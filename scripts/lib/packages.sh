@@ -46,6 +46,9 @@ declare -A PACKAGES=(
     [fio]="fio fio fio"
     [nvme]="nvme-cli nvme-cli nvme-cli"
     [jq]="jq jq jq"
+    [redis-server]="redis-server redis valkey"
+    [redis-cli]="redis-tools redis valkey"
+    [venv]="python3-venv python3 python"
     [perf]="linux-perf perf perf"
 )
 
@@ -53,11 +56,14 @@ declare -A PACKAGES=(
 RDMA_BUILD_NEEDS=(c++ make cmake libclang)
 # shellcheck disable=SC2034
 LAB_NEEDS=(qemu-system-x86_64 busybox modprobe cpio xz zstd rdma verbs)
+# shellcheck disable=SC2034
+REDIS_NEEDS=(redis-server redis-cli venv)
 
 is_met() {
     case $1 in
     libclang) have_library 'libclang[-.][0-9s]' && compgen -G '/usr/lib*/clang/*/include/stddef.h' >/dev/null ;;
     busybox) static_busybox >/dev/null ;;
+    venv) have python3 && python3 -c 'import ensurepip, venv' 2>/dev/null ;;
     verbs) have_library librdmacm.so.1 && [ -e /etc/libibverbs.d/rxe.driver ] ;;
     *) have "$1" ;;
     esac
@@ -106,6 +112,13 @@ provide() {
             say "That failed. Try it by hand: ${install[*]} ${missing[*]}"
         hash -r
     fi
+}
+
+# Takes a folder and a list of requirements, and keeps a Python environment with them there.
+provide_python() {
+    ! cmp -s "$2" "$1/requirements.txt" || return 0
+    say "Installing the Python packages of $2 into $1."
+    python3 -m venv --clear "$1" && "$1/bin/pip" install --quiet --requirement "$2" && cp "$2" "$1/requirements.txt"
 }
 
 require_rust() {

@@ -19,6 +19,9 @@ pub struct Args {
     /// Go ahead only if the key has no value
     #[arg(long, conflicts_with = "if_version")]
     if_absent: bool,
+    /// Go ahead only if the key has a value
+    #[arg(long, conflicts_with_all = ["if_absent", "if_version"])]
+    if_present: bool,
     #[command(flatten)]
     if_version: IfVersion,
     #[command(flatten)]
@@ -27,7 +30,11 @@ pub struct Args {
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let value = read(args.file.as_deref().filter(|path| *path != Path::new("-")))?;
-    let condition = if args.if_absent { Condition::IfAbsent } else { args.if_version.condition() };
+    let condition = match (args.if_absent, args.if_present) {
+        (true, _) => Condition::IfAbsent,
+        (_, true) => Condition::IfPresent,
+        _ => args.if_version.condition(),
+    };
     let version = args.server.connect()?.put_if(args.key.as_bytes(), &value, condition)?;
     output.report(&Described::new(args.key.as_bytes(), version, value.len() as u64), "")
 }

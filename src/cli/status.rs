@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use super::output::{Failure, Output};
 use super::server::Server;
+use crate::config::WhenFull;
 use crate::stats::{ClusterStatus, DriveState, DriveStatus, NodeReport, NodeStatus, ShardStatus};
 use crate::text::{Size, count, one_line};
 use crate::tools::bench::describe_nodes;
@@ -79,6 +80,11 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
     }
     describe_nodes(&[node], f)?;
+    if node.when_full == WhenFull::Evict {
+        let values = count(node.drives().map(|drive| drive.evictions).sum::<u64>(), "value");
+        let bytes = Size(node.drives().map(|drive| drive.evicted_bytes).sum());
+        writeln!(f, "cache      {values} evicted, of {bytes} in all")?;
+    }
     for shard in &node.shards {
         if node.name.is_some() || node.shards.len() > 1 {
             writeln!(f, "\nshard {:<4} {}", shard.number, describe_shard(shard))?;

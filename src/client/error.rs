@@ -94,6 +94,7 @@ impl Error {
         let kind = match error {
             _ if error.is_denial() => ErrorKind::Denied,
             LinkError::TimedOut => ErrorKind::TimedOut,
+            LinkError::NotNative => ErrorKind::Invalid,
             #[cfg(feature = "rdma")]
             LinkError::Register(_) => ErrorKind::Memory,
             _ => ErrorKind::Connection,

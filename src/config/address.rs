@@ -8,6 +8,8 @@ use std::str::FromStr;
 use super::{BadValue, serde_as_text};
 
 const DEFAULT_PORT: u16 = 7400;
+/// The one that Redis clients assume.
+const DEFAULT_REDIS_PORT: u16 = 6379;
 
 /// A transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +19,8 @@ pub enum Scheme {
     Rdma,
     /// `tcp://`.
     Tcp,
+    /// `redis://`: a subset of the Redis protocol, for Redis clients only.
+    Redis,
 }
 
 impl fmt::Display for Scheme {
@@ -24,11 +28,13 @@ impl fmt::Display for Scheme {
         f.pad(match self {
             Self::Rdma => "rdma",
             Self::Tcp => "tcp",
+            Self::Redis => "redis",
         })
     }
 }
 
-/// A URL such as `rdma://192.0.2.1:7400` or `tcp://[::1]:7400`. The port defaults to 7400.
+/// A URL such as `rdma://192.0.2.1:7400` or `tcp://[::1]:7400`. The port defaults to 7400,
+/// and for `redis://` to 6379.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     scheme: Scheme,
@@ -64,6 +70,11 @@ impl Address {
             return Err(io::Error::other("the host name has no address"));
         }
         Ok(sockets)
+    }
+
+    /// Whether it speaks this project's own protocol.
+    pub(crate) fn is_native(&self) -> bool {
+        self.scheme != Scheme::Redis
     }
 
     /// Whether it listens on every address of its machine.
@@ -109,15 +120,16 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, BadValue> {
         let parse = || {
             let (scheme, rest) = text.trim().split_once("://")?;
-            let scheme = match scheme.to_ascii_lowercase().as_str() {
-                "rdma" => Scheme::Rdma,
-                "tcp" => Scheme::Tcp,
+            let (scheme, default_port) = match scheme.to_ascii_lowercase().as_str() {
+                "rdma" => (Scheme::Rdma, DEFAULT_PORT),
+                "tcp" => (Scheme::Tcp, DEFAULT_PORT),
+                "redis" => (Scheme::Redis, DEFAULT_REDIS_PORT),
                 _ => return None,
             };
-            let (host, port) = host_and_port(rest.trim_end_matches('/'), DEFAULT_PORT)?;
+            let (host, port) = host_and_port(rest.trim_end_matches('/'), default_port)?;
             Some(Self { scheme, host, port })
         };
-        let fix = "write tcp://HOST:PORT or rdma://HOST:PORT, such as tcp://127.0.0.1:7400";
+        let fix = "write tcp://HOST:PORT or rdma://HOST:PORT (a listener may be redis:// too), such as tcp://127.0.0.1:7400";
         parse().ok_or_else(|| BadValue::new(text, "an address", fix))
     }
 }
@@ -141,6 +153,7 @@ mod tests {
             ("tcp://127.0.0.1:1", "tcp://127.0.0.1:1"),
             (" RDMA://Node-1/ ", "rdma://node-1:7400"),
             ("tcp://[::1]:9", "tcp://[::1]:9"),
+            ("redis://cache", "redis://cache:6379"),
         ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), shown);
         }

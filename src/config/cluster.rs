@@ -123,6 +123,11 @@ impl ClusterMap {
                     addresses.len()
                 ));
             }
+            if !addresses.iter().any(Address::is_native) {
+                return Err(format!(
+                    "gives shard {number} only redis:// addresses; add a tcp:// or rdma:// one, over which nodes compare their maps"
+                ));
+            }
             for address in addresses {
                 if address.is_wildcard() || address.port() == 0 {
                     return Err(format!("has {address}; give the host and port that clients connect to"));
@@ -312,6 +317,7 @@ mod tests {
             ("0-8191", "0-8200", "slots 8192-8200 to shard 1 and to an earlier one"),
             ("0-8191", "0-99999", "line 7: \"0-99999\" is not a set of slots"),
             ("h1:", "h0:", "tcp://h0:7400 twice"),
+            ("tcp://h1", "redis://h1", "shard 1 only redis:// addresses"),
             ("h1:", "0.0.0.0:", "that clients connect to"),
             ("h1:7400", "h1:0", "that clients connect to"),
             ("\"tcp://h1:7400\"", "", "shard 1 0 addresses"),

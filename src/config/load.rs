@@ -9,7 +9,8 @@ use super::{Config, DriveName, ShardConfig, Token};
 use crate::limits::{MAX_DRIVES, MAX_NODE_SHARDS, MAX_WORKERS};
 use crate::text::{Size, one_line};
 
-const TOP_LEVEL: [&str; 6] = ["backend", "token_file", "insecure", "verify", "idle", "io_timeout"];
+const TOP_LEVEL: [&str; 7] =
+    ["backend", "token_file", "insecure", "when_full", "verify", "idle", "io_timeout"];
 const MIN_ARENA: u64 = 4 << 20;
 const MAX_ARENA: u64 = 1 << 40;
 
@@ -94,8 +95,9 @@ impl Config {
             DriveName::Path(path) => Some(path),
             _ => None,
         });
-        for path in drives.chain(&mut self.token_file).chain(&mut self.spdk.shim).chain(&mut self.cluster.map)
-        {
+        let files =
+            [&mut self.token_file, &mut self.redis.password_file, &mut self.spdk.shim, &mut self.cluster.map];
+        for path in drives.chain(files.into_iter().flatten()) {
             *path = directory.join(&path);
         }
     }
@@ -136,9 +138,13 @@ impl Config {
             if address.port() != 0 && !listeners.insert(address) {
                 return Err(ConfigError::setting("listen", format!("has {address} twice; remove one")));
             }
-            if !address.is_loopback() && self.token_file.is_none() && !self.insecure {
+            let (key, secret) = match address.is_native() {
+                true => ("token_file", &self.token_file),
+                false => ("redis.password_file", &self.redis.password_file),
+            };
+            if !address.is_loopback() && secret.is_none() && !self.insecure {
                 let problem = format!(
-                    "has {address}, which other machines can reach; set `token_file`, or \
+                    "has {address}, which other machines can reach; set `{key}`, or \
                      `insecure = true` to let anyone read and write"
                 );
                 return Err(ConfigError::setting("listen", problem));
@@ -160,6 +166,30 @@ impl Config {
     /// Reads the token that `token_file` names.
     pub fn token(&self) -> Result<Option<Token>, ConfigError> {
         self.token_file.as_ref().map(Token::from_file).transpose()
+    }
+
+    /// Reads the password that `redis.password_file` names.
+    pub(crate) fn redis_password(&self) -> Result<Option<Token>, ConfigError> {
+        let unusable = |problem| ConfigError::setting("redis.password_file", problem);
+        let password = match self.redis.password_file.as_ref().map(Token::from_file) {
+            Some(Err(ConfigError::Token { path, problem })) => {
+                return Err(unusable(format!(
+                    "names {path:?}, which {problem}; it should hold one password"
+                )));
+            }
+            read => read.transpose()?,
+        };
+        if password
+            .as_ref()
+            .zip(self.token()?)
+            .is_some_and(|(password, token)| password.secret() == token.secret())
+        {
+            return Err(unusable(
+                "holds the token, which would then cross the wire in clear; give it a secret of its own"
+                    .to_owned(),
+            ));
+        }
+        Ok(password)
     }
 }
 
@@ -213,6 +243,11 @@ mod tests {
             (format!("{SHARD}workers = 0"), "`workers` gives 0 workers"),
             (format!("{SHARD}workers = 2\ncpus = [1]"), "disagrees with `cpus`"),
             (SHARD.replace("127.0.0.1", "0.0.0.0"), "set `token_file`"),
+            (
+                format!("token_file = \"t\"\n{}", SHARD.replace("tcp://127.0.0.1", "redis://0.0.0.0")),
+                "set `redis.password_file`",
+            ),
+            (format!("when_full = \"lru\"\n{SHARD}"), "use one of refuse, evict"),
             (SHARD.replace("\"a\"", "\"a\", \"./a\""), "twice"),
             (SHARD.replace("[\"a\"]", "\"a\""), "[brackets]"),
             (SHARD.replace("[[shard]]", "[shard]"), "write [[shard]]"),

@@ -24,7 +24,7 @@ pub use drive::{DriveName, PciAddress};
 pub use load::ConfigError;
 pub(crate) use seat::Seat;
 pub(crate) use settings::parse_flag;
-pub use settings::{Backend, Idle, Pages, Switch, Verify};
+pub use settings::{Backend, Idle, Pages, Switch, Verify, WhenFull};
 pub use token::Token;
 
 /// Text that is not a valid value for its setting.
@@ -66,8 +66,10 @@ pub struct Config {
     pub backend: Backend,
     /// The file with the token that clients must prove.
     pub token_file: Option<PathBuf>,
-    /// Allows listening beyond loopback without a token.
+    /// Allows listening beyond loopback without a token or password.
     pub insecure: bool,
+    /// Whether the node is a store or a cache.
+    pub when_full: WhenFull,
     /// What the node checks of the payload that it reads.
     pub verify: Verify,
     /// What a worker does when it has no work.
@@ -85,6 +87,8 @@ pub struct Config {
     pub spdk: SpdkConfig,
     /// Settings of the `rdma://` transport.
     pub rdma: RdmaConfig,
+    /// Settings of the `redis://` transport.
+    pub redis: RedisConfig,
     /// The cluster that the node belongs to.
     pub cluster: ClusterConfig,
     /// The `[[shard]]` tables.
@@ -104,6 +108,7 @@ impl Default for Config {
             backend: Backend::default(),
             token_file: None,
             insecure: false,
+            when_full: WhenFull::default(),
             verify: Verify::default(),
             idle: Idle::default(),
             io_timeout: Duration::from_secs(20),
@@ -112,6 +117,7 @@ impl Default for Config {
             uring: UringConfig::default(),
             spdk: SpdkConfig::default(),
             rdma: RdmaConfig::default(),
+            redis: RedisConfig::default(),
             cluster: ClusterConfig::default(),
             shards: Vec::new(),
             source: None,
@@ -209,6 +215,15 @@ pub struct RdmaConfig {
     pub traffic_class: Option<u8>,
     /// Lets the NIC reorder its PCIe writes to registered memory.
     pub relaxed_ordering: bool,
+}
+
+/// The `[redis]` table.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RedisConfig {
+    /// The file with the password that Redis clients must send. It crosses the wire in clear.
+    pub password_file: Option<PathBuf>,
 }
 
 /// One `[[shard]]` table: the listeners, workers and drives of one NUMA node.

@@ -51,7 +51,7 @@ fn key() -> impl Strategy<Value = Vec<u8>> {
 }
 
 fn address() -> impl Strategy<Value = Address> {
-    (select(&[Scheme::Tcp, Scheme::Rdma][..]), any::<IpAddr>(), any::<u16>())
+    (select(&[Scheme::Tcp, Scheme::Rdma, Scheme::Redis][..]), any::<IpAddr>(), any::<u16>())
         .prop_map(|(scheme, ip, port)| Address::new(scheme, SocketAddr::new(ip, port)))
 }
 
@@ -82,6 +82,7 @@ prop_compose! {
     fn file()(
         (backend, pages, fixed_buffers, iopoll) in (select(BACKENDS), select(PAGES), select(SWITCHES), select(SWITCHES)),
         (verify, idle) in (select(&[Verify::Crc, Verify::Off][..]), select(&[Idle::Sleep, Idle::Spin][..])),
+        when_full in select(&[WhenFull::Refuse, WhenFull::Evict][..]),
         (insecure, relaxed_ordering, traffic_class) in any::<(bool, bool, u8)>(),
         (mib, max_keys, cpus) in (4..=1_u64 << 20, 1..=1_u64 << 36, vec(0..1024_usize, 1..8)),
         (listen, drive) in (address(), drive_name()),
@@ -89,7 +90,8 @@ prop_compose! {
         let workers = cpus.len();
         let text = format!(
             "backend = \"{backend}\"\ntoken_file = \"token\"\ninsecure = {insecure}\n\
-             verify = \"{verify}\"\nidle = \"{idle}\"\n\
+             verify = \"{verify}\"\nidle = \"{idle}\"\nwhen_full = \"{when_full}\"\n\
+             [redis]\npassword_file = \"password\"\n\
              [memory]\npages = \"{pages}\"\nper_worker = \"{mib}MiB\"\n\
              [uring]\nfixed_buffers = \"{fixed_buffers}\"\niopoll = \"{iopoll}\"\n\
              [spdk]\nshim = \"/lib/shim.so\"\n\
@@ -97,7 +99,8 @@ prop_compose! {
              [[shard]]\nlisten = [\"{listen}\"]\ncpus = {cpus:?}\nworkers = {workers}\n\
              drives = [\"{drive}\"]\nmax_keys = {max_keys}\n"
         );
-        let mut config = Config { backend, insecure, verify, idle, ..Config::default() };
+        let mut config = Config { backend, insecure, verify, idle, when_full, ..Config::default() };
+        config.redis.password_file = Some("/etc/password".into());
         (config.token_file, config.spdk.shim) = (Some("/etc/token".into()), Some("/lib/shim.so".into()));
         (config.memory.pages, config.memory.per_worker) = (pages, mib << 20);
         (config.uring.fixed_buffers, config.uring.iopoll) = (fixed_buffers, iopoll);

@@ -88,6 +88,15 @@ choice! {
 }
 
 choice! {
+    /// What a node does about a value that a drive has no room for.
+    WhenFull, "a policy for full drives":
+    /// The write fails, and nothing changes.
+    #[default] Refuse = "refuse",
+    /// The least recently used values are deleted, which makes the node a cache.
+    Evict = "evict",
+}
+
+choice! {
     /// A feature that the machine may lack.
     Switch, "a switch position":
     /// On where it works.
@@ -102,6 +111,7 @@ serde_as_text!(Backend);
 serde_as_text!(Pages);
 serde_as_text!(Verify);
 serde_as_text!(Idle);
+serde_as_text!(WhenFull);
 
 impl<'de> serde::Deserialize<'de> for Switch {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {

@@ -43,6 +43,7 @@ struct Back {
 struct Launch<'a> {
     config: &'a Config,
     token: Option<Token>,
+    password: Option<Token>,
     /// Takes the place of the listeners.
     local: Option<Arc<dyn StandIns>>,
     control: Arc<Control>,
@@ -51,8 +52,14 @@ struct Launch<'a> {
 
 pub(super) fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cause> {
     config.validate()?;
-    let mut launch =
-        Launch { config, token: config.token()?, local, control: Arc::default(), notes: Vec::new() };
+    let mut launch = Launch {
+        config,
+        token: config.token()?,
+        password: config.redis_password()?,
+        local,
+        control: Arc::default(),
+        notes: Vec::new(),
+    };
     let seats = config.seats()?;
     let seat = seats.as_ref().map(|seats| &seats[0]).filter(|_| launch.local.is_none());
     let mut peers = seat.map(|seat| Peers::new(config, launch.token.clone(), seat));
@@ -95,7 +102,8 @@ impl Launch<'_> {
         let workers = shard.worker_count();
         let wakers = (0..workers).map(|_| self.control.new_waker()).collect::<Result<Vec<_>, _>>()?;
         let listen = if self.local.is_some() { &[][..] } else { &shard.listen };
-        let (frontend, acceptors) = Frontend::bind(listen, self.config.rdma, &wakers)?;
+        let (frontend, acceptors) =
+            Frontend::bind(listen, self.config.rdma, self.password.as_ref(), &wakers)?;
         threads::check_arena(self.config, shard.drives.len().div_ceil(workers))?;
         let addresses = acceptors.iter().map(|acceptor| acceptor.address()).collect();
         Ok(Front { wakers, frontend, acceptors, addresses })
@@ -145,7 +153,13 @@ impl Launch<'_> {
     fn start_workers(&self, node: &mut Node, front: Front, back: Back, seat: Seat) -> Result<(), Cause> {
         let Back { home, pollers, drives, store, mut journals } = back;
         let facts = Arc::clone(&node.facts);
-        let team = Arc::new(Team::new(store, seat.clone(), &front.wakers, Box::new(move || facts.status())));
+        let team = Arc::new(Team::new(
+            store,
+            seat.clone(),
+            self.config.when_full,
+            &front.wakers,
+            Box::new(move || facts.status()),
+        ));
         let (drives, frontend) = (Arc::new(drives), Arc::new(front.frontend));
         node.keeper.lock().add_shard(Arc::clone(&team), Arc::clone(&drives));
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::error::Cause;
 use super::mount::in_parallel;
 use crate::client::{Client, Known, Options, dial};
-use crate::config::{ClusterMap, Config, Scheme, Seat, Token};
+use crate::config::{Address, ClusterMap, Config, Scheme, Seat, Token};
 use crate::stats::NodeStatus;
 use crate::transport::{Call, Dialer, LinkError};
 
@@ -167,6 +167,7 @@ fn holds_keys(status: &NodeStatus) -> bool {
 
 fn compare(dialer: &Dialer, options: &Options, map: &ClusterMap, node: &str) -> Finding {
     let mut addresses = map.shards()[map.shards_of(node)[0]].addresses.clone();
+    addresses.retain(Address::is_native);
     addresses.sort_by_key(|address| address.scheme() != Scheme::Tcp);
     let deadline = Instant::now() + PEER_LIMIT;
     let ask = |address| {

@@ -28,6 +28,7 @@ impl Facts {
             halted: None,
             backend,
             verify: config.verify,
+            when_full: config.when_full,
             notes: Vec::new(),
             shards: Vec::new(),
         };

@@ -1,4 +1,4 @@
-//! Laying out a new node in a folder: a config, drive files and, where one is needed, a token.
+//! Laying out a new node in a folder: a config, drive files and, where they are needed, secrets.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::error::Cause;
 use super::{Formatted, NodeError, format};
-use crate::config::{Address, Config, ConfigError, Scheme};
+use crate::config::{Address, Config, ConfigError, Scheme, WhenFull};
 use crate::host::{free_space, random};
 use crate::limits::{CHUNK, MAX_DRIVES, MAX_NODE_SHARDS, PAGE, narrow};
 use crate::store::Layout;
@@ -16,6 +16,7 @@ use crate::text::hex;
 
 const CONFIG: &str = "node.toml";
 const TOKEN: &str = "token";
+const PASSWORD: &str = "redis-password";
 
 /// A new node whose drives are files. This is what `nvmerail init` runs.
 #[derive(Clone, Debug)]
@@ -27,12 +28,21 @@ pub struct Scaffold {
     workers: usize,
     listen: Vec<Address>,
     max_keys: Option<u64>,
+    when_full: WhenFull,
 }
 
 impl Default for Scaffold {
     fn default() -> Self {
         let listen = vec![Address::new(Scheme::Tcp, ([127, 0, 0, 1], 7400).into())];
-        Self { shards: 1, drives: 2, drive_size: 1 << 30, workers: 1, listen, max_keys: None }
+        Self {
+            shards: 1,
+            drives: 2,
+            drive_size: 1 << 30,
+            workers: 1,
+            listen,
+            max_keys: None,
+            when_full: WhenFull::Refuse,
+        }
     }
 }
 
@@ -62,7 +72,7 @@ impl Scaffold {
         Self { workers, ..self }
     }
 
-    /// Where the node listens. An address beyond loopback gets the node a token.
+    /// Where the node listens. An address beyond loopback gets the node a token, or a Redis password.
     pub fn listen(self, addresses: impl IntoIterator<Item = Address>) -> Self {
         Self { listen: addresses.into_iter().collect(), ..self }
     }
@@ -70,6 +80,11 @@ impl Scaffold {
     /// The keys to make room for on each drive.
     pub fn max_keys(self, max_keys: u64) -> Self {
         Self { max_keys: Some(max_keys), ..self }
+    }
+
+    /// Whether it is a store or a cache.
+    pub fn when_full(self, when_full: WhenFull) -> Self {
+        Self { when_full, ..self }
     }
 
     /// Writes `node.toml` and formats the drives. It overwrites nothing, and leaves nothing if it fails.
@@ -117,23 +132,48 @@ impl Scaffold {
     }
 
     fn config_text(&self) -> Result<String, ConfigError> {
-        let token = if self.listen.iter().all(Address::is_loopback) { "# " } else { "" };
+        let (native, redis): (Vec<_>, Vec<_>) = self.listen.iter().partition(|address| address.is_native());
+        let unless_needed = |addresses: &[&Address]| {
+            if addresses.iter().all(|address| address.is_loopback()) { "# " } else { "" }
+        };
+        let (token, when_full) = (unless_needed(&native), self.when_full);
+        let redis = match redis.is_empty() {
+            true => String::new(),
+            false => format!("\n[redis]\n{}password_file = \"{PASSWORD}\"\n", unless_needed(&redis)),
+        };
         let shards = (0..self.shards).map(|shard| self.shard_text(shard)).collect::<Result<String, _>>()?;
         Ok(format!(
             "# An nvmerail node. Relative paths start from this file.\n\
              backend = \"auto\"\n\
              {token}token_file = \"{TOKEN}\"\n\
+             when_full = \"{when_full}\"\n\
              \n\
              [memory]\n\
              pages = \"auto\"\n\
              per_worker = \"128MiB\"\n\
-             {shards}"
+             {redis}{shards}"
         ))
+    }
+
+    /// 1, unless the shards' ports would then run into those of another address.
+    fn port_stride(&self) -> usize {
+        let collides = |stride: usize| {
+            let later = |address: &Address, shard| usize::from(address.port()) + shard * stride;
+            self.listen.iter().any(|own| {
+                self.listen
+                    .iter()
+                    .any(|other| (1..self.shards).any(|shard| later(own, shard) == later(other, 0)))
+            })
+        };
+        (1..).find(|&stride| !collides(stride)).expect("a stride past all ports collides with none")
     }
 
     fn shard_text(&self, shard: usize) -> Result<String, ConfigError> {
         let list = |items: Vec<String>| format!("[\"{}\"]", items.join("\", \"")).replace("[\"\"]", "[]");
-        let own = |first: &Address| match (first.port(), first.port().checked_add(narrow(shard))) {
+        let own = |first: &Address| match (
+            first.port(),
+            first.port().checked_add(narrow(shard * self.port_stride())),
+        ) {
             (0, _) => Ok(first.to_string()),
             (_, Some(port)) => Ok(first.with_port(port).to_string()),
             (_, None) => {
@@ -164,10 +204,11 @@ impl Scaffold {
             .map(|name| directory.join(name))
             .collect();
         let config_path = Self::config_path(directory);
+        let secrets = || config.token_file.iter().chain(&config.redis.password_file);
         if let Some(taken) = [&config_path]
             .into_iter()
             .chain(&drives)
-            .chain(&config.token_file)
+            .chain(secrets())
             .find(|path| path.symlink_metadata().is_ok())
         {
             return Err(Cause::Exists(taken.clone()).into());
@@ -196,7 +237,7 @@ impl Scaffold {
                 },
             )?;
         }
-        if let Some(path) = &config.token_file {
+        for path in secrets() {
             create(path, 0o600, &|file| writeln!(file, "{}", hex(&random::<32>())))?;
         }
         let formatted = format(config, &Vec::from_iter(config.drives().cloned()))?;

@@ -80,7 +80,8 @@ impl Action {
 }
 
 /// Returns the first event that no order explains, with the events that overlap it.
-pub fn check(events: &[Event]) -> Result<(), String> {
+/// In a cache a value may also vanish at any moment, but never come back.
+pub fn check(events: &[Event], is_cache: bool) -> Result<(), String> {
     let versions: Vec<_> = events
         .iter()
         .filter_map(|event| if let Action::Put { version, .. } = event.action { version } else { None })
@@ -110,6 +111,7 @@ pub fn check(events: &[Event]) -> Result<(), String> {
             if done >> ending & 1 == 1 {
                 continue;
             }
+            unexplored.extend(Some((None, done)).filter(|&evicted| is_cache && seen.insert(evicted)));
             let undone = open.iter().filter(|(bit, _)| done >> bit & 1 == 0);
             let mut next: Vec<_> = undone
                 .filter_map(|(bit, &other)| {
@@ -153,7 +155,22 @@ mod tests {
     }
 
     fn holds<const N: usize>(events: [(u64, u64, Action); N]) -> bool {
-        check(&events.map(|(began, ended, action)| Event { began, ended, action })).is_ok()
+        check(&events.map(|(began, ended, action)| Event { began, ended, action }), false).is_ok()
+    }
+
+    #[test]
+    fn a_cache_may_lose_a_value_but_may_not_bring_it_or_an_older_one_back() {
+        let holds = |actions: &[Action]| {
+            let event = |(at, action): (u64, &Action)| Event {
+                began: 2 * at,
+                ended: 2 * at + 1,
+                action: action.clone(),
+            };
+            check(&Vec::from_iter((0..).zip(actions).map(event)), true).is_ok()
+        };
+        assert!(holds(&[put(1, true), saw(1), Action::SawNothing, put(2, true), saw(2)]));
+        assert!(!holds(&[put(1, true), Action::SawNothing, saw(1)]));
+        assert!(!holds(&[put(1, true), put(2, true), saw(1)]));
     }
 
     #[test]

@@ -126,8 +126,13 @@ impl<'a> Machine<'a> {
         }
 
         let Scenario { workers, verify, io_timeout, scrub, queue_depth: depth, tail, .. } = self.scenario;
-        let team =
-            Arc::new(Team::new(shard, seat, &self.hardware.wakers[..workers], Box::new(|| unreachable!())));
+        let team = Arc::new(Team::new(
+            shard,
+            seat,
+            self.scenario.when_full,
+            &self.hardware.wakers[..workers],
+            Box::new(|| unreachable!()),
+        ));
         for (index, arena) in self.hardware.arenas[..workers].iter().cloned().enumerate() {
             let (media, record, random) =
                 (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
@@ -151,6 +156,7 @@ impl<'a> Machine<'a> {
 
     /// Kills the process. The drives keep their caches unless `cuts_power`.
     pub fn crash(&mut self, cuts_power: bool) {
+        self.note_evictions();
         self.workers.clear();
         self.team = None;
         self.network.state().shut_down(&mut self.random);
@@ -160,6 +166,16 @@ impl<'a> Machine<'a> {
         }
         if cuts_power && self.media.iter().filter(|medium| medium.borrow_mut().cut_power()).count() > 0 {
             self.record.count("power cuts with unflushed writes");
+        }
+    }
+
+    fn note_evictions(&self) {
+        let Some(team) = &self.team else { return };
+        if team.shard.status().iter().any(|drive| drive.evictions > 0) {
+            self.record.count("crashes after evictions");
+        }
+        if team.shard.holders().any(|(_, drive)| drive.is_crowded()) {
+            self.record.count("crashes while writes waited for evictions");
         }
     }
 

@@ -19,6 +19,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::run::{Simulator, Tally};
+use self::scenario::Scenario;
+use crate::config::WhenFull;
+use crate::limits::BLOCK;
 
 const SEEDS: &str = "NVMERAIL_SEEDS";
 const USUAL_SEEDS: Range<u64> = 0..2000;
@@ -78,14 +81,45 @@ impl Drop for Blame<'_> {
 
 #[test]
 fn no_seed_loses_or_misreports_anything() {
-    let seeds = chosen_seeds().unwrap_or(USUAL_SEEDS);
+    run_seeds(USUAL_SEEDS, &EXPECTED, |drawn| drawn);
+}
+
+#[test]
+fn no_seed_makes_a_cache_refuse_a_write_or_return_a_wrong_byte() {
+    let expected = [
+        "crashes after evictions",
+        "crashes while writes waited for evictions",
+        "power cuts with unflushed writes",
+    ];
+    run_seeds(0..500, &expected, |drawn| {
+        // Enough keys and bytes to fill the drives, and drives too quick to try a waiting write's patience.
+        let key_lengths = drawn.key_lengths.iter().copied().cycle().take(24).collect();
+        let sizes = drawn.sizes.iter().copied().chain([3 * BLOCK]).collect();
+        Scenario {
+            when_full: WhenFull::Evict,
+            asks_if_present: true,
+            key_lengths,
+            sizes,
+            tail: drawn.tail.min(60),
+            ..drawn
+        }
+    });
+}
+
+#[test]
+fn no_seed_lets_a_write_that_needs_a_value_pass_without_one() {
+    run_seeds(0..100, &["answered operations"], |drawn| Scenario { asks_if_present: true, ..drawn });
+}
+
+fn run_seeds(usual: Range<u64>, expected: &[&str], alter: fn(Scenario) -> Scenario) {
+    let seeds = chosen_seeds().unwrap_or(usual.clone());
     let (next, total) = (AtomicU64::new(seeds.start), parking_lot::Mutex::new(Tally::new()));
     let work = || {
         let mut simulator = Simulator::new();
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
         {
             let _blame = Blame(seed, &next);
-            let (_, tally) = simulator.run(seed);
+            let (_, tally) = simulator.run_altered(seed, alter);
             tally.into_iter().for_each(|(what, count)| *total.lock().entry(what).or_default() += count);
         }
     };
@@ -93,8 +127,8 @@ fn no_seed_loses_or_misreports_anything() {
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
     let total = total.into_inner();
     println!("seeds {seeds:?}: {total:#?}");
-    let missing: Vec<_> = EXPECTED.iter().filter(|what| !total.contains_key(*what)).collect();
-    assert!(missing.is_empty() || seeds.end - seeds.start < USUAL_SEEDS.end, "never happened: {missing:?}");
+    let missing: Vec<_> = expected.iter().filter(|what| !total.contains_key(*what)).collect();
+    assert!(missing.is_empty() || seeds.end - seeds.start < usual.end, "never happened: {missing:?}");
 }
 
 #[test]
@@ -107,7 +141,7 @@ fn a_write_that_waits_for_a_connection_through_a_recovery_may_still_happen() {
 fn requests_finish_where_the_shares_of_connections_and_drives_meet() {
     let mut simulator = Simulator::new();
     for seed in 0..48 {
-        let (_, tally) = simulator.run_altered(seed, |drawn| scenario::Scenario {
+        let (_, tally) = simulator.run_altered(seed, |drawn| Scenario {
             workers: 1,
             layouts: vec![scenario::layout(4000, 12, 64); 2],
             spare_slots: 3 + usize::try_from(seed % 12).unwrap(),

@@ -11,6 +11,7 @@ use super::medium::{Odds, Presence};
 use super::scenario::{MAX_DEPTH, MAX_USERS, Scenario};
 use super::workload::{Intent, Kind, LARGEST, Workload};
 use crate::client::{Buffer, Client, Error, ErrorKind};
+use crate::config::WhenFull;
 use crate::limits::narrow;
 use crate::placement::KeyHash;
 
@@ -38,7 +39,9 @@ impl Simulator {
     pub fn run_altered(&mut self, seed: u64, alter: impl FnOnce(Scenario) -> Scenario) -> (u64, Tally) {
         let mut random = fastrand::Rng::with_seed(seed);
         let scenario = alter(Scenario::from(&mut random));
-        let workload = Workload::new(scenario.key_lengths.iter().copied(), scenario.sizes.clone());
+        let mut workload = Workload::new(scenario.key_lengths.iter().copied(), scenario.sizes.clone());
+        (workload.is_cache, workload.asks_if_present) =
+            (scenario.when_full == WhenFull::Evict, scenario.asks_if_present);
         let mut machine = Machine::new(scenario, random.fork(), &self.hardware);
         assert!(machine.boot(usize::MAX));
         let timeout = Duration::from_secs(if machine.scenario.has_network_faults { 4 } else { 100_000 });
@@ -221,6 +224,10 @@ impl Run<'_> {
         // A client learns of a crash only when it next uses each connection.
         let may_be_cut = scenario.has_network_faults || scenario.crashes > 0;
         match error.kind() {
+            ErrorKind::Full if scenario.when_full == WhenFull::Evict => {
+                assert!(error.to_string().contains("split the value"), "a cache refused {intent:?}: {error}");
+                "values larger than a cache"
+            }
             ErrorKind::Full if error.to_string().contains("max_keys") => "full indexes",
             ErrorKind::Full => "full drives",
             ErrorKind::Corrupt if is_touched || self.garbled_at >= Some(began) => "damage that was caught",

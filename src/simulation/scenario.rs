@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::medium::Odds;
 use super::workload::LARGEST;
-use crate::config::{ScrubConfig, Verify};
+use crate::config::{ScrubConfig, Verify, WhenFull};
 use crate::limits::{BLOCK, CHUNK, MAX_KEY, PAGE};
 use crate::store::{BATCH_PAGES, Layout};
 
@@ -26,6 +26,8 @@ pub struct Scenario {
     pub io_timeout: Duration,
     pub scrub: ScrubConfig,
     pub verify: Verify,
+    pub when_full: WhenFull,
+    pub asks_if_present: bool,
     pub key_lengths: Vec<usize>,
     pub sizes: Vec<usize>,
     pub users: usize,
@@ -78,6 +80,8 @@ impl Scenario {
                 interval: Duration::from_secs(1),
             },
             verify: one_of(random, &[Verify::Crc, Verify::Off, Verify::Touch]),
+            when_full: WhenFull::Refuse,
+            asks_if_present: false,
             key_lengths: (0..one_of(random, &[1, 3, 12, 32]))
                 .map(|_| random.usize(1..=longest_key))
                 .collect(),

@@ -61,6 +61,8 @@ pub struct Workload {
     sizes: Vec<usize>,
     /// Orders starts and ends. It also makes the ids of writes.
     clock: u64,
+    pub is_cache: bool,
+    pub asks_if_present: bool,
 }
 
 impl Workload {
@@ -68,7 +70,7 @@ impl Workload {
     pub fn new(key_lengths: impl Iterator<Item = usize>, sizes: Vec<usize>) -> Self {
         let keys =
             key_lengths.zip(0u8..).map(|(len, number)| Key { name: vec![number; len], ..Key::default() });
-        Self { keys: keys.collect(), sizes, clock: 0 }
+        Self { keys: keys.collect(), sizes, clock: 0, is_cache: false, asks_if_present: false }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {
@@ -99,6 +101,7 @@ impl Workload {
             (1 | 2, Kind::Put { .. } | Kind::Get { .. } | Kind::Delete) => {
                 last_seen.map_or(Condition::Always, Condition::IfVersion)
             }
+            (3, Kind::Put { .. }) if self.asks_if_present => Condition::IfPresent,
             _ => Condition::Always,
         };
         (in_flight + in_doubt < MOST_OPEN).then(|| Intent { condition, ..self.begin(key, kind) })
@@ -223,7 +226,7 @@ impl Workload {
     /// Panics unless every key's history is linearizable.
     pub fn check(&self) {
         for (number, key) in self.keys.iter().enumerate() {
-            history::check(&key.events).unwrap_or_else(|why| panic!("key {number}: {why}"));
+            history::check(&key.events, self.is_cache).unwrap_or_else(|why| panic!("key {number}: {why}"));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A mounted drive, as all workers of its shard share it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
@@ -9,6 +9,7 @@ use super::allocator::Allocator;
 use super::entry::encoded_len;
 use super::health::Health;
 use super::index::Index;
+use super::recency::Clock;
 use super::{Damage, Entry, Layout, Record, RecordHeader, Superblock, Value};
 use crate::device::IoError;
 use crate::limits::PAGE;
@@ -24,20 +25,29 @@ pub const MAX_EPOCH: u32 = (1 << (64 - COUNTER_BITS)) - 16;
 /// How much of a status one drive may fill with the names of damaged keys.
 const NAMED_DAMAGE_BYTES: usize = 4096;
 
-/// What an index would take in a checkpoint.
+/// What the values of an index take: `bytes` in a checkpoint, and `pages` of the data area.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub keys: u64,
     pub bytes: u64,
+    pub pages: u64,
 }
 
 impl Usage {
     pub fn of(value: Option<&Value>) -> Self {
-        value.map_or(Self::default(), |value| Self { keys: 1, bytes: encoded_len(value) as u64 })
+        value.map_or(Self::default(), |value| Self {
+            keys: 1,
+            bytes: encoded_len(value) as u64,
+            pages: value.pages(),
+        })
     }
 
     pub fn replacing(self, old: Self, new: Self) -> Self {
-        Self { keys: self.keys - old.keys + new.keys, bytes: self.bytes - old.bytes + new.bytes }
+        Self {
+            keys: self.keys - old.keys + new.keys,
+            bytes: self.bytes - old.bytes + new.bytes,
+            pages: self.pages - old.pages + new.pages,
+        }
     }
 
     pub fn fits(&self, layout: &Layout) -> bool {
@@ -50,6 +60,7 @@ pub struct Drive {
     pub superblock: Superblock,
     pub index: Index,
     pub health: Health,
+    pub clock: Clock,
     /// Apart, so that writes do not take the cache lines that reads need.
     written: CachePadded<Written>,
 }
@@ -59,7 +70,11 @@ struct Written {
     next_version: AtomicU64,
     keys: Counter,
     entry_bytes: Counter,
+    pages: Counter,
     checkpoints: Counter,
+    evictions: Counter,
+    evicted_bytes: Counter,
+    is_crowded: AtomicBool,
 }
 
 impl Drive {
@@ -75,10 +90,20 @@ impl Drive {
             next_version: AtomicU64::new(u64::from(superblock.epoch) << COUNTER_BITS),
             keys: Counter::default(),
             entry_bytes: Counter::default(),
+            pages: Counter::default(),
             checkpoints: Counter::default(),
+            evictions: Counter::default(),
+            evicted_bytes: Counter::default(),
+            is_crowded: AtomicBool::new(false),
         };
-        let drive =
-            Self { name, superblock, index, health: Health::default(), written: CachePadded::new(written) };
+        let drive = Self {
+            name,
+            superblock,
+            index,
+            health: Health::default(),
+            clock: Clock::default(),
+            written: CachePadded::new(written),
+        };
         drive.set_usage(usage);
         drive
     }
@@ -93,16 +118,34 @@ impl Drive {
 
     /// Takes space and a version for a value that is about to be written.
     pub fn reserve(&self, key: &[u8], size: usize) -> Result<Value, Failure> {
-        let Some(extents) = self.written.allocator.lock().allocate(size, key.len()) else {
+        self.try_reserve(key, size).ok_or_else(|| {
             let (free, size) = (Size(self.free_bytes()), Size::of(size));
-            return Err(Status::Full.because(format!(
+            Status::Full.because(format!(
                 "drive {} is full: a value of {size} and its headers do not fit in the {free} that \
                  is free; delete some values (an overwrite needs room for both)",
                 self.name
-            )));
-        };
+            ))
+        })
+    }
+
+    pub fn try_reserve(&self, key: &[u8], size: usize) -> Option<Value> {
+        let extents = self.written.allocator.lock().allocate(size, key.len())?;
         let version = Version(self.written.next_version.fetch_add(1, Ordering::Relaxed));
-        Ok(Value::new(key, version, size, &extents))
+        Some(Value::new(key, version, size, &extents))
+    }
+
+    /// Whether PUTs wait for evictions. A new one must then queue behind them.
+    pub fn is_crowded(&self) -> bool {
+        self.written.is_crowded.load(Ordering::Relaxed)
+    }
+
+    pub fn set_crowded(&self, is_crowded: bool) {
+        self.written.is_crowded.store(is_crowded, Ordering::Relaxed);
+    }
+
+    pub fn note_evicted(&self, size: usize) {
+        self.written.evictions.add(1);
+        self.written.evicted_bytes.add(size as u64);
     }
 
     /// Lets go of a value. The last holder frees its space, so no I/O of ours may still touch it.
@@ -116,6 +159,7 @@ impl Drive {
 
     /// Changes the index. Only the journal's owner calls this, and only for a durable entry.
     pub fn apply(&self, hash: KeyHash, entry: Entry) {
+        entry.value().into_iter().for_each(|value| self.clock.stamp(value));
         let mut usage = self.usage();
         let old = apply(&self.index, &mut usage, hash, entry);
         self.set_usage(usage);
@@ -125,12 +169,17 @@ impl Drive {
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { keys: self.written.keys.get(), bytes: self.written.entry_bytes.get() }
+        Usage {
+            keys: self.written.keys.get(),
+            bytes: self.written.entry_bytes.get(),
+            pages: self.written.pages.get(),
+        }
     }
 
     fn set_usage(&self, usage: Usage) {
         self.written.keys.set(usage.keys);
         self.written.entry_bytes.set(usage.bytes);
+        self.written.pages.set(usage.pages);
     }
 
     pub(super) fn note_checkpoint(&self, number: u64) {
@@ -186,8 +235,12 @@ impl Drive {
         failure
     }
 
+    pub fn free_pages(&self) -> u64 {
+        self.written.allocator.lock().free_pages()
+    }
+
     fn free_bytes(&self) -> u64 {
-        self.written.allocator.lock().free_pages() * PAGE as u64
+        self.free_pages() * PAGE as u64
     }
 
     pub fn status(&self) -> DriveStatus {
@@ -207,6 +260,8 @@ impl Drive {
             max_keys: self.layout().max_keys,
             capacity_bytes: self.layout().data_bytes(),
             free_bytes: self.free_bytes(),
+            evictions: self.written.evictions.get(),
+            evicted_bytes: self.written.evicted_bytes.get(),
             checkpoints: self.written.checkpoints.get(),
             io_errors: self.health.io_errors(),
             scrub_passes: self.health.scrub_passes.get(),

@@ -78,8 +78,17 @@ impl Index {
 
     /// Holds the value with this version, if its key still has it.
     pub fn hold_version(&self, hash: KeyHash, version: Version) -> Option<Value> {
+        self.with_version(hash, version, Value::hold)
+    }
+
+    pub fn with_version<T>(
+        &self,
+        hash: KeyHash,
+        version: Version,
+        read: impl FnOnce(&Value) -> T,
+    ) -> Option<T> {
         let table = self.partitions[self.partition_of(hash)].read();
-        table.find(table_hash(hash), |value| value.version() == version).map(Value::hold)
+        table.find(table_hash(hash), |value| value.version() == version).map(read)
     }
 
     /// Frees its memory, once the drive has been replaced.

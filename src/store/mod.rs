@@ -27,6 +27,7 @@ mod mount;
 mod page;
 #[cfg(test)]
 mod properties;
+mod recency;
 mod record;
 mod recovery;
 mod shard;
@@ -44,6 +45,7 @@ pub use inspect::inspect;
 pub use journal::{BATCH_PAGES, Journal};
 pub use layout::{Layout, Mirrored};
 pub use mount::{Absent, Disks, Journals, Outcomes, Refused, Survey};
+pub use recency::{Victim, Victims};
 pub use record::{Damage, RecordHeader};
 pub use recovery::recover;
 pub use shard::{ListRoom, Shard};

@@ -138,6 +138,14 @@ impl Shard {
         (0..self.positions()).map(status).collect()
     }
 
+    pub fn key_count(&self) -> Result<u64, Failure> {
+        let incomplete =
+            |Failure { status, text }| status.because(format!("a count needs every drive, but {text}"));
+        (0..self.positions())
+            .map(|position| Ok(self.serving(position).map_err(incomplete)?.1.usage().keys))
+            .sum()
+    }
+
     /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or 0 at the end.
     ///
     /// Keys come in the order of drive and hash, so one that exists throughout is listed once.

@@ -59,6 +59,8 @@ struct Fixed {
     key_len: u16,
     /// The `Arc`'s own count cannot tell exactly one holder that it was the last.
     holders: AtomicU32,
+    /// By its drive's clock. It lies in what would be padding, beside the count that a read changes anyway.
+    last_used: AtomicU32,
 }
 
 /// One allocation, shared by the index and the reads in flight. Holding it keeps its space from
@@ -72,8 +74,13 @@ impl Value {
         if !(1..=MAX_KEY).contains(&key_len) || size > MAX_VALUE || records > MAX_RECORDS || version.0 == 0 {
             return None;
         }
-        let fixed =
-            Fixed { version, size: narrow(size), key_len: narrow(key_len), holders: AtomicU32::new(1) };
+        let fixed = Fixed {
+            version,
+            size: narrow(size),
+            key_len: narrow(key_len),
+            holders: AtomicU32::new(1),
+            last_used: AtomicU32::new(0),
+        };
         let value = Self(ThinArc::from_header_and_slice(fixed, tail));
         let mut covered = 0;
         for record in value.records() {
@@ -105,6 +112,15 @@ impl Value {
 
     pub fn size(&self) -> usize {
         self.0.header.header.size as usize
+    }
+
+    /// Those that it takes on its drive.
+    pub fn pages(&self) -> u64 {
+        self.extents().map(|extent| extent.pages as u64).sum()
+    }
+
+    pub(super) fn last_used(&self) -> &AtomicU32 {
+        &self.0.header.header.last_used
     }
 
     /// The key, then the packed extents.

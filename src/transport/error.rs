@@ -60,6 +60,8 @@ pub enum LinkError {
     TokenUnwanted,
     #[error("the node refused the token; use the file that its `token_file` names")]
     TokenWrong,
+    #[error("redis:// is for Redis clients, such as redis-cli; give the node's tcp:// or rdma:// address")]
+    NotNative,
     #[cfg(not(feature = "rdma"))]
     #[error("{NO_RDMA_BUILD}")]
     NotBuilt,

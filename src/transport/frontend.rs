@@ -5,12 +5,12 @@ use std::time::Instant;
 
 #[cfg(feature = "rdma")]
 use super::rdma;
-use super::{Gate, ListenError, Transport, tcp};
-use crate::config::{Address, RdmaConfig, Scheme};
+use super::{Gate, ListenError, Transport, resp, tcp};
+use crate::config::{Address, RdmaConfig, Scheme, Token};
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
 
-/// One listener. It reads each new client's hello and passes the client to a worker.
+/// One listener. It passes each new client to a worker.
 pub trait Acceptor: Send {
     /// With the port that it really got.
     fn address(&self) -> Address;
@@ -38,6 +38,7 @@ impl Frontend {
     pub fn bind(
         addresses: &[Address],
         settings: RdmaConfig,
+        redis_password: Option<&Token>,
         wakers: &[Arc<Waker>],
     ) -> Result<(Self, Vec<Box<dyn Acceptor>>), ListenError> {
         let mut entrances: Vec<(Scheme, Box<dyn Entrance>)> = Vec::new();
@@ -49,6 +50,7 @@ impl Frontend {
                 let entrance = match address.scheme() {
                     Scheme::Tcp => Some(Box::new(tcp::TcpEntrance::new(wakers)) as Box<dyn Entrance>),
                     Scheme::Rdma => rdma_entrance(settings, wakers),
+                    Scheme::Redis => Some(Box::new(resp::RespEntrance::new(redis_password, wakers)) as _),
                 };
                 entrances.push((
                     address.scheme(),

@@ -185,6 +185,7 @@ impl Dialer {
         };
         match call.address.scheme() {
             Scheme::Tcp => tcp::dial(socket, &greeter),
+            Scheme::Redis => Err(LinkError::NotNative),
             #[cfg(feature = "rdma")]
             Scheme::Rdma => self.rdma.dial(socket, &greeter),
             #[cfg(not(feature = "rdma"))]

@@ -8,11 +8,14 @@ mod doors;
 mod error;
 mod frontend;
 mod link;
+mod pace;
 #[cfg(feature = "rdma")]
 mod rdma;
+mod resp;
 mod session;
 #[cfg(test)]
 pub mod simulated;
+mod socket;
 mod tcp;
 
 use std::time::{Duration, Instant};
@@ -20,11 +23,15 @@ use std::time::{Duration, Instant};
 pub use error::{LinkError, ListenError};
 pub use frontend::{Acceptor, Frontend};
 pub use link::{Call, Delivery, Dialer, Link};
+pub use resp::Span;
+#[cfg(fuzzing)]
+pub use resp::fuzzing::redis;
 pub use session::Gate;
 
 use crate::host::wake::Watch;
 use crate::memory::Slice;
-use crate::wire::{Remote, Reply, Request, RequestId};
+use crate::stats::NodeStatus;
+use crate::wire::{Condition, Failure, Remote, Reply, Request, RequestId};
 
 /// The most connections of one transport to one worker.
 pub const MAX_CONNECTIONS: usize = 512;
@@ -49,6 +56,14 @@ pub struct Fetch {
     pub into: Slice,
 }
 
+/// What a transport's clients expect of the worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Native,
+    /// No CRCs travel, the replies of a connection leave in order, and a GET's range is a [`Span`].
+    Redis,
+}
+
 /// Where a transport reports what happened.
 pub trait Sink {
     fn opened(&mut self, connection: ConnectionId) -> PeerId;
@@ -56,10 +71,22 @@ pub trait Sink {
     /// Once for every fetch. `None` means that the connection ended first.
     fn fetched(&mut self, tag: u64, slice: Option<Slice>);
     fn closed(&mut self, peer: PeerId);
+
+    /// Gives a PUT a condition that came behind its value. The fetch with this tag must not have ended.
+    fn restrict(&mut self, tag: u64, condition: Condition);
+    /// Fails as a request for this key would fail at once.
+    fn check_key(&self, key: &[u8]) -> Result<(), Failure>;
+    /// Of this shard.
+    fn key_count(&self) -> Result<u64, Failure>;
+    fn status(&self) -> NodeStatus;
 }
 
 /// One worker's connections of one kind.
 pub trait Transport {
+    fn dialect(&self) -> Dialect {
+        Dialect::Native
+    }
+
     /// Takes in connections, requests and fetched data. Returns whether there were any.
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool;
 

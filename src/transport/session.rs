@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::dismissal::Dismissal;
+use super::pace::Pace;
 use super::{ConnectionId, HANDSHAKE_LIMIT, PeerId, Sink};
 use crate::config::{Seat, Token};
 use crate::host::random;
-use crate::limits::CHUNK;
 use crate::wire::{CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Request, Transcript};
 
 /// What one worker needs to let clients in.
@@ -28,20 +28,15 @@ pub struct Session {
     state: State,
     /// Requests whose last reply has not left yet.
     in_flight: usize,
-    /// When the connection began, and once it is open, when it last moved a MiB or had none to move.
-    pub progressed: Instant,
-    /// Bytes since then.
-    moved: usize,
+    /// It stands at the connection's start until that is open.
+    pub pace: Pace,
 }
 
 impl Session {
     pub fn begin(gate: &Gate, hello: &Hello, now: Instant) -> (Self, Challenge) {
         let challenge = Challenge::new(gate.token.is_some(), random());
         let transcript = Transcript::new(gate.token.as_ref(), hello, &challenge);
-        (
-            Self { state: State::Proving(Box::new(transcript)), in_flight: 0, progressed: now, moved: 0 },
-            challenge,
-        )
+        (Self { state: State::Proving(Box::new(transcript)), in_flight: 0, pace: Pace::new(now) }, challenge)
     }
 
     /// Takes a proof or a request. Returns a frame to send, if the handshake needs one.
@@ -80,18 +75,17 @@ impl Session {
 
     pub fn note_progress(&mut self, now: Instant) {
         if self.is_open() {
-            (self.progressed, self.moved) = (now, 0);
+            self.pace = Pace::new(now);
         }
     }
 
     pub fn note_moved(&mut self, bytes: usize) {
-        self.moved = self.moved.saturating_add(bytes);
+        self.pace.note_moved(bytes);
     }
 
-    /// Call it when the oldest transfer has moved. A trickle is not progress, or it would keep
-    /// memory for ever.
+    /// Call it when the oldest transfer has moved.
     pub fn review_progress(&mut self, now: Instant, waiting: bool) {
-        if !waiting || self.moved >= CHUNK {
+        if !waiting || self.pace.has_moved_enough() {
             self.note_progress(now);
         }
     }
@@ -116,7 +110,7 @@ impl Session {
             self.note_progress(now);
         }
         let limit = if self.is_open() { stall_limit } else { HANDSHAKE_LIMIT };
-        now.saturating_duration_since(self.progressed) > limit
+        self.pace.is_behind(now, limit)
     }
 
     pub fn end(self, sink: &mut dyn Sink) {

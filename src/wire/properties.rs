@@ -56,6 +56,7 @@ prop_compose! {
         condition in prop_oneof![
             Just(Condition::Always),
             Just(Condition::IfAbsent),
+            Just(Condition::IfPresent),
             any::<u64>().prop_map(|version| Condition::IfVersion(Version(version))),
         ],
         length in prop_oneof![payload_len().prop_map(|len| len as u64), any::<u64>()],

@@ -69,6 +69,8 @@ pub enum Condition {
     IfAbsent,
     /// The key's value has this version.
     IfVersion(Version),
+    /// The key has a value. For PUT only.
+    IfPresent,
 }
 
 impl Condition {
@@ -77,6 +79,7 @@ impl Condition {
             Self::Always => true,
             Self::IfAbsent => current.is_none(),
             Self::IfVersion(wanted) => current == Some(wanted),
+            Self::IfPresent => current.is_some(),
         }
     }
 }
@@ -153,6 +156,7 @@ impl<'a> Request<'a> {
             Condition::Always => (0, 0),
             Condition::IfAbsent => (1, 0),
             Condition::IfVersion(version) => (2, version.0),
+            Condition::IfPresent => (3, 0),
         };
         let fixed = Fixed {
             id: self.id.0.into(),
@@ -181,6 +185,7 @@ impl<'a> Request<'a> {
                 0 => Condition::Always,
                 1 => Condition::IfAbsent,
                 2 => Condition::IfVersion(Version(fixed.version.get())),
+                3 => Condition::IfPresent,
                 _ => return Err(Malformed("unknown condition")),
             },
             key,

@@ -14,16 +14,18 @@ use hashbrown::HashTable;
 
 use super::checkpoint::Checkpointer;
 use super::context::Context;
+use super::evict::Evictor;
 use super::mend::Mender;
 use super::mirror::Mirror;
 use super::queues::{Done, Tag};
-use super::request::{Answer, Change, SlotId};
+use super::request::{Answer, Change};
 use super::scrub::Scrubber;
-use super::team::Message;
-use crate::config::ScrubConfig;
+use super::team::{Message, Requester};
+use crate::config::{ScrubConfig, WhenFull};
 use crate::device::{Command, DriveId};
 use crate::limits::PAGE;
 use crate::memory::Arena;
+use crate::placement::KeyHash;
 use crate::store::{BATCH_PAGES, Drive, Entry, Journal, Superblock, Usage, Value};
 use crate::wire::{Failure, Status};
 
@@ -31,10 +33,17 @@ use crate::wire::{Failure, Status};
 pub const BUFFERS: usize = 5;
 
 pub struct Commit {
-    /// Where the request waits.
-    pub worker: usize,
-    pub slot: SlotId,
+    /// `None` for an eviction.
+    pub requester: Option<Requester>,
     pub change: Change,
+}
+
+impl Commit {
+    pub fn answer(self, answer: Answer, cx: &mut Context) {
+        if let Some(Requester { worker, slot }) = self.requester {
+            cx.post(worker, Message::Verdict(slot, answer));
+        }
+    }
 }
 
 /// A commit with its verdict, which it gets only once the whole batch is durable: even a refusal
@@ -64,6 +73,8 @@ pub struct Committer {
     mirror: Mirror,
     checkpointer: Checkpointer,
     scrubber: Scrubber,
+    /// Only a cache has one.
+    evictor: Option<Evictor>,
     phase: Phase,
     waiting: VecDeque<Commit>,
     /// How many of `waiting` have their data durable.
@@ -81,6 +92,7 @@ impl Committer {
         drive: &Drive,
         journal: Journal,
         scrub: ScrubConfig,
+        when_full: WhenFull,
         arena: &Arena,
     ) -> Result<Self, Journal> {
         let bufs: [_; BUFFERS] = std::array::from_fn(|_| arena.take(BATCH_PAGES * PAGE));
@@ -91,6 +103,7 @@ impl Committer {
             mirror: Mirror::new(id, Tag::Journal, [a, b]),
             checkpointer: Checkpointer::new(id, [c, d]),
             scrubber: Scrubber::new(id, scrub, Mender::new(id, drive, for_mending)),
+            evictor: (when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
             phase: Phase::Idle,
             waiting: VecDeque::new(),
             covered: 0,
@@ -102,6 +115,11 @@ impl Committer {
 
     pub fn tick(&mut self, now: Instant, cx: &Context) {
         self.scrubber.tick(now, cx.drive(self.drive), &self.journal);
+        self.evictor.iter_mut().for_each(|evictor| evictor.tick(cx.drive(self.drive)));
+    }
+
+    pub fn evictor(&mut self) -> Option<&mut Evictor> {
+        self.evictor.as_mut()
     }
 
     pub fn amend(&mut self, newest: &Superblock, on_amended: Sender<()>) {
@@ -123,6 +141,7 @@ impl Committer {
         }
         let mut busy = self.scrubber.advance(&mut self.journal, cx);
         busy |= !self.scrubber.mender.is_writing() && self.checkpointer.advance(&mut self.journal, cx);
+        busy |= self.evictor.as_mut().is_some_and(|evictor| evictor.advance(&mut self.waiting, cx));
         let is_flush_wanted = self.checkpointer.needs_flush() || self.scrubber.mender.needs_flush();
         if self.phase == Phase::Idle && self.start_batch(cx) {
             return true;
@@ -155,9 +174,18 @@ impl Committer {
         let drive = team.shard.drive(self.drive);
         let (room, mut usage) = (self.journal.room(drive), drive.usage());
         while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= room {
+            let answer = self.judge(drive, &self.waiting[0].change, &mut usage);
+            if answer.status == Status::Full && self.evictor.is_some() {
+                if self.put_an_eviction_first(drive) {
+                    continue;
+                } else if !self.batch.is_empty() {
+                    // Its keys can be evicted once it is durable.
+                    break;
+                }
+            }
             let commit = self.waiting.pop_front().expect("`covered` counts waiting commits");
             self.covered -= 1;
-            let judged = Judged { answer: self.judge(drive, &commit.change, &mut usage), commit };
+            let judged = Judged { answer, commit };
             if judged.is_accepted() {
                 self.accept(&judged.commit.change);
             }
@@ -173,6 +201,21 @@ impl Committer {
             self.mirror.write(drive.layout().journal(), first, pages, cx);
             self.phase = Phase::Writing;
         }
+        true
+    }
+
+    /// Makes room in a cache's index for the first waiting commit, within the same batch.
+    fn put_an_eviction_first(&mut self, drive: &Drive) -> bool {
+        let Self { evictor: Some(evictor), latest, batch, waiting, .. } = self else { return false };
+        let is_changing = |hash: KeyHash, value: &Value| {
+            value.key() == waiting[0].change.entry.key()
+                || latest
+                    .find(hash.0, |&index| batch[index].commit.change.entry.key() == value.key())
+                    .is_some()
+        };
+        let Some(eviction) = evictor.evict_any_but(drive, is_changing) else { return false };
+        waiting.push_front(eviction);
+        self.covered += 1;
         true
     }
 
@@ -240,13 +283,18 @@ impl Committer {
         }
         for judged in self.batch.drain(..) {
             let (is_accepted, drive) = (judged.is_accepted(), cx.drive(self.drive));
-            let Commit { worker, slot, change } = judged.commit;
+            self.evictor
+                .iter_mut()
+                .for_each(|evictor| evictor.note_concluded(drive, &judged.commit, &judged.answer));
+            let Commit { requester, change } = judged.commit;
             match change.entry {
                 entry if is_accepted => drive.apply(change.hash, entry),
                 Entry::Put(value) => drive.release(value),
                 Entry::Delete(_) => {}
             }
-            cx.post(worker, Message::Verdict(slot, judged.answer));
+            if let Some(Requester { worker, slot }) = requester {
+                cx.post(worker, Message::Verdict(slot, judged.answer));
+            }
         }
         self.latest.clear();
         self.entries.clear();
@@ -257,8 +305,9 @@ impl Committer {
         let written = self.batch.drain(..).map(|judged| (judged.is_accepted(), judged.commit));
         for (may_be_durable, commit) in written.chain(self.waiting.drain(..).map(|commit| (false, commit))) {
             let status = if may_be_durable { Status::OutcomeUnknown } else { Status::Unavailable };
-            cx.post(commit.worker, Message::Verdict(commit.slot, status.because(why).into()));
+            commit.answer(status.because(why).into(), cx);
         }
+        self.evictor.iter_mut().for_each(|evictor| evictor.abandon(why, cx));
     }
 }
 

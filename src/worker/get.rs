@@ -17,6 +17,7 @@ use crate::device::{Command, DriveId, IoError};
 use crate::limits::{BLOCK, PAGE, narrow};
 use crate::memory::{Buf, Slice};
 use crate::store::{Damage, Record, Value};
+use crate::transport::{Dialect, Span};
 use crate::wire::{Failure, Piece, Reply, Request, Status};
 
 /// One record in the window. Its buffer holds the header page, then the blocks that are needed.
@@ -47,7 +48,12 @@ pub struct Get {
 impl Get {
     /// The bytes of a value that a request wants; or its answer, where no drive is needed.
     #[inline]
-    pub fn range_of(value: &Value, request: &Request<'_>) -> Result<Range<usize>, Status> {
+    pub fn range_of(value: &Value, request: &Request<'_>, dialect: Dialect) -> Result<Range<usize>, Status> {
+        if dialect == Dialect::Redis {
+            return Some(Span::of(request).within(value.size()))
+                .filter(|range| !range.is_empty())
+                .ok_or(Status::Ok);
+        }
         let left = (value.size() as u64).checked_sub(request.offset).ok_or(Status::OutOfRange)?;
         match (narrow(request.offset), narrow::<usize, _>(left.min(request.length))) {
             (_, 0) => Err(Status::Ok),
@@ -78,6 +84,10 @@ impl Get {
             return Progress::Done;
         }
         blocked_on.map_or(Progress::Done, Progress::Blocked)
+    }
+
+    pub fn needs_memory(&self) -> bool {
+        self.next.is_some() && self.failure.is_none()
     }
 
     /// The part of a record's payload that the client wants, and the whole blocks around it.
@@ -140,7 +150,9 @@ impl Get {
             let (back, record) = (replace(back, Lane::Free), self.oldest.expect("a lane has a record"));
             (self.retired, self.oldest) = (self.retired + 1, self.record_after(&record));
             let (Lane::Read(buf), None) = (back, &self.failure) else { continue };
-            match cx.stopwatch.time(Stage::Crc, || self.check(&record, buf, cx)) {
+            // A Redis client gets no CRCs, so it cannot check anything itself.
+            let mode = if caller.dialect == Dialect::Redis { Verify::Crc } else { cx.verify };
+            match cx.stopwatch.time(Stage::Crc, || self.check(&record, buf, mode, cx)) {
                 Ok((piece, payload)) => {
                     cx.counters().bytes_out.add(piece.len as u64);
                     let reply = Reply {
@@ -164,7 +176,7 @@ impl Get {
 
     /// Holds a record against the index and its CRCs, and returns the wanted bytes with theirs.
     #[inline(always)]
-    fn check(&self, record: &Record, buf: Buf, cx: &Context) -> Result<(Piece, Slice), Damage> {
+    fn check(&self, record: &Record, buf: Buf, mode: Verify, cx: &Context) -> Result<(Piece, Slice), Damage> {
         let header = cx.drive(self.drive).header(&self.value, record);
         let stored = header.check(&buf[..PAGE])?;
         let (wanted, blocks) = self.parts_of(record);
@@ -184,7 +196,7 @@ impl Get {
             let wrong = found.find(|&(start, crc)| crc != stored(start));
             wrong.map_or(Ok(()), |(start, _)| Err(Damage::Block(record.offset + start)))
         };
-        match cx.verify {
+        match mode {
             Verify::Crc => verify(&blocks)?,
             Verify::Touch => touch(&buf[in_buf(&wanted)]),
             Verify::Off => {}
@@ -193,7 +205,7 @@ impl Get {
             let block = start..blocks.end.min(start + BLOCK);
             let sent = block.start.max(wanted.start)..block.end.min(wanted.end);
             // The client cannot check a part of a block against the stored CRC, so we always do.
-            if sent != block && cx.verify != Verify::Crc {
+            if sent != block && mode != Verify::Crc {
                 verify(&block)?;
             }
             piece.crcs.push(if sent == block { stored(start) } else { crc32c(&buf[in_buf(&sent)]) });

@@ -5,21 +5,23 @@ use std::ops::Range;
 
 use slab::Slab;
 
+use super::evict::Wish;
 use super::get::Get;
 use super::lookups::Lookups;
 use super::peers::Peers;
-use super::put::Put;
+use super::put::{Put, Upload};
 use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
-use super::team::{Halt, Order};
-use crate::config::Seat;
+use super::team::{Order, Team};
+use crate::config::WhenFull;
+use crate::device::DriveId;
 use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use crate::memory::Slice;
 use crate::placement::KeyHash;
 use crate::slots::Slot;
-use crate::stats::Counters;
-use crate::store::{Entry, ListRoom, Shard, Value};
+use crate::stats::{Counters, NodeStatus};
+use crate::store::{Drive, Entry, ListRoom, Value};
 use crate::text::Size;
-use crate::transport::{ConnectionId, PeerId, Sink};
+use crate::transport::{ConnectionId, Dialect, PeerId, Sink};
 use crate::wire::{CREDITS, Condition, Failure, Op, Replacement, Request, Status};
 
 /// Connections do not bound them: the requests of one that has closed may still wait for a drive.
@@ -27,9 +29,8 @@ const MAX_REQUESTS: usize = 65_536;
 
 pub struct Intake<'a> {
     pub transport: usize,
-    pub shard: &'a Shard,
-    pub seat: &'a Seat,
-    pub halt: &'a Halt,
+    pub dialect: Dialect,
+    pub team: &'a Team,
     pub counters: &'a Counters,
     pub is_draining: bool,
     pub peers: &'a mut Peers,
@@ -68,6 +69,28 @@ impl Sink for Intake<'_> {
         self.peers.close(peer);
         self.counters.connections.set(self.counters.connections.get() - 1);
     }
+
+    fn restrict(&mut self, tag: u64, condition: Condition) {
+        self.requests[SlotId::of_fetch(tag).0.0].restrict(condition);
+    }
+
+    fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
+        check(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
+        let Team { halt, seat, shard, .. } = self.team;
+        halt.check()?;
+        match seat.map.shard_of(key) {
+            owner if owner == seat.number => shard.serving(shard.position_of(KeyHash::of(key))).map(drop),
+            owner => Err(Status::Moved.because(self.redirect(key, owner).text)),
+        }
+    }
+
+    fn key_count(&self) -> Result<u64, Failure> {
+        self.team.halt.check().and_then(|()| self.team.shard.key_count())
+    }
+
+    fn status(&self) -> NodeStatus {
+        self.team.status()
+    }
 }
 
 impl Intake<'_> {
@@ -75,7 +98,7 @@ impl Intake<'_> {
     pub fn look_up(&mut self) {
         if !self.lookups.is_empty() {
             let mut lookups = std::mem::take(self.lookups);
-            lookups.drain(self.shard, |peer, request, hash| self.admit(peer, request, hash, &[]));
+            lookups.drain(&self.team.shard, |peer, request, hash| self.admit(peer, request, hash, &[]));
             *self.lookups = lookups;
         }
     }
@@ -83,8 +106,12 @@ impl Intake<'_> {
     fn admit(&mut self, peer: PeerId, request: &Request<'_>, hash: KeyHash, inline: &[u8]) {
         let state =
             self.begin(request, hash, inline).unwrap_or_else(|failure| State::Answering(failure.into()));
-        let caller = Caller { peer, id: request.id, remote: request.remote };
-        self.arrived.push_back(SlotId(self.requests.insert(Active { caller, state })));
+        let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
+        let caller = Caller { peer, id: request.id, remote: request.remote, dialect, is_in_line };
+        let slot = SlotId(self.requests.insert(Active { caller, state }));
+        if !is_in_line || self.peers.join_line(peer, slot) {
+            self.arrived.push_back(slot);
+        }
     }
 
     #[inline(always)]
@@ -97,9 +124,9 @@ impl Intake<'_> {
                 Status::Unavailable.because("the worker has all the requests that it takes; try again")
             );
         }
-        check(request)?;
+        check(request, self.dialect)?;
         if request.op.is_on_key() || request.op == Op::List {
-            self.halt.check()?;
+            self.team.halt.check()?;
         }
         match request.op {
             Op::List => {
@@ -121,8 +148,8 @@ impl Intake<'_> {
             }
             Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
             Op::Map => Ok(State::Reporting(Report::Map { capacity: request.capacity })),
-            _ => match self.seat.map.shard_of(request.key) {
-                owner if owner == self.seat.number => self.begin_on_key(request, hash, inline),
+            _ => match self.team.seat.map.shard_of(request.key) {
+                owner if owner == self.team.seat.number => self.begin_on_key(request, hash, inline),
                 owner => Ok(State::Answering(self.redirect(request.key, owner))),
             },
         }
@@ -131,7 +158,7 @@ impl Intake<'_> {
     fn redirect(&self, key: &[u8], owner: usize) -> Answer {
         self.counters.redirects.add(1);
         let addresses: Vec<_> =
-            self.seat.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
+            self.team.seat.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
         let text = format!("slot {} is served by shard {owner}, at {}", Slot::of(key), addresses.join(" "));
         Answer { status: Status::Moved, version: None, size: owner, text }
     }
@@ -139,7 +166,7 @@ impl Intake<'_> {
     #[inline(always)]
     fn begin_on_key(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
         let Request { op, key, condition, .. } = *request;
-        let (id, drive) = self.shard.serving(self.shard.position_of(hash))?;
+        let (id, drive) = self.team.shard.serving(self.team.shard.position_of(hash))?;
         match op {
             Op::Get => self.counters.gets.add(1),
             Op::Put => self.counters.puts.add(1),
@@ -153,8 +180,11 @@ impl Intake<'_> {
             let answer = |status| Found::Answer(Answer::about(status, Some(value)));
             match op {
                 _ if !condition.holds_for(Some(value.version())) => answer(Status::ConditionFailed),
-                Op::Get => Get::range_of(value, request)
-                    .map_or_else(answer, |range| Found::Bytes(value.hold(), range)),
+                Op::Get => {
+                    drive.clock.stamp(value);
+                    Get::range_of(value, request, self.dialect)
+                        .map_or_else(answer, |range| Found::Bytes(value.hold(), range))
+                }
                 Op::Stat => answer(Status::Ok),
                 _ => Found::OldValue,
             }
@@ -165,12 +195,34 @@ impl Intake<'_> {
             (Some(Found::Bytes(value, range)), _) => State::Reading(Get::begin(id, value, range)),
             (Some(Found::Answer(answer)), _) => State::Answering(answer),
             (None, Op::Put) if !condition.holds_for(None) => absent(Status::ConditionFailed),
-            (_, Op::Put) => {
-                let value = drive.reserve(key, narrow(request.length))?;
-                State::Writing(Box::new(Put::begin(id, hash, value, request, inline)))
-            }
+            (_, Op::Put) => self.begin_put(id, drive, request, Upload::new(id, hash, request, inline))?,
             (Some(Found::OldValue), _) => State::Changing(change(Entry::Delete(key.into()))),
-            (None, _) => absent(Status::NotFound),
+            (None, _) => {
+                self.counters.misses.add((op == Op::Get).into());
+                absent(Status::NotFound)
+            }
+        })
+    }
+
+    fn begin_put(
+        &self,
+        id: DriveId,
+        drive: &Drive,
+        request: &Request<'_>,
+        upload: Upload,
+    ) -> Result<State, Failure> {
+        let (key, size) = (request.key, narrow(request.length));
+        let room = match self.team.when_full {
+            WhenFull::Refuse => Some(drive.reserve(key, size)?),
+            WhenFull::Evict if drive.is_crowded() => None,
+            WhenFull::Evict => drive.try_reserve(key, size),
+        };
+        Ok(match room {
+            Some(value) => State::Writing(Box::new(Put::begin(upload, value))),
+            None => {
+                self.counters.eviction_waits.add(1);
+                State::AwaitingRoom(Box::new(upload), Some(Wish { drive: id, key: key.into(), size }))
+            }
         })
     }
 }
@@ -182,7 +234,7 @@ enum Found {
     OldValue,
 }
 
-fn check(request: &Request<'_>) -> Result<(), Failure> {
+fn check(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
     let Request { op, key, length, .. } = *request;
     let problem = match op {
         Op::Unknown => "this node does not know that operation; upgrade it".to_owned(),
@@ -192,15 +244,18 @@ fn check(request: &Request<'_>) -> Result<(), Failure> {
         Op::Put if length > MAX_VALUE as u64 => {
             format!("a value has at most {}, and this one has {length} bytes; split it", Size::of(MAX_VALUE))
         }
-        Op::Put if request.digests.len() as u64 != length.div_ceil(CHUNK as u64) => {
+        Op::Put
+            if dialect == Dialect::Native
+                && request.digests.len() as u64 != length.div_ceil(CHUNK as u64) =>
+        {
             "a PUT needs one digest for each MiB of its value".to_owned()
         }
         Op::List if request.capacity < PAGE => "a LIST needs a buffer of at least 4 KiB".to_owned(),
         Op::Probe | Op::Hardware if request.capacity < BLOCK => {
             "this operation needs a buffer of at least 64 KiB".to_owned()
         }
-        _ if op != Op::Put && request.condition == Condition::IfAbsent => {
-            "only a PUT takes if-absent".to_owned()
+        _ if op != Op::Put && matches!(request.condition, Condition::IfAbsent | Condition::IfPresent) => {
+            "only a PUT takes if-absent or if-present".to_owned()
         }
         _ => return Ok(()),
     };

@@ -12,6 +12,7 @@
 mod checkpoint;
 mod commit;
 mod context;
+mod evict;
 mod get;
 mod intake;
 mod lookups;
@@ -98,7 +99,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(mut parts: Parts) -> Self {
-        let mut owned = Owned::new(parts.scrub);
+        let mut owned = Owned::new(parts.scrub, parts.team.when_full);
         for (id, journal) in std::mem::take(&mut parts.journals) {
             let adopted = owned.adopt(id, parts.team.shard.drive(id), journal, &parts.arena);
             assert!(adopted.is_ok(), "the arena is at least `min_arena`");
@@ -179,6 +180,11 @@ impl Worker {
             any = true;
             match message {
                 Message::Commit(commit) => self.owned.commit(commit, &mut self.cx),
+                Message::Wish(requester, wish) => self.owned.wish(requester, wish, &mut self.cx),
+                Message::Room(slot, room) => {
+                    self.requests[slot.0].on_room(room);
+                    self.advance(slot);
+                }
                 Message::Amend(drive, newest, on_amended) => self.owned.amend(drive, &newest, on_amended),
                 Message::Attach(id, drive, report) => _ = report.send(self.cx.queues.attach(id, &drive)),
                 Message::Adopt(id, journal, on_adopted) => self.owned.adopt_soon(id, *journal, on_adopted),
@@ -201,9 +207,8 @@ impl Worker {
         for (transport, polled) in transports.iter_mut().enumerate() {
             let mut intake = Intake {
                 transport,
-                shard: &team.shard,
-                seat: &team.seat,
-                halt: &team.halt,
+                dialect: polled.dialect(),
+                team,
                 counters: team.counters(*index),
                 is_draining: self.is_draining,
                 peers,
@@ -257,7 +262,13 @@ impl Worker {
     }
 
     fn try_advance(&mut self, slot: SlotId) -> Option<Resource> {
-        match self.requests[slot.0].advance(slot, &mut self.cx) {
+        let request = &mut self.requests[slot.0];
+        let progress = request.advance(slot, &mut self.cx);
+        if request.caller.is_in_line && (matches!(progress, Progress::Done) || !request.needs_memory()) {
+            request.caller.is_in_line = false;
+            self.arrived.extend(self.cx.peers.leave_line(request.caller.peer));
+        }
+        match progress {
             Progress::Pending => None,
             Progress::Blocked(resource) => Some(resource),
             Progress::Done => {
@@ -271,7 +282,9 @@ impl Worker {
         self.next_tick = Some(now + TICK);
         self.close_failed_drives();
         self.owned.tick(now, &self.cx);
-        let limit = if self.cx.waiting.is_contended() { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
+        let is_crowded = self.cx.team.shard.holders().any(|(_, drive)| drive.is_crowded());
+        let limit =
+            if is_crowded || self.cx.waiting.is_contended() { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
     }
 

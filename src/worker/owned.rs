@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use super::commit::{Commit, Committer};
 use super::context::Context;
+use super::evict::Wish;
 use super::queues::Done;
-use super::team::Message;
-use crate::config::ScrubConfig;
+use super::team::{Message, Requester};
+use crate::config::{ScrubConfig, WhenFull};
 use crate::device::DriveId;
 use crate::memory::Arena;
 use crate::store::{Drive, Journal, Superblock};
@@ -17,11 +18,12 @@ pub struct Owned {
     /// Replacements that wait for the memory of their committers, each with whom to tell.
     arriving: Vec<(DriveId, Journal, Sender<()>)>,
     scrub: ScrubConfig,
+    when_full: WhenFull,
 }
 
 impl Owned {
-    pub fn new(scrub: ScrubConfig) -> Self {
-        Self { committers: Vec::new(), arriving: Vec::new(), scrub }
+    pub fn new(scrub: ScrubConfig, when_full: WhenFull) -> Self {
+        Self { committers: Vec::new(), arriving: Vec::new(), scrub, when_full }
     }
 
     /// Hands the journal back if the arena has no room for its buffers.
@@ -32,7 +34,7 @@ impl Owned {
         journal: Journal,
         arena: &Arena,
     ) -> Result<(), Journal> {
-        self.committers.push(Committer::new(id, drive, journal, self.scrub, arena)?);
+        self.committers.push(Committer::new(id, drive, journal, self.scrub, self.when_full, arena)?);
         Ok(())
     }
 
@@ -58,8 +60,16 @@ impl Owned {
         let drive = commit.change.drive;
         match (self.find(drive), cx.drive(drive).check_available()) {
             (Some(committer), _) => committer.enqueue(commit),
-            (None, Err(failure)) => cx.post(commit.worker, Message::Verdict(commit.slot, failure.into())),
+            (None, Err(failure)) => commit.answer(failure.into(), cx),
             (None, Ok(())) => unreachable!("only a drive's owner is given its commits"),
+        }
+    }
+
+    pub fn wish(&mut self, requester: Requester, wish: Wish, cx: &mut Context) {
+        match (self.find(wish.drive).and_then(Committer::evictor), cx.drive(wish.drive).check_available()) {
+            (Some(evictor), _) => evictor.enqueue(requester, wish),
+            (None, Err(failure)) => cx.post(requester.worker, Message::Room(requester.slot, Err(failure))),
+            (None, Ok(())) => unreachable!("only the owner of a cache's drive is asked for room"),
         }
     }
 

@@ -1,7 +1,10 @@
 //! The worker's record of each client connection. It outlives the connection until its requests end.
 
+use std::collections::VecDeque;
+
 use slab::Slab;
 
+use super::request::SlotId;
 use crate::memory::Account;
 use crate::transport::{ConnectionId, PeerId};
 
@@ -11,6 +14,9 @@ pub struct Peer {
     pub connection: Option<ConnectionId>,
     pub account: Account,
     requests: usize,
+    /// Where replies leave in order: the requests that still need memory, of which only the first runs.
+    /// A later one could otherwise hold, until its turn, what an earlier one needs to finish.
+    line: VecDeque<SlotId>,
 }
 
 #[derive(Default)]
@@ -27,6 +33,7 @@ impl Peers {
             connection: Some(connection),
             account: Account::default(),
             requests: 0,
+            line: VecDeque::new(),
         }))
     }
 
@@ -45,6 +52,18 @@ impl Peers {
     pub fn request_began(&mut self, peer: PeerId) {
         self.active += usize::from(self.get(peer).requests == 0);
         self.all[peer.0].requests += 1;
+    }
+
+    /// Returns whether it is the first.
+    pub fn join_line(&mut self, peer: PeerId, slot: SlotId) -> bool {
+        self.all[peer.0].line.push_back(slot);
+        self.get(peer).line.len() == 1
+    }
+
+    /// Returns the request that is the first now.
+    pub fn leave_line(&mut self, peer: PeerId) -> Option<SlotId> {
+        self.all[peer.0].line.pop_front();
+        self.get(peer).line.front().copied()
     }
 
     pub fn request_ended(&mut self, peer: PeerId) {

@@ -30,15 +30,33 @@ enum Stage {
     Written(Buf),
 }
 
-pub struct Put {
+/// What a PUT keeps of its request.
+pub struct Upload {
     drive: DriveId,
     hash: KeyHash,
     condition: Condition,
-    /// Its space and version are reserved, but it is in no index yet.
-    value: Value,
+    /// One for each MiB. A Redis client sends none.
     digests: smallvec::SmallVec<[[u8; 4]; 4]>,
     /// A value that came with its request.
     inline: Box<[u8]>,
+}
+
+impl Upload {
+    pub fn new(drive: DriveId, hash: KeyHash, request: &Request<'_>, inline: &[u8]) -> Self {
+        Self {
+            drive,
+            hash,
+            condition: request.condition,
+            digests: request.digests.into(),
+            inline: inline.into(),
+        }
+    }
+}
+
+pub struct Put {
+    upload: Upload,
+    /// Its space and version are reserved, but it is in no index yet.
+    value: Value,
     /// The first record of the next MiB to fetch.
     next: Option<Record>,
     lanes: [Option<Lane>; WINDOW],
@@ -46,25 +64,23 @@ pub struct Put {
 }
 
 impl Put {
-    pub fn begin(drive: DriveId, hash: KeyHash, value: Value, request: &Request<'_>, inline: &[u8]) -> Self {
+    pub fn begin(upload: Upload, value: Value) -> Self {
         let next = value.records().next();
-        Self {
-            drive,
-            hash,
-            condition: request.condition,
-            value,
-            digests: request.digests.into(),
-            inline: inline.into(),
-            next,
-            lanes: [const { None }; WINDOW],
-            failure: None,
-        }
+        Self { upload, value, next, lanes: [const { None }; WINDOW], failure: None }
+    }
+
+    pub fn restrict(&mut self, condition: Condition) {
+        self.upload.condition = condition;
+    }
+
+    pub fn needs_memory(&self) -> bool {
+        self.next.is_some() && self.failure.is_none()
     }
 
     /// `Done` means that nothing is in flight any more, and [`conclude`](Self::conclude) is next.
     pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
         if self.failure.is_none() {
-            self.failure = cx.check_alive(caller, self.drive).err();
+            self.failure = cx.check_alive(caller, self.upload.drive).err();
         }
         loop {
             (0..WINDOW).for_each(|lane| self.write_next(slot, lane, cx));
@@ -95,14 +111,15 @@ impl Put {
         caller: &Caller,
         cx: &mut Context,
     ) -> Result<(), Resource> {
-        let start = cx.drive(self.drive).header(&self.value, &first).payload_start();
+        let start = cx.drive(self.upload.drive).header(&self.value, &first).payload_start();
         let payload = start..start + self.chunk_len(&first);
-        let mut slice = cx.take(caller, Some(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
-        let stage = if self.inline.is_empty() {
+        let mut slice =
+            cx.take(caller, Some(self.upload.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
+        let stage = if self.upload.inline.is_empty() {
             cx.fetch(caller, slot.fetch_tag(lane), first.offset, slice);
             Stage::Fetching
         } else {
-            slice.bytes_mut().copy_from_slice(&self.inline);
+            slice.bytes_mut().copy_from_slice(&self.upload.inline);
             Stage::Fetched(slice.into_buf())
         };
         self.lanes[lane] = Some(Lane { record: first, stage });
@@ -126,7 +143,7 @@ impl Put {
             Ok(buf) => return self.lanes[lane] = Some(Lane { record, stage: Stage::Written(buf) }),
             Err(error) => error,
         };
-        let (drive, key) = (cx.drive(self.drive), Escaped(self.value.key()));
+        let (drive, key) = (cx.drive(self.upload.drive), Escaped(self.value.key()));
         drive.health.note_io_error();
         self.failure.get_or_insert_with(|| {
             drive.check_available().err().unwrap_or_else(|| {
@@ -156,12 +173,12 @@ impl Put {
             },
             Stage::Fetching | Stage::Writing => return,
         };
-        let header = cx.drive(self.drive).header(&self.value, &record);
+        let header = cx.drive(self.upload.drive).header(&self.value, &record);
         let place = record.offset % CHUNK..record.offset % CHUNK + record.extent.pages * PAGE;
         let bytes = &mut buf[place.clone()];
         header.seal(&crcs.unwrap_or_else(|| BlockCrcs::of(&bytes[PAGE..][..record.len])), bytes);
         cx.submit(
-            self.drive,
+            self.upload.drive,
             Tag::Request(slot, lane),
             Command::Write(record.extent.start, buf.slice(place)),
         );
@@ -169,11 +186,13 @@ impl Put {
     }
 
     fn check(&self, first: &Record, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
-        let start = cx.drive(self.drive).header(&self.value, first).payload_start();
+        let start = cx.drive(self.upload.drive).header(&self.value, first).payload_start();
         let payload = &buf[start..][..self.chunk_len(first)];
         let crcs = cx.stopwatch.time(stopwatch::Stage::Crc, || BlockCrcs::of(payload));
         cx.counters().bytes_in.add(payload.len() as u64);
-        if crcs.digest().to_le_bytes() == self.digests[first.offset / CHUNK] {
+        if self.upload.digests.is_empty()
+            || crcs.digest().to_le_bytes() == self.upload.digests[first.offset / CHUNK]
+        {
             return Ok(crcs);
         }
         cx.counters().checksum_errors.add(1);
@@ -185,7 +204,7 @@ impl Put {
 
     /// The change to commit; or the failure, with the space given back.
     pub fn conclude(self, cx: &Context) -> Result<Change, Failure> {
-        let Self { drive, hash, condition, value, failure, .. } = self;
+        let Self { upload: Upload { drive, hash, condition, .. }, value, failure, .. } = self;
         match failure {
             None => Ok(Change { drive, hash, condition, entry: Entry::Put(value) }),
             Some(failure) => {

@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 
 use super::commit::Commit;
 use super::context::Context;
+use super::evict::Wish;
 use super::get::Get;
-use super::put::Put;
+use super::put::{Put, Upload};
 use super::team::{Message, Order, Requester};
 use super::waiting::Resource;
 use crate::checksum::crc32c;
@@ -14,7 +15,7 @@ use crate::limits::{BLOCK, CHUNK, narrow};
 use crate::memory::{Buf, Slice};
 use crate::placement::KeyHash;
 use crate::store::{Entry, ListRoom, Value};
-use crate::transport::PeerId;
+use crate::transport::{Dialect, PeerId};
 use crate::wire::{Condition, Failure, Piece, Remote, Reply, RequestId, Status, Version};
 
 /// The records of one value that are in the arena at once.
@@ -41,6 +42,9 @@ pub struct Caller {
     pub peer: PeerId,
     pub id: RequestId,
     pub remote: Remote,
+    pub dialect: Dialect,
+    /// Whether it is still in its connection's line for memory.
+    pub is_in_line: bool,
 }
 
 pub enum Progress {
@@ -128,6 +132,8 @@ pub enum State {
     Reading(Get),
     /// Boxed, or every GET would be moved about at its size.
     Writing(Box<Put>),
+    /// A PUT on a full cache, with its wish until that has gone to the drive's evictor.
+    AwaitingRoom(Box<Upload>, Option<Wish>),
     Changing(Change),
     Ordering(Order),
     /// With the journal's owner, or with the thread that takes orders.
@@ -150,6 +156,15 @@ impl Active {
                 Progress::Done => self.hand_over(slot, cx),
                 other => other,
             },
+            State::AwaitingRoom(_, wish) => {
+                if let Some(wish) = wish.take() {
+                    cx.post(
+                        cx.team.owner_of(wish.drive),
+                        Message::Wish(Requester { worker: cx.index, slot }, wish),
+                    );
+                }
+                Progress::Pending
+            }
             State::Changing(_) => self.hand_over(slot, cx),
             State::Ordering(order) => {
                 cx.team.order(order.clone(), Requester { worker: cx.index, slot });
@@ -167,6 +182,15 @@ impl Active {
         }
     }
 
+    pub fn needs_memory(&self) -> bool {
+        match &self.state {
+            State::Reading(get) => get.needs_memory(),
+            State::Writing(put) => put.needs_memory(),
+            State::AwaitingRoom(..) | State::Reporting(_) | State::Ordering(_) => true,
+            State::Changing(_) | State::Committing | State::Answering(_) => false,
+        }
+    }
+
     /// Passes a finished write to the journal's owner.
     fn hand_over(&mut self, slot: SlotId, cx: &mut Context) -> Progress {
         let change = match std::mem::replace(&mut self.state, State::Committing) {
@@ -177,7 +201,10 @@ impl Active {
         match change {
             Ok(change) => {
                 let owner = cx.team.owner_of(change.drive);
-                cx.post(owner, Message::Commit(Commit { worker: cx.index, slot, change }));
+                cx.post(
+                    owner,
+                    Message::Commit(Commit { requester: Some(Requester { worker: cx.index, slot }), change }),
+                );
                 Progress::Pending
             }
             Err(failure) => {
@@ -199,6 +226,21 @@ impl Active {
     pub fn on_fetched(&mut self, lane: usize, slice: Option<Slice>) {
         let State::Writing(put) = &mut self.state else { unreachable!("only a PUT fetches") };
         put.on_fetched(lane, slice.map(Slice::into_buf));
+    }
+
+    pub fn restrict(&mut self, condition: Condition) {
+        let State::Writing(put) = &mut self.state else { unreachable!("only a PUT fetches") };
+        put.restrict(condition);
+    }
+
+    pub fn on_room(&mut self, room: Result<Value, Failure>) {
+        let State::AwaitingRoom(upload, _) = std::mem::replace(&mut self.state, State::Committing) else {
+            unreachable!("only a PUT wishes for room")
+        };
+        self.state = match room {
+            Ok(value) => State::Writing(Box::new(Put::begin(*upload, value))),
+            Err(failure) => State::Answering(failure.into()),
+        };
     }
 
     pub fn on_verdict(&mut self, answer: Answer) {

@@ -9,13 +9,14 @@ use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
 use super::commit::Commit;
+use super::evict::Wish;
 use super::request::{Answer, SlotId};
 use super::stopwatch::{StageCounters, StageTimes};
-use crate::config::Seat;
+use crate::config::{Seat, WhenFull};
 use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
 use crate::stats::{Counters, NodeStatus};
-use crate::store::{Journal, Shard, Superblock};
+use crate::store::{Journal, Shard, Superblock, Value};
 use crate::wire::{Failure, Replacement, Status};
 
 /// Describes the whole node, for a STATUS request.
@@ -24,6 +25,9 @@ pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
 pub(super) enum Message {
     Commit(Commit),
     Verdict(SlotId, Answer),
+    Wish(Requester, Wish),
+    /// The space that was wished for.
+    Room(SlotId, Result<Value, Failure>),
     /// With the size of the client's buffer.
     Document(SlotId, Vec<u8>, usize),
     Amend(DriveId, Box<Superblock>, Sender<()>),
@@ -82,6 +86,7 @@ impl Halt {
 pub struct Team {
     pub shard: Shard,
     pub seat: Seat,
+    pub when_full: WhenFull,
     pub halt: Halt,
     members: Vec<Member>,
     reporter: Reporter,
@@ -90,7 +95,13 @@ pub struct Team {
 
 impl Team {
     /// `wakers` has one entry for each worker.
-    pub fn new(shard: Shard, seat: Seat, wakers: &[Arc<Waker>], reporter: Reporter) -> Self {
+    pub fn new(
+        shard: Shard,
+        seat: Seat,
+        when_full: WhenFull,
+        wakers: &[Arc<Waker>],
+        reporter: Reporter,
+    ) -> Self {
         let member = |waker| Member {
             mail: SegQueue::new(),
             waker: Arc::clone(waker),
@@ -99,7 +110,7 @@ impl Team {
             is_drained: AtomicBool::new(false),
         };
         let members = wakers.iter().map(member).collect();
-        Self { shard, seat, halt: Halt::default(), members, reporter, orders: SegQueue::new() }
+        Self { shard, seat, when_full, halt: Halt::default(), members, reporter, orders: SegQueue::new() }
     }
 
     /// The one worker that writes a drive's journal and index.

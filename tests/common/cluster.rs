@@ -16,7 +16,7 @@ const NAMES: [&str; 4] = ["ash", "birch", "cedar", "douglas"];
 /// Each node has a folder of its name, with its own copy of the map.
 pub struct Cluster {
     pub folder: TempDir,
-    /// By node and shard.
+    /// By node and shard. One with several addresses has spaces between them.
     pub urls: Vec<Vec<String>>,
     pub servers: Vec<Option<Server>>,
 }
@@ -39,8 +39,9 @@ impl Cluster {
                 drives
                     .iter()
                     .for_each(|drive| File::create(folder.join(drive)).unwrap().set_len(12 << 20).unwrap());
+                let listen: Vec<_> = url.split(' ').collect();
                 text += &format!(
-                    "[[shard]]\nlisten = [{url:?}]\nworkers = 2\ndrives = {drives:?}\nmax_keys = 1000\n"
+                    "[[shard]]\nlisten = {listen:?}\nworkers = 2\ndrives = {drives:?}\nmax_keys = 1000\n"
                 );
             }
             fs::write(folder.join("node.toml"), text).unwrap();

@@ -60,19 +60,24 @@ fn read(client: &mut Client, buffers: &mut Vec<Buffer>, rounds: usize) {
 
 /// The node runs in this process with one worker, and nothing else here may fork meanwhile.
 pub fn assert_gets_allocate_and_fault_nothing(client: &mut Client, rounds: usize) {
+    let mut buffers = client.buffers(12, 3 * MIB).unwrap();
+    assert_allocates_and_faults_nothing(client, |client| read(client, &mut buffers, rounds));
+}
+
+/// The same for any way to `read` the keys `[0]` to `[4]`, which are stored first.
+pub fn assert_allocates_and_faults_nothing(client: &mut Client, mut read: impl FnMut(&mut Client)) {
     let worker = client.status().unwrap().workers().next().unwrap().thread_id;
     ALLOCATIONS.store(0, Ordering::Relaxed);
     WATCHED_THREAD.store(worker, Ordering::Relaxed);
     (0u8..).zip(SIZES).for_each(|(key, size)| _ = client.put([key], &random_bytes(1, size)).unwrap());
     assert!(ALLOCATIONS.load(Ordering::Relaxed) > 0 && page_faults(worker) > 0, "the counters are dead");
 
-    let mut buffers = client.buffers(12, 3 * MIB).unwrap();
-    read(client, &mut buffers, rounds);
+    read(client);
     // A timer's first run or the kernel's compaction may fault a page once. A GET's own would recur.
     let allocations = ALLOCATIONS.load(Ordering::Relaxed);
     let is_clean = (0..3).any(|_| {
         let before = page_faults(worker);
-        read(client, &mut buffers, rounds);
+        read(client);
         page_faults(worker) == before
     });
     assert!(is_clean, "every run of GETs faulted pages");

@@ -10,12 +10,15 @@ mod common {
     pub mod program;
     pub mod qualification;
     pub mod raw;
+    #[allow(dead_code, reason = "the tests with Redis itself use the rest")]
+    pub mod resp;
     pub mod stalled_node;
     pub mod steady;
     pub mod transport_suite;
 }
 
 mod bad_input;
+mod cache;
 mod clients;
 mod clients_limits;
 mod clients_secrets;
@@ -30,6 +33,9 @@ mod doctor;
 mod drives;
 mod examples;
 mod qualify;
+mod redis;
+mod redis_faults;
+mod redis_limits;
 mod repair;
 mod shards;
 mod steady;

@@ -2,11 +2,12 @@
 
 use std::process::Command;
 
-use nvmerail::config::Backend;
+use nvmerail::config::{Backend, WhenFull};
 
 use crate::common::fixture::{Site, scaffold};
 use crate::common::program::run;
-use crate::common::steady::assert_gets_allocate_and_fault_nothing;
+use crate::common::resp::{Redis, Reply, with_redis};
+use crate::common::steady::{assert_allocates_and_faults_nothing, assert_gets_allocate_and_fault_nothing};
 
 const ALONE: &str = "NVMERAIL_TEST_ALONE";
 
@@ -26,4 +27,12 @@ fn steady_gets_make_no_allocation_and_no_page_fault_on_the_worker() {
         let (_node, mut client) = site.start();
         assert_gets_allocate_and_fault_nothing(&mut client, 100);
     }
+    let site = Site::new(&with_redis().workers(1).when_full(WhenFull::Evict));
+    let (node, mut client) = site.start();
+    let mut redis = Redis::to(&node);
+    assert_allocates_and_faults_nothing(&mut client, |_| {
+        for key in (0..6u8).cycle().take(300) {
+            assert_eq!(redis.call(&[b"GET", &[key]]) == Reply::Null, key == 5);
+        }
+    });
 }

@@ -15,6 +15,8 @@ mod common {
     pub mod qualification;
     #[allow(dead_code, reason = "the host's tests use the rest")]
     pub mod raw;
+    #[allow(dead_code, reason = "the host's tests use the rest")]
+    pub mod resp;
     pub mod stalled_node;
     pub mod steady;
     pub mod transport_suite;
@@ -41,6 +43,7 @@ mod odd_drives;
 mod pci;
 mod pulled;
 mod qualify;
+mod redis;
 mod setup;
 mod target;
 mod threads;

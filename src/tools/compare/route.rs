@@ -47,12 +47,18 @@ impl Wishes {
     }
 
     fn suits(&self, address: &Address) -> bool {
-        self.transport.is_none_or(|wanted| (wanted == Transport::Rdma) == (address.scheme() == Scheme::Rdma))
+        address.is_native()
+            && self
+                .transport
+                .is_none_or(|wanted| (wanted == Transport::Rdma) == (address.scheme() == Scheme::Rdma))
     }
 
     /// Finds the mistakes that show without a config.
     pub fn check(&self, has_config: bool) -> Result<(), ToolError> {
         match (self.is_local()?, &self.listen) {
+            (false, Some(address)) if !address.is_native() => {
+                usage("compare's client speaks no Redis; give --listen a tcp:// or rdma:// address")
+            }
             (false, Some(address)) if !self.suits(address) => {
                 usage("--listen and --transport disagree; keep one")
             }

@@ -15,6 +15,7 @@ use crate::transport::dismissal::report;
 use crate::transport::doors::Doors;
 use crate::transport::frontend::Entrance;
 use crate::transport::{Acceptor, Gate, ListenError, Transport};
+use crate::wire::Hello;
 
 pub struct Newcomer {
     pub id: Id,
@@ -24,7 +25,7 @@ pub struct Newcomer {
 
 pub struct RdmaEntrance {
     settings: RdmaConfig,
-    doors: Arc<Doors<Newcomer>>,
+    doors: Arc<Doors<(Newcomer, Hello)>>,
     /// Those that the workers register with at the start. Weak, so that they can be removed.
     nics: Vec<Weak<Nic>>,
 }
@@ -64,7 +65,7 @@ struct RdmaAcceptor {
     channel: Arc<Channel>,
     local: SocketAddr,
     traffic_class: Option<u8>,
-    doors: Arc<Doors<Newcomer>>,
+    doors: Arc<Doors<(Newcomer, Hello)>>,
     /// Why the last try to listen again failed, so that each cause is logged once.
     failure: Option<String>,
 }

@@ -58,7 +58,7 @@ impl Connection {
             queue_pair: QueuePair::new(endpoint, &port.arena),
             completions: Arc::clone(&port.completions),
             owner,
-            heard_at: session.progressed,
+            heard_at: session.pace.progressed,
             session,
             outgoing: VecDeque::with_capacity(2 * CREDITS),
             is_unflushed: false,

@@ -41,7 +41,7 @@ pub struct RdmaTransport {
     region: Arc<Region>,
     channel: Arc<Channel>,
     gate: Gate,
-    doors: Arc<Doors<Newcomer>>,
+    doors: Arc<Doors<(Newcomer, Hello)>>,
     settings: RdmaConfig,
     opened: u32,
     /// Closed connections whose flushed work may still be in a completion queue.
@@ -55,7 +55,7 @@ pub struct RdmaTransport {
 impl RdmaTransport {
     pub fn new(
         gate: Gate,
-        doors: Arc<Doors<Newcomer>>,
+        doors: Arc<Doors<(Newcomer, Hello)>>,
         settings: RdmaConfig,
         nics: impl Iterator<Item = Arc<Nic>>,
         arena: &Arena,
@@ -109,7 +109,9 @@ impl RdmaTransport {
     /// So that those without the token cannot keep out those who have it.
     fn displace_a_stranger(&mut self, now: Instant, sink: &mut dyn Sink) {
         let strangers = self.connections.iter_mut().filter(|(_, connection)| !connection.session.is_open());
-        if let Some((key, oldest)) = strangers.min_by_key(|(_, connection)| connection.session.progressed) {
+        if let Some((key, oldest)) =
+            strangers.min_by_key(|(_, connection)| connection.session.pace.progressed)
+        {
             oldest.dismiss(Dismissal::Displaced, now, &mut self.ended);
             self.close(key, sink);
         }

@@ -1,31 +1,29 @@
 //! Accepting TCP clients and reading their hellos, off the workers' threads.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::io::Read;
+use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use socket2::{Domain, SockRef, Socket, Type};
 use zerocopy::IntoBytes;
 
-use super::stream::{configure, moved};
 use super::transport::TcpTransport;
-use crate::config::{Address, Scheme};
+use crate::config::Address;
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
 use crate::transport::dismissal::report;
 use crate::transport::doors::Doors;
 use crate::transport::frontend::Entrance;
+use crate::transport::socket::{Listener, moved, offer};
 use crate::transport::{Acceptor, Gate, HANDSHAKE_LIMIT, ListenError, Transport};
 use crate::wire::{Challenge, GREETING, Hello, Refusal};
 
-const BACKLOG: i32 = 1024;
 /// Past this many silent newcomers, the oldest makes room.
 const MAX_UNGREETED: usize = 256;
 
-pub struct TcpEntrance(Arc<Doors<TcpStream>>);
+pub struct TcpEntrance(Arc<Doors<(TcpStream, Hello)>>);
 
 impl TcpEntrance {
     pub fn new(wakers: &[Arc<Waker>]) -> Self {
@@ -35,19 +33,8 @@ impl TcpEntrance {
 
 impl Entrance for TcpEntrance {
     fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError> {
-        let bind = || {
-            let local = address.resolve()?[0];
-            let socket = Socket::new(Domain::for_address(local), Type::STREAM.nonblocking(), None)?;
-            socket.set_reuse_address(true)?;
-            socket.bind(&local.into())?;
-            socket.listen(BACKLOG)?;
-            let listener = TcpListener::from(socket);
-            Ok((listener.local_addr()?, listener))
-        };
-        let (local, listener) =
-            bind().map_err(|cause| ListenError::Bind { address: address.clone(), cause })?;
-        let doors = Arc::clone(&self.0);
-        Ok(Box::new(TcpAcceptor { listener, local, doors, newcomers: VecDeque::new(), starved: false }))
+        let (listener, doors) = (Listener::bind(address)?, Arc::clone(&self.0));
+        Ok(Box::new(TcpAcceptor { listener, doors, newcomers: VecDeque::new() }))
     }
 
     fn transport(&self, gate: Gate, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
@@ -63,17 +50,9 @@ struct Newcomer {
 }
 
 struct TcpAcceptor {
-    listener: TcpListener,
-    local: SocketAddr,
-    doors: Arc<Doors<TcpStream>>,
+    listener: Listener,
+    doors: Arc<Doors<(TcpStream, Hello)>>,
     newcomers: VecDeque<Newcomer>,
-    /// Out of descriptors: the listener stays readable, so watching it would spin.
-    starved: bool,
-}
-
-/// Sends what fits. A fresh socket has room for a challenge; if not, the client times out.
-pub fn offer(socket: &TcpStream, bytes: &[u8]) {
-    let _ = SockRef::from(socket).send_with_flags(bytes, libc::MSG_NOSIGNAL);
 }
 
 pub fn refuse(socket: &TcpStream, refusal: Refusal, now: Instant) {
@@ -105,41 +84,21 @@ impl TcpAcceptor {
 
 impl Acceptor for TcpAcceptor {
     fn address(&self) -> Address {
-        Address::new(Scheme::Tcp, self.local)
+        self.listener.address.clone()
     }
 
     fn accept(&mut self, now: Instant) {
         for newcomer in std::mem::take(&mut self.newcomers) {
             self.listen_to(newcomer, now);
         }
-        let was_starved = std::mem::take(&mut self.starved);
-        for _ in 0..MAX_UNGREETED {
-            match self.listener.accept() {
-                Ok((socket, _)) if configure(&socket).is_ok() => {
-                    let deadline = now + HANDSHAKE_LIMIT;
-                    self.listen_to(Newcomer { socket, hello: [0; GREETING], received: 0, deadline }, now);
-                }
-                Ok(_) => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    if !was_starved {
-                        tracing::warn!(
-                            "cannot accept on {} ({error}); raise the limit on open files",
-                            self.address()
-                        );
-                    }
-                    self.starved = true;
-                    break;
-                }
-            }
+        for socket in self.listener.accept() {
+            let deadline = now + HANDSHAKE_LIMIT;
+            self.listen_to(Newcomer { socket, hello: [0; GREETING], received: 0, deadline }, now);
         }
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
-        if !self.starved {
-            watch.readable(self.listener.as_fd());
-        }
+        self.listener.watch(watch);
         self.newcomers.iter().for_each(|newcomer| watch.readable(newcomer.socket.as_fd()));
     }
 }

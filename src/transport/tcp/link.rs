@@ -8,10 +8,11 @@ use std::time::Instant;
 use socket2::{Domain, SockRef, Socket, Type};
 use zerocopy::IntoBytes;
 
-use super::stream::{Inbound, Outbound, configure, moved};
+use super::stream::{Inbound, Outbound};
 use crate::host::wake::Watch;
 use crate::memory::Buffer;
 use crate::transport::link::{Greeter, Loans, Recipient};
+use crate::transport::socket::{configure, moved};
 use crate::transport::{Link, LinkError};
 use crate::wire::{CREDITS, Challenge, GREETING, Hello, Kind, Malformed, Reply, Request, Transfer, Welcome};
 

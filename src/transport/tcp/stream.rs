@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
-use std::time::Duration;
 
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
 
 use crate::limits::CHUNK;
+use crate::transport::socket::moved;
 use crate::wire::{Frame, Head, MAX_HEAD, MAX_INLINE, Malformed};
 
 const STAGING: usize = 64 * 1024;
@@ -15,23 +15,6 @@ const STAGING: usize = 64 * 1024;
 const LOOKAHEAD: usize = 128;
 const FRAMES_PER_WRITE: usize = 64;
 const WRITE_BYTES: usize = 2 << 20;
-
-pub fn configure(socket: &TcpStream) -> io::Result<()> {
-    socket.set_nonblocking(true)?;
-    socket.set_nodelay(true)?;
-    let probes =
-        TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
-    SockRef::from(socket).set_tcp_keepalive(&probes)
-}
-
-/// 0 if the call would have blocked; an error at the end of the stream.
-pub fn moved(outcome: io::Result<usize>) -> io::Result<usize> {
-    match outcome {
-        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
-        Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(0),
-        other => other,
-    }
-}
 
 /// Heads and small payloads are read in batches. Large payloads go straight to their buffers.
 pub struct Inbound {

@@ -13,7 +13,7 @@ use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use super::accept::{offer, refuse};
+use super::accept::refuse;
 use super::stream::{Inbound, Outbound};
 use crate::host::wake::Watch;
 use crate::limits::narrow;
@@ -21,6 +21,7 @@ use crate::memory::Slice;
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
 use crate::transport::session::Session;
+use crate::transport::socket::offer;
 use crate::transport::{ConnectionId, Fetch, Gate, LinkError, MAX_CONNECTIONS, Sink, Transport};
 use crate::wire::{CREDITS, Head, Hello, Kind, Malformed, Refusal, Remote, Reply, Transfer};
 
@@ -131,7 +132,7 @@ fn transfer_of(fetch: &Fetch) -> Transfer {
 
 pub struct TcpTransport {
     gate: Gate,
-    doors: Arc<Doors<TcpStream>>,
+    doors: Arc<Doors<(TcpStream, Hello)>>,
     epoll: OwnedFd,
     events: Vec<Event>,
     connections: Slab<Connection>,
@@ -142,7 +143,7 @@ pub struct TcpTransport {
 }
 
 impl TcpTransport {
-    pub fn new(gate: Gate, doors: Arc<Doors<TcpStream>>) -> io::Result<Self> {
+    pub fn new(gate: Gate, doors: Arc<Doors<(TcpStream, Hello)>>) -> io::Result<Self> {
         Ok(Self {
             gate,
             doors,
@@ -181,7 +182,9 @@ impl TcpTransport {
     /// So that those without the token cannot keep out those who have it.
     fn displace_a_stranger(&mut self, now: Instant, sink: &mut dyn Sink) {
         let strangers = self.connections.iter().filter(|(_, connection)| !connection.session.is_open());
-        if let Some((key, oldest)) = strangers.min_by_key(|(_, connection)| connection.session.progressed) {
+        if let Some((key, oldest)) =
+            strangers.min_by_key(|(_, connection)| connection.session.pace.progressed)
+        {
             oldest.dismiss(Dismissal::Displaced, now);
             self.close(key, sink);
         }

@@ -1,0 +1,60 @@
+//! Accepting Redis clients, off the workers' threads.
+
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Host;
+use super::transport::{RespTransport, turn_away};
+use crate::config::{Address, Token};
+use crate::host::wake::{Waker, Watch};
+use crate::memory::Arena;
+use crate::transport::doors::Doors;
+use crate::transport::frontend::Entrance;
+use crate::transport::socket::Listener;
+use crate::transport::{Acceptor, Gate, ListenError, Transport};
+
+pub struct RespEntrance {
+    password: Option<Token>,
+    doors: Arc<Doors<TcpStream>>,
+}
+
+impl RespEntrance {
+    pub fn new(password: Option<&Token>, wakers: &[Arc<Waker>]) -> Self {
+        Self { password: password.cloned(), doors: Arc::new(Doors::new(wakers)) }
+    }
+}
+
+impl Entrance for RespEntrance {
+    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError> {
+        Ok(Box::new(RespAcceptor { listener: Listener::bind(address)?, doors: Arc::clone(&self.doors) }))
+    }
+
+    fn transport(&self, gate: Gate, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
+        let host = Host { seat: gate.seat, password: self.password.clone() };
+        Ok(Box::new(RespTransport::new(host, gate.worker, Arc::clone(&self.doors))?))
+    }
+}
+
+struct RespAcceptor {
+    listener: Listener,
+    doors: Arc<Doors<TcpStream>>,
+}
+
+impl Acceptor for RespAcceptor {
+    fn address(&self) -> Address {
+        self.listener.address.clone()
+    }
+
+    fn accept(&mut self, now: Instant) {
+        for socket in self.listener.accept() {
+            if let Err((socket, _)) = self.doors.pass(socket, None) {
+                turn_away(&socket, now);
+            }
+        }
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        self.listener.watch(watch);
+    }
+}

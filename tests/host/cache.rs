@@ -1,0 +1,137 @@
+//! `when_full = "evict"`.
+
+use nvmerail::client::{Client, DriveStatus, ErrorKind, Operation};
+use nvmerail::config::WhenFull;
+use nvmerail::node::{Node, Scaffold};
+
+use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
+use crate::common::program::{nvmerail, run, wait_for};
+use crate::common::resp::{Redis, Reply, encode, with_redis};
+
+fn cache() -> Scaffold {
+    with_redis().when_full(WhenFull::Evict)
+}
+
+fn total(node: &Node, figure: fn(&DriveStatus) -> u64) -> u64 {
+    node.status().drives().map(figure).sum()
+}
+
+/// Writes five times the capacity in rounds of `store`, which returns its count and its bytes, and
+/// reads some keys between the rounds.
+fn overfill(node: &Node, client: &mut Client, mut store: impl FnMut(&mut Client, u64) -> (u64, usize)) {
+    let hot = Vec::from_iter((0..20).map(|key| (format!("hot{key}"), random_bytes(key, 50 * KIB))));
+    hot.iter().for_each(|(key, value)| _ = client.put(key, value).unwrap());
+    client.put("cold", b"never read").unwrap();
+    let (capacity, mut stored, mut written) = (total(node, |drive| drive.capacity_bytes), 21, 0);
+    while written < 5 * capacity {
+        let (count, bytes) = store(client, stored);
+        (stored, written) = (stored + count, written + bytes as u64);
+        hot.iter().for_each(|(key, value)| assert_holds(client, key, value));
+    }
+    assert!(client.get("cold").unwrap().is_none());
+    wait_for("room ahead of need, and every key to be counted", || {
+        let has_room = node.status().drives().all(|drive| drive.free_bytes >= drive.capacity_bytes / 24);
+        (has_room && total(node, |drive| drive.keys + drive.evictions) == stored).then_some(())
+    });
+    assert!(total(node, |drive| drive.free_bytes) < capacity / 3, "far more was evicted than needed");
+}
+
+#[test]
+fn five_times_the_capacity_in_mixed_sizes_is_never_refused_and_keys_that_are_read_stay() {
+    let site = Site::new(&cache());
+    let (node, mut client) = site.start();
+    let (mut buffers, mut random) = (client.buffers(24, 2 * MIB).unwrap(), fastrand::Rng::with_seed(1));
+    overfill(&node, &mut client, |client, first| {
+        let mut bytes = 0;
+        for (key, buffer) in (first..).zip(buffers.drain(..)) {
+            let size = random.usize(..=2 * MIB) >> random.u8(..8);
+            client.submit(Operation::put(&key.to_le_bytes(), buffer, size));
+            bytes += size;
+        }
+        while let Some(done) = client.wait() {
+            done.result.unwrap();
+            buffers.extend(done.buffer);
+        }
+        (24, bytes)
+    });
+    let status = run(&mut nvmerail(site.folder.path(), &["status", "-s", &node.addresses()[0].to_string()]));
+    let counted = format!("cache      {} values evicted", total(&node, |drive| drive.evictions));
+    assert!(String::from_utf8_lossy(&status.stdout).contains(&counted));
+
+    let listed = |client: &mut Client| Vec::from_iter(client.list("").map(|entry| entry.unwrap().key));
+    let before = listed(&mut client);
+    drop(node);
+    assert_eq!(listed(&mut site.start().1), before, "an evicted key has come back, or a kept one has gone");
+}
+
+#[test]
+fn the_same_holds_over_redis() {
+    let site = Site::new(&cache());
+    let (node, mut client) = site.start();
+    let (mut redis, value) = (Redis::to(&node), random_bytes(1, MIB));
+    overfill(&node, &mut client, |_, first| {
+        (first..first + 8).for_each(|key| redis.send(&encode(&[&b"SET"[..], &key.to_le_bytes(), &value])));
+        (0..8).for_each(|_| assert_eq!(redis.reply(), Reply::ok()));
+        (8, 8 * MIB)
+    });
+    let info = redis.ask("INFO").text();
+    assert!(info.contains(&format!("evicted_keys:{}\r\n", total(&node, |drive| drive.evictions))), "{info}");
+    assert!(
+        info.contains("keyspace_misses:1\r\n") && info.contains("maxmemory_policy:allkeys-lru"),
+        "{info}"
+    );
+}
+
+#[test]
+fn more_writes_at_once_than_the_drive_holds_do_not_push_the_newest_values_out() {
+    let site = Site::new(&cache().drives(1));
+    let (_node, mut client) = site.start();
+    (0..25u8).for_each(|key| _ = client.put([key], &vec![key; MIB]).unwrap());
+    for (key, buffer) in (100u8..).zip(client.buffers(100, MIB).unwrap()) {
+        client.submit(Operation::put(&[key], buffer, MIB));
+    }
+    let mut finished = 0;
+    while let Some(done) = client.wait() {
+        finished += usize::from(done.result.is_ok());
+    }
+    assert!(finished == 100 && client.list("").count() >= 18);
+}
+
+#[test]
+fn a_full_index_evicts_too_whether_by_count_or_by_the_length_of_its_keys() {
+    for key_len in [8, 1000] {
+        let site = Site::new(&cache().drives(1).max_keys(200));
+        let (node, mut client) = site.start();
+        let mut redis = Redis::to(&node);
+        client.put("hot", b"stays").unwrap();
+        for round in 0..50 {
+            (0..20)
+                .for_each(|key| redis.send(&encode(&["SET", &format!("{:key_len$}", 20 * round + key), ""])));
+            (0..20).for_each(|_| assert_eq!(redis.reply(), Reply::ok()));
+            assert_holds(&mut client, "hot", b"stays");
+        }
+        assert_eq!(total(&node, |drive| drive.keys + drive.evictions), 1001);
+        assert!(total(&node, |drive| drive.keys) == 200 || key_len == 1000);
+    }
+}
+
+#[test]
+fn a_large_value_finds_room_among_scattered_pages_and_one_that_could_never_fit_evicts_nothing() {
+    let site = Site::new(&cache().drives(1).drive_size(16 << 20));
+    let (node, mut client) = site.start();
+    let mut redis = Redis::to(&node);
+    let keys = total(&node, |drive| drive.capacity_bytes) / 4096 * 7 / 8;
+    for (command, step) in [("SET KEY 1", 1), ("DEL KEY", 2)] {
+        let lines = (0..keys).step_by(step).map(|key| command.replace("KEY", &key.to_string()) + "\r\n");
+        redis.send(String::from_iter(lines).as_bytes());
+        (0..keys).step_by(step).for_each(|_| assert!(!matches!(redis.reply(), Reply::Error(_))));
+    }
+    let error = client.put("huge", &vec![0; 16 * MIB]).unwrap_err();
+    assert!(error.kind() == ErrorKind::Full && error.to_string().contains("split the value"), "{error}");
+    assert_eq!(total(&node, |drive| drive.evictions), 0);
+    for size in [4 * MIB, 11 * MIB, 11 * MIB] {
+        let value = random_bytes(1, size);
+        client.put("large", &value).unwrap();
+        assert_holds(&mut client, "large", &value);
+    }
+}

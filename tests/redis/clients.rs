@@ -1,0 +1,146 @@
+//! Unmodified clients, against one shard and against a cluster.
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use nvmerail::client::{Client, Options};
+use nvmerail::config::Address;
+use tempfile::NamedTempFile;
+
+use crate::common::cluster::Cluster;
+use crate::common::fixture::{MIB, Site, assert_holds, connect, random_bytes};
+use crate::common::program::run;
+use crate::common::resp::with_redis;
+
+const PASSWORD: &str = "swordfish";
+
+struct Target {
+    redis: Address,
+    native: Client,
+    shards: usize,
+}
+
+impl Target {
+    fn tool(&self, name: &str, words: &str) -> Command {
+        let mut command = Command::new(name);
+        command.args(["-h", self.redis.host(), "-p", &self.redis.port().to_string(), "-a", PASSWORD]);
+        command.args(words.split_whitespace());
+        command
+    }
+
+    fn cli(&self, words: &str) -> Command {
+        self.tool("redis-cli", &format!("--no-auth-warning {words}"))
+    }
+
+    fn python(&self, script: &str) {
+        let python = std::env::var_os("NVMERAIL_TEST_PYTHON").expect("run this through `scripts/test host`");
+        let mut command = Command::new(python);
+        command.arg("-B").arg(format!("{}/tests/redis/{script}", env!("CARGO_MANIFEST_DIR")));
+        command.args([self.redis.host(), &self.redis.port().to_string(), PASSWORD, &self.shards.to_string()]);
+        assert_eq!(run(&mut command).succeeded().stdout, b"done\n");
+    }
+}
+
+/// A warning counts as a failure.
+#[track_caller]
+fn said(command: &mut Command) -> String {
+    let ended = run(command).succeeded();
+    assert_eq!(ended.stderr, "");
+    String::from_utf8_lossy(&ended.stdout).into_owned()
+}
+
+fn against_one_shard_and_a_cluster(check: impl Fn(&mut Target)) {
+    let mut site = Site::new(&with_redis());
+    fs::write(site.config.redis.password_file.insert(site.folder.path().join("password")), PASSWORD).unwrap();
+    let (node, native) = site.start();
+    check(&mut Target { redis: node.addresses()[1].clone(), native, shards: 1 });
+
+    let net = format!("127.{}.{}", fastrand::u8(1..), fastrand::u8(..));
+    let url = |scheme, node, port| format!("{scheme}://{net}.{}:{port}", node + 1);
+    let shard =
+        |node, shard| format!("{} {}", url("tcp", node, 17_400 + shard), url("redis", node, 17_500 + shard));
+    let cluster = Cluster::new(Vec::from_iter((0..2).map(|node| vec![shard(node, 0), shard(node, 1)])));
+    fs::write(cluster.folder.path().join("password"), PASSWORD).unwrap();
+    for path in (0..2).map(|node| cluster.folder_of(node).join("node.toml")) {
+        fs::write(
+            &path,
+            format!("redis.password_file = \"../password\"\n{}", fs::read_to_string(&path).unwrap()),
+        )
+        .unwrap();
+    }
+    let cluster = cluster.started();
+    let native = connect(&url("tcp", 0, 17_400), &cluster.config(0), Options::new());
+    check(&mut Target { redis: url("redis", 0, 17_500).parse().unwrap(), native, shards: 4 });
+}
+
+fn fed(mut command: Command, bytes: &[u8]) -> String {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    said(command.stdin(File::open(&file).unwrap()))
+}
+
+#[test]
+fn redis_cli() {
+    against_one_shard_and_a_cluster(|target| {
+        // Slot 12182 is not the first shard's, and slot 3300 is.
+        let value = random_bytes(1, 2 * MIB);
+        assert_eq!(fed(target.cli("-c -x set foo"), &value), "OK\n");
+        assert_holds(&mut target.native, "foo", &value);
+        for protocol in ["-2", "-3"] {
+            assert!(
+                run(&mut target.cli(&format!("-c {protocol} get foo"))).stdout
+                    == [&value[..], b"\n"].concat()
+            );
+        }
+        assert_eq!(said(&mut target.cli("strlen foo")).starts_with("MOVED 12182 "), target.shards > 1);
+        assert_eq!(fed(target.cli("-c"), b"set b 1\nmget b {b}2\ndel b\n"), "OK\n1\n\n1\n");
+        assert!(
+            fed(target.cli("--pipe"), &b"SET {b}piped 1\r\n".repeat(50)).contains("errors: 0, replies: 50")
+        );
+        assert_eq!(said(&mut target.cli("--scan --pattern *piped")), "{b}piped\n");
+        let checked = said(&mut target.cli(&format!(
+            "--cluster check {}:{}",
+            target.redis.host(),
+            target.redis.port()
+        )));
+        assert!(
+            checked.contains(&format!("2 keys in {} masters", target.shards))
+                && checked.contains("All 16384 slots covered"),
+            "{checked}"
+        );
+    });
+}
+
+#[test]
+fn redis_benchmark() {
+    against_one_shard_and_a_cluster(|target| {
+        let mode = if target.shards > 1 { "--cluster" } else { "" };
+        for load in ["-n 2000 -r 200 -P 16", "-n 200 -r 4 -d 100000 -c 8"] {
+            let report =
+                said(&mut target.tool("redis-benchmark", &format!("{mode} {load} -t ping,set,get --csv")));
+            assert!(
+                ["PING_INLINE", "PING_MBULK", "SET", "GET"]
+                    .iter()
+                    .all(|test| report.contains(&format!("\"{test}\""))),
+                "{report}"
+            );
+        }
+        let status = target.native.cluster_status().unwrap();
+        for shard in status.nodes.iter().flat_map(|node| &node.status.as_ref().unwrap().shards) {
+            assert!(
+                shard.drives.iter().any(|drive| drive.keys > 0)
+                    && shard.workers.iter().any(|worker| worker.activity.bytes_out > 0)
+            );
+        }
+    });
+}
+
+#[test]
+fn redis_py() {
+    against_one_shard_and_a_cluster(|target| target.python("redis_py.py"));
+}
+
+#[test]
+fn what_lmcache_s_connectors_send() {
+    against_one_shard_and_a_cluster(|target| target.python("lmcache_commands.py"));
+}
