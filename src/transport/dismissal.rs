@@ -23,7 +23,7 @@ pub enum Dismissal {
     #[error("the worker is full and its handshake was the oldest; close some connections, or try again")]
     Displaced,
     #[error(
-        "it held memory and moved under 1 MiB in {0:?}; poll the client more often, or check the network"
+        "it held memory and moved under 1 MiB in {0:?}; poll the client or read its replies more often, or check the network"
     )]
     Stalled(Duration),
 }

@@ -162,6 +162,8 @@ impl Evictor {
         let in_transfer = self.capacity.saturating_sub(free + drive.usage().pages);
         let goal = match self.wishes.front().map(|(_, wish)| wish.pages()) {
             _ if in_transfer >= self.capacity / TRANSFER_PART && self.stuck_ticks < PATIENT_TICKS => 0,
+            // It must wait for those transfers, however much is evicted.
+            Some(pages) if pages + in_transfer > self.capacity => 0,
             // There is enough, but in holes too small for a record.
             Some(pages) if pages <= free && self.under_way.is_empty() => free + pages,
             Some(pages) => pages + self.headroom,

@@ -135,3 +135,21 @@ fn a_large_value_finds_room_among_scattered_pages_and_one_that_could_never_fit_e
         assert_holds(&mut client, "large", &value);
     }
 }
+
+#[test]
+fn nothing_is_evicted_for_a_write_that_must_wait_for_an_upload_in_any_case() {
+    let site = Site::new(&cache().drives(1));
+    let (node, mut client) = site.start();
+    client.put("small", b"stays").unwrap();
+    let [mut slow, mut waiting] = [(); 2].map(|()| Redis::to(&node));
+    let set = encode(&[&b"SET"[..], b"large", &vec![1; 15 * MIB]]);
+    slow.send(&set[..MIB]);
+    wait_for("its space", || (total(&node, |drive| drive.free_bytes) < 15 << 20).then_some(()));
+    waiting.send(&set[..KIB]);
+    // Longer than evictions pause for transfers.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert_holds(&mut client, "small", b"stays");
+    slow.send(&set[MIB..]);
+    waiting.send(&set[KIB..]);
+    assert_eq!([slow.reply(), waiting.reply()], [Reply::ok(), Reply::ok()]);
+}

@@ -59,13 +59,14 @@ fn what_is_not_supported_is_an_error_and_changes_nothing() {
         ("CONFIG SET maxmemory 1", "unknown subcommand"),
         ("CLIENT REPLY off", "unknown subcommand"),
         ("DEL key ", "1 to 1024 bytes"),
-        ("MULTI", "transactions"),
     ] {
         redis.ask(line).assert_error(said);
     }
     redis.call(&[b"DEL", b"key", &vec![1; 5 * MIB]]).assert_error("at most 4 MiB");
 
-    redis.send(b"MULTI\r\nSET key new\r\nDEL key\r\nEXEC\r\nSET other 1\r\n");
+    redis.ask("MULTI").assert_error("transactions are not supported");
+    redis.send(&encode(&[&b"SET"[..], b"key", &vec![1; MIB]]));
+    redis.send(b"SET key new\r\nDEL key\r\nEXEC\r\nSET other 1\r\n");
     (0..4).for_each(|_| redis.reply().assert_error("transactions are not supported"));
     assert_eq!(redis.reply(), Reply::ok());
     assert_holds(&mut client, "key", b"old");

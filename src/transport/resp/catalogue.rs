@@ -99,7 +99,7 @@ const OF_TRANSACTIONS: [&str; 5] = ["multi", "exec", "discard", "watch", "unwatc
 
 pub fn no_expiry() -> Refusal {
     Refusal::new(
-        "ERR expiry is not supported, and nothing was changed; leave it out, and set when_full = \"evict\" for a cache",
+        "ERR expiry is not supported, and no value was stored; leave it out, and set when_full = \"evict\" for a cache",
     )
 }
 
@@ -114,9 +114,9 @@ pub fn recognise(arguments: &Arguments) -> Result<&'static Spec, Refusal> {
         Some(spec) if spec.takes(arguments.count()) => Ok(spec),
         Some(spec) => Err(Refusal::arity(spec.name)),
         None if OF_EXPIRY.iter().any(|known| is(name, known)) => Err(no_expiry()),
-        None if OF_TRANSACTIONS.iter().any(|known| is(name, known)) => {
-            Err(Refusal::new("ERR transactions are not supported; send the commands as a plain pipeline"))
-        }
+        None if OF_TRANSACTIONS.iter().any(|known| is(name, known)) => Err(Refusal::new(
+            "ERR transactions are not supported; use a plain pipeline. After a MULTI, writes are refused until EXEC or DISCARD",
+        )),
         None => {
             let start: String = arguments.from(1).take(4).map(|word| format!("'{}' ", quote(word))).collect();
             Err(Refusal(format!("ERR unknown command '{}', with args beginning with: {start}", quote(name))))

@@ -44,7 +44,7 @@ pub struct Conversation {
     phase: Phase,
     /// Fetches for a SET whose stream has ended.
     unwanted: Vec<u64>,
-    /// The client sent more behind a MULTI before it could see the refusal, and counts on a transaction.
+    /// After a MULTI. The client may not have seen the refusal yet, and count on a transaction.
     is_in_transaction: bool,
 }
 
@@ -127,7 +127,7 @@ impl Conversation {
                 )));
             }
             (Err(refusal), name) => {
-                self.is_in_transaction |= is(name, "multi") && !self.input.bytes().is_empty();
+                self.is_in_transaction |= is(name, "multi");
                 self.is_in_transaction &= !is(name, "exec") && !is(name, "discard");
                 return Err(refusal);
             }

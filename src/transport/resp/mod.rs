@@ -67,7 +67,7 @@ impl Refusal {
 
     fn subcommand(command: &str, word: &[u8]) -> Self {
         Self(format!(
-            "ERR unknown subcommand '{}' of {command}, or wrong number of arguments for it",
+            "ERR unknown subcommand '{}' of {command}, or wrong number of arguments; COMMAND DOCS {command} lists those that are supported",
             quote(word)
         ))
     }

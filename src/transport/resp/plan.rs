@@ -82,7 +82,7 @@ pub fn condition(arguments: &Arguments) -> Result<Condition, Refusal> {
             }
             _ if is(option, "get") => {
                 return Err(Refusal::new(
-                    "ERR SET with GET is not supported, and nothing was changed; send GET by itself",
+                    "ERR SET with GET is not supported, and no value was stored; send GET by itself",
                 ));
             }
             _ => return Err(Refusal::syntax()),

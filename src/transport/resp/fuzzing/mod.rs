@@ -123,8 +123,7 @@ pub fn redis(bytes: &[u8]) -> Vec<&'static str> {
     let (replies, is_broken) = converse(&stream, &host, None);
     let has = |replies: &[u8], text: &str| replies.windows(text.len()).any(|found| found == text.as_bytes());
     let (again, _) = converse(&stream, &host, Some(chance));
-    // What is refused behind a MULTI depends on what came together with it.
-    assert!(replies == again || has(&replies, "transactions are not"), "{}", stream.escape_ascii());
+    assert!(replies == again, "{}", stream.escape_ascii());
     let mut rest = &replies[..];
     while !rest.is_empty() && !is_broken {
         rest = skip_reply(rest).unwrap_or_else(|| panic!("this is no reply: {}", rest.escape_ascii()));
