@@ -111,7 +111,7 @@ fn workers_run_against_depth() {
 fn the_flame_graph_shows_the_worker_s_loop() {
     let folder = tempfile::tempdir_in("/var/tmp").unwrap();
     common::fixture::scaffold().workers(1).create(folder.path()).unwrap();
-    let ended = run_documented("flamegraph", "-c node.toml --keys 16 --time 1s", folder.path());
+    let ended = run_documented("flamegraph", "-c node.toml --keys 16 --time 4s", folder.path());
     if !rustix::process::geteuid().is_root() && ended.stderr.contains("perf") {
         return std::io::Write::write_all(
             &mut std::io::stderr(),

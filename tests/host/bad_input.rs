@@ -32,8 +32,8 @@ fn run_edited(site: &Site, command: &str, old: &str, new: &str) -> Ended {
 fn a_bad_config_names_the_line_or_the_setting() {
     let site = site_with_a_value();
     for (old, new, words) in [
-        ("workers", "wrokers", &["edited.toml, line 11", "`workers`"][..]),
-        ("\"16MiB\"", "\"plenty\"", &["line 7", "not a size"]),
+        ("workers", "wrokers", &["edited.toml, line 12", "`workers`"][..]),
+        ("\"16MiB\"", "\"plenty\"", &["line 8", "not a size"]),
         ("tcp://127.0.0.1", "tcp://192.0.2.9", &["token_file"]),
         ("workers = 2", "cpus = [4000]", &["CPU 4000"]),
         ("# token_file", "token_file", &["token file", "cannot be read"]),
