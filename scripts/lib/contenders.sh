@@ -94,12 +94,11 @@ nvmerail_raw() {
         die "qualify failed: $(<log)"
 }
 
-# As qualify does, it polls, reaps and submits reads 8 at a time, and sends each large write once its new bytes are made.
+# As qualify does, it polls, reaps and submits 8 at a time, and changes a little of each sector that it writes again.
 fio_raw() {
     local batch=$(($4 < 8 ? $4 : 8))
-    [ "$3" = read ] || batch=1
     limited taskset -c "$server_cpu" fio --name peer --filename drive-0.img --bs "$1" --iodepth "$4" \
-        --rw "$([ "$2" = random ] && echo "rand$3" || echo "$3")" --norandommap --direct 1 --refill_buffers \
+        --rw "$([ "$2" = random ] && echo "rand$3" || echo "$3")" --norandommap --direct 1 --scramble_buffers 1 \
         --ioengine io_uring --fixedbufs --registerfiles --iomem mmaphuge --hugepage-size 2m \
         --iodepth_batch_submit "$batch" --iodepth_batch_complete_min 0 --iodepth_batch_complete_max 8 \
         --lat_percentiles 1 --time_based --ramp_time 300ms --runtime "$seconds" --output-format json >report

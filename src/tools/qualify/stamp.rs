@@ -35,13 +35,14 @@ impl Stamp {
     fn fill_page(self, page: &mut [u8]) {
         let (head, body) = page.split_at_mut(HEAD);
         head.copy_from_slice([self.run, self.page, self.lap].map(u64::to_le_bytes).as_flattened());
-        // Not a crate's generator, which could change between the two steps of a power-cut check.
-        let mut state = xxh3_64(head);
-        for word in body.as_chunks_mut::<8>().0 {
-            state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-            let product = u128::from(state) * u128::from(state ^ 0xbf58_476d_1ce4_e5b9);
-            *word = *(product ^ product >> 64).to_le_bytes().first_chunk().expect("half of it");
-        }
+        scramble(xxh3_64(head), body.as_chunks_mut().0.iter_mut());
+    }
+
+    /// Makes every sector of bytes that [`fill`](Self::fill) once made unlike any before. It is for
+    /// writes that no one checks: making all of their bytes would hold a core to a few GB/s.
+    pub fn refresh(self, bytes: &mut [u8]) {
+        let seed = xxh3_64([self.run, self.page, self.lap].map(u64::to_le_bytes).as_flattened());
+        scramble(seed, bytes.as_chunks_mut().0.iter_mut().step_by(SECTOR / 8));
     }
 
     fn page_bytes(self) -> [u8; PAGE] {
@@ -67,6 +68,15 @@ impl Stamp {
         let is_known =
             |at: usize| candidates.iter().any(|whole| whole[at..at + SECTOR] == page[at..at + SECTOR]);
         (0..PAGE).step_by(SECTOR).all(is_known)
+    }
+}
+
+/// Not a crate's generator, which could change between the two steps of a power-cut check.
+fn scramble<'a>(mut state: u64, words: impl Iterator<Item = &'a mut [u8; 8]>) {
+    for word in words {
+        state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let product = u128::from(state) * u128::from(state ^ 0xbf58_476d_1ce4_e5b9);
+        *word = *(product ^ product >> 64).to_le_bytes().first_chunk().expect("half of it");
     }
 }
 
@@ -183,6 +193,17 @@ mod tests {
         let mut counts = [0; 256];
         bodies().flatten().for_each(|&byte| counts[usize::from(byte)] += 1);
         assert!(counts.iter().all(|count| (3750..4400).contains(count)), "{counts:?}");
+    }
+
+    #[test]
+    fn refreshed_bytes_stay_random_and_no_sector_of_them_comes_twice() {
+        let (mut bytes, mut sectors) = (vec![0; 32 * PAGE], std::collections::HashSet::new());
+        STAMP.fill(&mut bytes);
+        for lap in 0..100 {
+            Stamp { lap, ..STAMP }.refresh(&mut bytes);
+            assert!(bytes.chunks(SECTOR).all(|sector| sectors.insert(sector.to_vec())));
+            assert!(bytes.iter().filter(|&&byte| byte == 0).count() < bytes.len() / 128);
+        }
     }
 
     #[test]

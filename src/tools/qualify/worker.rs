@@ -13,11 +13,11 @@ use super::tally::Tally;
 use super::task::{Action, Operation, Task, Work};
 use crate::device::{Command, Completion, Device, DriveId, Io, PageNo};
 use crate::limits::{PAGE, narrow};
-use crate::memory::Arena;
+use crate::memory::{Arena, Slice};
 
 /// More would leave the drive idle while they are looked at.
 const REAPS_IN_A_TURN: usize = 8;
-/// Writes leave once this many bytes are made, or the drive's queue would drain meanwhile.
+/// Writes leave once this many new bytes are made, or the drive's queue would drain meanwhile.
 const WRITE_BATCH: usize = 128 << 10;
 /// A longer turn means that the host was away, and may have held the drive's answers up.
 const STALL: Duration = Duration::from_millis(1);
@@ -60,6 +60,8 @@ struct Lane<'a> {
     errors_in_a_row: u32,
     /// One that found no room.
     held: Option<Operation>,
+    /// The buffers of a timed load's finished writes. They hold random bytes already.
+    written: Vec<Slice>,
     is_over: bool,
 }
 
@@ -95,6 +97,7 @@ pub fn run(device: &mut dyn Device, arena: &Arena, clock: &dyn Clock, job: &Job)
         in_flight: 0,
         errors_in_a_row: 0,
         held: None,
+        written: Vec::new(),
         is_over: false,
     };
     let (lanes, began) = (job.shares.iter().map(lane).collect(), clock.now());
@@ -162,8 +165,8 @@ impl Loop<'_> {
                 let next =
                     lane.held.take().or_else(|| lane.share.task.next(now - self.began, &mut self.random));
                 lane.is_over = next.is_none();
-                made +=
-                    next.as_ref().filter(|next| next.action == Action::Write).map_or(0, |write| write.len);
+                let is_new = |next: &&Operation| next.action == Action::Write && lane.written.is_empty();
+                made += next.as_ref().filter(is_new).map_or(0, |write| write.len);
                 if let Some(Err(operation)) = next.map(|operation| self.submit(number, operation)) {
                     (self.lanes[number].held, self.lanes[number].tally.was_starved) = (Some(operation), true);
                     break;
@@ -187,11 +190,17 @@ impl Loop<'_> {
         self.device.ring();
     }
 
-    fn submit(&mut self, lane: usize, operation: Operation) -> Result<(), Operation> {
-        let Operation { action, stamp, len } = operation;
-        let Some(mut slice) = self.arena.take(len).map(|buf| buf.slice(0..len)) else {
-            return Err(operation);
-        };
+    /// `None` if the arena has no room.
+    fn prepare(&mut self, lane: usize, &Operation { action, stamp, len }: &Operation) -> Option<Slice> {
+        if let (Action::Write, Some(slice)) = (action, self.lanes[lane].written.last_mut()) {
+            stamp.refresh(slice.bytes_mut());
+            return self.lanes[lane].written.pop();
+        }
+        let buf = self.arena.take(len).or_else(|| {
+            self.lanes.iter_mut().for_each(|lane| lane.written.clear());
+            self.arena.take(len)
+        });
+        let mut slice = buf?.slice(0..len);
         match action {
             Action::Write => stamp.fill(slice.bytes_mut()),
             // A read that reports success and moves nothing must not pass off what the buffer held.
@@ -200,6 +209,12 @@ impl Loop<'_> {
             }
             Action::Read | Action::Flush => {}
         }
+        Some(slice)
+    }
+
+    fn submit(&mut self, lane: usize, operation: Operation) -> Result<(), Operation> {
+        let Some(slice) = self.prepare(lane, &operation) else { return Err(operation) };
+        let Operation { action, stamp, .. } = operation;
         let command = match action {
             Action::Write => Command::Write(PageNo(stamp.page), slice),
             Action::Flush => Command::Flush,
@@ -268,6 +283,9 @@ impl Loop<'_> {
             let witnessed = if self.job.blocks { now - started } else { self.last_empty - handed_over };
             lane.tally.record(now - started, witnessed);
             lane.tally.elapsed = now - self.measured_from;
+        }
+        if let (Work::Timed { .. }, Command::Write(_, slice)) = (&lane.share.task.work, io.command) {
+            lane.written.push(slice);
         }
     }
 
