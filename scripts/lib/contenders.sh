@@ -102,6 +102,8 @@ fio_raw() {
         --ioengine io_uring --fixedbufs --registerfiles --iomem mmaphuge --hugepage-size 2m \
         --iodepth_batch_submit "$batch" --iodepth_batch_complete_min 0 --iodepth_batch_complete_max 8 \
         --lat_percentiles 1 --time_based --ramp_time 300ms --runtime "$seconds" --output-format json >report
+    # qualify also ends with a flush. Without one, the next contender would share the disk with these writes.
+    sync --data drive-0.img
     jq ".jobs[0].$3 | {ops: .iops, p50: (.lat_ns.percentile[\"50.000000\"] / 1000)}" report >figures
 }
 
