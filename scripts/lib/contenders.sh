@@ -83,13 +83,13 @@ format_again() {
     limited "$nvmerail" format -c node.toml --destroy drive-0.img >/dev/null 2>log || die "format failed: $(<log)"
 }
 
-# These two take the size, random or sequential, read or write, and the depth. Both use the whole file.
+# These two take the size, random or sequential, read or write, the depth, and the file, all of which they use.
 nvmerail_raw() {
     printf 'time = %s\nwarm_up = "300ms"\n[[workload]]\nsize = "%s"\npattern = "%s"\nread_percent = %s\ndepth = %s\n' \
         "$seconds" "$1" "$2" "$([ "$3" = read ] && echo 100 || echo 0)" "$4" >profile.toml
     # With no limits the verdict is "incomplete", and so the exit status 1.
-    limited taskset -c "$server_cpu" "$nvmerail" qualify drive-0.img --json --profile profile.toml --pages 2m \
-        --backend uring --destroy drive-0.img --out qualified 2>log >report || true
+    limited taskset -c "$server_cpu" "$nvmerail" qualify "$5" --json --profile profile.toml --pages 2m \
+        --backend uring --destroy "$5" --out qualified 2>log >report || true
     jq -e 'select(.finished).drives[0].measurements[0] | {ops: .ops_per_s, p50: .latency_us.p50}' report >figures ||
         die "qualify failed: $(<log)"
 }
@@ -97,13 +97,13 @@ nvmerail_raw() {
 # As qualify does, it polls, reaps and submits 8 at a time, and changes a little of each sector that it writes again.
 fio_raw() {
     local batch=$(($4 < 8 ? $4 : 8))
-    limited taskset -c "$server_cpu" fio --name peer --filename drive-0.img --bs "$1" --iodepth "$4" \
+    limited taskset -c "$server_cpu" fio --name peer --filename "$5" --bs "$1" --iodepth "$4" \
         --rw "$([ "$2" = random ] && echo "rand$3" || echo "$3")" --norandommap --direct 1 --scramble_buffers 1 \
         --ioengine io_uring --fixedbufs --registerfiles --iomem mmaphuge --hugepage-size 2m \
         --iodepth_batch_submit "$batch" --iodepth_batch_complete_min 0 --iodepth_batch_complete_max 8 \
         --lat_percentiles 1 --time_based --ramp_time 300ms --runtime "$seconds" --output-format json >report
     # qualify also ends with a flush. Without one, the next contender would share the disk with these writes.
-    sync --data drive-0.img
+    sync --data "$5"
     jq ".jobs[0].$3 | {ops: .iops, p50: (.lat_ns.percentile[\"50.000000\"] / 1000)}" report >figures
 }
 
