@@ -2,6 +2,7 @@
 #include "shim.h"
 
 #include <linux/pci_regs.h>
+#include <signal.h>
 #include <spdk/env.h>
 #include <spdk/log.h>
 #include <spdk/nvme.h>
@@ -12,6 +13,10 @@
 #define LARGEST_IO_BYTES (1028u << 10)
 #define FABRICS_HEAP_MIB 512
 #define ADMIN_BYTES 4096
+/* The PCIe driver keeps a quarter of them back, and a worker may have 256 commands out. */
+#define QUEUE_ENTRIES 384
+/* A pulled drive causes one for each thread at most. */
+#define MOST_BUS_ERRORS 100000
 
 struct shim_slot {
 	struct shim_queue *queue;
@@ -20,6 +25,7 @@ struct shim_slot {
 struct shim_queue {
 	struct spdk_nvme_qpair *qpair;
 	struct spdk_nvme_ns *ns;
+	uint32_t sector_bytes;
 	/* Callbacks can also run inside a submit, so completions wait here for the next poll. */
 	struct shim_completion *done;
 	uint32_t done_count;
@@ -31,6 +37,29 @@ struct shim_admin {
 	uint32_t len;
 	atomic_int status;
 };
+
+static struct sigaction spdk_bus_action;
+
+/* SPDK's handler returns from every SIGBUS, so one that it cannot cure would repeat for ever. */
+static void on_bus_error(int number, siginfo_t *info, void *context)
+{
+	static atomic_int count;
+
+	if (atomic_fetch_add(&count, 1) >= MOST_BUS_ERRORS) {
+		signal(SIGBUS, SIG_DFL);
+		return;
+	}
+	spdk_bus_action.sa_sigaction(number, info, context);
+}
+
+static void bound_bus_errors(void)
+{
+	struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+
+	if (sigaction(SIGBUS, NULL, &spdk_bus_action) == 0 && spdk_bus_action.sa_flags & SA_SIGINFO) {
+		sigaction(SIGBUS, &action, NULL);
+	}
+}
 
 static int start(uint32_t cpu, bool pci)
 {
@@ -58,9 +87,11 @@ static void unmap(void *address, size_t len)
 
 static int map(void *address, size_t len, bool for_pci)
 {
+	/* A mapping that the IOMMU refuses shows only as a notice. */
+	spdk_log_set_print_level(SPDK_LOG_NOTICE);
 	int rc = spdk_mem_register(address, len);
 
-	/* Registration reports success even when the IOMMU refused the mapping. */
+	spdk_log_set_print_level(SPDK_LOG_WARN);
 	for (size_t offset = 0; rc == 0 && for_pci && offset < len; offset += HUGEPAGE_BYTES) {
 		if (spdk_vtophys((char *)address + offset, NULL) == SPDK_VTOPHYS_ERROR) {
 			unmap(address, len);
@@ -73,14 +104,20 @@ static int map(void *address, size_t len, bool for_pci)
 static struct spdk_nvme_ctrlr *attach(const char *transport_id, uint32_t timeout_ms)
 {
 	struct spdk_nvme_transport_id trid = {0};
+	struct spdk_nvme_transport_opts transport;
 	struct spdk_nvme_ctrlr_opts opts;
 
-	if (spdk_nvme_transport_id_parse(&trid, transport_id) != 0) {
+	spdk_nvme_transport_get_opts(&transport, sizeof(transport));
+	transport.tcp_connect_timeout_ms = timeout_ms;
+	if (spdk_nvme_transport_id_parse(&trid, transport_id) != 0 ||
+	    spdk_nvme_transport_set_opts(&transport, sizeof(transport)) != 0) {
 		return NULL;
 	}
 	spdk_nvme_ctrlr_get_default_ctrlr_opts(&opts, sizeof(opts));
 	opts.admin_timeout_ms = timeout_ms;
 	opts.keep_alive_timeout_ms = timeout_ms;
+	opts.fabrics_connect_timeout_us = timeout_ms * 1000ull;
+	opts.io_queue_size = QUEUE_ENTRIES;
 	return spdk_nvme_connect(&trid, &opts, sizeof(opts));
 }
 
@@ -108,6 +145,8 @@ static void namespace_info(struct spdk_nvme_ctrlr *controller, uint32_t id,
 	out->sectors = spdk_nvme_ns_get_num_sectors(ns);
 	out->sector_bytes = spdk_nvme_ns_get_sector_size(ns);
 	out->metadata_bytes = spdk_nvme_ns_get_md_size(ns);
+	out->is_conventional = spdk_nvme_ns_get_csi(ns) == SPDK_NVME_CSI_NVM;
+	out->can_deallocate = spdk_nvme_ns_get_flags(ns) & SPDK_NVME_NS_DEALLOCATE_SUPPORTED;
 }
 
 static int poll_admin(struct spdk_nvme_ctrlr *controller)
@@ -122,7 +161,7 @@ static int poll_admin(struct spdk_nvme_ctrlr *controller)
 	return spdk_nvme_ctrlr_process_admin_completions(controller);
 }
 
-/* Unlike a reset, this needs no help from the controller's firmware, and takes no time. */
+/* Unlike a reset, this needs no help from the controller's firmware. */
 static int stop_dma(struct spdk_pci_device *pci)
 {
 	uint16_t command;
@@ -229,10 +268,13 @@ static struct shim_queue *open_queue(struct spdk_nvme_ctrlr *controller, uint32_
 		queue->slots[slot].queue = queue;
 	}
 	queue->ns = spdk_nvme_ctrlr_get_ns(controller, namespace_id);
+	queue->sector_bytes = spdk_nvme_ns_get_extended_sector_size(queue->ns);
 	queue->done = calloc(depth, sizeof(*queue->done));
 
 	spdk_nvme_ctrlr_get_default_io_qpair_opts(controller, &opts, sizeof(opts));
 	opts.delay_cmd_submit = true;
+	/* On PCIe the driver would otherwise wait without limit for the controller to make the queue. */
+	opts.async_mode = !spdk_nvme_ctrlr_is_fabrics(controller);
 	if (opts.io_queue_requests < depth * requests_per_io(queue->ns)) {
 		opts.io_queue_requests = depth * requests_per_io(queue->ns);
 	}
@@ -242,6 +284,16 @@ static struct shim_queue *open_queue(struct spdk_nvme_ctrlr *controller, uint32_
 		return NULL;
 	}
 	return queue;
+}
+
+static int connect_queue(struct shim_queue *queue)
+{
+	int rc = spdk_nvme_qpair_process_completions(queue->qpair, 0);
+
+	if (rc < 0) {
+		return rc;
+	}
+	return spdk_nvme_qpair_is_connected(queue->qpair) ? 0 : -EAGAIN;
 }
 
 static void completed(void *context, const struct spdk_nvme_cpl *cpl)
@@ -260,6 +312,10 @@ static int submit(struct shim_queue *queue, uint32_t slot, uint32_t command, voi
 {
 	void *context = &queue->slots[slot];
 
+	/* The driver follows a reformat by another host, and would then overrun the buffer. */
+	if (spdk_nvme_ns_get_extended_sector_size(queue->ns) != queue->sector_bytes) {
+		return -ENODEV;
+	}
 	switch (command) {
 	case SHIM_READ:
 		return spdk_nvme_ns_cmd_read(queue->ns, queue->qpair, buffer, sector, sectors,
@@ -270,6 +326,12 @@ static int submit(struct shim_queue *queue, uint32_t slot, uint32_t command, voi
 	case SHIM_FLUSH:
 		/* Sent even to a drive that reports no volatile cache, where it costs little. */
 		return spdk_nvme_ns_cmd_flush(queue->ns, queue->qpair, completed, context);
+	case SHIM_DEALLOCATE:
+		/* The driver copies the range before it returns. */
+		return spdk_nvme_ns_cmd_dataset_management(
+			queue->ns, queue->qpair, SPDK_NVME_DSM_ATTR_DEALLOCATE,
+			&(struct spdk_nvme_dsm_range){.starting_lba = sector, .length = sectors}, 1,
+			completed, context);
 	default:
 		return -EINVAL;
 	}
@@ -302,10 +364,13 @@ const struct shim_api *nvmerail_spdk_api(uint32_t abi_version)
 		.begin_admin = begin_admin,
 		.end_admin = end_admin,
 		.open_queue = open_queue,
+		.connect_queue = connect_queue,
 		.close_queue = close_queue,
 		.submit = submit,
 		.poll = poll_queue,
 	};
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
+	pthread_once(&once, bound_bus_errors);
 	return abi_version == NVMERAIL_SPDK_ABI ? &api : NULL;
 }

@@ -12,18 +12,21 @@
 #include <stdint.h>
 
 /* Raise it with any change to this file's types. */
-#define NVMERAIL_SPDK_ABI 3
+#define NVMERAIL_SPDK_ABI 4
 
 struct spdk_nvme_ctrlr;
 struct shim_queue;
 struct shim_admin;
 
-enum shim_command { SHIM_READ = 0, SHIM_WRITE = 1, SHIM_FLUSH = 2 };
+enum shim_command { SHIM_READ = 0, SHIM_WRITE = 1, SHIM_FLUSH = 2, SHIM_DEALLOCATE = 3 };
 
 struct shim_namespace {
 	uint64_t sectors;
 	uint32_t sector_bytes;
 	uint32_t metadata_bytes;
+	/* Neither zoned nor key-value. */
+	bool is_conventional;
+	bool can_deallocate;
 };
 
 struct shim_completion {
@@ -37,18 +40,22 @@ struct shim_api {
 
 	/* Once per process. It pins the calling thread to `cpu`. Without `pci` it needs no hugepages. */
 	int (*start)(uint32_t cpu, bool pci);
-	/* With `for_pci` it also proves that every page has a DMA address. */
+	/*
+	 * With `for_pci` it also checks that every page has a DMA address. If the IOMMU refuses the
+	 * mapping, as over the memlock limit, SPDK only logs that.
+	 */
 	int (*map)(void *start, size_t len, bool for_pci);
 	void (*unmap)(void *start, size_t len);
 
 	/*
-	 * Takes SPDK's text form of a transport id. The timeout is that of admin commands and of a
-	 * fabric's keep-alive. NULL on failure.
+	 * Takes SPDK's text form of a transport id. The timeout is that of the driver's own admin
+	 * commands, and of a fabric's connections and keep-alive. NULL on failure. No two calls of
+	 * attach and detach may overlap, and detach waits without limit unless the controller is fenced.
 	 */
 	struct spdk_nvme_ctrlr *(*attach)(const char *transport_id, uint32_t timeout_ms);
 	void (*detach)(struct spdk_nvme_ctrlr *controller);
 	void (*serial)(struct spdk_nvme_ctrlr *controller, uint8_t out[20]);
-	/* Starts from 0, and returns 0 after the last. */
+	/* Starts from 0, and returns 0 after the last. It must not overlap with poll_admin. */
 	uint32_t (*next_namespace)(struct spdk_nvme_ctrlr *controller, uint32_t previous);
 	void (*namespace_info)(struct spdk_nvme_ctrlr *controller, uint32_t id,
 			       struct shim_namespace *out);
@@ -68,6 +75,9 @@ struct shim_api {
 	/* One thread at a time may use a queue. NULL on failure. */
 	struct shim_queue *(*open_queue)(struct spdk_nvme_ctrlr *controller, uint32_t namespace_id,
 					 uint32_t depth);
+	/* -EAGAIN until a new queue takes commands. One that never does can be closed after a fence. */
+	int (*connect_queue)(struct shim_queue *queue);
+	/* It waits for an unfenced controller, and holds up every other call on it meanwhile. */
 	void (*close_queue)(struct shim_queue *queue);
 	/* `slot` is below the depth and not in flight. -ENOMEM means poll and try again. */
 	int (*submit)(struct shim_queue *queue, uint32_t slot, uint32_t command, void *buffer,

@@ -24,8 +24,7 @@
 compile_error!("nvmerail needs 64-bit Linux");
 
 // Each module imports only from those listed below it.
-#[doc(hidden)]
-pub mod cli;
+mod cli;
 
 #[cfg(test)]
 mod simulation;
@@ -68,7 +67,12 @@ mod text;
 
 mod limits;
 
+/// The program's entry point.
+#[doc(hidden)]
+pub use cli::main;
+
 /// For this project's own tests and benchmarks. It may change in any release.
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
     pub use crate::checksum::{block_crcs, touch};
@@ -79,6 +83,8 @@ pub mod internals {
     };
     pub use crate::host::wake::{Waker, Watch};
     pub use crate::memory::{Arena, Region, Slice};
+    pub use crate::node::check::{Checked, check};
+    pub use crate::node::stand_ins::{StandIns, start_local};
     pub use crate::transport::{ConnectionId, Fetch, PeerId, Sink, Transport};
     pub use crate::wire::{Op, Remote, Reply, Request, RequestId, Status};
     #[cfg(fuzzing)]

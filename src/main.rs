@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    nvmerail::cli::main()
+    nvmerail::main()
 }

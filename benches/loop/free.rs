@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use nvmerail::internals::{
     Command, Completion, ConnectionId, Device, DeviceError, DriveId, Fetch, Io, Op, OpenDrive, PeerId,
-    Remote, Reply, Request, RequestId, Seat, Sink, Slice, Status, Transport, Waker, Watch,
+    Remote, Reply, Request, RequestId, Seat, Sink, Slice, StandIns, Status, Transport, Waker, Watch,
 };
-use nvmerail::node::StandIns;
 
 use crate::{DEPTH, KEYS, VALUE, key};
 

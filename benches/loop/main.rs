@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nvmerail::client::{Client, Operation};
 use nvmerail::config::{Config, Pages};
-use nvmerail::internals::{Arena, Region, block_crcs, touch};
+use nvmerail::internals::{Arena, Region, block_crcs, start_local, touch};
 use nvmerail::node::{Node, Scaffold};
 use serde_json::json;
 
@@ -71,7 +71,7 @@ fn fill(config: &Config) {
 fn gets_per_second(config: &Config, free: &Free, workers: usize) -> f64 {
     let mut config = config.clone();
     (config.shards[0].workers, config.scrub.rate) = (Some(workers), 0);
-    let node = Node::start_local(&config, Arc::new(free.clone())).unwrap();
+    let node = start_local(&config, Arc::new(free.clone())).unwrap();
     let count_after = |pause| {
         std::thread::sleep(Duration::from_millis(pause));
         (free.answered.load(Ordering::Relaxed), Instant::now())

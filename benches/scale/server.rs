@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use nvmerail::client::{Client, NodeStatus};
 use nvmerail::node::Scaffold;
@@ -45,6 +46,16 @@ impl Server {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
         let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).ok_or("no RssAnon")?;
         Ok(field.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
+    }
+
+    /// Of all its threads, in user space and in the kernel.
+    pub fn cpu_time(&self) -> Outcome<Duration> {
+        let mut nanoseconds = 0;
+        for thread in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
+            let counts = std::fs::read_to_string(thread?.path().join("schedstat"))?;
+            nanoseconds += counts.split(' ').next().ok_or("no schedstat")?.parse::<u64>()?;
+        }
+        Ok(Duration::from_nanos(nanoseconds))
     }
 
     pub fn descriptors(&self) -> Outcome<usize> {

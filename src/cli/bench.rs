@@ -5,6 +5,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::output::{Failure, Output};
 use super::server::Server;
+use super::signals;
 use super::workload::Workload;
 use crate::config::Config;
 use crate::tools::bench::{self, Local, Remote, Target};
@@ -44,7 +45,7 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
             Box::new(Remote::connect(&url, &args.server.connection.options()?, nics, args.threads)?)
         }
     };
-    let plan = args.workload.plan(args.time, super::interruption()?);
+    let plan = args.workload.plan(args.time, signals::interruption()?);
     let (report, outcome) = bench::run(&mut *target, &plan)?;
     output.report(&report, &report)?;
     Ok(outcome?)

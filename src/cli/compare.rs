@@ -4,6 +4,7 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 
 use super::output::{Failure, Output};
+use super::signals;
 use super::workload::Workload;
 use crate::config::Address;
 use crate::tools::compare::{self, Comparison, Transport, Variation, Wishes};
@@ -73,7 +74,7 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     if config.is_some() && dir.is_some() {
         tracing::warn!("--dir is not used, since the config has its own drives");
     }
-    let plan = workload.plan(time, super::patient_interruption()?);
+    let plan = workload.plan(time, signals::patient_interruption()?);
     let route = Wishes { transport, listen, client, nics, threads };
     let (report, outcome) =
         Comparison { config, scratch: dir, variations: vary, pairs, plan, route }.run()?;

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::output::{Failure, Output};
+use super::signals;
 use crate::config::{Address, Backend, DriveName};
 use crate::tools::demo::Demo;
 
@@ -34,7 +35,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     let Args { dir, drives, listen, backend, workers, keys, time } = args;
-    let (directory, interrupted) = (dir.unwrap_or_else(std::env::temp_dir), super::interruption()?);
+    let (directory, interrupted) = (dir.unwrap_or_else(std::env::temp_dir), signals::interruption()?);
     let report = Demo { directory, drives, listen, backend, workers, keys, time, interrupted }.run()?;
     output.report(&report, &report)
 }

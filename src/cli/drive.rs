@@ -15,6 +15,7 @@ const TIME_TO_READ_A_DRIVE: Duration = Duration::from_secs(86_400);
 
 /// Look after a node's drives
 #[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  nvmerail drive replace serial:S0NEW --accept-data-loss -c node.toml")]
 pub enum Command {
     Replace(Replace),
 }

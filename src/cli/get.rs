@@ -1,26 +1,31 @@
 use std::ffi::OsString;
-use std::fs::{self, OpenOptions, Permissions};
-use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use tempfile::NamedTempFile;
 
 use super::output::{Described, Failure, Output};
+use super::save::save;
 use super::server::{IfVersion, Server};
+use super::signals;
 use crate::client::Error;
 use crate::text::parse_size;
+use crate::tools::copy::TreeCopy;
 
-/// Read a value or a range of it. Nothing is written unless all of it passed its CRCs
+/// Read a value, a range of it, or a tree. No file is written unless all of it passed its CRCs
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  nvmerail get models/tiny head.bin --length 4KiB")]
+#[command(
+    override_usage = "nvmerail get [OPTIONS] <KEY> [FILE]\n       nvmerail get [OPTIONS] -r <PREFIX> <DIR>",
+    after_help = "Examples:\n  nvmerail get models/tiny head.bin --length 4KiB\n  nvmerail get -r '' backup/"
+)]
 pub struct Args {
     /// The key
     key: OsString,
     /// Where to write it [default: standard output]
     file: Option<PathBuf>,
+    /// Save every key that starts with PREFIX as a file under DIR. '' is all keys
+    #[arg(long, short, conflicts_with_all = ["offset", "length", "if_version"])]
+    recursive: bool,
     /// The first byte to read
     #[arg(long, value_name = "N", default_value = "0", value_parser = parse_size)]
     offset: u64,
@@ -34,6 +39,16 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
+    if args.recursive {
+        let directory = args
+            .file
+            .as_ref()
+            .ok_or_else(|| Failure::usage("get -r takes PREFIX and DIR; give '' for all keys"))?;
+        let (mut client, interrupted) = (args.server.connect_fully()?, signals::interruption()?);
+        let report = TreeCopy::new(&mut client, args.key.as_bytes(), directory, &interrupted).download()?;
+        output.report(&report, &report)?;
+        return Ok(report.outcome()?);
+    }
     let (key, file) = (args.key.as_bytes(), args.file.as_deref().filter(|path| !is_stdout(path)));
     if output.json && file.is_none() {
         return Err(Failure::usage("--json takes standard output, so give a FILE for the value"));
@@ -42,8 +57,12 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let value = args.server.connect()?.get_range_if(key, args.offset, length, args.if_version.condition())?;
     let value = value.ok_or_else(|| Error::not_found(key))?;
     match file {
-        Some(path) => save(path, &value.bytes)
-            .map_err(|cause| Failure::io(format!("cannot write {path:?} ({cause})")))?,
+        Some(path) => {
+            // So that Ctrl-C leaves no draft behind.
+            signals::interruption()?;
+            save(path, &value.bytes)
+                .map_err(|cause| Failure::io(format!("cannot write {path:?} ({cause})")))?;
+        }
         None => output.write(&value.bytes)?,
     }
     let mut report = json!(Described::new(key, value.version, value.size));
@@ -53,41 +72,4 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
 
 fn is_stdout(path: &Path) -> bool {
     ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].iter().any(|name| path == Path::new(name))
-}
-
-/// Whether the path is a name for a descriptor that this process was given.
-fn is_inherited(path: &Path) -> bool {
-    ["/dev/stderr", "/dev/fd", "/proc/self/fd"].iter().any(|name| path.starts_with(name))
-}
-
-/// Writes where `cp` would, but in one step if it can, so that a failure leaves the old file or none.
-fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    if is_inherited(path) {
-        return OpenOptions::new().append(true).open(path)?.write_all(bytes);
-    }
-    let Ok(found) = path.symlink_metadata() else { return replace(draft_beside(path)?, path, bytes) };
-    if !found.is_file() || found.nlink() > 1 {
-        return fs::write(path, bytes);
-    }
-    OpenOptions::new().write(true).open(path)?;
-    let twin = draft_beside(path).and_then(|draft| {
-        fchown(draft.as_file(), Some(found.uid()), Some(found.gid()))?;
-        draft.as_file().set_permissions(found.permissions()).map(|()| draft)
-    });
-    twin.map_or_else(|_| fs::write(path, bytes), |draft| replace(draft, path, bytes))
-}
-
-fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft = tempfile::Builder::new()
-        .prefix(".nvmerail-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(directory);
-    // Its own text names the draft, which means nothing to the user.
-    draft.map_err(|error| error.kind().into())
-}
-
-fn replace(draft: NamedTempFile, path: &Path, bytes: &[u8]) -> io::Result<()> {
-    draft.as_file().write_all(bytes)?;
-    draft.persist(path).map(drop).map_err(|failed| failed.error)
 }

@@ -1,12 +1,15 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::output::{Failure, Output};
+use super::signals;
 use crate::config::Config;
 use crate::tools::ToolError;
 use crate::tools::host::{self, HostError, Report};
 
 /// Prepare this machine for a node, or put it back
 #[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  sudo nvmerail host setup -c node.toml --dry-run")]
 pub enum Command {
     /// Reserve a config's hugepages, and bind its drives to the driver that its backend needs
     #[command(after_help = "Example:\n  sudo nvmerail host setup -c node.toml")]
@@ -14,6 +17,9 @@ pub enum Command {
         /// The node's config
         #[arg(long, short, value_name = "FILE")]
         config: PathBuf,
+        /// Give drives that are not there yet this long to appear, as during a boot
+        #[arg(long, value_name = "TIME", value_parser = crate::text::parse_time)]
+        wait: Option<Duration>,
         /// Only say what would change
         #[arg(long)]
         dry_run: bool,
@@ -29,10 +35,17 @@ pub enum Command {
 
 pub fn run(command: &Command, output: &mut Output) -> Result<(), Failure> {
     // So that Ctrl-C cannot leave a drive between two drivers.
-    super::interruption()?;
+    let interrupted = signals::interruption()?;
     let mut report = Report::default();
     let outcome = match command {
-        Command::Setup { config, dry_run } => host::setup(&Config::load(config)?, *dry_run, &mut report),
+        Command::Setup { config, wait, dry_run } => {
+            let config = Config::load(config)?;
+            wait.iter().for_each(|limit| host::await_drives(&config, *limit, &interrupted));
+            if interrupted.load(std::sync::atomic::Ordering::Relaxed) {
+                return Err(ToolError::Interrupted.into());
+            }
+            host::setup(&config, *dry_run, &mut report)
+        }
         Command::Reset { dry_run } => host::reset(*dry_run, &mut report),
     };
     if outcome.is_ok() || !report.is_empty() {

@@ -3,16 +3,26 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::output::{Failure, Output};
+use super::signals;
 use crate::config::{Address, WhenFull};
 use crate::node::Scaffold;
-use crate::text::{one_line, parse_size, shell_word};
+use crate::text::{count, one_line, parse_size, shell_word};
+use crate::tools::discover::{self, Wishes};
 
-/// Write DIR/node.toml, and make and format drive files beside it
+/// Write DIR/node.toml: for new drive files beside it, or for this machine's NVMe drives and NICs
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  nvmerail init node --drives 4 --size 512MiB --workers 2")]
+#[command(
+    after_help = "Examples:\n  nvmerail init node --drives 4 --size 512MiB --workers 2\n  sudo nvmerail init /etc/nvmerail --discover"
+)]
 pub struct Args {
     /// The folder for the node. Nothing in it is overwritten
     dir: PathBuf,
+    /// Propose a shard for each NUMA node, from the free drives and the NICs. It formats nothing
+    #[arg(long, conflicts_with_all = ["shards", "drives", "size", "listen"])]
+    discover: bool,
+    /// With --discover, also take drives that hold data but are not in use
+    #[arg(long, requires = "discover")]
+    with_data: bool,
     /// The number of shards. Each listens on the ports after those of the one before
     #[arg(long, value_name = "N", default_value_t = 1)]
     shards: usize,
@@ -22,9 +32,9 @@ pub struct Args {
     /// The size of each
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
-    /// The number of workers in each shard
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    workers: usize,
+    /// The number of workers in each shard [default: 1; with --discover, by its drives and cores]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
     /// Where to listen; may be repeated. An address beyond loopback gets the node a token, or a Redis password
     #[arg(long, value_name = "URL", default_value = "tcp://127.0.0.1:7400")]
     listen: Vec<Address>,
@@ -37,18 +47,21 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
+    if args.discover {
+        return propose(&args, output);
+    }
     let scaffold = Scaffold::new()
         .shards(args.shards)
         .drives(args.drives)
         .drive_size(args.size)
-        .workers(args.workers)
+        .workers(args.workers.unwrap_or(1))
         .when_full(args.when_full)
         .listen(args.listen);
     let (config, drives) = args
         .max_keys
         .into_iter()
         .fold(scaffold, Scaffold::max_keys)
-        .create_and_report(&args.dir, &*super::interruption()?)?;
+        .create_and_report(&args.dir, &*signals::interruption()?)?;
     let path = Scaffold::config_path(&args.dir).to_string_lossy().into_owned();
     let [token_file, password_file] = [config.token_file, config.redis.password_file]
         .map(|file| file.map(|path| path.to_string_lossy().into_owned()));
@@ -62,4 +75,30 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     }
     text += &format!("\nStart the node with: nvmerail serve -c {}\n", word(&path));
     output.report(&json!({ "config": path, "token_file": token_file, "redis_password_file": password_file, "drives": drives }), text)
+}
+
+fn propose(args: &Args, output: &mut Output) -> Result<(), Failure> {
+    let Args { with_data, workers, max_keys, when_full, .. } = *args;
+    let proposal =
+        discover::propose(&Wishes { takes_drives_with_data: with_data, workers, max_keys, when_full })?;
+    let [config, token] =
+        discover::save(&proposal, &args.dir)?.map(|path| path.to_string_lossy().into_owned());
+    let mut lines = vec![format!("backend {}", proposal.backend)];
+    for (number, shard) in proposal.shards.iter().enumerate() {
+        let place = shard.numa_node.map_or_else(String::new, |node| format!(" on NUMA node {node}"));
+        lines.push(format!("shard {number}{place}: {}", count(shard.workers, "worker")));
+        lines.extend(shard.listen.iter().map(|address| format!("  listen {address}")));
+        lines.extend(shard.drives.iter().map(|drive| format!("  drive  {drive}")));
+    }
+    lines.extend(proposal.notes.iter().map(|note| format!("note: {note}")));
+    let word = shell_word(&config);
+    lines.extend([
+        format!("Clients need the new token: --token-file {}", shell_word(&token)),
+        format!("Nothing was formatted. Look {word} over, and then run:"),
+        format!("  nvmerail host setup -c {word}"),
+        format!("  nvmerail format -c {word}"),
+    ]);
+    let mut report = json!(proposal);
+    (report["config"], report["token_file"]) = (json!(config), json!(token));
+    output.report(&report, lines.iter().map(|line| one_line(line) + "\n").collect::<String>())
 }

@@ -1,11 +1,11 @@
-use std::fs::OpenOptions;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
 use super::output::{Failure, Output};
 use crate::config::{Address, ClusterMap, Config};
+use crate::host::files;
 use crate::text::count;
 
 /// Write a cluster map that splits the slots evenly among the shards of several nodes
@@ -48,7 +48,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let out = args.out.as_deref().filter(|path| *path != Path::new("-"));
     let report = json!({ "file": out.map(|path| path.to_string_lossy()), "shards": map.shards() });
     let Some(path) = out else { return output.report(&report, &map) };
-    write_new(path, &map.to_string()).map_err(|cause| match cause.kind() {
+    files::create_text(path, &map.to_string()).map_err(|cause| match cause.kind() {
         io::ErrorKind::AlreadyExists => Failure::io(format!(
             "{path:?} exists already, so nothing was written; stored keys may depend on it, so choose another name"
         )),
@@ -79,10 +79,4 @@ fn shards_in(path: &Path, place: usize, earlier: &Shards) -> Result<Shards, Fail
         }
     };
     config.shards.into_iter().map(|own| shard(own.listen)).collect()
-}
-
-fn write_new(path: &Path, text: &str) -> io::Result<()> {
-    let mut file = OpenOptions::new().write(true).create_new(true).open(path)?;
-    let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
-    written.inspect_err(|_| drop(std::fs::remove_file(path)))
 }

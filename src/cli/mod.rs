@@ -10,26 +10,28 @@ mod format;
 mod get;
 mod host;
 mod init;
+mod log;
 mod ls;
+mod manuals;
 mod map;
 mod output;
 mod put;
 mod qualify;
 mod rm;
+mod save;
 mod serve;
 mod server;
+mod signals;
 mod stat;
 mod status;
+mod watch;
 mod workload;
 
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use self::output::{Failure, Output};
+use self::output::Output;
 
 /// A kernel-bypass NVMe storage node.
 #[derive(Parser)]
@@ -38,7 +40,8 @@ use self::output::{Failure, Output};
     version,
     after_help = "\
 Example:
-  nvmerail init node && nvmerail serve -c node/node.toml &
+  nvmerail init node
+  nvmerail serve -c node/node.toml &
   echo hello | nvmerail put greeting
   nvmerail get greeting
 
@@ -46,8 +49,10 @@ Exit status: 0 done, 1 failed, 2 bad usage or config, 3 no such key."
 )]
 struct Cli {
     /// Print one JSON document on standard output, even on failure
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = "Output")]
     json: bool,
+    #[command(flatten)]
+    log: log::Args,
     #[command(subcommand)]
     command: Command,
 }
@@ -74,27 +79,19 @@ enum Command {
     Compare(compare::Args),
     Doctor(doctor::Args),
     Qualify(qualify::Args),
+    Completions(manuals::Completions),
+    Man(manuals::Man),
     CompareAgent(compare::AgentArgs),
 }
 
 /// Runs the program.
 pub fn main() -> ExitCode {
-    // A variable that is set but empty counts as unset.
-    let unset_if_empty = |argument: Arg| match argument.get_env().and_then(std::env::var_os) {
-        Some(value) if value.is_empty() => argument.env(None),
-        _ => argument,
-    };
-    let tidy = |command: clap::Command| command.mut_args(unset_if_empty);
-    let parser = Cli::command().mut_subcommands(|command| tidy(command).mut_subcommands(tidy));
+    let parser = without_empty_variables(Cli::command());
     let cli = match parser.try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => return output::usage(&error),
     };
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    log::start(&cli.log);
     crate::host::raise_limits();
     let mut output = Output::new(cli.json);
     let outcome = match cli.command {
@@ -116,31 +113,39 @@ pub fn main() -> ExitCode {
         Command::Compare(args) => compare::run(args, &mut output),
         Command::Doctor(args) => doctor::run(&args, &mut output),
         Command::Qualify(args) => qualify::run(args, &mut output),
+        Command::Completions(args) => manuals::completions(&args, Cli::command(), &mut output),
+        Command::Man(args) => manuals::man(&args, Cli::command(), &mut output),
         Command::CompareAgent(args) => compare::run_agent(&args),
     };
+    log::sum_up_floods(true);
     output.finish(outcome)
 }
 
-/// A flag that the first SIGINT, SIGTERM or SIGHUP sets. The second ends the process.
-fn interruption() -> Result<Arc<AtomicBool>, Failure> {
-    flag_on_signals(true)
+/// A variable that is set but empty counts as unset.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let unset_if_empty = |argument: Arg| match argument.get_env().and_then(std::env::var_os) {
+        Some(value) if value.is_empty() => argument.env(None),
+        _ => argument,
+    };
+    command.mut_args(unset_if_empty).mut_subcommands(without_empty_variables)
 }
 
-/// The same for a command that must put things back, so that a second signal does not end it either.
-fn patient_interruption() -> Result<Arc<AtomicBool>, Failure> {
-    flag_on_signals(false)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn flag_on_signals(second_ends: bool) -> Result<Arc<AtomicBool>, Failure> {
-    let flag = Arc::new(AtomicBool::new(false));
-    // `nohup` must keep its meaning.
-    let hangup = (!crate::host::ignores_signal(SIGHUP)).then_some(SIGHUP);
-    for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
-        second_ends
-            .then(|| signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag)))
-            .transpose()
-            .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&flag)))
-            .map_err(|cause| Failure::io(format!("cannot handle signals ({cause})")))?;
+    #[test]
+    fn every_help_has_examples_and_each_of_them_parses() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            commands.extend(command.get_subcommands().filter(|inner| !inner.is_hide_set()).cloned());
+            let text = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(text.starts_with("Example"), "{} has no example", command.get_name());
+            for call in text.replace("\\\n", " ").lines().flat_map(|line| line.split("nvmerail ").skip(1)) {
+                let words = call.split(['&', '|', ')', '#', '>']).next().unwrap().split_whitespace();
+                let parsed = Cli::command().try_get_matches_from(["nvmerail"].into_iter().chain(words));
+                assert!(parsed.is_ok(), "{call}: {}", parsed.unwrap_err());
+            }
+        }
     }
-    Ok(flag)
 }

@@ -129,7 +129,7 @@ impl Output {
         }
         let sealed = self.seal();
         let Err(failure) = outcome.and(sealed) else { return ExitCode::SUCCESS };
-        let _ = writeln!(io::stderr(), "error: {}", failure.message);
+        super::log::last_words(&failure.message);
         ExitCode::from(failure.status)
     }
 }

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::output::{Failure, Output};
 use super::server::Connection;
+use super::signals;
 use crate::config::{Address, Backend, Config, DriveName, Pages, ShardConfig};
 use crate::limits::{MAX_DRIVES, MAX_WORKERS};
 use crate::tools::qualify::{Baseline, Destination, Outcome, Profile, Qualification, Server, Trial};
@@ -85,8 +86,11 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         return Err(Failure::usage(format!("one run takes at most {MAX_DRIVES} drives; split them up")));
     }
     // A named backend may move drives to its driver, and they must be moved back.
-    let interrupted =
-        if args.backend == Backend::Auto { super::interruption() } else { super::patient_interruption() }?;
+    let interrupted = if args.backend == Backend::Auto {
+        signals::interruption()
+    } else {
+        signals::patient_interruption()
+    }?;
     let trial = match args.power_cut.zip(args.log) {
         Some((PowerCut::Write, log)) => Trial::WriteUntilCut(log),
         Some((PowerCut::Verify, log)) => Trial::VerifyAfterCut(log),

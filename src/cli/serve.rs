@@ -3,13 +3,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use super::log;
 use super::output::{Failure, Output};
+use super::signals;
 use crate::config::Config;
+use crate::host::systemd;
 use crate::node::Node;
 use crate::stats::NodeStatus;
 use crate::text::{Size, count};
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL: Duration = Duration::from_millis(100);
 const STOP_LIMIT: Duration = Duration::from_secs(9);
 
 /// Run a node until SIGINT or SIGTERM. With --json it prints its status once it is ready
@@ -26,21 +29,41 @@ pub struct Args {
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let (mut config, interrupted, started) =
-        (Config::load(&args.config)?, super::interruption()?, Instant::now());
+        (Config::load(&args.config)?, signals::interruption()?, Instant::now());
     config.cluster.accept_new_slots = args.accept_new_slots;
     end_in_time(Arc::clone(&interrupted));
+    systemd::notify("STATUS=Recovering the drives");
     let node = Node::start(&config)?;
     let status = node.status();
-    log(&status, started.elapsed());
+    announce(&status, started.elapsed());
     output.report(&status, "")?;
     output.seal()?;
+    systemd::notify("READY=1\nSTATUS=Serving");
+    let mut watchdog = systemd::watchdog_limit().map(|limit| Watchdog { limit, fed: started });
     while node.is_running() && !interrupted.load(Ordering::Relaxed) {
+        watchdog.iter_mut().for_each(|watchdog| watchdog.feed_if_all_advance(&node));
+        log::sum_up_floods(false);
         std::thread::sleep(POLL);
     }
     // After a panic, too.
     interrupted.store(true, Ordering::Relaxed);
     tracing::info!("stopping");
+    systemd::notify("STOPPING=1\nSTATUS=Stopping");
     Ok(node.stop()?)
+}
+
+struct Watchdog {
+    limit: Duration,
+    fed: Instant,
+}
+
+impl Watchdog {
+    fn feed_if_all_advance(&mut self, node: &Node) {
+        if self.fed.elapsed() >= self.limit / 4 && node.oldest_tick().is_some_and(|tick| tick > self.fed) {
+            systemd::notify("WATCHDOG=1");
+            self.fed = Instant::now();
+        }
+    }
 }
 
 /// Neither a long recovery nor a frozen drive may hold up the exit. To the store it is a crash.
@@ -57,11 +80,12 @@ fn end_in_time(interrupted: Arc<AtomicBool>) {
     });
 }
 
-fn log(status: &NodeStatus, took: Duration) {
+fn announce(status: &NodeStatus, took: Duration) {
     for drive in status.drives() {
         match &drive.error {
-            Some(error) => tracing::error!("starting degraded: {error}"),
+            Some(error) => tracing::error!(drive = drive.name, "starting degraded: {error}"),
             None => tracing::info!(
+                drive = drive.name,
                 "drive {}: {}, {} free",
                 drive.name,
                 count(drive.keys, "key"),
@@ -70,10 +94,17 @@ fn log(status: &NodeStatus, took: Duration) {
         }
     }
     for shard in &status.shards {
-        tracing::info!("shard {}: {}", shard.number, super::status::describe_shard(shard));
+        tracing::info!(
+            shard = shard.number,
+            "shard {}: {}",
+            shard.number,
+            super::status::describe_shard(shard)
+        );
         for (index, worker) in shard.workers.iter().enumerate() {
             let (arena, pages) = (Size(worker.arena_bytes), worker.pages.describe());
             tracing::info!(
+                shard = shard.number,
+                worker = index,
                 "worker {index}: CPU {}, {arena} on {pages}, backend {} ({})",
                 worker.cpu,
                 status.backend,
@@ -82,6 +113,7 @@ fn log(status: &NodeStatus, took: Duration) {
         }
     }
     status.notes.iter().for_each(|note| tracing::warn!("{note}"));
+    status.metrics.iter().for_each(|address| tracing::info!("metrics are on http://{address}/metrics"));
     let addresses: Vec<_> =
         status.shards.iter().flat_map(|shard| &shard.listen).map(ToString::to_string).collect();
     tracing::info!("ready after {:.2} s, listening on {}", took.as_secs_f64(), addresses.join(" and "));

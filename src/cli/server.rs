@@ -41,6 +41,11 @@ impl Server {
     pub fn connect(&self) -> Result<Client, Failure> {
         Ok(Client::connect_with(&self.server.to_string(), self.connection.options()?.single_connection())?)
     }
+
+    /// To every worker, for many operations at once.
+    pub fn connect_fully(&self) -> Result<Client, Failure> {
+        Ok(Client::connect_with(&self.server.to_string(), self.connection.options()?)?)
+    }
 }
 
 impl Connection {

@@ -3,18 +3,27 @@ use std::time::Duration;
 
 use super::output::{Failure, Output};
 use super::server::Server;
+use super::watch::Watch;
 use crate::config::WhenFull;
-use crate::stats::{ClusterStatus, DriveState, DriveStatus, NodeReport, NodeStatus, ShardStatus};
+use crate::stats::{ClusterStatus, DriveStatus, NodeReport, NodeStatus, ShardStatus};
 use crate::text::{Size, count, one_line};
 use crate::tools::bench::describe_nodes;
 
 /// Show the backend, workers and drives of a node, and of the rest of its cluster
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  nvmerail status --server rdma://192.0.2.1:7400 --token-file token")]
+#[command(
+    after_help = "Examples:\n  nvmerail status --server rdma://192.0.2.1:7400 --token-file token\n  nvmerail status --watch 2s"
+)]
 pub struct Args {
     /// Ask no other node of the cluster
     #[arg(long)]
     node_only: bool,
+    /// Show the rates of each shard, worker and drive at this interval, until Ctrl-C
+    #[arg(long, short, value_name = "TIME", num_args = 0..=1, default_missing_value = "1s", value_parser = crate::text::parse_time)]
+    watch: Option<Duration>,
+    /// End the watch after this many reports [default with --json: 1]
+    #[arg(long, value_name = "N", requires = "watch", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
     #[command(flatten)]
     server: Server,
 }
@@ -31,6 +40,9 @@ struct Report {
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let mut client = args.server.connect()?;
     let covers_more = !args.node_only && client.map().nodes().len() > 1;
+    if let Some(interval) = args.watch {
+        return Watch { interval, count: args.count, whole_cluster: covers_more }.run(&mut client, output);
+    }
     let report =
         Report { node: client.status()?, cluster: covers_more.then(|| client.cluster_status()).transpose()? };
     output.report(&report, &report)
@@ -80,6 +92,7 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
     }
     describe_nodes(&[node], f)?;
+    node.metrics.iter().try_for_each(|address| writeln!(f, "metrics    http://{address}/metrics"))?;
     if node.when_full == WhenFull::Evict {
         let values = count(node.drives().map(|drive| drive.evictions).sum::<u64>(), "value");
         let bytes = Size(node.drives().map(|drive| drive.evicted_bytes).sum());
@@ -113,11 +126,7 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     }
     writeln!(f, "\nposition state          keys    max keys       free   capacity scrubs damaged  drive")?;
     for drive in &shard.drives {
-        let state = match drive.state {
-            DriveState::Ok => "ok",
-            DriveState::Missing => "missing",
-            DriveState::Failed => "failed",
-        };
+        let state = drive.state.name();
         let (free, capacity, name) =
             (Size(drive.free_bytes), Size(drive.capacity_bytes), one_line(&drive.name));
         write!(f, "{:8} {state:7} {:11} {:11} ", drive.position, drive.keys, drive.max_keys)?;
@@ -139,7 +148,7 @@ fn write_troubles(drive: &DriveStatus, f: &mut fmt::Formatter<'_>) -> fmt::Resul
             .then(|| format!("{} of metadata repaired", count(drive.repaired_pages, "page"))),
     ];
     let damaged = drive.damaged_keys.iter().map(|key| format!("key \"{key}\" is damaged"));
-    let more = (unnamed > 0).then(|| format!("{unnamed} more, which the log and `nvmerail check` name"));
+    let more = (unnamed > 0).then(|| format!("{unnamed} more, which `nvmerail check` names"));
     let mut lines = troubles.into_iter().flatten().chain(damaged).chain(more);
     lines.try_for_each(|line| writeln!(f, "position {}: {}", drive.position, one_line(&line)))
 }

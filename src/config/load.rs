@@ -9,8 +9,8 @@ use super::{Config, DriveName, ShardConfig, Token};
 use crate::limits::{MAX_DRIVES, MAX_NODE_SHARDS, MAX_WORKERS};
 use crate::text::{Size, one_line};
 
-const TOP_LEVEL: [&str; 7] =
-    ["backend", "token_file", "insecure", "when_full", "verify", "idle", "io_timeout"];
+const TOP_LEVEL: [&str; 8] =
+    ["backend", "token_file", "insecure", "when_full", "verify", "idle", "io_timeout", "metrics"];
 const MIN_ARENA: u64 = 4 << 20;
 const MAX_ARENA: u64 = 1 << 40;
 
@@ -247,6 +247,8 @@ mod tests {
                 format!("token_file = \"t\"\n{}", SHARD.replace("tcp://127.0.0.1", "redis://0.0.0.0")),
                 "set `redis.password_file`",
             ),
+            (format!("metrics = 7409\n{SHARD}"), "such as \"127.0.0.1:7409\""),
+            (format!("deallocate = false\n{SHARD}"), "this is a table"),
             (format!("when_full = \"lru\"\n{SHARD}"), "use one of refuse, evict"),
             (SHARD.replace("\"a\"", "\"a\", \"./a\""), "twice"),
             (SHARD.replace("[\"a\"]", "\"a\""), "[brackets]"),

@@ -12,6 +12,7 @@ pub(crate) mod seat;
 pub(crate) mod settings;
 mod token;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -77,8 +78,13 @@ pub struct Config {
     /// How long a drive may take over one operation before it is marked failed.
     #[serde(deserialize_with = "settings::time")]
     pub io_timeout: Duration,
+    /// Where metrics, health and readiness are served over HTTP.
+    #[serde(deserialize_with = "settings::http_address")]
+    pub metrics: Option<SocketAddr>,
     /// The background check of what is stored.
     pub scrub: ScrubConfig,
+    /// Telling NVMe drives which space is free.
+    pub deallocate: DeallocateConfig,
     /// The workers' arenas.
     pub memory: MemoryConfig,
     /// Settings of the `uring` backend.
@@ -112,7 +118,9 @@ impl Default for Config {
             verify: Verify::default(),
             idle: Idle::default(),
             io_timeout: Duration::from_secs(20),
+            metrics: None,
             scrub: ScrubConfig::default(),
+            deallocate: DeallocateConfig::default(),
             memory: MemoryConfig::default(),
             uring: UringConfig::default(),
             spdk: SpdkConfig::default(),
@@ -157,6 +165,22 @@ pub struct ScrubConfig {
 impl Default for ScrubConfig {
     fn default() -> Self {
         Self { rate: 8 << 20, interval: Duration::from_secs(86_400) }
+    }
+}
+
+/// The `[deallocate]` table.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DeallocateConfig {
+    /// The most freed bytes that each drive is told of in a second. 0 turns it off.
+    #[serde(deserialize_with = "settings::rate")]
+    pub rate: u64,
+}
+
+impl Default for DeallocateConfig {
+    fn default() -> Self {
+        Self { rate: 1 << 30 }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The settings that take one of a few words, or a size.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::str::FromStr;
 
 use serde::de::{Deserializer, Error, Visitor};
@@ -167,6 +168,19 @@ pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     match text.trim() {
         "off" | "false" => Ok(0),
         rate => parse_size(rate.trim_end_matches("/s")).map_err(Error::custom),
+    }
+}
+
+/// An IP address or `localhost`, and a port. It may be written as a URL, and `off` is none.
+pub fn http_address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
+    let text = from.deserialize_any(Scalar("an address such as \"127.0.0.1:7409\""))?;
+    let plain = text.trim().to_ascii_lowercase().replace("localhost:", "127.0.0.1:");
+    let fix = "write an IP address and a port, such as \"127.0.0.1:7409\", or \"off\"";
+    match plain.trim_start_matches("http://").trim_end_matches("/metrics").trim_end_matches('/') {
+        "off" | "false" => Ok(None),
+        address => {
+            address.parse().map(Some).map_err(|_| Error::custom(BadValue::new(&text, "an address", fix)))
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::admin::Admin;
+use super::discard::Discarding;
 use super::ioctl::KernelAdmin;
 use super::kernel::{KernelDrive, identity};
 use super::locate::{Location, kernel_path, locate};
@@ -62,7 +63,7 @@ impl OpenDrive {
         }
     }
 
-    fn name(&self) -> &DriveName {
+    pub fn name(&self) -> &DriveName {
         match &self.0 {
             Handle::Spdk(drive) => &drive.name,
             Handle::Kernel(drive) => &drive.name,
@@ -248,22 +249,26 @@ impl Drives {
         uring: &UringConfig,
         notes: &mut Vec<String>,
     ) -> Result<Box<dyn Device>, DeviceError> {
-        let mut device: Box<dyn Device> = match self.backend {
-            Backend::Spdk => Box::new(SpdkDevice::new(self.pool.attacher.lock().start()?, arena)?),
-            Backend::Sync => Box::new(SyncDevice::new()),
+        fn attach_all<D: Device>(mut device: D, drives: &[(DriveId, OpenDrive)]) -> Result<D, DeviceError> {
+            drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive)).map(|()| device)
+        }
+        Ok(match self.backend {
+            Backend::Spdk => {
+                let environment = self.pool.attacher.lock().start()?;
+                Box::new(attach_all(SpdkDevice::new(environment, arena)?, drives)?)
+            }
+            Backend::Sync => Box::new(Discarding::new(attach_all(SyncDevice::new(), drives)?, drives)?),
             Backend::Passthru => {
                 let device = PassthruDevice::open(drives, arena, uring, notes)?;
                 self.is_polled.fetch_or(device.is_polled(), Ordering::Relaxed);
-                return Ok(Box::new(device));
+                Box::new(Discarding::new(device, drives)?)
             }
             _ => {
                 let device = UringDevice::open(drives, arena, uring, notes)?;
                 self.is_polled.fetch_or(device.is_polled(), Ordering::Relaxed);
-                return Ok(Box::new(device));
+                Box::new(Discarding::new(device, drives)?)
             }
-        };
-        drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
-        Ok(device)
+        })
     }
 
     /// Opens one of the open drives for the calling thread to block on.

@@ -49,6 +49,15 @@ pub enum DeviceError {
          512 B or 4 KiB without metadata (`nvme format --lbaf`)"
     )]
     SectorFormat { drive: DriveName, sector: u32, metadata: u32 },
+    #[error("drive {0} is zoned, or has another command set than plain NVM; use a conventional namespace")]
+    CommandSet(DriveName),
+    #[error("cannot make a file descriptor ({0}); raise the limit on open files")]
+    NoDescriptor(io::Error),
+    #[error(
+        "this kernel refuses NVMe commands on a part of a fixed buffer; use Linux 6.12 or later, or set \
+         uring.fixed_buffers = \"auto\""
+    )]
+    FixedCommands,
     #[error("drive {drive} {found}, which the {backend} backend cannot use; {fix}")]
     WrongDriver { drive: DriveName, found: String, backend: Backend, fix: &'static str },
     #[error(
@@ -106,8 +115,8 @@ pub enum DeviceError {
     )]
     SpdkMap(i32),
     #[error(
-        "SPDK needs reserved hugepages for drives on PCIe; reserve enough for every worker's arena \
-         (memory.per_worker) and 128 MiB more, and set memory.pages to auto, 2m or 1g"
+        "SPDK needs reserved hugepages for drives on PCIe; run `nvmerail host setup`, and \
+         set memory.pages to auto, 2m or 1g"
     )]
     SpdkPages,
     #[error(transparent)]

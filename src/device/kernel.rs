@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::{Access, DeviceError};
 use crate::config::DriveName;
 use crate::host::nvme::BlockDevice;
-use crate::host::{in_use, is_in_ram};
+use crate::host::{cpu, in_use, is_in_ram};
 use crate::limits::PAGE;
 
 /// A killed node's lock lasts until its last I/O has landed, and udev opens devices in passing.
@@ -20,6 +20,10 @@ pub struct KernelDrive {
     pub file: File,
     pub pages: u64,
     pub has_poll_queues: bool,
+    /// Never a file, whose holes would be slow to write again.
+    pub can_deallocate: bool,
+    /// Those of the thread that opened it. Its slow work runs there, and not on a worker's.
+    pub cpus: Vec<usize>,
     pub identity: Option<(u64, u64)>,
     commands: Option<CommandPath>,
 }
@@ -73,6 +77,9 @@ impl KernelDrive {
         };
 
         if let Some(block) = &block {
+            if block.is_zoned() {
+                return Err(DeviceError::CommandSet(name.clone()));
+            }
             let sector = rustix::fs::ioctl_blksszget(&file).map_err(|errno| failed(errno.into()))?;
             let metadata = block.metadata_bytes();
             if sector as usize > PAGE || metadata != 0 {
@@ -84,12 +91,13 @@ impl KernelDrive {
             notes.push("fell back to the page cache: the drives' file system refuses O_DIRECT; use ext4, XFS or block devices".to_owned());
         }
         let pages = file.seek(SeekFrom::End(0)).map_err(failed)? / PAGE as u64;
-        let has_poll_queues = block.is_some_and(|block| block.has_poll_queues());
         Ok(Self {
             name: name.clone(),
             file,
             pages,
-            has_poll_queues,
+            has_poll_queues: block.as_ref().is_some_and(BlockDevice::has_poll_queues),
+            can_deallocate: block.as_ref().is_some_and(BlockDevice::can_deallocate),
+            cpus: cpu::allowed().unwrap_or_default(),
             identity: identity(path),
             commands: None,
         })

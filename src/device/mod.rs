@@ -5,11 +5,13 @@
 
 pub mod admin;
 mod blocking;
+mod discard;
 mod drives;
 mod error;
 mod ioctl;
 mod kernel;
 mod locate;
+mod nvme_command;
 mod passthru;
 mod polling;
 mod ring;
@@ -67,6 +69,8 @@ pub enum Command {
     Write(PageNo, Slice),
     /// Makes durable every write to the drive, by any worker, that completed before this was sent.
     Flush,
+    /// Tells the drive that this many pages hold nothing. It may then return anything for them.
+    Deallocate(PageNo, u64),
 }
 
 pub struct Io {
@@ -80,14 +84,14 @@ impl Io {
     pub fn size(&self) -> usize {
         match &self.command {
             Command::Read(_, slice) | Command::Write(_, slice) => slice.size(),
-            Command::Flush => 0,
+            Command::Flush | Command::Deallocate(..) => 0,
         }
     }
 
     pub fn into_buf(self) -> Option<Buf> {
         match self.command {
             Command::Read(_, slice) | Command::Write(_, slice) => Some(slice.into_buf()),
-            Command::Flush => None,
+            Command::Flush | Command::Deallocate(..) => None,
         }
     }
 }
@@ -110,6 +114,11 @@ pub trait Device {
     /// What the backend knows to be wrong with a drive as a whole.
     fn fault(&self, _id: DriveId) -> Option<IoError> {
         None
+    }
+
+    /// Whether it takes [`Command::Deallocate`] for a drive.
+    fn can_deallocate(&self, _id: DriveId) -> bool {
+        false
     }
 
     /// Queues an operation for an attached drive, or hands it back if its drive's queue is full.

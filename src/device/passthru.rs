@@ -7,14 +7,15 @@
 use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use io_uring::types::{Fd, Fixed};
 use io_uring::{cqueue, opcode, squeue};
 use slab::Slab;
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::ioctl::result_of;
 use super::kernel::CommandPath;
+use super::nvme_command::{NvmeCommand, result_of};
 use super::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
 use super::roster::Roster;
 use super::{
@@ -30,25 +31,36 @@ const FLUSH: u8 = 0;
 const WRITE: u8 = 1;
 const READ: u8 = 2;
 const MAX_RETRIES: u16 = 512;
+/// As many as the kernel grants its own commands.
+const MAX_STATUS_RETRIES: u16 = 5;
+const DO_NOT_RETRY: i32 = 0x4000;
+/// The driver's answer, without sending the command, while the controller is being reset.
+const HOST_PATH_ERROR: i32 = 0x370;
+const RESET_PAUSE: Duration = Duration::from_millis(100);
 /// The completions to make room for with each operation. The kernel holds any more back.
 const USUAL_PIECES: usize = 4;
 
-/// The kernel's `struct nvme_uring_cmd`, padded to the room that an entry has for it.
-#[derive(Default, IntoBytes, Immutable)]
-#[repr(C)]
-struct NvmeCommand {
-    opcode: u8,
-    flags: [u8; 3],
-    namespace: u32,
-    words_2_and_3: u64,
-    metadata: u64,
-    address: u64,
-    metadata_len: u32,
-    len: u32,
-    /// Command words 10 and 11.
-    first_sector: [u32; 2],
-    sectors_less_one: u32,
-    rest: [u32; 7],
+/// What is to be done about a piece's result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Remedy {
+    None,
+    Repeat,
+    AwaitReset,
+}
+
+impl Remedy {
+    fn for_outcome(outcome: i32, is_flush: bool, retries: u16) -> Self {
+        match outcome {
+            _ if retries == MAX_RETRIES => Self::None,
+            HOST_PATH_ERROR => Self::AwaitReset,
+            // After a flush has failed, a later success proves nothing.
+            _ if is_flush => Self::None,
+            // A reset cancels commands.
+            _ if matches!(-outcome, libc::EAGAIN | libc::EINTR) => Self::Repeat,
+            1.. if outcome & DO_NOT_RETRY == 0 && retries < MAX_STATUS_RETRIES => Self::Repeat,
+            _ => Self::None,
+        }
+    }
 }
 
 struct Operation {
@@ -79,6 +91,8 @@ pub struct PassthruDevice {
     ring: Ring<squeue::Entry128, cqueue::Entry32>,
     operations: Slab<Operation>,
     unsent: VecDeque<Piece>,
+    /// Each with the time at which it is sent again.
+    paused: VecDeque<(Instant, Piece)>,
     has_queued: bool,
     fixed_buffers: bool,
     region: Arc<Region>,
@@ -110,6 +124,16 @@ impl PassthruDevice {
         let mut device = polling::choose(drives, arena, iopoll, notes, open)?;
         // SAFETY: the device holds the region, and drops it after the ring.
         device.fixed_buffers = unsafe { device.ring.register(&device.region, config, notes) }?;
+        // Older kernels register the buffers, and then refuse each command.
+        if let Some(&(first, _)) = drives.first().filter(|_| device.fixed_buffers)
+            && !polling::can_read(&mut device, first, arena)
+        {
+            if config.fixed_buffers == Switch::On {
+                return Err(DeviceError::FixedCommands);
+            }
+            notes.push("fell back to plain buffers, which pin pages for every I/O: this kernel refuses NVMe commands on fixed ones; use Linux 6.12 or later".to_owned());
+            device.fixed_buffers = false;
+        }
         Ok(device)
     }
 
@@ -119,6 +143,7 @@ impl PassthruDevice {
             ring: Ring::new(USUAL_PIECES * depth, 2 * MAX_MOUNTS, mode).map_err(DeviceError::NoPassthru)?,
             operations: Slab::with_capacity(depth),
             unsent: VecDeque::with_capacity(USUAL_PIECES * depth),
+            paused: VecDeque::new(),
             has_queued: false,
             fixed_buffers: false,
             region: Arc::clone(arena.region()),
@@ -144,15 +169,17 @@ impl PassthruDevice {
             let first = (at.byte_offset() + skipped as u64) / sector as u64;
             command.opcode = if matches!(io.command, Command::Read(..)) { READ } else { WRITE };
             (command.address, command.len) = ((slice.address().addr() + skipped) as u64, narrow(len));
-            command.first_sector = [narrow(first & u64::from(u32::MAX)), narrow(first >> 32)];
-            command.sectors_less_one = narrow(len / sector - 1);
+            let (low, high) = (narrow(first & u64::from(u32::MAX)), narrow(first >> 32));
+            command.words_10_to_15 = [low, high, narrow(len / sector - 1), 0, 0, 0];
             buffer = self.fixed_buffers.then(|| fixed_buffer_of(slice));
         }
         let entry = match self.ring.mode.fixed_files {
             true => opcode::UringCmd80::new(Fixed(narrow(io.drive.0)), NVME_URING_CMD_IO),
             false => opcode::UringCmd80::new(Fd(file.as_raw_fd()), NVME_URING_CMD_IO),
         };
-        entry.cmd(zerocopy::transmute!(command)).buf_index(buffer).build().user_data(piece.encode())
+        let mut padded = [0; 80];
+        padded[..size_of::<NvmeCommand>()].copy_from_slice(command.as_bytes());
+        entry.cmd(padded).buf_index(buffer).build().user_data(piece.encode())
     }
 
     fn queue_unsent(&mut self) {
@@ -209,8 +236,11 @@ impl Device for PassthruDevice {
 
     fn ring(&mut self) {
         if self.has_queued {
+            while self.paused.front().is_some_and(|(due, _)| *due <= Instant::now()) {
+                self.unsent.extend(self.paused.pop_front().map(|(_, piece)| piece));
+            }
             self.queue_unsent();
-            self.has_queued = self.ring.send() || !self.unsent.is_empty();
+            self.has_queued = self.ring.send() || !self.unsent.is_empty() || !self.paused.is_empty();
         }
     }
 
@@ -219,13 +249,13 @@ impl Device for PassthruDevice {
             let (user_data, outcome) = self.ring.next()?;
             let piece = Piece::decode(user_data);
             let operation = &mut self.operations[piece.operation];
-            // A reset cancels commands. Never a flush: after one has failed, a later success proves nothing.
-            if matches!(-outcome, libc::EAGAIN | libc::EINTR)
-                && operation.io.size() > 0
-                && operation.retries < MAX_RETRIES
-            {
+            let remedy = Remedy::for_outcome(outcome, operation.io.size() == 0, operation.retries);
+            if remedy != Remedy::None {
                 (operation.retries, self.has_queued) = (operation.retries + 1, true);
-                self.unsent.push_back(piece);
+                match remedy {
+                    Remedy::AwaitReset => self.paused.push_back((Instant::now() + RESET_PAUSE, piece)),
+                    _ => self.unsent.push_back(piece),
+                }
                 continue;
             }
             operation.error = operation.error.or(result_of(outcome).err());
@@ -281,17 +311,15 @@ mod tests {
     }
 
     #[test]
-    fn only_a_result_of_zero_is_a_success() {
-        assert_eq!(result_of(0), Ok(()));
-        assert_eq!(result_of(0x4281), Err(IoError::Nvme(0x281)));
-        assert_eq!(result_of(-libc::EIO), Err(IoError::Os(libc::EIO)));
-    }
-
-    #[test]
-    fn the_command_is_laid_out_as_the_kernel_s() {
-        use std::mem::offset_of;
-        assert_eq!((offset_of!(NvmeCommand, namespace), offset_of!(NvmeCommand, address)), (4, 24));
-        assert_eq!((offset_of!(NvmeCommand, len), offset_of!(NvmeCommand, first_sector)), (36, 40));
-        assert_eq!(offset_of!(NvmeCommand, sectors_less_one), 48);
+    fn a_command_is_sent_again_where_the_block_layer_would_but_a_flush_only_if_it_never_left() {
+        let remedies = |outcome| [false, true].map(|is_flush| Remedy::for_outcome(outcome, is_flush, 0));
+        assert_eq!(remedies(HOST_PATH_ERROR), [Remedy::AwaitReset; 2]);
+        for passing in [-libc::EINTR, -libc::EAGAIN, 0x82] {
+            assert_eq!(remedies(passing), [Remedy::Repeat, Remedy::None]);
+        }
+        for settled in [0, -libc::EIO, 0x4281] {
+            assert_eq!(remedies(settled), [Remedy::None; 2]);
+        }
+        assert_eq!(Remedy::for_outcome(0x82, false, MAX_STATUS_RETRIES), Remedy::None);
     }
 }

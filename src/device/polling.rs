@@ -39,8 +39,8 @@ pub fn choose<D: Device>(
     open(false)
 }
 
-/// Only real I/O shows whether a polled ring works on a drive.
-fn can_read(device: &mut dyn Device, drive: DriveId, arena: &Arena) -> bool {
+/// Only real I/O shows whether a ring, as it is set up, works on a drive.
+pub fn can_read(device: &mut dyn Device, drive: DriveId, arena: &Arena) -> bool {
     let Some(buf) = arena.take(PAGE) else { return false };
     let io = Io { drive, tag: 0, command: Command::Read(PageNo(0), buf.slice(0..PAGE)) };
     let done = blocking::complete(device, io, DRAIN_LIMIT);

@@ -54,6 +54,7 @@ impl Device for SyncDevice {
             Command::Read(at, slice) => file.read_exact_at(slice.bytes_mut(), at.byte_offset()),
             Command::Write(at, slice) => file.write_all_at(slice.bytes(), at.byte_offset()),
             Command::Flush => file.sync_data(),
+            Command::Deallocate(..) => unreachable!("`Discarding` takes those"),
         };
         Some(Completion { io, result: result.map_err(Into::into) })
     }

@@ -138,6 +138,7 @@ impl UringDevice {
             Command::Read(at, slice) => (at, slice, true),
             Command::Write(at, slice) => (at, slice, false),
             Command::Flush => return on_file!(Fsync).flags(FsyncFlags::DATASYNC).build(),
+            Command::Deallocate(..) => unreachable!("`Discarding` takes those"),
         };
         assert!(slice.buf().belongs_to(&self.region));
         let done = operation.progress.done;

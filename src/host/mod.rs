@@ -6,6 +6,7 @@ pub mod cpu;
 pub mod events;
 #[cfg(test)]
 pub mod fake;
+pub mod files;
 pub mod hugepages;
 pub mod in_use;
 pub mod machine;
@@ -13,6 +14,7 @@ pub mod nic;
 pub mod nvme;
 pub mod pci;
 pub mod port;
+pub mod systemd;
 pub mod throttle;
 pub mod topology;
 pub mod usage;

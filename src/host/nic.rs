@@ -15,7 +15,7 @@ pub struct Interface {
 
 impl Interface {
     /// One for each address, IPv4 first.
-    fn all() -> io::Result<Vec<Self>> {
+    pub fn all() -> io::Result<Vec<Self>> {
         // An alias such as `eth0:1` has no entry of its own in sysfs.
         let interface = |found: if_addrs::Interface| Self {
             name: found.name.split(':').next().unwrap_or_default().to_owned(),
@@ -24,6 +24,14 @@ impl Interface {
         let mut all: Vec<_> = if_addrs::get_if_addrs()?.into_iter().map(interface).collect();
         all.sort_by_key(|interface| interface.address.is_ipv6());
         Ok(all)
+    }
+
+    /// Whether another machine could be given its address as it is.
+    pub fn is_routable(&self) -> bool {
+        match self.address {
+            IpAddr::V4(address) => !address.is_loopback() && !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
+        }
     }
 
     pub fn with_address(address: IpAddr) -> Option<Self> {

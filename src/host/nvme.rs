@@ -149,11 +149,25 @@ impl BlockDevice {
         Some(GenericDevice {
             path: Path::new("/dev").join(directory.file_name()?),
             number: device_number(&directory)?,
-            namespace: attribute(self.0.join("nsid"))?.parse().ok()?,
+            namespace: self.namespace()?,
             sector: limit("logical_block_size")?,
             max_transfer: limit("max_hw_sectors_kb")? << 10,
             max_segments: limit("max_segments")?,
         })
+    }
+
+    /// `None` unless it is an NVMe namespace itself, rather than a volume on top of one.
+    pub fn namespace(&self) -> Option<u32> {
+        attribute(self.0.join("nsid"))?.parse().ok()
+    }
+
+    pub fn can_deallocate(&self) -> bool {
+        self.namespace().is_some()
+            && attribute(self.0.join("queue/discard_max_bytes")).is_some_and(|most| most != "0")
+    }
+
+    pub fn is_zoned(&self) -> bool {
+        attribute(self.0.join("queue/zoned")).as_deref() == Some("host-managed")
     }
 
     pub fn has_poll_queues(&self) -> bool {
@@ -167,9 +181,9 @@ impl BlockDevice {
 
     /// The other namespaces of the same NVMe controller.
     pub fn siblings(&self) -> Vec<Namespace> {
-        let Some(own) = attribute(self.0.join("nsid")) else { return Vec::new() };
+        let Some(own) = self.namespace() else { return Vec::new() };
         let namespaces = namespaces_in(&self.0.join("device")).into_iter();
-        namespaces.filter(|other| other.id.to_string() != own).collect()
+        namespaces.filter(|other| other.id != own).collect()
     }
 }
 

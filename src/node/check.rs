@@ -28,6 +28,7 @@ pub struct Checked {
 }
 
 /// Reads all metadata and every record of a node that is not running, and writes nothing.
+#[cfg(feature = "internals")]
 pub fn check(config: &Config) -> Result<Vec<Checked>, NodeError> {
     Checker::open(config)?.run(&AtomicU64::new(0))
 }

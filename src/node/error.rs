@@ -1,7 +1,8 @@
 //! Why a node cannot be made, formatted or started.
 
 use std::io;
-use std::path::PathBuf;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
 use crate::config::ConfigError;
 use crate::device::DeviceError;
@@ -19,6 +20,14 @@ impl NodeError {
     /// Whether the config is wrong in itself, rather than at odds with the machine or the drives.
     pub fn is_bad_config(&self) -> bool {
         matches!(*self.0, Cause::Config(_))
+    }
+
+    /// A file of a new node could not be made.
+    pub(crate) fn writing(path: &Path, cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::AlreadyExists => Cause::Exists(path.to_owned()).into(),
+            _ => Cause::Write { path: path.to_owned(), cause }.into(),
+        }
     }
 
     /// Whether a node that is running on the same drives would explain it.
@@ -48,6 +57,10 @@ pub(super) enum Cause {
     Device(#[from] DeviceError),
     #[error(transparent)]
     Listen(#[from] ListenError),
+    #[error(
+        "cannot serve metrics on {address} ({cause}); give `metrics` a free port on an address of this machine"
+    )]
+    Metrics { address: SocketAddr, cause: io::Error },
     #[error("{0}, or change `memory.pages` or `memory.per_worker`")]
     Memory(#[from] MemoryError),
     #[error(transparent)]

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::cpus::{self, Home, Tenant};
 use super::error::Cause;
 use super::keeper::Keeper;
+use super::monitor::Monitor;
 use super::mount::{self, Parallel};
 use super::peers::{Dispute, Peers};
 use super::report::Facts;
@@ -35,7 +36,7 @@ struct Back {
     home: Home,
     /// The CPU of each worker's SQPOLL thread, if they have one.
     pollers: Vec<usize>,
-    drives: Drives,
+    drives: Arc<Drives>,
     store: Shard,
     journals: Journals,
 }
@@ -67,9 +68,13 @@ pub(super) fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Resul
     let mut fronts = config.shards.iter().map(|shard| launch.bind(shard)).collect::<Result<Vec<_>, _>>()?;
     let seats =
         seats.unwrap_or_else(|| Seat::without_map(fronts.iter().map(|front| front.addresses.clone())));
+    let metrics = config.metrics.filter(|_| launch.local.is_none());
+    let monitor = metrics.map(|address| Monitor::start(address, &launch.control)).transpose()?;
     let backs = launch.recover(&fronts, &seats)?;
+    let drives = backs.iter().map(|back| Arc::downgrade(&back.drives)).collect();
 
-    let facts = Arc::new(Facts::new(config, &seats[0], backs[0].drives.backend()));
+    let metrics = monitor.as_ref().map(|monitor| monitor.address);
+    let facts = Arc::new(Facts::new(config, &seats[0], backs[0].drives.backend(), metrics));
     facts.add_notes(std::mem::take(&mut launch.notes));
     let mut node = Node {
         facts,
@@ -77,6 +82,7 @@ pub(super) fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Resul
         keeper: Arc::new(Mutex::new(Keeper::new(config.clone(), Arc::clone(&launch.control)))),
         control: Arc::clone(&launch.control),
         threads: Vec::new(),
+        monitor,
     };
     let acceptors: Vec<_> =
         fronts.iter_mut().flat_map(|front| std::mem::take(&mut front.acceptors)).collect();
@@ -93,6 +99,9 @@ pub(super) fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Resul
     if let Some(mut peers) = peers {
         node.facts.set_dispute(peers.check_once_listening()?);
         node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.facts), &node.control)?);
+    }
+    if let Some(monitor) = &node.monitor {
+        node.threads.push(monitor.open(Arc::clone(&node.facts), drives)?);
     }
     Ok(node)
 }
@@ -135,7 +144,7 @@ impl Launch<'_> {
 
         let mut backs = Vec::new();
         for (((opened, survey), home), seat) in opened.into_iter().zip(surveys).zip(homes).zip(seats) {
-            let drives = opened.drives;
+            let drives = Arc::new(opened.drives);
             let (store, journals) = survey.mount(&mut Parallel(&drives), &seat.duty())?;
             threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
             drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
@@ -160,7 +169,7 @@ impl Launch<'_> {
             &front.wakers,
             Box::new(move || facts.status()),
         ));
-        let (drives, frontend) = (Arc::new(drives), Arc::new(front.frontend));
+        let frontend = Arc::new(front.frontend);
         node.keeper.lock().add_shard(Arc::clone(&team), Arc::clone(&drives));
 
         let mut starting = Vec::new();

@@ -1,59 +1,46 @@
 //! From a config to a running node: drives, recovery, pinned workers and listeners.
 
-mod check;
+pub(crate) mod check;
+mod control;
 mod cpus;
 mod error;
 mod format;
 mod keeper;
 mod launch;
 mod membership;
+mod monitor;
 mod mount;
 mod peers;
 mod replace;
 mod report;
 mod scaffold;
+#[allow(missing_docs, reason = "public only through `internals`")]
+pub(crate) mod stand_ins;
 mod threads;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
-pub(crate) use check::Checker;
-pub use check::{Checked, check};
+pub(crate) use check::{Checked, Checker};
 pub(crate) use cpus::{Home, arena_places, carriers, homes};
 pub use error::NodeError;
 pub use format::{Formatted, format};
 pub(crate) use replace::replace_offline;
 pub use scaffold::Scaffold;
+pub(crate) use stand_ins::{StandIns, start_local};
 
+use self::control::Control;
 use self::error::Cause;
 use self::keeper::Keeper;
 use self::launch::launch;
+use self::monitor::Monitor;
 use self::report::Facts;
-use crate::config::{Address, Config, Seat};
-use crate::device::Device;
-use crate::host::wake::Waker;
+use crate::config::{Address, Config};
 use crate::stats::NodeStatus;
-use crate::transport::Transport;
 use crate::worker::StageTimes;
-
-/// What a benchmark puts in the place of the network, and perhaps of the drives. Each worker asks once.
-#[doc(hidden)]
-pub trait StandIns: Send + Sync {
-    fn transports(&self, seat: &Seat, waker: Arc<Waker>) -> Vec<Box<dyn Transport>>;
-
-    fn device(&self, real: Box<dyn Device>) -> Box<dyn Device> {
-        real
-    }
-}
-
-impl<F: Fn(&Seat, Arc<Waker>) -> Vec<Box<dyn Transport>> + Send + Sync> StandIns for F {
-    fn transports(&self, seat: &Seat, waker: Arc<Waker>) -> Vec<Box<dyn Transport>> {
-        self(seat, waker)
-    }
-}
 
 /// A running node. Dropping it stops it.
 pub struct Node {
@@ -62,31 +49,7 @@ pub struct Node {
     control: Arc<Control>,
     keeper: Arc<Mutex<Keeper>>,
     threads: Vec<JoinHandle<()>>,
-}
-
-/// What all of a node's threads watch.
-#[derive(Default)]
-struct Control {
-    stopping: AtomicBool,
-    wakers: Mutex<Vec<Arc<Waker>>>,
-}
-
-impl Control {
-    fn stop(&self) {
-        self.stopping.store(true, Ordering::SeqCst);
-        self.wakers.lock().iter().for_each(|waker| waker.wake());
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.stopping.load(Ordering::Relaxed)
-    }
-
-    fn new_waker(&self) -> Result<Arc<Waker>, Cause> {
-        Waker::new()
-            .map(Arc::new)
-            .inspect(|waker| self.wakers.lock().push(Arc::clone(waker)))
-            .map_err(Cause::Thread)
-    }
+    monitor: Option<Monitor>,
 }
 
 impl Node {
@@ -99,12 +62,6 @@ impl Node {
             return Err(crate::config::ConfigError::setting("listen", problem).into());
         }
         Ok(launch(config, None)?)
-    }
-
-    /// Starts with no listeners, and with `local` in their place. It may change in any release.
-    #[doc(hidden)]
-    pub fn start_local(config: &Config, local: Arc<dyn StandIns>) -> Result<Self, NodeError> {
-        Ok(launch(config, Some(local))?)
     }
 
     /// Where it listens, shard by shard in the config's order, with the ports that it got.
@@ -122,6 +79,11 @@ impl Node {
         self.facts.stage_times()
     }
 
+    /// A time at which, or after which, every worker has made progress.
+    pub(crate) fn oldest_tick(&self) -> Option<Instant> {
+        self.facts.oldest_tick()
+    }
+
     /// `false` once one of its threads has died, which stops the others.
     pub fn is_running(&self) -> bool {
         !self.control.is_stopping()
@@ -135,7 +97,11 @@ impl Node {
     fn join(&mut self) -> Result<(), NodeError> {
         self.control.stop();
         let panics = self.threads.drain(..).filter_map(|thread| thread.join().err()).count();
-        if panics == 0 { Ok(()) } else { Err(Cause::Panicked.into()) }
+        if !self.monitor.as_mut().is_some_and(Monitor::stop) && panics == 0 {
+            Ok(())
+        } else {
+            Err(Cause::Panicked.into())
+        }
     }
 }
 
@@ -154,12 +120,14 @@ impl std::fmt::Debug for Node {
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Duration, Instant};
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::time::Duration;
 
     use super::*;
+    use crate::config::Seat;
     use crate::host::wake::Watch;
     use crate::memory::Slice;
-    use crate::transport::{ConnectionId, Fetch, Sink};
+    use crate::transport::{ConnectionId, Fetch, Sink, Transport};
     use crate::wire::{Remote, Reply};
 
     /// Panics once, on whichever worker polls it first after the flag is set.
@@ -192,7 +160,7 @@ mod tests {
         let config = Scaffold::new().drive_size(16 << 20).shards(2).create(folder.path()).unwrap();
         let trigger = Arc::new(AtomicBool::new(false));
         let shared = Arc::clone(&trigger);
-        let node = Node::start_local(
+        let node = start_local(
             &config,
             Arc::new(move |_: &Seat, _| vec![Box::new(Mine(Arc::clone(&shared))) as Box<dyn Transport>]),
         )
@@ -204,6 +172,6 @@ mod tests {
             std::thread::sleep(Duration::from_millis(10));
         }
         assert!(!node.is_running() && node.stop().unwrap_err().to_string().contains("panicked"));
-        check(&config).unwrap();
+        Checker::open(&config).unwrap();
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::error::Cause;
 use super::format::{contents, is_same};
-use super::{Control, Node, NodeError, mount};
+use super::{Control, NodeError, mount};
 use crate::config::{Config, DriveName};
 use crate::device::{Access, Disk, DriveId, Drives, OpenDrive, PageNo};
 use crate::host::random;
@@ -77,7 +77,7 @@ pub(crate) fn replace_offline(config: &Config, order: &Replacement) -> Result<us
     if others.shards[shard].drives.is_empty() {
         return Err(nothing_to_join(config.shard_numbers()?[shard]).into());
     }
-    let node = Node::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
+    let node = super::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
     let position = node.keeper.lock().replace(config, order)?;
     node.stop().map(|()| position)
 }

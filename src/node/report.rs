@@ -1,5 +1,6 @@
 //! The node's status: what was settled at the start, and what its shards count now.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -7,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::peers::Dispute;
 use crate::config::{Backend, Config, Seat};
-use crate::stats::{NodeStatus, ShardStatus};
+use crate::stats::{Distribution, NodeStatus, ShardStatus, TimedOp};
 use crate::worker::{StageTimes, Team};
 
 pub(super) struct Facts {
@@ -18,7 +19,7 @@ pub(super) struct Facts {
 }
 
 impl Facts {
-    pub fn new(config: &Config, seat: &Seat, backend: Backend) -> Self {
+    pub fn new(config: &Config, seat: &Seat, backend: Backend, metrics: Option<SocketAddr>) -> Self {
         let status = NodeStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             name: Some(seat.shard().node.clone()).filter(|name| !name.is_empty()),
@@ -29,6 +30,7 @@ impl Facts {
             backend,
             verify: config.verify,
             when_full: config.when_full,
+            metrics,
             notes: Vec::new(),
             shards: Vec::new(),
         };
@@ -52,14 +54,25 @@ impl Facts {
 
     /// Halts the shards or lets them serve, as `dispute` says. Returns the one before.
     pub fn set_dispute(&self, dispute: Dispute) -> Dispute {
-        let teams = self.settled.lock().1.clone();
-        teams.iter().filter_map(Weak::upgrade).for_each(|team| team.halt.set(dispute.halt.clone()));
+        self.teams().iter().for_each(|team| team.halt.set(dispute.halt.clone()));
         std::mem::replace(&mut self.dispute.lock(), dispute)
     }
 
+    fn teams(&self) -> Vec<Arc<Team>> {
+        self.settled.lock().1.iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn stage_times(&self) -> Vec<StageTimes> {
-        let teams: Vec<_> = self.settled.lock().1.iter().filter_map(Weak::upgrade).collect();
-        teams.iter().flat_map(|team| team.stage_times()).collect()
+        self.teams().iter().flat_map(|team| team.stage_times()).collect()
+    }
+
+    /// By shard, and by [`TimedOp`].
+    pub fn latencies(&self) -> Vec<[Distribution; TimedOp::NAMES.len()]> {
+        self.teams().iter().map(|team| team.latency_distributions()).collect()
+    }
+
+    pub fn oldest_tick(&self) -> Option<Instant> {
+        self.teams().iter().flat_map(|team| team.last_ticks()).min()
     }
 
     pub fn status(&self) -> NodeStatus {
@@ -67,7 +80,7 @@ impl Facts {
         status.uptime_s = self.started.elapsed().as_secs();
         for (shard, team) in status.shards.iter_mut().zip(teams.iter().map(Weak::upgrade)) {
             let Some(team) = team else { continue };
-            shard.drives = team.shard.status();
+            shard.drives = team.drive_status();
             for (index, worker) in shard.workers.iter_mut().enumerate() {
                 worker.activity = team.counters(index).read();
             }

@@ -1,18 +1,16 @@
 //! Laying out a new node in a folder: a config, drive files and, where they are needed, secrets.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::error::Cause;
 use super::{Formatted, NodeError, format};
 use crate::config::{Address, Config, ConfigError, Scheme, WhenFull};
-use crate::host::{free_space, random};
+use crate::host::{files, free_space};
 use crate::limits::{CHUNK, MAX_DRIVES, MAX_NODE_SHARDS, PAGE, narrow};
 use crate::store::Layout;
-use crate::text::hex;
 
 const CONFIG: &str = "node.toml";
 const TOKEN: &str = "token";
@@ -219,32 +217,22 @@ impl Scaffold {
             return Err(Cause::NoRoom { directory: directory.to_owned(), needed, free }.into());
         }
 
-        let mut create = |path: &Path, mode, fill: &dyn Fn(&mut File) -> io::Result<()>| {
-            let mut write = || {
-                let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
-                made.push(path.to_owned());
-                fill(&mut file)?;
-                file.sync_all()?;
-                // Direct I/O would have to evict these pages one range at a time.
-                Ok(rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?)
-            };
-            write().map_err(|cause| failed(path, cause))
+        let mut create = |path: &Path, make: &dyn Fn(&Path) -> io::Result<()>| {
+            make(path).map_err(|cause| match interrupted.load(Ordering::Relaxed) {
+                true => Cause::Interrupted.into(),
+                false => NodeError::writing(path, cause),
+            })?;
+            made.push(path.to_owned());
+            Ok::<_, NodeError>(())
         };
         for drive in &drives {
-            create(drive, 0o600, &|file| write_zeros(file, self.drive_size, interrupted)).map_err(
-                |cause| {
-                    if interrupted.load(Ordering::Relaxed) { Cause::Interrupted } else { cause }
-                },
-            )?;
+            create(drive, &|path| {
+                files::create_with(path, 0o600, |file| write_zeros(file, self.drive_size, interrupted))
+            })?;
         }
-        for path in secrets() {
-            create(path, 0o600, &|file| writeln!(file, "{}", hex(&random::<32>())))?;
-        }
+        secrets().try_for_each(|path| create(path, &files::create_secret))?;
         let formatted = format(config, &Vec::from_iter(config.drives().cloned()))?;
-        create(&config_path, 0o644, &|file| file.write_all(text.as_bytes()))?;
-        File::open(directory)
-            .and_then(|folder| folder.sync_all())
-            .map_err(|cause| failed(directory, cause))?;
+        create(&config_path, &|path| files::create_text(path, text))?;
         Ok(formatted)
     }
 }
@@ -257,5 +245,8 @@ fn write_zeros(file: &mut File, size: u64, interrupted: &AtomicBool) -> io::Resu
     (0..size).step_by(CHUNK).try_for_each(|offset| match interrupted.load(Ordering::Relaxed) {
         true => Err(io::ErrorKind::Interrupted.into()),
         false => file.write_all(&zeros[..narrow((size - offset).min(CHUNK as u64))]),
-    })
+    })?;
+    file.sync_all()?;
+    // Direct I/O would have to evict these pages one range at a time.
+    Ok(rustix::fs::fadvise(&*file, 0, None, rustix::fs::Advice::DontNeed)?)
 }

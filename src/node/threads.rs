@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::StandIns;
+use super::control::{Control, spawn};
 use super::error::Cause;
 use super::keeper::Keeper;
 use super::peers::{self, Peers};
 use super::report::Facts;
-use super::{Control, StandIns};
-use crate::config::{Config, ConfigError, Idle};
+use crate::config::{Config, ConfigError};
 use crate::device::{DriveId, Drives};
 use crate::host::cpu;
 use crate::host::wake::{Waker, Watch};
@@ -24,10 +25,6 @@ use crate::text::{Size, count};
 use crate::transport::{Acceptor, Frontend, Gate};
 use crate::worker::{Parts, Team, Worker, min_arena};
 
-/// How long an idle worker polls before it sleeps, and how long if it has requests in hand.
-const SPIN: Duration = Duration::from_micros(200);
-const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 const KEEPER_TICK: Duration = Duration::from_millis(250);
 const ACCEPT_TICK: Duration = Duration::from_millis(500);
 
@@ -64,24 +61,6 @@ pub(super) fn check_arena(config: &Config, journals: usize) -> Result<(), Config
     Err(ConfigError::setting("memory.per_worker", problem))
 }
 
-/// However a thread ends, the others must not go on without it.
-struct StopAll(Arc<Control>);
-
-impl Drop for StopAll {
-    fn drop(&mut self) {
-        self.0.stop();
-    }
-}
-
-fn spawn(
-    name: String,
-    control: &Arc<Control>,
-    run: impl FnOnce(&Control) + Send + 'static,
-) -> Result<JoinHandle<()>, Cause> {
-    let guard = StopAll(Arc::clone(control));
-    std::thread::Builder::new().name(name).spawn(move || run(&{ guard }.0)).map_err(Cause::Thread)
-}
-
 pub(super) fn spawn_worker(
     plan: WorkerPlan,
     control: &Arc<Control>,
@@ -91,9 +70,9 @@ pub(super) fn spawn_worker(
         let (idle, index, team, mut notes) =
             (plan.config.idle, plan.gate.worker, Arc::clone(&plan.team), Vec::new());
         match build(plan, &mut notes) {
-            Ok((worker, status)) => {
+            Ok((mut worker, status)) => {
                 let _ = report.send(Ok((status, notes)));
-                run(worker, idle, control);
+                worker.run(idle, || control.is_stopping());
             }
             Err(error) => {
                 team.note_drained(index);
@@ -137,6 +116,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         verify: config.verify,
         io_timeout: config.io_timeout,
         scrub: config.scrub,
+        deallocate: config.deallocate,
         times_stages: config.times_stages,
         arena,
         device,
@@ -146,48 +126,16 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     Ok((Worker::new(parts), status))
 }
 
-fn run(mut worker: Worker, idle: Idle, control: &Control) {
-    let mut now = Instant::now();
-    let mut last_busy = now;
-    while !control.is_stopping() {
-        let (began, mut is_busy) = (now, worker.step(now));
-        let spin = if worker.has_requests() { SPIN_FOR_REQUESTS } else { SPIN };
-        if !is_busy && idle == Idle::Sleep && began - last_busy > spin {
-            is_busy = worker.sleep(began, || control.is_stopping());
-        } else if !is_busy && worker.awaits_a_kernel_thread() {
-            std::thread::yield_now();
-        }
-        now = Instant::now();
-        if is_busy {
-            worker.note_busy(now - began);
-            last_busy = now;
-        }
-    }
-    // Another worker's requests may still need this one's journals, so all leave together.
-    let deadline = Instant::now() + DRAIN_LIMIT;
-    worker.drain();
-    while !worker.is_team_drained() && Instant::now() < deadline {
-        if !worker.step(Instant::now()) {
-            std::thread::sleep(SPIN);
-        }
-    }
-}
-
 pub(super) fn spawn_keeper(
     keeper: Arc<Mutex<Keeper>>,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let waker = control.new_waker()?;
     spawn("keeper".to_owned(), control, move |control| {
-        loop {
+        control.repeat(&waker, KEEPER_TICK, || {
             keeper.lock().carry_out_orders();
-            waker.prepare();
-            if control.is_stopping() {
-                return;
-            }
             keeper.lock().close_failed_drives();
-            waker.sleep(Watch::default(), KEEPER_TICK);
-        }
+        });
     })
 }
 
@@ -199,10 +147,7 @@ pub(super) fn spawn_peer_watch(
     let waker = control.new_waker()?;
     spawn("peers".to_owned(), control, move |control| {
         loop {
-            waker.prepare();
-            if !control.is_stopping() {
-                waker.sleep(Watch::default(), peers::ROUND);
-            }
+            control.pause(&waker, peers::ROUND);
             if control.is_stopping() {
                 return;
             }
@@ -225,7 +170,7 @@ pub(super) fn spawn_acceptor(
             if control.is_stopping() {
                 return;
             }
-            acceptor.accept(Instant::now());
+            acceptor.accept();
             let mut watch = Watch::default();
             acceptor.watch(&mut watch);
             waker.sleep(watch, ACCEPT_TICK);

@@ -47,6 +47,10 @@ impl Device for SimulatedDevice {
 
     fn detach(&mut self, _: DriveId) {}
 
+    fn can_deallocate(&self, _: DriveId) -> bool {
+        true
+    }
+
     fn submit(&mut self, io: Io) -> Result<(), Io> {
         if self.pending.iter().filter(|other| other.io.drive == io.drive).count() == self.depth {
             self.record.count("full queues");
@@ -75,6 +79,7 @@ impl Device for SimulatedDevice {
                 Command::Read(at, slice) => medium.read(*at, slice.bytes_mut()),
                 Command::Write(at, slice) => medium.write(*at, slice.bytes()),
                 Command::Flush => medium.flush(pending.covered),
+                Command::Deallocate(at, pages) => medium.deallocate(*at, narrow(*pages)),
             });
             self.pending.push(Pending { due, result, ..pending });
         }

@@ -125,7 +125,8 @@ impl<'a> Machine<'a> {
             return false;
         }
 
-        let Scenario { workers, verify, io_timeout, scrub, queue_depth: depth, tail, .. } = self.scenario;
+        let Scenario { workers, verify, io_timeout, scrub, deallocate, queue_depth: depth, tail, .. } =
+            self.scenario;
         let team = Arc::new(Team::new(
             shard,
             seat,
@@ -142,6 +143,7 @@ impl<'a> Machine<'a> {
                 verify,
                 io_timeout,
                 scrub,
+                deallocate,
                 times_stages: false,
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
@@ -156,7 +158,7 @@ impl<'a> Machine<'a> {
 
     /// Kills the process. The drives keep their caches unless `cuts_power`.
     pub fn crash(&mut self, cuts_power: bool) {
-        self.note_evictions();
+        self.note_waits_for_room();
         self.workers.clear();
         self.team = None;
         self.network.state().shut_down(&mut self.random);
@@ -169,10 +171,13 @@ impl<'a> Machine<'a> {
         }
     }
 
-    fn note_evictions(&self) {
+    fn note_waits_for_room(&self) {
         let Some(team) = &self.team else { return };
         if team.shard.status().iter().any(|drive| drive.evictions > 0) {
             self.record.count("crashes after evictions");
+        }
+        if (0..self.workers.len()).any(|worker| team.counters(worker).deallocation_waits.get() > 0) {
+            self.record.count("crashes after writes waited for a deallocation");
         }
         if team.shard.holders().any(|(_, drive)| drive.is_crowded()) {
             self.record.count("crashes while writes waited for evictions");

@@ -191,6 +191,21 @@ impl Medium {
         Ok(())
     }
 
+    /// It wipes the pages even where it then reports an error, so any value that lay there is found out.
+    pub fn deallocate(&mut self, at: PageNo, pages: usize) -> Result<(), IoError> {
+        let data = self.layout.data();
+        assert!(data.start <= at.0 && (at + pages).0 <= data.end, "metadata was deallocated");
+        if self.presence == Presence::Gone {
+            return Err(IoError::Gone);
+        }
+        let place = bytes_at(at, pages * PAGE);
+        self.platter[place.clone()].fill(0xde);
+        self.cache.push_back((place.start, vec![0xde; place.len()]));
+        let fails = self.happens(self.odds.errors);
+        self.record.count(if fails { "failed deallocations" } else { "deallocations" });
+        if fails { Err(EIO) } else { Ok(()) }
+    }
+
     /// Caches any subset of a write's sectors.
     pub fn tear(&mut self, start: usize, bytes: &[u8]) {
         let kept = (start..).step_by(SECTOR).zip(bytes.chunks(SECTOR)).filter(|_| self.random.bool());

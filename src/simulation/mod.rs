@@ -4,6 +4,7 @@
 //! against the faults that were injected. `docs/faults.md` gives the commands.
 
 mod capacity;
+mod deallocation;
 mod device;
 mod history;
 mod isolation;
@@ -20,7 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::run::{Simulator, Tally};
 use self::scenario::Scenario;
-use crate::config::WhenFull;
+use crate::config::{DeallocateConfig, WhenFull};
 use crate::limits::BLOCK;
 
 const SEEDS: &str = "NVMERAIL_SEEDS";
@@ -91,18 +92,35 @@ fn no_seed_makes_a_cache_refuse_a_write_or_return_a_wrong_byte() {
         "crashes while writes waited for evictions",
         "power cuts with unflushed writes",
     ];
+    run_seeds(0..500, &expected, as_a_cache);
+}
+
+/// Enough keys and bytes to fill the drives, and drives too quick to try a waiting write's patience.
+fn as_a_cache(drawn: Scenario) -> Scenario {
+    let key_lengths = drawn.key_lengths.iter().copied().cycle().take(24).collect();
+    let sizes = drawn.sizes.iter().copied().chain([3 * BLOCK]).collect();
+    Scenario {
+        when_full: WhenFull::Evict,
+        asks_if_present: true,
+        key_lengths,
+        sizes,
+        tail: drawn.tail.min(60),
+        ..drawn
+    }
+}
+
+#[test]
+fn no_seed_lets_a_deallocation_touch_a_value() {
+    let expected = [
+        "deallocations",
+        "failed deallocations",
+        "crashes after writes waited for a deallocation",
+        "crashes after evictions",
+    ];
     run_seeds(0..500, &expected, |drawn| {
-        // Enough keys and bytes to fill the drives, and drives too quick to try a waiting write's patience.
-        let key_lengths = drawn.key_lengths.iter().copied().cycle().take(24).collect();
-        let sizes = drawn.sizes.iter().copied().chain([3 * BLOCK]).collect();
-        Scenario {
-            when_full: WhenFull::Evict,
-            asks_if_present: true,
-            key_lengths,
-            sizes,
-            tail: drawn.tail.min(60),
-            ..drawn
-        }
+        let deallocate = DeallocateConfig { rate: if drawn.users == 1 { 1 << 20 } else { 1 << 30 } };
+        let drawn = Scenario { deallocate, ..drawn };
+        if drawn.crashes.is_multiple_of(3) { as_a_cache(drawn) } else { drawn }
     });
 }
 

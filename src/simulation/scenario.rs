@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::medium::Odds;
 use super::workload::LARGEST;
-use crate::config::{ScrubConfig, Verify, WhenFull};
+use crate::config::{DeallocateConfig, ScrubConfig, Verify, WhenFull};
 use crate::limits::{BLOCK, CHUNK, MAX_KEY, PAGE};
 use crate::store::{BATCH_PAGES, Layout};
 
@@ -25,6 +25,7 @@ pub struct Scenario {
     pub step_time: Duration,
     pub io_timeout: Duration,
     pub scrub: ScrubConfig,
+    pub deallocate: DeallocateConfig,
     pub verify: Verify,
     pub when_full: WhenFull,
     pub asks_if_present: bool,
@@ -79,6 +80,7 @@ impl Scenario {
                 rate: one_of(random, &[0, 0, 1 << 20, 64 << 20]),
                 interval: Duration::from_secs(1),
             },
+            deallocate: DeallocateConfig { rate: 0 },
             verify: one_of(random, &[Verify::Crc, Verify::Off, Verify::Touch]),
             when_full: WhenFull::Refuse,
             asks_if_present: false,

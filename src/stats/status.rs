@@ -1,86 +1,11 @@
-//! What a node counts, and the report that `status` returns.
+//! The report that `status` returns.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::Activity;
 use crate::config::{Address, Backend, Pages, Verify, WhenFull};
-
-/// A number that one thread writes and any thread reads, so it needs no locked instruction.
-#[derive(Debug, Default)]
-pub struct Counter(AtomicU64);
-
-impl Counter {
-    #[inline]
-    pub fn add(&self, amount: u64) {
-        self.set(self.get() + amount);
-    }
-
-    #[inline]
-    pub fn set(&self, value: u64) {
-        self.0.store(value, Ordering::Relaxed);
-    }
-
-    #[inline]
-    pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-macro_rules! counters {
-    ($($(#[$doc:meta])* $name:ident,)+) => {
-        /// One worker's live counters.
-        #[derive(Debug, Default)]
-        pub struct Counters {
-            $(pub $name: Counter,)+
-        }
-
-        /// What one worker has done since the node started.
-        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-        #[serde(default)]
-        #[non_exhaustive]
-        pub struct Activity {
-            $($(#[$doc])* pub $name: u64,)+
-        }
-
-        impl Counters {
-            pub fn read(&self) -> Activity {
-                Activity { $($name: self.$name.get(),)+ }
-            }
-        }
-    };
-}
-
-counters! {
-    /// Connections open now.
-    connections,
-    /// GET requests.
-    gets,
-    /// Those of them whose key had no value.
-    misses,
-    /// PUT requests.
-    puts,
-    /// DELETE requests.
-    deletes,
-    /// Requests for keys of another shard.
-    redirects,
-    /// Value bytes sent to clients.
-    bytes_out,
-    /// Value bytes taken from clients.
-    bytes_in,
-    /// Records and uploads that failed their checks.
-    checksum_errors,
-    /// Times that a request waited for the arena.
-    memory_waits,
-    /// Times that a request waited because its connection held its share of the arena.
-    connection_waits,
-    /// Times that a request waited because its drive held its share of the arena.
-    drive_waits,
-    /// Times that a PUT waited for a cache to evict values.
-    eviction_waits,
-    /// Nanoseconds in turns of the loop that found work.
-    busy_ns,
-}
 
 /// A node's report on itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -109,6 +34,9 @@ pub struct NodeStatus {
     /// Whether it is a store or a cache.
     #[serde(default)]
     pub when_full: WhenFull,
+    /// Where it serves its metrics, if it does.
+    #[serde(default)]
+    pub metrics: Option<SocketAddr>,
     /// Each fallback that an `auto` setting took, and how to get better.
     pub notes: Vec<String>,
     /// Its shards.
@@ -196,6 +124,18 @@ pub enum DriveState {
     Failed,
 }
 
+impl DriveState {
+    pub(crate) const ALL: [Self; 3] = [Self::Ok, Self::Missing, Self::Failed];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Missing => "missing",
+            Self::Failed => "failed",
+        }
+    }
+}
+
 /// One drive in a [`ShardStatus`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -213,10 +153,26 @@ pub struct DriveStatus {
     pub keys: u64,
     /// The keys that it has room for.
     pub max_keys: u64,
+    /// How many more it has room for, if they are as long as those are on average.
+    pub free_keys: u64,
     /// The size of its data area.
     pub capacity_bytes: u64,
     /// The part of that which is free.
     pub free_bytes: u64,
+    /// Whether freed space is deallocated on it.
+    pub deallocates: bool,
+    /// The part of the free space that has yet to be.
+    pub deallocation_backlog_bytes: u64,
+    /// The space that has been since the node started.
+    pub deallocated_bytes: u64,
+    /// Its reads since the node started, the scrub's included.
+    pub reads: u64,
+    /// Their bytes.
+    pub read_bytes: u64,
+    /// Its writes since the node started, those of metadata included.
+    pub writes: u64,
+    /// Their bytes.
+    pub written_bytes: u64,
     /// The values that a cache has deleted to make room since the node started.
     pub evictions: u64,
     /// Their sizes, added up.
@@ -227,6 +183,8 @@ pub struct DriveStatus {
     pub io_errors: u64,
     /// Times that the scrub has read all of it since the node started.
     pub scrub_passes: u64,
+    /// How far it has come in its current pass, from 0 to 1. It is 1 between passes.
+    pub scrub_progress: f64,
     /// The bytes of records that the scrub has checked since the node started.
     pub scrubbed_bytes: u64,
     /// Pages of metadata that were rewritten from their other copy, at the start and since.

@@ -3,12 +3,16 @@
 //! Large records fill the drive from the bottom and small ones from the top, so that a few small
 //! survivors cannot pin the holes that large ones need. Where no hole takes a whole record, the
 //! value gets shorter records, so nothing ever needs compacting.
+//!
+//! Where the drive deallocates, freed space waits in a backlog, and becomes a hole once the drive has
+//! been told. A record that fits no hole takes from the backlog, since overwriting frees the flash too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::backlog::Backlog;
 use super::record::inline_capacity;
 use super::value::{Extent, MAX_RECORDS};
 use crate::device::PageNo;
@@ -28,7 +32,20 @@ pub struct Allocator {
     small_zone: BTreeSet<(u64, u64)>,
     /// No hole crosses it.
     frontier: u64,
-    free_pages: u64,
+    hole_pages: u64,
+    is_deallocating: bool,
+    backlog: Backlog,
+    /// What the drive is deallocating now. A write there could be undone.
+    withheld: Option<Extent>,
+    deallocated_pages: u64,
+}
+
+/// Why a value got no space.
+#[derive(Debug, PartialEq, Eq)]
+pub enum NoRoom {
+    Full,
+    /// It may fit once the deallocation in flight has completed.
+    Withheld,
 }
 
 impl Allocator {
@@ -56,23 +73,58 @@ impl Allocator {
     }
 
     pub fn free_pages(&self) -> u64 {
-        self.free_pages
+        self.hole_pages + self.backlog_pages()
+    }
+
+    pub fn backlog_pages(&self) -> u64 {
+        self.backlog.pages() + self.withheld.map_or(0, |range| range.pages as u64)
+    }
+
+    pub fn deallocated_pages(&self) -> u64 {
+        self.deallocated_pages
+    }
+
+    pub fn is_deallocating(&self) -> bool {
+        self.is_deallocating
+    }
+
+    pub fn set_deallocating(&mut self, is_on: bool) {
+        self.is_deallocating = is_on;
+        while !is_on && self.reclaim(u64::from(u32::MAX)) {}
+    }
+
+    /// Withholds a range of the backlog until [`end_deallocation`](Self::end_deallocation).
+    pub fn begin_deallocation(&mut self, most_pages: u64) -> Option<Extent> {
+        assert!(self.withheld.is_none(), "a drive deallocates one range at a time");
+        self.withheld = self.backlog.pop(most_pages);
+        self.withheld
+    }
+
+    pub fn end_deallocation(&mut self, has_succeeded: bool) {
+        let range = self.withheld.take().expect("a deallocation was begun");
+        self.deallocated_pages += if has_succeeded { range.pages as u64 } else { 0 };
+        self.make_hole(range);
+    }
+
+    /// Returns whether the backlog had anything to give.
+    fn reclaim(&mut self, most_pages: u64) -> bool {
+        self.backlog.pop(most_pages).map(|range| self.make_hole(range)).is_some()
     }
 
     /// Finds room for a whole value, or takes nothing.
-    pub fn allocate(&mut self, size: usize, key_len: usize) -> Option<Extents> {
+    pub fn allocate(&mut self, size: usize, key_len: usize) -> Result<Extents, NoRoom> {
         let mut extents = Extents::new();
-        let fits = (size / PAGE) as u64 <= self.free_pages
+        let fits = (size / PAGE) as u64 <= self.free_pages()
             && (0..size).step_by(CHUNK).all(|offset| {
                 let len = CHUNK.min(size - offset);
                 let payload_pages = if len <= inline_capacity(key_len) { 0 } else { len.div_ceil(PAGE) };
                 self.allocate_chunk(payload_pages as u64, &mut extents).is_some()
             });
         if !fits {
-            extents.into_iter().for_each(|extent| self.free(extent));
-            return None;
+            extents.into_iter().for_each(|extent| self.make_hole(extent));
+            return Err(if self.withheld.is_some() { NoRoom::Withheld } else { NoRoom::Full });
         }
-        Some(extents)
+        Ok(extents)
     }
 
     fn allocate_chunk(&mut self, mut payload_pages: u64, extents: &mut Extents) -> Option<()> {
@@ -80,6 +132,9 @@ impl Allocator {
             if let Some(extent) = self.take(1 + payload_pages) {
                 extents.push(extent);
                 return Some(());
+            }
+            if self.reclaim(1 + payload_pages) {
+                continue;
             }
             let &(pages, start) = self.large_zone.last().max(self.small_zone.last())?;
             if pages < 2 {
@@ -127,6 +182,10 @@ impl Allocator {
     }
 
     pub fn free(&mut self, extent: Extent) {
+        if self.is_deallocating { self.backlog.push(extent) } else { self.make_hole(extent) }
+    }
+
+    fn make_hole(&mut self, extent: Extent) {
         let (mut start, mut end) = (extent.start.0, (extent.start + extent.pages).0);
         if let Some((&before, &pages)) = self.holes.range(..end).next_back() {
             assert!(before + pages <= start, "space was freed twice");
@@ -151,13 +210,13 @@ impl Allocator {
     fn insert(&mut self, start: u64, pages: u64) {
         self.holes.insert(start, pages);
         self.zone_of(start).insert((pages, start));
-        self.free_pages += pages;
+        self.hole_pages += pages;
     }
 
     fn remove(&mut self, start: u64) -> u64 {
         let pages = self.holes.remove(&start).expect("only known holes are removed");
         assert!(self.zone_of(start).remove(&(pages, start)), "a hole is in the wrong zone");
-        self.free_pages -= pages;
+        self.hole_pages -= pages;
         pages
     }
 }
@@ -192,8 +251,23 @@ mod tests {
     #[test]
     fn a_value_that_does_not_fit_takes_nothing() {
         let mut allocator = Allocator::new(0..513, Vec::new()).unwrap();
-        assert_eq!(allocator.allocate(2 * CHUNK, 1), None);
+        assert_eq!(allocator.allocate(2 * CHUNK, 1), Err(NoRoom::Full));
         assert_eq!(allocator.free_pages(), 513);
+    }
+
+    #[test]
+    fn freed_space_is_spared_while_there_is_other_and_never_given_out_during_its_deallocation() {
+        let mut allocator = Allocator::new(0..3 * 257, Vec::new()).unwrap();
+        allocator.set_deallocating(true);
+        let [first, second] = [(); 2].map(|()| allocator.allocate(CHUNK, 1).unwrap()[0]);
+        [first, second].into_iter().for_each(|extent| allocator.free(extent));
+        assert_eq!(allocator.begin_deallocation(257), Some(first));
+        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [extent(2 * 257, 257)]);
+        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [second]);
+        assert_eq!((allocator.allocate(1, 1), allocator.free_pages()), (Err(NoRoom::Withheld), 257));
+        allocator.end_deallocation(true);
+        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [first]);
+        assert_eq!((allocator.allocate(1, 1), allocator.deallocated_pages()), (Err(NoRoom::Full), 257));
     }
 
     #[test]
@@ -218,7 +292,7 @@ mod tests {
         let mut values = Vec::new();
         for _ in 0..20_000 {
             let size = random.usize(..3 * CHUNK) >> random.u32(..12);
-            if let Some(extents) = allocator.allocate(size, 1) {
+            if let Ok(extents) = allocator.allocate(size, 1) {
                 extents.iter().for_each(|&extent| mark(extent, true));
                 values.push(Value::new(b"k", Version(1), size, &extents));
                 continue;

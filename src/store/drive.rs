@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::allocator::Allocator;
+use super::allocator::{Allocator, NoRoom};
 use super::entry::encoded_len;
 use super::health::Health;
 use super::index::Index;
@@ -48,6 +48,15 @@ impl Usage {
             bytes: self.bytes - old.bytes + new.bytes,
             pages: self.pages - old.pages + new.pages,
         }
+    }
+
+    /// How many more keys fit, if they are as long as these are on average.
+    fn free_keys(&self, layout: &Layout) -> u64 {
+        let by_bytes = layout
+            .checkpoint_capacity()
+            .saturating_sub(self.bytes)
+            .checked_div(self.bytes.div_ceil(self.keys.max(1)));
+        layout.max_keys.saturating_sub(self.keys).min(by_bytes.unwrap_or(u64::MAX))
     }
 
     pub fn fits(&self, layout: &Layout) -> bool {
@@ -117,21 +126,23 @@ impl Drive {
     }
 
     /// Takes space and a version for a value that is about to be written.
-    pub fn reserve(&self, key: &[u8], size: usize) -> Result<Value, Failure> {
-        self.try_reserve(key, size).ok_or_else(|| {
-            let (free, size) = (Size(self.free_bytes()), Size::of(size));
-            Status::Full.because(format!(
-                "drive {} is full: a value of {size} and its headers do not fit in the {free} that \
-                 is free; delete some values (an overwrite needs room for both)",
-                self.name
-            ))
-        })
+    pub fn try_reserve(&self, key: &[u8], size: usize) -> Result<Value, NoRoom> {
+        let extents = self.space().allocate(size, key.len())?;
+        let version = Version(self.written.next_version.fetch_add(1, Ordering::Relaxed));
+        Ok(Value::new(key, version, size, &extents))
     }
 
-    pub fn try_reserve(&self, key: &[u8], size: usize) -> Option<Value> {
-        let extents = self.written.allocator.lock().allocate(size, key.len())?;
-        let version = Version(self.written.next_version.fetch_add(1, Ordering::Relaxed));
-        Some(Value::new(key, version, size, &extents))
+    pub fn no_room_for(&self, size: usize) -> Failure {
+        let (free, size) = (Size(self.free_pages() * PAGE as u64), Size::of(size));
+        Status::Full.because(format!(
+            "drive {} is full: a value of {size} and its headers do not fit in the {free} that \
+             is free; delete some values (an overwrite needs room for both)",
+            self.name
+        ))
+    }
+
+    pub fn space(&self) -> MutexGuard<'_, Allocator> {
+        self.written.allocator.lock()
     }
 
     /// Whether PUTs wait for evictions. A new one must then queue behind them.
@@ -152,7 +163,7 @@ impl Drive {
     #[inline]
     pub fn release(&self, value: Value) {
         value.release(|extents| {
-            let mut allocator = self.written.allocator.lock();
+            let mut allocator = self.space();
             extents.for_each(|extent| allocator.free(extent));
         });
     }
@@ -196,7 +207,7 @@ impl Drive {
     /// Stops the drive from serving until it is recovered again.
     pub fn fail(&self, reason: String) {
         if self.health.fail(reason.clone()) {
-            tracing::error!("drive {} has failed: {reason}", self.name);
+            tracing::error!(drive = self.name, "drive {} has failed: {reason}", self.name);
         }
     }
 
@@ -230,17 +241,13 @@ impl Drive {
 
     fn report(&self, value: &Value, failure: Failure) -> Failure {
         if self.health.note_damaged(value.key(), value.version()) {
-            tracing::error!("{}", failure.text);
+            tracing::error!(drive = self.name, key = %Escaped(value.key()), "{}", failure.text);
         }
         failure
     }
 
     pub fn free_pages(&self) -> u64 {
-        self.written.allocator.lock().free_pages()
-    }
-
-    fn free_bytes(&self) -> u64 {
-        self.free_pages() * PAGE as u64
+        self.space().free_pages()
     }
 
     pub fn status(&self) -> DriveStatus {
@@ -251,6 +258,12 @@ impl Drive {
         });
         let mut room = NAMED_DAMAGE_BYTES;
         let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
+        let (deallocates, pages) = {
+            let space = self.space();
+            (space.is_deallocating(), [space.free_pages(), space.backlog_pages(), space.deallocated_pages()])
+        };
+        let [free_bytes, deallocation_backlog_bytes, deallocated_bytes] =
+            pages.map(|pages| pages * PAGE as u64);
         DriveStatus {
             name: self.name.clone(),
             position: self.superblock.position,
@@ -258,17 +271,25 @@ impl Drive {
             error,
             keys: self.usage().keys,
             max_keys: self.layout().max_keys,
+            free_keys: self.usage().free_keys(self.layout()),
             capacity_bytes: self.layout().data_bytes(),
-            free_bytes: self.free_bytes(),
+            free_bytes,
+            deallocates,
+            deallocation_backlog_bytes,
+            deallocated_bytes,
             evictions: self.written.evictions.get(),
             evicted_bytes: self.written.evicted_bytes.get(),
             checkpoints: self.written.checkpoints.get(),
             io_errors: self.health.io_errors(),
             scrub_passes: self.health.scrub_passes.get(),
+            scrub_progress: self.health.scrubbed_partitions.get() as f64
+                / self.index.partition_count() as f64,
             scrubbed_bytes: self.health.scrubbed_bytes.get(),
             repaired_pages: self.health.repaired_pages.get(),
             damaged_key_count: damaged.len() as u64,
             damaged_keys: damaged.iter().map(|key| Escaped(key).to_string()).take_while(fits).collect(),
+            // Each worker counts its own traffic.
+            ..DriveStatus::default()
         }
     }
 }

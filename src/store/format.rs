@@ -20,16 +20,19 @@ pub fn first_data(disk: &mut dyn Disk) -> Result<Option<u64>, StoreError> {
     let head = EDGE_MIB.min(chunks);
     let tail = chunks.saturating_sub(EDGE_MIB).max(head);
     let mut bytes = vec![0; CHUNK];
-    // A drive returns zeros or ones for blocks that hold nothing.
-    let blank = [[0; PAGE], [0xff; PAGE]];
     for start in (0..head).chain(tail..chunks).chain(head..tail).map(|chunk| chunk * stride) {
         let bytes = &mut bytes[..narrow::<usize, _>(stride.min(pages - start)) * PAGE];
         disk.read(PageNo(start), bytes)?;
-        if let Some(page) = bytes.as_chunks().0.iter().position(|page| !blank.contains(page)) {
+        if let Some(page) = bytes.as_chunks().0.iter().position(|page| !is_blank(page)) {
             return Ok(Some((PageNo(start) + page).byte_offset()));
         }
     }
     Ok(None)
+}
+
+/// A drive returns zeros or ones for blocks that hold nothing.
+pub fn is_blank(page: &[u8; PAGE]) -> bool {
+    *page == [0; PAGE] || *page == [0xff; PAGE]
 }
 
 /// The superblocks of a new shard. A drive's weight is the size of its data area.

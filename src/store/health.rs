@@ -20,6 +20,8 @@ pub struct Health {
     damaged: Mutex<BTreeMap<Box<[u8]>, Version>>,
     // Only the journal's owner writes these.
     pub scrub_passes: Counter,
+    /// Of the index, in the current or last pass.
+    pub scrubbed_partitions: Counter,
     pub scrubbed_bytes: Counter,
     pub repaired_pages: Counter,
 }

@@ -11,6 +11,7 @@
 
 mod allocator;
 mod audit;
+mod backlog;
 mod checkpoint;
 mod drive;
 mod entry;
@@ -34,12 +35,13 @@ mod shard;
 mod superblock;
 mod value;
 
+pub use allocator::NoRoom;
 pub use audit::{Area, Verdict};
 pub use checkpoint::CheckpointWriter;
 pub use drive::{Drive, Usage};
 pub use entry::Entry;
 pub use error::StoreError;
-pub use format::{first_data, format, plan_replacement, plan_shard};
+pub use format::{first_data, format, is_blank, plan_replacement, plan_shard};
 pub use index::{INDEX_BYTES_PER_KEY, PRELOADS};
 pub use inspect::inspect;
 pub use journal::{BATCH_PAGES, Journal};

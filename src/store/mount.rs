@@ -200,7 +200,10 @@ impl Survey {
         let outcomes = disks.on_each(named, |disk, (name, mut found): (String, Recovered)| {
             if found.pages_to_repair() > 0 {
                 let pages = count(found.pages_to_repair(), "page");
-                tracing::warn!("drive {name}: rewriting {pages} of metadata from the other copy");
+                tracing::warn!(
+                    drive = name,
+                    "drive {name}: rewriting {pages} of metadata from the other copy"
+                );
             }
             found.superblock.members.clone_from(&self.members);
             found.superblock.duty.clone_from(duty);

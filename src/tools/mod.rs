@@ -2,12 +2,15 @@
 
 pub mod bench;
 pub mod compare;
+pub mod copy;
 pub mod demo;
+pub mod discover;
 pub mod doctor;
 mod drivers;
 pub mod host;
 pub mod progress;
 pub mod qualify;
+pub mod rates;
 mod report;
 
 use crate::client;

@@ -14,9 +14,20 @@ const LOG_EVERY: Duration = Duration::from_secs(60);
 pub fn show<T>(label: &str, measure: impl Fn() -> (u64, String) + Sync, work: impl FnOnce() -> T) -> T {
     if !std::io::stderr().is_terminal() {
         tracing::info!("{label}");
-        return work();
     }
-    with_bar("{prefix:32} [{bar:24}] {msg}", label, measure, work)
+    show_on_a_terminal(label, measure, work)
+}
+
+/// The same, where anything else gets nothing.
+pub fn show_on_a_terminal<T>(
+    label: &str,
+    measure: impl Fn() -> (u64, String) + Sync,
+    work: impl FnOnce() -> T,
+) -> T {
+    match std::io::stderr().is_terminal() {
+        true => with_bar("{prefix:32} [{bar:24}] {msg}", label, measure, work),
+        false => work(),
+    }
 }
 
 /// For work that may take hours. Without a terminal it logs the remark at the start, and then every minute.

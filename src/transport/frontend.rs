@@ -1,7 +1,6 @@
 //! A shard's listeners: bound once, then split into acceptors and a transport for each worker.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 #[cfg(feature = "rdma")]
 use super::rdma;
@@ -16,7 +15,7 @@ pub trait Acceptor: Send {
     fn address(&self) -> Address;
 
     /// Does what can be done without waiting.
-    fn accept(&mut self, now: Instant);
+    fn accept(&mut self);
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>);
 }

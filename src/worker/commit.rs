@@ -14,14 +14,15 @@ use hashbrown::HashTable;
 
 use super::checkpoint::Checkpointer;
 use super::context::Context;
-use super::evict::Evictor;
+use super::deallocate::Deallocator;
+use super::evict::{Evictor, Wish};
 use super::mend::Mender;
 use super::mirror::Mirror;
 use super::queues::{Done, Tag};
 use super::request::{Answer, Change};
 use super::scrub::Scrubber;
 use super::team::{Message, Requester};
-use crate::config::{ScrubConfig, WhenFull};
+use crate::config::{DeallocateConfig, ScrubConfig, WhenFull};
 use crate::device::{Command, DriveId};
 use crate::limits::PAGE;
 use crate::memory::Arena;
@@ -31,6 +32,14 @@ use crate::wire::{Failure, Status};
 
 /// What a committer keeps of the arena: two each for the journal and the checkpoint, and one to mend.
 pub const BUFFERS: usize = 5;
+
+/// The settings for what a journal's owner does besides committing.
+#[derive(Clone, Copy)]
+pub struct Upkeep {
+    pub scrub: ScrubConfig,
+    pub deallocate: DeallocateConfig,
+    pub when_full: WhenFull,
+}
 
 pub struct Commit {
     /// `None` for an eviction.
@@ -73,6 +82,7 @@ pub struct Committer {
     mirror: Mirror,
     checkpointer: Checkpointer,
     scrubber: Scrubber,
+    deallocator: Deallocator,
     /// Only a cache has one.
     evictor: Option<Evictor>,
     phase: Phase,
@@ -91,8 +101,7 @@ impl Committer {
         id: DriveId,
         drive: &Drive,
         journal: Journal,
-        scrub: ScrubConfig,
-        when_full: WhenFull,
+        Upkeep { scrub, deallocate, when_full }: Upkeep,
         arena: &Arena,
     ) -> Result<Self, Journal> {
         let bufs: [_; BUFFERS] = std::array::from_fn(|_| arena.take(BATCH_PAGES * PAGE));
@@ -103,6 +112,7 @@ impl Committer {
             mirror: Mirror::new(id, Tag::Journal, [a, b]),
             checkpointer: Checkpointer::new(id, [c, d]),
             scrubber: Scrubber::new(id, scrub, Mender::new(id, drive, for_mending)),
+            deallocator: Deallocator::new(id, deallocate.rate),
             evictor: (when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
             phase: Phase::Idle,
             waiting: VecDeque::new(),
@@ -116,10 +126,14 @@ impl Committer {
     pub fn tick(&mut self, now: Instant, cx: &Context) {
         self.scrubber.tick(now, cx.drive(self.drive), &self.journal);
         self.evictor.iter_mut().for_each(|evictor| evictor.tick(cx.drive(self.drive)));
+        self.deallocator.tick(cx);
     }
 
-    pub fn evictor(&mut self) -> Option<&mut Evictor> {
-        self.evictor.as_mut()
+    pub fn wish(&mut self, requester: Requester, wish: Wish) {
+        match &mut self.evictor {
+            Some(evictor) => evictor.enqueue(requester, wish),
+            None => self.deallocator.enqueue(requester, wish),
+        }
     }
 
     pub fn amend(&mut self, newest: &Superblock, on_amended: Sender<()>) {
@@ -142,6 +156,7 @@ impl Committer {
         let mut busy = self.scrubber.advance(&mut self.journal, cx);
         busy |= !self.scrubber.mender.is_writing() && self.checkpointer.advance(&mut self.journal, cx);
         busy |= self.evictor.as_mut().is_some_and(|evictor| evictor.advance(&mut self.waiting, cx));
+        busy |= self.deallocator.advance(cx);
         let is_flush_wanted = self.checkpointer.needs_flush() || self.scrubber.mender.needs_flush();
         if self.phase == Phase::Idle && self.start_batch(cx) {
             return true;
@@ -253,14 +268,19 @@ impl Committer {
     }
 
     pub fn on_io(&mut self, Done { tag, buf, result, .. }: Done, cx: &mut Context) {
-        let is_read = tag == Tag::Scrub || (tag == Tag::Mend && !self.scrubber.mender.is_writing());
-        if let (Err(error), false) = (result, is_read) {
+        let may_fail = matches!(tag, Tag::Scrub | Tag::Deallocate)
+            || (tag == Tag::Mend && !self.scrubber.mender.is_writing());
+        if let (Err(error), false) = (result, may_fail) {
             let what = if tag == Tag::Flush { "a flush" } else { "a write of its metadata" };
             cx.drive(self.drive).fail(format!("{what} failed: {error}"));
         }
         match (tag, self.phase) {
             _ if cx.drive(self.drive).has_failed() => {}
             (Tag::Scrub, _) => self.scrubber.on_read(buf, result, cx.drive(self.drive)),
+            (Tag::Deallocate, _) => {
+                self.deallocator.on_io(result, cx);
+                self.evictor.iter_mut().for_each(Evictor::note_deallocated);
+            }
             (Tag::Mend, _) => self.scrubber.mender.on_io(buf, result, cx),
             (Tag::Journal(copy), _) => self.mirror.on_written(copy, buf, cx),
             (Tag::Checkpoint(copy), _) => self.checkpointer.mirror.on_written(copy, buf, cx),
@@ -308,6 +328,7 @@ impl Committer {
             commit.answer(status.because(why).into(), cx);
         }
         self.evictor.iter_mut().for_each(|evictor| evictor.abandon(why, cx));
+        self.deallocator.abandon(why, cx);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::latency::Timer;
 use super::peers::Peers;
 use super::queues::{Queues, Tag};
 use super::request::{Caller, SlotId};
@@ -32,6 +33,7 @@ pub struct Context {
     pub waiting: Waiting,
     pub arena: Arena,
     pub stopwatch: Stopwatch,
+    pub timer: Timer,
     own_mail: VecDeque<Message>,
 }
 
@@ -48,6 +50,7 @@ impl Context {
             waiting: Waiting::default(),
             arena: parts.arena,
             stopwatch: Stopwatch::new(parts.times_stages),
+            timer: Timer::default(),
             own_mail: VecDeque::new(),
         }
     }

@@ -94,6 +94,11 @@ impl Evictor {
         (self.refused_at, self.is_due) = (None, true);
     }
 
+    /// Space that counted as free all along has become usable.
+    pub fn note_deallocated(&mut self) {
+        self.refused_at = None;
+    }
+
     /// Adds evictions to `commits`. Returns whether it did anything.
     pub fn advance(&mut self, commits: &mut VecDeque<Commit>, cx: &mut Context) -> bool {
         if !self.is_due && self.wishes.is_empty() {
@@ -143,7 +148,7 @@ impl Evictor {
         }
         let free = Some(drive.free_pages());
         if self.refused_at != free
-            && let Some(value) = drive.try_reserve(&wish.key, wish.size)
+            && let Ok(value) = drive.try_reserve(&wish.key, wish.size)
         {
             return Some(Ok(value));
         }

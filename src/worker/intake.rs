@@ -7,6 +7,7 @@ use slab::Slab;
 
 use super::evict::Wish;
 use super::get::Get;
+use super::latency::Timer;
 use super::lookups::Lookups;
 use super::peers::Peers;
 use super::put::{Put, Upload};
@@ -18,8 +19,8 @@ use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use crate::memory::Slice;
 use crate::placement::KeyHash;
 use crate::slots::Slot;
-use crate::stats::{Counters, NodeStatus};
-use crate::store::{Drive, Entry, ListRoom, Value};
+use crate::stats::{Counters, NodeStatus, TimedOp};
+use crate::store::{Drive, Entry, ListRoom, NoRoom, Value};
 use crate::text::Size;
 use crate::transport::{ConnectionId, Dialect, PeerId, Sink};
 use crate::wire::{CREDITS, Condition, Failure, Op, Replacement, Request, Status};
@@ -32,6 +33,7 @@ pub struct Intake<'a> {
     pub dialect: Dialect,
     pub team: &'a Team,
     pub counters: &'a Counters,
+    pub timer: &'a mut Timer,
     pub is_draining: bool,
     pub peers: &'a mut Peers,
     pub requests: &'a mut Slab<Active>,
@@ -47,6 +49,7 @@ impl Sink for Intake<'_> {
         let room = MAX_REQUESTS.min(self.peers.count() * CREDITS);
         self.requests.reserve(room.saturating_sub(self.requests.len()));
         self.arrived.reserve(room);
+        self.timer.reserve(room);
         self.counters.connections.add(1);
         peer
     }
@@ -108,7 +111,14 @@ impl Intake<'_> {
             self.begin(request, hash, inline).unwrap_or_else(|failure| State::Answering(failure.into()));
         let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
         let caller = Caller { peer, id: request.id, remote: request.remote, dialect, is_in_line };
-        let slot = SlotId(self.requests.insert(Active { caller, state }));
+        let timed = match request.op {
+            Op::Get => Some(TimedOp::Get),
+            Op::Put => Some(TimedOp::Put),
+            Op::Delete => Some(TimedOp::Delete),
+            _ => None,
+        };
+        let arrival = timed.map(|op| (op, self.timer.now_ns()));
+        let slot = SlotId(self.requests.insert(Active { caller, state, arrival }));
         if !is_in_line || self.peers.join_line(peer, slot) {
             self.arrived.push_back(slot);
         }
@@ -212,18 +222,15 @@ impl Intake<'_> {
         upload: Upload,
     ) -> Result<State, Failure> {
         let (key, size) = (request.key, narrow(request.length));
-        let room = match self.team.when_full {
-            WhenFull::Refuse => Some(drive.reserve(key, size)?),
-            WhenFull::Evict if drive.is_crowded() => None,
-            WhenFull::Evict => drive.try_reserve(key, size),
-        };
-        Ok(match room {
-            Some(value) => State::Writing(Box::new(Put::begin(upload, value))),
-            None => {
-                self.counters.eviction_waits.add(1);
-                State::AwaitingRoom(Box::new(upload), Some(Wish { drive: id, key: key.into(), size }))
-            }
-        })
+        // Only a cache is ever crowded, and then this PUT must queue behind the others.
+        let room = if drive.is_crowded() { Err(NoRoom::Full) } else { drive.try_reserve(key, size) };
+        match (room, self.team.when_full) {
+            (Ok(value), _) => return Ok(State::Writing(Box::new(Put::begin(upload, value)))),
+            (Err(_), WhenFull::Evict) => self.counters.eviction_waits.add(1),
+            (Err(NoRoom::Withheld), _) => self.counters.deallocation_waits.add(1),
+            (Err(NoRoom::Full), _) => return Err(drive.no_room_for(size)),
+        }
+        Ok(State::AwaitingRoom(Box::new(upload), Some(Wish { drive: id, key: key.into(), size })))
     }
 }
 

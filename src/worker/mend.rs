@@ -186,6 +186,7 @@ impl Mender {
             Some(_) => {
                 let name = &cx.drive(self.drive).name;
                 tracing::error!(
+                    drive = name,
                     "drive {name}: a page of metadata is lost in both copies; writing a new checkpoint"
                 );
                 journal.demand_checkpoint();
@@ -222,7 +223,11 @@ impl Mender {
             drive.health.repaired_pages.add(1);
             // A sector that stays bad is rewritten at every probe, and must not fill the log.
             if drive.health.repaired_pages.get().is_power_of_two() {
-                tracing::warn!("drive {}: rewriting a page of metadata from its other copy", drive.name);
+                tracing::warn!(
+                    drive = drive.name,
+                    "drive {}: rewriting a page of metadata from its other copy",
+                    drive.name
+                );
             }
         }
         let (places, _) = run.area.place(drive.layout()).run(run.first, 1);

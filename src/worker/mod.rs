@@ -9,12 +9,16 @@
 //! - A request that waits for memory holds none, so every accepted request can finish.
 //! - A request ends only when all of its I/O has come back, or its drive has failed for good.
 
+mod allowance;
 mod checkpoint;
 mod commit;
 mod context;
+mod deallocate;
 mod evict;
 mod get;
+mod idle;
 mod intake;
+mod latency;
 mod lookups;
 mod mend;
 mod mirror;
@@ -36,6 +40,7 @@ use slab::Slab;
 pub use stopwatch::{Stage, StageTimes};
 pub use team::{Order, Team};
 
+use self::commit::Upkeep;
 use self::context::Context;
 use self::intake::Intake;
 use self::lookups::Lookups;
@@ -44,9 +49,8 @@ use self::queues::{Done, Tag};
 use self::request::{Active, Progress, SlotId};
 use self::team::Message;
 use self::waiting::Resource;
-use crate::config::{ScrubConfig, Verify};
+use crate::config::{DeallocateConfig, ScrubConfig, Verify};
 use crate::device::{Device, DriveId, IoError};
-use crate::host::wake::Watch;
 use crate::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
 use crate::memory::{Arena, Slice};
 use crate::store::{BATCH_PAGES, Journal};
@@ -71,6 +75,7 @@ pub struct Parts {
     pub verify: Verify,
     pub io_timeout: Duration,
     pub scrub: ScrubConfig,
+    pub deallocate: DeallocateConfig,
     pub times_stages: bool,
     /// At least [`min_arena`] large.
     pub arena: Arena,
@@ -95,11 +100,14 @@ pub struct Worker {
     io_timeout: Duration,
     next_tick: Option<Instant>,
     is_draining: bool,
+    /// Whether the last step had more than background work.
+    has_served: bool,
 }
 
 impl Worker {
     pub fn new(mut parts: Parts) -> Self {
-        let mut owned = Owned::new(parts.scrub, parts.team.when_full);
+        let Parts { scrub, deallocate, .. } = parts;
+        let mut owned = Owned::new(Upkeep { scrub, deallocate, when_full: parts.team.when_full });
         for (id, journal) in std::mem::take(&mut parts.journals) {
             let adopted = owned.adopt(id, parts.team.shard.drive(id), journal, &parts.arena);
             assert!(adopted.is_ok(), "the arena is at least `min_arena`");
@@ -114,17 +122,20 @@ impl Worker {
             owned,
             next_tick: None,
             is_draining: false,
+            has_served: false,
         }
     }
 
     /// Does all that can be done at once, old work first. Returns whether there was any.
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
+        self.cx.timer.begin_step(now, self.cx.team.latencies(self.cx.index));
+        self.has_served = false;
         let mut busy = self.reap();
-        busy |= self.read_mail();
+        self.has_served |= self.read_mail();
         self.owned.adopt_arrivals(&self.cx);
-        busy |= self.poll_transports(now);
-        busy |= self.wake_waiters();
+        self.has_served |= self.poll_transports(now);
+        self.has_served |= self.wake_waiters();
         self.start_arrivals();
         if self.next_tick.is_none_or(|tick| now >= tick) {
             self.tick(now);
@@ -133,8 +144,9 @@ impl Worker {
         let Context { queues, transports, stopwatch, .. } = &mut self.cx;
         stopwatch.time(Stage::Submit, || queues.ring());
         for transport in transports {
-            busy |= stopwatch.time_if(Stage::Send, || transport.flush(now), |&any| any);
+            self.has_served |= stopwatch.time_if(Stage::Send, || transport.flush(now), |&any| any);
         }
+        busy |= self.has_served;
         self.cx.stopwatch.end_step(busy, self.cx.team.stage_counters(self.cx.index));
         busy
     }
@@ -159,10 +171,14 @@ impl Worker {
         let (batch, mut reaped, mut bytes) = (self.batch(), 0, 0);
         while reaped < batch
             && bytes < REAP_BYTES
-            && let Some(done) =
-                self.cx.stopwatch.time_if(Stage::Reap, || self.cx.queues.reap(), Option::is_some)
+            && let Some(done) = self.cx.stopwatch.time_if(
+                Stage::Reap,
+                || self.cx.queues.reap(self.cx.team.traffic(self.cx.index)),
+                Option::is_some,
+            )
         {
             (reaped, bytes) = (reaped + 1, bytes + done.size);
+            self.has_served |= !done.tag.is_background();
             if let Done { tag: Tag::Request(slot, lane), buf, result, .. } = done {
                 let outcome = result.and_then(|()| buf.ok_or(IoError::Gone));
                 self.requests[slot.0].on_io(lane, outcome, &self.cx);
@@ -203,13 +219,14 @@ impl Worker {
 
     fn poll_transports(&mut self, now: Instant) -> bool {
         let mut busy = false;
-        let Context { transports, peers, team, index, stopwatch, .. } = &mut self.cx;
+        let Context { transports, peers, team, index, stopwatch, timer, .. } = &mut self.cx;
         for (transport, polled) in transports.iter_mut().enumerate() {
             let mut intake = Intake {
                 transport,
                 dialect: polled.dialect(),
                 team,
                 counters: team.counters(*index),
+                timer,
                 is_draining: self.is_draining,
                 peers,
                 requests: &mut self.requests,
@@ -280,6 +297,7 @@ impl Worker {
 
     fn tick(&mut self, now: Instant) {
         self.next_tick = Some(now + TICK);
+        self.cx.team.note_tick(self.cx.index, now);
         self.close_failed_drives();
         self.owned.tick(now, &self.cx);
         let is_crowded = self.cx.team.shard.holders().any(|(_, drive)| drive.is_crowded());
@@ -302,54 +320,6 @@ impl Worker {
             queues.close(failed);
             peers.forgive();
         }
-    }
-
-    /// Sleeps until a client, a drive, another worker or the next tick needs this worker.
-    /// Returns whether it found work instead.
-    pub fn sleep(&mut self, now: Instant, is_called_off: impl Fn() -> bool) -> bool {
-        let team = std::sync::Arc::clone(&self.cx.team);
-        let waker = team.waker(self.cx.index);
-        if !self.can_sleep(&mut Watch::default()) {
-            return false;
-        }
-        waker.prepare();
-        self.cx.transports.iter_mut().for_each(|transport| transport.arm());
-        let (is_busy, mut watch) = (self.step(now), Watch::default());
-        if !is_busy && !is_called_off() && self.can_sleep(&mut watch) {
-            waker.sleep(watch, TICK);
-        } else {
-            waker.cancel();
-        }
-        is_busy
-    }
-
-    pub fn has_requests(&self) -> bool {
-        !self.requests.is_empty()
-    }
-
-    pub fn awaits_a_kernel_thread(&self) -> bool {
-        self.cx.queues.awaits_a_kernel_thread()
-    }
-
-    pub fn note_busy(&self, time: Duration) {
-        self.cx.counters().busy_ns.add(narrow(time.as_nanos()));
-    }
-
-    fn can_sleep<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
-        self.cx.queues.watch(watch) && self.cx.transports.iter().all(|transport| transport.watch(watch))
-    }
-
-    /// Refuses new requests from now on.
-    pub fn drain(&mut self) {
-        self.is_draining = true;
-    }
-
-    /// Whether every worker has answered its last request, and that answer's payload has left.
-    pub fn is_team_drained(&self) -> bool {
-        if self.is_draining && self.requests.is_empty() && self.cx.peers.hold_nothing() {
-            self.cx.team.note_drained(self.cx.index);
-        }
-        self.cx.team.is_drained()
     }
 }
 

@@ -3,12 +3,11 @@
 use std::sync::mpsc::Sender;
 use std::time::Instant;
 
-use super::commit::{Commit, Committer};
+use super::commit::{Commit, Committer, Upkeep};
 use super::context::Context;
 use super::evict::Wish;
 use super::queues::Done;
 use super::team::{Message, Requester};
-use crate::config::{ScrubConfig, WhenFull};
 use crate::device::DriveId;
 use crate::memory::Arena;
 use crate::store::{Drive, Journal, Superblock};
@@ -17,13 +16,12 @@ pub struct Owned {
     committers: Vec<Committer>,
     /// Replacements that wait for the memory of their committers, each with whom to tell.
     arriving: Vec<(DriveId, Journal, Sender<()>)>,
-    scrub: ScrubConfig,
-    when_full: WhenFull,
+    upkeep: Upkeep,
 }
 
 impl Owned {
-    pub fn new(scrub: ScrubConfig, when_full: WhenFull) -> Self {
-        Self { committers: Vec::new(), arriving: Vec::new(), scrub, when_full }
+    pub fn new(upkeep: Upkeep) -> Self {
+        Self { committers: Vec::new(), arriving: Vec::new(), upkeep }
     }
 
     /// Hands the journal back if the arena has no room for its buffers.
@@ -34,7 +32,7 @@ impl Owned {
         journal: Journal,
         arena: &Arena,
     ) -> Result<(), Journal> {
-        self.committers.push(Committer::new(id, drive, journal, self.scrub, self.when_full, arena)?);
+        self.committers.push(Committer::new(id, drive, journal, self.upkeep, arena)?);
         Ok(())
     }
 
@@ -66,10 +64,10 @@ impl Owned {
     }
 
     pub fn wish(&mut self, requester: Requester, wish: Wish, cx: &mut Context) {
-        match (self.find(wish.drive).and_then(Committer::evictor), cx.drive(wish.drive).check_available()) {
-            (Some(evictor), _) => evictor.enqueue(requester, wish),
+        match (self.find(wish.drive), cx.drive(wish.drive).check_available()) {
+            (Some(committer), _) => committer.wish(requester, wish),
             (None, Err(failure)) => cx.post(requester.worker, Message::Room(requester.slot, Err(failure))),
-            (None, Ok(())) => unreachable!("only the owner of a cache's drive is asked for room"),
+            (None, Ok(())) => unreachable!("only a drive's owner is asked for room"),
         }
     }
 

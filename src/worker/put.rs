@@ -151,7 +151,7 @@ impl Put {
                     "drive {} failed ({error}) to write key \"{key}\", which is unchanged; check the drive",
                     drive.name
                 );
-                tracing::error!("{text}");
+                tracing::error!(drive = drive.name, %key, "{text}");
                 Status::Io.because(text)
             })
         });

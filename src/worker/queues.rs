@@ -12,6 +12,7 @@ use crate::device::{Command, Completion, DRIVE_DEPTH, Device, DeviceError, Drive
 use crate::host::wake::Watch;
 use crate::limits::narrow;
 use crate::memory::Buf;
+use crate::stats::Traffic;
 
 /// Who is waiting for an I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,14 @@ pub enum Tag {
     Flush,
     Mend,
     Scrub,
+    Deallocate,
+}
+
+impl Tag {
+    /// Whether no request waits for it.
+    pub fn is_background(self) -> bool {
+        matches!(self, Self::Mend | Self::Scrub | Self::Deallocate)
+    }
 }
 
 pub struct Done {
@@ -47,7 +56,7 @@ struct Flight {
 #[derive(Default)]
 struct Queue {
     is_open: bool,
-    /// Bounded by the arena, since every entry but a drive's one flush holds a buffer.
+    /// Bounded by the arena, since every entry but a drive's one flush and one deallocation holds a buffer.
     backlog: VecDeque<Io>,
     /// The bytes that requests have at the drive.
     load: usize,
@@ -57,6 +66,8 @@ pub struct Queues {
     device: Box<dyn Device>,
     queues: Vec<Queue>,
     flights: Slab<Flight>,
+    /// How many of them are background work, or have been given up on.
+    unawaited: usize,
     backlogged: usize,
     /// Answers that do not come from the device.
     refused: VecDeque<Done>,
@@ -68,7 +79,7 @@ impl Queues {
     /// The device has `drives` attached already.
     pub fn new(device: Box<dyn Device>, drives: impl Iterator<Item = DriveId>) -> Self {
         let (queues, flights, refused) = (Vec::new(), Slab::new(), VecDeque::new());
-        let mut all = Self { device, queues, flights, backlogged: 0, refused, ticks: 0 };
+        let mut all = Self { device, queues, flights, unawaited: 0, backlogged: 0, refused, ticks: 0 };
         drives.for_each(|drive| all.open(drive));
         all
     }
@@ -92,6 +103,7 @@ impl Queues {
             return self.refused.push_back(Done { drive, tag, size, buf: None, result: Err(IoError::Gone) });
         }
         let is_request = matches!(tag, Tag::Request(..));
+        self.unawaited += usize::from(tag.is_background());
         queue.load += if is_request { size } else { 0 };
         let refused = if queue.backlog.is_empty() { self.device.submit(io).err() } else { Some(io) };
         self.flights.insert(Flight {
@@ -124,16 +136,20 @@ impl Queues {
         self.device.ring();
     }
 
+    /// `traffic` has an entry for each drive.
     #[inline(always)]
-    pub fn reap(&mut self) -> Option<Done> {
+    pub fn reap(&mut self, traffic: &[Traffic]) -> Option<Done> {
         if let Some(done) = self.refused.pop_front() {
             return Some(done);
         }
         loop {
             let Completion { io, result } = self.device.reap()?;
-            let Flight { drive, tag: Some(tag), size, .. } = self.flights.remove(narrow(io.tag)) else {
-                continue;
-            };
+            let Flight { drive, tag, size, .. } = self.flights.remove(narrow(io.tag));
+            self.unawaited -= usize::from(tag.is_none_or(Tag::is_background));
+            let Some(tag) = tag else { continue };
+            if result.is_ok() {
+                count(&io.command, &traffic[drive.0]);
+            }
             self.queues[drive.0].load -= if matches!(tag, Tag::Request(..)) { size } else { 0 };
             return Some(Done { drive, tag, size, buf: io.into_buf(), result });
         }
@@ -166,12 +182,23 @@ impl Queues {
             }
             flight.drive != drive || flight.sent_at.is_some()
         });
+        self.unawaited =
+            self.flights.iter().filter(|(_, flight)| flight.tag.is_none_or(Tag::is_background)).count();
         self.device.detach(drive);
     }
 
     /// The I/Os that have been asked for and have not been reaped.
     pub fn outstanding(&self) -> usize {
         self.flights.len()
+    }
+
+    /// Whether a request may be waiting for one of them.
+    pub fn has_awaited(&self) -> bool {
+        self.flights.len() > self.unawaited || !self.refused.is_empty()
+    }
+
+    pub fn can_deallocate(&self, drive: DriveId) -> bool {
+        self.device.can_deallocate(drive)
     }
 
     pub fn load(&self, drive: DriveId) -> usize {
@@ -185,4 +212,15 @@ impl Queues {
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
         self.refused.is_empty() && self.device.watch(watch)
     }
+}
+
+#[inline(always)]
+fn count(command: &Command, traffic: &Traffic) {
+    let (operations, bytes, slice) = match command {
+        Command::Read(_, slice) => (&traffic.reads, &traffic.read_bytes, slice),
+        Command::Write(_, slice) => (&traffic.writes, &traffic.written_bytes, slice),
+        Command::Flush | Command::Deallocate(..) => return,
+    };
+    operations.add(1);
+    bytes.add(slice.size() as u64);
 }

@@ -14,6 +14,7 @@ use crate::device::{DriveId, IoError};
 use crate::limits::{BLOCK, CHUNK, narrow};
 use crate::memory::{Buf, Slice};
 use crate::placement::KeyHash;
+use crate::stats::TimedOp;
 use crate::store::{Entry, ListRoom, Value};
 use crate::transport::{Dialect, PeerId};
 use crate::wire::{Condition, Failure, Piece, Remote, Reply, RequestId, Status, Version};
@@ -132,7 +133,7 @@ pub enum State {
     Reading(Get),
     /// Boxed, or every GET would be moved about at its size.
     Writing(Box<Put>),
-    /// A PUT on a full cache, with its wish until that has gone to the drive's evictor.
+    /// A PUT that may get space later, with its wish until that has gone to the drive's owner.
     AwaitingRoom(Box<Upload>, Option<Wish>),
     Changing(Change),
     Ordering(Order),
@@ -145,6 +146,8 @@ pub enum State {
 pub struct Active {
     pub caller: Caller,
     pub state: State,
+    /// By the worker's timer, for a request whose latency counts.
+    pub arrival: Option<(TimedOp, u64)>,
 }
 
 impl Active {
@@ -258,6 +261,7 @@ impl Active {
         if let State::Reading(get) = self.state {
             get.release(cx);
         }
+        cx.timer.end(self.arrival);
         cx.peers.request_ended(self.caller.peer);
     }
 }

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::TICK;
+use super::allowance::Allowance;
 use super::context::Context;
 use super::mend::Mender;
 use super::queues::Tag;
@@ -25,12 +25,11 @@ const EXPECTED_KEYS: usize = 4096;
 
 pub struct Scrubber {
     drive: DriveId,
-    settings: ScrubConfig,
+    interval: Duration,
     pub mender: Mender,
     next_probe: Option<Instant>,
     next_pass: Option<Instant>,
-    /// The bytes that it may still read in this tick. A large read takes it below zero.
-    credit: i64,
+    allowance: Allowance,
     /// During a pass, the partitions of the index that it has not begun.
     partitions_left: Option<usize>,
     /// What is left of the current partition, and of the last value of that.
@@ -44,11 +43,11 @@ impl Scrubber {
     pub fn new(drive: DriveId, settings: ScrubConfig, mender: Mender) -> Self {
         Self {
             drive,
-            settings,
+            interval: settings.interval,
             mender,
             next_probe: None,
             next_pass: None,
-            credit: 0,
+            allowance: Allowance::new(settings.rate),
             partitions_left: None,
             values: Vec::with_capacity(EXPECTED_KEYS),
             next_record: 0,
@@ -62,10 +61,12 @@ impl Scrubber {
             self.next_probe = Some(now + PROBE_INTERVAL);
             self.mender.probe();
         }
-        let allowance = (u128::from(self.settings.rate) * TICK.as_millis()).div_ceil(1000);
-        self.credit = self.credit.min(0) + i64::try_from(allowance).unwrap_or(i64::MAX);
-        if self.credit > 0 && self.partitions_left.is_none() && now >= *self.next_pass.get_or_insert(now) {
-            self.next_pass = Some(now + self.settings.interval);
+        self.allowance.tick();
+        if self.allowance.left() > 0
+            && self.partitions_left.is_none()
+            && now >= *self.next_pass.get_or_insert(now)
+        {
+            self.next_pass = Some(now + self.interval);
             self.partitions_left = Some(drive.index.partition_count());
             self.mender.begin_walk(journal);
         }
@@ -74,12 +75,12 @@ impl Scrubber {
     /// Returns whether it did anything.
     #[inline]
     pub fn advance(&mut self, journal: &mut Journal, cx: &mut Context) -> bool {
-        let is_due = self.credit > 0 && self.partitions_left.is_some() && self.reading.is_none();
+        let is_due = self.allowance.left() > 0 && self.partitions_left.is_some() && self.reading.is_none();
         let spent = match self.mender.advance(journal, is_due, cx) {
             None if is_due && !self.mender.is_walking() => self.read_next(cx),
             spent => spent,
         };
-        self.credit -= spent.map_or(0, |bytes| bytes.cast_signed() as i64);
+        self.allowance.spend(spent.unwrap_or(0));
         spent.is_some()
     }
 
@@ -113,6 +114,8 @@ impl Scrubber {
     }
 
     fn next_partition(&mut self, drive: &Drive) {
+        let finished = drive.index.partition_count() - self.partitions_left.unwrap_or(0);
+        drive.health.scrubbed_partitions.set(finished as u64);
         self.partitions_left = self.partitions_left.and_then(|left| left.checked_sub(1));
         let Some(left) = self.partitions_left else { return drive.health.scrub_passes.add(1) };
         // Each mount starts elsewhere, so that a node which restarts often still covers everything.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
@@ -15,7 +16,8 @@ use super::stopwatch::{StageCounters, StageTimes};
 use crate::config::{Seat, WhenFull};
 use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
-use crate::stats::{Counters, NodeStatus};
+use crate::limits::{MAX_MOUNTS, narrow};
+use crate::stats::{Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic};
 use crate::store::{Journal, Shard, Superblock, Value};
 use crate::wire::{Failure, Replacement, Status};
 
@@ -58,6 +60,11 @@ struct Member {
     waker: Arc<Waker>,
     counters: CachePadded<Counters>,
     stages: CachePadded<StageCounters>,
+    latencies: CachePadded<Latencies>,
+    /// By drive.
+    traffic: CachePadded<[Traffic; MAX_MOUNTS]>,
+    /// When its loop last ticked, in nanoseconds since the team was formed.
+    ticked_ns: Counter,
     is_drained: AtomicBool,
 }
 
@@ -88,6 +95,7 @@ pub struct Team {
     pub seat: Seat,
     pub when_full: WhenFull,
     pub halt: Halt,
+    formed: Instant,
     members: Vec<Member>,
     reporter: Reporter,
     orders: SegQueue<(Order, Requester)>,
@@ -107,10 +115,22 @@ impl Team {
             waker: Arc::clone(waker),
             counters: CachePadded::default(),
             stages: CachePadded::default(),
+            latencies: CachePadded::default(),
+            traffic: CachePadded::new(std::array::from_fn(|_| Traffic::default())),
+            ticked_ns: Counter::default(),
             is_drained: AtomicBool::new(false),
         };
         let members = wakers.iter().map(member).collect();
-        Self { shard, seat, when_full, halt: Halt::default(), members, reporter, orders: SegQueue::new() }
+        Self {
+            shard,
+            seat,
+            when_full,
+            halt: Halt::default(),
+            formed: Instant::now(),
+            members,
+            reporter,
+            orders: SegQueue::new(),
+        }
     }
 
     /// The one worker that writes a drive's journal and index.
@@ -160,6 +180,48 @@ impl Team {
 
     pub fn counters(&self, worker: usize) -> &Counters {
         &self.members[worker].counters
+    }
+
+    pub(super) fn latencies(&self, worker: usize) -> &Latencies {
+        &self.members[worker].latencies
+    }
+
+    /// Of all workers together, by [`TimedOp`].
+    pub fn latency_distributions(&self) -> [Distribution; TimedOp::NAMES.len()] {
+        std::array::from_fn(|op| {
+            self.members
+                .iter()
+                .map(|member| &member.latencies[op])
+                .fold(Distribution::default(), Distribution::with)
+        })
+    }
+
+    pub(super) fn traffic(&self, worker: usize) -> &[Traffic] {
+        &self.members[worker].traffic[..]
+    }
+
+    /// By position, with the traffic of all workers.
+    pub fn drive_status(&self) -> Vec<DriveStatus> {
+        let mut drives = self.shard.status();
+        for (id, drive) in self.shard.holders() {
+            let status = &mut drives[drive.superblock.position];
+            for traffic in self.members.iter().map(|member| &member.traffic[id.0]) {
+                status.reads += traffic.reads.get();
+                status.read_bytes += traffic.read_bytes.get();
+                status.writes += traffic.writes.get();
+                status.written_bytes += traffic.written_bytes.get();
+            }
+        }
+        drives
+    }
+
+    pub(super) fn note_tick(&self, worker: usize, now: Instant) {
+        self.members[worker].ticked_ns.set(narrow(now.saturating_duration_since(self.formed).as_nanos()));
+    }
+
+    /// When each worker's loop was last seen to turn. Even an idle one does several times a second.
+    pub fn last_ticks(&self) -> impl Iterator<Item = Instant> {
+        self.members.iter().map(|member| self.formed + Duration::from_nanos(member.ticked_ns.get()))
     }
 
     pub(super) fn stage_counters(&self, worker: usize) -> &StageCounters {

@@ -138,7 +138,12 @@ pub struct Server {
 impl Server {
     /// Serves the folder's `node.toml`.
     pub fn start(folder: &Path) -> Self {
-        let mut process = Running::spawn(&mut nvmerail(folder, &["serve", "--json", "-c", "node.toml"]));
+        Self::of(folder, &mut nvmerail(folder, &["serve", "--json", "-c", "node.toml"]))
+    }
+
+    /// The same, by a command with more to it.
+    pub fn of(folder: &Path, command: &mut Command) -> Self {
+        let mut process = Running::spawn(command);
         process.wait_for_log("ready after");
         let status = wait_for("the status", || serde_json::from_slice(&contents(&process.stdout)).ok());
         Self { process, status, config: Config::load(folder.join("node.toml")).unwrap() }

@@ -23,8 +23,10 @@ fn every_example_loads_and_has_the_shape_that_it_is_named_for() {
     for (name, expected) in nodes {
         assert_eq!(shape(&Config::load(example(name)).unwrap()), expected, "{name}");
     }
-    // The others are the map, and the profiles of `qualify`.
-    assert_eq!(std::fs::read_dir(example("")).unwrap().count(), nodes.len() + 2, "an example has no test");
+    let files =
+        std::fs::read_dir(example("")).unwrap().filter(|entry| entry.as_ref().unwrap().path().is_file());
+    // The other one is the map.
+    assert_eq!(files.count(), nodes.len() + 1, "an example has no test");
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod common {
     pub mod raw;
     #[allow(dead_code, reason = "the tests with Redis itself use the rest")]
     pub mod resp;
+    pub mod scrape;
     pub mod stalled_node;
     pub mod steady;
     pub mod transport_suite;
@@ -32,12 +33,16 @@ mod demo;
 mod doctor;
 mod drives;
 mod examples;
+mod monitoring;
 mod qualify;
 mod redis;
 mod redis_faults;
 mod redis_limits;
+mod released_formats;
 mod repair;
 mod shards;
 mod steady;
 mod stopping;
 mod store;
+mod trees;
+mod unattended;

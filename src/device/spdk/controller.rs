@@ -8,9 +8,11 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::shim::{self, Api, NamespaceInfo, RawController};
 use crate::config::{Config, DriveName, PciAddress, SpdkConfig};
-use crate::device::admin::{Admin, AdminCommand};
+use crate::device::admin::{Admin, AdminCommand, CONTROLLER, IDENTIFY};
 use crate::device::locate::{Location, choose_namespace};
 use crate::device::{DeviceError, IoError};
 use crate::host::{cpu, vfio};
@@ -18,11 +20,17 @@ use crate::limits::{PAGE, narrow};
 
 const PCI_TRANSPORT: &str = "trtype:PCIe traddr:";
 const ADMIN_POLL: Duration = Duration::from_millis(100);
+/// How long a controller may take to show that it still answers, before it is detached.
+const FAREWELL_LIMIT: Duration = Duration::from_secs(3);
+
+/// SPDK's list of PCI devices has no lock of its own.
+static ATTACHING: Mutex<()> = Mutex::new(());
 
 #[derive(Clone, Copy)]
 pub struct Handle(pub NonNull<RawController>);
 
-// SAFETY: SPDK guards every controller call that we make with the controller's own lock.
+// SAFETY: SPDK guards the calls that we make with the controller's own lock, except for the walk
+// over its namespaces, which `Controller::admin_turn` guards.
 unsafe impl Send for Handle {}
 // SAFETY: as above.
 unsafe impl Sync for Handle {}
@@ -32,8 +40,11 @@ pub struct Controller {
     pub handle: Handle,
     /// Those of the thread that attached it. Its slow work runs there, and not on a worker's.
     pub cpus: Vec<usize>,
+    pub timeout: Duration,
     transport_id: String,
     is_lost: Arc<AtomicBool>,
+    /// Held to poll the admin queue, which may change the namespaces, and to walk over them.
+    pub admin_turn: Arc<Mutex<()>>,
     /// Without it, keep-alives stop and a fabrics target drops us.
     admin_poller: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
@@ -41,17 +52,26 @@ pub struct Controller {
 impl Controller {
     fn attach(api: &'static Api, transport_id: String, timeout: Duration) -> Option<Self> {
         let text = CString::new(transport_id.as_str()).ok()?;
+        let turn = ATTACHING.lock();
         // SAFETY: SPDK has started, and the string outlives the call.
-        let handle =
-            Handle(NonNull::new(unsafe { (api.attach)(text.as_ptr(), narrow(timeout.as_millis())) })?);
-        let is_lost = Arc::new(AtomicBool::new(false));
-        let cpus = cpu::allowed().unwrap_or_default();
-        let mut controller =
-            Self { api, handle, cpus, transport_id, is_lost: Arc::clone(&is_lost), admin_poller: None };
+        let raw = unsafe { (api.attach)(text.as_ptr(), narrow(timeout.as_millis())) };
+        drop(turn);
+        let (handle, is_lost, admin_turn) = (Handle(NonNull::new(raw)?), Arc::default(), Arc::default());
+        let mut controller = Self {
+            api,
+            handle,
+            cpus: cpu::allowed().unwrap_or_default(),
+            timeout,
+            transport_id,
+            is_lost: Arc::clone(&is_lost),
+            admin_turn: Arc::clone(&admin_turn),
+            admin_poller: None,
+        };
         let (stop, stopped) = mpsc::channel();
         let poll = move || {
             let handle = handle;
             while stopped.recv_timeout(ADMIN_POLL) == Err(RecvTimeoutError::Timeout) {
+                let _turn = admin_turn.lock();
                 // SAFETY: `drop` joins this thread before it detaches.
                 if unsafe { (api.poll_admin)(handle.0.as_ptr()) } < 0 {
                     return is_lost.store(true, Ordering::Relaxed);
@@ -74,6 +94,36 @@ impl Controller {
         unsafe { (self.api.fence)(self.handle.0.as_ptr()) == 0 }
     }
 
+    /// Whether it still carries out admin commands. Several of SPDK's calls would wait long for one that does not.
+    pub fn answers_within(&self, limit: Duration) -> bool {
+        let identify = AdminCommand { opcode: IDENTIFY, namespace: 0, word_10: CONTROLLER, limit };
+        matches!(self.send(identify, &mut [0; PAGE]), Ok(()) | Err(IoError::Nvme(_)))
+    }
+
+    fn send(&self, command: AdminCommand, reply: &mut [u8]) -> Result<(), IoError> {
+        let (api, controller) = (self.api, self.handle.0.as_ptr());
+        let AdminCommand { opcode, namespace, word_10, limit } = command;
+        // SAFETY: the controller is attached, and the reply goes to memory of the shim's.
+        let sent = unsafe { (api.begin_admin)(controller, opcode, namespace, word_10, narrow(reply.len())) };
+        let deadline = Instant::now() + limit;
+        // One that never ends is leaked, since the drive may still write to its memory.
+        while !sent.is_null() && !self.is_lost() {
+            // SAFETY: the command has not been freed yet, and `reply` has the length that it was begun with.
+            let status = unsafe {
+                let _turn = self.admin_turn.lock();
+                (api.poll_admin)(controller);
+                (api.end_admin)(sent, reply.as_mut_ptr())
+            };
+            match status {
+                0 => return Ok(()),
+                1.. => return Err(IoError::Nvme(narrow(status))),
+                _ if Instant::now() > deadline => return Err(IoError::TimedOut),
+                _ => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        Err(IoError::Gone)
+    }
+
     fn serial(&self) -> String {
         let mut serial = [0; 20];
         // SAFETY: the controller is attached, and the shim writes exactly 20 bytes.
@@ -82,6 +132,7 @@ impl Controller {
     }
 
     fn namespaces(&self) -> Vec<u32> {
+        let _turn = self.admin_turn.lock();
         let after = |&previous: &u32| {
             // SAFETY: the controller is attached.
             let id = unsafe { (self.api.next_namespace)(self.handle.0.as_ptr(), previous) };
@@ -97,6 +148,10 @@ impl Drop for Controller {
             drop(stop);
             let _ = thread.join();
         }
+        if !self.answers_within(FAREWELL_LIMIT) {
+            self.fence();
+        }
+        let _turn = ATTACHING.lock();
         // SAFETY: every queue holds this controller, so none is left, and the poller has ended.
         unsafe { (self.api.detach)(self.handle.0.as_ptr()) };
     }
@@ -109,6 +164,7 @@ pub struct SpdkDrive {
     pub(super) controller: Arc<Controller>,
     pub(super) namespace: u32,
     pub(super) sector_bytes: usize,
+    pub(super) can_deallocate: bool,
 }
 
 impl SpdkDrive {
@@ -119,11 +175,21 @@ impl SpdkDrive {
         // SAFETY: the controller is attached, and the namespace is one of its active ones.
         unsafe { (controller.api.namespace_info)(controller.handle.0.as_ptr(), namespace, &raw mut info) };
         let (sector, metadata) = (info.sector_bytes, info.metadata_bytes);
+        if !info.is_conventional {
+            return Err(DeviceError::CommandSet(name.clone()));
+        }
         if metadata != 0 || !PAGE.is_multiple_of(sector as usize) {
             return Err(DeviceError::SectorFormat { drive: name.clone(), sector, metadata });
         }
         let pages = info.sectors * u64::from(sector) / PAGE as u64;
-        Ok(Self { name: name.clone(), pages, controller, namespace, sector_bytes: sector as usize })
+        Ok(Self {
+            name: name.clone(),
+            pages,
+            controller,
+            namespace,
+            sector_bytes: sector as usize,
+            can_deallocate: info.can_deallocate,
+        })
     }
 
     /// `None` over a fabric.
@@ -142,26 +208,7 @@ impl Admin for SpdkDrive {
     }
 
     fn send(&self, command: AdminCommand, reply: &mut [u8]) -> Result<(), IoError> {
-        let (api, controller) = (self.controller.api, self.controller.handle.0.as_ptr());
-        let AdminCommand { opcode, namespace, word_10, limit } = command;
-        // SAFETY: the controller is attached, and the reply goes to memory of the shim's.
-        let sent = unsafe { (api.begin_admin)(controller, opcode, namespace, word_10, narrow(reply.len())) };
-        let deadline = Instant::now() + limit;
-        // One that never ends is leaked, since the drive may still write to its memory.
-        while !sent.is_null() && !self.controller.is_lost() {
-            // SAFETY: the command has not been freed yet, and `reply` has the length that it was begun with.
-            let status = unsafe {
-                (api.poll_admin)(controller);
-                (api.end_admin)(sent, reply.as_mut_ptr())
-            };
-            match status {
-                0 => return Ok(()),
-                1.. => return Err(IoError::Nvme(narrow(status))),
-                _ if Instant::now() > deadline => return Err(IoError::TimedOut),
-                _ => std::thread::sleep(Duration::from_millis(1)),
-            }
-        }
-        Err(IoError::Gone)
+        self.controller.send(command, reply)
     }
 }
 
@@ -189,6 +236,11 @@ impl Attacher {
         Ok(Environment { api: shim::start(&self.config, self.has_pci)?, has_pci: self.has_pci })
     }
 
+    fn lost_on_pci(&self) -> Option<String> {
+        let mut lost = self.attached.iter().filter_map(Weak::upgrade).filter(|known| known.is_lost());
+        lost.find_map(|known| known.transport_id.strip_prefix(PCI_TRANSPORT).map(str::to_owned))
+    }
+
     /// A controller that only had its serial number read is detached again at once.
     pub fn open(&mut self, name: &DriveName, location: &Location) -> Result<SpdkDrive, DeviceError> {
         let api = self.start().map_err(|error| why_not_started(name, location, error))?.api;
@@ -201,6 +253,12 @@ impl Attacher {
                 // A fault of the host's must not pass for a dead drive, or the node would start degraded.
                 if absence.is_absence() {
                     absence = why_not_attached(name, address);
+                }
+                if let Some(lost) = self.lost_on_pci().filter(|_| absence.is_absence() && address.is_some()) {
+                    let why = format!(
+                        "SPDK attaches to none while it holds the failed controller at {lost}; try again, or restart the node"
+                    );
+                    absence = DeviceError::SpdkAttach(name.clone(), Some(why));
                 }
                 continue;
             };

@@ -11,10 +11,11 @@ use slab::Slab;
 
 use super::SpdkDrive;
 use super::controller::{Environment, check_memlock};
-use super::shim::{Api, FLUSH, READ, RawCompletion, RawQueue, WRITE};
+use super::shim::{Api, DEALLOCATE, FLUSH, READ, RawCompletion, RawQueue, WRITE};
 use crate::config::Pages;
 use crate::device::{
     Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
+    PageNo,
 };
 use crate::host::cpu;
 use crate::host::wake::Watch;
@@ -63,12 +64,33 @@ impl QueuePair {
     fn open(drive: &Arc<SpdkDrive>) -> Result<Self, DeviceError> {
         check_memlock(&drive.name)?;
         let controller = &drive.controller;
+        let silent = || DeviceError::SpdkAttach(drive.name.clone(), None);
+        if controller.is_lost() {
+            return Err(silent());
+        }
         // SAFETY: `Self` keeps the controller attached, and the namespace is an active one.
         let raw = unsafe {
             (controller.api.open_queue)(controller.handle.0.as_ptr(), drive.namespace, narrow(DRIVE_DEPTH))
         };
         let raw = NonNull::new(raw).ok_or_else(|| DeviceError::SpdkQueue(drive.name.clone()))?;
-        Ok(Self { raw, drive: Arc::clone(drive) })
+        let (pair, deadline) = (Self { raw, drive: Arc::clone(drive) }, Instant::now() + controller.timeout);
+        loop {
+            let turn = controller.admin_turn.lock();
+            // SAFETY: the queue is open and ours.
+            let outcome = -unsafe { (controller.api.connect_queue)(raw.as_ptr()) };
+            drop(turn);
+            match outcome {
+                0 => return Ok(pair),
+                libc::EAGAIN if Instant::now() < deadline && !controller.is_lost() => {
+                    std::thread::yield_now()
+                }
+                libc::EAGAIN => {
+                    controller.fence();
+                    return Err(silent());
+                }
+                _ => return Err(DeviceError::SpdkQueue(drive.name.clone())),
+            }
+        }
     }
 
     /// Rings the doorbell and collects what has completed. `None` if the queue pair has failed.
@@ -90,8 +112,8 @@ impl QueuePair {
             std::thread::sleep(Duration::from_millis(1));
         }
         let controller = &self.drive.controller;
-        // Closing a queue pair would also wait in vain for a lost controller that is not fenced.
-        let is_fenced = (in_flight > 0 || controller.is_lost()) && controller.fence();
+        // Closing a queue pair would wait in vain for a silent controller, and hold up another worker's fence.
+        let is_fenced = (in_flight > 0 || !controller.answers_within(GRACE)) && controller.fence();
         let is_safe = is_fenced || in_flight == 0;
         if !is_safe {
             std::mem::forget(self);
@@ -194,21 +216,28 @@ impl Device for SpdkDevice {
         self.queues.iter().any(|queue| queue.id == id && is_lost(queue)).then_some(IoError::Gone)
     }
 
+    fn can_deallocate(&self, id: DriveId) -> bool {
+        self.queues.iter().any(|queue| queue.id == id && queue.pair.drive.can_deallocate)
+    }
+
     fn submit(&mut self, io: Io) -> Result<(), Io> {
         let queue = self.queues.iter_mut().find(|queue| queue.id == io.drive).expect("the drive is attached");
         if queue.in_flight.len() == DRIVE_DEPTH {
             return Err(io);
         }
-        let (command, buffer, offset) = match &io.command {
+        let (command, buffer, at, len) = match &io.command {
             Command::Read(at, slice) | Command::Write(at, slice) => {
                 assert!(slice.buf().belongs_to(&self.region));
                 let command = if matches!(io.command, Command::Read(..)) { READ } else { WRITE };
-                (command, slice.address(), at.byte_offset())
+                (command, slice.address(), *at, slice.size() as u64)
             }
-            Command::Flush => (FLUSH, ptr::null_mut(), 0),
+            Command::Flush => (FLUSH, ptr::null_mut(), PageNo(0), 0),
+            Command::Deallocate(at, pages) => {
+                (DEALLOCATE, ptr::null_mut(), *at, PageNo(*pages).byte_offset())
+            }
         };
-        let sector_bytes = queue.pair.drive.sector_bytes;
-        let (sector, sectors) = (offset / sector_bytes as u64, narrow(io.size() / sector_bytes));
+        let sector_bytes = queue.pair.drive.sector_bytes as u64;
+        let (sector, sectors) = (at.byte_offset() / sector_bytes, narrow(len / sector_bytes));
         let slot = narrow(queue.in_flight.vacant_key());
         // SAFETY: the slot is free and below the depth, and the buffer is registered and stays in
         // `in_flight`, untouched, until its completion.

@@ -11,7 +11,7 @@ use crate::device::DeviceError;
 use crate::host::cpu;
 use crate::limits::narrow;
 
-const ABI_VERSION: u32 = 3;
+const ABI_VERSION: u32 = 4;
 const FILE_NAME: &str = "libnvmerail_spdk.so";
 
 #[repr(C)]
@@ -29,6 +29,8 @@ pub struct NamespaceInfo {
     pub sectors: u64,
     pub sector_bytes: u32,
     pub metadata_bytes: u32,
+    pub is_conventional: bool,
+    pub can_deallocate: bool,
 }
 
 #[repr(C)]
@@ -41,6 +43,7 @@ pub struct RawCompletion {
 pub const READ: u32 = 0;
 pub const WRITE: u32 = 1;
 pub const FLUSH: u32 = 2;
+pub const DEALLOCATE: u32 = 3;
 
 #[repr(C)]
 pub struct Api {
@@ -64,6 +67,7 @@ pub struct Api {
     ) -> *mut RawAdmin,
     pub end_admin: unsafe extern "C" fn(*mut RawAdmin, out: *mut u8) -> c_int,
     pub open_queue: unsafe extern "C" fn(*mut RawController, namespace: u32, depth: u32) -> *mut RawQueue,
+    pub connect_queue: unsafe extern "C" fn(*mut RawQueue) -> c_int,
     pub close_queue: unsafe extern "C" fn(*mut RawQueue),
     pub submit: unsafe extern "C" fn(
         *mut RawQueue,
@@ -124,7 +128,8 @@ fn load(config: &SpdkConfig) -> Result<&'static Api, DeviceError> {
         let cause = std::error::Error::source(&error).map(ToString::to_string);
         DeviceError::NoShim(cause.unwrap_or_else(|| error.to_string()))
     };
-    // SAFETY: the operator names this library as our shim; its constructors only register drivers.
+    // SAFETY: the operator names this library as our shim; its constructors register drivers
+    // and a handler for SIGBUS, which is how SPDK survives a pulled drive.
     let library = Box::leak(Box::new(unsafe { Library::new(&path) }.map_err(failed)?));
     type Entry = unsafe extern "C" fn(abi_version: u32) -> Option<&'static Api>;
     // SAFETY: every version of the shim gives this symbol this signature, and it returns null

@@ -52,7 +52,7 @@ impl Local {
     pub fn start(config: &Config) -> Result<Self, ToolError> {
         let desks = Arc::new(Mutex::new(Vec::new()));
         let known = Arc::clone(&desks);
-        let node = Node::start_local(
+        let node = crate::node::start_local(
             config,
             Arc::new(move |seat: &Seat, waker| -> Vec<Box<dyn Transport>> {
                 let orders = Arc::new(ArrayQueue::new(1));

@@ -5,6 +5,8 @@ mod needs;
 mod record;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use serde::Serialize;
@@ -15,6 +17,7 @@ use self::change::Change;
 use self::needs::Needs;
 use self::record::{Grown, Moved, Record, Turn};
 use crate::config::{Config, DriveName};
+use crate::device;
 use crate::host::binding::{self, Binding, USERSPACE};
 use crate::host::hugepages::{self, MOUNT_POINT};
 use crate::host::nvme::Controller;
@@ -92,6 +95,22 @@ pub fn controllers_of(config: &Config) -> Result<Vec<(DriveName, Controller)>, H
         found.extend(controller.filter(is_new).map(|controller| (name.clone(), controller)));
     }
     Ok(found)
+}
+
+/// Waits until the kernel has found all of the config's drives, as it does only some time into a boot.
+pub fn await_drives(config: &Config, limit: Duration, interrupted: &AtomicBool) {
+    let is_there = |name: &DriveName| match name {
+        DriveName::Fabric { .. } => true,
+        _ if device::kernel_path(name).is_some_and(|path| path.exists()) => true,
+        _ => Record::load().is_ok_and(|record| {
+            needs::find(name, &record, &mut Vec::new()).is_some_and(|controller| controller.is_userspace())
+        }),
+    };
+    let deadline = Instant::now() + limit;
+    while !config.drives().all(is_there) && Instant::now() < deadline && !interrupted.load(Ordering::Relaxed)
+    {
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }
 
 pub fn setup(config: &Config, dry_run: bool, report: &mut Report) -> Result<(), HostError> {

@@ -12,7 +12,7 @@ use crate::host::topology::Attachment;
 use crate::memory::{HUGE_1G, HUGE_2M};
 use crate::node::{self, NodeError};
 
-/// For SPDK's own queues, on each NUMA node that has a worker.
+/// For SPDK itself, on each NUMA node that has a worker.
 const SPDK_BYTES: u64 = 128 << 20;
 
 pub struct Needs {
@@ -96,9 +96,12 @@ pub fn pages(config: &Config, arenas: &[Option<usize>], spdk_drives: usize) -> B
         arenas.iter().for_each(|&node| claim(page_bytes, node, config.memory.per_worker));
     }
     if spdk_drives > 0 {
-        // Recovery takes a page for each drive.
-        let bytes = SPDK_BYTES + (spdk_drives * HUGE_2M) as u64;
-        BTreeSet::from_iter(arenas).into_iter().for_each(|&node| claim(HUGE_2M, node, bytes));
+        // A page for each drive covers its recovery, and another each worker's queue pair to it.
+        let per_drive = (spdk_drives * HUGE_2M) as u64;
+        BTreeSet::from_iter(arenas)
+            .into_iter()
+            .for_each(|&node| claim(HUGE_2M, node, SPDK_BYTES + per_drive));
+        arenas.iter().for_each(|&node| claim(HUGE_2M, node, per_drive));
     }
     pages
 }
@@ -117,7 +120,7 @@ mod tests {
     #[test]
     fn each_arena_is_rounded_up_on_its_own_node_and_spdk_gets_small_hugepages_beside_it() {
         assert_eq!(claims("per_worker = '5MiB'", 0), [(2, 0, 3), (2, 1, 6)]);
-        assert_eq!(claims("pages = '1g'", 3), [(2, 0, 67), (2, 1, 67), (1024, 0, 1), (1024, 1, 2)]);
+        assert_eq!(claims("pages = '1g'", 3), [(2, 0, 70), (2, 1, 73), (1024, 0, 1), (1024, 1, 2)]);
         assert_eq!(claims("pages = 'thp'", 0), []);
     }
 }

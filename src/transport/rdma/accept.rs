@@ -3,7 +3,6 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use super::cm::{Channel, EventKind, Id};
 use super::nic::{Nic, lost};
@@ -99,14 +98,14 @@ impl Acceptor for RdmaAcceptor {
         Address::new(Scheme::Rdma, self.local)
     }
 
-    fn accept(&mut self, now: Instant) {
+    fn accept(&mut self) {
         while let Some(event) = self.channel.next() {
             match event.kind {
                 EventKind::Request { id, reads } => {
                     if let Err((newcomer, refusal)) =
                         self.doors.admit(Newcomer { id, reads }, &event.greeting)
                     {
-                        report(newcomer.id.peer(), refusal, now);
+                        report(newcomer.id.peer(), refusal);
                         newcomer.id.reject(refusal);
                     }
                 }

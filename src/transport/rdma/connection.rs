@@ -79,7 +79,7 @@ impl Connection {
         if self.stage != Stage::Serving {
             return;
         }
-        report(self.queue_pair.endpoint.id.peer(), why, now);
+        report(self.queue_pair.endpoint.id.peer(), why);
         if self.queue_pair.endpoint.room() > 0 {
             self.queue_pair.stage_send(why.frame().bytes(), &[]);
             if self.queue_pair.endpoint.post().is_ok() {

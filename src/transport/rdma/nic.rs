@@ -65,7 +65,13 @@ impl Registry {
         let mut count = 0;
         // SAFETY: `count` is a valid place for the length.
         let list = NonNull::new(unsafe { sys::rdma_get_devices(&raw mut count) });
-        let list = Arc::new(Contexts(list.ok_or_else(io::Error::last_os_error)?));
+        let list = Arc::new(Contexts(list.ok_or_else(|| {
+            let cause = io::Error::last_os_error();
+            io::Error::new(
+                cause.kind(),
+                format!("{cause}; librdmacm must be able to open every NIC in /dev/infiniband"),
+            )
+        })?));
         // SAFETY: the list has `count` entries.
         let contexts = unsafe { std::slice::from_raw_parts(list.0.as_ptr(), count.try_into().unwrap_or(0)) };
         for context in contexts.iter().copied().filter_map(NonNull::new) {
@@ -202,14 +208,16 @@ impl Nic {
         while let Some((kind, port)) = self.next_event() {
             match kind {
                 NIC_FAILED => self.lose("has failed; see the kernel's log"),
-                QUEUE_BROKE => tracing::error!("a completion queue of RDMA NIC {} broke", self.name()),
+                QUEUE_BROKE => {
+                    tracing::error!(nic = self.name(), "a completion queue of RDMA NIC {} broke", self.name())
+                }
                 PORT_DOWN => {
                     self.down_ports.fetch_or(port_bit(port), Ordering::Relaxed);
-                    tracing::warn!("RDMA NIC {} is down; check its link", self.name());
+                    tracing::warn!(nic = self.name(), "RDMA NIC {} is down; check its link", self.name());
                 }
                 PORT_UP => {
                     self.down_ports.fetch_and(!port_bit(port), Ordering::Relaxed);
-                    tracing::info!("RDMA NIC {} is up", self.name());
+                    tracing::info!(nic = self.name(), "RDMA NIC {} is up", self.name());
                 }
                 // A queue pair that fails also flushes its receives, which tells its owner.
                 _ => {}
@@ -229,7 +237,7 @@ impl Nic {
 
     fn lose(&self, how: &str) {
         if !self.is_lost.swap(true, Ordering::Relaxed) {
-            tracing::warn!("RDMA NIC {} {how}", self.name());
+            tracing::warn!(nic = self.name(), "RDMA NIC {} {how}", self.name());
         }
     }
 

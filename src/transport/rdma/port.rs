@@ -9,6 +9,7 @@ use super::nic::Nic;
 use super::verbs::{CompletionQueue, Domain, Registration, Use};
 use crate::config::RdmaConfig;
 use crate::memory::Region;
+use crate::transport::MAX_CONNECTIONS;
 
 pub struct Port {
     pub completions: Arc<CompletionQueue>,
@@ -19,7 +20,11 @@ pub struct Port {
 impl Port {
     pub fn open(nic: Arc<Nic>, settings: RdmaConfig, region: Arc<Region>) -> io::Result<Self> {
         let domain = Domain::new(nic, settings)?;
-        let completions = CompletionQueue::new(&domain, 8 * COMPLETIONS_PER_CONNECTION)?;
+        let completions = CompletionQueue::growing(
+            &domain,
+            4 * COMPLETIONS_PER_CONNECTION,
+            MAX_CONNECTIONS * COMPLETIONS_PER_CONNECTION,
+        )?;
         // SAFETY: the port holds the region, and drops it after the registration.
         let arena = unsafe { Registration::new(&domain, &region, Use::Arena) }?;
         Ok(Self { completions, arena, _region: region })

@@ -85,7 +85,7 @@ impl RdmaTransport {
                 match port.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
                     Ok(port) => self.ports.push(port),
                     Err(error) => {
-                        refuse(&client.0.id, ListenError::Register(error), now);
+                        refuse(&client.0.id, ListenError::Register(error));
                         return true;
                     }
                 }
@@ -101,7 +101,7 @@ impl RdmaTransport {
             self.displace_a_stranger(now, sink);
         }
         if let Err((id, error)) = self.place(newcomer, hello, now) {
-            refuse(&id, error, now);
+            refuse(&id, error);
         }
         true
     }
@@ -162,7 +162,7 @@ impl RdmaTransport {
             Ok(()) => _ = self.connections.insert(Connection::new(endpoint, port, owner, session)),
             Err(error) => {
                 self.draining += 1;
-                refuse(&endpoint.id, format_args!("cannot accept it ({error}); it may have given up"), now);
+                refuse(&endpoint.id, format_args!("cannot accept it ({error}); it may have given up"));
             }
         }
         Ok(())
@@ -240,8 +240,8 @@ impl RdmaTransport {
     }
 }
 
-fn refuse(id: &Id, reason: impl std::fmt::Display, now: Instant) {
-    report(id.peer(), reason, now);
+fn refuse(id: &Id, reason: impl std::fmt::Display) {
+    report(id.peer(), reason);
     id.reject(Refusal::Busy);
 }
 

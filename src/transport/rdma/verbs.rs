@@ -171,6 +171,14 @@ impl CompletionQueue {
         Ok(Arc::new(queue))
     }
 
+    /// One that starts small if the driver can resize it, and has room for `most` if not.
+    pub fn growing(domain: &Arc<Domain>, entries: usize, most: usize) -> io::Result<Arc<Self>> {
+        let queue = Self::new(domain, entries)?;
+        // SAFETY: the queue is alive, and no other thread has it yet.
+        let room: usize = narrow(unsafe { queue.raw.as_ref().cqe });
+        if queue.reserve(room + 1).is_ok() { Ok(queue) } else { Self::new(domain, most) }
+    }
+
     pub fn note_broken(raw: *mut sys::ibv_cq) {
         if let Some((_, is_broken)) = QUEUES.lock().iter().find(|(address, _)| *address == raw.addr()) {
             is_broken.store(true, Ordering::Relaxed);
@@ -202,7 +210,15 @@ impl CompletionQueue {
         // SAFETY: the queue is alive, and `batch` has room for as many as we ask for.
         let count =
             unsafe { sys::ibv_poll_cq(self.raw.as_ptr(), narrow(POLL_BATCH), batch.as_mut_ptr().cast()) };
-        let count = usize::try_from(count).unwrap_or(0);
+        // Some drivers have by then consumed good completions, which no one will see.
+        let Ok(count) = usize::try_from(count) else {
+            if !self.is_broken.swap(true, Ordering::Relaxed) {
+                tracing::error!(
+                    "polling an RDMA completion queue failed, so its connections end; see the kernel's log"
+                );
+            }
+            return 0;
+        };
         for entry in batch[..count].iter().map(MaybeUninit::as_ptr) {
             // SAFETY: the id and status are always filled in, and the length on a good receive.
             each(unsafe {

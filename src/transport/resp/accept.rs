@@ -2,7 +2,6 @@
 
 use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::Host;
 use super::transport::{RespTransport, turn_away};
@@ -46,10 +45,10 @@ impl Acceptor for RespAcceptor {
         self.listener.address.clone()
     }
 
-    fn accept(&mut self, now: Instant) {
+    fn accept(&mut self) {
         for socket in self.listener.accept() {
             if let Err((socket, _)) = self.doors.pass(socket, None) {
-                turn_away(&socket, now);
+                turn_away(&socket);
             }
         }
     }

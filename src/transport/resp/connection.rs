@@ -86,7 +86,7 @@ impl Connection {
             }
         };
         if let Some(complaint) = self.conversation.complaint.take() {
-            report(Some(self.conversation.client.remote), complaint, now);
+            report(Some(self.conversation.client.remote), complaint);
         }
         if self.conversation.has_said_all() {
             if self.conversation.input.is_last {
@@ -172,12 +172,12 @@ impl Connection {
             (_, false) => (HANDSHAKE_LIMIT, Dismissal::Late),
             (_, true) => (stall_limit, Dismissal::Stalled(stall_limit)),
         };
-        self.pace.is_behind(now, limit).then(|| self.dismiss(why, now)).is_some()
+        self.pace.is_behind(now, limit).then(|| self.dismiss(why)).is_some()
     }
 
     /// A trusted client is not told: it would take the words for a reply, or for a part of a value.
-    pub fn dismiss(&self, why: Dismissal, now: Instant) {
-        report(Some(self.conversation.client.remote), why, now);
+    pub fn dismiss(&self, why: Dismissal) {
+        report(Some(self.conversation.client.remote), why);
         if !self.is_trusted() && self.conversation.output.is_empty() {
             offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());
         }

@@ -53,8 +53,8 @@ pub struct RespTransport {
     next_look: Option<Instant>,
 }
 
-pub fn turn_away(socket: &TcpStream, now: Instant) {
-    report(socket.peer_addr().ok(), Refusal::Busy, now);
+pub fn turn_away(socket: &TcpStream) {
+    report(socket.peer_addr().ok(), Refusal::Busy);
     offer(socket, b"-ERR max number of clients reached\r\n");
 }
 
@@ -76,13 +76,13 @@ impl RespTransport {
 
     fn open(&mut self, socket: TcpStream, now: Instant, sink: &mut dyn Sink) {
         if self.entries.len() == MAX_CONNECTIONS {
-            self.displace_a_stranger(now, sink);
+            self.displace_a_stranger(sink);
         }
         let (key, interest) = (self.entries.vacant_key(), EventFlags::IN);
         if self.entries.len() == MAX_CONNECTIONS
             || epoll::add(&self.epoll, &socket, EventData::new_u64(key as u64), interest).is_err()
         {
-            return turn_away(&socket, now);
+            return turn_away(&socket);
         }
         match Connection::new(ConnectionId(key), socket, &self.host, now) {
             Ok(connection) => {
@@ -100,10 +100,10 @@ impl RespTransport {
     }
 
     /// So that those without the password cannot keep out those who have it.
-    fn displace_a_stranger(&mut self, now: Instant, sink: &mut dyn Sink) {
+    fn displace_a_stranger(&mut self, sink: &mut dyn Sink) {
         let strangers = self.entries.iter().filter(|(_, entry)| !entry.connection.is_trusted());
         if let Some((key, oldest)) = strangers.min_by_key(|(_, entry)| entry.connection.pace.progressed) {
-            oldest.connection.dismiss(Dismissal::Displaced, now);
+            oldest.connection.dismiss(Dismissal::Displaced);
             self.close(key, sink);
         }
     }

@@ -55,8 +55,8 @@ struct TcpAcceptor {
     newcomers: VecDeque<Newcomer>,
 }
 
-pub fn refuse(socket: &TcpStream, refusal: Refusal, now: Instant) {
-    report(socket.peer_addr().ok(), refusal, now);
+pub fn refuse(socket: &TcpStream, refusal: Refusal) {
+    report(socket.peer_addr().ok(), refusal);
     offer(socket, Challenge::refusing(refusal).as_bytes());
 }
 
@@ -67,17 +67,17 @@ impl TcpAcceptor {
         let hello = &newcomer.hello[..newcomer.received];
         if hello.len() == GREETING || !Hello::could_start_with(hello) {
             if let Err((socket, refusal)) = self.doors.admit(newcomer.socket, hello) {
-                refuse(&socket, refusal, now);
+                refuse(&socket, refusal);
             }
         } else if now < newcomer.deadline {
             if self.newcomers.len() == MAX_UNGREETED
                 && let Some(oldest) = self.newcomers.pop_front()
             {
-                refuse(&oldest.socket, Refusal::Busy, now);
+                refuse(&oldest.socket, Refusal::Busy);
             }
             self.newcomers.push_back(newcomer);
         } else {
-            refuse(&newcomer.socket, Refusal::Late, now);
+            refuse(&newcomer.socket, Refusal::Late);
         }
     }
 }
@@ -87,7 +87,8 @@ impl Acceptor for TcpAcceptor {
         self.listener.address.clone()
     }
 
-    fn accept(&mut self, now: Instant) {
+    fn accept(&mut self) {
+        let now = Instant::now();
         for newcomer in std::mem::take(&mut self.newcomers) {
             self.listen_to(newcomer, now);
         }

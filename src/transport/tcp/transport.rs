@@ -52,8 +52,8 @@ impl Connection {
     }
 
     /// Gives the reason to the log, and to the client if the stream can take a frame.
-    fn dismiss(&self, why: Dismissal, now: Instant) {
-        report(self.socket.peer_addr().ok(), why, now);
+    fn dismiss(&self, why: Dismissal) {
+        report(self.socket.peer_addr().ok(), why);
         if self.outbound.is_at_boundary() {
             offer(&self.socket, why.frame().bytes());
         }
@@ -157,13 +157,13 @@ impl TcpTransport {
 
     fn open(&mut self, socket: TcpStream, hello: &Hello, now: Instant, sink: &mut dyn Sink) {
         if self.connections.len() == MAX_CONNECTIONS {
-            self.displace_a_stranger(now, sink);
+            self.displace_a_stranger(sink);
         }
         let key = EventData::new_u64(self.connections.vacant_key() as u64);
         if self.connections.len() == MAX_CONNECTIONS
             || epoll::add(&self.epoll, &socket, key, EventFlags::IN).is_err()
         {
-            return refuse(&socket, Refusal::Busy, now);
+            return refuse(&socket, Refusal::Busy);
         }
         let (session, challenge) = Session::begin(&self.gate, hello, now);
         offer(&socket, challenge.as_bytes());
@@ -180,12 +180,12 @@ impl TcpTransport {
     }
 
     /// So that those without the token cannot keep out those who have it.
-    fn displace_a_stranger(&mut self, now: Instant, sink: &mut dyn Sink) {
+    fn displace_a_stranger(&mut self, sink: &mut dyn Sink) {
         let strangers = self.connections.iter().filter(|(_, connection)| !connection.session.is_open());
         if let Some((key, oldest)) =
             strangers.min_by_key(|(_, connection)| connection.session.pace.progressed)
         {
-            oldest.dismiss(Dismissal::Displaced, now);
+            oldest.dismiss(Dismissal::Displaced);
             self.close(key, sink);
         }
     }
@@ -246,8 +246,8 @@ impl Transport for TcpTransport {
             if let Err(error) = self.serve(event, now, sink) {
                 let key = narrow(event.data.u64());
                 match error {
-                    LinkError::Malformed(rule) => self.connections[key].dismiss(rule.into(), now),
-                    LinkError::TokenWrong => self.connections[key].dismiss(Dismissal::Denied, now),
+                    LinkError::Malformed(rule) => self.connections[key].dismiss(rule.into()),
+                    LinkError::TokenWrong => self.connections[key].dismiss(Dismissal::Denied),
                     _ => tracing::debug!("closing a TCP connection: {error}"),
                 }
                 self.close(key, sink);
@@ -293,7 +293,7 @@ impl Transport for TcpTransport {
     fn expire(&mut self, now: Instant, stall_limit: Duration) {
         for (key, connection) in &mut self.connections {
             if let Some(why) = connection.session.overdue(now, connection.is_waiting(), stall_limit) {
-                connection.dismiss(why, now);
+                connection.dismiss(why);
                 self.doomed.push(key);
             }
         }

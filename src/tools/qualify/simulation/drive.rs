@@ -139,6 +139,7 @@ impl Drive {
                 self.writes += 1;
                 (*first..).zip(slice.bytes().chunks(PAGE)).for_each(|(page, from)| self.write(page, from));
             }
+            Command::Deallocate(..) => unreachable!("a qualification deallocates nothing"),
             Command::Flush => {
                 self.flushes_until_the_cut.iter_mut().for_each(|left| *left -= 1);
                 // The liar gets round to it a little later, which the power does not wait for.

@@ -1,0 +1,82 @@
+# Example alert rules for Prometheus. They expect the scrape job to be named "nvmerail".
+groups:
+  - name: nvmerail
+    rules:
+      - alert: NvmerailDown
+        expr: up{job="nvmerail"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. See `systemctl status nvmerail`."
+      - alert: NvmerailNotReady
+        expr: nvmerail_ready == 0
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} serves no keys. Its /ready says why."
+      - alert: NvmerailWorkerStuck
+        expr: nvmerail_healthy == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A worker of {{ $labels.instance }} makes no progress. Check the drives in the kernel log."
+      - alert: NvmerailDriveDown
+        expr: nvmerail_drive_state{state!="ok"} == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Drive {{ $labels.drive }} is {{ $labels.state }}, and its keys are unavailable. Bring it back, or replace it."
+      - alert: NvmerailDamagedKeys
+        expr: nvmerail_drive_damaged_keys > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Drive {{ $labels.drive }} has damaged values. `nvmerail status` names them; store them again."
+      - alert: NvmerailCrcFailures
+        expr: sum by (instance) (increase(nvmerail_crc_failures_total[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Data failed its CRC on {{ $labels.instance }}. Without damaged keys, suspect the network or a client."
+      - alert: NvmerailDriveErrors
+        expr: increase(nvmerail_drive_io_errors_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.drive }} fails reads or writes."
+      - alert: NvmerailDriveFilling
+        expr: nvmerail_drive_free_bytes / nvmerail_drive_capacity_bytes < 0.1 and on (instance) nvmerail_info{when_full="refuse"}
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.drive }} is over 90% full. Delete values, or grow the cluster."
+      - alert: NvmerailKeysRunningOut
+        expr: nvmerail_drive_free_keys / nvmerail_drive_max_keys < 0.1 and on (instance) nvmerail_info{when_full="refuse"}
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.drive }} has room for few more keys. Delete some, or move to a higher max_keys."
+      - alert: NvmerailScrubStalled
+        expr: nvmerail_drive_scrub_progress_ratio < 1 and increase(nvmerail_drive_scrubbed_bytes_total[6h]) == 0 and nvmerail_drive_keys > 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "The scrub of drive {{ $labels.drive }} is off, or gets no memory."
+      - alert: NvmerailSmartWarning
+        expr: nvmerail_smart_critical_warning > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Drive {{ $labels.drive }} raises a SMART warning. Copy its values while it still serves."
+      - alert: NvmerailDriveWornOut
+        expr: nvmerail_smart_endurance_used_ratio > 0.9
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.drive }} has used over 90% of its rated life."
+      - alert: NvmerailDriveHot
+        expr: nvmerail_smart_temperature_celsius > 75
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.drive }} is above 75 degrees Celsius. Check the airflow."
+      - alert: NvmerailWorkerSaturated
+        expr: rate(nvmerail_worker_busy_seconds_total[5m]) > 0.9
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Worker {{ $labels.worker }} of shard {{ $labels.shard }} is the limit. Add workers."

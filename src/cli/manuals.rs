@@ -1,0 +1,42 @@
+//! `completions` and `man`, which both describe the command line itself.
+
+use std::path::PathBuf;
+
+use clap_complete::Shell;
+use serde_json::json;
+
+use super::output::{Failure, Output};
+
+/// Print the script that completes commands and options in a shell
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  source <(nvmerail completions bash)")]
+pub struct Completions {
+    /// The shell
+    shell: Shell,
+}
+
+/// Write a manual page for each command
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  nvmerail man ~/.local/share/man/man1")]
+pub struct Man {
+    /// The folder for them. Older pages in it are replaced
+    dir: PathBuf,
+}
+
+pub fn completions(
+    args: &Completions,
+    mut parser: clap::Command,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut parser, "nvmerail", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    output.report(&json!({ "script": script }), &script)
+}
+
+pub fn man(Man { dir }: &Man, parser: clap::Command, output: &mut Output) -> Result<(), Failure> {
+    std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(parser, dir)).map_err(|cause| {
+        Failure::io(format!("cannot write to {dir:?} ({cause}); check the folder and its permissions"))
+    })?;
+    output.report(&json!({ "dir": dir.to_string_lossy() }), "")
+}

@@ -1,0 +1,70 @@
+//! Writing a value to the file that the user named, so that a failure leaves the old file or none.
+
+use std::fs::{self, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use tempfile::NamedTempFile;
+
+/// As many as the kernel follows.
+const MOST_LINKS: usize = 40;
+
+/// Whether the path is a name for a descriptor that this process was given.
+fn is_inherited(path: &Path) -> bool {
+    ["/dev/stderr", "/dev/fd", "/proc/self/fd"].iter().any(|name| path.starts_with(name))
+}
+
+/// Writes where `cp` would, but in one step wherever that keeps the owner, the mode and the links.
+pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if is_inherited(path) {
+        return OpenOptions::new().append(true).open(path)?.write_all(bytes);
+    }
+    let found = match path.metadata() {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        Ok(found) if !found.is_file() => return fs::write(path, bytes),
+        found => found.ok(),
+    };
+    let path = &behind_links(path);
+    let Some(found) = found else { return replace(draft_beside(path)?, path, bytes) };
+    let mut file = OpenOptions::new().write(true).open(path)?;
+    let twin = (found.nlink() == 1).then(|| draft_beside(path).ok()).flatten().filter(|draft| {
+        fchown(draft.as_file(), Some(found.uid()), Some(found.gid())).is_ok()
+            && draft.as_file().set_permissions(found.permissions()).is_ok()
+    });
+    if let Some(draft) = twin {
+        return replace(draft, path, bytes);
+    }
+    // It must change in place, so the room for all of it comes first.
+    let len = bytes.len() as u64;
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
+        return Err(Errno::FBIG.into());
+    }
+    match rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len.max(1)) {
+        Err(errno @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(errno.into()),
+        _ => file.write_all(bytes).and_then(|()| file.set_len(len)),
+    }
+}
+
+fn behind_links(path: &Path) -> PathBuf {
+    let target = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), target).take(MOST_LINKS).last().expect("it starts with one")
+}
+
+fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
+    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let draft = tempfile::Builder::new()
+        .prefix(".nvmerail-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(directory);
+    // Its own text names the draft, which means nothing to the user.
+    draft.map_err(|error| error.kind().into())
+}
+
+fn replace(draft: NamedTempFile, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    draft.as_file().write_all(bytes)?;
+    draft.persist(path).map(drop).map_err(|failed| failed.error)
+}

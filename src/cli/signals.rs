@@ -1,0 +1,35 @@
+//! Turning the signals that ask for an end into a flag.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+
+use super::output::Failure;
+
+/// A flag that the first SIGINT, SIGTERM or SIGHUP sets. The second ends the process.
+pub fn interruption() -> Result<Arc<AtomicBool>, Failure> {
+    flag_on_signals(true)
+}
+
+/// The same for a command that must put things back, so that a second signal does not end it either.
+pub fn patient_interruption() -> Result<Arc<AtomicBool>, Failure> {
+    flag_on_signals(false)
+}
+
+fn flag_on_signals(second_ends: bool) -> Result<Arc<AtomicBool>, Failure> {
+    let flag = Arc::new(AtomicBool::new(false));
+    // `nohup` must keep its meaning.
+    let hangup = (!crate::host::ignores_signal(SIGHUP)).then_some(SIGHUP);
+    let register = |signal| {
+        if second_ends {
+            signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag))?;
+        }
+        signal_hook::flag::register(signal, Arc::clone(&flag)).map(drop)
+    };
+    let registered = [SIGINT, SIGTERM].into_iter().chain(hangup).try_for_each(register);
+    // A write past the limit on file sizes then fails, and can be cleaned up after.
+    let registered = registered.and_then(|()| signal_hook::flag::register(SIGXFSZ, Arc::default()));
+    registered.map_err(|cause| Failure::io(format!("cannot handle signals ({cause})")))?;
+    Ok(flag)
+}

@@ -1,0 +1,26 @@
+//! Making a file that must not exist yet.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use super::random;
+use crate::text::hex;
+
+/// The file is durable when this returns, and gone again if `fill` fails.
+pub fn create_with(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let filled = fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| File::open(folder)?.sync_all());
+    filled.inspect_err(|_| drop(fs::remove_file(path)))
+}
+
+pub fn create_text(path: &Path, text: &str) -> io::Result<()> {
+    create_with(path, 0o644, |file| file.write_all(text.as_bytes()))
+}
+
+/// A fresh secret that only its owner can read.
+pub fn create_secret(path: &Path) -> io::Result<()> {
+    create_with(path, 0o600, |file| writeln!(file, "{}", hex(&random::<32>())))
+}

@@ -1,0 +1,138 @@
+//! As much HTTP as a scraper or a probe needs: one GET for each connection, all on one thread.
+//!
+//! No socket blocks, so a silent client holds up no other.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use crate::host::wake::{Waker, Watch};
+use crate::text::one_line;
+
+/// One more displaces the oldest.
+const MOST_CLIENTS: usize = 32;
+const LONGEST_REQUEST: usize = 16 << 10;
+const TIME_LIMIT: Duration = Duration::from_secs(15);
+const TICK: Duration = Duration::from_secs(1);
+
+pub struct Response {
+    status: u16,
+    content_type: &'static str,
+    body: String,
+}
+
+impl Response {
+    pub fn text(status: u16, line: &str) -> Self {
+        Self { status, content_type: "text/plain; charset=utf-8", body: one_line(line) + "\n" }
+    }
+
+    pub fn metrics(body: String) -> Self {
+        Self { status: 200, content_type: "text/plain; version=0.0.4; charset=utf-8", body }
+    }
+
+    fn encode(&self, with_body: bool) -> Vec<u8> {
+        let Self { status, content_type, body } = self;
+        let reason = match status {
+            200 => "OK",
+            404 => "Not Found",
+            405 => "Method Not Allowed",
+            503 => "Service Unavailable",
+            _ => "Bad Request",
+        };
+        format!(
+            "HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\n\
+             X-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n{}",
+            body.len(),
+            if with_body { body } else { "" }
+        )
+        .into_bytes()
+    }
+}
+
+struct Exchange {
+    socket: TcpStream,
+    deadline: Instant,
+    request: Vec<u8>,
+    /// With how much of it has been sent.
+    response: Option<(Vec<u8>, usize)>,
+}
+
+impl Exchange {
+    /// Goes on until the response has left, or the socket would block.
+    fn advance(&mut self, get: &impl Fn(&str) -> Response) -> io::Result<()> {
+        loop {
+            let moved = match &mut self.response {
+                Some((bytes, sent)) if *sent == bytes.len() => return Ok(()),
+                Some((bytes, sent)) => self.socket.write(&bytes[*sent..]).inspect(|moved| *sent += moved)?,
+                None => {
+                    let mut part = [0; 4096];
+                    let moved = self.socket.read(&mut part)?;
+                    self.request.extend_from_slice(&part[..moved]);
+                    self.response = respond(&self.request, get).map(|bytes| (bytes, 0));
+                    moved
+                }
+            };
+            if moved == 0 {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// `None` until the request's head is whole.
+fn respond(bytes: &[u8], get: &impl Fn(&str) -> Response) -> Option<Vec<u8>> {
+    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut request = httparse::Request::new(&mut headers);
+    let response = match (request.parse(bytes), request.method, request.path) {
+        (Ok(httparse::Status::Partial), ..) if bytes.len() < LONGEST_REQUEST => return None,
+        (Ok(httparse::Status::Complete(_)), Some("GET" | "HEAD"), Some(target)) => {
+            get(target.split_once('?').map_or(target, |(path, _query)| path))
+        }
+        (Ok(httparse::Status::Complete(_)), ..) => Response::text(405, "use GET"),
+        _ => Response::text(400, "this port serves metrics over plain HTTP; values are on those of `listen`"),
+    };
+    Some(response.encode(request.method != Some("HEAD")))
+}
+
+/// `listener` must not block.
+pub fn serve(
+    listener: &TcpListener,
+    waker: &Waker,
+    is_stopping: impl Fn() -> bool,
+    get: impl Fn(&str) -> Response,
+) {
+    let mut exchanges = Vec::<Exchange>::new();
+    loop {
+        waker.prepare();
+        if is_stopping() {
+            return;
+        }
+        let (now, mut watch) = (Instant::now(), Watch::default());
+        match listener.accept().and_then(|(socket, _)| socket.set_nonblocking(true).map(|()| socket)) {
+            Ok(socket) => {
+                exchanges.drain(..exchanges.len().saturating_sub(MOST_CLIENTS - 1));
+                exchanges.push(Exchange {
+                    socket,
+                    deadline: now + TIME_LIMIT,
+                    request: Vec::new(),
+                    response: None,
+                });
+                watch.readable(listener.as_fd());
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => watch.readable(listener.as_fd()),
+            // The listener stays readable, so it rests for a tick.
+            Err(error) => {
+                tracing::warn!("cannot accept a client for metrics ({error}); check the limit on open files")
+            }
+        }
+        exchanges.retain_mut(|exchange| {
+            now < exchange.deadline
+                && exchange.advance(&get).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        });
+        for Exchange { socket, response, .. } in &exchanges {
+            if response.is_some() { watch.writable(socket.as_fd()) } else { watch.readable(socket.as_fd()) }
+        }
+        waker.sleep(watch, TICK);
+    }
+}

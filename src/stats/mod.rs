@@ -1,0 +1,9 @@
+//! What a node counts, and the report that `status` returns.
+
+mod counters;
+mod histogram;
+mod status;
+
+pub use counters::{Activity, Counter, Counters, Traffic};
+pub use histogram::{Distribution, Latencies, TimedOp};
+pub use status::{ClusterStatus, DriveState, DriveStatus, NodeReport, NodeStatus, ShardStatus, WorkerStatus};

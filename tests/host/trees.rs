@@ -1,0 +1,133 @@
+//! `put -r` and `get -r`, and what a failed `get` leaves behind.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use nvmerail::client::Client;
+use nvmerail::node::Node;
+
+use crate::common::fixture::{EDGE_SIZES, MIB, Site, random_bytes, scaffold};
+use crate::common::program::{Ended, PROGRAM, run};
+use crate::repair::flip_bit;
+
+/// Runs a script in the site's folder, where `$0` is the program.
+fn shell(site: &Site, node: &Node, script: &str) -> Ended {
+    let mut command = Command::new("bash");
+    command.args(["-ec", script, PROGRAM]).current_dir(site.folder.path());
+    run(command.env("NVMERAIL_SERVER", node.addresses()[0].to_string()).env("NVMERAIL_TOKEN_FILE", ""))
+}
+
+fn contents(client: &mut Client) -> BTreeMap<Vec<u8>, Vec<u8>> {
+    let keys: Vec<_> = client.list("").map(|entry| entry.unwrap().key).collect();
+    keys.into_iter().map(|key| (key.clone(), client.get(key).unwrap().unwrap().bytes)).collect()
+}
+
+#[test]
+fn every_kind_of_key_survives_a_backup_and_a_restore_and_none_leaves_the_folder() {
+    let (site, other) = (Site::new(&scaffold().shards(2)), Site::new(&scaffold()));
+    let ((node, mut client), (other_node, mut restored)) = (site.start(), other.start());
+    let outside = site.folder.path().join("absolute").to_str().unwrap().to_owned();
+    let odd = [
+        ".", "..", "../up", "../../up", &outside, "/", "a", "a/", "a/b", "a//b", "a/b/c", "%=a", "%-a/b",
+        "%41", "-r",
+    ];
+    let long = ["x", "/", "\0", "%", "é", "../"].map(|piece| piece.repeat(1024 / piece.len()));
+    let words = odd.into_iter().chain(long.iter().map(String::as_str)).map(Vec::from);
+    for (index, key) in words.chain((0..=u8::MAX).map(|byte| vec![b'k', byte])).enumerate() {
+        client
+            .put(key, &random_bytes(index as u64, EDGE_SIZES.get(index).copied().unwrap_or(index)))
+            .unwrap();
+    }
+    let stored = contents(&mut client);
+    let report =
+        shell(&site, &node, "$0 get -r '' in/backup >/dev/null; $0 get -r '' in/backup --json").succeeded();
+    assert!(report.json()["copied"] == stored.len() && report.stderr.is_empty());
+    let found = shell(&site, &node, "ls -A in; ls -A | grep -c -e up -e absolute || true").succeeded();
+    assert_eq!(found.stdout, b"backup\n0\n");
+    shell(&site, &other_node, "$0 put -r in/backup ''").succeeded();
+    assert!(contents(&mut restored) == stored);
+}
+
+#[test]
+fn a_tree_keeps_its_names_and_a_prefix_that_is_a_word_is_a_folder() {
+    let site = Site::new(&scaffold());
+    let (node, _) = site.start();
+    let script =
+        "mkdir -p in/a/b; echo 1 >in/a/b/100%.txt; : >'in/x y'; echo 2 >in/.hidden; ln -s .hidden in/link
+        { $0 put -r in tree; $0 put -r in/a tree2:; $0 get -r tree out; $0 get -r tree2: out2; } >/dev/null
+        diff -r in out; diff -r in/a out2; $0 ls; echo 3 >in/new; $0 put -r in tree --if-absent";
+    let said = String::from_utf8(shell(&site, &node, script).succeeded().stdout).unwrap();
+    let keys = "tree/.hidden\ntree/a/b/100%.txt\ntree/link\ntree/x y\ntree2:b/100%.txt\n";
+    assert_eq!(said, format!("{keys}copied 1 value under \"tree/\", 2 B in all; 4 skipped\n"));
+    shell(&site, &node, "$0 get -r tre none").failed(3, &["no key starts with \"tre/\""]);
+    shell(&site, &node, "$0 put -r tree in").failed(1, &["give DIR first"]);
+    shell(&site, &node, "$0 put -r in").failed(2, &["PREFIX"]);
+    shell(&site, &node, "echo 4 >in/%=new; $0 put -r in again")
+        .failed(1, &["nothing was stored", "both stand for"]);
+}
+
+#[test]
+fn what_cannot_be_copied_is_named_and_leaves_no_file_and_the_rest_is_copied() {
+    let site = Site::new(&scaffold().drives(1));
+    let ((node, mut client), here) = (site.start(), site.folder.path());
+    for key in ["damaged", "door/inside", "good", "window"] {
+        client.put(key, format!("the value of {key}").as_bytes()).unwrap();
+    }
+    flip_bit(&site, 0, b"the value of damaged");
+    ["out", "elsewhere"].iter().for_each(|folder| fs::create_dir(here.join(folder)).unwrap());
+    symlink("../elsewhere", here.join("out/door"))
+        .and_then(|()| symlink("../elsewhere/file", here.join("out/window")))
+        .unwrap();
+    let report = shell(&site, &node, "$0 get -r '' out --json").failed(1, &["lacks 2 values"]).json();
+    assert!(
+        report["copied"] == 2
+            && report["failures"].to_string().contains("a link is where its folder would be"),
+        "{report}"
+    );
+    assert_eq!(shell(&site, &node, "ls -A elsewhere; ls -A out").succeeded().stdout, b"door\ngood\nwindow\n");
+
+    let report =
+        shell(&site, &node, "mkfifo out/pipe; truncate -s 513M out/huge; $0 put -r out again --json")
+            .failed(1, &["lacks 3"]);
+    assert_eq!(report.json()["copied"], 2);
+}
+
+#[test]
+fn a_get_that_cannot_write_all_of_a_value_leaves_the_old_file_or_none() {
+    let site = Site::new(&scaffold());
+    let (node, mut client) = site.start();
+    client.put("key", &vec![1; MIB]).unwrap();
+    let script = "mkdir out; cd out; echo old | tee plain one behind >/dev/null; ln one two; ln -s behind link; ln -s new dangling
+        ulimit -f 64; for file in key plain one link dangling; do ! $0 get key $file || exit 9; done; ! $0 get -r '' . >/dev/null || exit 9
+        ls -A | xargs; cat plain one behind";
+    assert_eq!(
+        shell(&site, &node, script).succeeded().stdout,
+        b"behind dangling link one plain two\nold\nold\nold\n"
+    );
+}
+
+#[test]
+fn a_closed_pipe_ends_every_command_quietly_and_only_a_terminal_gets_progress() {
+    let site = Site::new(&scaffold());
+    let (node, mut client) = site.start();
+    client.put("key", &vec![1; MIB]).unwrap();
+    for command in [
+        "get key",
+        "get -r '' out",
+        "ls",
+        "stat key --json",
+        "status",
+        "status --watch 10ms",
+        "completions zsh",
+        "--help",
+    ] {
+        let closed = format!("exec 3> >(:); wait $!; $0 {command} >&3");
+        assert_eq!(shell(&site, &node, &closed).succeeded().stderr, "", "{command}");
+    }
+    // The copy is held up for a moment, so that the bar is sure to be drawn.
+    let on_a_terminal = "TERM=xterm script -qec \"strace -o /dev/null -e inject=renameat:delay_enter=1s $0 get -r '' out\" /dev/null";
+    let shown = String::from_utf8(shell(&site, &node, on_a_terminal).succeeded().stdout).unwrap();
+    assert!(shown.contains("copying 1 value, 1 MiB") && shown.contains('\x1b'), "{shown:?}");
+}
