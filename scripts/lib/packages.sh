@@ -50,6 +50,11 @@ declare -A PACKAGES=(
     [redis-cli]="redis-tools redis valkey"
     [venv]="python3-venv python3 python"
     [perf]="linux-perf perf perf"
+    [git]="git git git"
+    [script]="bsdutils util-linux-script util-linux"
+    [dmsetup]="dmsetup device-mapper device-mapper"
+    [systemd-analyze]="systemd systemd systemd"
+    [dpkg-shlibdeps]="dpkg-dev dpkg-dev dpkg"
 )
 
 # shellcheck disable=SC2034 # used by the scripts that source this
@@ -119,6 +124,22 @@ provide_python() {
     ! cmp -s "$2" "$1/requirements.txt" || return 0
     say "Installing the Python packages of $2 into $1."
     python3 -m venv --clear "$1" && "$1/bin/pip" install --quiet --requirement "$2" && cp "$2" "$1/requirements.txt"
+}
+
+# Takes a folder, and puts promtool on the PATH from there if it is not installed. Its package would
+# also start a server, so it is only unpacked.
+provide_promtool() {
+    local package
+    PATH=$PATH:$1/usr/bin
+    for package in promtool prometheus; do
+        if ! have promtool && have apt-get && mkdir -p "$1"; then
+            [ "$(id -u)" -ne 0 ] || apt-cache show prometheus &>/dev/null || apt-get update -qq >&2
+            (cd "$1" && apt-get -qq -o APT::Sandbox::User=root download "$package" 2>/dev/null &&
+                say "Unpacking promtool into $1. It is not installed." &&
+                dpkg-deb --fsys-tarfile "$package"_*.deb | tar -x ./usr/bin/promtool && rm "$package"_*.deb) || true
+        fi
+    done
+    have promtool || { say "promtool is missing; it comes with Prometheus." && return 1; }
 }
 
 require_rust() {

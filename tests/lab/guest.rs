@@ -47,7 +47,11 @@ pub fn format(site: &Site) {
 
 /// The setting that it takes, beside [`bind`], to get a backend.
 pub fn asking_for(backend: Backend) -> &'static str {
-    if backend == Backend::Passthru { "backend = \"passthru\"" } else { "" }
+    match backend {
+        Backend::Passthru => "backend = \"passthru\"",
+        Backend::Sync => "backend = \"sync\"",
+        _ => "",
+    }
 }
 
 /// An empty store on the guest's two drives.

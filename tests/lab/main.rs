@@ -17,6 +17,7 @@ mod common {
     pub mod raw;
     #[allow(dead_code, reason = "the host's tests use the rest")]
     pub mod resp;
+    pub mod scrape;
     pub mod stalled_node;
     pub mod steady;
     pub mod transport_suite;
@@ -27,6 +28,9 @@ mod compare;
 mod conformance;
 mod costs;
 mod data_path;
+mod deallocation;
+mod deployment;
+mod discover;
 mod doctor;
 mod fabric;
 mod flushes;
@@ -35,6 +39,7 @@ mod guest;
 mod host_faults;
 mod killed;
 mod load;
+mod monitoring;
 mod narrow_iommu;
 mod network;
 mod nics;

@@ -6,7 +6,7 @@ use std::path::Path;
 use nvmerail::config::Backend;
 use serde_json::Value;
 
-use crate::common::program::{Server, run};
+use crate::common::program::{Server, nvmerail, run};
 use crate::common::qualification::{causes, check, qualify, shortened_full};
 use crate::guest::{Undo, bind, block_device, format, shell, site_on};
 
@@ -217,4 +217,23 @@ fn a_server_is_qualified_over_rdma_with_the_counters_of_its_port() {
     assert_eq!(["network", "path"].map(|name| &check(&report, "shard 0", name)["status"]), ["pass"; 2]);
     run(&mut qualify(site.folder.path(), "", SOUND[0])).failed(1, &["is in use"]);
     server.stop();
+}
+
+/// Such a volume passes NVMe commands on to the drive below it.
+#[test]
+fn a_purge_of_a_mapped_volume_does_not_reach_the_rest_of_its_drive() {
+    bind(Backend::Uring);
+    let (folder, device) = (tempfile::tempdir().unwrap(), format!("/dev/{}", block_device(SOUND[0])));
+    shell(&format!(
+        "echo neighbour | dd of={device} conv=fsync status=none; dmsetup create part --noudevsync --table '0 16384 linear {device} 16384'"
+    ));
+    let _volume = Undo("dmsetup remove part --noudevsync".to_owned());
+    std::fs::write(folder.path().join("brief.toml"), BRIEF).unwrap();
+    let words = ["qualify", "/dev/dm-0", "--destroy", "/dev/dm-0", "--profile", "brief.toml", "--json"];
+    let report = run(&mut nvmerail(folder.path(), &words)).json();
+    assert!(report["finished"] == true && report["drives"][0]["identity"].is_null(), "{report}");
+    assert!(
+        shell(&format!("dd if={device} bs=4k count=1 iflag=direct status=none | head -n 1"))
+            .starts_with("neighbour")
+    );
 }

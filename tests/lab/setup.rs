@@ -68,7 +68,7 @@ fn setup_readies_a_bare_machine_for_spdk_and_reset_puts_it_back() {
     assert_eq!(machine(), before);
     let done = host(&spdk, "setup -c node.toml").succeeded().json();
     assert_eq!((&done["changes"], &done["notes"]), (&planned["changes"], &json!([])));
-    assert_eq!((pools(), drivers().trim()), (vec![8 + 67, 16 + 67], "vfio-pci vfio-pci vfio-pci nvme"));
+    assert_eq!((pools(), drivers().trim()), (vec![8 + 70, 16 + 73], "vfio-pci vfio-pci vfio-pci nvme"));
 
     format(&spdk);
     let server = Server::start(spdk.folder.path());
