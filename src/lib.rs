@@ -78,13 +78,13 @@ pub mod internals {
     pub use crate::checksum::{block_crcs, touch};
     pub use crate::config::seat::Seat;
     pub use crate::device::{
-        Command, Completion, DRIVE_DEPTH, Device, DeviceError, Disk, DriveId, Drives, Io, IoError, OpenDrive,
-        PageNo,
+        Command, Completion, DRIVE_DEPTH, Device, DeviceError, Disk, DriveId, Drives, Io, OpenDrive, PageNo,
     };
     pub use crate::host::wake::{Waker, Watch};
     pub use crate::memory::{Arena, Region, Slice};
-    pub use crate::node::check::{Checked, check};
-    pub use crate::node::stand_ins::{StandIns, start_local};
+    pub use crate::node::check::check;
+    pub use crate::node::launch::start_local;
+    pub use crate::node::stand_ins::StandIns;
     pub use crate::transport::{ConnectionId, Fetch, PeerId, Sink, Transport};
     pub use crate::wire::{Op, Remote, Reply, Request, RequestId, Status};
     #[cfg(fuzzing)]

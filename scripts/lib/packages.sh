@@ -7,7 +7,7 @@ say() { printf '%s\n' "$*" >&2; }
 
 die() {
     say "error: $*"
-    exit 1
+    exit "${DIE_STATUS:-1}"
 }
 
 have() { command -v "$1" >/dev/null; }

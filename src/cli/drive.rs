@@ -68,7 +68,7 @@ pub fn run(Command::Replace(args): &Command, output: &mut Output) -> Result<(), 
 
 /// Another node may listen there and have drives of the same names, so it must be running this file.
 fn connect_to(config: &Config) -> Option<Client> {
-    let options = config.token().ok()?.into_iter().fold(Options::new().single_connection(), Options::token);
+    let options = Options::new().single_connection().token(config.token().ok()?);
     let mut addresses =
         config.shards.iter().flat_map(|shard| &shard.listen).filter(|address| address.port() != 0);
     addresses.find_map(|address| {

@@ -52,9 +52,7 @@ impl Connection {
     pub fn options(&self) -> Result<Options, Failure> {
         let rdma = RdmaConfig { traffic_class: self.traffic_class, relaxed_ordering: self.relaxed_ordering };
         let token = self.token_file.as_ref().map(Token::from_file).transpose()?;
-        Ok(token
-            .into_iter()
-            .fold(Options::new().timeout(self.timeout).rdma(rdma).nics(&self.nics), Options::token))
+        Ok(Options::new().timeout(self.timeout).rdma(rdma).nics(&self.nics).token(token))
     }
 }
 

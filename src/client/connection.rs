@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::operation::Order;
+use super::order::Order;
 use super::{Error, ErrorKind, Outcome, Version};
 use crate::checksum::chunk_digests;
 use crate::limits::narrow;

@@ -4,6 +4,7 @@ use std::io;
 
 use super::connection::Connection;
 use super::network::Network;
+use super::order::Order;
 use super::{Buffer, Completion, ErrorKind, Operation};
 use crate::config::{ClusterMap, Fingerprint};
 use crate::host::wake::Watch;
@@ -47,7 +48,7 @@ fn fetch_map(
     let buffer = Buffer::allocate(1, capacity).map_err(io::Error::other)?.remove(0);
     connection.link.register(buffer.region())?;
     let now = network.now();
-    let order = Operation::new(Op::Map, b"", Some(buffer)).into_order(true);
+    let order = Order::new(Operation::new(Op::Map, b"", Some(buffer)), true);
     connection.submit(order, call.deadline.saturating_duration_since(now), now);
     let Completion { buffer, result, .. } = wait_for_reply(network, connection)?;
     match result {

@@ -29,22 +29,22 @@
 mod blocking;
 mod connection;
 mod dial;
-mod dialing;
 mod directory;
 mod error;
 mod lane;
 pub(crate) mod network;
 mod operation;
 mod options;
+mod order;
 mod pipeline;
 mod routes;
 mod status;
 
 pub use blocking::{Entry, Listing, Page, Value};
 pub(crate) use dial::{Known, dial};
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, Stat};
 pub(crate) use operation::check_value_size;
-pub use operation::{Completion, Operation, Outcome, Stat};
+pub use operation::{Completion, Operation, Outcome};
 pub use options::Options;
 pub use pipeline::Client;
 

@@ -42,9 +42,9 @@ impl Options {
         Self::default()
     }
 
-    /// The token that the node's `token_file` holds.
-    pub fn token(self, token: Token) -> Self {
-        Self { token: Some(token), ..self }
+    /// The token that the node's `token_file` holds, or `None` if it has none.
+    pub fn token(self, token: impl Into<Option<Token>>) -> Self {
+        Self { token: token.into(), ..self }
     }
 
     /// How long connecting or an operation may take. An operation gets one second more for each

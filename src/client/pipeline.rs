@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::network::Network;
 use super::operation::check_value_size;
+use super::order::Order;
 use super::routes::Routes;
 use super::{Buffer, Completion, Error, ErrorKind, Operation, Options};
 use crate::config::{Address, ClusterMap};
@@ -141,7 +142,7 @@ impl Client {
     }
 
     fn start(&mut self, operation: Operation<'_>, is_blocking: bool) {
-        let (checked, order) = (operation.check(), operation.into_order(is_blocking));
+        let (checked, order) = (operation.check(), Order::new(operation, is_blocking));
         if let Err(error) = checked {
             let shard = self.routes.shard_of(&order);
             return self.routes.done.push(order, Err(error), shard, None);

@@ -7,8 +7,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::error::BadValue;
 use super::file::{from_toml, read_text};
-use super::{Address, BadValue, ConfigError, serde_as_text};
+use super::{Address, ConfigError, serde_as_text};
 use crate::limits::{CHUNK, MAX_SHARDS, MAX_SLOT_RANGES};
 use crate::slots::{Slot, SlotSet};
 use crate::text::{count, one_line};
@@ -196,7 +197,7 @@ impl ClusterMap {
     }
 
     /// The numbers of a node's shards, in the order of its config.
-    pub fn shards_of(&self, node: &str) -> Vec<usize> {
+    pub(crate) fn shards_of(&self, node: &str) -> Vec<usize> {
         (0..self.shards.len()).filter(|&number| self.shards[number].node == node).collect()
     }
 

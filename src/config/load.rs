@@ -1,76 +1,18 @@
 //! Reading a config file, and the checks that span several keys.
 
 use std::collections::HashSet;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use super::error::ConfigError;
 use super::file::{from_toml, read_text};
 use super::{Config, DriveName, ShardConfig, Token};
 use crate::limits::{MAX_DRIVES, MAX_NODE_SHARDS, MAX_WORKERS};
-use crate::text::{Size, one_line};
+use crate::text::Size;
 
 const TOP_LEVEL: [&str; 8] =
     ["backend", "token_file", "insecure", "when_full", "verify", "idle", "io_timeout", "metrics"];
 const MIN_ARENA: u64 = 4 << 20;
 const MAX_ARENA: u64 = 1 << 40;
-
-/// Why a configuration cannot be used.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ConfigError {
-    /// The file cannot be read.
-    #[error(
-        "cannot read the config {path:?} ({cause}); check the path, or make one with `nvmerail init DIR`"
-    )]
-    Read {
-        /// The file.
-        path: PathBuf,
-        /// What the system said.
-        cause: io::Error,
-    },
-    /// One line is wrong.
-    #[error("{}, line {line}: {problem}", one_line(&path.to_string_lossy()))]
-    Line {
-        /// The file.
-        path: PathBuf,
-        /// The line, counted from 1.
-        line: usize,
-        /// What is wrong, and the fix.
-        problem: String,
-    },
-    /// A setting is out of range, or contradicts another.
-    #[error("config: `{key}` {problem}")]
-    Setting {
-        /// The setting.
-        key: &'static str,
-        /// What is wrong, and the fix.
-        problem: String,
-    },
-    /// The cluster map is unusable, or does not fit the node.
-    #[error("the cluster map {}{problem}", path.as_ref().map_or_else(String::new, |path| format!("{path:?} ")))]
-    Map {
-        /// Its file, if it has one.
-        path: Option<PathBuf>,
-        /// What is wrong, and the fix.
-        problem: String,
-    },
-    /// The token file is unusable.
-    #[error(
-        "the token file {path:?} {problem}; it should hold one secret, such as the output of `openssl rand -hex 32`"
-    )]
-    Token {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong.
-        problem: String,
-    },
-}
-
-impl ConfigError {
-    pub(crate) fn setting(key: &'static str, problem: impl Into<String>) -> Self {
-        Self::Setting { key, problem: problem.into() }
-    }
-}
 
 impl Config {
     /// Reads and checks a config file.
@@ -103,7 +45,7 @@ impl Config {
     }
 
     /// Checks what the types cannot. [`load`](Self::load) and a starting node both call it.
-    pub fn validate(&self) -> Result<(), ConfigError> {
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         let arena = self.memory.per_worker;
         if !(MIN_ARENA..=MAX_ARENA).contains(&arena) {
             let (least, most) = (Size(MIN_ARENA), Size(MAX_ARENA));

@@ -3,6 +3,7 @@
 mod address;
 mod cluster;
 mod drive;
+mod error;
 pub(crate) mod file;
 mod load;
 #[cfg(test)]
@@ -22,26 +23,11 @@ pub use address::{Address, Scheme};
 pub(crate) use cluster::Fingerprint;
 pub use cluster::{ClusterMap, MapShard};
 pub use drive::{DriveName, PciAddress};
-pub use load::ConfigError;
+pub use error::{BadValue, ConfigError};
 pub(crate) use seat::Seat;
 pub(crate) use settings::parse_flag;
 pub use settings::{Backend, Idle, Pages, Switch, Verify, WhenFull};
 pub use token::Token;
-
-/// Text that is not a valid value for its setting.
-#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
-#[error("{text:?} is not {what}; {fix}")]
-pub struct BadValue {
-    text: String,
-    what: &'static str,
-    fix: String,
-}
-
-impl BadValue {
-    fn new(text: &str, what: &'static str, fix: impl Into<String>) -> Self {
-        Self { text: text.to_owned(), what, fix: fix.into() }
-    }
-}
 
 /// Everything that a node needs to start.
 ///

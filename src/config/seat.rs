@@ -50,6 +50,7 @@ impl Seat {
 
 impl Config {
     /// Reads the map that `cluster.map` names, and checks that this node is in it.
+    #[cfg(feature = "internals")]
     pub fn cluster_map(&self) -> Result<Option<ClusterMap>, ConfigError> {
         Ok(self.seats()?.map(|seats| ClusterMap::clone(&seats[0].map)))
     }

@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::admin::Admin;
 use super::discard::Discarding;
-use super::ioctl::KernelAdmin;
-use super::kernel::{KernelDrive, identity};
+use super::kernel::{Access, KernelDrive, identity};
 use super::locate::{Location, kernel_path, locate};
+use super::open::{Handle, OpenDrive};
 use super::passthru::PassthruDevice;
-use super::spdk::{Attacher, SpdkDevice, SpdkDrive};
+use super::spdk::{Attacher, SpdkDevice};
 use super::sync::SyncDevice;
 use super::uring::UringDevice;
 use super::{Blocking, Device, DeviceError, DriveId, ring};
@@ -22,64 +21,6 @@ use crate::config::{Backend, Config, DriveName, Pages, Switch, UringConfig};
 use crate::host::topology::Attachment;
 use crate::limits::{MAX_MOUNTS, MAX_RECORD};
 use crate::memory::{Arena, Region};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
-}
-
-/// A drive stays open, and locked, for as long as one of these or a queue to it exists.
-#[derive(Clone)]
-pub struct OpenDrive(Handle);
-
-#[derive(Clone)]
-enum Handle {
-    Spdk(Arc<SpdkDrive>),
-    Kernel(Arc<KernelDrive>),
-}
-
-impl OpenDrive {
-    pub fn pages(&self) -> u64 {
-        match &self.0 {
-            Handle::Spdk(drive) => drive.pages,
-            Handle::Kernel(drive) => drive.pages,
-        }
-    }
-
-    /// Where on the machine it is. A file is where its file system is.
-    pub fn attachment(&self) -> Option<Attachment> {
-        match &self.0 {
-            Handle::Spdk(drive) => drive.pci_address().map(Attachment::Pci),
-            Handle::Kernel(drive) => Some(Attachment::Block(drive.identity?.0)),
-        }
-    }
-
-    /// The error says why it takes no admin commands.
-    pub fn admin(&self) -> Result<Arc<dyn Admin>, String> {
-        match &self.0 {
-            Handle::Spdk(drive) => Ok(Arc::clone(drive) as Arc<dyn Admin>),
-            Handle::Kernel(drive) => Ok(Arc::new(KernelAdmin::of_namespace(&drive.file)?)),
-        }
-    }
-
-    pub fn name(&self) -> &DriveName {
-        match &self.0 {
-            Handle::Spdk(drive) => &drive.name,
-            Handle::Kernel(drive) => &drive.name,
-        }
-    }
-
-    pub(super) fn kernel(&self) -> &Arc<KernelDrive> {
-        let Handle::Kernel(drive) = &self.0 else { unreachable!("a node has one backend") };
-        drive
-    }
-
-    pub(super) fn spdk(&self) -> &Arc<SpdkDrive> {
-        let Handle::Spdk(drive) = &self.0 else { unreachable!("a node has one backend") };
-        drive
-    }
-}
 
 /// What the shards of a node share. Two of them may have namespaces of one controller.
 struct Pool {

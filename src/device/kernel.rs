@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{Access, DeviceError};
+use super::DeviceError;
 use crate::config::DriveName;
 use crate::host::nvme::BlockDevice;
 use crate::host::{cpu, in_use, is_in_ram};
@@ -166,4 +166,10 @@ fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf], access: Access)
         }
         Err(TryLockError::Error(error)) => Err(error),
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
 }

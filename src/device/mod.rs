@@ -12,6 +12,7 @@ mod ioctl;
 mod kernel;
 mod locate;
 mod nvme_command;
+mod open;
 mod passthru;
 mod polling;
 mod ring;
@@ -24,11 +25,12 @@ use std::ops::Add;
 use std::time::Duration;
 
 pub use blocking::{Blocking, Disk};
-pub use drives::{Absences, Access, Drives, OpenDrive};
+pub use drives::{Absences, Drives};
 pub use error::{DeviceError, IoError};
 pub use ioctl::KernelAdmin;
-pub use kernel::identity;
+pub use kernel::{Access, identity};
 pub use locate::{block_device_under, kernel_path};
+pub use open::OpenDrive;
 pub use ring::probe as probe_uring;
 pub use spdk::probe_shim;
 

@@ -1,4 +1,4 @@
-//! Making a file that must not exist yet.
+//! Writing a file whole, or not at all.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -18,6 +18,14 @@ pub fn create_with(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::R
 
 pub fn create_text(path: &Path, text: &str) -> io::Result<()> {
     create_with(path, 0o644, |file| file.write_all(text.as_bytes()))
+}
+
+/// Readers find the old bytes or the new, also after a crash.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_file_name(format!(".nvmerail-{}", hex(&random::<8>())));
+    create_with(&draft, 0o666, |file| {
+        file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| fs::rename(&draft, path))
+    })
 }
 
 /// A fresh secret that only its owner can read.

@@ -12,7 +12,7 @@ use super::mount::{self, Parallel};
 use super::peers::{Dispute, Peers};
 use super::report::Facts;
 use super::threads::{self, WorkerPlan};
-use super::{Control, Node, StandIns, membership};
+use super::{Control, Node, NodeError, StandIns, membership};
 use crate::config::{Address, Config, Seat, ShardConfig, Token};
 use crate::device::{Access, Drives};
 use crate::host::cpu;
@@ -212,4 +212,9 @@ impl Launch<'_> {
         node.facts.add_shard(status, &team);
         Ok(())
     }
+}
+
+/// Starts with no listeners, and with `local` in their place.
+pub fn start_local(config: &Config, local: Arc<dyn StandIns>) -> Result<Node, NodeError> {
+    Ok(launch(config, Some(local))?)
 }

@@ -80,7 +80,7 @@ impl Peers {
             |name: &str| Peer { name: name.to_owned(), finding: Finding::Down, asked_at: Instant::now() };
         let others = seat.map.nodes().into_iter().filter(|&node| node != name).map(peer).collect();
         let options = Options::new().single_connection().timeout(PEER_LIMIT).rdma(config.rdma);
-        let options = token.clone().into_iter().fold(options, Options::token);
+        let options = options.token(token.clone());
         Self { dialer: Dialer::new(token, config.rdma), options, map: Arc::clone(&seat.map), name, others }
     }
 

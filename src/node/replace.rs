@@ -10,14 +10,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
+use super::Control;
 use super::error::Cause;
 use super::format::{contents, is_same};
-use super::{Control, NodeError, mount};
 use crate::config::{Config, DriveName};
-use crate::device::{Access, Disk, DriveId, Drives, OpenDrive, PageNo};
+use crate::device::{Disk, DriveId, Drives, OpenDrive, PageNo};
 use crate::host::random;
 use crate::store::{self, Drive, Journal, Layout, StoreError, Superblock, plan_replacement, recover};
-use crate::text::{Size, count};
+use crate::text::Size;
 use crate::wire::Replacement;
 use crate::worker::Team;
 
@@ -56,30 +56,6 @@ pub(super) fn nothing_to_join(shard: usize) -> Cause {
     Cause::Replace(format!(
         "the shard has no other drive; make it anew with `nvmerail format --shard {shard}`, and restart the node"
     ))
-}
-
-/// Replaces a drive of a node that is not running, by running it for that long with no listeners.
-pub(crate) fn replace_offline(config: &Config, order: &Replacement) -> Result<usize, NodeError> {
-    let (shard, new) = listed_as(config, order)?;
-    if let Ok(survey) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].survey())
-        && let Some((_, found)) =
-            survey.recovered.iter().find(|(id, _)| config.shards[shard].drives[id.0] == *new)
-    {
-        let (position, keys) = (found.superblock.position, count(found.usage.keys, "key"));
-        let problem = format!(
-            "drive {new} holds position {position} with {keys} and is sound, so there is nothing to replace"
-        );
-        return Err(Cause::Replace(problem).into());
-    }
-    // Whatever the new drive holds must not stop the start.
-    let mut others = config.clone();
-    others.shards[shard].drives.retain(|drive| drive != new);
-    if others.shards[shard].drives.is_empty() {
-        return Err(nothing_to_join(config.shard_numbers()?[shard]).into());
-    }
-    let node = super::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
-    let position = node.keeper.lock().replace(config, order)?;
-    node.stop().map(|()| position)
 }
 
 impl Ward {

@@ -1,10 +1,8 @@
-//! A node with no listeners, for work that makes up its own requests.
+//! For work that makes up its own requests, in a node with no listeners.
 
 use std::sync::Arc;
 
-use super::launch::launch;
-use super::{Node, NodeError};
-use crate::config::{Config, Seat};
+use crate::config::Seat;
 use crate::device::Device;
 use crate::host::wake::Waker;
 use crate::transport::Transport;
@@ -22,8 +20,4 @@ impl<F: Fn(&Seat, Arc<Waker>) -> Vec<Box<dyn Transport>> + Send + Sync> StandIns
     fn transports(&self, seat: &Seat, waker: Arc<Waker>) -> Vec<Box<dyn Transport>> {
         self(seat, waker)
     }
-}
-
-pub fn start_local(config: &Config, local: Arc<dyn StandIns>) -> Result<Node, NodeError> {
-    Ok(launch(config, Some(local))?)
 }

@@ -13,8 +13,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::backlog::Backlog;
-use super::record::inline_capacity;
-use super::value::{Extent, MAX_RECORDS};
+use super::value::{Extent, MAX_RECORDS, inline_capacity};
 use crate::device::PageNo;
 use crate::limits::{BLOCK, CHUNK, PAGE, narrow};
 

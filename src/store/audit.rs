@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::checkpoint::CheckpointHead;
+use super::checkpoint_head::CheckpointHead;
 use super::page::{Page, PageKind};
 use super::{Journal, Layout, Mirrored, Superblock};
 

@@ -1,7 +1,8 @@
 //! Making an empty store, and finding out first whether a drive holds anything.
 
-use super::checkpoint::CheckpointHead;
-use super::superblock::{Member, Uuid};
+use super::checkpoint_head::CheckpointHead;
+use super::page::Uuid;
+use super::superblock::Member;
 use super::{Layout, StoreError, Superblock};
 use crate::device::{Disk, PageNo};
 use crate::limits::{CHUNK, PAGE, narrow};

@@ -3,25 +3,16 @@
 //! Entries are written in batches, one at a time, and a batch counts only when it is whole.
 
 use super::Drive;
-use super::checkpoint::CheckpointHead;
+use super::checkpoint_head::{CheckpointHead, Position};
 use super::entry::MAX_ENTRY;
+use super::layout::BATCH_PAGES;
 use super::page::{PAGE_BODY, PageHeader, PageKind};
 use crate::limits::{PAGE, narrow};
 
-/// The most pages in one write of the journal or of a checkpoint.
-pub const BATCH_PAGES: usize = 32;
 const _: () = assert!(MAX_ENTRY <= BATCH_PAGES * PAGE_BODY);
 
 /// A journal shorter than this replays in milliseconds, so it is not worth a checkpoint.
 const SHORT_JOURNAL_PAGES: u64 = 4096;
-
-/// A place between two pages, with what the page after it must agree with.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Position {
-    pub sequence: u64,
-    pub previous_crc: u32,
-    pub epoch: u32,
-}
 
 pub struct Journal {
     /// The newest durable checkpoint. The ring must keep every page from its position on.

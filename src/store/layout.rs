@@ -9,7 +9,6 @@ use std::ops::Range;
 
 use super::StoreError;
 use super::entry::MAX_ENTRY;
-use super::journal::BATCH_PAGES;
 use super::page::PAGE_BODY;
 use crate::device::PageNo;
 use crate::limits::{BLOCK, CHUNK, MAX_RECORD, PAGE, narrow};
@@ -106,6 +105,9 @@ impl Layout {
         PageNo(self.data().end - self.data().start).byte_offset()
     }
 }
+
+/// The most pages in one write of the journal or of a checkpoint.
+pub const BATCH_PAGES: usize = 32;
 
 #[cfg(test)]
 mod tests {

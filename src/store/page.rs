@@ -3,7 +3,6 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::superblock::Uuid;
 use crate::checksum::crc32c;
 use crate::limits::{PAGE, narrow};
 
@@ -114,3 +113,6 @@ impl<'a> Page<'a> {
         Some(Self { header, crc: encoded.crc.get(), body: rest.get(..encoded.used.get().into())? })
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Uuid(pub [u8; 16]);

@@ -6,12 +6,10 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use super::checkpoint::CheckpointHead;
-use super::journal::Position;
-use super::page::{PAGE_BODY, Page, PageHeader, PageKind};
-use super::record::inline_capacity;
-use super::superblock::{Member, Uuid};
-use super::value::{Extent, MAX_RECORDS};
+use super::checkpoint_head::{CheckpointHead, Position};
+use super::page::{PAGE_BODY, Page, PageHeader, PageKind, Uuid};
+use super::superblock::Member;
+use super::value::{Extent, MAX_RECORDS, inline_capacity};
 use super::{Damage, Entry, Layout, RecordHeader, Superblock, Value, fuzzing, plan_shard};
 use crate::checksum::BlockCrcs;
 use crate::device::PageNo;

@@ -3,8 +3,8 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::page::{has_valid_crc, stamp_crc};
-use super::superblock::Uuid;
+use super::page::{Uuid, has_valid_crc, stamp_crc};
+use super::value::HEADER_FIELDS;
 use super::{Record, Value};
 use crate::checksum::{BlockCrcs, MAX_BLOCKS};
 use crate::limits::{BLOCK, PAGE, narrow};
@@ -34,10 +34,7 @@ struct Identity {
     reserved: [u8; 18],
 }
 
-/// The most payload that fits in the header page beside a key.
-pub fn inline_capacity(key_len: usize) -> usize {
-    PAGE - size_of::<Encoded>() - key_len
-}
+const _: () = assert!(size_of::<Encoded>() == HEADER_FIELDS);
 
 /// What was wrong with a record that a drive returned.
 #[derive(Clone, Copy, Debug, thiserror::Error, PartialEq, Eq)]

@@ -5,10 +5,9 @@
 use std::ops::ControlFlow;
 
 use super::allocator::Allocator;
-use super::checkpoint::CheckpointHead;
+use super::checkpoint_head::{CheckpointHead, Position};
 use super::drive::{MAX_EPOCH, apply};
 use super::index::Index;
-use super::journal::Position;
 use super::page::{Page, PageKind};
 use super::{Drive, Entry, Journal, Mirrored, StoreError, Superblock, Usage};
 use crate::device::{Disk, IoError, PageNo};

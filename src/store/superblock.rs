@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::page::{has_valid_crc, stamp_crc};
+use super::page::{Uuid, has_valid_crc, stamp_crc};
 use super::{Layout, StoreError};
 use crate::device::{Disk, PageNo};
 use crate::limits::{MAX_DRIVES, PAGE, narrow};
@@ -11,9 +11,6 @@ use crate::slots::{Duty, SLOT_WORDS, SlotSet};
 
 const MAGIC: [u8; 4] = *b"NVRS";
 const FORMAT_VERSION: u32 = 1;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Uuid(pub [u8; 16]);
 
 /// One position in a shard. Every drive records all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,13 +7,15 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use triomphe::ThinArc;
 
-use super::record::inline_capacity;
 use crate::device::PageNo;
 use crate::limits::{CHUNK, MAX_KEY, MAX_RECORD, MAX_VALUE, PAGE, narrow};
 use crate::wire::Version;
 
 /// The most records of one value, which bounds its journal entry.
 pub const MAX_RECORDS: usize = 8192;
+
+/// The bytes of a header page that come before the key.
+pub const HEADER_FIELDS: usize = 128;
 
 /// The pages of one record: its header, then its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -162,4 +164,9 @@ impl Value {
         self.0.header.header.holders.fetch_add(1, Ordering::Relaxed);
         Self(self.0.clone())
     }
+}
+
+/// The most payload that fits in the header page beside a key.
+pub fn inline_capacity(key_len: usize) -> usize {
+    PAGE - HEADER_FIELDS - key_len
 }

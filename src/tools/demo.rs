@@ -129,7 +129,7 @@ impl Demo {
 }
 
 fn options(config: &Config) -> Result<Options, node::NodeError> {
-    Ok(config.token()?.into_iter().fold(Options::new(), Options::token))
+    Ok(Options::new().token(config.token()?))
 }
 
 fn start(config: &Config) -> Result<(Node, Client), ToolError> {

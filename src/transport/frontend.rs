@@ -2,31 +2,13 @@
 
 use std::sync::Arc;
 
+use super::entrance::{Acceptor, Entrance};
 #[cfg(feature = "rdma")]
 use super::rdma;
 use super::{Gate, ListenError, Transport, resp, tcp};
 use crate::config::{Address, RdmaConfig, Scheme, Token};
-use crate::host::wake::{Waker, Watch};
+use crate::host::wake::Waker;
 use crate::memory::Arena;
-
-/// One listener. It passes each new client to a worker.
-pub trait Acceptor: Send {
-    /// With the port that it really got.
-    fn address(&self) -> Address;
-
-    /// Does what can be done without waiting.
-    fn accept(&mut self);
-
-    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
-}
-
-/// What the listeners of one scheme share with the workers.
-pub trait Entrance: Send + Sync {
-    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError>;
-
-    /// Must be called on the worker's own thread.
-    fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError>;
-}
 
 pub struct Frontend {
     entrances: Vec<(Scheme, Box<dyn Entrance>)>,

@@ -1,13 +1,11 @@
 //! A client's end of one connection, and what its transports share.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{LinkError, tcp};
-use crate::config::{Address, RdmaConfig, Scheme, Token};
-use crate::host::random;
+use super::LinkError;
+use crate::config::{Address, Token};
 use crate::host::wake::Watch;
 use crate::memory::{Buffer, Region};
 use crate::wire::{
@@ -116,7 +114,7 @@ pub(super) struct Greeter<'a> {
     pub hello: Hello,
     pub from: Option<SocketAddr>,
     pub deadline: Instant,
-    token: Option<&'a Token>,
+    pub token: Option<&'a Token>,
 }
 
 impl Greeter<'_> {
@@ -141,55 +139,5 @@ impl Greeter<'_> {
     pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), LinkError> {
         watch.sleep(self.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::TimedOut)?);
         Ok(())
-    }
-}
-
-/// Makes one client's connections. Those on one NIC share their memory registrations.
-pub struct Dialer {
-    token: Option<Token>,
-    #[cfg(feature = "rdma")]
-    rdma: super::rdma::RdmaDialer,
-}
-
-impl Dialer {
-    pub fn new(token: Option<Token>, settings: RdmaConfig) -> Self {
-        #[cfg(not(feature = "rdma"))]
-        let _ = settings;
-        Self {
-            token,
-            #[cfg(feature = "rdma")]
-            rdma: super::rdma::RdmaDialer::new(settings),
-        }
-    }
-
-    pub fn dial(&self, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
-        let mut sockets = call.address.resolve()?;
-        sockets.retain(|socket| call.from.is_none_or(|from| from.is_ipv4() == socket.is_ipv4()));
-        let unlike = "one address is IPv4 and the other IPv6; name the NIC by an address of the node's kind";
-        let mut outcome = Err(io::Error::other(unlike).into());
-        for socket in sockets {
-            outcome = self.dial_socket(socket, call);
-            if !matches!(outcome, Err(LinkError::Io(_))) {
-                break;
-            }
-        }
-        outcome
-    }
-
-    fn dial_socket(&self, socket: SocketAddr, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
-        let greeter = Greeter {
-            hello: Hello::new(call.worker, random()),
-            from: call.from.map(|address| SocketAddr::new(address, 0)),
-            deadline: call.deadline,
-            token: self.token.as_ref(),
-        };
-        match call.address.scheme() {
-            Scheme::Tcp => tcp::dial(socket, &greeter),
-            Scheme::Redis => Err(LinkError::NotNative),
-            #[cfg(feature = "rdma")]
-            Scheme::Rdma => self.rdma.dial(socket, &greeter),
-            #[cfg(not(feature = "rdma"))]
-            Scheme::Rdma => Err(LinkError::NotBuilt),
-        }
     }
 }

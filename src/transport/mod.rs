@@ -3,12 +3,15 @@
 //! A transport's queues need no limit of their own. A connection has at most
 //! [`CREDITS`](crate::wire::CREDITS) requests, and everything else queued holds arena memory.
 
+mod dialer;
 mod dismissal;
 mod doors;
+mod entrance;
 mod error;
 mod frontend;
 mod link;
 mod pace;
+mod poller;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod resp;
@@ -20,9 +23,11 @@ mod tcp;
 
 use std::time::{Duration, Instant};
 
+pub use dialer::Dialer;
+pub use entrance::Acceptor;
 pub use error::{LinkError, ListenError};
-pub use frontend::{Acceptor, Frontend};
-pub use link::{Call, Delivery, Dialer, Link};
+pub use frontend::Frontend;
+pub use link::{Call, Delivery, Link};
 pub use resp::Span;
 #[cfg(fuzzing)]
 pub use resp::fuzzing::redis;

@@ -15,13 +15,12 @@ use hashbrown::HashTable;
 use super::checkpoint::Checkpointer;
 use super::context::Context;
 use super::deallocate::Deallocator;
-use super::evict::{Evictor, Wish};
+use super::evict::Evictor;
 use super::mend::Mender;
+use super::message::{Answer, Change, Commit, Message, Requester, Wish};
 use super::mirror::Mirror;
 use super::queues::{Done, Tag};
-use super::request::{Answer, Change};
 use super::scrub::Scrubber;
-use super::team::{Message, Requester};
 use crate::config::{DeallocateConfig, ScrubConfig, WhenFull};
 use crate::device::{Command, DriveId};
 use crate::limits::PAGE;
@@ -39,20 +38,6 @@ pub struct Upkeep {
     pub scrub: ScrubConfig,
     pub deallocate: DeallocateConfig,
     pub when_full: WhenFull,
-}
-
-pub struct Commit {
-    /// `None` for an eviction.
-    pub requester: Option<Requester>,
-    pub change: Change,
-}
-
-impl Commit {
-    pub fn answer(self, answer: Answer, cx: &mut Context) {
-        if let Some(Requester { worker, slot }) = self.requester {
-            cx.post(worker, Message::Verdict(slot, answer));
-        }
-    }
 }
 
 /// A commit with its verdict, which it gets only once the whole batch is durable: even a refusal
@@ -312,9 +297,7 @@ impl Committer {
                 Entry::Put(value) => drive.release(value),
                 Entry::Delete(_) => {}
             }
-            if let Some(Requester { worker, slot }) = requester {
-                cx.post(worker, Message::Verdict(slot, judged.answer));
-            }
+            answer(requester, judged.answer, cx);
         }
         self.latest.clear();
         self.entries.clear();
@@ -325,10 +308,16 @@ impl Committer {
         let written = self.batch.drain(..).map(|judged| (judged.is_accepted(), judged.commit));
         for (may_be_durable, commit) in written.chain(self.waiting.drain(..).map(|commit| (false, commit))) {
             let status = if may_be_durable { Status::OutcomeUnknown } else { Status::Unavailable };
-            commit.answer(status.because(why).into(), cx);
+            answer(commit.requester, status.because(why).into(), cx);
         }
         self.evictor.iter_mut().for_each(|evictor| evictor.abandon(why, cx));
         self.deallocator.abandon(why, cx);
+    }
+}
+
+pub fn answer(requester: Option<Requester>, verdict: Answer, cx: &mut Context) {
+    if let Some(Requester { worker, slot }) = requester {
+        cx.post(worker, Message::Verdict(slot, verdict));
     }
 }
 

@@ -4,19 +4,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::latency::Timer;
+use super::message::{Answer, Message, Requester};
 use super::peers::Peers;
 use super::queues::{Queues, Tag};
-use super::request::{Caller, SlotId};
+use super::slot::{Caller, Resource, SlotId};
 use super::stopwatch::{Stage, Stopwatch};
-use super::team::Message;
-use super::waiting::{Resource, Waiting};
+use super::waiting::Waiting;
 use super::{Parts, Team};
 use crate::config::Verify;
 use crate::device::{Command, DriveId};
 use crate::limits::MAX_RECORD;
 use crate::memory::{Arena, Buf, Slice};
 use crate::stats::Counters;
-use crate::store::Drive;
+use crate::store::{Drive, Value};
 use crate::transport::{Fetch, Transport};
 use crate::wire::{Failure, Reply, Status};
 
@@ -126,6 +126,19 @@ impl Context {
         }
     }
 
+    pub fn answer(&mut self, caller: &Caller, answer: &Answer) {
+        let Answer { status, version, size, ref text } = *answer;
+        let reply = Reply {
+            id: caller.id,
+            status,
+            version,
+            size: size as u64,
+            text: text.as_bytes(),
+            ..Reply::default()
+        };
+        self.send(caller, &reply, None);
+    }
+
     /// The caller must be connected.
     pub fn fetch(&mut self, caller: &Caller, tag: u64, offset: usize, into: Slice) {
         let peer = self.peers.get(caller.peer);
@@ -139,6 +152,11 @@ impl Context {
 
     pub fn post(&mut self, worker: usize, message: Message) {
         if worker == self.index { self.own_mail.push_back(message) } else { self.team.post(worker, message) }
+    }
+
+    /// Tells a PUT that waits for space what it got.
+    pub fn grant(&mut self, Requester { worker, slot }: Requester, room: Result<Value, Failure>) {
+        self.post(worker, Message::Room(slot, room));
     }
 
     pub fn next_message(&mut self) -> Option<Message> {

@@ -9,9 +9,8 @@ use std::collections::VecDeque;
 
 use super::allowance::Allowance;
 use super::context::Context;
-use super::evict::Wish;
+use super::message::{Requester, Wish};
 use super::queues::Tag;
-use super::team::{Message, Requester};
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::{CHUNK, PAGE};
 use crate::wire::Status;
@@ -58,10 +57,10 @@ impl Deallocator {
             return false;
         }
         let has_wishes = !self.wishes.is_empty();
-        for (Requester { worker, slot }, Wish { key, size, .. }) in self.wishes.drain(..) {
+        for (requester, Wish { key, size, .. }) in self.wishes.drain(..) {
             let drive = cx.drive(self.drive);
             let room = drive.try_reserve(&key, size).map_err(|_| drive.no_room_for(size));
-            cx.post(worker, Message::Room(slot, room));
+            cx.grant(requester, room);
         }
         self.send_next(cx) || has_wishes
     }
@@ -101,8 +100,8 @@ impl Deallocator {
 
     /// Answers everyone once the drive has failed.
     pub fn abandon(&mut self, why: &str, cx: &mut Context) {
-        for (Requester { worker, slot }, _) in self.wishes.drain(..) {
-            cx.post(worker, Message::Room(slot, Err(Status::Unavailable.because(why))));
+        for (requester, _) in self.wishes.drain(..) {
+            cx.grant(requester, Err(Status::Unavailable.because(why)));
         }
     }
 }

@@ -5,13 +5,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::commit::Commit;
 use super::context::Context;
-use super::request::{Answer, Change};
-use super::team::{Message, Requester};
+use super::message::{Answer, Change, Commit, Requester, Wish};
 use super::{STALL_LIMIT, TICK};
 use crate::device::DriveId;
-use crate::limits::{CHUNK, PAGE};
+use crate::limits::PAGE;
 use crate::placement::KeyHash;
 use crate::store::{Drive, Entry, Value, Victim, Victims};
 use crate::text::Size;
@@ -30,20 +28,6 @@ const EVICTIONS_IN_A_STEP: usize = 128;
 const MOST_UNDER_WAY: usize = 4096;
 /// Besides going with the time, the clock ticks this often while writes fill the drive or its index once.
 const TICKS_IN_A_FILL: u64 = 1024;
-
-/// A PUT's need of space.
-pub struct Wish {
-    pub drive: DriveId,
-    pub key: Box<[u8]>,
-    pub size: usize,
-}
-
-impl Wish {
-    /// With a header for each MiB.
-    fn pages(&self) -> u64 {
-        (self.size.div_ceil(PAGE) + self.size.div_ceil(CHUNK)) as u64
-    }
-}
 
 pub struct Evictor {
     drive: DriveId,
@@ -124,8 +108,8 @@ impl Evictor {
     fn answer_wishes(&mut self, cx: &mut Context) -> bool {
         let waiting = self.wishes.len();
         while let Some(room) = self.room_for_the_first(cx.drive(self.drive)) {
-            let (Requester { worker, slot }, _) = self.wishes.pop_front().expect("there was a first");
-            cx.post(worker, Message::Room(slot, room));
+            let (requester, _) = self.wishes.pop_front().expect("there was a first");
+            cx.grant(requester, room);
             (self.refused_at, self.stuck_ticks) = (None, 0);
         }
         self.wishes.len() < waiting
@@ -220,8 +204,8 @@ impl Evictor {
     /// Answers everyone once the drive has failed.
     pub fn abandon(&mut self, why: &str, cx: &mut Context) {
         cx.drive(self.drive).set_crowded(false);
-        for (Requester { worker, slot }, _) in self.wishes.drain(..) {
-            cx.post(worker, Message::Room(slot, Err(Status::Unavailable.because(why))));
+        for (requester, _) in self.wishes.drain(..) {
+            cx.grant(requester, Err(Status::Unavailable.because(why)));
         }
     }
 }

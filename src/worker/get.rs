@@ -7,10 +7,10 @@ use std::mem::replace;
 use std::ops::Range;
 
 use super::context::Context;
+use super::message::Answer;
 use super::queues::Tag;
-use super::request::{Answer, Caller, Progress, SlotId, WINDOW};
+use super::slot::{Caller, Progress, Resource, SlotId, WINDOW};
 use super::stopwatch::Stage;
-use super::waiting::Resource;
 use crate::checksum::{block_crcs, crc32c, touch};
 use crate::config::Verify;
 use crate::device::{Command, DriveId, IoError};
@@ -80,7 +80,7 @@ impl Get {
             return Progress::Pending;
         }
         if let Some(failure) = self.failure.take() {
-            Answer::from(failure).send(caller, cx);
+            cx.answer(caller, &Answer::from(failure));
             return Progress::Done;
         }
         blocked_on.map_or(Progress::Done, Progress::Blocked)

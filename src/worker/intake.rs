@@ -5,14 +5,16 @@ use std::ops::Range;
 
 use slab::Slab;
 
-use super::evict::Wish;
 use super::get::Get;
 use super::latency::Timer;
 use super::lookups::Lookups;
+use super::message::{Answer, Change, Order, Wish};
 use super::peers::Peers;
 use super::put::{Put, Upload};
-use super::request::{Active, Answer, Caller, Change, Report, SlotId, State};
-use super::team::{Order, Team};
+use super::report::Report;
+use super::request::{Active, State};
+use super::slot::{Caller, SlotId};
+use super::team::Team;
 use crate::config::WhenFull;
 use crate::device::DriveId;
 use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};

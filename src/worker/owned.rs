@@ -3,11 +3,10 @@
 use std::sync::mpsc::Sender;
 use std::time::Instant;
 
-use super::commit::{Commit, Committer, Upkeep};
+use super::commit::{Committer, Upkeep, answer};
 use super::context::Context;
-use super::evict::Wish;
+use super::message::{Commit, Requester, Wish};
 use super::queues::Done;
-use super::team::{Message, Requester};
 use crate::device::DriveId;
 use crate::memory::Arena;
 use crate::store::{Drive, Journal, Superblock};
@@ -58,7 +57,7 @@ impl Owned {
         let drive = commit.change.drive;
         match (self.find(drive), cx.drive(drive).check_available()) {
             (Some(committer), _) => committer.enqueue(commit),
-            (None, Err(failure)) => commit.answer(failure.into(), cx),
+            (None, Err(failure)) => answer(commit.requester, failure.into(), cx),
             (None, Ok(())) => unreachable!("only a drive's owner is given its commits"),
         }
     }
@@ -66,7 +65,7 @@ impl Owned {
     pub fn wish(&mut self, requester: Requester, wish: Wish, cx: &mut Context) {
         match (self.find(wish.drive), cx.drive(wish.drive).check_available()) {
             (Some(committer), _) => committer.wish(requester, wish),
-            (None, Err(failure)) => cx.post(requester.worker, Message::Room(requester.slot, Err(failure))),
+            (None, Err(failure)) => cx.grant(requester, Err(failure)),
             (None, Ok(())) => unreachable!("only a drive's owner is asked for room"),
         }
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::request::SlotId;
+use super::slot::SlotId;
 use crate::memory::Account;
 use crate::transport::{ConnectionId, PeerId};
 

@@ -4,10 +4,10 @@
 //! buffer: each takes its header page from the end of the payload that has just been written.
 
 use super::context::Context;
+use super::message::Change;
 use super::queues::Tag;
-use super::request::{Caller, Change, Progress, SlotId, WINDOW};
+use super::slot::{Caller, Progress, Resource, SlotId, WINDOW};
 use super::stopwatch;
-use super::waiting::Resource;
 use crate::checksum::BlockCrcs;
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::{CHUNK, PAGE};

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::request::SlotId;
+use super::slot::SlotId;
 use crate::device::{Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive};
 use crate::host::wake::Watch;
 use crate::limits::narrow;

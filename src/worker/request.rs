@@ -1,132 +1,16 @@
 //! A request in flight: a named state, and one function that advances it until it must wait.
 
-use std::sync::LazyLock;
-
-use super::commit::Commit;
 use super::context::Context;
-use super::evict::Wish;
 use super::get::Get;
+use super::message::{Answer, Change, Commit, Message, Order, Requester, Wish};
 use super::put::{Put, Upload};
-use super::team::{Message, Order, Requester};
-use super::waiting::Resource;
-use crate::checksum::crc32c;
-use crate::device::{DriveId, IoError};
-use crate::limits::{BLOCK, CHUNK, narrow};
+use super::report::Report;
+use super::slot::{Caller, Progress, SlotId};
+use crate::device::IoError;
 use crate::memory::{Buf, Slice};
-use crate::placement::KeyHash;
 use crate::stats::TimedOp;
-use crate::store::{Entry, ListRoom, Value};
-use crate::transport::{Dialect, PeerId};
-use crate::wire::{Condition, Failure, Piece, Remote, Reply, RequestId, Status, Version};
-
-/// The records of one value that are in the arena at once.
-pub const WINDOW: usize = 4;
-
-/// A request's place in its worker's table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SlotId(pub usize);
-
-impl SlotId {
-    /// Names one lane of this request to a transport.
-    pub fn fetch_tag(self, lane: usize) -> u64 {
-        (self.0 * WINDOW + lane) as u64
-    }
-
-    pub fn of_fetch(tag: u64) -> (Self, usize) {
-        let tag: usize = narrow(tag);
-        (Self(tag / WINDOW), tag % WINDOW)
-    }
-}
-
-/// Whom to answer.
-pub struct Caller {
-    pub peer: PeerId,
-    pub id: RequestId,
-    pub remote: Remote,
-    pub dialect: Dialect,
-    /// Whether it is still in its connection's line for memory.
-    pub is_in_line: bool,
-}
-
-pub enum Progress {
-    /// An I/O, a fetch or a verdict is on its way.
-    Pending,
-    /// It holds nothing and expects nothing.
-    Blocked(Resource),
-    Done,
-}
-
-/// A last reply that has no payload.
-#[derive(Debug, Default)]
-pub struct Answer {
-    pub status: Status,
-    pub version: Option<Version>,
-    pub size: usize,
-    pub text: String,
-}
-
-impl Answer {
-    /// A status together with what the key holds.
-    pub fn about(status: Status, value: Option<&Value>) -> Self {
-        Self {
-            status,
-            version: value.map(Value::version),
-            size: value.map_or(0, Value::size),
-            text: String::new(),
-        }
-    }
-
-    pub fn send(&self, caller: &Caller, cx: &mut Context) {
-        let Self { status, version, size, ref text } = *self;
-        let reply = Reply {
-            id: caller.id,
-            status,
-            version,
-            size: size as u64,
-            text: text.as_bytes(),
-            ..Reply::default()
-        };
-        cx.send(caller, &reply, None);
-    }
-}
-
-impl From<Failure> for Answer {
-    fn from(Failure { status, text }: Failure) -> Self {
-        Self { status, text, ..Self::default() }
-    }
-}
-
-/// A PUT whose data is on the drive, or a DELETE.
-pub struct Change {
-    pub drive: DriveId,
-    pub hash: KeyHash,
-    pub condition: Condition,
-    pub entry: Entry,
-}
-
-/// A reply whose payload the node makes up itself.
-pub enum Report {
-    List {
-        prefix: Box<[u8]>,
-        cursor: u64,
-        room: ListRoom,
-    },
-    Status {
-        capacity: usize,
-    },
-    Map {
-        capacity: usize,
-    },
-    /// Made by another thread.
-    Document {
-        bytes: Vec<u8>,
-        capacity: usize,
-    },
-    /// Whole blocks of one byte.
-    Probe {
-        len: usize,
-    },
-}
+use crate::store::Value;
+use crate::wire::{Condition, Failure};
 
 #[allow(clippy::large_enum_variant, reason = "a GET must not allocate")]
 pub enum State {
@@ -179,7 +63,7 @@ impl Active {
                 report.send(caller, cx).map_or_else(Progress::Blocked, |()| Progress::Done)
             }
             State::Answering(answer) => {
-                answer.send(caller, cx);
+                cx.answer(caller, answer);
                 Progress::Done
             }
         }
@@ -211,7 +95,7 @@ impl Active {
                 Progress::Pending
             }
             Err(failure) => {
-                Answer::from(failure).send(&self.caller, cx);
+                cx.answer(&self.caller, &Answer::from(failure));
                 Progress::Done
             }
         }
@@ -264,64 +148,4 @@ impl Active {
         cx.timer.end(self.arrival);
         cx.peers.request_ended(self.caller.peer);
     }
-}
-
-impl Report {
-    fn send(&self, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
-        let capacity = match self {
-            Self::List { room, .. } => room.bytes,
-            Self::Status { capacity } | Self::Map { capacity } | Self::Document { capacity, .. } => {
-                CHUNK.min(*capacity)
-            }
-            Self::Probe { len } => *len,
-        };
-        let mut buf = cx.take(caller, None, capacity)?;
-        let mut bytes = Vec::new();
-        let size = match self {
-            Self::List { prefix, cursor, room } => cx.team.shard.list(prefix, *cursor, *room, &mut bytes),
-            Self::Status { .. } => serde_json::to_writer(&mut bytes, &cx.team.status())
-                .map(|()| bytes.len() as u64)
-                .map_err(|error| Status::Io.because(error.to_string())),
-            Self::Map { .. } => {
-                bytes = cx.team.seat.map.encode();
-                Ok(bytes.len() as u64)
-            }
-            Self::Document { bytes: made, .. } => {
-                bytes.clone_from(made);
-                Ok(bytes.len() as u64)
-            }
-            Self::Probe { .. } => {
-                send_probe(buf, caller, cx);
-                return Ok(());
-            }
-        };
-        match size {
-            Err(failure) => Answer::from(failure).send(caller, cx),
-            Ok(_) if bytes.len() > capacity => {
-                Answer { status: Status::BufferTooSmall, size: bytes.len(), ..Answer::default() }
-                    .send(caller, cx);
-            }
-            Ok(size) => {
-                buf[..bytes.len()].copy_from_slice(&bytes);
-                let reply = Reply { id: caller.id, size, piece: Piece::of(0, &bytes), ..Reply::default() };
-                cx.send(caller, &reply, Some(buf.slice(0..bytes.len())));
-            }
-        }
-        Ok(())
-    }
-}
-
-fn send_probe(mut buf: Buf, caller: &Caller, cx: &mut Context) {
-    const FILLER: u8 = 0x5a;
-    static CRC: LazyLock<u32> = LazyLock::new(|| crc32c(&vec![FILLER; BLOCK]));
-    // The buffer still holds someone's value.
-    buf.fill(FILLER);
-    let len = buf.len();
-    let piece =
-        Piece { offset: 0, len, first_block: BLOCK, crcs: std::iter::repeat_n(*CRC, len / BLOCK).collect() };
-    cx.send(
-        caller,
-        &Reply { id: caller.id, size: len as u64, piece, ..Reply::default() },
-        Some(buf.slice(0..len)),
-    );
 }

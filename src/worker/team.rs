@@ -2,57 +2,25 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
-use super::commit::Commit;
-use super::evict::Wish;
-use super::request::{Answer, SlotId};
+use super::message::{Answer, Message, Order, Requester};
 use super::stopwatch::{StageCounters, StageTimes};
 use crate::config::{Seat, WhenFull};
 use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
 use crate::limits::{MAX_MOUNTS, narrow};
 use crate::stats::{Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic};
-use crate::store::{Journal, Shard, Superblock, Value};
-use crate::wire::{Failure, Replacement, Status};
+use crate::store::{Journal, Shard, Superblock};
+use crate::wire::{Failure, Status};
 
 /// Describes the whole node, for a STATUS request.
 pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
-
-pub(super) enum Message {
-    Commit(Commit),
-    Verdict(SlotId, Answer),
-    Wish(Requester, Wish),
-    /// The space that was wished for.
-    Room(SlotId, Result<Value, Failure>),
-    /// With the size of the client's buffer.
-    Document(SlotId, Vec<u8>, usize),
-    Amend(DriveId, Box<Superblock>, Sender<()>),
-    Attach(DriveId, OpenDrive, Sender<Result<(), DeviceError>>),
-    Adopt(DriveId, Box<Journal>, Sender<()>),
-}
-
-/// Work that would block a worker.
-#[derive(Clone)]
-pub enum Order {
-    Replace(Replacement),
-    /// `hosts` are the addresses that the client calls.
-    Survey {
-        hosts: String,
-        capacity: usize,
-    },
-}
-
-/// Where a request waits for work that another thread does.
-pub struct Requester {
-    pub(super) worker: usize,
-    pub(super) slot: SlotId,
-}
 
 struct Member {
     /// Bounded by the requests in flight, each of which has at most one message on its way.

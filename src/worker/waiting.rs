@@ -2,19 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::request::SlotId;
-use crate::device::DriveId;
-use crate::transport::PeerId;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resource {
-    /// Any free memory.
-    Arena,
-    /// The part of the arena that one connection may hold.
-    PeerShare(PeerId),
-    /// The part of the arena that may wait for one drive.
-    DriveShare(DriveId),
-}
+use super::slot::{Resource, SlotId};
 
 #[derive(Default)]
 pub struct Waiting {

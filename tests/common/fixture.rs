@@ -1,6 +1,8 @@
 //! Small nodes on temporary files, and values to put in them.
 
-use nvmerail::client::{Client, Options};
+use std::path::Path;
+
+use nvmerail::client::{Client, DriveState, Options};
 use nvmerail::config::Config;
 use nvmerail::node::{Node, Scaffold};
 use tempfile::TempDir;
@@ -32,10 +34,8 @@ impl Site {
     pub fn new(scaffold: &Scaffold) -> Self {
         let folder = tempfile::tempdir().unwrap();
         scaffold.create(folder.path()).unwrap();
-        let path = folder.path().join("node.toml");
-        let text = std::fs::read_to_string(&path).unwrap().replace("128MiB", "16MiB");
-        std::fs::write(&path, text).unwrap();
-        Self { config: Config::load(path).unwrap(), folder }
+        edit_config(folder.path(), |text| text.replace("128MiB", "16MiB"));
+        Self { config: Config::load(folder.path().join("node.toml")).unwrap(), folder }
     }
 
     pub fn start(&self) -> (Node, Client) {
@@ -45,8 +45,22 @@ impl Site {
     }
 }
 
+/// Rewrites a folder's `node.toml`.
+#[track_caller]
+pub fn edit_config(folder: &Path, edit: impl FnOnce(&str) -> String) {
+    let path = folder.join("node.toml");
+    let old = std::fs::read_to_string(&path).unwrap();
+    let new = edit(&old);
+    assert_ne!(old, new, "the edit changed nothing");
+    std::fs::write(path, new).unwrap();
+}
+
+pub fn states(client: &mut Client) -> Vec<DriveState> {
+    client.status().unwrap().drives().map(|drive| drive.state).collect()
+}
+
 pub fn connect(url: &str, config: &Config, options: Options) -> Client {
-    Client::connect_with(url, config.token().unwrap().into_iter().fold(options, Options::token)).unwrap()
+    Client::connect_with(url, options.token(config.token().unwrap())).unwrap()
 }
 
 #[track_caller]

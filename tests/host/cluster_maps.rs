@@ -8,6 +8,7 @@ use rustix::process::Signal;
 
 use crate::cluster::{assert_stored, on_loopback, store};
 use crate::common::cluster::Cluster;
+use crate::common::fixture::edit_config;
 use crate::common::program::{Ended, Running, nvmerail, run, wait_for};
 use crate::common::raw::TOKEN;
 use crate::common::stalled_node::freeze;
@@ -25,11 +26,6 @@ fn accept_new_slots(cluster: &Cluster, node: usize) {
 #[track_caller]
 fn assert_refused(cluster: &Cluster, node: usize, words: &[&str]) {
     serve(cluster, node).failed(1, words);
-}
-
-fn edit_config(cluster: &Cluster, node: usize, edit: impl FnOnce(String) -> String) {
-    let path = cluster.folder_of(node).join("node.toml");
-    fs::write(&path, edit(fs::read_to_string(&path).unwrap())).unwrap();
 }
 
 /// A stopped cluster with these keys on every node.
@@ -116,7 +112,7 @@ fn one_empty_node_with_a_wrong_map_or_none_halts_no_others_that_agree() {
         // Its map names no other node, so it has no one to ask.
         cluster.give_map(2, &cluster.map_of([2]));
         if !has_map {
-            edit_config(&cluster, 2, |text| text.replace("cluster = ", "# "));
+            edit_config(&cluster.folder_of(2), |text| text.replace("cluster = ", "# "));
         }
         cluster.start(2);
         let mut client = cluster.client(Options::new().single_connection());
@@ -130,10 +126,10 @@ fn one_empty_node_with_a_wrong_map_or_none_halts_no_others_that_agree() {
 fn a_second_process_cannot_take_the_name_of_a_running_node() {
     let mut cluster = on_loopback(2, 1);
     cluster.start(0);
-    edit_config(&cluster, 1, |text| text.replace("birch", "ash"));
+    edit_config(&cluster.folder_of(1), |text| text.replace("birch", "ash"));
     serve(&cluster, 1).failed(2, &["gives node birch an address", "`cluster.node`"]);
     // A wildcard says nothing about who it is.
-    edit_config(&cluster, 1, |text| text.replace(&cluster.urls[1][0], "tcp://0.0.0.0:17400"));
+    edit_config(&cluster.folder_of(1), |text| text.replace(&cluster.urls[1][0], "tcp://0.0.0.0:17400"));
     assert_refused(&cluster, 1, &["node ash is running already"]);
 }
 
@@ -167,14 +163,14 @@ fn a_map_that_moves_stored_keys_is_refused_and_the_earlier_one_still_serves_them
     );
     cluster.give_map(0, &earlier);
 
-    let swap = |text: String| {
+    let swap = |text: &str| {
         text.replace("drive-0", "drive-x").replace("drive-1", "drive-0").replace("drive-x", "drive-1")
     };
-    edit_config(&cluster, 0, swap);
+    edit_config(&cluster.folder_of(0), swap);
     assert_refused(&cluster, 0, &["would strand", "served slots 4096-8191"]);
-    edit_config(&cluster, 0, |_| config.replace("cluster = ", "# "));
+    edit_config(&cluster.folder_of(0), |_| config.replace("cluster = ", "# "));
     assert_refused(&cluster, 0, &["with no `cluster.map`", "would strand"]);
-    edit_config(&cluster, 0, |_| config.clone());
+    edit_config(&cluster.folder_of(0), |_| config.clone());
     assert_stored(&mut cluster.started().client(Options::new()), &keys);
 }
 

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use nvmerail::client::{Client, DriveState, ErrorKind, Options};
 
-use crate::common::fixture::{MIB, Site, assert_holds, scaffold};
+use crate::common::fixture::{MIB, Site, assert_holds, edit_config, scaffold, states};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Ended, Server, nvmerail, run, wait_for};
 
@@ -33,13 +33,8 @@ fn keys_that_give(client: &mut Client, kind: Option<ErrorKind>) -> Vec<String> {
     (0..KEYS).map(|key| key.to_string()).filter(gives_it).collect()
 }
 
-fn states(client: &mut Client) -> Vec<DriveState> {
-    client.status().unwrap().drives().map(|drive| drive.state).collect()
-}
-
-fn edit_config(site: &Site, old: &str, new: &str) {
-    let path = site.folder.path().join("node.toml");
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace(old, new)).unwrap();
+fn replace_in_config(site: &Site, old: &str, new: &str) {
+    edit_config(site.folder.path(), |text| text.replace(old, new));
 }
 
 fn make_blank(site: &Site, name: &str) {
@@ -131,7 +126,7 @@ fn a_replaced_drive_cannot_come_back_and_its_versions_are_not_reused() {
 
     make_blank(&site, "new.img");
     replace(&site, &["new.img", "-s", &url]).failed(1, &["does not list new.img"]);
-    edit_config(&site, "drive-0.img", "new.img");
+    replace_in_config(&site, "drive-0.img", "new.img");
     run(&mut nvmerail(site.folder.path(), &["drive", "replace", "new.img", "-s", &url]))
         .failed(2, &["--accept-data-loss"]);
     replace(&site, &["drive-1.img", "--destroy", "-s", &url]).failed(1, &["drive-1.img is serving"]);
@@ -139,10 +134,10 @@ fn a_replaced_drive_cannot_come_back_and_its_versions_are_not_reused() {
     assert!(lost.iter().all(|key| !before.contains(&client.put(key, b"new").unwrap())));
     drop(server);
 
-    edit_config(&site, "new.img", "old-drive-0.img");
+    replace_in_config(&site, "new.img", "old-drive-0.img");
     run(&mut nvmerail(site.folder.path(), &["serve", "-c", "node.toml"]))
         .failed(1, &["old-drive-0.img was replaced"]);
-    edit_config(&site, "old-drive-0.img", "new.img");
+    replace_in_config(&site, "old-drive-0.img", "new.img");
     assert_holds(&mut Server::start(site.folder.path()).client(Options::new()), &lost[0], b"new");
 }
 
@@ -162,7 +157,7 @@ fn a_stopped_node_takes_a_replacement_but_erases_nothing_unasked_and_guesses_no_
     fs::rename(site.folder.path().join("old-drive-1.img"), site.folder.path().join("drive-1.img")).unwrap();
     assert!((1..KEYS / 2).contains(&keys_that_give(&mut site.start().1, None).len()));
     take_away(&site, "drive-0.img");
-    edit_config(&site, "drive-2.img", "old-drive-2.img");
+    replace_in_config(&site, "drive-2.img", "old-drive-2.img");
     run(&mut nvmerail(site.folder.path(), &["serve", "-c", "node.toml"]))
         .failed(1, &["old-drive-2.img was replaced"]);
 }
@@ -190,7 +185,7 @@ fn a_config_reaches_its_own_running_node_and_no_other_on_its_port() {
     let server = Server::start(site.folder.path());
     let _other_is_running = other.start();
     make_blank(&site, "drive-1.img");
-    [&site, &other].into_iter().for_each(|site| edit_config(site, "tcp://127.0.0.1:0", &server.url()));
+    [&site, &other].into_iter().for_each(|site| replace_in_config(site, "tcp://127.0.0.1:0", &server.url()));
     replace(&other, &["drive-1.img", "-c", "node.toml"]).failed(1, &["in use", "--server"]);
     assert_eq!(states(&mut server.client(Options::new())), [DriveState::Ok, DriveState::Missing]);
     replace(&site, &["drive-1.img", "-c", "node.toml"]).succeeded();

@@ -4,7 +4,7 @@ use std::fs;
 
 use nvmerail::client::Options;
 
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
+use crate::common::fixture::{KIB, MIB, Site, assert_holds, edit_config, random_bytes};
 use crate::common::program::{Server, wait_for};
 use crate::common::resp::{Redis, Reply, encode, with_redis};
 
@@ -14,8 +14,7 @@ const PASSWORD: &str = "swordfish";
 /// One worker, with a password.
 fn serve() -> (Site, Server) {
     let site = Site::new(&with_redis().workers(1));
-    let path = site.folder.path().join("node.toml");
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace("# password_file", "password_file")).unwrap();
+    edit_config(site.folder.path(), |text| text.replace("# password_file", "password_file"));
     fs::write(site.folder.path().join("redis-password"), format!("{PASSWORD}\r\n")).unwrap();
     let server = Server::start(site.folder.path());
     (site, server)

@@ -10,14 +10,13 @@ use nvmerail::config::Token;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::common::fixture::{Site, scaffold};
+use crate::common::fixture::{Site, edit_config, scaffold};
 use crate::common::program::{Running, Server, nvmerail, run, wait_for};
 use crate::common::scrape::get;
 use crate::repair::flip_bit;
 
 fn prepend(site: &Site, settings: &str) {
-    let path = site.folder.path().join("node.toml");
-    fs::write(&path, format!("{settings}\n{}", fs::read_to_string(&path).unwrap())).unwrap();
+    edit_config(site.folder.path(), |text| format!("{settings}\n{text}"));
 }
 
 fn serve(site: &Site) -> Command {

@@ -38,7 +38,7 @@ fn remains_of_deleted_values(backend: Backend, settings: &str) -> usize {
     // Large records lie near the start, and small ones near the end.
     let ends = DRIVES.map(|drive| {
         format!(
-            "for skip in 0 7; do dd if=/dev/{} bs=32M skip=$skip count=1 iflag=direct status=none; done;",
+            "for skip in 0 15; do dd if=/dev/{} bs=16M skip=$skip count=1 iflag=direct status=none; done;",
             block_device(drive)
         )
     });

@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 use nvmerail::client::{DriveState, Options};
 use rustix::process::Signal;
 
-use crate::common::fixture::MIB;
+use crate::common::fixture::{MIB, states};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, wait_for};
 use crate::guest::{format, shell, site_on};
-use crate::load::states;
 use crate::target::Target;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(3);

@@ -8,11 +8,11 @@ use nvmerail::config::Backend;
 use nvmerail::internals::{DRIVE_DEPTH, Drives};
 
 use crate::common::backend_suite::check_detach;
-use crate::common::fixture::{KIB, MIB};
+use crate::common::fixture::{KIB, MIB, states};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, wait_for};
 use crate::guest::{DRIVES, asking_for, bind, formatted_site, shell, site_on};
-use crate::load::{DRIVE_ERRORS, Witnesses, states, under_load, write_some};
+use crate::load::{DRIVE_ERRORS, Witnesses, under_load, write_some};
 use crate::pci::{Frozen, Loss};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(5);

@@ -4,16 +4,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use nvmerail::client::{Client, DriveState, ErrorKind, Options};
 
-use crate::common::fixture::{MIB, assert_holds, random_bytes};
+use crate::common::fixture::{MIB, assert_holds, random_bytes, states};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, wait_for};
 
 /// What a request may be told from the moment that its drive dies. A lost reply is not among them.
 pub const DRIVE_ERRORS: &[ErrorKind] = &[ErrorKind::Unavailable, ErrorKind::Io, ErrorKind::OutcomeUnknown];
-
-pub fn states(client: &mut Client) -> Vec<DriveState> {
-    client.status().unwrap().drives().map(|drive| drive.state).collect()
-}
 
 pub fn write_some(ledger: &mut Ledger, client: &mut Client, mut count: usize) {
     ledger.write(client, |error| {

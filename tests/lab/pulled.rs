@@ -5,11 +5,11 @@ use nvmerail::config::Backend;
 use nvmerail::internals::{DriveId, Drives};
 
 use crate::common::backend_suite::check_detach;
-use crate::common::fixture::MIB;
+use crate::common::fixture::{MIB, states};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, nvmerail, run};
 use crate::guest::{DRIVES, bind, formatted_site, site_on};
-use crate::load::{DRIVE_ERRORS, Witnesses, states, under_load};
+use crate::load::{DRIVE_ERRORS, Witnesses, under_load};
 use crate::pci::Pulled;
 
 /// Returns once the node, which still runs, has let go of the drive.

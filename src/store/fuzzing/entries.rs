@@ -3,8 +3,7 @@
 use crate::device::PageNo;
 use crate::fuzz_input::Input;
 use crate::limits::{CHUNK, MAX_KEY, PAGE, narrow};
-use crate::store::record::inline_capacity;
-use crate::store::value::Extent;
+use crate::store::value::{Extent, inline_capacity};
 use crate::store::{Entry, Value};
 use crate::wire::Version;
 

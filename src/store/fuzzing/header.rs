@@ -8,8 +8,7 @@ use crate::fuzz_input::Input;
 use crate::limits::{BLOCK, MAX_DRIVES, PAGE};
 use crate::placement::{KeyHash, Placement};
 use crate::slots::SLOTS;
-use crate::store::page::stamp_crc;
-use crate::store::superblock::Uuid;
+use crate::store::page::{Uuid, stamp_crc};
 use crate::store::{Damage, Layout, RecordHeader, Superblock, plan_shard};
 
 /// Where the superblock's table of positions ends, and its slots begin.

@@ -5,10 +5,8 @@ use super::entries;
 use super::oracle::{Contents, Expected, check_recovery};
 use crate::fuzz_input::Input;
 use crate::limits::{PAGE, narrow};
-use crate::store::checkpoint::CheckpointHead;
-use crate::store::journal::Position;
-use crate::store::page::{PAGE_BODY, PageHeader, PageKind, stamp_crc};
-use crate::store::superblock::Uuid;
+use crate::store::checkpoint_head::{CheckpointHead, Position};
+use crate::store::page::{PAGE_BODY, PageHeader, PageKind, Uuid, stamp_crc};
 use crate::store::{BATCH_PAGES, Layout, Mirrored, format, plan_shard};
 
 const DRIVE: Uuid = Uuid([7; 16]);

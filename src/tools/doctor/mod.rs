@@ -10,6 +10,7 @@ mod process;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod this_process;
 mod tree;
 mod workers;
 
@@ -18,8 +19,8 @@ use std::fmt;
 use serde::Serialize;
 
 use self::check::{Check, Status};
-use self::process::Process;
 use self::survey::{Shard, Survey};
+use self::this_process::Process;
 use self::tree::Branch;
 use super::ToolError;
 use crate::config::Config;

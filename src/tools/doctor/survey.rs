@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::process::Process;
+use super::this_process::Process;
 use crate::config::{Backend, Config, DriveName, PciAddress, ShardConfig};
 use crate::device;
 use crate::host::binding::USERSPACE;

@@ -11,7 +11,7 @@ use std::{fmt, io};
 
 use serde::Serialize;
 
-pub use self::needs::pages as hugepages_for;
+pub use self::needs::{SPDK_BYTES, pages as hugepages_for};
 
 use self::change::Change;
 use self::needs::Needs;

@@ -13,7 +13,7 @@ use crate::memory::{HUGE_1G, HUGE_2M};
 use crate::node::{self, NodeError};
 
 /// For SPDK itself, on each NUMA node that has a worker.
-const SPDK_BYTES: u64 = 128 << 20;
+pub const SPDK_BYTES: u64 = 128 << 20;
 
 pub struct Needs {
     pub driver: &'static str,

@@ -3,14 +3,16 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::HostError;
 use crate::config::PciAddress;
 use crate::host::binding::Binding;
+use crate::host::files;
 use crate::host::hugepages::Pool;
 
 const FOLDER: &str = "/run/nvmerail-host";
@@ -65,10 +67,10 @@ impl Turn {
     /// Comes before the changes, so that those of a run that is cut short can be undone too.
     pub fn save(&self, record: &Record) -> Result<(), HostError> {
         let save = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(FOLDER)?;
-            file.write_all(&serde_json::to_vec_pretty(record)?)?;
-            file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
-            Ok(file.persist(PATH).map(drop)?)
+            files::replace(Path::new(PATH), &serde_json::to_vec_pretty(record)?)?;
+            // A dry run by any user reads it, whatever the umask was.
+            fs::set_permissions(FOLDER, fs::Permissions::from_mode(0o755))?;
+            fs::set_permissions(PATH, fs::Permissions::from_mode(0o644))
         };
         save().map_err(HostError::Record)
     }

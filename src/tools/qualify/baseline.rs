@@ -4,12 +4,11 @@ use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::foreman::SATURATED;
 use super::measurement::describe_absence;
-use super::profile::Peers;
-use super::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Report, Unit};
+use super::report::{BLANK_PERCENT, Change, Comparison, DriveRecord, Report, Unit};
 use crate::config::file::decode;
 use crate::device::admin::Identity;
 use crate::tools::ToolError;
@@ -59,29 +58,6 @@ struct OldShard {
 #[derive(Deserialize)]
 struct OldStage {
     gib_per_s: f64,
-}
-
-#[derive(Serialize)]
-pub struct Change {
-    pub subject: String,
-    /// Then and now.
-    pub firmware: [String; 2],
-    pub workload: String,
-    pub figure: &'static str,
-    pub unit: Unit,
-    pub before: f64,
-    pub now: f64,
-    /// Now over before.
-    pub ratio: f64,
-    /// Why a change for the worse need not be the subject's doing.
-    pub excuse: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Comparison {
-    pub file: String,
-    pub started: String,
-    pub changes: Vec<Change>,
 }
 
 impl Baseline {
@@ -185,39 +161,5 @@ impl Baseline {
             }
         }
         Comparison { file: self.file.clone(), started: self.started.clone(), changes }
-    }
-}
-
-impl Comparison {
-    pub fn checks(&self, subject: &str, limits: &Peers) -> Vec<Check> {
-        let check = |change: &Change| {
-            let (name, bound, limit) = match change.unit {
-                Unit::Us => ("baseline_p99", Bound::AtMost, limits.max_percent_of_baseline_p99),
-                _ => ("baseline", Bound::AtLeast, limits.min_percent_of_baseline),
-            };
-            let check = Check::compare(
-                name,
-                Ok(100.0 * change.ratio),
-                (bound, limit, Unit::Percent),
-                Cause::Regression,
-            );
-            let check = check.with_detail(format!(
-                "{}, and {} in the baseline",
-                change.unit.show(change.now),
-                change.unit.show(change.before)
-            ));
-            match change.excuse.as_ref().filter(|_| check.cause.is_some()) {
-                Some(excuse) => check.skip(format!("it got worse, but {excuse}")),
-                None => check,
-            }
-            .of_workload(&change.workload)
-        };
-        let checks: Vec<_> =
-            self.changes.iter().filter(|change| change.subject == subject).map(check).collect();
-        if checks.is_empty() {
-            vec![Check::skipped("baseline", "no figure of its kind is in both the baseline and this run")]
-        } else {
-            checks
-        }
     }
 }

@@ -9,6 +9,7 @@
 
 mod acknowledgements;
 mod baseline;
+mod cause;
 mod consent;
 mod crew;
 mod foreman;
@@ -213,7 +214,7 @@ impl Qualification {
         &self,
         mut report: Report,
         judge: impl Fn(&mut Report) -> Vec<Check>,
-        work: impl FnOnce(&mut Report, procedure::Checkpoint<'_>) -> Result<(), ToolError>,
+        work: impl FnOnce(&mut Report, report::Checkpoint<'_>) -> Result<(), ToolError>,
     ) -> Result<Outcome, ToolError> {
         let folder = match &self.out {
             Destination::Named(path) => Some(Folder::prepare(path)?),

@@ -1,54 +1,22 @@
 //! Measuring a running node, shard by shard: first from its memory alone, then from its drives.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use serde::Serialize;
-
 use super::foreman::{SATURATED, trial_time};
-use super::procedure::Checkpoint;
 use super::profile::Profile;
-use super::report::Report;
+use super::report::{Checkpoint, Report, ShardRecord, Stage};
 use crate::client::{Client, Options, ShardStatus};
 use crate::config::Address;
 use crate::host::ceiling::{Ceiling, Hardware, Source};
 use crate::host::cpu;
 use crate::host::nic::Interface;
-use crate::host::port::{Counters, Port, growth};
+use crate::host::port::{Port, growth};
 use crate::host::topology::Topology;
 use crate::limits::CHUNK;
 use crate::tools::ToolError;
-use crate::tools::bench::{self, Latency, Mix, Outcome, Recipe, Remote, WorkingSet, Workload};
-
-#[derive(Clone, Serialize)]
-pub struct Stage {
-    pub gib_per_s: f64,
-    pub latency_us: Option<Latency>,
-    pub threads: usize,
-    /// Each of its busiest thread.
-    pub client_busy_share: f64,
-    pub node_busy_share: f64,
-}
-
-#[derive(Clone, Default, Serialize)]
-pub struct ShardRecord {
-    pub name: String,
-    pub node_ports: Vec<Port>,
-    pub client_ports: Vec<Port>,
-    /// That of the slower end.
-    pub port_rate: Option<Ceiling>,
-    /// With the PCIe links of the drives.
-    pub ceiling: Option<Ceiling>,
-    pub from_memory: Option<Stage>,
-    pub from_drives: Option<Stage>,
-    /// Those that have risen, for each port that has any.
-    pub port_errors: BTreeMap<String, Counters>,
-    pub port_congestion: BTreeMap<String, Counters>,
-    pub errors: u64,
-    pub first_error: Option<String>,
-}
+use crate::tools::bench::{self, Mix, Outcome, Recipe, Remote, WorkingSet, Workload};
 
 pub struct Server {
     url: String,

@@ -8,19 +8,16 @@ use super::foreman::Foreman;
 use super::measurement::{Measurement, describe_absence};
 use super::network::Server;
 use super::plan::{Plan, Step, roughly};
-use super::profile::{Load, SteadyState, Verification};
-use super::report::{DriveRecord, Group, Report};
+use super::profile::{Load, Order, SteadyState, Verification};
+use super::report::{Checkpoint, DriveRecord, Group, Report};
 use super::stamp::Audit;
 use super::steady::Track;
-use super::task::{Action, Order, Task, Walk};
+use super::task::{Action, Task, Walk};
 use crate::limits::{PAGE, narrow};
 use crate::tools::{ToolError, progress};
 
 const PRECONDITION_BLOCK: usize = 128 << 10;
 const SAMPLES: u64 = 1024;
-
-/// Judges the report as it stands, and saves it.
-pub type Checkpoint<'a> = &'a mut dyn FnMut(&mut Report);
 
 pub struct Procedure<'a, 'b> {
     pub plan: Plan<'a>,

@@ -7,7 +7,6 @@ use std::time::Duration;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::task::Order;
 use crate::config::file::{from_toml, read_text};
 use crate::config::settings::{Scalar, size, time};
 use crate::device::admin::Smart;
@@ -446,6 +445,16 @@ fn throughput<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Erro
 fn latency<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
     let time = parse_time(&with_unit(from, "\"80us\"")?.replace('\u{3bc}', "u")).map_err(Error::custom)?;
     Ok(Some(time.as_nanos() as f64 / 1000.0))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    #[default]
+    Ascending,
+    Descending,
+    /// Any run of steps is spread evenly over the drive.
+    Scattered,
 }
 
 #[cfg(test)]

@@ -6,8 +6,7 @@
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::report::Cause;
-use super::task::gcd;
+use super::cause::Cause;
 use crate::limits::PAGE;
 use crate::text::{Size, count};
 
@@ -176,6 +175,10 @@ impl Audit {
             (Cause::LostWrite, example)
         })
     }
+}
+
+pub fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::report::Cause;
+use super::cause::Cause;
 use super::stamp::Audit;
 use super::task::{Action, Operation};
 use crate::device::IoError;

@@ -4,21 +4,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::profile::{Load, Pattern};
-use super::stamp::Stamp;
+use super::profile::{Load, Order, Pattern};
+use super::stamp::{Stamp, gcd};
 use crate::limits::{PAGE, narrow};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Order {
-    #[default]
-    Ascending,
-    Descending,
-    /// Any run of steps is spread evenly over the drive.
-    Scattered,
-}
 
 /// A way through every block of a drive, lap after lap. The last block may be short.
 #[derive(Clone, Copy)]
@@ -27,10 +15,6 @@ pub struct Walk {
     block_pages: u64,
     order: Order,
     stride: u64,
-}
-
-pub fn gcd(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 impl Walk {

@@ -5,22 +5,17 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use super::cm::{Channel, EventKind, Id};
-use super::nic::{Nic, lost};
-use super::transport::RdmaTransport;
+use super::lease::lost;
+use super::nic::Nic;
+use super::transport::{Newcomer, RdmaTransport};
 use crate::config::{Address, RdmaConfig, Scheme};
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
 use crate::transport::dismissal::report;
 use crate::transport::doors::Doors;
-use crate::transport::frontend::Entrance;
+use crate::transport::entrance::Entrance;
 use crate::transport::{Acceptor, Gate, ListenError, Transport};
 use crate::wire::Hello;
-
-pub struct Newcomer {
-    pub id: Id,
-    /// The RDMA READs that the client answers at once.
-    pub reads: u8,
-}
 
 pub struct RdmaEntrance {
     settings: RdmaConfig,

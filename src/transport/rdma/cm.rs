@@ -11,8 +11,9 @@ use rdma_mummy_sys as sys;
 use socket2::SockAddr;
 use zerocopy::IntoBytes;
 
-use super::nic::{Nic, lost};
-use super::verbs::{created, succeeded};
+use super::lease::lost;
+use super::nic::{Nic, succeeded};
+use super::verbs::created;
 use crate::limits::narrow;
 use crate::wire::{Challenge, GREETING, Refusal};
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::REPLY_WINDOW;
 use super::port::Port;
-use super::queue_pair::{Endpoint, Posted, QueuePair, SEND_DEPTH, Work};
+use super::queue_pair::{Endpoint, Posted, QueuePair, Work};
 use super::verbs::{CompletionQueue, failed_with};
 use crate::memory::Slice;
 use crate::transport::dismissal::{Dismissal, report};
@@ -15,9 +15,6 @@ use crate::transport::session::Session;
 use crate::transport::{ConnectionId, Fetch, Gate, LinkError, MAX_CONNECTIONS, Sink};
 use crate::wire::{CREDITS, Frame, Head, Kind, MAX_INLINE, Malformed, Remote};
 
-/// Every request, and the two credit frames that can be on their way beside them.
-pub const RECEIVES: usize = CREDITS + 2;
-pub const COMPLETIONS_PER_CONNECTION: usize = RECEIVES + SEND_DEPTH;
 /// How long a last frame may take to arrive.
 const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
 /// An idle queue pair learns nothing of a client whose machine or cable has gone, so it is probed.

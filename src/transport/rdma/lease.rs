@@ -6,8 +6,6 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::nic::lost;
-
 pub trait Release: Send + Sized + 'static {
     /// Destroys the objects. `true` means that the NIC can no longer touch memory through them.
     fn release(self) -> bool {
@@ -68,4 +66,8 @@ impl<T: Release> Drop for Lease<T> {
     fn drop(&mut self) {
         self.end();
     }
+}
+
+pub fn lost() -> io::Error {
+    io::Error::other("the RDMA NIC was removed or has failed; check `rdma link`")
 }

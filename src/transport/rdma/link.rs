@@ -13,8 +13,7 @@ use zerocopy::IntoBytes;
 
 use super::REPLY_WINDOW;
 use super::cm::{Channel, Event, EventKind, Id};
-use super::lease::{Lease, Release};
-use super::nic::lost;
+use super::lease::{Lease, Release, lost};
 use super::queue_pair::{self, Endpoint, SEND_DEPTH, Work};
 use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with};
 use crate::config::RdmaConfig;

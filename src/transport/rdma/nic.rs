@@ -21,8 +21,7 @@ use parking_lot::Mutex;
 use rdma_mummy_sys as sys;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::lease::{Evict, Lease, Release};
-use super::verbs::{CompletionQueue, succeeded};
+use super::lease::{Evict, Lease, Release, lost};
 use crate::host::wake::Watch;
 
 /// Soft-RoCE raises no event on a context when it is removed, so the watcher has to look.
@@ -253,7 +252,7 @@ impl Nic {
             }
             let number = (&raw const (*event.as_ptr()).event_type).cast::<u32>().read();
             if number == QUEUE_BROKE {
-                CompletionQueue::note_broken((*event.as_ptr()).element.cq);
+                note_broken((*event.as_ptr()).element.cq);
             }
             let port = (*event.as_ptr()).element.port_num;
             sys::ibv_ack_async_event(event.as_mut_ptr());
@@ -271,10 +270,6 @@ impl Drop for Nic {
 
 fn port_bit(port: i32) -> u64 {
     1 << port.rem_euclid(64)
-}
-
-pub fn lost() -> io::Error {
-    io::Error::other("the RDMA NIC was removed or has failed; check `rdma link`")
 }
 
 /// Whether libibverbs is sure that the context's NIC is no longer there.
@@ -314,3 +309,21 @@ unsafe fn close_descriptors(context: NonNull<sys::ibv_context>) {
         tracing::error!("cannot close a removed RDMA NIC ({error}); if its removal hangs, stop this process");
     }
 }
+
+/// For the calls that return an error number.
+pub fn succeeded(code: i32) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.abs())),
+    }
+}
+
+fn note_broken(raw: *mut sys::ibv_cq) {
+    if let Some((_, is_broken)) = QUEUES.lock().iter().find(|(address, _)| *address == raw.addr()) {
+        is_broken.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Our completion queues by address. An event may also name one of another library in the process.
+pub static QUEUES: Mutex<Vec<(usize, Arc<AtomicBool>)>> = Mutex::new(Vec::new());

@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use super::connection::COMPLETIONS_PER_CONNECTION;
 use super::nic::Nic;
+use super::queue_pair::COMPLETIONS_PER_CONNECTION;
 use super::verbs::{CompletionQueue, Domain, Registration, Use};
 use crate::config::RdmaConfig;
 use crate::memory::Region;

@@ -9,11 +9,12 @@ use std::sync::Arc;
 use rdma_mummy_sys as sys;
 
 use super::cm::Id;
-use super::verbs::{CompletionQueue, Registration, Use, created, succeeded};
+use super::nic::succeeded;
+use super::verbs::{CompletionQueue, Registration, Use, created};
 use crate::config::Pages;
 use crate::limits::{MAX_KEY, narrow};
 use crate::memory::{Region, Slice};
-use crate::wire::{MAX_INLINE, Remote};
+use crate::wire::{CREDITS, MAX_INLINE, Remote};
 
 pub const SEND_DEPTH: usize = 64;
 /// The largest frame: a PUT with the longest key and an inline value.
@@ -325,3 +326,8 @@ impl Drop for QueuePair {
         }
     }
 }
+
+/// Every request, and the two credit frames that can be on their way beside them.
+pub const RECEIVES: usize = CREDITS + 2;
+
+pub const COMPLETIONS_PER_CONNECTION: usize = RECEIVES + SEND_DEPTH;

@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::accept::Newcomer;
 use super::cm::{Channel, EventKind, Id};
-use super::connection::{COMPLETIONS_PER_CONNECTION, Connection, Outgoing, RECEIVES, at, key_of};
+use super::connection::{Connection, Outgoing, at, key_of};
 use super::nic::Nic;
 use super::port::Port;
-use super::queue_pair::{self, Endpoint};
+use super::queue_pair::{self, COMPLETIONS_PER_CONNECTION, Endpoint, RECEIVES};
 use super::verbs::WorkCompletion;
 use crate::config::RdmaConfig;
 use crate::host::wake::Watch;
@@ -296,4 +295,10 @@ impl Transport for RdmaTransport {
         self.ports.iter().for_each(|port| watch.readable(port.completions.fd()));
         self.ended.is_empty() && self.unflushed.is_empty() && self.opening.is_none()
     }
+}
+
+pub struct Newcomer {
+    pub id: Id,
+    /// The RDMA READs that the client answers at once.
+    pub reads: u8,
 }

@@ -7,11 +7,10 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
 use rdma_mummy_sys as sys;
 use sys::ibv_access_flags as access;
 
-use super::nic::Nic;
+use super::nic::{Nic, QUEUES, succeeded};
 use crate::config::RdmaConfig;
 use crate::limits::narrow;
 use crate::memory::Region;
@@ -23,15 +22,6 @@ const POLL_BATCH: usize = 64;
 
 pub fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
-}
-
-/// For the calls that return an error number.
-pub fn succeeded(code: i32) -> io::Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        _ => Err(io::Error::from_raw_os_error(code.abs())),
-    }
 }
 
 pub struct Domain {
@@ -141,9 +131,6 @@ pub struct WorkCompletion {
     pub outcome: Result<usize, u32>,
 }
 
-/// Our completion queues by address. An event may also name one of another library in the process.
-static QUEUES: Mutex<Vec<(usize, Arc<AtomicBool>)>> = Mutex::new(Vec::new());
-
 pub struct CompletionQueue {
     pub(super) raw: NonNull<sys::ibv_cq>,
     channel: NonNull<sys::ibv_comp_channel>,
@@ -177,12 +164,6 @@ impl CompletionQueue {
         // SAFETY: the queue is alive, and no other thread has it yet.
         let room: usize = narrow(unsafe { queue.raw.as_ref().cqe });
         if queue.reserve(room + 1).is_ok() { Ok(queue) } else { Self::new(domain, most) }
-    }
-
-    pub fn note_broken(raw: *mut sys::ibv_cq) {
-        if let Some((_, is_broken)) = QUEUES.lock().iter().find(|(address, _)| *address == raw.addr()) {
-            is_broken.store(true, Ordering::Relaxed);
-        }
     }
 
     /// Whether nothing can be expected of it any more, not even failed completions.

@@ -9,7 +9,7 @@ use crate::config::{Address, Token};
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
 use crate::transport::doors::Doors;
-use crate::transport::frontend::Entrance;
+use crate::transport::entrance::Entrance;
 use crate::transport::socket::Listener;
 use crate::transport::{Acceptor, Gate, ListenError, Transport};
 

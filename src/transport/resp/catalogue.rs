@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::arguments::Arguments;
 use super::output::Output;
-use super::parser::Arguments;
 use super::{Refusal, is, quote};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

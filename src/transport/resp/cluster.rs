@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use sha2::{Digest, Sha256};
 
+use super::arguments::Arguments;
 use super::output::Output;
-use super::parser::Arguments;
 use super::{Host, Refusal};
 use crate::config::Address;
 use crate::slots::{SLOTS, Slot};

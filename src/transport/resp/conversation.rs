@@ -1,11 +1,12 @@
 //! One client's commands, from their bytes to those of their replies. It does no I/O.
 
+use super::arguments::{Arguments, Violation};
 use super::catalogue::{self, Local, Verb};
 use super::cluster::View;
 use super::greeting::Client;
 use super::input::Input;
 use super::output::Output;
-use super::parser::{Arguments, MAX_COMMAND, Parsed, Parser, Violation};
+use super::parser::{MAX_COMMAND, Parsed, Parser};
 use super::pipeline::{Pipeline, Role};
 use super::plan::{self, Plan};
 use super::upload::Upload;

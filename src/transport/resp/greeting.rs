@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use sha2::{Digest, Sha256};
 
+use super::arguments::Arguments;
 use super::output::Output;
-use super::parser::{Arguments, integer};
+use super::parser::integer;
 use super::{Host, REDIS_VERSION, Refusal, cluster, is, quote};
 
 const MAX_LABEL: usize = 1024;

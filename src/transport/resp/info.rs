@@ -1,7 +1,7 @@
 //! INFO and CONFIG GET: one shard, in the terms that Redis clients and their tools look for.
 
+use super::arguments::Arguments;
 use super::output::Output;
-use super::parser::Arguments;
 use super::{Host, REDIS_VERSION, Refusal, cluster, glob, is};
 use crate::config::WhenFull;
 use crate::limits::{MAX_KEY, MAX_VALUE};

@@ -1,6 +1,6 @@
 //! Commands as people type them: one line of words, which may be quoted.
 
-use super::parser::{Arguments, Violation};
+use super::arguments::{Arguments, Violation};
 
 const UNBALANCED: Violation = Violation("unbalanced quotes in request");
 

@@ -1,11 +1,12 @@
 //! The commands that are answered on the spot.
 
+use super::arguments::Arguments;
 use super::catalogue::{self, Local};
 use super::cluster::View;
 use super::greeting::Client;
 use super::info::Report;
 use super::output::Output;
-use super::parser::{Arguments, integer};
+use super::parser::integer;
 use super::pipeline::refusal_for;
 use super::{Host, Refusal};
 use crate::transport::Sink;

@@ -11,6 +11,7 @@
 //! - A reply that has begun is completed with the right bytes, or the connection closes.
 
 mod accept;
+mod arguments;
 mod catalogue;
 mod cluster;
 mod connection;

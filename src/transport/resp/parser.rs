@@ -1,18 +1,13 @@
 //! Commands out of a stream of bytes, however it is cut. The bytes may come from strangers.
 
+use super::arguments::{Arguments, SMALL_COMMAND, Violation};
 use super::{Refusal, inline, is};
 use crate::limits::{MAX_VALUE, narrow};
 use crate::wire::MAX_INLINE;
 
 /// The most that is kept of one command. A SET's large value is not kept.
 pub const MAX_COMMAND: usize = 4 << 20;
-/// The same for a client that has yet to send its password, and the most room that is kept for the next command.
-const SMALL_COMMAND: usize = 16 << 10;
 const MAX_LINE: usize = 64 << 10;
-
-/// The stream cannot be followed any further.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Violation(pub &'static str);
 
 const BAD_COUNT: Violation = Violation("invalid multibulk length");
 const BAD_LENGTH: Violation = Violation("invalid bulk length");
@@ -30,59 +25,6 @@ pub enum Parsed {
     /// A SET's value of this size follows, which the caller takes from the stream. It stands as an
     /// empty argument, and the rest of the command comes after it.
     Value(usize),
-}
-
-/// A command's name and what follows it.
-#[derive(Debug, Default)]
-pub struct Arguments {
-    bytes: Vec<u8>,
-    ends: Vec<u32>,
-    /// Only its start was kept.
-    pub is_oversized: bool,
-}
-
-impl Arguments {
-    pub fn count(&self) -> usize {
-        self.ends.len()
-    }
-
-    pub fn from(&self, first: usize) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
-        (first..self.count()).map(|index| &self[index])
-    }
-
-    pub fn extend(&mut self, bytes: &[u8]) {
-        if !self.is_oversized {
-            self.bytes.extend_from_slice(bytes);
-        }
-    }
-
-    pub fn end_one(&mut self) {
-        if !self.is_oversized {
-            self.ends.push(narrow(self.bytes.len()));
-        }
-    }
-
-    fn footprint(&self) -> usize {
-        self.bytes.len() + size_of_val(&self.ends[..])
-    }
-
-    fn clear(&mut self) {
-        if self.footprint() > SMALL_COMMAND {
-            *self = Self::default();
-        }
-        self.bytes.clear();
-        self.ends.clear();
-        self.is_oversized = false;
-    }
-}
-
-impl std::ops::Index<usize> for Arguments {
-    type Output = [u8];
-
-    fn index(&self, index: usize) -> &[u8] {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
-        &self.bytes[start as usize..self.ends[index] as usize]
-    }
 }
 
 #[derive(Clone, Copy, Default)]

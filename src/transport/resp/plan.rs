@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::arguments::Arguments;
 use super::catalogue::{Local, Spec, Verb, no_expiry};
 use super::cluster::View;
-use super::parser::{Arguments, integer};
+use super::parser::integer;
 use super::pipeline::{Filter, refusal_for};
 use super::{Refusal, Span, is};
 use crate::limits::MAX_KEY;

@@ -3,8 +3,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use super::arguments::Violation;
 use super::fuzzing::{encode, redis};
-use super::parser::{MAX_COMMAND, Parsed, Parser, Violation};
+use super::parser::{MAX_COMMAND, Parsed, Parser};
 
 type Words = Vec<Vec<u8>>;
 

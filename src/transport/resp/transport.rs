@@ -2,22 +2,19 @@
 
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use slab::Slab;
 
 use super::Host;
 use super::connection::Connection;
 use crate::host::wake::Watch;
-use crate::limits::narrow;
 use crate::memory::Slice;
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
+use crate::transport::poller::Poller;
 use crate::transport::socket::offer;
 use crate::transport::{ConnectionId, Dialect, Fetch, MAX_CONNECTIONS, Sink, Transport};
 use crate::wire::{Refusal, Remote, Reply};
@@ -42,8 +39,7 @@ pub struct RespTransport {
     host: Host,
     worker: usize,
     doors: Arc<Doors<TcpStream>>,
-    epoll: OwnedFd,
-    events: Vec<Event>,
+    poller: Poller,
     entries: Slab<Entry>,
     /// Those that get a turn at the next poll even without an event, and those with replies to write.
     /// Either list may name a key that has since been closed, or given to another.
@@ -64,8 +60,7 @@ impl RespTransport {
             host,
             worker,
             doors,
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            events: Vec::with_capacity(64),
+            poller: Poller::new()?,
             entries: Slab::new(),
             stirred: Vec::with_capacity(2 * MAX_CONNECTIONS),
             unflushed: Vec::with_capacity(2 * MAX_CONNECTIONS),
@@ -79,9 +74,7 @@ impl RespTransport {
             self.displace_a_stranger(sink);
         }
         let (key, interest) = (self.entries.vacant_key(), EventFlags::IN);
-        if self.entries.len() == MAX_CONNECTIONS
-            || epoll::add(&self.epoll, &socket, EventData::new_u64(key as u64), interest).is_err()
-        {
+        if self.entries.len() == MAX_CONNECTIONS || self.poller.add(&socket, key, interest).is_err() {
             return turn_away(&socket);
         }
         match Connection::new(ConnectionId(key), socket, &self.host, now) {
@@ -95,7 +88,7 @@ impl RespTransport {
                 });
                 self.stir(key);
             }
-            Err(socket) => _ = epoll::delete(&self.epoll, &socket),
+            Err(socket) => self.poller.remove(&socket),
         }
     }
 
@@ -110,8 +103,7 @@ impl RespTransport {
 
     fn close(&mut self, key: usize, sink: &mut dyn Sink) {
         let mut connection = self.entries.remove(key).connection;
-        // Closing is not enough if a child process has a copy of the descriptor.
-        let _ = epoll::delete(&self.epoll, &connection.socket);
+        self.poller.remove(&connection.socket);
         connection.conversation.end(sink);
     }
 
@@ -138,7 +130,7 @@ impl RespTransport {
         }
         let wanted = connection.interest();
         if std::mem::replace(interest, wanted) != wanted
-            && epoll::modify(&self.epoll, &connection.socket, EventData::new_u64(key as u64), wanted).is_err()
+            && self.poller.change(&connection.socket, key, wanted).is_err()
         {
             self.doom(key);
         }
@@ -190,11 +182,10 @@ impl Transport for RespTransport {
             }
         }
         self.stirred.drain(..turns);
-        // An interrupted call finds nothing, and the next one makes up for it.
-        let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()));
-        let busy = turns > 0 || !self.events.is_empty();
-        while let Some(event) = self.events.pop() {
-            self.serve(narrow(event.data.u64()), event.flags, now, sink);
+        let has_events = self.poller.look();
+        let busy = turns > 0 || has_events;
+        while let Some((key, flags)) = self.poller.next() {
+            self.serve(key, flags, now, sink);
         }
         if busy {
             self.last_active = now;
@@ -262,7 +253,7 @@ impl Transport for RespTransport {
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
-        watch.readable(self.epoll.as_fd());
+        self.poller.watch(watch);
         self.stirred.is_empty() && self.unflushed.is_empty()
     }
 }

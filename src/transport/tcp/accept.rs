@@ -7,18 +7,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use zerocopy::IntoBytes;
-
-use super::transport::TcpTransport;
+use super::transport::{TcpTransport, refuse};
 use crate::config::Address;
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
-use crate::transport::dismissal::report;
 use crate::transport::doors::Doors;
-use crate::transport::frontend::Entrance;
-use crate::transport::socket::{Listener, moved, offer};
+use crate::transport::entrance::Entrance;
+use crate::transport::socket::{Listener, moved};
 use crate::transport::{Acceptor, Gate, HANDSHAKE_LIMIT, ListenError, Transport};
-use crate::wire::{Challenge, GREETING, Hello, Refusal};
+use crate::wire::{GREETING, Hello, Refusal};
 
 /// Past this many silent newcomers, the oldest makes room.
 const MAX_UNGREETED: usize = 256;
@@ -53,11 +50,6 @@ struct TcpAcceptor {
     listener: Listener,
     doors: Arc<Doors<(TcpStream, Hello)>>,
     newcomers: VecDeque<Newcomer>,
-}
-
-pub fn refuse(socket: &TcpStream, refusal: Refusal) {
-    report(socket.peer_addr().ok(), refusal);
-    offer(socket, Challenge::refusing(refusal).as_bytes());
 }
 
 impl TcpAcceptor {

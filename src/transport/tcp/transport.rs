@@ -3,27 +3,23 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use super::accept::refuse;
 use super::stream::{Inbound, Outbound};
 use crate::host::wake::Watch;
-use crate::limits::narrow;
 use crate::memory::Slice;
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
+use crate::transport::poller::Poller;
 use crate::transport::session::Session;
 use crate::transport::socket::offer;
 use crate::transport::{ConnectionId, Fetch, Gate, LinkError, MAX_CONNECTIONS, Sink, Transport};
-use crate::wire::{CREDITS, Head, Hello, Kind, Malformed, Refusal, Remote, Reply, Transfer};
+use crate::wire::{CREDITS, Challenge, Head, Hello, Kind, Malformed, Refusal, Remote, Reply, Transfer};
 
 #[derive(Default)]
 struct Outgoing {
@@ -133,8 +129,7 @@ fn transfer_of(fetch: &Fetch) -> Transfer {
 pub struct TcpTransport {
     gate: Gate,
     doors: Arc<Doors<(TcpStream, Hello)>>,
-    epoll: OwnedFd,
-    events: Vec<Event>,
+    poller: Poller,
     connections: Slab<Connection>,
     /// Those with frames to write and room in their socket.
     unflushed: Vec<usize>,
@@ -147,8 +142,7 @@ impl TcpTransport {
         Ok(Self {
             gate,
             doors,
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            events: Vec::with_capacity(64),
+            poller: Poller::new()?,
             connections: Slab::new(),
             unflushed: Vec::with_capacity(MAX_CONNECTIONS),
             doomed: Vec::new(),
@@ -159,9 +153,8 @@ impl TcpTransport {
         if self.connections.len() == MAX_CONNECTIONS {
             self.displace_a_stranger(sink);
         }
-        let key = EventData::new_u64(self.connections.vacant_key() as u64);
-        if self.connections.len() == MAX_CONNECTIONS
-            || epoll::add(&self.epoll, &socket, key, EventFlags::IN).is_err()
+        let key = self.connections.vacant_key();
+        if self.connections.len() == MAX_CONNECTIONS || self.poller.add(&socket, key, EventFlags::IN).is_err()
         {
             return refuse(&socket, Refusal::Busy);
         }
@@ -192,20 +185,23 @@ impl TcpTransport {
 
     fn close(&mut self, key: usize, sink: &mut dyn Sink) {
         let Some(connection) = self.connections.try_remove(key) else { return };
-        // Closing is not enough if a child process has a copy of the descriptor.
-        let _ = epoll::delete(&self.epoll, &connection.socket);
+        self.poller.remove(&connection.socket);
         self.unflushed.retain(|&other| other != key);
         connection.pulls.into_iter().for_each(|pull| sink.fetched(pull.tag, None));
         connection.session.end(sink);
     }
 
-    fn serve(&mut self, event: Event, now: Instant, sink: &mut dyn Sink) -> Result<(), LinkError> {
-        let (key, flags) = (narrow(event.data.u64()), event.flags);
+    fn serve(
+        &mut self,
+        key: usize,
+        flags: EventFlags,
+        now: Instant,
+        sink: &mut dyn Sink,
+    ) -> Result<(), LinkError> {
         let connection = &mut self.connections[key];
         let mut was_waiting = connection.outbound.is_empty();
         if flags.contains(EventFlags::OUT) && connection.awaits_room {
-            epoll::modify(&self.epoll, &connection.socket, event.data, EventFlags::IN)
-                .map_err(io::Error::from)?;
+            self.poller.change(&connection.socket, key, EventFlags::IN)?;
             connection.awaits_room = false;
             was_waiting = true;
         }
@@ -240,11 +236,9 @@ impl Transport for TcpTransport {
         if self.connections.is_empty() {
             return busy;
         }
-        // An interrupted call finds nothing, and the next one makes up for it.
-        let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&Timespec::default()));
-        while let Some(event) = self.events.pop() {
-            if let Err(error) = self.serve(event, now, sink) {
-                let key = narrow(event.data.u64());
+        busy |= self.poller.look();
+        while let Some((key, flags)) = self.poller.next() {
+            if let Err(error) = self.serve(key, flags, now, sink) {
                 match error {
                     LinkError::Malformed(rule) => self.connections[key].dismiss(rule.into()),
                     LinkError::TokenWrong => self.connections[key].dismiss(Dismissal::Denied),
@@ -252,7 +246,6 @@ impl Transport for TcpTransport {
                 }
                 self.close(key, sink);
             }
-            busy = true;
         }
         busy
     }
@@ -280,7 +273,7 @@ impl Transport for TcpTransport {
             let mut write = || {
                 if connection.write(now)? {
                     let interest = EventFlags::IN | EventFlags::OUT;
-                    epoll::modify(&self.epoll, &connection.socket, EventData::new_u64(key as u64), interest)?;
+                    self.poller.change(&connection.socket, key, interest)?;
                     connection.awaits_room = true;
                 }
                 io::Result::Ok(!connection.awaits_room && !connection.outbound.is_empty())
@@ -300,7 +293,12 @@ impl Transport for TcpTransport {
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
-        watch.readable(self.epoll.as_fd());
+        self.poller.watch(watch);
         self.doomed.is_empty() && self.unflushed.is_empty()
     }
+}
+
+pub fn refuse(socket: &TcpStream, refusal: Refusal) {
+    report(socket.peer_addr().ok(), refusal);
+    offer(socket, Challenge::refusing(refusal).as_bytes());
 }

@@ -140,7 +140,7 @@ impl Service<'_> {
             }
         }
         let options = Options::new().rdma(RdmaConfig { traffic_class, relaxed_ordering });
-        let options = token.into_iter().map(Token::new).fold(options, Options::token);
+        let options = options.token(token.map(Token::new));
         self.role = Role::Client(Remote::connect(&url, &options, &nics, threads)?);
         Ok(notes)
     }

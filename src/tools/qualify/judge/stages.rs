@@ -5,9 +5,8 @@ use crate::host::ceiling::Ceiling;
 use crate::host::port::describe;
 use crate::tools::qualify::foreman::SATURATED;
 use crate::tools::qualify::measurement::GIB;
-use crate::tools::qualify::network::{ShardRecord, Stage};
 use crate::tools::qualify::profile::Network;
-use crate::tools::qualify::report::{Bound, Cause, Check, Unit};
+use crate::tools::qualify::report::{Bound, Cause, Check, ShardRecord, Stage, Unit};
 
 const NOT_REACHED: &str = "the run did not get this far";
 /// The whole path is as fast as the network alone from this share on.

@@ -5,39 +5,9 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::text::{Bandwidth, Size, three_digits};
+use crate::tools::qualify::cause::Cause;
 use crate::tools::qualify::measurement::GIB;
 use crate::tools::qualify::measurement::describe_absence;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    WrongData,
-    MisdirectedWrite,
-    LostWrite,
-    FakeCapacity,
-    TooSmall,
-    LyingFlush,
-    MediaError,
-    IoError,
-    DriveLost,
-    TooSlow,
-    HighLatency,
-    LatencySpikes,
-    NeverSettles,
-    SlowSibling,
-    SharedUplink,
-    GroupFallsShort,
-    Regression,
-    SmartWarning,
-    Heat,
-    LowSpare,
-    DowntrainedLink,
-    PcieErrors,
-    PortErrors,
-    SlowNetwork,
-    SlowCrc,
-    SlowDrives,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

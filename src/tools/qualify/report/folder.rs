@@ -1,10 +1,11 @@
 //! Saving a report in all of its forms, so that a crash at any moment leaves each file whole.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::{Report, html, ocp, sheet};
+use crate::host::files;
 use crate::tools::ToolError;
 
 const FILES: [&str; 5] = ["report.json", "report.html", "report.ocp.jsonl", "checks.csv", "measurements.csv"];
@@ -49,13 +50,10 @@ impl Folder {
                 sheet::checks(report)?,
                 sheet::measurements(report)?,
             ];
-            for (name, bytes) in FILES.iter().zip(contents) {
-                let draft = self.0.join(format!(".{name}.new"));
-                let mut file = File::create(&draft)?;
-                file.write_all(&bytes).and_then(|()| file.sync_data())?;
-                fs::rename(draft, self.0.join(name))?;
-            }
-            File::open(&self.0)?.sync_all()
+            FILES
+                .iter()
+                .zip(contents)
+                .try_for_each(|(name, bytes)| files::replace(&self.0.join(name), &bytes))
         };
         save().map_err(|cause| unwritable(&self.0, &cause))
     }

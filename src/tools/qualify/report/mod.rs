@@ -1,9 +1,11 @@
 //! All that a run has found. It is whole at every moment, so that it can be saved after each step.
 
 mod check;
+mod comparison;
 mod folder;
 mod html;
 mod ocp;
+mod path;
 mod record;
 mod sheet;
 mod tables;
@@ -13,12 +15,13 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-pub use self::check::{Bound, Cause, Check, Status, Unit, Verdict, word};
+pub use self::check::{Bound, Check, Status, Unit, Verdict, word};
+pub use self::comparison::{Change, Comparison};
 pub use self::folder::Folder;
+pub use self::path::{ShardRecord, Stage};
 pub use self::record::{BLANK_PERCENT, DriveRecord, Group, Purge};
-use super::baseline::Comparison;
+pub use super::cause::Cause;
 use super::foreman::Foreman;
-use super::network::ShardRecord;
 use super::rig::{Equipment, Rig};
 use crate::host::machine::Machine;
 use crate::text::{count, shell_word};
@@ -146,3 +149,6 @@ impl Report {
         }
     }
 }
+
+/// Judges the report as it stands, and saves it.
+pub type Checkpoint<'a> = &'a mut dyn FnMut(&mut Report);

@@ -1,10 +1,10 @@
 //! The tables that the terminal and the page share. Each has its headings in its first row.
 
+use super::path::Stage;
 use super::{Check, DriveRecord, Report, Status, Unit, word};
 use crate::host::port::describe;
 use crate::text::{Size, three_digits};
 use crate::tools::qualify::measurement::{Measurement, QUANTILES};
-use crate::tools::qualify::network::Stage;
 
 pub type Table = Vec<Vec<String>>;
 

@@ -4,18 +4,20 @@
 //! - Every connection leads to the shard that it is filed under, and that shard has our map.
 //! - Nothing here waits. An operation with no connection to take is parked, or fails at once.
 
+mod dialing;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use self::dialing::Dialing;
 use super::connection::Connection;
-use super::dialing::Dialing;
 use super::directory::Directory;
 use super::lane::Lane;
 use super::network::Network;
-use super::operation::{Done, Order};
+use super::order::{Done, Order};
 use super::{Buffer, Error, ErrorKind};
 use crate::config::Address;
 use crate::host::nic::Interface;

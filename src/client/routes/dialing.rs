@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use super::dial::{Known, Reached, dial};
-use super::directory::Directory;
-use super::network::Network;
-use super::options::Spread;
-use super::routes::{Remote, Route, Routes};
-use super::{Error, ErrorKind, Options};
+use super::{Remote, Route, Routes};
+use crate::client::dial::{Known, Reached, dial};
+use crate::client::directory::Directory;
+use crate::client::network::Network;
+use crate::client::options::Spread;
+use crate::client::{Error, ErrorKind, Options};
 use crate::config::Address;
 use crate::host::wake::Waker;
 use crate::limits::narrow;

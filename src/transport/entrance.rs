@@ -1,0 +1,25 @@
+//! What each transport gives a shard's frontend.
+
+use super::{Gate, ListenError, Transport};
+use crate::config::Address;
+use crate::host::wake::Watch;
+use crate::memory::Arena;
+
+/// One listener. It passes each new client to a worker.
+pub trait Acceptor: Send {
+    /// With the port that it really got.
+    fn address(&self) -> Address;
+
+    /// Does what can be done without waiting.
+    fn accept(&mut self);
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
+}
+
+/// What the listeners of one scheme share with the workers.
+pub trait Entrance: Send + Sync {
+    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError>;
+
+    /// Must be called on the worker's own thread.
+    fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError>;
+}
