@@ -32,7 +32,7 @@ pub fn choose<D: Device>(
     }
     if drive.file.metadata().is_ok_and(|found| !found.is_file()) {
         notes.push(format!(
-            "fell back to interrupts: drive {} has no poll queues; load nvme with poll_queues=N",
+            "fell back to interrupts: drive {} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N",
             drive.name
         ));
     }

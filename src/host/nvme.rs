@@ -170,8 +170,9 @@ impl BlockDevice {
         attribute(self.0.join("queue/zoned")).as_deref() == Some("host-managed")
     }
 
+    /// A mapped volume may claim to have them, and then refuses large polled writes.
     pub fn has_poll_queues(&self) -> bool {
-        attribute(self.0.join("queue/io_poll")).as_deref() == Some("1")
+        self.namespace().is_some() && attribute(self.0.join("queue/io_poll")).as_deref() == Some("1")
     }
 
     /// The bytes of metadata or protection information that each sector carries.

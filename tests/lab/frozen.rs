@@ -11,7 +11,7 @@ use crate::common::backend_suite::check_detach;
 use crate::common::fixture::{KIB, MIB, states};
 use crate::common::ledger::Ledger;
 use crate::common::program::{Server, wait_for};
-use crate::guest::{DRIVES, asking_for, bind, formatted_site, shell, site_on};
+use crate::guest::{DRIVES, asking_for, bind, block_device, formatted_site, shell, site_on};
 use crate::load::{DRIVE_ERRORS, Witnesses, under_load, write_some};
 use crate::pci::{Frozen, Loss};
 
@@ -134,6 +134,25 @@ fn uring_returns_a_frozen_drive_s_buffers_once_the_kernel_has_reset_it() {
         check_detach(&drives, || frozen.set(Some(Frozen::new(Loss::Registers))), thaw);
         thawing.unwrap().join().unwrap();
     }
+}
+
+#[test]
+fn passthru_reads_on_through_a_reset_of_the_controller() {
+    let site = formatted_site(Backend::Passthru, 1, "");
+    let server = Server::start(site.folder.path());
+    let mut client = server.client(Options::new());
+    let witnesses = Witnesses::store(&mut client);
+    let reset = format!("echo 1 >/sys/block/{}/device/reset_controller", block_device(DRIVES[1]));
+    std::thread::scope(|scope| {
+        let resetting = scope.spawn(|| (0..3).for_each(|_| _ = shell(&reset)));
+        while !resetting.is_finished() {
+            witnesses.assert_serves(&mut client, 1);
+        }
+    });
+    assert!(
+        client.status().unwrap().drives().all(|drive| drive.state == DriveState::Ok && drive.io_errors == 0)
+    );
+    server.stop();
 }
 
 #[test]
