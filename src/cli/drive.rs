@@ -55,11 +55,12 @@ pub fn run(Command::Replace(args): &Command, output: &mut Output) -> Result<(), 
     let ask = |mut client: Client| client.replace_drive(&order, TIME_TO_READ_A_DRIVE);
     let position = match args.config.as_ref().map(Config::load).transpose()? {
         None => ask(args.server.connect()?)?,
-        Some(config) => match node::replace_offline(&config, &order) {
-            Err(error) if error.may_be_running() => ask(connect_to(&config).ok_or_else(|| {
-                Failure::io(format!("{error}. If its node is running, give --server in place of -c"))
-            })?)?,
-            offline => offline?,
+        Some(config) => match connect_to(&config) {
+            Some(client) => ask(client)?,
+            None => node::replace_offline(&config, &order).map_err(|error| match error.may_be_running() {
+                true => Failure::io(format!("{error}. If its node is running, give --server in place of -c")),
+                false => error.into(),
+            })?,
         },
     };
     let text = format!("drive {} now holds position {position}, and is empty\n", order.drive);

@@ -23,9 +23,12 @@ pub struct Args {
     key: OsString,
     /// Where to write it [default: standard output]
     file: Option<PathBuf>,
-    /// Save every key that starts with PREFIX as a file under DIR. '' is all keys
+    /// Save every key under PREFIX as a file in DIR. '' is all keys
     #[arg(long, short, conflicts_with_all = ["offset", "length", "if_version"])]
     recursive: bool,
+    /// With -r, take PREFIX as it is. Otherwise it gets a slash, unless it is empty or ends in one of / : - _ .
+    #[arg(long, requires = "recursive", verbatim_doc_comment)]
+    literal: bool,
     /// The first byte to read
     #[arg(long, value_name = "N", default_value = "0", value_parser = parse_size)]
     offset: u64,
@@ -43,9 +46,11 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         let directory = args
             .file
             .as_ref()
-            .ok_or_else(|| Failure::usage("get -r takes PREFIX and DIR; give '' for all keys"))?;
+            .filter(|path| !is_stdout(path))
+            .ok_or_else(|| Failure::usage("get -r takes PREFIX and a folder; give '' for all keys"))?;
         let (mut client, interrupted) = (args.server.connect_fully()?, signals::interruption()?);
-        let report = TreeCopy::new(&mut client, args.key.as_bytes(), directory, &interrupted).download()?;
+        let report = TreeCopy::new(&mut client, (args.key.as_bytes(), args.literal), directory, &interrupted)
+            .download()?;
         output.report(&report, &report)?;
         return Ok(report.outcome()?);
     }

@@ -1,6 +1,7 @@
 //! `completions` and `man`, which both describe the command line itself.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use clap_complete::Shell;
 use serde_json::json;
@@ -35,8 +36,23 @@ pub fn completions(
 }
 
 pub fn man(Man { dir }: &Man, parser: clap::Command, output: &mut Output) -> Result<(), Failure> {
-    std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(parser, dir)).map_err(|cause| {
+    let mut parser = parser.disable_help_subcommand(true);
+    parser.build();
+    fs::create_dir_all(dir).and_then(|()| write_pages(&parser, dir)).map_err(|cause| {
         Failure::io(format!("cannot write to {dir:?} ({cause}); check the folder and its permissions"))
     })?;
     output.report(&json!({ "dir": dir.to_string_lossy() }), "")
+}
+
+fn write_pages(command: &clap::Command, folder: &Path) -> io::Result<()> {
+    let page = clap_mangen::Man::new(command.clone()).source(concat!("nvmerail ", env!("CARGO_PKG_VERSION")));
+    let mut roff = Vec::new();
+    page.render(&mut roff)?;
+    // What follows the options in a help is its examples, whose lines must not be filled.
+    let roff = String::from_utf8_lossy(&roff).replace(".SH EXTRA\n", ".SH EXAMPLES\n.nf\n");
+    fs::write(folder.join(page.get_filename()), roff)?;
+    command
+        .get_subcommands()
+        .filter(|inner| !inner.is_hide_set())
+        .try_for_each(|inner| write_pages(inner, folder))
 }

@@ -24,6 +24,9 @@ pub struct Args {
     /// Store every file under DIR, by PREFIX and its path. It restores what `get -r` has saved
     #[arg(long, short, conflicts_with = "if_version")]
     recursive: bool,
+    /// With -r, take PREFIX as it is. Otherwise it gets a slash, unless it is empty or ends in one of / : - _ .
+    #[arg(long, requires = "recursive", verbatim_doc_comment)]
+    literal: bool,
     /// Go ahead only if the key has no value
     #[arg(long, conflicts_with = "if_version")]
     if_absent: bool,
@@ -48,8 +51,9 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
             .as_ref()
             .ok_or_else(|| Failure::usage("put -r takes DIR and PREFIX; give '' for no prefix"))?;
         let (mut client, interrupted) = (args.server.connect_fully()?, signals::interruption()?);
-        let report = TreeCopy::new(&mut client, prefix.as_bytes(), Path::new(&args.key), &interrupted)
-            .upload(condition)?;
+        let report =
+            TreeCopy::new(&mut client, (prefix.as_bytes(), args.literal), Path::new(&args.key), &interrupted)
+                .upload(condition)?;
         output.report(&report, &report)?;
         return Ok(report.outcome()?);
     }

@@ -1,14 +1,15 @@
 //! Writing a value to the file that the user named, so that a failure leaves the old file or none.
 
-use std::fs::{self, OpenOptions, Permissions};
+use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use tempfile::NamedTempFile;
+
+use crate::host::draft::Draft;
 
 /// As many as the kernel follows.
 const MOST_LINKS: usize = 40;
@@ -29,14 +30,14 @@ pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
         found => found.ok(),
     };
     let path = &behind_links(path);
-    let Some(found) = found else { return replace(draft_beside(path)?, path, bytes) };
+    let Some(found) = found else { return fill(Draft::of_path(path)?, bytes) };
     let mut file = OpenOptions::new().write(true).open(path)?;
-    let twin = (found.nlink() == 1).then(|| draft_beside(path).ok()).flatten().filter(|draft| {
-        fchown(draft.as_file(), Some(found.uid()), Some(found.gid())).is_ok()
-            && draft.as_file().set_permissions(found.permissions()).is_ok()
+    let twin = (found.nlink() == 1).then(|| Draft::of_path(path).ok()).flatten().filter(|draft| {
+        fchown(&draft.file, Some(found.uid()), Some(found.gid())).is_ok()
+            && draft.file.set_permissions(found.permissions()).is_ok()
     });
     if let Some(draft) = twin {
-        return replace(draft, path, bytes);
+        return fill(draft, bytes);
     }
     // It must change in place, so the room for all of it comes first.
     let len = bytes.len() as u64;
@@ -54,17 +55,6 @@ fn behind_links(path: &Path) -> PathBuf {
     std::iter::successors(Some(path.to_owned()), target).take(MOST_LINKS).last().expect("it starts with one")
 }
 
-fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft = tempfile::Builder::new()
-        .prefix(".nvmerail-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(directory);
-    // Its own text names the draft, which means nothing to the user.
-    draft.map_err(|error| error.kind().into())
-}
-
-fn replace(draft: NamedTempFile, path: &Path, bytes: &[u8]) -> io::Result<()> {
-    draft.as_file().write_all(bytes)?;
-    draft.persist(path).map(drop).map_err(|failed| failed.error)
+fn fill(mut draft: Draft, bytes: &[u8]) -> io::Result<()> {
+    draft.file.write_all(bytes).and_then(|()| draft.finish())
 }

@@ -6,7 +6,7 @@ use super::operation::check_value_size;
 use super::{Buffer, Client, Condition, Error, ErrorKind, Operation, Outcome, Stat, Version};
 use crate::config::Fingerprint;
 use crate::limits::{BLOCK, CHUNK, MAX_SHARDS, MAX_VALUE, narrow};
-use crate::wire::{Listed, Op, Replacement};
+use crate::wire::{LIST_WHAT_IS_LEFT, Listed, Op, Replacement};
 
 /// A staging buffer larger than this is given back to the system after its call.
 const KEPT_STAGING: usize = 16 * CHUNK;
@@ -193,6 +193,28 @@ impl Client {
                 next: if outcome.size == 0 { next_shard } else { Some(start_of(shard) | outcome.size) },
             })
         })
+    }
+
+    /// The keys of the drives and nodes that do serve, and for each shard with others an error.
+    pub(crate) fn list_what_is_left(&mut self, prefix: &[u8]) -> (Vec<Entry>, Vec<Error>) {
+        let (mut entries, mut gaps) = (Vec::new(), Vec::new());
+        for shard in 0..self.map().shards().len() as u64 {
+            let (mut next, mut leave) = (Some(shard << SHARD_SHIFT), 0);
+            while let Some(cursor) = next.filter(|cursor| cursor >> SHARD_SHIFT == shard) {
+                match self.list_page(prefix, cursor | leave, usize::MAX) {
+                    Ok(page) => {
+                        entries.extend(page.entries);
+                        next = page.next;
+                    }
+                    Err(error) if leave == 0 => {
+                        gaps.push(error);
+                        leave = LIST_WHAT_IS_LEFT;
+                    }
+                    Err(_) => break,
+                }
+            }
+        }
+        (entries, gaps)
     }
 
     /// Has the node put an empty drive in a failed one's position, and returns that position.

@@ -61,11 +61,18 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
         return format!("unknown key `{key}`; did you mean `{nearest}`? This table takes {known}");
     }
     let line = line.trim();
+    if let Some((found, _rust_name)) = message.split_once(", expected struct").filter(|_| line != "[shard]") {
+        let fix = match line.split('=').next().unwrap_or_default().trim() {
+            table @ ("scrub" | "deallocate") => format!("{table}.rate = \"off\" to turn it off"),
+            _ => "its name in [brackets] and its keys below".to_owned(),
+        };
+        return format!(
+            "{found}; this is a table, so write {fix} (in `{}`)",
+            line.chars().take(100).collect::<String>()
+        );
+    }
     let hint = match line {
         "[shard]" => "; write [[shard]]",
-        _ if message.contains("expected struct") => {
-            "; this is a table, so write its name in [brackets] and its keys below"
-        }
         _ if message.contains("expected a sequence") => "; put the value in [brackets]",
         _ if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) => "; use straight quotes",
         _ => "",

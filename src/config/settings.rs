@@ -168,7 +168,13 @@ pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     let text = from.deserialize_any(Scalar("a rate such as \"8MiB/s\", or \"off\""))?.to_ascii_lowercase();
     match text.trim() {
         "off" | "false" => Ok(0),
-        rate => parse_size(rate.trim_end_matches("/s")).map_err(Error::custom),
+        rate => parse_size(rate.trim_end_matches("/s")).map_err(|_| {
+            Error::custom(BadValue::new(
+                rate,
+                "a rate",
+                "write bytes a second, such as \"8MiB/s\", or \"off\"",
+            ))
+        }),
     }
 }
 

@@ -5,14 +5,15 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use super::draft::{Draft, folder_of};
 use super::random;
 use crate::text::hex;
 
 /// The file is durable when this returns, and gone again if `fill` fails.
 pub fn create_with(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let filled = fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| File::open(folder)?.sync_all());
+    let filled =
+        fill(&mut file).and_then(|()| file.sync_all()).and_then(|()| File::open(folder_of(path))?.sync_all());
     filled.inspect_err(|_| drop(fs::remove_file(path)))
 }
 
@@ -22,10 +23,9 @@ pub fn create_text(path: &Path, text: &str) -> io::Result<()> {
 
 /// Readers find the old bytes or the new, also after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_file_name(format!(".nvmerail-{}", hex(&random::<8>())));
-    create_with(&draft, 0o666, |file| {
-        file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| fs::rename(&draft, path))
-    })
+    let mut draft = Draft::of_path(path)?;
+    draft.file.write_all(bytes).and_then(|()| draft.file.sync_data())?;
+    draft.finish().and_then(|()| File::open(folder_of(path))?.sync_all())
 }
 
 /// A fresh secret that only its owner can read.

@@ -3,6 +3,7 @@
 pub mod binding;
 pub mod ceiling;
 pub mod cpu;
+pub mod draft;
 pub mod events;
 #[cfg(test)]
 pub mod fake;

@@ -63,8 +63,8 @@ fn all_that_is_freed_is_deallocated_and_no_faster_than_the_rate() {
         machine.step();
         let milliseconds = machine.record.step.get() - began;
         assert!(
-            drive(&machine).deallocated_bytes <= (milliseconds + 500) * (2 << 20) / 1000
-                && milliseconds < 60_000
+            drive(&machine).deallocated_bytes <= (milliseconds + 750) * (2 << 20) / 1000
+                && milliseconds < 20_000
         );
     }
     assert_eq!(drive(&machine).deallocated_bytes, u64::from(VALUES) * MAX_RECORD as u64);

@@ -10,7 +10,7 @@ use crate::device::DriveId;
 use crate::limits::{MAX_MOUNTS, narrow};
 use crate::placement::{KeyHash, Placement};
 use crate::stats::{DriveState, DriveStatus};
-use crate::wire::{Failure, Listed, Status};
+use crate::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
 
 /// A cursor is a drive position above this many top bits of a key's hash.
 const CURSOR_HASH_BITS: u32 = 48;
@@ -159,15 +159,21 @@ impl Shard {
         let incomplete =
             |Failure { status, text }| status.because(format!("a listing needs every drive, but {text}"));
         let drives = (0..self.positions()).map(|position| self.serving(position).map_err(incomplete));
+        let may_have_gaps = cursor & LIST_WHAT_IS_LEFT != 0;
+        let drives = drives.map(|drive| if may_have_gaps { Ok(drive.ok()) } else { drive.map(Some) });
         let drives = drives.collect::<Result<Vec<_>, _>>()?;
+        cursor &= !LIST_WHAT_IS_LEFT;
         let hash_bits = |hash: KeyHash| hash.0 >> (64 - CURSOR_HASH_BITS);
         let mut effort = 0;
-        while let Some((_, drive)) = drives.get(narrow::<usize, _>(cursor >> CURSOR_HASH_BITS)) {
+        while let Some(serving) = drives.get(narrow::<usize, _>(cursor >> CURSOR_HASH_BITS)) {
             if effort >= LIST_EFFORT {
                 return Ok(cursor);
             }
-            let index = &drive.index;
             let base = cursor >> CURSOR_HASH_BITS << CURSOR_HASH_BITS;
+            let Some((_, Drive { index, .. })) = serving else {
+                cursor = base + (1 << CURSOR_HASH_BITS);
+                continue;
+            };
             let partition = index.partition_of(KeyHash(cursor << (64 - CURSOR_HASH_BITS)));
             let stopped_at = index.scan(partition, |values| {
                 effort += 1 + values.len();

@@ -18,6 +18,8 @@ pub use handshake::{Challenge, GREETING, Hello, Refusal, Transcript, Welcome};
 pub use reply::{Failure, Listed, Piece, Reply, Status};
 pub use request::{Condition, Op, Remote, Replacement, Request};
 
+/// In a LIST's cursor, it asks to pass over the drives that do not serve.
+pub const LIST_WHAT_IS_LEFT: u64 = 1 << 54;
 /// The requests that a client may have in flight on one connection.
 pub const CREDITS: usize = 128;
 /// A payload up to this size travels with its message on every transport.

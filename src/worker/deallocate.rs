@@ -67,9 +67,10 @@ impl Deallocator {
 
     fn send_next(&mut self, cx: &mut Context) -> bool {
         let drive = cx.drive(self.drive);
-        let most = self.allowance.left().min(MOST_BYTES).div_ceil(PAGE) as u64;
+        let most = self.allowance.left().clamp(LEAST_CHARGE, MOST_BYTES).div_ceil(PAGE) as u64;
         // Where PUTs wait for room, what is freed is written again at once.
-        let range = (most > 0 && !drive.is_crowded()).then(|| drive.space().begin_deallocation(most));
+        let range = (self.allowance.left() > 0 && !drive.is_crowded())
+            .then(|| drive.space().begin_deallocation(most));
         if let Some(Some(range)) = range {
             self.allowance.spend(LEAST_CHARGE.max(range.pages * PAGE));
             cx.submit(self.drive, Tag::Deallocate, Command::Deallocate(range.start, range.pages as u64));

@@ -61,7 +61,11 @@ fn a_tree_keeps_its_names_and_a_prefix_that_is_a_word_is_a_folder() {
     let said = String::from_utf8(shell(&site, &node, script).succeeded().stdout).unwrap();
     let keys = "tree/.hidden\ntree/a/b/100%.txt\ntree/link\ntree/x y\ntree2:b/100%.txt\n";
     assert_eq!(said, format!("{keys}copied 1 value under \"tree/\", 2 B in all; 4 skipped\n"));
-    shell(&site, &node, "$0 get -r tre none").failed(3, &["no key starts with \"tre/\""]);
+    shell(&site, &node, "$0 get -r tre none")
+        .failed(3, &["no key starts with \"tre/\"", "--literal would take 6 keys"]);
+    let reports = ["tree", "tree --literal"]
+        .map(|how| shell(&site, &node, &format!("$0 get --json -r {how} more")).succeeded().json());
+    assert_eq!(reports.map(|report| [report["copied"].clone(), report["outside"].clone()]), [[5, 1], [6, 0]]);
     shell(&site, &node, "$0 put -r tree in").failed(1, &["give DIR first"]);
     shell(&site, &node, "$0 put -r in").failed(2, &["PREFIX"]);
     shell(&site, &node, "echo 4 >in/%=new; $0 put -r in again")
@@ -95,12 +99,34 @@ fn what_cannot_be_copied_is_named_and_leaves_no_file_and_the_rest_is_copied() {
 }
 
 #[test]
+fn a_backup_of_a_degraded_node_takes_what_the_other_drives_hold_and_fails() {
+    let site = Site::new(&scaffold().drives(3).shards(2));
+    let lost = {
+        let (node, mut client) = site.start();
+        (0..60).for_each(|key| _ = client.put(format!("key-{key}"), b"value").unwrap());
+        node.status().shards[0].drives[1].keys
+    };
+    fs::remove_file(site.folder.path().join("drive-1.img")).unwrap();
+    let (node, _) = site.start();
+    let report = shell(&site, &node, "$0 get -r '' out --json")
+        .failed(1, &["only the keys that could be listed", "drive-1.img"])
+        .json();
+    assert!(
+        lost > 0 && report["copied"] == 60 - lost && report["gaps"].as_array().unwrap().len() == 1,
+        "{report}"
+    );
+    shell(&site, &node, "$0 ls").failed(1, &["a listing needs every drive"]);
+}
+
+#[test]
 fn a_get_that_cannot_write_all_of_a_value_leaves_the_old_file_or_none() {
     let site = Site::new(&scaffold());
     let (node, mut client) = site.start();
     client.put("key", &vec![1; MIB]).unwrap();
     let script = "mkdir out; cd out; echo old | tee plain one behind >/dev/null; ln one two; ln -s behind link; ln -s new dangling
-        ulimit -f 64; for file in key plain one link dangling; do ! $0 get key $file || exit 9; done; ! $0 get -r '' . >/dev/null || exit 9
+        ulimit -Sf 64; for file in key plain one link dangling; do ! $0 get key $file || exit 9; done; ! $0 get -r '' . >/dev/null || exit 9
+        ulimit -Sf unlimited; for how in 'key killed' '-r --literal k .'; do
+            ! strace -o /dev/null -e inject=linkat:signal=KILL:error=EIO $0 get $how || exit 9; done
         ls -A | xargs; cat plain one behind";
     assert_eq!(
         shell(&site, &node, script).succeeded().stdout,

@@ -45,8 +45,14 @@ fn the_guide_leads_from_bare_metal_to_a_node_that_serves_its_values_after_a_rebo
     let log = if Path::new("/run/kept/etc.tar").exists() {
         let chores =
             ["Upgrading", "Changing the token", "Backing up"].map(|heading| commands_under(heading).concat());
+        let rests_on_a_wrong_config =
+            "echo wrong >>/etc/nvmerail/node.toml; ! systemctl restart nvmerail || exit 1
+            sleep 7; systemctl is-failed nvmerail; [ $(systemctl show nvmerail -P NRestarts) = 0 ]\n";
         let feeds_the_watchdog = "sleep 35; [ $(systemctl show nvmerail -P NRestarts) = 0 ]\n";
-        let log = boot(&[read, &chores.concat(), feeds_the_watchdog, read].concat(), reboot);
+        let log = boot(
+            &[read, &chores.concat(), feeds_the_watchdog, read, rests_on_a_wrong_config].concat(),
+            reboot,
+        );
         assert_eq!(log.matches("\nhello\n").count(), 2, "{log}");
         log
     } else {

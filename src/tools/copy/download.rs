@@ -8,7 +8,7 @@ use super::folder::Folder;
 use super::pipeline::{Direction, End, Item};
 use super::{Report, TreeCopy, names};
 use crate::client::{Buffer, Entry, Error, ErrorKind, MAX_VALUE, Operation, Outcome};
-use crate::text::Escaped;
+use crate::text::{Escaped, one_line};
 use crate::tools::ToolError;
 
 struct Download {
@@ -22,11 +22,8 @@ struct IsAlsoAFolder(bool);
 impl TreeCopy<'_> {
     /// The files are durable when this returns. A value that cannot be read does not stop the others.
     pub fn download(&mut self) -> Result<Report, ToolError> {
-        let mut entries = self.client.list(&self.prefix).collect::<Result<Vec<_>, _>>()?;
-        if entries.is_empty() && !self.prefix.is_empty() {
-            let problem = format!("no key starts with \"{}\"", Escaped(&self.prefix));
-            return Err(Error::new(ErrorKind::NotFound, problem).into());
-        }
+        let mut report = Report::about(&self.prefix);
+        let mut entries = self.list(&mut report)?;
         entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         entries.dedup_by(|a, b| a.key == b.key);
         let is_also_a_folder = |Entry { key, .. }: &Entry| {
@@ -46,10 +43,32 @@ impl TreeCopy<'_> {
         };
         let mut download =
             Download { root: Folder::create(directory).map_err(unwritable)?, prefix_len: self.prefix.len() };
-        let mut report = Report::about(&self.prefix);
         self.transfer(&mut download, items, &mut report);
         download.root.sync().map_err(unwritable)?;
         Ok(report)
+    }
+
+    /// A backup is most wanted when a drive has failed, so it takes what the others hold.
+    fn list(&mut self, report: &mut Report) -> Result<Vec<Entry>, Error> {
+        let mut entries = match self.client.list(self.typed).collect() {
+            Err::<Vec<_>, _>(error) if error.kind() == ErrorKind::Unavailable => {
+                let (entries, gaps) = self.client.list_what_is_left(self.typed);
+                report.gaps = gaps.iter().map(|gap| one_line(&gap.to_string())).collect();
+                entries
+            }
+            listed => listed?,
+        };
+        let listed = entries.len();
+        entries.retain(|entry| entry.key.starts_with(&self.prefix));
+        report.outside = (listed - entries.len()) as u64;
+        if entries.is_empty() && !self.prefix.is_empty() && report.gaps.is_empty() {
+            let hint = report.hint().map_or_else(String::new, |hint| format!(", but {hint}"));
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("no key starts with \"{}\"{hint}", report.prefix),
+            ));
+        }
+        Ok(entries)
     }
 }
 

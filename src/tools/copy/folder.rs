@@ -2,14 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::host::random;
-use crate::text::hex;
+use crate::host::draft::Draft;
 
 pub struct Folder(OwnedFd);
 
@@ -32,21 +31,16 @@ impl Folder {
     /// Takes the names of folders and then that of the file, which is replaced in one step or not at all.
     pub fn save(&self, names: &[Vec<u8>], bytes: &[u8]) -> io::Result<()> {
         let (name, folders) = names.split_last().expect("a path has a file");
-        let mut inner = None::<Self>;
-        for folder in folders {
-            inner = Some(inner.as_ref().unwrap_or(self).enter(folder)?);
+        let Self(folder) =
+            folders.iter().try_fold(Self(self.0.try_clone()?), |outer, name| outer.enter(name))?;
+        let old = rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW).ok();
+        let mut draft = Draft::in_folder(folder, name)?;
+        match old.map(|old| (FileType::from_raw_mode(old.st_mode), old.st_mode)) {
+            Some((FileType::Directory, _)) => return Err(explain(Errno::ISDIR)),
+            Some((FileType::RegularFile, mode)) => rustix::fs::fchmod(&draft.file, Mode::from(mode & 0o777))?,
+            _ => {}
         }
-        let (folder, draft) =
-            (inner.as_ref().unwrap_or(self).0.as_fd(), format!(".nvmerail-{}", hex(&random::<8>())));
-        // A file that only its owner could read stays so.
-        let old = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
-        let mode = Mode::from(old.map_or(0o666, |old| old.st_mode & 0o666));
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file = File::from(rustix::fs::openat(folder, &draft, flags, mode)?);
-        let written = file
-            .write_all(bytes)
-            .and_then(|()| rustix::fs::renameat(folder, &draft, folder, name).map_err(explain));
-        written.inspect_err(|_| _ = rustix::fs::unlinkat(folder, &draft, AtFlags::empty()))
+        draft.file.write_all(bytes).and_then(|()| draft.finish())
     }
 
     pub fn sync(&self) -> io::Result<()> {

@@ -16,23 +16,33 @@ use super::ToolError;
 use crate::client::Client;
 use crate::text::{Escaped, Size, count};
 
+/// A prefix that ends in none of these is taken as a folder's name.
+const SEPARATORS: &[u8] = b"/:-_.";
+
 pub struct TreeCopy<'a> {
     client: &'a mut Client,
+    typed: &'a [u8],
+    /// As typed, or with a slash added.
     prefix: Vec<u8>,
     directory: &'a Path,
     interrupted: &'a AtomicBool,
 }
 
 impl<'a> TreeCopy<'a> {
-    /// A prefix that ends in a letter or a digit is taken as a folder's name, and gets a slash.
     pub fn new(
         client: &'a mut Client,
-        prefix: &[u8],
+        (typed, is_literal): (&'a [u8], bool),
         directory: &'a Path,
         interrupted: &'a AtomicBool,
     ) -> Self {
-        let is_a_name = String::from_utf8_lossy(prefix).ends_with(char::is_alphanumeric);
-        Self { client, prefix: [prefix, if is_a_name { b"/" } else { b"" }].concat(), directory, interrupted }
+        let is_a_name = !is_literal && typed.last().is_some_and(|last| !SEPARATORS.contains(last));
+        Self {
+            client,
+            typed,
+            prefix: [typed, if is_a_name { b"/" } else { b"" }].concat(),
+            directory,
+            interrupted,
+        }
     }
 }
 
@@ -43,9 +53,13 @@ pub struct Report {
     bytes: u64,
     /// Keys that were deleted after the listing, or that a condition spared.
     skipped: u64,
-    /// Those that an interruption, or an error that would repeat, kept from their turn.
-    not_tried: u64,
+    /// Keys that start with the prefix as it was typed, but not with its added slash.
+    outside: u64,
+    /// Those that an interruption, or an error that would repeat, cut short or kept from their turn.
+    unfinished: u64,
     failures: Vec<String>,
+    /// The drives and nodes whose keys could not be listed.
+    gaps: Vec<String>,
 }
 
 impl Report {
@@ -53,22 +67,29 @@ impl Report {
         Self { prefix: Escaped(prefix).to_string(), ..Self::default() }
     }
 
+    fn hint(&self) -> Option<String> {
+        (self.outside > 0)
+            .then(|| format!("--literal would take {} without that slash", count(self.outside, "key")))
+    }
+
     pub fn outcome(&self) -> Result<(), ToolError> {
-        let left = self.failures.len() as u64 + self.not_tried;
-        match self.failures.first() {
-            _ if left == 0 => Ok(()),
-            None => Err(ToolError::Interrupted),
-            Some(first) => Err(ToolError::Wrong(format!(
-                "the copy lacks {}; the first failure: {first}",
-                count(left, "value")
-            ))),
-        }
+        let lacking = count(self.failures.len() as u64 + self.unfinished, "value");
+        Err(match (self.gaps.first(), self.failures.last()) {
+            (Some(gap), _) => {
+                ToolError::Wrong(format!("the copy holds only the keys that could be listed: {gap}"))
+            }
+            (_, Some(last)) => ToolError::Wrong(format!(
+                "the copy lacks {lacking}, and can be run again; the last failure: {last}"
+            )),
+            _ if self.unfinished > 0 => ToolError::Interrupted,
+            _ => return Ok(()),
+        })
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.failures.iter().try_for_each(|failure| writeln!(f, "failed: {failure}"))?;
+        self.gaps.iter().chain(&self.failures).try_for_each(|failure| writeln!(f, "failed: {failure}"))?;
         write!(
             f,
             "copied {} under \"{}\", {} in all",
@@ -76,13 +97,16 @@ impl fmt::Display for Report {
             self.prefix,
             Size(self.bytes)
         )?;
-        for (number, what) in
-            [(self.skipped, "skipped"), (self.failures.len() as u64, "failed"), (self.not_tried, "not tried")]
-        {
+        for (number, what) in [
+            (self.skipped, "skipped"),
+            (self.failures.len() as u64, "failed"),
+            (self.unfinished, "unfinished"),
+        ] {
             if number > 0 {
                 write!(f, "; {number} {what}")?;
             }
         }
+        self.hint().iter().try_for_each(|hint| write!(f, "; {hint}"))?;
         writeln!(f)
     }
 }

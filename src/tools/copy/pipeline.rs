@@ -125,8 +125,9 @@ impl<D: Direction> Pipeline<'_, D> {
     }
 
     fn note(&mut self, item: Item<D::Place>, end: End) {
-        self.is_hopeless |= matches!(end, End::Hopeless(_));
+        let is_an_echo = matches!(end, End::Hopeless(_)) && std::mem::replace(&mut self.is_hopeless, true);
         match end {
+            _ if is_an_echo => self.report.unfinished += 1,
             End::Grown(size) => return self.waiting.push_front(Item { size, ..item }),
             End::Copied(bytes) => {
                 (self.report.copied, self.report.bytes) = (self.report.copied + 1, self.report.bytes + bytes)
@@ -181,6 +182,6 @@ impl TreeCopy<'_> {
                 }
             },
         );
-        pipeline.report.not_tried = pipeline.waiting.len() as u64;
+        pipeline.report.unfinished += pipeline.waiting.len() as u64;
     }
 }
