@@ -142,7 +142,11 @@ mod tests {
             let text = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(text.starts_with("Example"), "{} has no example", command.get_name());
             for call in text.replace("\\\n", " ").lines().flat_map(|line| line.split("nvmerail ").skip(1)) {
-                let words = call.split(['&', '|', ')', '#', '>']).next().unwrap().split_whitespace();
+                let parts = call.split(['&', '|', ')', '#', '>']).next().unwrap().split('\'').enumerate();
+                let words = parts.flat_map(|(index, part)| match index % 2 {
+                    0 => part.split_whitespace().collect(),
+                    _quoted => vec![part],
+                });
                 let parsed = Cli::command().try_get_matches_from(["nvmerail"].into_iter().chain(words));
                 assert!(parsed.is_ok(), "{call}: {}", parsed.unwrap_err());
             }
