@@ -65,7 +65,7 @@ fn passthru_flushes_the_drive_before_it_acknowledges() {
 
 #[test]
 fn sync_flushes_the_drive_before_it_acknowledges() {
-    assert_every_write_is_flushed(&formatted_site(Backend::Sync, 2, "backend = \"sync\""), Backend::Sync);
+    assert_every_write_is_flushed(&formatted_site(Backend::Sync, 2, ""), Backend::Sync);
 }
 
 /// Nothing in the guest sees a command under vfio-pci, so these go through the kernel's target.
