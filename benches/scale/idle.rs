@@ -16,9 +16,12 @@ const TIME: Duration = Duration::from_secs(10);
 pub fn run() -> Outcome {
     println!("idle: {DRIVES} drives, {WORKERS} workers and a silent client, for {TIME:?}");
     println!("{:>24} {:>14} {:>12}", "the scrub reads", "reads a second", "% of a core");
-    for (what, size, keys) in
-        [("nothing", 0, 0), ("values of 1 MiB", MIB, 130), ("values of 4 KiB", 4096, 2000)]
-    {
+    for (what, size, keys) in [
+        ("nothing", 0, 0),
+        ("values of 1 MiB", MIB, 130),
+        ("values of 512 KiB", MIB / 2, 260),
+        ("values of 4 KiB", 4096, 2000),
+    ] {
         let folder = folder_with(
             Scaffold::new().drives(DRIVES).drive_size((DRIVE_MIB * MIB) as u64).workers(WORKERS),
         )?;

@@ -43,6 +43,7 @@ pub type Absences = Vec<(DriveId, DeviceError)>;
 
 impl Drives {
     /// Opens and locks every one of `names`. What `auto` had to settle for is added to `notes`.
+    #[cfg(feature = "internals")]
     pub fn open(config: &Config, names: &[DriveName], notes: &mut Vec<String>) -> Result<Self, DeviceError> {
         let (drives, absences) = Self::open_present(config, &[names], Access::Write, notes)?.remove(0);
         absences.into_iter().next().map_or(Ok(drives), |(_, error)| Err(error))

@@ -77,7 +77,7 @@ impl Scenario {
             step_time: Duration::from_millis(one_of(random, &[1, 4, 16])),
             io_timeout: Duration::from_secs(if has_outages { 3 } else { 3600 }),
             scrub: ScrubConfig {
-                rate: one_of(random, &[0, 0, 1 << 20, 64 << 20]),
+                rate: one_of(random, &[0, 0, 8 << 20, 512 << 20]),
                 interval: Duration::from_secs(1),
             },
             deallocate: DeallocateConfig { rate: 0 },

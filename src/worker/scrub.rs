@@ -10,7 +10,7 @@ use super::mend::Mender;
 use super::queues::Tag;
 use crate::config::ScrubConfig;
 use crate::device::{Command, DriveId, IoError};
-use crate::limits::{BLOCK, PAGE};
+use crate::limits::{CHUNK, PAGE};
 use crate::memory::Buf;
 use crate::placement::KeyHash;
 use crate::store::{Drive, Journal, Record, Value};
@@ -18,8 +18,8 @@ use crate::wire::Version;
 
 /// How often the superblocks are read, which is how an idle node notices a pulled drive.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
-/// A small read counts as this much, so that the rate also bounds the reads per second.
-const LEAST_CHARGE: usize = BLOCK;
+/// A small read counts as this much, so that the rate also bounds the wake-ups of an idle node.
+const LEAST_CHARGE: usize = CHUNK / 2;
 /// Twice what a partition of a full index holds.
 const EXPECTED_KEYS: usize = 4096;
 
