@@ -150,7 +150,7 @@ pub struct ScrubConfig {
 
 impl Default for ScrubConfig {
     fn default() -> Self {
-        Self { rate: 8 << 20, interval: Duration::from_secs(86_400) }
+        Self { rate: 4 << 20, interval: Duration::from_secs(86_400) }
     }
 }
 
