@@ -13,7 +13,7 @@ use crate::text::Size;
 
 const QUICK_TO_READ: u64 = 8 << 30;
 
-/// One drive after [`format`].
+/// One drive after [`format()`].
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Formatted {
