@@ -8,11 +8,13 @@
 #include <spdk/nvme.h>
 #include <spdk/version.h>
 #include <stdatomic.h>
+#include <syslog.h>
 
 #define HUGEPAGE_BYTES (2u << 20)
 #define LARGEST_IO_BYTES (1028u << 10)
 #define FABRICS_HEAP_MIB 512
 #define ADMIN_BYTES 4096
+#define LOG_LINE_BYTES 1024
 /* The PCIe driver keeps a quarter of them back, and a worker may have 256 commands out. */
 #define QUEUE_ENTRIES 384
 /* A pulled drive causes one for each thread at most. */
@@ -61,10 +63,48 @@ static void bound_bus_errors(void)
 	}
 }
 
-static int start(uint32_t cpu, bool pci)
+static shim_log *log_sink;
+/* A mapping that the IOMMU refuses shows only as a notice. */
+static _Thread_local bool wants_notices;
+
+static void log_spdk(int level, const char *file, int line, const char *function, const char *format,
+		     va_list arguments)
 {
+	char message[LOG_LINE_BYTES] = "", text[2 * LOG_LINE_BYTES] = "";
+
+	(void)file;
+	(void)line;
+	if (level > (wants_notices ? SPDK_LOG_NOTICE : SPDK_LOG_WARN)) {
+		return;
+	}
+	vsnprintf(message, sizeof(message), format, arguments);
+	snprintf(text, sizeof(text), "%s: %s", function == NULL ? "SPDK" : function, message);
+	log_sink(level == SPDK_LOG_ERROR, text, strlen(text));
+}
+
+/* From DPDK's rte_log.h, which SPDK does not install. Its levels are syslog's plus one. */
+int rte_openlog_stream(FILE *stream);
+int rte_log_cur_msg_loglevel(void);
+
+static ssize_t log_dpdk(void *cookie, const char *text, size_t len)
+{
+	(void)cookie;
+	log_sink(rte_log_cur_msg_loglevel() <= LOG_ERR + 1, text, len);
+	return (ssize_t)len;
+}
+
+static int start(uint32_t cpu, bool pci, shim_log *log)
+{
+	FILE *dpdk_stream = fopencookie(NULL, "w", (cookie_io_functions_t){.write = log_dpdk});
 	char lcore_map[32];
 	struct spdk_env_opts opts = {.opts_size = sizeof(opts)};
+
+	if (dpdk_stream == NULL) {
+		return -ENOMEM;
+	}
+	log_sink = log;
+	spdk_log_open(log_spdk);
+	rte_openlog_stream(dpdk_stream);
 
 	spdk_env_opts_init(&opts);
 	snprintf(lcore_map, sizeof(lcore_map), "0@%u", cpu);
@@ -76,7 +116,6 @@ static int start(uint32_t cpu, bool pci)
 		opts.no_huge = true;
 		opts.mem_size = FABRICS_HEAP_MIB;
 	}
-	spdk_log_set_print_level(SPDK_LOG_WARN);
 	return spdk_env_init(&opts);
 }
 
@@ -87,11 +126,10 @@ static void unmap(void *address, size_t len)
 
 static int map(void *address, size_t len, bool for_pci)
 {
-	/* A mapping that the IOMMU refuses shows only as a notice. */
-	spdk_log_set_print_level(SPDK_LOG_NOTICE);
+	wants_notices = true;
 	int rc = spdk_mem_register(address, len);
 
-	spdk_log_set_print_level(SPDK_LOG_WARN);
+	wants_notices = false;
 	for (size_t offset = 0; rc == 0 && for_pci && offset < len; offset += HUGEPAGE_BYTES) {
 		if (spdk_vtophys((char *)address + offset, NULL) == SPDK_VTOPHYS_ERROR) {
 			unmap(address, len);

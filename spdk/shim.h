@@ -12,7 +12,7 @@
 #include <stdint.h>
 
 /* Raise it with any change to this file's types. */
-#define NVMERAIL_SPDK_ABI 4
+#define NVMERAIL_SPDK_ABI 5
 
 struct spdk_nvme_ctrlr;
 struct shim_queue;
@@ -35,11 +35,14 @@ struct shim_completion {
 	uint32_t status;
 };
 
+/* Takes lines that SPDK or DPDK has logged, on any thread. The text has no terminator. */
+typedef void shim_log(bool is_error, const char *text, size_t len);
+
 struct shim_api {
 	const char *spdk_version;
 
 	/* Once per process. It pins the calling thread to `cpu`. Without `pci` it needs no hugepages. */
-	int (*start)(uint32_t cpu, bool pci);
+	int (*start)(uint32_t cpu, bool pci, shim_log *log);
 	/*
 	 * With `for_pci` it also checks that every page has a DMA address. If the IOMMU refuses the
 	 * mapping, as over the memlock limit, SPDK only logs that.

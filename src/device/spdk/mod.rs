@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod controller;
+mod log;
 mod queue;
 mod shim;
 

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use libloading::Library;
 use parking_lot::Mutex;
 
+use super::log;
 use crate::config::SpdkConfig;
 use crate::device::DeviceError;
 use crate::host::cpu;
 use crate::limits::narrow;
 
-const ABI_VERSION: u32 = 4;
+const ABI_VERSION: u32 = 5;
 const FILE_NAME: &str = "libnvmerail_spdk.so";
 
 #[repr(C)]
@@ -48,7 +49,7 @@ pub const DEALLOCATE: u32 = 3;
 #[repr(C)]
 pub struct Api {
     pub spdk_version: *const c_char,
-    pub start: unsafe extern "C" fn(cpu: u32, pci: bool) -> c_int,
+    pub start: unsafe extern "C" fn(cpu: u32, pci: bool, log: log::Sink) -> c_int,
     pub map: unsafe extern "C" fn(start: *mut c_void, len: usize, for_pci: bool) -> c_int,
     pub unmap: unsafe extern "C" fn(start: *mut c_void, len: usize),
     pub attach: unsafe extern "C" fn(transport_id: *const c_char, timeout_ms: u32) -> *mut RawController,
@@ -108,7 +109,7 @@ fn start_environment(api: &'static Api, pci: bool) -> Result<&'static Api, c_int
     let run = || {
         let cpu = cpu::allowed().ok().and_then(|allowed| allowed.first().copied()).unwrap_or(0);
         // SAFETY: the lock on `STARTED` makes this the only call in the process.
-        unsafe { (api.start)(narrow(cpu), pci) }
+        unsafe { (api.start)(narrow(cpu), pci, log::forward) }
     };
     match std::thread::scope(|scope| scope.spawn(run).join()).unwrap_or(-1) {
         0 => Ok(api),
