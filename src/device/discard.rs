@@ -117,6 +117,10 @@ impl<D: Device> Device for Discarding<D> {
         self.inner.detach(id);
     }
 
+    fn fault(&self, id: DriveId) -> Option<IoError> {
+        self.inner.fault(id)
+    }
+
     fn can_deallocate(&self, id: DriveId) -> bool {
         self.drives.iter().any(|attached| attached.id == id)
     }

@@ -1,6 +1,6 @@
 //! Freed space that the drive has not been told of yet. Neighbours merge, so that one command covers them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::value::Extent;
 use crate::device::PageNo;
@@ -10,6 +10,8 @@ use crate::limits::narrow;
 pub struct Backlog {
     /// Start to end. No two touch.
     ranges: BTreeMap<u64, u64>,
+    /// `(length, start)` of the same.
+    by_length: BTreeSet<(u64, u64)>,
     pages: u64,
     /// Ranges leave in a sweep over the drive, so that busy places do not starve the rest.
     sweep: u64,
@@ -21,26 +23,64 @@ impl Backlog {
     }
 
     pub fn push(&mut self, extent: Extent) {
-        let (mut start, end) = (extent.start.0, (extent.start + extent.pages).0);
+        let (mut start, mut end) = (extent.start.0, (extent.start + extent.pages).0);
         if let Some((&before, &its_end)) = self.ranges.range(..end).next_back() {
             assert!(its_end <= start, "space was freed twice");
-            start = if its_end == start { before } else { start };
+            if its_end == start {
+                self.remove(before);
+                start = before;
+            }
         }
-        let end = self.ranges.remove(&end).unwrap_or(end);
-        self.ranges.insert(start, end);
-        self.pages += extent.pages as u64;
+        if self.ranges.contains_key(&end) {
+            end = self.remove(end);
+        }
+        self.insert(start, end);
     }
 
-    /// The next range, or its first `most` pages.
+    /// The next range of the sweep, or its first `most` pages.
     pub fn pop(&mut self, most: u64) -> Option<Extent> {
-        let (&start, &end) = self.ranges.range(self.sweep..).next().or(self.ranges.first_key_value())?;
-        self.ranges.remove(&start);
-        self.sweep = end.min(start + most);
-        if self.sweep < end {
-            self.ranges.insert(self.sweep, end);
+        let (&start, _) = self.ranges.range(self.sweep..).next().or(self.ranges.first_key_value())?;
+        let extent = self.cut_front(start, most);
+        self.sweep = (extent.start + extent.pages).0;
+        Some(extent)
+    }
+
+    /// That many pages of the shortest range that has them, or else the longest range.
+    pub fn pop_best_fit(&mut self, pages: u64) -> Option<Extent> {
+        let &(_, start) = self.by_length.range((pages, 0)..).next().or(self.by_length.last())?;
+        Some(self.cut_front(start, pages))
+    }
+
+    /// The highest range, or its last `most` pages, if it reaches past `floor`.
+    pub fn pop_highest(&mut self, floor: u64, most: u64) -> Option<Extent> {
+        let (&start, &end) = self.ranges.last_key_value().filter(|(_, end)| **end > floor)?;
+        let cut = start.max(end.saturating_sub(most));
+        self.remove(start);
+        self.insert(start, cut);
+        Some(Extent { start: PageNo(cut), pages: narrow(end - cut) })
+    }
+
+    fn cut_front(&mut self, start: u64, most: u64) -> Extent {
+        let end = self.remove(start);
+        let cut = end.min(start + most);
+        self.insert(cut, end);
+        Extent { start: PageNo(start), pages: narrow(cut - start) }
+    }
+
+    fn insert(&mut self, start: u64, end: u64) {
+        if start < end {
+            self.ranges.insert(start, end);
+            self.by_length.insert((end - start, start));
+            self.pages += end - start;
         }
-        self.pages -= self.sweep - start;
-        Some(Extent { start: PageNo(start), pages: narrow(self.sweep - start) })
+    }
+
+    /// Returns the range's end.
+    fn remove(&mut self, start: u64) -> u64 {
+        let end = self.ranges.remove(&start).expect("only known ranges are removed");
+        self.by_length.remove(&(end - start, start));
+        self.pages -= end - start;
+        end
     }
 }
 

@@ -86,10 +86,9 @@ impl Deallocator {
         drive.space().end_deallocation(result.is_ok());
         self.is_in_flight = false;
         let Err(error) = result else { return self.errors_in_a_row = 0 };
-        self.errors_in_a_row += 1;
+        // The next try waits for a tick, so that a passing fault does not use them all up.
+        (self.errors_in_a_row, self.is_due) = (self.errors_in_a_row + 1, false);
         if self.errors_in_a_row == MOST_ERRORS_IN_A_ROW {
-            self.is_due = false;
-            drive.space().set_deallocating(false);
             tracing::warn!(
                 drive = drive.name,
                 "drive {} keeps refusing to deallocate ({error}), so it is not asked again until the next \

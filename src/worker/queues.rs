@@ -29,7 +29,7 @@ pub enum Tag {
 }
 
 impl Tag {
-    /// Whether no request waits for it.
+    /// Whether it is rare for a request to wait for it, so that polling for it may pause.
     pub fn is_background(self) -> bool {
         matches!(self, Self::Mend | Self::Scrub | Self::Deallocate)
     }

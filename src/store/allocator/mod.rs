@@ -6,6 +6,7 @@
 //!
 //! Where the drive deallocates, freed space waits in a backlog, and becomes a hole once the drive has
 //! been told. A record that fits no hole takes from the backlog, since overwriting frees the flash too.
+//! So does a small record once the backlog is long, or the small zone would creep over the whole drive.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -19,6 +20,11 @@ use crate::limits::{BLOCK, CHUNK, PAGE, narrow};
 
 /// A record of up to this many pages is small.
 const SMALL_PAGES: u64 = (BLOCK / PAGE) as u64;
+/// The backlog is long once it has this share of the data area.
+const LONG_BACKLOG_SHARE: u64 = 64;
+/// The ranges that one record tries, so that a scattered backlog does not hold the loop up.
+const USUAL_RECLAIMS: usize = 8;
+const RANGES_DISMISSED_AT_ONCE: usize = 1024;
 
 pub type Extents = SmallVec<[Extent; 4]>;
 
@@ -34,6 +40,7 @@ pub struct Allocator {
     hole_pages: u64,
     is_deallocating: bool,
     backlog: Backlog,
+    long_backlog_pages: u64,
     /// What the drive is deallocating now. A write there could be undone.
     withheld: Option<Extent>,
     deallocated_pages: u64,
@@ -66,7 +73,8 @@ impl Allocator {
         // The largest hole is most likely the one between the two zones.
         let largest = holes.iter().max_by_key(|(_, pages)| pages);
         let frontier = largest.map_or(data.end, |(start, pages)| start + pages);
-        let mut allocator = Self { frontier, ..Self::default() };
+        let long_backlog_pages = (data.end - data.start) / LONG_BACKLOG_SHARE;
+        let mut allocator = Self { frontier, long_backlog_pages, ..Self::default() };
         holes.into_iter().for_each(|(start, pages)| allocator.insert(start, pages));
         Some(allocator)
     }
@@ -87,9 +95,13 @@ impl Allocator {
         self.is_deallocating
     }
 
+    /// While it is off, each call turns some of the backlog into holes.
     pub fn set_deallocating(&mut self, is_on: bool) {
         self.is_deallocating = is_on;
-        while !is_on && self.reclaim(u64::from(u32::MAX)) {}
+        for _ in 0..if is_on { 0 } else { RANGES_DISMISSED_AT_ONCE } {
+            let Some(range) = self.backlog.pop(u64::from(u32::MAX)) else { return };
+            self.make_hole(range);
+        }
     }
 
     /// Withholds a range of the backlog until [`end_deallocation`](Self::end_deallocation).
@@ -105,35 +117,41 @@ impl Allocator {
         self.make_hole(range);
     }
 
-    /// Returns whether the backlog had anything to give.
-    fn reclaim(&mut self, most_pages: u64) -> bool {
-        self.backlog.pop(most_pages).map(|range| self.make_hole(range)).is_some()
-    }
-
     /// Finds room for a whole value, or takes nothing.
     pub fn allocate(&mut self, size: usize, key_len: usize) -> Result<Extents, NoRoom> {
+        let mut found = self.allocate_trying(USUAL_RECLAIMS, size, key_len);
+        // Only to spare a value a refusal is all of the backlog tried.
+        if found.is_none() && self.backlog.pages() > 0 {
+            found = self.allocate_trying(usize::MAX, size, key_len);
+        }
+        found.ok_or(if self.withheld.is_some() { NoRoom::Withheld } else { NoRoom::Full })
+    }
+
+    fn allocate_trying(&mut self, reclaims: usize, size: usize, key_len: usize) -> Option<Extents> {
         let mut extents = Extents::new();
         let fits = (size / PAGE) as u64 <= self.free_pages()
             && (0..size).step_by(CHUNK).all(|offset| {
                 let len = CHUNK.min(size - offset);
                 let payload_pages = if len <= inline_capacity(key_len) { 0 } else { len.div_ceil(PAGE) };
-                self.allocate_chunk(payload_pages as u64, &mut extents).is_some()
+                self.allocate_chunk(payload_pages as u64, reclaims, &mut extents).is_some()
             });
         if !fits {
             extents.into_iter().for_each(|extent| self.make_hole(extent));
-            return Err(if self.withheld.is_some() { NoRoom::Withheld } else { NoRoom::Full });
+            return None;
         }
-        Ok(extents)
+        Some(extents)
     }
 
-    fn allocate_chunk(&mut self, mut payload_pages: u64, extents: &mut Extents) -> Option<()> {
+    fn allocate_chunk(
+        &mut self,
+        mut payload_pages: u64,
+        reclaims: usize,
+        extents: &mut Extents,
+    ) -> Option<()> {
         while extents.len() < MAX_RECORDS {
-            if let Some(extent) = self.take(1 + payload_pages) {
+            if let Some(extent) = self.take_or_reclaim(1 + payload_pages, reclaims) {
                 extents.push(extent);
                 return Some(());
-            }
-            if self.reclaim(1 + payload_pages) {
-                continue;
             }
             let &(pages, start) = self.large_zone.last().max(self.small_zone.last())?;
             if pages < 2 {
@@ -143,6 +161,30 @@ impl Allocator {
             payload_pages -= pages - 1;
         }
         None
+    }
+
+    fn take_or_reclaim(&mut self, pages: u64, reclaims: usize) -> Option<Extent> {
+        if pages <= SMALL_PAGES && self.backlog.pages() > self.long_backlog_pages {
+            self.reclaim_in_the_small_zone(pages);
+        }
+        for _ in 0..reclaims {
+            if let Some(extent) = self.take(pages) {
+                return Some(extent);
+            }
+            let range = self.backlog.pop_best_fit(pages)?;
+            self.make_hole(range);
+        }
+        self.take(pages)
+    }
+
+    fn reclaim_in_the_small_zone(&mut self, pages: u64) {
+        for _ in 0..USUAL_RECLAIMS {
+            if self.small_zone.last().is_some_and(|&(longest, _)| longest >= pages) {
+                return;
+            }
+            let Some(range) = self.backlog.pop_highest(self.frontier, pages) else { return };
+            self.make_hole(range);
+        }
     }
 
     fn take(&mut self, pages: u64) -> Option<Extent> {
@@ -221,87 +263,4 @@ impl Allocator {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::store::Value;
-    use crate::wire::Version;
-
-    fn extent(start: u64, pages: usize) -> Extent {
-        Extent { start: PageNo(start), pages }
-    }
-
-    #[test]
-    fn small_and_large_records_start_from_opposite_ends() {
-        let mut allocator = Allocator::new(10..1010, Vec::new()).unwrap();
-        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [extent(10, 257)]);
-        assert_eq!(allocator.allocate(100, 1).unwrap()[..], [extent(1009, 1)]);
-        assert_eq!(allocator.allocate(PAGE, 1).unwrap()[..], [extent(1007, 2)]);
-        assert_eq!(allocator.allocate(CHUNK + 1, 1).unwrap()[..], [extent(267, 257), extent(1006, 1)]);
-    }
-
-    #[test]
-    fn a_fragmented_drive_takes_a_value_in_shorter_records() {
-        let used = (1..4).map(|index| extent(index * 101 - 1, 1)).collect();
-        let mut allocator = Allocator::new(0..303, used).unwrap();
-        let pages: Vec<_> = allocator.allocate(CHUNK, 1).unwrap().iter().map(|e| e.pages).collect();
-        assert_eq!(pages, [100, 100, 59]);
-    }
-
-    #[test]
-    fn a_value_that_does_not_fit_takes_nothing() {
-        let mut allocator = Allocator::new(0..513, Vec::new()).unwrap();
-        assert_eq!(allocator.allocate(2 * CHUNK, 1), Err(NoRoom::Full));
-        assert_eq!(allocator.free_pages(), 513);
-    }
-
-    #[test]
-    fn freed_space_is_spared_while_there_is_other_and_never_given_out_during_its_deallocation() {
-        let mut allocator = Allocator::new(0..3 * 257, Vec::new()).unwrap();
-        allocator.set_deallocating(true);
-        let [first, second] = [(); 2].map(|()| allocator.allocate(CHUNK, 1).unwrap()[0]);
-        [first, second].into_iter().for_each(|extent| allocator.free(extent));
-        assert_eq!(allocator.begin_deallocation(257), Some(first));
-        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [extent(2 * 257, 257)]);
-        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [second]);
-        assert_eq!((allocator.allocate(1, 1), allocator.free_pages()), (Err(NoRoom::Withheld), 257));
-        allocator.end_deallocation(true);
-        assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [first]);
-        assert_eq!((allocator.allocate(1, 1), allocator.deallocated_pages()), (Err(NoRoom::Full), 257));
-    }
-
-    #[test]
-    fn overlapping_or_stray_extents_are_refused() {
-        for used in
-            [vec![extent(10, 5), extent(14, 1)], vec![extent(9, 1)], vec![extent(19, 2)], vec![extent(30, 1)]]
-        {
-            assert!(Allocator::new(10..20, used).is_none());
-        }
-    }
-
-    #[test]
-    fn churn_never_hands_a_page_out_twice_and_loses_none() {
-        let mut random = fastrand::Rng::with_seed(7);
-        let mut allocator = Allocator::new(0..20_000, Vec::new()).unwrap();
-        let mut taken = vec![false; 20_000];
-        let mut mark = |extent: Extent, now: bool| {
-            for page in &mut taken[narrow::<usize, _>(extent.start.0)..][..extent.pages] {
-                assert_ne!(std::mem::replace(page, now), now);
-            }
-        };
-        let mut values = Vec::new();
-        for _ in 0..20_000 {
-            let size = random.usize(..3 * CHUNK) >> random.u32(..12);
-            if let Ok(extents) = allocator.allocate(size, 1) {
-                extents.iter().for_each(|&extent| mark(extent, true));
-                values.push(Value::new(b"k", Version(1), size, &extents));
-                continue;
-            }
-            for extent in values.swap_remove(random.usize(..values.len())).extents() {
-                mark(extent, false);
-                allocator.free(extent);
-            }
-        }
-        values.iter().flat_map(Value::extents).for_each(|extent| allocator.free(extent));
-        assert_eq!(allocator.holes, BTreeMap::from([(0, 20_000)]));
-    }
-}
+mod tests;
