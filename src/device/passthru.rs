@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use io_uring::types::{Fd, Fixed};
 use io_uring::{cqueue, opcode, squeue};
 use slab::Slab;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::kernel::CommandPath;
 use super::nvme_command::{NvmeCommand, result_of};
@@ -39,6 +39,7 @@ const HOST_PATH_ERROR: i32 = 0x370;
 const RESET_PAUSE: Duration = Duration::from_millis(100);
 /// The completions to make room for with each operation. The kernel holds any more back.
 const USUAL_PIECES: usize = 4;
+const _: () = assert!(MAX_MOUNTS * DRIVE_DEPTH <= 1 << 16, "a piece has 16 bits for its operation");
 
 /// What is to be done about a piece's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,42 +49,41 @@ enum Remedy {
     AwaitReset,
 }
 
-impl Remedy {
-    fn for_outcome(outcome: i32, is_flush: bool, retries: u16) -> Self {
-        match outcome {
-            _ if retries == MAX_RETRIES => Self::None,
-            HOST_PATH_ERROR => Self::AwaitReset,
-            // After a flush has failed, a later success proves nothing.
-            _ if is_flush => Self::None,
-            // A reset cancels commands.
-            _ if matches!(-outcome, libc::EAGAIN | libc::EINTR) => Self::Repeat,
-            1.. if outcome & DO_NOT_RETRY == 0 && retries < MAX_STATUS_RETRIES => Self::Repeat,
-            _ => Self::None,
-        }
-    }
-}
-
 struct Operation {
     io: Io,
     piece_len: usize,
     pieces_left: usize,
-    retries: u16,
     error: Option<IoError>,
 }
 
-#[derive(Clone, Copy)]
+/// One NVMe command. All of it travels in the ring's `user_data`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 struct Piece {
-    operation: usize,
-    index: usize,
+    operation: u16,
+    index: u16,
+    retries: u16,
+    status_retries: u16,
 }
 
 impl Piece {
-    fn encode(self) -> u64 {
-        (self.operation as u64) << 16 | self.index as u64
-    }
-
-    fn decode(user_data: u64) -> Self {
-        Self { operation: narrow(user_data >> 16), index: narrow(user_data & 0xffff) }
+    /// Also counts the retry, if there is to be one.
+    fn remedy(&mut self, outcome: i32, is_flush: bool) -> Remedy {
+        let remedy = match outcome {
+            _ if self.retries == MAX_RETRIES => Remedy::None,
+            HOST_PATH_ERROR => Remedy::AwaitReset,
+            // After a flush has failed, a later success proves nothing.
+            _ if is_flush => Remedy::None,
+            // A reset cancels commands.
+            _ if matches!(-outcome, libc::EAGAIN | libc::EINTR) => Remedy::Repeat,
+            1.. if outcome & DO_NOT_RETRY == 0 && self.status_retries < MAX_STATUS_RETRIES => {
+                self.status_retries += 1;
+                Remedy::Repeat
+            }
+            _ => Remedy::None,
+        };
+        self.retries += u16::from(remedy != Remedy::None);
+        remedy
     }
 }
 
@@ -158,13 +158,13 @@ impl PassthruDevice {
     }
 
     fn entry(&self, piece: Piece) -> squeue::Entry128 {
-        let Operation { ref io, piece_len, .. } = self.operations[piece.operation];
+        let Operation { ref io, piece_len, .. } = self.operations[usize::from(piece.operation)];
         let &CommandPath { ref file, namespace, sector, .. } = self.roster.drive(io.drive).command_path();
         let mut command = NvmeCommand { opcode: FLUSH, namespace, ..NvmeCommand::default() };
         let mut buffer = None;
         if let Command::Read(at, slice) | Command::Write(at, slice) = &io.command {
             assert!(slice.buf().belongs_to(&self.region));
-            let skipped = piece.index * piece_len;
+            let skipped = usize::from(piece.index) * piece_len;
             let len = (slice.size() - skipped).min(piece_len);
             let first = (at.byte_offset() + skipped as u64) / sector as u64;
             command.opcode = if matches!(io.command, Command::Read(..)) { READ } else { WRITE };
@@ -179,7 +179,7 @@ impl PassthruDevice {
         };
         let mut padded = [0; 80];
         padded[..size_of::<NvmeCommand>()].copy_from_slice(command.as_bytes());
-        entry.cmd(padded).buf_index(buffer).build().user_data(piece.encode())
+        entry.cmd(padded).buf_index(buffer).build().user_data(transmute!(piece))
     }
 
     fn queue_unsent(&mut self) {
@@ -227,9 +227,12 @@ impl Device for PassthruDevice {
         }
         let piece_len = piece_len(self.roster.drive(io.drive).command_path(), self.region.pages());
         let pieces_left = io.size().div_ceil(piece_len).max(1);
-        let operation =
-            self.operations.insert(Operation { io, piece_len, pieces_left, retries: 0, error: None });
-        self.unsent.extend((0..pieces_left).map(|index| Piece { operation, index }));
+        let operation = narrow(self.operations.insert(Operation { io, piece_len, pieces_left, error: None }));
+        self.unsent.extend((0..narrow(pieces_left)).map(|index| Piece {
+            operation,
+            index,
+            ..Piece::default()
+        }));
         self.has_queued = true;
         Ok(())
     }
@@ -247,11 +250,11 @@ impl Device for PassthruDevice {
     fn reap(&mut self) -> Option<Completion> {
         loop {
             let (user_data, outcome) = self.ring.next()?;
-            let piece = Piece::decode(user_data);
-            let operation = &mut self.operations[piece.operation];
-            let remedy = Remedy::for_outcome(outcome, operation.io.size() == 0, operation.retries);
+            let mut piece: Piece = transmute!(user_data);
+            let operation = &mut self.operations[usize::from(piece.operation)];
+            let remedy = piece.remedy(outcome, operation.io.size() == 0);
             if remedy != Remedy::None {
-                (operation.retries, self.has_queued) = (operation.retries + 1, true);
+                self.has_queued = true;
                 match remedy {
                     Remedy::AwaitReset => self.paused.push_back((Instant::now() + RESET_PAUSE, piece)),
                     _ => self.unsent.push_back(piece),
@@ -261,7 +264,7 @@ impl Device for PassthruDevice {
             operation.error = operation.error.or(result_of(outcome).err());
             operation.pieces_left -= 1;
             if operation.pieces_left == 0 {
-                let Operation { io, error, .. } = self.operations.remove(piece.operation);
+                let Operation { io, error, .. } = self.operations.remove(usize::from(piece.operation));
                 if self.roster.dismiss(io.drive) {
                     self.unlock(io.drive);
                 }
@@ -312,7 +315,7 @@ mod tests {
 
     #[test]
     fn a_command_is_sent_again_where_the_block_layer_would_but_a_flush_only_if_it_never_left() {
-        let remedies = |outcome| [false, true].map(|is_flush| Remedy::for_outcome(outcome, is_flush, 0));
+        let remedies = |outcome| [false, true].map(|is_flush| Piece::default().remedy(outcome, is_flush));
         assert_eq!(remedies(HOST_PATH_ERROR), [Remedy::AwaitReset; 2]);
         for passing in [-libc::EINTR, -libc::EAGAIN, 0x82] {
             assert_eq!(remedies(passing), [Remedy::Repeat, Remedy::None]);
@@ -320,6 +323,16 @@ mod tests {
         for settled in [0, -libc::EIO, 0x4281] {
             assert_eq!(remedies(settled), [Remedy::None; 2]);
         }
-        assert_eq!(Remedy::for_outcome(0x82, false, MAX_STATUS_RETRIES), Remedy::None);
+    }
+
+    #[test]
+    fn waiting_for_a_reset_uses_up_none_of_a_command_s_retries_for_a_status() {
+        let mut piece = Piece::default();
+        let mut retries =
+            |outcome, most| (0..most).take_while(|_| piece.remedy(outcome, false) != Remedy::None).count();
+        assert_eq!(
+            [retries(HOST_PATH_ERROR, 100), retries(0x82, 100), retries(HOST_PATH_ERROR, 1000)],
+            [100, 5, 407]
+        );
     }
 }
