@@ -89,7 +89,7 @@ pub fn main() -> ExitCode {
     let parser = without_empty_variables(Cli::command());
     let cli = match parser.try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
-        Err(error) => return output::usage(&error),
+        Err(error) => return output::usage(&error, is_meant("qualify").then(qualify::without_a_run)),
     };
     log::start(&cli.log);
     crate::host::raise_limits();
@@ -119,6 +119,12 @@ pub fn main() -> ExitCode {
     };
     log::sum_up_floods(true);
     output.finish(outcome)
+}
+
+/// Whether a command line that does not parse names this subcommand.
+fn is_meant(subcommand: &str) -> bool {
+    let matches = Cli::command().ignore_errors(true).try_get_matches();
+    matches.is_ok_and(|matches| matches.subcommand_name() == Some(subcommand))
 }
 
 /// A variable that is set but empty counts as unset.

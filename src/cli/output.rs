@@ -134,13 +134,13 @@ impl Output {
     }
 }
 
-/// Handles what the parser refused, and `--help`.
-pub fn usage(error: &clap::Error) -> ExitCode {
+/// Handles what the parser refused, and `--help`. With `--json` the error joins `document`.
+pub fn usage(error: &clap::Error, document: Option<Value>) -> ExitCode {
     let wants_json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
     if wants_json && error.use_stderr() {
         let text = error.to_string();
         let first_paragraph = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-        return Output::new(true)
+        return Output { document, ..Output::new(true) }
             .finish(Err(Failure::usage(first_paragraph.split_whitespace().collect::<Vec<_>>().join(" "))));
     }
     let _ = error.print();

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use clap::builder::RangedU64ValueParser;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::output::{Failure, Output};
 use super::server::Connection;
@@ -75,9 +75,13 @@ pub struct Args {
     connection: Connection,
 }
 
+/// Whatever goes wrong, the document has a verdict.
+pub fn without_a_run() -> Value {
+    json!({ "verdict": "error", "checks": [] })
+}
+
 pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
-    // Whatever goes wrong, the document has a verdict.
-    output.report(&json!({ "verdict": "error", "checks": [] }), "")?;
+    output.report(&without_a_run(), "")?;
     let profile = Profile::load(&args.profile)?;
     if args.print_profile {
         return output.report(&json!({ "profile_text": profile.text }), &profile.text);

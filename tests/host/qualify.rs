@@ -73,6 +73,12 @@ fn nothing_is_written_without_destroy_or_in_a_dry_run_or_to_a_drive_in_use() {
     plain(here, "qualify a ./a").failed(2, &["the same drive"]);
     plain(here, "qualify a --baseline b").failed(2, &["give the report.json"]);
     plain(here, "qualify a --profile full --destroy a --out b").failed(1, &["name another folder"]);
+    plain(here, "qualify a --dry-run --out b/report").failed(1, &["name another folder"]);
+    plain(here, "qualify a --dry-run --out new/report").succeeded();
+    assert_eq!(
+        plain(here, "qualify a --workers 0 --json").failed(2, &["--workers"]).json()["verdict"],
+        "error"
+    );
 
     let plan = plain(here, "qualify a b --profile full --dry-run --destroy a --json").succeeded().json();
     assert!(

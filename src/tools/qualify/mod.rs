@@ -89,6 +89,9 @@ pub enum Outcome {
 impl Qualification {
     /// The drives are those of the config's one shard, which may have none.
     pub fn run(&self, config: &Config) -> Result<Outcome, ToolError> {
+        if let Destination::Named(path) = &self.out {
+            Folder::rehearse(path)?;
+        }
         if config.drives().next().is_none() {
             return self.run_on(None);
         }

@@ -36,6 +36,14 @@ impl Folder {
         prepare().map_err(|cause| unwritable(path, &cause))
     }
 
+    /// Whether [`Self::prepare`] would work. It leaves nothing behind.
+    pub fn rehearse(path: &Path) -> Result<(), ToolError> {
+        let nearest = path.ancestors().find(|place| place.symlink_metadata().is_ok());
+        tempfile::tempfile_in(nearest.unwrap_or(Path::new(".")))
+            .map(drop)
+            .map_err(|cause| unwritable(path, &cause))
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
