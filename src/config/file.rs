@@ -42,6 +42,15 @@ pub fn decode(bytes: Vec<u8>) -> Option<String> {
     char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
+/// An error goes to the log, where no secret may be.
+fn may_hold_a_secret(line: &str) -> bool {
+    let (key, value) = line.split_once(['=', ':']).unwrap_or((line, ""));
+    let key = key.trim().to_ascii_lowercase();
+    let names_one = key == "redis" && !value.contains('{')
+        || ["token", "password", "secret"].iter().any(|word| key.ends_with(word));
+    names_one || line.split("://").skip(1).any(|url| url.contains('@'))
+}
+
 /// Turns the parser's message into one that gives the fix.
 fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
     if message.starts_with("unknown field") {
@@ -61,6 +70,11 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
         return format!("unknown key `{key}`; did you mean `{nearest}`? This table takes {known}");
     }
     let line = line.trim();
+    if may_hold_a_secret(line) {
+        return "this line may hold a secret, so it is not shown; put that in a file of its own, and name the \
+                file in `token_file` or `redis.password_file`"
+            .to_owned();
+    }
     if let Some((found, _rust_name)) = message.split_once(", expected struct").filter(|_| line != "[shard]") {
         let fix = match line.split('=').next().unwrap_or_default().trim() {
             table @ ("scrub" | "deallocate") => format!("{table}.rate = \"off\" to turn it off"),
@@ -78,4 +92,25 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
         _ => "",
     };
     format!("{message}{hint} (in `{}`)", line.chars().take(100).collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn an_error_repeats_no_secret_that_was_put_in_the_config() {
+        for text in [
+            "token = s3cret",
+            "token = 's3cret'",
+            "Token: s3cret",
+            "redis = 's3cret'",
+            "[redis]\npassword = s3cret",
+            "[[shard]]\nlisten = ['redis://:s3cret@127.0.0.1:7401']",
+        ] {
+            let said = from_toml::<Config>(text, Path::new("node.toml"), &[]).unwrap_err().to_string();
+            assert!(!said.contains("s3cret") && said.contains("_file"), "{said}");
+        }
+    }
 }
