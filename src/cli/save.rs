@@ -1,6 +1,7 @@
 //! Writing a value to the file that the user named, so that a failure leaves the old file or none.
 
 use std::fs::{self, OpenOptions};
+use std::io::ErrorKind::{NotFound, PermissionDenied, ReadOnlyFilesystem};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
@@ -25,14 +26,18 @@ pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
         return OpenOptions::new().append(true).open(path)?.write_all(bytes);
     }
     let found = match path.metadata() {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        Err(error) if error.kind() != NotFound => return Err(error),
         Ok(found) if !found.is_file() => return fs::write(path, bytes),
         found => found.ok(),
     };
     let path = &behind_links(path);
     let Some(found) = found else { return fill(Draft::of_path(path)?, bytes) };
     let mut file = OpenOptions::new().write(true).open(path)?;
-    let twin = (found.nlink() == 1).then(|| Draft::of_path(path).ok()).flatten().filter(|draft| {
+    let draft = match (found.nlink() == 1).then(|| Draft::of_path(path)).transpose() {
+        Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => None,
+        draft => draft?,
+    };
+    let twin = draft.filter(|draft| {
         fchown(&draft.file, Some(found.uid()), Some(found.gid())).is_ok()
             && draft.file.set_permissions(found.permissions()).is_ok()
     });
@@ -45,8 +50,11 @@ pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
         return Err(Errno::FBIG.into());
     }
     match rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len.max(1)) {
-        Err(errno @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(errno.into()),
-        _ => file.write_all(bytes).and_then(|()| file.set_len(len)),
+        Err(Errno::OPNOTSUPP) => Err(io::Error::other(
+            "its links, owner or folder keep it from being replaced in one step; remove it, or name another",
+        )),
+        Err(errno) => Err(errno.into()),
+        Ok(()) => file.write_all(bytes).and_then(|()| file.set_len(len)),
     }
 }
 

@@ -195,7 +195,7 @@ impl Client {
         })
     }
 
-    /// The keys of the drives and nodes that do serve, and for each shard with others an error.
+    /// The keys of the drives and nodes that do serve, and errors that name the others.
     pub(crate) fn list_what_is_left(&mut self, prefix: &[u8]) -> (Vec<Entry>, Vec<Error>) {
         let (mut entries, mut gaps) = (Vec::new(), Vec::new());
         for shard in 0..self.map().shards().len() as u64 {
@@ -210,7 +210,11 @@ impl Client {
                         gaps.push(error);
                         leave = LIST_WHAT_IS_LEFT;
                     }
-                    Err(_) => break,
+                    Err(error) => {
+                        let is_news = gaps.last().is_none_or(|first| first.to_string() != error.to_string());
+                        gaps.extend(is_news.then_some(error));
+                        break;
+                    }
                 }
             }
         }

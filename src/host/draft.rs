@@ -11,17 +11,21 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat, renameat, statat, u
 use super::random;
 use crate::text::hex;
 
-/// Where the file system allows, it has no name at all until then, so even a killed process leaves nothing.
+/// How a draft's own name starts. A copy of a tree gives no key such a name.
+pub const DRAFT_MARK: &str = "%=%nvmerail-draft-";
+
+/// Where the file system allows, it has no name at all while it is written, so that even a killed process
+/// leaves no part of it.
 pub struct Draft {
     pub file: File,
     folder: OwnedFd,
     final_name: Vec<u8>,
-    /// The hidden name that it has for now, if any.
+    /// The name that it has for now, if any.
     own_name: Option<String>,
 }
 
-fn hidden_name() -> String {
-    format!(".nvmerail-{}", hex(&random::<8>()))
+fn draft_name() -> String {
+    format!("{DRAFT_MARK}{}", hex(&random::<8>()))
 }
 
 pub(super) fn folder_of(path: &Path) -> &Path {
@@ -44,7 +48,7 @@ impl Draft {
         let (file, own_name) = match nameless {
             Some(file) => (file, None),
             None => {
-                let name = hidden_name();
+                let name = draft_name();
                 (openat(&folder, &name, flags | OFlags::CREATE | OFlags::EXCL, mode)?, Some(name))
             }
         };
@@ -53,14 +57,16 @@ impl Draft {
 
     /// Takes the place of whatever has its name, a link included.
     pub fn finish(mut self) -> io::Result<()> {
-        // Or a power cut could leave neither the old bytes nor the new.
-        if statat(&self.folder, &self.final_name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
+        // A power cut could otherwise leave neither the old bytes nor the new.
+        let replaces = statat(&self.folder, &self.final_name, AtFlags::SYMLINK_NOFOLLOW).is_ok();
+        // Network file systems have no nameless files, and say only now that the bytes do not fit.
+        if replaces || self.own_name.is_some() {
             self.file.sync_data()?;
         }
         let own_name = match &self.own_name {
             Some(name) => name,
             None => {
-                let (link, name) = (format!("/proc/self/fd/{}", self.file.as_raw_fd()), hidden_name());
+                let (link, name) = (format!("/proc/self/fd/{}", self.file.as_raw_fd()), draft_name());
                 linkat(CWD, link, &self.folder, &name, AtFlags::SYMLINK_FOLLOW)?;
                 self.own_name.insert(name)
             }

@@ -125,9 +125,7 @@ fn a_get_that_cannot_write_all_of_a_value_leaves_the_old_file_or_none() {
     client.put("key", &vec![1; MIB]).unwrap();
     let script = "mkdir out; cd out; echo old | tee plain one behind >/dev/null; ln one two; ln -s behind link; ln -s new dangling
         ulimit -Sf 64; for file in key plain one link dangling; do ! $0 get key $file || exit 9; done; ! $0 get -r '' . >/dev/null || exit 9
-        ulimit -Sf unlimited; for how in 'key killed' '-r --literal k .'; do
-            ! strace -o /dev/null -e inject=linkat:signal=KILL:error=EIO $0 get $how || exit 9; done
-        ls -A | xargs; cat plain one behind";
+        ulimit -Sf unlimited; ls -A | xargs; cat plain one behind";
     assert_eq!(
         shell(&site, &node, script).succeeded().stdout,
         b"behind dangling link one plain two\nold\nold\nold\n"
@@ -135,7 +133,32 @@ fn a_get_that_cannot_write_all_of_a_value_leaves_the_old_file_or_none() {
 }
 
 #[test]
-fn a_closed_pipe_ends_every_command_quietly_and_only_a_terminal_gets_progress() {
+#[ignore = "it needs strace, so scripts/test runs it"]
+fn a_get_that_is_killed_or_cannot_reserve_room_leaves_nothing_that_a_restore_would_take() {
+    let site = Site::new(&scaffold());
+    let (node, mut client) = site.start();
+    client.put("key", &vec![1; MIB]).unwrap();
+    let meeting = |fault: &str, how: &str| {
+        let script = format!("mkdir -p out; strace -o /dev/null -e inject={fault} $0 get {how}; echo $?");
+        String::from_utf8(shell(&site, &node, &script).succeeded().stdout).unwrap()
+    };
+    for how in ["key out/key", "-r '' out"] {
+        assert_eq!(meeting("linkat:signal=KILL:error=EIO", how), "137\n");
+        assert_eq!(fs::read_dir(site.folder.path().join("out")).unwrap().count(), 0);
+    }
+    assert_eq!(meeting("renameat:signal=KILL:error=EIO", "-r '' out"), "137\n");
+    shell(&site, &node, "$0 put -r out copy").failed(1, &["a get that was killed"]);
+    assert_eq!(client.list("").count(), 1);
+
+    shell(&site, &node, "echo old >one; ln one two").succeeded();
+    for errno in ["EOPNOTSUPP", "EIO"] {
+        assert_eq!(meeting(&format!("fallocate:error={errno}"), "key one"), "1\n");
+    }
+    assert_eq!(fs::read(site.folder.path().join("two")).unwrap(), b"old\n");
+}
+
+#[test]
+fn a_closed_pipe_ends_every_command_quietly() {
     let site = Site::new(&scaffold());
     let (node, mut client) = site.start();
     client.put("key", &vec![1; MIB]).unwrap();
@@ -152,6 +175,13 @@ fn a_closed_pipe_ends_every_command_quietly_and_only_a_terminal_gets_progress() 
         let closed = format!("exec 3> >(:); wait $!; $0 {command} >&3");
         assert_eq!(shell(&site, &node, &closed).succeeded().stderr, "", "{command}");
     }
+}
+
+#[test]
+#[ignore = "it needs strace and script, so scripts/test runs it"]
+fn a_terminal_gets_a_progress_bar() {
+    let site = Site::holding(&scaffold(), "key", &vec![1; MIB]);
+    let (node, _) = site.start();
     // The copy is held up for a moment, so that the bar is sure to be drawn.
     let on_a_terminal = "TERM=xterm script -qec \"strace -o /dev/null -e inject=renameat:delay_enter=1s $0 get -r '' out\" /dev/null";
     let shown = String::from_utf8(shell(&site, &node, on_a_terminal).succeeded().stdout).unwrap();

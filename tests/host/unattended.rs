@@ -24,6 +24,7 @@ fn serve(site: &Site) -> Command {
 }
 
 #[test]
+#[ignore = "it needs strace, and the right to trace a sibling, so scripts/test runs it"]
 fn systemd_hears_of_readiness_and_gets_no_sign_of_life_while_one_worker_is_stuck() {
     let site = Site::new(&scaffold());
     prepend(&site, "metrics = '127.0.0.1:0'");

@@ -80,6 +80,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::host::draft::DRAFT_MARK;
 
     fn shown(key: &str, is_also_a_folder: bool) -> String {
         String::from_utf8(path_of(key.as_bytes(), is_also_a_folder).join(&b'/')).unwrap()
@@ -97,6 +98,11 @@ mod tests {
             assert_eq!(shown(key, false), path);
         }
         assert_eq!(shown("a", true), "%=a");
+        assert!(
+            [DRAFT_MARK, &DRAFT_MARK[FILE.len()..]]
+                .iter()
+                .all(|key| !shown(key, true).starts_with(DRAFT_MARK))
+        );
         assert_eq!(shown(&"x".repeat(256), false), format!("%+{}/%=xxx", "x".repeat(253)));
         assert_eq!(key_of(&[b"%-plain", b"%=%zz"]), b"%-plain/%=%zz");
     }

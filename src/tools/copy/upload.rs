@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use super::pipeline::{Direction, End, Item};
 use super::{Report, TreeCopy, names};
 use crate::client::{Buffer, Condition, Error, ErrorKind, Operation, Outcome, check_value_size};
+use crate::host::draft::DRAFT_MARK;
 use crate::text::Escaped;
 use crate::tools::ToolError;
 
@@ -53,6 +54,9 @@ fn files_under(root: &Path, failures: &mut Vec<String>) -> Vec<(PathBuf, u64)> {
             let path = entry.path();
             match path.metadata() {
                 Ok(_) if entry.file_type().is_ok_and(|kind| kind.is_dir()) => folders.push(path),
+                Ok(_) if entry.file_name().as_bytes().starts_with(DRAFT_MARK.as_bytes()) => {
+                    failures.push(format!("{path:?} is left from a get that was killed; remove it"))
+                }
                 Ok(found) if found.is_file() => match check_value_size(found.len()) {
                     Ok(()) => files.push((path, found.len())),
                     Err(error) => failures.push(format!("{path:?}: {error}")),
