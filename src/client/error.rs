@@ -1,6 +1,6 @@
 //! Why an operation failed.
 
-use super::Version;
+use super::Stat;
 use crate::host::nic::Interface;
 use crate::text::{Escaped, one_line};
 use crate::transport::LinkError;
@@ -146,14 +146,4 @@ impl Error {
         };
         Self { kind, message, found, size }
     }
-}
-
-/// A value's version and size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stat {
-    /// Names this write of the key.
-    pub version: Version,
-    /// In bytes.
-    pub size: u64,
 }

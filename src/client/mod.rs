@@ -38,15 +38,17 @@ mod options;
 mod order;
 mod pipeline;
 mod routes;
+mod stat;
 mod status;
 
 pub use blocking::{Entry, Listing, Page, Value};
 pub(crate) use dial::{Known, dial};
-pub use error::{Error, ErrorKind, Stat};
+pub use error::{Error, ErrorKind};
 pub(crate) use operation::check_value_size;
 pub use operation::{Completion, Operation, Outcome};
 pub use options::Options;
 pub use pipeline::Client;
+pub use stat::Stat;
 
 pub use crate::limits::{MAX_KEY, MAX_VALUE};
 pub use crate::memory::Buffer;

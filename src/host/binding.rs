@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::nvme::{Controller, Kind};
+use super::nvme::{Controller, Kind, folder_of};
 use super::{attribute, in_use, vfio};
 use crate::config::PciAddress;
 
@@ -24,7 +24,7 @@ pub struct Binding {
 }
 
 fn file(address: PciAddress, name: &str) -> PathBuf {
-    PathBuf::from(format!("/sys/bus/pci/devices/{address}/{name}"))
+    folder_of(address).join(name)
 }
 
 impl Binding {

@@ -9,6 +9,11 @@ use crate::config::PciAddress;
 pub const CLASS: &str = "0x010802";
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
+/// A PCI device's folder in sysfs.
+pub(super) fn folder_of(address: PciAddress) -> PathBuf {
+    Path::new(PCI_DEVICES).join(address.to_string())
+}
+
 /// An NVMe controller on the PCI bus.
 pub struct Controller {
     pub address: PciAddress,
@@ -28,7 +33,7 @@ pub fn controllers() -> Vec<Controller> {
 impl Controller {
     /// `None` if no device is there, or one of another kind.
     pub fn at(address: PciAddress) -> Option<Self> {
-        let directory = Path::new(PCI_DEVICES).join(address.to_string());
+        let directory = folder_of(address);
         (attribute(directory.join("class"))? == CLASS).then_some(())?;
         let driver = std::fs::read_link(directory.join("driver")).ok();
         Some(Self { address, driver: driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned())) })
@@ -40,7 +45,7 @@ impl Controller {
     }
 
     fn kernel_directory(&self) -> Option<PathBuf> {
-        let parent = Path::new(PCI_DEVICES).join(self.address.to_string()).join("nvme");
+        let parent = folder_of(self.address).join("nvme");
         Some(parent.join(names_in(&parent).first()?))
     }
 

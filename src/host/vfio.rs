@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::nvme::Kind;
+use super::nvme::{Kind, folder_of};
 use super::topology::Topology;
 use super::{attribute, in_use, memlock_limit};
 use crate::config::PciAddress;
@@ -16,17 +16,13 @@ const ADDRESS_BITS: u64 = 48;
 /// About what SPDK locks for the queues of one more controller.
 const CONTROLLER_BYTES: u64 = 8 << 20;
 
-fn device(address: PciAddress) -> PathBuf {
-    PathBuf::from(format!("/sys/bus/pci/devices/{address}"))
-}
-
 fn node_of(group: &Path) -> Option<PathBuf> {
     Some(Path::new("/dev/vfio").join(group.file_name()?))
 }
 
 /// Says which other process has the device, if one does. VFIO gives a group to one at a time.
 pub fn user_of(address: PciAddress) -> Option<String> {
-    let node = node_of(&device(address).join("iommu_group").canonicalize().ok()?)?;
+    let node = node_of(&folder_of(address).join("iommu_group").canonicalize().ok()?)?;
     let ways = [(Kind::Character, node.metadata().ok()?.rdev())];
     in_use::process_with_open(&ways).or_else(|| {
         // One of another user's, or in another container, shows only in this.
@@ -39,7 +35,7 @@ pub fn user_of(address: PciAddress) -> Option<String> {
 
 /// The cause and the fix, where the host shows one.
 pub fn obstacle(address: PciAddress) -> Option<String> {
-    let device = device(address);
+    let device = folder_of(address);
     // A drive that has just been pulled says nothing about the IOMMU.
     device.exists().then_some(())?;
     let lacks_access = || no_access(&device.join("iommu_group").canonicalize().ok()?);

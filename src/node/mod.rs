@@ -32,6 +32,7 @@ pub use format::{Formatted, format};
 pub(crate) use launch::start_local;
 pub(crate) use offline::replace_offline;
 pub use scaffold::Scaffold;
+pub(crate) use scaffold::TOKEN;
 pub(crate) use stand_ins::StandIns;
 
 use self::control::Control;

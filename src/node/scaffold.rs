@@ -13,7 +13,7 @@ use crate::limits::{CHUNK, MAX_DRIVES, MAX_NODE_SHARDS, PAGE, narrow};
 use crate::store::Layout;
 
 const CONFIG: &str = "node.toml";
-const TOKEN: &str = "token";
+pub(crate) const TOKEN: &str = "token";
 const PASSWORD: &str = "redis-password";
 
 /// A new node whose drives are files. This is what `nvmerail init` runs.

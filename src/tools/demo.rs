@@ -13,10 +13,10 @@ use super::ToolError;
 use super::bench::{self, Mix, Plan, Remote, describe_nodes};
 use crate::client::{Client, Options};
 use crate::config::{Address, Backend, Config, DriveName, Pages, Scheme, ShardConfig};
-use crate::host::{free_space, random};
+use crate::host::{files, free_space};
 use crate::limits::{CHUNK, PAGE};
 use crate::node::{self, Node, Scaffold};
-use crate::text::{Size, hex};
+use crate::text::Size;
 
 const SIZES: [usize; 6] = [0, 1, PAGE, CHUNK, CHUNK + 1, 9 * CHUNK];
 const DRIVE_SIZES: std::ops::Range<u64> = 20 << 20..256 << 20;
@@ -104,7 +104,7 @@ impl Demo {
         let mut config = Config { backend: self.backend, ..Config::default() };
         config.memory.per_worker = ARENA;
         let token = scratch.join("token");
-        std::fs::write(&token, hex(&random::<32>())).map_err(unusable)?;
+        files::create_secret(&token).map_err(unusable)?;
         config.token_file = Some(token);
         let (listen, drives) = (vec![self.listen.clone()], self.drives.clone());
         config.shards.push(ShardConfig {

@@ -15,7 +15,7 @@ use std::sync::Mutex;
 
 use serde_json::Value;
 
-use crate::common::program::{Ended, PROGRAM, run};
+use crate::common::program::{Ended, PROGRAM, column, run};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 static TURN: Mutex<()> = Mutex::new(());
@@ -56,10 +56,6 @@ fn compare(words: &str) -> Option<Value> {
     Some(ended.succeeded().json())
 }
 
-fn column<'a>(list: &'a Value, field: &str) -> Vec<&'a Value> {
-    list.as_array().unwrap().iter().map(|item| &item[field]).collect()
-}
-
 #[test]
 fn the_ladder_shows_257_pinned_pages_falling_to_none_and_lists_the_steps_that_files_cannot_take() {
     let Some(report) = compare("compare --ladder") else { return };
@@ -97,7 +93,7 @@ fn each_verify_mode_runs_on_each_page_size() {
     let Some(report) = compare("verify=crc,touch,off") else { return };
     let expected = ["4k", "thp"]
         .map(|pages| ["crc", "touch", "off"].map(|verify| format!("pages={pages} verify={verify}")));
-    assert_eq!(column(&report["arms"], "name"), expected.as_flattened().iter().collect::<Vec<_>>());
+    assert_eq!(column(&report["arms"], "name"), expected.as_flattened());
 }
 
 #[test]

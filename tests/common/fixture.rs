@@ -38,6 +38,20 @@ impl Site {
         Self { config: Config::load(folder.path().join("node.toml")).unwrap(), folder }
     }
 
+    /// Changes both `node.toml` and `config`.
+    #[track_caller]
+    pub fn edit(&mut self, edit: impl FnOnce(&str) -> String) {
+        edit_config(self.folder.path(), edit);
+        self.config = Config::load(self.folder.path().join("node.toml")).unwrap();
+    }
+
+    /// A stopped node that holds one value.
+    pub fn holding(scaffold: &Scaffold, key: &str, value: &[u8]) -> Self {
+        let site = Self::new(scaffold);
+        site.start().1.put(key, value).unwrap();
+        site
+    }
+
     pub fn start(&self) -> (Node, Client) {
         let node = Node::start(&self.config).unwrap();
         let client = connect(&node.addresses()[0].to_string(), &self.config, Options::new());

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use nvmerail::client::{Client, NodeStatus, Options};
 use nvmerail::config::Config;
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use super::fixture::connect;
@@ -25,6 +26,12 @@ pub fn wait_for<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// One field of each object in a JSON list.
+#[track_caller]
+pub fn column(list: &Value, field: &str) -> Vec<Value> {
+    list.as_array().unwrap().iter().map(|row| row[field].clone()).collect()
 }
 
 pub fn nvmerail(folder: &Path, arguments: &[&str]) -> Command {
@@ -123,7 +130,7 @@ impl Ended {
     }
 
     #[track_caller]
-    pub fn json(&self) -> serde_json::Value {
+    pub fn json(&self) -> Value {
         serde_json::from_slice(&self.stdout).unwrap()
     }
 }

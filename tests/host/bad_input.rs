@@ -9,9 +9,7 @@ use crate::common::program::{Ended, nvmerail, run};
 
 /// A stopped node that holds one value.
 fn site_with_a_value() -> Site {
-    let site = Site::new(&scaffold());
-    site.start().1.put("precious", b"data").unwrap();
-    site
+    Site::holding(&scaffold(), "precious", b"data")
 }
 
 fn assert_intact(site: &Site) {

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nvmerail::client::{Client, ErrorKind};
-use nvmerail::config::Config;
 
 use crate::common::fixture::{MIB, Site, scaffold};
 use crate::common::program::Server;
@@ -16,11 +15,8 @@ use crate::common::{departures, stalled_node};
 /// A node that wants the token of [`Raw`].
 pub fn guarded_site(workers: usize) -> Site {
     let mut site = Site::new(&scaffold().drive_size(48 << 20).workers(workers));
-    let path = site.folder.path().join("node.toml");
-    let text = fs::read_to_string(&path).unwrap();
-    fs::write(&path, format!("token_file = \"token\"\n{text}")).unwrap();
     fs::write(site.folder.path().join("token"), TOKEN).unwrap();
-    site.config = Config::load(path).unwrap();
+    site.edit(|text| format!("token_file = \"token\"\n{text}"));
     site
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::common::cluster::Cluster;
 use crate::common::fixture::{KIB, MIB, assert_holds, random_bytes};
 use crate::common::ledger::Ledger;
-use crate::common::program::wait_for;
+use crate::common::program::{column, wait_for};
 use crate::common::raw::{Raw, kind, op, request};
 use crate::common::stalled_node::freeze;
 
@@ -29,10 +29,6 @@ pub fn store(client: &mut Client, keys: &[String]) {
 
 pub fn assert_stored(client: &mut Client, keys: &[String]) {
     keys.iter().for_each(|key| assert_holds(client, key, key.as_bytes()));
-}
-
-fn column(list: &Value, field: &str) -> Vec<Value> {
-    list.as_array().unwrap().iter().map(|row| row[field].clone()).collect()
 }
 
 #[test]

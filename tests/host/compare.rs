@@ -20,9 +20,7 @@ fn compare(folder: &Path, words: &str) -> Command {
 }
 
 fn site_with_a_value() -> Site {
-    let site = Site::new(&scaffold().workers(1));
-    site.start().1.put("mine", b"untouched").unwrap();
-    site
+    Site::holding(&scaffold().workers(1), "mine", b"untouched")
 }
 
 fn assert_only_the_value_is_left(site: &Site) {

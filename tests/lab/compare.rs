@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::common::fixture::{Site, assert_holds};
-use crate::common::program::{Running, nvmerail, run};
+use crate::common::program::{Running, column, nvmerail, run};
 use crate::guest::{DRIVES, block_device, formatted_site, shell};
 
 fn compare(site: &Site, words: &str) -> Command {
@@ -18,10 +18,6 @@ fn compare(site: &Site, words: &str) -> Command {
 
 fn bindings() -> String {
     shell("cd /sys/bus/pci/devices; readlink */driver; cat */driver_override")
-}
-
-fn column<'a>(report: &'a Value, field: &str) -> Vec<&'a Value> {
-    report["arms"].as_array().unwrap().iter().map(|arm| &arm[field]).collect()
 }
 
 #[test]
@@ -34,7 +30,7 @@ fn spdk_meets_uring_over_rdma_with_a_wrapped_client_and_the_drives_come_back_as_
     let report = run(command.args(["--client", "sh remote"])).succeeded().json();
     assert_eq!((bindings(), fs::read(here.join("calls")).unwrap().len()), (before, 4));
 
-    let setups = column(&report, "setup");
+    let setups = column(&report["arms"], "setup");
     assert!(
         setups[0].to_string().contains("READ_FIXED") && setups[1].to_string().contains("SPDK v"),
         "{setups:?}"
@@ -61,9 +57,10 @@ fn the_ladder_climbs_to_spdk_and_ctrl_c_there_puts_the_drives_back() {
 
     let steps =
         ["plain READ", "READ_FIXED", "registered files", "hugepages", "IOPOLL", "passthrough", "SPDK"];
-    assert_eq!(column(&report, "name"), steps, "{}", report["skipped"]);
-    let counts =
-        |field| column(&report, field).iter().map(|count| count.as_f64().unwrap()).collect::<Vec<_>>();
+    assert_eq!(column(&report["arms"], "name"), steps, "{}", report["skipped"]);
+    let counts = |field| {
+        column(&report["arms"], field).iter().map(|count| count.as_f64().unwrap()).collect::<Vec<_>>()
+    };
     let (pinned, calls) = (counts("pages_pinned_per_op"), counts("syscalls_per_op"));
     println!("for each emulated GET, step by step: pages pinned {pinned:.1?}, system calls {calls:.1?}");
     assert!(pinned[0] == 17.0 && pinned[1..] == [0.0; 6] && calls[6] < calls[5]);

@@ -1,10 +1,10 @@
 //! A host that is not fit for the node: each fault gives its cause and its fix.
 
-use std::fs;
 use std::process::Command;
 
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
+use serde_json::Value;
 
 use crate::common::fixture::{KIB, Site};
 use crate::common::ledger::Ledger;
@@ -29,6 +29,22 @@ fn spdk_with_no_hugepages_or_too_few_says_to_reserve_them() {
 }
 
 #[test]
+fn what_spdk_and_dpdk_say_is_json_in_a_json_log() {
+    let site = formatted_site(Backend::Spdk, 1, "");
+    let _undo = with_hugepages(0);
+    let serve = ["serve", "-c", "node.toml", "--log-format", "json"];
+    let log = run(&mut nvmerail(site.folder.path(), &serve)).failed(1, &["hugepages"]).stderr;
+    let events: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+    for start in ["EAL: ", "spdk_env_init: "] {
+        let is_theirs = |event: &Value| {
+            let message = event["message"].as_str().unwrap();
+            event["source"] == "spdk" && event["level"] == "error" && message.starts_with(start)
+        };
+        assert!(events.iter().any(is_theirs), "no {start:?} in: {log}");
+    }
+}
+
+#[test]
 fn uring_with_no_hugepages_says_to_reserve_them() {
     let site = formatted_site(Backend::Uring, 1, "memory.pages = \"2m\"");
     let _undo = with_hugepages(0);
@@ -43,19 +59,24 @@ pub fn assert_last_words(ended: &Ended, words: &[&str]) {
     println!("{error}");
 }
 
-/// Over TCP, since a NIC would meet the limit first. Root is exempt until it drops the capability.
+/// A NIC would meet the memlock limit first.
+fn site_on_tcp(backend: Backend, settings: &str) -> Site {
+    let mut site = formatted_site(backend, 1, settings);
+    site.edit(|text| text.replace(RDMA, "tcp://127.0.0.1:0"));
+    site
+}
+
+/// Root is exempt until it drops the capability.
 fn serve_with_memlock(site: &Site, mib: usize) -> Ended {
-    let path = site.folder.path().join("node.toml");
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace(RDMA, "tcp://127.0.0.1:0")).unwrap();
     let mut command = Command::new("prlimit");
     command.arg(format!("--memlock={}", mib << 20)).args(["setpriv", "--bounding-set=-ipc_lock", PROGRAM]);
-    run(command.args(["serve", "-c"]).arg(path))
+    run(command.args(["serve", "-c"]).arg(site.folder.path().join("node.toml")))
 }
 
 /// The limits run out at different steps, from the first attach to the arena.
 #[test]
 fn spdk_with_a_low_memlock_limit_says_to_raise_it() {
-    let site = formatted_site(Backend::Spdk, 1, "");
+    let site = site_on_tcp(Backend::Spdk, "");
     for mib in [1, 8, 24] {
         assert_last_words(&serve_with_memlock(&site, mib), &["memlock", &format!("{mib} MiB"), "raise"]);
     }
@@ -63,7 +84,7 @@ fn spdk_with_a_low_memlock_limit_says_to_raise_it() {
 
 #[test]
 fn uring_with_a_low_memlock_limit_says_to_raise_it() {
-    let site = formatted_site(Backend::Uring, 1, "uring.fixed_buffers = true");
+    let site = site_on_tcp(Backend::Uring, "uring.fixed_buffers = true");
     assert_last_words(&serve_with_memlock(&site, 8), &["memlock", "8 MiB", "raise"]);
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use nvmerail::client::{Client, ErrorKind, Operation, Options};
-use nvmerail::config::{Backend, Config};
+use nvmerail::config::Backend;
 use rustix::process::Signal;
 
 use crate::common::departures::{self, client_process};
@@ -19,11 +19,9 @@ use crate::guest::{RDMA, formatted_site, shell};
 /// A node on RDMA, and on TCP at the address that is returned.
 fn serve(backend: Backend, listen: &str) -> (Site, Server, String) {
     let mut site = formatted_site(backend, 2, "");
-    let path = site.folder.path().join("node.toml");
-    let text = fs::read_to_string(&path).unwrap().replace("32MiB", "8MiB");
-    fs::write(&path, text.replace(RDMA, &format!("{listen}\", \"tcp://127.0.0.1:0"))).unwrap();
+    let listeners = format!("{listen}\", \"tcp://127.0.0.1:0");
+    site.edit(|text| text.replace("32MiB", "8MiB").replace(RDMA, &listeners));
     fs::write(site.folder.path().join("token"), TOKEN).unwrap();
-    site.config = Config::load(path).unwrap();
     let server = Server::start(site.folder.path());
     assert_eq!(server.status.backend, backend);
     let tcp = server.status.shards[0].listen[1].to_string();

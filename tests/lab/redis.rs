@@ -1,9 +1,7 @@
 //! All three transports on one node, and a cache, on NVMe drives.
 
-use std::fs;
-
 use nvmerail::client::Options;
-use nvmerail::config::{Backend, Config};
+use nvmerail::config::Backend;
 
 use crate::common::fixture::{KIB, MIB, assert_holds, connect, random_bytes};
 use crate::common::program::Server;
@@ -12,10 +10,8 @@ use crate::guest::{RDMA, format, formatted_site};
 
 fn a_value_reads_back_over_every_transport(backend: Backend) {
     let mut site = formatted_site(backend, 1, "when_full = \"evict\"");
-    let path = site.folder.path().join("node.toml");
     let all = format!("{RDMA}\", \"tcp://127.0.0.1:0\", \"redis://127.0.0.1:0");
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace(RDMA, &all).replace("4096", "8")).unwrap();
-    site.config = Config::load(path).unwrap();
+    site.edit(|text| text.replace(RDMA, &all).replace("4096", "8"));
     format(&site);
     let server = Server::start(site.folder.path());
     assert_eq!(server.status.backend, backend);

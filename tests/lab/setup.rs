@@ -6,7 +6,7 @@ use nvmerail::client::Options;
 use nvmerail::config::{Backend, Config, Pages};
 use serde_json::json;
 
-use crate::common::fixture::{Site, assert_holds};
+use crate::common::fixture::{Site, assert_holds, edit_config};
 use crate::common::program::{Ended, PROGRAM, Server, nvmerail, run};
 use crate::guest::{Undo, bind, block_device, format, shell};
 
@@ -129,7 +129,7 @@ fn with_no_shim_or_a_kernel_backend_setup_gives_the_drives_to_the_kernel() {
 #[test]
 fn too_little_memory_and_too_few_rights_are_said_and_change_nothing() {
     let (_restore, site) = (bare_machine(), site(""));
-    let (before, path) = (machine(), site.folder.path().join("node.toml"));
+    let before = machine();
     let as_nobody = |words: &str| {
         let folder = site.folder.path().display();
         shell(&format!(
@@ -142,7 +142,7 @@ fn too_little_memory_and_too_few_rights_are_said_and_change_nothing() {
             .contains("would set the 2 MiB hugepages on NUMA node 1 from 0 to 16")
     );
 
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace("16MiB", "2GiB")).unwrap();
+    edit_config(site.folder.path(), |text| text.replace("16MiB", "2GiB"));
     host(&site, "setup -c node.toml").failed(1, &["the kernel found only", "host reset"]);
     assert_eq!(machine(), before);
 }

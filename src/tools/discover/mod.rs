@@ -12,9 +12,7 @@ use self::inventory::Inventory;
 use super::ToolError;
 use crate::config::Config;
 use crate::host::files;
-use crate::node::{NodeError, Scaffold};
-
-const TOKEN: &str = "token";
+use crate::node::{NodeError, Scaffold, TOKEN};
 
 pub fn propose(wishes: &Wishes) -> Result<Proposal, ToolError> {
     Proposal::for_machine(&Inventory::of_this_machine(wishes.takes_drives_with_data), wishes)

@@ -6,10 +6,10 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use serde::Serialize;
 
-use super::TOKEN;
 use super::inventory::{Inventory, Nic};
 use crate::config::{Address, Backend, DriveName, Scheme, WhenFull};
 use crate::limits::MAX_DRIVES;
+use crate::node::TOKEN;
 use crate::text::one_line;
 use crate::tools::ToolError;
 
