@@ -147,7 +147,8 @@ mod tests {
             commands.extend(command.get_subcommands().filter(|inner| !inner.is_hide_set()).cloned());
             let text = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(text.starts_with("Example"), "{} has no example", command.get_name());
-            for call in text.replace("\\\n", " ").lines().flat_map(|line| line.split("nvmerail ").skip(1)) {
+            let text = text.replace("\\\n", " ").replace('(', " ");
+            for call in text.lines().flat_map(|line| line.split(" nvmerail ").skip(1)) {
                 let parts = call.split(['&', '|', ')', '#', '>']).next().unwrap().split('\'').enumerate();
                 let words = parts.flat_map(|(index, part)| match index % 2 {
                     0 => part.split_whitespace().collect(),
