@@ -7,8 +7,10 @@ use super::medium::Odds;
 use super::scenario::{Scenario, layout};
 use crate::client::{Client, Operation};
 use crate::config::DeallocateConfig;
+use crate::device::DriveId;
 use crate::limits::{CHUNK, MAX_RECORD};
 use crate::stats::DriveStatus;
+use crate::store::NoRoom;
 
 const VALUES: u8 = 16;
 const STEP: Duration = Duration::from_millis(1);
@@ -52,6 +54,16 @@ fn drive(machine: &Machine<'_>) -> DriveStatus {
     machine.team().shard.status().remove(0)
 }
 
+/// A deallocation begins at a tick, which a PUT would rarely meet by chance.
+fn step_until_space_is_withheld(machine: &mut Machine<'_>) {
+    let has_begun = (0..1000).any(|_| {
+        machine.step();
+        let more_than_fits = CHUNK * usize::from(VALUES);
+        machine.team().shard.drive(DriveId(0)).space().allocate(more_than_fits, 1) == Err(NoRoom::Withheld)
+    });
+    assert!(has_begun, "no deallocation began");
+}
+
 #[test]
 fn all_that_is_freed_is_deallocated_and_no_faster_than_the_rate() {
     let hardware = Hardware::new();
@@ -77,6 +89,9 @@ fn on_a_full_drive_the_room_of_a_deleted_value_takes_the_next_one_at_any_rate() 
         let (mut machine, mut client) = full_machine(&hardware, rate);
         for key in (0..VALUES).cycle().take(200) {
             finish(&mut machine, &mut client, Operation::delete(&[key]));
+            if rate > 1 {
+                step_until_space_is_withheld(&mut machine);
+            }
             put(&mut machine, &mut client, key);
         }
         let waits: u64 = (0..2).map(|worker| machine.team().counters(worker).deallocation_waits.get()).sum();
