@@ -139,7 +139,7 @@ fn a_get_that_is_killed_or_cannot_reserve_room_leaves_nothing_that_a_restore_wou
     let (node, mut client) = site.start();
     client.put("key", &vec![1; MIB]).unwrap();
     let meeting = |fault: &str, how: &str| {
-        let script = format!("mkdir -p out; strace -o /dev/null -e inject={fault} $0 get {how}; echo $?");
+        let script = format!("mkdir -p out; strace -o /dev/null -e inject={fault} $0 get {how} || echo $?");
         String::from_utf8(shell(&site, &node, &script).succeeded().stdout).unwrap()
     };
     for how in ["key out/key", "-r '' out"] {
