@@ -5,7 +5,6 @@ use std::process::Command;
 
 use nvmerail::config::Backend;
 use rustix::process::Signal;
-use serde_json::Value;
 
 use crate::common::fixture::{Site, assert_holds};
 use crate::common::program::{Running, column, nvmerail, run};
