@@ -7,7 +7,8 @@ use nvmerail::internals::{DriveId, Drives};
 use crate::common::backend_suite::check_detach;
 use crate::common::fixture::{MIB, states};
 use crate::common::ledger::Ledger;
-use crate::common::program::{Server, nvmerail, run};
+use crate::common::program::{Running, Server, nvmerail, run, wait_for};
+use crate::common::qualification::{causes, qualify};
 use crate::guest::{DRIVES, bind, formatted_site, site_on};
 use crate::load::{DRIVE_ERRORS, Witnesses, under_load};
 use crate::pci::Pulled;
@@ -104,4 +105,24 @@ fn passthru_completes_each_operation_of_a_pulled_drive_once() {
 #[test]
 fn spdk_completes_each_operation_of_a_pulled_drive_once() {
     completes_every_operation(Backend::Spdk, "");
+}
+
+#[test]
+fn qualify_fails_a_pulled_drive_as_lost_and_goes_on_with_the_other() {
+    let [kept, pulled] = DRIVES;
+    for (backend, read_percent) in [(Backend::Uring, 100), (Backend::Uring, 0), (Backend::Sync, 100)] {
+        bind(Backend::Uring);
+        let folder = tempfile::tempdir().unwrap();
+        let profile = format!(
+            "time = '3s'\nwarm_up = '100ms'\nhealth.min_spare_percent = 0\n\
+             [[workload]]\nsize = '4KiB'\ndepth = 1\nread_percent = {read_percent}"
+        );
+        let words = format!("{pulled} {kept} --destroy {pulled} --destroy {kept} --backend {backend}");
+        let running = Running::spawn(&mut qualify(folder.path(), &profile, &words));
+        wait_for("the first report", || folder.path().join("out/report.json").exists().then_some(()));
+        let _pulled = Pulled::new(Backend::Uring);
+        let report = running.finish().failed(1, &[]).json();
+        assert_eq!(causes(&report), [(pulled, "drive_lost")], "{report:#}");
+        assert!(report["finished"] == true && report["drives"][1]["measurements"][0].is_object());
+    }
 }

@@ -181,6 +181,7 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
         pages: drive.pages(),
         admin: drive.admin(),
         address: cards.first().copied().filter(|_| cards.len() == 1),
+        is_file: path.as_ref().is_some_and(|path| path.is_file()),
         path,
         device_number,
         is_partition: is_block && device_number != own_number,

@@ -100,10 +100,10 @@ impl<'a> Foreman<'a> {
         let (blocks, mut shares) = (self.blocks(), BTreeMap::<usize, Vec<Share>>::new());
         let mut totals: Vec<_> = tasks.iter().map(|(drive, _)| Tally::new(*drive)).collect();
         for ((drive, task), cpus) in tasks.into_iter().zip(seats) {
-            let task = Arc::new(task);
+            let (task, is_file) = (Arc::new(task), self.rig.subjects()[drive].is_file);
             for (number, &cpu) in cpus.iter().enumerate() {
                 let depth = ((depth + number) / cpus.len()).min(self.depth_of_a_worker());
-                shares.entry(cpu).or_default().push(Share { drive, depth, task: Arc::clone(&task) });
+                shares.entry(cpu).or_default().push(Share { drive, is_file, depth, task: Arc::clone(&task) });
             }
         }
         let job = |(cpu, shares)| (cpu, Job { shares, controls: self.controls.clone(), blocks });

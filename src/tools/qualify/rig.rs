@@ -20,6 +20,7 @@ pub struct Subject {
     pub path: Option<PathBuf>,
     /// That of the file system or disk that it is part of.
     pub device_number: Option<u64>,
+    pub is_file: bool,
     pub is_partition: bool,
     /// The block devices of its controller's other namespaces.
     pub neighbours: Vec<(u32, PathBuf)>,

@@ -29,8 +29,18 @@ pub struct Faults {
     pub of_the_host: Option<String>,
 }
 
+fn is_of_the_host(error: IoError, is_file: bool) -> bool {
+    use libc::{EACCES, EAGAIN, EDQUOT, EFBIG, ENOMEM, ENOSPC, EPERM, EROFS};
+    match error {
+        // The kernel shrinks the block device of a lost drive to nothing.
+        IoError::PastEnd | IoError::Os(ENOSPC) => is_file,
+        IoError::Os(EDQUOT | EFBIG | ENOMEM | EAGAIN | EROFS | EPERM | EACCES) => true,
+        _ => false,
+    }
+}
+
 impl Faults {
-    pub fn note(&mut self, operation: &Operation, error: IoError) {
+    pub fn note(&mut self, operation: &Operation, error: IoError, is_file: bool) {
         let Operation { action, stamp, len } = operation;
         let what = match action {
             Action::Flush => format!("a flush failed: {error}"),
@@ -39,21 +49,11 @@ impl Faults {
                 format!("a {kind} of {} at byte {} failed: {error}", Size::of(*len), stamp.page * PAGE as u64)
             }
         };
+        if is_of_the_host(error, is_file) {
+            self.of_the_host.get_or_insert(what);
+            return;
+        }
         let cause = match error {
-            IoError::Os(
-                libc::ENOSPC
-                | libc::EDQUOT
-                | libc::EFBIG
-                | libc::ENOMEM
-                | libc::EAGAIN
-                | libc::EROFS
-                | libc::EPERM
-                | libc::EACCES,
-            )
-            | IoError::PastEnd => {
-                self.of_the_host.get_or_insert(what);
-                return;
-            }
             IoError::Os(libc::ENODATA | libc::EILSEQ) => Some(Cause::MediaError),
             IoError::Nvme(status) if status >> 8 == MEDIA_STATUS_TYPE => Some(Cause::MediaError),
             _ => None,

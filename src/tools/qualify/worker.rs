@@ -34,6 +34,7 @@ pub trait Clock {
 /// A worker's part of a drive's task.
 pub struct Share {
     pub drive: usize,
+    pub is_file: bool,
     pub depth: usize,
     pub task: Arc<Task>,
 }
@@ -261,7 +262,7 @@ impl Loop<'_> {
             self.job.controls.moved.fetch_add(io.size() as u64, Ordering::Relaxed);
         }
         if let Err(error) = result {
-            lane.tally.faults.note(&operation, error);
+            lane.tally.faults.note(&operation, error, lane.share.is_file);
             lane.is_over |= lane.tally.faults.of_the_host.is_some();
             lane.errors_in_a_row += 1;
             if lane.errors_in_a_row == MOST_ERRORS_IN_A_ROW {

@@ -37,6 +37,8 @@ pub enum Fault {
     /// After this many operations.
     FallsSilent(u64),
     Vanishes(u64),
+    /// As the kernel's block device of a pulled drive does.
+    ShrinksToNothing(u64),
 }
 
 pub struct Drive {
@@ -130,6 +132,10 @@ impl Drive {
             || matches!(self.fault, Fault::Vanishes(after) if self.operations > after)
         {
             return Err(IoError::Os(libc::EIO));
+        }
+        if matches!(self.fault, Fault::ShrinksToNothing(after) if self.operations > after) {
+            let is_read = matches!(command, Command::Read(..));
+            return Err(if is_read { IoError::PastEnd } else { IoError::Os(libc::ENOSPC) });
         }
         match command {
             Command::Read(PageNo(first), slice) => (*first..)

@@ -115,13 +115,26 @@ fn throughput_that_never_settles() {
 
 #[test]
 fn a_drive_that_dies_fails_and_the_others_are_still_tested() {
-    for fault in [Fault::FallsSilent(3000), Fault::Vanishes(3000)] {
+    for fault in [
+        Fault::FallsSilent(3000),
+        Fault::Vanishes(3000),
+        Fault::ShrinksToNothing(10),
+        Fault::ShrinksToNothing(8000),
+    ] {
         let mut simulator = Simulator::new(2);
         simulator.drive(0).fault = fault;
         let report = qualify(&mut simulator, PROFILE);
         assert_fails(&report, FIRST, Cause::DriveLost, "it was given up");
         assert_eq!(report.drives.iter().map(|drive| drive.audits.len()).collect::<Vec<_>>(), [0, 2]);
     }
+}
+
+#[test]
+fn a_file_that_runs_out_of_room_is_the_fault_of_the_host() {
+    let mut simulator = Simulator::new(1);
+    (simulator.drive(0).fault, simulator.subjects[0].is_file) = (Fault::ShrinksToNothing(10), true);
+    let report = qualify(&mut simulator, PROFILE);
+    assert!(report.verdict == Verdict::Error && report.to_string().contains("the free space"), "{report}");
 }
 
 #[test]

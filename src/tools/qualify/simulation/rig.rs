@@ -61,6 +61,7 @@ impl Simulator {
             }),
             path: None,
             device_number: None,
+            is_file: false,
             is_partition: false,
             neighbours: Vec::new(),
             throttle: None,
