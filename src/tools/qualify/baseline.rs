@@ -7,16 +7,13 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::foreman::SATURATED;
-use super::measurement::describe_absence;
+use super::measurement::{NOTABLE_ABSENCE, describe_absence};
 use super::report::{BLANK_PERCENT, Change, Comparison, DriveRecord, Report, Unit};
 use crate::config::file::decode;
 use crate::device::admin::Identity;
 use crate::tools::ToolError;
 
 const LARGEST_REPORT: u64 = 256 << 20;
-
-/// A share of the time. Below it, a worker's absence is lost in the spread between two runs.
-const NOTABLE_ABSENCE: f64 = 0.05;
 
 /// The parts of a report that are compared. The rest may be of any release.
 #[derive(Deserialize)]

@@ -9,6 +9,10 @@ use super::tally::Tally;
 pub const GIB: f64 = (1_u64 << 30) as f64;
 /// A percentile needs this many samples beyond it.
 const TAIL_SAMPLES: f64 = 10.0;
+/// A share of the time. Below it, a worker's absence is lost in the spread between two runs.
+pub const NOTABLE_ABSENCE: f64 = 0.05;
+/// A host that keeps a worker from its CPU for this share of the time does so to the kernel's threads too.
+const CROWDED: f64 = 0.01;
 
 pub const QUANTILES: [(&str, f64); 7] = [
     ("p50", 0.5),
@@ -90,6 +94,11 @@ impl Measurement {
             away_share: if seconds > 0.0 { (tally.away.as_secs_f64() / seconds).min(1.0) } else { 0.0 },
             host_bound,
         }
+    }
+
+    /// Whether a crowded host can have added `excess_us` to this quantile, where the worker could not see it.
+    pub fn crowding_explains(&self, quantile: f64, excess_us: f64) -> bool {
+        self.away_share >= CROWDED.max(1.0 - quantile) && excess_us <= self.away_share * self.seconds * 1e6
     }
 
     pub fn bytes_per_s(&self) -> f64 {

@@ -1,6 +1,6 @@
 //! A drive against the limits of its profile.
 
-use crate::tools::qualify::measurement::{GIB, Measurement, Percentiles, samples_for};
+use crate::tools::qualify::measurement::{GIB, Measurement, Percentiles, describe_absence, samples_for};
 use crate::tools::qualify::profile::{Profile, SteadyState, Workload};
 use crate::tools::qualify::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Status, Unit};
 use crate::tools::qualify::steady::Track;
@@ -17,7 +17,7 @@ fn written(drive: &DriveRecord) -> Check {
     let check =
         Check::compare("written", drive.blank_percent.ok_or_else(|| drive.gap()), limit, Cause::LostWrite);
     match drive.looks_unwritten() {
-        true => check.skip("the drive looks unwritten, and blank pages read faster than data does; write it over, as the full profile does"),
+        true => check.skip("the drive looks unwritten, and blank pages read faster than data does; unless this run wrote it, write it over, as the full profile does"),
         false => check.with_detail("the share of blank pages in a sample"),
     }
 }
@@ -97,9 +97,43 @@ fn latency(name: &'static str, run: Result<&Measurement, String>, quantile: f64,
         (Bound::AtMost, limit, Unit::Us),
         if is_spiky { Cause::LatencySpikes } else { Cause::HighLatency },
     );
-    let witnessed = at(|run| &run.witnessed_latency_us, quantile).filter(|&witnessed| witnessed <= limit);
-    let excuse = witnessed.map(|us| {
-        format!("the worker was away for part of the time, and saw the drive take only {}", Unit::Us.show(us))
+    let witnessed = at(|run| &run.witnessed_latency_us, quantile);
+    let excuse = witnessed.zip(run.ok()).and_then(|(us, run)| {
+        if us <= limit {
+            let seen = Unit::Us.show(us);
+            Some(format!("the worker was away for part of the time, and saw the drive take only {seen}"))
+        } else {
+            run.crowding_explains(quantile, us - limit).then(|| describe_absence(run.away_share))
+        }
     });
     check.unless_host_bound(excuse.as_ref())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::tools::qualify::tally::Tally;
+
+    /// In 10 s, `slow` of 2,000 operations take `slow_ms` while the worker looks on. The limit is 1 ms.
+    fn judge(quantile: f64, (slow, slow_ms): (u32, u64), away_ms: u64) -> Status {
+        let (elapsed, away) = (Duration::from_secs(10), Duration::from_millis(away_ms));
+        let mut tally = Tally { elapsed, away, ..Tally::new(0) };
+        for number in 0..2000 {
+            let time = if number < slow { Duration::from_millis(slow_ms) } else { Duration::from_micros(80) };
+            tally.record(time, time);
+        }
+        let load = toml::from_str("size = '4KiB'\ndepth = 1").unwrap();
+        latency("latency", Ok(&Measurement::new(load, &tally, 1, None)), quantile, 1000.0).status
+    }
+
+    #[test]
+    fn a_crowded_host_excuses_only_the_latency_that_it_can_have_caused() {
+        assert_eq!(judge(1.0, (1, 16), 7000), Status::Skip);
+        assert_eq!(judge(0.99, (100, 16), 200), Status::Skip);
+        assert_eq!(judge(1.0, (1, 16), 50), Status::Fail, "the host was all but quiet");
+        assert_eq!(judge(1.0, (1, 900), 200), Status::Fail, "it is longer than all absences together");
+        assert_eq!(judge(0.5, (1500, 2), 2000), Status::Fail, "most operations met no absence");
+    }
 }

@@ -3,6 +3,7 @@
 use super::health;
 use crate::host::ceiling::Ceiling;
 use crate::host::port::describe;
+use crate::text::Bandwidth;
 use crate::tools::qualify::foreman::SATURATED;
 use crate::tools::qualify::measurement::GIB;
 use crate::tools::qualify::profile::Network;
@@ -81,6 +82,9 @@ fn path(limits: &Network, shard: &ShardRecord) -> Check {
     let is_level = stage
         .zip(shard.from_memory.as_ref())
         .is_some_and(|(whole, network)| whole.gib_per_s >= LEVEL * network.gib_per_s);
+    let wanted =
+        shard.ceiling.as_ref().map(|ceiling| ceiling.bytes_per_s * limits.min_percent_of_ceiling / 100.0);
+    let carried = shard.from_memory.as_ref().map(|network| network.gib_per_s * GIB);
     let blame = match busy_workers(stage) {
         Some(workers) => (Cause::SlowCrc, format!("the CRC and the sending: {workers}")),
         None if is_level => (Cause::SlowNetwork, "the network, which is no faster from memory".to_owned()),
@@ -89,7 +93,14 @@ fn path(limits: &Network, shard: &ShardRecord) -> Check {
             "the drives: the network carries more, and the workers have time to spare".to_owned(),
         ),
     };
-    against("path", stage, shard.ceiling.as_ref(), limits.min_percent_of_ceiling, blame)
+    let check = against("path", stage, shard.ceiling.as_ref(), limits.min_percent_of_ceiling, blame);
+    match carried.filter(|_| check.cause == Some(Cause::SlowDrives) && carried < wanted) {
+        Some(carried) => check.skip(format!(
+            "the drives cannot be judged, since the network carries only {} even from memory",
+            Bandwidth(carried)
+        )),
+        None => check,
+    }
 }
 
 fn port_errors(limits: &Network, shard: &ShardRecord) -> Check {
@@ -133,6 +144,7 @@ mod tests {
         let (fast, slow) = ([38.0, 0.5, 0.5], [20.0, 0.5, 0.5]);
         assert_eq!(judge(fast, fast), [pass, pass]);
         assert_eq!(judge(slow, slow), [fail(Cause::SlowNetwork); 2]);
+        assert_eq!(judge(slow, [14.0, 0.5, 0.5]), [fail(Cause::SlowNetwork), skip]);
         assert_eq!(judge(fast, slow), [pass, fail(Cause::SlowDrives)]);
         assert_eq!(judge(fast, [20.0, 0.95, 0.5]), [pass, fail(Cause::SlowCrc)]);
         assert_eq!(judge([20.0, 0.95, 0.5], [20.0, 0.5, 0.95]), [skip, skip]);

@@ -4,7 +4,7 @@ use super::path::Stage;
 use super::{Check, DriveRecord, Report, Status, Unit, word};
 use crate::host::port::describe;
 use crate::text::{Size, three_digits};
-use crate::tools::qualify::measurement::{Measurement, QUANTILES};
+use crate::tools::qualify::measurement::{Measurement, NOTABLE_ABSENCE, QUANTILES};
 
 pub type Table = Vec<Vec<String>>;
 
@@ -63,8 +63,7 @@ pub fn measurements(runs: &[Measurement]) -> Table {
         let figures =
             [run.workload.clone(), format!("{:.0}", run.ops_per_s), Unit::GibPerS.show(run.gib_per_s)];
         let latencies = shown.clone().map(|(place, _)| or_dash(run.latency_us.0[place].map(three_digits)));
-        let limit = if run.host_bound.is_some() { "host" } else { "drive" };
-        figures.into_iter().chain(latencies).chain([run.workers.to_string(), limit.to_owned()]).collect()
+        figures.into_iter().chain(latencies).chain([run.workers.to_string(), limit("drive", [run])]).collect()
     };
     [head.chain(["workers", "limit"].map(str::to_owned)).collect()]
         .into_iter()
@@ -72,16 +71,27 @@ pub fn measurements(runs: &[Measurement]) -> Table {
         .collect()
 }
 
+/// What has set the figures of these runs.
+fn limit<'a>(hardware: &str, runs: impl IntoIterator<Item = &'a Measurement> + Clone) -> String {
+    let away = runs.clone().into_iter().map(|run| run.away_share).fold(0.0, f64::max);
+    if runs.into_iter().any(|run| run.host_bound.is_some()) {
+        "host".to_owned()
+    } else if away >= NOTABLE_ABSENCE {
+        format!("host, away {:.0}%", 100.0 * away)
+    } else {
+        hardware.to_owned()
+    }
+}
+
 pub fn groups(report: &Report) -> Table {
     let rows = report.groups.iter().map(|group| {
-        let is_host_bound = group.members.iter().any(|member| member.measurement.host_bound.is_some());
         let [together, sum] = [group.gib_per_s, group.sum_gib_per_s].map(|rate| Unit::GibPerS.show(rate));
         [
             group.workload.clone(),
             group.members.len().to_string(),
             together,
             sum,
-            if is_host_bound { "host" } else { "drives" }.to_owned(),
+            limit("drives", group.members.iter().map(|member| &member.measurement)),
         ]
     });
     table(["workload", "drives", "together", "sum of each alone", "limit"], rows)
