@@ -13,7 +13,7 @@ pub enum IoError {
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Os(i32),
     /// The status code type in the high byte and the status code in the low one.
-    #[error("NVMe status {0:#06x}")]
+    #[error("NVMe status {0:#06x}{name}", name = status_name(*.0))]
     Nvme(u16),
     #[error("the drive ends before the place asked for")]
     PastEnd,
@@ -21,6 +21,22 @@ pub enum IoError {
     TimedOut,
     #[error("the drive is gone")]
     Gone,
+}
+
+/// Those that a failing drive gives, with the names of the NVMe specification.
+fn status_name(status: u16) -> &'static str {
+    match status {
+        0x004 => " (data transfer error)",
+        0x006 => " (internal error)",
+        0x080 => " (LBA out of range)",
+        0x081 => " (capacity exceeded)",
+        0x082 => " (namespace not ready)",
+        0x280 => " (write fault)",
+        0x281 => " (unrecovered read error)",
+        0x282..=0x284 => " (end-to-end check error)",
+        0x286 => " (access denied)",
+        _ => "",
+    }
 }
 
 impl From<io::Error> for IoError {

@@ -114,7 +114,7 @@ impl Drivers {
         match failures.map(|error| error.to_string()).collect::<Vec<_>>().join("; ") {
             failures if failures.is_empty() => Ok(()),
             failures => refusal(format!(
-                "not every drive is back with its driver: {failures}. `nvmerail host setup` binds them"
+                "not every drive is back with its driver: {failures}. `nvmerail host setup` binds those that are still on the bus"
             )),
         }
     }

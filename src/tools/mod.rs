@@ -40,7 +40,9 @@ impl ToolError {
     /// The outcome of some work and of cleaning up after it. Neither failure hides the other.
     fn both(work: Result<(), Self>, clean_up: Result<(), Self>) -> Result<(), Self> {
         match (work, clean_up) {
-            (Err(first), Err(second)) => Err(Self::Wrong(format!("{first}. Also, {second}"))),
+            (Err(first), Err(second)) if first.to_string() != second.to_string() => {
+                Err(Self::Wrong(format!("{first}. Also, {second}")))
+            }
             (work, clean_up) => work.and(clean_up),
         }
     }

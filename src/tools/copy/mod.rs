@@ -79,7 +79,7 @@ impl Report {
                 ToolError::Wrong(format!("the copy holds only the keys that could be listed: {gap}"))
             }
             (_, Some(last)) => ToolError::Wrong(format!(
-                "the copy lacks {lacking}, and can be run again; the last failure: {last}"
+                "the copy lacks {lacking}; remove the cause and run it again. The last failure: {last}"
             )),
             _ if self.unfinished > 0 => ToolError::Interrupted,
             _ => return Ok(()),

@@ -17,7 +17,6 @@ use crate::host::topology::Topology;
 use crate::host::{self, cpu, in_use, throttle};
 use crate::limits::{CHUNK, PAGE};
 use crate::memory::{Arena, Region};
-use crate::text::Size;
 use crate::tools::ToolError;
 
 struct WallClock;
@@ -67,6 +66,9 @@ fn unopened(error: DeviceError) -> ToolError {
         DeviceError::Twice(one, other) => {
             ToolError::Usage(format!("{one} and {other} are the same drive; name it once"))
         }
+        DeviceError::NoNamespace(name) => failed(format!(
+            "drive {name} is not a whole NVMe namespace, which the passthru backend needs; use --backend uring"
+        )),
         other => failed(other),
     }
 }
@@ -93,11 +95,8 @@ impl Crew {
             .map(|(name, (_, drive))| subject(name, &drive, &topology, &allowed))
             .collect();
         if let Some(small) = subjects.iter().find(|subject| subject.pages < (CHUNK / PAGE) as u64) {
-            let size = Size(small.pages * PAGE as u64);
-            return Err(ToolError::Usage(format!(
-                "drive {} has only {size}; give one of at least 1 MiB",
-                small.name
-            )));
+            let name = &small.name;
+            return Err(ToolError::Usage(format!("drive {name} is too small; give one of at least 1 MiB")));
         }
         let most_workers = config.shards[0].workers.unwrap_or(usize::MAX).min(allowed.len());
         Ok(Self {

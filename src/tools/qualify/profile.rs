@@ -434,8 +434,11 @@ fn with_unit<'de, D: Deserializer<'de>>(from: D, example: &'static str) -> Resul
 
 /// Bytes a second.
 fn throughput<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
-    let text = with_unit(from, "\"6800MB/s\"")?.to_ascii_lowercase();
-    match parse_size(text.trim().trim_end_matches("/s")).map_err(Error::custom)? {
+    let text = with_unit(from, "\"6800MB/s\"")?;
+    if text.contains("b/") && text.contains(['K', 'M', 'G', 'T']) {
+        return Err(Error::custom("a small b means bits; give bytes, as in \"6800MB/s\""));
+    }
+    match parse_size(text.to_ascii_lowercase().trim().trim_end_matches("/s")).map_err(Error::custom)? {
         0 => Err(Error::custom("give a throughput above zero")),
         bytes => Ok(Some(bytes as f64)),
     }
@@ -495,6 +498,7 @@ mod tests {
         for (text, said) in [
             (format!("{workload}max_p99 = 80"), "line 4: give it a unit"),
             (format!("{workload}min_throughput = '6800'"), "give it a unit"),
+            (format!("{workload}min_throughput = '50Gb/s'"), "means bits"),
             (format!("{workload}min_iop = 5"), "did you mean `min_iops`"),
             (format!("{workload}purge = true"), "move it above"),
             (format!("{workload}read_percent = 101"), "0 to 100"),

@@ -82,7 +82,12 @@ fn fake_capacity_that_wraps_or_forgets() {
 
 #[test]
 fn a_media_error() {
-    assert_fails(&with_fault(Fault::CannotRead(700)), FIRST, Cause::MediaError, "NVMe status 0x0281");
+    assert_fails(
+        &with_fault(Fault::CannotRead(700)),
+        FIRST,
+        Cause::MediaError,
+        "NVMe status 0x0281 (unrecovered read error)",
+    );
 }
 
 #[test]
@@ -240,7 +245,9 @@ fn a_slow_slot_or_a_worker_that_loses_its_cpu_fails_no_drive() {
     simulator.preempted_after = Some(9000);
     assert_incomplete(&qualify(&mut simulator, PROFILE), "the worker was away");
     simulator.preempted_after = Some(300);
-    assert_incomplete(&qualify(&mut simulator, PROFILE), "% of the time");
+    let report = qualify(&mut simulator, PROFILE);
+    assert_incomplete(&report, "% of the time");
+    assert!(report.to_string().contains("host, away "), "{report}");
 }
 
 #[test]
