@@ -85,11 +85,33 @@ pub fn lines(
             area.draw_text(label, &style, (x, y + 6))?;
         }
         for (index, figures) in series.iter().enumerate() {
-            let points =
-                figures.iter().enumerate().filter_map(|(place, &value)| Some((place as f64, scale(value?))));
-            chart
-                .draw_series(LineSeries::new(points, colour(index).filled().stroke_width(2)).point_size(3))?;
+            let points: Vec<_> = figures
+                .iter()
+                .enumerate()
+                .map(|(place, &value)| Some((place as f64, scale(value?))))
+                .collect();
+            // A line across a gap would show figures that nobody measured.
+            for stretch in points.split(Option::is_none).filter(|stretch| !stretch.is_empty()) {
+                let style = colour(index).filled().stroke_width(2);
+                chart.draw_series(LineSeries::new(stretch.iter().flatten().copied(), style).point_size(3))?;
+            }
         }
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_breaks_where_a_figure_is_missing() {
+        let ticks = ["a", "b", "c", "d", "e"].map(str::to_owned);
+        let strokes = |middle| {
+            let figures = vec![Some(1.0), Some(2.0), middle, Some(4.0), Some(5.0)];
+            let chart = lines(("x", &ticks), &[figures], "y", false);
+            chart.lines().filter(|line| line.contains("<polyline") && line.contains("#0072B2")).count()
+        };
+        assert_eq!([Some(3.0), None].map(strokes), [1, 2]);
+    }
 }
