@@ -51,6 +51,12 @@ fn may_hold_a_secret(line: &str) -> bool {
     names_one || line.split("://").skip(1).any(|url| url.contains('@'))
 }
 
+/// As in a token file that was given in place of the config.
+fn is_a_lone_word(line: &str) -> bool {
+    let word = line.trim_end_matches('=');
+    !word.is_empty() && !word.contains([' ', '\t', '=', '"', '\'', '[', ']'])
+}
+
 /// Turns the parser's message into one that gives the fix.
 fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
     if message.starts_with("unknown field") {
@@ -73,6 +79,11 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
     if may_hold_a_secret(line) {
         return "this line may hold a secret, so it is not shown; put that in a file of its own, and name the \
                 file in `token_file` or `redis.password_file`"
+            .to_owned();
+    }
+    if is_a_lone_word(line) {
+        return "this line is not `key = value`, and is not shown since it may be a secret; check that this is \
+                the right file"
             .to_owned();
     }
     if let Some((found, _rust_name)) = message.split_once(", expected struct").filter(|_| line != "[shard]") {
@@ -111,6 +122,14 @@ mod tests {
         ] {
             let said = from_toml::<Config>(text, Path::new("node.toml"), &[]).unwrap_err().to_string();
             assert!(!said.contains("s3cret") && said.contains("_file"), "{said}");
+        }
+    }
+
+    #[test]
+    fn an_error_repeats_nothing_of_a_token_file_that_was_given_as_the_config() {
+        for text in ["s3cret0123456789\n", "s3cret+/==", "s3cret="] {
+            let said = from_toml::<Config>(text, Path::new("token"), &[]).unwrap_err().to_string();
+            assert!(!said.contains("s3cret") && said.contains("the right file"), "{said}");
         }
     }
 }
