@@ -19,7 +19,10 @@ use crate::host::{cpu, vfio};
 use crate::limits::{PAGE, narrow};
 
 const PCI_TRANSPORT: &str = "trtype:PCIe traddr:";
-const ADMIN_POLL: Duration = Duration::from_millis(100);
+/// Each poll wakes a thread of an idle node, for every drive.
+const LONGEST_ADMIN_PAUSE: Duration = Duration::from_secs(1);
+/// A keep-alive is due after half of the timeout.
+const ADMIN_POLLS_IN_A_TIMEOUT: u32 = 10;
 /// How long a controller may take to show that it still answers, before it is detached.
 const FAREWELL_LIMIT: Duration = Duration::from_secs(3);
 
@@ -69,8 +72,8 @@ impl Controller {
         };
         let (stop, stopped) = mpsc::channel();
         let poll = move || {
-            let handle = handle;
-            while stopped.recv_timeout(ADMIN_POLL) == Err(RecvTimeoutError::Timeout) {
+            let (handle, pause) = (handle, LONGEST_ADMIN_PAUSE.min(timeout / ADMIN_POLLS_IN_A_TIMEOUT));
+            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
                 let _turn = admin_turn.lock();
                 // SAFETY: `drop` joins this thread before it detaches.
                 if unsafe { (api.poll_admin)(handle.0.as_ptr()) } < 0 {

@@ -4,6 +4,9 @@ use std::ffi::c_char;
 
 pub type Sink = unsafe extern "C" fn(is_error: bool, text: *const c_char, len: usize);
 
+/// SPDK v26.05 warns of its own call to a deprecated function. No user can act on that.
+const OWN_DEPRECATION: &str = "nvme_cpl_without_opc:";
+
 /// # Safety
 /// `text` must point to `len` bytes.
 pub unsafe extern "C" fn forward(is_error: bool, text: *const c_char, len: usize) {
@@ -12,6 +15,8 @@ pub unsafe extern "C" fn forward(is_error: bool, text: *const c_char, len: usize
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
         if is_error {
             tracing::error!(source = "spdk", "{line}");
+        } else if line.contains(OWN_DEPRECATION) {
+            tracing::debug!(source = "spdk", "{line}");
         } else {
             tracing::warn!(source = "spdk", "{line}");
         }
