@@ -65,7 +65,8 @@ download_kernel() {
         for modules in "$draft"/root/{,usr/}lib/modules/*; do
             [ ! -d "$modules" ] || depmod -b "${modules%/lib/modules/*}" "${modules##*/}"
         done
-        mv -T "$draft/root" "$1/${packages[0]}" || true
+        # Another lab may have been quicker.
+        [ -d "$1/${packages[0]}" ] || mv -T "$draft/root" "$1/${packages[0]}" || true
     fi
     rm -rf "$draft"
 }

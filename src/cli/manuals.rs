@@ -50,6 +50,7 @@ fn write_pages(command: &clap::Command, folder: &Path) -> io::Result<()> {
     page.render(&mut roff)?;
     // What follows the options in a help is its examples, whose lines must not be filled.
     let roff = String::from_utf8_lossy(&roff).replace(".SH EXTRA\n", ".SH EXAMPLES\n.nf\n");
+    let roff = roff.replace(".nf\nExamples:\n", ".nf\n").replace(".nf\nExample:\n", ".nf\n");
     fs::write(folder.join(page.get_filename()), roff)?;
     command
         .get_subcommands()
