@@ -41,7 +41,8 @@ fn assert_stops_in_time(server: Server) {
     assert!(signalled.elapsed() < Duration::from_secs(10), "it took {:?}", signalled.elapsed());
 }
 
-/// The drive freezes between two writes: the kernel lets no process end while it has a flush stuck.
+/// The drive freezes between two writes: the kernel lets no process end while it has a flush or a
+/// discard stuck.
 ///
 /// No IOPOLL: the kernel goes on polling for a process that has ended, and can then hang in the thaw.
 fn is_timed_out_while_the_other_serves(backend: Backend) {
@@ -51,6 +52,9 @@ fn is_timed_out_while_the_other_serves(backend: Backend) {
     let mut client = server.client(Options::new());
     let witnesses = Witnesses::store(&mut client);
     write_some(&mut ledger, &mut client, 40);
+    wait_for("the freed space to be deallocated", || {
+        client.status().unwrap().drives().all(|drive| drive.deallocation_backlog_bytes == 0).then_some(())
+    });
 
     let (began, frozen) = (Instant::now(), Frozen::new(Loss::Registers));
     let stranded = strand_gets(&server, &witnesses.keys[1]);
