@@ -70,7 +70,7 @@ fn fill(config: &Config) {
 
 fn gets_per_second(config: &Config, free: &Free, workers: usize) -> f64 {
     let mut config = config.clone();
-    (config.shards[0].workers, config.scrub.rate) = (Some(workers), 0);
+    (config.shards[0].workers, config.scrub.rate) = (Some(workers), Some(0));
     let node = start_local(&config, Arc::new(free.clone())).unwrap();
     let count_after = |pause| {
         std::thread::sleep(Duration::from_millis(pause));

@@ -9,6 +9,7 @@ mod idle;
 mod recovery;
 mod server;
 mod soak;
+mod target;
 
 use std::process::ExitCode;
 

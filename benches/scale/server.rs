@@ -19,8 +19,17 @@ pub fn folder_with(scaffold: Scaffold) -> Outcome<TempDir> {
 }
 
 /// Dropping it is `kill -9`.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
 pub struct Server {
-    child: Child,
+    process: Process,
     url: String,
 }
 
@@ -28,13 +37,11 @@ impl Server {
     pub fn start(folder: &Path) -> Outcome<Self> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_nvmerail"));
         command.args(["serve", "--json", "-c", "node.toml"]).current_dir(folder);
-        let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let mut server = Self { child, url: String::new() };
-        let stdout = std::io::BufReader::new(server.child.stdout.take().ok_or("no pipe")?);
+        let mut process = Process(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?);
+        let stdout = std::io::BufReader::new(process.0.stdout.take().ok_or("no pipe")?);
         let said = serde_json::Value::deserialize(&mut serde_json::Deserializer::from_reader(stdout))?;
         let status = NodeStatus::deserialize(&said).map_err(|_| said["error"]["message"].to_string())?;
-        server.url = status.shards[0].listen[0].to_string();
-        Ok(server)
+        Ok(Self { process, url: status.shards[0].listen[0].to_string() })
     }
 
     pub fn client(&self) -> Outcome<Client> {
@@ -43,7 +50,7 @@ impl Server {
 
     /// The memory that it has of its own, in bytes.
     pub fn resident_bytes(&self) -> Outcome<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
         let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).ok_or("no RssAnon")?;
         Ok(field.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
     }
@@ -51,7 +58,7 @@ impl Server {
     /// Of all its threads, in user space and in the kernel.
     pub fn cpu_time(&self) -> Outcome<Duration> {
         let mut nanoseconds = 0;
-        for thread in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
+        for thread in std::fs::read_dir(format!("/proc/{}/task", self.process.0.id()))? {
             let counts = std::fs::read_to_string(thread?.path().join("schedstat"))?;
             nanoseconds += counts.split(' ').next().ok_or("no schedstat")?.parse::<u64>()?;
         }
@@ -59,13 +66,6 @@ impl Server {
     }
 
     pub fn descriptors(&self) -> Outcome<usize> {
-        Ok(std::fs::read_dir(format!("/proc/{}/fd", self.child.id()))?.count())
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        Ok(std::fs::read_dir(format!("/proc/{}/fd", self.process.0.id()))?.count())
     }
 }

@@ -92,6 +92,10 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
     }
     describe_nodes(&[node], f)?;
+    match node.scrub_bytes_per_s {
+        0 => writeln!(f, "scrub      off")?,
+        rate => writeln!(f, "scrub      up to {}/s from each drive, by `scrub.rate`", Size(rate))?,
+    }
     node.metrics.iter().try_for_each(|address| writeln!(f, "metrics    http://{address}/metrics"))?;
     if node.when_full == WhenFull::Evict {
         let values = count(node.drives().map(|drive| drive.evictions).sum::<u64>(), "value");

@@ -191,6 +191,7 @@ mod tests {
             ),
             (format!("metrics = 7409\n{SHARD}"), "such as \"127.0.0.1:7409\""),
             (format!("deallocate = false\n{SHARD}"), "write deallocate.rate = \"off\""),
+            (format!("scrub.rate = 'fast'\n{SHARD}"), "such as \"8MiB/s\", or \"auto\" or \"off\""),
             (format!("deallocate.rate = '1Gbps'\n{SHARD}"), "such as \"8MiB/s\", or \"off\""),
             (format!("when_full = \"lru\"\n{SHARD}"), "use one of refuse, evict"),
             (SHARD.replace("\"a\"", "\"a\", \"./a\""), "twice"),

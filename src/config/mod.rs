@@ -8,6 +8,7 @@ pub(crate) mod file;
 mod load;
 #[cfg(test)]
 mod properties;
+mod scrub;
 #[allow(missing_docs, reason = "public only through `internals`")]
 pub(crate) mod seat;
 pub(crate) mod settings;
@@ -24,6 +25,8 @@ pub(crate) use cluster::Fingerprint;
 pub use cluster::{ClusterMap, MapShard};
 pub use drive::{DriveName, PciAddress};
 pub use error::{BadValue, ConfigError};
+pub use scrub::ScrubConfig;
+pub(crate) use scrub::ScrubPace;
 pub(crate) use seat::Seat;
 pub(crate) use settings::parse_flag;
 pub use settings::{Backend, Idle, Pages, Switch, Verify, WhenFull};
@@ -133,25 +136,6 @@ pub struct ClusterConfig {
     /// file, where it would stay on.
     #[serde(skip)]
     pub accept_new_slots: bool,
-}
-
-/// The `[scrub]` table.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ScrubConfig {
-    /// The bytes that it reads from each drive in a second. 0 turns it off.
-    #[serde(deserialize_with = "settings::rate")]
-    pub rate: u64,
-    /// The time from the start of one pass to the start of the next.
-    #[serde(deserialize_with = "settings::time")]
-    pub interval: Duration,
-}
-
-impl Default for ScrubConfig {
-    fn default() -> Self {
-        Self { rate: 4 << 20, interval: Duration::from_secs(86_400) }
-    }
 }
 
 /// The `[deallocate]` table.

@@ -163,17 +163,24 @@ pub fn time<'de, D: Deserializer<'de>>(from: D) -> Result<std::time::Duration, D
     parse_time(&from.deserialize_any(Scalar("a time such as \"20s\""))?).map_err(Error::custom)
 }
 
-/// Bytes a second, with or without `/s`. `off` is 0.
 pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
-    let text = from.deserialize_any(Scalar("a rate such as \"8MiB/s\", or \"off\""))?.to_ascii_lowercase();
-    match text.trim() {
+    let text = from.deserialize_any(Scalar("a rate such as \"8MiB/s\", or \"off\""))?;
+    parse_rate(&text, "\"off\"").map_err(Error::custom)
+}
+
+/// `auto` is `None`.
+pub fn rate_or_auto<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    let text = from.deserialize_any(Scalar("a rate such as \"8MiB/s\", or \"auto\" or \"off\""))?;
+    let is_given = !text.trim().eq_ignore_ascii_case("auto");
+    is_given.then(|| parse_rate(&text, "\"auto\" or \"off\"")).transpose().map_err(Error::custom)
+}
+
+/// Bytes a second, with or without `/s`. `off` is 0. The error offers `words`.
+fn parse_rate(text: &str, words: &str) -> Result<u64, BadValue> {
+    match text.to_ascii_lowercase().trim() {
         "off" | "false" => Ok(0),
         rate => parse_size(rate.trim_end_matches("/s")).map_err(|_| {
-            Error::custom(BadValue::new(
-                rate,
-                "a rate",
-                "write bytes a second, such as \"8MiB/s\", or \"off\"",
-            ))
+            BadValue::new(text, "a rate", format!("write bytes a second, such as \"8MiB/s\", or {words}"))
         }),
     }
 }

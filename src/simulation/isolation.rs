@@ -6,7 +6,7 @@ use super::machine::{Hardware, Machine};
 use super::medium::{Odds, Presence};
 use super::scenario::{Scenario, layout};
 use crate::client::{Buffer, Client, Completion, ErrorKind, Operation};
-use crate::config::ScrubConfig;
+use crate::config::ScrubPace;
 use crate::limits::CHUNK;
 use crate::placement::KeyHash;
 use crate::wire::CREDITS;
@@ -32,7 +32,7 @@ impl<'a> Bench<'a> {
             tail: 6,
             step_time: STEP,
             io_timeout: IO_TIMEOUT,
-            scrub: ScrubConfig { rate: scrub_rate, interval: STEP },
+            scrub: ScrubPace { rate: scrub_rate, interval: STEP },
             odds: Odds::default(),
             ..Scenario::from(&mut random)
         };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::medium::Odds;
 use super::workload::LARGEST;
-use crate::config::{DeallocateConfig, ScrubConfig, Verify, WhenFull};
+use crate::config::{DeallocateConfig, ScrubPace, Verify, WhenFull};
 use crate::limits::{BLOCK, CHUNK, MAX_KEY, PAGE};
 use crate::store::{BATCH_PAGES, Layout};
 
@@ -24,7 +24,7 @@ pub struct Scenario {
     pub tail: u64,
     pub step_time: Duration,
     pub io_timeout: Duration,
-    pub scrub: ScrubConfig,
+    pub scrub: ScrubPace,
     pub deallocate: DeallocateConfig,
     pub verify: Verify,
     pub when_full: WhenFull,
@@ -76,7 +76,7 @@ impl Scenario {
             tail: if has_outages { 20 } else { one_of(random, &[6, 60, 1500]) },
             step_time: Duration::from_millis(one_of(random, &[1, 4, 16])),
             io_timeout: Duration::from_secs(if has_outages { 3 } else { 3600 }),
-            scrub: ScrubConfig {
+            scrub: ScrubPace {
                 rate: one_of(random, &[0, 0, 8 << 20, 512 << 20]),
                 interval: Duration::from_secs(1),
             },

@@ -21,7 +21,7 @@ use super::message::{Answer, Change, Commit, Message, Requester, Wish};
 use super::mirror::Mirror;
 use super::queues::{Done, Tag};
 use super::scrub::Scrubber;
-use crate::config::{DeallocateConfig, ScrubConfig, WhenFull};
+use crate::config::{DeallocateConfig, ScrubPace, WhenFull};
 use crate::device::{Command, DriveId};
 use crate::limits::PAGE;
 use crate::memory::Arena;
@@ -35,7 +35,7 @@ pub const BUFFERS: usize = 5;
 /// The settings for what a journal's owner does besides committing.
 #[derive(Clone, Copy)]
 pub struct Upkeep {
-    pub scrub: ScrubConfig,
+    pub scrub: ScrubPace,
     pub deallocate: DeallocateConfig,
     pub when_full: WhenFull,
 }

@@ -53,7 +53,7 @@ use self::owned::Owned;
 use self::queues::{Done, Tag};
 use self::request::Active;
 use self::slot::{Progress, Resource, SlotId};
-use crate::config::{DeallocateConfig, ScrubConfig, Verify};
+use crate::config::{DeallocateConfig, ScrubPace, Verify};
 use crate::device::{Device, DriveId, IoError};
 use crate::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
 use crate::memory::{Arena, Slice};
@@ -78,7 +78,7 @@ pub struct Parts {
     pub team: std::sync::Arc<Team>,
     pub verify: Verify,
     pub io_timeout: Duration,
-    pub scrub: ScrubConfig,
+    pub scrub: ScrubPace,
     pub deallocate: DeallocateConfig,
     pub times_stages: bool,
     /// At least [`min_arena`] large.

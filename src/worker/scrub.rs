@@ -8,7 +8,7 @@ use super::allowance::Allowance;
 use super::context::Context;
 use super::mend::Mender;
 use super::queues::Tag;
-use crate::config::ScrubConfig;
+use crate::config::ScrubPace;
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::{CHUNK, PAGE};
 use crate::memory::Buf;
@@ -40,14 +40,14 @@ pub struct Scrubber {
 }
 
 impl Scrubber {
-    pub fn new(drive: DriveId, settings: ScrubConfig, mender: Mender) -> Self {
+    pub fn new(drive: DriveId, pace: ScrubPace, mender: Mender) -> Self {
         Self {
             drive,
-            interval: settings.interval,
+            interval: pace.interval,
             mender,
             next_probe: None,
             next_pass: None,
-            allowance: Allowance::new(settings.rate),
+            allowance: Allowance::new(pace.rate),
             partitions_left: None,
             values: Vec::with_capacity(EXPECTED_KEYS),
             next_record: 0,

@@ -88,8 +88,9 @@ fn the_metrics_count_what_was_done() {
 #[test]
 fn damage_and_failed_drives_show_in_the_metrics_and_in_readiness() {
     let mut site = monitored();
-    site.config.scrub.rate = 0;
+    site.config.scrub.rate = Some(0);
     let (_node, mut client, address) = start(&site);
+    assert_eq!(client.status().unwrap().scrub_bytes_per_s, 0);
     client.put("key", b"a needle to find").unwrap();
     let holder = client.status().unwrap().drives().position(|drive| drive.keys == 1).unwrap();
     flip_bit(&site, holder, b"a needle to find");

@@ -53,7 +53,7 @@ fn assert_whole(client: &mut Client) {
 }
 
 fn scrubbing(site: &mut Site) -> (Node, Client) {
-    (site.config.scrub.rate, site.config.scrub.interval) = (1 << 30, Duration::from_millis(1));
+    (site.config.scrub.rate, site.config.scrub.interval) = (Some(1 << 30), Duration::from_millis(1));
     site.start()
 }
 
@@ -169,7 +169,9 @@ fn the_scrub_lists_exactly_the_damaged_keys_until_they_read_back() {
     assert_eq!((found.state, found.damaged_key_count), (DriveState::Ok, 2));
     let url = node.addresses()[0].to_string();
     let shown = run(&mut nvmerail(site.folder.path(), &["status", "-s", &url])).succeeded().stdout;
-    assert!(String::from_utf8(shown).unwrap().contains("key \"the small one\" is damaged"));
+    let shown = String::from_utf8(shown).unwrap();
+    assert!(shown.contains("key \"the small one\" is damaged"), "{shown}");
+    assert!(shown.contains("scrub      up to 1 GiB/s from each drive"), "{shown}");
 
     assert_eq!(client.get("large\n").unwrap_err().kind(), ErrorKind::Corrupt);
     client.put("large\n", b"anew").unwrap();

@@ -105,7 +105,7 @@ impl Service<'_> {
         let config = Config::load(self.config_path.ok_or_else(out_of_turn)?);
         let mut config = config.and_then(|config| settings.applied_to(&config)).map_err(NodeError::from)?;
         // The scrub's reads would count as the load's.
-        (config.times_stages, config.scrub.rate, config.metrics) = (true, 0, None);
+        (config.times_stages, config.scrub.rate, config.metrics) = (true, Some(0), None);
         self.role = match listen {
             Some(listen) => {
                 config
