@@ -118,11 +118,7 @@ pub enum DeviceError {
     SpdkAttach(DriveName, Option<String>),
     #[error("this node has had all the replacements that one run allows; restart it")]
     TooManyMounts,
-    #[error(
-        "drive {0} has no I/O queue left for another worker, or memory for it ran out; use fewer workers, \
-         reserve more hugepages, or raise the memlock limit (now {limit})",
-        limit = memlock_limit()
-    )]
+    #[error("drive {0} has no I/O queue left for another worker, or memory for it ran out; {fix}", fix = more_queues(.0))]
     SpdkQueue(DriveName),
     #[error(
         "SPDK cannot map the arena for DMA (error {0}); raise the memlock limit (now {limit}), and \
@@ -141,6 +137,17 @@ pub enum DeviceError {
         "drive {0} is not bound to any driver, as when it fails its probe; see the kernel's log, or bind it to nvme or vfio-pci"
     )]
     Unbound(DriveName),
+}
+
+fn more_queues(drive: &DriveName) -> String {
+    match drive {
+        // SPDK's heap for these has a fixed size.
+        DriveName::Fabric { .. } => "use fewer workers, or spread the drives over more shards".to_owned(),
+        _ => format!(
+            "use fewer workers, reserve more hugepages, or raise the memlock limit (now {})",
+            memlock_limit()
+        ),
+    }
 }
 
 impl DeviceError {
