@@ -18,6 +18,7 @@ mod polling;
 mod ring;
 mod roster;
 mod spdk;
+mod spdk_device;
 mod sync;
 mod uring;
 

@@ -33,6 +33,7 @@ mod demo;
 mod doctor;
 mod drives;
 mod examples;
+mod imports;
 mod monitoring;
 mod qualify;
 mod redis;

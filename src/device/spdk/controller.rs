@@ -222,6 +222,12 @@ pub struct Environment {
     pub(super) has_pci: bool,
 }
 
+impl Environment {
+    pub fn version(self) -> String {
+        self.api.version()
+    }
+}
+
 /// Opens drives. Namespaces of one controller share it.
 pub struct Attacher {
     config: SpdkConfig,

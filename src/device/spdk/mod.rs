@@ -1,4 +1,4 @@
-//! The `spdk` backend: SPDK's NVMe driver, through the C shim in `spdk/`.
+//! SPDK's NVMe driver, through the C shim in `spdk/`.
 #![allow(unsafe_code)]
 
 mod controller;
@@ -6,6 +6,6 @@ mod log;
 mod queue;
 mod shim;
 
-pub use controller::{Attacher, SpdkDrive};
-pub use queue::SpdkDevice;
-pub use shim::probe_shim;
+pub use controller::{Attacher, Environment, SpdkDrive};
+pub use queue::{Mapped, QueuePair};
+pub use shim::{RawCompletion, probe_shim};

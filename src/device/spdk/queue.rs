@@ -1,43 +1,33 @@
-//! One thread's queue pairs: one to each drive, with doorbells batched until `ring`.
+//! A queue pair, and the memory that its commands may use.
 
-use std::collections::VecDeque;
-use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use slab::Slab;
-
-use super::SpdkDrive;
-use super::controller::{Environment, check_memlock};
+use super::controller::{Environment, SpdkDrive, check_memlock};
 use super::shim::{Api, DEALLOCATE, FLUSH, READ, RawCompletion, RawQueue, WRITE};
 use crate::config::Pages;
-use crate::device::{
-    Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
-    PageNo,
-};
+use crate::device::{Command, DRIVE_DEPTH, DeviceError, IoError, PageNo};
 use crate::host::cpu;
-use crate::host::wake::Watch;
 use crate::limits::narrow;
-use crate::memory::{Arena, Region};
+use crate::memory::Region;
 
 /// How long a failed drive's commands may still take before its controller is cut off.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// An arena's registration with SPDK.
-struct Mapped {
+pub struct Mapped {
     api: &'static Api,
     region: Arc<Region>,
 }
 
 impl Mapped {
-    fn new(api: &'static Api, region: &Arc<Region>, for_pci: bool) -> Result<Self, DeviceError> {
-        if for_pci && !matches!(region.pages(), Pages::Huge1G | Pages::Huge2M) {
+    pub fn new(Environment { api, has_pci }: Environment, region: &Arc<Region>) -> Result<Self, DeviceError> {
+        if has_pci && !matches!(region.pages(), Pages::Huge1G | Pages::Huge2M) {
             return Err(DeviceError::SpdkPages);
         }
         // SAFETY: the range is the region's, which `Self` keeps mapped until it has unregistered.
-        match unsafe { (api.map)(region.base().as_ptr().cast(), region.size(), for_pci) } {
+        match unsafe { (api.map)(region.base().as_ptr().cast(), region.size(), has_pci) } {
             0 => Ok(Self { api, region: Arc::clone(region) }),
             code => Err(DeviceError::SpdkMap(code)),
         }
@@ -52,7 +42,7 @@ impl Drop for Mapped {
 }
 
 /// Dropping it waits for the controller, and aborts its commands.
-struct QueuePair {
+pub struct QueuePair {
     raw: NonNull<RawQueue>,
     drive: Arc<SpdkDrive>,
 }
@@ -61,7 +51,7 @@ struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    fn open(drive: &Arc<SpdkDrive>) -> Result<Self, DeviceError> {
+    pub fn open(drive: &Arc<SpdkDrive>) -> Result<Self, DeviceError> {
         check_memlock(&drive.name)?;
         let controller = &drive.controller;
         let silent = || DeviceError::SpdkAttach(drive.name.clone(), None);
@@ -93,8 +83,41 @@ impl QueuePair {
         }
     }
 
+    pub fn is_lost(&self) -> bool {
+        self.drive.controller.is_lost()
+    }
+
+    pub fn can_deallocate(&self) -> bool {
+        self.drive.can_deallocate
+    }
+
+    /// Queues a command, whose completion will name `slot`.
+    ///
+    /// # Safety
+    /// No other command in flight has `slot`, which is below the depth. The buffer is [`Mapped`], and
+    /// stays so, untouched, until the command has completed or [`retire`](Self::retire) has returned `true`.
+    #[inline]
+    pub unsafe fn submit(&mut self, slot: usize, command: &Command) -> Result<(), IoError> {
+        let (opcode, buffer, at, len) = match command {
+            Command::Read(at, slice) => (READ, slice.address(), *at, slice.size() as u64),
+            Command::Write(at, slice) => (WRITE, slice.address(), *at, slice.size() as u64),
+            Command::Flush => (FLUSH, ptr::null_mut(), PageNo(0), 0),
+            Command::Deallocate(at, pages) => {
+                (DEALLOCATE, ptr::null_mut(), *at, PageNo(*pages).byte_offset())
+            }
+        };
+        let (api, sector_bytes) = (self.drive.controller.api, self.drive.sector_bytes as u64);
+        let (sector, sectors) = (at.byte_offset() / sector_bytes, narrow(len / sector_bytes));
+        // SAFETY: the queue is open and ours, and the caller answers for the slot and the buffer.
+        match unsafe { (api.submit)(self.raw.as_ptr(), narrow(slot), opcode, buffer.cast(), sector, sectors) }
+        {
+            0 => Ok(()),
+            code => Err(IoError::Os(-code)),
+        }
+    }
+
     /// Rings the doorbell and collects what has completed. `None` if the queue pair has failed.
-    fn poll<'a>(&mut self, scratch: &'a mut [RawCompletion; DRIVE_DEPTH]) -> Option<&'a [RawCompletion]> {
+    pub fn poll<'a>(&mut self, scratch: &'a mut [RawCompletion; DRIVE_DEPTH]) -> Option<&'a [RawCompletion]> {
         // SAFETY: the queue is open and ours, and `scratch` has room for its whole depth.
         let count = unsafe { (self.drive.controller.api.poll)(self.raw.as_ptr(), scratch.as_mut_ptr()) };
         Some(&scratch[..usize::try_from(count).ok()?])
@@ -102,7 +125,7 @@ impl QueuePair {
 
     /// Waits briefly for its commands, and cuts the controller off if they do not come. An abort
     /// alone would not prove that DMA has stopped. Returns whether their buffers are free again.
-    fn retire(mut self, mut in_flight: usize) -> bool {
+    pub fn retire(mut self, mut in_flight: usize) -> bool {
         // This thread has inherited its worker's CPU, and SPDK spins while it waits.
         let _ = cpu::pin(&self.drive.controller.cpus);
         let (deadline, mut scratch) = (Instant::now() + GRACE, [RawCompletion::default(); DRIVE_DEPTH]);
@@ -126,173 +149,5 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: the queue is open and ours, and is dropped only when it can move no more data.
         unsafe { (self.drive.controller.api.close_queue)(self.raw.as_ptr()) };
-    }
-}
-
-struct Queue {
-    id: DriveId,
-    pair: QueuePair,
-    in_flight: Slab<Io>,
-    unrung: bool,
-    is_broken: bool,
-}
-
-impl Queue {
-    fn poll(&mut self, scratch: &mut [RawCompletion; DRIVE_DEPTH], done: &mut VecDeque<Completion>) {
-        self.unrung = false;
-        let Some(completions) = self.pair.poll(scratch) else { return self.is_broken = true };
-        for completion in completions {
-            let result = match completion.status {
-                0 => Ok(()),
-                status => Err(IoError::Nvme(narrow(status))),
-            };
-            done.push_back(Completion { io: self.in_flight.remove(completion.slot as usize), result });
-        }
-    }
-}
-
-/// The operations of a detached drive, until the thread that closes its queue pair says that they are over.
-struct Quarantine {
-    operations: Slab<Io>,
-    is_over: Arc<AtomicBool>,
-}
-
-pub struct SpdkDevice {
-    queues: Vec<Queue>,
-    quarantined: Vec<Quarantine>,
-    mapped: Option<Mapped>,
-    region: Arc<Region>,
-    api: &'static Api,
-    done: VecDeque<Completion>,
-    scratch: Box<[RawCompletion; DRIVE_DEPTH]>,
-}
-
-impl SpdkDevice {
-    pub fn new(Environment { api, has_pci }: Environment, arena: &Arena) -> Result<Self, DeviceError> {
-        Ok(Self {
-            queues: Vec::new(),
-            quarantined: Vec::new(),
-            mapped: Some(Mapped::new(api, arena.region(), has_pci)?),
-            region: Arc::clone(arena.region()),
-            api,
-            done: VecDeque::new(),
-            scratch: Box::new([RawCompletion::default(); DRIVE_DEPTH]),
-        })
-    }
-
-    fn is_busy(&self) -> bool {
-        self.queues.iter().any(|queue| !queue.in_flight.is_empty())
-    }
-
-    fn lift_quarantines(&mut self) {
-        for mut over in self.quarantined.extract_if(.., |held| held.is_over.load(Ordering::Acquire)) {
-            self.done.extend(over.operations.drain().map(|io| Completion { io, result: Err(IoError::Gone) }));
-        }
-    }
-}
-
-impl Device for SpdkDevice {
-    fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
-        let (pair, in_flight) = (QueuePair::open(drive.spdk())?, Slab::with_capacity(DRIVE_DEPTH));
-        self.queues.push(Queue { id, pair, in_flight, unrung: false, is_broken: false });
-        self.done.reserve(DRIVE_DEPTH * self.queues.len());
-        Ok(())
-    }
-
-    fn detach(&mut self, id: DriveId) {
-        for Queue { pair, in_flight, .. } in self.queues.extract_if(.., |queue| queue.id == id) {
-            let (is_over, count) = (Arc::new(AtomicBool::new(false)), in_flight.len());
-            self.quarantined.push(Quarantine { operations: in_flight, is_over: Arc::clone(&is_over) });
-            // If there is no thread to be had, the queue pair and its buffers are leaked.
-            let pair = ManuallyDrop::new(pair);
-            let retire =
-                move || is_over.store(ManuallyDrop::into_inner(pair).retire(count), Ordering::Release);
-            let _ = std::thread::Builder::new().name("spdk-retire".to_owned()).spawn(retire);
-        }
-    }
-
-    fn fault(&self, id: DriveId) -> Option<IoError> {
-        let is_lost = |queue: &Queue| queue.is_broken || queue.pair.drive.controller.is_lost();
-        self.queues.iter().any(|queue| queue.id == id && is_lost(queue)).then_some(IoError::Gone)
-    }
-
-    fn can_deallocate(&self, id: DriveId) -> bool {
-        self.queues.iter().any(|queue| queue.id == id && queue.pair.drive.can_deallocate)
-    }
-
-    fn submit(&mut self, io: Io) -> Result<(), Io> {
-        let queue = self.queues.iter_mut().find(|queue| queue.id == io.drive).expect("the drive is attached");
-        if queue.in_flight.len() == DRIVE_DEPTH {
-            return Err(io);
-        }
-        let (command, buffer, at, len) = match &io.command {
-            Command::Read(at, slice) | Command::Write(at, slice) => {
-                assert!(slice.buf().belongs_to(&self.region));
-                let command = if matches!(io.command, Command::Read(..)) { READ } else { WRITE };
-                (command, slice.address(), *at, slice.size() as u64)
-            }
-            Command::Flush => (FLUSH, ptr::null_mut(), PageNo(0), 0),
-            Command::Deallocate(at, pages) => {
-                (DEALLOCATE, ptr::null_mut(), *at, PageNo(*pages).byte_offset())
-            }
-        };
-        let sector_bytes = queue.pair.drive.sector_bytes as u64;
-        let (sector, sectors) = (at.byte_offset() / sector_bytes, narrow(len / sector_bytes));
-        let slot = narrow(queue.in_flight.vacant_key());
-        // SAFETY: the slot is free and below the depth, and the buffer is registered and stays in
-        // `in_flight`, untouched, until its completion.
-        match unsafe {
-            (self.api.submit)(queue.pair.raw.as_ptr(), slot, command, buffer.cast(), sector, sectors)
-        } {
-            0 => {
-                queue.in_flight.insert(io);
-                queue.unrung = true;
-            }
-            // The request pool refills as commands complete.
-            code if code == -libc::ENOMEM && !queue.in_flight.is_empty() => return Err(io),
-            code => self.done.push_back(Completion { io, result: Err(IoError::Os(-code)) }),
-        }
-        Ok(())
-    }
-
-    fn ring(&mut self) {
-        for queue in self.queues.iter_mut().filter(|queue| queue.unrung) {
-            queue.poll(&mut self.scratch, &mut self.done);
-        }
-    }
-
-    fn reap(&mut self) -> Option<Completion> {
-        if self.done.is_empty() {
-            self.lift_quarantines();
-            for queue in self.queues.iter_mut().filter(|queue| !queue.in_flight.is_empty()) {
-                queue.poll(&mut self.scratch, &mut self.done);
-            }
-        }
-        self.done.pop_front()
-    }
-
-    fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {
-        self.done.is_empty() && !self.is_busy()
-    }
-
-    fn describe(&self) -> String {
-        format!("the NVMe driver of {}", self.api.version())
-    }
-}
-
-impl Drop for SpdkDevice {
-    fn drop(&mut self) {
-        let deadline = Instant::now() + DRAIN_LIMIT;
-        let is_stuck = |queue: &Queue| !queue.in_flight.is_empty() || queue.pair.drive.controller.is_lost();
-        let stuck: Vec<_> =
-            self.queues.iter().filter(|queue| is_stuck(queue)).map(|queue| queue.id).collect();
-        stuck.into_iter().for_each(|id| self.detach(id));
-        while !self.quarantined.is_empty() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-            self.lift_quarantines();
-        }
-        if self.quarantined.iter().any(|held| !held.operations.is_empty()) {
-            std::mem::forget((std::mem::take(&mut self.quarantined), self.mapped.take()));
-        }
     }
 }
