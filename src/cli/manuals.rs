@@ -45,7 +45,10 @@ pub fn man(Man { dir }: &Man, parser: clap::Command, output: &mut Output) -> Res
 }
 
 fn write_pages(command: &clap::Command, folder: &Path) -> io::Result<()> {
-    let page = clap_mangen::Man::new(command.clone()).source(concat!("nvmerail ", env!("CARGO_PKG_VERSION")));
+    // The synopsis that it would make by itself leaves out the options' values.
+    let usage = command.clone().render_usage().to_string().replacen("Usage: ", "", 1);
+    let page = clap_mangen::Man::new(command.clone().override_usage(usage))
+        .source(concat!("nvmerail ", env!("CARGO_PKG_VERSION")));
     let mut roff = Vec::new();
     page.render(&mut roff)?;
     // What follows the options in a help is its examples, whose lines must not be filled.

@@ -141,3 +141,11 @@ fn bench_removes_its_keys_after_ctrl_c_and_after_a_full_drive() {
     run(&mut bench("1000")).failed(1, &["is full", "--keys"]);
     assert_eq!(client.list("").count(), 0);
 }
+
+#[test]
+fn a_manual_page_s_synopsis_is_a_command_that_can_be_typed() {
+    let folder = tempfile::tempdir().unwrap();
+    run(&mut nvmerail(folder.path(), &["man", "."])).succeeded();
+    let page = fs::read_to_string(folder.path().join("nvmerail-host-setup.1")).unwrap();
+    assert!(page.contains("SYNOPSIS\n\\fBnvmerail host setup\\fR [OPTIONS] \\-\\-config <FILE>\n"), "{page}");
+}
