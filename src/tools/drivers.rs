@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use crate::config::{Backend, Config, DriveName, PciAddress};
 use crate::device;
 use crate::host::binding::{self, Binding, KERNEL, USERSPACE};
+use crate::host::hugepages::Pool;
 use crate::host::nvme::Controller;
 use crate::host::vfio;
+use crate::memory::{HUGE_1G, HUGE_2M};
 use crate::tools::{ToolError, host};
 
 /// A process that has ended keeps a drive until its last I/O has, and udev opens new ones in passing.
@@ -97,6 +99,10 @@ impl Drivers {
             if let Some(why) = vfio::unfit(*address, &ours).filter(|_| is_spdk) {
                 return refusal(format!("SPDK could not use drive {name}: {why}"));
             }
+        }
+        let has_pages = |page_bytes| Pool { page_bytes, numa_node: None }.total() > Some(0);
+        if is_spdk && !ours.is_empty() && !has_pages(HUGE_2M) && !has_pages(HUGE_1G) {
+            return refusal("SPDK needs hugepages, and this machine has none; reserve some, as with `sysctl vm.nr_hugepages=1024`".to_owned());
         }
         Ok(())
     }

@@ -29,6 +29,15 @@ fn spdk_with_no_hugepages_or_too_few_says_to_reserve_them() {
 }
 
 #[test]
+fn a_dry_run_for_spdk_notices_that_there_are_no_hugepages() {
+    let words = ["qualify", "serial:SOUND4K", "--backend", "spdk", "--dry-run"];
+    let dry_run = || run(&mut nvmerail("/tmp".as_ref(), &words));
+    dry_run().succeeded();
+    let _undo = with_hugepages(0);
+    dry_run().failed(1, &["needs hugepages", "vm.nr_hugepages"]);
+}
+
+#[test]
 fn what_spdk_and_dpdk_say_is_json_in_a_json_log() {
     let site = formatted_site(Backend::Spdk, 1, "");
     let _undo = with_hugepages(0);
