@@ -99,6 +99,21 @@ fn nothing_is_written_without_destroy_or_in_a_dry_run_or_to_a_drive_in_use() {
 }
 
 #[test]
+fn a_baseline_that_cannot_be_compared_is_named_before_the_run() {
+    let (folder, _) = folder();
+    let profile = format!("optional = {FOR_FILES}\n{READS}");
+    run(&mut qualify(folder.path(), &profile, "a b"));
+    fs::copy(folder.path().join("a"), folder.path().join("c")).unwrap();
+    let warnings = |profile: &str, drive: &str| {
+        let words = format!("{drive} --baseline out/report.json --dry-run");
+        run(&mut qualify(folder.path(), profile, &words)).succeeded().stderr
+    };
+    assert!(!warnings(&profile, "a").contains("cannot be compared"));
+    assert!(warnings(&profile, "c").contains("drive c cannot be compared: the baseline has neither it"));
+    assert!(warnings(&profile.replace("4KiB", "8KiB"), "a").contains("none of this profile's workloads"));
+}
+
+#[test]
 fn ctrl_c_leaves_a_report_with_what_was_measured() {
     let (folder, _) = folder();
     let profile = format!(

@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::foreman::SATURATED;
 use super::measurement::{NOTABLE_ABSENCE, describe_absence};
+use super::profile::Profile;
 use super::report::{BLANK_PERCENT, Change, Comparison, DriveRecord, Report, Unit};
 use crate::config::file::decode;
 use crate::device::admin::Identity;
@@ -82,6 +83,19 @@ impl Baseline {
             _ => None,
         };
         self.drives.iter().rev().filter(|old| likeness(old).is_some()).max_by_key(|old| likeness(old))
+    }
+
+    /// Says so now, and not hours later, if a drive will have nothing to be held against.
+    pub fn warn_of_gaps(&self, drives: &[DriveRecord], profile: &Profile) {
+        let planned: Vec<_> = profile.workloads.iter().map(|workload| workload.load().to_string()).collect();
+        for drive in drives {
+            let gap = match self.counterpart(drive) {
+                None => "neither it nor another of its model; give a report that has one",
+                Some(old) if old.measurements.iter().any(|then| planned.contains(&then.workload)) => continue,
+                Some(_) => "none of this profile's workloads; use the profile that it was made with",
+            };
+            tracing::warn!("drive {} cannot be compared: the baseline has {gap}", drive.name);
+        }
     }
 
     pub fn compare(&self, report: &Report) -> Comparison {
