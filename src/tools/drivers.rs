@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::config::{Backend, Config, DriveName, PciAddress};
+use crate::config::{Backend, Config, DriveName, Pages, PciAddress};
 use crate::device;
 use crate::host::binding::{self, Binding, KERNEL, USERSPACE};
 use crate::host::hugepages::Pool;
@@ -28,6 +28,18 @@ pub struct Drivers {
 
 fn refusal(problem: String) -> Result<(), ToolError> {
     Err(ToolError::Wrong(problem))
+}
+
+/// Whether there are enough of them shows only when SPDK starts.
+fn check_spdk_pages(pages: Pages) -> Result<(), ToolError> {
+    let is_reserved = |page_bytes| Pool { page_bytes, numa_node: None }.total() > Some(0);
+    let fix = match pages {
+        Pages::Small | Pages::Transparent => "choose the pages auto, 2m or 1g",
+        Pages::Huge1G if !is_reserved(HUGE_1G) => "reserve some of 1 GiB, or choose the pages auto",
+        _ if is_reserved(HUGE_2M) || pages != Pages::Huge2M && is_reserved(HUGE_1G) => return Ok(()),
+        _ => "reserve some, as with `sysctl vm.nr_hugepages=1024`",
+    };
+    refusal(format!("SPDK needs reserved hugepages for drives on PCIe; {fix}"))
 }
 
 impl Drive {
@@ -100,11 +112,9 @@ impl Drivers {
                 return refusal(format!("SPDK could not use drive {name}: {why}"));
             }
         }
-        let has_pages = |page_bytes| Pool { page_bytes, numa_node: None }.total() > Some(0);
-        if is_spdk && !ours.is_empty() && !has_pages(HUGE_2M) && !has_pages(HUGE_1G) {
-            return refusal("SPDK needs hugepages, and this machine has none; reserve some, as with `sysctl vm.nr_hugepages=1024`".to_owned());
-        }
-        Ok(())
+        let is_for_spdk =
+            |drive: &Drive| drive.binding_for(config.backend).driver.as_deref() == Some(USERSPACE);
+        if self.drives.iter().any(is_for_spdk) { check_spdk_pages(config.memory.pages) } else { Ok(()) }
     }
 
     pub fn give_to(&mut self, backend: Backend) -> Result<(), ToolError> {

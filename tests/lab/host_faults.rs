@@ -28,13 +28,33 @@ fn spdk_with_no_hugepages_or_too_few_says_to_reserve_them() {
     }
 }
 
+fn qualify(options: &str) -> Ended {
+    let words = format!("qualify {} --out /tmp/unfit {options}", DRIVES[0]);
+    run(&mut nvmerail("/tmp".as_ref(), &words.split(' ').collect::<Vec<_>>()))
+}
+
 #[test]
-fn a_dry_run_for_spdk_notices_that_there_are_no_hugepages() {
-    let words = ["qualify", "serial:SOUND4K", "--backend", "spdk", "--dry-run"];
-    let dry_run = || run(&mut nvmerail("/tmp".as_ref(), &words));
-    dry_run().succeeded();
+fn a_dry_run_for_spdk_notices_that_it_would_have_no_hugepages() {
+    bind(Backend::Uring);
+    qualify("--backend spdk --dry-run").succeeded();
+    qualify("--backend spdk --dry-run --pages 4k").failed(1, &["reserved hugepages", "auto, 2m or 1g"]);
+    qualify("--backend spdk --dry-run --pages 1g").failed(1, &["reserve some of 1 GiB"]);
     let _undo = with_hugepages(0);
-    dry_run().failed(1, &["needs hugepages", "vm.nr_hugepages"]);
+    qualify("--backend spdk --dry-run").failed(1, &["reserved hugepages", "vm.nr_hugepages"]);
+}
+
+#[test]
+fn qualify_puts_its_drive_back_when_spdk_leaves_too_few_hugepages_for_a_worker() {
+    bind(Backend::Uring);
+    let profile = "[[workload]]\nsize = '1MiB'\ndepth = 256\ntime = '100ms'";
+    std::fs::write("/tmp/deep.toml", profile).unwrap();
+    let _undo = with_hugepages(96);
+    // The failed worker's end races with the return of the drive.
+    for _ in 0..6 {
+        let said =
+            qualify("--backend spdk --pages 2m --profile /tmp/deep.toml").failed(1, &["hugepages"]).stderr;
+        assert!(said.contains("2 MiB hugepages") && !said.contains("not every drive is back"), "{said}");
+    }
 }
 
 #[test]

@@ -139,7 +139,14 @@ impl Crew {
             .name(format!("qualify-{cpu}"))
             .spawn(work)
             .map_err(|cause| cause.to_string())?;
-        let (io, notes) = ready.recv().map_err(|_| PANICKED.to_owned())??;
+        let (io, notes) = match ready.recv().unwrap_or_else(|_| Err(PANICKED.to_owned())) {
+            Ok(started) => started,
+            Err(why) => {
+                // Until it has ended it holds the drives, which could then not go back to their driver.
+                let _ = thread.join();
+                return Err(why);
+            }
+        };
         self.equipment.io.get_or_insert(io);
         notes.into_iter().for_each(|note| self.note(note));
         Ok(Hand { jobs, tallies, thread })
