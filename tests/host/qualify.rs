@@ -111,6 +111,10 @@ fn a_baseline_that_cannot_be_compared_is_named_before_the_run() {
     assert!(!warnings(&profile, "a").contains("cannot be compared"));
     assert!(warnings(&profile, "c").contains("drive c cannot be compared: the baseline has neither it"));
     assert!(warnings(&profile.replace("4KiB", "8KiB"), "a").contains("none of this profile's workloads"));
+    let site = Site::new(&scaffold());
+    let (node, _) = site.start();
+    let with_server = format!("a --server {}", node.addresses()[0]);
+    assert!(warnings(&profile, &with_server).contains("the server cannot be compared"));
 }
 
 #[test]

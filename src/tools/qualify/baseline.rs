@@ -85,14 +85,23 @@ impl Baseline {
         self.drives.iter().rev().filter(|old| likeness(old).is_some()).max_by_key(|old| likeness(old))
     }
 
-    /// Says so now, and not hours later, if a drive will have nothing to be held against.
-    pub fn warn_of_gaps(&self, drives: &[DriveRecord], profile: &Profile) {
+    /// Says so now, and not hours later, if a drive or a server will have nothing to be held against.
+    pub fn warn_of_gaps(&self, drives: &[DriveRecord], profile: &Profile, has_server: bool) {
+        if has_server && self.shards.iter().all(|old| old.from_memory.is_none()) {
+            tracing::warn!(
+                "the server cannot be compared: the baseline has none; give a report of a run with --server"
+            );
+        }
         let planned: Vec<_> = profile.workloads.iter().map(|workload| workload.load().to_string()).collect();
         for drive in drives {
             let gap = match self.counterpart(drive) {
-                None => "neither it nor another of its model; give a report that has one",
+                None => {
+                    "neither it, by name or serial number, nor another of its model; give a report that has one"
+                }
                 Some(old) if old.measurements.iter().any(|then| planned.contains(&then.workload)) => continue,
-                Some(_) => "none of this profile's workloads; use the profile that it was made with",
+                Some(_) => {
+                    "none of this profile's workloads; give the report of a finished run of this profile"
+                }
             };
             tracing::warn!("drive {} cannot be compared: the baseline has {gap}", drive.name);
         }

@@ -196,7 +196,7 @@ impl Qualification {
     ) -> Result<Outcome, ToolError> {
         let subjects = foreman.as_ref().map_or(&[][..], |foreman| foreman.rig.subjects());
         let plan = Plan::new(&self.profile, subjects, server.map_or(0, |server| server.shards));
-        baseline.inspect(|baseline| baseline.warn_of_gaps(&report.drives, &self.profile));
+        baseline.inspect(|baseline| baseline.warn_of_gaps(&report.drives, &self.profile, server.is_some()));
         if self.dry_run {
             return Ok(Outcome::Rehearsed(Rehearsal::of_plan(&plan, report.drives, needs)));
         }
