@@ -10,8 +10,14 @@ use super::server::{Server, folder_with};
 use super::target::Target;
 use super::{MIB, Outcome};
 
-/// Drives and workers.
-const NODES: [(usize, usize); 2] = [(8, 8), (24, 16)];
+/// With their drives and workers.
+const NODES: [(Backend, usize, usize); 5] = [
+    (Backend::Uring, 8, 8),
+    (Backend::Uring, 24, 16),
+    (Backend::Uring, 24, 128),
+    (Backend::Spdk, 8, 8),
+    (Backend::Spdk, 24, 16),
+];
 /// What each drive holds, as the size and the number of its values.
 const CONTENTS: [(&str, usize, usize); 4] =
     [("nothing", 0, 0), ("4 KiB", 4096, 1000), ("512 KiB", MIB / 2, 160), ("1 MiB", MIB, 80)];
@@ -22,19 +28,14 @@ const TIME: Duration = Duration::from_secs(10);
 pub fn run() -> Outcome {
     println!("idle: a node with metrics and a silent client, for {TIME:?}");
     println!(" backend  drives  workers  the scrub reads reads a second  % of a core");
-    for backend in [Backend::Uring, Backend::Spdk] {
+    for (backend, drives, workers) in NODES {
         if backend == Backend::Spdk && !Target::is_installed() {
             println!("{backend:>8} was not measured: nvmf_tgt is not installed; see docs/spdk.md");
             continue;
         }
-        for (drives, workers) in NODES {
-            for (what, size, keys) in CONTENTS {
-                let (reads, share) = measure(backend, drives, workers, size, keys)?;
-                println!(
-                    "{backend:>8} {drives:7} {workers:8} {what:>16} {reads:14.0} {:12.2}",
-                    100.0 * share
-                );
-            }
+        for (what, size, keys) in CONTENTS {
+            let (reads, share) = measure(backend, drives, workers, size, keys)?;
+            println!("{backend:>8} {drives:7} {workers:8} {what:>16} {reads:14.0} {:12.2}", 100.0 * share);
         }
     }
     Ok(())
@@ -48,7 +49,7 @@ fn measure(backend: Backend, drives: usize, workers: usize, size: usize, keys: u
     let target = (backend == Backend::Spdk).then(|| Target::export(folder.path(), &files)).transpose()?;
     let names = target.as_ref().map_or(&files, |target| &target.drives);
     let config = format!(
-        "backend = '{backend}'\nmetrics = '127.0.0.1:0'\n\
+        "backend = '{backend}'\nmetrics = '127.0.0.1:0'\nmemory.per_worker = '16MiB'\n\
          [[shard]]\nlisten = ['tcp://127.0.0.1:0']\nworkers = {workers}\ndrives = {names:?}\n"
     );
     std::fs::write(folder.path().join("node.toml"), config)?;

@@ -93,8 +93,11 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     }
     describe_nodes(&[node], f)?;
     match node.scrub_bytes_per_s {
-        0 => writeln!(f, "scrub      off")?,
-        rate => writeln!(f, "scrub      up to {}/s from each drive, by `scrub.rate`", Size(rate))?,
+        None => {}
+        Some(0) => writeln!(f, "scrub      off")?,
+        Some(rate) => {
+            writeln!(f, "scrub      up to {}/s from each drive, which `scrub.rate` can change", Size(rate))?
+        }
     }
     node.metrics.iter().try_for_each(|address| writeln!(f, "metrics    http://{address}/metrics"))?;
     if node.when_full == WhenFull::Evict {

@@ -5,8 +5,8 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
+use super::as_text::serde_as_text;
 use super::error::BadValue;
-use super::serde_as_text;
 
 const DEFAULT_PORT: u16 = 7400;
 /// The one that Redis clients assume.

@@ -7,9 +7,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::as_text::serde_as_text;
 use super::error::BadValue;
 use super::file::{from_toml, read_text};
-use super::{Address, ConfigError, serde_as_text};
+use super::{Address, ConfigError};
 use crate::limits::{CHUNK, MAX_SHARDS, MAX_SLOT_RANGES};
 use crate::slots::{Slot, SlotSet};
 use crate::text::{count, one_line};

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use super::address::{host_and_port, write_host_and_port};
+use super::as_text::serde_as_text;
 use super::error::BadValue;
-use super::serde_as_text;
 use crate::text::Escaped;
 
 /// A PCI address such as `0000:5e:00.0`.

@@ -88,7 +88,9 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
     }
     if let Some((found, _rust_name)) = message.split_once(", expected struct").filter(|_| line != "[shard]") {
         let fix = match line.split('=').next().unwrap_or_default().trim() {
-            table @ ("scrub" | "deallocate") => format!("{table}.rate = \"off\" to turn it off"),
+            table @ ("scrub" | "deallocate") => {
+                format!("{table}.rate = \"off\", or another value for that key")
+            }
             _ => "its name in [brackets] and its keys below".to_owned(),
         };
         return format!(

@@ -1,6 +1,7 @@
 //! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
 
 mod address;
+mod as_text;
 mod cluster;
 mod drive;
 mod error;
@@ -243,21 +244,3 @@ impl ShardConfig {
         self.cpus.as_ref().map(Vec::len).or(self.workers).unwrap_or(1)
     }
 }
-
-/// Gives a type that has `FromStr` and `Display` the same form in TOML and JSON.
-macro_rules! serde_as_text {
-    ($name:ty) => {
-        impl<'de> serde::Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
-            }
-        }
-
-        impl serde::Serialize for $name {
-            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-                to.collect_str(self)
-            }
-        }
-    };
-}
-use serde_as_text;

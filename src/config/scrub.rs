@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Config, DriveName, settings};
+use super::{DriveName, settings};
 
 /// What `auto` reads from all drives together, so that a node with many idles as cheaply as one with few.
 const NODE_RATE: u64 = 32 << 20;
@@ -38,18 +38,19 @@ pub(crate) struct ScrubPace {
     pub interval: Duration,
 }
 
-impl Config {
-    pub(crate) fn scrub_pace(&self) -> ScrubPace {
+impl ScrubConfig {
+    /// For a node with these drives.
+    pub(crate) fn pace<'a>(self, drives: impl Iterator<Item = &'a DriveName>) -> ScrubPace {
         let weight = |drive| if matches!(drive, &DriveName::Fabric { .. }) { FABRIC_WEIGHT } else { 1 };
-        let shares: u64 = self.shards.iter().flat_map(|shard| &shard.drives).map(weight).sum();
+        let shares: u64 = drives.map(weight).sum();
         let auto = (NODE_RATE / shares.max(1)).min(MOST_FOR_A_DRIVE);
-        ScrubPace { rate: self.scrub.rate.unwrap_or(auto), interval: self.scrub.interval }
+        ScrubPace { rate: self.rate.unwrap_or(auto), interval: self.interval }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use crate::config::Config;
 
     const MIB: u64 = 1 << 20;
 
@@ -62,7 +63,8 @@ mod tests {
             format!("[[shard]]\ndrives = {:?}\n", local.chain(fabric).collect::<Vec<_>>())
         });
         let text = format!("{setting}\n{}", tables.collect::<String>());
-        Config::parse(&text, "/node.toml").unwrap().scrub_pace().rate
+        let config = Config::parse(&text, "/node.toml").unwrap();
+        config.scrub.pace(config.drives()).rate
     }
 
     #[test]

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use serde::de::{Deserializer, Error, Visitor};
 
+use super::as_text::serde_as_text;
 use super::error::BadValue;
-use super::serde_as_text;
 use crate::text::{parse_size, parse_time};
 
 macro_rules! choice {

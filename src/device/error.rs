@@ -142,7 +142,7 @@ pub enum DeviceError {
 fn more_queues(drive: &DriveName) -> String {
     match drive {
         // SPDK's heap for these has a fixed size.
-        DriveName::Fabric { .. } => "use fewer workers, or spread the drives over more shards".to_owned(),
+        DriveName::Fabric { .. } => "use fewer workers".to_owned(),
         _ => format!(
             "use fewer workers, reserve more hugepages, or raise the memlock limit (now {})",
             memlock_limit()

@@ -8,6 +8,7 @@ mod blocking;
 mod discard;
 mod drives;
 mod error;
+mod io;
 mod ioctl;
 mod kernel;
 mod locate;
@@ -22,12 +23,12 @@ mod spdk_device;
 mod sync;
 mod uring;
 
-use std::ops::Add;
 use std::time::Duration;
 
 pub use blocking::{Blocking, Disk};
 pub use drives::{Absences, Drives};
 pub use error::{DeviceError, IoError};
+pub use io::{Command, Completion, DRIVE_DEPTH, DriveId, Io, PageNo};
 pub use ioctl::KernelAdmin;
 pub use kernel::{Access, identity};
 pub use locate::{block_device_under, kernel_path};
@@ -36,74 +37,9 @@ pub use ring::probe as probe_uring;
 pub use spdk::probe_shim;
 
 use crate::host::wake::Watch;
-use crate::limits::PAGE;
-use crate::memory::{Buf, Slice};
 
-/// The most operations that one worker has at one drive.
-pub const DRIVE_DEPTH: usize = 256;
 /// How long a device that is being dropped waits for its operations.
 const DRAIN_LIMIT: Duration = Duration::from_secs(3);
-
-/// A drive's place in its shard's `drives` list. A replacement gets the next number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct DriveId(pub usize);
-
-/// An offset on a drive, in 4 KiB pages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PageNo(pub u64);
-
-impl PageNo {
-    pub fn byte_offset(self) -> u64 {
-        self.0 * PAGE as u64
-    }
-}
-
-impl Add<usize> for PageNo {
-    type Output = Self;
-
-    fn add(self, pages: usize) -> Self {
-        Self(self.0 + pages as u64)
-    }
-}
-
-/// A slice is a whole number of pages, from the arena that the device was opened with.
-pub enum Command {
-    Read(PageNo, Slice),
-    Write(PageNo, Slice),
-    /// Makes durable every write to the drive, by any worker, that completed before this was sent.
-    Flush,
-    /// Tells the drive that this many pages hold nothing. It may then return anything for them.
-    Deallocate(PageNo, u64),
-}
-
-pub struct Io {
-    pub drive: DriveId,
-    /// The submitter's own note, returned untouched.
-    pub tag: u64,
-    pub command: Command,
-}
-
-impl Io {
-    pub fn size(&self) -> usize {
-        match &self.command {
-            Command::Read(_, slice) | Command::Write(_, slice) => slice.size(),
-            Command::Flush | Command::Deallocate(..) => 0,
-        }
-    }
-
-    pub fn into_buf(self) -> Option<Buf> {
-        match self.command {
-            Command::Read(_, slice) | Command::Write(_, slice) => Some(slice.into_buf()),
-            Command::Flush | Command::Deallocate(..) => None,
-        }
-    }
-}
-
-pub struct Completion {
-    pub io: Io,
-    /// `Ok` means that every byte moved.
-    pub result: Result<(), IoError>,
-}
 
 /// One thread's queues to the drives of a shard.
 pub trait Device {

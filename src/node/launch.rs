@@ -13,7 +13,7 @@ use super::peers::{Dispute, Peers};
 use super::report::Facts;
 use super::threads::{self, WorkerPlan};
 use super::{Control, Node, NodeError, StandIns, membership};
-use crate::config::{Address, Config, Seat, ShardConfig, Token};
+use crate::config::{Address, Config, ConfigError, Seat, ShardConfig, Token};
 use crate::device::{Access, Drives};
 use crate::host::cpu;
 use crate::host::topology::Topology;
@@ -51,7 +51,20 @@ struct Launch<'a> {
     notes: Vec<String>,
 }
 
-pub(super) fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cause> {
+impl Node {
+    /// Recovers the drives and starts serving. It returns once clients can connect.
+    ///
+    /// A drive that is missing or damaged does not stop it, but shows in [`status`](Self::status).
+    pub fn start(config: &Config) -> Result<Self, NodeError> {
+        if config.shards.iter().any(|shard| shard.listen.is_empty()) {
+            let problem = "is missing; give each shard an address such as [\"tcp://127.0.0.1:7400\"]";
+            return Err(ConfigError::setting("listen", problem).into());
+        }
+        Ok(launch(config, None)?)
+    }
+}
+
+fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cause> {
     config.validate()?;
     let mut launch = Launch {
         config,

@@ -38,10 +38,9 @@ pub(crate) use stand_ins::StandIns;
 use self::control::Control;
 use self::error::Cause;
 use self::keeper::Keeper;
-use self::launch::launch;
 use self::monitor::Monitor;
 use self::report::Facts;
-use crate::config::{Address, Config};
+use crate::config::Address;
 use crate::stats::NodeStatus;
 use crate::worker::StageTimes;
 
@@ -56,17 +55,6 @@ pub struct Node {
 }
 
 impl Node {
-    /// Recovers the drives and starts serving. It returns once clients can connect.
-    ///
-    /// A drive that is missing or damaged does not stop it, but shows in [`status`](Self::status).
-    pub fn start(config: &Config) -> Result<Self, NodeError> {
-        if config.shards.iter().any(|shard| shard.listen.is_empty()) {
-            let problem = "is missing; give each shard an address such as [\"tcp://127.0.0.1:7400\"]";
-            return Err(crate::config::ConfigError::setting("listen", problem).into());
-        }
-        Ok(launch(config, None)?)
-    }
-
     /// Where it listens, shard by shard in the config's order, with the ports that it got.
     pub fn addresses(&self) -> &[Address] {
         &self.addresses

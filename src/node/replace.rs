@@ -89,6 +89,7 @@ impl Ward {
             ));
         }
         self.close_failed_drives();
+        self.team.wake_all();
         std::thread::sleep(RELEASE_WAIT);
         let opened =
             self.drives.open_one(name, &Vec::from_iter(config.drives().cloned()), &mut Vec::new())?;

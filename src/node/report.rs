@@ -30,7 +30,7 @@ impl Facts {
             backend,
             verify: config.verify,
             when_full: config.when_full,
-            scrub_bytes_per_s: config.scrub_pace().rate,
+            scrub_bytes_per_s: Some(config.scrub.pace(config.drives()).rate),
             metrics,
             notes: Vec::new(),
             shards: Vec::new(),

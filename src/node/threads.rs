@@ -115,7 +115,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         team,
         verify: config.verify,
         io_timeout: config.io_timeout,
-        scrub: config.scrub_pace(),
+        scrub: config.scrub.pace(config.drives()),
         deallocate: config.deallocate,
         times_stages: config.times_stages,
         arena,

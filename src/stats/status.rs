@@ -34,9 +34,9 @@ pub struct NodeStatus {
     /// Whether it is a store or a cache.
     #[serde(default)]
     pub when_full: WhenFull,
-    /// What the scrub may read from each drive in a second. 0 is off.
+    /// What the scrub may read from each drive in a second. 0 is off, and an older node does not say.
     #[serde(default)]
-    pub scrub_bytes_per_s: u64,
+    pub scrub_bytes_per_s: Option<u64>,
     /// Where it serves its metrics, if it does.
     #[serde(default)]
     pub metrics: Option<SocketAddr>,

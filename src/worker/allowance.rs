@@ -1,6 +1,6 @@
 //! The bytes that a background task may still cover in this tick.
 
-use super::TICK;
+use super::times::TICK;
 
 pub struct Allowance {
     per_tick: i64,

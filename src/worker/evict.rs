@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::context::Context;
 use super::message::{Answer, Change, Commit, Requester, Wish};
-use super::{STALL_LIMIT, TICK};
+use super::times::{STALL_LIMIT, TICK};
 use crate::device::DriveId;
 use crate::limits::PAGE;
 use crate::placement::KeyHash;

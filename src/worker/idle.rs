@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{TICK, Worker};
+use super::Worker;
+use super::context::Context;
+use super::times::TICK;
 use crate::config::Idle;
 use crate::host::wake::Watch;
 use crate::limits::narrow;
@@ -14,6 +16,8 @@ const SPIN: Duration = Duration::from_micros(200);
 const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
 /// How often a drive that must be polled is, while it has only background work.
 const NAP: Duration = Duration::from_millis(1);
+/// For a worker with no background work, so that hundreds of them cost an idle node little.
+const QUIET_SLEEP: Duration = Duration::from_secs(1);
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Picks the counter that some time goes to.
@@ -82,11 +86,22 @@ impl Worker {
 
     fn longest_sleep<'a>(&'a self, watch: &mut Watch<'a>) -> Option<Duration> {
         let limit = match self.cx.queues.watch(watch) {
+            true if self.can_miss_ticks() => QUIET_SLEEP,
             true => TICK,
             false if self.cx.queues.has_awaited() => return None,
             false => NAP,
         };
         self.cx.transports.iter().all(|transport| transport.watch(watch)).then_some(limit)
+    }
+
+    /// Whether it has no scrub to pace, no I/O or transfer to time, and no failed drive to let go of.
+    fn can_miss_ticks(&self) -> bool {
+        let Context { queues, peers, team, .. } = &self.cx;
+        self.owned.is_empty()
+            && self.requests.is_empty()
+            && queues.outstanding() == 0
+            && peers.hold_nothing()
+            && !queues.open_drives().any(|drive| team.shard.drive(drive).has_failed())
     }
 
     /// Whether every worker has answered its last request, and that answer's payload has left.

@@ -24,6 +24,7 @@ mod mend;
 mod message;
 mod mirror;
 mod owned;
+mod parts;
 mod peers;
 mod put;
 mod queues;
@@ -33,6 +34,7 @@ mod scrub;
 mod slot;
 mod stopwatch;
 mod team;
+mod times;
 mod waiting;
 
 use std::collections::VecDeque;
@@ -41,6 +43,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 pub use message::Order;
+pub use parts::Parts;
 pub use stopwatch::{Stage, StageTimes};
 pub use team::Team;
 
@@ -53,12 +56,11 @@ use self::owned::Owned;
 use self::queues::{Done, Tag};
 use self::request::Active;
 use self::slot::{Progress, Resource, SlotId};
-use crate::config::{DeallocateConfig, ScrubPace, Verify};
-use crate::device::{Device, DriveId, IoError};
+use self::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
+use crate::device::IoError;
 use crate::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
 use crate::memory::{Arena, Slice};
-use crate::store::{BATCH_PAGES, Journal};
-use crate::transport::Transport;
+use crate::store::BATCH_PAGES;
 
 /// A step stops reaping after this much, so that the bytes it has checked leave while they are
 /// in cache and the drives get new work before they run dry.
@@ -67,27 +69,6 @@ const REAP_BYTES: usize = CHUNK;
 /// in turn. So a step splits them into this many batches, though none smaller than the least.
 const BATCHES: usize = 3;
 const LEAST_BATCH: usize = 10;
-const TICK: Duration = Duration::from_millis(250);
-/// How long a client may hold arena memory without moving data, and how long while others wait.
-const STALL_LIMIT: Duration = Duration::from_secs(120);
-const CONTENDED_STALL_LIMIT: Duration = Duration::from_secs(5);
-
-/// What a worker is made of.
-pub struct Parts {
-    pub index: usize,
-    pub team: std::sync::Arc<Team>,
-    pub verify: Verify,
-    pub io_timeout: Duration,
-    pub scrub: ScrubPace,
-    pub deallocate: DeallocateConfig,
-    pub times_stages: bool,
-    /// At least [`min_arena`] large.
-    pub arena: Arena,
-    pub device: Box<dyn Device>,
-    pub transports: Vec<Box<dyn Transport>>,
-    /// Of the drives that [`Team::owner_of`] gives to this worker.
-    pub journals: Vec<(DriveId, Journal)>,
-}
 
 /// The smallest arena for a worker that owns this many journals.
 pub fn min_arena(journals: usize) -> usize {

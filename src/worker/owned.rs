@@ -23,6 +23,10 @@ impl Owned {
         Self { committers: Vec::new(), arriving: Vec::new(), upkeep }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.committers.is_empty() && self.arriving.is_empty()
+    }
+
     /// Hands the journal back if the arena has no room for its buffers.
     pub fn adopt(
         &mut self,

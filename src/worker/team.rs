@@ -205,6 +205,10 @@ impl Team {
         &self.members[worker].waker
     }
 
+    pub fn wake_all(&self) {
+        self.members.iter().for_each(|member| member.waker.wake());
+    }
+
     pub fn status(&self) -> NodeStatus {
         (self.reporter)()
     }

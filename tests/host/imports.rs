@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use syn::punctuated::Punctuated;
 use syn::visit::{self, Visit};
-use syn::{Attribute, Item, ItemMod, ItemUse, UseTree, Visibility};
+use syn::{Attribute, Expr, Item, ItemMod, ItemUse, Macro, Token, UseTree, Visibility};
 
 /// From the crate's root.
 type Name = Vec<String>;
+
+/// What a folder's `mod.rs` is called among its children.
+const OWN_FILE: &str = "mod";
 
 #[derive(Default)]
 struct Module {
@@ -40,7 +44,7 @@ fn flatten(tree: &UseTree, prefix: &[String]) -> Vec<(String, Name)> {
 
 impl Visit<'_> for Module {
     fn visit_item_mod(&mut self, item: &ItemMod) {
-        if item.content.is_none() && !is_for_tests(&item.attrs) {
+        if item.content.is_none() {
             self.children.push(item.ident.to_string());
         }
     }
@@ -54,8 +58,14 @@ impl Visit<'_> for Module {
         }
     }
 
+    fn visit_macro(&mut self, call: &Macro) {
+        let arguments = call.parse_body_with(Punctuated::<Expr, Token![,]>::parse_terminated);
+        arguments.iter().flatten().for_each(|argument| self.visit_expr(argument));
+        visit::visit_macro(self, call);
+    }
+
     fn visit_path(&mut self, path: &syn::Path) {
-        if path.segments.len() > 1 {
+        if path.get_ident().is_none_or(|word| self.aliases.contains_key(&word.to_string())) {
             self.mentions.push(path.segments.iter().map(|segment| segment.ident.to_string()).collect());
         }
         visit::visit_path(self, path);
@@ -106,12 +116,13 @@ impl Crate {
         at
     }
 
-    /// Pairs of siblings where the first, or a file under it, uses the second.
+    /// Pairs in one folder where the first, or a file under it, uses the second.
     fn uses(&self) -> BTreeSet<(Name, Name)> {
         let mentions =
             self.0.iter().flat_map(|(user, module)| module.mentions.iter().map(move |path| (user, path)));
         let as_siblings = |(user, path): (&Name, &Name)| {
             let home = self.home_of(path, user.clone());
+            let [user, home] = [user, &home].map(|name| [&name[..], &[OWN_FILE.to_owned()]].concat());
             let parting = user.iter().zip(&home).position(|(own, other)| own != other)?;
             Some((user[..=parting].to_vec(), home[..=parting].to_vec()))
         };
@@ -153,17 +164,21 @@ fn a_top_module_uses_only_those_listed_below_it() {
 }
 
 #[test]
-fn a_circle_is_found_through_a_folder_and_a_name_passed_on() {
+fn a_circle_is_found_through_a_folder_a_macro_and_a_name_passed_on() {
     let source = tempfile::tempdir().unwrap();
-    std::fs::create_dir(source.path().join("b")).unwrap();
+    ["b", "c"].iter().for_each(|folder| std::fs::create_dir(source.path().join(folder)).unwrap());
     for (file, text) in [
         ("lib.rs", "mod a; mod b; mod c; pub use a::A;"),
         ("a.rs", "pub struct A(crate::b::Inner, super::c::C);"),
         ("b/mod.rs", "mod inner; pub use inner::Inner;"),
         ("b/inner.rs", "use crate::{A as Outer}; pub struct Inner(Box<Outer>);"),
-        ("c.rs", "pub struct C;"),
+        ("c/mod.rs", "mod d; pub use d::D; pub struct C(D);"),
+        ("c/d.rs", "pub struct D; fn f() { dbg!(super::C(D)); }"),
     ] {
         std::fs::write(source.path().join(file), text).unwrap();
     }
-    assert_eq!(Crate::read(source.path()).cycles(), ["a uses b", "b uses a"]);
+    assert_eq!(
+        Crate::read(source.path()).cycles(),
+        ["a uses b", "b uses a", "c::d uses c::mod", "c::mod uses c::d"]
+    );
 }

@@ -90,7 +90,7 @@ fn damage_and_failed_drives_show_in_the_metrics_and_in_readiness() {
     let mut site = monitored();
     site.config.scrub.rate = Some(0);
     let (_node, mut client, address) = start(&site);
-    assert_eq!(client.status().unwrap().scrub_bytes_per_s, 0);
+    assert_eq!(client.status().unwrap().scrub_bytes_per_s, Some(0));
     client.put("key", b"a needle to find").unwrap();
     let holder = client.status().unwrap().drives().position(|drive| drive.keys == 1).unwrap();
     flip_bit(&site, holder, b"a needle to find");

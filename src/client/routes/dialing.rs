@@ -4,9 +4,10 @@
 //! whole cluster has changed, and the client takes the new map.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use super::dials::{Answer, Dialing};
 use super::{Remote, Route, Routes};
 use crate::client::dial::{Known, Reached, dial};
 use crate::client::directory::Directory;
@@ -16,42 +17,10 @@ use crate::client::{Error, ErrorKind, Options};
 use crate::config::Address;
 use crate::host::wake::Waker;
 use crate::limits::narrow;
-use crate::transport::{Call, LinkError};
+use crate::transport::Call;
 
 /// How long connecting waits for other nodes from which nothing comes. The dials go on after that.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-struct Answer {
-    generation: u64,
-    shard: usize,
-    nic: usize,
-    worker: usize,
-    began: Instant,
-    ended: Instant,
-    /// The last that was tried.
-    address: Address,
-    outcome: Result<Reached, LinkError>,
-}
-
-pub struct Dialing {
-    pub waker: Arc<Waker>,
-    /// No lane has a dial due before this.
-    pub due: Option<Instant>,
-    spread: Spread,
-    limit: Duration,
-    under_way: usize,
-    /// Counts the maps that have been learnt.
-    generation: u64,
-    reply_to: Sender<Answer>,
-    answers: Receiver<Answer>,
-}
-
-impl Dialing {
-    /// Has the lanes looked at again.
-    pub fn review(&mut self, now: Instant) {
-        self.due = Some(now);
-    }
-}
 
 impl Routes {
     /// Connects to the seed, through the first NIC that works.

@@ -5,6 +5,7 @@
 //! - Nothing here waits. An operation with no connection to take is parked, or fails at once.
 
 mod dialing;
+mod dials;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use self::dialing::Dialing;
+use self::dials::Dialing;
 use super::connection::Connection;
 use super::directory::Directory;
 use super::lane::Lane;

@@ -8,76 +8,31 @@ mod report;
 mod schedule;
 mod setup;
 mod tally;
+mod target;
 mod working_set;
+mod workload;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
 
 pub use local::Local;
 pub use pattern::Recipe;
 pub use remote::Remote;
 pub use report::{Latency, Outcome, Report, Run};
 pub use setup::{Setup, describe_nodes};
+pub use target::Target;
 pub use working_set::WorkingSet;
+pub use workload::{Mix, Workload};
 
-use self::load::Job;
-use self::tally::Tally;
 use super::ToolError;
 use crate::limits::PAGE;
 use crate::stats::{DriveStatus, NodeStatus, ShardStatus};
-use crate::text::{Size, count};
+use crate::text::count;
 
 const DEFAULT_WORKING_SET: u64 = 1 << 30;
 const MAX_DEFAULT_KEYS: u64 = 65_536;
 pub const MAX_WARM_UP: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mix {
-    Get,
-    Put,
-    /// 70% GET and 30% PUT
-    Mixed,
-}
-
-impl Mix {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Get => "get",
-            Self::Put => "put",
-            Self::Mixed => "mixed",
-        }
-    }
-}
-
-/// What one run asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Workload {
-    pub op: Mix,
-    pub size_bytes: usize,
-    /// With a rate, the most in flight.
-    pub depth: usize,
-    /// Operations a second, for an open loop.
-    pub rate: Option<f64>,
-}
-
-impl Workload {
-    /// A closed loop always meets its rate.
-    pub fn is_met_by(&self, ops_per_s: f64) -> bool {
-        self.rate.is_none_or(|rate| ops_per_s >= 0.95 * rate - 1.0)
-    }
-}
-
-impl fmt::Display for Workload {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} at depth {}", self.op.name(), Size::of(self.size_bytes), self.depth)?;
-        self.rate.map_or(Ok(()), |rate| write!(f, " and {rate} ops/s"))
-    }
-}
 
 #[derive(Clone)]
 pub struct Plan {
@@ -104,18 +59,6 @@ impl Plan {
         let writes = self.mixes.iter().any(|&mix| mix != Mix::Get);
         self.depths.iter().max().filter(|_| writes).map_or(0, |&depth| depth as u64)
     }
-}
-
-/// Something that can carry out a job.
-pub trait Target {
-    fn setup(&mut self) -> Result<Setup, ToolError>;
-
-    /// A hash tag for each shard, if each must be given only its own keys.
-    fn tags(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    fn run(&mut self, job: &Job) -> Result<Tally, ToolError>;
 }
 
 /// The report has the runs that finished, whatever the outcome.

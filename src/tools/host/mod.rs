@@ -15,7 +15,7 @@ pub use self::needs::{SPDK_BYTES, pages as hugepages_for};
 
 use self::change::Change;
 use self::needs::Needs;
-use self::record::{Grown, Moved, Record, Turn};
+use self::record::{Grown, Moved, Record, RecordError, Turn};
 use crate::config::{Config, DriveName};
 use crate::device;
 use crate::host::binding::{self, Binding, USERSPACE};
@@ -31,8 +31,8 @@ pub enum HostError {
     Node(#[from] NodeError),
     #[error("changing drivers and hugepages needs root; use sudo, or see what it would do with --dry-run")]
     NotRoot,
-    #[error("cannot use {path} ({0}); check that /run is writable, or remove that file", path = record::PATH)]
-    Record(io::Error),
+    #[error(transparent)]
+    Record(#[from] RecordError),
     #[error("nothing was changed: drive {drive} is in use: {user}; release it first")]
     InUse { drive: String, user: String },
     #[error("nothing was changed: SPDK could not use drive {drive}: {why}")]
@@ -63,7 +63,7 @@ impl Report {
             dry_run.then_some(()).ok_or(HostError::NotRoot)?;
             self.notes.push("without root, it cannot be seen whether a drive is in use".to_owned());
         }
-        (!dry_run).then(Turn::take).transpose()
+        Ok((!dry_run).then(Turn::take).transpose()?)
     }
 
     fn carry_out(&mut self, changes: Vec<Change>) -> Result<(), HostError> {
@@ -210,5 +210,5 @@ pub fn reset(dry_run: bool, report: &mut Report) -> Result<(), HostError> {
         }));
     }
     report.carry_out(changes)?;
-    turn.map_or(Ok(()), |turn| turn.save(&Record::default()))
+    turn.map_or(Ok(()), |turn| Ok(turn.save(&Record::default())?))
 }

@@ -9,14 +9,17 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::HostError;
 use crate::config::PciAddress;
 use crate::host::binding::Binding;
 use crate::host::files;
 use crate::host::hugepages::Pool;
 
 const FOLDER: &str = "/run/nvmerail-host";
-pub const PATH: &str = "/run/nvmerail-host/before.json";
+const PATH: &str = "/run/nvmerail-host/before.json";
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use {PATH} ({0}); check that /run is writable, or remove that file")]
+pub struct RecordError(io::Error);
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -58,29 +61,29 @@ pub struct Turn {
 }
 
 impl Turn {
-    pub fn take() -> Result<Self, HostError> {
+    pub fn take() -> Result<Self, RecordError> {
         let folder = fs::create_dir_all(FOLDER).and_then(|()| File::open(FOLDER));
         let locked = folder.and_then(|folder| folder.lock().map(|()| folder));
-        Ok(Self { _locked: locked.map_err(HostError::Record)? })
+        Ok(Self { _locked: locked.map_err(RecordError)? })
     }
 
     /// Comes before the changes, so that those of a run that is cut short can be undone too.
-    pub fn save(&self, record: &Record) -> Result<(), HostError> {
+    pub fn save(&self, record: &Record) -> Result<(), RecordError> {
         let save = || -> io::Result<()> {
             files::replace(Path::new(PATH), &serde_json::to_vec_pretty(record)?)?;
             // A dry run by any user reads it, whatever the umask was.
             fs::set_permissions(FOLDER, fs::Permissions::from_mode(0o755))?;
             fs::set_permissions(PATH, fs::Permissions::from_mode(0o644))
         };
-        save().map_err(HostError::Record)
+        save().map_err(RecordError)
     }
 }
 
 impl Record {
-    pub fn load() -> Result<Self, HostError> {
+    pub fn load() -> Result<Self, RecordError> {
         match fs::read(PATH) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
-            read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).map_err(HostError::Record),
+            read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).map_err(RecordError),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! How two arms differ, in a few sentences.
 
-use super::{Ratio, Summary, figure, interval, throughput_of};
+use super::figures::{figure, interval};
+use super::summary::{Ratio, Summary, throughput_of};
 use crate::tools::compare::limit::Kind;
 use crate::tools::compare::readings::Metric;
 use crate::tools::compare::statistics::Verdict;

@@ -2,7 +2,9 @@
 
 use maud::{Markup, PreEscaped, html};
 
-use super::{Report, interval, is_same_but_for_depth, plots, throughput_of};
+use super::figures::interval;
+use super::summary::{is_same_but_for_depth, throughput_of};
+use super::{Report, plots};
 use crate::limits::BLOCK;
 use crate::text::Size;
 use crate::tools::bench::Workload;

@@ -1,19 +1,21 @@
 //! The result of a comparison: summaries, ratios and limits, and the forms in which it is shown.
 
+mod figures;
+mod files;
 mod findings;
 mod html;
 mod json;
 mod plots;
 mod sheet;
+mod summary;
 mod table;
 
 use std::collections::BTreeMap;
-use std::io;
-use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::limit::{Deeper, Evidence, Limit};
+use self::summary::{Ratio, Summary, is_same_but_for_depth, throughput_of};
+use super::limit::{Deeper, Evidence};
 use super::readings::{Metric, Readings};
 use super::samples::{self, Samples, Series, Skipped};
 use super::settings::Settings;
@@ -58,17 +60,6 @@ struct ArmResult {
     runs: Vec<Measured>,
 }
 
-#[derive(Clone, Serialize)]
-struct Summary {
-    #[serde(flatten)]
-    workload: Workload,
-    keys: u64,
-    #[serde(flatten, serialize_with = "json::readings")]
-    readings: Readings,
-    #[serde(flatten)]
-    limit: Limit,
-}
-
 #[derive(Serialize)]
 struct Measured {
     #[serde(flatten)]
@@ -78,29 +69,9 @@ struct Measured {
     samples: Vec<Readings>,
 }
 
-#[derive(Serialize)]
-struct Ratio {
-    a: String,
-    b: String,
-    #[serde(flatten)]
-    workload: Workload,
-    metric: Metric,
-    #[serde(flatten)]
-    estimate: Estimate,
-}
-
 fn paired(a: &[Readings], b: &[Readings], metric: Metric) -> Option<Estimate> {
     let pairs = a.iter().zip(b).map(|(a, b)| a.get(metric).zip(b.get(metric)));
     Estimate::of(pairs.collect::<Option<Vec<_>>>()?)
-}
-
-fn is_same_but_for_depth(a: &Workload, b: &Workload) -> bool {
-    (a.op, a.size_bytes) == (b.op, b.size_bytes)
-}
-
-/// Values of no bytes have no bytes per second.
-fn throughput_of(workload: &Workload) -> Metric {
-    if workload.size_bytes == 0 { Metric::OpsPerS } else { Metric::GibPerS }
 }
 
 fn compared(workload: &Workload) -> [Metric; 5] {
@@ -207,35 +178,4 @@ impl Report {
         }
         reasons.into_iter().map(|(reason, labels)| (labels.join(", "), reason)).collect()
     }
-
-    /// Writes `compare.json`, `compare.csv`, `ratios.csv` and `compare.html`, and returns their paths.
-    pub fn save(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
-        let files = [
-            ("compare.json", serde_json::to_vec_pretty(self)?),
-            ("compare.csv", sheet::arms(self)?),
-            ("ratios.csv", sheet::ratios(self)?),
-            ("compare.html", html::page(self).into_string().into_bytes()),
-        ];
-        let write = |(name, bytes)| std::fs::write(folder.join(name), bytes).map(|()| folder.join(name));
-        files.into_iter().map(write).collect()
-    }
-}
-
-/// Three or four digits, in a form that never rounds a small count to 0.
-fn figure(number: f64) -> String {
-    match number.abs() {
-        0.0 => "0".to_owned(),
-        ..0.005 => "<0.01".to_owned(),
-        ..10.0 => format!("{number:.2}"),
-        ..1000.0 => format!("{number:.1}"),
-        _ => format!("{number:.0}"),
-    }
-}
-
-fn cell(readings: &Readings, metric: Metric) -> String {
-    readings.get(metric).map_or_else(|| "n/a".to_owned(), figure)
-}
-
-fn interval(Estimate { ratio, low, high, .. }: &Estimate) -> String {
-    format!("{ratio:.2}x ({low:.2} to {high:.2})")
 }

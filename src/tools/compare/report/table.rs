@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{Method, Report, cell, interval};
+use super::figures::{cell, interval};
+use super::{Method, Report};
 use crate::text::{Size, count, one_line};
 use crate::tools::bench::Workload;
 use crate::tools::compare::readings::Metric;

@@ -1,0 +1,9 @@
+//! The periods and limits that a worker keeps to.
+
+use std::time::Duration;
+
+/// How often a worker looks at timeouts and gives its background tasks their allowances.
+pub const TICK: Duration = Duration::from_millis(250);
+/// How long a client may hold arena memory without moving data, and how long while others wait.
+pub const STALL_LIMIT: Duration = Duration::from_secs(120);
+pub const CONTENDED_STALL_LIMIT: Duration = Duration::from_secs(5);
