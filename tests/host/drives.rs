@@ -113,6 +113,34 @@ fn a_drive_that_dies_under_load_is_replaced_in_place_while_the_other_serves() {
     ledger.verify(&mut client);
 }
 
+/// Those workers sleep the longest, and each holds the old drive's lock until it wakes.
+#[test]
+fn workers_with_no_journal_let_go_of_a_failed_drive_and_serve_its_replacement() {
+    const WORKERS: u16 = 4;
+    let site = Site::new(&scaffold().drives(2).workers(WORKERS.into()));
+    let server = Server::start(site.folder.path());
+    let through = |worker| server.client(Options::new().worker(worker));
+    let (mut client, mut spare) = (through(0), through(WORKERS - 1));
+    File::create(site.folder.path().join("drive-1.img")).unwrap();
+    wait_for("the drive to fail", || {
+        let has_failed = states(&mut client)[1] == DriveState::Failed;
+        if !has_failed {
+            // So that it begins a whole sleep just before the failure.
+            spare.status().unwrap();
+        }
+        has_failed.then_some(())
+    });
+
+    make_blank(&site, "drive-1.img");
+    replace(&site, &["drive-1.img", "-s", &server.url()]).succeeded();
+    (0..KEYS).for_each(|key| _ = client.put(key.to_string(), key.to_string().as_bytes()).unwrap());
+    assert!(client.status().unwrap().drives().all(|drive| drive.keys > 0));
+    for worker in 0..WORKERS {
+        assert_eq!(keys_that_give(&mut through(worker), None).len(), 0);
+    }
+    assert!(client.status().unwrap().workers().all(|worker| worker.activity.gets == KEYS as u64));
+}
+
 #[test]
 fn a_replaced_drive_cannot_come_back_and_its_versions_are_not_reused() {
     let site = filled_site(2);
