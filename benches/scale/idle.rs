@@ -11,10 +11,13 @@ use super::target::Target;
 use super::{MIB, Outcome};
 
 /// With their drives and workers.
-const NODES: [(Backend, usize, usize); 5] = [
+const NODES: [(Backend, usize, usize); 8] = [
     (Backend::Uring, 8, 8),
     (Backend::Uring, 24, 16),
     (Backend::Uring, 24, 128),
+    (Backend::Uring, 24, 256),
+    (Backend::Uring, 64, 64),
+    (Backend::Uring, 64, 256),
     (Backend::Spdk, 8, 8),
     (Backend::Spdk, 24, 16),
 ];
