@@ -1,13 +1,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::RangedU64ValueParser;
-
 use super::output::{Failure, Output};
 use super::server::Server;
 use super::signals;
 use super::workload::Workload;
 use crate::config::Config;
+use crate::text::count_in;
 use crate::tools::bench::{self, Local, Remote, Target};
 
 /// Measure throughput and latency, on keys of its own that it checks and then removes
@@ -28,7 +27,7 @@ pub struct Args {
     #[command(flatten)]
     workload: Workload,
     /// The client threads, which share the depth and the NICs
-    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "local", value_parser = RangedU64ValueParser::<usize>::new().range(1..=256))]
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "local", value_parser = count_in::<usize>(1..=256))]
     threads: usize,
     /// How long to measure at each depth, after a short warm-up
     #[arg(long, default_value = "5s", value_parser = crate::text::parse_time)]

@@ -6,7 +6,7 @@ use super::output::{Failure, Output};
 use super::signals;
 use crate::config::{Address, WhenFull};
 use crate::node::Scaffold;
-use crate::text::{count, one_line, parse_size, shell_word};
+use crate::text::{count, one_line, parse_count, parse_size, shell_word};
 use crate::tools::discover::{self, Wishes};
 
 /// Write DIR/node.toml: for new drive files beside it, or for this machine's NVMe drives and NICs
@@ -24,22 +24,22 @@ pub struct Args {
     #[arg(long, requires = "discover")]
     with_data: bool,
     /// The number of shards. Each listens on the ports after those of the one before
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = parse_count::<usize>)]
     shards: usize,
     /// The number of drive files in each shard
-    #[arg(long, value_name = "N", default_value_t = 2)]
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = parse_count::<usize>)]
     drives: usize,
     /// The size of each
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
     /// The number of workers in each shard [default: 1; with --discover, by its drives and cores]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count::<usize>)]
     workers: Option<usize>,
     /// Where to listen; may be repeated. An address beyond loopback gets the node a token, or a Redis password
     #[arg(long, value_name = "URL", default_value = "tcp://127.0.0.1:7400")]
     listen: Vec<Address>,
     /// The keys to make room for on each drive
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count::<u64>)]
     max_keys: Option<u64>,
     /// refuse, or evict to make the node a cache
     #[arg(long, value_name = "POLICY", default_value = "refuse")]

@@ -23,11 +23,18 @@ pub struct Failure {
     message: String,
     #[serde(skip)]
     status: u8,
+    #[serde(skip)]
+    is_in_the_report: bool,
 }
 
 impl Failure {
     fn new(kind: impl Serialize, status: u8, message: impl Display) -> Self {
-        Self { kind: json!(kind), message: one_line(&message.to_string()), status }
+        Self { kind: json!(kind), message: one_line(&message.to_string()), status, is_in_the_report: false }
+    }
+
+    /// For an outcome that is no success and no fault either, so that it gets no `error:` line.
+    pub fn in_the_report(self) -> Self {
+        Self { is_in_the_report: true, ..self }
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -129,7 +136,9 @@ impl Output {
         }
         let sealed = self.seal();
         let Err(failure) = outcome.and(sealed) else { return ExitCode::SUCCESS };
-        super::log::last_words(&failure.message);
+        if !failure.is_in_the_report {
+            super::log::last_words(&failure.message);
+        }
         ExitCode::from(failure.status)
     }
 }

@@ -2,7 +2,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use clap::builder::RangedU64ValueParser;
 use serde_json::{Value, json};
 
 use super::output::{Failure, Output};
@@ -10,6 +9,7 @@ use super::server::Connection;
 use super::signals;
 use crate::config::{Address, Backend, Config, DriveName, Pages, ShardConfig};
 use crate::limits::{MAX_DRIVES, MAX_WORKERS};
+use crate::text::count_in;
 use crate::tools::qualify::{Baseline, Destination, Outcome, Profile, Qualification, Server, Trial};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -60,10 +60,10 @@ pub struct Args {
     #[arg(long, default_value = "auto")]
     pages: Pages,
     /// The most workers to add [default: one for each CPU]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_WORKERS as u64))]
+    #[arg(long, value_name = "N", value_parser = count_in::<usize>(1..=MAX_WORKERS as u64))]
     workers: Option<usize>,
     /// Run one step of the power-cut check instead of a profile
-    #[arg(long, value_name = "STEP", requires = "log", conflicts_with_all = ["server", "baseline", "profile"])]
+    #[arg(long, value_name = "STEP", ignore_case = true, requires = "log", conflicts_with_all = ["server", "baseline", "profile"])]
     power_cut: Option<PowerCut>,
     /// The acknowledgements of the power-cut check: a file on other storage, or a pipe
     #[arg(long, value_name = "FILE", requires = "power_cut")]
@@ -122,7 +122,9 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Outcome::Rehearsed(plan) => output.report(&plan, &plan),
         Outcome::Ran(report, aftermath) => {
             output.report(&report, &report)?;
-            Ok(aftermath.and(report.outcome())?)
+            aftermath?;
+            let outcome = report.outcome().map_err(Failure::from);
+            if report.is_only_unproven() { outcome.map_err(Failure::in_the_report) } else { outcome }
         }
     }
 }

@@ -16,4 +16,4 @@ macro_rules! serde_as_text {
         }
     };
 }
-pub(super) use serde_as_text;
+pub(crate) use serde_as_text;

@@ -73,7 +73,7 @@ pub struct BadValue {
 }
 
 impl BadValue {
-    pub(super) fn new(text: &str, what: &'static str, fix: impl Into<String>) -> Self {
+    pub(crate) fn new(text: &str, what: &'static str, fix: impl Into<String>) -> Self {
         Self { text: text.to_owned(), what, fix: fix.into() }
     }
 }

@@ -102,6 +102,7 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
         "[shard]" => "; write [[shard]]",
         _ if message.contains("expected a sequence") => "; put the value in [brackets]",
         _ if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) => "; use straight quotes",
+        _ if line.contains(['\u{a0}', '\u{202f}']) => "; the line has a no-break space, so type it again",
         _ => "",
     };
     format!("{message}{hint} (in `{}`)", line.chars().take(100).collect::<String>())

@@ -191,8 +191,15 @@ mod tests {
             ),
             (format!("metrics = 7409\n{SHARD}"), "such as \"127.0.0.1:7409\""),
             (format!("deallocate = false\n{SHARD}"), "write deallocate.rate = \"off\""),
-            (format!("scrub.rate = 'fast'\n{SHARD}"), "such as \"8MiB/s\", or \"auto\" or \"off\""),
-            (format!("deallocate.rate = '1Gbps'\n{SHARD}"), "such as \"8MiB/s\", or \"off\""),
+            (format!("scrub.rate = 'fast'\n{SHARD}"), "It also takes \"auto\" or \"off\""),
+            (format!("scrub.rate = 50\n{SHARD}"), "\"50 MB/s\" for bytes, or \"50 Mbit/s\" for bits"),
+            (format!("idle =\u{a0}'spin'\n{SHARD}"), "no-break space"),
+            (format!("scrub.interval = 24\n{SHARD}"), "\"24h\" or \"24s\""),
+            (format!("memory.per_worker = '1Gb'\n{SHARD}"), "can mean bytes or bits"),
+            (
+                format!("deallocate.rate = '1 gb/s'\n{SHARD}"),
+                "\"1 GB/s\" for bytes, or \"1 Gbit/s\" for bits",
+            ),
             (format!("when_full = \"lru\"\n{SHARD}"), "use one of refuse, evict"),
             (SHARD.replace("\"a\"", "\"a\", \"./a\""), "twice"),
             (SHARD.replace("[\"a\"]", "\"a\""), "[brackets]"),
@@ -201,6 +208,15 @@ mod tests {
             let said = Config::parse(&text, "/etc/node.toml").unwrap_err().to_string();
             assert!(said.contains(expected), "{said}");
         }
+    }
+
+    #[test]
+    fn numbers_and_words_mean_the_same_however_they_are_written() {
+        let parse = |top, shard| Config::parse(&format!("{top}\n{SHARD}{shard}"), "node.toml").unwrap();
+        assert_eq!(
+            parse("insecure = 'Yes'\nio_timeout = 1.5\nidle = 'SPIN'", "workers = '2'\nmax_keys = '2.5M'"),
+            parse("insecure = true\nio_timeout = '1500ms'\nidle = 'spin'", "workers = 2\nmax_keys = 2500000")
+        );
     }
 
     #[test]

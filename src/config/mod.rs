@@ -1,7 +1,7 @@
 //! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
 
 mod address;
-mod as_text;
+pub(crate) mod as_text;
 mod cluster;
 mod drive;
 mod error;
@@ -58,6 +58,7 @@ pub struct Config {
     /// The file with the token that clients must prove.
     pub token_file: Option<PathBuf>,
     /// Allows listening beyond loopback without a token or password.
+    #[serde(deserialize_with = "settings::flag")]
     pub insecure: bool,
     /// Whether the node is a store or a cache.
     pub when_full: WhenFull,
@@ -207,8 +208,10 @@ pub struct SpdkConfig {
 #[non_exhaustive]
 pub struct RdmaConfig {
     /// The RoCE traffic class: DSCP times four, plus the ECN bits.
+    #[serde(deserialize_with = "settings::some_count")]
     pub traffic_class: Option<u8>,
     /// Lets the NIC reorder its PCIe writes to registered memory.
+    #[serde(deserialize_with = "settings::flag")]
     pub relaxed_ordering: bool,
 }
 
@@ -231,10 +234,12 @@ pub struct ShardConfig {
     /// The CPU of each worker.
     pub cpus: Option<Vec<usize>>,
     /// The number of workers, when `cpus` does not give it.
+    #[serde(deserialize_with = "settings::some_count")]
     pub workers: Option<usize>,
     /// The drives, in any order.
     pub drives: Vec<DriveName>,
     /// The keys that `format` makes room for on each drive.
+    #[serde(deserialize_with = "settings::some_count")]
     pub max_keys: Option<u64>,
 }
 

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
-use crate::text::{Escaped, Size, one_line, parse_size};
+use crate::text::{Escaped, Size, one_line, parse_bandwidth, parse_rate, parse_size, parse_time_with_unit};
 
 const PATH: &str = "/etc/node.toml";
 
@@ -161,6 +161,14 @@ proptest! {
         text in jumble(&[".", "_", " ", "-", "+", "0", "k", "M", "GiB", "TB", "b", "i"]),
     ) {
         prop_assert!(parse_size(&text).is_err() || text.contains(|c: char| c.is_ascii_digit()) && !text.contains('-'));
+    }
+
+    #[test]
+    fn any_text_is_a_finite_rate_or_a_time_or_is_refused(
+        text in jumble(&[".", ",", "\u{a0}", "e", "9", "0", "µ", "M", "b", "B", "ps", "s", "/", " per "]),
+    ) {
+        let amounts = [parse_bandwidth(&text), parse_rate(&text), parse_time_with_unit(&text, "h").map(|time| time.1)];
+        prop_assert!(amounts.iter().flatten().all(|read| read.amount.is_finite() && read.amount >= 0.0));
     }
 
     #[test]

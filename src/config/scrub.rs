@@ -21,7 +21,7 @@ pub struct ScrubConfig {
     #[serde(deserialize_with = "settings::rate_or_auto")]
     pub rate: Option<u64>,
     /// The time from the start of one pass to the start of the next.
-    #[serde(deserialize_with = "settings::time")]
+    #[serde(deserialize_with = "settings::long_time")]
     pub interval: Duration,
 }
 
@@ -84,5 +84,11 @@ mod tests {
     fn a_given_rate_holds_for_each_drive_however_many_there_are() {
         assert_eq!(rate("scrub.rate = '100MiB/s'", &[(24, 0), (0, 24)]), 100 * MIB);
         assert_eq!(rate("scrub.rate = 'off'", &[(1, 0)]), 0);
+    }
+
+    #[test]
+    fn a_rate_in_bits_is_not_taken_for_bytes() {
+        assert_eq!(rate("scrub.rate = '1Gb/s'", &[(1, 0)]), 125_000_000);
+        assert_eq!(rate("scrub.rate = '1GBps'", &[(1, 0)]), 1_000_000_000);
     }
 }

@@ -1,15 +1,16 @@
-//! The settings that take one of a few words, or a size.
+//! The settings that take one of a few words, or a number.
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::str::FromStr;
+use std::time::Duration;
 
 use serde::de::{Deserializer, Error, Visitor};
 
 use super::as_text::serde_as_text;
 use super::error::BadValue;
-use crate::text::{parse_size, parse_time};
+use crate::text::{parse_bandwidth, parse_count, parse_size, parse_time, parse_time_with_unit};
 
+/// An enum that is read from its words, in any letter case.
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident, $what:literal:
      $($(#[$meta:meta])* $variant:ident = $word:literal $(| $alias:literal)*,)+) => {
@@ -20,24 +21,25 @@ macro_rules! choice {
             $($(#[$meta])* $variant,)+
         }
 
-        impl FromStr for $name {
-            type Err = BadValue;
+        impl std::str::FromStr for $name {
+            type Err = $crate::config::BadValue;
 
-            fn from_str(text: &str) -> Result<Self, BadValue> {
-                match text.to_ascii_lowercase().replace(' ', "").as_str() {
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                match text.to_ascii_lowercase().replace(char::is_whitespace, "").as_str() {
                     $($word $(| $alias)* => Ok(Self::$variant),)+
-                    _ => Err(BadValue::new(text, $what, format!("use one of {}", [$($word),+].join(", ")))),
+                    _ => Err(Self::Err::new(text, $what, format!("use one of {}", [$($word),+].join(", ")))),
                 }
             }
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(match self { $(Self::$variant => $word,)+ })
             }
         }
     };
 }
+pub(crate) use choice;
 
 choice! {
     /// How drives are reached.
@@ -104,9 +106,9 @@ choice! {
     /// On where it works.
     #[default] Auto = "auto",
     /// On, or the node does not start.
-    On = "on" | "true",
+    On = "on" | "true" | "yes",
     /// Off.
-    Off = "off" | "false",
+    Off = "off" | "false" | "no",
 }
 
 serde_as_text!(Backend);
@@ -154,35 +156,54 @@ pub fn parse_flag(text: &str) -> Result<bool, BadValue> {
     }
 }
 
-pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
-    let text = from.deserialize_any(Scalar("a size such as \"128MiB\""))?;
-    parse_size(&text).map_err(Error::custom)
+/// Reads a value, with or without quotes, as a flag is read. `expected` is for a list or a table in its place.
+pub fn scalar<'de, D: Deserializer<'de>, T>(
+    from: D,
+    expected: &'static str,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, D::Error> {
+    parse(&from.deserialize_any(Scalar(expected))?).map_err(Error::custom)
 }
 
-pub fn time<'de, D: Deserializer<'de>>(from: D) -> Result<std::time::Duration, D::Error> {
-    parse_time(&from.deserialize_any(Scalar("a time such as \"20s\""))?).map_err(Error::custom)
+pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    scalar(from, "a size such as \"128MiB\"", parse_size)
+}
+
+pub fn time<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    scalar(from, "a time such as \"20s\"", parse_time)
+}
+
+pub fn long_time<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    scalar(from, "a time such as \"24h\"", |text| Ok(parse_time_with_unit(text, "h")?.0))
+}
+
+pub fn count<'de, D: Deserializer<'de>, T: TryFrom<u128>>(from: D) -> Result<T, D::Error> {
+    scalar(from, "a whole number", parse_count)
+}
+
+pub fn some_count<'de, D: Deserializer<'de>, T: TryFrom<u128>>(from: D) -> Result<Option<T>, D::Error> {
+    count(from).map(Some)
 }
 
 pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
-    let text = from.deserialize_any(Scalar("a rate such as \"8MiB/s\", or \"off\""))?;
-    parse_rate(&text, "\"off\"").map_err(Error::custom)
+    scalar(from, "a rate such as \"8MiB/s\", or \"off\"", |text| parse_rate(text, "\"off\""))
 }
 
 /// `auto` is `None`.
 pub fn rate_or_auto<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    let text = from.deserialize_any(Scalar("a rate such as \"8MiB/s\", or \"auto\" or \"off\""))?;
-    let is_given = !text.trim().eq_ignore_ascii_case("auto");
-    is_given.then(|| parse_rate(&text, "\"auto\" or \"off\"")).transpose().map_err(Error::custom)
+    scalar(from, "a rate such as \"8MiB/s\", or \"auto\" or \"off\"", |text| {
+        (text.parse() != Ok(Switch::Auto)).then(|| parse_rate(text, "\"auto\" or \"off\"")).transpose()
+    })
 }
 
-/// Bytes a second, with or without `/s`. `off` is 0. The error offers `words`.
-fn parse_rate(text: &str, words: &str) -> Result<u64, BadValue> {
-    match text.to_ascii_lowercase().trim() {
-        "off" | "false" => Ok(0),
-        rate => parse_size(rate.trim_end_matches("/s")).map_err(|_| {
-            BadValue::new(text, "a rate", format!("write bytes a second, such as \"8MiB/s\", or {words}"))
-        }),
+/// Bytes a second, where `off` is 0. The error offers `words`.
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the reader has bounded it")]
+fn parse_rate(text: &str, words: &str) -> Result<u64, String> {
+    if text.parse() == Ok(Switch::Off) {
+        return Ok(0);
     }
+    let rate = parse_bandwidth(text).map_err(|problem| format!("{problem}. It also takes {words}"))?;
+    Ok(rate.amount.round() as u64)
 }
 
 /// An IP address or `localhost`, and a port. It may be written as a URL, and `off` is none.
@@ -213,6 +234,10 @@ impl Visitor<'_> for Scalar {
     }
 
     fn visit_i64<E: Error>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_f64<E: Error>(self, number: f64) -> Result<String, E> {
         Ok(number.to_string())
     }
 

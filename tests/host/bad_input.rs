@@ -44,6 +44,20 @@ fn a_bad_config_names_the_line_or_the_setting() {
 }
 
 #[test]
+fn a_flag_that_can_be_read_in_two_ways_is_refused_with_both() {
+    let folder = tempfile::tempdir().unwrap();
+    for (words, said) in [
+        ("init node --size 1Gb", &["\"1 GB\" for bytes", "\"1 Gbit\" for bits"][..]),
+        ("init node --max-keys 250.000", &["250000 or 250"]),
+        ("bench --local -c absent.toml --depth 1,024", &["a comma separates"]),
+        ("bench --local -c absent.toml --size 4,096", &["a comma separates"]),
+        ("bench --local -c absent.toml --rate 1Gb/s", &["operations a second"]),
+    ] {
+        run(&mut nvmerail(folder.path(), &words.split(' ').collect::<Vec<_>>())).failed(2, said);
+    }
+}
+
+#[test]
 fn an_explicit_setting_that_cannot_be_had_fails_instead_of_falling_back() {
     let site = site_with_a_value();
     run_edited(&site, "serve", "backend = \"auto\"", "backend = \"spdk\"").failed(1, &["is a path", "pci:"]);

@@ -52,12 +52,42 @@ fn a_shortened_full_profile_passes_and_leaves_bytes_that_never_repeat() {
 fn a_profile_that_only_reads_changes_nothing_and_says_when_the_drive_looks_unwritten() {
     let (folder, data) = folder();
     File::create(folder.path().join("blank")).unwrap().set_len(4 * MIB as u64).unwrap();
-    let report =
-        run(&mut qualify(folder.path(), READS, "a blank")).failed(1, &["the verdict is incomplete"]).json();
+    let report = run(&mut qualify(folder.path(), READS, "a blank")).failed(1, &[]).json();
+    assert_eq!(report["verdict"], "incomplete");
     assert_eq!(["a", "blank"].map(|drive| &check(&report, drive, "written")["status"]), ["pass", "skip"]);
     let reasons = report["reasons"].to_string();
     assert!(reasons.contains("looks unwritten") && reasons.contains("no performance limit"), "{reasons}");
     assert!(fs::read(folder.path().join("a")).unwrap() == data);
+}
+
+#[test]
+fn a_first_look_ends_with_what_was_found_and_steps_that_lead_to_a_pass() {
+    let folder = tempfile::tempdir().unwrap();
+    let here = folder.path();
+    File::create(here.join("scratch.img")).unwrap().set_len(4 * MIB as u64).unwrap();
+    fs::write(here.join("look.toml"), READS).unwrap();
+    let ended = plain(here, "qualify scratch.img --profile look.toml").failed(1, &[]);
+    let said = String::from_utf8(ended.stdout).unwrap();
+    assert!(!ended.stderr.contains("error"), "{}", ended.stderr);
+    assert!(said.contains("Nothing failed.\n  scratch.img did up to "), "{said}");
+
+    let steps = said.split_once("To get a verdict:").unwrap().1;
+    let quoted: Vec<_> = steps.split('`').skip(1).step_by(2).collect();
+    let [limit, precondition, optional, flag] = quoted[..] else { panic!("{steps}") };
+    let limit = limit.replace("950k", "1");
+    fs::write(here.join("look.toml"), format!("{precondition}\n{optional}\n{READS}{limit}")).unwrap();
+    plain(here, &format!("qualify scratch.img {flag}")).failed(2, &["add --destroy scratch.img"]);
+    let passed = plain(here, &format!("qualify scratch.img {flag} --destroy scratch.img --json")).succeeded();
+    assert_eq!(passed.json()["next_steps"], serde_json::json!([]));
+}
+
+#[test]
+fn the_sync_backend_fails_no_drive_for_its_speed() {
+    let (folder, _) = folder();
+    let profile = format!("{}max_p50 = '1ns'", READS.replace("depth = 4", "depth = 1"));
+    let report = run(&mut qualify(folder.path(), &profile, "a --backend sync")).failed(1, &[]).json();
+    let latency = check(&report, "a", "latency_p50");
+    assert!(latency["status"] == "skip" && report["verdict"] == "incomplete", "{latency}");
 }
 
 #[test]
@@ -146,7 +176,8 @@ fn a_killed_writer_s_log_convicts_a_drive_that_has_lost_its_writes_and_clears_no
     ));
     wait_for("two laps", || (fs::read_to_string(here.join("log")).ok()?.lines().count() > 16).then_some(()));
     drop(writer);
-    let report = plain(here, &format!("{words} verify")).failed(1, &["has not rebooted"]).json();
+    let report = plain(here, &format!("{words} verify")).failed(1, &[]).json();
+    assert!(report["reasons"].to_string().contains("has not rebooted"), "{report}");
     let statuses = ["acknowledged_writes", "power_was_cut", "log_elsewhere"]
         .map(|name| &check(&report, "a", name)["status"]);
     assert_eq!(statuses, ["pass", "skip", "skip"]);
@@ -164,13 +195,15 @@ fn each_shard_of_a_server_is_measured_from_memory_and_from_its_drives_and_keeps_
     client.put("mine", b"untouched").unwrap();
     let (here, server) = (site.folder.path(), format!("--server {}", node.addresses()[0]));
     let profile = "time = '100ms'\nwarm_up = '10ms'\n[network]\ndepth = 4\nworking_set = '4MiB'\n";
-    run(&mut qualify(here, profile, &server)).failed(1, &["no port reports a real rate"]);
+    let unrated = run(&mut qualify(here, profile, &server)).failed(1, &[]).json();
+    assert!(unrated["reasons"].to_string().contains("no port reports a real rate"), "{unrated}");
     let report = run(&mut qualify(here, &format!("{profile}gbit_per_s = 0.001"), &server)).succeeded().json();
     for shard in ["shard 0", "shard 1"] {
         assert_eq!(
             ["network", "path", "port_errors"].map(|name| &check(&report, shard, name)["status"]),
             ["pass"; 3]
         );
+        assert_eq!(check(&report, shard, "network")["limit_as_written"], "0.00085 Gb/s");
     }
     let status = client.status().unwrap();
     assert!(

@@ -202,6 +202,11 @@ impl<'a> Foreman<'a> {
             Some(format!("{workers} could not keep {} operations in flight", load.depth))
         } else if let Some(throttle) = &self.rig.subjects()[tally.drive].throttle {
             Some(throttle.clone())
+        } else if self.blocks() {
+            Some(
+                "the sync backend cannot tell the host's delays from the drive's; use another --backend"
+                    .to_owned(),
+            )
         } else if tally.busy_share >= SATURATED {
             Some(format!(
                 "with {workers}, and no more to be had, one was busy {:.0}% of the time",

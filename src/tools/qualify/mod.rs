@@ -8,6 +8,7 @@
 //! - A shortfall that the host may have caused is a skip, never a failure.
 
 mod acknowledgements;
+mod advice;
 mod baseline;
 mod cause;
 mod consent;
@@ -206,7 +207,9 @@ impl Qualification {
         server.inspect(|server| server.enter_in(&mut report));
         let judge = |report: &mut Report| {
             report.baseline = baseline.map(|baseline| baseline.compare(report));
-            judge::checks(&self.profile, report)
+            let checks = judge::checks(&self.profile, report);
+            report.next_steps = advice::next_steps(&self.profile, report, &checks);
+            checks
         };
         self.record(report, judge, |report, checkpoint| {
             Procedure { plan, foreman: foreman.as_mut(), server, report, checkpoint }.run()

@@ -92,11 +92,10 @@ impl Trial<'_> {
             let ceiling = Ceiling::of(&ports.iter().map(Source::port).collect::<Vec<_>>())?;
             Some(Ceiling { set_by: format!("{} of the {end}", ceiling.set_by), ..ceiling })
         };
-        let given = self
-            .profile
-            .network
-            .gbit_per_s
-            .map(|rate| Ceiling { bytes_per_s: rate * 1e9 / 8.0, set_by: "the profile's rate".to_owned() });
+        let given = self.profile.network.gbit_per_s.as_ref().map(|rate| Ceiling {
+            bytes_per_s: rate.amount,
+            set_by: format!("the profile's rate of {rate}"),
+        });
         self.record.port_rate = Ceiling::lowest([
             of(&self.record.node_ports, "node"),
             of(&self.record.client_ports, "client"),

@@ -81,7 +81,7 @@ impl<'a> Plan<'a> {
             sizes: subjects.iter().map(|subject| subject.pages * PAGE as u64).collect(),
             shards,
             bytes_per_s: sequential
-                .filter_map(|workload| workload.min_throughput)
+                .filter_map(|workload| Some(workload.min_throughput.as_ref()?.amount))
                 .reduce(f64::min)
                 .unwrap_or(ASSUMED_BYTES_PER_S),
         }
@@ -175,11 +175,4 @@ fn alone(profile: &Profile, drive: usize) -> Vec<Step> {
         steps.extend(depths.map(|depth| Step::Sweep { drive, load: Load { depth, ..load }, time: time / 5 }));
     }
     steps
-}
-
-/// `40s`, `12m` or `3h 20m`.
-pub fn roughly(time: Duration) -> String {
-    let unit = if time < Duration::from_secs(120) { 1 } else { 60 };
-    humantime::format_duration(Duration::from_secs(((time.as_secs() + unit / 2) / unit * unit).max(1)))
-        .to_string()
 }

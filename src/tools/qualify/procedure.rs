@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use super::foreman::Foreman;
 use super::measurement::{Measurement, describe_absence};
 use super::network::Server;
-use super::plan::{Plan, Step, roughly};
+use super::plan::{Plan, Step};
 use super::profile::{Load, Order, SteadyState, Verification};
 use super::report::{Checkpoint, DriveRecord, Group, Report};
 use super::stamp::Audit;
 use super::steady::Track;
 use super::task::{Action, Task, Walk};
 use crate::limits::{PAGE, narrow};
+use crate::text::roughly;
 use crate::tools::{ToolError, progress};
 
 const PRECONDITION_BLOCK: usize = 128 << 10;

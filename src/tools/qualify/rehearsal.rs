@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::plan::{Plan, roughly};
+use super::plan::Plan;
 use super::report::{Check, DriveRecord, Verdict};
-use crate::text::{Bandwidth, Size, one_line};
+use crate::text::{Bandwidth, Size, one_line, roughly};
 
 #[derive(Serialize)]
 struct PlannedStep {

@@ -44,11 +44,11 @@ pub fn checks(profile: &Profile, report: &Report) -> Vec<Check> {
 fn integrity(profile: &Profile, drive: &DriveRecord) -> Vec<Check> {
     let mut checks = vec![io_errors(drive)];
     checks.extend((!profile.verifications.is_empty()).then(|| data(drive, profile.verifications.len())));
-    checks.extend(profile.min_capacity.map(|least| {
-        Check::compare(
+    checks.extend(profile.min_capacity.as_ref().map(|least| {
+        Check::compare_to_written(
             "capacity",
             Ok(drive.capacity_bytes as f64),
-            (Bound::AtLeast, least as f64, Unit::Bytes),
+            (Bound::AtLeast, least, Unit::Bytes),
             Cause::TooSmall,
         )
     }));

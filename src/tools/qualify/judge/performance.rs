@@ -1,6 +1,7 @@
 //! A drive against the limits of its profile.
 
-use crate::tools::qualify::measurement::{GIB, Measurement, Percentiles, describe_absence, samples_for};
+use crate::text::Quantity;
+use crate::tools::qualify::measurement::{Measurement, Percentiles, describe_absence, samples_for};
 use crate::tools::qualify::profile::{Profile, SteadyState, Workload};
 use crate::tools::qualify::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Status, Unit};
 use crate::tools::qualify::steady::Track;
@@ -58,16 +59,22 @@ fn steady_state(rule: &SteadyState, drive: &DriveRecord) -> Vec<Check> {
 fn limits(workload: &Workload, drive: &DriveRecord) -> Vec<Check> {
     let run = drive.measured(workload.load()).ok_or_else(|| drive.gap());
     let at_least = |name, figure: fn(&Measurement) -> f64, limit, unit| {
-        Check::compare(name, run.clone().map(figure), (Bound::AtLeast, limit, unit), Cause::TooSlow)
-            .unless_away(run.as_ref().map_or(0.0, |run| run.away_share))
+        Check::compare_to_written(
+            name,
+            run.clone().map(figure),
+            (Bound::AtLeast, limit, unit),
+            Cause::TooSlow,
+        )
+        .unless_away(run.as_ref().map_or(0.0, |run| run.away_share))
     };
     let mut checks = Vec::from_iter(
-        workload.min_iops.map(|limit| at_least("iops", |run| run.ops_per_s, limit, Unit::OpsPerS)),
+        workload.min_iops.as_ref().map(|limit| at_least("iops", |run| run.ops_per_s, limit, Unit::OpsPerS)),
     );
     checks.extend(
         workload
             .min_throughput
-            .map(|limit| at_least("throughput", |run| run.gib_per_s, limit / GIB, Unit::GibPerS)),
+            .as_ref()
+            .map(|limit| at_least("throughput", |run| run.gib_per_s, limit, Unit::GibPerS)),
     );
     checks.extend(
         workload.latency_limits().map(|(name, quantile, limit)| latency(name, run.clone(), quantile, limit)),
@@ -76,7 +83,13 @@ fn limits(workload: &Workload, drive: &DriveRecord) -> Vec<Check> {
     checks.into_iter().map(|check| check.unless_host_bound(host_bound).of_workload(workload.load())).collect()
 }
 
-fn latency(name: &'static str, run: Result<&Measurement, String>, quantile: f64, limit: f64) -> Check {
+fn latency(
+    name: &'static str,
+    run: Result<&Measurement, String>,
+    quantile: f64,
+    written: &Quantity,
+) -> Check {
+    let limit = written.amount;
     let measured = run.clone().and_then(|run| {
         let too_few = || {
             format!(
@@ -91,16 +104,16 @@ fn latency(name: &'static str, run: Result<&Measurement, String>, quantile: f64,
         percentiles(run.as_ref().ok()?).at(quantile)
     };
     let is_spiky = at(|run| &run.latency_us, 0.5).is_some_and(|median| median <= limit);
-    let check = Check::compare(
+    let check = Check::compare_to_written(
         name,
         measured,
-        (Bound::AtMost, limit, Unit::Us),
+        (Bound::AtMost, written, Unit::Us),
         if is_spiky { Cause::LatencySpikes } else { Cause::HighLatency },
     );
     let witnessed = at(|run| &run.witnessed_latency_us, quantile);
     let excuse = witnessed.zip(run.ok()).and_then(|(us, run)| {
         if us <= limit {
-            let seen = Unit::Us.show(us);
+            let seen = check.show(us);
             Some(format!("the worker was away for part of the time, and saw the drive take only {seen}"))
         } else {
             run.crowding_explains(quantile, us - limit).then(|| describe_absence(run.away_share))
@@ -125,7 +138,8 @@ mod tests {
             tally.record(time, time);
         }
         let load = toml::from_str("size = '4KiB'\ndepth = 1").unwrap();
-        latency("latency", Ok(&Measurement::new(load, &tally, 1, None)), quantile, 1000.0).status
+        let (_, limit) = crate::text::parse_time_with_unit("1ms", "us").unwrap();
+        latency("latency", Ok(&Measurement::new(load, &tally, 1, None)), quantile, &limit).status
     }
 
     #[test]

@@ -14,7 +14,12 @@ const NOT_REACHED: &str = "the run did not get this far";
 const LEVEL: f64 = 0.9;
 
 pub fn checks(limits: &Network, shard: &ShardRecord) -> Vec<Check> {
-    let mut checks = vec![network(limits, shard), port_errors(limits, shard), path(limits, shard)];
+    let in_unit_of_profile = |check: Check| {
+        let limit = limits.gbit_per_s.clone().zip(check.limit);
+        Check { limit_as_written: limit.map(|(rate, limit)| rate.with_amount(limit * GIB)), ..check }
+    };
+    let [network, path] = [network(limits, shard), path(limits, shard)].map(in_unit_of_profile);
+    let mut checks = vec![network, port_errors(limits, shard), path];
     checks.extend(
         shard
             .first_error

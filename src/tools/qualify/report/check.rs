@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-use crate::text::{Bandwidth, Size, three_digits};
+use crate::text::{Bandwidth, Quantity, Size, three_digits};
 use crate::tools::qualify::cause::Cause;
 use crate::tools::qualify::measurement::GIB;
 use crate::tools::qualify::measurement::describe_absence;
@@ -68,6 +68,11 @@ pub enum Unit {
 }
 
 impl Unit {
+    /// One of it, as the amount of a [`Quantity`].
+    fn amount(self) -> f64 {
+        if self == Self::GibPerS { GIB } else { 1.0 }
+    }
+
     pub fn show(self, value: f64) -> String {
         match self {
             Self::Count => format!("{value}"),
@@ -92,12 +97,19 @@ pub struct Check {
     pub bound: Bound,
     pub limit: Option<f64>,
     pub unit: Unit,
+    /// The limit as the profile has it. People are shown both figures in its unit.
+    #[serde(serialize_with = "as_text")]
+    pub limit_as_written: Option<Quantity>,
     /// Of a failure.
     pub cause: Option<Cause>,
     /// The evidence, or the reason for a skip.
     pub detail: String,
     /// Whether a skip keeps the verdict from being a pass.
     pub required: bool,
+}
+
+fn as_text<S: Serializer>(limit: &Option<Quantity>, to: S) -> Result<S::Ok, S::Error> {
+    limit.as_ref().map(ToString::to_string).serialize(to)
 }
 
 impl Check {
@@ -112,6 +124,7 @@ impl Check {
             bound,
             limit: None,
             unit,
+            limit_as_written: None,
             cause: None,
             detail,
             required: true,
@@ -141,6 +154,17 @@ impl Check {
             Ok(figure) if if bound == Bound::AtLeast { figure >= limit } else { figure <= limit } => check,
             Ok(_) => Self { status: Status::Fail, cause: Some(cause), ..check },
         }
+    }
+
+    /// The same, with a limit from the profile.
+    pub fn compare_to_written(
+        name: &'static str,
+        measured: Result<f64, String>,
+        (bound, limit, unit): (Bound, &Quantity, Unit),
+        cause: Cause,
+    ) -> Self {
+        let check = Self::compare(name, measured, (bound, limit.amount / unit.amount(), unit), cause);
+        Self { limit_as_written: Some(limit.clone()), ..check }
     }
 
     pub fn at_most(name: &'static str, count: Result<u64, String>, limit: u32, cause: Cause) -> Self {
@@ -188,13 +212,23 @@ impl Check {
         self.status == Status::Fail || (self.status == Status::Skip && self.required)
     }
 
+    /// A figure in the unit of the limit.
+    pub fn show(&self, figure: f64) -> String {
+        match &self.limit_as_written {
+            Some(limit) => limit.show(figure * self.unit.amount()),
+            None => self.unit.show(figure),
+        }
+    }
+
     pub fn measured_text(&self) -> String {
-        self.measured.map_or_else(String::new, |figure| self.unit.show(figure))
+        self.measured.map_or_else(String::new, |figure| self.show(figure))
     }
 
     pub fn limit_text(&self) -> String {
         let sign = if self.bound == Bound::AtLeast { '≥' } else { '≤' };
-        self.limit.map_or_else(String::new, |limit| format!("{sign} {}", self.unit.show(limit)))
+        let written = self.limit_as_written.as_ref().map(ToString::to_string);
+        let limit = written.or_else(|| self.limit.map(|limit| self.unit.show(limit)));
+        limit.map_or_else(String::new, |limit| format!("{sign} {limit}"))
     }
 }
 

@@ -18,6 +18,10 @@ pub fn page(report: &Report) -> Markup {
             h1 { "Qualification: " (verdict.to_uppercase()) }
             p { (subjects(report)) ". " (report.summary()) "." }
             @if !report.reasons.is_empty() { ul { @for reason in &report.reasons { li { (one_line(reason)) } } } }
+            @if !report.next_steps.is_empty() {
+                p { "Nothing failed. To get a verdict:" }
+                ol { @for step in &report.next_steps { li { (one_line(step)) } } }
+            }
         }
         h2 { "Inventory" }
         (page::facts(tables::preamble(report)))

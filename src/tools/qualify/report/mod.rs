@@ -32,6 +32,8 @@ pub struct Report {
     pub verdict: Verdict,
     /// Each check that keeps the verdict from being a pass, as a sentence.
     pub reasons: Vec<String>,
+    /// How to get a verdict, if nothing failed and yet it is no pass.
+    pub next_steps: Vec<String>,
     /// Whether it went through all of its steps.
     pub finished: bool,
     pub stopped_by: Option<String>,
@@ -68,6 +70,7 @@ impl Report {
         Self {
             verdict: Verdict::Incomplete,
             reasons: Vec::new(),
+            next_steps: Vec::new(),
             finished: false,
             stopped_by: None,
             has_error: false,
@@ -139,6 +142,11 @@ impl Report {
         let number = |status| self.checks.iter().filter(|check| check.status == status).count();
         let (passed, failed, skipped) = (number(Status::Pass), number(Status::Fail), number(Status::Skip));
         format!("{} passed, {failed} failed, {skipped} skipped", count(passed, "check"))
+    }
+
+    /// Whether it ran to its end and nothing failed, but too little was checked for a pass.
+    pub fn is_only_unproven(&self) -> bool {
+        self.finished && self.verdict == Verdict::Incomplete
     }
 
     /// Only a pass is a success, so that a script cannot accept hardware that was not proven.

@@ -8,8 +8,18 @@ use crate::tools::report::sheet::{number, sheet, text};
 
 pub fn checks(report: &Report) -> io::Result<Vec<u8>> {
     let head = [
-        "subject", "serial", "name", "workload", "status", "measured", "bound", "limit", "unit", "cause",
+        "subject",
+        "serial",
+        "name",
+        "workload",
+        "status",
+        "measured",
+        "bound",
+        "limit",
+        "unit",
+        "cause",
         "detail",
+        "limit_as_written",
     ];
     let rows = report.checks.iter().map(|check| {
         let drive = report.drives.iter().find(|drive| Some(&drive.name) == check.subject.as_ref());
@@ -25,6 +35,7 @@ pub fn checks(report: &Report) -> io::Result<Vec<u8>> {
             word(check.limit.map(|_| check.unit)),
             word(check.cause),
             text(&check.detail),
+            check.limit_as_written.as_ref().map(ToString::to_string).unwrap_or_default(),
         ]
     });
     sheet(head.into_iter(), rows)

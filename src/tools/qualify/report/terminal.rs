@@ -3,8 +3,9 @@
 use std::fmt;
 
 use super::tables::{self, Table};
-use super::{Report, word};
+use super::{DriveRecord, Report, Unit, word};
 use crate::text::one_line;
+use crate::tools::qualify::measurement::Measurement;
 
 fn write_table(f: &mut fmt::Formatter<'_>, title: &str, table: &Table) -> fmt::Result {
     if table.len() < 2 {
@@ -18,6 +19,22 @@ fn write_table(f: &mut fmt::Formatter<'_>, title: &str, table: &Table) -> fmt::R
         });
         writeln!(f, "{}", cells.collect::<String>().trim_end())
     })
+}
+
+/// The drive's highest rate and throughput, and its lowest median latency.
+fn best_figures(drive: &DriveRecord) -> Option<String> {
+    let runs = || drive.measurements.iter().chain(&drive.sweeps);
+    let most = |figure: fn(&Measurement) -> f64| runs().map(figure).reduce(f64::max);
+    let (rate, throughput) = (most(|run| run.ops_per_s)?, most(|run| run.gib_per_s)?);
+    let median = runs().filter_map(|run| run.latency_us.at(0.5)).reduce(f64::min);
+    Some(format!(
+        "{} did up to {} and {}{}, with no I/O error.",
+        drive.name,
+        Unit::OpsPerS.show(rate),
+        Unit::GibPerS.show(throughput),
+        median
+            .map_or_else(String::new, |us| format!(", and had a median latency from {}", Unit::Us.show(us)))
+    ))
 }
 
 impl fmt::Display for Report {
@@ -37,6 +54,20 @@ impl fmt::Display for Report {
             write_table(f, &format!("checks of {subject}"), &tables::checks(checks.iter()))?;
         }
         writeln!(f, "\nverdict: {} ({})", word(self.verdict).to_uppercase(), self.summary())?;
-        self.reasons.iter().try_for_each(|reason| writeln!(f, "  - {}", one_line(reason)))
+        if self.is_only_unproven() {
+            writeln!(f, "Nothing failed.")?;
+            self.drives
+                .iter()
+                .filter_map(best_figures)
+                .try_for_each(|line| writeln!(f, "  {}", one_line(&line)))?;
+            writeln!(f, "Why that is not yet a pass:")?;
+        }
+        self.reasons.iter().try_for_each(|reason| writeln!(f, "  - {}", one_line(reason)))?;
+        if !self.next_steps.is_empty() {
+            writeln!(f, "To get a verdict:")?;
+        }
+        (1..)
+            .zip(&self.next_steps)
+            .try_for_each(|(number, step)| writeln!(f, "  {number}. {}", one_line(step)))
     }
 }

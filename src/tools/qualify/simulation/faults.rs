@@ -259,6 +259,14 @@ fn a_drive_that_a_cgroup_throttles_does_not_fail_for_its_speed() {
 }
 
 #[test]
+fn a_limit_and_its_figure_are_reported_in_the_unit_that_the_limit_was_written_in() {
+    let report = qualify(&mut Simulator::new(1), &PROFILE.replace("90MB/s", "2 Gb/s"));
+    assert_fails(&report, FIRST, Cause::TooSlow, "1.28 Gb/s, wanted ≥ 2 Gb/s");
+    let report = qualify(&mut Simulator::new(1), &PROFILE.replace("90MB/s", "6,450 MBps"));
+    assert_fails(&report, FIRST, Cause::TooSlow, "160 MBps, wanted ≥ 6450 MBps");
+}
+
+#[test]
 fn what_has_not_been_proven_is_incomplete() {
     let (reads, mut simulator) =
         ("time = '50ms'\n[[workload]]\nsize = '4KiB'\ndepth = 4\n", Simulator::new(1));

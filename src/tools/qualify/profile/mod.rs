@@ -1,22 +1,29 @@
 //! What a qualification does and what it demands, as a TOML file holds it. See `docs/profiles.md`.
 
+#[cfg(test)]
+mod tests;
+mod values;
+
 use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
+use self::values::{
+    block, capacity, celsius, depth, depths, latency, link_rate, only_reads, operations, percent, share,
+    short_time, some_time, throughput, words,
+};
+use crate::config::as_text::serde_as_text;
 use crate::config::file::{from_toml, read_text};
-use crate::config::settings::{Scalar, size, time};
+use crate::config::settings::{choice, count, flag, size, time};
 use crate::device::admin::Smart;
-use crate::limits::{CHUNK, PAGE, narrow};
-use crate::text::{Size, parse_rate, parse_size, parse_time};
+use crate::text::{Quantity, Size};
 use crate::tools::ToolError;
 
 const BUILT_IN: [(&str, &str); 2] = [
-    ("quick", include_str!("../../../config/profiles/quick.toml")),
-    ("full", include_str!("../../../config/profiles/full.toml")),
+    ("quick", include_str!("../../../../config/profiles/quick.toml")),
+    ("full", include_str!("../../../../config/profiles/full.toml")),
 ];
 const TOP_LEVEL: [&str; 7] =
     ["purge", "precondition", "time", "warm_up", "io_timeout", "min_capacity", "optional"];
@@ -35,7 +42,6 @@ const MAY_BE_OPTIONAL: [&str; 12] = [
     "group",
     "port_errors",
 ];
-const MAX_DEPTH: usize = 4096;
 
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -44,17 +50,20 @@ pub struct Profile {
     pub name: String,
     #[serde(skip)]
     pub text: String,
+    #[serde(deserialize_with = "flag")]
     pub purge: bool,
     /// How often the whole drive is written first.
+    #[serde(deserialize_with = "count")]
     pub precondition: u8,
     #[serde(deserialize_with = "time")]
     pub time: Duration,
-    #[serde(deserialize_with = "time")]
+    #[serde(deserialize_with = "short_time")]
     pub warm_up: Duration,
     #[serde(deserialize_with = "time")]
     pub io_timeout: Duration,
-    #[serde(deserialize_with = "some_size")]
-    pub min_capacity: Option<u64>,
+    #[serde(deserialize_with = "capacity")]
+    pub min_capacity: Option<Quantity>,
+    #[serde(deserialize_with = "words")]
     pub optional: Vec<String>,
     pub steady_state: Option<SteadyState>,
     #[serde(rename = "workload")]
@@ -88,13 +97,22 @@ impl Default for Profile {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Pattern {
-    #[default]
-    Random,
-    Sequential,
+choice! {
+    Pattern, "a pattern":
+    #[default] Random = "random" | "rand",
+    Sequential = "sequential" | "seq",
 }
+
+choice! {
+    Order, "an order":
+    #[default] Ascending = "ascending",
+    Descending = "descending",
+    /// Any run of steps is spread evenly over the drive.
+    Scattered = "scattered",
+}
+
+serde_as_text!(Pattern);
+serde_as_text!(Order);
 
 /// What a drive is given to do for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,7 +131,7 @@ pub struct Load {
 impl Load {
     /// Without its depth.
     pub fn kind(&self) -> String {
-        let pattern = if self.pattern == Pattern::Random { "random" } else { "sequential" };
+        let pattern = self.pattern;
         match self.read_percent {
             100 => format!("{} {pattern} read", Size::of(self.size)),
             0 => format!("{} {pattern} write", Size::of(self.size)),
@@ -143,25 +161,25 @@ pub struct Workload {
     #[serde(default, deserialize_with = "some_time")]
     pub time: Option<Duration>,
     /// Further depths, which are only drawn.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "depths")]
     pub sweep: Vec<usize>,
     /// Whether it also runs on all drives at once.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "flag")]
     pub together: bool,
     #[serde(default, deserialize_with = "operations")]
-    pub min_iops: Option<f64>,
+    pub min_iops: Option<Quantity>,
     #[serde(default, deserialize_with = "throughput")]
-    pub min_throughput: Option<f64>,
+    pub min_throughput: Option<Quantity>,
     #[serde(default, deserialize_with = "latency")]
-    max_p50: Option<f64>,
+    max_p50: Option<Quantity>,
     #[serde(default, deserialize_with = "latency")]
-    max_p99: Option<f64>,
+    max_p99: Option<Quantity>,
     #[serde(default, deserialize_with = "latency")]
-    max_p99_9: Option<f64>,
+    max_p99_9: Option<Quantity>,
     #[serde(default, deserialize_with = "latency")]
-    max_p99_99: Option<f64>,
+    max_p99_99: Option<Quantity>,
     #[serde(default, deserialize_with = "latency")]
-    max_latency: Option<f64>,
+    max_latency: Option<Quantity>,
 }
 
 impl Workload {
@@ -170,20 +188,20 @@ impl Workload {
     }
 
     /// Each with the name of its check and its quantile, in microseconds.
-    pub fn latency_limits(&self) -> impl Iterator<Item = (&'static str, f64, f64)> {
+    pub fn latency_limits(&self) -> impl Iterator<Item = (&'static str, f64, &Quantity)> {
         [
-            ("latency_p50", 0.5, self.max_p50),
-            ("latency_p99", 0.99, self.max_p99),
-            ("latency_p99_9", 0.999, self.max_p99_9),
-            ("latency_p99_99", 0.9999, self.max_p99_99),
-            ("latency_max", 1.0, self.max_latency),
+            ("latency_p50", 0.5, &self.max_p50),
+            ("latency_p99", 0.99, &self.max_p99),
+            ("latency_p99_9", 0.999, &self.max_p99_9),
+            ("latency_p99_99", 0.9999, &self.max_p99_99),
+            ("latency_max", 1.0, &self.max_latency),
         ]
         .into_iter()
-        .filter_map(|(name, quantile, limit)| Some((name, quantile, limit?)))
+        .filter_map(|(name, quantile, limit)| Some((name, quantile, limit.as_ref()?)))
     }
 
     pub fn has_limit(&self) -> bool {
-        self.min_iops.or(self.min_throughput).is_some() || self.latency_limits().next().is_some()
+        self.min_iops.is_some() || self.min_throughput.is_some() || self.latency_limits().next().is_some()
     }
 }
 
@@ -194,7 +212,9 @@ pub struct SteadyState {
     /// Of each load in each round.
     #[serde(deserialize_with = "time")]
     pub time: Duration,
+    #[serde(deserialize_with = "count")]
     pub window: usize,
+    #[serde(deserialize_with = "count")]
     pub max_rounds: usize,
     #[serde(deserialize_with = "percent")]
     pub max_range_percent: f64,
@@ -239,10 +259,13 @@ pub struct Verification {
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Health {
-    #[serde(deserialize_with = "percent")]
+    #[serde(deserialize_with = "celsius")]
     pub max_celsius: f64,
+    #[serde(deserialize_with = "share")]
     pub min_spare_percent: u8,
+    #[serde(deserialize_with = "count")]
     pub max_throttlings: u32,
+    #[serde(deserialize_with = "count")]
     pub max_correctable_pcie_errors: u32,
 }
 
@@ -290,11 +313,13 @@ pub struct Network {
     #[serde(deserialize_with = "size")]
     pub working_set: u64,
     /// For a way through a slower switch, or ports that report no rate.
-    pub gbit_per_s: Option<f64>,
+    #[serde(deserialize_with = "link_rate")]
+    pub gbit_per_s: Option<Quantity>,
     #[serde(deserialize_with = "percent")]
     pub min_percent_of_port: f64,
     #[serde(deserialize_with = "percent")]
     pub min_percent_of_ceiling: f64,
+    #[serde(deserialize_with = "count")]
     pub max_port_errors: u32,
 }
 
@@ -325,6 +350,10 @@ impl Profile {
         Self::parse(text, name)
     }
 
+    pub fn is_built_in(&self) -> bool {
+        BUILT_IN.iter().any(|(name, _)| self.name.eq_ignore_ascii_case(name))
+    }
+
     pub fn parse(text: String, name: &Path) -> Result<Self, ToolError> {
         let parsed: Self =
             from_toml(&text, name, &TOP_LEVEL).map_err(|error| ToolError::Usage(error.to_string()))?;
@@ -336,7 +365,6 @@ impl Profile {
 
     fn flaw(&self) -> Option<String> {
         let loads: Vec<_> = self.workloads.iter().map(Workload::load).collect();
-        let mut sweeps = self.workloads.iter().flat_map(|workload| &workload.sweep);
         Some(
             if let Some(name) = self.optional.iter().find(|name| !MAY_BE_OPTIONAL.contains(&name.as_str())) {
                 format!("has {name:?} in `optional`, which takes only {}", MAY_BE_OPTIONAL.join(", "))
@@ -344,8 +372,6 @@ impl Profile {
                 loads.iter().enumerate().find(|&(place, load)| loads[..place].contains(load))
             {
                 format!("has the workload {twice} twice; put all of its limits in one table")
-            } else if let Some(depth) = sweeps.find(|depth| !(1..=MAX_DEPTH).contains(depth)) {
-                format!("has {depth} in a `sweep`; give depths of 1 to {MAX_DEPTH}")
             } else if self.steady_state.as_ref().is_some_and(|steady| steady.track.is_empty()) {
                 "has no loads in `steady_state.track`; list some, or remove the table".to_owned()
             } else if self.steady_state.as_ref().is_some_and(|steady| {
@@ -354,8 +380,6 @@ impl Profile {
                 "needs a `steady_state.window` of at least 2, and `max_rounds` from that to 1000".to_owned()
             } else if !(1..=3600).contains(&self.io_timeout.as_secs()) {
                 "needs an `io_timeout` of \"1s\" to \"1h\"".to_owned()
-            } else if self.network.gbit_per_s.is_some_and(|rate| !(1e-3..=1e6).contains(&rate)) {
-                "needs a `network.gbit_per_s` above zero, such as 100".to_owned()
             } else {
                 return None;
             },
@@ -382,136 +406,9 @@ impl Profile {
     pub fn requires(&self, check: &str) -> bool {
         !self.optional.iter().any(|name| check.starts_with(name))
     }
-}
 
-fn only_reads() -> u8 {
-    100
-}
-
-fn block<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
-    let fits = |bytes: &u64| (1..=CHUNK as u64).contains(bytes) && bytes.is_multiple_of(PAGE as u64);
-    Some(size(from)?)
-        .filter(fits)
-        .map(narrow)
-        .ok_or_else(|| Error::custom("give a multiple of 4 KiB up to 1 MiB, such as \"128KiB\""))
-}
-
-fn depth<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
-    let depth = Some(usize::deserialize(from)?).filter(|depth| (1..=MAX_DEPTH).contains(depth));
-    depth.ok_or_else(|| Error::custom(format!("give a depth of 1 to {MAX_DEPTH}")))
-}
-
-fn share<'de, D: Deserializer<'de>>(from: D) -> Result<u8, D::Error> {
-    Some(u8::deserialize(from)?).filter(|&share| share <= 100).ok_or_else(|| Error::custom("give 0 to 100"))
-}
-
-fn percent<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
-    let number = Some(f64::deserialize(from)?).filter(|number| (0.0..=1e6).contains(number));
-    number.ok_or_else(|| Error::custom("give a number from 0 up"))
-}
-
-fn some_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    size(from).map(Some)
-}
-
-fn some_time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
-    time(from).map(Some)
-}
-
-fn operations<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
-    parse_rate(&from.deserialize_any(Scalar("a count such as 900000 or \"900k\""))?)
-        .map(Some)
-        .map_err(Error::custom)
-}
-
-/// A limit that was meant in another unit would be met by any drive.
-fn with_unit<'de, D: Deserializer<'de>>(from: D, example: &'static str) -> Result<String, D::Error> {
-    let text = from.deserialize_any(Scalar(example))?;
-    text.contains(char::is_alphabetic)
-        .then_some(text)
-        .ok_or_else(|| Error::custom(format!("give it a unit, as in {example}")))
-}
-
-/// Bytes a second.
-fn throughput<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
-    let text = with_unit(from, "\"6800MB/s\"")?;
-    if text.contains("b/") && text.contains(['K', 'M', 'G', 'T']) {
-        return Err(Error::custom("a small b means bits; give bytes, as in \"6800MB/s\""));
-    }
-    match parse_size(text.to_ascii_lowercase().trim().trim_end_matches("/s")).map_err(Error::custom)? {
-        0 => Err(Error::custom("give a throughput above zero")),
-        bytes => Ok(Some(bytes as f64)),
-    }
-}
-
-/// Microseconds.
-fn latency<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
-    let time = parse_time(&with_unit(from, "\"80us\"")?.replace('\u{3bc}', "u")).map_err(Error::custom)?;
-    Ok(Some(time.as_nanos() as f64 / 1000.0))
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Order {
-    #[default]
-    Ascending,
-    Descending,
-    /// Any run of steps is spread evenly over the drive.
-    Scattered,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn parse(text: &str) -> Result<Profile, String> {
-        Profile::parse(text.to_owned(), Path::new("p.toml")).map_err(|error| error.to_string())
-    }
-
-    #[test]
-    fn quick_only_reads_and_full_does_every_step() {
-        let [quick, full] = ["quick", "FULL"].map(|name| Profile::load(Path::new(name)).unwrap());
-        assert!(!quick.writes() && full.purge && full.precondition == 2 && full.verifications.len() == 2);
-        assert_eq!(full.steady_state.unwrap().track.len(), 3);
-        let example = parse(include_str!("../../../config/profiles/data-sheet.toml")).unwrap();
-        assert!(
-            example.workloads.iter().all(Workload::has_limit)
-                && !quick.workloads.iter().any(Workload::has_limit)
-        );
-    }
-
-    #[test]
-    fn limits_are_read_as_data_sheets_write_them() {
-        let text = "[[workload]]\nsize = '4k'\ndepth = 1\nmin_iops = '1.1M'\nmin_throughput = '6800 MB/s'\n\
-                    max_p50 = '80µs'\nmax_p99 = '90 μs'\nmax_latency = '1.5ms'";
-        let workload = parse(text).unwrap().workloads.remove(0);
-        assert_eq!((workload.min_iops.map(f64::round), workload.min_throughput), (Some(1.1e6), Some(6.8e9)));
-        assert_eq!(
-            workload.latency_limits().map(|(.., limit)| limit).collect::<Vec<_>>(),
-            [80.0, 90.0, 1500.0]
-        );
-    }
-
-    #[test]
-    fn a_wrong_profile_is_refused_with_the_fix() {
-        let workload = "[[workload]]\nsize = '4k'\ndepth = 1\n";
-        for (text, said) in [
-            (format!("{workload}max_p99 = 80"), "line 4: give it a unit"),
-            (format!("{workload}min_throughput = '6800'"), "give it a unit"),
-            (format!("{workload}min_throughput = '50Gb/s'"), "means bits"),
-            (format!("{workload}min_iop = 5"), "did you mean `min_iops`"),
-            (format!("{workload}purge = true"), "move it above"),
-            (format!("{workload}read_percent = 101"), "0 to 100"),
-            (format!("{workload}sweep = [0]"), "depths of 1 to"),
-            (workload.repeat(2), "twice"),
-            (workload.replace("4k", "512"), "a multiple of 4 KiB"),
-            (workload.replace("= 1", "= 0"), "a depth of 1 to"),
-            ("optional = ['written']".to_owned(), "takes only"),
-            ("[steady_state]".to_owned(), "list some"),
-            ("[peers]\nmin_percent_of_sum = nan".to_owned(), "from 0 up"),
-        ] {
-            let error = parse(&text).err().unwrap();
-            assert!(error.contains(said), "{error}");
-        }
+    /// The name in `optional` that would cover a check, if it can be made optional.
+    pub fn optional_name(check: &str) -> Option<&'static str> {
+        MAY_BE_OPTIONAL.into_iter().rfind(|name| check.starts_with(name))
     }
 }
