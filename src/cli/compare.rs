@@ -1,12 +1,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::RangedU64ValueParser;
-
 use super::output::{Failure, Output};
 use super::signals;
 use super::workload::Workload;
 use crate::config::Address;
+use crate::text::count_in;
 use crate::tools::compare::{self, Comparison, Transport, Variation, Wishes};
 
 /// Find out which setting or backend is faster on this machine, and why. The node must be stopped
@@ -30,9 +29,9 @@ pub struct Args {
     /// Climb from plain READ on 4 KiB pages to SPDK, one step at a time
     #[arg(long, group = "arms")]
     ladder: bool,
-    /// How often each arm runs
-    #[arg(long, value_name = "N", default_value_t = 6, value_parser = RangedU64ValueParser::<usize>::new().range(2..=1000))]
-    pairs: usize,
+    /// How often each arm runs [default: twice the number of arms and at least 6, which balances their order]
+    #[arg(long, value_name = "N", value_parser = count_in::<usize>(2..=1000))]
+    pairs: Option<usize>,
     /// How long to measure at each depth, after a short warm-up
     #[arg(long, default_value = "1s", value_parser = crate::text::parse_time)]
     time: Duration,
@@ -45,7 +44,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// How the load reaches the node [default: local; with any of the flags below, the first listener's]
-    #[arg(long, help_heading = "Over a network")]
+    #[arg(long, help_heading = "Over a network", ignore_case = true)]
     transport: Option<Transport>,
     /// Listen here instead of where the config says
     #[arg(long, value_name = "URL", help_heading = "Over a network")]
@@ -54,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "COMMAND", help_heading = "Over a network")]
     client: Option<String>,
     /// The client's threads, which share the depth and the NICs [default: 1]
-    #[arg(long, value_name = "N", help_heading = "Over a network", value_parser = RangedU64ValueParser::<usize>::new().range(1..=256))]
+    #[arg(long, value_name = "N", help_heading = "Over a network", value_parser = count_in::<usize>(1..=256))]
     threads: Option<usize>,
     /// The client's NICs, by address, interface or RDMA device
     #[arg(long = "nic", value_name = "NIC", help_heading = "Over a network", value_delimiter = ',')]

@@ -1,5 +1,6 @@
 //! `nvmerail compare`, on files and loopback. tests/alone has the part that counts pinned pages.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -114,6 +115,35 @@ fn the_report_adds_up_in_every_form_and_shows_what_was_not_measured() {
     let page = file("compare.html");
     assert!(page.contains("&lt;script&gt;&amp;.img") && page.matches("<svg").count() == 6, "{page}");
     assert!(["<script", "src=", "href=", "url("].iter().all(|outside| !page.contains(outside)));
+}
+
+#[test]
+fn it_says_how_long_it_will_take_balances_the_order_and_ends_with_a_recommendation() {
+    let site = site_with_a_value();
+    let words =
+        "compare -c node.toml --vary pages=4k,4k,4k --size 4KiB --depth 1 --keys 16 --time 50ms --out out";
+    let ended = run(&mut nvmerail(site.folder.path(), &words.split(' ').collect::<Vec<_>>())).succeeded();
+    assert!(
+        ended.stderr.lines().next().unwrap().contains("6 rounds of 3 arms will take about 6s"),
+        "{}",
+        ended.stderr
+    );
+    let runs: Vec<_> = ended.stderr.lines().filter_map(|line| line.split_once(": pages=")).collect();
+    let mut follows = BTreeMap::from([(("4k", "4k"), 1)]);
+    for pair in runs.windows(2).filter(|pair| !pair[1].0.contains("before round")) {
+        *follows.entry((pair[0].1, pair[1].1)).or_default() += 1;
+    }
+    assert_eq!(follows.into_values().collect::<Vec<_>>(), [2; 9]);
+
+    let (file, advice) = (
+        |name| fs::read_to_string(site.folder.path().join("out").join(name)).unwrap(),
+        "Recommended: keep the config as it is.",
+    );
+    let report: Value = serde_json::from_str(&file("compare.json")).unwrap();
+    assert_eq!(report["order"][2], serde_json::json!(["pages=4k#2", "pages=4k#3", "pages=4k"]));
+    assert!(report["recommendation"]["settings"] == serde_json::json!({}) && report["carry_over"].is_array());
+    assert_eq!(String::from_utf8(ended.stdout).unwrap().lines().last(), Some(advice));
+    assert!(file("compare.html").contains(advice));
 }
 
 #[test]

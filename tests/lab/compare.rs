@@ -47,7 +47,7 @@ fn spdk_meets_uring_over_rdma_with_a_wrapped_client_and_the_drives_come_back_as_
 fn the_ladder_climbs_to_spdk_and_ctrl_c_there_puts_the_drives_back() {
     let site = formatted_site(Backend::Uring, 1, "");
     let before = bindings();
-    let mut running = Running::spawn(&mut compare(&site, "--ladder"));
+    let mut running = Running::spawn(&mut compare(&site, "--ladder --pairs 6"));
     running.wait_for_log("round 2 of 6: SPDK");
     assert!(bindings().contains("/vfio-pci"));
     running.signal(Signal::INT);

@@ -54,16 +54,18 @@ pub struct Step {
     pub obstacle: Option<&'static str>,
 }
 
-pub fn ladder(config: &Config) -> Vec<Step> {
+/// With no config, it is for a temporary file.
+pub fn ladder(config: Option<&Config>) -> Vec<Step> {
     use Setting::{Backend, FixedBuffers, FixedFiles, Iopoll, Sqpoll};
     let is_file = |drive: &DriveName| matches!(drive, DriveName::Path(path) if path.is_file());
     let on_files = config
-        .drives()
-        .any(is_file)
+        .is_none_or(|config| config.drives().any(is_file))
         .then_some("it needs NVMe drives, and these are files; give -c with a config that names some");
     let step = |name, change| Step { name, choices: vec![vec![change]], obstacle: None };
     let plain = [FixedBuffers, FixedFiles, Iopoll, Sqpoll].map(|setting| (setting, "off"));
-    let hugepages = ["1g", "2m", "thp"].into_iter().skip(usize::from(config.memory.pages != Pages::Huge1G));
+    let hugepages = ["1g", "2m", "thp"]
+        .into_iter()
+        .skip(usize::from(config.is_none_or(|config| config.memory.pages != Pages::Huge1G)));
     vec![
         Step {
             name: "plain READ",

@@ -1,15 +1,19 @@
-//! The order of the runs. Each round runs every arm once, and every other round goes backwards, so
-//! that no arm gains from its place.
+//! Running the rounds. Each runs every arm once.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::agent::Order;
 use super::arms::{Arm, Step};
+use super::order;
+use super::readings::Readings;
 use super::run::{Run, Site};
-use super::samples::{Point, Samples, Series, Skipped};
+use super::samples::{Point, Samples, Series, Skipped, points};
 use super::settings::{Setting, Settings};
+use super::timetable::{Timetable, time_of_a_run};
+use crate::limits::narrow;
 use crate::text::{Size, count};
-use crate::tools::bench::{self, Plan, Recipe, Workload};
+use crate::tools::bench::{self, Plan, Recipe};
 use crate::tools::{ToolError, progress};
 
 /// The arms that have not had their first run.
@@ -18,10 +22,20 @@ pub enum Candidates {
     Ladder(Vec<Step>),
 }
 
+impl Candidates {
+    /// Of a ladder, the most that it can have.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Arms(arms) => arms.len(),
+            Self::Ladder(steps) => steps.iter().filter(|step| step.obstacle.is_none()).count(),
+        }
+    }
+}
+
 pub struct Experiment<'a> {
     pub site: Site,
     pub plan: &'a Plan,
-    pub pairs: usize,
+    pub timetable: Timetable,
     pub samples: Samples,
 }
 
@@ -63,7 +77,7 @@ impl Experiment<'_> {
             self.plan.keys.unwrap_or_else(|| bench::default_keys(shards, 2 * self.plan.overwrites(), size));
         let sitting = Sitting {
             recipe: Recipe::new(size, keys, chore.started.tags.clone()),
-            points: self.points(size, keys),
+            points: points(self.plan, size, keys),
         };
         tracing::info!("storing {} of {}", count(keys, "value"), Size::of(size));
         let stored = chore.node.ask::<()>(&Order::Store(sitting.recipe.clone()));
@@ -80,18 +94,6 @@ impl Experiment<'_> {
         )
     }
 
-    /// A closed loop is also run briefly at twice its greatest depth, to see whether depth is its limit.
-    fn points(&self, size: usize, keys: u64) -> Vec<Point> {
-        let deepest = self.plan.depths.iter().max().filter(|_| self.plan.rate.is_none());
-        let with_probe = |workload: Workload| {
-            let probe = (deepest == Some(&workload.depth))
-                .then_some(Workload { depth: 2 * workload.depth, ..workload });
-            let point = move |is_probe| move |workload| Point { workload, keys, is_probe };
-            [point(false)(workload)].into_iter().chain(probe.map(point(true)))
-        };
-        self.plan.workloads(size).flat_map(with_probe).collect()
-    }
-
     fn run_rounds(&mut self, sitting: &Sitting, candidates: Option<Candidates>) -> Result<(), ToolError> {
         let first = usize::from(candidates.is_some());
         match candidates {
@@ -100,13 +102,26 @@ impl Experiment<'_> {
             None => {}
         }
         let arms = self.samples.series.len();
-        for (round, turn) in (first..self.pairs).flat_map(|round| (0..arms).map(move |turn| (round, turn))) {
-            let place = if round % 2 == 0 { turn } else { arms - 1 - turn };
-            let Arm { name, settings, .. } = &self.samples.series[place].arm;
-            let run = self.site.start(settings).map_err(blame(name))?;
-            self.measure(run, place, round, sitting)?;
+        if std::mem::replace(&mut self.timetable.arms, arms) != arms {
+            self.timetable.announce(self.plan);
+        }
+        self.samples.add_notes(self.timetable.imbalance());
+        for round in first..self.timetable.rounds() {
+            if let Some(place) = order::lead_in(arms, round) {
+                let run = self.start(place)?;
+                self.perform(run, place, &format!("before round {}", round + 1), round, sitting)?;
+            }
+            for place in order::of_round(arms, round) {
+                let run = self.start(place)?;
+                self.measure(run, place, round, sitting)?;
+            }
         }
         Ok(())
+    }
+
+    fn start(&mut self, place: usize) -> Result<Run, ToolError> {
+        let Arm { name, settings, .. } = &self.samples.series[place].arm;
+        self.site.start(settings).map_err(blame(name))
     }
 
     /// The first round of arms that must all work.
@@ -166,42 +181,43 @@ impl Experiment<'_> {
         self.measure(run, self.samples.series.len() - 1, 0, sitting)
     }
 
-    fn measure(
+    fn measure(&mut self, run: Run, place: usize, round: usize, sitting: &Sitting) -> Result<(), ToolError> {
+        let label = format!("round {} of {}", round + 1, self.timetable.rounds());
+        let readings = self.perform(run, place, &label, round, sitting)?;
+        let series = &mut self.samples.series[place];
+        sitting.points.iter().zip(readings).for_each(|(point, readings)| series.add(*point, readings));
+        Ok(())
+    }
+
+    /// Returns the readings of each point.
+    fn perform(
         &mut self,
         mut run: Run,
         place: usize,
+        label: &str,
         round: usize,
         sitting: &Sitting,
-    ) -> Result<(), ToolError> {
-        let series = &mut self.samples.series[place];
-        let (name, time) = (series.arm.name.clone(), self.plan.time);
+    ) -> Result<Vec<Readings>, ToolError> {
+        let series = &self.samples.series[place];
+        let name = series.arm.name.clone();
         series
             .check_same(&run.started.status)
             .and_then(|()| run.connect(&self.site))
             .map_err(blame(&name))?;
         // Within a round, all arms pick the same keys in the same order.
         let measure = |(index, point): (usize, &Point)| {
-            let time = if point.is_probe { time / 2 } else { time };
-            run.measure(&sitting.recipe, point.workload, time, ((round << 16 | index) as u64) << 16)
+            let seed = ((round << 16 | index) as u64) << 16;
+            run.measure(&sitting.recipe, point.workload, point.time(self.plan), seed)
         };
-        let (began, expected) = (std::time::Instant::now(), time.mul_f64(1.2 * sitting.points.len() as f64));
-        let readings: Result<Vec<_>, _> = progress::show(
-            &format!("round {} of {}: {name}", round + 1, self.pairs),
-            || {
-                (
-                    crate::limits::narrow(began.elapsed().as_micros() * 1000 / expected.as_micros().max(1)),
-                    String::new(),
-                )
-            },
+        let (began, expected) =
+            (Instant::now(), time_of_a_run(self.plan, sitting.points[0].workload.size_bytes));
+        let readings: Result<_, _> = progress::show(
+            &format!("{label}: {name}"),
+            || (narrow(began.elapsed().as_micros() * 1000 / expected.as_micros().max(1)), String::new()),
             || sitting.points.iter().enumerate().map(measure).collect(),
         );
-        sitting
-            .points
-            .iter()
-            .zip(readings.map_err(blame(&name))?)
-            .for_each(|(point, readings)| series.add(*point, readings));
         self.samples.add_notes(run.started.status.notes.drain(..).chain(run.started.notes.drain(..)));
-        Ok(())
+        readings.map_err(blame(&name))
     }
 }
 

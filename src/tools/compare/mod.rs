@@ -7,6 +7,7 @@ pub mod agent;
 mod arms;
 mod experiment;
 mod limit;
+mod order;
 mod readings;
 mod report;
 mod route;
@@ -15,6 +16,7 @@ mod samples;
 mod scratch;
 mod settings;
 mod statistics;
+mod timetable;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,6 +29,7 @@ use self::experiment::{Candidates, Experiment};
 use self::report::Method;
 use self::run::Site;
 use self::samples::Samples;
+use self::timetable::Timetable;
 use super::ToolError;
 use super::bench::Plan;
 use super::drivers::Drivers;
@@ -40,7 +43,8 @@ pub struct Comparison {
     pub scratch: Option<PathBuf>,
     /// With none, it climbs the ladder.
     pub variations: Vec<Variation>,
-    pub pairs: usize,
+    /// With none, as many as balance the order.
+    pub pairs: Option<usize>,
     pub plan: Plan,
     pub route: Wishes,
 }
@@ -52,12 +56,18 @@ impl Comparison {
         let arms = (!self.variations.is_empty()).then(|| arms::combinations(&self.variations));
         let arms = arms.transpose().map_err(ToolError::Usage)?;
         self.route.check(self.config.is_some())?;
+        let load = |path: &PathBuf| Config::load(path).map_err(NodeError::from);
+        let given = self.config.as_ref().map(load).transpose()?;
+        let candidates =
+            arms.map_or_else(|| Candidates::Ladder(arms::ladder(given.as_ref())), Candidates::Arms);
+        let timetable = Timetable { arms: candidates.count(), pairs: self.pairs };
+        timetable.announce(&self.plan);
         let (_folder, config_path) = match &self.config {
             Some(path) => (None, path.clone()),
             None => scratch::create(self.scratch.as_deref(), &self.plan, self.route.listen.as_ref())
                 .map(|(folder, path)| (Some(folder), path))?,
         };
-        let config = Config::load(&config_path).map_err(NodeError::from)?;
+        let config = given.map_or_else(|| load(&config_path), Ok)?;
         let (route, drivers) = (self.route.route(&config)?, Drivers::survey(&config)?);
         let method = Method {
             machine: Machine::this(),
@@ -66,15 +76,14 @@ impl Comparison {
                 .as_ref()
                 .map_or("local".to_owned(), |route| route.listen[0].scheme().to_string()),
             client: self.route.client.clone(),
-            pairs: self.pairs,
+            pairs: timetable.rounds(),
             seconds_per_run: self.plan.time.as_secs_f64(),
         };
-        let candidates = arms.map_or_else(|| Candidates::Ladder(arms::ladder(&config)), Candidates::Arms);
         let site =
             Site { config_path, config, drivers, route, interrupted: Arc::clone(&self.plan.interrupted) };
-        let mut experiment =
-            Experiment { site, plan: &self.plan, pairs: self.pairs, samples: Samples::default() };
+        let mut experiment = Experiment { site, plan: &self.plan, timetable, samples: Samples::default() };
         let measured = experiment.run(candidates);
+        let method = Method { pairs: experiment.timetable.rounds(), ..method };
         let report = Report::new(method, &experiment.samples, measured.is_ok());
         Ok((report, ToolError::both(measured, experiment.site.drivers.restore())))
     }

@@ -31,6 +31,10 @@ pub struct Run {
     pub started: Started,
 }
 
+pub fn warm_up(time: Duration) -> Duration {
+    MAX_WARM_UP.min(time / 5)
+}
+
 impl Site {
     /// Finds what would keep an arm from starting, as far as that shows without trying.
     pub fn check(&self, settings: &Settings) -> Result<Config, ToolError> {
@@ -92,7 +96,7 @@ impl Run {
         seed: u64,
     ) -> Result<Readings, ToolError> {
         let load = |time, seed| Order::Load { recipe: recipe.clone(), workload, time, seed };
-        let (_, system_calls) = self.watch(&load(MAX_WARM_UP.min(time / 5), !seed), true)?;
+        let (_, system_calls) = self.watch(&load(warm_up(time), !seed), true)?;
         let (outcome, costs) = self.watch(&load(time, seed), false)?;
         if outcome.figures.ops == 0 {
             return Err(ToolError::Usage(format!("no {workload} ended within --time; raise it")));

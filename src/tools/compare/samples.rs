@@ -1,12 +1,14 @@
 //! What an experiment has measured so far.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::arms::Arm;
 use super::readings::Readings;
 use crate::stats::NodeStatus;
 use crate::tools::ToolError;
-use crate::tools::bench::Workload;
+use crate::tools::bench::{Plan, Workload};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Point {
@@ -14,6 +16,24 @@ pub struct Point {
     pub keys: u64,
     /// No one asked for it. It only tells whether depth limits the others.
     pub is_probe: bool,
+}
+
+impl Point {
+    pub fn time(&self, plan: &Plan) -> Duration {
+        if self.is_probe { plan.time / 2 } else { plan.time }
+    }
+}
+
+/// A closed loop is also run briefly at twice its greatest depth, to see whether depth is its limit.
+pub fn points(plan: &Plan, size: usize, keys: u64) -> Vec<Point> {
+    let deepest = plan.depths.iter().max().filter(|_| plan.rate.is_none());
+    let with_probe = |workload: Workload| {
+        let probe =
+            (deepest == Some(&workload.depth)).then_some(Workload { depth: 2 * workload.depth, ..workload });
+        let point = move |is_probe| move |workload| Point { workload, keys, is_probe };
+        [point(false)(workload)].into_iter().chain(probe.map(point(true)))
+    };
+    plan.workloads(size).flat_map(with_probe).collect()
 }
 
 /// The runs of one arm.

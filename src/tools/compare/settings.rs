@@ -30,6 +30,20 @@ impl Setting {
         self.to_possible_value().expect("none is skipped").get_name().to_owned()
     }
 
+    /// In the config.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Backend => "backend",
+            Self::Pages => "memory.pages",
+            Self::FixedBuffers => "uring.fixed_buffers",
+            Self::FixedFiles => "uring.fixed_files",
+            Self::Iopoll => "uring.iopoll",
+            Self::Sqpoll => "uring.sqpoll",
+            Self::Verify => "verify",
+            Self::Workers => "workers",
+        }
+    }
+
     pub fn needs_a_ring(self) -> bool {
         matches!(self, Self::FixedBuffers | Self::FixedFiles | Self::Iopoll | Self::Sqpoll)
     }

@@ -54,6 +54,25 @@ impl Estimate {
     }
 }
 
+/// The geometric mean of `some` over that of `others`, if the two groups lie wholly apart and a t-test
+/// agrees. All `tests` that are made together raise a false alarm in at most one experiment of twenty.
+pub fn gap(some: &[f64], others: &[f64], tests: usize) -> Option<f64> {
+    let [some, others] = [some, others].map(|group| group.iter().map(|value| value.ln()).collect::<Vec<_>>());
+    let lies_above = |high: &[f64], low: &[f64]| high.iter().all(|high| low.iter().all(|low| high > low));
+    let is_apart = lies_above(&some, &others) || lies_above(&others, &some);
+    (some.len() >= 2 && others.len() >= 2 && is_apart).then_some(())?;
+    let squares = |logs: &[f64]| {
+        let centre = mean(logs);
+        logs.iter().map(|log| (log - centre).powi(2)).sum::<f64>()
+    };
+    let (few, many) = (some.len() as f64, others.len() as f64);
+    let freedom = few + many - 2.0;
+    let error = ((squares(&some) + squares(&others)) / freedom * (1.0 / few + 1.0 / many)).sqrt();
+    let margin = StudentsT::ppf(1.0 - (1.0 - CONFIDENCE) / 2.0 / tests as f64, freedom) * error;
+    let difference = mean(&some) - mean(&others);
+    (difference.abs() > margin).then(|| difference.exp())
+}
+
 pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }

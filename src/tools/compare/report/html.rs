@@ -16,6 +16,12 @@ pub fn page(report: &Report) -> Markup {
     let body = html! {
         h1 { "nvmerail compare" }
         @if !report.complete { p.warning { "This comparison was cut short. It shows the runs that finished." } }
+        @for effect in &report.carry_over { p.warning { (effect) } }
+        section.verdict.pass {
+            p { b { (report.recommendation.headline()) } }
+            @if let lines @ [_, ..] = &report.recommendation.lines()[..] { pre { (lines.join("\n")) } }
+            p { (report.recommendation.reason) }
+        }
         ul.findings { @for finding in &report.findings { li { (finding) } } }
         (facts(report.preamble()))
         @for sweep in report.workloads().chunk_by(is_same_but_for_depth) { (section(report, sweep)) }

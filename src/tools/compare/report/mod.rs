@@ -1,11 +1,13 @@
 //! The result of a comparison: summaries, ratios and limits, and the forms in which it is shown.
 
+mod carry_over;
 mod figures;
 mod files;
 mod findings;
 mod html;
 mod json;
 mod plots;
+mod recommendation;
 mod sheet;
 mod summary;
 mod table;
@@ -14,8 +16,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use self::carry_over::CarryOver;
+use self::recommendation::{Candidate, Recommendation};
 use self::summary::{Ratio, Summary, is_same_but_for_depth, throughput_of};
 use super::limit::{Deeper, Evidence};
+use super::order;
 use super::readings::{Metric, Readings};
 use super::samples::{self, Samples, Series, Skipped};
 use super::settings::Settings;
@@ -40,10 +45,14 @@ pub struct Report {
     method: Method,
     /// Whether every round was run.
     complete: bool,
+    /// The arms' names, round by round.
+    order: Vec<Vec<String>>,
     arms: Vec<ArmResult>,
     skipped: Vec<Skipped>,
     comparisons: Vec<Ratio>,
     findings: Vec<String>,
+    carry_over: Vec<CarryOver>,
+    recommendation: Recommendation,
     notes: Vec<String>,
 }
 
@@ -121,6 +130,15 @@ impl ArmResult {
         Some(Self { name, settings, setup: samples::describe(node), node: node.clone(), headline, runs })
     }
 
+    fn samples(&self) -> impl Iterator<Item = (Workload, &[Readings])> {
+        self.runs.iter().map(|run| (run.summary.workload, &run.samples[..]))
+    }
+
+    fn as_candidate(&self) -> Candidate<'_> {
+        let runs = self.samples().filter(|(workload, _)| workload.depth == self.headline.workload.depth);
+        Candidate { name: &self.name, settings: &self.settings, runs: runs.collect() }
+    }
+
     fn at(&self, workload: &Workload) -> Option<&Measured> {
         self.runs.iter().find(|run| run.summary.workload == *workload)
     }
@@ -147,7 +165,31 @@ impl Report {
             }
         }
         let (skipped, notes) = (samples.skipped.clone(), samples.notes.clone());
-        Self { method, complete, arms, skipped, comparisons, findings, notes }
+        let carry_over = carry_over::find(
+            &arms.iter().map(|arm| (&arm.name[..], arm.samples().collect())).collect::<Vec<_>>(),
+        );
+        let mut recommendation = match complete {
+            true => Recommendation::of(&arms.iter().map(ArmResult::as_candidate).collect::<Vec<_>>()),
+            false => Recommendation::none("The comparison was cut short, so it supports no change."),
+        };
+        if !carry_over.is_empty() {
+            recommendation.reason += " The carry-over blurs these figures, and may hide a gain.";
+        }
+        let names =
+            |round| order::of_round(arms.len(), round).into_iter().map(|place| arms[place].name.clone());
+        let order = (0..method.pairs).map(|round| names(round).collect()).collect();
+        Self {
+            method,
+            complete,
+            order,
+            arms,
+            skipped,
+            comparisons,
+            findings,
+            carry_over,
+            recommendation,
+            notes,
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -130,6 +130,8 @@ impl fmt::Display for Report {
             writeln!(f)?;
             write_grid(f, &self.ratios(), usize::MAX)?;
         }
-        self.findings.iter().try_for_each(|finding| writeln!(f, "\n{finding}"))
+        self.findings.iter().try_for_each(|finding| writeln!(f, "\n{finding}"))?;
+        self.carry_over.iter().try_for_each(|effect| writeln!(f, "\n{effect}"))?;
+        write!(f, "\n{}", self.recommendation)
     }
 }
