@@ -129,6 +129,21 @@ fn bench_at_a_rate_starts_exactly_what_is_due_over_all_threads_and_workers() {
 }
 
 #[test]
+fn bench_at_a_rate_that_it_cannot_meet_has_no_more_in_flight_than_its_depth() {
+    let site = Site::new(&scaffold());
+    let check = |target: &[&str]| {
+        let words = "bench --json --op GET --size 100 --keys 12 --time 0,2s --rate 50M --depth 4";
+        let mut command = nvmerail(site.folder.path(), &words.split(' ').collect::<Vec<_>>());
+        let report = run(command.args(target)).succeeded().json();
+        assert_measured(&report, 1);
+        assert!((1..=10_000_002).contains(&report["runs"][0]["unsent"].as_u64().unwrap()), "{report}");
+    };
+    check(&["--local", "-c", "node.toml"]);
+    let (node, _) = site.start();
+    check(&["--server", &node.addresses()[0].to_string()]);
+}
+
+#[test]
 fn bench_removes_its_keys_after_ctrl_c_and_after_a_full_drive() {
     let site = Site::new(&scaffold());
     let (node, mut client) = site.start();

@@ -66,7 +66,10 @@ impl Job {
 pub struct Task {
     pub op: Op,
     pub key: u64,
-    started: Instant,
+    /// Its latency runs from here, so one that had to wait for its turn shows it.
+    due: Instant,
+    /// It is in flight from here.
+    sent: Instant,
 }
 
 pub struct Load {
@@ -99,23 +102,22 @@ impl Load {
 
     /// `None` if there is nothing to start now. Unless something is [`due`](Self::due), that is the end.
     pub fn next(&mut self, now: Instant) -> Option<Task> {
-        let started = match &self.schedule {
+        let due = match &self.schedule {
             Some(schedule) if schedule.has_lapsed(now) => None,
-            // Latency runs from here, so an operation that had to wait for its turn shows it.
             Some(schedule) => schedule.due(),
             None => Some(now),
         };
-        let is_early = started.is_some_and(|started| started > now);
+        let is_early = due.is_some_and(|due| due > now);
         if is_early && !self.job.interrupted.load(Ordering::Relaxed) {
             return None;
         }
-        let task = started.and_then(|started| self.choose(started));
+        let task = due.and_then(|due| self.choose(due, now));
         self.is_over = task.is_none();
         self.schedule.iter_mut().filter(|_| task.is_some()).for_each(Schedule::advance);
         task
     }
 
-    fn choose(&mut self, started: Instant) -> Option<Task> {
+    fn choose(&mut self, due: Instant, sent: Instant) -> Option<Task> {
         let Job { work, pattern, group, cursors, interrupted, .. } = &self.job;
         let (first, stride) = (*group as u64, cursors.len() as u64);
         let own_keys = pattern.keys.saturating_sub(first).div_ceil(stride);
@@ -128,14 +130,14 @@ impl Load {
             _ if interrupted.load(Ordering::Relaxed) => return None,
             Work::Store if self.tally.total.errors > 0 => return None,
             Work::Store => (Op::Put, in_turn(pattern.keys)?),
-            Work::Random { time, .. } if started >= self.measured_from + time => return None,
+            Work::Random { time, .. } if due >= self.measured_from + time => return None,
             Work::Random { mix, .. } => {
                 let reads =
                     mix == Mix::Get || (mix == Mix::Mixed && self.random.u8(..100) < MIXED_GET_PERCENT);
                 (if reads { self.job.read } else { Op::Put }, first + stride * self.random.u64(..own_keys))
             }
         };
-        Some(Task { op, key, started })
+        Some(Task { op, key, due, sent })
     }
 
     pub fn end(&mut self, task: Task, way: Way, outcome: Result<(), String>, now: Instant) {
@@ -147,15 +149,16 @@ impl Load {
         if let Err(error) = outcome {
             tally.note_error(way, error);
         } else if now >= self.measured_from {
-            tally.note_success(way, now - task.started);
-            tally.in_flight += now - task.started.max(self.measured_from);
+            tally.note_success(way, now - task.due);
+            tally.in_flight += now - task.sent.max(self.measured_from);
             tally.elapsed = now - self.measured_from;
         }
     }
 
     pub fn finish(mut self) -> Tally {
-        if let (Some(schedule), Work::Random { time, .. }) = (self.schedule, self.job.work) {
-            (self.tally.unsent, self.tally.elapsed) = (schedule.left(), self.tally.elapsed.max(time));
+        if let (Some(schedule), Work::Random { warm_up, time, .. }) = (self.schedule, self.job.work) {
+            (self.tally.unsent, self.tally.elapsed) =
+                (schedule.left_after(warm_up), self.tally.elapsed.max(time));
         }
         self.tally
     }
@@ -168,15 +171,15 @@ pub fn wrong_bytes(name: &[u8]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tools::bench::Recipe;
+    use crate::tools::bench::{Outcome, Recipe};
 
     const MS: Duration = Duration::from_millis(1);
 
     /// One operation at a time for a second, at 100 a second, against a server that takes `service`.
-    fn open_loop(service: impl Fn(u64) -> Duration) -> Tally {
+    fn open_loop(warm_up: Duration, service: impl Fn(u64) -> Duration) -> Tally {
         let mut now = Instant::now();
         let job = Job {
-            work: Work::Random { mix: Mix::Get, warm_up: Duration::ZERO, time: 1000 * MS },
+            work: Work::Random { mix: Mix::Get, warm_up, time: 1000 * MS },
             depth: 1,
             rate: Some(100.0),
             read: Op::Get,
@@ -201,7 +204,7 @@ mod tests {
 
     #[test]
     fn a_stall_counts_against_every_operation_that_was_due_during_it() {
-        let tally = open_loop(|number| if number == 10 { 200 * MS } else { MS });
+        let tally = open_loop(Duration::ZERO, |number| if number == 10 { 200 * MS } else { MS });
         let latency = &tally.total.latency_ns;
         // The k-th after it takes 200 - 9k ms. A closed loop would have seen one slow operation.
         assert_eq!((latency.len(), latency.count_between(100_000_000, u64::MAX), tally.unsent), (100, 12, 0));
@@ -209,7 +212,19 @@ mod tests {
 
     #[test]
     fn a_rate_that_cannot_be_met_ends_in_time_and_counts_what_was_not_sent() {
-        let tally = open_loop(|_| 100 * MS);
+        let tally = open_loop(Duration::ZERO, |_| 100 * MS);
         assert_eq!((tally.total.ops(), tally.unsent), (20, 80));
+    }
+
+    #[test]
+    fn an_operation_that_waits_for_its_turn_is_not_in_flight() {
+        let depth = |service| Outcome::new(&open_loop(100 * MS, |_| service), 1).achieved_depth;
+        let (behind, half_idle) = (depth(100 * MS), depth(5 * MS));
+        assert!((behind - 1.0).abs() < 1e-9 && (half_idle - 0.5).abs() < 0.01, "{behind} and {half_idle}");
+    }
+
+    #[test]
+    fn what_was_due_in_the_warm_up_is_not_counted_as_unsent() {
+        assert_eq!(open_loop(500 * MS, |_| 1000 * MS).unsent, 100);
     }
 }

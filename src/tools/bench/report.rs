@@ -32,7 +32,7 @@ pub struct Run {
 /// What the load saw of one run.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Outcome {
-    /// The mean number of operations in flight, with those that were due and had to wait.
+    /// The mean number of operations in flight. One that is due and waits for its turn is not.
     pub achieved_depth: f64,
     pub seconds: f64,
     pub unsent: u64,

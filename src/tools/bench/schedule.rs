@@ -33,10 +33,11 @@ impl Schedule {
         now >= self.origin + self.length + self.length.min(MAX_GRACE)
     }
 
-    /// Those that have not been started.
+    /// Those that were due after the warm-up, and have not been started.
     #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "a count, rounded already")]
-    pub fn left(&self) -> u64 {
-        let all = (self.length.as_secs_f64() * self.rate - self.phase).ceil() as u64;
-        self.due().map_or(0, |_| all.saturating_sub(self.started))
+    pub fn left_after(&self, warm_up: Duration) -> u64 {
+        let due_within = |time: Duration| (time.as_secs_f64() * self.rate - self.phase).ceil() as u64;
+        self.due()
+            .map_or(0, |_| due_within(self.length).saturating_sub(self.started.max(due_within(warm_up))))
     }
 }
