@@ -33,6 +33,8 @@ fn a_missing_drive_fails_and_a_bad_config_is_bad_usage() {
     fs::remove_file(site.folder.path().join("drive-1.img")).unwrap();
     let said = String::from_utf8(doctor().failed(1, &["each has its fix"]).stdout).unwrap();
     assert!(said.contains("drive-1.img was not found"), "{said}");
+    let verdict = said.lines().last().unwrap();
+    assert!(verdict.starts_with("verdict: FAIL (") && verdict.contains("drives"), "{said}");
     fs::write(site.folder.path().join("node.toml"), "bakend = 'auto'").unwrap();
     doctor().failed(2, &["did you mean `backend`"]);
 }

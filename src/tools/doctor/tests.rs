@@ -60,6 +60,7 @@ fn findings(report: &Report) -> Vec<&Check> {
 fn a_sound_server_passes_every_check_and_is_drawn_with_its_ceiling() {
     let report = Server::new().examine(true);
     assert!(findings(&report).is_empty() && report.outcome().is_ok(), "{report}");
+    assert!(report.to_string().lines().last().unwrap().starts_with("verdict: OK ("), "{report}");
     let drawn = "\
 NUMA node 0: CPUs 0,1,2,3,8,9,10,11, 2 GiB of hugepages
 NUMA node 1: CPUs 4,5,6,7,12,13,14,15, 2 GiB of hugepages
@@ -257,7 +258,7 @@ fn each_planted_fault_is_found_alone_with_a_fix_that_a_shell_can_read() {
                 && command.contains(fix),
             "{found}:\n{check}"
         );
-        assert_eq!(report.outcome().is_err(), status == Status::Fail);
+        assert_eq!((report.outcome().is_err(), report.verdict), (status == Status::Fail, status));
         assert!(
             std::process::Command::new("sh").args(["-n", "-c", command]).status().unwrap().success(),
             "{command}"
