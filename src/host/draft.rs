@@ -56,13 +56,22 @@ impl Draft {
     }
 
     /// Takes the place of whatever has its name, a link included.
-    pub fn finish(mut self) -> io::Result<()> {
+    pub fn finish(self) -> io::Result<()> {
         // A power cut could otherwise leave neither the old bytes nor the new.
         let replaces = statat(&self.folder, &self.final_name, AtFlags::SYMLINK_NOFOLLOW).is_ok();
         // Network file systems have no nameless files, and say only now that the bytes do not fit.
-        if replaces || self.own_name.is_some() {
+        if replaces || !self.is_nameless() {
             self.file.sync_data()?;
         }
+        self.finish_synced()
+    }
+
+    pub fn is_nameless(&self) -> bool {
+        self.own_name.is_none()
+    }
+
+    /// The same, once the caller has made its bytes durable.
+    pub fn finish_synced(mut self) -> io::Result<()> {
         let own_name = match &self.own_name {
             Some(name) => name,
             None => {

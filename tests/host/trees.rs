@@ -157,6 +157,58 @@ fn a_get_that_is_killed_or_cannot_reserve_room_leaves_nothing_that_a_restore_wou
     assert_eq!(fs::read(site.folder.path().join("two")).unwrap(), b"old\n");
 }
 
+/// With 300 keys, and a copy in `out` whose files all hold `old`.
+fn site_with_an_old_copy() -> (Site, Node) {
+    let site = Site::new(&scaffold());
+    let (node, _) = site.start();
+    let script =
+        "mkdir in out; for n in $(seq 300); do echo new >in/$n; echo old >out/$n; done; $0 put -r in ''";
+    shell(&site, &node, script).succeeded();
+    (site, node)
+}
+
+#[test]
+#[ignore = "it needs strace, so scripts/test runs it"]
+fn files_are_replaced_in_batches_and_each_only_after_a_sync_of_its_bytes() {
+    let (site, node) = site_with_an_old_copy();
+    let script = "ulimit -n 1024; strace -o calls -e write,fsync,fdatasync,syncfs,renameat $0 get -r '' out; diff -r in out";
+    shell(&site, &node, script).succeeded();
+    let (mut written, mut durable, mut renamed, mut syncs) = (0, 0, 0, Vec::new());
+    for call in fs::read_to_string(site.folder.path().join("calls")).unwrap().lines() {
+        written += usize::from(call.starts_with("write(") && call.contains("\"new\\n\""));
+        renamed += usize::from(call.starts_with("renameat("));
+        if call.split('(').next().unwrap().contains("sync") {
+            durable = written;
+            syncs.push((written, renamed));
+        }
+        assert!(renamed <= durable, "{call}");
+    }
+    assert_eq!(syncs, [(128, 0), (256, 128), (300, 256), (300, 300)]);
+}
+
+#[test]
+#[ignore = "it needs strace, so scripts/test runs it"]
+fn a_sync_that_fails_or_is_killed_replaces_no_file_and_a_full_disk_only_ends_the_batch() {
+    let (site, node) = site_with_an_old_copy();
+    let meeting = |fault: &str| {
+        let script = format!(
+            "strace -o /dev/null -e inject={fault} $0 get -r '' out >/dev/null || echo $?; ls -A out | wc -l; sort -u out/*"
+        );
+        String::from_utf8(shell(&site, &node, &script).succeeded().stdout).unwrap()
+    };
+    assert_eq!(meeting("syncfs:error=EIO"), "1\n300\nold\n");
+    assert_eq!(meeting("syncfs:signal=KILL:error=EIO"), "137\n300\nold\n");
+    assert_eq!(meeting("fchmod:error=ENOSPC:when=100"), "300\nnew\n");
+}
+
+#[test]
+fn a_low_limit_on_open_files_only_makes_the_batches_smaller() {
+    let (site, node) = site_with_an_old_copy();
+    let report =
+        shell(&site, &node, "ulimit -n 40; $0 get -r '' out --json; diff -r in out").succeeded().json();
+    assert_eq!([&report["copied"], &report["bytes"]], [300, 1200]);
+}
+
 #[test]
 fn a_closed_pipe_ends_every_command_quietly() {
     let site = Site::new(&scaffold());

@@ -1,9 +1,11 @@
 //! `get -r`: every value under a prefix becomes a file.
 
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
+use super::batch::Batch;
 use super::folder::Folder;
 use super::pipeline::{Direction, End, Item};
 use super::{Report, TreeCopy, names};
@@ -14,7 +16,13 @@ use crate::tools::ToolError;
 struct Download {
     root: Folder,
     prefix_len: usize,
+    batch: Batch<Written>,
+    /// Of the files that had to be committed early.
+    ends: Vec<End>,
 }
+
+/// A file's path and size.
+type Written = (Vec<u8>, usize);
 
 /// Whether another key goes on from this one with a slash.
 struct IsAlsoAFolder(bool);
@@ -33,7 +41,7 @@ impl TreeCopy<'_> {
         };
         let places: Vec<_> = entries.iter().map(is_also_a_folder).collect();
         let item = |(Entry { key, size, .. }, place)| Item { key, size: size.min(MAX_VALUE as u64), place };
-        let items = entries.into_iter().zip(places).map(item).collect();
+        let mut items: Vec<_> = entries.into_iter().zip(places).map(item).collect();
 
         let directory = self.directory;
         let unwritable = |cause| {
@@ -41,10 +49,21 @@ impl TreeCopy<'_> {
                 "cannot write to the folder {directory:?} ({cause}); check it and its permissions"
             ))
         };
-        let mut download =
-            Download { root: Folder::create(directory).map_err(unwritable)?, prefix_len: self.prefix.len() };
+        let (root, prefix_len) = (Folder::create(directory).map_err(unwritable)?, self.prefix.len());
+        let clashes = case_clashes(items.iter().map(|item| &item.key[..]));
+        if !clashes.is_empty() && root.ignores_case().map_err(unwritable)? {
+            report.failures.extend(items.extract_if(.., |item| clashes.contains(&item.key)).map(|item| {
+                format!(
+                    "key \"{}\": its path differs from another's only in letter case, which DIR ignores; use \
+                     another file system",
+                    Escaped(&item.key)
+                )
+            }));
+        }
+        let mut download = Download { root, prefix_len, batch: Batch::new(), ends: Vec::new() };
         self.transfer(&mut download, items, &mut report);
-        download.root.sync().map_err(unwritable)?;
+        download.batch.await_closers();
+        download.batch.sync().map_err(|errno| unwritable(errno.into()))?;
         Ok(report)
     }
 
@@ -72,6 +91,48 @@ impl TreeCopy<'_> {
     }
 }
 
+/// The keys with a file or a folder whose name an earlier key has in another letter case.
+fn case_clashes<'a>(keys: impl Iterator<Item = &'a [u8]>) -> HashSet<Vec<u8>> {
+    let mut spellings = HashMap::new();
+    let clashes = |key: &&'a [u8]| {
+        let ends = (0..key.len()).filter(|&end| key[end] == b'/').chain([key.len()]);
+        ends.map(|end| &key[..end]).any(|path| {
+            let folded = xxhash_rust::xxh3::xxh3_128(String::from_utf8_lossy(path).to_lowercase().as_bytes());
+            *spellings.entry(folded).or_insert(path) != path
+        })
+    };
+    keys.filter(clashes).map(<[u8]>::to_vec).collect()
+}
+
+fn is_out_of_room(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+fn end_of(((path, len), outcome): (Written, io::Result<()>)) -> End {
+    let Err(cause) = outcome else { return End::Copied(len as u64) };
+    let text = format!("cannot write {:?} ({cause})", OsStr::from_bytes(&path));
+    let would_repeat = is_out_of_room(&cause) || cause.kind() == io::ErrorKind::ReadOnlyFilesystem;
+    if would_repeat { End::Hopeless(text) } else { End::Failed(text) }
+}
+
+impl Download {
+    fn write(&mut self, names: &[Vec<u8>], bytes: &[u8]) -> End {
+        let (name, folders) = names.split_last().expect("a path has a file");
+        let written = || (names.join(&b'/'), bytes.len());
+        match self.root.descend(folders).and_then(|folder| self.batch.add(&folder, name, bytes, written())) {
+            Ok(None) => End::Deferred,
+            Ok(Some(written)) => end_of((written, Ok(()))),
+            // The files that the batch replaces give their room back.
+            Err(cause) if is_out_of_room(&cause) && self.batch.holds_room() => {
+                self.ends = self.commit();
+                self.batch.await_closers();
+                self.write(names, bytes)
+            }
+            Err(cause) => end_of((written(), Err(cause))),
+        }
+    }
+}
+
 impl Direction for Download {
     type Place = IsAlsoAFolder;
 
@@ -95,13 +156,26 @@ impl Direction for Download {
             Err((.., error)) => return End::of_error(format_args!("key \"{}\"", Escaped(&item.key)), error),
         };
         let names = names::path_of(item.key.get(self.prefix_len..).unwrap_or_default(), item.place.0);
-        let Err(cause) = self.root.save(&names, &bytes[..len]) else { return End::Copied(len as u64) };
-        let text = format!("cannot write {:?} ({cause})", OsStr::from_bytes(&names.join(&b'/')));
-        match cause.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::ReadOnlyFilesystem => {
-                End::Hopeless(text)
-            }
-            _ => End::Failed(text),
-        }
+        self.write(&names, &bytes[..len])
+    }
+
+    fn has_room(&self, in_flight: usize) -> bool {
+        self.batch.has_room(in_flight)
+    }
+
+    fn commit(&mut self) -> Vec<End> {
+        self.ends.drain(..).chain(self.batch.commit().into_iter().map(end_of)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_that_a_file_system_without_letter_case_would_merge_are_found() {
+        let keys = ["A/x", "A/y", "B", "a/z", "b", "bb", "c/É", "c/é"];
+        let clashes = case_clashes(keys.into_iter().map(str::as_bytes));
+        assert_eq!(clashes, HashSet::from(["a/z", "b", "c/é"].map(Vec::from)));
     }
 }

@@ -1,14 +1,14 @@
-//! Writing whole files below a folder, and nowhere else: no link in it is followed.
+//! Reaching files below a folder, and nowhere else: no link in it is followed.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::host::draft::Draft;
+use crate::host::draft::{DRAFT_MARK, Draft};
 
 pub struct Folder(OwnedFd);
 
@@ -28,23 +28,40 @@ impl Folder {
         opened.map(Self).map_err(explain)
     }
 
-    /// Takes the names of folders and then that of the file, which is replaced in one step or not at all.
-    pub fn save(&self, names: &[Vec<u8>], bytes: &[u8]) -> io::Result<()> {
-        let (name, folders) = names.split_last().expect("a path has a file");
-        let Self(folder) =
-            folders.iter().try_fold(Self(self.0.try_clone()?), |outer, name| outer.enter(name))?;
-        let old = rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW).ok();
-        let mut draft = Draft::in_folder(folder, name)?;
+    /// The folder that these names lead to. Those that are missing are made.
+    pub fn descend(&self, names: &[Vec<u8>]) -> io::Result<Self> {
+        names.iter().try_fold(Self(self.descriptor()?), |outer, name| outer.enter(name))
+    }
+
+    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.0.try_clone()
+    }
+
+    /// It has the mode of the file that it is to replace.
+    pub fn draft(&self, name: &[u8]) -> io::Result<Draft> {
+        let old = rustix::fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW).ok();
+        let draft = Draft::in_folder(self.descriptor()?, name)?;
         match old.map(|old| (FileType::from_raw_mode(old.st_mode), old.st_mode)) {
             Some((FileType::Directory, _)) => return Err(explain(Errno::ISDIR)),
             Some((FileType::RegularFile, mode)) => rustix::fs::fchmod(&draft.file, Mode::from(mode & 0o777))?,
             _ => {}
         }
-        draft.file.write_all(bytes).and_then(|()| draft.finish())
+        Ok(draft)
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        Ok(rustix::fs::syncfs(&self.0)?)
+    /// Whatever has this name, held so that its blocks stay until the descriptor is closed.
+    pub fn hold(&self, name: &[u8]) -> Option<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        rustix::fs::openat(&self.0, name, flags, Mode::empty()).ok()
+    }
+
+    /// Whether names that differ only in letter case are one name here, as on exFAT and SMB.
+    pub fn ignores_case(&self) -> io::Result<bool> {
+        let name = format!("{DRAFT_MARK}{:x}", fastrand::u64(..));
+        Draft::in_folder(self.descriptor()?, name.as_bytes())?.finish()?;
+        let is_found = rustix::fs::statat(&self.0, name.to_uppercase(), AtFlags::SYMLINK_NOFOLLOW).is_ok();
+        rustix::fs::unlinkat(&self.0, &name, AtFlags::empty())?;
+        Ok(is_found)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Copying a tree of files to keys, and keys to a tree. It is also how a store is backed up and restored.
 
+mod batch;
 mod download;
 mod folder;
 mod names;

@@ -25,6 +25,8 @@ pub struct Item<T> {
 pub enum End {
     Copied(u64),
     Skipped,
+    /// Its end comes from [`Direction::commit`].
+    Deferred,
     /// It has grown to this size, and gets another turn.
     Grown(u64),
     Failed(String),
@@ -51,6 +53,16 @@ pub trait Direction {
     ) -> Result<Operation<'k>, (End, Buffer)>;
 
     fn end(&mut self, item: &Item<Self::Place>, result: Result<Outcome, Error>, bytes: &[u8]) -> End;
+
+    /// Whether another item may begin before the next commit.
+    fn has_room(&self, _in_flight: usize) -> bool {
+        true
+    }
+
+    /// Ends the items that were deferred.
+    fn commit(&mut self) -> Vec<End> {
+        Vec::new()
+    }
 }
 
 /// Registering memory is slow, so buffers come in powers of two and are used again.
@@ -125,18 +137,33 @@ impl<D: Direction> Pipeline<'_, D> {
     }
 
     fn note(&mut self, item: Item<D::Place>, end: End) {
+        if let End::Grown(size) = end {
+            return self.waiting.push_front(Item { size, ..item });
+        }
+        self.count(end);
+        self.done[0].fetch_add(1, Ordering::Relaxed);
+        self.done[1].fetch_add(item.size, Ordering::Relaxed);
+    }
+
+    fn count(&mut self, end: End) {
         let is_an_echo = matches!(end, End::Hopeless(_)) && std::mem::replace(&mut self.is_hopeless, true);
         match end {
             _ if is_an_echo => self.report.unfinished += 1,
-            End::Grown(size) => return self.waiting.push_front(Item { size, ..item }),
+            End::Grown(_) | End::Deferred => {}
             End::Copied(bytes) => {
                 (self.report.copied, self.report.bytes) = (self.report.copied + 1, self.report.bytes + bytes)
             }
             End::Skipped => self.report.skipped += 1,
             End::Failed(why) | End::Hopeless(why) => self.report.failures.push(one_line(&why)),
         }
-        self.done[0].fetch_add(1, Ordering::Relaxed);
-        self.done[1].fetch_add(item.size, Ordering::Relaxed);
+    }
+
+    /// Returns whether there was anything to commit.
+    fn commit(&mut self) -> bool {
+        let ends = self.direction.commit();
+        let had_any = !ends.is_empty();
+        ends.into_iter().for_each(|end| self.count(end));
+        had_any
     }
 }
 
@@ -166,11 +193,17 @@ impl TreeCopy<'_> {
             || {
                 loop {
                     while pipeline.flights.len() < DEPTH
+                        && pipeline.direction.has_room(pipeline.flights.len())
                         && !pipeline.is_hopeless
                         && !self.interrupted.load(Ordering::Relaxed)
                         && pipeline.begin_next(self.client)
                     {}
-                    let Some(done) = self.client.wait() else { break };
+                    // A sync can outlast the timeout of a request, so none is in flight during a commit.
+                    let done = match self.client.wait() {
+                        Some(done) => done,
+                        None if pipeline.commit() => continue,
+                        None => break,
+                    };
                     let item = pipeline.flights.remove(narrow(done.tag));
                     let end = pipeline.direction.end(
                         &item,
