@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Finding a kernel for the lab's guest. Source it after packages.sh.
 # find_kernel and use_kernel set KERNEL (the image) and MODULES (its lib/modules/VERSION).
+# find_kernel looks for the series in SERIES, such as 6.1, if that is set.
 
 REQUIRED_MODULES=(
     virtio_pci 9pnet_virtio 9p nvme vfio-pci vfio_iommu_type1 rdma_rxe rdma_ucm ib_uverbs
@@ -8,7 +9,7 @@ REQUIRED_MODULES=(
 )
 # Soft-RoCE asks for CRC32 by name on kernels before 6.15. The rest serve single tests.
 # shellcheck disable=SC2034 # used by scripts/lab
-OPTIONAL_MODULES=(crc32_generic crc32c_generic nvmet-tcp overlay dm-mod)
+OPTIONAL_MODULES=(crc32_generic crc32c_generic nvmet-tcp overlay dm-mod ext4)
 
 # Prints what to load for a module, in order.
 module_files() {
@@ -36,10 +37,20 @@ use_kernel() {
     done
 }
 
+# Takes a package's name or an image's path. Linux 6.1 is there for the tests that ask for it, and
+# lacks what others need, so it is never the default.
+is_wanted() {
+    if [ -n "${SERIES:-}" ]; then
+        [[ $1 == *[-/]"$SERIES".* ]]
+    else
+        [[ $1 != *[-/]6.1.* ]]
+    fi
+}
+
 use_first_of() {
     local image
     while read -r image; do
-        if [ -e "$image" ] && use_kernel "$image" >/dev/null; then
+        if [ -e "$image" ] && is_wanted "${image#"${image%/*/*}"}" && use_kernel "$image" >/dev/null; then
             return 0
         fi
     done < <(printf '%s\n' "$@" | sort -rV)
@@ -52,7 +63,10 @@ download_kernel() {
     for meta in linux-image-6.12-amd64 linux-image-amd64 linux-image-generic; do
         mapfile -t packages < <(apt-cache depends --recurse --important "$meta" 2>/dev/null |
             grep -E '^linux-(image|binary|modules|modules-extra)-[0-9]+\.[0-9]+\.' | sort -u)
-        [ ${#packages[@]} -eq 0 ] || break
+        if [ ${#packages[@]} -gt 0 ] && is_wanted "${packages[0]}"; then
+            break
+        fi
+        packages=()
     done
     [ ${#packages[@]} -gt 0 ] || return 1
     say "Downloading ${packages[*]} for the guest, into $1. It is not installed."

@@ -53,6 +53,7 @@ declare -A PACKAGES=(
     [git]="git git git"
     [script]="bsdutils util-linux-script util-linux"
     [dmsetup]="dmsetup device-mapper device-mapper"
+    [mke2fs]="e2fsprogs e2fsprogs e2fsprogs"
     [systemd-analyze]="systemd systemd systemd"
     [dpkg-shlibdeps]="dpkg-dev dpkg-dev dpkg"
 )

@@ -104,6 +104,10 @@ pub enum DeviceError {
     )]
     NoPolling(DriveName),
     #[error(
+        "drive {drive} failed a polled read ({cause}); see the kernel's log, or set uring.iopoll = \"auto\""
+    )]
+    PolledRead { drive: DriveName, cause: IoError },
+    #[error(
         "cannot load the SPDK shim ({0}); build it with `make -C spdk`, then set spdk.shim or NVMERAIL_SPDK_SHIM to it"
     )]
     NoShim(String),

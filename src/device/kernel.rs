@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::DeviceError;
 use crate::config::DriveName;
+use crate::host::block_queue::QueueLimits;
 use crate::host::nvme::BlockDevice;
 use crate::host::{cpu, in_use, is_in_ram};
 use crate::limits::PAGE;
@@ -19,6 +20,8 @@ pub struct KernelDrive {
     pub name: DriveName,
     pub file: File,
     pub pages: u64,
+    /// `None` where no one block queue lies below, as for a file on tmpfs.
+    pub limits: Option<QueueLimits>,
     pub has_poll_queues: bool,
     /// Never a file, whose holes would be slow to write again.
     pub can_deallocate: bool,
@@ -33,8 +36,7 @@ pub struct CommandPath {
     pub file: File,
     pub namespace: u32,
     pub sector: usize,
-    pub max_transfer: usize,
-    pub max_segments: usize,
+    pub limits: QueueLimits,
 }
 
 /// Equal for any two paths to the same drive.
@@ -91,11 +93,16 @@ impl KernelDrive {
             notes.push("fell back to the page cache: the drives' file system refuses O_DIRECT; use ext4, XFS or block devices".to_owned());
         }
         let pages = file.seek(SeekFrom::End(0)).map_err(failed)? / PAGE as u64;
+        let limits = match &block {
+            Some(block) => block.limits(metadata.rdev()),
+            None => BlockDevice::new(metadata.dev()).limits_for_files().filter(|_| direct),
+        };
         Ok(Self {
             name: name.clone(),
             file,
             pages,
-            has_poll_queues: block.as_ref().is_some_and(BlockDevice::has_poll_queues),
+            limits,
+            has_poll_queues: limits.is_some() && block.as_ref().is_some_and(BlockDevice::has_poll_queues),
             can_deallocate: block.as_ref().is_some_and(BlockDevice::can_deallocate),
             cpus: cpu::allowed().unwrap_or_default(),
             identity: identity(path),
@@ -117,8 +124,7 @@ impl KernelDrive {
             file: file.map_err(|cause| DeviceError::NoCommandPath { path: found.path.clone(), cause })?,
             namespace: found.namespace,
             sector: found.sector,
-            max_transfer: found.max_transfer,
-            max_segments: found.max_segments,
+            limits: found.limits,
         });
         Ok(())
     }

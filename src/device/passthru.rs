@@ -21,9 +21,9 @@ use super::roster::Roster;
 use super::{
     Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, blocking, polling,
 };
-use crate::config::{Pages, Switch, UringConfig};
+use crate::config::{Switch, UringConfig};
 use crate::host::wake::Watch;
-use crate::limits::{MAX_MOUNTS, MAX_RECORD, PAGE, narrow};
+use crate::limits::{MAX_MOUNTS, narrow};
 use crate::memory::{Arena, Region};
 
 const NVME_URING_CMD_IO: u32 = 0xc048_4e80;
@@ -99,13 +99,6 @@ pub struct PassthruDevice {
     roster: Roster,
 }
 
-/// The longest command. Memory that may be scattered needs a segment for each page.
-fn piece_len(path: &CommandPath, pages: Pages) -> usize {
-    let is_contiguous = matches!(pages, Pages::Huge1G | Pages::Huge2M) && path.max_segments > 1;
-    let by_segments = if is_contiguous { MAX_RECORD } else { path.max_segments * PAGE };
-    (path.max_transfer.min(by_segments) / PAGE).max(1) * PAGE
-}
-
 impl PassthruDevice {
     /// Must be called on the thread that will use it.
     pub fn open(
@@ -114,7 +107,7 @@ impl PassthruDevice {
         config: &UringConfig,
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
-        let open = |polled| Self::new(drives, arena, Mode::new(config, polled));
+        let open = |polled, _: &mut _| Self::new(drives, arena, Mode::new(config, polled));
         // The kernel frees a command that a reset has ended, and may then poll it once more and crash.
         let iopoll = if config.iopoll == Switch::On { Switch::On } else { Switch::Off };
         if config.iopoll == Switch::Auto && drives.iter().all(|(_, drive)| drive.kernel().has_poll_queues) {
@@ -125,8 +118,8 @@ impl PassthruDevice {
         // SAFETY: the device holds the region, and drops it after the ring.
         device.fixed_buffers = unsafe { device.ring.register(&device.region, config, notes) }?;
         // Older kernels register the buffers, and then refuse each command.
-        if let Some(&(first, _)) = drives.first().filter(|_| device.fixed_buffers)
-            && !polling::can_read(&mut device, first, arena)
+        if let Some(first) = drives.first().filter(|_| device.fixed_buffers)
+            && polling::try_a_record(&mut device, first, arena).is_err()
         {
             if config.fixed_buffers == Switch::On {
                 return Err(DeviceError::FixedCommands);
@@ -225,7 +218,7 @@ impl Device for PassthruDevice {
         if !self.roster.admit(io.drive) {
             return Err(io);
         }
-        let piece_len = piece_len(self.roster.drive(io.drive).command_path(), self.region.pages());
+        let piece_len = self.roster.drive(io.drive).command_path().limits.longest(self.region.is_hugetlb());
         let pieces_left = io.size().div_ceil(piece_len).max(1);
         let operation = narrow(self.operations.insert(Operation { io, piece_len, pieces_left, error: None }));
         self.unsent.extend((0..narrow(pieces_left)).map(|index| Piece {
@@ -298,20 +291,6 @@ impl Drop for PassthruDevice {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_piece_fits_the_transfer_limit_and_on_small_pages_the_segment_limit_too() {
-        let len = |max_transfer, max_segments, pages| {
-            let file = tempfile::tempfile().unwrap();
-            piece_len(&CommandPath { file, namespace: 1, sector: 512, max_transfer, max_segments }, pages)
-                / PAGE
-        };
-        assert_eq!(len(128 << 10, 33, Pages::Small), 32);
-        assert_eq!(len(4 << 20, 127, Pages::Small), 127);
-        assert_eq!(len(4 << 20, 127, Pages::Transparent), 127);
-        assert_eq!(len(4 << 20, 127, Pages::Huge2M), 257);
-        assert_eq!(len(127 << 10, 127, Pages::Huge1G), 31);
-    }
 
     #[test]
     fn a_command_is_sent_again_where_the_block_layer_would_but_a_flush_only_if_it_never_left() {

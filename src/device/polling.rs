@@ -2,7 +2,7 @@
 
 use super::{Command, DRAIN_LIMIT, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageNo, blocking};
 use crate::config::Switch;
-use crate::limits::PAGE;
+use crate::limits::{MAX_RECORD, PAGE, narrow};
 use crate::memory::Arena;
 
 /// `open` makes a device that polls, or one that does not.
@@ -11,39 +11,55 @@ pub fn choose<D: Device>(
     arena: &Arena,
     wanted: Switch,
     notes: &mut Vec<String>,
-    open: impl Fn(bool) -> Result<D, DeviceError>,
+    open: impl Fn(bool, &mut Vec<String>) -> Result<D, DeviceError>,
 ) -> Result<D, DeviceError> {
     if wanted == Switch::Off {
-        return open(false);
+        return open(false, notes);
     }
-    let (_, unpolled) = match drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
-        Some(drive) => drive,
+    let (unpolled, failure) = match drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
+        Some((_, drive)) => (drive.kernel(), None),
         None => {
-            let mut device = open(true)?;
-            match drives.iter().find(|(id, _)| !can_read(&mut device, *id, arena)) {
-                Some(drive) => drive,
-                None => return Ok(device),
+            let mut own_notes = Vec::new();
+            let mut device = open(true, &mut own_notes)?;
+            match drives
+                .iter()
+                .find_map(|drive| Some((drive, try_a_record(&mut device, drive, arena).err()?)))
+            {
+                Some(((_, drive), error)) => (drive.kernel(), Some(error)),
+                None => {
+                    notes.append(&mut own_notes);
+                    return Ok(device);
+                }
             }
         }
     };
-    let drive = unpolled.kernel();
-    if wanted == Switch::On {
-        return Err(DeviceError::NoPolling(drive.name.clone()));
+    let drive = unpolled.name.clone();
+    match failure {
+        Some(cause) if wanted == Switch::On => return Err(DeviceError::PolledRead { drive, cause }),
+        None if wanted == Switch::On => return Err(DeviceError::NoPolling(drive)),
+        Some(cause) => notes.push(format!(
+            "fell back to interrupts: drive {drive} failed a polled read ({cause}); see the kernel's log"
+        )),
+        None if unpolled.file.metadata().is_ok_and(|found| !found.is_file()) => notes.push(format!(
+            "fell back to interrupts: drive {drive} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N"
+        )),
+        None => {}
     }
-    if drive.file.metadata().is_ok_and(|found| !found.is_file()) {
-        notes.push(format!(
-            "fell back to interrupts: drive {} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N",
-            drive.name
-        ));
-    }
-    open(false)
+    open(false, notes)
 }
 
-/// Only real I/O shows whether a ring, as it is set up, works on a drive.
-pub fn can_read(device: &mut dyn Device, drive: DriveId, arena: &Arena) -> bool {
-    let Some(buf) = arena.take(PAGE) else { return false };
-    let io = Io { drive, tag: 0, command: Command::Read(PageNo(0), buf.slice(0..PAGE)) };
-    let done = blocking::complete(device, io, DRAIN_LIMIT);
-    // A media error is the drive's, not the ring's.
-    done.is_some_and(|done| !matches!(done.result, Err(IoError::Os(libc::EOPNOTSUPP | libc::EINVAL))))
+/// Only real I/O of the largest size shows whether a ring, as it is set up, works on a drive.
+pub fn try_a_record(
+    device: &mut dyn Device,
+    (id, drive): &(DriveId, OpenDrive),
+    arena: &Arena,
+) -> Result<(), IoError> {
+    let len = PAGE * narrow::<usize, _>(drive.pages().clamp(1, (MAX_RECORD / PAGE) as u64));
+    let buf = arena.take(len).ok_or(IoError::Os(libc::ENOBUFS))?;
+    let io = Io { drive: *id, tag: 0, command: Command::Read(PageNo(0), buf.slice(0..len)) };
+    match blocking::complete(device, io, DRAIN_LIMIT).ok_or(IoError::TimedOut)?.result {
+        Err(error @ IoError::Os(libc::EOPNOTSUPP | libc::EINVAL | libc::EAGAIN)) => Err(error),
+        // A media error is the drive's, not the ring's.
+        _ => Ok(()),
+    }
 }

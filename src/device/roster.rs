@@ -57,9 +57,9 @@ impl Roster {
         self.0[id.0].drive.as_ref().expect("a drive is open while it has operations")
     }
 
-    /// The operations of detached drives. No one is waiting for them.
-    pub fn orphans(&self) -> usize {
-        self.0.iter().filter(|place| !place.is_attached).map(|place| place.depth).sum()
+    /// No one waits for the operations of a drive that is not.
+    pub fn is_attached(&self, id: DriveId) -> bool {
+        self.0[id.0].is_attached
     }
 
     pub fn has_awaited(&self) -> bool {

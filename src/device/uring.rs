@@ -1,10 +1,12 @@
 //! The `uring` backend: READ_FIXED and WRITE_FIXED on registered files.
 //!
 //! A polled ring takes no fsync, so with IOPOLL there are two rings: one for data, one for flushes.
+//! An operation is cut into pieces that its drive's block queue takes whole, which all go out at once.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
@@ -18,14 +20,26 @@ use super::{
     Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, blocking, polling,
 };
 use crate::config::UringConfig;
+use crate::host::block_queue::fixed_hugepages_stay_whole;
 use crate::host::wake::Watch;
-use crate::limits::{MAX_MOUNTS, narrow};
+use crate::limits::{MAX_MOUNTS, MAX_RECORD, narrow};
 use crate::memory::{Arena, Region};
 
 const MAX_RETRIES: u8 = 64;
+/// The most that io_uring allows. The kernel holds any more back.
+const MAX_COMPLETIONS: usize = 1 << 16;
 
 struct Operation {
     io: Io,
+    pieces_left: usize,
+    error: Option<IoError>,
+}
+
+/// One entry of a ring.
+struct Piece {
+    operation: usize,
+    /// Of the operation's slice.
+    bytes: Range<usize>,
     progress: Progress,
 }
 
@@ -64,12 +78,17 @@ pub struct UringDevice {
     data: Ring,
     flushes: Option<Ring>,
     operations: Slab<Operation>,
+    pieces: Slab<Piece>,
+    /// The pieces that a full ring has not taken yet.
+    unsent: VecDeque<usize>,
     /// Those to be sent again.
     repeats: VecDeque<usize>,
     has_queued: bool,
     /// The writes and flushes among `operations`.
     writes: usize,
     fixed_buffers: bool,
+    /// Whether the block layer sees a buffer as one run of memory, and not as single pages.
+    is_contiguous: bool,
     region: Arc<Region>,
     roster: Roster,
 }
@@ -82,25 +101,36 @@ impl UringDevice {
         config: &UringConfig,
         notes: &mut Vec<String>,
     ) -> Result<Self, DeviceError> {
-        let open = |polled| Self::with_rings(drives, arena, Mode::new(config, polled));
-        let mut device = polling::choose(drives, arena, config.iopoll, notes, open)?;
-        // SAFETY: the device holds the region, and drops it after the rings.
-        device.fixed_buffers = unsafe { device.data.register(&device.region, config, notes) }?;
-        Ok(device)
+        let open = |polled, notes: &mut _| {
+            let mut device = Self::with_rings(drives, arena, Mode::new(config, polled))?;
+            // SAFETY: the device holds the region, and drops it after the rings.
+            device.fixed_buffers = unsafe { device.data.register(&device.region, config, notes) }?;
+            device.is_contiguous =
+                device.fixed_buffers && device.region.is_hugetlb() && fixed_hugepages_stay_whole();
+            Ok(device)
+        };
+        polling::choose(drives, arena, config.iopoll, notes, open)
     }
 
     fn with_rings(drives: &[(DriveId, OpenDrive)], arena: &Arena, mode: Mode) -> Result<Self, DeviceError> {
-        // Room for every operation, unless replacements add some while the old drives are stuck.
-        let completions = DRIVE_DEPTH * drives.len().max(1);
+        let pieces_of_a_record = |(_, drive): &(_, OpenDrive)| {
+            drive.kernel().limits.map_or(1, |limits| MAX_RECORD.div_ceil(limits.longest(false)))
+        };
+        // Room for every piece, unless replacements add some while the old drives are stuck.
+        let completions =
+            (DRIVE_DEPTH * drives.iter().map(pieces_of_a_record).sum::<usize>().max(1)).min(MAX_COMPLETIONS);
         let ring = |mode| Ring::new(completions, MAX_MOUNTS, mode).map_err(DeviceError::NoUring);
         let mut device = Self {
             data: ring(mode)?,
             flushes: mode.iopoll.then(|| ring(Mode { iopoll: false, sqpoll: false, ..mode })).transpose()?,
             operations: Slab::with_capacity(DRIVE_DEPTH * drives.len()),
+            pieces: Slab::with_capacity(completions),
+            unsent: VecDeque::new(),
             repeats: VecDeque::new(),
             has_queued: false,
             writes: 0,
             fixed_buffers: false,
+            is_contiguous: false,
             region: Arc::clone(arena.region()),
             roster: Roster::new(),
         };
@@ -123,8 +153,9 @@ impl UringDevice {
         }
     }
 
-    fn entry(&self, operation: &Operation) -> squeue::Entry {
-        let drive = operation.io.drive;
+    fn entry(&self, piece: &Piece) -> squeue::Entry {
+        let io = &self.operations[piece.operation].io;
+        let drive = io.drive;
         // The builders take either kind of file, but only as a type of their own.
         macro_rules! on_file {
             ($opcode:ident $(, $argument:expr)*) => {
@@ -134,15 +165,15 @@ impl UringDevice {
                 }
             };
         }
-        let (at, slice, is_read) = match &operation.io.command {
+        let (at, slice, is_read) = match &io.command {
             Command::Read(at, slice) => (at, slice, true),
             Command::Write(at, slice) => (at, slice, false),
             Command::Flush => return on_file!(Fsync).flags(FsyncFlags::DATASYNC).build(),
             Command::Deallocate(..) => unreachable!("`Discarding` takes those"),
         };
         assert!(slice.buf().belongs_to(&self.region));
-        let done = operation.progress.done;
-        let (address, len) = (slice.address().wrapping_add(done), narrow(slice.size() - done));
+        let done = piece.bytes.start + piece.progress.done;
+        let (address, len) = (slice.address().wrapping_add(done), narrow(piece.bytes.end - done));
         let offset = at.byte_offset() + done as u64;
         let segment = fixed_buffer_of(slice);
         match (is_read, self.fixed_buffers) {
@@ -153,15 +184,23 @@ impl UringDevice {
         }
     }
 
-    /// Queues what is left of an operation. `false` if the kernel takes no more for now.
+    /// The end of the piece that starts `done` bytes into an operation.
+    fn end_of_piece(&self, io: &Io, done: usize) -> usize {
+        match (&io.command, &self.roster.drive(io.drive).limits) {
+            (Command::Read(at, slice) | Command::Write(at, slice), Some(limits)) => {
+                slice.size().min(done + limits.longest_at(at.byte_offset() + done as u64, self.is_contiguous))
+            }
+            _ => io.size(),
+        }
+    }
+
+    /// Queues what is left of a piece. `false` if the kernel takes no more for now.
     fn push(&mut self, key: usize) -> bool {
-        let operation = &self.operations[key];
-        let entry = self.entry(operation).user_data(key as u64);
-        let ring = self.ring_for(matches!(operation.io.command, Command::Flush));
-        // SAFETY: the buffer stays in `operations`, untouched, until this entry has completed.
-        let pushed = unsafe { ring.push(&entry) };
-        self.has_queued |= pushed;
-        pushed
+        let piece = &self.pieces[key];
+        let entry = self.entry(piece).user_data(key as u64);
+        let ring = self.ring_for(matches!(self.operations[piece.operation].io.command, Command::Flush));
+        // SAFETY: the buffer stays in `operations`, untouched, until all its pieces have completed.
+        unsafe { ring.push(&entry) }
     }
 
     /// Each waits for an empty queue: the kernel merges neighbouring reads that are sent together,
@@ -175,11 +214,11 @@ impl UringDevice {
         }
     }
 
-    fn finish(&mut self, key: usize) -> Io {
-        let io = self.operations.remove(key).io;
+    fn finish(&mut self, operation: usize) -> Completion {
+        let Operation { io, error, .. } = self.operations.remove(operation);
         self.roster.dismiss(io.drive);
         self.writes -= usize::from(!matches!(io.command, Command::Read(..)));
-        io
+        Completion { io, result: error.map_or(Ok(()), Err) }
     }
 }
 
@@ -201,16 +240,33 @@ impl Device for UringDevice {
             return Err(io);
         }
         self.writes += usize::from(!matches!(io.command, Command::Read(..)));
-        let key = self.operations.insert(Operation { io, progress: Progress::default() });
-        if self.push(key) { Ok(()) } else { Err(self.finish(key)) }
+        let size = io.size();
+        let operation = self.operations.insert(Operation { io, pieces_left: 0, error: None });
+        self.has_queued = true;
+        let mut done = 0;
+        loop {
+            let bytes = done..self.end_of_piece(&self.operations[operation].io, done);
+            done = bytes.end;
+            self.operations[operation].pieces_left += 1;
+            let key = self.pieces.insert(Piece { operation, bytes, progress: Progress::default() });
+            if !self.unsent.is_empty() || !self.push(key) {
+                self.unsent.push_back(key);
+            }
+            if done == size {
+                return Ok(());
+            }
+        }
     }
 
     fn ring(&mut self) {
         if !self.has_queued {
             return;
         }
+        while self.unsent.front().copied().is_some_and(|key| self.push(key)) {
+            self.unsent.pop_front();
+        }
         self.send_repeats();
-        self.has_queued = !self.repeats.is_empty();
+        self.has_queued = !self.unsent.is_empty() || !self.repeats.is_empty();
         for ring in std::iter::once(&mut self.data).chain(&mut self.flushes) {
             self.has_queued |= ring.send();
         }
@@ -220,11 +276,21 @@ impl Device for UringDevice {
         loop {
             let (key, outcome) = self.flushes.as_mut().and_then(Ring::next).or_else(|| self.data.next())?;
             let key: usize = narrow(key);
-            let Operation { io, progress } = &mut self.operations[key];
-            let may_be_innocent = matches!(io.command, Command::Read(..)) && !progress.was_sent_alone;
-            match progress.note(io.size(), outcome) {
+            let Piece { operation: place, ref bytes, ref mut progress } = self.pieces[key];
+            let operation = &mut self.operations[place];
+            let may_be_innocent =
+                matches!(operation.io.command, Command::Read(..)) && !progress.was_sent_alone;
+            match progress.note(bytes.len(), outcome) {
                 Some(Err(IoError::Os(_))) if may_be_innocent => progress.was_sent_alone = true,
-                Some(result) => return Some(Completion { io: self.finish(key), result }),
+                Some(result) => {
+                    self.pieces.remove(key);
+                    operation.error = operation.error.or(result.err());
+                    operation.pieces_left -= 1;
+                    if operation.pieces_left == 0 {
+                        return Some(self.finish(place));
+                    }
+                    continue;
+                }
                 None => {}
             }
             self.repeats.push_back(key);
@@ -234,7 +300,11 @@ impl Device for UringDevice {
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
         watch.readable(self.flushes.as_ref().unwrap_or(&self.data).fd());
-        !self.has_queued && (self.flushes.is_none() || self.data.in_flight() <= self.roster.orphans())
+        let is_awaited =
+            |(_, Operation { io, .. }): (_, &Operation)| io.size() > 0 && self.roster.is_attached(io.drive);
+        let must_poll =
+            self.is_polled() && self.data.in_flight() > 0 && self.operations.iter().any(is_awaited);
+        !self.has_queued && !must_poll
     }
 
     /// io_uring gives every flush to a thread, and a file system ends its writes in one.

@@ -1,6 +1,7 @@
 //! What the machine has: CPUs, NICs, NVMe drives and who is using them, and a way to sleep.
 
 pub mod binding;
+pub mod block_queue;
 pub mod ceiling;
 pub mod cpu;
 pub mod draft;

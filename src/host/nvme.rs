@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::block_queue::QueueLimits;
 use super::{attribute, names_in};
 use crate::config::PciAddress;
 
@@ -97,9 +98,11 @@ pub struct GenericDevice {
     pub number: u64,
     pub namespace: u32,
     pub sector: usize,
-    /// For one command, in bytes.
-    pub max_transfer: usize,
-    pub max_segments: usize,
+    pub limits: QueueLimits,
+}
+
+fn folder_of_block_device(number: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", rustix::fs::major(number), rustix::fs::minor(number)).into()
 }
 
 /// What sysfs knows about a block device, or about the disk that a partition is on.
@@ -107,8 +110,7 @@ pub struct BlockDevice(PathBuf);
 
 impl BlockDevice {
     pub fn new(device_number: u64) -> Self {
-        let (major, minor) = (rustix::fs::major(device_number), rustix::fs::minor(device_number));
-        let directory = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
+        let directory = folder_of_block_device(device_number);
         Self(if directory.join("partition").exists() { directory.join("..") } else { directory })
     }
 
@@ -150,15 +152,23 @@ impl BlockDevice {
     /// `None` unless `own` is a whole NVMe namespace.
     pub fn generic_device(&self, own: u64) -> Option<GenericDevice> {
         let directory = self.generic_directory().filter(|_| device_number(&self.0) == Some(own))?;
-        let limit = |name: &str| attribute(self.0.join("queue").join(name))?.parse::<usize>().ok();
         Some(GenericDevice {
             path: Path::new("/dev").join(directory.file_name()?),
             number: device_number(&directory)?,
             namespace: self.namespace()?,
-            sector: limit("logical_block_size")?,
-            max_transfer: limit("max_hw_sectors_kb")? << 10,
-            max_segments: limit("max_segments")?,
+            sector: attribute(self.0.join("queue/logical_block_size"))?.parse().ok()?,
+            limits: QueueLimits::of_commands(&self.0)?,
         })
+    }
+
+    /// For I/O to `own`, which is this disk or one of its partitions.
+    pub fn limits(&self, own: u64) -> Option<QueueLimits> {
+        QueueLimits::of_block_device(&self.0, &folder_of_block_device(own))
+    }
+
+    /// For direct I/O to a file on it.
+    pub fn limits_for_files(&self) -> Option<QueueLimits> {
+        QueueLimits::of_file_on(&self.0)
     }
 
     /// `None` unless it is an NVMe namespace itself, rather than a volume on top of one.

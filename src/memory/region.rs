@@ -135,6 +135,11 @@ impl Region {
         self.pages
     }
 
+    /// Whether it lies on reserved hugepages, which the kernel never splits.
+    pub fn is_hugetlb(&self) -> bool {
+        matches!(self.pages, Pages::Huge1G | Pages::Huge2M)
+    }
+
     pub fn numa_node(&self) -> Option<usize> {
         self.numa_node
     }

@@ -37,6 +37,7 @@ mod flushes;
 mod frozen;
 mod guest;
 mod host_faults;
+mod kernels;
 mod killed;
 mod load;
 mod monitoring;
