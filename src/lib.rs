@@ -61,6 +61,7 @@ pub mod config;
 mod checksum;
 #[cfg(any(test, fuzzing))]
 mod fuzz_input;
+mod os_error;
 mod placement;
 mod slots;
 mod text;

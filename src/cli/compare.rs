@@ -6,6 +6,7 @@ use super::signals;
 use super::workload::Workload;
 use crate::config::Address;
 use crate::text::count_in;
+use crate::os_error::writing;
 use crate::tools::compare::{self, Comparison, Transport, Variation, Wishes};
 
 /// Find out which setting or backend is faster on this machine, and why. The node must be stopped
@@ -64,8 +65,9 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     let Args {
         config, vary, pairs, time, workload, dir, out, transport, listen, client, threads, nics, ..
     } = args;
-    let unwritable =
-        |cause| Failure::io(format!("cannot write the report ({cause}); name another folder with --out"));
+    let unwritable = |cause| {
+        Failure::io(format!("cannot write the report {}", writing(&cause, "name another folder with --out")))
+    };
     if let Some(folder) = &out {
         // Now, and not after all the runs.
         std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).map_err(unwritable)?;

@@ -7,6 +7,7 @@ use clap_complete::Shell;
 use serde_json::json;
 
 use super::output::{Failure, Output};
+use crate::os_error::writing;
 
 /// Print the script that completes commands and options in a shell
 #[derive(clap::Args)]
@@ -39,7 +40,10 @@ pub fn man(Man { dir }: &Man, parser: clap::Command, output: &mut Output) -> Res
     let mut parser = parser.disable_help_subcommand(true);
     parser.build();
     fs::create_dir_all(dir).and_then(|()| write_pages(&parser, dir)).map_err(|cause| {
-        Failure::io(format!("cannot write to {dir:?} ({cause}); check the folder and its permissions"))
+        Failure::io(format!(
+            "cannot write to {dir:?} {}",
+            writing(&cause, "check the folder and its permissions")
+        ))
     })?;
     output.report(&json!({ "dir": dir.to_string_lossy() }), "")
 }

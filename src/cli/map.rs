@@ -6,6 +6,7 @@ use serde_json::json;
 use super::output::{Failure, Output};
 use crate::config::{Address, ClusterMap, Config};
 use crate::host::files;
+use crate::os_error::writing;
 use crate::text::count;
 
 /// Write a cluster map that splits the slots evenly among the shards of several nodes
@@ -52,7 +53,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         io::ErrorKind::AlreadyExists => Failure::io(format!(
             "{path:?} exists already, so nothing was written; stored keys may depend on it, so choose another name"
         )),
-        _ => Failure::io(format!("cannot write {path:?} ({cause}); check the folder and its permissions")),
+        _ => Failure::io(format!("cannot write {path:?} {}", writing(&cause, "check the folder and its permissions"))),
     })?;
     let (shards, nodes) = (count(map.shards().len(), "shard"), map.nodes().join(", "));
     let text = format!(

@@ -12,6 +12,7 @@ use super::error::BadValue;
 use super::file::{from_toml, read_text};
 use super::{Address, ConfigError};
 use crate::limits::{CHUNK, MAX_SHARDS, MAX_SLOT_RANGES};
+use crate::os_error::reading;
 use crate::slots::{Slot, SlotSet};
 use crate::text::{count, one_line};
 
@@ -92,7 +93,8 @@ impl ClusterMap {
         let unusable = |problem| ConfigError::Map { path: Some(path.to_owned()), problem };
         let text = read_text(path).map_err(|cause| {
             unusable(format!(
-                "cannot be read ({cause}); check `cluster.map`, or write it with `nvmerail map`"
+                "cannot be read {}",
+                reading(&cause, "check `cluster.map`, or write it with `nvmerail map`")
             ))
         })?;
         Self::named(from_toml::<File>(&text, path, &[])?.shard).map_err(unusable)

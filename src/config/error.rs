@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::os_error::reading;
 use crate::text::one_line;
 
 /// Why a configuration cannot be used.
@@ -11,7 +12,8 @@ use crate::text::one_line;
 pub enum ConfigError {
     /// The file cannot be read.
     #[error(
-        "cannot read the config {path:?} ({cause}); check the path, or make one with `nvmerail init DIR`"
+        "cannot read the config {path:?} {}",
+        reading(cause, "check the path, or make one with `nvmerail init DIR`")
     )]
     Read {
         /// The file.
@@ -46,13 +48,11 @@ pub enum ConfigError {
         problem: String,
     },
     /// The token file is unusable.
-    #[error(
-        "the token file {path:?} {problem}; it should hold one secret, such as the output of `openssl rand -hex 32`"
-    )]
+    #[error("the token file {path:?} {problem}")]
     Token {
         /// The file.
         path: PathBuf,
-        /// What is wrong.
+        /// What is wrong, and the fix.
         problem: String,
     },
 }

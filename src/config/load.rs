@@ -115,9 +115,7 @@ impl Config {
         let unusable = |problem| ConfigError::setting("redis.password_file", problem);
         let password = match self.redis.password_file.as_ref().map(Token::from_file) {
             Some(Err(ConfigError::Token { path, problem })) => {
-                return Err(unusable(format!(
-                    "names {path:?}, which {problem}; it should hold one password"
-                )));
+                return Err(unusable(format!("names {path:?}, which {problem}")));
             }
             read => read.transpose()?,
         };

@@ -22,6 +22,7 @@ use crate::config::{Backend, Config, DriveName, Pages, Switch, UringConfig};
 use crate::host::topology::Attachment;
 use crate::limits::{MAX_MOUNTS, MAX_RECORD};
 use crate::memory::{Arena, Region};
+use crate::os_error::check_descriptors;
 
 /// What the shards of a node share. Two of them may have namespaces of one controller.
 struct Pool {
@@ -57,6 +58,7 @@ impl Drives {
         access: Access,
         notes: &mut Vec<String>,
     ) -> Result<Vec<(Self, Absences)>, DeviceError> {
+        check_descriptors().map_err(DeviceError::NoDescriptor)?;
         let ours = shards.concat();
         let locations: Vec<_> = ours.iter().filter_map(|name| locate(name).ok()).collect();
         let needs_pci = locations.iter().any(|at| matches!(at, Location::Vfio(_)));
@@ -98,6 +100,17 @@ impl Drives {
 
     /// Opens a drive that is not open yet. `ours` lists all of the node's drives.
     pub fn open_one(
+        &self,
+        name: &DriveName,
+        ours: &[DriveName],
+        notes: &mut Vec<String>,
+    ) -> Result<OpenDrive, DeviceError> {
+        let outcome = self.open_unchecked(name, ours, notes);
+        // Or the drive could pass for missing, and start the node degraded, or for one with no limits.
+        check_descriptors().map_err(DeviceError::NoDescriptor).and(outcome)
+    }
+
+    fn open_unchecked(
         &self,
         name: &DriveName,
         ours: &[DriveName],
@@ -238,13 +251,13 @@ fn choose_backend(
     let has_kernel_drive = found.iter().any(|at| matches!(at, Location::Kernel(_)));
     match asked {
         Backend::Auto if !has_kernel_drive => Ok(Backend::Spdk),
-        Backend::Auto => Ok(ring::probe().map_or_else(
-            |error| {
-                notes.push(format!("fell back to the sync backend: {error}"));
-                Backend::Sync
-            },
-            |()| Backend::Uring,
-        )),
+        Backend::Auto => match ring::probe() {
+            Err(refusal @ DeviceError::NoUring(_)) => {
+                notes.push(format!("fell back to the sync backend: {refusal}"));
+                Ok(Backend::Sync)
+            }
+            probed => probed.map(|()| Backend::Uring),
+        },
         Backend::Uring | Backend::Passthru => ring::probe().map(|()| asked),
         explicit => Ok(explicit),
     }

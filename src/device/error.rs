@@ -5,6 +5,7 @@ use std::io;
 use crate::config::{Backend, DriveName};
 use crate::host::memlock_limit;
 use crate::memory::MemoryError;
+use crate::os_error::{self, BAD_PATH, DENIED, NO_ROOM, explain};
 use crate::text::Size;
 
 /// One operation failed.
@@ -39,6 +40,19 @@ fn status_name(status: u16) -> &'static str {
     }
 }
 
+impl IoError {
+    /// Whether the file system or thin volume under the drive is full. The drive itself is sound.
+    pub fn is_no_room(self) -> bool {
+        matches!(self, Self::Os(number) if NO_ROOM.contains(&number))
+    }
+
+    /// `; advice`, or nothing.
+    pub fn advice(self) -> String {
+        let number = if let Self::Os(number) = self { number } else { libc::EIO };
+        os_error::advice(&io::Error::from_raw_os_error(number), &[])
+    }
+}
+
 impl From<io::Error> for IoError {
     fn from(error: io::Error) -> Self {
         error.raw_os_error().map_or(Self::PastEnd, Self::Os)
@@ -50,7 +64,7 @@ impl From<io::Error> for IoError {
 pub enum DeviceError {
     #[error("drive {0} was not found; put it back, or correct `drives`")]
     Missing(DriveName),
-    #[error("cannot open drive {drive} ({cause}); check its path and that this user may read and write it")]
+    #[error("cannot open drive {drive} {}", opening(cause))]
     Open { drive: DriveName, cause: io::Error },
     #[error("drive {0} is neither a block device nor a regular file; correct `drives`")]
     WrongKind(DriveName),
@@ -67,7 +81,7 @@ pub enum DeviceError {
     SectorFormat { drive: DriveName, sector: u32, metadata: u32 },
     #[error("drive {0} is zoned, or has another command set than plain NVM; use a conventional namespace")]
     CommandSet(DriveName),
-    #[error("cannot make a file descriptor ({0}); raise the limit on open files")]
+    #[error("cannot make a file descriptor {}", explain(.0, &[]))]
     NoDescriptor(io::Error),
     #[error(
         "this kernel refuses NVMe commands on a part of a fixed buffer; use Linux 6.12 or later, or set \
@@ -76,28 +90,30 @@ pub enum DeviceError {
     FixedCommands,
     #[error("drive {drive} {found}, which the {backend} backend cannot use; {fix}")]
     WrongDriver { drive: DriveName, found: String, backend: Backend, fix: &'static str },
-    #[error(
-        "io_uring is not available ({0}); allow it in kernel.io_uring_disabled and in the \
-         container's seccomp profile, or set backend = \"sync\""
-    )]
+    #[error("io_uring is not available {}, or set backend = \"sync\"", explain(.0, &[
+        (DENIED, "allow it in kernel.io_uring_disabled and in the container's seccomp profile"),
+        (&[libc::ENOSYS], "use a kernel that has it and a seccomp profile that allows it"),
+        (&[libc::EINVAL, libc::EOPNOTSUPP], "use a newer kernel"),
+    ]))]
     NoUring(io::Error),
+    #[error("cannot set up a ring for io_uring {}", explain(.0, &[(&[libc::ENOMEM], &ring_memory())]))]
+    Ring(io::Error),
     #[error("io_uring takes no NVMe commands ({0}); use Linux 6.1 or later, or set backend = \"uring\"")]
     NoPassthru(io::Error),
     #[error(
         "drive {0} is not a whole NVMe namespace, which the passthru backend needs; set backend = \"uring\""
     )]
     NoNamespace(DriveName),
-    #[error("cannot open {path:?} for NVMe commands ({cause}); check that this user may read and write it")]
+    #[error("cannot open {path:?} for NVMe commands {}", opening(cause))]
     NoCommandPath { path: std::path::PathBuf, cause: io::Error },
     #[error(
-        "cannot register {} with io_uring ({cause}); the memlock limit is {}, so raise it \
-         (`ulimit -l`, LimitMEMLOCK) or lower memory.per_worker",
-        Size::of(*len), memlock_limit()
+        "cannot register {} with io_uring {}",
+        Size::of(*len), explain(cause, &[(&[libc::ENOMEM], &more_locked_memory())])
     )]
     FixedBuffers { len: usize, cause: io::Error },
-    #[error(
-        "cannot register the ring itself ({0}); use Linux 5.18 or later, or set uring.fixed_files = \"auto\""
-    )]
+    #[error("cannot register the ring itself {}", explain(.0, &[
+        (&[libc::EINVAL], "use Linux 5.18 or later, or set uring.fixed_files = \"auto\""),
+    ]))]
     FixedRing(io::Error),
     #[error(
         "drive {0} cannot be polled; use an NVMe drive, not a file, with nvme's poll_queues=N, or set uring.iopoll = \"auto\""
@@ -143,6 +159,22 @@ pub enum DeviceError {
     Unbound(DriveName),
 }
 
+fn opening(cause: &io::Error) -> String {
+    explain(cause, &[(BAD_PATH, "check its path"), (DENIED, "check that this user may read and write it")])
+}
+
+/// Some kernels count a ring as locked memory.
+fn ring_memory() -> String {
+    format!("raise the memlock limit (now {}), or free some memory", memlock_limit())
+}
+
+fn more_locked_memory() -> String {
+    let limit = memlock_limit();
+    format!(
+        "the memlock limit is {limit}, so raise it (`ulimit -l`, LimitMEMLOCK) or lower memory.per_worker"
+    )
+}
+
 fn more_queues(drive: &DriveName) -> String {
     match drive {
         // SPDK's heap for these has a fixed size.
@@ -155,6 +187,16 @@ fn more_queues(drive: &DriveName) -> String {
 }
 
 impl DeviceError {
+    /// Only a refusal says that io_uring is not to be had. Any other error is a shortage of the moment.
+    pub(super) fn of_ring(cause: io::Error) -> Self {
+        match cause.raw_os_error() {
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS | libc::EINVAL | libc::EOPNOTSUPP) => {
+                Self::NoUring(cause)
+            }
+            _ => Self::Ring(cause),
+        }
+    }
+
     /// Whether a dead or pulled drive can cause this, as opposed to a wrong config or host.
     pub fn is_absence(&self) -> bool {
         match self {

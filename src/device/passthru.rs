@@ -132,8 +132,12 @@ impl PassthruDevice {
 
     fn new(drives: &[(DriveId, OpenDrive)], arena: &Arena, mode: Mode) -> Result<Self, DeviceError> {
         let depth = DRIVE_DEPTH * drives.len().max(1);
+        let refused = |cause: std::io::Error| match cause.raw_os_error() {
+            Some(libc::EINVAL) => DeviceError::NoPassthru(cause),
+            _ => DeviceError::of_ring(cause),
+        };
         let mut device = Self {
-            ring: Ring::new(USUAL_PIECES * depth, 2 * MAX_MOUNTS, mode).map_err(DeviceError::NoPassthru)?,
+            ring: Ring::new(USUAL_PIECES * depth, 2 * MAX_MOUNTS, mode).map_err(refused)?,
             operations: Slab::with_capacity(depth),
             unsent: VecDeque::with_capacity(USUAL_PIECES * depth),
             paused: VecDeque::new(),
@@ -202,7 +206,7 @@ impl Device for PassthruDevice {
         [(id.0, &drive.command_path().file), (MAX_MOUNTS + id.0, &drive.file)]
             .into_iter()
             .try_for_each(|(place, file)| self.ring.set_file(place, file.as_raw_fd()))
-            .map_err(DeviceError::NoPassthru)?;
+            .map_err(DeviceError::Ring)?;
         self.roster.attach(id, drive);
         Ok(())
     }

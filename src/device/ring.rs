@@ -19,7 +19,7 @@ pub const NO_FILE: RawFd = -1;
 
 /// Whether this process may use io_uring at all.
 pub fn probe() -> Result<(), DeviceError> {
-    IoUring::new(1).map(drop).map_err(DeviceError::NoUring)
+    IoUring::new(1).map(drop).map_err(DeviceError::of_ring)
 }
 
 /// The number of the fixed buffer that a slice of the arena lies in.

@@ -119,7 +119,7 @@ impl UringDevice {
         // Room for every piece, unless replacements add some while the old drives are stuck.
         let completions =
             (DRIVE_DEPTH * drives.iter().map(pieces_of_a_record).sum::<usize>().max(1)).min(MAX_COMPLETIONS);
-        let ring = |mode| Ring::new(completions, MAX_MOUNTS, mode).map_err(DeviceError::NoUring);
+        let ring = |mode| Ring::new(completions, MAX_MOUNTS, mode).map_err(DeviceError::of_ring);
         let mut device = Self {
             data: ring(mode)?,
             flushes: mode.iopoll.then(|| ring(Mode { iopoll: false, sqpoll: false, ..mode })).transpose()?,
@@ -224,7 +224,7 @@ impl UringDevice {
 
 impl Device for UringDevice {
     fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
-        self.set_file(id, drive.kernel().file.as_raw_fd()).map_err(DeviceError::NoUring)?;
+        self.set_file(id, drive.kernel().file.as_raw_fd()).map_err(DeviceError::Ring)?;
         self.roster.attach(id, drive.kernel());
         Ok(())
     }

@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
+use crate::os_error::{BAD_PATH, OWN, explain};
+
 /// Does nothing unless systemd listens.
 pub fn notify(assignments: &str) {
     let Some(name) = std::env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else { return };
@@ -19,7 +21,9 @@ pub fn notify(assignments: &str) {
         socket.send_to_addr(assignments.as_bytes(), &address?)
     };
     if let Err(error) = send() {
-        tracing::warn!("cannot notify systemd at {name:?} ({error}); check NOTIFY_SOCKET");
+        let fix = "check NOTIFY_SOCKET";
+        let why = explain(&error, &[(BAD_PATH, fix), (&[OWN, libc::ECONNREFUSED, libc::EPROTOTYPE], fix)]);
+        tracing::warn!("cannot notify systemd at {name:?} {why}");
     }
 }
 

@@ -10,6 +10,7 @@ use super::nvme::{Kind, folder_of};
 use super::topology::Topology;
 use super::{attribute, in_use, memlock_limit};
 use crate::config::PciAddress;
+use crate::os_error::{DENIED, explain};
 
 /// The width of the addresses that SPDK gives to devices.
 const ADDRESS_BITS: u64 = 48;
@@ -110,6 +111,7 @@ fn no_access(group: &Path) -> Option<String> {
     let node = node_of(group)?;
     let wanted = rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK;
     rustix::fs::access(&node, wanted).err().map(|cause| {
-        format!("this user cannot open {} ({cause}); run as root, or change its owner", node.display())
+        let why = explain(&cause.into(), &[(DENIED, "run as root, or change its owner")]);
+        format!("this user cannot open {} {why}", node.display())
     })
 }

@@ -10,15 +10,17 @@ use super::mapping::{Advice, HUGE_1G, HUGE_2M, Mapping, available_memory};
 use crate::config::Pages;
 use crate::host::hugepages::Pool;
 use crate::limits::PAGE;
+use crate::os_error::{DENIED, OWN, explain, is_out_of_descriptors};
 use crate::text::Size;
 
 #[derive(Debug, thiserror::Error)]
 pub enum MemoryError {
-    #[error(
-        "cannot get {} of {} hugepages ({cause}); reserve {} for each worker in {pool}, as \
-         `nvmerail host setup` does",
-        Size::of(*len), Size::of(*page), len.div_ceil(*page)
-    )]
+    #[error("cannot get {} of {} hugepages {}", Size::of(*len), Size::of(*page), explain(cause, &[
+        // EFAULT is the answer where the pages are reserved, but on another NUMA node.
+        (&[libc::ENOMEM, libc::EFAULT, libc::EINVAL], &format!(
+            "reserve {} for each worker in {pool}, as `nvmerail host setup` does", len.div_ceil(*page)
+        )),
+    ]))]
     Hugetlb { len: usize, page: usize, pool: String, cause: io::Error },
     #[error(
         "the kernel backed {} of {} with transparent hugepages; write \"madvise\" to \
@@ -26,8 +28,15 @@ pub enum MemoryError {
         Size::of(*got), Size::of(*len)
     )]
     Transparent { len: usize, got: usize },
-    #[error("cannot get {} of memory ({cause}); ask for less", Size::of(*len))]
+    #[error("cannot get {} of memory {}", Size::of(*len), explain(cause, &[(&[libc::ENOMEM, OWN], "ask for less")]))]
     Exhausted { len: usize, cause: io::Error },
+}
+
+impl MemoryError {
+    /// Whether less memory, or other pages, could cure it.
+    pub fn is_about_the_pages(&self) -> bool {
+        !matches!(self, Self::Hugetlb { cause, .. } | Self::Exhausted { cause, .. } if is_out_of_descriptors(cause))
+    }
 }
 
 pub struct Region {
@@ -64,7 +73,10 @@ impl Region {
             Ok(region) => return Ok(region),
             Err(error) => error,
         };
-        let region = attempt(Pages::Transparent).or_else(|_| attempt(Pages::Small))?;
+        let region = match attempt(Pages::Transparent) {
+            Err(error) if error.is_about_the_pages() => attempt(Pages::Small),
+            other => other,
+        }?;
         notes.push(format!("fell back to {}: {no_hugetlb}", region.pages.describe()));
         Ok(region)
     }
@@ -98,8 +110,12 @@ impl Region {
 
         // Bind first: a reservation is not per node, so only the prefault proves the pages exist.
         let numa_node = numa_node.filter(|&node| {
+            let cases = [
+                (DENIED, "allow the mbind call"),
+                (&[libc::EINVAL][..], "give this process a cpuset that has that node's memory"),
+            ];
             let refused =
-                |cause| format!("memory is not bound to NUMA node {node} ({cause}); allow the mbind call");
+                |cause| format!("memory is not bound to NUMA node {node} {}", explain(&cause, &cases));
             mapping.bind(node).map_err(|cause| notes.push(refused(cause))).is_ok()
         });
         match mapping.advise(Advice::Populate) {

@@ -45,7 +45,7 @@ impl Control {
         Waker::new()
             .map(Arc::new)
             .inspect(|waker| self.wakers.lock().push(Arc::clone(waker)))
-            .map_err(Cause::Thread)
+            .map_err(Cause::Descriptor)
     }
 
     /// Does `work` now, and again after each pause, until the stop.

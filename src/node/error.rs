@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::config::ConfigError;
 use crate::device::DeviceError;
 use crate::memory::MemoryError;
+use crate::os_error::{explain, spawning, writing};
 use crate::store::{Refused, StoreError};
 use crate::text::{Size, shell_word};
 use crate::transport::ListenError;
@@ -61,7 +62,7 @@ pub(super) enum Cause {
         "cannot serve metrics on {address} ({cause}); give `metrics` a free port on an address of this machine"
     )]
     Metrics { address: SocketAddr, cause: io::Error },
-    #[error("{0}, or change `memory.pages` or `memory.per_worker`")]
+    #[error("{0}{fix}", fix = if .0.is_about_the_pages() { ", or change `memory.pages` or `memory.per_worker`" } else { "" })]
     Memory(#[from] MemoryError),
     #[error(transparent)]
     Refused(#[from] Refused),
@@ -80,12 +81,16 @@ pub(super) enum Cause {
     Exists(PathBuf),
     #[error("the drives need {}, but {directory:?} has {} free; make fewer or smaller drives, or use another folder", Size(*needed), Size(*free))]
     NoRoom { directory: PathBuf, needed: u64, free: u64 },
-    #[error("cannot write {path:?} ({cause}); check the folder and its permissions")]
+    #[error("cannot write {path:?} {}", writing(cause, "check the folder and its permissions"))]
     Write { path: PathBuf, cause: io::Error },
     #[error("interrupted, so the new files were removed again")]
     Interrupted,
-    #[error("cannot start a thread ({0}); check the limits on processes and open files")]
+    #[error("cannot start a thread {}", spawning(.0))]
     Thread(io::Error),
+    #[error("cannot make a file descriptor {}", explain(.0, &[]))]
+    Descriptor(io::Error),
+    #[error("cannot choose a thread's CPUs {}", explain(.0, &[(&[libc::EINVAL], "give `cpus` only those that this process may use")]))]
+    Affinity(io::Error),
     #[error(
         "a thread of the node panicked, so the node stopped; acknowledged writes are safe, and this is a bug to report"
     )]

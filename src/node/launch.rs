@@ -141,7 +141,7 @@ impl Launch<'_> {
             Tenant::new(seats[index].number, shard, listen, opened[index].drives.attachments())
         };
         let tenants: Vec<_> = (0..opened.len()).map(tenant).collect();
-        let allowed = cpu::allowed().map_err(Cause::Thread)?;
+        let allowed = cpu::allowed().map_err(Cause::Affinity)?;
         let homes = cpus::place(&topology, &allowed, &tenants, &mut self.notes)?;
         let has_pollers = config.uring.sqpoll && opened[0].drives.backend().has_a_ring();
         let pollers = has_pollers.then(|| cpus::place_pollers(&topology, &allowed, &homes)).transpose()?;

@@ -58,7 +58,7 @@ pub(super) fn survey_all(
     cpus: impl Iterator<Item = Vec<usize>>,
 ) -> Result<Vec<Survey>, Cause> {
     in_parallel(shards.iter().zip(cpus), |(shard, cpus)| {
-        cpu::pin(&cpus).map_err(Cause::Thread)?;
+        cpu::pin(&cpus).map_err(Cause::Affinity)?;
         shard.survey()
     })
 }

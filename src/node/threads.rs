@@ -88,7 +88,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     let WorkerPlan {
         cpu, poller_cpu, numa_node, gate, config, team, drives, frontend, local, journals, ..
     } = plan;
-    cpu::pin(&[cpu]).map_err(Cause::Thread)?;
+    cpu::pin(&[cpu]).map_err(Cause::Affinity)?;
     let arena =
         Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
     // The NICs go first: they cannot do without locked memory, and io_uring can.

@@ -35,6 +35,6 @@ pub enum StoreError {
     Damaged(&'static str),
     #[error("has been mounted too many times; copy its values to a newly formatted node")]
     EpochsExhausted,
-    #[error("failed an I/O ({0}); check the drive and the kernel's log")]
+    #[error("failed an I/O ({0}){advice}", advice = .0.advice())]
     Io(#[from] IoError),
 }

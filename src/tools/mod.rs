@@ -15,6 +15,7 @@ mod report;
 
 use crate::client;
 use crate::node::NodeError;
+use crate::os_error::writing;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ToolError {
@@ -30,7 +31,7 @@ pub enum ToolError {
     Wrong(String),
     #[error("{0}")]
     Usage(String),
-    #[error("cannot make temporary drives in {0:?} ({1}); name another folder with --dir")]
+    #[error("cannot make temporary drives in {0:?} {why}", why = writing(.1, "name another folder with --dir"))]
     Scratch(std::path::PathBuf, std::io::Error),
     #[error("interrupted")]
     Interrupted,

@@ -5,13 +5,29 @@ use std::io;
 use crate::config::Address;
 #[cfg(feature = "rdma")]
 use crate::host::memlock_limit;
+use crate::os_error::{advice, explain};
 use crate::text::one_line;
 use crate::wire::{Frame, Kind, Malformed, Refusal};
 
 const NO_RDMA_BUILD: &str = "this build has no RDMA; build with `--features rdma`, or use tcp://";
+
 #[cfg(feature = "rdma")]
-const RDMA_FIX: &str =
-    "install librdmacm1 and ibverbs-providers, load rdma_ucm, and check `rdma link`, or use tcp://";
+fn without_rdma(cause: &io::Error) -> String {
+    let absent = [crate::os_error::OWN, libc::ENOENT, libc::ENODEV, libc::ENOSYS, libc::EOPNOTSUPP];
+    let install =
+        "install librdmacm1 and ibverbs-providers, load rdma_ucm, and check `rdma link`, or use tcp://";
+    explain(
+        cause,
+        &[(&absent, install), (crate::os_error::DENIED, "give this user access to /dev/infiniband")],
+    )
+}
+
+#[cfg(feature = "rdma")]
+fn registering(cause: &io::Error, alternative: &str) -> String {
+    let fix = format!("raise the memlock limit (now {}){alternative}", memlock_limit());
+    // A limit of 0 gives EPERM.
+    explain(cause, &[(&[libc::ENOMEM, libc::EPERM, libc::EAGAIN], &fix)])
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
@@ -24,25 +40,29 @@ pub enum ListenError {
     #[error("cannot listen on {0}: {NO_RDMA_BUILD}")]
     NotBuilt(Address),
     #[cfg(feature = "rdma")]
-    #[error("cannot listen on {address}: RDMA is not available ({cause}); {RDMA_FIX}")]
+    #[error("cannot listen on {address}: RDMA is not available {}", without_rdma(cause))]
     NoRdma { address: Address, cause: io::Error },
     #[cfg(feature = "rdma")]
-    #[error(
-        "cannot register the arena with an RDMA NIC ({0}); raise the memlock limit (now {limit}) \
-         or lower memory.per_worker",
-        limit = memlock_limit()
-    )]
+    #[error("cannot register the arena with an RDMA NIC {}", registering(.0, " or lower memory.per_worker"))]
     Register(io::Error),
-    #[error("cannot set up a worker's network queues ({0}); raise the limit on open files")]
+    #[error("cannot set up a worker's network queues {}", explain(.0, &[]))]
     Queues(#[from] io::Error),
+}
+
+fn connecting(cause: &io::Error) -> String {
+    match cause.kind() {
+        io::ErrorKind::ConnectionRefused => {
+            "; check the address, and that `nvmerail serve` is running".to_owned()
+        }
+        // An error with no number of its own has its advice in its text.
+        _ if cause.raw_os_error().is_none() => String::new(),
+        _ => advice(cause, &[(crate::os_error::DENIED, "check the firewall")]),
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
-    #[error("{0}{fix}", fix = match .0.kind() {
-        io::ErrorKind::ConnectionRefused => "; check the address, and that `nvmerail serve` is running",
-        _ => "",
-    })]
+    #[error("{0}{fix}", fix = connecting(.0))]
     Io(#[from] io::Error),
     #[error("the node closed the connection; see its log")]
     Closed,
@@ -66,10 +86,10 @@ pub enum LinkError {
     #[error("{NO_RDMA_BUILD}")]
     NotBuilt,
     #[cfg(feature = "rdma")]
-    #[error("RDMA is not available ({0}); {RDMA_FIX}")]
+    #[error("RDMA is not available {}", without_rdma(.0))]
     NoRdma(io::Error),
     #[cfg(feature = "rdma")]
-    #[error("cannot register memory with the RDMA NIC ({0}); raise the memlock limit (now {limit})", limit = memlock_limit())]
+    #[error("cannot register memory with the RDMA NIC {}", registering(.0, ""))]
     Register(io::Error),
 }
 

@@ -18,6 +18,7 @@ mod common {
     pub mod transport_suite;
 }
 
+mod advice;
 mod bad_input;
 mod cache;
 mod clients;

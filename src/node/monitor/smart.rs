@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::device::Drives;
 use crate::device::admin::Smart;
+use crate::device::{Drives, IoError};
 
 pub const INTERVAL: Duration = Duration::from_secs(60);
 
@@ -23,10 +23,13 @@ impl SmartLogs {
             let (name, log) = (drive.name().to_string(), Smart::read(&*admin));
             let before = self.0.lock().insert(name.clone(), log.clone().ok());
             if let (Err(error), None | Some(Some(_))) = (log, before) {
-                tracing::warn!(
-                    drive = name,
-                    "cannot read the SMART log of drive {name} ({error}); that needs a working drive, and root or CAP_SYS_ADMIN"
-                );
+                let advice = match error {
+                    IoError::Os(libc::EACCES | libc::EPERM) => {
+                        "; that needs root or CAP_SYS_ADMIN".to_owned()
+                    }
+                    other => other.advice(),
+                };
+                tracing::warn!(drive = name, "cannot read the SMART log of drive {name} ({error}){advice}");
             }
         }
     }

@@ -10,6 +10,7 @@ use super::folder::Folder;
 use super::pipeline::{Direction, End, Item};
 use super::{Report, TreeCopy, names};
 use crate::client::{Buffer, Entry, Error, ErrorKind, MAX_VALUE, Operation, Outcome};
+use crate::os_error::writing;
 use crate::text::{Escaped, one_line};
 use crate::tools::ToolError;
 
@@ -46,7 +47,8 @@ impl TreeCopy<'_> {
         let directory = self.directory;
         let unwritable = |cause| {
             ToolError::Wrong(format!(
-                "cannot write to the folder {directory:?} ({cause}); check it and its permissions"
+                "cannot write to the folder {directory:?} {}",
+                writing(&cause, "check it and its permissions")
             ))
         };
         let (root, prefix_len) = (Folder::create(directory).map_err(unwritable)?, self.prefix.len());

@@ -9,6 +9,7 @@ use super::pipeline::{Direction, End, Item};
 use super::{Report, TreeCopy, names};
 use crate::client::{Buffer, Condition, Error, ErrorKind, Operation, Outcome, check_value_size};
 use crate::host::draft::DRAFT_MARK;
+use crate::os_error::reading;
 use crate::text::Escaped;
 use crate::tools::ToolError;
 
@@ -20,7 +21,8 @@ impl TreeCopy<'_> {
         let (mut report, root) = (Report::about(&self.prefix), self.directory);
         fs::read_dir(root).map_err(|cause| {
             ToolError::Wrong(format!(
-                "cannot read the folder {root:?} ({cause}); give DIR first, and then PREFIX"
+                "cannot read the folder {root:?} {}",
+                reading(&cause, "give DIR first, and then PREFIX")
             ))
         })?;
         let item = |(path, size): (PathBuf, u64)| {

@@ -15,6 +15,7 @@ use crate::host::port::Port;
 use crate::host::topology::{Attachment, Topology};
 use crate::host::{binding, cpu, vfio};
 use crate::limits::{CHUNK, PAGE, narrow};
+use crate::os_error::{DENIED, explain};
 use crate::store::is_blank;
 
 /// Partition tables, file systems, RAID, LVM and our own store all leave their marks this near an end.
@@ -136,7 +137,8 @@ fn unless(takes_data: bool, why: &str) -> Result<(), String> {
 }
 
 fn judge(device: &Path, takes_data: bool) -> Result<(), String> {
-    let unreadable = |cause: io::Error| format!("cannot be read ({cause}); run this as root");
+    let unreadable =
+        |cause: io::Error| format!("cannot be read {}", explain(&cause, &[(DENIED, "run this as root")]));
     let file = File::open(device).map_err(unreadable)?;
     let block = BlockDevice::new(file.metadata().map_err(unreadable)?.rdev());
     let sector = rustix::fs::ioctl_blksszget(&file).map_err(|errno| unreadable(errno.into()))?;

@@ -36,8 +36,10 @@ fn memlock(survey: &Survey<'_>) -> Vec<Check> {
 
 fn uring(survey: &Survey<'_>) -> Vec<Check> {
     let finding = survey.process.uring.as_ref().err().map(|cause| {
-        let fix =
-            "sysctl -w kernel.io_uring_disabled=0  # in a container, allow io_uring in its seccomp profile";
+        let fix = match cause.ends_with(&format!("(os error {})", libc::ENOSYS)) {
+            true => "grep IO_URING /boot/config-$(uname -r)  # use a kernel that has it; in a container, allow io_uring in its seccomp profile",
+            false => "sysctl -w kernel.io_uring_disabled=0  # in a container, allow io_uring in its seccomp profile",
+        };
         Finding::warn(format!("io_uring is not available ({cause})"), fix.to_owned())
             .fails_if(survey.backend().has_a_ring())
     });

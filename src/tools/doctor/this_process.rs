@@ -30,8 +30,13 @@ impl Process {
         let controllers =
             controllers.map_err(|error| ToolError::Wrong(error.to_string()))?.into_iter().flatten();
         let spdk = config.map(|config| config.spdk.clone()).unwrap_or_default();
+        let uring = match device::probe_uring() {
+            Ok(()) => Ok(()),
+            Err(device::DeviceError::NoUring(cause)) => Err(cause.to_string()),
+            // A shortage says nothing about io_uring, and would spoil the other checks too.
+            Err(error) => return Err(ToolError::Wrong(error.to_string())),
+        };
         let cause = |error| match error {
-            device::DeviceError::NoUring(cause) => cause.to_string(),
             device::DeviceError::NoShim(cause) => cause,
             other => other.to_string(),
         };
@@ -40,7 +45,7 @@ impl Process {
                 .map_err(|cause| ToolError::Wrong(format!("cannot list the CPUs ({cause})")))?,
             cgroup: host::cpu_cgroup(),
             lockable_bytes: vfio::lockable_bytes(),
-            uring: device::probe_uring().map_err(cause),
+            uring,
             shim: device::probe_shim(&spdk).map_err(cause),
             crc: crc_instructions(),
             controllers: controllers.map(|(name, found)| (name, found.address)).collect(),

@@ -13,12 +13,13 @@ use crate::config::PciAddress;
 use crate::host::binding::Binding;
 use crate::host::files;
 use crate::host::hugepages::Pool;
+use crate::os_error::writing;
 
 const FOLDER: &str = "/run/nvmerail-host";
 const PATH: &str = "/run/nvmerail-host/before.json";
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot use {PATH} ({0}); check that /run is writable, or remove that file")]
+#[error("cannot use {PATH} {}", writing(.0, "check that /run is writable, or remove that file"))]
 pub struct RecordError(io::Error);
 
 #[derive(Default, Serialize, Deserialize)]

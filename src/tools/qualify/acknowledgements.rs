@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::os_error::{reading, writing};
 use crate::tools::ToolError;
 
 const LONGEST_LINE: u64 = 1 << 20;
@@ -88,7 +89,10 @@ impl Log {
 }
 
 fn unwritable(path: &Path, cause: &io::Error) -> ToolError {
-    ToolError::Wrong(format!("cannot write the log {path:?} ({cause}); name another place with --log"))
+    ToolError::Wrong(format!(
+        "cannot write the log {path:?} {}",
+        writing(cause, "name another place with --log")
+    ))
 }
 
 pub struct Testimony {
@@ -102,7 +106,8 @@ impl Testimony {
     pub fn read(path: &Path) -> Result<Self, ToolError> {
         Self::parse(path).map_err(|cause| {
             ToolError::Usage(format!(
-                "cannot use the log {path:?} ({cause}); give the one that `--power-cut write` wrote"
+                "cannot use the log {path:?} {}",
+                reading(&cause, "give the one that `--power-cut write` wrote")
             ))
         })
     }

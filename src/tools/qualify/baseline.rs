@@ -12,6 +12,7 @@ use super::profile::Profile;
 use super::report::{BLANK_PERCENT, Change, Comparison, DriveRecord, Report, Unit};
 use crate::config::file::decode;
 use crate::device::admin::Identity;
+use crate::os_error::reading;
 use crate::tools::ToolError;
 
 const LARGEST_REPORT: u64 = 256 << 20;
@@ -68,7 +69,8 @@ impl Baseline {
         };
         let refusal = |cause| {
             ToolError::Usage(format!(
-                "cannot use {path:?} as a baseline ({cause}); give the report.json of an earlier run"
+                "cannot use {path:?} as a baseline {}",
+                reading(&cause, "give the report.json of an earlier run")
             ))
         };
         Ok(Self { file: path.to_string_lossy().into_owned(), ..read().map_err(refusal)? })

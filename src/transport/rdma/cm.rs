@@ -15,6 +15,7 @@ use super::lease::lost;
 use super::nic::{Nic, succeeded};
 use super::verbs::created;
 use crate::limits::narrow;
+use crate::os_error::check_descriptors;
 use crate::wire::{Challenge, GREETING, Refusal};
 
 /// From `rdma/rdma_cma.h`.
@@ -54,7 +55,9 @@ pub enum EventKind {
 impl Channel {
     pub fn new() -> io::Result<Arc<Self>> {
         // SAFETY: it takes no arguments.
-        let channel = Self(created(unsafe { sys::rdma_create_event_channel() })?);
+        let channel = created(unsafe { sys::rdma_create_event_channel() });
+        // With no descriptor to spare the libraries do not even load, and say that RDMA is missing.
+        let channel = Self(channel.map_err(|cause| check_descriptors().err().unwrap_or(cause))?);
         rustix::io::ioctl_fionbio(channel.fd(), true)?;
         Ok(Arc::new(channel))
     }

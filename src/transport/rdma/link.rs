@@ -19,6 +19,7 @@ use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with};
 use crate::config::RdmaConfig;
 use crate::host::wake::Watch;
 use crate::memory::{Buffer, Region};
+use crate::os_error::is_out_of_descriptors;
 use crate::transport::link::{Greeter, Loans, Recipient};
 use crate::transport::{Link, LinkError};
 use crate::wire::{
@@ -56,6 +57,9 @@ impl RdmaDialer {
         let channel = Channel::new().map_err(LinkError::NoRdma)?;
         let id = Id::new(&channel, self.settings.traffic_class).map_err(LinkError::NoRdma)?;
         id.resolve_address(greeter.from, node, RESOLVE_LIMIT).map_err(|cause| {
+            if is_out_of_descriptors(&cause) || cause.kind() == io::ErrorKind::OutOfMemory {
+                return cause;
+            }
             io::Error::other(format!("no RDMA NIC reaches that address ({cause}); check `rdma link`"))
         })?;
         next_step(&channel, greeter)?;

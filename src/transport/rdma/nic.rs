@@ -23,6 +23,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::lease::{Evict, Lease, Release, lost};
 use crate::host::wake::Watch;
+use crate::os_error::check_descriptors;
 
 /// Soft-RoCE raises no event on a context when it is removed, so the watcher has to look.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
@@ -66,10 +67,13 @@ impl Registry {
         let list = NonNull::new(unsafe { sys::rdma_get_devices(&raw mut count) });
         let list = Arc::new(Contexts(list.ok_or_else(|| {
             let cause = io::Error::last_os_error();
-            io::Error::new(
-                cause.kind(),
-                format!("{cause}; librdmacm must be able to open every NIC in /dev/infiniband"),
-            )
+            // librdmacm reports a NIC that it cannot open as missing, whatever the reason.
+            check_descriptors().err().unwrap_or_else(|| {
+                io::Error::new(
+                    cause.kind(),
+                    format!("{cause}; librdmacm must be able to open every NIC in /dev/infiniband"),
+                )
+            })
         })?));
         // SAFETY: the list has `count` entries.
         let contexts = unsafe { std::slice::from_raw_parts(list.0.as_ptr(), count.try_into().unwrap_or(0)) };

@@ -11,6 +11,7 @@ use crate::host::events::{CpuEvents, Events};
 use crate::host::{cpu, usage};
 use crate::limits::BLOCK;
 use crate::node::Node;
+use crate::os_error::{explain, is_out_of_descriptors};
 use crate::stats::NodeStatus;
 use crate::tools::compare::readings::{Metric, Reading, Readings};
 use crate::worker::{Stage, StageTimes};
@@ -56,8 +57,10 @@ impl Meter {
         let ops = ops as f64;
         let mut readings = match self {
             Self::SystemCalls(calls) => {
-                let refused =
-                    |cause| format!("counting them needs root, and a kernel with tracing ({cause})");
+                let refused = |cause| match is_out_of_descriptors(&cause) {
+                    true => format!("they cannot be counted {}", explain(&cause, &[])),
+                    false => format!("counting them needs root, and a kernel with tracing ({cause})"),
+                };
                 let calls = calls.and_then(|mut calls| calls.total()).map_err(refused);
                 Readings([(Metric::Syscalls, calls.map(|calls| calls / ops))].into())
             }

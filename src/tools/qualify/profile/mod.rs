@@ -18,6 +18,7 @@ use crate::config::as_text::serde_as_text;
 use crate::config::file::{from_toml, read_text};
 use crate::config::settings::{choice, count, flag, size, time};
 use crate::device::admin::Smart;
+use crate::os_error::reading;
 use crate::text::{Quantity, Size};
 use crate::tools::ToolError;
 
@@ -343,7 +344,8 @@ impl Profile {
         let text = built_in.map_or_else(|| read_text(name), |(_, text)| Ok((*text).to_owned())).map_err(
             |cause| {
                 ToolError::Usage(format!(
-                    "cannot read the profile {name:?} ({cause}); give quick, full or the path of a TOML file"
+                    "cannot read the profile {name:?} {}",
+                    reading(&cause, "give quick, full or the path of a TOML file")
                 ))
             },
         )?;

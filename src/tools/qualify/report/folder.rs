@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Report, html, ocp, sheet};
 use crate::host::files;
+use crate::os_error::writing;
 use crate::tools::ToolError;
 
 const FILES: [&str; 5] = ["report.json", "report.html", "report.ocp.jsonl", "checks.csv", "measurements.csv"];
@@ -13,7 +14,10 @@ const FILES: [&str; 5] = ["report.json", "report.html", "report.ocp.jsonl", "che
 pub struct Folder(PathBuf);
 
 fn unwritable(path: &Path, cause: &io::Error) -> ToolError {
-    ToolError::Wrong(format!("cannot write the report to {path:?} ({cause}); name another folder with --out"))
+    ToolError::Wrong(format!(
+        "cannot write the report to {path:?} {}",
+        writing(cause, "name another folder with --out")
+    ))
 }
 
 impl Folder {
