@@ -20,6 +20,11 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "A worker of {{ $labels.instance }} makes no progress. Check the drives in the kernel log."
+      - alert: NvmerailLogDropped
+        expr: increase(nvmerail_log_dropped_lines_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} drops lines of its log. Check what reads its standard error."
       - alert: NvmerailDriveDown
         expr: nvmerail_drive_state{state!="ok"} == 1
         labels: { severity: critical }

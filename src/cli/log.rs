@@ -1,9 +1,14 @@
 //! The log on standard error: one line for each event, as text or JSON, and no floods.
+//!
+//! A thread of its own writes it. Only a command's main thread waits for that, so that its lines keep
+//! their order with its output, and a node's does not.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::collections::HashMap;
 use std::fmt::{self, Write as _};
-use std::io::Write;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -15,6 +20,7 @@ use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use super::log_queue::{self, Queue};
 use crate::text::{count, one_line};
 
 /// Each place in the code may warn this often at once, which is once for each drive of a shard.
@@ -22,7 +28,14 @@ const BURST: u32 = 64;
 /// After that, it may again once in this time.
 const REFILL: Duration = Duration::from_secs(1);
 const SUMMARY_DELAY: Duration = Duration::from_secs(10);
+/// How long a process that must end waits for a reader of its last lines.
+pub const LAST_WAIT: Duration = Duration::from_secs(2);
 
+/// Once it is set, no thread waits for its lines to be written.
+pub static IS_HURRIED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+static QUEUE: LazyLock<Queue> = LazyLock::new(Queue::default);
+/// Set once the queue has its thread.
+static MAIN_THREAD: OnceLock<ThreadId> = OnceLock::new();
 static FORMAT: OnceLock<Format> = OnceLock::new();
 static SITES: LazyLock<Mutex<HashMap<Identifier, Site>>> = LazyLock::new(Mutex::default);
 
@@ -74,6 +87,43 @@ pub fn start(args: &Args) {
         Threshold::Debug => LevelFilter::DEBUG,
     };
     tracing_subscriber::registry().with(threshold).with(Log).init();
+    let report = |lines| {
+        let message = format!("dropped {} of the log that standard error did not take", count(lines, "line"));
+        Line { level: Level::WARN, message, fields: Map::from_iter([("dropped".to_owned(), json!(lines))]) }
+            .text()
+    };
+    // A process that cannot start a thread has no workers to hold up, and writes its lines itself.
+    if std::thread::Builder::new().name("log".to_owned()).spawn(move || QUEUE.drain(report)).is_ok() {
+        MAIN_THREAD.get_or_init(|| std::thread::current().id());
+    }
+    std::panic::set_hook(Box::new(log_panic));
+}
+
+/// Waits until the log is written, but in a node or after a signal for at most `limit`.
+pub fn flush(limit: Duration) {
+    QUEUE.flush(&IS_HURRIED, limit);
+}
+
+fn send(text: String) {
+    let Some(&main) = MAIN_THREAD.get() else {
+        log_queue::write(&text);
+        return;
+    };
+    QUEUE.push(text);
+    if std::thread::current().id() == main {
+        flush(Duration::ZERO);
+    }
+}
+
+/// The usual hook would block on standard error, and so keep the thread from stopping the node.
+fn log_panic(panic: &std::panic::PanicHookInfo<'_>) {
+    let (thread, trace) = (std::thread::current(), Backtrace::capture());
+    let message = format!("thread {} {panic}", thread.name().unwrap_or("with no name")).replace('\n', " ");
+    let trace = (trace.status() == BacktraceStatus::Captured)
+        .then(|| ("backtrace".to_owned(), json!(trace.to_string())));
+    Line { level: Level::ERROR, message, fields: Map::from_iter(trace) }.write();
+    // The process may abort next.
+    QUEUE.flush(&AtomicBool::new(true), LAST_WAIT);
 }
 
 /// Says why the command failed.
@@ -81,7 +131,7 @@ pub fn last_words(message: &str) {
     if FORMAT.get() == Some(&Format::Json) {
         Line { level: Level::ERROR, message: message.to_owned(), fields: Map::new() }.write();
     } else {
-        let _ = writeln!(std::io::stderr(), "error: {message}");
+        send(format!("error: {message}\n"));
     }
 }
 
@@ -137,9 +187,12 @@ impl Line {
         one_line(&text) + if format == Format::Text { "\n" } else { "}\n" }
     }
 
+    fn text(&self) -> String {
+        self.render(FORMAT.get().copied().unwrap_or(Format::Text), SystemTime::now())
+    }
+
     fn write(&self) {
-        let text = self.render(FORMAT.get().copied().unwrap_or(Format::Text), SystemTime::now());
-        let _ = std::io::stderr().write_all(text.as_bytes());
+        send(self.text());
     }
 }
 

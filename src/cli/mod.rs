@@ -11,6 +11,7 @@ mod get;
 mod host;
 mod init;
 mod log;
+mod log_queue;
 mod ls;
 mod manuals;
 mod map;
@@ -91,8 +92,8 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return output::usage(&error, is_meant("qualify").then(qualify::without_a_run)),
     };
-    log::start(&cli.log);
     crate::host::raise_limits();
+    log::start(&cli.log);
     let mut output = Output::new(cli.json);
     let outcome = match cli.command {
         Command::Demo(args) => demo::run(args, &mut output),
@@ -118,7 +119,9 @@ pub fn main() -> ExitCode {
         Command::CompareAgent(args) => compare::run_agent(&args),
     };
     log::sum_up_floods(true);
-    output.finish(outcome)
+    let status = output.finish(outcome);
+    log::flush(log::LAST_WAIT);
+    status
 }
 
 /// Whether a command line that does not parse names this subcommand.

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -10,6 +12,7 @@ use serde_json::{Value, json};
 use crate::client::{self, ErrorKind, Version};
 use crate::config::ConfigError;
 use crate::node::NodeError;
+use crate::os_error::{explain, spawning};
 use crate::text::{Escaped, one_line};
 use crate::tools::ToolError;
 
@@ -47,6 +50,10 @@ impl Failure {
 
     pub fn io(message: impl Display) -> Self {
         Self::new("io", FAILED, message)
+    }
+
+    pub fn thread(cause: io::Error) -> Self {
+        Self::io(format!("cannot start a thread {}", spawning(&cause)))
     }
 }
 
@@ -113,9 +120,9 @@ impl Output {
         let mut stdout = io::stdout().lock();
         match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.is_closed = true,
-            written => {
-                written.map_err(|cause| Failure::io(format!("cannot write to standard output ({cause})")))?
-            }
+            written => written.map_err(|cause| {
+                Failure::io(format!("cannot write to standard output {}", explain(&cause, &[])))
+            })?,
         }
         Ok(())
     }
@@ -128,6 +135,14 @@ impl Output {
     pub fn seal(&mut self) -> Result<(), Failure> {
         let document = self.document.take().filter(|_| std::mem::take(&mut self.json));
         document.map_or(Ok(()), |document| self.write(format!("{document:#}\n").as_bytes()))
+    }
+
+    /// The same, but a reader that does not take the document holds the caller up only for `limit`.
+    pub fn seal_within(&mut self, limit: Duration) -> Result<(), Failure> {
+        let (mut own, (sealed, outcome)) = (std::mem::replace(self, Self::new(false)), mpsc::channel());
+        let seal = move || _ = sealed.send(own.seal());
+        std::thread::Builder::new().name("output".to_owned()).spawn(seal).map_err(Failure::thread)?;
+        outcome.recv_timeout(limit).unwrap_or(Ok(()))
     }
 
     pub fn finish(mut self, outcome: Result<(), Failure>) -> ExitCode {

@@ -13,6 +13,8 @@ use crate::stats::NodeStatus;
 use crate::text::{Size, count};
 
 const POLL: Duration = Duration::from_millis(100);
+/// A reader that takes longer gets the status while the node goes on.
+const OUTPUT_WAIT: Duration = Duration::from_secs(2);
 const STOP_LIMIT: Duration = Duration::from_secs(9);
 
 /// Run a node until SIGINT or SIGTERM. With --json it prints its status once it is ready
@@ -28,16 +30,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
+    log::IS_HURRIED.store(true, Ordering::Relaxed);
     let (mut config, interrupted, started) =
         (Config::load(&args.config)?, signals::interruption()?, Instant::now());
     config.cluster.accept_new_slots = args.accept_new_slots;
-    end_in_time(Arc::clone(&interrupted));
+    end_in_time(Arc::clone(&interrupted))?;
     systemd::notify("STATUS=Recovering the drives");
     let node = Node::start(&config)?;
     let status = node.status();
     announce(&status, started.elapsed());
     output.report(&status, "")?;
-    output.seal()?;
+    output.seal_within(OUTPUT_WAIT)?;
     systemd::notify("READY=1\nSTATUS=Serving");
     let mut watchdog = systemd::watchdog_limit().map(|limit| Watchdog { limit, fed: started });
     while node.is_running() && !interrupted.load(Ordering::Relaxed) {
@@ -67,8 +70,8 @@ impl Watchdog {
 }
 
 /// Neither a long recovery nor a frozen drive may hold up the exit. To the store it is a crash.
-fn end_in_time(interrupted: Arc<AtomicBool>) {
-    std::thread::spawn(move || {
+fn end_in_time(interrupted: Arc<AtomicBool>) -> Result<(), Failure> {
+    let watch = move || {
         while !interrupted.load(Ordering::Relaxed) {
             std::thread::sleep(POLL);
         }
@@ -76,8 +79,10 @@ fn end_in_time(interrupted: Arc<AtomicBool>) {
         tracing::error!(
             "the node did not stop within {STOP_LIMIT:?}, so it ends now; acknowledged writes are safe"
         );
+        log::flush(5 * POLL);
         signal_hook::low_level::exit(1);
-    });
+    };
+    std::thread::Builder::new().name("stop-limit".to_owned()).spawn(watch).map(drop).map_err(Failure::thread)
 }
 
 fn announce(status: &NodeStatus, took: Duration) {

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
+use super::log;
 use super::output::Failure;
 
 /// A flag that the first SIGINT, SIGTERM or SIGHUP sets. The second ends the process.
@@ -25,6 +26,7 @@ fn flag_on_signals(second_ends: bool) -> Result<Arc<AtomicBool>, Failure> {
         if second_ends {
             signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag))?;
         }
+        signal_hook::flag::register(signal, Arc::clone(&log::IS_HURRIED))?;
         signal_hook::flag::register(signal, Arc::clone(&flag)).map(drop)
     };
     let registered = [SIGINT, SIGTERM].into_iter().chain(hangup).try_for_each(register);

@@ -100,6 +100,10 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         }
     }
     node.metrics.iter().try_for_each(|address| writeln!(f, "metrics    http://{address}/metrics"))?;
+    if node.dropped_log_lines > 0 {
+        let lines = count(node.dropped_log_lines, "line");
+        writeln!(f, "log        {lines} dropped; check what reads the node's standard error")?;
+    }
     if node.when_full == WhenFull::Evict {
         let values = count(node.drives().map(|drive| drive.evictions).sum::<u64>(), "value");
         let bytes = Size(node.drives().map(|drive| drive.evicted_bytes).sum());

@@ -1,6 +1,7 @@
 //! The node's status: what was settled at the start, and what its shards count now.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::peers::Dispute;
 use crate::config::{Backend, Config, Seat};
-use crate::stats::{Distribution, NodeStatus, ShardStatus, TimedOp};
+use crate::stats::{DROPPED_LOG_LINES, Distribution, NodeStatus, ShardStatus, TimedOp};
 use crate::worker::{StageTimes, Team};
 
 pub(super) struct Facts {
@@ -32,6 +33,7 @@ impl Facts {
             when_full: config.when_full,
             scrub_bytes_per_s: Some(config.scrub.pace(config.drives()).rate),
             metrics,
+            dropped_log_lines: 0,
             notes: Vec::new(),
             shards: Vec::new(),
         };
@@ -79,6 +81,7 @@ impl Facts {
     pub fn status(&self) -> NodeStatus {
         let (mut status, teams) = self.settled.lock().clone();
         status.uptime_s = self.started.elapsed().as_secs();
+        status.dropped_log_lines = DROPPED_LOG_LINES.load(Ordering::Relaxed);
         for (shard, team) in status.shards.iter_mut().zip(teams.iter().map(Weak::upgrade)) {
             let Some(team) = team else { continue };
             shard.drives = team.drive_status();

@@ -1,8 +1,11 @@
-//! The numbers that a worker counts as it goes.
+//! The numbers that a node counts as it goes.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
+
+/// The lines of this process's log that standard error did not take.
+pub static DROPPED_LOG_LINES: AtomicU64 = AtomicU64::new(0);
 
 /// A number that one thread writes and any thread reads, so it needs no locked instruction.
 #[derive(Debug, Default)]

@@ -4,6 +4,6 @@ mod counters;
 mod histogram;
 mod status;
 
-pub use counters::{Activity, Counter, Counters, Traffic};
+pub use counters::{Activity, Counter, Counters, DROPPED_LOG_LINES, Traffic};
 pub use histogram::{Distribution, Latencies, TimedOp};
 pub use status::{ClusterStatus, DriveState, DriveStatus, NodeReport, NodeStatus, ShardStatus, WorkerStatus};

@@ -40,6 +40,9 @@ pub struct NodeStatus {
     /// Where it serves its metrics, if it does.
     #[serde(default)]
     pub metrics: Option<SocketAddr>,
+    /// The lines of its log that were dropped, because standard error did not take them.
+    #[serde(default)]
+    pub dropped_log_lines: u64,
     /// Each fallback that an `auto` setting took, and how to get better.
     pub notes: Vec<String>,
     /// Its shards.

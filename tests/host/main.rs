@@ -20,6 +20,7 @@ mod common {
 
 mod advice;
 mod bad_input;
+mod blocked_log;
 mod cache;
 mod clients;
 mod clients_limits;

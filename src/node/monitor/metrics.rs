@@ -51,6 +51,8 @@ fn node(sheet: &mut Sheet, status: &NodeStatus) {
         none,
         status.degraded,
     );
+    let help = "Lines of the log that standard error did not take.";
+    sheet.count("log_dropped_lines_total", help, none, status.dropped_log_lines);
     sheet.count("notes", "The fallbacks and warnings that status lists.", none, status.notes.len() as u64);
 }
 
