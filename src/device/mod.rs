@@ -16,6 +16,7 @@ mod nvme_command;
 mod open;
 mod passthru;
 mod polling;
+mod reserve;
 mod ring;
 mod roster;
 mod spdk;
@@ -33,6 +34,7 @@ pub use ioctl::KernelAdmin;
 pub use kernel::{Access, identity};
 pub use locate::{block_device_under, kernel_path};
 pub use open::OpenDrive;
+pub use reserve::DriveFile;
 pub use ring::probe as probe_uring;
 pub use spdk::probe_shim;
 

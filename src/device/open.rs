@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::admin::Admin;
 use super::ioctl::KernelAdmin;
 use super::kernel::KernelDrive;
+use super::reserve::DriveFile;
 use super::spdk::SpdkDrive;
 use crate::config::DriveName;
 use crate::host::topology::Attachment;
@@ -41,6 +42,12 @@ impl OpenDrive {
             Handle::Spdk(drive) => Ok(Arc::clone(drive) as Arc<dyn Admin>),
             Handle::Kernel(drive) => Ok(Arc::new(KernelAdmin::of_namespace(&drive.file)?)),
         }
+    }
+
+    /// `None` for a device.
+    pub fn file(&self) -> Option<DriveFile<'_>> {
+        let Handle::Kernel(drive) = &self.0 else { return None };
+        drive.file.metadata().is_ok_and(|found| found.is_file()).then_some(DriveFile(&drive.file))
     }
 
     pub fn name(&self) -> &DriveName {

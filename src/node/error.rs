@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::config::ConfigError;
 use crate::device::DeviceError;
 use crate::memory::MemoryError;
-use crate::os_error::{explain, spawning, writing};
+use crate::os_error::{NO_ROOM, explain, spawning, writing};
 use crate::store::{Refused, StoreError};
 use crate::text::{Size, shell_word};
 use crate::transport::ListenError;
@@ -81,6 +81,11 @@ pub(super) enum Cause {
     Exists(PathBuf),
     #[error("the drives need {}, but {directory:?} has {} free; make fewer or smaller drives, or use another folder", Size(*needed), Size(*free))]
     NoRoom { directory: PathBuf, needed: u64, free: u64 },
+    #[error(
+        "nothing was formatted: the {} of metadata of drive {drive} cannot be reserved {}",
+        Size(*needed), explain(cause, &[(NO_ROOM, "free some room on its file system, make the file smaller, or lower `max_keys`")])
+    )]
+    Unreserved { drive: String, needed: u64, cause: io::Error },
     #[error("cannot write {path:?} {}", writing(cause, "check the folder and its permissions"))]
     Write { path: PathBuf, cause: io::Error },
     #[error("interrupted, so the new files were removed again")]

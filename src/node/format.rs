@@ -1,8 +1,8 @@
 //! Formatting a config's drives: all of them, or none.
 
-use super::NodeError;
 use super::error::Cause;
 use super::mount::{self, Opened, Parallel, in_parallel};
+use super::{NodeError, reserve};
 use crate::config::{Config, ConfigError, DriveName, ShardConfig};
 use crate::device::{Access, Disk, DriveId, PageNo};
 use crate::host::random;
@@ -45,6 +45,10 @@ pub fn format(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, 
     }
     let layouts =
         in_parallel(opened.iter().zip(&config.shards), |(opened, shard)| plan(opened, shard, destroy))?;
+    let of_shard = |(opened, layouts): (&Opened, &Vec<Layout>)| {
+        reserve::with_layouts(&opened.drives, (0..).map(DriveId).zip(layouts.iter().copied()))
+    };
+    reserve::before_format(&Vec::from_iter(opened.iter().zip(&layouts).flat_map(of_shard)))?;
     Ok(in_parallel(opened.iter().zip(layouts), |(opened, layouts)| write(opened, &layouts))?.concat())
 }
 

@@ -12,7 +12,7 @@ use super::mount::{self, Parallel};
 use super::peers::{Dispute, Peers};
 use super::report::Facts;
 use super::threads::{self, WorkerPlan};
-use super::{Control, Node, NodeError, StandIns, membership};
+use super::{Control, Node, NodeError, StandIns, membership, reserve};
 use crate::config::{Address, Config, ConfigError, Seat, ShardConfig, Token};
 use crate::device::{Access, Drives};
 use crate::host::cpu;
@@ -154,6 +154,11 @@ impl Launch<'_> {
         };
         let surveys = mount::survey_all(&opened, homes.iter().map(near))?;
         membership::check_slots(config, seats, &surveys)?;
+        let recovered = opened.iter().zip(&surveys).flat_map(|(opened, survey)| {
+            let layouts = survey.recovered.iter().map(|(id, found)| (*id, found.superblock.layout));
+            reserve::with_layouts(&opened.drives, layouts)
+        });
+        self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 
         let mut backs = Vec::new();
         for (((opened, survey), home), seat) in opened.into_iter().zip(surveys).zip(homes).zip(seats) {

@@ -14,6 +14,7 @@ mod offline;
 mod peers;
 mod replace;
 mod report;
+mod reserve;
 mod scaffold;
 #[allow(missing_docs, reason = "public only through `internals`")]
 pub(crate) mod stand_ins;

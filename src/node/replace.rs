@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use super::Control;
 use super::error::Cause;
 use super::format::{contents, is_same};
+use super::{Control, reserve};
 use crate::config::{Config, DriveName};
 use crate::device::{Disk, DriveId, Drives, OpenDrive, PageNo};
 use crate::host::random;
@@ -104,6 +104,8 @@ impl Ward {
                 "drive {name} holds {what}, so nothing was changed; to erase it, add --destroy"
             )));
         }
+
+        reserve::before_format(&[(opened.clone(), layout)])?;
 
         let usual = PageNo(self.newest.members[position].weight).byte_offset();
         if layout.data_bytes() < usual {

@@ -141,6 +141,14 @@ impl Drive {
         ))
     }
 
+    /// For a write that the file system under a sparse drive file refused.
+    pub fn no_room_below(&self) -> Failure {
+        Status::Full.because(format!(
+            "drive {} is full: its file system has no room left; free some there",
+            self.name
+        ))
+    }
+
     pub fn space(&self) -> MutexGuard<'_, Allocator> {
         self.written.allocator.lock()
     }

@@ -137,7 +137,7 @@ impl Recovered {
         // After a process crash, what we read may still be only in the drive's cache.
         disk.flush()?;
         for repair in &self.repairs {
-            disk.write(repair.to, &repair.page[..])?;
+            write_if_room(disk, repair.to, &repair.page[..])?;
         }
         let repaired = self.pages_to_repair() as u64;
         self.superblock.epoch = epoch;
@@ -148,15 +148,26 @@ impl Recovered {
 
         // An empty batch fixes the journal's end: no page that this recovery missed can come back.
         if self.journal.room(&drive) > 0 {
-            let mut page = [0; PAGE];
+            let (mut page, end) = ([0; PAGE], self.journal.end);
             let (sequence, _) = self.journal.append(&drive, &[], &mut page);
             for at in drive.layout().journal().run(sequence, 1).0 {
-                disk.write(at, &page)?;
+                if !write_if_room(disk, at, &page)? {
+                    // The first real batch takes this place instead.
+                    self.journal.end = end;
+                }
             }
             disk.flush()?;
             self.journal.note_durable();
         }
         Ok((drive, self.journal))
+    }
+}
+
+/// A full file system must not keep a drive file from being read. `false` if it refused the write.
+fn write_if_room(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<bool, StoreError> {
+    match disk.write(at, page) {
+        Err(error) if error.is_no_room() => Ok(false),
+        written => Ok(written.map(|()| true)?),
     }
 }
 

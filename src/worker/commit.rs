@@ -22,12 +22,12 @@ use super::mirror::Mirror;
 use super::queues::{Done, Tag};
 use super::scrub::Scrubber;
 use crate::config::{DeallocateConfig, ScrubPace, WhenFull};
-use crate::device::{Command, DriveId};
+use crate::device::{Command, DriveId, IoError};
 use crate::limits::PAGE;
 use crate::memory::Arena;
 use crate::placement::KeyHash;
 use crate::store::{BATCH_PAGES, Drive, Entry, Journal, Superblock, Usage, Value};
-use crate::wire::{Failure, Status};
+use crate::wire::{Condition, Failure, Status};
 
 /// What a committer keeps of the arena: two each for the journal and the checkpoint, and one to mend.
 pub const BUFFERS: usize = 5;
@@ -78,6 +78,8 @@ pub struct Committer {
     /// For each key that the batch changes, the place in it of the last change.
     latest: HashTable<usize>,
     entries: Vec<u8>,
+    /// Metadata that found its file system full is written again at each tick.
+    is_retry_due: bool,
 }
 
 impl Committer {
@@ -105,6 +107,7 @@ impl Committer {
             batch: Vec::new(),
             latest: HashTable::new(),
             entries: Vec::new(),
+            is_retry_due: false,
         })
     }
 
@@ -112,6 +115,7 @@ impl Committer {
         self.scrubber.tick(now, cx.drive(self.drive), &self.journal);
         self.evictor.iter_mut().for_each(|evictor| evictor.tick(cx.drive(self.drive)));
         self.deallocator.tick(cx);
+        self.is_retry_due = true;
     }
 
     pub fn wish(&mut self, requester: Requester, wish: Wish) {
@@ -146,11 +150,53 @@ impl Committer {
         if self.phase == Phase::Idle && self.start_batch(cx) {
             return true;
         }
+        busy |= self.lacks_room() && self.wait_for_room(cx);
         match self.phase {
             Phase::Idle if self.covered < self.waiting.len() || is_flush_wanted => self.flush(cx),
             Phase::Writing if self.mirror.is_idle() => self.flush(cx),
             _ => return busy,
         }
+        true
+    }
+
+    fn lacks_room(&self) -> bool {
+        self.mirror.lacks_room() || self.checkpointer.mirror.lacks_room()
+    }
+
+    /// Answers all whom a full file system holds up, and returns whether there were any. Reads go on.
+    fn wait_for_room(&mut self, cx: &mut Context) -> bool {
+        if std::mem::take(&mut self.is_retry_due) {
+            self.mirror.retry(cx);
+            self.checkpointer.mirror.retry(cx);
+        }
+        let is_journal_full = self.phase == Phase::Idle && self.covered > 0;
+        let in_hand = self.batch.iter().map(|judged| &judged.commit);
+        if !(self.mirror.lacks_room() || is_journal_full)
+            || in_hand.chain(&self.waiting).all(|commit| commit.requester.is_none())
+        {
+            return false;
+        }
+        let Failure { status, text } = cx.drive(self.drive).no_room_below();
+        for judged in &mut self.batch {
+            // It stays in the batch, and so happens before any later write or not at all.
+            let status = if judged.is_accepted() { Status::OutcomeUnknown } else { status };
+            if let Some(requester) = judged.commit.requester.take() {
+                // With a condition and no requester it would count as an eviction.
+                judged.commit.change.condition = Condition::Always;
+                answer(Some(requester), status.because(&text).into(), cx);
+            }
+        }
+        for commit in std::mem::take(&mut self.waiting) {
+            if commit.requester.is_none() {
+                self.waiting.push_back(commit);
+                continue;
+            }
+            if let Entry::Put(value) = commit.change.entry {
+                cx.drive(self.drive).release(value);
+            }
+            answer(commit.requester, status.because(&text).into(), cx);
+        }
+        self.covered = 0;
         true
     }
 
@@ -253,7 +299,13 @@ impl Committer {
     }
 
     pub fn on_io(&mut self, Done { tag, buf, result, .. }: Done, cx: &mut Context) {
-        let may_fail = matches!(tag, Tag::Scrub | Tag::Deallocate)
+        let lacks_room = tag != Tag::Flush && result.is_err_and(IoError::is_no_room);
+        if lacks_room && !self.lacks_room() {
+            let drive = cx.drive(self.drive);
+            tracing::warn!(drive = drive.name, "{}", drive.no_room_below().text);
+        }
+        let may_fail = lacks_room
+            || matches!(tag, Tag::Scrub | Tag::Deallocate)
             || (tag == Tag::Mend && !self.scrubber.mender.is_writing());
         if let (Err(error), false) = (result, may_fail) {
             let what = if tag == Tag::Flush { "a flush" } else { "a write of its metadata" };
@@ -267,8 +319,8 @@ impl Committer {
                 self.evictor.iter_mut().for_each(Evictor::note_deallocated);
             }
             (Tag::Mend, _) => self.scrubber.mender.on_io(buf, result, cx),
-            (Tag::Journal(copy), _) => self.mirror.on_written(copy, buf, cx),
-            (Tag::Checkpoint(copy), _) => self.checkpointer.mirror.on_written(copy, buf, cx),
+            (Tag::Journal(copy), _) => self.mirror.on_written(copy, buf, lacks_room, cx),
+            (Tag::Checkpoint(copy), _) => self.checkpointer.mirror.on_written(copy, buf, lacks_room, cx),
             (Tag::Flush, Phase::Flushing(covered)) => {
                 (self.phase, self.covered) = (Phase::Idle, covered);
                 self.journal.note_durable();

@@ -12,8 +12,10 @@ pub struct Mirror {
     drive: DriveId,
     tag: fn(usize) -> Tag,
     bufs: [Option<Buf>; 2],
-    /// What is left when a write runs over the end of the ring.
+    /// What is on its way, and what follows it when a write runs over the end of the ring.
     unwritten: Option<Unwritten>,
+    /// For each copy, whether a full file system refused its last write.
+    lacks_room: [bool; 2],
 }
 
 struct Unwritten {
@@ -25,11 +27,22 @@ struct Unwritten {
 
 impl Mirror {
     pub fn new(drive: DriveId, tag: fn(usize) -> Tag, bufs: [Buf; 2]) -> Self {
-        Self { drive, tag, bufs: bufs.map(Some), unwritten: None }
+        Self { drive, tag, bufs: bufs.map(Some), unwritten: None, lacks_room: [false; 2] }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.bufs.iter().all(Option::is_some)
+        self.unwritten.is_none()
+    }
+
+    /// The write then waits for [`retry`](Self::retry).
+    pub fn lacks_room(&self) -> bool {
+        self.lacks_room.contains(&true)
+    }
+
+    pub fn retry(&mut self, cx: &mut Context) {
+        if let Some(refused) = self.unwritten.take_if(|_| self.bufs.iter().all(Option::is_some)) {
+            self.submit(refused, cx);
+        }
     }
 
     /// Where to put the pages for the next [`write`](Self::write).
@@ -52,15 +65,17 @@ impl Mirror {
             let write = Command::Write(places[copy], buf.slice(pages.start * PAGE..end * PAGE));
             cx.submit(self.drive, (self.tag)(copy), write);
         }
-        self.unwritten = (end < pages.end).then_some(Unwritten { area, first, pages: end..pages.end });
+        self.unwritten = Some(Unwritten { area, first, pages });
     }
 
-    pub fn on_written(&mut self, copy: usize, buf: Option<Buf>, cx: &mut Context) {
-        self.bufs[copy] = buf;
-        if self.is_idle()
-            && let Some(rest) = self.unwritten.take()
-        {
-            self.submit(rest, cx);
+    pub fn on_written(&mut self, copy: usize, buf: Option<Buf>, lacks_room: bool, cx: &mut Context) {
+        (self.bufs[copy], self.lacks_room[copy]) = (buf, lacks_room);
+        let is_written = self.bufs.iter().all(Option::is_some) && !self.lacks_room();
+        if let Some(Unwritten { area, first, pages }) = self.unwritten.take_if(|_| is_written) {
+            let end = pages.start + area.run(first + pages.start as u64, pages.len()).1;
+            if end < pages.end {
+                self.submit(Unwritten { area, first, pages: end..pages.end }, cx);
+            }
         }
     }
 }

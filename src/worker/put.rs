@@ -144,12 +144,17 @@ impl Put {
             Err(error) => error,
         };
         let (drive, key) = (cx.drive(self.upload.drive), Escaped(self.value.key()));
+        if error.is_no_room() {
+            self.failure.get_or_insert_with(|| drive.no_room_below());
+            return;
+        }
         drive.health.note_io_error();
         self.failure.get_or_insert_with(|| {
             drive.check_available().err().unwrap_or_else(|| {
                 let text = format!(
-                    "drive {} failed ({error}) to write key \"{key}\", which is unchanged; check the drive",
-                    drive.name
+                    "drive {} failed ({error}) to write key \"{key}\", which is unchanged{}",
+                    drive.name,
+                    error.advice()
                 );
                 tracing::error!(drive = drive.name, %key, "{text}");
                 Status::Io.because(text)

@@ -35,6 +35,7 @@ mod doctor;
 mod fabric;
 mod flushes;
 mod frozen;
+mod full_file_system;
 mod guest;
 mod host_faults;
 mod kernels;
