@@ -13,13 +13,19 @@ groups:
         for: 10m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} serves no keys. Its /ready says why."
+          summary: "{{ $labels.instance }} is not ready. Its /ready says why."
       - alert: NvmerailWorkerStuck
         expr: nvmerail_healthy == 0
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: "A worker of {{ $labels.instance }} makes no progress. Check the drives in the kernel log."
+      - alert: NvmerailListenerDown
+        expr: nvmerail_listener_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.address }} takes no clients. The /ready of {{ $labels.instance }} says why."
       - alert: NvmerailLogDropped
         expr: increase(nvmerail_log_dropped_lines_total[15m]) > 0
         labels: { severity: warning }

@@ -33,7 +33,10 @@ type Shards = Vec<(String, Vec<Address>)>;
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let mut shards = Shards::new();
     for (place, member) in args.members.iter().enumerate() {
-        let more = match member.split_once('=').filter(|(_, urls)| urls.contains("://")) {
+        let more = match member
+            .split_once('=')
+            .filter(|(_, urls)| urls.contains(':') && !Path::new(member).exists())
+        {
             Some((node, urls)) => {
                 let addresses = urls.split(',').map(str::parse).collect::<Result<_, _>>();
                 vec![(node.to_owned(), addresses.map_err(Failure::usage)?)]

@@ -60,7 +60,7 @@ impl fmt::Display for Report {
 fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     writeln!(f, "cluster    {}", count(cluster.nodes.len(), "node"))?;
     if cluster.degraded {
-        writeln!(f, "DEGRADED   the keys of a node or a drive that is not ok are unavailable")?;
+        writeln!(f, "DEGRADED   the keys of a node or a drive that is not ok may be unavailable")?;
     }
     let width = cluster.nodes.iter().map(|node| node.name.len()).fold("node".len(), usize::max);
     writeln!(f, "\n{:width$} state            keys       free   capacity  slots", "node")?;
@@ -88,8 +88,11 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     writeln!(f, "nvmerail   {}, up {uptime}", one_line(&format!("{}{name}", node.version)))?;
     if let Some(reason) = &node.halted {
         writeln!(f, "HALTED     {}", one_line(reason))?;
-    } else if node.degraded {
+    } else if node.drives().any(|drive| drive.error.is_some()) {
         writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
+    }
+    if node.listeners_down().next().is_some() {
+        writeln!(f, "DEGRADED   a listener that is down takes no clients")?;
     }
     describe_nodes(&[node], f)?;
     match node.scrub_bytes_per_s {
@@ -124,7 +127,10 @@ pub fn describe_shard(shard: &ShardStatus) -> String {
 }
 
 fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    shard.listen.iter().try_for_each(|address| writeln!(f, "listen     {address}"))?;
+    for address in &shard.listen {
+        let down = shard.listener_error(address).map(|why| format!(" is DOWN: {}", one_line(why)));
+        writeln!(f, "listen     {address}{}", down.unwrap_or_default())?;
+    }
     writeln!(
         f,
         "\nworker  cpu     arena clients        gets        puts     deletes       sent   received crc errors"

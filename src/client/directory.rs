@@ -88,8 +88,7 @@ impl Directory {
 /// A node with no map file passes on its `listen` as it is, wildcards and loopback included.
 fn usable(addresses: &[Address], seed: &Address) -> Vec<Address> {
     let alike = addresses.iter().filter(|address| address.scheme() == seed.scheme());
-    let concrete =
-        alike.map(|address| if address.is_wildcard() { address.on_host_of(seed) } else { address.clone() });
+    let concrete = alike.map(|address| address.seen_from(seed));
     let (loopback, public): (Vec<_>, Vec<_>) = concrete.partition(Address::is_loopback);
     if seed.is_loopback() && !loopback.is_empty() { loopback } else { public }
 }

@@ -53,6 +53,7 @@ pub use stat::Stat;
 pub use crate::limits::{MAX_KEY, MAX_VALUE};
 pub use crate::memory::Buffer;
 pub use crate::stats::{
-    Activity, ClusterStatus, DriveState, DriveStatus, NodeReport, NodeStatus, ShardStatus, WorkerStatus,
+    Activity, ClusterStatus, DriveState, DriveStatus, ListenerDown, NodeReport, NodeStatus, ShardStatus,
+    WorkerStatus,
 };
 pub use crate::wire::{Condition, Version};

@@ -1,7 +1,5 @@
 //! Asking one node, or all of them, how they are.
 
-use std::net::ToSocketAddrs;
-
 use super::{Client, ClusterStatus, Completion, Error, ErrorKind, NodeReport, NodeStatus, Operation};
 use crate::config::Address;
 use crate::host::ceiling::Hardware;
@@ -26,7 +24,7 @@ impl Client {
 
     pub(crate) fn hardware(&mut self, shard: usize) -> Result<Hardware, Error> {
         // Only the client knows which of the node's NICs a wildcard address has turned out to mean.
-        let resolve = |address: &Address| (address.host(), address.port()).to_socket_addrs().ok()?.next();
+        let resolve = |address: &Address| address.resolve().ok()?.first().copied();
         let hosts: Vec<_> =
             self.addresses_of(shard).iter().filter_map(resolve).map(|peer| peer.ip().to_string()).collect();
         let (key, buffer) = (hosts.join(" "), self.staging(CHUNK)?);

@@ -5,9 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::address::{host_and_port, write_host_and_port};
 use super::as_text::serde_as_text;
 use super::error::BadValue;
+use super::host_port::{HostPort, write_host_and_port};
 use crate::text::Escaped;
 
 /// A PCI address such as `0000:5e:00.0`.
@@ -111,7 +111,10 @@ impl FromStr for DriveName {
             "nvme+tcp" => {
                 let parse = || {
                     let (target, nqn) = rest.strip_prefix("//")?.split_once('/')?;
-                    let (host, port) = host_and_port(target, 4420)?;
+                    let HostPort { host, zone: None, port } = HostPort::parse(target, Some(4420)).ok()?
+                    else {
+                        return None;
+                    };
                     host.parse::<std::net::IpAddr>().ok()?;
                     let plain = nqn.starts_with("nqn.") && nqn.chars().all(|c| c.is_ascii_graphic());
                     plain.then(|| Self::Fabric { host, port, nqn: nqn.to_owned(), namespace })

@@ -6,6 +6,7 @@ mod cluster;
 mod drive;
 mod error;
 pub(crate) mod file;
+mod host_port;
 mod load;
 #[cfg(test)]
 mod properties;
@@ -15,7 +16,6 @@ pub(crate) mod seat;
 pub(crate) mod settings;
 mod token;
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ pub(crate) use cluster::Fingerprint;
 pub use cluster::{ClusterMap, MapShard};
 pub use drive::{DriveName, PciAddress};
 pub use error::{BadValue, ConfigError};
+pub use host_port::HostPort;
 pub use scrub::ScrubConfig;
 pub(crate) use scrub::ScrubPace;
 pub(crate) use seat::Seat;
@@ -70,8 +71,8 @@ pub struct Config {
     #[serde(deserialize_with = "settings::time")]
     pub io_timeout: Duration,
     /// Where metrics, health and readiness are served over HTTP.
-    #[serde(deserialize_with = "settings::http_address")]
-    pub metrics: Option<SocketAddr>,
+    #[serde(deserialize_with = "host_port::http_address")]
+    pub metrics: Option<HostPort>,
     /// The background check of what is stored.
     pub scrub: ScrubConfig,
     /// Telling NVMe drives which space is free.

@@ -1,6 +1,5 @@
 //! Finding a node's own shards in its cluster map.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::{Address, ClusterMap, Config, ConfigError, MapShard};
@@ -111,9 +110,8 @@ impl Config {
 
 /// A host name gets the benefit of the doubt: what it means here need not be what it means to clients.
 fn may_serve(listen: &Address, public: &Address) -> bool {
-    let ip = |address: &Address| address.host().parse::<IpAddr>().ok();
     (listen.scheme(), listen.port()) == (public.scheme(), public.port())
-        && (listen.is_wildcard() || ip(listen).zip(ip(public)).is_none_or(|(own, other)| own == other))
+        && (listen.is_wildcard() || listen.ip().zip(public.ip()).is_none_or(|(own, other)| own == other))
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! The settings that take one of a few words, or a number.
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::de::{Deserializer, Error, Visitor};
@@ -204,19 +203,6 @@ fn parse_rate(text: &str, words: &str) -> Result<u64, String> {
     }
     let rate = parse_bandwidth(text).map_err(|problem| format!("{problem}. It also takes {words}"))?;
     Ok(rate.amount.round() as u64)
-}
-
-/// An IP address or `localhost`, and a port. It may be written as a URL, and `off` is none.
-pub fn http_address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
-    let text = from.deserialize_any(Scalar("an address such as \"127.0.0.1:7409\""))?;
-    let plain = text.trim().to_ascii_lowercase().replace("localhost:", "127.0.0.1:");
-    let fix = "write an IP address and a port, such as \"127.0.0.1:7409\", or \"off\"";
-    match plain.trim_start_matches("http://").trim_end_matches("/metrics").trim_end_matches('/') {
-        "off" | "false" => Ok(None),
-        address => {
-            address.parse().map(Some).map_err(|_| Error::custom(BadValue::new(&text, "an address", fix)))
-        }
-    }
 }
 
 /// Takes a value with or without quotes. It holds what to say that it expected.

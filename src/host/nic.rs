@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 use super::port::rdma_ports;
 use super::topology::{Attachment, Topology};
@@ -75,4 +75,26 @@ impl Interface {
     pub fn numa_nodes(&self, topology: &Topology) -> BTreeSet<usize> {
         topology.numa_nodes(&Attachment::Interface(self.name.clone()))
     }
+}
+
+/// `false` only if the kernel says that it is none of this machine's.
+pub fn has_address(mut socket: SocketAddr) -> bool {
+    socket.set_port(0);
+    !UdpSocket::bind(socket).is_err_and(|error| {
+        matches!(error.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::ENODEV | libc::EAFNOSUPPORT))
+    })
+}
+
+/// Why no other machine can reach a listener on this address. A socket itself gives no sign of that.
+pub fn why_unreachable(local: SocketAddr) -> Option<String> {
+    if local.ip().is_unspecified() || local.ip().is_loopback() {
+        return None;
+    }
+    if !has_address(local) {
+        return Some("this machine no longer has that address; see `ip address`".to_owned());
+    }
+    let mut owners = if_addrs::get_if_addrs().ok()?;
+    owners.retain(|interface| interface.ip() == local.ip());
+    let down = owners.first().filter(|_| !owners.iter().any(if_addrs::Interface::is_oper_up))?;
+    Some(format!("its interface {} is down; check the cable, and see `ip link`", down.name))
 }

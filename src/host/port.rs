@@ -138,6 +138,16 @@ pub(super) struct RdmaPort {
 }
 
 /// RoCE lists its interfaces with its GIDs, VLANs and bonds included. InfiniBand shares a PCI device with them.
+/// Whether some RDMA NIC has a link.
+pub fn is_any_rdma_port_up(topology: &Topology) -> bool {
+    let is_up = |device: &String| {
+        let ports = format!("class/infiniband/{device}/ports");
+        let state = |port: &String| topology.read(&format!("{ports}/{port}/state"));
+        topology.list(&ports).iter().filter_map(state).any(|state| state.ends_with("ACTIVE"))
+    };
+    topology.list("class/infiniband").iter().any(is_up)
+}
+
 pub(super) fn rdma_ports(topology: &Topology) -> Vec<RdmaPort> {
     let mut ports = Vec::new();
     for device in topology.list("class/infiniband") {

@@ -64,8 +64,7 @@ pub(crate) fn carriers(listen: &[Address]) -> Vec<Interface> {
     // Beside RDMA, TCP is often on a management NIC, whose place does not matter.
     let has_rdma = listen.iter().any(|address| address.scheme() == Scheme::Rdma);
     let carriers = listen.iter().filter(|address| !has_rdma || address.scheme() == Scheme::Rdma);
-    let mut nics: Vec<_> =
-        carriers.filter_map(|address| Interface::with_address(address.host().parse().ok()?)).collect();
+    let mut nics: Vec<_> = carriers.filter_map(|address| Interface::with_address(address.ip()?)).collect();
     nics.dedup_by(|a, b| a.name == b.name);
     nics
 }

@@ -1,7 +1,6 @@
 //! Why a node cannot be made, formatted or started.
 
 use std::io;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use crate::config::ConfigError;
@@ -20,7 +19,7 @@ pub struct NodeError(Box<Cause>);
 impl NodeError {
     /// Whether the config is wrong in itself, rather than at odds with the machine or the drives.
     pub fn is_bad_config(&self) -> bool {
-        matches!(*self.0, Cause::Config(_))
+        matches!(*self.0, Cause::Config(_) | Cause::Listen(ListenError::Collision(..)))
     }
 
     /// A file of a new node could not be made.
@@ -58,10 +57,6 @@ pub(super) enum Cause {
     Device(#[from] DeviceError),
     #[error(transparent)]
     Listen(#[from] ListenError),
-    #[error(
-        "cannot serve metrics on {address} ({cause}); give `metrics` a free port on an address of this machine"
-    )]
-    Metrics { address: SocketAddr, cause: io::Error },
     #[error("{0}{fix}", fix = if .0.is_about_the_pages() { ", or change `memory.pages` or `memory.per_worker`" } else { "" })]
     Memory(#[from] MemoryError),
     #[error(transparent)]

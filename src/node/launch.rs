@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::cpus::{self, Home, Tenant};
 use super::error::Cause;
 use super::keeper::Keeper;
+use super::listener::RunningListener;
 use super::monitor::Monitor;
 use super::mount::{self, Parallel};
 use super::peers::{Dispute, Peers};
@@ -20,7 +21,7 @@ use crate::host::topology::Topology;
 use crate::host::wake::Waker;
 use crate::stats::ShardStatus;
 use crate::store::{Journals, Refused, Shard};
-use crate::transport::{Acceptor, Frontend, Gate};
+use crate::transport::{Acceptor, Binding, Frontend, Gate};
 use crate::worker::Team;
 
 /// A shard's listeners, bound but not accepting yet.
@@ -78,11 +79,16 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
     let seat = seats.as_ref().map(|seats| &seats[0]).filter(|_| launch.local.is_none());
     let mut peers = seat.map(|seat| Peers::new(config, launch.token.clone(), seat));
     peers.as_mut().map_or(Ok(()), Peers::check_before_listening)?;
-    let mut fronts = config.shards.iter().map(|shard| launch.bind(shard)).collect::<Result<Vec<_>, _>>()?;
+    let mut bindings = match launch.local {
+        Some(_) => Vec::new(),
+        None => Binding::plan(config.shards.iter().flat_map(|shard| &shard.listen), config.metrics.as_ref())?,
+    }
+    .into_iter();
+    let mut fronts =
+        config.shards.iter().map(|shard| launch.bind(shard, &mut bindings)).collect::<Result<Vec<_>, _>>()?;
     let seats =
         seats.unwrap_or_else(|| Seat::without_map(fronts.iter().map(|front| front.addresses.clone())));
-    let metrics = config.metrics.filter(|_| launch.local.is_none());
-    let monitor = metrics.map(|address| Monitor::start(address, &launch.control)).transpose()?;
+    let monitor = bindings.next().map(|binding| Monitor::start(&binding, &launch.control)).transpose()?;
     let backs = launch.recover(&fronts, &seats)?;
     let drives = backs.iter().map(|back| Arc::downgrade(&back.drives)).collect();
 
@@ -106,8 +112,9 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
     let halt =
         peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
     node.facts.set_dispute(Dispute { notes: Vec::new(), halt });
-    for acceptor in acceptors {
-        node.threads.push(threads::spawn_acceptor(acceptor, &node.control)?);
+    for (address, acceptor) in node.addresses.iter().zip(acceptors) {
+        let listener = RunningListener::new(address.clone(), acceptor, Arc::clone(&node.facts));
+        node.threads.push(threads::spawn_acceptor(listener, &node.control)?);
     }
     if let Some(mut peers) = peers {
         node.facts.set_dispute(peers.check_once_listening()?);
@@ -120,14 +127,17 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
 }
 
 impl Launch<'_> {
-    fn bind(&self, shard: &ShardConfig) -> Result<Front, Cause> {
+    fn bind(&self, shard: &ShardConfig, bindings: impl Iterator<Item = Binding>) -> Result<Front, Cause> {
         let workers = shard.worker_count();
         let wakers = (0..workers).map(|_| self.control.new_waker()).collect::<Result<Vec<_>, _>>()?;
         let listen = if self.local.is_some() { &[][..] } else { &shard.listen };
         let (frontend, acceptors) =
-            Frontend::bind(listen, self.config.rdma, self.password.as_ref(), &wakers)?;
+            Frontend::bind(listen, bindings, self.config.rdma, self.password.as_ref(), &wakers)?;
         threads::check_arena(self.config, shard.drives.len().div_ceil(workers))?;
-        let addresses = acceptors.iter().map(|acceptor| acceptor.address()).collect();
+        let bound =
+            |(asked, local): (&Address, _)| Address::at(asked.scheme(), asked.place().bound_to(local));
+        let addresses =
+            listen.iter().zip(acceptors.iter().map(|acceptor| acceptor.local())).map(bound).collect();
         Ok(Front { wakers, frontend, acceptors, addresses })
     }
 
@@ -219,6 +229,7 @@ impl Launch<'_> {
             slots: seat.slots().to_string(),
             numa_node: home.numa_node,
             listen: front.addresses,
+            listeners_down: Vec::new(),
             workers: Vec::new(),
             drives: Vec::new(),
         };

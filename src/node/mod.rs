@@ -7,6 +7,7 @@ mod error;
 mod format;
 mod keeper;
 pub(crate) mod launch;
+mod listener;
 mod membership;
 mod monitor;
 mod mount;

@@ -8,8 +8,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::peers::Dispute;
-use crate::config::{Backend, Config, Seat};
-use crate::stats::{DROPPED_LOG_LINES, Distribution, NodeStatus, ShardStatus, TimedOp};
+use crate::config::{Address, Backend, Config, Seat};
+use crate::stats::{DROPPED_LOG_LINES, Distribution, ListenerDown, NodeStatus, ShardStatus, TimedOp};
 use crate::worker::{StageTimes, Team};
 
 pub(super) struct Facts {
@@ -55,6 +55,15 @@ impl Facts {
         }
     }
 
+    /// `None` means that it takes clients.
+    pub fn set_listener_fault(&self, address: &Address, fault: Option<String>) {
+        let shards = &mut self.settled.lock().0.shards;
+        if let Some(shard) = shards.iter_mut().find(|shard| shard.listen.contains(address)) {
+            shard.listeners_down.retain(|down| down.address != *address);
+            shard.listeners_down.extend(fault.map(|error| ListenerDown { address: address.clone(), error }));
+        }
+    }
+
     /// Halts the shards or lets them serve, as `dispute` says. Returns the one before.
     pub fn set_dispute(&self, dispute: Dispute) -> Dispute {
         self.teams().iter().for_each(|team| team.halt.set(dispute.halt.clone()));
@@ -91,7 +100,9 @@ impl Facts {
         }
         let Dispute { notes, halt } = self.dispute.lock().clone();
         status.notes.extend(notes);
-        let degraded = halt.is_some() || status.drives().any(|drive| drive.error.is_some());
+        let degraded = halt.is_some()
+            || status.drives().any(|drive| drive.error.is_some())
+            || status.listeners_down().next().is_some();
         NodeStatus { degraded, halted: halt, ..status }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -11,6 +11,7 @@ use super::StandIns;
 use super::control::{Control, spawn};
 use super::error::Cause;
 use super::keeper::Keeper;
+use super::listener::RunningListener;
 use super::peers::{self, Peers};
 use super::report::Facts;
 use crate::config::{Config, ConfigError};
@@ -22,7 +23,7 @@ use crate::memory::{Arena, Region};
 use crate::stats::{Activity, WorkerStatus};
 use crate::store::Journal;
 use crate::text::{Size, count};
-use crate::transport::{Acceptor, Frontend, Gate};
+use crate::transport::{Frontend, Gate};
 use crate::worker::{Parts, Team, Worker, min_arena};
 
 const KEEPER_TICK: Duration = Duration::from_millis(250);
@@ -160,19 +161,19 @@ pub(super) fn spawn_peer_watch(
 }
 
 pub(super) fn spawn_acceptor(
-    mut acceptor: Box<dyn Acceptor>,
+    mut listener: RunningListener,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let waker = control.new_waker()?;
-    spawn(format!("accept-{}", acceptor.address().scheme()), control, move |control| {
+    spawn(format!("accept-{}", listener.address.scheme()), control, move |control| {
         loop {
             waker.prepare();
             if control.is_stopping() {
                 return;
             }
-            acceptor.accept();
+            listener.turn(Instant::now());
             let mut watch = Watch::default();
-            acceptor.watch(&mut watch);
+            listener.acceptor.watch(&mut watch);
             waker.sleep(watch, ACCEPT_TICK);
         }
     })

@@ -21,7 +21,7 @@ pub struct NodeStatus {
     /// The full path of its config, if it was started from a file.
     #[serde(default)]
     pub config_file: Option<String>,
-    /// Whether some drive does not serve, or the node is halted.
+    /// Whether some drive does not serve, some listener is down, or the node is halted.
     #[serde(default)]
     pub degraded: bool,
     /// Why it serves no keys for now, if its map is in dispute.
@@ -88,10 +88,30 @@ pub struct ShardStatus {
     pub numa_node: Option<usize>,
     /// Where it listens.
     pub listen: Vec<Address>,
+    /// Those of its listeners that take no clients for now.
+    #[serde(default)]
+    pub listeners_down: Vec<ListenerDown>,
     /// Its workers.
     pub workers: Vec<WorkerStatus>,
     /// Its drives.
     pub drives: Vec<DriveStatus>,
+}
+
+/// A listener in a [`ShardStatus`] that takes no clients. The node keeps trying it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ListenerDown {
+    /// As it stands in `listen`.
+    pub address: Address,
+    /// The cause and the fix.
+    pub error: String,
+}
+
+impl ShardStatus {
+    /// Why the listener on this address is down, if it is.
+    pub fn listener_error(&self, address: &Address) -> Option<&str> {
+        self.listeners_down.iter().find(|down| down.address == *address).map(|down| down.error.as_str())
+    }
 }
 
 /// One worker in a [`ShardStatus`].
@@ -205,6 +225,11 @@ impl NodeStatus {
     /// The workers of all shards.
     pub fn workers(&self) -> impl Iterator<Item = &WorkerStatus> {
         self.shards.iter().flat_map(|shard| &shard.workers)
+    }
+
+    /// The listeners of all shards that are down.
+    pub fn listeners_down(&self) -> impl Iterator<Item = &ListenerDown> {
+        self.shards.iter().flat_map(|shard| &shard.listeners_down)
     }
 
     /// The drives of all shards.

@@ -1,14 +1,18 @@
 //! What each transport gives a shard's frontend.
 
-use super::{Gate, ListenError, Transport};
-use crate::config::Address;
+use std::net::SocketAddr;
+
+use super::{Binding, Gate, ListenError, Transport};
 use crate::host::wake::Watch;
 use crate::memory::Arena;
 
 /// One listener. It passes each new client to a worker.
 pub trait Acceptor: Send {
     /// With the port that it really got.
-    fn address(&self) -> Address;
+    fn local(&self) -> SocketAddr;
+
+    /// Why it takes no clients for now, as of the last [`accept`](Self::accept).
+    fn fault(&self) -> Option<String>;
 
     /// Does what can be done without waiting.
     fn accept(&mut self);
@@ -18,7 +22,7 @@ pub trait Acceptor: Send {
 
 /// What the listeners of one scheme share with the workers.
 pub trait Entrance: Send + Sync {
-    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError>;
+    fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError>;
 
     /// Must be called on the worker's own thread.
     fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError>;

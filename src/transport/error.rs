@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::config::Address;
+use crate::config::{Address, HostPort, Scheme};
 #[cfg(feature = "rdma")]
 use crate::host::memlock_limit;
 use crate::os_error::{advice, explain};
@@ -29,14 +29,33 @@ fn registering(cause: &io::Error, alternative: &str) -> String {
     explain(cause, &[(&[libc::ENOMEM, libc::EPERM, libc::EAGAIN], &fix)])
 }
 
+fn binding(cause: &io::Error, key: &str, is_rdma: bool) -> String {
+    let owner = if is_rdma { "one of this machine's RDMA NICs" } else { "this machine" };
+    explain(
+        cause,
+        &[
+            (
+                &[libc::EADDRINUSE],
+                &format!("stop what is using the port, or choose another free port in `{key}`"),
+            ),
+            (&[libc::EACCES], &format!("choose a port above 1023 in `{key}`")),
+            (
+                &[libc::EADDRNOTAVAIL, libc::ENODEV, libc::ENOENT],
+                &format!("`{key}` needs an address of {owner}"),
+            ),
+            (&[libc::EAFNOSUPPORT], &format!("this machine has no IPv6, so give `{key}` an IPv4 address")),
+        ],
+    )
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
-    #[error("cannot listen on {address} ({cause}); {}", match cause.kind() {
-        io::ErrorKind::AddrInUse => "stop what is using the port, or choose another in `listen`",
-        io::ErrorKind::PermissionDenied => "choose a port above 1023 in `listen`",
-        _ => "`listen` needs an address of this machine, and for rdma:// one of an RDMA NIC",
-    })]
+    #[error("cannot listen on {address} {}", binding(cause, "listen", address.scheme() == Scheme::Rdma))]
     Bind { address: Address, cause: io::Error },
+    #[error("cannot serve metrics on {place} {}", binding(cause, "metrics", false))]
+    Metrics { place: HostPort, cause: io::Error },
+    #[error("the node's own listeners {0} and {1} overlap on one port; remove one, or give it another port")]
+    Collision(String, String),
     #[error("cannot listen on {0}: {NO_RDMA_BUILD}")]
     NotBuilt(Address),
     #[cfg(feature = "rdma")]

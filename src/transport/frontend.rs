@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::entrance::{Acceptor, Entrance};
 #[cfg(feature = "rdma")]
 use super::rdma;
-use super::{Gate, ListenError, Transport, resp, tcp};
+use super::{Binding, Gate, ListenError, Transport, resp, tcp};
 use crate::config::{Address, RdmaConfig, Scheme, Token};
 use crate::host::wake::Waker;
 use crate::memory::Arena;
@@ -15,16 +15,17 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    /// `wakers` has one entry for each worker.
+    /// It takes one of `bindings` for each address. `wakers` has one entry for each worker.
     pub fn bind(
         addresses: &[Address],
+        bindings: impl Iterator<Item = Binding>,
         settings: RdmaConfig,
         redis_password: Option<&Token>,
         wakers: &[Arc<Waker>],
     ) -> Result<(Self, Vec<Box<dyn Acceptor>>), ListenError> {
         let mut entrances: Vec<(Scheme, Box<dyn Entrance>)> = Vec::new();
         let mut acceptors = Vec::new();
-        for address in addresses {
+        for (address, binding) in addresses.iter().zip(bindings) {
             let known = entrances.iter().position(|(scheme, _)| *scheme == address.scheme());
             let index = known.unwrap_or(entrances.len());
             if known.is_none() {
@@ -38,7 +39,7 @@ impl Frontend {
                     entrance.ok_or_else(|| ListenError::NotBuilt(address.clone()))?,
                 ));
             }
-            acceptors.push(entrances[index].1.listen(address)?);
+            acceptors.push(entrances[index].1.listen(&binding)?);
         }
         Ok((Self { entrances }, acceptors))
     }

@@ -3,6 +3,7 @@
 //! A transport's queues need no limit of their own. A connection has at most
 //! [`CREDITS`](crate::wire::CREDITS) requests, and everything else queued holds arena memory.
 
+mod binding;
 mod dialer;
 mod dismissal;
 mod doors;
@@ -23,6 +24,7 @@ mod tcp;
 
 use std::time::{Duration, Instant};
 
+pub use binding::Binding;
 pub use dialer::Dialer;
 pub use entrance::Acceptor;
 pub use error::{LinkError, ListenError};
@@ -32,6 +34,7 @@ pub use resp::Span;
 #[cfg(fuzzing)]
 pub use resp::fuzzing::redis;
 pub use session::Gate;
+pub use socket::Listener;
 
 use crate::host::wake::Watch;
 use crate::memory::Slice;

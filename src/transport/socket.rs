@@ -1,15 +1,15 @@
 //! Non-blocking TCP sockets, for `tcp://` and `redis://` alike.
 
 use std::io;
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use super::ListenError;
-use crate::config::Address;
+use super::{Binding, ListenError};
 use crate::host::wake::Watch;
+use crate::os_error::explain;
 
 const BACKLOG: i32 = 1024;
 const ACCEPTS_IN_A_TURN: usize = 256;
@@ -39,32 +39,33 @@ pub fn offer(socket: &TcpStream, bytes: &[u8]) {
 pub struct Listener {
     socket: TcpListener,
     /// With the port that it really got.
-    pub address: Address,
-    /// Out of descriptors: the socket stays readable, so watching it would spin.
-    is_starved: bool,
+    pub local: SocketAddr,
+    /// Why the last turn could not accept. The socket then stays readable, so watching it would spin.
+    failure: Option<io::Error>,
 }
 
 impl Listener {
-    pub fn bind(address: &Address) -> Result<Self, ListenError> {
+    pub fn bind(binding: &Binding) -> Result<Self, ListenError> {
         let bind = || {
-            let local = address.resolve()?[0];
-            let socket = Socket::new(Domain::for_address(local), Type::STREAM.nonblocking(), None)?;
+            let socket = Socket::new(Domain::for_address(binding.local), Type::STREAM.nonblocking(), None)?;
             socket.set_reuse_address(true)?;
-            socket.bind(&local.into())?;
+            binding.only_ipv6.map_or(Ok(()), |only| socket.set_only_v6(only))?;
+            if binding.interface.is_some() {
+                // On Linux this is one option for both families.
+                socket.bind_device_by_index_v4(binding.interface)?;
+            }
+            socket.bind(&binding.local.into())?;
             socket.listen(BACKLOG)?;
             let socket = TcpListener::from(socket);
-            Ok(Self {
-                address: Address::new(address.scheme(), socket.local_addr()?),
-                socket,
-                is_starved: false,
-            })
+            Ok(Self { local: socket.local_addr()?, socket, failure: None })
         };
-        bind().map_err(|cause| ListenError::Bind { address: address.clone(), cause })
+        bind().map_err(|cause| binding.refused(cause))
     }
 
     /// Some of the clients that wait, configured.
     pub fn accept(&mut self) -> Vec<TcpStream> {
-        let (was_starved, mut accepted) = (std::mem::take(&mut self.is_starved), Vec::new());
+        let mut accepted = Vec::new();
+        self.failure = None;
         for _ in 0..ACCEPTS_IN_A_TURN {
             match self.socket.accept() {
                 Ok((socket, _)) if configure(&socket).is_ok() => accepted.push(socket),
@@ -72,13 +73,7 @@ impl Listener {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    if !was_starved {
-                        tracing::warn!(
-                            "cannot accept on {} ({error}); raise the limit on open files",
-                            self.address
-                        );
-                    }
-                    self.is_starved = true;
+                    self.failure = Some(error);
                     break;
                 }
             }
@@ -86,8 +81,13 @@ impl Listener {
         accepted
     }
 
+    /// Why it takes no clients for now.
+    pub fn fault(&self) -> Option<String> {
+        self.failure.as_ref().map(|cause| format!("it cannot accept {}", explain(cause, &[])))
+    }
+
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
-        if !self.is_starved {
+        if self.failure.is_none() {
             watch.readable(self.socket.as_fd());
         }
     }

@@ -36,6 +36,7 @@ mod doctor;
 mod drives;
 mod examples;
 mod imports;
+mod listeners;
 mod monitoring;
 mod qualify;
 mod redis;

@@ -114,7 +114,7 @@ fn damage_and_failed_drives_show_in_the_metrics_and_in_readiness() {
 fn a_node_that_is_still_starting_is_healthy_but_not_ready() {
     let mut site = monitored();
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    site.config.metrics = Some(address);
+    site.config.metrics = Some(address.into());
     // The node waits a while for a drive that is locked.
     let drive = fs::File::open(site.folder.path().join("drive-0.img")).unwrap();
     drive.lock().unwrap();

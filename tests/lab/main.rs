@@ -40,6 +40,7 @@ mod guest;
 mod host_faults;
 mod kernels;
 mod killed;
+mod listeners;
 mod load;
 mod monitoring;
 mod narrow_iommu;

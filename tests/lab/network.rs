@@ -101,8 +101,19 @@ fn survives_a_removed_nic(backend: Backend, listen: &str, removals: usize) {
                 "{refused}"
             );
             tcp_goes_on();
+            let down = || {
+                Vec::from_iter(
+                    connect(&tcp, &site.config, Options::new()).status().unwrap().listeners_down().cloned(),
+                )
+            };
+            let shown = wait_for("the listener to show as down", || down().pop());
+            assert!(
+                shown.address.to_string() == server.url() && shown.error.contains("rdma link"),
+                "{shown:?}"
+            );
 
             drop(Replug);
+            wait_for("the listener to be back", || down().is_empty().then_some(()));
             for client in [&mut busy, &mut idle] {
                 wait_for("both connections", || {
                     client.stat("lasting").ok().filter(|_| client.max_in_flight() == 2 * 128)

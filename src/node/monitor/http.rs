@@ -2,13 +2,15 @@
 //!
 //! No socket blocks, so a silent client holds up no other.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use crate::host::wake::{Waker, Watch};
 use crate::text::one_line;
+use crate::transport::Listener;
 
 /// One more displaces the oldest.
 const MOST_CLIENTS: usize = 32;
@@ -95,41 +97,41 @@ fn respond(bytes: &[u8], get: &impl Fn(&str) -> Response) -> Option<Vec<u8>> {
     Some(response.encode(request.method != Some("HEAD")))
 }
 
-/// `listener` must not block.
 pub fn serve(
-    listener: &TcpListener,
+    mut listener: Listener,
     waker: &Waker,
     is_stopping: impl Fn() -> bool,
     get: impl Fn(&str) -> Response,
 ) {
     let mut exchanges = Vec::<Exchange>::new();
+    // A node that is out of descriptors gives this one up, so that it can still say so.
+    let mut spare = File::open("/").ok();
     loop {
         waker.prepare();
         if is_stopping() {
             return;
         }
-        let (now, mut watch) = (Instant::now(), Watch::default());
-        match listener.accept().and_then(|(socket, _)| socket.set_nonblocking(true).map(|()| socket)) {
-            Ok(socket) => {
-                exchanges.drain(..exchanges.len().saturating_sub(MOST_CLIENTS - 1));
-                exchanges.push(Exchange {
-                    socket,
-                    deadline: now + TIME_LIMIT,
-                    request: Vec::new(),
-                    response: None,
-                });
-                watch.readable(listener.as_fd());
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => watch.readable(listener.as_fd()),
-            // The listener stays readable, so it rests for a tick.
-            Err(error) => {
-                tracing::warn!("cannot accept a client for metrics ({error}); check the limit on open files")
+        let mut sockets = listener.accept();
+        if sockets.is_empty() && listener.fault().is_some() {
+            spare = None;
+            sockets = listener.accept();
+            if let Some(why) = listener.fault().filter(|_| sockets.is_empty() && exchanges.is_empty()) {
+                tracing::warn!("the listener for metrics is down: {why}");
             }
         }
+        let now = Instant::now();
+        let begin =
+            |socket| Exchange { socket, deadline: now + TIME_LIMIT, request: Vec::new(), response: None };
+        exchanges.extend(sockets.into_iter().map(begin));
         exchanges.retain_mut(|exchange| {
             now < exchange.deadline
                 && exchange.advance(&get).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         });
+        exchanges.drain(..exchanges.len().saturating_sub(MOST_CLIENTS));
+        // Before another listener takes it.
+        spare = spare.or_else(|| File::open("/").ok());
+        let mut watch = Watch::default();
+        listener.watch(&mut watch);
         for Exchange { socket, response, .. } in &exchanges {
             if response.is_some() { watch.writable(socket.as_fd()) } else { watch.readable(socket.as_fd()) }
         }

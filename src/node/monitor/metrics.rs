@@ -19,6 +19,10 @@ pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&Facts, &SmartL
     node(&mut sheet, &status);
     for (shard, latencies) in status.shards.iter().zip(facts.latencies()) {
         let labels = none.and("shard", shard.number);
+        for address in &shard.listen {
+            let (labels, is_up) = (labels.and("address", address), shard.listener_error(address).is_none());
+            sheet.count("listener_up", "Whether a listener takes clients.", &labels, is_up);
+        }
         for (op, seconds) in TimedOp::NAMES.iter().zip(&latencies) {
             let help = "From a request's arrival until its last reply was handed to the network.";
             sheet.histogram("operation_duration_seconds", help, &labels.and("op", op), seconds);
@@ -47,7 +51,7 @@ fn node(sheet: &mut Sheet, status: &NodeStatus) {
     sheet.count("uptime_seconds", "The time since the node started.", none, status.uptime_s);
     sheet.count(
         "degraded",
-        "Whether some drive does not serve, or the node is halted.",
+        "Whether some drive does not serve, some listener is down, or the node is halted.",
         none,
         status.degraded,
     );

@@ -5,7 +5,7 @@ mod metrics;
 mod sheet;
 mod smart;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -15,7 +15,10 @@ use self::smart::SmartLogs;
 use super::control::{Control, spawn};
 use super::error::Cause;
 use super::report::Facts;
+use crate::config::Address;
 use crate::device::Drives;
+use crate::stats::{ListenerDown, ShardStatus};
+use crate::transport::{Binding, Listener};
 
 /// A worker whose loop has not turned for this long is stuck.
 const SILENCE_LIMIT: Duration = Duration::from_secs(5);
@@ -37,20 +40,16 @@ struct Pages {
 }
 
 impl Monitor {
-    pub fn start(address: SocketAddr, node: &Arc<Control>) -> Result<Self, Cause> {
-        let bind = || {
-            let listener = TcpListener::bind(address)?;
-            listener.set_nonblocking(true)?;
-            Ok((listener.local_addr()?, listener))
-        };
-        let (bound, listener) = bind().map_err(|cause| Cause::Metrics { address, cause })?;
+    pub fn start(binding: &Binding, node: &Arc<Control>) -> Result<Self, Cause> {
+        let listener = Listener::bind(binding)?;
+        let bound = listener.local;
         let pages =
             Arc::new(Pages { node: Arc::clone(node), facts: OnceLock::new(), smart: SmartLogs::default() });
         let (control, served) = (Arc::<Control>::default(), Arc::clone(&pages));
         let waker = control.new_waker()?;
         let thread = spawn("metrics".to_owned(), &control, move |control| {
             let _stops_the_node = served.node.stop_on_drop();
-            http::serve(&listener, &waker, || control.is_stopping(), |path| served.get(path));
+            http::serve(listener, &waker, || control.is_stopping(), |path| served.get(path));
         })?;
         Ok(Self { address: bound, pages, control, thread: Some(thread) })
     }
@@ -79,8 +78,8 @@ impl Drop for Monitor {
 
 impl Pages {
     fn get(&self, path: &str) -> Response {
-        let verdict = |outcome: Result<&str, String>| match outcome {
-            Ok(state) => Response::text(200, state),
+        let verdict = |outcome: Result<String, String>| match outcome {
+            Ok(state) => Response::text(200, &state),
             Err(why) => Response::text(503, &why),
         };
         match path {
@@ -100,27 +99,43 @@ impl Pages {
     }
 
     /// Only what a restart would cure counts against it.
-    fn health(&self) -> Result<&'static str, String> {
+    fn health(&self) -> Result<String, String> {
         let silence =
             self.facts.get().filter(|_| !self.node.is_stopping()).and_then(|facts| facts.oldest_tick());
         match silence.map(|tick| tick.elapsed()).filter(|silence| *silence > SILENCE_LIMIT) {
             Some(silence) => Err(format!("a worker has made no progress for {} s", silence.as_secs())),
-            None => Ok("ok"),
+            None => Ok("ok".to_owned()),
         }
     }
 
-    fn readiness(&self) -> Result<&'static str, String> {
+    fn readiness(&self) -> Result<String, String> {
         if self.node.is_stopping() {
             return Err("stopping".to_owned());
         }
         let status = self.facts.get().ok_or("recovering")?.status();
         self.health()?;
-        match status.halted {
+        let describe = |down: &ListenerDown| format!("listener {} is down: {}", down.address, down.error);
+        let down = status.listeners_down().map(describe).collect::<Vec<_>>().join(". ");
+        match &status.halted {
             Some(reason) => Err(format!("halted: {reason}")),
             None if !status.drives().any(|drive| drive.error.is_none()) => {
                 Err("every drive has failed".to_owned())
             }
-            None => Ok(if status.degraded { "degraded" } else { "ready" }),
+            None if status.shards.iter().any(has_lost_a_transport) => Err(down),
+            None if !down.is_empty() => Ok(format!("degraded: {down}")),
+            None => Ok(if status.degraded { "degraded" } else { "ready" }.to_owned()),
         }
     }
+}
+
+/// A client keeps to one transport, so it then reaches none of the shard's keys.
+fn has_lost_a_transport(shard: &ShardStatus) -> bool {
+    shard.listeners_down.iter().any(|down| {
+        let stands_in = |other: &Address| {
+            other.scheme() == down.address.scheme()
+                && (!other.is_loopback() || down.address.is_loopback())
+                && shard.listener_error(other).is_none()
+        };
+        !shard.listen.iter().any(stands_in)
+    })
 }

@@ -98,9 +98,7 @@ impl Wishes {
                 "not every shard listens on that transport; add it to `listen`, or give --listen URL",
             );
         };
-        let is_wildcard =
-            listen[0].host().parse().is_ok_and(|address: std::net::IpAddr| address.is_unspecified());
-        if is_wildcard && self.client.is_some() {
+        if listen[0].is_wildcard() && self.client.is_some() {
             return usage(
                 "the node listens on every address, and the client needs one; give it with --listen URL",
             );

@@ -1,6 +1,5 @@
 //! Listening with rdma_cm. A client's hello is the private data of its connection request.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
@@ -11,10 +10,11 @@ use super::transport::{Newcomer, RdmaTransport};
 use crate::config::{Address, RdmaConfig, Scheme};
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
+use crate::os_error::explain;
 use crate::transport::dismissal::report;
 use crate::transport::doors::Doors;
 use crate::transport::entrance::Entrance;
-use crate::transport::{Acceptor, Gate, ListenError, Transport};
+use crate::transport::{Acceptor, Binding, Gate, ListenError, Transport};
 use crate::wire::Hello;
 
 pub struct RdmaEntrance {
@@ -31,12 +31,12 @@ impl RdmaEntrance {
 }
 
 impl Entrance for RdmaEntrance {
-    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError> {
+    fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError> {
+        let address = Address::at(Scheme::Rdma, binding.place.clone());
         let unavailable = |cause| ListenError::NoRdma { address: address.clone(), cause };
         let channel = Channel::new().map_err(unavailable)?;
         let id = Id::new(&channel, self.settings.traffic_class).map_err(unavailable)?;
-        let local = address.resolve().and_then(|sockets| id.listen(sockets[0]));
-        let local = local.map_err(|cause| ListenError::Bind { address: address.clone(), cause })?;
+        let local = id.listen(binding.local, binding.only_ipv6).map_err(|cause| binding.refused(cause))?;
         let served = id.nic().map_or_else(Nic::all, |bound| bound.map(|nic| vec![nic]));
         for nic in served.map_err(unavailable)?.iter().map(Arc::downgrade) {
             if !self.nics.iter().any(|known| known.ptr_eq(&nic)) {
@@ -44,7 +44,8 @@ impl Entrance for RdmaEntrance {
             }
         }
         let (doors, traffic_class) = (Arc::clone(&self.doors), self.settings.traffic_class);
-        Ok(Box::new(RdmaAcceptor { id: Some(id), channel, local, traffic_class, doors, failure: None }))
+        let binding = Binding { local, ..binding.clone() };
+        Ok(Box::new(RdmaAcceptor { id: Ok(id), channel, binding, traffic_class, doors }))
     }
 
     fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError> {
@@ -54,43 +55,36 @@ impl Entrance for RdmaEntrance {
 }
 
 struct RdmaAcceptor {
-    /// `None` while the NIC is away.
-    id: Option<Id>,
+    /// While the NIC is away, why the last try to listen again failed.
+    id: Result<Id, String>,
     channel: Arc<Channel>,
-    local: SocketAddr,
+    /// With the port that it got.
+    binding: Binding,
     traffic_class: Option<u8>,
     doors: Arc<Doors<(Newcomer, Hello)>>,
-    /// Why the last try to listen again failed, so that each cause is logged once.
-    failure: Option<String>,
 }
 
 impl RdmaAcceptor {
-    fn stop_listening(&mut self, why: &io::Error) {
-        self.id = None;
-        tracing::error!("{} takes no clients until its NIC is back: {why}", self.address());
-    }
-
     fn listen_again(&mut self) {
         let listening = Id::new(&self.channel, self.traffic_class).and_then(|id| {
-            id.listen(self.local)?;
+            id.listen(self.binding.local, self.binding.only_ipv6)?;
             id.nic().transpose().map(|_| id)
         });
-        match listening {
-            Ok(id) => {
-                (self.id, self.failure) = (Some(id), None);
-                tracing::info!("listening on {} again", self.address());
-            }
-            Err(error) if self.failure.replace(error.to_string()) != self.failure => {
-                tracing::warn!("cannot listen on {} yet ({error}); check `rdma link`", self.address());
-            }
-            Err(_) => {}
-        }
+        let cases = [
+            (&[libc::ENODEV, libc::ENOENT, libc::EADDRNOTAVAIL][..], "its NIC is away, so check `rdma link`"),
+            (&[libc::EADDRINUSE], "stop what has taken its port"),
+        ];
+        self.id = listening.map_err(|cause| format!("it cannot listen {}", explain(&cause, &cases)));
     }
 }
 
 impl Acceptor for RdmaAcceptor {
-    fn address(&self) -> Address {
-        Address::new(Scheme::Rdma, self.local)
+    fn local(&self) -> SocketAddr {
+        self.binding.local
+    }
+
+    fn fault(&self) -> Option<String> {
+        self.id.as_ref().err().cloned()
     }
 
     fn accept(&mut self) {
@@ -105,18 +99,18 @@ impl Acceptor for RdmaAcceptor {
                     }
                 }
                 // The NIC was removed, or the address moved to another.
-                EventKind::Ended(why) if self.id.as_ref().is_some_and(|id| id.token() == event.token) => {
-                    self.stop_listening(&why);
+                EventKind::Ended(why) if self.id.as_ref().is_ok_and(|id| id.token() == event.token) => {
+                    self.id = Err(why.to_string());
                 }
                 // A client that gave up on its way to a worker, whose handshake limit will end it.
                 _ => {}
             }
         }
         // rdma_cm may hear of a removal only after we have let go.
-        if let Some(Err(_)) = self.id.as_ref().and_then(Id::nic) {
-            self.stop_listening(&lost());
+        if let Some(Err(_)) = self.id.as_ref().ok().and_then(Id::nic) {
+            self.id = Err(lost().to_string());
         }
-        if self.id.is_none() {
+        if self.id.is_err() {
             self.listen_again();
         }
     }

@@ -21,6 +21,7 @@ use crate::wire::{Challenge, GREETING, Refusal};
 /// From `rdma/rdma_cma.h`.
 const OPTION_ID: i32 = 0;
 const OPTION_ID_TOS: i32 = 0;
+const OPTION_ID_AFONLY: i32 = 2;
 const BACKLOG: i32 = 1024;
 /// Soft-RoCE takes 7, the most, to mean for ever, and would never report a dead peer.
 const TRANSPORT_RETRIES: u8 = 6;
@@ -175,7 +176,14 @@ impl Id {
     }
 
     /// Returns the address with the port that it got.
-    pub fn listen(&self, mut local: SocketAddr) -> io::Result<SocketAddr> {
+    pub fn listen(&self, mut local: SocketAddr, only_ipv6: Option<bool>) -> io::Result<SocketAddr> {
+        if let Some(mut only) = only_ipv6.map(i32::from) {
+            let (id, value) = (self.raw.as_ptr(), (&raw mut only).cast());
+            // SAFETY: the id is alive, and the option is an int.
+            succeeded(unsafe {
+                sys::rdma_set_option(id, OPTION_ID, OPTION_ID_AFONLY, value, size_of::<i32>())
+            })?;
+        }
         let address = SockAddr::from(local);
         // SAFETY: the id is alive, and the address is only read. The port lies at the same place
         // in both families of address.

@@ -1,17 +1,17 @@
 //! Accepting Redis clients, off the workers' threads.
 
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
 use super::Host;
 use super::transport::{RespTransport, turn_away};
-use crate::config::{Address, Token};
+use crate::config::Token;
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
 use crate::transport::doors::Doors;
 use crate::transport::entrance::Entrance;
 use crate::transport::socket::Listener;
-use crate::transport::{Acceptor, Gate, ListenError, Transport};
+use crate::transport::{Acceptor, Binding, Gate, ListenError, Transport};
 
 pub struct RespEntrance {
     password: Option<Token>,
@@ -25,8 +25,8 @@ impl RespEntrance {
 }
 
 impl Entrance for RespEntrance {
-    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError> {
-        Ok(Box::new(RespAcceptor { listener: Listener::bind(address)?, doors: Arc::clone(&self.doors) }))
+    fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError> {
+        Ok(Box::new(RespAcceptor { listener: Listener::bind(binding)?, doors: Arc::clone(&self.doors) }))
     }
 
     fn transport(&self, gate: Gate, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
@@ -41,8 +41,12 @@ struct RespAcceptor {
 }
 
 impl Acceptor for RespAcceptor {
-    fn address(&self) -> Address {
-        self.listener.address.clone()
+    fn local(&self) -> SocketAddr {
+        self.listener.local
+    }
+
+    fn fault(&self) -> Option<String> {
+        self.listener.fault()
     }
 
     fn accept(&mut self) {

@@ -1,6 +1,6 @@
 //! The slot map as Redis Cluster shows it. Each shard is a master with no replicas.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use sha2::{Digest, Sha256};
 
@@ -35,8 +35,7 @@ impl View<'_> {
     fn member(&self, shard: usize) -> Option<Member> {
         let (seat, ip) = (&self.host.seat, self.local.ip().to_canonical());
         let listed = &seat.map.shards()[shard];
-        let is_here =
-            |address: &Address| address.is_wildcard() || address.host().parse() == Ok::<IpAddr, _>(ip);
+        let is_here = |address: &Address| address.is_wildcard() || address.ip() == Some(ip);
         let usable =
             |address: &&Address| !address.is_native() && (ip.is_loopback() || !address.is_loopback());
         let best = listed

@@ -2,19 +2,18 @@
 
 use std::collections::VecDeque;
 use std::io::Read;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::transport::{TcpTransport, refuse};
-use crate::config::Address;
 use crate::host::wake::{Waker, Watch};
 use crate::memory::Arena;
 use crate::transport::doors::Doors;
 use crate::transport::entrance::Entrance;
 use crate::transport::socket::{Listener, moved};
-use crate::transport::{Acceptor, Gate, HANDSHAKE_LIMIT, ListenError, Transport};
+use crate::transport::{Acceptor, Binding, Gate, HANDSHAKE_LIMIT, ListenError, Transport};
 use crate::wire::{GREETING, Hello, Refusal};
 
 /// Past this many silent newcomers, the oldest makes room.
@@ -29,8 +28,8 @@ impl TcpEntrance {
 }
 
 impl Entrance for TcpEntrance {
-    fn listen(&mut self, address: &Address) -> Result<Box<dyn Acceptor>, ListenError> {
-        let (listener, doors) = (Listener::bind(address)?, Arc::clone(&self.0));
+    fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError> {
+        let (listener, doors) = (Listener::bind(binding)?, Arc::clone(&self.0));
         Ok(Box::new(TcpAcceptor { listener, doors, newcomers: VecDeque::new() }))
     }
 
@@ -75,8 +74,12 @@ impl TcpAcceptor {
 }
 
 impl Acceptor for TcpAcceptor {
-    fn address(&self) -> Address {
-        self.listener.address.clone()
+    fn local(&self) -> SocketAddr {
+        self.listener.local
+    }
+
+    fn fault(&self) -> Option<String> {
+        self.listener.fault()
     }
 
     fn accept(&mut self) {
