@@ -5,8 +5,8 @@ use super::output::{Failure, Output};
 use super::signals;
 use super::workload::Workload;
 use crate::config::Address;
-use crate::text::count_in;
 use crate::os_error::writing;
+use crate::text::count_in;
 use crate::tools::compare::{self, Comparison, Transport, Variation, Wishes};
 
 /// Find out which setting or backend is faster on this machine, and why. The node must be stopped

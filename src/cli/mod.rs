@@ -92,6 +92,7 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return output::usage(&error, is_meant("qualify").then(qualify::without_a_run)),
     };
+    crate::host::headroom::share_one_heap_under_an_rlimit();
     crate::host::raise_limits();
     log::start(&cli.log);
     let mut output = Output::new(cli.json);

@@ -117,6 +117,10 @@ fn announce(status: &NodeStatus, took: Duration) {
             );
         }
     }
+    status
+        .memory
+        .iter()
+        .for_each(|memory| tracing::info!("memory: {}", super::status::describe_memory(memory)));
     status.notes.iter().for_each(|note| tracing::warn!("{note}"));
     status.metrics.iter().for_each(|address| tracing::info!("metrics are on http://{address}/metrics"));
     let addresses: Vec<_> =

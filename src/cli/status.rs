@@ -5,7 +5,7 @@ use super::output::{Failure, Output};
 use super::server::Server;
 use super::watch::Watch;
 use crate::config::WhenFull;
-use crate::stats::{ClusterStatus, DriveStatus, NodeReport, NodeStatus, ShardStatus};
+use crate::stats::{ClusterStatus, DriveStatus, MemoryStatus, NodeReport, NodeStatus, ShardStatus};
 use crate::text::{Size, count, one_line};
 use crate::tools::bench::describe_nodes;
 
@@ -102,6 +102,7 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
             writeln!(f, "scrub      up to {}/s from each drive, which `scrub.rate` can change", Size(rate))?
         }
     }
+    node.memory.iter().try_for_each(|memory| write_memory(memory, node.when_full, f))?;
     node.metrics.iter().try_for_each(|address| writeln!(f, "metrics    http://{address}/metrics"))?;
     if node.dropped_log_lines > 0 {
         let lines = count(node.dropped_log_lines, "line");
@@ -117,6 +118,34 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
             writeln!(f, "\nshard {:<4} {}", shard.number, describe_shard(shard))?;
         }
         write_shard(shard, f)?;
+    }
+    Ok(())
+}
+
+pub fn describe_memory(memory: &MemoryStatus) -> String {
+    let [budget, index, index_limit, clients, client_limit] = [
+        memory.budget_bytes,
+        memory.index_bytes,
+        memory.index_limit_bytes,
+        memory.client_bytes,
+        memory.client_limit_bytes,
+    ]
+    .map(Size);
+    let source = one_line(&memory.source);
+    format!(
+        "a budget of {budget}, from {source}; keys take {index} of {index_limit}, and clients {clients} of {client_limit}"
+    )
+}
+
+fn write_memory(memory: &MemoryStatus, when_full: WhenFull, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    writeln!(f, "memory     {}", describe_memory(memory))?;
+    if memory.index_is_full {
+        let effect =
+            if when_full == WhenFull::Evict { "new keys evict old ones" } else { "new keys are refused" };
+        writeln!(f, "AT BUDGET  a drive's keys have used up their share of the memory, so {effect}")?;
+    }
+    if memory.client_refusals > 0 {
+        writeln!(f, "AT BUDGET  clients were refused memory {}", count(memory.client_refusals, "time"))?;
     }
     Ok(())
 }

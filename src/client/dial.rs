@@ -27,7 +27,7 @@ pub(crate) struct Reached {
 
 pub(crate) fn dial(network: &dyn Network, call: &Call, known: Known) -> Result<Reached, LinkError> {
     let (link, welcome) = network.dial(call)?;
-    let mut connection = Connection::new(link, welcome.credits, network.now());
+    let mut connection = Connection::new(link, &welcome, network.now());
     let map = match known {
         Known::Map(known) if known == welcome.map => None,
         Known::Nothing if welcome.is_alone => Some(ClusterMap::own([vec![call.address.clone()]])),
@@ -68,8 +68,8 @@ fn wait_for_reply(network: &dyn Network, connection: &mut Connection) -> Result<
     let mut reply = None;
     loop {
         connection.link.arm();
-        let moved =
-            connection.poll(network.now(), |order, result| reply = Some(order.complete(result, 0, None)))?;
+        let moved = connection
+            .poll(network, network.now(), |order, result| reply = Some(order.complete(result, 0, None)))?;
         if let Some(reply) = reply {
             return Ok(reply);
         }

@@ -30,7 +30,8 @@ pub enum ErrorKind {
     Unavailable,
     /// The drive reported an error, or a read failed in a way that this release does not know.
     Io,
-    /// The write may or may not have happened, and may yet. Read the key to find out.
+    /// The write may or may not have happened. Its drive may still be committing it, but then before
+    /// any write that begins after this error, from any client.
     OutcomeUnknown,
     /// The node could not be reached, or the connection broke.
     Connection,
@@ -94,7 +95,7 @@ impl Error {
         let kind = match error {
             _ if error.is_denial() => ErrorKind::Denied,
             LinkError::TimedOut => ErrorKind::TimedOut,
-            LinkError::NotNative => ErrorKind::Invalid,
+            LinkError::NotNative | LinkError::NoDeadlines => ErrorKind::Invalid,
             #[cfg(feature = "rdma")]
             LinkError::Register(_) => ErrorKind::Memory,
             _ => ErrorKind::Connection,
@@ -106,7 +107,7 @@ impl Error {
 
     pub(super) fn in_doubt(key: &[u8], cause: impl std::fmt::Display) -> Self {
         let message = format!(
-            "outcome unknown: the write of key \"{}\" may or may not have happened ({cause}); read it to find out",
+            "outcome unknown: the write of key \"{}\" may or may not have happened ({cause}); write it again, or read it to find out",
             Escaped(key)
         );
         Self::new(ErrorKind::OutcomeUnknown, message)

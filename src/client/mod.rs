@@ -2,6 +2,7 @@
 //!
 //! Every byte that is read is checked against CRCs that go back to the client that wrote it. A
 //! write is never sent twice: if its connection breaks, its error is [`ErrorKind::OutcomeUnknown`].
+//! By then the node can no longer order it, so it never undoes a write that begins later.
 //!
 //! ```
 //! # let directory = tempfile::tempdir()?;
@@ -33,6 +34,7 @@ mod directory;
 mod error;
 mod lane;
 pub(crate) mod network;
+mod node_clock;
 mod operation;
 mod options;
 mod order;
@@ -53,7 +55,7 @@ pub use stat::Stat;
 pub use crate::limits::{MAX_KEY, MAX_VALUE};
 pub use crate::memory::Buffer;
 pub use crate::stats::{
-    Activity, ClusterStatus, DriveState, DriveStatus, ListenerDown, NodeReport, NodeStatus, ShardStatus,
-    WorkerStatus,
+    Activity, ClusterStatus, DriveState, DriveStatus, ListenerDown, MemoryStatus, NodeReport, NodeStatus,
+    ShardStatus, WorkerStatus,
 };
 pub use crate::wire::{Condition, Version};

@@ -77,7 +77,7 @@ pub struct Config {
     pub scrub: ScrubConfig,
     /// Telling NVMe drives which space is free.
     pub deallocate: DeallocateConfig,
-    /// The workers' arenas.
+    /// The workers' arenas, and the node's memory budget.
     pub memory: MemoryConfig,
     /// Settings of the `uring` backend.
     pub uring: UringConfig,
@@ -167,11 +167,14 @@ pub struct MemoryConfig {
     /// The size of each worker's arena, in bytes.
     #[serde(deserialize_with = "settings::size")]
     pub per_worker: u64,
+    /// All the memory that the node may take, in bytes. `None` is `auto`.
+    #[serde(deserialize_with = "settings::size_or_auto")]
+    pub budget: Option<u64>,
 }
 
 impl Default for MemoryConfig {
     fn default() -> Self {
-        Self { pages: Pages::Auto, per_worker: 128 << 20 }
+        Self { pages: Pages::Auto, per_worker: 128 << 20, budget: None }
     }
 }
 

@@ -184,6 +184,13 @@ pub fn some_count<'de, D: Deserializer<'de>, T: TryFrom<u128>>(from: D) -> Resul
     count(from).map(Some)
 }
 
+/// `auto` is `None`.
+pub fn size_or_auto<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    scalar(from, "a size such as \"8GiB\", or \"auto\"", |text| {
+        (!text.trim().eq_ignore_ascii_case("auto")).then(|| parse_size(text)).transpose()
+    })
+}
+
 pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     scalar(from, "a rate such as \"8MiB/s\", or \"off\"", |text| parse_rate(text, "\"off\""))
 }

@@ -9,6 +9,7 @@ pub mod events;
 #[cfg(test)]
 pub mod fake;
 pub mod files;
+pub mod headroom;
 pub mod hugepages;
 pub mod in_use;
 pub mod machine;
@@ -52,12 +53,16 @@ pub fn boot_id() -> Option<String> {
 
 /// The path of the cgroup that shares out this process's CPU time.
 pub fn cpu_cgroup() -> String {
-    let table = attribute("/proc/self/cgroup").unwrap_or_default();
+    cgroup_in(&attribute("/proc/self/cgroup").unwrap_or_default(), "cpu")
+}
+
+/// The path that a process's table of cgroups gives for a controller.
+fn cgroup_in(table: &str, controller: &str) -> String {
     let with = |controller: &str| {
         let mut rows = table.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         rows.find(|(controllers, _)| controllers.split(',').any(|own| own == controller))
     };
-    with("cpu").or_else(|| with("")).map_or("/", |(_, path)| path).to_owned()
+    with(controller).or_else(|| with("")).map_or("/", |(_, path)| path).to_owned()
 }
 
 /// The limit on locked memory, as text for a message.

@@ -8,10 +8,12 @@
 mod arena;
 mod buffer;
 mod mapping;
+mod quota;
 mod region;
 mod slabs;
 
 pub use arena::{Account, Arena, Buf, Slice};
 pub use buffer::Buffer;
 pub use mapping::{HUGE_1G, HUGE_2M};
+pub use quota::{Charge, Quota, Use};
 pub use region::{MemoryError, Region};

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::mapping::{Advice, HUGE_1G, HUGE_2M, Mapping, available_memory};
 use crate::config::Pages;
+use crate::host::headroom::Headroom;
 use crate::host::hugepages::Pool;
 use crate::limits::PAGE;
 use crate::os_error::{DENIED, OWN, explain, is_out_of_descriptors};
@@ -168,7 +169,9 @@ impl Region {
 
 fn map_ordinary(len: usize, transparent: bool) -> io::Result<Mapping> {
     // Prefaulting more than there is would wake the OOM killer instead of failing.
-    if len > 64 << 20 && available_memory().is_some_and(|available| len > available) {
+    let is_too_much =
+        || available_memory().is_some_and(|available| len > available) || len as u64 > Headroom::now().bytes;
+    if len > 64 << 20 && is_too_much() {
         return Err(io::ErrorKind::OutOfMemory.into());
     }
     let mapping = Mapping::ordinary(len, if transparent { HUGE_2M } else { PAGE })?;

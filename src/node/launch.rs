@@ -1,6 +1,7 @@
 //! Starting a node. Every check comes before the first write to a drive, and the quick ones first.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -108,6 +109,7 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
     for ((front, back), seat) in fronts.into_iter().zip(backs).zip(seats) {
         launch.start_workers(&mut node, front, back, seat)?;
     }
+    node.facts.settle_the_budget(config)?;
     node.threads.push(threads::spawn_keeper(Arc::clone(&node.keeper), &node.control)?);
     let halt =
         peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
@@ -196,6 +198,7 @@ impl Launch<'_> {
             self.config.when_full,
             &front.wakers,
             Box::new(move || facts.status()),
+            Instant::now(),
         ));
         let frontend = Arc::new(front.frontend);
         node.keeper.lock().add_shard(Arc::clone(&team), Arc::clone(&drives));
@@ -212,6 +215,8 @@ impl Launch<'_> {
                     worker: index,
                     workers: home.cpus.len(),
                     seat: seat.clone(),
+                    quota: Arc::clone(team.quota(index)),
+                    epoch: team.epoch,
                 },
                 config: self.config.clone(),
                 team: Arc::clone(&team),

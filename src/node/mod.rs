@@ -1,5 +1,6 @@
 //! From a config to a running node: drives, recovery, pinned workers and listeners.
 
+mod budget;
 pub(crate) mod check;
 mod control;
 mod cpus;

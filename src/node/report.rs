@@ -2,13 +2,14 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::budget::Budget;
 use super::peers::Dispute;
-use crate::config::{Address, Backend, Config, Seat};
+use crate::config::{Address, Backend, Config, ConfigError, Seat};
 use crate::stats::{DROPPED_LOG_LINES, Distribution, ListenerDown, NodeStatus, ShardStatus, TimedOp};
 use crate::worker::{StageTimes, Team};
 
@@ -17,6 +18,7 @@ pub(super) struct Facts {
     /// The teams are weak, since each of them holds these facts.
     settled: Mutex<(NodeStatus, Vec<Weak<Team>>)>,
     dispute: Mutex<Dispute>,
+    budget: OnceLock<Budget>,
 }
 
 impl Facts {
@@ -34,10 +36,16 @@ impl Facts {
             scrub_bytes_per_s: Some(config.scrub.pace(config.drives()).rate),
             metrics,
             dropped_log_lines: 0,
+            memory: None,
             notes: Vec::new(),
             shards: Vec::new(),
         };
-        Self { started: Instant::now(), settled: Mutex::new((status, Vec::new())), dispute: Mutex::default() }
+        Self {
+            started: Instant::now(),
+            settled: Mutex::new((status, Vec::new())),
+            dispute: Mutex::default(),
+            budget: OnceLock::new(),
+        }
     }
 
     pub fn add_shard(&self, shard: ShardStatus, team: &Arc<Team>) {
@@ -62,6 +70,12 @@ impl Facts {
             shard.listeners_down.retain(|down| down.address != *address);
             shard.listeners_down.extend(fault.map(|error| ListenerDown { address: address.clone(), error }));
         }
+    }
+
+    /// All shards must have been added.
+    pub fn settle_the_budget(&self, config: &Config) -> Result<(), ConfigError> {
+        let arenas = self.status().workers().map(|worker| worker.arena_bytes).sum();
+        Budget::settle(config, &self.teams(), arenas).map(|budget| _ = self.budget.set(budget))
     }
 
     /// Halts the shards or lets them serve, as `dispute` says. Returns the one before.
@@ -98,6 +112,7 @@ impl Facts {
                 worker.activity = team.counters(index).read();
             }
         }
+        status.memory = self.budget.get().map(|budget| budget.status(&status, &self.teams()));
         let Dispute { notes, halt } = self.dispute.lock().clone();
         status.notes.extend(notes);
         let degraded = halt.is_some()

@@ -10,7 +10,7 @@ use crate::config::DeallocateConfig;
 use crate::device::DriveId;
 use crate::limits::{CHUNK, MAX_RECORD};
 use crate::stats::DriveStatus;
-use crate::store::NoRoom;
+use crate::store::{Need, NoRoom};
 
 const VALUES: u8 = 16;
 const STEP: Duration = Duration::from_millis(1);
@@ -59,7 +59,8 @@ fn step_until_space_is_withheld(machine: &mut Machine<'_>) {
     let has_begun = (0..1000).any(|_| {
         machine.step();
         let more_than_fits = CHUNK * usize::from(VALUES);
-        machine.team().shard.drive(DriveId(0)).space().allocate(more_than_fits, 1) == Err(NoRoom::Withheld)
+        machine.team().shard.drive(DriveId(0)).space().allocate(Need::whole(more_than_fits, 1))
+            == Err(NoRoom::Withheld)
     });
     assert!(has_begun, "no deallocation began");
 }

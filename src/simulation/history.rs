@@ -1,7 +1,8 @@
 //! The reference model of one key, and the search for an order of its operations that explains them.
 //!
 //! A key is a register. Each operation must take effect at one moment between its start and its end.
-//! One whose outcome is unknown may also have no effect.
+//! One whose outcome is unknown may also have no effect. It may outlast the report of that, but not
+//! a write that began after the report.
 
 use std::collections::BTreeSet;
 
@@ -23,6 +24,8 @@ pub enum Action {
         condition: Condition,
         removed: Option<Version>,
     },
+    /// A DELETE that found nothing. It is a write all the same: nothing older may appear behind it.
+    DeletedNothing,
     SawNothing,
     /// `among` lists the writes that the bytes which came could be from.
     Saw {
@@ -35,6 +38,9 @@ pub enum Action {
 #[derive(Clone, Debug)]
 pub struct Event {
     pub began: u64,
+    /// When its client was told.
+    pub reported: u64,
+    /// The same, except for a write in doubt.
     pub ended: u64,
     pub action: Action,
 }
@@ -50,6 +56,10 @@ struct Stored {
 impl Action {
     fn is_in_doubt(&self) -> bool {
         matches!(self, Self::Put { version: None, .. } | Self::Delete { removed: None, .. })
+    }
+
+    fn is_write(&self) -> bool {
+        matches!(self, Self::Put { .. } | Self::Delete { .. } | Self::DeletedNothing)
     }
 
     /// What the key holds afterwards, or `None` if this cannot have happened to `state`.
@@ -69,7 +79,7 @@ impl Action {
                 let removed = removed.map_or(state, with_version);
                 (removed.is_some() && condition.holds_for(current)).then_some(None)
             }
-            Self::SawNothing => state.is_none().then_some(None),
+            Self::SawNothing | Self::DeletedNothing => state.is_none().then_some(None),
             Self::Saw { version, size, ref among } => with_version(version)
                 .filter(|stored| {
                     stored.size == size && among.as_ref().is_none_or(|ids| ids.contains(&stored.id))
@@ -113,18 +123,29 @@ pub fn check(events: &[Event], is_cache: bool) -> Result<(), String> {
             }
             unexplored.extend(Some((None, done)).filter(|&evicted| is_cache && seen.insert(evicted)));
             let undone = open.iter().filter(|(bit, _)| done >> bit & 1 == 0);
+            // A write shuts out those that were reported to be in doubt before it began.
+            let shut_out_by = |write: &Event| {
+                let is_shut_out = |other: &Event| other.action.is_in_doubt() && other.reported < write.began;
+                let others =
+                    open.iter().filter(|(_, other)| write.action.is_write() && is_shut_out(&events[**other]));
+                others.fold(0u64, |bits, (bit, _)| bits | 1 << bit)
+            };
             let mut next: Vec<_> = undone
                 .filter_map(|(bit, &other)| {
-                    Some((bit, other, events[other].action.apply(state, &acknowledged)?))
+                    Some((
+                        bit,
+                        shut_out_by(&events[other]),
+                        events[other].action.apply(state, &acknowledged)?,
+                    ))
                 })
                 .collect();
             // A read that fits now loses nothing by happening now.
-            if let Some(&read) = next.iter().find(|(_, _, after)| *after == state) {
+            if let Some(&read) = next.iter().find(|&&(_, shut_out, after)| after == state && shut_out == 0) {
                 next = vec![read];
             }
             unexplored.extend(
                 next.iter()
-                    .map(|&(bit, _, state)| (state, done | 1 << bit))
+                    .map(|&(bit, shut_out, state)| (state, done | shut_out | 1 << bit))
                     .filter(|&world| seen.insert(world)),
             );
         }
@@ -155,7 +176,8 @@ mod tests {
     }
 
     fn holds<const N: usize>(events: [(u64, u64, Action); N]) -> bool {
-        check(&events.map(|(began, ended, action)| Event { began, ended, action }), false).is_ok()
+        check(&events.map(|(began, ended, action)| Event { began, reported: ended, ended, action }), false)
+            .is_ok()
     }
 
     #[test]
@@ -163,6 +185,7 @@ mod tests {
         let holds = |actions: &[Action]| {
             let event = |(at, action): (u64, &Action)| Event {
                 began: 2 * at,
+                reported: 2 * at + 1,
                 ended: 2 * at + 1,
                 action: action.clone(),
             };
@@ -191,5 +214,16 @@ mod tests {
         assert!(holds([(0, 5, put(1, false)), (1, 2, Action::SawNothing), (6, 7, saw(1))]));
         assert!(holds([(0, 5, put(1, false)), (6, 7, Action::SawNothing)]));
         assert!(!holds([(0, 5, put(1, false)), (6, 7, Action::SawNothing), (8, 9, saw(1))]));
+    }
+
+    #[test]
+    fn a_write_in_doubt_may_not_follow_a_write_that_began_after_its_report() {
+        let holds = |reported, later: Action| {
+            let event = |began, action| Event { began, reported: began + 1, ended: began + 1, action };
+            let in_doubt = Event { began: 0, reported, ended: u64::MAX, action: put(1, false) };
+            check(&[in_doubt, event(2, later), event(6, saw(1))], false).is_ok()
+        };
+        assert!(holds(1, Action::SawNothing) && holds(4, put(2, true)) && holds(4, Action::DeletedNothing));
+        assert!(!holds(1, put(2, true)) && !holds(1, Action::DeletedNothing));
     }
 }

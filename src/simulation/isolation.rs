@@ -28,6 +28,8 @@ impl<'a> Bench<'a> {
             workers: 1,
             layouts: vec![layout(4096, 3, 64); 3],
             spare_slots: 16,
+            quota: u64::MAX,
+            index_limit: u64::MAX,
             queue_depth: 4,
             tail: 6,
             step_time: STEP,
@@ -127,14 +129,47 @@ fn an_idle_node_notices_a_pulled_drive() {
 }
 
 #[test]
-fn stalled_clients_leave_room_and_are_cut_off_once_they_take_it_all() {
+fn however_many_clients_stall_a_good_one_waits_under_a_second() {
     let hardware = Hardware::new();
-    for (stalled, limit) in [(2, 1), (40, 20)] {
+    for (stalled, quota) in [(2, u64::MAX), (160, u64::MAX), (48, 8 << 20)] {
         let mut bench = Bench::new(&hardware, 0);
-        let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 16)).collect();
-        bench.idle(Duration::from_secs(1));
+        bench.machine.team().quota(0).set_limit(quota);
+        let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 4)).collect();
+        bench.idle(Duration::from_millis(300));
         let mut good = bench.reading(0, 1);
-        assert!(bench.next(&mut good, Duration::from_secs(limit)).unwrap().result.is_ok());
+        let done = bench.next(&mut good, Duration::from_secs(1));
+        assert!(done.is_some_and(|done| done.result.is_ok()), "beside {stalled}");
+    }
+}
+
+#[test]
+fn a_client_whose_buffers_were_spilled_gets_its_values_once_it_reads_again() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 0);
+    let mut paused: Vec<_> = (0..12).map(|number| bench.reading(number % 3, 6)).collect();
+    bench.idle(Duration::from_secs(1));
+    assert!(bench.machine.team().quota(0).used() > CHUNK as u64, "nothing was spilled");
+    for client in &mut paused {
+        (0..6).for_each(|_| assert!(bench.next(client, Duration::from_secs(1)).unwrap().result.is_ok()));
+    }
+    assert!(bench.machine.has_all_buffers_back());
+}
+
+#[test]
+fn a_late_write_waits_for_its_client_but_not_for_ever() {
+    let hardware = Hardware::new();
+    for (away, is_stored) in [(60, true), (130, false)] {
+        let mut bench = Bench::new(&hardware, 0);
+        let free = |bench: &Bench<'_>| bench.machine.team().shard.status()[0].free_bytes;
+        let (mut client, before) = (bench.machine.connect(Duration::from_secs(30)), free(&bench));
+        bench.set(0, Presence::Frozen);
+        client.submit(Operation::put(&bench.keys[0], Buffer::allocate(1, 1).unwrap().remove(0), 1));
+        bench.idle(Duration::from_secs(2));
+        bench.set(0, Presence::Present);
+        bench.idle(Duration::from_secs(away));
+        assert_eq!(free(&bench) < before, is_stored);
+        let result = bench.next(&mut client, Duration::from_secs(1)).unwrap().result;
+        assert_eq!(result.err().map(|error| error.kind()), (!is_stored).then_some(ErrorKind::Unavailable));
     }
 }
 

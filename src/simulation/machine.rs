@@ -133,7 +133,11 @@ impl<'a> Machine<'a> {
             self.scenario.when_full,
             &self.hardware.wakers[..workers],
             Box::new(|| unreachable!()),
+            self.network.state().now,
         ));
+        team.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
+        (0..self.media.len())
+            .for_each(|position| team.shard.limit_index(position, self.scenario.index_limit));
         for (index, arena) in self.hardware.arenas[..workers].iter().cloned().enumerate() {
             let (media, record, random) =
                 (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
@@ -147,7 +151,7 @@ impl<'a> Machine<'a> {
                 times_stages: false,
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
-                transports: vec![Box::new(self.network.state().listen(index, workers))],
+                transports: vec![Box::new(self.network.state().listen(&team, index))],
                 journals: journals.extract_if(.., |(drive, _)| team.owner_of(*drive) == index).collect(),
             }));
         }
@@ -158,7 +162,7 @@ impl<'a> Machine<'a> {
 
     /// Kills the process. The drives keep their caches unless `cuts_power`.
     pub fn crash(&mut self, cuts_power: bool) {
-        self.note_waits_for_room();
+        self.note_what_was_going_on();
         self.workers.clear();
         self.team = None;
         self.network.state().shut_down(&mut self.random);
@@ -171,13 +175,19 @@ impl<'a> Machine<'a> {
         }
     }
 
-    fn note_waits_for_room(&self) {
+    fn note_what_was_going_on(&self) {
         let Some(team) = &self.team else { return };
         if team.shard.status().iter().any(|drive| drive.evictions > 0) {
             self.record.count("crashes after evictions");
         }
         if (0..self.workers.len()).any(|worker| team.counters(worker).deallocation_waits.get() > 0) {
             self.record.count("crashes after writes waited for a deallocation");
+        }
+        if (0..self.workers.len()).any(|worker| team.counters(worker).late_writes.get() > 0) {
+            self.record.count("crashes after late writes");
+        }
+        if self.hardware.arenas.iter().any(Arena::has_spilled) {
+            self.record.count("crashes while buffers were spilled");
         }
         if team.shard.holders().any(|(_, drive)| drive.is_crowded()) {
             self.record.count("crashes while writes waited for evictions");
@@ -207,6 +217,6 @@ impl<'a> Machine<'a> {
             .arenas
             .iter()
             .zip(&self.idle_free_bytes)
-            .all(|(arena, &idle)| arena.free_bytes() >= idle)
+            .all(|(arena, &idle)| arena.free_bytes() >= idle && !arena.has_spilled())
     }
 }

@@ -28,7 +28,7 @@ const SEEDS: &str = "NVMERAIL_SEEDS";
 const USUAL_SEEDS: Range<u64> = 0..2000;
 
 /// Each of these must happen, or the simulation proves less than it claims.
-const EXPECTED: [&str; 27] = [
+const EXPECTED: [&str; 31] = [
     "crashes during a checkpoint",
     "crashes during recovery",
     "power cuts with unflushed writes",
@@ -56,6 +56,10 @@ const EXPECTED: [&str; 27] = [
     "unavailable keys",
     "writes in doubt",
     "timeouts",
+    "late deliveries",
+    "crashes after late writes",
+    "crashes while buffers were spilled",
+    "indexes at the memory budget",
 ];
 
 /// `N` is that one seed, and `A..B` those from `A` up to but not including `B`.

@@ -1,7 +1,7 @@
 //! The network and the clock, as the real client sees them.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -9,7 +9,8 @@ use crate::client::network::{Dialed, Network};
 use crate::config::Seat;
 use crate::transport::simulated::{Door, SharedPipe, SimulatedTransport, dial};
 use crate::transport::{Call, Gate, LinkError};
-use crate::wire::{CREDITS, Frame, Welcome};
+use crate::wire::{CREDITS, Frame, Timestamp, Welcome};
+use crate::worker::Team;
 
 pub struct State {
     pub now: Instant,
@@ -32,8 +33,10 @@ impl SimulatedNetwork {
 }
 
 impl State {
-    pub fn listen(&mut self, worker: usize, workers: usize) -> SimulatedTransport {
-        let (gate, door) = (Gate { token: None, worker, workers, seat: Seat::alone() }, Door::default());
+    pub fn listen(&mut self, team: &Team, worker: usize) -> SimulatedTransport {
+        let (workers, quota) = (team.quotas().count(), Arc::clone(team.quota(worker)));
+        let gate = Gate { token: None, worker, workers, seat: Seat::alone(), quota, epoch: team.epoch };
+        let door = Door::default();
         self.doors.push((gate.clone(), Arc::clone(&door)));
         SimulatedTransport::new(gate, door)
     }
@@ -49,6 +52,16 @@ impl State {
     pub fn cut_one(&mut self, random: &mut fastrand::Rng) {
         if !self.pipes.is_empty() {
             Self::cut(&self.pipes.swap_remove(random.usize(..self.pipes.len())), random);
+        }
+    }
+
+    /// Keeps what one client sends from the node for a while, as a proxy or a paused node would.
+    /// The client may see its connection break meanwhile. The node still gets it all.
+    pub fn hold_one(&mut self, random: &mut fastrand::Rng) {
+        if let Some(pipe) = random.choice(&self.pipes) {
+            let pipe = &mut *pipe.lock();
+            pipe.held_until = Some(self.now + Duration::from_millis(random.u64(..8000)));
+            pipe.is_cut |= !pipe.up.is_empty() && random.bool();
         }
     }
 
@@ -77,7 +90,8 @@ impl Network for SimulatedNetwork {
         let mut state = self.state();
         let (gate, door) = state.doors.get(usize::from(call.worker.unwrap_or(0))).ok_or(LinkError::Closed)?;
         let (worker, workers, map) = (gate.worker, gate.workers, gate.seat.map.fingerprint());
-        let welcome = Welcome { worker, workers, credits: CREDITS, shard: 0, is_alone: true, map };
+        let clock = Some(Timestamp::at(gate.epoch, state.now));
+        let welcome = Welcome { worker, workers, credits: CREDITS, shard: 0, is_alone: true, map, clock };
         let (link, pipe) = dial(gate, door, state.now);
         state.pipes.retain(|pipe| !pipe.lock().is_cut);
         state.pipes.push(pipe);

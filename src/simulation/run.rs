@@ -177,6 +177,10 @@ impl Run<'_> {
                 self.garbled_at = Some(now);
                 self.machine.record.count("garbled payloads");
             }
+            50..56 if has_network_faults => {
+                self.machine.network.state().hold_one(&mut self.random);
+                self.machine.record.count("late deliveries");
+            }
             _ => {}
         }
     }
@@ -229,10 +233,14 @@ impl Run<'_> {
                 "values larger than a cache"
             }
             ErrorKind::Full if error.to_string().contains("max_keys") => "full indexes",
+            ErrorKind::Full if error.to_string().contains("memory budget") => "indexes at the memory budget",
             ErrorKind::Full => "full drives",
             ErrorKind::Corrupt if is_touched || self.garbled_at >= Some(began) => "damage that was caught",
             ErrorKind::Io if is_touched || has_bad_drive => "I/O errors that were reported",
             ErrorKind::Unavailable if has_bad_drive => "unavailable keys",
+            ErrorKind::Unavailable if scenario.has_network_faults && error.to_string().contains("renew") => {
+                "late writes that were dropped"
+            }
             ErrorKind::OutcomeUnknown if may_be_cut || has_bad_drive => "writes in doubt",
             ErrorKind::Connection if may_be_cut => "broken connections",
             ErrorKind::TimedOut if scenario.has_network_faults => "timeouts",
@@ -283,17 +291,12 @@ impl Run<'_> {
         (self.machine.scenario.has_network_faults, self.machine.scenario.crashes) = (false, 0);
         self.machine.step();
         self.for_each_key(Kind::Get { offset: 0, length: u64::MAX });
-        // A write whose client has gone may still land behind the delete.
-        for _ in 0..100 {
-            self.for_each_key(Kind::Delete);
-            let drives = self.machine.team().shard.status();
-            if drives.iter().all(|drive| drive.keys == 0 && drive.free_bytes == drive.capacity_bytes) {
-                return;
-            }
-            let until = self.now() + self.machine.scenario.tail;
-            self.run_until("a while", |run| run.now() > until);
-        }
-        panic!("space was leaked: {:?}", self.machine.team().shard.status());
+        // A write whose client has gone may hold its space until the node hears of that.
+        self.for_each_key(Kind::Delete);
+        self.run_until("all space to come back", |run| {
+            let drives = run.machine.team().shard.status();
+            drives.iter().all(|drive| drive.keys == 0 && drive.free_bytes == drive.capacity_bytes)
+        });
     }
 
     fn for_each_key(&mut self, kind: Kind) {

@@ -19,6 +19,9 @@ pub struct Scenario {
     pub layouts: Vec<Layout>,
     /// The slots of each arena beyond the least that a node accepts.
     pub spare_slots: usize,
+    /// The memory budget's share for each worker's clients, and for each drive's keys.
+    pub quota: u64,
+    pub index_limit: u64,
     pub queue_depth: usize,
     /// The steps that a drive's slowest operations take.
     pub tail: u64,
@@ -68,7 +71,9 @@ impl Scenario {
             false => one_of(random, &edges).min(largest),
         });
         let (sizes, longest_key) = (sizes.collect(), one_of(random, &[1, 40, MAX_KEY, MAX_KEY]));
-        Self {
+        let drawn = Self {
+            quota: u64::MAX,
+            index_limit: u64::MAX,
             workers: random.usize(1..=MAX_WORKERS),
             layouts,
             spare_slots: one_of(random, &[0, 0, 1, 3]),
@@ -99,6 +104,12 @@ impl Scenario {
             has_rot: random.u8(..4) == 0,
             has_outages,
             has_network_faults: random.u8(..3) == 0,
+        };
+        Self {
+            // A small quota cuts slow clients off, which only these seeds may see.
+            quota: if drawn.has_network_faults && random.bool() { 3 << 20 } else { u64::MAX },
+            index_limit: one_of(random, &[8 << 10, u64::MAX, u64::MAX]),
+            ..drawn
         }
     }
 }

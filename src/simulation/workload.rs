@@ -178,9 +178,15 @@ impl Workload {
                     };
                     let settled = key.recoveries.iter().copied().find(|&recovered| recovered > intent.left);
                     key.in_doubt += usize::from(settled.is_none());
-                    key.events.push(Event { began, ended: settled.unwrap_or(u64::MAX), action });
+                    key.events.push(Event {
+                        began,
+                        reported: ended,
+                        ended: settled.unwrap_or(u64::MAX),
+                        action,
+                    });
                     return Some(error);
                 }
+                (ErrorKind::NotFound, _) if matches!(kind, Kind::Delete) => Action::DeletedNothing,
                 (ErrorKind::NotFound, _) => Action::SawNothing,
                 (ErrorKind::ConditionFailed | ErrorKind::OutOfRange, found) => {
                     let holds = condition.holds_for(found.map(|found| found.version));
@@ -194,7 +200,7 @@ impl Workload {
                 _ => return Some(error),
             },
         };
-        key.events.push(Event { began, ended, action });
+        key.events.push(Event { began, reported: ended, ended, action });
         None
     }
 
@@ -208,7 +214,12 @@ impl Workload {
                 size: entry.size.into(),
                 among: None,
             };
-            key.events.push(Event { began, ended, action: found.map_or(Action::SawNothing, saw) });
+            key.events.push(Event {
+                began,
+                reported: ended,
+                ended,
+                action: found.map_or(Action::SawNothing, saw),
+            });
         }
         assert_eq!(listed, [], "listed twice, or never stored");
     }

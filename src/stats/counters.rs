@@ -71,13 +71,15 @@ counters! {
     bytes_in,
     /// Records and uploads that failed their checks.
     checksum_errors,
+    /// Times that a write came to be committed after its deadline.
+    late_writes,
     /// Times that a request waited for the arena.
     memory_waits,
     /// Times that a request waited because its connection held its share of the arena.
     connection_waits,
     /// Times that a request waited because its drive held its share of the arena.
     drive_waits,
-    /// Times that a PUT waited for a cache to evict values.
+    /// Times that a MiB of a PUT waited for a cache to evict values.
     eviction_waits,
     /// Times that a PUT waited for its drive to finish deallocating.
     deallocation_waits,

@@ -7,5 +7,6 @@ mod status;
 pub use counters::{Activity, Counter, Counters, DROPPED_LOG_LINES, Traffic};
 pub use histogram::{Distribution, Latencies, TimedOp};
 pub use status::{
-    ClusterStatus, DriveState, DriveStatus, ListenerDown, NodeReport, NodeStatus, ShardStatus, WorkerStatus,
+    ClusterStatus, DriveState, DriveStatus, ListenerDown, MemoryStatus, NodeReport, NodeStatus, ShardStatus,
+    WorkerStatus,
 };

@@ -43,10 +43,38 @@ pub struct NodeStatus {
     /// The lines of its log that were dropped, because standard error did not take them.
     #[serde(default)]
     pub dropped_log_lines: u64,
+    /// Its memory budget. An older node has none.
+    #[serde(default)]
+    pub memory: Option<MemoryStatus>,
     /// Each fallback that an `auto` setting took, and how to get better.
     pub notes: Vec<String>,
     /// Its shards.
     pub shards: Vec<ShardStatus>,
+}
+
+/// The memory budget in a [`NodeStatus`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct MemoryStatus {
+    /// All that the node may take.
+    pub budget_bytes: u64,
+    /// What that follows from, in words.
+    pub source: String,
+    /// The part for the arenas and the program.
+    pub fixed_bytes: u64,
+    /// What the keys of all drives take.
+    pub index_bytes: u64,
+    /// What they may take.
+    pub index_limit_bytes: u64,
+    /// Whether some drive's keys have used up their share. A store then refuses new ones, and a cache evicts.
+    pub index_is_full: bool,
+    /// What connections, requests and their buffers take beside the arenas.
+    pub client_bytes: u64,
+    /// What they may take.
+    pub client_limit_bytes: u64,
+    /// Times that a client could not be given memory since the node started.
+    pub client_refusals: u64,
 }
 
 /// The reports of all nodes of a cluster.
@@ -181,6 +209,10 @@ pub struct DriveStatus {
     pub max_keys: u64,
     /// How many more it has room for, if they are as long as those are on average.
     pub free_keys: u64,
+    /// The RAM that its keys take.
+    pub index_bytes: u64,
+    /// Their share of the memory budget.
+    pub index_limit_bytes: u64,
     /// The size of its data area.
     pub capacity_bytes: u64,
     /// The part of that which is free.

@@ -22,6 +22,10 @@ impl Backlog {
         self.pages
     }
 
+    pub fn range_count(&self) -> usize {
+        self.ranges.len()
+    }
+
     pub fn push(&mut self, extent: Extent) {
         let (mut start, mut end) = (extent.start.0, (extent.start + extent.pages).0);
         if let Some((&before, &its_end)) = self.ranges.range(..end).next_back() {

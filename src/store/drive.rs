@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::allocator::{Allocator, NoRoom};
+use super::allocator::Allocator;
 use super::entry::encoded_len;
 use super::health::Health;
-use super::index::Index;
+use super::index::{Index, memory_of};
 use super::recency::Clock;
-use super::{Damage, Entry, Layout, Record, RecordHeader, Superblock, Value};
+use super::{Damage, Draft, Entry, Layout, Record, RecordHeader, Superblock, Value};
 use crate::device::IoError;
 use crate::limits::PAGE;
 use crate::placement::KeyHash;
@@ -25,12 +25,13 @@ pub const MAX_EPOCH: u32 = (1 << (64 - COUNTER_BITS)) - 16;
 /// How much of a status one drive may fill with the names of damaged keys.
 const NAMED_DAMAGE_BYTES: usize = 4096;
 
-/// What the values of an index take: `bytes` in a checkpoint, and `pages` of the data area.
+/// What the values of an index take: `bytes` in a checkpoint, `pages` of the data area, and `memory` in RAM.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub keys: u64,
     pub bytes: u64,
     pub pages: u64,
+    pub memory: u64,
 }
 
 impl Usage {
@@ -39,6 +40,7 @@ impl Usage {
             keys: 1,
             bytes: encoded_len(value) as u64,
             pages: value.pages(),
+            memory: memory_of(value),
         })
     }
 
@@ -47,6 +49,7 @@ impl Usage {
             keys: self.keys - old.keys + new.keys,
             bytes: self.bytes - old.bytes + new.bytes,
             pages: self.pages - old.pages + new.pages,
+            memory: self.memory - old.memory + new.memory,
         }
     }
 
@@ -80,10 +83,12 @@ struct Written {
     keys: Counter,
     entry_bytes: Counter,
     pages: Counter,
+    memory: Counter,
     checkpoints: Counter,
     evictions: Counter,
     evicted_bytes: Counter,
     is_crowded: AtomicBool,
+    claimed_pages: AtomicU64,
 }
 
 impl Drive {
@@ -100,10 +105,12 @@ impl Drive {
             keys: Counter::default(),
             entry_bytes: Counter::default(),
             pages: Counter::default(),
+            memory: Counter::default(),
             checkpoints: Counter::default(),
             evictions: Counter::default(),
             evicted_bytes: Counter::default(),
             is_crowded: AtomicBool::new(false),
+            claimed_pages: AtomicU64::new(0),
         };
         let drive = Self {
             name,
@@ -122,14 +129,41 @@ impl Drive {
     }
 
     pub fn header<'a>(&self, value: &'a Value, record: &'a Record) -> RecordHeader<'a> {
-        RecordHeader { drive: self.superblock.drive, value, record }
+        RecordHeader::of(self.superblock.drive, value, record)
     }
 
-    /// Takes space and a version for a value that is about to be written.
-    pub fn try_reserve(&self, key: &[u8], size: usize) -> Result<Value, NoRoom> {
-        let extents = self.space().allocate(size, key.len())?;
-        let version = Version(self.written.next_version.fetch_add(1, Ordering::Relaxed));
-        Ok(Value::new(key, version, size, &extents))
+    pub fn header_in_draft<'a>(&self, draft: &'a Draft, record: &'a Record) -> RecordHeader<'a> {
+        RecordHeader::of_draft(self.superblock.drive, draft, record)
+    }
+
+    /// Takes a version for a value that is about to be written.
+    pub fn draft(&self, key: &[u8], size: usize) -> Draft {
+        Draft::new(key, Version(self.written.next_version.fetch_add(1, Ordering::Relaxed)), size)
+    }
+
+    /// Frees the space of a value that will not be stored. No I/O of ours may still touch it.
+    pub fn discard(&self, draft: Draft) {
+        let mut allocator = self.space();
+        draft.extents().for_each(|extent| allocator.free(extent));
+    }
+
+    /// Adds to the pages that unfinished values may grow to, unless others and these would pass `limit`.
+    pub fn try_claim(&self, pages: u64, limit: u64) -> bool {
+        let add = |claimed| (claimed == 0 || claimed + pages <= limit).then_some(claimed + pages);
+        self.written.claimed_pages.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
+    }
+
+    pub fn end_claim(&self, pages: u64) {
+        self.written.claimed_pages.fetch_sub(pages, Ordering::Relaxed);
+    }
+
+    pub fn capacity_pages(&self) -> u64 {
+        self.layout().data_bytes() / PAGE as u64
+    }
+
+    /// The RAM of its keys, and of its list of free space.
+    pub fn memory(&self) -> u64 {
+        self.usage().memory + self.space().memory()
     }
 
     pub fn no_room_for(&self, size: usize) -> Failure {
@@ -192,6 +226,7 @@ impl Drive {
             keys: self.written.keys.get(),
             bytes: self.written.entry_bytes.get(),
             pages: self.written.pages.get(),
+            memory: self.written.memory.get(),
         }
     }
 
@@ -199,6 +234,7 @@ impl Drive {
         self.written.keys.set(usage.keys);
         self.written.entry_bytes.set(usage.bytes);
         self.written.pages.set(usage.pages);
+        self.written.memory.set(usage.memory);
     }
 
     pub(super) fn note_checkpoint(&self, number: u64) {
@@ -280,6 +316,7 @@ impl Drive {
             keys: self.usage().keys,
             max_keys: self.layout().max_keys,
             free_keys: self.usage().free_keys(self.layout()),
+            index_bytes: self.memory(),
             capacity_bytes: self.layout().data_bytes(),
             free_bytes,
             deallocates,

@@ -1,6 +1,7 @@
 //! Why a drive cannot be formatted or mounted. The caller adds the drive's name.
 
 use crate::device::IoError;
+use crate::host::headroom::Headroom;
 use crate::text::Size;
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -35,6 +36,10 @@ pub enum StoreError {
     Damaged(&'static str),
     #[error("has been mounted too many times; copy its values to a newly formatted node")]
     EpochsExhausted,
+    #[error(
+        "has more keys than fit in {0}; nothing was changed, so give the node more memory or lower `memory.per_worker`"
+    )]
+    OutOfMemory(Headroom),
     #[error("failed an I/O ({0}){advice}", advice = .0.advice())]
     Io(#[from] IoError),
 }

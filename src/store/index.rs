@@ -13,8 +13,12 @@ use crate::limits::narrow;
 use crate::placement::KeyHash;
 use crate::wire::Version;
 
-/// The RAM that a single-record key takes beyond its own bytes, at most.
-pub const INDEX_BYTES_PER_KEY: u64 = 96;
+/// The RAM that a key takes at most, beyond its own bytes and its records.
+const BYTES_PER_KEY: u64 = 88;
+/// That of a record: its extent, and the copy of that which recovery sorts.
+const BYTES_PER_RECORD: u64 = 24;
+/// That of a key with one record.
+pub const INDEX_BYTES_PER_KEY: u64 = BYTES_PER_KEY + BYTES_PER_RECORD;
 
 /// Small enough that growing or scanning one partition holds a worker up for well under 1 ms.
 const KEYS_PER_PARTITION: u64 = 2048;
@@ -25,6 +29,11 @@ pub const PRELOADS: usize = 16;
 pub struct Index {
     partitions: Box<[CachePadded<RwLock<HashTable<Value>>>]>,
     shift: u32,
+}
+
+/// What a value counts for in the memory budget.
+pub fn memory_of(value: &Value) -> u64 {
+    BYTES_PER_KEY + value.key().len() as u64 + BYTES_PER_RECORD * value.extents().len() as u64
 }
 
 /// The table's own tags come from the top bits, which all keys of a partition share.
@@ -44,6 +53,11 @@ impl Index {
 
     pub fn partition_count(&self) -> usize {
         self.partitions.len()
+    }
+
+    /// The RAM that it takes with no key in it.
+    pub fn base_memory(&self) -> u64 {
+        size_of_val(&*self.partitions) as u64
     }
 
     pub fn partition_of(&self, hash: KeyHash) -> usize {

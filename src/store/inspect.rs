@@ -38,7 +38,7 @@ pub fn inspect(
             // One bad sector must not cost its neighbours.
             let problem = match together.or_else(|_| disk.read(record.extent.start, bytes)) {
                 Ok(()) => {
-                    let header = RecordHeader { drive: found.superblock.drive, value, record };
+                    let header = RecordHeader::of(found.superblock.drive, value, record);
                     header.check_whole(bytes).err().map(|damage| damage.to_string())
                 }
                 Err(IoError::TimedOut) => return Err(IoError::TimedOut.into()),

@@ -77,7 +77,11 @@ impl Survey {
         for (drive, outcome) in outcomes {
             match outcome {
                 Ok(found) => good.push((drive, found)),
-                Err(error @ (StoreError::NewerFormat { .. } | StoreError::EpochsExhausted)) => {
+                Err(
+                    error @ (StoreError::NewerFormat { .. }
+                    | StoreError::EpochsExhausted
+                    | StoreError::OutOfMemory(_)),
+                ) => {
                     return Err(self.refuse(drive, &error));
                 }
                 Err(error) => self.absent.push(Absent {

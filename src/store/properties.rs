@@ -145,7 +145,7 @@ fn with_record<T>(
 ) -> T {
     let value = parts.value();
     let record = value.records().nth(which.index(parts.extents.len())).unwrap();
-    let header = RecordHeader { drive, value: &value, record: &record };
+    let header = RecordHeader::of(drive, &value, &record);
     let crcs = (0x0101_0101..).take(record.len.div_ceil(BLOCK)).collect();
     let mut bytes = vec![0xaa; record.extent.pages * PAGE];
     header.seal(&crcs, &mut bytes);
@@ -255,7 +255,7 @@ proptest! {
             prop_assert_eq!(checked, Err(Damage::WrongRecord));
         }
         let value = parts.value();
-        let passes = |record| RecordHeader { drive, value: &value, record: &record }.check(&page).is_ok();
+        let passes = |record| RecordHeader::of(drive, &value, &record).check(&page).is_ok();
         prop_assert_eq!(value.records().map(passes).filter(|&passed| passed).count(), 1);
     }
 }

@@ -5,9 +5,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::page::{Uuid, has_valid_crc, stamp_crc};
 use super::value::HEADER_FIELDS;
-use super::{Record, Value};
+use super::{Draft, Record, Value};
 use crate::checksum::{BlockCrcs, MAX_BLOCKS};
 use crate::limits::{BLOCK, PAGE, narrow};
+use crate::wire::Version;
 
 const MAGIC: [u8; 4] = *b"NVRR";
 
@@ -49,31 +50,46 @@ pub enum Damage {
 
 /// The header that one record of one value must have.
 pub struct RecordHeader<'a> {
-    pub(super) drive: Uuid,
-    pub(super) value: &'a Value,
+    drive: Uuid,
+    key: &'a [u8],
+    version: Version,
+    value_size: usize,
     pub(super) record: &'a Record,
 }
 
-impl RecordHeader<'_> {
+/// Where a record's payload starts, from the start of the record.
+pub fn payload_start(key: &[u8], is_inline: bool) -> usize {
+    if is_inline { HEADER_FIELDS + key.len() } else { PAGE }
+}
+
+impl<'a> RecordHeader<'a> {
+    #[inline(always)]
+    pub(super) fn of(drive: Uuid, value: &'a Value, record: &'a Record) -> Self {
+        Self { drive, key: value.key(), version: value.version(), value_size: value.size(), record }
+    }
+
+    pub(super) fn of_draft(drive: Uuid, draft: &'a Draft, record: &'a Record) -> Self {
+        Self { drive, key: draft.key(), version: draft.version, value_size: draft.size(), record }
+    }
+
     fn identity(&self) -> Identity {
         Identity {
             drive: self.drive.0,
-            version: self.value.version().0.into(),
-            value_size: U32::new(narrow(self.value.size())),
+            version: self.version.0.into(),
+            value_size: U32::new(narrow(self.value_size)),
             offset: U32::new(narrow(self.record.offset)),
             len: U32::new(narrow(self.record.len)),
-            key_len: U16::new(narrow(self.value.key().len())),
+            key_len: U16::new(narrow(self.key.len())),
             reserved: [0; 18],
         }
     }
 
     fn key_end(&self) -> usize {
-        size_of::<Encoded>() + self.value.key().len()
+        size_of::<Encoded>() + self.key.len()
     }
 
-    /// Where the payload starts, from the start of the record.
     pub fn payload_start(&self) -> usize {
-        if self.record.is_inline() { self.key_end() } else { PAGE }
+        payload_start(self.key, self.record.is_inline())
     }
 
     /// Completes a record whose payload is in place. The padding is zeroed, since the buffer last
@@ -83,7 +99,7 @@ impl RecordHeader<'_> {
         block_crcs.iter_mut().zip(crcs.as_slice()).for_each(|(to, &crc)| to.set(crc));
         let encoded = Encoded { magic: MAGIC, crc: 0.into(), identity: self.identity(), block_crcs };
         record[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
-        record[size_of::<Encoded>()..self.key_end()].copy_from_slice(self.value.key());
+        record[size_of::<Encoded>()..self.key_end()].copy_from_slice(self.key);
         record[self.key_end()..self.payload_start()].fill(0);
         record[self.payload_start() + self.record.len..].fill(0);
         stamp_crc(&mut record[..self.key_end()]);
@@ -105,7 +121,7 @@ impl RecordHeader<'_> {
         if encoded.magic != MAGIC || !has_valid_crc(&page[..size_of::<Encoded>() + key.len()]) {
             return Err(Damage::Header);
         }
-        if encoded.identity.as_bytes() != self.identity().as_bytes() || key != self.value.key() {
+        if encoded.identity.as_bytes() != self.identity().as_bytes() || key != self.key {
             return Err(Damage::WrongRecord);
         }
         Ok(&encoded.block_crcs[..self.record.len.div_ceil(BLOCK)])

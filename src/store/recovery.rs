@@ -9,13 +9,19 @@ use super::checkpoint_head::{CheckpointHead, Position};
 use super::drive::{MAX_EPOCH, apply};
 use super::index::Index;
 use super::page::{Page, PageKind};
+use super::value::Extent;
 use super::{Drive, Entry, Journal, Mirrored, StoreError, Superblock, Usage};
 use crate::device::{Disk, IoError, PageNo};
+use crate::host::headroom::Headroom;
 use crate::limits::{CHUNK, PAGE, narrow};
 use crate::placement::KeyHash;
 
 /// How far past the journal's apparent end to look for proof that the end is really a gap.
 const LOOKAHEAD_PAGES: u64 = 2048;
+/// The index grows by this much between two looks at the memory that is left.
+const MEMORY_STEP: u64 = 512 << 10;
+/// For what the other drives' recoveries take before their next look.
+const MEMORY_MARGIN: u64 = 32 << 20;
 
 /// A drive's state as read. Nothing has been written yet.
 pub struct Recovered {
@@ -47,7 +53,9 @@ pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered,
         read(disk, superblock.clone(), head, repair.clone())
     };
     let mut found = read_from(&heads[0]).or_else(|error| match heads.get(1) {
-        Some(older) if error != IoError::TimedOut.into() => read_from(older).map_err(|_| error),
+        Some(older) if !matches!(error, StoreError::Io(IoError::TimedOut) | StoreError::OutOfMemory(_)) => {
+            read_from(older).map_err(|_| error)
+        }
         _ => Err(error),
     })?;
     if found.journal.checkpoint.number != newest.number {
@@ -87,12 +95,24 @@ fn read(
     repair: Option<Repair>,
 ) -> Result<Recovered, StoreError> {
     let index = Index::new(superblock.layout.max_keys);
-    let mut reader = Reader { superblock, index, usage: Usage::default(), repairs: Vec::from_iter(repair) };
+    let mut reader = Reader {
+        superblock,
+        index,
+        usage: Usage::default(),
+        repairs: Vec::from_iter(repair),
+        checked_memory: 0,
+    };
     reader.load(disk, &checkpoint)?;
     let end = reader.replay(disk, &checkpoint)?;
 
-    let Reader { superblock, index, usage, repairs } = reader;
-    let mut used = Vec::with_capacity(narrow(usage.keys));
+    let Reader { superblock, index, usage, repairs, .. } = reader;
+    let records_in =
+        |partition| index.scan(partition, |values| values.map(|value| value.extents().len()).sum::<usize>());
+    let records = (0..index.partition_count()).map(records_in).sum::<usize>();
+    if usage.memory > MEMORY_STEP {
+        check_memory((records * size_of::<Extent>()) as u64)?;
+    }
+    let mut used = Vec::with_capacity(records);
     for partition in 0..index.partition_count() {
         index.scan(partition, |values| values.for_each(|value| used.extend(value.extents())));
     }
@@ -110,6 +130,12 @@ fn read(
         repairs,
         has_damaged_superblock: false,
     })
+}
+
+/// An allocation that fails would abort the process, and a cgroup would kill it, both without a word.
+fn check_memory(wanted: u64) -> Result<(), StoreError> {
+    let headroom = Headroom::now();
+    if headroom.bytes < wanted + MEMORY_MARGIN { Err(StoreError::OutOfMemory(headroom)) } else { Ok(()) }
 }
 
 impl Recovered {
@@ -176,6 +202,8 @@ struct Reader {
     index: Index,
     usage: Usage,
     repairs: Vec<Repair>,
+    /// What the index took at the last look at the memory that is left.
+    checked_memory: u64,
 }
 
 /// Both copies of one page. One that cannot be read is all zeros.
@@ -258,6 +286,10 @@ impl Reader {
             apply(&self.index, &mut self.usage, KeyHash::of(entry.key()), entry);
         }
         bytes.drain(..bytes.len() - rest.len());
+        if self.usage.memory > self.checked_memory + MEMORY_STEP {
+            self.checked_memory = self.usage.memory;
+            check_memory(MEMORY_STEP)?;
+        }
         Ok(())
     }
 }

@@ -9,10 +9,11 @@ use super::superblock::Member;
 use crate::device::DriveId;
 use crate::limits::{MAX_MOUNTS, narrow};
 use crate::placement::{KeyHash, Placement};
-use crate::stats::{DriveState, DriveStatus};
+use crate::stats::{Counter, DriveState, DriveStatus};
 use crate::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
 
-/// A cursor is a drive position above this many top bits of a key's hash.
+/// A cursor is a drive position above this many top bits of a key's hash. Its lowest bit is always 0,
+/// so that half of it is exact as a double, which is what many Redis clients make of it.
 const CURSOR_HASH_BITS: u32 = 48;
 /// One LIST looks at about this many keys, so that a rare prefix cannot hold up the loop.
 const LIST_EFFORT: usize = 4096;
@@ -27,6 +28,8 @@ pub struct Shard {
     /// The positions that had no drive at the start.
     vacancies: Vec<(usize, Vacancy)>,
     placement: Placement,
+    /// For each position: its weight, and the RAM that its drive's index may grow to.
+    index_limits: Vec<(u64, Counter)>,
 }
 
 /// Why a position has no drive.
@@ -50,7 +53,9 @@ impl Shard {
             holders: members.iter().map(|_| AtomicUsize::new(VACANT)).collect(),
             vacancies,
             placement: Placement::new(members.iter().map(|member| member.weight).collect()),
+            index_limits: members.iter().map(|member| (member.weight, Counter::default())).collect(),
         };
+        (0..members.len()).for_each(|position| shard.limit_index(position, u64::MAX));
         for (id, drive) in drives {
             shard.add(id, drive);
             shard.open(id);
@@ -112,6 +117,19 @@ impl Shard {
         self.placement.position_of(hash)
     }
 
+    /// In proportion to the keys that the position gets.
+    pub fn weight(&self, position: usize) -> u64 {
+        self.index_limits[position].0
+    }
+
+    pub fn index_limit(&self, position: usize) -> u64 {
+        self.index_limits[position].1.get()
+    }
+
+    pub fn limit_index(&self, position: usize, bytes: u64) {
+        self.index_limits[position].1.set(bytes);
+    }
+
     /// Speeds up the look-ups of these keys, if they follow at once.
     pub fn preload(&self, keys: impl Iterator<Item = KeyHash>) {
         let with_index = |hash| Some((&self.drive(self.holder(self.position_of(hash)).ok()?).index, hash));
@@ -120,7 +138,9 @@ impl Shard {
 
     pub fn status(&self) -> Vec<DriveStatus> {
         let status = |position| match self.holder(position) {
-            Ok(id) => self.drive(id).status(),
+            Ok(id) => {
+                DriveStatus { index_limit_bytes: self.index_limit(position), ..self.drive(id).status() }
+            }
             Err(Vacancy { name, state, reason, is_guess }) => {
                 let doubt = if *is_guess { " (its position is a guess)" } else { "" };
                 let error = Some(format!("{reason}{doubt}"));
@@ -162,8 +182,8 @@ impl Shard {
         let may_have_gaps = cursor & LIST_WHAT_IS_LEFT != 0;
         let drives = drives.map(|drive| if may_have_gaps { Ok(drive.ok()) } else { drive.map(Some) });
         let drives = drives.collect::<Result<Vec<_>, _>>()?;
-        cursor &= !LIST_WHAT_IS_LEFT;
-        let hash_bits = |hash: KeyHash| hash.0 >> (64 - CURSOR_HASH_BITS);
+        cursor &= !LIST_WHAT_IS_LEFT & !1;
+        let hash_bits = |hash: KeyHash| hash.0 >> (64 - CURSOR_HASH_BITS) & !1;
         let mut effort = 0;
         while let Some(serving) = drives.get(narrow::<usize, _>(cursor >> CURSOR_HASH_BITS)) {
             if effort >= LIST_EFFORT {

@@ -98,6 +98,7 @@ impl Value {
         (covered == size).then_some(value)
     }
 
+    #[cfg(any(test, fuzzing))]
     pub fn new(key: &[u8], version: Version, size: usize, extents: &[Extent]) -> Self {
         let mut tail = smallvec::SmallVec::<[u8; 128]>::from_slice(key);
         extents.iter().for_each(|extent| tail.extend_from_slice(&extent.pack()));
@@ -139,9 +140,7 @@ impl Value {
     }
 
     fn record(&self, index: usize, offset: usize) -> Option<Record> {
-        let extent = Extent::unpack(*self.packed_extents().get(index)?);
-        let room = if extent.pages > 1 { (extent.pages - 1) * PAGE } else { PAGE };
-        Some(Record { index, extent, offset, len: room.min(self.size() - offset) })
+        record_among(self.packed_extents(), self.size(), index, offset)
     }
 
     pub fn record_after(&self, record: &Record) -> Option<Record> {
@@ -164,6 +163,14 @@ impl Value {
         self.0.header.header.holders.fetch_add(1, Ordering::Relaxed);
         Self(self.0.clone())
     }
+}
+
+/// The record with this index and offset, in a value of `size` bytes.
+#[inline]
+pub(super) fn record_among(extents: &[[u8; 8]], size: usize, index: usize, offset: usize) -> Option<Record> {
+    let extent = Extent::unpack(*extents.get(index)?);
+    let room = if extent.pages > 1 { (extent.pages - 1) * PAGE } else { PAGE };
+    Some(Record { index, extent, offset, len: room.min(size - offset) })
 }
 
 /// The most payload that fits in the header page beside a key.

@@ -21,6 +21,14 @@ pub enum Dismissal {
         "it held memory and moved under 1 MiB in {0:?}; poll the client or read its replies more often, or check the network"
     )]
     Stalled(Duration),
+    #[error(
+        "it held memory and moved nothing while the node was at its memory budget; read its replies more often, or give the node more memory"
+    )]
+    StalledAtTheBudget,
+    #[error(
+        "its commands and unread replies do not fit in the node's memory budget; send fewer at once, or give the node more memory"
+    )]
+    OverTheBudget,
 }
 
 impl Dismissal {

@@ -99,6 +99,10 @@ pub enum LinkError {
     TokenUnwanted,
     #[error("the node refused the token; use the file that its `token_file` names")]
     TokenWrong,
+    #[error(
+        "the node is older than this client, and could let a write that timed out undo a later one; upgrade the node first"
+    )]
+    NoDeadlines,
     #[error("redis:// is for Redis clients, such as redis-cli; give the node's tcp:// or rdma:// address")]
     NotNative,
     #[cfg(not(feature = "rdma"))]

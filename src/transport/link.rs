@@ -9,7 +9,8 @@ use crate::config::{Address, Token};
 use crate::host::wake::Watch;
 use crate::memory::{Buffer, Region};
 use crate::wire::{
-    CREDITS, Challenge, Frame, Hello, Kind, Malformed, Reply, Request, RequestId, Transcript, Welcome,
+    CREDITS, Challenge, Frame, Hello, Kind, Malformed, Renewal, Reply, Request, RequestId, Transcript,
+    Welcome,
 };
 
 /// One reply, whose payload is already in the request's buffer.
@@ -39,6 +40,9 @@ pub trait Link: Send {
 
     /// Queues a request under a free id. Its buffer's region has been registered.
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>);
+
+    /// Queues a new deadline for a write that the node has reported as late.
+    fn renew(&mut self, renewal: Renewal);
 
     /// Sends what is queued and delivers what has arrived. Returns whether anything moved.
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError>;

@@ -3,6 +3,7 @@
 //! A transport's queues need no limit of their own. A connection has at most
 //! [`CREDITS`](crate::wire::CREDITS) requests, and everything else queued holds arena memory.
 
+mod admission;
 mod binding;
 mod dialer;
 mod dismissal;
@@ -39,7 +40,7 @@ pub use socket::Listener;
 use crate::host::wake::Watch;
 use crate::memory::Slice;
 use crate::stats::NodeStatus;
-use crate::wire::{Condition, Failure, Remote, Reply, Request, RequestId};
+use crate::wire::{Condition, Failure, Malformed, Remote, Renewal, Reply, Request, RequestId};
 
 /// The most connections of one transport to one worker.
 pub const MAX_CONNECTIONS: usize = 512;
@@ -76,6 +77,8 @@ pub enum Dialect {
 pub trait Sink {
     fn opened(&mut self, connection: ConnectionId) -> PeerId;
     fn request(&mut self, peer: PeerId, request: &Request<'_>, inline: &[u8]);
+    /// Fails unless the worker has reported that write as late.
+    fn renewed(&mut self, peer: PeerId, renewal: Renewal) -> Result<(), Malformed>;
     /// Once for every fetch. `None` means that the connection ended first.
     fn fetched(&mut self, tag: u64, slice: Option<Slice>);
     fn closed(&mut self, peer: PeerId);
@@ -108,6 +111,9 @@ pub trait Transport {
 
     /// Ends connections that are late with the handshake, or have moved under 1 MiB in `stall_limit`.
     fn expire(&mut self, now: Instant, stall_limit: Duration);
+
+    /// Requests wait for the arena, so this takes back the buffers that slow clients hold.
+    fn reclaim(&mut self, _now: Instant) {}
 
     /// Asks for a signal at the next event. One more `poll` must come before the sleep.
     fn arm(&mut self) {}

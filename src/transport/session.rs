@@ -1,5 +1,6 @@
 //! The rules of a connection at the node, whatever carries it: the token first, then the credits.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::dismissal::Dismissal;
@@ -7,7 +8,10 @@ use super::pace::Pace;
 use super::{ConnectionId, HANDSHAKE_LIMIT, PeerId, Sink};
 use crate::config::{Seat, Token};
 use crate::host::random;
-use crate::wire::{CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Request, Transcript};
+use crate::memory::Quota;
+use crate::wire::{
+    CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Renewal, Request, Timestamp, Transcript,
+};
 
 /// What one worker needs to let clients in.
 #[derive(Clone)]
@@ -16,6 +20,9 @@ pub struct Gate {
     pub worker: usize,
     pub workers: usize,
     pub seat: Seat,
+    pub quota: Arc<Quota>,
+    /// Where the shard's clock starts.
+    pub epoch: Instant,
 }
 
 enum State {
@@ -39,7 +46,7 @@ impl Session {
         (Self { state: State::Proving(Box::new(transcript)), in_flight: 0, pace: Pace::new(now) }, challenge)
     }
 
-    /// Takes a proof or a request. Returns a frame to send, if the handshake needs one.
+    /// Takes a proof, a request or a renewal. Returns a frame to send, if the handshake needs one.
     pub fn receive(
         &mut self,
         gate: &Gate,
@@ -56,8 +63,12 @@ impl Session {
                 self.in_flight += 1;
                 Ok(None)
             }
+            State::Open(peer) if frame.kind == Kind::Renew => {
+                sink.renewed(*peer, Renewal::decode(frame)?).map(|()| None)
+            }
             State::Proving(transcript) if transcript.accepts(frame) => {
-                let head = transcript.welcome(gate.worker, gate.workers, CREDITS, &gate.seat);
+                let clock = Timestamp::at(gate.epoch, self.pace.progressed);
+                let head = transcript.welcome(gate.worker, gate.workers, CREDITS, &gate.seat, clock);
                 self.state = State::Open(sink.opened(connection));
                 Ok(Some(head))
             }

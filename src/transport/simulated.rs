@@ -14,7 +14,7 @@ use super::{ConnectionId, Fetch, Gate, Link, LinkError, Sink, Transport};
 use crate::host::wake::Watch;
 use crate::memory::{Buffer, Slice};
 use crate::wire::{
-    Challenge, Frame, Head, Hello, Kind, Malformed, Remote, Reply, Request, Transcript, Transfer,
+    Challenge, Frame, Head, Hello, Kind, Malformed, Remote, Renewal, Reply, Request, Transcript, Transfer,
 };
 
 /// The frames that fit between a node and a client that does not read.
@@ -27,6 +27,8 @@ pub struct Pipe {
     pub down: VecDeque<Vec<u8>>,
     /// Each end still gets the frames that are left.
     pub is_cut: bool,
+    /// Until then the node gets nothing, not even the news of a cut.
+    pub held_until: Option<Instant>,
 }
 
 pub type SharedPipe = Arc<Mutex<Pipe>>;
@@ -68,6 +70,10 @@ impl Link for SimulatedLink {
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
         self.loans.lend(request.id, buffer);
         self.send(&request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
+    }
+
+    fn renew(&mut self, renewal: Renewal) {
+        self.send(&renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
@@ -152,6 +158,9 @@ impl Transport for SimulatedTransport {
         for (key, connection) in &mut self.connections {
             let (frames, is_cut) = {
                 let mut pipe = connection.pipe.lock();
+                if pipe.held_until.is_some_and(|until| now < until) {
+                    continue;
+                }
                 (std::mem::take(&mut pipe.up), pipe.is_cut)
             };
             for bytes in &frames {
@@ -203,6 +212,14 @@ impl Transport for SimulatedTransport {
         for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
             pipe.lock().is_cut |=
                 session.is_overdue(now, !outgoing.is_empty() || !pulls.is_empty(), stall_limit);
+        }
+    }
+
+    fn reclaim(&mut self, now: Instant) {
+        for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
+            let payloads = outgoing.iter_mut().filter_map(|(_, payload, _)| payload.as_mut());
+            let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
+            pipe.lock().is_cut |= session.pace.reclaim(now, &self.gate.quota, slices).is_some();
         }
     }
 

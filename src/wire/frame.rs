@@ -23,6 +23,8 @@ pub enum Kind {
     Credit = 8,
     /// The node's last frame: why it ends the connection, in UTF-8.
     Goodbye = 9,
+    /// The client gives a late write a new deadline.
+    Renew = 10,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -85,9 +87,9 @@ pub struct Frame<'a> {
 impl<'a> Frame<'a> {
     /// Parses the frame at the start of `bytes`; `None` if its end has not arrived.
     pub fn parse(bytes: &'a [u8]) -> Result<Option<Self>, Malformed> {
-        use Kind::{Credit, Data, Denied, Goodbye, Proof, Pull, Reply, Request, Welcome};
+        use Kind::{Credit, Data, Denied, Goodbye, Proof, Pull, Renew, Reply, Request, Welcome};
         let Ok((prefix, _)) = Prefix::ref_from_prefix(bytes) else { return Ok(None) };
-        let kinds = [Proof, Welcome, Denied, Request, Reply, Pull, Data, Credit, Goodbye];
+        let kinds = [Proof, Welcome, Denied, Request, Reply, Pull, Data, Credit, Goodbye, Renew];
         let kind = kinds.get(usize::from(prefix.kind.get().wrapping_sub(1)));
         let kind = *kind.ok_or(Malformed("unknown frame kind"))?;
         let head_len = PREFIX + usize::from(prefix.message_len.get());

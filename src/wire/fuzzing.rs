@@ -3,8 +3,8 @@
 use zerocopy::IntoBytes;
 
 use super::{
-    Challenge, Frame, GREETING, Head, Hello, Kind, Listed, MAX_HEAD, MAX_INLINE, Op, Reply, Request, Status,
-    Transcript, Transfer,
+    Challenge, Frame, GREETING, Head, Hello, Kind, Listed, MAX_HEAD, MAX_INLINE, Op, Renewal, Reply, Request,
+    Status, Timestamp, Transcript, Transfer,
 };
 use crate::checksum::crc32c;
 use crate::config::Seat;
@@ -34,16 +34,20 @@ pub fn wire(bytes: &[u8]) -> Vec<&'static str> {
     reached
 }
 
+pub fn any_time() -> Timestamp {
+    Timestamp::from_u64(7).unwrap()
+}
+
 fn transcript() -> Transcript {
     Transcript::new(None, &Hello::new(None, [1; 32]), &Challenge::new(false, [2; 32]))
 }
 
 /// A frame with a right CRC, and perhaps a right proof, around fields that may be anything.
 fn push_frame(input: &mut Input<'_>, stream: &mut Vec<u8>) {
-    let kind: u16 = narrow(if input.one_in(16) { input.number(16) } else { 1 + input.below(9) as u64 });
+    let kind: u16 = narrow(if input.one_in(16) { input.number(16) } else { 1 + input.below(10) as u64 });
     let mut message = match input.below(8) {
         0 => transcript().proof().bytes()[PREFIX..].to_vec(),
-        1 => transcript().welcome(0, 1, 1, &Seat::alone()).bytes()[PREFIX..].to_vec(),
+        1 => transcript().welcome(0, 1, 1, &Seat::alone(), any_time()).bytes()[PREFIX..].to_vec(),
         2 => vec![0; 12],
         3 => vec![0; input.below(MAX_HEAD + 1)],
         4 | 5 => vec![0; input.below(128)],
@@ -72,7 +76,7 @@ fn check_all(mut bytes: &[u8], reached: &mut Vec<&'static str>) {
         (used, bytes) = bytes.split_at(frame.parsed_len());
         check_frame(&frame, used);
         reached.push("frame");
-        let checks = [check_request, check_reply, check_transfer, check_proof, check_welcome];
+        let checks = [check_request, check_reply, check_transfer, check_renewal, check_proof, check_welcome];
         reached.extend(checks.iter().filter_map(|check| check(&frame)));
         reached.extend(check_listing(frame.message));
     }
@@ -132,6 +136,11 @@ fn check_transfer(frame: &Frame<'_>) -> Option<&'static str> {
     Some("transfer")
 }
 
+fn check_renewal(frame: &Frame<'_>) -> Option<&'static str> {
+    assert_encodes(&Renewal::decode(frame).ok()?.encode(), frame.message, frame);
+    Some("renewal")
+}
+
 fn check_proof(frame: &Frame<'_>) -> Option<&'static str> {
     let transcript = transcript();
     let is_right = frame.kind == Kind::Proof && *frame.message == transcript.proof().bytes()[PREFIX..];
@@ -143,7 +152,8 @@ fn check_welcome(frame: &Frame<'_>) -> Option<&'static str> {
     let transcript = transcript();
     let welcome = transcript.read_welcome(frame).ok()?;
     assert!(frame.kind == Kind::Welcome && welcome.worker < welcome.workers && welcome.credits > 0);
-    let again = transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &Seat::alone());
+    let again =
+        transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &Seat::alone(), any_time());
     assert_eq!(again.bytes()[PREFIX..][..38], frame.message[..38]);
     assert_eq!(welcome.shard, usize::from(field(frame.message, 38)));
     assert!(

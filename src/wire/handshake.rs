@@ -5,7 +5,7 @@ use sha2::Sha256;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Frame, Head, Kind, Malformed};
+use super::{Frame, Head, Kind, Malformed, Timestamp};
 use crate::config::{Fingerprint, Seat, Token};
 use crate::limits::narrow;
 
@@ -62,7 +62,9 @@ pub enum Refusal {
     Protocol = 1,
     #[error("the node has no such worker; `nvmerail status` lists them")]
     NoSuchWorker = 2,
-    #[error("the node has no room for another connection; close some, or try again")]
+    #[error(
+        "the node has no room for another connection; close some, or try again (`nvmerail status` shows if memory is short)"
+    )]
     Busy = 3,
     #[error("the hello did not reach the node in time; check the client and the network")]
     Late = 4,
@@ -139,7 +141,14 @@ impl Transcript {
         proof.kind == Kind::Proof && self.signed_by("client").verify_slice(proof.message).is_ok()
     }
 
-    pub fn welcome(&self, worker: usize, workers: usize, credits: usize, seat: &Seat) -> Head {
+    pub fn welcome(
+        &self,
+        worker: usize,
+        workers: usize,
+        credits: usize,
+        seat: &Seat,
+        clock: Timestamp,
+    ) -> Head {
         let ranges = seat.map.ranges();
         let fields =
             [worker, workers, credits, seat.number, ranges.len()].map(|field| U16::new(narrow(field)));
@@ -147,7 +156,11 @@ impl Transcript {
             ranges.iter().map(|(range, shard)| [*range.start(), *range.end(), narrow(*shard)].map(U16::new));
         let (ranges, map) = (ranges.collect::<Vec<_>>(), U64::new(seat.map.fingerprint().0));
         let proof = self.signed_by("node").finalize().into_bytes();
-        Head::new(Kind::Welcome, &[&proof, fields.as_bytes(), ranges.as_bytes(), map.as_bytes()], 0)
+        Head::new(
+            Kind::Welcome,
+            &[&proof, fields.as_bytes(), ranges.as_bytes(), map.as_bytes(), &clock.encode()],
+            0,
+        )
     }
 
     pub fn read_welcome(&self, frame: &Frame<'_>) -> Result<Welcome, Malformed> {
@@ -156,13 +169,21 @@ impl Transcript {
         let (fields, rest) = <[U16; 5]>::read_from_prefix(rest).map_err(|_| bad)?;
         let [worker, workers, credits, shard, ranges] = fields.map(|field| usize::from(field.get()));
         // The ranges are for clients that know the shards' addresses already. MAP has them too.
-        let (map, _) = U64::read_from_prefix(rest.get(6 * ranges..).ok_or(bad)?).map_err(|_| bad)?;
+        let (map, rest) = U64::read_from_prefix(rest.get(6 * ranges..).ok_or(bad)?).map_err(|_| bad)?;
         if frame.kind != Kind::Welcome || worker >= workers || credits == 0 {
             return Err(bad);
         }
         let proven = self.signed_by("node").verify_slice(proof);
         proven.map_err(|_| Malformed("the node could not prove that it has the token"))?;
-        Ok(Welcome { worker, workers, credits, shard, is_alone: ranges == 1, map: Fingerprint(map.get()) })
+        Ok(Welcome {
+            worker,
+            workers,
+            credits,
+            shard,
+            is_alone: ranges == 1,
+            map: Fingerprint(map.get()),
+            clock: Timestamp::decode(rest),
+        })
     }
 }
 
@@ -177,4 +198,6 @@ pub struct Welcome {
     /// Whether this shard has every slot.
     pub is_alone: bool,
     pub map: Fingerprint,
+    /// The node's clock at the hello. A node that sends none takes no notice of deadlines.
+    pub clock: Option<Timestamp>,
 }

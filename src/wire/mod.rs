@@ -2,6 +2,7 @@
 //!
 //! Decoders take bytes from strangers: they return an error for anything malformed, and never panic.
 
+mod deadline;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -13,6 +14,7 @@ mod request;
 
 use std::fmt;
 
+pub use deadline::{Renewal, Timestamp};
 pub use frame::{Frame, Head, Kind, Transfer};
 pub use handshake::{Challenge, GREETING, Hello, Refusal, Transcript, Welcome};
 pub use reply::{Failure, Listed, Piece, Reply, Status};

@@ -18,8 +18,8 @@ fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
 }
 
 fn kind() -> impl Strategy<Value = Kind> {
-    use Kind::{Credit, Data, Denied, Goodbye, Proof, Pull, Reply, Request, Welcome};
-    select(&[Proof, Welcome, Denied, Request, Reply, Pull, Data, Credit, Goodbye][..])
+    use Kind::{Credit, Data, Denied, Goodbye, Proof, Pull, Renew, Reply, Request, Welcome};
+    select(&[Proof, Welcome, Denied, Request, Reply, Pull, Data, Credit, Goodbye, Renew][..])
 }
 
 fn payload_len() -> impl Strategy<Value = usize> {
@@ -92,7 +92,7 @@ prop_compose! {
     ) -> (Welcome, Seat) {
         let seat = Seat::without_map(vec![Vec::new(); shards]).remove(shard.index(shards));
         let (worker, is_alone, map) = (worker.index(workers), shards == 1, seat.map.fingerprint());
-        (Welcome { worker, workers, credits, shard: seat.number, is_alone, map }, seat)
+        (Welcome { worker, workers, credits, shard: seat.number, is_alone, map, clock: Some(fuzzing::any_time()) }, seat)
     }
 }
 
@@ -269,10 +269,10 @@ proptest! {
         (welcome, seat) in welcome(), token in bytes(100), nonces: [[u8; 32]; 2],
     ) {
         let transcript = transcript(&token, nonces);
-        let head = transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &seat);
+        let head = transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &seat, fuzzing::any_time());
         let frame = parsed(head.bytes());
         prop_assert_eq!(transcript.read_welcome(&frame), Ok(welcome));
-        prop_assert!(cuts(&frame).all(|cut| transcript.read_welcome(&cut).is_err()));
+        prop_assert!(cuts(&frame).all(|cut| !transcript.read_welcome(&cut).is_ok_and(|read| read.clock.is_some())));
         for message in flips(frame.message, 0..32) {
             let flipped = Frame { message: &message, ..frame };
             prop_assert!(transcript.read_welcome(&flipped).is_err());
@@ -282,7 +282,7 @@ proptest! {
     #[test]
     fn a_proof_serves_no_other_token_nonce_or_role(token in bytes(40), nonces: [[u8; 32]; 2]) {
         let own = transcript(&token, nonces);
-        let (proof, welcome) = (own.proof(), own.welcome(0, 1, 1, &Seat::alone()));
+        let (proof, welcome) = (own.proof(), own.welcome(0, 1, 1, &Seat::alone(), fuzzing::any_time()));
         let (proof, welcome) = (parsed(proof.bytes()), parsed(welcome.bytes()));
         let [hello, challenge] = nonces;
         for other in [
@@ -310,13 +310,25 @@ proptest! {
 fn the_largest_map_fits_in_a_welcome() {
     let seat = Seat::without_map(vec![Vec::new(); MAX_SLOT_RANGES]).remove(511);
     let transcript = transcript(b"", [[0; 32]; 2]);
-    let welcome = transcript.read_welcome(&parsed(transcript.welcome(0, 1, 1, &seat).bytes())).unwrap();
+    let welcome = transcript
+        .read_welcome(&parsed(transcript.welcome(0, 1, 1, &seat, fuzzing::any_time()).bytes()))
+        .unwrap();
     assert_eq!((welcome.shard, welcome.map), (511, seat.map.fingerprint()));
 }
 
 #[test]
 fn the_fuzz_target_gets_through_every_decoder() {
-    let stages =
-        ["hello", "challenge", "frame", "proof", "welcome", "request", "reply", "transfer", "listing"];
+    let stages = [
+        "hello",
+        "challenge",
+        "frame",
+        "proof",
+        "welcome",
+        "request",
+        "reply",
+        "transfer",
+        "renewal",
+        "listing",
+    ];
     assert_reaches(fuzzing::wire, 10_000, &stages);
 }

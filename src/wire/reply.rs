@@ -94,6 +94,7 @@ pub struct Reply<'a> {
     pub piece: Piece,
     /// GET: the position of the drive, for a client that finds the piece damaged.
     pub drive: usize,
+    /// An error's words. A write with a deadline gets the node's clock here instead, unless it failed.
     pub text: &'a [u8],
 }
 

@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Version};
+use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Timestamp, Version};
 use crate::limits::narrow;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -98,7 +98,7 @@ pub struct Request<'a> {
     pub condition: Condition,
     /// LIST: the prefix.
     pub key: &'a [u8],
-    /// GET: the first byte. LIST: the cursor.
+    /// GET: the first byte. LIST: the cursor. PUT and DELETE: the [deadline](Self::deadline).
     pub offset: u64,
     /// GET: the most bytes. PUT: the value's size. LIST: the most keys.
     pub length: u64,
@@ -149,6 +149,11 @@ impl<'a> Request<'a> {
     /// The bytes of value that travel with the request.
     pub fn inline_len(&self) -> usize {
         if self.op == Op::Put && self.length <= MAX_INLINE as u64 { narrow(self.length) } else { 0 }
+    }
+
+    /// The time after which a write may not be ordered among the commits, if it has one.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        Timestamp::from_u64(self.offset).filter(|_| matches!(self.op, Op::Put | Op::Delete))
     }
 
     pub fn encode(&self) -> Head {

@@ -26,7 +26,7 @@ use crate::device::{Command, DriveId, IoError};
 use crate::limits::PAGE;
 use crate::memory::Arena;
 use crate::placement::KeyHash;
-use crate::store::{BATCH_PAGES, Drive, Entry, Journal, Superblock, Usage, Value};
+use crate::store::{BATCH_PAGES, Drive, Journal, Superblock, Usage, Value};
 use crate::wire::{Condition, Failure, Status};
 
 /// What a committer keeps of the arena: two each for the journal and the checkpoint, and one to mend.
@@ -119,9 +119,10 @@ impl Committer {
     }
 
     pub fn wish(&mut self, requester: Requester, wish: Wish) {
-        match &mut self.evictor {
-            Some(evictor) => evictor.enqueue(requester, wish),
-            None => self.deallocator.enqueue(requester, wish),
+        match (&mut self.evictor, wish) {
+            (Some(evictor), _) => evictor.enqueue(requester, wish),
+            (None, Wish::Space { need, .. }) => self.deallocator.enqueue(requester, need),
+            (None, Wish::Claim { .. }) => unreachable!("only a cache has claims"),
         }
     }
 
@@ -191,9 +192,7 @@ impl Committer {
                 self.waiting.push_back(commit);
                 continue;
             }
-            if let Entry::Put(value) = commit.change.entry {
-                cx.drive(self.drive).release(value);
-            }
+            commit.change.abandon(cx.drive(self.drive));
             answer(commit.requester, status.because(&text).into(), cx);
         }
         self.covered = 0;
@@ -219,8 +218,9 @@ impl Committer {
         let team = Arc::clone(&cx.team);
         let drive = team.shard.drive(self.drive);
         let (room, mut usage) = (self.journal.room(drive), drive.usage());
+        let memory = team.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
         while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= room {
-            let answer = self.judge(drive, &self.waiting[0].change, &mut usage);
+            let answer = self.judge(drive, &self.waiting[0].change, &mut usage, memory);
             if answer.status == Status::Full && self.evictor.is_some() {
                 if self.put_an_eviction_first(drive) {
                     continue;
@@ -265,8 +265,8 @@ impl Committer {
         true
     }
 
-    /// Decides a change against the index as the batch so far will leave it.
-    fn judge(&self, drive: &Drive, change: &Change, usage: &mut Usage) -> Answer {
+    /// Decides a change against the index as the batch so far will leave it. The keys may grow to `memory` of RAM.
+    fn judge(&self, drive: &Drive, change: &Change, usage: &mut Usage, memory: u64) -> Answer {
         let (key, new) = (change.entry.key(), change.entry.value());
         let mut decide = |old: Option<&Value>| {
             let after = usage.replacing(Usage::of(old), Usage::of(new));
@@ -276,6 +276,8 @@ impl Committer {
                 Answer::about(Status::ConditionFailed, old)
             } else if !after.fits(drive.layout()) {
                 index_full(drive, after).into()
+            } else if after.memory > memory.max(usage.memory) {
+                out_of_memory(drive).into()
             } else {
                 *usage = after;
                 Answer::about(Status::Ok, new.or(old))
@@ -344,10 +346,10 @@ impl Committer {
                 .iter_mut()
                 .for_each(|evictor| evictor.note_concluded(drive, &judged.commit, &judged.answer));
             let Commit { requester, change } = judged.commit;
-            match change.entry {
-                entry if is_accepted => drive.apply(change.hash, entry),
-                Entry::Put(value) => drive.release(value),
-                Entry::Delete(_) => {}
+            if is_accepted {
+                drive.apply(change.hash, change.entry)
+            } else {
+                change.abandon(drive)
             }
             answer(requester, judged.answer, cx);
         }
@@ -382,6 +384,14 @@ fn index_full(drive: &Drive, wanted: Usage) -> Failure {
     };
     Status::Full.because(format!(
         "drive {} is full: {limit}; delete some, or format with a higher `max_keys`",
+        drive.name
+    ))
+}
+
+fn out_of_memory(drive: &Drive) -> Failure {
+    Status::Full.because(format!(
+        "the keys of drive {} have used up their share of the node's memory budget; delete some, or give \
+         the node more memory (see `memory.budget`)",
         drive.name
     ))
 }

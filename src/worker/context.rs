@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::latency::Timer;
 use super::message::{Answer, Message, Requester};
@@ -14,11 +15,11 @@ use super::{Parts, Team};
 use crate::config::Verify;
 use crate::device::{Command, DriveId};
 use crate::limits::MAX_RECORD;
-use crate::memory::{Arena, Buf, Slice};
+use crate::memory::{Arena, Buf, Quota, Slice};
 use crate::stats::Counters;
-use crate::store::{Drive, Value};
+use crate::store::{Drive, Extents};
 use crate::transport::{Fetch, Transport};
-use crate::wire::{Failure, Reply, Status};
+use crate::wire::{Failure, Reply, Status, Timestamp};
 
 /// A connection may hold this many times what is free: alone, three quarters of the arena.
 const PEER_SHARE: usize = 3;
@@ -32,6 +33,9 @@ pub struct Context {
     pub peers: Peers,
     pub waiting: Waiting,
     pub arena: Arena,
+    pub quota: Arc<Quota>,
+    /// The time of this step.
+    pub now: Instant,
     pub stopwatch: Stopwatch,
     pub timer: Timer,
     own_mail: VecDeque<Message>,
@@ -42,6 +46,8 @@ impl Context {
         let queues = Queues::new(parts.device, parts.team.shard.holders().map(|(id, _)| id));
         Self {
             index: parts.index,
+            quota: Arc::clone(parts.team.quota(parts.index)),
+            now: parts.team.epoch,
             team: parts.team,
             verify: parts.verify,
             queues,
@@ -63,6 +69,15 @@ impl Context {
         self.team.counters(self.index)
     }
 
+    pub fn clock(&self) -> Timestamp {
+        Timestamp::at(self.team.epoch, self.now)
+    }
+
+    /// Whether requests wait for memory, or would if some had not been spilled.
+    pub fn is_contended(&self) -> bool {
+        self.waiting.is_contended() || self.arena.has_spilled()
+    }
+
     /// Takes memory for a request, or names what it has to wait for.
     ///
     /// Shares are measured against what is free, so each stalled client or frozen drive gets less
@@ -71,7 +86,7 @@ impl Context {
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
         let (account, free) = (&self.peers.get(caller.peer).account, self.arena.free_bytes());
         let mut peer_share = PEER_SHARE * free;
-        if self.waiting.is_contended() {
+        if self.is_contended() {
             // Stalled clients then hold little each, so that many are found out at once.
             peer_share = peer_share.min(self.arena.region().size() / self.peers.active());
         }
@@ -80,7 +95,10 @@ impl Context {
         let mut check = |resource, is_short: bool| {
             if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
         };
-        check(Resource::PeerShare(caller.peer), exceeds(account.held(), peer_share))?;
+        check(
+            Resource::PeerShare(caller.peer),
+            exceeds(account.held(), peer_share) || account.has_spilled(),
+        )?;
         if let Some(drive) = drive.filter(|_| self.team.shard.positions() > 1) {
             check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), free))?;
         }
@@ -128,15 +146,16 @@ impl Context {
 
     pub fn answer(&mut self, caller: &Caller, answer: &Answer) {
         let Answer { status, version, size, ref text } = *answer;
-        let reply = Reply {
-            id: caller.id,
-            status,
-            version,
-            size: size as u64,
-            text: text.as_bytes(),
-            ..Reply::default()
-        };
+        let clock = caller.deadline.filter(|_| status == Status::Ok).map(|_| self.clock().encode());
+        let text = clock.as_ref().map_or(text.as_bytes(), |clock| clock);
+        let reply = Reply { id: caller.id, status, version, size: size as u64, text, ..Reply::default() };
         self.send(caller, &reply, None);
+    }
+
+    /// Asks for a new deadline.
+    pub fn report_late(&mut self, caller: &Caller) {
+        let text = &self.clock().encode();
+        self.send(caller, &Reply { id: caller.id, more: true, text, ..Reply::default() }, None);
     }
 
     /// The caller must be connected.
@@ -155,8 +174,8 @@ impl Context {
     }
 
     /// Tells a PUT that waits for space what it got.
-    pub fn grant(&mut self, Requester { worker, slot }: Requester, room: Result<Value, Failure>) {
-        self.post(worker, Message::Room(slot, room));
+    pub fn grant(&mut self, Requester { worker, slot }: Requester, room: Result<Extents, Failure>) {
+        self.post(worker, Message::Granted(slot, room));
     }
 
     pub fn next_message(&mut self) -> Option<Message> {

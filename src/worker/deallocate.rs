@@ -9,10 +9,11 @@ use std::collections::VecDeque;
 
 use super::allowance::Allowance;
 use super::context::Context;
-use super::message::{Requester, Wish};
+use super::message::Requester;
 use super::queues::Tag;
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::{CHUNK, PAGE};
+use crate::store::Need;
 use crate::wire::Status;
 
 /// A longer command would hold reads up on many drives.
@@ -29,7 +30,7 @@ pub struct Deallocator {
     is_due: bool,
     errors_in_a_row: u8,
     /// PUTs that need the range which is in flight.
-    wishes: VecDeque<(Requester, Wish)>,
+    wishes: VecDeque<(Requester, Need)>,
 }
 
 impl Deallocator {
@@ -46,8 +47,8 @@ impl Deallocator {
         cx.drive(self.drive).space().set_deallocating(self.is_due);
     }
 
-    pub fn enqueue(&mut self, requester: Requester, wish: Wish) {
-        self.wishes.push_back((requester, wish));
+    pub fn enqueue(&mut self, requester: Requester, need: Need) {
+        self.wishes.push_back((requester, need));
     }
 
     /// Returns whether it did anything.
@@ -57,9 +58,10 @@ impl Deallocator {
             return false;
         }
         let has_wishes = !self.wishes.is_empty();
-        for (requester, Wish { key, size, .. }) in self.wishes.drain(..) {
+        for (requester, need) in self.wishes.drain(..) {
             let drive = cx.drive(self.drive);
-            let room = drive.try_reserve(&key, size).map_err(|_| drive.no_room_for(size));
+            let room = drive.space().allocate(need);
+            let room = room.map_err(|_| drive.no_room_for(need.bytes));
             cx.grant(requester, room);
         }
         self.send_next(cx) || has_wishes

@@ -2,6 +2,10 @@
 //!
 //! An eviction is a DELETE of one version, journalled like any other, so space is reused under the
 //! same rules. Some room is kept free ahead of need. PUTs that find none wait here, first come first served.
+//!
+//! A PUT takes space only for bytes that have arrived, so a large one holds some while it asks for more.
+//! Several of them could fill the drive with halves of values. Each therefore first claims all that it may
+//! come to, and claims never add up to more than the drive. A claim evicts nothing.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -11,7 +15,7 @@ use super::times::{STALL_LIMIT, TICK};
 use crate::device::DriveId;
 use crate::limits::PAGE;
 use crate::placement::KeyHash;
-use crate::store::{Drive, Entry, Value, Victim, Victims};
+use crate::store::{Drive, Entry, Extents, Need, Value, Victim, Victims};
 use crate::text::Size;
 use crate::wire::{Condition, Failure, Status};
 
@@ -29,6 +33,35 @@ const MOST_UNDER_WAY: usize = 4096;
 /// Besides going with the time, the clock ticks this often while writes fill the drive or its index once.
 const TICKS_IN_A_FILL: u64 = 1024;
 
+fn headroom(drive: &Drive) -> u64 {
+    (drive.capacity_pages() / HEADROOM_PART).min(MOST_HEADROOM)
+}
+
+/// The pages that may be claimed at once without asking.
+pub fn usual_claims(drive: &Drive) -> u64 {
+    drive.capacity_pages() / TRANSFER_PART
+}
+
+/// Fails if no eviction could make room for a value of this size.
+pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
+    let usable = drive.capacity_pages() - headroom(drive);
+    if Need::whole(size, 0).pages() <= usable {
+        return Ok(());
+    }
+    Err(Status::Full.because(format!(
+        "drive {} cannot make room for a value of {}: it caches {} with the headers; split the value, or use larger drives",
+        drive.name,
+        Size::of(size),
+        Size(usable * PAGE as u64)
+    )))
+}
+
+struct Waiter {
+    requester: Requester,
+    need: Need,
+    is_claimed: bool,
+}
+
 pub struct Evictor {
     drive: DriveId,
     /// In pages, as are all amounts here.
@@ -38,7 +71,11 @@ pub struct Evictor {
     /// The pages of each version whose eviction is not durable yet, and their sum.
     under_way: BTreeMap<u64, u64>,
     freeing: u64,
-    wishes: VecDeque<(Requester, Wish)>,
+    /// Those with a claim come first, since the others may need what they hold.
+    wishes: VecDeque<Waiter>,
+    claims: VecDeque<(Requester, u64)>,
+    /// For how long the first claim has waited.
+    claim_ticks: u128,
     /// What was free when the first wish last did not fit. Trying is costly on a fragmented drive.
     refused_at: Option<u64>,
     /// For how long the first wish has waited with nothing being committed.
@@ -51,16 +88,17 @@ pub struct Evictor {
 
 impl Evictor {
     pub fn new(id: DriveId, drive: &Drive) -> Self {
-        let capacity = drive.layout().data_bytes() / PAGE as u64;
         drive.clock.tick();
         Self {
             drive: id,
-            capacity,
-            headroom: (capacity / HEADROOM_PART).min(MOST_HEADROOM),
+            capacity: drive.capacity_pages(),
+            headroom: headroom(drive),
             victims: Victims::default(),
             under_way: BTreeMap::new(),
             freeing: 0,
             wishes: VecDeque::new(),
+            claims: VecDeque::new(),
+            claim_ticks: 0,
             refused_at: None,
             stuck_ticks: 0,
             stored: (0, 0),
@@ -69,12 +107,20 @@ impl Evictor {
     }
 
     pub fn enqueue(&mut self, requester: Requester, wish: Wish) {
-        self.wishes.push_back((requester, wish));
+        match wish {
+            Wish::Claim { pages } => self.claims.push_back((requester, pages)),
+            Wish::Space { need, is_claimed } => {
+                let place = self.wishes.partition_point(|other| other.is_claimed || !is_claimed);
+                self.wishes.insert(place, Waiter { requester, need, is_claimed });
+                self.refused_at.take_if(|_| place == 0);
+            }
+        }
     }
 
     pub fn tick(&mut self, drive: &Drive) {
         drive.clock.tick();
         self.stuck_ticks += u128::from(!self.wishes.is_empty() && self.under_way.is_empty());
+        self.claim_ticks += u128::from(!self.claims.is_empty());
         (self.refused_at, self.is_due) = (None, true);
     }
 
@@ -85,12 +131,12 @@ impl Evictor {
 
     /// Adds evictions to `commits`. Returns whether it did anything.
     pub fn advance(&mut self, commits: &mut VecDeque<Commit>, cx: &mut Context) -> bool {
-        if !self.is_due && self.wishes.is_empty() {
+        if !self.is_due && !self.has_waiters() {
             return false;
         }
-        let (has_answered, before) = (self.answer_wishes(cx), commits.len());
+        let (has_answered, before) = (self.answer_claims(cx) | self.answer_wishes(cx), commits.len());
         let drive = cx.drive(self.drive);
-        drive.set_crowded(!self.wishes.is_empty());
+        drive.set_crowded(self.has_waiters());
         let goal = self.freeing + self.shortfall(drive);
         while self.freeing < goal
             && commits.len() < before + EVICTIONS_IN_A_STEP
@@ -105,10 +151,32 @@ impl Evictor {
         has_answered || self.is_due
     }
 
+    fn has_waiters(&self) -> bool {
+        !self.wishes.is_empty() || !self.claims.is_empty()
+    }
+
+    fn answer_claims(&mut self, cx: &mut Context) -> bool {
+        let waiting = self.claims.len();
+        while let Some(&(_, pages)) = self.claims.front() {
+            let drive = cx.drive(self.drive);
+            let limit = match self.claim_ticks < PATIENT_TICKS {
+                true => usual_claims(drive).max(drive.free_pages()),
+                false => self.capacity,
+            };
+            if !drive.try_claim(pages, limit) {
+                break;
+            }
+            let (requester, _) = self.claims.pop_front().expect("there was a first");
+            cx.grant(requester, Ok(Extents::new()));
+            self.claim_ticks = 0;
+        }
+        self.claims.len() < waiting
+    }
+
     fn answer_wishes(&mut self, cx: &mut Context) -> bool {
         let waiting = self.wishes.len();
         while let Some(room) = self.room_for_the_first(cx.drive(self.drive)) {
-            let (requester, _) = self.wishes.pop_front().expect("there was a first");
+            let Waiter { requester, .. } = self.wishes.pop_front().expect("there was a first");
             cx.grant(requester, room);
             (self.refused_at, self.stuck_ticks) = (None, 0);
         }
@@ -116,41 +184,30 @@ impl Evictor {
     }
 
     /// `None` if it must wait on.
-    fn room_for_the_first(&mut self, drive: &Drive) -> Option<Result<Value, Failure>> {
-        let ((_, wish), usable) = (self.wishes.front()?, self.capacity - self.headroom);
-        let full = |why: String| {
-            let (name, size) = (&drive.name, Size::of(wish.size));
-            Some(Err(
-                Status::Full.because(format!("drive {name} cannot make room for a value of {size}: {why}"))
-            ))
-        };
-        if wish.pages() > usable {
-            return full(format!(
-                "it caches {} with the headers; split the value, or use larger drives",
-                Size(usable * PAGE as u64)
-            ));
-        }
-        let free = Some(drive.free_pages());
+    fn room_for_the_first(&mut self, drive: &Drive) -> Option<Result<Extents, Failure>> {
+        let (need, free) = (self.wishes.front()?.need, Some(drive.free_pages()));
         if self.refused_at != free
-            && let Ok(value) = drive.try_reserve(&wish.key, wish.size)
+            && let Ok(extents) = drive.space().allocate(need)
         {
-            return Some(Ok(value));
+            return Some(Ok(extents));
         }
         self.refused_at = free;
-        match self.stuck_ticks < HOPELESS_TICKS {
-            true => None,
-            false => {
-                full("transfers that do not end hold its space; try again, or use larger drives".to_owned())
-            }
-        }
+        (self.stuck_ticks >= HOPELESS_TICKS).then(|| {
+            Err(Status::Full.because(format!(
+                "drive {} cannot make room: transfers that do not end hold its space; try again, or use larger drives",
+                drive.name
+            )))
+        })
     }
 
     /// The pages to evict, beyond those that are under way.
     fn shortfall(&self, drive: &Drive) -> u64 {
         let free = drive.free_pages();
         let in_transfer = self.capacity.saturating_sub(free + drive.usage().pages);
-        let goal = match self.wishes.front().map(|(_, wish)| wish.pages()) {
-            _ if in_transfer >= self.capacity / TRANSFER_PART && self.stuck_ticks < PATIENT_TICKS => 0,
+        let first = self.wishes.front();
+        let may_wait = self.stuck_ticks < PATIENT_TICKS && !first.is_some_and(|first| first.is_claimed);
+        let goal = match first.map(|first| first.need.pages()) {
+            _ if in_transfer >= self.capacity / TRANSFER_PART && may_wait => 0,
             // It must wait for those transfers, however much is evicted.
             Some(pages) if pages + in_transfer > self.capacity => 0,
             // There is enough, but in holes too small for a record.
@@ -204,7 +261,8 @@ impl Evictor {
     /// Answers everyone once the drive has failed.
     pub fn abandon(&mut self, why: &str, cx: &mut Context) {
         cx.drive(self.drive).set_crowded(false);
-        for (requester, _) in self.wishes.drain(..) {
+        let claimants = self.claims.drain(..).map(|(requester, _)| requester);
+        for requester in self.wishes.drain(..).map(|waiter| waiter.requester).chain(claimants) {
             cx.grant(requester, Err(Status::Unavailable.because(why)));
         }
     }

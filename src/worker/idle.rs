@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Worker;
 use super::context::Context;
-use super::times::TICK;
+use super::times::{RECLAIM_INTERVAL, TICK};
 use crate::config::Idle;
 use crate::host::wake::Watch;
 use crate::limits::narrow;
@@ -32,7 +32,7 @@ impl Worker {
             let (began, mut is_busy) = (now, self.step(now));
             let spin = if self.requests.is_empty() { SPIN } else { SPIN_FOR_REQUESTS };
             if !is_busy && idle == Idle::Sleep && began - last_served > spin {
-                is_busy = self.sleep(began, &is_stopping);
+                is_busy = self.sleep(&is_stopping);
             } else if !is_busy && self.cx.queues.awaits_a_kernel_thread() {
                 std::thread::yield_now();
             }
@@ -68,7 +68,7 @@ impl Worker {
 
     /// Sleeps until a client, a drive, another worker or the next tick needs this worker.
     /// Returns whether it found work instead.
-    fn sleep(&mut self, now: Instant, is_called_off: impl Fn() -> bool) -> bool {
+    fn sleep(&mut self, is_called_off: impl Fn() -> bool) -> bool {
         let team = Arc::clone(&self.cx.team);
         let waker = team.waker(self.cx.index);
         if self.longest_sleep(&mut Watch::default()).is_none() {
@@ -76,7 +76,7 @@ impl Worker {
         }
         waker.prepare();
         self.cx.transports.iter_mut().for_each(|transport| transport.arm());
-        let (is_busy, mut watch) = (self.step(now), Watch::default());
+        let (is_busy, mut watch) = (self.step(Instant::now()), Watch::default());
         match self.longest_sleep(&mut watch) {
             Some(limit) if !is_busy && !is_called_off() => waker.sleep(watch, limit),
             _ => waker.cancel(),
@@ -87,6 +87,7 @@ impl Worker {
     fn longest_sleep<'a>(&'a self, watch: &mut Watch<'a>) -> Option<Duration> {
         let limit = match self.cx.queues.watch(watch) {
             true if self.can_miss_ticks() => QUIET_SLEEP,
+            true if self.cx.waiting.is_arena_wanted() => RECLAIM_INTERVAL,
             true => TICK,
             false if self.cx.queues.has_awaited() => return None,
             false => NAP,

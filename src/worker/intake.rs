@@ -5,30 +5,32 @@ use std::ops::Range;
 
 use slab::Slab;
 
+use super::evict;
 use super::get::Get;
 use super::latency::Timer;
 use super::lookups::Lookups;
-use super::message::{Answer, Change, Order, Wish};
+use super::message::{Answer, Change, Order};
 use super::peers::Peers;
-use super::put::{Put, Upload};
+use super::put::Put;
 use super::report::Report;
 use super::request::{Active, State};
 use super::slot::{Caller, SlotId};
 use super::team::Team;
 use crate::config::WhenFull;
-use crate::device::DriveId;
 use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
-use crate::memory::Slice;
+use crate::memory::{Charge, Slice, Use};
 use crate::placement::KeyHash;
 use crate::slots::Slot;
 use crate::stats::{Counters, NodeStatus, TimedOp};
-use crate::store::{Drive, Entry, ListRoom, NoRoom, Value};
+use crate::store::{Entry, ListRoom, Value};
 use crate::text::Size;
 use crate::transport::{ConnectionId, Dialect, PeerId, Sink};
-use crate::wire::{CREDITS, Condition, Failure, Op, Replacement, Request, Status};
+use crate::wire::{CREDITS, Condition, Failure, Malformed, Op, Renewal, Replacement, Request, Status};
 
 /// Connections do not bound them: the requests of one that has closed may still wait for a drive.
 const MAX_REQUESTS: usize = 65_536;
+/// What a request takes in the worker's tables: its own place, and one in each queue.
+const BYTES_PER_REQUEST: usize = size_of::<Active>() + 40;
 
 pub struct Intake<'a> {
     pub transport: usize,
@@ -39,6 +41,8 @@ pub struct Intake<'a> {
     pub is_draining: bool,
     pub peers: &'a mut Peers,
     pub requests: &'a mut Slab<Active>,
+    /// For the tables of requests, which never shrink.
+    pub tables: &'a mut Charge,
     pub lookups: &'a mut Lookups,
     pub arrived: &'a mut VecDeque<SlotId>,
     pub fetched: &'a mut Vec<(u64, Option<Slice>)>,
@@ -49,9 +53,10 @@ impl Sink for Intake<'_> {
         let peer = self.peers.open(self.transport, connection);
         // Room for all that the connections may send, so that no request has to allocate its own.
         let room = MAX_REQUESTS.min(self.peers.count() * CREDITS);
-        self.requests.reserve(room.saturating_sub(self.requests.len()));
+        self.requests.reserve_exact(room.saturating_sub(self.requests.len()));
         self.arrived.reserve(room);
         self.timer.reserve(room);
+        self.tables.resize(self.requests.capacity() * BYTES_PER_REQUEST);
         self.counters.connections.add(1);
         peer
     }
@@ -66,12 +71,20 @@ impl Sink for Intake<'_> {
         }
     }
 
+    fn renewed(&mut self, peer: PeerId, Renewal { id, deadline }: Renewal) -> Result<(), Malformed> {
+        let slot =
+            self.peers.take_renewed(peer, id).ok_or(Malformed("a renewal of a write that is not late"))?;
+        self.requests[slot.0].on_renewed(deadline);
+        self.arrived.push_back(slot);
+        Ok(())
+    }
+
     fn fetched(&mut self, tag: u64, slice: Option<Slice>) {
         self.fetched.push((tag, slice));
     }
 
     fn closed(&mut self, peer: PeerId) {
-        self.peers.close(peer);
+        self.arrived.extend(self.peers.close(peer));
         self.counters.connections.set(self.counters.connections.get() - 1);
     }
 
@@ -109,10 +122,19 @@ impl Intake<'_> {
     }
 
     fn admit(&mut self, peer: PeerId, request: &Request<'_>, hash: KeyHash, inline: &[u8]) {
-        let state =
-            self.begin(request, hash, inline).unwrap_or_else(|failure| State::Answering(failure.into()));
+        let (state, _charge) = self
+            .check_admission(request)
+            .and_then(|charge| Ok((self.begin(request, hash, inline)?, charge)))
+            .unwrap_or_else(|failure| (State::Answering(failure.into()), None));
         let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
-        let caller = Caller { peer, id: request.id, remote: request.remote, dialect, is_in_line };
+        let caller = Caller {
+            peer,
+            id: request.id,
+            remote: request.remote,
+            dialect,
+            deadline: request.deadline(),
+            is_in_line,
+        };
         let timed = match request.op {
             Op::Get => Some(TimedOp::Get),
             Op::Put => Some(TimedOp::Put),
@@ -120,14 +142,14 @@ impl Intake<'_> {
             _ => None,
         };
         let arrival = timed.map(|op| (op, self.timer.now_ns()));
-        let slot = SlotId(self.requests.insert(Active { caller, state, arrival }));
+        let slot = SlotId(self.requests.insert(Active { caller, state, arrival, _charge }));
         if !is_in_line || self.peers.join_line(peer, slot) {
             self.arrived.push_back(slot);
         }
     }
 
     #[inline(always)]
-    fn begin(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
+    fn check_admission(&self, request: &Request<'_>) -> Result<Option<Charge>, Failure> {
         if self.is_draining {
             return Err(Status::Unavailable.because("the node is shutting down; try again when it is back"));
         }
@@ -140,6 +162,21 @@ impl Intake<'_> {
         if request.op.is_on_key() || request.op == Op::List {
             self.team.halt.check()?;
         }
+        let bytes = match request.op {
+            Op::Get | Op::Stat | Op::Status => return Ok(None),
+            Op::Put => Put::memory_for(request, narrow(request.length)),
+            _ => request.key.len(),
+        };
+        self.tables.quota().charge(Use::Basic, bytes).map(Some).ok_or_else(|| {
+            Status::Unavailable.because(
+                "the clients have used up their share of the node's memory budget; try again, with fewer \
+                 requests at once, or give the node more memory (see `memory.budget`)",
+            )
+        })
+    }
+
+    #[inline(always)]
+    fn begin(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
         match request.op {
             Op::List => {
                 let keys = usize::try_from(request.length).unwrap_or(usize::MAX).max(1);
@@ -188,6 +225,7 @@ impl Intake<'_> {
 
         // This look-up is the moment at which a read happens. A write that passes it is judged
         // again by the journal's owner; one that fails it has changed nothing and is a read too.
+        // A DELETE that finds nothing is still judged, since a PUT may be ahead of it there.
         let found = drive.index.with(hash, key, |value| {
             let answer = |status| Found::Answer(Answer::about(status, Some(value)));
             match op {
@@ -207,32 +245,21 @@ impl Intake<'_> {
             (Some(Found::Bytes(value, range)), _) => State::Reading(Get::begin(id, value, range)),
             (Some(Found::Answer(answer)), _) => State::Answering(answer),
             (None, Op::Put) if !condition.holds_for(None) => absent(Status::ConditionFailed),
-            (_, Op::Put) => self.begin_put(id, drive, request, Upload::new(id, hash, request, inline))?,
-            (Some(Found::OldValue), _) => State::Changing(change(Entry::Delete(key.into()))),
+            (_, Op::Put) => {
+                let size = narrow(request.length);
+                if self.team.when_full == WhenFull::Evict {
+                    evict::check_size(drive, size)?;
+                }
+                State::Writing(Box::new(Put::begin(id, hash, drive.draft(key, size), request, inline)))
+            }
+            (Some(Found::OldValue), _) | (None, Op::Delete) => {
+                State::Changing(change(Entry::Delete(key.into())))
+            }
             (None, _) => {
                 self.counters.misses.add((op == Op::Get).into());
                 absent(Status::NotFound)
             }
         })
-    }
-
-    fn begin_put(
-        &self,
-        id: DriveId,
-        drive: &Drive,
-        request: &Request<'_>,
-        upload: Upload,
-    ) -> Result<State, Failure> {
-        let (key, size) = (request.key, narrow(request.length));
-        // Only a cache is ever crowded, and then this PUT must queue behind the others.
-        let room = if drive.is_crowded() { Err(NoRoom::Full) } else { drive.try_reserve(key, size) };
-        match (room, self.team.when_full) {
-            (Ok(value), _) => return Ok(State::Writing(Box::new(Put::begin(upload, value)))),
-            (Err(_), WhenFull::Evict) => self.counters.eviction_waits.add(1),
-            (Err(NoRoom::Withheld), _) => self.counters.deallocation_waits.add(1),
-            (Err(NoRoom::Full), _) => return Err(drive.no_room_for(size)),
-        }
-        Ok(State::AwaitingRoom(Box::new(upload), Some(Wish { drive: id, key: key.into(), size })))
     }
 }
 

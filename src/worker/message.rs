@@ -4,10 +4,9 @@ use std::sync::mpsc::Sender;
 
 use super::slot::SlotId;
 use crate::device::{DeviceError, DriveId, OpenDrive};
-use crate::limits::{CHUNK, PAGE};
 use crate::placement::KeyHash;
-use crate::store::{Entry, Journal, Superblock, Value};
-use crate::wire::{Condition, Failure, Replacement, Status, Version};
+use crate::store::{Drive, Entry, Extents, Journal, Need, Superblock, Value};
+use crate::wire::{Condition, Failure, Replacement, Status, Timestamp, Version};
 
 /// A last reply that has no payload.
 #[derive(Debug, Default)]
@@ -44,32 +43,42 @@ pub struct Change {
     pub entry: Entry,
 }
 
+impl Change {
+    /// Gives a PUT's space back.
+    pub fn abandon(self, drive: &Drive) {
+        if let Entry::Put(value) = self.entry {
+            drive.release(value);
+        }
+    }
+}
+
 pub struct Commit {
     /// `None` for an eviction.
     pub requester: Option<Requester>,
     pub change: Change,
 }
 
-/// A PUT's need of space.
-pub struct Wish {
-    pub drive: DriveId,
-    pub key: Box<[u8]>,
-    pub size: usize,
-}
-
-impl Wish {
-    /// With a header for each MiB.
-    pub fn pages(&self) -> u64 {
-        (self.size.div_ceil(PAGE) + self.size.div_ceil(CHUNK)) as u64
-    }
+/// What a PUT asks of its drive's owner.
+#[derive(Clone, Copy)]
+pub enum Wish {
+    /// Leave to grow to this size in a cache. See [`evict`](super::evict).
+    Claim {
+        pages: u64,
+    },
+    Space {
+        need: Need,
+        is_claimed: bool,
+    },
 }
 
 pub(super) enum Message {
-    Commit(Commit),
+    Commit(Requester, Change, Option<Timestamp>),
+    /// The change came after its deadline, and has not been ordered.
+    Late(SlotId, Change),
     Verdict(SlotId, Answer),
-    Wish(Requester, Wish),
-    /// The space that was wished for.
-    Room(SlotId, Result<Value, Failure>),
+    Wish(DriveId, Requester, Wish),
+    /// With the space, if that was the wish.
+    Granted(SlotId, Result<Extents, Failure>),
     /// With the size of the client's buffer.
     Document(SlotId, Vec<u8>, usize),
     Amend(DriveId, Box<Superblock>, Sender<()>),

@@ -6,7 +6,8 @@
 //! ```
 //! Invariants:
 //! - [`Worker::step`] never blocks, and takes the time as an argument.
-//! - A request that waits for memory holds none, so every accepted request can finish.
+//! - A write with a deadline is ordered among the commits before that deadline, or never.
+//! - A request that waits for the arena holds none of it, so every accepted request can finish.
 //! - A request ends only when all of its I/O has come back, or its drive has failed for good.
 
 mod allowance;
@@ -18,6 +19,7 @@ mod evict;
 mod get;
 mod idle;
 mod intake;
+mod late;
 mod latency;
 mod lookups;
 mod mend;
@@ -54,12 +56,12 @@ use self::lookups::Lookups;
 use self::message::Message;
 use self::owned::Owned;
 use self::queues::{Done, Tag};
-use self::request::Active;
+use self::request::{Active, State};
 use self::slot::{Progress, Resource, SlotId};
-use self::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
+use self::times::{CONTENDED_STALL_LIMIT, RECLAIM_INTERVAL, STALL_LIMIT, TICK};
 use crate::device::IoError;
 use crate::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
-use crate::memory::{Arena, Slice};
+use crate::memory::{Arena, Charge, Slice, Use};
 use crate::store::BATCH_PAGES;
 
 /// A step stops reaping after this much, so that the bytes it has checked leave while they are
@@ -78,12 +80,14 @@ pub fn min_arena(journals: usize) -> usize {
 pub struct Worker {
     cx: Context,
     requests: Slab<Active>,
+    tables: Charge,
     lookups: Lookups,
     arrived: VecDeque<SlotId>,
     fetched: Vec<(u64, Option<Slice>)>,
     owned: Owned,
     io_timeout: Duration,
     next_tick: Option<Instant>,
+    next_reclaim: Option<Instant>,
     is_draining: bool,
     /// Whether the last step had more than background work.
     has_served: bool,
@@ -99,6 +103,7 @@ impl Worker {
         }
         Self {
             io_timeout: parts.io_timeout,
+            tables: Charge::empty(parts.team.quota(parts.index), Use::Basic),
             cx: Context::new(parts),
             requests: Slab::new(),
             lookups: Lookups::new(),
@@ -106,20 +111,26 @@ impl Worker {
             fetched: Vec::new(),
             owned,
             next_tick: None,
+            next_reclaim: None,
             is_draining: false,
             has_served: false,
         }
     }
 
     /// Does all that can be done at once, old work first. Returns whether there was any.
+    ///
+    /// `now` must have been read after the step before had ended.
     pub fn step(&mut self, now: Instant) -> bool {
+        self.cx.now = now;
         self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
         self.cx.timer.begin_step(now, self.cx.team.latencies(self.cx.index));
         self.has_served = false;
         let mut busy = self.reap();
+        self.has_served |= self.owned.order_changes(&mut self.cx);
         self.has_served |= self.read_mail();
         self.owned.adopt_arrivals(&self.cx);
         self.has_served |= self.poll_transports(now);
+        self.reclaim_memory(now);
         self.has_served |= self.wake_waiters();
         self.start_arrivals();
         if self.next_tick.is_none_or(|tick| now >= tick) {
@@ -180,10 +191,18 @@ impl Worker {
         while let Some(message) = self.cx.next_message() {
             any = true;
             match message {
-                Message::Commit(commit) => self.owned.commit(commit, &mut self.cx),
-                Message::Wish(requester, wish) => self.owned.wish(requester, wish, &mut self.cx),
-                Message::Room(slot, room) => {
-                    self.requests[slot.0].on_room(room);
+                Message::Commit(requester, change, deadline) => {
+                    self.owned.receive(requester, change, deadline)
+                }
+                Message::Late(slot, change) => {
+                    self.requests[slot.0].on_late(change);
+                    self.advance(slot);
+                }
+                Message::Wish(drive, requester, wish) => {
+                    self.owned.wish(drive, requester, wish, &mut self.cx)
+                }
+                Message::Granted(slot, outcome) => {
+                    self.requests[slot.0].on_granted(outcome);
                     self.advance(slot);
                 }
                 Message::Amend(drive, newest, on_amended) => self.owned.amend(drive, &newest, on_amended),
@@ -215,6 +234,7 @@ impl Worker {
                 is_draining: self.is_draining,
                 peers,
                 requests: &mut self.requests,
+                tables: &mut self.tables,
                 lookups: &mut self.lookups,
                 arrived: &mut self.arrived,
                 fetched: &mut self.fetched,
@@ -234,6 +254,13 @@ impl Worker {
         }
         self.fetched = fetched;
         busy
+    }
+
+    fn reclaim_memory(&mut self, now: Instant) {
+        if self.cx.waiting.is_arena_wanted() && self.next_reclaim.is_none_or(|due| now >= due) {
+            self.next_reclaim = Some(now + RECLAIM_INTERVAL);
+            self.cx.transports.iter_mut().for_each(|transport| transport.reclaim(now));
+        }
     }
 
     /// Serves each queue in order, until its first request has to wait for the same thing again.
@@ -286,9 +313,21 @@ impl Worker {
         self.close_failed_drives();
         self.owned.tick(now, &self.cx);
         let is_crowded = self.cx.team.shard.holders().any(|(_, drive)| drive.is_crowded());
-        let limit =
-            if is_crowded || self.cx.waiting.is_contended() { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
+        let is_contended = is_crowded || self.cx.is_contended() || self.cx.quota.is_short();
+        let limit = if is_contended { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
+        for slot in self.cx.peers.late_writes() {
+            if let State::Late(late) = &mut self.requests[slot.0].state {
+                late.expire(if is_crowded { CONTENDED_STALL_LIMIT } else { STALL_LIMIT }, &self.cx);
+            }
+        }
+        if is_crowded && !self.cx.waiting.is_empty() {
+            for (_, request) in &mut self.requests {
+                if let State::Writing(put) = &mut request.state {
+                    put.yield_memory(&self.cx);
+                }
+            }
+        }
     }
 
     fn close_failed_drives(&mut self) {

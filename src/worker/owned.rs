@@ -1,26 +1,30 @@
 //! The drives whose metadata this worker writes, and the changes to that set while it runs.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
 use std::time::Instant;
 
 use super::commit::{Committer, Upkeep, answer};
 use super::context::Context;
-use super::message::{Commit, Requester, Wish};
+use super::message::{Change, Commit, Message, Requester, Wish};
 use super::queues::Done;
 use crate::device::DriveId;
 use crate::memory::Arena;
 use crate::store::{Drive, Journal, Superblock};
+use crate::wire::Timestamp;
 
 pub struct Owned {
     committers: Vec<Committer>,
     /// Replacements that wait for the memory of their committers, each with whom to tell.
     arriving: Vec<(DriveId, Journal, Sender<()>)>,
+    /// The changes that came in the last step, each with its deadline.
+    unordered: VecDeque<(Requester, Change, Option<Timestamp>)>,
     upkeep: Upkeep,
 }
 
 impl Owned {
     pub fn new(upkeep: Upkeep) -> Self {
-        Self { committers: Vec::new(), arriving: Vec::new(), upkeep }
+        Self { committers: Vec::new(), arriving: Vec::new(), unordered: VecDeque::new(), upkeep }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,7 +61,28 @@ impl Owned {
         self.committers.iter_mut().find(|committer| committer.drive() == drive)
     }
 
-    pub fn commit(&mut self, commit: Commit, cx: &mut Context) {
+    pub fn receive(&mut self, requester: Requester, change: Change, deadline: Option<Timestamp>) {
+        self.unordered.push_back((requester, change, deadline));
+    }
+
+    /// Fixes the order of the changes that have come, and sends back those that are late. Call it
+    /// before a step reads its mail. Returns whether there were any.
+    ///
+    /// The step's time was read after they had all come, however long the thread has stood still
+    /// since. So whatever is ordered before a change had begun before that change's deadline.
+    pub fn order_changes(&mut self, cx: &mut Context) -> bool {
+        let any = !self.unordered.is_empty();
+        while let Some((requester, change, deadline)) = self.unordered.pop_front() {
+            if deadline.is_some_and(|deadline| cx.clock() >= deadline) {
+                cx.post(requester.worker, Message::Late(requester.slot, change));
+            } else {
+                self.commit(Commit { requester: Some(requester), change }, cx);
+            }
+        }
+        any
+    }
+
+    fn commit(&mut self, commit: Commit, cx: &mut Context) {
         let drive = commit.change.drive;
         match (self.find(drive), cx.drive(drive).check_available()) {
             (Some(committer), _) => committer.enqueue(commit),
@@ -66,8 +91,8 @@ impl Owned {
         }
     }
 
-    pub fn wish(&mut self, requester: Requester, wish: Wish, cx: &mut Context) {
-        match (self.find(wish.drive), cx.drive(wish.drive).check_available()) {
+    pub fn wish(&mut self, drive: DriveId, requester: Requester, wish: Wish, cx: &mut Context) {
+        match (self.find(drive), cx.drive(drive).check_available()) {
             (Some(committer), _) => committer.wish(requester, wish),
             (None, Err(failure)) => cx.grant(requester, Err(failure)),
             (None, Ok(())) => unreachable!("only a drive's owner is asked for room"),

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::slot::SlotId;
+use super::slot::{Caller, SlotId};
 use crate::memory::Account;
 use crate::transport::{ConnectionId, PeerId};
+use crate::wire::RequestId;
 
 pub struct Peer {
     pub transport: usize,
@@ -17,6 +18,8 @@ pub struct Peer {
     /// Where replies leave in order: the requests that still need memory, of which only the first runs.
     /// A later one could otherwise hold, until its turn, what an earlier one needs to finish.
     line: VecDeque<SlotId>,
+    /// The writes that wait for a new deadline.
+    late: Vec<(RequestId, SlotId)>,
 }
 
 #[derive(Default)]
@@ -34,6 +37,7 @@ impl Peers {
             account: Account::default(),
             requests: 0,
             line: VecDeque::new(),
+            late: Vec::new(),
         }))
     }
 
@@ -72,9 +76,26 @@ impl Peers {
         self.forget_if_done(peer);
     }
 
-    pub fn close(&mut self, peer: PeerId) {
+    pub fn await_renewal(&mut self, caller: &Caller, slot: SlotId) {
+        self.all[caller.peer.0].late.push((caller.id, slot));
+    }
+
+    /// `None` if no write with that id was waiting for one.
+    pub fn take_renewed(&mut self, peer: PeerId, id: RequestId) -> Option<SlotId> {
+        let late = &mut self.all[peer.0].late;
+        Some(late.swap_remove(late.iter().position(|(own, _)| *own == id)?).1)
+    }
+
+    pub fn late_writes(&self) -> impl Iterator<Item = SlotId> {
+        self.all.iter().flat_map(|(_, peer)| &peer.late).map(|(_, slot)| *slot)
+    }
+
+    /// Returns the writes whose new deadline will now never come.
+    pub fn close(&mut self, peer: PeerId) -> impl Iterator<Item = SlotId> + use<> {
+        let late = std::mem::take(&mut self.all[peer.0].late);
         self.all[peer.0].connection = None;
         self.forget_if_done(peer);
+        late.into_iter().map(|(_, slot)| slot)
     }
 
     fn forget_if_done(&mut self, peer: PeerId) {

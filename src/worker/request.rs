@@ -2,24 +2,24 @@
 
 use super::context::Context;
 use super::get::Get;
-use super::message::{Answer, Change, Commit, Message, Order, Requester, Wish};
-use super::put::{Put, Upload};
+use super::late::Late;
+use super::message::{Answer, Change, Message, Order, Requester};
+use super::put::Put;
 use super::report::Report;
 use super::slot::{Caller, Progress, SlotId};
 use crate::device::IoError;
-use crate::memory::{Buf, Slice};
+use crate::memory::{Buf, Charge, Slice};
 use crate::stats::TimedOp;
-use crate::store::Value;
-use crate::wire::{Condition, Failure};
+use crate::store::Extents;
+use crate::wire::{Condition, Failure, Timestamp};
 
 #[allow(clippy::large_enum_variant, reason = "a GET must not allocate")]
 pub enum State {
     Reading(Get),
     /// Boxed, or every GET would be moved about at its size.
     Writing(Box<Put>),
-    /// A PUT that may get space later, with its wish until that has gone to the drive's owner.
-    AwaitingRoom(Box<Upload>, Option<Wish>),
     Changing(Change),
+    Late(Late),
     Ordering(Order),
     /// With the journal's owner, or with the thread that takes orders.
     Committing,
@@ -32,6 +32,8 @@ pub struct Active {
     pub state: State,
     /// By the worker's timer, for a request whose latency counts.
     pub arrival: Option<(TimedOp, u64)>,
+    /// For what it keeps on the heap.
+    pub _charge: Option<Charge>,
 }
 
 impl Active {
@@ -43,15 +45,7 @@ impl Active {
                 Progress::Done => self.hand_over(slot, cx),
                 other => other,
             },
-            State::AwaitingRoom(_, wish) => {
-                if let Some(wish) = wish.take() {
-                    cx.post(
-                        cx.team.owner_of(wish.drive),
-                        Message::Wish(Requester { worker: cx.index, slot }, wish),
-                    );
-                }
-                Progress::Pending
-            }
+            State::Late(late) => late.advance(slot, caller, cx),
             State::Changing(_) => self.hand_over(slot, cx),
             State::Ordering(order) => {
                 cx.team.order(order.clone(), Requester { worker: cx.index, slot });
@@ -73,8 +67,8 @@ impl Active {
         match &self.state {
             State::Reading(get) => get.needs_memory(),
             State::Writing(put) => put.needs_memory(),
-            State::AwaitingRoom(..) | State::Reporting(_) | State::Ordering(_) => true,
-            State::Changing(_) | State::Committing | State::Answering(_) => false,
+            State::Reporting(_) | State::Ordering(_) => true,
+            State::Changing(_) | State::Late(_) | State::Committing | State::Answering(_) => false,
         }
     }
 
@@ -87,11 +81,9 @@ impl Active {
         };
         match change {
             Ok(change) => {
-                let owner = cx.team.owner_of(change.drive);
-                cx.post(
-                    owner,
-                    Message::Commit(Commit { requester: Some(Requester { worker: cx.index, slot }), change }),
-                );
+                let (owner, requester) =
+                    (cx.team.owner_of(change.drive), Requester { worker: cx.index, slot });
+                cx.post(owner, Message::Commit(requester, change, self.caller.deadline));
                 Progress::Pending
             }
             Err(failure) => {
@@ -120,14 +112,20 @@ impl Active {
         put.restrict(condition);
     }
 
-    pub fn on_room(&mut self, room: Result<Value, Failure>) {
-        let State::AwaitingRoom(upload, _) = std::mem::replace(&mut self.state, State::Committing) else {
-            unreachable!("only a PUT wishes for room")
-        };
-        self.state = match room {
-            Ok(value) => State::Writing(Box::new(Put::begin(*upload, value))),
-            Err(failure) => State::Answering(failure.into()),
-        };
+    pub fn on_granted(&mut self, outcome: Result<Extents, Failure>) {
+        let State::Writing(put) = &mut self.state else { unreachable!("only a PUT wishes for room") };
+        put.on_granted(outcome);
+    }
+
+    pub fn on_late(&mut self, change: Change) {
+        assert!(matches!(self.state, State::Committing));
+        self.state = State::Late(Late::new(change));
+    }
+
+    pub fn on_renewed(&mut self, deadline: Timestamp) {
+        let State::Late(late) = &mut self.state else { unreachable!("only a late write awaits a renewal") };
+        self.state = late.renew().map_or_else(|failure| State::Answering(failure.into()), State::Changing);
+        self.caller.deadline = Some(deadline);
     }
 
     pub fn on_verdict(&mut self, answer: Answer) {

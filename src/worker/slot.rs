@@ -3,7 +3,7 @@
 use crate::device::DriveId;
 use crate::limits::narrow;
 use crate::transport::{Dialect, PeerId};
-use crate::wire::{Remote, RequestId};
+use crate::wire::{Remote, RequestId, Timestamp};
 
 /// The records of one value that are in the arena at once.
 pub const WINDOW: usize = 4;
@@ -30,6 +30,8 @@ pub struct Caller {
     pub id: RequestId,
     pub remote: Remote,
     pub dialect: Dialect,
+    /// Of a write.
+    pub deadline: Option<Timestamp>,
     /// Whether it is still in its connection's line for memory.
     pub is_in_line: bool,
 }
@@ -37,7 +39,7 @@ pub struct Caller {
 pub enum Progress {
     /// An I/O, a fetch or a verdict is on its way.
     Pending,
-    /// It holds nothing and expects nothing.
+    /// It holds none of the arena, and expects nothing.
     Blocked(Resource),
     Done,
 }

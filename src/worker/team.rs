@@ -15,6 +15,7 @@ use crate::config::{Seat, WhenFull};
 use crate::device::{DeviceError, DriveId, OpenDrive};
 use crate::host::wake::Waker;
 use crate::limits::{MAX_MOUNTS, narrow};
+use crate::memory::Quota;
 use crate::stats::{Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic};
 use crate::store::{Journal, Shard, Superblock};
 use crate::wire::{Failure, Status};
@@ -26,12 +27,13 @@ struct Member {
     /// Bounded by the requests in flight, each of which has at most one message on its way.
     mail: SegQueue<Message>,
     waker: Arc<Waker>,
+    quota: Arc<Quota>,
     counters: CachePadded<Counters>,
     stages: CachePadded<StageCounters>,
     latencies: CachePadded<Latencies>,
     /// By drive.
     traffic: CachePadded<[Traffic; MAX_MOUNTS]>,
-    /// When its loop last ticked, in nanoseconds since the team was formed.
+    /// When its loop last ticked, in nanoseconds since the epoch.
     ticked_ns: Counter,
     is_drained: AtomicBool,
 }
@@ -63,7 +65,8 @@ pub struct Team {
     pub seat: Seat,
     pub when_full: WhenFull,
     pub halt: Halt,
-    formed: Instant,
+    /// Where the shard's clock starts.
+    pub epoch: Instant,
     members: Vec<Member>,
     reporter: Reporter,
     orders: SegQueue<(Order, Requester)>,
@@ -77,10 +80,12 @@ impl Team {
         when_full: WhenFull,
         wakers: &[Arc<Waker>],
         reporter: Reporter,
+        epoch: Instant,
     ) -> Self {
         let member = |waker| Member {
             mail: SegQueue::new(),
             waker: Arc::clone(waker),
+            quota: Quota::unlimited(),
             counters: CachePadded::default(),
             stages: CachePadded::default(),
             latencies: CachePadded::default(),
@@ -94,7 +99,7 @@ impl Team {
             seat,
             when_full,
             halt: Halt::default(),
-            formed: Instant::now(),
+            epoch,
             members,
             reporter,
             orders: SegQueue::new(),
@@ -150,6 +155,14 @@ impl Team {
         &self.members[worker].counters
     }
 
+    pub fn quota(&self, worker: usize) -> &Arc<Quota> {
+        &self.members[worker].quota
+    }
+
+    pub fn quotas(&self) -> impl Iterator<Item = &Arc<Quota>> {
+        self.members.iter().map(|member| &member.quota)
+    }
+
     pub(super) fn latencies(&self, worker: usize) -> &Latencies {
         &self.members[worker].latencies
     }
@@ -184,12 +197,12 @@ impl Team {
     }
 
     pub(super) fn note_tick(&self, worker: usize, now: Instant) {
-        self.members[worker].ticked_ns.set(narrow(now.saturating_duration_since(self.formed).as_nanos()));
+        self.members[worker].ticked_ns.set(narrow(now.saturating_duration_since(self.epoch).as_nanos()));
     }
 
     /// When each worker's loop was last seen to turn. Even an idle one does several times a second.
     pub fn last_ticks(&self) -> impl Iterator<Item = Instant> {
-        self.members.iter().map(|member| self.formed + Duration::from_nanos(member.ticked_ns.get()))
+        self.members.iter().map(|member| self.epoch + Duration::from_nanos(member.ticked_ns.get()))
     }
 
     pub(super) fn stage_counters(&self, worker: usize) -> &StageCounters {

@@ -50,6 +50,14 @@ impl Waiting {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.wanted.is_empty()
+    }
+
+    pub fn is_arena_wanted(&self) -> bool {
+        !self.arena.is_empty()
+    }
+
     pub fn has(&mut self, resource: Resource) -> bool {
         !self.wanted.is_empty() && !self.queue(resource).is_empty()
     }

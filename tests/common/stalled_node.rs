@@ -1,4 +1,5 @@
-//! A client that gives up on a stalled node must get buffers that nothing touches any more.
+//! A client that gives up on a stalled node must get buffers that nothing touches any more, and the
+//! writes that it has given up on must not happen when the node wakes.
 
 use std::fs;
 use std::time::Duration;
@@ -53,6 +54,5 @@ pub fn check(server: &Server, timeout: Duration) {
     assert_holds(&mut observer, "read", &old);
     assert!(client.stat("read").unwrap().is_some());
     assert!(returned.iter().all(|buffer| buffer.iter().all(|&byte| byte == PATTERN)));
-    let written = observer.get("written").unwrap().unwrap().bytes;
-    assert!(written == old || written == new);
+    ["written", "deleted"].iter().for_each(|key| assert_holds(&mut observer, key, &old));
 }

@@ -6,6 +6,7 @@ use nvmerail::node::{Node, Scaffold};
 
 use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
 use crate::common::program::{nvmerail, run, wait_for};
+use crate::common::raw::{Raw, TOKEN, kind, op, request};
 use crate::common::resp::{Redis, Reply, encode, with_redis};
 
 fn cache() -> Scaffold {
@@ -144,12 +145,54 @@ fn nothing_is_evicted_for_a_write_that_must_wait_for_an_upload_in_any_case() {
     let [mut slow, mut waiting] = [(); 2].map(|()| Redis::to(&node));
     let set = encode(&[&b"SET"[..], b"large", &vec![1; 15 * MIB]]);
     slow.send(&set[..MIB]);
-    wait_for("its space", || (total(&node, |drive| drive.free_bytes) < 15 << 20).then_some(()));
-    waiting.send(&set[..KIB]);
+    let free = total(&node, |drive| drive.free_bytes);
+    slow.send(&set[MIB..2 * MIB]);
+    wait_for("its space", || (total(&node, |drive| drive.free_bytes) < free).then_some(()));
+    waiting.send(&set[..2 * MIB]);
     // Longer than evictions pause for transfers.
     std::thread::sleep(std::time::Duration::from_secs(2));
     assert_holds(&mut client, "small", b"stays");
-    slow.send(&set[MIB..]);
-    waiting.send(&set[KIB..]);
+    slow.send(&set[2 * MIB..]);
+    waiting.send(&set[2 * MIB..]);
     assert_eq!([slow.reply(), waiting.reply()], [Reply::ok(), Reply::ok()]);
+}
+
+#[test]
+fn a_cache_evicts_only_for_bytes_that_have_arrived() {
+    let mut site = Site::new(&cache().drives(1).drive_size(256 << 20));
+    let token = site.folder.path().join("secret");
+    std::fs::write(&token, TOKEN).unwrap();
+    site.config.token_file = Some(token);
+    let (node, mut client) = site.start();
+    (0..700u32).for_each(|key| _ = client.put(key.to_le_bytes(), &[1; 300 * KIB]).unwrap());
+    let evicted = || total(&node, |drive| drive.evicted_bytes);
+    assert_eq!(evicted(), 0);
+
+    let set = encode(&[&b"SET"[..], b"huge", &random_bytes(1, 200 * MIB)]);
+    let [silent, mut slow] = [(); 2].map(|()| Redis::to(&node));
+    silent.send(&set[..33]);
+    let mut native = Raw::open(&node.addresses()[0].to_string(), 0);
+    native.send(&request(0, op::PUT, b"huge", 200 * MIB));
+    native.expect(kind::PULL);
+    // Longer than evictions pause for transfers.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert_eq!(evicted(), 0);
+    drop((silent, native));
+
+    slow.send(&set[..60 * MIB]);
+    wait_for("evictions for those bytes", || (evicted() > 0).then_some(()));
+    assert!(evicted() < 60 << 20);
+    slow.send(&set[60 * MIB..]);
+    assert_eq!(slow.reply(), Reply::ok());
+    assert_holds(&mut client, "huge", &random_bytes(1, 200 * MIB));
+}
+
+#[test]
+fn large_values_that_together_exceed_the_drive_all_get_in() {
+    let site = Site::new(&cache().drives(1));
+    let (_node, mut client) = site.start();
+    for (key, buffer) in (0u8..).zip(client.buffers(12, 13 * MIB).unwrap()) {
+        client.submit(Operation::put(&[key], buffer, 13 * MIB));
+    }
+    assert_eq!(std::iter::from_fn(|| client.wait()).filter(|done| done.result.is_ok()).count(), 12);
 }

@@ -181,3 +181,23 @@ fn a_listener_beyond_loopback_gets_a_password_of_its_own_and_each_protocol_names
     assert!(Client::connect(&url).unwrap_err().to_string().contains("is for Redis clients"));
     assert_ne!(Client::connect(&url.replace("redis", "tcp")).unwrap_err().kind(), ErrorKind::TimedOut);
 }
+
+#[test]
+fn a_client_that_keeps_the_cursor_in_a_double_scans_every_key_of_64_drives() {
+    let site = Site::new(&with_redis().drives(64).drive_size(8 << 20).workers(1).max_keys(1000));
+    let mut config = site.config.clone();
+    config.memory.per_worker = 64 << 20;
+    let node = nvmerail::node::Node::start(&config).unwrap();
+    let mut redis = Redis::to(&node);
+    redis.send(String::from_iter((0..3000).map(|key| format!("SET {key} v\r\n"))).as_bytes());
+    (0..3000).for_each(|_| assert_eq!(redis.reply(), Reply::ok()));
+    let (mut cursor, mut keys) = (0f64, Vec::new());
+    while cursor > 0.0 || keys.is_empty() {
+        let page = redis.ask(&format!("SCAN {cursor:.0}"));
+        keys.extend(page.items()[1].items().iter().map(|key| key.text().parse::<u32>().unwrap()));
+        cursor = page.items()[0].text().parse().unwrap();
+    }
+    keys.sort_unstable();
+    assert!(keys.into_iter().eq(0..3000));
+    redis.ask(&format!("SCAN {}", 1u64 << 53)).assert_error("invalid cursor");
+}

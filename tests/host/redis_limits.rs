@@ -124,3 +124,27 @@ fn a_pipeline_that_is_sent_whole_before_any_reply_is_read_gets_through() {
     assert_eq!(redis.reply(), Reply::ok());
     (0..12_000).for_each(|_| assert_eq!(redis.reply(), Reply::Bulk(large[..1000].into())));
 }
+
+#[test]
+fn a_good_client_does_not_wait_for_stalled_ones_to_be_cut_off() {
+    let (_site, server) = serve();
+    let (mut good, value) = (member(&server), random_bytes(1, 8 * MIB));
+    let set = encode(&[&b"SET"[..], b"good", &value]);
+    good.send(&set);
+    assert_eq!(good.reply(), Reply::ok());
+    // Either kind alone would fill the arena.
+    let [mut deaf, mut mute] = [(); 2].map(|()| Vec::from_iter((0..16).map(|_| member(&server))));
+    deaf.iter().for_each(|redis| redis.send(b"GET good\r\n"));
+    let small = encode(&[&b"SET"[..], b"small", &value[..MIB]]);
+    mute.iter().for_each(|redis| redis.send(&small[..KIB]));
+    deaf.iter().for_each(|redis| _ = redis.socket().peek(&mut [0]).unwrap());
+    assert_eq!(good.ask("GET good"), Reply::Bulk(value.clone()));
+
+    mute.iter().for_each(|redis| redis.send(&small[KIB..]));
+    std::thread::scope(|scope| {
+        deaf.iter_mut()
+            .for_each(|redis| _ = scope.spawn(|| assert_eq!(redis.reply(), Reply::Bulk(value.clone()))));
+    });
+    mute.iter_mut().for_each(|redis| assert_eq!(redis.reply(), Reply::ok()));
+    assert_eq!(good.ask("GET small"), Reply::Bulk(value[..MIB].into()));
+}

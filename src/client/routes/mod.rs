@@ -3,6 +3,7 @@
 //! Invariants:
 //! - Every connection leads to the shard that it is filed under, and that shard has our map.
 //! - Nothing here waits. An operation with no connection to take is parked, or fails at once.
+//! - A write whose connection broke is reported only once its node can no longer order it.
 
 mod dialing;
 mod dials;
@@ -83,6 +84,15 @@ impl Remote {
     }
 }
 
+/// A write whose connection broke.
+struct InDoubt {
+    until: Instant,
+    order: Order,
+    error: Error,
+    shard: usize,
+    nic: Option<usize>,
+}
+
 pub struct Routes {
     pub network: Arc<dyn Network>,
     /// Empty if the routing table chooses. That counts as one NIC.
@@ -97,6 +107,7 @@ pub struct Routes {
     /// The routes with operations in flight. There may be a thousand others.
     busy: Vec<usize>,
     in_flight: usize,
+    in_doubt: Vec<InDoubt>,
     nic_loads: Vec<usize>,
     nic_turn: usize,
 }
@@ -123,12 +134,13 @@ impl Routes {
             parked: 0,
             busy: Vec::new(),
             in_flight: 0,
+            in_doubt: Vec::new(),
             nic_turn: 0,
         }
     }
 
     pub fn unfinished(&self) -> usize {
-        self.in_flight + self.parked
+        self.in_flight + self.parked + self.in_doubt.len()
     }
 
     pub fn shard_of(&self, order: &Order) -> usize {
@@ -159,9 +171,7 @@ impl Routes {
 
     fn submit(&mut self, key: usize, order: Order, now: Instant) {
         let route = &mut self.open[key];
-        let registered =
-            order.buffer.as_ref().map_or(Ok(()), |buffer| route.connection.link.register(buffer.region()));
-        if let Err(cause) = registered {
+        if let Err(cause) = route.connection.prepare(&order) {
             let (shard, nic, error) = (route.shard, route.nic, self.blame(&self.open[key], &cause));
             return self.done.push(order, Err(error), shard, self.named_nic(nic));
         }
@@ -273,6 +283,12 @@ impl Routes {
         for place in (0..self.busy.len()).rev() {
             moved |= self.poll(self.busy[place], now);
         }
+        for InDoubt { order, error, shard, nic, .. } in
+            self.in_doubt.extract_if(.., |write| now >= write.until)
+        {
+            self.done.push(order, Err(error), shard, nic);
+            moved = true;
+        }
         moved
     }
 
@@ -280,7 +296,7 @@ impl Routes {
         let named_nic = self.named_nic(self.open[key].nic);
         let Route { connection, shard, nic, worker, .. } = &mut self.open[key];
         let (remote, was_busy) = (&mut self.shards[*shard], connection.in_flight() > 0);
-        let polled = connection.poll(now, |order, result| {
+        let polled = connection.poll(&*self.network, now, |order, result| {
             remote.worker_loads[*worker] -= order.weight();
             self.nic_loads[*nic] -= order.weight();
             (remote.in_flight, self.in_flight) = (remote.in_flight - 1, self.in_flight - 1);
@@ -305,7 +321,7 @@ impl Routes {
         let remote = &mut self.shards[shard];
         remote.lanes[nic].routes[worker] = None;
         remote.credits -= connection.credits();
-        for order in connection.close() {
+        for (order, lease_end) in connection.close() {
             remote.worker_loads[worker] -= order.weight();
             self.nic_loads[nic] -= order.weight();
             (remote.in_flight, self.in_flight) = (remote.in_flight - 1, self.in_flight - 1);
@@ -317,10 +333,11 @@ impl Routes {
                     .parked
                     .push_back((Order { repeats: order.repeats + 1, failed_nic: Some(nic), ..order }, now));
                 self.parked += 1;
+            } else if let Some(until) = lease_end {
+                let error = Error::in_doubt(&order.key, &error);
+                self.in_doubt.push(InDoubt { until, order, error, shard, nic: named_nic });
             } else {
-                let error =
-                    if order.is_write() { Error::in_doubt(&order.key, &error) } else { error.clone() };
-                self.done.push(order, Err(error), shard, named_nic);
+                self.done.push(order, Err(error.clone()), shard, named_nic);
             }
         }
         self.dialing.review(now);
@@ -357,7 +374,10 @@ impl Routes {
         }
         let (mut watch, busy) = (Watch::default(), self.busy.iter().map(|&key| &self.open[key].connection));
         busy.clone().for_each(|connection| connection.link.watch(&mut watch));
-        let deadlines = busy.filter_map(Connection::deadline).chain(self.dialing.due);
+        let deadlines = busy
+            .filter_map(Connection::deadline)
+            .chain(self.dialing.due)
+            .chain(self.in_doubt.iter().map(|write| write.until));
         let limit = deadlines
             .map(|deadline| deadline.saturating_duration_since(now))
             .fold(LONGEST_SLEEP.min(longest), Duration::min);

@@ -4,7 +4,7 @@ use super::sheet::{Labels, Sheet};
 use super::smart::SmartLogs;
 use crate::device::admin::Smart;
 use crate::node::report::Facts;
-use crate::stats::{Activity, DriveState, DriveStatus, NodeStatus, TimedOp};
+use crate::stats::{Activity, DriveState, DriveStatus, MemoryStatus, NodeStatus, TimedOp};
 
 /// The NVMe specification counts data in thousands of 512 B sectors.
 const DATA_UNIT: f64 = 512_000.0;
@@ -58,6 +58,25 @@ fn node(sheet: &mut Sheet, status: &NodeStatus) {
     let help = "Lines of the log that standard error did not take.";
     sheet.count("log_dropped_lines_total", help, none, status.dropped_log_lines);
     sheet.count("notes", "The fallbacks and warnings that status lists.", none, status.notes.len() as u64);
+    status.memory.iter().for_each(|budget| memory(sheet, budget));
+}
+
+fn memory(sheet: &mut Sheet, memory: &MemoryStatus) {
+    let none = &Labels::default();
+    sheet.count("memory_budget_bytes", "All the memory that the node may take.", none, memory.budget_bytes);
+    for (part, used, limit) in [
+        ("fixed", memory.fixed_bytes, memory.fixed_bytes),
+        ("index", memory.index_bytes, memory.index_limit_bytes),
+        ("clients", memory.client_bytes, memory.client_limit_bytes),
+    ] {
+        let labels = &none.and("part", part);
+        sheet.count("memory_used_bytes", "What a part of the memory budget holds.", labels, used);
+        sheet.count("memory_limit_bytes", "What a part of the memory budget may hold.", labels, limit);
+    }
+    let help = "Whether some drive's keys have used up their share of the memory budget.";
+    sheet.count("memory_index_full", help, none, memory.index_is_full);
+    let help = "Times that a client could not be given memory.";
+    sheet.count("memory_refusals_total", help, none, memory.client_refusals);
 }
 
 fn worker(sheet: &mut Sheet, labels: &Labels, done: &Activity) {
@@ -68,6 +87,11 @@ fn worker(sheet: &mut Sheet, labels: &Labels, done: &Activity) {
         ("sent_bytes_total", "Value bytes sent to clients.", done.bytes_out),
         ("received_bytes_total", "Value bytes taken from clients.", done.bytes_in),
         ("crc_failures_total", "Records and uploads that failed their checks.", done.checksum_errors),
+        (
+            "late_writes_total",
+            "Times that a write came to be committed after its deadline.",
+            done.late_writes,
+        ),
     ] {
         sheet.count(name, help, labels, value);
     }

@@ -14,7 +14,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::backlog::Backlog;
-use super::value::{Extent, MAX_RECORDS, inline_capacity};
+use super::draft::Need;
+use super::value::{Extent, inline_capacity};
 use crate::device::PageNo;
 use crate::limits::{BLOCK, CHUNK, PAGE, narrow};
 
@@ -25,6 +26,8 @@ const LONG_BACKLOG_SHARE: u64 = 64;
 /// The ranges that one record tries, so that a scattered backlog does not hold the loop up.
 const USUAL_RECLAIMS: usize = 8;
 const RANGES_DISMISSED_AT_ONCE: usize = 1024;
+/// The RAM of one free range in its two trees, and in the list that recovery builds them from.
+const BYTES_PER_RANGE: u64 = 112;
 
 pub type Extents = SmallVec<[Extent; 4]>;
 
@@ -87,6 +90,11 @@ impl Allocator {
         self.backlog.pages() + self.withheld.map_or(0, |range| range.pages as u64)
     }
 
+    /// The RAM that it takes, which grows with fragmentation.
+    pub fn memory(&self) -> u64 {
+        (self.holes.len() + self.backlog.range_count()) as u64 * BYTES_PER_RANGE
+    }
+
     pub fn deallocated_pages(&self) -> u64 {
         self.deallocated_pages
     }
@@ -117,23 +125,24 @@ impl Allocator {
         self.make_hole(range);
     }
 
-    /// Finds room for a whole value, or takes nothing.
-    pub fn allocate(&mut self, size: usize, key_len: usize) -> Result<Extents, NoRoom> {
-        let mut found = self.allocate_trying(USUAL_RECLAIMS, size, key_len);
+    /// Finds room for all of the need, or takes nothing.
+    pub fn allocate(&mut self, need: Need) -> Result<Extents, NoRoom> {
+        let mut found = self.allocate_trying(USUAL_RECLAIMS, need);
         // Only to spare a value a refusal is all of the backlog tried.
         if found.is_none() && self.backlog.pages() > 0 {
-            found = self.allocate_trying(usize::MAX, size, key_len);
+            found = self.allocate_trying(usize::MAX, need);
         }
         found.ok_or(if self.withheld.is_some() { NoRoom::Withheld } else { NoRoom::Full })
     }
 
-    fn allocate_trying(&mut self, reclaims: usize, size: usize, key_len: usize) -> Option<Extents> {
+    fn allocate_trying(&mut self, reclaims: usize, need: Need) -> Option<Extents> {
+        let Need { bytes: size, key_len, most_records } = need;
         let mut extents = Extents::new();
         let fits = (size / PAGE) as u64 <= self.free_pages()
             && (0..size).step_by(CHUNK).all(|offset| {
                 let len = CHUNK.min(size - offset);
                 let payload_pages = if len <= inline_capacity(key_len) { 0 } else { len.div_ceil(PAGE) };
-                self.allocate_chunk(payload_pages as u64, reclaims, &mut extents).is_some()
+                self.allocate_chunk(payload_pages as u64, reclaims, most_records, &mut extents).is_some()
             });
         if !fits {
             extents.into_iter().for_each(|extent| self.make_hole(extent));
@@ -146,9 +155,10 @@ impl Allocator {
         &mut self,
         mut payload_pages: u64,
         reclaims: usize,
+        most_records: usize,
         extents: &mut Extents,
     ) -> Option<()> {
-        while extents.len() < MAX_RECORDS {
+        while extents.len() < most_records {
             if let Some(extent) = self.take_or_reclaim(1 + payload_pages, reclaims) {
                 extents.push(extent);
                 return Some(());

@@ -9,24 +9,27 @@ fn extent(start: u64, pages: usize) -> Extent {
 #[test]
 fn small_and_large_records_start_from_opposite_ends() {
     let mut allocator = Allocator::new(10..1010, Vec::new()).unwrap();
-    assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [extent(10, 257)]);
-    assert_eq!(allocator.allocate(100, 1).unwrap()[..], [extent(1009, 1)]);
-    assert_eq!(allocator.allocate(PAGE, 1).unwrap()[..], [extent(1007, 2)]);
-    assert_eq!(allocator.allocate(CHUNK + 1, 1).unwrap()[..], [extent(267, 257), extent(1006, 1)]);
+    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [extent(10, 257)]);
+    assert_eq!(allocator.allocate(Need::whole(100, 1)).unwrap()[..], [extent(1009, 1)]);
+    assert_eq!(allocator.allocate(Need::whole(PAGE, 1)).unwrap()[..], [extent(1007, 2)]);
+    assert_eq!(
+        allocator.allocate(Need::whole(CHUNK + 1, 1)).unwrap()[..],
+        [extent(267, 257), extent(1006, 1)]
+    );
 }
 
 #[test]
 fn a_fragmented_drive_takes_a_value_in_shorter_records() {
     let used = (1..4).map(|index| extent(index * 101 - 1, 1)).collect();
     let mut allocator = Allocator::new(0..303, used).unwrap();
-    let pages: Vec<_> = allocator.allocate(CHUNK, 1).unwrap().iter().map(|e| e.pages).collect();
+    let pages: Vec<_> = allocator.allocate(Need::whole(CHUNK, 1)).unwrap().iter().map(|e| e.pages).collect();
     assert_eq!(pages, [100, 100, 59]);
 }
 
 #[test]
 fn a_value_that_does_not_fit_takes_nothing() {
     let mut allocator = Allocator::new(0..513, Vec::new()).unwrap();
-    assert_eq!(allocator.allocate(2 * CHUNK, 1), Err(NoRoom::Full));
+    assert_eq!(allocator.allocate(Need::whole(2 * CHUNK, 1)), Err(NoRoom::Full));
     assert_eq!(allocator.free_pages(), 513);
 }
 
@@ -34,15 +37,18 @@ fn a_value_that_does_not_fit_takes_nothing() {
 fn freed_space_is_spared_while_there_is_other_and_never_given_out_during_its_deallocation() {
     let mut allocator = Allocator::new(0..3 * 257, Vec::new()).unwrap();
     allocator.set_deallocating(true);
-    let [first, second] = [(); 2].map(|()| allocator.allocate(CHUNK, 1).unwrap()[0]);
+    let [first, second] = [(); 2].map(|()| allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[0]);
     [first, second].into_iter().for_each(|extent| allocator.free(extent));
     assert_eq!(allocator.begin_deallocation(257), Some(first));
-    assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [extent(2 * 257, 257)]);
-    assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [second]);
-    assert_eq!((allocator.allocate(1, 1), allocator.free_pages()), (Err(NoRoom::Withheld), 257));
+    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [extent(2 * 257, 257)]);
+    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [second]);
+    assert_eq!((allocator.allocate(Need::whole(1, 1)), allocator.free_pages()), (Err(NoRoom::Withheld), 257));
     allocator.end_deallocation(true);
-    assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [first]);
-    assert_eq!((allocator.allocate(1, 1), allocator.deallocated_pages()), (Err(NoRoom::Full), 257));
+    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [first]);
+    assert_eq!(
+        (allocator.allocate(Need::whole(1, 1)), allocator.deallocated_pages()),
+        (Err(NoRoom::Full), 257)
+    );
 }
 
 #[test]
@@ -79,7 +85,7 @@ fn churn(is_deallocating: bool) {
             allocator.begin_deallocation(64).into_iter().for_each(|range| mark(range, true));
         }
         let size = random.usize(..3 * CHUNK) >> random.u32(..12);
-        if let Ok(extents) = allocator.allocate(size, 1) {
+        if let Ok(extents) = allocator.allocate(Need::whole(size, 1)) {
             extents.iter().for_each(|&extent| mark(extent, true));
             values.push(Value::new(b"k", Version(1), size, &extents));
             continue;
@@ -110,7 +116,7 @@ fn with_a_scattered_backlog(ranges: u64, pages: usize) -> Allocator {
 #[test]
 fn neither_one_value_nor_one_call_to_stop_works_through_a_scattered_backlog() {
     let mut allocator = with_a_scattered_backlog(10_000, 17);
-    assert_eq!(allocator.allocate(CHUNK, 1).unwrap().len(), 16);
+    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap().len(), 16);
     let left = allocator.backlog_pages() / 17;
     assert!(left >= 10_000 - 16 * USUAL_RECLAIMS as u64, "{left}");
     allocator.set_deallocating(false);
@@ -121,7 +127,7 @@ fn neither_one_value_nor_one_call_to_stop_works_through_a_scattered_backlog() {
 fn a_record_takes_the_one_range_of_the_backlog_that_fits_it() {
     let mut allocator = with_a_scattered_backlog(1000, 100);
     allocator.free(extent(1901 * 100, 100));
-    assert_eq!(allocator.allocate(CHUNK, 1).unwrap()[..], [extent(1900 * 100, 257)]);
+    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [extent(1900 * 100, 257)]);
 }
 
 #[test]
@@ -130,7 +136,7 @@ fn no_value_is_refused_that_would_fit_once_the_backlog_has_gone() {
     allocator.set_deallocating(true);
     // The only two free pages in a row are the hole and the range that is tried last.
     (2..1000).chain([0]).for_each(|index| allocator.free(extent(2 * index, 1)));
-    assert_eq!(allocator.allocate(PAGE, 1).unwrap()[..], [extent(0, 2)]);
+    assert_eq!(allocator.allocate(Need::whole(PAGE, 1)).unwrap()[..], [extent(0, 2)]);
 }
 
 #[test]
@@ -139,15 +145,17 @@ fn small_values_that_outrun_the_deallocation_do_not_spread_over_the_drive() {
     let mut random = fastrand::Rng::with_seed(7);
     let mut allocator = Allocator::new(0..PAGES, Vec::new()).unwrap();
     allocator.set_deallocating(true);
-    let mut records: Vec<_> = (0..1000).map(|_| allocator.allocate(PAGE, 1).unwrap()[0]).collect();
+    let mut records: Vec<_> =
+        (0..1000).map(|_| allocator.allocate(Need::whole(PAGE, 1)).unwrap()[0]).collect();
     for turn in 0..PAGES {
-        let new = allocator.allocate(random.usize(1..4 * PAGE), 1).unwrap()[0];
+        let new = allocator.allocate(Need::whole(random.usize(1..4 * PAGE), 1)).unwrap()[0];
         // One in 256 stays for good.
         if turn % 256 != 0 {
             allocator.free(std::mem::replace(&mut records[random.usize(..1000)], new));
         }
     }
-    let whole = std::iter::from_fn(|| allocator.allocate(CHUNK, 1).ok()).filter(|extents| extents.len() == 1);
+    let whole = std::iter::from_fn(|| allocator.allocate(Need::whole(CHUNK, 1)).ok())
+        .filter(|extents| extents.len() == 1);
     let share = whole.count() as u64 * 257 * 100 / PAGES;
     assert!(share >= 90, "only {share}% of the drive takes whole records");
 }

@@ -23,7 +23,7 @@ pub fn header(bytes: &[u8]) -> Vec<&'static str> {
 fn record(input: &mut Input<'_>) -> Option<&'static str> {
     let value = entries::value(input, &mut 1);
     let record = value.records().take(1 + input.below(8)).last()?;
-    let header = RecordHeader { drive: Uuid([7; 16]), value: &value, record: &record };
+    let header = RecordHeader::of(Uuid([7; 16]), &value, &record);
     let seal = |crcs: &BlockCrcs| {
         let mut bytes = vec![0; record.extent.pages * PAGE];
         header.seal(crcs, &mut bytes);

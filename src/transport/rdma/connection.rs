@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::REPLY_WINDOW;
 use super::port::Port;
-use super::queue_pair::{Endpoint, Posted, QueuePair, Work};
+use super::queue_pair::{Endpoint, MESSAGE_BYTES, Posted, QueuePair, Work};
 use super::verbs::{CompletionQueue, failed_with};
-use crate::memory::Slice;
+use crate::memory::{Charge, Quota, Slice};
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::session::Session;
 use crate::transport::{ConnectionId, Fetch, Gate, LinkError, MAX_CONNECTIONS, Sink};
@@ -20,9 +20,21 @@ const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
 /// An idle queue pair learns nothing of a client whose machine or cable has gone, so it is probed.
 const PROBE_AFTER: Duration = Duration::from_secs(10);
 
+const QUEUED: usize = 2 * CREDITS;
+pub const CONNECTION_BYTES: usize = MESSAGE_BYTES + QUEUED * size_of::<Outgoing>();
+
 pub enum Outgoing {
     Frame { head: Head, payload: Option<(Slice, Remote)>, ends_request: bool },
     Fetch(Fetch, Remote),
+}
+
+impl Outgoing {
+    fn slice(&mut self) -> Option<&mut Slice> {
+        match self {
+            Self::Frame { payload, .. } => payload.as_mut().map(|(slice, _)| slice),
+            Self::Fetch(fetch, _) => Some(&mut fetch.into),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,24 +55,29 @@ pub struct Connection {
     pub session: Session,
     pub outgoing: VecDeque<Outgoing>,
     pub is_unflushed: bool,
+    /// The next transfer was spilled, and found no room to come back to.
+    pub awaits_the_arena: bool,
     /// The receives that the client has posted and we have not used.
     sends_left: u32,
     stage: Stage,
     heard_at: Instant,
+    _charge: Charge,
 }
 
 impl Connection {
-    pub fn new(endpoint: Endpoint, port: &Port, owner: u32, session: Session) -> Self {
+    pub fn new(endpoint: Endpoint, port: &Port, owner: u32, session: Session, _charge: Charge) -> Self {
         Self {
             queue_pair: QueuePair::new(endpoint, &port.arena),
             completions: Arc::clone(&port.completions),
             owner,
             heard_at: session.pace.progressed,
             session,
-            outgoing: VecDeque::with_capacity(2 * CREDITS),
+            outgoing: VecDeque::with_capacity(QUEUED),
             is_unflushed: false,
+            awaits_the_arena: false,
             sends_left: REPLY_WINDOW,
             stage: Stage::Serving,
+            _charge,
         }
     }
 
@@ -100,6 +117,26 @@ impl Connection {
                 self.end(ended);
             }
         }
+    }
+
+    /// Only a client that grants no receives is slow in a way that this can help: what has been posted
+    /// is up to the NICs, and they may be using its memory.
+    pub fn reclaim(&mut self, now: Instant, quota: &Arc<Quota>, ended: &mut Vec<usize>) {
+        if self.sends_left == 0
+            && let Some(why) =
+                self.session.pace.reclaim(now, quota, self.outgoing.iter_mut().filter_map(Outgoing::slice))
+        {
+            self.dismiss(why, now, ended);
+        }
+    }
+
+    /// Brings the next transfer's bytes back into the arena, if it could be posted. Returns whether it can.
+    pub fn ready_the_next(&mut self) -> bool {
+        let has_room = self.stage == Stage::Serving && self.queue_pair.endpoint.room() >= 2;
+        let Some(next) = self.outgoing.front_mut().filter(|_| has_room) else { return false };
+        let can_go = self.sends_left > 0 || matches!(next, Outgoing::Fetch(..));
+        self.awaits_the_arena = can_go && !next.slice().is_none_or(|slice| slice.buf_mut().restore());
+        can_go && !self.awaits_the_arena
     }
 
     fn is_waiting(&self) -> bool {
@@ -177,11 +214,8 @@ impl Connection {
     }
 
     pub fn flush(&mut self) -> io::Result<bool> {
-        while self.stage == Stage::Serving && self.queue_pair.endpoint.room() >= 2 {
-            let can_go = |next: &mut Outgoing| self.sends_left > 0 || matches!(next, Outgoing::Fetch(..));
-            if !self.outgoing.front_mut().is_some_and(can_go) {
-                break;
-            }
+        self.awaits_the_arena = false;
+        while self.ready_the_next() {
             match self.outgoing.pop_front() {
                 Some(Outgoing::Fetch(fetch, from)) => {
                     self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset));

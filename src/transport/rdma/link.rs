@@ -23,7 +23,8 @@ use crate::os_error::is_out_of_descriptors;
 use crate::transport::link::{Greeter, Loans, Recipient};
 use crate::transport::{Link, LinkError};
 use crate::wire::{
-    CREDITS, Challenge, Frame, GREETING, Head, Kind, Malformed, Remote, Reply, Request, RequestId, Welcome,
+    CREDITS, Challenge, Frame, GREETING, Head, Kind, Malformed, Remote, Renewal, Reply, Request, RequestId,
+    Welcome,
 };
 
 const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
@@ -261,6 +262,11 @@ impl Link for RdmaLink {
         }
         self.loans.lend(request.id, buffer);
         self.unsent.push_back((request.encode(), request.id, request.inline_len()));
+    }
+
+    /// It uses the receive that the write's request did, which the node has posted again.
+    fn renew(&mut self, renewal: Renewal) {
+        self.unsent.push_back((renewal.encode(), renewal.id, 0));
     }
 
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {

@@ -331,3 +331,5 @@ impl Drop for QueuePair {
 pub const RECEIVES: usize = CREDITS + 2;
 
 pub const COMPLETIONS_PER_CONNECTION: usize = RECEIVES + SEND_DEPTH;
+/// The message buffers of a connection at the node.
+pub const MESSAGE_BYTES: usize = (RECEIVES + SEND_DEPTH) * MESSAGE;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::cm::{Channel, EventKind, Id};
-use super::connection::{Connection, Outgoing, at, key_of};
+use super::connection::{CONNECTION_BYTES, Connection, Outgoing, at, key_of};
 use super::nic::Nic;
 use super::port::Port;
 use super::queue_pair::{self, COMPLETIONS_PER_CONNECTION, Endpoint, RECEIVES};
@@ -16,7 +16,7 @@ use super::verbs::WorkCompletion;
 use crate::config::RdmaConfig;
 use crate::host::wake::Watch;
 use crate::limits::narrow;
-use crate::memory::{Arena, Region, Slice};
+use crate::memory::{Arena, Region, Slice, Use};
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
 use crate::transport::session::Session;
@@ -96,7 +96,7 @@ impl RdmaTransport {
                 None => return false,
             },
         };
-        if self.connections.len() == MAX_CONNECTIONS {
+        if self.connections.len() == MAX_CONNECTIONS || self.gate.quota.room(Use::Basic) < CONNECTION_BYTES {
             self.displace_a_stranger(now, sink);
         }
         if let Err((id, error)) = self.place(newcomer, hello, now) {
@@ -140,16 +140,17 @@ impl RdmaTransport {
     ) -> Result<(), (Id, io::Error)> {
         let port = &self.ports[port];
         let mut make_room = || {
-            if self.connections.len() == MAX_CONNECTIONS {
-                return Err(io::Error::other(Refusal::Busy));
-            }
+            let has_place = self.connections.len() < MAX_CONNECTIONS;
+            let charge = has_place.then(|| self.gate.quota.charge(Use::Basic, CONNECTION_BYTES)).flatten();
+            let charge = charge.ok_or_else(|| io::Error::other(Refusal::Busy))?;
             id.migrate(&self.channel)?;
             let users = self.connections.len() + self.draining + 1;
-            port.completions.reserve(users * COMPLETIONS_PER_CONNECTION)
+            port.completions.reserve(users * COMPLETIONS_PER_CONNECTION).map(|()| charge)
         };
-        if let Err(error) = make_room() {
-            return Err((id, error));
-        }
+        let charge = match make_room() {
+            Ok(charge) => charge,
+            Err(error) => return Err((id, error)),
+        };
         self.opened = self.opened.wrapping_add(narrow(MAX_CONNECTIONS));
         let owner = self.opened + narrow::<u32, _>(self.connections.vacant_key());
         let mut endpoint = Endpoint::new(id, &port.completions, RECEIVES, owner)?;
@@ -158,7 +159,7 @@ impl RdmaTransport {
             .try_for_each(|slot| endpoint.post_receive(slot))
             .and_then(|()| endpoint.id.accept(&challenge, reads.min(port.arena.domain.reads_out)));
         match accepted {
-            Ok(()) => _ = self.connections.insert(Connection::new(endpoint, port, owner, session)),
+            Ok(()) => _ = self.connections.insert(Connection::new(endpoint, port, owner, session, charge)),
             Err(error) => {
                 self.draining += 1;
                 refuse(&endpoint.id, format_args!("cannot accept it ({error}); it may have given up"));
@@ -248,6 +249,8 @@ impl Transport for RdmaTransport {
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         let busy = self.poll_completions(now, sink);
         self.poll_events(now);
+        // Those that the last flush left behind get free memory before new requests do.
+        self.unflushed.iter().for_each(|&key| _ = self.connections[key].ready_the_next());
         // One at a time: making or destroying a queue pair takes several system calls.
         match self.ended.pop() {
             Some(key) => {
@@ -269,19 +272,26 @@ impl Transport for RdmaTransport {
 
     fn flush(&mut self, _: Instant) -> bool {
         let busy = !self.unflushed.is_empty();
-        for key in self.unflushed.drain(..) {
+        self.unflushed.retain(|&key| {
             let connection = &mut self.connections[key];
-            connection.is_unflushed = false;
             if connection.flush().is_err() {
                 connection.end(&mut self.ended);
             }
-        }
+            connection.is_unflushed = connection.awaits_the_arena;
+            connection.is_unflushed
+        });
         busy
     }
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) {
         for (_, connection) in &mut self.connections {
             connection.expire(now, stall_limit, &mut self.ended);
+        }
+    }
+
+    fn reclaim(&mut self, now: Instant) {
+        for (_, connection) in &mut self.connections {
+            connection.reclaim(now, &self.gate.quota, &mut self.ended);
         }
     }
 

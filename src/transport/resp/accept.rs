@@ -31,7 +31,7 @@ impl Entrance for RespEntrance {
 
     fn transport(&self, gate: Gate, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
         let host = Host { seat: gate.seat, password: self.password.clone() };
-        Ok(Box::new(RespTransport::new(host, gate.worker, Arc::clone(&self.doors))?))
+        Ok(Box::new(RespTransport::new(host, gate.worker, gate.quota, Arc::clone(&self.doors))?))
     }
 }
 

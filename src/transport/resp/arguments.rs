@@ -11,8 +11,14 @@ pub struct Violation(pub &'static str);
 pub struct Arguments {
     bytes: Vec<u8>,
     ends: Vec<u32>,
-    /// Only its start was kept.
-    pub is_oversized: bool,
+    /// Why it was not all kept.
+    pub excess: Option<Excess>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Excess {
+    OverTheLimit,
+    OverTheBudget,
 }
 
 impl Arguments {
@@ -25,13 +31,13 @@ impl Arguments {
     }
 
     pub fn extend(&mut self, bytes: &[u8]) {
-        if !self.is_oversized {
+        if self.excess.is_none() {
             self.bytes.extend_from_slice(bytes);
         }
     }
 
     pub fn end_one(&mut self) {
-        if !self.is_oversized {
+        if self.excess.is_none() {
             self.ends.push(narrow(self.bytes.len()));
         }
     }
@@ -40,13 +46,17 @@ impl Arguments {
         self.bytes.len() + size_of_val(&self.ends[..])
     }
 
+    pub fn memory(&self) -> usize {
+        self.bytes.capacity() + self.ends.capacity() * size_of::<u32>()
+    }
+
     pub fn clear(&mut self) {
         if self.footprint() > SMALL_COMMAND {
             *self = Self::default();
         }
         self.bytes.clear();
         self.ends.clear();
-        self.is_oversized = false;
+        self.excess = None;
     }
 }
 

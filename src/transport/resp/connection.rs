@@ -10,8 +10,9 @@ use socket2::SockRef;
 use super::Host;
 use super::conversation::Conversation;
 use super::greeting::Client;
-use super::output::USUAL_BACKLOG;
+use super::output::{SMALL_BACKLOG, USUAL_BACKLOG};
 use crate::limits::CHUNK;
+use crate::memory::{Charge, Use};
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::pace::Pace;
 use crate::transport::socket::{moved, offer};
@@ -20,6 +21,8 @@ use crate::transport::{ConnectionId, HANDSHAKE_LIMIT, Sink};
 /// Many clients send a whole pipeline before they read a reply. Such a one may have this much
 /// buffered in each direction, or both ends would wait for each other.
 const OVERFLOW: usize = 32 << 20;
+/// What every connection is charged for its buffers. Beyond that they count as bulk.
+pub const CONNECTION_BYTES: usize = 128 << 10;
 
 pub struct Connection {
     pub socket: TcpStream,
@@ -31,11 +34,19 @@ pub struct Connection {
     has_written: bool,
     /// Our side is shut. Closing with input unread would reset the connection, and the last replies with it.
     is_lingering: bool,
+    _charge: Charge,
+    bulk: Charge,
 }
 
 impl Connection {
     /// Hands the socket back if the client has gone already.
-    pub fn new(id: ConnectionId, socket: TcpStream, host: &Host, now: Instant) -> Result<Self, TcpStream> {
+    pub fn new(
+        id: ConnectionId,
+        socket: TcpStream,
+        host: &Host,
+        now: Instant,
+        charge: Charge,
+    ) -> Result<Self, TcpStream> {
         let (Ok(remote), Ok(local)) = (socket.peer_addr(), socket.local_addr()) else { return Err(socket) };
         let conversation = Conversation::new(id, Client::new(remote, local, host));
         Ok(Self {
@@ -46,6 +57,8 @@ impl Connection {
             may_overflow: false,
             has_written: false,
             is_lingering: false,
+            bulk: Charge::empty(charge.quota(), Use::Bulk),
+            _charge: charge,
         })
     }
 
@@ -72,7 +85,8 @@ impl Connection {
         now: Instant,
         sink: &mut dyn Sink,
     ) -> io::Result<bool> {
-        let (mut allowance, backlog) = (CHUNK, USUAL_BACKLOG + self.overflow());
+        let usual = if self.conversation.output.is_short_of_memory { SMALL_BACKLOG } else { USUAL_BACKLOG };
+        let (mut allowance, backlog) = (CHUNK, usual + self.overflow());
         let wants_more = loop {
             if is_readable {
                 let (count, may_have_more) = self.read(sink)?;
@@ -149,9 +163,32 @@ impl Connection {
         }
     }
 
+    /// Charges what its buffers have grown to. If they cannot be made to fit, it has been told why.
+    pub fn fits_the_budget(&mut self) -> bool {
+        let Self { conversation, bulk, .. } = self;
+        let excess = |conversation: &Conversation| conversation.memory().saturating_sub(CONNECTION_BYTES);
+        conversation.output.is_short_of_memory = bulk.quota().room(Use::Bulk) < CHUNK;
+        let fits = bulk.try_resize(excess(conversation)) || {
+            conversation.shed_memory();
+            bulk.try_resize(excess(conversation))
+        };
+        if !fits {
+            self.dismiss(Dismissal::OverTheBudget);
+        }
+        fits
+    }
+
+    /// Spills its buffers if it is slow. Returns whether it must go instead, and then it has been told why.
+    pub fn reclaim(&mut self, now: Instant) -> bool {
+        let is_its_turn = self.awaits_room || self.conversation.awaits_an_upload();
+        let why = self.pace.reclaim(now, self.bulk.quota(), self.conversation.slices());
+        why.filter(|_| is_its_turn).map(|why| self.dismiss(why)).is_some()
+    }
+
     /// Call it once a tick. Returns whether each end is waiting for the other to read.
     pub fn review_buffers(&mut self) -> bool {
         let Conversation { input, output, .. } = &mut self.conversation;
+        output.is_short_of_memory |= !self.has_written && self.bulk.quota().is_short();
         let is_deadlocked = !std::mem::take(&mut self.has_written)
             && self.awaits_room
             && !input.has_room(0)

@@ -1,6 +1,6 @@
 //! One client's commands, from their bytes to those of their replies. It does no I/O.
 
-use super::arguments::{Arguments, Violation};
+use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
 use super::catalogue::{self, Local, Verb};
 use super::cluster::View;
 use super::greeting::Client;
@@ -312,7 +312,35 @@ impl Conversation {
 
     /// Whether memory is held until the client, or the drive of an earlier command, does its part.
     pub fn is_waiting(&self) -> bool {
-        !self.output.is_empty() || self.awaits_an_upload() || self.pipeline.holds_memory()
+        !self.output.is_empty()
+            || self.awaits_an_upload()
+            || self.pipeline.holds_memory()
+            || self.awaits_a_large_command()
+    }
+
+    /// What it has on the heap.
+    pub fn memory(&self) -> usize {
+        self.input.memory() + self.parser.memory() + self.pipeline.memory() + self.output.memory()
+    }
+
+    /// Frees what it can, at the cost of refusing a command that has not all come yet.
+    pub fn shed_memory(&mut self) {
+        if matches!(self.phase, Phase::Listening | Phase::Ending) && self.parser.memory() > SMALL_COMMAND {
+            self.parser.drop_the_command();
+        }
+        self.input.shrink();
+        self.output.shrink();
+    }
+
+    /// Whether it has a large command that it cannot be done with until the client does its part.
+    pub fn awaits_a_large_command(&self) -> bool {
+        matches!(self.phase, Phase::Listening) && self.parser.arguments.footprint() > SMALL_COMMAND
+    }
+
+    /// The buffers that it holds.
+    pub fn slices(&mut self) -> impl Iterator<Item = &mut Slice> {
+        let upload = if let Phase::Uploading(upload) = &mut self.phase { Some(upload) } else { None };
+        self.output.slices().chain(self.pipeline.slices()).chain(upload.into_iter().flat_map(Upload::slices))
     }
 
     pub fn has_said_all(&self) -> bool {
@@ -335,12 +363,15 @@ fn hang_up_on(Violation(rule): Violation) -> Plan {
 }
 
 fn check_size(arguments: &Arguments) -> Result<(), Refusal> {
-    match arguments.is_oversized {
-        true => Err(Refusal(format!(
+    match arguments.excess {
+        Some(Excess::OverTheLimit) => Err(Refusal(format!(
             "ERR a command has at most {} besides the value of a SET; split it",
             Size::of(MAX_COMMAND)
         ))),
-        false => Ok(()),
+        Some(Excess::OverTheBudget) => Err(Refusal::new(
+            "OOM the node's memory budget has no room for so large a command now; split it, or try again",
+        )),
+        None => Ok(()),
     }
 }
 

@@ -22,6 +22,10 @@ impl Input {
         &self.buffer[self.start..self.end]
     }
 
+    pub fn memory(&self) -> usize {
+        self.buffer.capacity()
+    }
+
     pub fn consume(&mut self, count: usize) {
         self.start += count;
     }

@@ -11,12 +11,16 @@ use crate::wire::MAX_INLINE;
 
 /// With this much text unsent, no further command begins.
 pub const USUAL_BACKLOG: usize = 64 << 10;
+/// The same where the memory budget is nearly used up.
+pub const SMALL_BACKLOG: usize = 8 << 10;
 const PAYLOADS_IN_A_WRITE: usize = 32;
 const WRITE_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
 pub struct Output {
     pub is_resp3: bool,
+    /// The memory budget is nearly used up, so the text is kept short.
+    pub is_short_of_memory: bool,
     text: Vec<u8>,
     text_sent: usize,
     /// Each with its place in the text.
@@ -81,7 +85,7 @@ impl Output {
 
     /// A small one is copied, which frees its page and joins it to the replies around it.
     pub fn payload(&mut self, slice: Slice) {
-        if slice.size() <= MAX_INLINE {
+        if slice.size() <= MAX_INLINE && !(self.is_short_of_memory && self.backlog() >= SMALL_BACKLOG) {
             self.text.extend_from_slice(slice.bytes());
         } else {
             self.payloads.push_back((self.text.len(), slice));
@@ -94,6 +98,14 @@ impl Output {
 
     pub fn is_empty(&self) -> bool {
         self.backlog() == 0 && self.payloads.is_empty()
+    }
+
+    pub fn memory(&self) -> usize {
+        self.text.capacity() + self.payloads.capacity() * size_of::<(usize, Slice)>()
+    }
+
+    pub fn slices(&mut self) -> impl Iterator<Item = &mut Slice> {
+        self.payloads.iter_mut().map(|(_, slice)| slice)
     }
 
     /// The text alone: the arena bounds the payloads.
@@ -151,7 +163,7 @@ impl Output {
         // The commands in flight may add that much beyond the usual backlog.
         const USUAL_ROOM: usize = 16 * USUAL_BACKLOG;
         if self.text.len() <= USUAL_BACKLOG {
-            self.text.shrink_to(USUAL_ROOM);
+            self.text.shrink_to(if self.is_short_of_memory { SMALL_BACKLOG } else { USUAL_ROOM });
         }
         self.text.capacity() <= USUAL_ROOM
     }

@@ -1,6 +1,6 @@
 //! Commands out of a stream of bytes, however it is cut. The bytes may come from strangers.
 
-use super::arguments::{Arguments, SMALL_COMMAND, Violation};
+use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
 use super::{Refusal, inline, is};
 use crate::limits::{MAX_VALUE, narrow};
 use crate::wire::MAX_INLINE;
@@ -93,6 +93,17 @@ impl Parser {
         Ok(Parsed::Incomplete)
     }
 
+    pub fn memory(&self) -> usize {
+        self.arguments.memory() + self.line.capacity()
+    }
+
+    /// Lets go of the last command. One that is still coming is then passed over, and must be refused.
+    pub fn drop_the_command(&mut self) {
+        self.arguments = Arguments::default();
+        self.arguments.excess = (self.missing > 0).then_some(Excess::OverTheBudget);
+        self.line.shrink_to_fit();
+    }
+
     /// Returns whether the line is whole.
     fn take_line(&mut self, input: &mut &[u8], is_trusted: bool) -> Result<bool, Violation> {
         let room = if is_trusted { MAX_LINE } else { SMALL_COMMAND } - self.line.len();
@@ -135,12 +146,14 @@ impl Parser {
             && len > MAX_INLINE
             && arguments.count() == 2
             && is(&arguments[0], "set")
-            && !arguments.is_oversized
+            && arguments.excess.is_none()
         {
             self.state = State::LineEnd(b"\r\n");
             return Ok(Parsed::Value(len));
         }
-        arguments.is_oversized |= arguments.footprint() + len > MAX_COMMAND;
+        if arguments.footprint() + len > MAX_COMMAND {
+            arguments.excess = Some(Excess::OverTheLimit);
+        }
         self.state = State::Argument(len);
         Ok(Parsed::Incomplete)
     }

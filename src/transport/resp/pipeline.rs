@@ -12,6 +12,10 @@ use crate::memory::Slice;
 use crate::placement::KeyHash;
 use crate::wire::{CREDITS, Failure, Listed, Reply, RequestId, Status};
 
+/// A listing's cursors are multiples of this. SCAN divides them by it, to stay below 2^53: JavaScript
+/// and Lua round anything larger, and would then pass keys over.
+pub const CURSOR_STEP: u64 = 2;
+
 /// Which keys a SCAN shows.
 #[derive(Clone)]
 pub struct Filter {
@@ -123,6 +127,14 @@ impl Pipeline {
         self.parts.iter().any(|part| !part.pieces.is_empty())
     }
 
+    pub fn memory(&self) -> usize {
+        self.parts.capacity() * size_of::<Part>()
+    }
+
+    pub fn slices(&mut self) -> impl Iterator<Item = &mut Slice> {
+        self.parts.iter_mut().flat_map(|part| &mut part.pieces)
+    }
+
     pub fn note(&mut self, reply: &Reply<'_>, payload: Option<Slice>) {
         // After a breakdown there are none.
         let Some(part) = self.parts.get_mut(reply.id.0.wrapping_sub(self.first_id) as usize) else { return };
@@ -225,7 +237,7 @@ impl Part {
                 let mut listed = Listed::decode_all(page).expect("the worker has just encoded it");
                 listed.retain(|entry| *wants_strings && glob::matches(pattern, entry.key));
                 output.array(2);
-                output.bulk(self.size.to_string()).array(listed.len());
+                output.bulk((self.size / CURSOR_STEP).to_string()).array(listed.len());
                 listed.iter().for_each(|entry| _ = output.bulk(entry.key));
             }
             Role::Counted { .. } | Role::Muted => unreachable!("they have no reply of their own"),

@@ -6,7 +6,7 @@ use super::arguments::Arguments;
 use super::catalogue::{Local, Spec, Verb, no_expiry};
 use super::cluster::View;
 use super::parser::integer;
-use super::pipeline::{Filter, refusal_for};
+use super::pipeline::{CURSOR_STEP, Filter, refusal_for};
 use super::{Refusal, Span, is};
 use crate::limits::MAX_KEY;
 use crate::slots::Slot;
@@ -93,8 +93,9 @@ pub fn condition(arguments: &Arguments) -> Result<Condition, Refusal> {
 }
 
 fn scan(arguments: &Arguments) -> Result<Plan, Refusal> {
-    let cursor = str::from_utf8(&arguments[1]).ok().and_then(|text| text.parse().ok());
-    let cursor = cursor.ok_or(Refusal::new("ERR invalid cursor"))?;
+    let cursor = str::from_utf8(&arguments[1]).ok().and_then(|text| text.parse::<u64>().ok());
+    let cursor = cursor.filter(|&cursor| cursor < 1 << f64::MANTISSA_DIGITS);
+    let cursor = cursor.ok_or(Refusal::new("ERR invalid cursor"))? * CURSOR_STEP;
     let (mut options, mut count, mut filter) =
         (arguments.from(2), USUAL_PAGE, Filter { pattern: b"*"[..].into(), wants_strings: true });
     while let Some(option) = options.next() {

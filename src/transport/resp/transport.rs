@@ -9,9 +9,10 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 
 use super::Host;
-use super::connection::Connection;
+use super::connection::{CONNECTION_BYTES, Connection};
 use crate::host::wake::Watch;
-use crate::memory::Slice;
+use crate::memory::{Quota, Slice, Use};
+use crate::transport::admission::admit;
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
 use crate::transport::poller::Poller;
@@ -38,6 +39,7 @@ struct Entry {
 pub struct RespTransport {
     host: Host,
     worker: usize,
+    quota: Arc<Quota>,
     doors: Arc<Doors<TcpStream>>,
     poller: Poller,
     entries: Slab<Entry>,
@@ -55,10 +57,16 @@ pub fn turn_away(socket: &TcpStream) {
 }
 
 impl RespTransport {
-    pub fn new(host: Host, worker: usize, doors: Arc<Doors<TcpStream>>) -> io::Result<Self> {
+    pub fn new(
+        host: Host,
+        worker: usize,
+        quota: Arc<Quota>,
+        doors: Arc<Doors<TcpStream>>,
+    ) -> io::Result<Self> {
         Ok(Self {
             host,
             worker,
+            quota,
             doors,
             poller: Poller::new()?,
             entries: Slab::new(),
@@ -70,14 +78,16 @@ impl RespTransport {
     }
 
     fn open(&mut self, socket: TcpStream, now: Instant, sink: &mut dyn Sink) {
-        if self.entries.len() == MAX_CONNECTIONS {
+        let has_place = |this: &Self| this.entries.len() < MAX_CONNECTIONS;
+        if !has_place(self) || self.quota.room(Use::Basic) < CONNECTION_BYTES {
             self.displace_a_stranger(sink);
         }
         let (key, interest) = (self.entries.vacant_key(), EventFlags::IN);
-        if self.entries.len() == MAX_CONNECTIONS || self.poller.add(&socket, key, interest).is_err() {
+        let charge = has_place(self).then(|| admit(&socket, &self.quota, CONNECTION_BYTES)).flatten();
+        let Some(charge) = charge.filter(|_| self.poller.add(&socket, key, interest).is_ok()) else {
             return turn_away(&socket);
-        }
-        match Connection::new(ConnectionId(key), socket, &self.host, now) {
+        };
+        match Connection::new(ConnectionId(key), socket, &self.host, now, charge) {
             Ok(connection) => {
                 self.entries.insert(Entry {
                     connection,
@@ -121,7 +131,10 @@ impl RespTransport {
 
     /// After anything that may have changed what the connection waits for.
     fn review(&mut self, key: usize) {
-        let Entry { connection, interest, is_unflushed, .. } = &mut self.entries[key];
+        let Entry { connection, interest, is_unflushed, is_doomed, .. } = &mut self.entries[key];
+        if *is_doomed || !connection.fits_the_budget() {
+            return self.doom(key);
+        }
         if !connection.conversation.output.is_empty()
             && !connection.awaits_room
             && !std::mem::replace(is_unflushed, true)
@@ -244,6 +257,20 @@ impl Transport for RespTransport {
             } else if connection.review_buffers() && !connection.may_overflow && overflows < OVERFLOWS {
                 (connection.may_overflow, overflows) = (true, overflows + 1);
                 self.stir(key);
+            } else {
+                self.review(key);
+            }
+        }
+    }
+
+    fn reclaim(&mut self, now: Instant) {
+        for key in 0..self.entries.capacity() {
+            if self
+                .entries
+                .get_mut(key)
+                .is_some_and(|entry| !entry.is_doomed && entry.connection.reclaim(now))
+            {
+                self.doom(key);
             }
         }
     }

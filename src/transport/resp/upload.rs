@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use super::Refusal;
+use crate::memory::Slice;
 use crate::transport::{Fetch, Sink};
 use crate::wire::Condition;
 
@@ -30,6 +31,10 @@ impl Upload {
 
     pub fn holds_memory(&self) -> bool {
         !self.fetches.is_empty()
+    }
+
+    pub fn slices(&mut self) -> impl Iterator<Item = &mut Slice> {
+        self.fetches.iter_mut().map(|fetch| &mut fetch.into)
     }
 
     /// Where the stream's next bytes belong. It is empty until the worker has memory for them.

@@ -14,7 +14,9 @@ use crate::memory::Buffer;
 use crate::transport::link::{Greeter, Loans, Recipient};
 use crate::transport::socket::{configure, moved};
 use crate::transport::{Link, LinkError};
-use crate::wire::{CREDITS, Challenge, GREETING, Hello, Kind, Malformed, Reply, Request, Transfer, Welcome};
+use crate::wire::{
+    CREDITS, Challenge, GREETING, Hello, Kind, Malformed, Renewal, Reply, Request, Transfer, Welcome,
+};
 
 struct TcpLink {
     socket: TcpStream,
@@ -137,6 +139,11 @@ impl Link for TcpLink {
         self.unsent[request.id.index()] += 1;
         self.outbound
             .push(request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
+    }
+
+    fn renew(&mut self, renewal: Renewal) {
+        self.unsent[renewal.id.index()] += 1;
+        self.outbound.push(renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {

@@ -10,7 +10,7 @@ use crate::limits::CHUNK;
 use crate::transport::socket::moved;
 use crate::wire::{Frame, Head, MAX_HEAD, MAX_INLINE, Malformed};
 
-const STAGING: usize = 64 * 1024;
+pub const STAGING: usize = 64 * 1024;
 /// After one large payload another is likely, so only about one head is read ahead of it.
 const LOOKAHEAD: usize = 128;
 const FRAMES_PER_WRITE: usize = 64;
@@ -109,6 +109,10 @@ impl<P> Outbound<P> {
 
     pub fn is_empty(&self) -> bool {
         self.frames.is_empty()
+    }
+
+    pub fn payloads(&mut self) -> impl Iterator<Item = &mut P> {
+        self.frames.iter_mut().map(|(_, payload)| payload)
     }
 
     /// Whether the stream is between two frames, where another may be put in.

@@ -10,9 +10,10 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use super::stream::{Inbound, Outbound};
+use super::stream::{Inbound, Outbound, STAGING};
 use crate::host::wake::Watch;
-use crate::memory::Slice;
+use crate::memory::{Charge, Slice, Use};
+use crate::transport::admission::admit;
 use crate::transport::dismissal::{Dismissal, report};
 use crate::transport::doors::Doors;
 use crate::transport::poller::Poller;
@@ -28,6 +29,9 @@ struct Outgoing {
     is_pull: bool,
 }
 
+const QUEUED_FRAMES: usize = 2 * CREDITS;
+const CONNECTION_BYTES: usize = STAGING + QUEUED_FRAMES * size_of::<(Head, Outgoing)>();
+
 struct Connection {
     socket: TcpStream,
     session: Session,
@@ -40,6 +44,7 @@ struct Connection {
     /// How much of the first pull's payload has come, once its head has.
     arriving: Option<usize>,
     awaits_room: bool,
+    _charge: Charge,
 }
 
 impl Connection {
@@ -150,25 +155,27 @@ impl TcpTransport {
     }
 
     fn open(&mut self, socket: TcpStream, hello: &Hello, now: Instant, sink: &mut dyn Sink) {
-        if self.connections.len() == MAX_CONNECTIONS {
+        let has_place = |this: &Self| this.connections.len() < MAX_CONNECTIONS;
+        if !has_place(self) || self.gate.quota.room(Use::Basic) < CONNECTION_BYTES {
             self.displace_a_stranger(sink);
         }
         let key = self.connections.vacant_key();
-        if self.connections.len() == MAX_CONNECTIONS || self.poller.add(&socket, key, EventFlags::IN).is_err()
-        {
+        let charge = has_place(self).then(|| admit(&socket, &self.gate.quota, CONNECTION_BYTES)).flatten();
+        let Some(_charge) = charge.filter(|_| self.poller.add(&socket, key, EventFlags::IN).is_ok()) else {
             return refuse(&socket, Refusal::Busy);
-        }
+        };
         let (session, challenge) = Session::begin(&self.gate, hello, now);
         offer(&socket, challenge.as_bytes());
         self.connections.insert(Connection {
             socket,
             session,
             inbound: Inbound::new(),
-            outbound: Outbound::with_capacity(2 * CREDITS),
+            outbound: Outbound::with_capacity(QUEUED_FRAMES),
             pulls: VecDeque::new(),
             unsent_pulls: 0,
             arriving: None,
             awaits_room: false,
+            _charge,
         });
     }
 
@@ -286,6 +293,18 @@ impl Transport for TcpTransport {
     fn expire(&mut self, now: Instant, stall_limit: Duration) {
         for (key, connection) in &mut self.connections {
             if let Some(why) = connection.session.overdue(now, connection.is_waiting(), stall_limit) {
+                connection.dismiss(why);
+                self.doomed.push(key);
+            }
+        }
+    }
+
+    fn reclaim(&mut self, now: Instant) {
+        for (key, connection) in &mut self.connections {
+            let Connection { session, outbound, pulls, .. } = connection;
+            let payloads = outbound.payloads().filter_map(|outgoing| outgoing.payload.as_mut());
+            let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
+            if let Some(why) = session.pace.reclaim(now, &self.gate.quota, slices) {
                 connection.dismiss(why);
                 self.doomed.push(key);
             }

@@ -10,7 +10,9 @@ use crate::stats::NodeStatus;
 use crate::transport::Span;
 use crate::transport::resp::conversation::Conversation;
 use crate::transport::{ConnectionId, Fetch, PeerId, Sink};
-use crate::wire::{Condition, Failure, Listed, Op, Reply, Request, RequestId, Status, Version};
+use crate::wire::{
+    Condition, Failure, Listed, Malformed, Op, Renewal, Reply, Request, RequestId, Status, Version,
+};
 
 /// In place of a MiB, so that short values stream in several parts.
 const RECORD: usize = 2 * PAGE;
@@ -159,6 +161,10 @@ impl Sink for Model<'_> {
             condition: request.condition,
             work,
         });
+    }
+
+    fn renewed(&mut self, _: PeerId, _: Renewal) -> Result<(), Malformed> {
+        unreachable!("a Redis client sends no deadlines")
     }
 
     fn fetched(&mut self, tag: u64, slice: Option<Slice>) {

@@ -1,0 +1,139 @@
+//! The memory budget: nothing that clients do takes a node past it, or keeps it from starting again.
+
+use std::process::{Command, Stdio};
+
+use nvmerail::client::{Client, ErrorKind, MAX_KEY, MemoryStatus, Operation, Options};
+use nvmerail::config::WhenFull;
+use nvmerail::node::{Node, Scaffold};
+
+use crate::common::fixture::{MIB, Site, assert_holds, random_bytes};
+use crate::common::program::{PROGRAM, Server, nvmerail, run, wait_for};
+use crate::common::resp::{Redis, Reply, encode, with_redis};
+
+/// Its index has room for more of the longest keys than the memory in these tests has.
+fn roomy() -> Scaffold {
+    with_redis().workers(1).drives(1).drive_size(1 << 30).max_keys(2_000_000)
+}
+
+/// `serve` under a limit that `ulimit` sets with this option.
+fn limited(site: &Site, option: &str, mib: usize) -> Command {
+    let mut command = Command::new("bash");
+    let line = format!("ulimit {option} {} && exec \"$0\" serve --json -c node.toml", mib * 1024);
+    command.current_dir(site.folder.path()).args(["-c", &line, PROGRAM]).stdin(Stdio::null());
+    command
+}
+
+fn long_key(number: usize) -> Vec<u8> {
+    format!("{number:0MAX_KEY$}").into_bytes()
+}
+
+/// Stores empty values under 1,000 new keys. Returns how many were refused.
+fn store_keys(client: &mut Client, first: usize) -> usize {
+    for (number, buffer) in (first..).zip(client.buffers(1000, 1).unwrap()) {
+        client.submit(Operation::put(&long_key(number), buffer, 0));
+    }
+    let refusals = std::iter::from_fn(|| client.wait()).filter_map(|done| done.result.err());
+    refusals
+        .inspect(|error| {
+            assert!(error.kind() == ErrorKind::Full && error.to_string().contains("memory budget"), "{error}")
+        })
+        .count()
+}
+
+fn memory(client: &mut Client) -> MemoryStatus {
+    client.status().unwrap().memory.unwrap()
+}
+
+#[test]
+fn under_an_rlimit_a_store_refuses_new_keys_and_says_so_and_starts_again() {
+    for (option, words) in [("-v", "ulimit -v"), ("-d", "ulimit -d")] {
+        let (site, mut next, mut stored) = (Site::new(&roomy()), 0, 0);
+        for _ in 0..3 {
+            let server = Server::of(site.folder.path(), &mut limited(&site, option, 200));
+            let mut client = server.client(Options::new());
+            assert_eq!(server.status.drives().map(|drive| drive.keys).sum::<u64>(), stored as u64);
+            let mut refused = 0;
+            while refused == 0 {
+                refused = store_keys(&mut client, next);
+                (next, stored) = (next + 1000, stored + 1000 - refused);
+            }
+            let memory = memory(&mut client);
+            assert!(memory.index_is_full && memory.source.contains(words) && stored > 20_000, "{memory:?}");
+            let status = run(&mut nvmerail(site.folder.path(), &["status", "-s", &server.url()])).succeeded();
+            assert!(String::from_utf8_lossy(&status.stdout).contains("new keys are refused"));
+            client.put(long_key(0), b"").unwrap();
+            assert!(client.delete(long_key(1)).unwrap());
+            client.put(long_key(1), b"").unwrap();
+            server.stop();
+        }
+        run(&mut limited(&site, option, 80)).failed(1, &["has more keys than fit in", words]);
+    }
+}
+
+#[test]
+fn at_its_budget_a_cache_evicts_the_oldest_keys() {
+    let mut site = Site::new(&roomy().when_full(WhenFull::Evict));
+    site.config.memory.budget = Some(48 << 20);
+    let (_node, mut client) = site.start();
+    (0..20).for_each(|round| assert_eq!(store_keys(&mut client, 1000 * round), 0));
+    let memory = memory(&mut client);
+    assert!(memory.index_is_full && memory.index_bytes <= memory.index_limit_bytes, "{memory:?}");
+    assert!(memory.fixed_bytes + memory.index_limit_bytes + memory.client_limit_bytes <= 48 << 20);
+    assert!(client.stat(long_key(0)).unwrap().is_none() && client.stat(long_key(19_999)).unwrap().is_some());
+}
+
+#[test]
+fn a_budget_that_cannot_be_kept_is_refused_with_the_fix() {
+    let mut site = Site::new(&with_redis());
+    for (budget, words) in [(20 << 20, "lower `memory.per_worker`"), (1 << 50, "does not fit in")] {
+        site.config.memory.budget = Some(budget);
+        let error = Node::start(&site.config).unwrap_err();
+        assert!(error.is_bad_config() && error.to_string().contains(words), "{error}");
+    }
+}
+
+#[test]
+fn clients_that_stall_inside_large_commands_cost_only_themselves() {
+    let mut site = Site::new(&with_redis().workers(1));
+    site.edit(|text| text.replace("16MiB", "128MiB"));
+    let server = Server::of(site.folder.path(), &mut limited(&site, "-v", 512));
+    let (mut client, value) = (server.client(Options::new()), random_bytes(1, 8 * MIB));
+    client.put("good", &value).unwrap();
+    let connect = || Redis::among(&server.status.shards[0].listen);
+    let mget = encode(&[vec![b"MGET".to_vec()], vec![vec![b'k'; 1000]; 4000]].concat());
+    let (most, end) = mget.split_at(mget.len() - 10);
+    let mut stalled: Vec<_> = (0..200).map(|_| connect()).inspect(|redis| redis.send(most)).collect();
+
+    let memory = memory(&mut client);
+    assert!(memory.client_refusals > 0 && memory.client_bytes <= memory.client_limit_bytes, "{memory:?}");
+    assert_holds(&mut client, "good", &value);
+    assert_eq!(connect().ask("GET good"), Reply::Bulk(value));
+    let is_refused = |redis: &mut Redis| {
+        redis.send(end);
+        matches!(redis.reply(), Reply::Error(text) if text.starts_with("OOM"))
+    };
+    assert!(stalled[190..].iter_mut().any(is_refused));
+    drop(stalled);
+    wait_for("their memory", || (client.status().unwrap().memory?.client_bytes < 16 << 20).then_some(()));
+    let mut redis = connect();
+    redis.send(&mget);
+    assert_eq!(redis.reply().items().len(), 4000);
+}
+
+#[test]
+fn clients_that_read_no_replies_stay_within_the_budget() {
+    let site = Site::new(&with_redis().workers(1));
+    let server = Server::of(site.folder.path(), &mut limited(&site, "-v", 256));
+    let (mut client, value) = (server.client(Options::new()), random_bytes(1, 4096));
+    client.put("small", &value).unwrap();
+    let connect = || Redis::among(&server.status.shards[0].listen);
+    let gets = b"GET small\r\n".repeat(2000);
+    let deaf: Vec<_> = (0..200).map(|_| connect()).inspect(|redis| redis.send(&gets)).collect();
+    for _ in 0..200 {
+        assert_holds(&mut client, "small", &value);
+        let memory = memory(&mut client);
+        assert!(memory.client_bytes <= memory.client_limit_bytes, "{memory:?}");
+    }
+    drop(deaf);
+    server.stop();
+}
