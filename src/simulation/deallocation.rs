@@ -6,7 +6,7 @@ use super::machine::{Hardware, Machine};
 use super::medium::Odds;
 use super::scenario::{Scenario, layout};
 use crate::client::{Client, Operation};
-use crate::config::DeallocateConfig;
+use crate::config::{DeallocateConfig, ScrubPace};
 use crate::device::DriveId;
 use crate::limits::{CHUNK, MAX_RECORD};
 use crate::stats::DriveStatus;
@@ -22,6 +22,8 @@ fn full_machine(hardware: &Hardware, rate: u64) -> (Machine<'_>, Client) {
         workers: 2,
         layouts: vec![layout(257 * u64::from(VALUES), 12, 64)],
         deallocate: DeallocateConfig { rate },
+        // It may be reading the value that is deleted.
+        scrub: ScrubPace { rate: 512 << 20, interval: STEP },
         io_timeout: Duration::from_secs(3600),
         step_time: STEP,
         tail: 200,

@@ -143,10 +143,11 @@ impl Committer {
         if self.phase == Phase::Idle {
             self.checkpointer.begin_if_due(&mut self.journal, cx);
         }
-        let mut busy = self.scrubber.advance(&mut self.journal, cx);
+        // Before the scrub takes its next value.
+        let mut busy = self.deallocator.advance(self.scrubber.holds_a_value(), cx);
+        busy |= self.scrubber.advance(&mut self.journal, cx);
         busy |= !self.scrubber.mender.is_writing() && self.checkpointer.advance(&mut self.journal, cx);
         busy |= self.evictor.as_mut().is_some_and(|evictor| evictor.advance(&mut self.waiting, cx));
-        busy |= self.deallocator.advance(cx);
         let is_flush_wanted = self.checkpointer.needs_flush() || self.scrubber.mender.needs_flush();
         if self.phase == Phase::Idle && self.start_batch(cx) {
             return true;

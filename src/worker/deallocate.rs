@@ -3,7 +3,7 @@
 //! Invariants:
 //! - Only space that could be reused is deallocated: the entry that freed it is durable.
 //! - No write goes to a range between the command and its completion.
-//! - No PUT is refused for the sake of a deallocation. At worst it waits for the one in flight.
+//! - No PUT is refused for the sake of a deallocation or of the scrub. At worst it waits for the one in flight.
 
 use std::collections::VecDeque;
 
@@ -29,7 +29,7 @@ pub struct Deallocator {
     /// Spares an idle step the allocator's lock.
     is_due: bool,
     errors_in_a_row: u8,
-    /// PUTs that need the range which is in flight.
+    /// PUTs that found no room.
     wishes: VecDeque<(Requester, Need)>,
 }
 
@@ -53,11 +53,11 @@ impl Deallocator {
 
     /// Returns whether it did anything.
     #[inline]
-    pub fn advance(&mut self, cx: &mut Context) -> bool {
-        if self.is_in_flight || (!self.is_due && self.wishes.is_empty()) {
+    pub fn advance(&mut self, is_scrub_reading: bool, cx: &mut Context) -> bool {
+        let has_wishes = !self.wishes.is_empty();
+        if self.is_in_flight || if has_wishes { is_scrub_reading } else { !self.is_due } {
             return false;
         }
-        let has_wishes = !self.wishes.is_empty();
         for (requester, need) in self.wishes.drain(..) {
             let drive = cx.drive(self.drive);
             let room = drive.space().allocate(need);

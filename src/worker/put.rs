@@ -223,20 +223,15 @@ impl Put {
             let requester = Requester { worker: cx.index, slot };
             cx.post(cx.team.owner_of(self.drive), Message::Wish(self.drive, requester, wish));
         }
-        self.wish.is_none() && self.failure.is_none()
+        wish.is_none()
     }
 
+    /// Only the drive's owner refuses it, since that knows what its background work is about to free.
     fn take_space_in_a_store(&mut self, cx: &Context) -> Option<Wish> {
-        let (drive, need) = (cx.drive(self.drive), self.draft.need_for_all());
-        match self.allocate(need, cx) {
-            Ok(()) => {}
-            Err(NoRoom::Full) => self.failure = Some(drive.no_room_for(need.bytes)),
-            Err(NoRoom::Withheld) => {
-                cx.counters().deallocation_waits.add(1);
-                return Some(Wish::Space { need, is_claimed: false });
-            }
-        }
-        None
+        let need = self.draft.need_for_all();
+        let no_room = self.allocate(need, cx).err()?;
+        cx.counters().deallocation_waits.add((no_room == NoRoom::Withheld).into());
+        Some(Wish::Space { need, is_claimed: false })
     }
 
     /// Where the drive is crowded, it queues behind the others.

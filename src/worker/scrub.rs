@@ -1,6 +1,6 @@
 //! Reading all that a drive holds in the background, at a limited rate: the metadata, then each record.
 //!
-//! It has one read in flight, and holds a value only for that read, so it keeps no space from reuse.
+//! It has one read in flight, and holds a value only for that read. A PUT that needs the space waits for it.
 
 use std::time::{Duration, Instant};
 
@@ -70,6 +70,10 @@ impl Scrubber {
             self.partitions_left = Some(drive.index.partition_count());
             self.mender.begin_walk(journal);
         }
+    }
+
+    pub fn holds_a_value(&self) -> bool {
+        self.reading.is_some()
     }
 
     /// Returns whether it did anything.

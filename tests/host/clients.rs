@@ -47,7 +47,7 @@ fn a_buffer_that_came_back_after_a_timeout_is_left_alone() {
 }
 
 /// Plays a node with one worker and no token, up to the welcome.
-fn welcome(listener: &TcpListener) -> Raw {
+fn welcome(listener: &TcpListener, clock: &[u8]) -> Raw {
     let mut node = Raw::on(listener.accept().unwrap().0);
     let challenge = [&b"nvmerail\x01"[..], &[0; 39]].concat();
     let greetings = [node.take(48).unwrap(), challenge.clone()].concat();
@@ -55,7 +55,7 @@ fn welcome(listener: &TcpListener) -> Raw {
     node.expect(kind::PROOF);
     // Worker 0 of 1, the credits, shard 0, its one range, and any fingerprint.
     let fields = [0, 1, 128, 0, 1, 0, 16_383, 0, 7, 7, 7, 7].map(u16::to_le_bytes).concat();
-    node.send(&head(kind::WELCOME, &[signature("", &greetings, "node"), fields].concat(), 0));
+    node.send(&head(kind::WELCOME, &[signature("", &greetings, "node"), fields, clock.to_vec()].concat(), 0));
     node
 }
 
@@ -66,7 +66,7 @@ fn errors_after(answer: &[u8]) -> [nvmerail::client::Error; 3] {
     let answer = answer.to_vec();
     let node = std::thread::spawn(move || {
         for _ in 0..3 {
-            let mut node = welcome(&listener);
+            let mut node = welcome(&listener, &[1; 8]);
             node.expect(kind::REQUEST);
             node.send(&answer);
         }
@@ -101,12 +101,22 @@ fn a_write_with_no_clear_answer_is_in_doubt_and_a_read_is_not() {
 }
 
 #[test]
+fn no_write_goes_to_a_node_that_takes_no_notice_of_deadlines() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("tcp://{}", listener.local_addr().unwrap());
+    let node = std::thread::spawn(move || welcome(&listener, &[]).rest());
+    let error = Client::connect(&url).unwrap().put("k", b"v").unwrap_err();
+    assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains("upgrade the node"), "{error}");
+    assert!(node.join().unwrap().is_empty());
+}
+
+#[test]
 fn a_client_backs_off_from_a_dead_port() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, is_over) = (listener.local_addr().unwrap(), AtomicBool::new(false));
     std::thread::scope(|scope| {
         let node = scope.spawn(|| {
-            drop(welcome(&listener));
+            drop(welcome(&listener, &[1; 8]));
             listener.incoming().take_while(|_| !is_over.load(Ordering::SeqCst)).count()
         });
         let mut client = Client::connect(&format!("tcp://{address}")).unwrap();
