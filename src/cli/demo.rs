@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 1)]
     workers: usize,
     /// The number of 1 MiB values in the load [default: half of the drives, up to 1 GiB]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1 << 32))]
+    #[arg(long, value_name = "N", value_parser = crate::text::count_in::<u64>(1..=1 << 32))]
     keys: Option<u64>,
     /// How long each run lasts
     #[arg(long, default_value = "1s", value_parser = crate::text::parse_time)]

@@ -14,6 +14,7 @@ use crate::os_error::writing;
 #[command(after_help = "Example:\n  source <(nvmerail completions bash)")]
 pub struct Completions {
     /// The shell
+    #[arg(ignore_case = true)]
     shell: Shell,
 }
 

@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, short, value_name = "TIME", num_args = 0..=1, default_missing_value = "1s", value_parser = crate::text::parse_time)]
     watch: Option<Duration>,
     /// End the watch after this many reports [default with --json: 1]
-    #[arg(long, value_name = "N", requires = "watch", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", requires = "watch", value_parser = crate::text::count_in::<u64>(1..=u64::MAX))]
     count: Option<u64>,
     #[command(flatten)]
     server: Server,

@@ -131,10 +131,10 @@ fn an_idle_node_notices_a_pulled_drive() {
 #[test]
 fn however_many_clients_stall_a_good_one_waits_under_a_second() {
     let hardware = Hardware::new();
-    for (stalled, quota) in [(2, u64::MAX), (160, u64::MAX), (48, 8 << 20)] {
+    for (stalled, quota) in [(2, u64::MAX), (160, u64::MAX), (160, 8 << 20)] {
         let mut bench = Bench::new(&hardware, 0);
         bench.machine.team().quota(0).set_limit(quota);
-        let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 4)).collect();
+        let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 3)).collect();
         bench.idle(Duration::from_millis(300));
         let mut good = bench.reading(0, 1);
         let done = bench.next(&mut good, Duration::from_secs(1));

@@ -9,15 +9,15 @@ use super::MAX_CONNECTIONS;
 use crate::limits::narrow;
 use crate::memory::{Charge, Quota, Use};
 
-/// With this much for each of a worker's sockets, the kernel's own limits are left to apply.
-const AMPLE_UNSENT: u64 = 1 << 20;
+/// What the kernel may queue for one client beyond what is on its way. Less than this costs throughput.
+const MOST_UNSENT: u64 = 512 << 10;
+const LEAST_UNSENT: u64 = 32 << 10;
 
 /// Charges a new connection's `bytes`. `None` if they do not fit.
 pub fn admit(socket: &TcpStream, quota: &Arc<Quota>, bytes: usize) -> Option<Charge> {
-    // What the kernel queues for a client that does not read counts against the node's cgroup too.
-    let unsent = quota.limit() / (2 * MAX_CONNECTIONS as u64);
-    if unsent < AMPLE_UNSENT {
-        SockRef::from(socket).set_tcp_notsent_lowat(narrow(unsent.max(32 << 10))).ok()?;
-    }
+    // The kernel would take several MiB for a client that does not read. Reading those from the drive
+    // holds the others up, and they count against the node's cgroup.
+    let unsent = (quota.limit() / (2 * MAX_CONNECTIONS as u64)).clamp(LEAST_UNSENT, MOST_UNSENT);
+    SockRef::from(socket).set_tcp_notsent_lowat(narrow(unsent)).ok()?;
     quota.charge(Use::Basic, bytes)
 }

@@ -278,6 +278,10 @@ impl Worker {
                 self.cx.waiting.remove_first(resource);
                 blocked_on.into_iter().for_each(|other| self.cx.wait_for(other, slot));
                 moves += 1;
+                // A crowd of stalled clients may be ahead of a healthy one, so the queue is served from both ends.
+                if resource == Resource::Arena && self.cx.arena.has_spilled() {
+                    self.cx.waiting.alternate_ends();
+                }
                 debug_assert!(moves <= 8 * waiters * waiters, "requests go round the queues in a circle");
             }
         }

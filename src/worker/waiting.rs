@@ -7,6 +7,7 @@ use super::slot::{Resource, SlotId};
 #[derive(Default)]
 pub struct Waiting {
     arena: VecDeque<SlotId>,
+    is_the_newest_first: bool,
     peers: Vec<VecDeque<SlotId>>,
     drives: Vec<VecDeque<SlotId>>,
     /// Those whose queue is not empty, oldest first.
@@ -41,6 +42,12 @@ impl Waiting {
 
     pub fn first(&mut self, resource: Resource) -> Option<SlotId> {
         self.queue(resource).front().copied()
+    }
+
+    /// At every other call, puts the newest request for the arena first.
+    pub fn alternate_ends(&mut self) {
+        self.is_the_newest_first ^= true;
+        self.arena.rotate_right(self.arena.len().min(self.is_the_newest_first.into()));
     }
 
     pub fn remove_first(&mut self, resource: Resource) {
