@@ -26,6 +26,16 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.address }} takes no clients. The /ready of {{ $labels.instance }} says why."
+      - alert: NvmerailKeysAtTheMemoryBudget
+        expr: nvmerail_memory_index_full == 1 and on (instance) nvmerail_info{when_full="refuse"}
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} refuses new keys. Delete some, or give the node more memory."
+      - alert: NvmerailClientsAtTheMemoryBudget
+        expr: increase(nvmerail_memory_refusals_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has refused memory to clients. Look for stalled ones, or give the node more memory."
       - alert: NvmerailLogDropped
         expr: increase(nvmerail_log_dropped_lines_total[15m]) > 0
         labels: { severity: warning }
