@@ -86,10 +86,6 @@ impl Charge {
         &self.quota
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.bytes == 0
-    }
-
     /// Changes nothing, and counts a refusal, if the quota has no room for the growth.
     #[inline]
     pub fn try_resize(&mut self, bytes: usize) -> bool {
