@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use io_uring::types::{Fd, Fixed, FsyncFlags};
 use io_uring::{opcode, squeue};
+use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
 use super::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
@@ -119,7 +120,11 @@ impl UringDevice {
         // Room for every piece, unless replacements add some while the old drives are stuck.
         let completions =
             (DRIVE_DEPTH * drives.iter().map(pieces_of_a_record).sum::<usize>().max(1)).min(MAX_COMPLETIONS);
-        let ring = |mode| Ring::new(completions, MAX_MOUNTS, mode).map_err(DeviceError::of_ring);
+        // The kernel refuses a table that is longer than the limit on open files, however empty it is.
+        let files = getrlimit(Resource::Nofile)
+            .current
+            .map_or(MAX_MOUNTS, |limit| narrow(limit.min(MAX_MOUNTS as u64)));
+        let ring = |mode| Ring::new(completions, files, mode).map_err(DeviceError::of_ring);
         let mut device = Self {
             data: ring(mode)?,
             flushes: mode.iopoll.then(|| ring(Mode { iopoll: false, sqpoll: false, ..mode })).transpose()?,

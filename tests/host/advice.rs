@@ -30,6 +30,7 @@ fn under_any_limit_on_open_files_a_node_says_to_raise_it_or_starts_as_it_would_w
             );
             starts += 1;
         } else {
+            assert!(limit < 64, "{}", process.log());
             let said = process.finish().failed(1, &["`ulimit -n`", &format!("which is {limit}")]).stderr;
             assert!(!said.contains("seccomp") && !said.contains("memory."), "{limit}: {said}");
             refusals += 1;
