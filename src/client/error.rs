@@ -107,7 +107,7 @@ impl Error {
 
     pub(super) fn in_doubt(key: &[u8], cause: impl std::fmt::Display) -> Self {
         let message = format!(
-            "outcome unknown: the write of key \"{}\" may or may not have happened ({cause}); write it again, or read it to find out",
+            "outcome unknown: the write of key \"{}\" may or may not have happened ({cause}); it cannot undo a later write, so write it again",
             Escaped(key)
         );
         Self::new(ErrorKind::OutcomeUnknown, message)

@@ -118,7 +118,9 @@ impl Buf {
     /// Moves the bytes to the heap and frees their range. Returns `false` if the quota has no room.
     pub fn spill(&mut self, quota: &Arc<Quota>) -> bool {
         if !self.is_spilled() {
-            let Some(charge) = quota.charge(Use::Bulk, self.len) else { return false };
+            // It is tried again and again, which should not count as a refusal each time.
+            let charge = (quota.room(Use::Bulk) >= self.len).then(|| quota.charge(Use::Bulk, self.len));
+            let Some(charge) = charge.flatten() else { return false };
             self.spilled = Some(Box::new(Spilled { bytes: self[..].into(), _charge: charge }));
             self.arena.0.slabs.borrow_mut().give_back(self.offset);
             self.count_spill(|count| count + 1);

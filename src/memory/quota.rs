@@ -8,6 +8,9 @@ use std::sync::Arc;
 use crate::limits::narrow;
 use crate::stats::Counter;
 
+/// One part in this many of a quota is kept for new connections and requests.
+const RESERVE_PART: u64 = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     /// A connection, or a request in flight.
@@ -54,13 +57,21 @@ impl Quota {
         let left = self.limit().saturating_sub(self.used());
         narrow(match purpose {
             Use::Basic => left,
-            Use::Bulk => left.min((self.limit() / 2).saturating_sub(self.used_in_bulk.get())),
+            Use::Bulk => (self.limit() / 2)
+                .saturating_sub(self.used_in_bulk.get())
+                .min(left.saturating_sub(self.limit() / RESERVE_PART)),
         })
     }
 
     /// Whether so much is taken that what stalled or idle clients hold should be won back.
     pub fn is_short(&self) -> bool {
         (self.room(Use::Bulk) as u64) < self.limit() / 4
+    }
+
+    /// Whether new clients may soon be refused, although bulk uses hold memory.
+    #[inline]
+    pub fn is_nearly_used_up(&self) -> bool {
+        self.used_in_bulk.get() > 0 && (self.room(Use::Basic) as u64) < self.limit() / RESERVE_PART
     }
 
     pub fn charge(self: &Arc<Self>, purpose: Use, bytes: usize) -> Option<Charge> {

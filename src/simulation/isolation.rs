@@ -131,15 +131,27 @@ fn an_idle_node_notices_a_pulled_drive() {
 #[test]
 fn however_many_clients_stall_a_good_one_waits_under_a_second() {
     let hardware = Hardware::new();
-    for (stalled, quota) in [(2, u64::MAX), (160, u64::MAX), (160, 8 << 20)] {
+    for (stalled, quota) in [(2, u64::MAX), (160, u64::MAX), (160, 32 << 20), (160, 8 << 20)] {
         let mut bench = Bench::new(&hardware, 0);
         bench.machine.team().quota(0).set_limit(quota);
         let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 3)).collect();
         bench.idle(Duration::from_millis(300));
         let mut good = bench.reading(0, 1);
         let done = bench.next(&mut good, Duration::from_secs(1));
-        assert!(done.is_some_and(|done| done.result.is_ok()), "beside {stalled}");
+        assert!(done.is_some_and(|done| done.result.is_ok()), "beside {stalled}, with a quota of {quota}");
     }
+}
+
+#[test]
+fn a_put_that_never_sends_its_bytes_does_not_make_a_store_full() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 0);
+    let [mut silent, mut good] = [(); 2].map(|()| bench.machine.connect(FOREVER));
+    for (client, size) in [(&mut silent, 14 * CHUNK), (&mut good, 2 * CHUNK)] {
+        client.submit(Operation::put(&bench.keys[0], Buffer::allocate(1, size).unwrap().remove(0), size));
+        bench.idle(Duration::from_millis(100));
+    }
+    bench.next(&mut good, Duration::from_secs(7)).unwrap().result.unwrap();
 }
 
 #[test]

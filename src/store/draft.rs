@@ -69,20 +69,20 @@ impl Draft {
     }
 
     /// For the next MiB. It gets an even share of the records that the value may still have.
-    pub fn need_for_a_chunk(&self, capacity_pages: u64) -> Need {
-        let records_left = self.most_records(capacity_pages) - self.packed_extents().len();
+    pub fn need_for_a_chunk(&self, page_limit: u64) -> Need {
+        let records_left = self.most_records(page_limit) - self.packed_extents().len();
         let most_records = records_left / (self.size - self.placed).div_ceil(CHUNK);
         Need { bytes: self.chunk_len(self.placed), key_len: self.key_len, most_records }
     }
 
-    /// What it takes if it is placed a MiB at a time, however fragmented the drive is.
-    pub fn most_pages(&self, capacity_pages: u64) -> u64 {
-        (self.size.div_ceil(PAGE) + self.most_records(capacity_pages)) as u64
+    /// What it takes if it is placed a MiB at a time, however fragmented the drive is. That is within `page_limit`.
+    pub fn most_pages(&self, page_limit: u64) -> u64 {
+        (self.size.div_ceil(PAGE) + self.most_records(page_limit)) as u64
     }
 
-    fn most_records(&self, capacity_pages: u64) -> usize {
+    fn most_records(&self, page_limit: u64) -> usize {
         let payload_pages = self.size.div_ceil(PAGE);
-        let header_pages = usize::try_from(capacity_pages).unwrap_or(usize::MAX) - payload_pages;
+        let header_pages = usize::try_from(page_limit).unwrap_or(usize::MAX) - payload_pages;
         MAX_RECORDS.min(payload_pages).min(header_pages)
     }
 

@@ -147,9 +147,9 @@ impl Drive {
         draft.extents().for_each(|extent| allocator.free(extent));
     }
 
-    /// Adds to the pages that unfinished values may grow to, unless others and these would pass `limit`.
-    pub fn try_claim(&self, pages: u64, limit: u64) -> bool {
-        let add = |claimed| (claimed == 0 || claimed + pages <= limit).then_some(claimed + pages);
+    /// Adds to the pages that unfinished values may grow to, unless the drive has fewer.
+    pub fn try_claim(&self, pages: u64) -> bool {
+        let add = |claimed| Some(claimed + pages).filter(|&sum| sum <= self.capacity_pages());
         self.written.claimed_pages.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
     }
 
@@ -161,6 +161,11 @@ impl Drive {
         self.layout().data_bytes() / PAGE as u64
     }
 
+    /// The pages that are neither free nor in the index: unfinished writes, and old values that are still being read.
+    pub fn pages_in_transfer(&self) -> u64 {
+        self.capacity_pages().saturating_sub(self.free_pages() + self.usage().pages)
+    }
+
     /// The RAM of its keys, and of its list of free space.
     pub fn memory(&self) -> u64 {
         self.usage().memory + self.space().memory()
@@ -168,9 +173,16 @@ impl Drive {
 
     pub fn no_room_for(&self, size: usize) -> Failure {
         let (free, size) = (Size(self.free_pages() * PAGE as u64), Size::of(size));
+        let transfers = match self.pages_in_transfer() {
+            0 => String::new(),
+            pages => format!(
+                ", or try again when the transfers that hold {} have ended",
+                Size(pages * PAGE as u64)
+            ),
+        };
         Status::Full.because(format!(
             "drive {} is full: a value of {size} and its headers do not fit in the {free} that \
-             is free; delete some values (an overwrite needs room for both)",
+             is free; delete some values (an overwrite needs room for both){transfers}",
             self.name
         ))
     }
@@ -187,7 +199,7 @@ impl Drive {
         self.written.allocator.lock()
     }
 
-    /// Whether PUTs wait for evictions. A new one must then queue behind them.
+    /// Whether PUTs wait for space. In a cache, a new one must then queue behind them.
     pub fn is_crowded(&self) -> bool {
         self.written.is_crowded.load(Ordering::Relaxed)
     }

@@ -112,8 +112,9 @@ pub trait Transport {
     /// Ends connections that are late with the handshake, or have moved under 1 MiB in `stall_limit`.
     fn expire(&mut self, now: Instant, stall_limit: Duration);
 
-    /// Requests wait for the arena, so this takes back the buffers that slow clients hold.
-    fn reclaim(&mut self, _now: Instant) {}
+    /// Memory is short, so this takes back the buffers that slow clients hold. It spills about
+    /// `allowance` bytes at most, and subtracts them.
+    fn reclaim(&mut self, _now: Instant, _allowance: &mut usize) {}
 
     /// Asks for a signal at the next event. One more `poll` must come before the sleep.
     fn arm(&mut self) {}

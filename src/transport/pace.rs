@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::dismissal::Dismissal;
 use crate::limits::CHUNK;
-use crate::memory::{Quota, Slice};
+use crate::memory::{Buf, Quota, Slice};
 
 /// While others wait for the arena, a client that takes longer over a MiB has its buffers spilled to the heap.
 const SPILL_AFTER: Duration = Duration::from_millis(10);
 /// Where the heap has no room for them, it is cut off once it has moved nothing at all for this long.
-const CUT_OFF_AFTER: Duration = Duration::from_millis(200);
+/// That outlasts two retransmissions by TCP, and keeps the wait of the others under a second.
+const CUT_OFF_AFTER: Duration = Duration::from_millis(700);
 
 pub struct Pace {
     /// When it last moved a MiB, or had none to move.
@@ -44,14 +45,23 @@ impl Pace {
     pub fn reclaim<'a>(
         &mut self,
         now: Instant,
+        allowance: &mut usize,
         quota: &Arc<Quota>,
         slices: impl Iterator<Item = &'a mut Slice>,
     ) -> Option<Dismissal> {
-        let mut in_arena = slices.map(Slice::buf_mut).filter(|buf| !buf.is_spilled()).peekable();
-        in_arena.peek()?;
+        let needs_the_heap = quota.is_nearly_used_up();
+        let mut wanted =
+            slices.map(Slice::buf_mut).filter(|buf| needs_the_heap || !buf.is_spilled()).peekable();
+        wanted.peek()?;
         let [slow, silent] = [&mut self.slow_since, &mut self.silent_since]
             .map(|since| now.saturating_duration_since(*since.get_or_insert(now)));
-        let is_in_the_way = slow >= SPILL_AFTER && !in_arena.all(|buf| buf.spill(quota));
+        let may_spill = slow >= SPILL_AFTER && *allowance > 0;
+        let spill = |buf: &mut Buf| {
+            let is_spilled = buf.spill(quota);
+            *allowance = allowance.saturating_sub(if is_spilled { buf.len() } else { 0 });
+            is_spilled
+        };
+        let is_in_the_way = needs_the_heap || (may_spill && !wanted.all(spill));
         (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(Dismissal::StalledAtTheBudget)
     }
 }

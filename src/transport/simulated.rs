@@ -215,11 +215,11 @@ impl Transport for SimulatedTransport {
         }
     }
 
-    fn reclaim(&mut self, now: Instant) {
+    fn reclaim(&mut self, now: Instant, allowance: &mut usize) {
         for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
             let payloads = outgoing.iter_mut().filter_map(|(_, payload, _)| payload.as_mut());
             let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
-            pipe.lock().is_cut |= session.pace.reclaim(now, &self.gate.quota, slices).is_some();
+            pipe.lock().is_cut |= session.pace.reclaim(now, allowance, &self.gate.quota, slices).is_some();
         }
     }
 

@@ -63,7 +63,7 @@ pub enum Refusal {
     #[error("the node has no such worker; `nvmerail status` lists them")]
     NoSuchWorker = 2,
     #[error(
-        "the node has no room for another connection; close some, or try again (`nvmerail status` shows if memory is short)"
+        "the node has no room for another connection; close some, try again, or give the node more memory"
     )]
     Busy = 3,
     #[error("the hello did not reach the node in time; check the client and the network")]

@@ -21,6 +21,7 @@ use super::message::{Answer, Change, Commit, Message, Requester, Wish};
 use super::mirror::Mirror;
 use super::queues::{Done, Tag};
 use super::scrub::Scrubber;
+use super::space_queue::SpaceQueue;
 use crate::config::{DeallocateConfig, ScrubPace, WhenFull};
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::PAGE;
@@ -68,6 +69,8 @@ pub struct Committer {
     checkpointer: Checkpointer,
     scrubber: Scrubber,
     deallocator: Deallocator,
+    /// Only a store uses it.
+    space_queue: SpaceQueue,
     /// Only a cache has one.
     evictor: Option<Evictor>,
     phase: Phase,
@@ -100,6 +103,7 @@ impl Committer {
             checkpointer: Checkpointer::new(id, [c, d]),
             scrubber: Scrubber::new(id, scrub, Mender::new(id, drive, for_mending)),
             deallocator: Deallocator::new(id, deallocate.rate),
+            space_queue: SpaceQueue::new(id),
             evictor: (when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
             phase: Phase::Idle,
             waiting: VecDeque::new(),
@@ -114,6 +118,7 @@ impl Committer {
     pub fn tick(&mut self, now: Instant, cx: &Context) {
         self.scrubber.tick(now, cx.drive(self.drive), &self.journal);
         self.evictor.iter_mut().for_each(|evictor| evictor.tick(cx.drive(self.drive)));
+        self.space_queue.tick();
         self.deallocator.tick(cx);
         self.is_retry_due = true;
     }
@@ -121,7 +126,7 @@ impl Committer {
     pub fn wish(&mut self, requester: Requester, wish: Wish) {
         match (&mut self.evictor, wish) {
             (Some(evictor), _) => evictor.enqueue(requester, wish),
-            (None, Wish::Space { need, .. }) => self.deallocator.enqueue(requester, need),
+            (None, Wish::Space { need, .. }) => self.space_queue.enqueue(requester, need),
             (None, Wish::Claim { .. }) => unreachable!("only a cache has claims"),
         }
     }
@@ -143,11 +148,11 @@ impl Committer {
         if self.phase == Phase::Idle {
             self.checkpointer.begin_if_due(&mut self.journal, cx);
         }
-        // Before the scrub takes its next value.
-        let mut busy = self.deallocator.advance(self.scrubber.holds_a_value(), cx);
-        busy |= self.scrubber.advance(&mut self.journal, cx);
+        let mut busy = self.scrubber.advance(&mut self.journal, cx);
         busy |= !self.scrubber.mender.is_writing() && self.checkpointer.advance(&mut self.journal, cx);
         busy |= self.evictor.as_mut().is_some_and(|evictor| evictor.advance(&mut self.waiting, cx));
+        busy |= self.space_queue.advance(cx);
+        busy |= self.deallocator.advance(cx);
         let is_flush_wanted = self.checkpointer.needs_flush() || self.scrubber.mender.needs_flush();
         if self.phase == Phase::Idle && self.start_batch(cx) {
             return true;
@@ -319,6 +324,7 @@ impl Committer {
             (Tag::Scrub, _) => self.scrubber.on_read(buf, result, cx.drive(self.drive)),
             (Tag::Deallocate, _) => {
                 self.deallocator.on_io(result, cx);
+                self.space_queue.note_deallocated();
                 self.evictor.iter_mut().for_each(Evictor::note_deallocated);
             }
             (Tag::Mend, _) => self.scrubber.mender.on_io(buf, result, cx),
@@ -366,7 +372,7 @@ impl Committer {
             answer(commit.requester, status.because(why).into(), cx);
         }
         self.evictor.iter_mut().for_each(|evictor| evictor.abandon(why, cx));
-        self.deallocator.abandon(why, cx);
+        self.space_queue.abandon(why, cx);
     }
 }
 

@@ -78,6 +78,11 @@ impl Context {
         self.waiting.is_contended() || self.arena.has_spilled()
     }
 
+    /// Whether slow clients have had their buffers spilled, or there is little room left for that.
+    pub fn has_slow_clients(&self) -> bool {
+        self.arena.has_spilled() || self.quota.is_short()
+    }
+
     /// Takes memory for a request, or names what it has to wait for.
     ///
     /// Shares are measured against what is free, so each stalled client or frozen drive gets less
@@ -90,6 +95,10 @@ impl Context {
             // Stalled clients then hold little each, so that many are found out at once.
             peer_share = peer_share.min(self.arena.region().size() / self.peers.active());
         }
+        // Waiting for its drive, a client that has just caught up would lose its buffer to a stalled one.
+        let has_caught_up = matches!(self.waiting.turn, Some(Resource::PeerShare(_)))
+            && account.held() == 0
+            && self.has_slow_clients();
         // The first buffer is always within a share, however small the arena.
         let exceeds = |held: usize, share: usize| held > 0 && held + len > share;
         let mut check = |resource, is_short: bool| {
@@ -99,7 +108,7 @@ impl Context {
             Resource::PeerShare(caller.peer),
             exceeds(account.held(), peer_share) || account.has_spilled(),
         )?;
-        if let Some(drive) = drive.filter(|_| self.team.shard.positions() > 1) {
+        if let Some(drive) = drive.filter(|_| self.team.shard.positions() > 1 && !has_caught_up) {
             check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), free))?;
         }
         check(Resource::Arena, false)?;
@@ -112,14 +121,15 @@ impl Context {
         is_spare.then(|| self.arena.take(len)).flatten()
     }
 
-    pub fn wait_for(&mut self, resource: Resource, slot: SlotId) {
+    /// While stalled clients crowd the queues, a request that is midway through its value goes first.
+    pub fn wait_for(&mut self, resource: Resource, slot: SlotId, is_midway: bool) {
         let counters = self.counters();
         match resource {
             Resource::Arena => counters.memory_waits.add(1),
             Resource::PeerShare(_) => counters.connection_waits.add(1),
             Resource::DriveShare(_) => counters.drive_waits.add(1),
         }
-        self.waiting.push(resource, slot);
+        self.waiting.push(resource, slot, is_midway && self.has_slow_clients());
     }
 
     /// Fails once the client has gone or the drive has failed.

@@ -3,18 +3,13 @@
 //! Invariants:
 //! - Only space that could be reused is deallocated: the entry that freed it is durable.
 //! - No write goes to a range between the command and its completion.
-//! - No PUT is refused for the sake of a deallocation or of the scrub. At worst it waits for the one in flight.
-
-use std::collections::VecDeque;
+//! - No PUT is refused for the sake of a deallocation. At worst it waits for the one in flight.
 
 use super::allowance::Allowance;
 use super::context::Context;
-use super::message::Requester;
 use super::queues::Tag;
 use crate::device::{Command, DriveId, IoError};
 use crate::limits::{CHUNK, PAGE};
-use crate::store::Need;
-use crate::wire::Status;
 
 /// A longer command would hold reads up on many drives.
 const MOST_BYTES: usize = 64 * CHUNK;
@@ -29,14 +24,17 @@ pub struct Deallocator {
     /// Spares an idle step the allocator's lock.
     is_due: bool,
     errors_in_a_row: u8,
-    /// PUTs that found no room.
-    wishes: VecDeque<(Requester, Need)>,
 }
 
 impl Deallocator {
     pub fn new(drive: DriveId, rate: u64) -> Self {
-        let (allowance, wishes) = (Allowance::new(rate), VecDeque::new());
-        Self { drive, allowance, is_in_flight: false, is_due: false, errors_in_a_row: 0, wishes }
+        Self {
+            drive,
+            allowance: Allowance::new(rate),
+            is_in_flight: false,
+            is_due: false,
+            errors_in_a_row: 0,
+        }
     }
 
     pub fn tick(&mut self, cx: &Context) {
@@ -47,24 +45,10 @@ impl Deallocator {
         cx.drive(self.drive).space().set_deallocating(self.is_due);
     }
 
-    pub fn enqueue(&mut self, requester: Requester, need: Need) {
-        self.wishes.push_back((requester, need));
-    }
-
     /// Returns whether it did anything.
     #[inline]
-    pub fn advance(&mut self, is_scrub_reading: bool, cx: &mut Context) -> bool {
-        let has_wishes = !self.wishes.is_empty();
-        if self.is_in_flight || if has_wishes { is_scrub_reading } else { !self.is_due } {
-            return false;
-        }
-        for (requester, need) in self.wishes.drain(..) {
-            let drive = cx.drive(self.drive);
-            let room = drive.space().allocate(need);
-            let room = room.map_err(|_| drive.no_room_for(need.bytes));
-            cx.grant(requester, room);
-        }
-        self.send_next(cx) || has_wishes
+    pub fn advance(&mut self, cx: &mut Context) -> bool {
+        self.is_due && !self.is_in_flight && self.send_next(cx)
     }
 
     fn send_next(&mut self, cx: &mut Context) -> bool {
@@ -97,13 +81,6 @@ impl Deallocator {
                  start; check its firmware, or set deallocate.rate = \"off\"",
                 drive.name
             );
-        }
-    }
-
-    /// Answers everyone once the drive has failed.
-    pub fn abandon(&mut self, why: &str, cx: &mut Context) {
-        for (requester, _) in self.wishes.drain(..) {
-            cx.grant(requester, Err(Status::Unavailable.because(why)));
         }
     }
 }

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::context::Context;
 use super::message::{Answer, Change, Commit, Requester, Wish};
-use super::times::{STALL_LIMIT, TICK};
+use super::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
 use crate::device::DriveId;
 use crate::limits::PAGE;
 use crate::placement::KeyHash;
@@ -26,6 +26,8 @@ const MOST_HEADROOM: u64 = (2 << 30) / PAGE as u64;
 const TRANSFER_PART: u64 = 4;
 /// After this long, those transfers seem stuck, and no longer hold evictions up.
 const PATIENT_TICKS: u128 = 4;
+/// Smaller claims may pass one that does not fit yet, until it has waited this long.
+const PASSING_TICKS: u128 = 2 * CONTENDED_STALL_LIMIT.as_millis() / TICK.as_millis();
 /// Longer than a stalled client can last.
 const HOPELESS_TICKS: u128 = 2 * STALL_LIMIT.as_millis() / TICK.as_millis();
 const EVICTIONS_IN_A_STEP: usize = 128;
@@ -37,9 +39,9 @@ fn headroom(drive: &Drive) -> u64 {
     (drive.capacity_pages() / HEADROOM_PART).min(MOST_HEADROOM)
 }
 
-/// The pages that may be claimed at once without asking.
-pub fn usual_claims(drive: &Drive) -> u64 {
-    drive.capacity_pages() / TRANSFER_PART
+/// What one value may take with its headers. The rest lets small values be written beside it.
+pub fn most_pages_of_a_value(drive: &Drive) -> u64 {
+    drive.capacity_pages() - headroom(drive) / 2
 }
 
 /// Fails if no eviction could make room for a value of this size.
@@ -157,18 +159,17 @@ impl Evictor {
 
     fn answer_claims(&mut self, cx: &mut Context) -> bool {
         let waiting = self.claims.len();
-        while let Some(&(_, pages)) = self.claims.front() {
-            let drive = cx.drive(self.drive);
-            let limit = match self.claim_ticks < PATIENT_TICKS {
-                true => usual_claims(drive).max(drive.free_pages()),
-                false => self.capacity,
-            };
-            if !drive.try_claim(pages, limit) {
-                break;
+        let mut next = 0;
+        while let Some(&(_, pages)) =
+            self.claims.get(next).filter(|_| next == 0 || self.claim_ticks < PASSING_TICKS)
+        {
+            if cx.drive(self.drive).try_claim(pages) {
+                let (requester, _) = self.claims.remove(next).expect("it was just seen");
+                cx.grant(requester, Ok(Extents::new()));
+                self.claim_ticks = if next == 0 { 0 } else { self.claim_ticks };
+            } else {
+                next += 1;
             }
-            let (requester, _) = self.claims.pop_front().expect("there was a first");
-            cx.grant(requester, Ok(Extents::new()));
-            self.claim_ticks = 0;
         }
         self.claims.len() < waiting
     }
@@ -202,8 +203,7 @@ impl Evictor {
 
     /// The pages to evict, beyond those that are under way.
     fn shortfall(&self, drive: &Drive) -> u64 {
-        let free = drive.free_pages();
-        let in_transfer = self.capacity.saturating_sub(free + drive.usage().pages);
+        let (free, in_transfer) = (drive.free_pages(), drive.pages_in_transfer());
         let first = self.wishes.front();
         let may_wait = self.stuck_ticks < PATIENT_TICKS && !first.is_some_and(|first| first.is_claimed);
         let goal = match first.map(|first| first.need.pages()) {

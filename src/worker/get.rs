@@ -90,6 +90,10 @@ impl Get {
         self.next.is_some() && self.failure.is_none()
     }
 
+    pub fn is_midway(&self) -> bool {
+        self.started > 0
+    }
+
     /// The part of a record's payload that the client wants, and the whole blocks around it.
     fn parts_of(&self, record: &Record) -> (Range<usize>, Range<usize>) {
         let wanted =

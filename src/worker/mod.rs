@@ -34,6 +34,7 @@ mod report;
 mod request;
 mod scrub;
 mod slot;
+mod space_queue;
 mod stopwatch;
 mod team;
 mod times;
@@ -67,6 +68,8 @@ use crate::store::BATCH_PAGES;
 /// A step stops reaping after this much, so that the bytes it has checked leave while they are
 /// in cache and the drives get new work before they run dry.
 const REAP_BYTES: usize = CHUNK;
+/// What one step spills at most, so that the copying itself does not hold up the healthy clients.
+const SPILL_BYTES: usize = 8 * CHUNK;
 /// Requests that move as one batch keep the client, the worker and the drives waiting for each other
 /// in turn. So a step splits them into this many batches, though none smaller than the least.
 const BATCHES: usize = 3;
@@ -257,9 +260,12 @@ impl Worker {
     }
 
     fn reclaim_memory(&mut self, now: Instant) {
-        if self.cx.waiting.is_arena_wanted() && self.next_reclaim.is_none_or(|due| now >= due) {
-            self.next_reclaim = Some(now + RECLAIM_INTERVAL);
-            self.cx.transports.iter_mut().for_each(|transport| transport.reclaim(now));
+        let is_wanted = self.cx.waiting.is_arena_wanted() || self.cx.quota.is_nearly_used_up();
+        // The pause starts at the step after a pass, however long that took.
+        if is_wanted && now >= *self.next_reclaim.get_or_insert(now + RECLAIM_INTERVAL) {
+            let mut allowance = SPILL_BYTES;
+            self.cx.transports.iter_mut().for_each(|transport| transport.reclaim(now, &mut allowance));
+            self.next_reclaim = None;
         }
     }
 
@@ -276,11 +282,12 @@ impl Worker {
                     break;
                 }
                 self.cx.waiting.remove_first(resource);
-                blocked_on.into_iter().for_each(|other| self.cx.wait_for(other, slot));
+                blocked_on.into_iter().for_each(|other| self.wait_for(other, slot));
                 moves += 1;
-                // A crowd of stalled clients may be ahead of a healthy one, so the queue is served from both ends.
-                if resource == Resource::Arena && self.cx.arena.has_spilled() {
-                    self.cx.waiting.alternate_ends();
+                // A crowd of stalled clients may be ahead of a healthy one.
+                if !matches!(resource, Resource::PeerShare(_)) && self.cx.has_slow_clients() {
+                    let arrival = |slot: SlotId| self.requests[slot.0].arrival.map(|(_, time)| time);
+                    self.cx.waiting.alternate_with_the_newest(resource, arrival);
                 }
                 debug_assert!(moves <= 8 * waiters * waiters, "requests go round the queues in a circle");
             }
@@ -290,8 +297,12 @@ impl Worker {
 
     fn advance(&mut self, slot: SlotId) {
         if let Some(resource) = self.try_advance(slot) {
-            self.cx.wait_for(resource, slot);
+            self.wait_for(resource, slot);
         }
+    }
+
+    fn wait_for(&mut self, resource: Resource, slot: SlotId) {
+        self.cx.wait_for(resource, slot, self.requests[slot.0].is_midway());
     }
 
     fn try_advance(&mut self, slot: SlotId) -> Option<Resource> {

@@ -87,6 +87,10 @@ impl Put {
         self.next_fetch < self.draft.size() && self.failure.is_none()
     }
 
+    pub fn is_midway(&self) -> bool {
+        self.next_fetch > 0
+    }
+
     /// `Done` means that nothing is in flight any more, and [`conclude`](Self::conclude) is next.
     pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
         if self.failure.is_none() {
@@ -226,7 +230,7 @@ impl Put {
         wish.is_none()
     }
 
-    /// Only the drive's owner refuses it, since that knows what its background work is about to free.
+    /// Only the drive's owner refuses it, once no space is about to come free.
     fn take_space_in_a_store(&mut self, cx: &Context) -> Option<Wish> {
         let need = self.draft.need_for_all();
         let no_room = self.allocate(need, cx).err()?;
@@ -238,13 +242,13 @@ impl Put {
     fn take_space_in_a_cache(&mut self, cx: &Context) -> Option<Wish> {
         let drive = cx.drive(self.drive);
         if self.draft.size() > CHUNK && self.claim == 0 {
-            let pages = self.draft.most_pages(drive.capacity_pages());
-            if drive.is_crowded() || !drive.try_claim(pages, evict::usual_claims(drive)) {
+            let pages = self.draft.most_pages(evict::most_pages_of_a_value(drive));
+            if drive.is_crowded() || !drive.try_claim(pages) {
                 return Some(Wish::Claim { pages });
             }
             self.claim = pages;
         }
-        let need = self.draft.need_for_a_chunk(drive.capacity_pages());
+        let need = self.draft.need_for_a_chunk(evict::most_pages_of_a_value(drive));
         (drive.is_crowded() || self.allocate(need, cx).is_err()).then(|| {
             cx.counters().eviction_waits.add(1);
             Wish::Space { need, is_claimed: self.claim > 0 }

@@ -72,6 +72,14 @@ impl Active {
         }
     }
 
+    pub fn is_midway(&self) -> bool {
+        match &self.state {
+            State::Reading(get) => get.is_midway(),
+            State::Writing(put) => put.is_midway(),
+            _ => false,
+        }
+    }
+
     /// Passes a finished write to the journal's owner.
     fn hand_over(&mut self, slot: SlotId, cx: &mut Context) -> Progress {
         let change = match std::mem::replace(&mut self.state, State::Committing) {

@@ -72,10 +72,6 @@ impl Scrubber {
         }
     }
 
-    pub fn holds_a_value(&self) -> bool {
-        self.reading.is_some()
-    }
-
     /// Returns whether it did anything.
     #[inline]
     pub fn advance(&mut self, journal: &mut Journal, cx: &mut Context) -> bool {

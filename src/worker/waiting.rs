@@ -4,13 +4,17 @@ use std::collections::VecDeque;
 
 use super::slot::{Resource, SlotId};
 
+/// How far from the back of a queue its newest request is looked for.
+const NEWEST_AMONG: usize = 1024;
+
 #[derive(Default)]
 pub struct Waiting {
     arena: VecDeque<SlotId>,
-    is_the_newest_first: bool,
+    /// For the drives' queues, and for the arena's.
+    is_the_newest_next: [bool; 2],
     peers: Vec<VecDeque<SlotId>>,
     drives: Vec<VecDeque<SlotId>>,
-    /// Those whose queue is not empty, oldest first.
+    /// Those whose queue is not empty, in the order in which a request passes them.
     wanted: Vec<Resource>,
     /// The resource whose first waiter is being served now.
     pub turn: Option<Resource>,
@@ -29,11 +33,11 @@ impl Waiting {
         &mut queues[index]
     }
 
-    pub fn push(&mut self, resource: Resource, slot: SlotId) {
+    pub fn push(&mut self, resource: Resource, slot: SlotId, goes_first: bool) {
         if !self.has(resource) {
-            self.wanted.push(resource);
+            self.wanted.insert(self.wanted.partition_point(|&other| rank(other) <= rank(resource)), resource);
         }
-        self.queue(resource).push_back(slot);
+        if goes_first { self.queue(resource).push_front(slot) } else { self.queue(resource).push_back(slot) }
     }
 
     pub fn resource(&self, index: usize) -> Option<Resource> {
@@ -44,10 +48,16 @@ impl Waiting {
         self.queue(resource).front().copied()
     }
 
-    /// At every other call, puts the newest request for the arena first.
-    pub fn alternate_ends(&mut self) {
-        self.is_the_newest_first ^= true;
-        self.arena.rotate_right(self.arena.len().min(self.is_the_newest_first.into()));
+    /// At every other call, puts the request that reached the worker last at the front of a queue.
+    pub fn alternate_with_the_newest(&mut self, resource: Resource, arrival: impl Fn(SlotId) -> Option<u64>) {
+        let is_its_turn = &mut self.is_the_newest_next[usize::from(resource == Resource::Arena)];
+        *is_its_turn ^= true;
+        let among = if *is_its_turn { NEWEST_AMONG } else { 0 };
+        let queue = self.queue(resource);
+        let newest = (0..queue.len()).rev().take(among).max_by_key(|&place| arrival(queue[place]));
+        if let Some(slot) = newest.and_then(|place| queue.remove(place)) {
+            queue.push_front(slot);
+        }
     }
 
     pub fn remove_first(&mut self, resource: Resource) {
@@ -87,11 +97,14 @@ impl Waiting {
     /// Whether others came first. A request passes the queues in one order (its connection's, its
     /// drive's, the arena's), so one that is being served does not go back to an earlier one.
     pub fn must_queue_for(&mut self, resource: Resource) -> bool {
-        let rank = |resource| match resource {
-            Resource::PeerShare(_) => 0,
-            Resource::DriveShare(_) => 1,
-            Resource::Arena => 2,
-        };
         self.has(resource) && self.turn.is_none_or(|turn| rank(turn) < rank(resource))
+    }
+}
+
+fn rank(resource: Resource) -> u8 {
+    match resource {
+        Resource::PeerShare(_) => 0,
+        Resource::DriveShare(_) => 1,
+        Resource::Arena => 2,
     }
 }

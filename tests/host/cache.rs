@@ -196,3 +196,21 @@ fn large_values_that_together_exceed_the_drive_all_get_in() {
     }
     assert_eq!(std::iter::from_fn(|| client.wait()).filter(|done| done.result.is_ok()).count(), 12);
 }
+
+#[test]
+fn smaller_values_pass_large_ones_that_are_slow_or_must_wait() {
+    let site = Site::new(&cache().drives(1).drive_size(64 << 20));
+    let (node, mut client) = site.start();
+    let set = encode(&[&b"SET"[..], b"large", &vec![1; 16 * MIB]]);
+    let mut large = [(); 2].map(|()| Redis::to(&node));
+    large.iter().for_each(|redis| redis.send(&set[..2 * MIB]));
+    wait_for("their bytes", || {
+        (node.status().workers().map(|worker| worker.activity.bytes_in).sum::<u64>() == 2 << 20).then_some(())
+    });
+    // If each had to wait, the two that hold memory would be cut off meanwhile.
+    (0..8u8).for_each(|key| _ = client.put([key], &vec![key; 2 * MIB]).unwrap());
+    std::thread::scope(|scope| {
+        large.iter().for_each(|redis| _ = scope.spawn(|| redis.send(&set[2 * MIB..])))
+    });
+    large.iter_mut().for_each(|redis| assert_eq!(redis.reply(), Reply::ok()));
+}

@@ -121,10 +121,20 @@ impl Connection {
 
     /// Only a client that grants no receives is slow in a way that this can help: what has been posted
     /// is up to the NICs, and they may be using its memory.
-    pub fn reclaim(&mut self, now: Instant, quota: &Arc<Quota>, ended: &mut Vec<usize>) {
+    pub fn reclaim(
+        &mut self,
+        now: Instant,
+        allowance: &mut usize,
+        quota: &Arc<Quota>,
+        ended: &mut Vec<usize>,
+    ) {
         if self.sends_left == 0
-            && let Some(why) =
-                self.session.pace.reclaim(now, quota, self.outgoing.iter_mut().filter_map(Outgoing::slice))
+            && let Some(why) = self.session.pace.reclaim(
+                now,
+                allowance,
+                quota,
+                self.outgoing.iter_mut().filter_map(Outgoing::slice),
+            )
         {
             self.dismiss(why, now, ended);
         }

@@ -289,9 +289,9 @@ impl Transport for RdmaTransport {
         }
     }
 
-    fn reclaim(&mut self, now: Instant) {
+    fn reclaim(&mut self, now: Instant, allowance: &mut usize) {
         for (_, connection) in &mut self.connections {
-            connection.reclaim(now, &self.gate.quota, &mut self.ended);
+            connection.reclaim(now, allowance, &self.gate.quota, &mut self.ended);
         }
     }
 

@@ -179,9 +179,13 @@ impl Connection {
     }
 
     /// Spills its buffers if it is slow. Returns whether it must go instead, and then it has been told why.
-    pub fn reclaim(&mut self, now: Instant) -> bool {
+    pub fn reclaim(&mut self, now: Instant, allowance: &mut usize) -> bool {
+        if self.bulk.quota().is_nearly_used_up() {
+            self.conversation.shed_memory();
+            self.bulk.try_resize(self.conversation.memory().saturating_sub(CONNECTION_BYTES));
+        }
         let is_its_turn = self.awaits_room || self.conversation.awaits_an_upload();
-        let why = self.pace.reclaim(now, self.bulk.quota(), self.conversation.slices());
+        let why = self.pace.reclaim(now, allowance, self.bulk.quota(), self.conversation.slices());
         why.filter(|_| is_its_turn).map(|why| self.dismiss(why)).is_some()
     }
 

@@ -263,12 +263,12 @@ impl Transport for RespTransport {
         }
     }
 
-    fn reclaim(&mut self, now: Instant) {
+    fn reclaim(&mut self, now: Instant, allowance: &mut usize) {
         for key in 0..self.entries.capacity() {
             if self
                 .entries
                 .get_mut(key)
-                .is_some_and(|entry| !entry.is_doomed && entry.connection.reclaim(now))
+                .is_some_and(|entry| !entry.is_doomed && entry.connection.reclaim(now, allowance))
             {
                 self.doom(key);
             }

@@ -299,12 +299,12 @@ impl Transport for TcpTransport {
         }
     }
 
-    fn reclaim(&mut self, now: Instant) {
+    fn reclaim(&mut self, now: Instant, allowance: &mut usize) {
         for (key, connection) in &mut self.connections {
             let Connection { session, outbound, pulls, .. } = connection;
             let payloads = outbound.payloads().filter_map(|outgoing| outgoing.payload.as_mut());
             let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
-            if let Some(why) = session.pace.reclaim(now, &self.gate.quota, slices) {
+            if let Some(why) = session.pace.reclaim(now, allowance, &self.gate.quota, slices) {
                 connection.dismiss(why);
                 self.doomed.push(key);
             }
