@@ -52,8 +52,8 @@ pub struct Mender {
     walk: Option<Walk>,
     /// What both superblocks are to say.
     superblock: Superblock,
-    /// While they are due for a check, how many rewrites it has taken.
-    rewrites: Option<usize>,
+    /// While they are due for a check, how often they have been read again.
+    rereads: Option<usize>,
     /// Told once a changed superblock is durable. Dropped if the drive fails first.
     on_amended: Option<Sender<()>>,
 }
@@ -67,20 +67,20 @@ impl Mender {
             stage: Stage::Idle,
             walk: None,
             superblock,
-            rewrites: None,
+            rereads: None,
             on_amended: None,
         }
     }
 
     pub fn probe(&mut self) {
-        self.rewrites.get_or_insert(0);
+        self.rereads.get_or_insert(0);
     }
 
     /// Takes the members and the epoch of `newest` into this drive's superblocks.
     pub fn amend(&mut self, newest: &Superblock, on_amended: Sender<()>) {
         self.superblock.members.clone_from(&newest.members);
         self.superblock.epoch = newest.epoch;
-        (self.rewrites, self.on_amended) = (Some(0), Some(on_amended));
+        (self.rereads, self.on_amended) = (Some(0), Some(on_amended));
     }
 
     pub fn begin_walk(&mut self, journal: &Journal) {
@@ -103,7 +103,7 @@ impl Mender {
     pub fn advance(&mut self, journal: &mut Journal, may_walk: bool, cx: &mut Context) -> Option<usize> {
         match self.stage {
             Stage::Read(run) => self.judge(run, journal, cx),
-            Stage::Idle if self.rewrites.is_some() => self.read(Area::Superblock, 0, 1, cx),
+            Stage::Idle if self.rereads.is_some() => self.read(Area::Superblock, 0, 1, cx),
             Stage::Idle if may_walk && self.is_walking() => return Some(self.walk_on(journal, cx)),
             _ => return None,
         }
@@ -196,13 +196,15 @@ impl Mender {
     }
 
     fn judge_superblocks(&mut self, run: Run, verdict: Option<Verdict>, cx: &mut Context) {
-        let (rewrites, expected) = (self.rewrites.take().unwrap_or(0), self.superblock.encode());
+        let (rereads, expected) = (self.rereads.take().unwrap_or(0), self.superblock.encode());
         let buf = self.buf.as_mut().expect("both reads are back");
         let is_right = |copy: usize| run.is_readable[copy] && buf[copy * RUN * PAGE..][..PAGE] == expected;
         match verdict {
-            Some(Verdict::Rewrite(copy)) if rewrites < MAX_REWRITES => {
+            // A drive that was wiped between the two reads must fail, not get its superblock back.
+            Some(Verdict::Rewrite(_)) if rereads == 0 => self.rereads = Some(1),
+            Some(Verdict::Rewrite(copy)) if rereads <= MAX_REWRITES => {
                 buf[..PAGE].copy_from_slice(&expected);
-                self.rewrites = Some(rewrites + 1);
+                self.rereads = Some(rereads + 1);
                 self.rewrite(run, copy, 0, cx);
             }
             _ if is_right(0) || is_right(1) => {
