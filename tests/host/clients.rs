@@ -61,24 +61,17 @@ fn welcome(listener: &TcpListener, clock: &[u8]) -> Raw {
 
 /// The errors of a GET, a PUT and a DELETE, when the node answers each with `answer` and hangs up.
 fn errors_after(answer: &[u8]) -> [nvmerail::client::Error; 3] {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("tcp://{}", listener.local_addr().unwrap());
-    let answer = answer.to_vec();
-    let node = std::thread::spawn(move || {
-        for _ in 0..3 {
+    let client = || {
+        let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), answer.to_vec());
+        let url = format!("tcp://{}", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
             let mut node = welcome(&listener, &[1; 8]);
             node.expect(kind::REQUEST);
             node.send(&answer);
-        }
-    });
-    let client = || Client::connect(&url).unwrap();
-    let errors = [
-        client().get("k").unwrap_err(),
-        client().put("k", b"v").unwrap_err(),
-        client().delete("k").unwrap_err(),
-    ];
-    node.join().unwrap();
-    errors
+        });
+        Client::connect(&url).unwrap()
+    };
+    [client().get("k").unwrap_err(), client().put("k", b"v").unwrap_err(), client().delete("k").unwrap_err()]
 }
 
 #[test]
