@@ -1,11 +1,11 @@
 //! How much more memory this process can take before the machine, its cgroup or its rlimits stop it.
 
-use std::fmt;
 use std::path::Path;
+use std::{fmt, fs, io};
 
 use rustix::process::{Resource, getrlimit};
 
-use super::{attribute, cgroup_in};
+use super::cgroup_in;
 use crate::text::Size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,12 +25,15 @@ pub struct Headroom {
 }
 
 impl Headroom {
-    pub fn now() -> Self {
-        Self::from(|path| attribute(path), |resource| getrlimit(resource).current)
+    pub fn now() -> io::Result<Self> {
+        Self::from(|path| fs::read_to_string(path), |resource| getrlimit(resource).current)
     }
 
-    fn from(read: impl Fn(&str) -> Option<String>, rlimit: impl Fn(Resource) -> Option<u64>) -> Self {
-        let tables = ["/proc/meminfo", "/proc/self/status"].map(|path| read(path).unwrap_or_default());
+    fn from(
+        read: impl Fn(&str) -> io::Result<String>,
+        rlimit: impl Fn(Resource) -> Option<u64>,
+    ) -> io::Result<Self> {
+        let tables = [read("/proc/meminfo")?, read("/proc/self/status")?];
         let field = |name: &str| {
             let mut rows =
                 tables.iter().flat_map(|table| table.lines()).filter_map(|line| line.split_once(':'));
@@ -41,7 +44,7 @@ impl Headroom {
         let resident = sum(&["RssAnon", "RssShmem", "VmSwap", "VmPTE"]);
         let limits = [
             (Source::Machine, field("MemTotal"), resident + sum(&["Hugetlb"])),
-            (Source::Cgroup, cgroup_limit(&read), resident),
+            (Source::Cgroup, cgroup_limit(&read)?, resident),
             (Source::AddressSpace, rlimit(Resource::As), sum(&["VmSize"])),
             (Source::Data, rlimit(Resource::Data), sum(&["VmData"])),
         ];
@@ -49,13 +52,19 @@ impl Headroom {
             let limit = limit.unwrap_or(u64::MAX);
             Self { bytes: limit.saturating_sub(used), source, limit }
         };
-        limits.into_iter().map(left).min_by_key(|headroom| headroom.bytes).expect("there are limits")
+        Ok(limits.into_iter().map(left).min_by_key(|headroom| headroom.bytes).expect("there are limits"))
     }
 }
 
 /// The least of this process's cgroup and those above it, in either version.
-fn cgroup_limit(read: &impl Fn(&str) -> Option<String>) -> Option<u64> {
-    let own = cgroup_in(&read("/proc/self/cgroup")?, "memory");
+fn cgroup_limit(read: &impl Fn(&str) -> io::Result<String>) -> io::Result<Option<u64>> {
+    let read_if_there = |path: &str| match read(path) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
+            Ok(String::new())
+        }
+        other => other,
+    };
+    let own = cgroup_in(&read_if_there("/proc/self/cgroup")?, "memory");
     let files = Path::new(&own).ancestors().flat_map(|group| {
         let group = group.to_string_lossy();
         let group = group.trim_end_matches('/');
@@ -65,7 +74,9 @@ fn cgroup_limit(read: &impl Fn(&str) -> Option<String>) -> Option<u64> {
             format!("/memory{group}/memory.limit_in_bytes"),
         ]
     });
-    files.filter_map(|file| read(&format!("/sys/fs/cgroup{file}"))?.parse().ok()).min()
+    let texts: io::Result<Vec<_>> =
+        files.map(|file| read_if_there(&format!("/sys/fs/cgroup{file}"))).collect();
+    Ok(texts?.iter().filter_map(|text| text.trim().parse().ok()).min())
 }
 
 /// Names the limit.
@@ -106,9 +117,16 @@ mod tests {
             ("/proc/self/status", "VmSize:\t  307200 kB\nRssAnon:\t  102400 kB"),
             ("/proc/self/cgroup", "0::/system.slice/node.service"),
         ];
-        let read =
-            |path: &str| files.iter().chain(&usual).find(|file| file.0 == path).map(|file| file.1.to_owned());
-        let found = Headroom::from(read, |resource| address_space.filter(|_| resource == Resource::As));
+        let read = |path: &str| {
+            files
+                .iter()
+                .chain(&usual)
+                .find(|file| file.0 == path)
+                .map(|file| format!("{}\n", file.1))
+                .ok_or(io::ErrorKind::NotFound.into())
+        };
+        let found =
+            Headroom::from(read, |resource| address_space.filter(|_| resource == Resource::As)).unwrap();
         (found.bytes / MIB, found.to_string())
     }
 

@@ -169,8 +169,10 @@ impl Region {
 
 fn map_ordinary(len: usize, transparent: bool) -> io::Result<Mapping> {
     // Prefaulting more than there is would wake the OOM killer instead of failing.
-    let is_too_much =
-        || available_memory().is_some_and(|available| len > available) || len as u64 > Headroom::now().bytes;
+    let is_too_much = || {
+        available_memory().is_some_and(|available| len > available)
+            || Headroom::now().is_ok_and(|headroom| len as u64 > headroom.bytes)
+    };
     if len > 64 << 20 && is_too_much() {
         return Err(io::ErrorKind::OutOfMemory.into());
     }

@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 
+use super::error::Cause;
 use crate::config::{Config, ConfigError};
 use crate::host::headroom::Headroom;
 use crate::limits::{MAX_KEY, narrow};
@@ -39,7 +40,7 @@ struct Position {
 
 impl Budget {
     /// Call it once the drives are recovered and the arenas mapped, and before any client is let in.
-    pub fn settle(config: &Config, teams: &[Arc<Team>], arenas: u64) -> Result<Self, ConfigError> {
+    pub fn settle(config: &Config, teams: &[Arc<Team>], arenas: u64) -> Result<Self, Cause> {
         let places = teams.iter().flat_map(|team| (0..team.shard.positions()).map(|at| (&team.shard, at)));
         let positions = Vec::from_iter(places.clone().map(|(shard, at)| Position {
             weight: shard.weight(at),
@@ -52,7 +53,8 @@ impl Budget {
             teams.iter().flat_map(|team| team.shard.holders()).map(|(_, drive)| drive.index.base_memory());
         let fixed = arenas + PROGRAM + workers * EACH_WORKER + tables.sum::<u64>();
 
-        let (headroom, least) = (Headroom::now(), fixed + 2 * workers * LEAST_QUOTA);
+        let (headroom, least) =
+            (Headroom::now().map_err(Cause::MemoryLimits)?, fixed + 2 * workers * LEAST_QUOTA);
         let (total, source) = match config.memory.budget {
             // A fifth is left to the kernel's socket buffers, and to gaps in the heap.
             None => (least.max(fixed + (headroom.bytes + used) / 5 * 4), headroom.to_string()),
@@ -61,14 +63,14 @@ impl Budget {
                 let problem = format!(
                     "is {total}, but the arenas and the program need {least}; raise it, or lower `memory.per_worker`"
                 );
-                return Err(ConfigError::setting("memory.budget", problem));
+                return Err(ConfigError::setting("memory.budget", problem).into());
             }
             Some(total) if total - fixed > headroom.bytes + used => {
                 let problem = format!(
                     "is {}, which does not fit in {headroom}; lower it, or write \"auto\"",
                     Size(total)
                 );
-                return Err(ConfigError::setting("memory.budget", problem));
+                return Err(ConfigError::setting("memory.budget", problem).into());
             }
             Some(total) => (total, "`memory.budget`".to_owned()),
         };

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::config::ConfigError;
 use crate::device::DeviceError;
 use crate::memory::MemoryError;
-use crate::os_error::{NO_ROOM, explain, spawning, writing};
+use crate::os_error::{NO_ROOM, explain, reading, spawning, writing};
 use crate::store::{Refused, StoreError};
 use crate::text::{Size, shell_word};
 use crate::transport::ListenError;
@@ -87,6 +87,8 @@ pub(super) enum Cause {
     Interrupted,
     #[error("cannot start a thread {}", spawning(.0))]
     Thread(io::Error),
+    #[error("cannot read the limits on memory {}", reading(.0, "mount /proc"))]
+    MemoryLimits(io::Error),
     #[error("cannot make a file descriptor {}", explain(.0, &[]))]
     Descriptor(io::Error),
     #[error("cannot choose a thread's CPUs {}", explain(.0, &[(&[libc::EINVAL], "give `cpus` only those that this process may use")]))]

@@ -8,8 +8,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::budget::Budget;
+use super::error::Cause;
 use super::peers::Dispute;
-use crate::config::{Address, Backend, Config, ConfigError, Seat};
+use crate::config::{Address, Backend, Config, Seat};
 use crate::stats::{DROPPED_LOG_LINES, Distribution, ListenerDown, NodeStatus, ShardStatus, TimedOp};
 use crate::worker::{StageTimes, Team};
 
@@ -73,7 +74,7 @@ impl Facts {
     }
 
     /// All shards must have been added.
-    pub fn settle_the_budget(&self, config: &Config) -> Result<(), ConfigError> {
+    pub fn settle_the_budget(&self, config: &Config) -> Result<(), Cause> {
         let arenas = self.status().workers().map(|worker| worker.arena_bytes).sum();
         Budget::settle(config, &self.teams(), arenas).map(|budget| _ = self.budget.set(budget))
     }

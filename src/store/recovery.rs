@@ -134,8 +134,9 @@ fn read(
 
 /// An allocation that fails would abort the process, and a cgroup would kill it, both without a word.
 fn check_memory(wanted: u64) -> Result<(), StoreError> {
-    let headroom = Headroom::now();
-    if headroom.bytes < wanted + MEMORY_MARGIN { Err(StoreError::OutOfMemory(headroom)) } else { Ok(()) }
+    // Where the limits cannot be read, the node says so as it settles its budget.
+    let too_little = Headroom::now().ok().filter(|headroom| headroom.bytes < wanted + MEMORY_MARGIN);
+    too_little.map_or(Ok(()), |headroom| Err(StoreError::OutOfMemory(headroom)))
 }
 
 impl Recovered {
