@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::DeviceError;
+use super::{DeviceError, IoError};
 use crate::config::DriveName;
 use crate::host::block_queue::QueueLimits;
 use crate::host::nvme::BlockDevice;
@@ -46,6 +46,13 @@ pub fn identity(path: &Path) -> Option<(u64, u64)> {
 }
 
 impl KernelDrive {
+    /// A block device that has been pulled has no size, so a write to it also finds "no space".
+    pub fn diagnose(&self, error: IoError) -> IoError {
+        let has_its_size =
+            || (&self.file).seek(SeekFrom::End(0)).is_ok_and(|end| end / PAGE as u64 >= self.pages);
+        if error.is_no_room() && !has_its_size() { IoError::Gone } else { error }
+    }
+
     /// `ours` lists all of the node's drives, which may share a controller with this one.
     pub fn open(
         name: &DriveName,
@@ -178,4 +185,21 @@ fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf], access: Access)
 pub enum Access {
     Read,
     Write,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_space_on_a_drive_that_has_lost_its_size_means_that_it_is_gone() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(1 << 20).unwrap();
+        let name = DriveName::Path(file.path().to_owned());
+        let drive = KernelDrive::open(&name, file.path(), &[], Access::Write, &mut Vec::new()).unwrap();
+        let no_space = IoError::Os(libc::ENOSPC);
+        assert_eq!(drive.diagnose(no_space), no_space);
+        file.as_file().set_len(0).unwrap();
+        assert_eq!(drive.diagnose(no_space), IoError::Gone);
+    }
 }

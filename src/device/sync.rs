@@ -47,7 +47,7 @@ impl Device for SyncDevice {
     fn reap(&mut self) -> Option<Completion> {
         let mut io = self.queue.pop_front()?;
         self.depths[io.drive.0] -= 1;
-        let Some(KernelDrive { file, .. }) = self.drives[io.drive.0].as_deref() else {
+        let Some(drive @ KernelDrive { file, .. }) = self.drives[io.drive.0].as_deref() else {
             return Some(Completion { io, result: Err(IoError::Gone) });
         };
         let result = match &mut io.command {
@@ -56,7 +56,7 @@ impl Device for SyncDevice {
             Command::Flush => file.sync_data(),
             Command::Deallocate(..) => unreachable!("`Discarding` takes those"),
         };
-        Some(Completion { io, result: result.map_err(Into::into) })
+        Some(Completion { io, result: result.map_err(|error| drive.diagnose(error.into())) })
     }
 
     fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {

@@ -221,6 +221,7 @@ impl UringDevice {
 
     fn finish(&mut self, operation: usize) -> Completion {
         let Operation { io, error, .. } = self.operations.remove(operation);
+        let error = error.map(|error| self.roster.drive(io.drive).diagnose(error));
         self.roster.dismiss(io.drive);
         self.writes -= usize::from(!matches!(io.command, Command::Read(..)));
         Completion { io, result: error.map_or(Ok(()), Err) }
