@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::PageNo;
 use crate::limits::{CHUNK, PAGE, narrow};
 
-/// A drive that is a regular file. No call here changes a byte of it.
+/// A drive that is a regular file. Only [`release`](Self::release) changes a byte of it.
 pub struct DriveFile<'a>(pub(super) &'a File);
 
 impl DriveFile<'_> {
@@ -46,6 +46,19 @@ impl DriveFile<'_> {
             Err(Errno::OPNOTSUPP) => self.rewrite_from_first_hole(bytes),
             outcome => Ok(outcome?),
         }
+    }
+
+    /// Gives the room of these pages back to the file system. They read as zeros afterwards.
+    pub fn release(&self, ranges: impl IntoIterator<Item = Range<PageNo>>) -> io::Result<()> {
+        // After a crash, the journal entries that freed them may be in a volatile cache only.
+        self.0.sync_data()?;
+        for pages in ranges {
+            let (start, end) = (pages.start.byte_offset(), pages.end.byte_offset());
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            rustix::io::retry_on_intr(|| fallocate(self.0, punch, start, end - start))?;
+        }
+        // Some file systems reuse blocks only once their own journal has recorded them as free.
+        self.0.sync_all()
     }
 
     fn allocate(&self, bytes: Range<u64>) -> Result<(), Errno> {

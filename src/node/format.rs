@@ -46,7 +46,7 @@ pub fn format(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, 
     let layouts =
         in_parallel(opened.iter().zip(&config.shards), |(opened, shard)| plan(opened, shard, destroy))?;
     let of_shard = |(opened, layouts): (&Opened, &Vec<Layout>)| {
-        reserve::with_layouts(&opened.drives, (0..).map(DriveId).zip(layouts.iter().copied()))
+        reserve::opened_with(&opened.drives, (0..).map(DriveId).zip(layouts.iter().copied()))
     };
     reserve::before_format(&Vec::from_iter(opened.iter().zip(&layouts).flat_map(of_shard)))?;
     Ok(in_parallel(opened.iter().zip(layouts), |(opened, layouts)| write(opened, &layouts))?.concat())

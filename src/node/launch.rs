@@ -167,8 +167,7 @@ impl Launch<'_> {
         let surveys = mount::survey_all(&opened, homes.iter().map(near))?;
         membership::check_slots(config, seats, &surveys)?;
         let recovered = opened.iter().zip(&surveys).flat_map(|(opened, survey)| {
-            let layouts = survey.recovered.iter().map(|(id, found)| (*id, found.superblock.layout));
-            reserve::with_layouts(&opened.drives, layouts)
+            reserve::opened_with(&opened.drives, survey.recovered.iter().map(|(id, found)| (*id, found)))
         });
         self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 

@@ -4,19 +4,20 @@ use std::io;
 use std::ops::Range;
 
 use super::error::Cause;
+use crate::config::DriveName;
 use crate::device::{DriveFile, DriveId, Drives, OpenDrive, PageNo};
 use crate::os_error::{NO_ROOM, explain, number};
-use crate::store::{BATCH_PAGES, Layout};
+use crate::store::{BATCH_PAGES, Layout, Recovered};
 use crate::text::Size;
 
-/// The open drives, each with the layout that it has or is about to get.
-pub(super) fn with_layouts(
+/// The open drives, each with what is known of it.
+pub(super) fn opened_with<T>(
     drives: &Drives,
-    layouts: impl IntoIterator<Item = (DriveId, Layout)>,
-) -> Vec<(OpenDrive, Layout)> {
+    known: impl IntoIterator<Item = (DriveId, T)>,
+) -> Vec<(OpenDrive, T)> {
     let held = drives.held();
-    let open = |(id, layout)| Some((held.iter().find(|(own, _)| *own == id)?.1.clone(), layout));
-    layouts.into_iter().filter_map(open).collect()
+    let open = |(id, known)| Some((held.iter().find(|(own, _)| *own == id)?.1.clone(), known));
+    known.into_iter().filter_map(open).collect()
 }
 
 /// Refuses a drive whose metadata finds no room, and warns of one whose values may find none.
@@ -38,7 +39,30 @@ pub(super) fn before_format(drives: &[(OpenDrive, Layout)]) -> Result<(), Cause>
 }
 
 /// Returns a note for each drive that could not get all of its room. It serves all the same.
-pub(super) fn before_serving(drives: &[(OpenDrive, Layout)]) -> Vec<String> {
+pub(super) fn before_serving(recovered: &[(OpenDrive, &Recovered)]) -> Vec<String> {
+    let with_layout = |(drive, found): &(OpenDrive, &Recovered)| (drive.clone(), found.superblock.layout);
+    let drives = &Vec::from_iter(recovered.iter().map(with_layout));
+    let mut short = reserve_metadata(drives);
+    if !short.is_empty() {
+        // Deleted values still take room, which the metadata of any file on that file system can use.
+        for (drive, found) in recovered {
+            if let Some(Err(cause)) = drive.file().map(|file| file.release(found.free_ranges())) {
+                let (drive, cause) = (drive.name().to_string(), explain(&cause, &[]));
+                tracing::warn!(drive, "drive {drive} cannot give back the room of deleted values {cause}");
+            }
+        }
+        short = reserve_metadata(drives);
+    }
+    let unsure = |name| {
+        format!(
+            "drive {name} has no room reserved for its metadata, so even a DELETE may get \"full\"; free some room on its file system, and restart the node"
+        )
+    };
+    short.into_iter().map(unsure).chain(reserve_values(drives)).collect()
+}
+
+/// Returns the names of the drives that did not get all of it.
+fn reserve_metadata(drives: &[(OpenDrive, Layout)]) -> Vec<&DriveName> {
     let mut steps: Vec<_> = files(drives)
         .flat_map(|(drive, _, layout)| {
             metadata_steps(layout).into_iter().enumerate().map(move |step| (step, drive))
@@ -52,12 +76,7 @@ pub(super) fn before_serving(drives: &[(OpenDrive, Layout)]) -> Vec<String> {
             short.push(drive.name());
         }
     }
-    let unsure = |name| {
-        format!(
-            "drive {name} has no room reserved for its metadata, so even a DELETE may get \"full\"; free some room on its file system, and restart the node"
-        )
-    };
-    short.into_iter().map(unsure).chain(reserve_values(drives)).collect()
+    short
 }
 
 fn files(drives: &[(OpenDrive, Layout)]) -> impl Iterator<Item = (&OpenDrive, DriveFile<'_>, &Layout)> {

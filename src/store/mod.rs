@@ -52,6 +52,7 @@ pub use layout::{BATCH_PAGES, Layout, Mirrored};
 pub use mount::{Absent, Disks, Journals, Outcomes, Refused, Survey};
 pub use recency::{Victim, Victims};
 pub use record::{Damage, RecordHeader, payload_start};
+pub use recovery::Recovered;
 pub use recovery::recover;
 pub use shard::{ListRoom, Shard};
 pub use superblock::Superblock;

@@ -141,6 +141,11 @@ fn check_memory(wanted: u64) -> Result<(), StoreError> {
 
 impl Recovered {
     /// The pages of metadata that have only one intact copy.
+    /// The ranges of the data area that hold no value.
+    pub fn free_ranges(&self) -> impl Iterator<Item = std::ops::Range<PageNo>> {
+        self.allocator.holes()
+    }
+
     pub fn pages_to_repair(&self) -> usize {
         self.repairs.len() + usize::from(self.has_damaged_superblock)
     }

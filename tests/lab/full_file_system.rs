@@ -92,6 +92,29 @@ fn with_only_the_metadata_reserved_puts_get_full_while_reads_and_deletes_work() 
 }
 
 #[test]
+fn on_a_full_file_system_the_room_of_deleted_values_goes_to_the_journal() {
+    for kind in ["ext4", "tmpfs"] {
+        let (site, _mount) = sparse_site(kind, "16M");
+        run_on(&site, "format").succeeded();
+        let ((server, mut client), value) = (serve(&site), random_bytes(3, 100 * KIB));
+        (0..160).for_each(|key| _ = client.put(key.to_string(), &value).unwrap());
+        assert!((0..160).step_by(2).all(|key| client.delete(key.to_string()).unwrap()));
+        server.stop();
+        FILES.iter().for_each(|file| _ = shell(&format!("fallocate --dig-holes {file}")));
+        fill_the_file_system();
+
+        let (server, mut client) = serve(&site);
+        assert_eq!(notes(&server, "even a DELETE"), 0, "{kind}");
+        fill_the_file_system();
+        for key in (1..160).step_by(2).map(|key| key.to_string()) {
+            assert_holds(&mut client, &key, &value);
+            assert!(client.delete(&key).unwrap());
+        }
+        server.stop();
+    }
+}
+
+#[test]
 fn with_no_room_even_for_the_journal_a_node_starts_reads_and_writes_again_once_there_is_some() {
     let (site, _mount) = sparse_site("tmpfs", "16M");
     run_on(&site, "format").succeeded();

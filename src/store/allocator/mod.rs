@@ -86,6 +86,11 @@ impl Allocator {
         self.hole_pages + self.backlog_pages()
     }
 
+    /// The free ranges that are not waiting to be deallocated.
+    pub fn holes(&self) -> impl Iterator<Item = Range<PageNo>> {
+        self.holes.iter().map(|(&start, &pages)| PageNo(start)..PageNo(start + pages))
+    }
+
     pub fn backlog_pages(&self) -> u64 {
         self.backlog.pages() + self.withheld.map_or(0, |range| range.pages as u64)
     }
