@@ -23,11 +23,15 @@ struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     fn new(hardware: &'a Hardware, scrub_rate: u64) -> Self {
+        Self::with_spare_slots(hardware, scrub_rate, 16)
+    }
+
+    fn with_spare_slots(hardware: &'a Hardware, scrub_rate: u64, spare_slots: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(0);
         let scenario = Scenario {
             workers: 1,
             layouts: vec![layout(4096, 3, 64); 3],
-            spare_slots: 16,
+            spare_slots,
             quota: u64::MAX,
             index_limit: u64::MAX,
             queue_depth: 4,
@@ -70,6 +74,14 @@ impl<'a> Bench<'a> {
         for buffer in Buffer::allocate(count, CHUNK).unwrap() {
             client.submit(Operation::get(&self.keys[position], buffer));
         }
+        client
+    }
+
+    /// A new client that has asked for the first MiB of a value.
+    fn reading_a_mib_of(&self, position: usize) -> Client {
+        let mut client = self.machine.connect(FOREVER);
+        let buffer = Buffer::allocate(1, CHUNK).unwrap().remove(0);
+        client.submit(Operation::get_range(&self.keys[position], 0, CHUNK as u64, buffer));
         client
     }
 
@@ -140,6 +152,23 @@ fn however_many_clients_stall_a_good_one_waits_under_a_second() {
         let done = bench.next(&mut good, Duration::from_secs(1));
         assert!(done.is_some_and(|done| done.result.is_ok()), "beside {stalled}, with a quota of {quota}");
     }
+}
+
+#[test]
+fn a_good_client_s_records_do_not_queue_at_the_drive_behind_an_arena_of_stalled_clients() {
+    let hardware = Hardware::with_spare_slots(128);
+    let mut bench = Bench::with_spare_slots(&hardware, 0, 128);
+    let (mut good, size) = (bench.machine.connect(FOREVER), 8 * CHUNK);
+    good.submit(Operation::put(&bench.keys[0], Buffer::allocate(1, size).unwrap().remove(0), size));
+    let buffer = bench.next(&mut good, Duration::from_secs(1)).unwrap().buffer.unwrap();
+    let _stalled: Vec<_> = (0..500).map(|_| bench.reading_a_mib_of(0)).collect();
+    bench.idle(Duration::from_millis(200));
+    let bytes_out = |bench: &Bench<'_>| bench.machine.team().counters(0).bytes_out.get();
+    let before = bytes_out(&bench);
+    good.submit(Operation::get(&bench.keys[0], buffer));
+    bench.next(&mut good, Duration::from_secs(1)).unwrap().result.unwrap();
+    let (served_meanwhile, in_all) = ((bytes_out(&bench) - before) >> 20, bytes_out(&bench) >> 20);
+    assert!(served_meanwhile < 160 && in_all < 500, "{served_meanwhile} MiB of {in_all}");
 }
 
 #[test]

@@ -29,7 +29,11 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn new() -> Self {
-        let size = min_arena(MAX_DRIVES) + MAX_SPARE_SLOTS * MAX_RECORD;
+        Self::with_spare_slots(MAX_SPARE_SLOTS)
+    }
+
+    pub fn with_spare_slots(spare: usize) -> Self {
+        let size = min_arena(MAX_DRIVES) + spare * MAX_RECORD;
         let arena = |_| Arena::new(Region::map(size, Pages::Auto, None, &mut Vec::new()).unwrap());
         let wakers = (0..MAX_WORKERS).map(|_| Arc::new(Waker::new().unwrap()));
         Self { arenas: (0..MAX_WORKERS).map(arena).collect(), wakers: wakers.collect() }

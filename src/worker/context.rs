@@ -23,6 +23,9 @@ use crate::wire::{Failure, Reply, Status, Timestamp};
 
 /// A connection may hold this many times what is free: alone, three quarters of the arena.
 const PEER_SHARE: usize = 3;
+/// While there are slow clients, a drive is given only this much at a time, which still keeps it busy.
+/// It serves in order, so a healthy client would otherwise wait behind a full arena for every record.
+const SHORT_DRIVE_QUEUE: usize = 8 * MAX_RECORD;
 
 pub struct Context {
     pub index: usize,
@@ -91,9 +94,13 @@ impl Context {
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
         let (account, free) = (&self.peers.get(caller.peer).account, self.arena.free_bytes());
         let mut peer_share = PEER_SHARE * free;
+        let mut drive_share = if self.team.shard.positions() > 1 { free } else { usize::MAX };
         if self.is_contended() {
             // Stalled clients then hold little each, so that many are found out at once.
             peer_share = peer_share.min(self.arena.region().size() / self.peers.active());
+            if self.has_slow_clients() {
+                drive_share = drive_share.min(SHORT_DRIVE_QUEUE);
+            }
         }
         // Waiting for its drive, a client that has just caught up would lose its buffer to a stalled one.
         let has_caught_up = matches!(self.waiting.turn, Some(Resource::PeerShare(_)))
@@ -108,8 +115,8 @@ impl Context {
             Resource::PeerShare(caller.peer),
             exceeds(account.held(), peer_share) || account.has_spilled(),
         )?;
-        if let Some(drive) = drive.filter(|_| self.team.shard.positions() > 1 && !has_caught_up) {
-            check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), free))?;
+        if let Some(drive) = drive.filter(|_| !has_caught_up) {
+            check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), drive_share))?;
         }
         check(Resource::Arena, false)?;
         self.arena.take_for(len, account).ok_or(Resource::Arena)
