@@ -20,78 +20,65 @@
 //! ```
 #![warn(missing_docs)]
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("nvmerail needs 64-bit Linux");
-
-// Each module imports only from those listed below it.
 mod cli;
-
-#[cfg(test)]
-mod simulation;
-
-mod tools;
-
-pub mod node;
-
-pub mod client;
-
-mod worker;
-
-mod store;
-
-#[allow(missing_docs, reason = "public only through `internals`")]
-mod device;
-
-#[allow(missing_docs, reason = "public only through `internals`")]
-mod transport;
-
-#[allow(missing_docs, reason = "partly public through `internals`")]
-mod wire;
-
-#[allow(missing_docs, reason = "public only through `internals`")]
-mod memory;
-
-#[allow(missing_docs, reason = "public only through `internals`")]
-mod host;
-
-mod stats;
-
-pub mod config;
-
-mod checksum;
-#[cfg(any(test, fuzzing))]
-mod fuzz_input;
-mod os_error;
-mod placement;
-mod slots;
-mod text;
-
-mod limits;
 
 /// The program's entry point.
 #[doc(hidden)]
 pub use cli::main;
 
-/// For this project's own tests and benchmarks. It may change in any release.
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::checksum::{block_crcs, touch};
-    pub use crate::config::seat::Seat;
-    pub use crate::device::{
-        Command, Completion, DRIVE_DEPTH, Device, DeviceError, Disk, DriveId, Drives, Io, OpenDrive, PageNo,
+pub mod client {
+    //! The client: simple blocking calls, and a pipelined interface that copies nothing.
+    //!
+    //! Every byte that is read is checked against CRCs that go back to the client that wrote it. A
+    //! write is never sent twice: if its connection breaks, its error is [`ErrorKind::OutcomeUnknown`].
+    //! By then the node can no longer order it, so it never undoes a write that begins later.
+    //!
+    //! ```
+    //! # let directory = tempfile::tempdir()?;
+    //! # let scaffold = nvmerail::node::Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]);
+    //! # let node = nvmerail::node::Node::start(&scaffold.create(directory.path())?)?;
+    //! # let url = node.addresses()[0].to_string();
+    //! use nvmerail::client::{Client, Condition, ErrorKind, Operation};
+    //!
+    //! let mut client = Client::connect(&url)?;
+    //! let first = client.put("counter", b"1")?;
+    //! client.put_if("counter", b"2", Condition::IfVersion(first))?;
+    //! let stale = client.put_if("counter", b"3", Condition::IfVersion(first));
+    //! assert_eq!(stale.unwrap_err().kind(), ErrorKind::ConditionFailed);
+    //!
+    //! // Eight reads at once, each straight into a buffer of its own.
+    //! for buffer in client.buffers(8, 4096)? {
+    //!     client.submit(Operation::get(b"counter", buffer));
+    //! }
+    //! while let Some(done) = client.wait() {
+    //!     assert_eq!(&done.buffer.unwrap()[..done.result?.len], b"2");
+    //! }
+    //! # Ok::<(), Box<dyn std::error::Error>>(())
+    //! ```
+
+    pub use nvmerail_client::{
+        Activity, Buffer, Client, ClusterStatus, Completion, Condition, DriveState, DriveStatus, Entry,
+        Error, ErrorKind, ListenerDown, Listing, MAX_KEY, MAX_VALUE, MemoryStatus, NodeReport, NodeStatus,
+        Operation, Options, Outcome, Page, ShardStatus, Stat, Value, Version, WorkerStatus,
     };
-    pub use crate::host::wake::{Waker, Watch};
-    pub use crate::memory::{Arena, Region, Slice};
-    pub use crate::node::check::check;
-    pub use crate::node::launch::start_local;
-    pub use crate::node::stand_ins::StandIns;
-    pub use crate::transport::{ConnectionId, Fetch, PeerId, Sink, Transport};
-    pub use crate::wire::{Op, Remote, Reply, Request, RequestId, Status};
-    #[cfg(fuzzing)]
-    pub use crate::{
-        store::fuzzing::{checkpoint, header, journal},
-        transport::redis,
-        wire::fuzzing::wire,
+}
+
+pub mod config {
+    //! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
+
+    pub use nvmerail_device::{DriveName, SpdkConfig, UringConfig};
+    pub use nvmerail_node::config::{
+        ClusterConfig, Config, DeallocateConfig, MemoryConfig, RedisConfig, ScrubConfig, ShardConfig,
     };
+    pub use nvmerail_proto::config::{
+        Address, Backend, BadValue, ClusterMap, ConfigError, HostPort, Idle, MapShard, Pages, RdmaConfig,
+        Scheme, Switch, Token, Verify, WhenFull,
+    };
+    pub use nvmerail_sys::host::PciAddress;
+}
+
+pub mod node {
+    //! Running a node inside your own process.
+
+    pub use nvmerail_node::{Formatted, Node, NodeError, Scaffold, format};
 }

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(nvmerail::internals::checkpoint(input)));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(nvmerail_store::fuzzing::checkpoint(input)));

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use nvmerail::internals::{
-    Command, Completion, ConnectionId, Device, DeviceError, DriveId, Fetch, Io, Op, OpenDrive, PeerId,
-    Remote, Reply, Request, RequestId, Seat, Sink, Slice, StandIns, Status, Transport, Waker, Watch,
-};
+use nvmerail_device::{Command, Completion, Device, DeviceError, DriveId, Io, OpenDrive};
+use nvmerail_node::StandIns;
+use nvmerail_proto::config::Seat;
+use nvmerail_proto::wire::{Op, Remote, Reply, Request, RequestId, Status};
+use nvmerail_server::{ConnectionId, Fetch, PeerId, Sink, Transport};
+use nvmerail_sys::host::wake::{Waker, Watch};
+use nvmerail_sys::memory::Slice;
 
 use crate::{DEPTH, KEYS, VALUE, key};
 

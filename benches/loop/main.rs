@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 
 use nvmerail::client::{Client, Operation};
 use nvmerail::config::{Config, Pages};
-use nvmerail::internals::{Arena, Region, block_crcs, start_local, touch};
 use nvmerail::node::{Node, Scaffold};
+use nvmerail_node::start_local;
+use nvmerail_proto::checksum::{block_crcs, touch};
+use nvmerail_sys::memory::{Arena, Region};
 use serde_json::json;
 
 use self::free::Free;

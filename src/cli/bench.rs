@@ -5,9 +5,9 @@ use super::output::{Failure, Output};
 use super::server::Server;
 use super::signals;
 use super::workload::Workload;
-use crate::config::Config;
-use crate::text::count_in;
-use crate::tools::bench::{self, Local, Remote, Target};
+use nvmerail_node::config::Config;
+use nvmerail_proto::text::count_in;
+use nvmerail_tools::bench::{self, Local, Remote, Target};
 
 /// Measure throughput and latency, on keys of its own that it checks and then removes
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "local", value_parser = count_in::<usize>(1..=256))]
     threads: usize,
     /// How long to measure at each depth, after a short warm-up
-    #[arg(long, default_value = "5s", value_parser = crate::text::parse_time)]
+    #[arg(long, default_value = "5s", value_parser = nvmerail_proto::text::parse_time)]
     time: Duration,
     #[command(flatten)]
     server: Server,

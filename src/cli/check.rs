@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde_json::json;
 
 use super::output::{Failure, Key, Output};
-use crate::config::Config;
-use crate::node::{Checked, Checker};
-use crate::text::{Escaped, Size, count};
-use crate::tools::progress;
+use nvmerail_node::config::Config;
+use nvmerail_node::{Checked, Checker};
+use nvmerail_proto::text::{Escaped, Size, count};
+use nvmerail_tools::progress;
 
 /// Read all that a stopped node holds, and list the damaged keys. It writes nothing
 #[derive(clap::Args)]

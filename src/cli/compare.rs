@@ -4,10 +4,10 @@ use std::time::Duration;
 use super::output::{Failure, Output};
 use super::signals;
 use super::workload::Workload;
-use crate::config::Address;
-use crate::os_error::writing;
-use crate::text::count_in;
-use crate::tools::compare::{self, Comparison, Transport, Variation, Wishes};
+use nvmerail_proto::config::Address;
+use nvmerail_proto::os_error::writing;
+use nvmerail_proto::text::count_in;
+use nvmerail_tools::compare::{self, Comparison, Transport, Variation, Wishes};
 
 /// Find out which setting or backend is faster on this machine, and why. The node must be stopped
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = count_in::<usize>(2..=1000))]
     pairs: Option<usize>,
     /// How long to measure at each depth, after a short warm-up
-    #[arg(long, default_value = "1s", value_parser = crate::text::parse_time)]
+    #[arg(long, default_value = "1s", value_parser = nvmerail_proto::text::parse_time)]
     time: Duration,
     #[command(flatten)]
     workload: Workload,

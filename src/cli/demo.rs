@@ -3,8 +3,9 @@ use std::time::Duration;
 
 use super::output::{Failure, Output};
 use super::signals;
-use crate::config::{Address, Backend, DriveName};
-use crate::tools::demo::Demo;
+use nvmerail_device::DriveName;
+use nvmerail_proto::config::{Address, Backend};
+use nvmerail_tools::demo::Demo;
 
 /// Run the main job on temporary drives: start a node, verify a load, and show the result
 #[derive(clap::Args)]
@@ -26,10 +27,10 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 1)]
     workers: usize,
     /// The number of 1 MiB values in the load [default: half of the drives, up to 1 GiB]
-    #[arg(long, value_name = "N", value_parser = crate::text::count_in::<u64>(1..=1 << 32))]
+    #[arg(long, value_name = "N", value_parser = nvmerail_proto::text::count_in::<u64>(1..=1 << 32))]
     keys: Option<u64>,
     /// How long each run lasts
-    #[arg(long, default_value = "1s", value_parser = crate::text::parse_time)]
+    #[arg(long, default_value = "1s", value_parser = nvmerail_proto::text::parse_time)]
     time: Duration,
 }
 

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use super::output::{Failure, Output};
-use crate::config::Config;
-use crate::tools::doctor;
+use nvmerail_node::config::Config;
+use nvmerail_tools::doctor;
 
 /// Draw this machine's drives and NICs, and find what costs it bandwidth. It changes nothing
 #[derive(clap::Args)]

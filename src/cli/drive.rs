@@ -5,10 +5,11 @@ use serde_json::json;
 
 use super::output::{Failure, Output};
 use super::server::Server;
-use crate::client::{Client, Options};
-use crate::config::{Config, DriveName};
-use crate::node;
-use crate::wire::Replacement;
+use nvmerail_client::{Client, Options};
+use nvmerail_device::DriveName;
+use nvmerail_node as node;
+use nvmerail_node::config::Config;
+use nvmerail_proto::wire::Replacement;
 
 /// The node reads the whole new drive to see that it is blank.
 const TIME_TO_READ_A_DRIVE: Duration = Duration::from_secs(86_400);

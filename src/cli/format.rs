@@ -3,9 +3,11 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::output::{Failure, Output};
-use crate::config::{Config, DriveName};
-use crate::node::{self, Formatted};
-use crate::text::Size;
+use nvmerail_device::DriveName;
+use nvmerail_node as node;
+use nvmerail_node::Formatted;
+use nvmerail_node::config::Config;
+use nvmerail_proto::text::Size;
 
 /// Make an empty store on a config's drives. A drive that holds data is refused unless named
 #[derive(clap::Args)]

@@ -8,9 +8,9 @@ use super::output::{Described, Failure, Output};
 use super::save::save;
 use super::server::{IfVersion, Server};
 use super::signals;
-use crate::client::Error;
-use crate::text::parse_size;
-use crate::tools::copy::TreeCopy;
+use nvmerail_client::Error;
+use nvmerail_proto::text::parse_size;
+use nvmerail_tools::copy::TreeCopy;
 
 /// Read a value, a range of it, or a tree. No file is written unless all of it passed its CRCs
 #[derive(clap::Args)]

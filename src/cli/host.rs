@@ -3,9 +3,9 @@ use std::time::Duration;
 
 use super::output::{Failure, Output};
 use super::signals;
-use crate::config::Config;
-use crate::tools::ToolError;
-use crate::tools::host::{self, HostError, Report};
+use nvmerail_node::config::Config;
+use nvmerail_tools::ToolError;
+use nvmerail_tools::host::{self, HostError, Report};
 
 /// Prepare this machine for a node, or put it back
 #[derive(clap::Subcommand)]
@@ -18,7 +18,7 @@ pub enum Command {
         #[arg(long, short, value_name = "FILE")]
         config: PathBuf,
         /// Give drives that are not there yet this long to appear, as during a boot
-        #[arg(long, value_name = "TIME", value_parser = crate::text::parse_time)]
+        #[arg(long, value_name = "TIME", value_parser = nvmerail_proto::text::parse_time)]
         wait: Option<Duration>,
         /// Only say what would change
         #[arg(long)]

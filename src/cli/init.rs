@@ -4,10 +4,10 @@ use serde_json::json;
 
 use super::output::{Failure, Output};
 use super::signals;
-use crate::config::{Address, WhenFull};
-use crate::node::Scaffold;
-use crate::text::{count, one_line, parse_count, parse_size, shell_word};
-use crate::tools::discover::{self, Wishes};
+use nvmerail_node::Scaffold;
+use nvmerail_proto::config::{Address, WhenFull};
+use nvmerail_proto::text::{count, one_line, parse_count, parse_size, shell_word};
+use nvmerail_tools::discover::{self, Wishes};
 
 /// Write DIR/node.toml: for new drive files beside it, or for this machine's NVMe drives and NICs
 #[derive(clap::Args)]

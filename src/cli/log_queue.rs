@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 
-use crate::host::wake::Watch;
-use crate::stats::DROPPED_LOG_LINES;
+use nvmerail_proto::stats::DROPPED_LOG_LINES;
+use nvmerail_sys::host::wake::Watch;
 
 const MAX_BYTES: usize = 256 << 10;
 const POLL: Duration = Duration::from_millis(100);

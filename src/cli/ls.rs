@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::output::{Described, Failure, Output};
 use super::server::Server;
-use crate::client::Entry;
-use crate::text::Escaped;
+use nvmerail_client::Entry;
+use nvmerail_proto::text::Escaped;
 
 /// The node lists in no order. Sorting this many at a time keeps memory bounded.
 const SORTED_AT_ONCE: usize = 1_000_000;
@@ -36,7 +36,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
                 entries.iter().map(|entry| Described::new(&entry.key, entry.version, entry.size)).collect();
             return output.report(&json!({ "keys": keys }), "");
         }
-        let line = |Entry { key, version, size }: &Entry| match args.long {
+        let line = |Entry { key, version, size, .. }: &Entry| match args.long {
             true => format!("{size:>9} {version:>15} {}\n", Escaped(key)),
             false => format!("{}\n", Escaped(key)),
         };

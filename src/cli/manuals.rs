@@ -7,7 +7,7 @@ use clap_complete::Shell;
 use serde_json::json;
 
 use super::output::{Failure, Output};
-use crate::os_error::writing;
+use nvmerail_proto::os_error::writing;
 
 /// Print the script that completes commands and options in a shell
 #[derive(clap::Args)]

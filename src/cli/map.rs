@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::output::{Failure, Output};
-use crate::config::{Address, ClusterMap, Config};
-use crate::host::files;
-use crate::os_error::writing;
-use crate::text::count;
+use nvmerail_node::config::Config;
+use nvmerail_proto::config::{Address, ClusterMap};
+use nvmerail_proto::os_error::writing;
+use nvmerail_proto::text::count;
+use nvmerail_sys::host::files;
 
 /// Write a cluster map that splits the slots evenly among the shards of several nodes
 #[derive(clap::Args)]

@@ -25,6 +25,7 @@ mod server;
 mod signals;
 mod stat;
 mod status;
+mod systemd;
 mod watch;
 mod workload;
 
@@ -92,8 +93,8 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return output::usage(&error, is_meant("qualify").then(qualify::without_a_run)),
     };
-    crate::host::headroom::share_one_heap_under_an_rlimit();
-    crate::host::raise_limits();
+    nvmerail_sys::host::headroom::share_one_heap_under_an_rlimit();
+    nvmerail_sys::host::raise_limits();
     log::start(&cli.log);
     let mut output = Output::new(cli.json);
     let outcome = match cli.command {

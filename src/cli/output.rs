@@ -9,12 +9,13 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::client::{self, ErrorKind, Version};
-use crate::config::ConfigError;
-use crate::node::NodeError;
-use crate::os_error::{explain, spawning};
-use crate::text::{Escaped, one_line};
-use crate::tools::ToolError;
+use nvmerail_client as client;
+use nvmerail_client::{ErrorKind, Version};
+use nvmerail_node::NodeError;
+use nvmerail_proto::config::ConfigError;
+use nvmerail_proto::os_error::{explain, spawning};
+use nvmerail_proto::text::{Escaped, one_line};
+use nvmerail_tools::ToolError;
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -184,7 +185,7 @@ impl Key {
     pub fn new(key: &[u8]) -> Self {
         match str::from_utf8(key) {
             Ok(text) => Self { key: text.to_owned(), key_hex: None },
-            Err(_) => Self { key: Escaped(key).to_string(), key_hex: Some(crate::text::hex(key)) },
+            Err(_) => Self { key: Escaped(key).to_string(), key_hex: Some(nvmerail_proto::text::hex(key)) },
         }
     }
 }

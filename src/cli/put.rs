@@ -7,8 +7,8 @@ use std::path::Path;
 use super::output::{Described, Failure, Output};
 use super::server::{IfVersion, Server};
 use super::signals;
-use crate::client::{Condition, MAX_VALUE, check_value_size};
-use crate::tools::copy::TreeCopy;
+use nvmerail_client::{Condition, MAX_VALUE, check_value_size};
+use nvmerail_tools::copy::TreeCopy;
 
 /// Store a value, or a tree of files. It is on the drive for good when this returns
 #[derive(clap::Args)]

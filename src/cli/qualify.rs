@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 use super::output::{Failure, Output};
 use super::server::Connection;
 use super::signals;
-use crate::config::{Address, Backend, Config, DriveName, Pages, ShardConfig};
-use crate::limits::{MAX_DRIVES, MAX_WORKERS};
-use crate::text::count_in;
-use crate::tools::qualify::{Baseline, Destination, Outcome, Profile, Qualification, Server, Trial};
+use nvmerail_device::DriveName;
+use nvmerail_node::config::{Config, ShardConfig};
+use nvmerail_proto::config::{Address, Backend, Pages};
+use nvmerail_proto::limits::{MAX_DRIVES, MAX_WORKERS};
+use nvmerail_proto::text::count_in;
+use nvmerail_tools::qualify::{Baseline, Destination, Outcome, Profile, Qualification, Server, Trial};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum PowerCut {
@@ -111,10 +113,9 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
             Trial::Profile { baseline, server: args.server.as_ref().map(reach).transpose()?.map(Box::new) }
         }
     };
-    let mut config = Config { backend: args.backend, ..Config::default() };
-    config.memory.pages = args.pages;
-    config.shards =
-        vec![ShardConfig { drives: args.drives, workers: args.workers, ..ShardConfig::default() }];
+    let (mut config, mut shard) = (Config::default(), ShardConfig::default());
+    (shard.drives, shard.workers) = (args.drives, args.workers);
+    (config.backend, config.memory.pages, config.shards) = (args.backend, args.pages, vec![shard]);
     let out = args.out.map_or_else(|| Destination::Usual(usual_folder()), Destination::Named);
     match (Qualification { profile, trial, destroy: args.destroy, out, dry_run: args.dry_run, interrupted })
         .run(&config)?

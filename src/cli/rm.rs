@@ -3,7 +3,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::output::{Described, Failure, Output};
 use super::server::{IfVersion, Server};
-use crate::client::Operation;
+use nvmerail_client::Operation;
 
 /// Delete a key
 #[derive(clap::Args)]

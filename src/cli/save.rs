@@ -10,7 +10,7 @@ use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::host::draft::Draft;
+use nvmerail_sys::host::draft::Draft;
 
 /// As many as the kernel follows.
 const MOST_LINKS: usize = 40;

@@ -3,14 +3,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::log;
 use super::output::{Failure, Output};
-use super::signals;
-use crate::config::Config;
-use crate::host::systemd;
-use crate::node::Node;
-use crate::stats::NodeStatus;
-use crate::text::{Size, count};
+use super::{log, signals};
+use crate::cli::systemd;
+use nvmerail_node::Node;
+use nvmerail_node::config::Config;
+use nvmerail_proto::stats::NodeStatus;
+use nvmerail_proto::text::{Size, count};
 
 const POLL: Duration = Duration::from_millis(100);
 /// A reader that takes longer gets the status while the node goes on.

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::output::Failure;
-use crate::client::{Client, Condition, Options, Version};
-use crate::config::{Address, RdmaConfig, Token};
+use nvmerail_client::{Client, Condition, Options, Version};
+use nvmerail_proto::config::{Address, RdmaConfig, Token};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -24,7 +24,7 @@ pub struct Connection {
     #[arg(long, value_name = "FILE", env = "NVMERAIL_TOKEN_FILE")]
     token_file: Option<PathBuf>,
     /// How long to wait for the node
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = crate::text::parse_time)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = nvmerail_proto::text::parse_time)]
     timeout: Duration,
     /// Connect from this NIC, given by address, interface or RDMA device; may be a list
     #[arg(long = "nic", value_name = "NIC", env = "NVMERAIL_NICS", value_delimiter = ',')]
@@ -50,7 +50,8 @@ impl Server {
 
 impl Connection {
     pub fn options(&self) -> Result<Options, Failure> {
-        let rdma = RdmaConfig { traffic_class: self.traffic_class, relaxed_ordering: self.relaxed_ordering };
+        let mut rdma = RdmaConfig::default();
+        (rdma.traffic_class, rdma.relaxed_ordering) = (self.traffic_class, self.relaxed_ordering);
         let token = self.token_file.as_ref().map(Token::from_file).transpose()?;
         Ok(Options::new().timeout(self.timeout).rdma(rdma).nics(&self.nics).token(token))
     }

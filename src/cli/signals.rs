@@ -21,7 +21,7 @@ pub fn patient_interruption() -> Result<Arc<AtomicBool>, Failure> {
 fn flag_on_signals(second_ends: bool) -> Result<Arc<AtomicBool>, Failure> {
     let flag = Arc::new(AtomicBool::new(false));
     // `nohup` must keep its meaning.
-    let hangup = (!crate::host::ignores_signal(SIGHUP)).then_some(SIGHUP);
+    let hangup = (!nvmerail_sys::host::ignores_signal(SIGHUP)).then_some(SIGHUP);
     let register = |signal| {
         if second_ends {
             signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag))?;

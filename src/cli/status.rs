@@ -4,10 +4,11 @@ use std::time::Duration;
 use super::output::{Failure, Output};
 use super::server::Server;
 use super::watch::Watch;
-use crate::config::WhenFull;
-use crate::stats::{ClusterStatus, DriveStatus, MemoryStatus, NodeReport, NodeStatus, ShardStatus};
-use crate::text::{Size, count, one_line};
-use crate::tools::bench::describe_nodes;
+use nvmerail_client::{ClusterStatus, NodeReport};
+use nvmerail_proto::config::WhenFull;
+use nvmerail_proto::stats::{DriveStatus, MemoryStatus, NodeStatus, ShardStatus};
+use nvmerail_proto::text::{Size, count, one_line};
+use nvmerail_tools::bench::describe_nodes;
 
 /// Show the backend, workers and drives of a node, and of the rest of its cluster
 #[derive(clap::Args)]
@@ -19,10 +20,10 @@ pub struct Args {
     #[arg(long)]
     node_only: bool,
     /// Show the rates of each shard, worker and drive at this interval, until Ctrl-C
-    #[arg(long, short, value_name = "TIME", num_args = 0..=1, default_missing_value = "1s", value_parser = crate::text::parse_time)]
+    #[arg(long, short, value_name = "TIME", num_args = 0..=1, default_missing_value = "1s", value_parser = nvmerail_proto::text::parse_time)]
     watch: Option<Duration>,
     /// End the watch after this many reports [default with --json: 1]
-    #[arg(long, value_name = "N", requires = "watch", value_parser = crate::text::count_in::<u64>(1..=u64::MAX))]
+    #[arg(long, value_name = "N", requires = "watch", value_parser = nvmerail_proto::text::count_in::<u64>(1..=u64::MAX))]
     count: Option<u64>,
     #[command(flatten)]
     server: Server,
@@ -64,7 +65,7 @@ fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Re
     }
     let width = cluster.nodes.iter().map(|node| node.name.len()).fold("node".len(), usize::max);
     writeln!(f, "\n{:width$} state            keys       free   capacity  slots", "node")?;
-    for NodeReport { name, slots, status, error } in &cluster.nodes {
+    for NodeReport { name, slots, status, error, .. } in &cluster.nodes {
         let state = match (status, error) {
             (None, _) => "no report",
             (Some(status), _) if status.halted.is_some() => "halted",

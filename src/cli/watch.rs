@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::output::{Failure, Output};
 use super::signals;
-use crate::client::Client;
-use crate::tools::rates::Snapshot;
+use nvmerail_client::Client;
+use nvmerail_tools::rates::Snapshot;
 
 const POLL: Duration = Duration::from_millis(50);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use crate::client::check_value_size;
-use crate::limits::narrow;
-use crate::text::{Quantity, count_in, parse_rate, parse_size};
-use crate::tools::bench::{Mix, Plan};
+use nvmerail_client::check_value_size;
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::text::{Quantity, count_in, parse_rate, parse_size};
+use nvmerail_tools::bench::{Mix, Plan};
 
 const DEPTHS: [usize; 4] = [1, 4, 16, 32];
 const DEPTH_AT_A_RATE: usize = 64;

@@ -1,21 +1,13 @@
 //! The classic experiments. The kernel counts pinned pages for the whole machine, so these have a
 //! test program of their own, and run one after the other.
 
-#[path = "../common"]
-#[allow(dead_code, reason = "the other test programs use the rest")]
-mod common {
-    pub mod fixture;
-    pub mod program;
-}
-
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
 
+use common::program::{Ended, column, program_path, run};
 use serde_json::Value;
-
-use crate::common::program::{Ended, PROGRAM, column, run};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 static TURN: Mutex<()> = Mutex::new(());
@@ -27,7 +19,7 @@ fn run_documented(words: &str, shorter: &str, folder: &Path) -> Ended {
     let is_command = |line: &&str| line.starts_with("nvmerail ") || line.starts_with("scripts/");
     let found: Vec<_> = page.lines().filter(is_command).filter(|line| line.contains(words)).collect();
     let [command] = found[..] else { panic!("the page has {found:?} for {words:?}") };
-    let build = Path::new(PROGRAM).parent().unwrap();
+    let build = Path::new(program_path()).parent().unwrap();
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("exec {command} {shorter}").replace("scripts/", "\"$0\"/scripts/"), ROOT]);
     shell

@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use nvmerail::config::{Backend, Config, Pages};
-use nvmerail::internals::{
-    Arena, Command, Completion, DRIVE_DEPTH, Device, Disk, DriveId, Drives, Io, PageNo, Region,
-};
+use nvmerail_device::{Command, Completion, DRIVE_DEPTH, Device, Disk, DriveId, Drives, Io, PageNo};
+use nvmerail_sys::memory::{Arena, Region};
 
-use super::fixture::{KIB, MIB, random_bytes};
-use super::program::wait_for;
+use crate::fixture::{KIB, MIB, random_bytes};
+use crate::program::wait_for;
 
 const PAGE: usize = 4 * KIB;
 const RECORD: usize = PAGE + MIB;
@@ -16,7 +15,7 @@ const ARENA: usize = 16 * MIB;
 
 /// Returns how the backend says that it reaches the drives.
 pub fn check(config: &Config, expected: Backend) -> String {
-    let drives = Drives::open(config, &config.shards[0].drives, &mut Vec::new()).unwrap();
+    let drives = Drives::open(&config.device(), &config.shards[0].drives, &mut Vec::new()).unwrap();
     assert_eq!(drives.backend(), expected);
     let mut queue = Queue::open(&drives);
     every_size_reads_back_from_its_own_drive_and_place(&mut queue);

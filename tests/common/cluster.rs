@@ -7,9 +7,9 @@ use nvmerail::client::{Client, Options};
 use nvmerail::config::{ClusterMap, Config};
 use tempfile::TempDir;
 
-use super::fixture::connect;
-use super::program::{Ended, Server, nvmerail, run};
-use super::raw::TOKEN;
+use crate::fixture::connect;
+use crate::program::{Ended, Server, nvmerail, run};
+use crate::raw::TOKEN;
 
 const NAMES: [&str; 4] = ["ash", "birch", "cedar", "douglas"];
 

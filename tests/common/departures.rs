@@ -5,10 +5,10 @@ use std::fs;
 use nvmerail::client::{Client, Options};
 use rustix::process::Signal;
 
-use super::fixture::{MIB, Site, connect};
-use super::ledger::Ledger;
-use super::program::{Running, Server, nvmerail, wait_for};
-use super::raw::Raw;
+use crate::fixture::{MIB, Site, connect};
+use crate::ledger::Ledger;
+use crate::program::{Running, Server, nvmerail, wait_for};
+use crate::raw::Raw;
 
 /// What a node with two workers holds.
 #[derive(Debug, PartialEq)]
@@ -35,7 +35,7 @@ fn arena_room(site: &Site, tcp: &str, worker: u16) -> usize {
         if !wait_for("a pull or a wait", verdict) {
             return holders.len();
         }
-        assert_eq!(raw.frame().unwrap().kind, super::raw::kind::PULL);
+        assert_eq!(raw.frame().unwrap().kind, crate::raw::kind::PULL);
         holders.push(raw);
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use nvmerail::client::{Buffer, Client, Error, ErrorKind, Operation};
 
-use super::fixture::{MIB, random_bytes};
+use crate::fixture::{MIB, random_bytes};
 
 const DEPTH: usize = 16;
 

@@ -1,8 +1,9 @@
 //! Running the real program, with a limit on every wait.
 
 use std::io::{Read, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use nvmerail::client::{Client, NodeStatus, Options};
@@ -11,10 +12,16 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::fixture::connect;
+use crate::fixture::connect;
 
-pub const PROGRAM: &str = env!("CARGO_BIN_EXE_nvmerail");
 const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Cargo puts test programs in `deps/`, below the program that it has built for them.
+pub fn program_path() -> &'static str {
+    static PATH: LazyLock<PathBuf> =
+        LazyLock::new(|| std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("nvmerail"));
+    PATH.to_str().unwrap()
+}
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
@@ -35,7 +42,7 @@ pub fn column(list: &Value, field: &str) -> Vec<Value> {
 }
 
 pub fn nvmerail(folder: &Path, arguments: &[&str]) -> Command {
-    let mut command = Command::new(PROGRAM);
+    let mut command = Command::new(program_path());
     command.current_dir(folder).args(arguments).stdin(Stdio::null());
     command.env_remove("NVMERAIL_SERVER").env_remove("NVMERAIL_TOKEN_FILE");
     command

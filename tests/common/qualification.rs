@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::program::nvmerail;
+use crate::program::nvmerail;
 
 /// `full` itself, but brief, and with limits that any working drive meets however slow the machine is.
 pub fn shortened_full(optional: &str) -> String {

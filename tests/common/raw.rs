@@ -7,7 +7,7 @@ use std::time::Duration;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::fixture::{KIB, MIB};
+use crate::fixture::{KIB, MIB};
 
 pub const TOKEN: &str = "open sesame";
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nvmerail::config::{Address, Scheme};
 use nvmerail::node::{Node, Scaffold};
 
-use super::fixture::scaffold;
+use crate::fixture::scaffold;
 
 #[derive(Clone, PartialEq)]
 pub enum Reply {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use nvmerail::client::{Client, ErrorKind, Operation, Options};
 use rustix::process::Signal;
 
-use super::fixture::{MIB, assert_holds, random_bytes};
-use super::program::{Running, Server, wait_for};
+use crate::fixture::{MIB, assert_holds, random_bytes};
+use crate::program::{Running, Server, wait_for};
 
 const PATTERN: u8 = 0x5a;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use nvmerail::client::{Buffer, Client, Operation};
 
-use super::fixture::{KIB, MIB, random_bytes};
+use crate::fixture::{KIB, MIB, random_bytes};
 
 static WATCHED_THREAD: AtomicU32 = AtomicU32::new(0);
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);

@@ -6,8 +6,8 @@ use nvmerail::client::{Client, Condition, ErrorKind, MAX_KEY, Operation, Options
 use nvmerail::config::Token;
 use nvmerail::node::Node;
 
-use super::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, connect, random_bytes, scaffold};
-use super::program::wait_for;
+use crate::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, connect, random_bytes, scaffold};
+use crate::program::wait_for;
 
 pub fn check(listen: &str) {
     let mut site = Site::new(&scaffold().drive_size(48 << 20).listen([listen.parse().unwrap()]));

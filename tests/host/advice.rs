@@ -2,10 +2,9 @@
 
 use std::process::Command;
 
+use common::fixture::{Site, scaffold};
+use common::program::{Running, program_path, wait_for};
 use rustix::process::Signal;
-
-use crate::common::fixture::{Site, scaffold};
-use crate::common::program::{PROGRAM, Running, wait_for};
 
 #[test]
 fn under_any_limit_on_open_files_a_node_says_to_raise_it_or_starts_as_it_would_without() {
@@ -15,7 +14,11 @@ fn under_any_limit_on_open_files_a_node_says_to_raise_it_or_starts_as_it_would_w
     let (mut refusals, mut starts) = (0, 0);
     for limit in (5..40).chain([64, 1024]) {
         let mut command = Command::new("sh");
-        command.args(["-c", &format!("ulimit -n {limit} && exec \"$0\" serve --json -c node.toml"), PROGRAM]);
+        command.args([
+            "-c",
+            &format!("ulimit -n {limit} && exec \"$0\" serve --json -c node.toml"),
+            program_path(),
+        ]);
         let process = Running::spawn(command.current_dir(site.folder.path()));
         let has_started = wait_for("a start or an error", || {
             let log = process.log();

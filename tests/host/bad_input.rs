@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::net::TcpListener;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use crate::common::fixture::{Site, assert_holds, scaffold};
-use crate::common::program::{Ended, nvmerail, run};
+use common::fixture::{Site, assert_holds, scaffold};
+use common::program::{Ended, nvmerail, run};
 
 /// A stopped node that holds one value.
 fn site_with_a_value() -> Site {

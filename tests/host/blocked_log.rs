@@ -4,13 +4,12 @@ use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Child;
 
+use common::fixture::{Site, assert_holds, scaffold};
+use common::program::{nvmerail, run, wait_for};
+use common::scrape::{get, values};
 use nvmerail::client::{Client, Options};
 use nvmerail::config::Token;
 use rustix::process::{Pid, Signal, kill_process};
-
-use crate::common::fixture::{Site, assert_holds, scaffold};
-use crate::common::program::{nvmerail, run, wait_for};
-use crate::common::scrape::{get, values};
 
 /// The next write to it blocks.
 fn full_pipe() -> (PipeReader, PipeWriter) {

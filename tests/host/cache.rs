@@ -1,13 +1,12 @@
 //! `when_full = "evict"`.
 
+use common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
+use common::program::{nvmerail, run, wait_for};
+use common::raw::{Raw, TOKEN, kind, op, request};
+use common::resp::{Redis, Reply, encode, with_redis};
 use nvmerail::client::{Client, DriveStatus, ErrorKind, Operation};
 use nvmerail::config::WhenFull;
 use nvmerail::node::{Node, Scaffold};
-
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
-use crate::common::program::{nvmerail, run, wait_for};
-use crate::common::raw::{Raw, TOKEN, kind, op, request};
-use crate::common::resp::{Redis, Reply, encode, with_redis};
 
 fn cache() -> Scaffold {
     with_redis().when_full(WhenFull::Evict)

@@ -5,12 +5,11 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use common::fixture::{MIB, Site, scaffold};
+use common::program::Server;
+use common::raw::{self, Raw, TOKEN, head, kind, op, request, signature};
+use common::{departures, stalled_node};
 use nvmerail::client::{Client, ErrorKind};
-
-use crate::common::fixture::{MIB, Site, scaffold};
-use crate::common::program::Server;
-use crate::common::raw::{self, Raw, TOKEN, head, kind, op, request, signature};
-use crate::common::{departures, stalled_node};
 
 /// A node that wants the token of [`Raw`].
 pub fn guarded_site(workers: usize) -> Site {

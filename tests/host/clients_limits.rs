@@ -3,13 +3,13 @@
 use std::fs;
 use std::time::Duration;
 
+use common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
+use common::program::{Server, wait_for};
+use common::raw::{self, Raw, TOKEN, head, kind, op, request};
 use nvmerail::client::{Client, ErrorKind, MAX_KEY, MAX_VALUE, Operation, Options};
 use nvmerail::config::Token;
 
 use crate::clients::guarded_site;
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
-use crate::common::program::{Server, wait_for};
-use crate::common::raw::{self, Raw, TOKEN, head, kind, op, request};
 
 const MAX_CONNECTIONS: usize = 512;
 const INVALID: u8 = 5;

@@ -2,12 +2,12 @@
 
 use std::fs;
 
+use common::fixture::{KIB, MIB, assert_holds};
+use common::program::Server;
+use common::raw::{Raw, TOKEN, head, kind, op, request, signature};
 use nvmerail::client::Options;
 
 use crate::clients::guarded_site;
-use crate::common::fixture::{KIB, MIB, assert_holds};
-use crate::common::program::Server;
-use crate::common::raw::{Raw, TOKEN, head, kind, op, request, signature};
 
 const SECRET: u8 = 0xa7;
 const CORRUPT: u8 = 7;

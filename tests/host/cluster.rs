@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
+use common::cluster::Cluster;
+use common::fixture::{KIB, MIB, assert_holds, random_bytes};
+use common::ledger::Ledger;
+use common::program::{column, wait_for};
+use common::raw::{Raw, kind, op, request};
+use common::stalled_node::freeze;
 use nvmerail::client::{Client, ErrorKind, Operation, Options};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use crate::common::cluster::Cluster;
-use crate::common::fixture::{KIB, MIB, assert_holds, random_bytes};
-use crate::common::ledger::Ledger;
-use crate::common::program::{column, wait_for};
-use crate::common::raw::{Raw, kind, op, request};
-use crate::common::stalled_node::freeze;
 
 pub const NICS: [&str; 2] = ["127.0.0.2", "127.0.0.3"];
 

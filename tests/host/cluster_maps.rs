@@ -2,16 +2,16 @@
 
 use std::fs;
 
+use common::cluster::Cluster;
+use common::fixture::edit_config;
+use common::program::{Ended, Running, nvmerail, run, wait_for};
+use common::raw::TOKEN;
+use common::stalled_node::freeze;
 use nvmerail::client::{Client, ErrorKind, Options};
 use nvmerail::config::Token;
 use rustix::process::Signal;
 
 use crate::cluster::{assert_stored, on_loopback, store};
-use crate::common::cluster::Cluster;
-use crate::common::fixture::edit_config;
-use crate::common::program::{Ended, Running, nvmerail, run, wait_for};
-use crate::common::raw::TOKEN;
-use crate::common::stalled_node::freeze;
 
 fn serve(cluster: &Cluster, node: usize) -> Ended {
     run(&mut nvmerail(&cluster.folder_of(node), &["serve", "-c", "node.toml"]))

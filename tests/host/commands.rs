@@ -2,11 +2,10 @@
 
 use std::fs::{self, File};
 
+use common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
+use common::program::{Running, Server, nvmerail, program_path, run, wait_for};
 use nvmerail::client::Options;
 use rustix::process::Signal;
-
-use crate::common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
-use crate::common::program::{PROGRAM, Running, Server, nvmerail, run, wait_for};
 
 #[test]
 fn a_value_goes_in_and_out_through_files_and_pipes() {
@@ -54,7 +53,7 @@ fn get_writes_where_cp_would() {
         "$0" get key /dev/stdout >>log; "$0" get key /dev/stderr 2>>log
         cat log private two target; stat -c ' %a' private"#;
     let mut shell = std::process::Command::new("sh");
-    shell.args(["-ec", script, PROGRAM]).current_dir(site.folder.path());
+    shell.args(["-ec", script, program_path()]).current_dir(site.folder.path());
     let ended =
         run(shell.env("NVMERAIL_SERVER", node.addresses()[0].to_string()).env("NVMERAIL_TOKEN_FILE", ""));
     assert_eq!(ended.succeeded().stdout, b"keep\nnewnewnewnewnew 600\n");

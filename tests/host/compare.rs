@@ -5,11 +5,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use common::fixture::{Site, assert_holds, scaffold};
+use common::program::{Running, nvmerail, run};
 use rustix::process::Signal;
 use serde_json::Value;
-
-use crate::common::fixture::{Site, assert_holds, scaffold};
-use crate::common::program::{Running, nvmerail, run};
 
 fn compare(folder: &Path, words: &str) -> Command {
     let mut command = nvmerail(folder, &["compare", "--json", "--size", "64KiB"]);

@@ -1,9 +1,8 @@
 //! The two suites, on files and loopback. The lab runs them on NVMe drives and RDMA.
 
+use common::fixture::{Site, scaffold};
+use common::{backend_suite, transport_suite};
 use nvmerail::config::{Backend, Switch};
-
-use crate::common::fixture::{Site, scaffold};
-use crate::common::{backend_suite, transport_suite};
 
 fn check_backend(backend: Backend, fixed_buffers: Switch) -> String {
     let mut site = Site::new(&scaffold());

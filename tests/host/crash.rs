@@ -1,11 +1,10 @@
 //! Killing the real program under a write load.
 
+use common::fixture::{MIB, Site, scaffold};
+use common::ledger::Ledger;
+use common::program::Server;
 use nvmerail::client::Options;
 use rustix::process::Signal;
-
-use crate::common::fixture::{MIB, Site, scaffold};
-use crate::common::ledger::Ledger;
-use crate::common::program::Server;
 
 #[test]
 fn after_kill_9_every_acknowledged_put_and_delete_holds() {

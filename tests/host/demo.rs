@@ -7,9 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use common::program::{program_path, run};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use crate::common::program::{PROGRAM, run};
 
 const NOBODY: u32 = 65_534;
 
@@ -39,7 +38,7 @@ fn demo(temporary_folder: &str, without_io_uring: bool) -> String {
     for folder in [&copy, &scratch] {
         fs::set_permissions(folder.path(), Permissions::from_mode(0o777)).unwrap();
     }
-    run(Command::new("install").arg(PROGRAM).arg(copy.path())).succeeded();
+    run(Command::new("install").arg(program_path()).arg(copy.path())).succeeded();
     let mut command = Command::new(copy.path().join("nvmerail"));
     command.args(["demo", "--time", "100ms", "--keys", "8"]).env("TMPDIR", scratch.path()).current_dir("/");
     if rustix::process::geteuid().is_root() {

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::common::fixture::{Site, scaffold};
-use crate::common::program::{nvmerail, run};
+use common::fixture::{Site, scaffold};
+use common::program::{nvmerail, run};
 
 #[test]
 fn every_finding_has_a_fix_and_a_running_node_is_left_alone() {

@@ -3,11 +3,10 @@
 use std::fs::{self, File};
 use std::io::Write;
 
+use common::fixture::{MIB, Site, assert_holds, edit_config, scaffold, states};
+use common::ledger::Ledger;
+use common::program::{Ended, Server, nvmerail, run, wait_for};
 use nvmerail::client::{Client, DriveState, ErrorKind, Options};
-
-use crate::common::fixture::{MIB, Site, assert_holds, edit_config, scaffold, states};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Ended, Server, nvmerail, run, wait_for};
 
 const KEYS: usize = 60;
 

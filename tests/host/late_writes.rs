@@ -6,11 +6,10 @@ use std::sync::{Arc, RwLock};
 use std::thread;
 use std::time::Duration;
 
+use common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
+use common::program::wait_for;
 use nvmerail::client::{Client, Error, ErrorKind, Options};
 use nvmerail::node::Node;
-
-use crate::common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
-use crate::common::program::wait_for;
 
 /// A client behind a proxy, which passes nothing on to the node while `gate` is locked.
 struct Proxied {

@@ -3,13 +3,12 @@
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 
+use common::fixture::{Site, connect, scaffold};
+use common::program::{Server, wait_for};
+use common::scrape::{get, values};
 use nvmerail::client::Options;
 use nvmerail::node::Node;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
-
-use crate::common::fixture::{Site, connect, scaffold};
-use crate::common::program::{Server, wait_for};
-use crate::common::scrape::{get, values};
 
 /// Each `P` stands for one port, which is free in both families.
 fn start(listen: &[&str], metrics: Option<&str>) -> (Site, u16, Result<Node, String>) {

@@ -2,13 +2,12 @@
 
 use std::process::{Command, Stdio};
 
+use common::fixture::{MIB, Site, assert_holds, random_bytes};
+use common::program::{Server, nvmerail, program_path, run, wait_for};
+use common::resp::{Redis, Reply, encode, with_redis};
 use nvmerail::client::{Client, ErrorKind, MAX_KEY, MemoryStatus, Operation, Options};
 use nvmerail::config::WhenFull;
 use nvmerail::node::{Node, Scaffold};
-
-use crate::common::fixture::{MIB, Site, assert_holds, random_bytes};
-use crate::common::program::{PROGRAM, Server, nvmerail, run, wait_for};
-use crate::common::resp::{Redis, Reply, encode, with_redis};
 
 /// Its index has room for more of the longest keys than the memory in these tests has.
 fn roomy() -> Scaffold {
@@ -19,7 +18,7 @@ fn roomy() -> Scaffold {
 fn limited(site: &Site, option: &str, mib: usize) -> Command {
     let mut command = Command::new("bash");
     let line = format!("ulimit {option} {} && exec \"$0\" serve --json -c node.toml", mib * 1024);
-    command.current_dir(site.folder.path()).args(["-c", &line, PROGRAM]).stdin(Stdio::null());
+    command.current_dir(site.folder.path()).args(["-c", &line, program_path()]).stdin(Stdio::null());
     command
 }
 

@@ -4,14 +4,14 @@ use std::fs;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 
+use common::fixture::{MIB, Site, scaffold};
+use common::program::{nvmerail, run, wait_for};
+use common::scrape::{get, send, values};
 use nvmerail::client::Client;
 use nvmerail::config::DriveName;
 use nvmerail::node::Node;
 use serde_json::Value;
 
-use crate::common::fixture::{MIB, Site, scaffold};
-use crate::common::program::{nvmerail, run, wait_for};
-use crate::common::scrape::{get, send, values};
 use crate::repair::flip_bit;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");

@@ -4,13 +4,12 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::Path;
 
+use common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
+use common::program::{Running, nvmerail, run, wait_for};
+use common::qualification::{causes, check, qualify, shortened_full};
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
-
-use crate::common::fixture::{MIB, Site, assert_holds, random_bytes, scaffold};
-use crate::common::program::{Running, nvmerail, run, wait_for};
-use crate::common::qualification::{causes, check, qualify, shortened_full};
 
 const FOR_FILES: &str = "['purge', 'pcie_errors', 'link', 'smart']";
 const READS: &str = "time = '100ms'\n[[workload]]\nsize = '4KiB'\ndepth = 4\n";
@@ -22,7 +21,7 @@ fn folder() -> (TempDir, Vec<u8>) {
     (folder, data)
 }
 
-fn plain(folder: &Path, words: &str) -> crate::common::program::Ended {
+fn plain(folder: &Path, words: &str) -> common::program::Ended {
     run(&mut nvmerail(folder, &words.split(' ').collect::<Vec<_>>()))
 }
 

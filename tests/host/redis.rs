@@ -3,13 +3,12 @@
 use std::fs;
 use std::net::Shutdown;
 
+use common::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, random_bytes};
+use common::program::{nvmerail, run};
+use common::resp::{Redis, Reply, encode, with_redis};
 use nvmerail::client::{Client, Condition, ErrorKind};
 use nvmerail::config::Config;
 use nvmerail::node::Node;
-
-use crate::common::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, random_bytes};
-use crate::common::program::{nvmerail, run};
-use crate::common::resp::{Redis, Reply, encode, with_redis};
 
 #[test]
 fn a_value_stored_over_one_transport_reads_back_over_the_other() {

@@ -3,12 +3,12 @@
 use std::fs;
 use std::net::Shutdown;
 
+use common::fixture::{KIB, MIB, Site, random_bytes};
+use common::program::Server;
+use common::resp::{Redis, Reply, encode, with_redis};
 use nvmerail::client::Options;
 use nvmerail::config::Verify;
 
-use crate::common::fixture::{KIB, MIB, Site, random_bytes};
-use crate::common::program::Server;
-use crate::common::resp::{Redis, Reply, encode, with_redis};
 use crate::repair::flip_bit;
 
 #[test]

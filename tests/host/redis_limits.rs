@@ -2,11 +2,10 @@
 
 use std::fs;
 
+use common::fixture::{KIB, MIB, Site, assert_holds, edit_config, random_bytes};
+use common::program::{Server, wait_for};
+use common::resp::{Redis, Reply, encode, with_redis};
 use nvmerail::client::Options;
-
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, edit_config, random_bytes};
-use crate::common::program::{Server, wait_for};
-use crate::common::resp::{Redis, Reply, encode, with_redis};
 
 const MAX_CONNECTIONS: usize = 512;
 const PASSWORD: &str = "swordfish";

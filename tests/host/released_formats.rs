@@ -3,11 +3,10 @@
 use std::fs::{self, File};
 use std::io;
 
+use common::fixture::{KIB, MIB, Site};
+use common::program::{nvmerail, run};
 use flate2::read::GzDecoder;
 use nvmerail::config::Config;
-
-use crate::common::fixture::{KIB, MIB, Site};
-use crate::common::program::{nvmerail, run};
 
 /// No two pages of it are alike, and yet it compresses well.
 fn pattern(seed: usize, len: usize) -> Vec<u8> {

@@ -5,11 +5,10 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use common::fixture::{KIB, MIB, Site, assert_holds, random_bytes, scaffold};
+use common::program::{nvmerail, run, wait_for};
 use nvmerail::client::{Client, DriveState, DriveStatus, ErrorKind};
 use nvmerail::node::Node;
-
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes, scaffold};
-use crate::common::program::{nvmerail, run, wait_for};
 
 const PAGE: usize = 4 * KIB;
 

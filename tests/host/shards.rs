@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 
+use common::fixture::{Site, scaffold};
+use common::program::{Ended, Server, nvmerail, run};
 use nvmerail::client::{Client, ErrorKind, Options};
 use nvmerail::node::Node;
 
 use crate::cluster::{assert_stored, store};
-use crate::common::fixture::{Site, scaffold};
-use crate::common::program::{Ended, Server, nvmerail, run};
 
 /// Drives 0 and 1 are the first shard's, 2 and 3 the second's.
 fn site() -> Site {
@@ -53,7 +53,7 @@ fn a_node_with_no_map_splits_the_slots_evenly_and_each_command_covers_both_shard
     let mut parts =
         report["runs"].as_array().unwrap().iter().flat_map(|run| [&run["shards"][0], &run["shards"][1]]);
     assert!(parts.all(|part| part["ops"].as_u64() > Some(0)), "{report}");
-    let checked = nvmerail::internals::check(&site.config).unwrap();
+    let checked = nvmerail_node::check(&site.config).unwrap();
     assert_eq!((checked.len(), checked.iter().map(|drive| drive.keys).sum::<u64>()), (4, 60));
 }
 

@@ -2,12 +2,11 @@
 
 use std::process::Command;
 
+use common::fixture::{Site, scaffold};
+use common::program::run;
+use common::resp::{Redis, Reply, with_redis};
+use common::steady::{assert_allocates_and_faults_nothing, assert_gets_allocate_and_fault_nothing};
 use nvmerail::config::{Backend, WhenFull};
-
-use crate::common::fixture::{Site, scaffold};
-use crate::common::program::run;
-use crate::common::resp::{Redis, Reply, with_redis};
-use crate::common::steady::{assert_allocates_and_faults_nothing, assert_gets_allocate_and_fault_nothing};
 
 const ALONE: &str = "NVMERAIL_TEST_ALONE";
 

@@ -2,12 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use common::fixture::{MIB, Site, scaffold};
+use common::ledger::Ledger;
+use common::program::{Server, wait_for};
 use nvmerail::client::{ErrorKind, Operation, Options};
 use rustix::process::Signal;
-
-use crate::common::fixture::{MIB, Site, scaffold};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Server, wait_for};
 
 #[test]
 fn sigterm_finishes_what_it_accepted_and_a_stalled_client_cannot_hold_it_for_ten_seconds() {

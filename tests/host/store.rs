@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::fs;
 
+use common::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, random_bytes, scaffold};
+use common::program::wait_for;
 use nvmerail::client::{Client, ErrorKind, MAX_VALUE, Operation};
 use nvmerail::config::{Backend, Verify};
 use nvmerail::node::Node;
 
-use crate::common::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, random_bytes, scaffold};
-use crate::common::program::wait_for;
 use crate::repair::flip_bit;
 
 fn free_bytes(node: &Node) -> u64 {

@@ -5,17 +5,17 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
+use common::fixture::{EDGE_SIZES, MIB, Site, random_bytes, scaffold};
+use common::program::{Ended, program_path, run};
 use nvmerail::client::Client;
 use nvmerail::node::Node;
 
-use crate::common::fixture::{EDGE_SIZES, MIB, Site, random_bytes, scaffold};
-use crate::common::program::{Ended, PROGRAM, run};
 use crate::repair::flip_bit;
 
 /// Runs a script in the site's folder, where `$0` is the program.
 fn shell(site: &Site, node: &Node, script: &str) -> Ended {
     let mut command = Command::new("bash");
-    command.args(["-ec", script, PROGRAM]).current_dir(site.folder.path());
+    command.args(["-ec", script, program_path()]).current_dir(site.folder.path());
     run(command.env("NVMERAIL_SERVER", node.addresses()[0].to_string()).env("NVMERAIL_TOKEN_FILE", ""))
 }
 

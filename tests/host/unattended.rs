@@ -5,14 +5,14 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::Duration;
 
+use common::fixture::{Site, edit_config, scaffold};
+use common::program::{Running, Server, nvmerail, run, wait_for};
+use common::scrape::get;
 use nvmerail::client::{Client, Options};
 use nvmerail::config::Token;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::common::fixture::{Site, edit_config, scaffold};
-use crate::common::program::{Running, Server, nvmerail, run, wait_for};
-use crate::common::scrape::get;
 use crate::repair::flip_bit;
 
 fn prepend(site: &Site, settings: &str) {

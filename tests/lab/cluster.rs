@@ -3,12 +3,12 @@
 
 use std::fs;
 
+use common::cluster::Cluster;
+use common::fixture::{KIB, assert_holds, random_bytes};
+use common::ledger::{Ledger, key_name};
+use common::program::wait_for;
 use nvmerail::client::{Client, Error, ErrorKind, Operation, Options};
 
-use crate::common::cluster::Cluster;
-use crate::common::fixture::{KIB, assert_holds, random_bytes};
-use crate::common::ledger::{Ledger, key_name};
-use crate::common::program::wait_for;
 use crate::guest::{Undo, shell};
 use crate::nics::{self, address, objects};
 

@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::process::Command;
 
+use common::fixture::{Site, assert_holds};
+use common::program::{Running, column, nvmerail, run};
 use nvmerail::config::Backend;
 use rustix::process::Signal;
 
-use crate::common::fixture::{Site, assert_holds};
-use crate::common::program::{Running, column, nvmerail, run};
 use crate::guest::{DRIVES, block_device, formatted_site, shell};
 
 fn compare(site: &Site, words: &str) -> Command {

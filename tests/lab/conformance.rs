@@ -1,8 +1,8 @@
 //! The two suites, on NVMe drives and RDMA.
 
+use common::{backend_suite, transport_suite};
 use nvmerail::config::Backend;
 
-use crate::common::{backend_suite, transport_suite};
 use crate::guest::{DRIVES, RDMA, bind, site_on};
 use crate::target::Target;
 

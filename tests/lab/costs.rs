@@ -2,10 +2,10 @@
 
 use std::fs;
 
+use common::program::{Running, nvmerail};
+use common::steady::assert_gets_allocate_and_fault_nothing;
 use nvmerail::config::Backend;
 
-use crate::common::program::{Running, nvmerail};
-use crate::common::steady::assert_gets_allocate_and_fault_nothing;
 use crate::guest::{formatted_site, shell};
 
 #[test]

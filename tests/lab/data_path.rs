@@ -1,12 +1,12 @@
 //! The main job: NVMe, arena, CRC and RDMA, with the real program as the node.
 
+use common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
+use common::ledger::Ledger;
+use common::program::{Server, nvmerail, run};
 use nvmerail::client::Options;
 use nvmerail::config::{Backend, Pages};
 use rustix::process::Signal;
 
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Server, nvmerail, run};
 use crate::guest::{DRIVES, Undo, asking_for, bind, block_device, format, formatted_site, shell, site_on};
 
 const SIZES: [usize; 6] = [0, 1, 4 * KIB, MIB, MIB + 1, 9 * MIB];

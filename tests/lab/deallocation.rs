@@ -1,10 +1,10 @@
 //! Deallocating freed space on real drivers. The guest's drives read as zeros where they have.
 
+use common::fixture::{MIB, assert_holds, random_bytes};
+use common::program::{Server, wait_for};
 use nvmerail::client::{Client, DriveStatus, Options};
 use nvmerail::config::Backend;
 
-use crate::common::fixture::{MIB, assert_holds, random_bytes};
-use crate::common::program::{Server, wait_for};
 use crate::guest::{DRIVES, bind, block_device, formatted_site, shell};
 
 fn sum(client: &mut Client, of: fn(&DriveStatus) -> u64) -> u64 {

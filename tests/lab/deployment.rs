@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
+use common::program::program_path;
 use nvmerail::config::{Backend, Config};
 
-use crate::common::program::PROGRAM;
 use crate::guest::{DRIVES, shell};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -27,7 +27,7 @@ fn boot(script: &str, reboot: &str) -> String {
     fs::write("/tmp/script", [script, proof, reboot].concat()).unwrap();
     let mut command = std::process::Command::new("under-systemd");
     let ended = command
-        .args([PROGRAM, &format!("{ROOT}/config/systemd/nvmerail.service"), "/tmp/script"])
+        .args([program_path(), &format!("{ROOT}/config/systemd/nvmerail.service"), "/tmp/script"])
         .output()
         .unwrap();
     let log = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();

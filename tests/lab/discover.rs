@@ -2,10 +2,10 @@
 
 use std::fs::File;
 
+use common::program::{nvmerail, run};
 use nvmerail::config::Backend;
 use serde_json::{Value, json};
 
-use crate::common::program::{nvmerail, run};
 use crate::guest::{bind, block_device, shell};
 
 fn discover(options: &[&str]) -> Value {

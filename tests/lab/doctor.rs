@@ -1,9 +1,9 @@
 //! `nvmerail doctor` on the kernel's own sysfs. The guest has its first NIC and its even drives on node 1.
 
+use common::program::{nvmerail, run};
 use nvmerail::config::Backend;
 use serde_json::{Value, json};
 
-use crate::common::program::{nvmerail, run};
 use crate::guest::{Undo, bind, block_device, shell, site_on};
 
 fn findings(report: &Value) -> Vec<&Value> {

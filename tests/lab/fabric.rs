@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use common::fixture::{MIB, states};
+use common::ledger::Ledger;
+use common::program::{Server, wait_for};
 use nvmerail::client::{DriveState, Options};
 use rustix::process::Signal;
 
-use crate::common::fixture::{MIB, states};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Server, wait_for};
 use crate::guest::{format, shell, site_on};
 use crate::target::Target;
 

@@ -1,11 +1,11 @@
 //! Flushes, as the guest's kernel counts them on their way to the drives.
 
+use common::fixture::{KIB, Site};
+use common::ledger::Ledger;
+use common::program::Server;
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
 
-use crate::common::fixture::{KIB, Site};
-use crate::common::ledger::Ledger;
-use crate::common::program::Server;
 use crate::guest::{DRIVES, Undo, bind, block_device, format, formatted_site, shell, site_on};
 use crate::load::{Witnesses, write_some};
 use crate::target::Target;

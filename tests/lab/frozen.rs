@@ -3,14 +3,14 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use common::backend_suite::check_detach;
+use common::fixture::{KIB, MIB, states};
+use common::ledger::Ledger;
+use common::program::{Server, wait_for};
 use nvmerail::client::{Client, DriveState, ErrorKind, Operation, Options};
 use nvmerail::config::Backend;
-use nvmerail::internals::{DRIVE_DEPTH, Drives};
+use nvmerail_device::{DRIVE_DEPTH, Drives};
 
-use crate::common::backend_suite::check_detach;
-use crate::common::fixture::{KIB, MIB, states};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Server, wait_for};
 use crate::guest::{DRIVES, asking_for, bind, block_device, formatted_site, shell, site_on};
 use crate::load::{DRIVE_ERRORS, Witnesses, under_load, write_some};
 use crate::pci::{Frozen, Loss};
@@ -118,7 +118,7 @@ fn spdk_fails_a_controller_that_reports_a_fatal_error_without_waiting_for_the_ti
 fn open(backend: Backend, settings: &str) -> Drives {
     bind(backend);
     let config = site_on(&DRIVES, 1, settings).config;
-    Drives::open(&config, &config.shards[0].drives, &mut Vec::new()).unwrap()
+    Drives::open(&config.device(), &config.shards[0].drives, &mut Vec::new()).unwrap()
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! Sparse drive files on a file system that fills.
 
+use common::fixture::{KIB, MIB, Site, assert_holds, random_bytes, states};
+use common::program::{Server, wait_for};
 use nvmerail::client::{Client, DriveState, ErrorKind, Options};
 use nvmerail::config::Backend;
 
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, random_bytes, states};
-use crate::common::program::{Server, wait_for};
 use crate::guest::{DRIVES, RDMA, Undo, bind, block_device, run_on, shell, site_on};
 
 const FILES: [&str; 2] = ["/tmp/small/a.img", "/tmp/small/b.img"];

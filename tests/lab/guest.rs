@@ -3,10 +3,9 @@
 use std::fs;
 use std::process::Command;
 
+use common::fixture::Site;
+use common::program::{Ended, nvmerail, run};
 use nvmerail::config::{Backend, Config};
-
-use crate::common::fixture::Site;
-use crate::common::program::{Ended, nvmerail, run};
 
 pub const DRIVES: [&str; 2] = ["serial:LAB512", "serial:LAB4K"];
 pub const RDMA: &str = "rdma://192.0.2.1:0";

@@ -2,13 +2,13 @@
 
 use std::process::Command;
 
+use common::fixture::{KIB, Site};
+use common::ledger::Ledger;
+use common::program::{Ended, Server, nvmerail, program_path, run};
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
 use serde_json::Value;
 
-use crate::common::fixture::{KIB, Site};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Ended, PROGRAM, Server, nvmerail, run};
 use crate::guest::{DRIVES, RDMA, Undo, bind, formatted_site, run_on, shell, site_on};
 use crate::load::under_load;
 
@@ -98,7 +98,11 @@ fn site_on_tcp(backend: Backend, settings: &str) -> Site {
 /// Root is exempt until it drops the capability.
 fn serve_with_memlock(site: &Site, mib: usize) -> Ended {
     let mut command = Command::new("prlimit");
-    command.arg(format!("--memlock={}", mib << 20)).args(["setpriv", "--bounding-set=-ipc_lock", PROGRAM]);
+    command.arg(format!("--memlock={}", mib << 20)).args([
+        "setpriv",
+        "--bounding-set=-ipc_lock",
+        program_path(),
+    ]);
     run(command.args(["serve", "-c"]).arg(site.folder.path().join("node.toml")))
 }
 

@@ -2,11 +2,11 @@
 
 use std::fs;
 
+use common::fixture::{MIB, assert_holds, random_bytes};
+use common::program::{Server, nvmerail, run};
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
 
-use crate::common::fixture::{MIB, assert_holds, random_bytes};
-use crate::common::program::{Server, nvmerail, run};
 use crate::guest::{DRIVES, RDMA, Undo, bind, block_device, format, shell, site_on};
 
 fn demo(backend: Backend) {

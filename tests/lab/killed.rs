@@ -3,13 +3,13 @@
 use std::fs;
 use std::path::Path;
 
+use common::fixture::MIB;
+use common::ledger::Ledger;
+use common::program::{Running, Server, nvmerail, run, wait_for};
+use common::qualification::{causes, check};
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
 
-use crate::common::fixture::MIB;
-use crate::common::ledger::Ledger;
-use crate::common::program::{Running, Server, nvmerail, run, wait_for};
-use crate::common::qualification::{causes, check};
 use crate::guest::{DRIVES, assert_in_guest, bind, format, run_on, site_on};
 
 const LOG: &str = "/run/kept/ledger";

@@ -1,11 +1,11 @@
 //! Listeners on real interfaces: both families, zones, and links that go down.
 
+use common::fixture::{Site, assert_holds, connect};
+use common::program::{Server, nvmerail, run, wait_for};
+use common::scrape::{get, values};
 use nvmerail::client::{Client, Options};
 use nvmerail::config::Backend;
 
-use crate::common::fixture::{Site, assert_holds, connect};
-use crate::common::program::{Server, nvmerail, run, wait_for};
-use crate::common::scrape::{get, values};
 use crate::guest::{RDMA, Undo, formatted_site, shell};
 
 fn serve(listen: &[&str]) -> (Site, Server) {

@@ -2,11 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use common::fixture::{MIB, assert_holds, random_bytes, states};
+use common::ledger::Ledger;
+use common::program::{Server, wait_for};
 use nvmerail::client::{Client, DriveState, ErrorKind, Options};
-
-use crate::common::fixture::{MIB, assert_holds, random_bytes, states};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Server, wait_for};
 
 /// What a request may be told from the moment that its drive dies. A lost reply is not among them.
 pub const DRIVE_ERRORS: &[ErrorKind] = &[ErrorKind::Unavailable, ErrorKind::Io, ErrorKind::OutcomeUnknown];

@@ -3,26 +3,6 @@
 //! Each runs in a process of its own, since SPDK starts once per process. Those with `spdk` in
 //! their name need the shim. `scripts/lab-tests` gives some of the modules a guest of their own.
 
-#[path = "../common"]
-mod common {
-    pub mod backend_suite;
-    #[allow(dead_code, reason = "the host's tests use the rest")]
-    pub mod cluster;
-    pub mod departures;
-    pub mod fixture;
-    pub mod ledger;
-    pub mod program;
-    pub mod qualification;
-    #[allow(dead_code, reason = "the host's tests use the rest")]
-    pub mod raw;
-    #[allow(dead_code, reason = "the host's tests use the rest")]
-    pub mod resp;
-    pub mod scrape;
-    pub mod stalled_node;
-    pub mod steady;
-    pub mod transport_suite;
-}
-
 mod cluster;
 mod compare;
 mod conformance;

@@ -1,9 +1,9 @@
 //! The metrics that only an NVMe drive has.
 
+use common::program::{Server, wait_for};
+use common::scrape::{get, values};
 use nvmerail::config::Backend;
 
-use crate::common::program::{Server, wait_for};
-use crate::common::scrape::{get, values};
 use crate::guest::formatted_site;
 
 fn assert_smart_is_served(backend: Backend) {

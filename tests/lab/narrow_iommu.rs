@@ -1,8 +1,8 @@
 //! A guest whose IOMMU addresses 39 bits.
 
+use common::program::Server;
 use nvmerail::config::Backend;
 
-use crate::common::program::Server;
 use crate::guest::{bind, formatted_site, run_on};
 use crate::host_faults::assert_last_words;
 

@@ -4,16 +4,16 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use common::departures::{self, client_process};
+use common::fixture::{KIB, MIB, Site, assert_holds, connect, random_bytes};
+use common::ledger::Ledger;
+use common::program::{Server, wait_for};
+use common::raw::{Raw, TOKEN};
+use common::stalled_node::{self, freeze};
 use nvmerail::client::{Client, ErrorKind, Operation, Options};
 use nvmerail::config::Backend;
 use rustix::process::Signal;
 
-use crate::common::departures::{self, client_process};
-use crate::common::fixture::{KIB, MIB, Site, assert_holds, connect, random_bytes};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Server, wait_for};
-use crate::common::raw::{Raw, TOKEN};
-use crate::common::stalled_node::{self, freeze};
 use crate::guest::{RDMA, formatted_site, shell};
 
 /// A node on RDMA, and on TCP at the address that is returned.

@@ -2,11 +2,11 @@
 
 use std::fs;
 
+use common::fixture::{MIB, Site, assert_holds, random_bytes};
+use common::program::Server;
 use nvmerail::client::{Options, ShardStatus};
 use nvmerail::config::{Backend, Config};
 
-use crate::common::fixture::{MIB, Site, assert_holds, random_bytes};
-use crate::common::program::Server;
 use crate::guest::{bind, format};
 use crate::nics::{self, address, objects};
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use common::fixture::KIB;
+use common::ledger::Ledger;
+use common::program::{Server, wait_for};
 use nvmerail::client::{Client, DriveState, ErrorKind, Operation, Options};
 use nvmerail::config::Backend;
 
-use crate::common::fixture::KIB;
-use crate::common::ledger::Ledger;
-use crate::common::program::{Server, wait_for};
 use crate::guest::{asking_for, bind, block_device, format, run_on, shell, site_on};
 use crate::host_faults::assert_last_words;
 use crate::load::under_load;

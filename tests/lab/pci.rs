@@ -5,9 +5,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread::JoinHandle;
 
+use common::program::wait_for;
 use nvmerail::config::Backend;
 
-use crate::common::program::wait_for;
 use crate::guest::{assert_in_guest, bind, shell};
 
 const DEVICE: &str = "/sys/bus/pci/devices/0000:00:11.0";

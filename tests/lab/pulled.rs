@@ -1,14 +1,14 @@
 //! A drive that leaves the bus under load, and comes back.
 
+use common::backend_suite::check_detach;
+use common::fixture::{MIB, states};
+use common::ledger::Ledger;
+use common::program::{Running, Server, nvmerail, run, wait_for};
+use common::qualification::{causes, qualify};
 use nvmerail::client::{DriveState, ErrorKind, Options};
 use nvmerail::config::Backend;
-use nvmerail::internals::{DriveId, Drives};
+use nvmerail_device::{DriveId, Drives};
 
-use crate::common::backend_suite::check_detach;
-use crate::common::fixture::{MIB, states};
-use crate::common::ledger::Ledger;
-use crate::common::program::{Running, Server, nvmerail, run, wait_for};
-use crate::common::qualification::{causes, qualify};
 use crate::guest::{DRIVES, bind, formatted_site, site_on};
 use crate::load::{DRIVE_ERRORS, Witnesses, under_load};
 use crate::pci::Pulled;
@@ -86,7 +86,7 @@ fn spdk_loses_no_write_to_a_pulled_drive_and_replaces_it_online() {
 fn completes_every_operation(backend: Backend, settings: &str) {
     bind(backend);
     let (config, mut pulled) = (site_on(&DRIVES, 1, settings).config, None);
-    let drives = Drives::open(&config, &config.shards[0].drives, &mut Vec::new()).unwrap();
+    let drives = Drives::open(&config.device(), &config.shards[0].drives, &mut Vec::new()).unwrap();
     check_detach(&drives, || pulled = Some(Pulled::new(backend)), |_| drives.retain(|id| id == DriveId(0)));
     pulled.unwrap().wait_until_gone();
 }

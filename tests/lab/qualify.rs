@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::path::Path;
 
+use common::program::{Server, nvmerail, run};
+use common::qualification::{causes, check, qualify, shortened_full};
 use nvmerail::config::Backend;
 use serde_json::Value;
 
-use crate::common::program::{Server, nvmerail, run};
-use crate::common::qualification::{causes, check, qualify, shortened_full};
 use crate::guest::{Undo, bind, block_device, format, shell, site_on};
 
 /// QEMU's drives report no link, and have no error counters for one.

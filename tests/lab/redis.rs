@@ -1,11 +1,11 @@
 //! All three transports on one node, and a cache, on NVMe drives.
 
+use common::fixture::{KIB, MIB, assert_holds, connect, random_bytes};
+use common::program::Server;
+use common::resp::{Redis, Reply};
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
 
-use crate::common::fixture::{KIB, MIB, assert_holds, connect, random_bytes};
-use crate::common::program::Server;
-use crate::common::resp::{Redis, Reply};
 use crate::guest::{RDMA, format, formatted_site};
 
 fn a_value_reads_back_over_every_transport(backend: Backend) {

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 
+use common::fixture::{Site, assert_holds, edit_config};
+use common::program::{Ended, Server, nvmerail, program_path, run};
 use nvmerail::client::Options;
 use nvmerail::config::{Backend, Config, Pages};
 use serde_json::json;
 
-use crate::common::fixture::{Site, assert_holds, edit_config};
-use crate::common::program::{Ended, PROGRAM, Server, nvmerail, run};
 use crate::guest::{Undo, bind, block_device, format, shell};
 
 const POOLS: &str = "/sys/devices/system/node/node[01]/hugepages/hugepages-2048kB/nr_hugepages";
@@ -17,7 +17,8 @@ fn bare_machine() -> Undo {
     bind(Backend::Uring);
     shell(&format!("echo 0 | tee {POOLS}; umount /dev/hugepages"));
     Undo(format!(
-        "{PROGRAM} host reset >/dev/null; echo 256 | tee {POOLS} >/dev/null; mount -t hugetlbfs h /dev/hugepages"
+        "{} host reset >/dev/null; echo 256 | tee {POOLS} >/dev/null; mount -t hugetlbfs h /dev/hugepages",
+        program_path()
     ))
 }
 
@@ -131,9 +132,9 @@ fn too_little_memory_and_too_few_rights_are_said_and_change_nothing() {
     let (_restore, site) = (bare_machine(), site(""));
     let before = machine();
     let as_nobody = |words: &str| {
-        let folder = site.folder.path().display();
+        let (folder, program) = (site.folder.path().display(), program_path());
         shell(&format!(
-            "cd {folder}; chmod 755 .; cp -n {PROGRAM} program; setpriv --reuid 65534 ./program host {words} 2>&1 || true"
+            "cd {folder}; chmod 755 .; cp -n {program} program; setpriv --reuid 65534 ./program host {words} 2>&1 || true"
         ))
     };
     assert!(as_nobody("setup -c node.toml").contains("needs root"));

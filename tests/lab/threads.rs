@@ -2,9 +2,9 @@
 
 use std::fs;
 
+use common::program::Server;
 use nvmerail::config::Backend;
 
-use crate::common::program::Server;
 use crate::guest::formatted_site;
 
 #[test]

@@ -3,14 +3,13 @@
 use std::fs::{self, File};
 use std::process::Command;
 
+use common::cluster::Cluster;
+use common::fixture::{MIB, Site, assert_holds, connect, random_bytes};
+use common::program::run;
+use common::resp::with_redis;
 use nvmerail::client::{Client, Options};
 use nvmerail::config::Address;
 use tempfile::NamedTempFile;
-
-use crate::common::cluster::Cluster;
-use crate::common::fixture::{MIB, Site, assert_holds, connect, random_bytes};
-use crate::common::program::run;
-use crate::common::resp::with_redis;
 
 const PASSWORD: &str = "swordfish";
 

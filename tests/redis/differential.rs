@@ -4,11 +4,10 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::path::Path;
 use std::process::Command;
 
+use common::fixture::{KIB, MIB, Site, random_bytes};
+use common::program::{Running, wait_for};
+use common::resp::{Redis, encode, with_redis};
 use fastrand::Rng;
-
-use crate::common::fixture::{KIB, MIB, Site, random_bytes};
-use crate::common::program::{Running, wait_for};
-use crate::common::resp::{Redis, encode, with_redis};
 
 const SEEDS: u64 = 12;
 const PIPELINES: usize = 60;

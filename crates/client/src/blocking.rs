@@ -1,0 +1,293 @@
+//! The simple calls. Each copies through one registered buffer and waits for its own operation.
+
+use std::time::Duration;
+
+use crate::operation::check_value_size;
+use crate::{Buffer, Client, Condition, Error, ErrorKind, Operation, Outcome, Stat, Version};
+use nvmerail_proto::config::Fingerprint;
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_SHARDS, MAX_VALUE, narrow};
+use nvmerail_proto::wire::{LIST_WHAT_IS_LEFT, Listed, Op, Replacement};
+
+/// A staging buffer larger than this is given back to the system after its call.
+const KEPT_STAGING: usize = 16 * CHUNK;
+/// A cursor has the number of its shard above the bits that a shard uses.
+const SHARD_SHIFT: u32 = 64 - MAX_SHARDS.ilog2();
+
+/// What a read returned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Value {
+    /// The value, or the range of it that was asked for.
+    pub bytes: Vec<u8>,
+    /// The version that they are from.
+    pub version: Version,
+    /// The size of the whole value.
+    pub size: u64,
+}
+
+/// One key of a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The key.
+    pub key: Vec<u8>,
+    /// Its value's version.
+    pub version: Version,
+    /// Its value's size.
+    pub size: u64,
+}
+
+/// One page of a listing. It may be empty although more follow.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Page {
+    /// In no particular order.
+    pub entries: Vec<Entry>,
+    /// The cursor of the next page; `None` at the end.
+    pub next: Option<u64>,
+}
+
+/// Turns "not found" into `None`.
+fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Client {
+    /// Stores a value. Once this returns, the value survives a power cut.
+    pub fn put(&mut self, key: impl AsRef<[u8]>, value: &[u8]) -> Result<Version, Error> {
+        self.put_if(key, value, Condition::Always)
+    }
+
+    /// Stores a value if `condition` holds.
+    pub fn put_if(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        value: &[u8],
+        condition: Condition,
+    ) -> Result<Version, Error> {
+        check_value_size(value.len() as u64)?;
+        let mut buffer = self.staging(value.len())?;
+        buffer[..value.len()].copy_from_slice(value);
+        let operation = Operation::put(key.as_ref(), buffer, value.len()).only(condition);
+        self.call_staged(operation, |outcome, _| Ok(outcome.version))
+    }
+
+    /// Reads a whole value; `None` if the key has none.
+    pub fn get(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Value>, Error> {
+        self.get_range(key, 0, u64::MAX)
+    }
+
+    /// Reads `length` bytes from `offset` on, or as many as there are.
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir()?;
+    /// # let scaffold = nvmerail_node::Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]);
+    /// # let node = nvmerail_node::Node::start(&scaffold.create(directory.path())?)?;
+    /// # let mut client = nvmerail_client::Client::connect(&node.addresses()[0].to_string())?;
+    /// client.put("letters", b"abcdef")?;
+    /// let tail = client.get_range("letters", 4, 100)?.unwrap();
+    /// assert_eq!((&tail.bytes[..], tail.size), (&b"ef"[..], 6));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn get_range(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        offset: u64,
+        length: u64,
+    ) -> Result<Option<Value>, Error> {
+        self.get_range_if(key, offset, length, Condition::Always)
+    }
+
+    /// Reads a range if `condition` holds. A `length` of `u64::MAX` reads to the end.
+    pub fn get_range_if(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        offset: u64,
+        length: u64,
+        condition: Condition,
+    ) -> Result<Option<Value>, Error> {
+        let mut needed = 0;
+        loop {
+            let operation =
+                Operation::get_range(key.as_ref(), offset, length, self.staging(needed)?).only(condition);
+            let capacity = operation.capacity();
+            let read = self.call_staged(operation, |Outcome { version, size, .. }, bytes| {
+                Ok(Value { bytes: bytes.to_vec(), version, size })
+            });
+            let too_small = read.as_ref().err().filter(|error| error.kind() == ErrorKind::BufferTooSmall);
+            match too_small.and_then(Error::found) {
+                Some(found) if capacity < MAX_VALUE => {
+                    let wanted: usize =
+                        narrow(found.size.saturating_sub(offset).min(length).min(MAX_VALUE as u64));
+                    // Doubling ends the race with a writer whose value keeps growing.
+                    needed = wanted.max(2 * capacity).min(MAX_VALUE);
+                }
+                _ => return optional(read),
+            }
+        }
+    }
+
+    /// Removes a key for good. Returns whether it had a value.
+    pub fn delete(&mut self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        self.delete_if(key, Condition::Always)
+    }
+
+    /// Removes a key if `condition` holds.
+    pub fn delete_if(&mut self, key: impl AsRef<[u8]>, condition: Condition) -> Result<bool, Error> {
+        Ok(optional(self.call(Operation::delete(key.as_ref()).only(condition)).result)?.is_some())
+    }
+
+    /// A value's version and size, without reading the drive.
+    pub fn stat(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Stat>, Error> {
+        let outcome = optional(self.call(Operation::stat(key.as_ref())).result)?;
+        Ok(outcome.map(|Outcome { version, size, .. }| Stat { version, size }))
+    }
+
+    /// The keys of all shards that start with `prefix`, in no particular order.
+    ///
+    /// A key that exists throughout appears exactly once. Others may or may not. A drive or a node
+    /// that is down ends the listing with an error.
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir()?;
+    /// # let scaffold = nvmerail_node::Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]);
+    /// # let node = nvmerail_node::Node::start(&scaffold.create(directory.path())?)?;
+    /// # let mut client = nvmerail_client::Client::connect(&node.addresses()[0].to_string())?;
+    /// client.put("fruit/pear", b"green")?;
+    /// client.put("tool/saw", b"sharp")?;
+    /// let fruit = client.list("fruit/").collect::<Result<Vec<_>, _>>()?;
+    /// assert_eq!((fruit.len(), &fruit[0].key[..]), (1, &b"fruit/pear"[..]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn list(&mut self, prefix: impl AsRef<[u8]>) -> Listing<'_> {
+        Listing {
+            map: self.routes.directory.fingerprint,
+            client: self,
+            prefix: prefix.as_ref().to_vec(),
+            entries: Vec::new().into_iter(),
+            next: Some(0),
+        }
+    }
+
+    /// One page of about `limit` keys at most. The first has cursor 0. A cursor outlives a restart,
+    /// but not a change of the cluster map.
+    pub fn list_page(&mut self, prefix: impl AsRef<[u8]>, cursor: u64, limit: usize) -> Result<Page, Error> {
+        let (shard, offset) = (narrow(cursor >> SHARD_SHIFT), cursor & ((1 << SHARD_SHIFT) - 1));
+        let start_of = |shard: usize| (shard as u64) << SHARD_SHIFT;
+        let next_shard = Some(shard + 1).filter(|&next| next < self.map().shards().len()).map(start_of);
+        let operation = Operation::new(Op::List, prefix.as_ref(), Some(self.staging(0)?));
+        let operation = Operation { shard: Some(shard), offset, length: limit as u64, ..operation };
+        self.call_staged(operation, |outcome, bytes| {
+            let entry = |found: Listed<'_>| Entry {
+                key: found.key.to_vec(),
+                version: found.version,
+                size: found.size.into(),
+            };
+            let entries =
+                Listed::decode_all(bytes).map_err(Error::unreadable)?.into_iter().map(entry).collect();
+            Ok(Page {
+                entries,
+                next: if outcome.size == 0 { next_shard } else { Some(start_of(shard) | outcome.size) },
+            })
+        })
+    }
+
+    /// The keys of the drives and nodes that do serve, and errors that name the others.
+    #[doc(hidden)]
+    pub fn list_what_is_left(&mut self, prefix: &[u8]) -> (Vec<Entry>, Vec<Error>) {
+        let (mut entries, mut gaps) = (Vec::new(), Vec::new());
+        for shard in 0..self.map().shards().len() as u64 {
+            let (mut next, mut leave) = (Some(shard << SHARD_SHIFT), 0);
+            while let Some(cursor) = next.filter(|cursor| cursor >> SHARD_SHIFT == shard) {
+                match self.list_page(prefix, cursor | leave, usize::MAX) {
+                    Ok(page) => {
+                        entries.extend(page.entries);
+                        next = page.next;
+                    }
+                    Err(error) if leave == 0 => {
+                        gaps.push(error);
+                        leave = LIST_WHAT_IS_LEFT;
+                    }
+                    Err(error) => {
+                        let is_news = gaps.last().is_none_or(|first| first.to_string() != error.to_string());
+                        gaps.extend(is_news.then_some(error));
+                        break;
+                    }
+                }
+            }
+        }
+        (entries, gaps)
+    }
+
+    /// Has the node put an empty drive in a failed one's position, and returns that position.
+    #[doc(hidden)]
+    pub fn replace_drive(&mut self, order: &Replacement, limit: Duration) -> Result<usize, Error> {
+        let ((offset, length), usual) = (order.fields(), std::mem::replace(&mut self.routes.timeout, limit));
+        let done = self.call(Operation {
+            offset,
+            length,
+            ..Operation::new(Op::Replace, order.drive.as_bytes(), None)
+        });
+        self.routes.timeout = usual;
+        done.result.map(|outcome| narrow(outcome.size)).map_err(|error| match error.kind() {
+            ErrorKind::Connection | ErrorKind::TimedOut => Error::new(
+                ErrorKind::OutcomeUnknown,
+                format!("outcome unknown ({error}); see `nvmerail status`"),
+            ),
+            _ => error,
+        })
+    }
+
+    pub(super) fn staging(&mut self, len: usize) -> Result<Buffer, Error> {
+        match self.staging.take().filter(|buffer| buffer.len() >= len) {
+            Some(buffer) => Ok(buffer),
+            None if len > KEPT_STAGING => Ok(self.buffers(1, len)?.remove(0)),
+            None => Ok(self.buffers(1, len.max(BLOCK).next_power_of_two())?.remove(0)),
+        }
+    }
+
+    pub(super) fn call_staged<T>(
+        &mut self,
+        operation: Operation<'_>,
+        read: impl FnOnce(Outcome, &[u8]) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let done = self.call(operation);
+        let bytes = done.buffer.as_deref().unwrap_or_default();
+        let result = done.result.and_then(|outcome| read(outcome, &bytes[..outcome.len]));
+        self.staging = done.buffer.filter(|buffer| buffer.len() <= KEPT_STAGING);
+        result
+    }
+}
+
+/// The iterator of [`Client::list`]. It ends after its first error.
+#[derive(Debug)]
+pub struct Listing<'a> {
+    client: &'a mut Client,
+    map: Fingerprint,
+    prefix: Vec<u8>,
+    entries: std::vec::IntoIter<Entry>,
+    next: Option<u64>,
+}
+
+impl Iterator for Listing<'_> {
+    type Item = Result<Entry, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            if let Some(entry) = self.entries.next() {
+                return Some(Ok(entry));
+            }
+            let page = self.client.list_page(&self.prefix, self.next.take()?, usize::MAX);
+            let has_changed =
+                self.client.routes.directory.fingerprint != self.map && self.client.map().shards().len() > 1;
+            match page {
+                Ok(_) if has_changed => return Some(Err(Error::map_changed())),
+                Ok(page) => (self.entries, self.next) = (page.entries.into_iter(), page.next),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! One connection's requests in flight: their ids, their deadlines, and whether their replies add up.
+
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use crate::network::Network;
+use crate::node_clock::NodeClock;
+use crate::order::Order;
+use crate::{Error, ErrorKind, Outcome, Version};
+use nvmerail_net::{Delivery, Link, LinkError};
+use nvmerail_proto::checksum::chunk_digests;
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::text::Escaped;
+use nvmerail_proto::wire::{
+    CREDITS, Malformed, Op, Remote, Renewal, Request, RequestId, Status, Timestamp, Welcome,
+};
+
+/// The slowest transfer that still counts as progress, in bytes per second.
+const SLOWEST: f64 = 16.0 * 1024.0 * 1024.0;
+/// How far ahead a write's first deadline lies, and so the longest wait before "outcome unknown" is
+/// reported. It doubles each time that the write turns out to be late.
+const FIRST_LEASE: Duration = Duration::from_secs(1);
+const LONGEST_LEASE: Duration = Duration::from_secs(16);
+
+/// The time in which the node may order a write.
+#[derive(Clone, Copy)]
+struct Lease {
+    start: Instant,
+    length: Duration,
+}
+
+impl Lease {
+    fn end(self) -> Instant {
+        self.start + self.length
+    }
+}
+
+struct Pending {
+    order: Order,
+    /// When it times out.
+    deadline: Instant,
+    lease: Option<Lease>,
+    received: usize,
+    version: Option<Version>,
+    is_damaged: bool,
+}
+
+impl Pending {
+    /// `Some` at the last reply.
+    fn on_reply(
+        &mut self,
+        Delivery { reply, intact, .. }: &Delivery<'_>,
+    ) -> Result<Option<Result<Outcome, Error>>, Malformed> {
+        if reply.status != Status::Ok {
+            return if reply.more {
+                Err(Malformed("an error that is not the last reply"))
+            } else {
+                Ok(Some(Err(Error::from_reply(&self.order.key, self.order.is_write(), reply))))
+            };
+        }
+        if reply.piece.len > 0 && reply.piece.offset != self.received
+            || self.version.is_some_and(|seen| Some(seen) != reply.version)
+        {
+            return Err(Malformed("the pieces of a value do not fit together"));
+        }
+        self.received += reply.piece.len;
+        self.version = reply.version;
+        self.is_damaged |= !intact;
+        if reply.more {
+            return Ok(None);
+        }
+        if self.order.op == Op::Get
+            && self.received as u64 != reply.size.saturating_sub(self.order.offset).min(self.order.length)
+        {
+            return Err(Malformed("a value came with the wrong length"));
+        }
+        if self.is_damaged {
+            let (key, drive) = (Escaped(&self.order.key), reply.drive);
+            let message = format!(
+                "key \"{key}\" from the drive at position {drive} (`nvmerail status` names it) failed its CRC \
+                 at the client; if it does again, store the value anew"
+            );
+            return Ok(Some(Err(Error::new(ErrorKind::Corrupt, message))));
+        }
+        Ok(Some(Ok(Outcome {
+            version: reply.version.unwrap_or(Version(0)),
+            size: reply.size,
+            len: self.received,
+        })))
+    }
+}
+
+pub(super) struct Connection {
+    pub link: Box<dyn Link>,
+    pending: Slab<Pending>,
+    credits: usize,
+    bytes_in_flight: usize,
+    /// `None` if the node takes no notice of deadlines.
+    clock: Option<NodeClock>,
+    /// No deadline is earlier. It may be too early, which only costs a look.
+    earliest_deadline: Option<Instant>,
+    pub last_polled: Instant,
+}
+
+impl Connection {
+    /// `now` must have been read after the welcome came.
+    pub fn new(link: Box<dyn Link>, welcome: &Welcome, now: Instant) -> Self {
+        let (pending, credits) = (Slab::with_capacity(CREDITS), welcome.credits.min(CREDITS));
+        let clock = welcome.clock.map(|reading| NodeClock::new(reading, now));
+        Self { link, pending, credits, bytes_in_flight: 0, clock, earliest_deadline: None, last_polled: now }
+    }
+
+    /// Makes sure that [`submit`](Self::submit) can take the order.
+    pub fn prepare(&mut self, order: &Order) -> Result<(), LinkError> {
+        if order.is_write() && self.clock.is_none() {
+            return Err(LinkError::NoDeadlines);
+        }
+        order.buffer.as_ref().map_or(Ok(()), |buffer| self.link.register(buffer.region()))
+    }
+
+    pub fn has_credit(&self) -> bool {
+        self.pending.len() < self.credits
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub fn credits(&self) -> usize {
+        self.credits
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.earliest_deadline.filter(|_| !self.pending.is_empty())
+    }
+
+    /// There must be a free credit, and the order must have been prepared for.
+    pub fn submit(&mut self, mut order: Order, timeout: Duration, now: Instant) {
+        let Order { op, offset, length, capacity, condition, .. } = order;
+        let buffer = order.buffer.take();
+        let digests: SmallVec<[[u8; 4]; 16]> = match &buffer {
+            Some(value) if op == Op::Put => chunk_digests(&value[..narrow(length)]).collect(),
+            _ => SmallVec::new(),
+        };
+        self.bytes_in_flight += capacity;
+        let deadline = now + timeout + Duration::from_secs_f64(self.bytes_in_flight as f64 / SLOWEST);
+        self.earliest_deadline = Some(self.deadline().map_or(deadline, |earliest| earliest.min(deadline)));
+        let clock = self.clock.filter(|_| order.is_write());
+        let lease =
+            clock.map(|clock| Lease { start: now.max(clock.seen_at), length: FIRST_LEASE.min(timeout) });
+        let offset = clock.zip(lease).map_or(offset, |(clock, lease)| clock.passed_by(lease.end()).to_u64());
+        let index = self.pending.insert(Pending {
+            order,
+            deadline,
+            lease,
+            received: 0,
+            version: None,
+            is_damaged: false,
+        });
+        let (id, key, remote) = (RequestId(narrow(index)), &self.pending[index].order.key, Remote::default());
+        self.link.submit(
+            Request { id, op, condition, key, offset, length, capacity, remote, digests: &digests },
+            buffer,
+        );
+    }
+
+    /// Returns whether anything moved. After an error the connection must be closed.
+    pub fn poll(
+        &mut self,
+        network: &dyn Network,
+        now: Instant,
+        mut finish: impl FnMut(Order, Result<Outcome, Error>),
+    ) -> Result<bool, LinkError> {
+        self.last_polled = now;
+        let (moved, mut has_renewed) = self.exchange(network, &mut finish)?;
+        // Renewals leave at once, since the caller may stay away for longer than their leases last.
+        while has_renewed {
+            (_, has_renewed) = self.exchange(network, &mut finish)?;
+        }
+        // Only with nothing left to take, so that a caller who was away still gets what has come.
+        if !moved {
+            self.check_deadlines(now)?;
+        }
+        Ok(moved)
+    }
+
+    /// Returns whether anything moved, and whether it has queued renewals.
+    fn exchange(
+        &mut self,
+        network: &dyn Network,
+        finish: &mut impl FnMut(Order, Result<Outcome, Error>),
+    ) -> Result<(bool, bool), LinkError> {
+        let (mut reading, mut late) = (None, Vec::new());
+        let moved = self.link.poll(&mut |delivery| {
+            let reply = &delivery.reply;
+            let pending = self.pending.get_mut(reply.id.index()).ok_or(Malformed("a reply to no request"))?;
+            if let (Some(lease), Status::Ok) = (pending.lease, reply.status) {
+                let clock =
+                    Timestamp::decode(reply.text).ok_or(Malformed("a reply lacks the node's clock"))?;
+                reading = Some((clock, lease.start));
+                if reply.more {
+                    late.push(reply.id);
+                    return Ok(());
+                }
+            }
+            if let Some(result) = pending.on_reply(&delivery)? {
+                let order = self.pending.remove(reply.id.index()).order;
+                self.bytes_in_flight -= order.capacity;
+                finish(Order { buffer: delivery.into_buffer(), ..order }, result);
+            }
+            Ok(())
+        })?;
+        if let (Some(clock), Some((reading, asked_at))) = (&mut self.clock, reading) {
+            // Read anew, since the time of the poll may be from before the node's reading.
+            let now = network.now();
+            clock.observe(reading, asked_at, now);
+            late.iter().try_for_each(|&id| self.renew(id, now))?;
+        }
+        Ok((moved, !late.is_empty()))
+    }
+
+    /// The node has just answered, so the write does not time out before its new lease ends.
+    fn renew(&mut self, id: RequestId, now: Instant) -> Result<(), Malformed> {
+        let (Some(clock), Some(Pending { lease: Some(lease), deadline, .. })) =
+            (self.clock, self.pending.get_mut(id.index()))
+        else {
+            return Err(Malformed("a write ended while it was late"));
+        };
+        *lease = Lease { start: now, length: LONGEST_LEASE.min(2 * lease.length) };
+        *deadline = lease.end().max(*deadline);
+        self.link.renew(Renewal { id, deadline: clock.passed_by(lease.end()) });
+        Ok(())
+    }
+
+    fn check_deadlines(&mut self, now: Instant) -> Result<(), LinkError> {
+        let is_past = |deadline: Option<Instant>| deadline.is_some_and(|deadline| now >= deadline);
+        if is_past(self.deadline()) {
+            self.earliest_deadline = self.pending.iter().map(|(_, pending)| pending.deadline).min();
+        }
+        if is_past(self.deadline()) { Err(LinkError::TimedOut) } else { Ok(()) }
+    }
+
+    /// Fences the connection, and only then returns what was in flight, with its buffers. Each write
+    /// comes with the time until which the node may still order it.
+    pub fn close(self) -> impl Iterator<Item = (Order, Option<Instant>)> {
+        let mut loans = self.link.close();
+        let with_buffer = move |(index, pending): (usize, Pending)| {
+            let order = Order { buffer: loans.take(RequestId(narrow(index))), ..pending.order };
+            (order, pending.lease.map(Lease::end))
+        };
+        self.pending.into_iter().map(with_buffer)
+    }
+}

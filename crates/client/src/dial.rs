@@ -1,0 +1,85 @@
+//! Making one connection, and fetching the node's map if it is not the one that is known. It blocks.
+
+use std::io;
+
+use crate::connection::Connection;
+use crate::network::Network;
+use crate::order::Order;
+use crate::{Buffer, Completion, ErrorKind, Operation};
+use nvmerail_net::{Call, LinkError};
+use nvmerail_proto::config::{ClusterMap, Fingerprint};
+use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
+use nvmerail_proto::wire::{Malformed, Op, Welcome};
+use nvmerail_sys::host::wake::Watch;
+
+#[derive(Clone, Copy)]
+#[doc(hidden)]
+pub enum Known {
+    Nothing,
+    Map(Fingerprint),
+}
+
+#[doc(hidden)]
+pub struct Reached {
+    pub(super) connection: Connection,
+    pub(super) welcome: Welcome,
+    /// Set if it is news.
+    pub map: Option<ClusterMap>,
+}
+
+#[doc(hidden)]
+pub fn dial(network: &dyn Network, call: &Call, known: Known) -> Result<Reached, LinkError> {
+    let (link, welcome) = network.dial(call)?;
+    let mut connection = Connection::new(link, &welcome, network.now());
+    let map = match known {
+        Known::Map(known) if known == welcome.map => None,
+        Known::Nothing if welcome.is_alone => Some(ClusterMap::own([vec![call.address.clone()]])),
+        _ => Some(fetch_map(network, &mut connection, call, PAGE)?),
+    };
+    if map.as_ref().is_some_and(|map| welcome.shard >= map.shards().len()) {
+        return Err(Malformed("the shard is not in its own map").into());
+    }
+    Ok(Reached { connection, welcome, map })
+}
+
+fn fetch_map(
+    network: &dyn Network,
+    connection: &mut Connection,
+    call: &Call,
+    capacity: usize,
+) -> Result<ClusterMap, LinkError> {
+    let buffer = Buffer::allocate(1, capacity).map_err(io::Error::other)?.remove(0);
+    connection.link.register(buffer.region())?;
+    let now = network.now();
+    let order = Order::new(Operation::new(Op::Map, b"", Some(buffer)), true);
+    connection.submit(order, call.deadline.saturating_duration_since(now), now);
+    let Completion { buffer, result, .. } = wait_for_reply(network, connection)?;
+    match result {
+        Ok(outcome) => {
+            let map = buffer.and_then(|buffer| ClusterMap::decode(&buffer[..outcome.len]));
+            Ok(map.ok_or(Malformed("bad cluster map"))?)
+        }
+        Err(error) if error.kind() == ErrorKind::BufferTooSmall && capacity < CHUNK => {
+            let needed = narrow::<usize, _>(error.needed().min(CHUNK as u64));
+            fetch_map(network, connection, call, needed.max(2 * capacity))
+        }
+        Err(error) => Err(io::Error::other(error).into()),
+    }
+}
+
+fn wait_for_reply(network: &dyn Network, connection: &mut Connection) -> Result<Completion, LinkError> {
+    let mut reply = None;
+    loop {
+        connection.link.arm();
+        let moved = connection
+            .poll(network, network.now(), |order, result| reply = Some(order.complete(result, 0, None)))?;
+        if let Some(reply) = reply {
+            return Ok(reply);
+        }
+        if let (false, Some(deadline)) = (moved, connection.deadline()) {
+            let mut watch = Watch::default();
+            connection.link.watch(&mut watch);
+            watch.sleep(deadline.saturating_duration_since(network.now()));
+        }
+    }
+}

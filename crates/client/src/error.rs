@@ -1,0 +1,151 @@
+//! Why an operation failed.
+
+use crate::Stat;
+use nvmerail_net::LinkError;
+use nvmerail_proto::text::{Escaped, one_line};
+use nvmerail_proto::wire::{Reply, Status};
+use nvmerail_sys::host::nic::Interface;
+
+/// The kinds of [`Error`]. Only [`OutcomeUnknown`](Self::OutcomeUnknown) leaves a write in doubt;
+/// after any other, the write did not happen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The key has no value.
+    NotFound,
+    /// The operation's condition did not hold. [`Error::found`] says what the key holds.
+    ConditionFailed,
+    /// What was asked for is larger than the buffer. [`Error::found`] gives the value's size.
+    BufferTooSmall,
+    /// The range starts past the value's end.
+    OutOfRange,
+    /// A key, a value or an argument is outside its limits.
+    Invalid,
+    /// The key's drive has no room for the value, or for another key.
+    Full,
+    /// Bytes failed their CRC, on the drive or on the way.
+    Corrupt,
+    /// The key's drive has failed, its node is shutting down, or its node of a cluster cannot be reached.
+    Unavailable,
+    /// The drive reported an error, or a read failed in a way that this release does not know.
+    Io,
+    /// The write may or may not have happened. Its drive may still be committing it, but then before
+    /// any write that begins after this error, from any client.
+    OutcomeUnknown,
+    /// The node could not be reached, or the connection broke.
+    Connection,
+    /// The node did not answer a read in time.
+    TimedOut,
+    /// The node and the client do not have the same token.
+    Denied,
+    /// A buffer could not be allocated or registered.
+    Memory,
+    /// Two nodes have different cluster maps, or the map changed during a listing.
+    MapMismatch,
+}
+
+/// A failed operation. Its text names the cause and, where there is one, the fix.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    found: Option<Stat>,
+    /// The size in the reply, which a report that did not fit has too.
+    size: u64,
+}
+
+impl Error {
+    /// What kind of failure it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the key held, where that is why the operation failed.
+    pub fn found(&self) -> Option<Stat> {
+        self.found
+    }
+
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), found: None, size: 0 }
+    }
+
+    #[doc(hidden)]
+    pub fn not_found(key: &[u8]) -> Self {
+        Self::new(ErrorKind::NotFound, format!("no such key \"{}\"", Escaped(key)))
+    }
+
+    pub(super) fn needed(&self) -> u64 {
+        self.size
+    }
+
+    pub(super) fn map_changed() -> Self {
+        Self::new(ErrorKind::MapMismatch, "the cluster's map has just changed; try again")
+    }
+
+    pub(super) fn unreadable(cause: impl std::fmt::Display) -> Self {
+        Self::new(ErrorKind::Connection, format!("cannot read the node's reply: {cause}"))
+    }
+
+    pub(super) fn from_link(
+        place: impl std::fmt::Display,
+        nic: Option<&Interface>,
+        error: &LinkError,
+    ) -> Self {
+        let kind = match error {
+            _ if error.is_denial() => ErrorKind::Denied,
+            LinkError::TimedOut => ErrorKind::TimedOut,
+            LinkError::NotNative | LinkError::NoDeadlines => ErrorKind::Invalid,
+            LinkError::Register(_) => ErrorKind::Memory,
+            _ => ErrorKind::Connection,
+        };
+        let through =
+            nic.map_or_else(String::new, |nic| format!(", from NIC {} ({})", nic.name, nic.address));
+        Self::new(kind, format!("{place}{through}: {error}"))
+    }
+
+    pub(super) fn in_doubt(key: &[u8], cause: impl std::fmt::Display) -> Self {
+        let message = format!(
+            "outcome unknown: the write of key \"{}\" may or may not have happened ({cause}); it cannot undo a later write, so write it again",
+            Escaped(key)
+        );
+        Self::new(ErrorKind::OutcomeUnknown, message)
+    }
+
+    pub(super) fn from_reply(key: &[u8], is_write: bool, reply: &Reply<'_>) -> Self {
+        let found = reply.version.map(|version| Stat { version, size: reply.size });
+        let (name, size) = (Escaped(key), reply.size);
+        let said = || match reply.text {
+            [] => "the node gave no reason; see its log, and upgrade the client if it is older".to_owned(),
+            text => one_line(&String::from_utf8_lossy(text)),
+        };
+        let (kind, message) = match (reply.status, reply.version) {
+            (Status::NotFound, _) => return Self::not_found(key),
+            (Status::OutcomeUnknown, _) if is_write => return Self::in_doubt(key, said()),
+            (Status::ConditionFailed, None) => {
+                (ErrorKind::ConditionFailed, format!("the condition failed: key \"{name}\" has no value"))
+            }
+            (Status::ConditionFailed, Some(version)) => (
+                ErrorKind::ConditionFailed,
+                format!("the condition failed: key \"{name}\" has version {version}"),
+            ),
+            (Status::BufferTooSmall, _) => (
+                ErrorKind::BufferTooSmall,
+                format!("key \"{name}\" holds {size} bytes; give a larger buffer, or read a range"),
+            ),
+            (Status::OutOfRange, _) => (
+                ErrorKind::OutOfRange,
+                format!("the offset is past the end: key \"{name}\" holds {size} bytes"),
+            ),
+            (Status::Invalid, _) => (ErrorKind::Invalid, said()),
+            (Status::Full, _) => (ErrorKind::Full, said()),
+            (Status::Corrupt, _) => (ErrorKind::Corrupt, said()),
+            (Status::Unavailable, _) => (ErrorKind::Unavailable, said()),
+            (Status::Moved, _) => (ErrorKind::MapMismatch, said()),
+            (Status::Io | Status::OutcomeUnknown | Status::Ok, _) => (ErrorKind::Io, said()),
+        };
+        Self { kind, message, found, size }
+    }
+}

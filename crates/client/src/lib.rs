@@ -1,0 +1,39 @@
+//! The Rust client of nvmerail. It builds without the storage engine.
+//!
+//! The `nvmerail` crate exports it as `nvmerail::client`, and has the overview. Start with [`Client`].
+#![warn(missing_docs)]
+
+mod blocking;
+mod connection;
+mod dial;
+mod directory;
+mod error;
+mod lane;
+#[doc(hidden)]
+pub mod network;
+mod node_clock;
+mod operation;
+mod options;
+mod order;
+mod pipeline;
+mod routes;
+mod stat;
+mod status;
+
+pub use blocking::{Entry, Listing, Page, Value};
+pub use error::{Error, ErrorKind};
+pub use operation::{Completion, Operation, Outcome};
+pub use options::Options;
+pub use pipeline::Client;
+pub use stat::Stat;
+pub use status::{ClusterStatus, NodeReport};
+
+pub use nvmerail_proto::config::{Address, ClusterMap, RdmaConfig, Token};
+pub use nvmerail_proto::limits::{MAX_KEY, MAX_VALUE};
+pub use nvmerail_proto::stats::{
+    Activity, DriveState, DriveStatus, ListenerDown, MemoryStatus, NodeStatus, ShardStatus, WorkerStatus,
+};
+pub use nvmerail_proto::wire::{Condition, Version};
+pub use nvmerail_sys::memory::Buffer;
+#[doc(hidden)]
+pub use {dial::Known, dial::dial, operation::check_value_size};

@@ -1,0 +1,136 @@
+//! What the pipelined interface takes and gives back.
+
+use crate::{Buffer, Condition, Error, ErrorKind, Version};
+use nvmerail_proto::limits::{MAX_KEY, MAX_VALUE};
+use nvmerail_proto::text::Size;
+use nvmerail_proto::wire::Op;
+
+/// One operation for [`Client::submit`](super::Client::submit).
+#[derive(Debug)]
+#[must_use]
+pub struct Operation<'a> {
+    pub(super) op: Op,
+    pub(super) key: &'a [u8],
+    pub(super) buffer: Option<Buffer>,
+    pub(super) offset: u64,
+    pub(super) length: u64,
+    pub(super) condition: Condition,
+    pub(super) tag: u64,
+    /// For one that has no key to choose its shard.
+    pub(super) shard: Option<usize>,
+}
+
+impl<'a> Operation<'a> {
+    #[doc(hidden)]
+    pub fn new(op: Op, key: &'a [u8], buffer: Option<Buffer>) -> Self {
+        Self {
+            op,
+            key,
+            buffer,
+            offset: 0,
+            length: u64::MAX,
+            condition: Condition::Always,
+            tag: 0,
+            shard: None,
+        }
+    }
+
+    /// Reads the whole value into the start of `buffer`.
+    pub fn get(key: &'a [u8], buffer: Buffer) -> Self {
+        Self::new(Op::Get, key, Some(buffer))
+    }
+
+    /// Reads `length` bytes from `offset` on, or as many as there are, into the start of `buffer`.
+    pub fn get_range(key: &'a [u8], offset: u64, length: u64, buffer: Buffer) -> Self {
+        Self { offset, length, ..Self::get(key, buffer) }
+    }
+
+    /// Stores the first `len` bytes of `buffer`.
+    pub fn put(key: &'a [u8], buffer: Buffer, len: usize) -> Self {
+        Self { length: len as u64, ..Self::new(Op::Put, key, Some(buffer)) }
+    }
+
+    /// Fills `buffer` from the memory of a shard.
+    #[doc(hidden)]
+    pub fn probe(shard: usize, buffer: Buffer) -> Self {
+        Self { shard: Some(shard), ..Self::new(Op::Probe, b"", Some(buffer)) }
+    }
+
+    /// Removes the key.
+    pub fn delete(key: &'a [u8]) -> Self {
+        Self::new(Op::Delete, key, None)
+    }
+
+    /// Finds the value's version and size.
+    pub fn stat(key: &'a [u8]) -> Self {
+        Self::new(Op::Stat, key, None)
+    }
+
+    /// Makes the operation fail, and change nothing, unless `condition` holds.
+    pub fn only(self, condition: Condition) -> Self {
+        Self { condition, ..self }
+    }
+
+    /// Sets the number that comes back in [`Completion::tag`].
+    pub fn tag(self, tag: u64) -> Self {
+        Self { tag, ..self }
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.buffer.as_ref().map_or(0, Buffer::size)
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        if !(self.op.least_key_len()..=MAX_KEY).contains(&self.key.len()) {
+            let problem = format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", self.key.len());
+            return Err(Error::new(ErrorKind::Invalid, problem));
+        }
+        if self.op == Op::Put && self.length > self.capacity() as u64 {
+            let problem = format!("cannot store {} bytes from a buffer of {}", self.length, self.capacity());
+            return Err(Error::new(ErrorKind::Invalid, problem));
+        }
+        Ok(())
+    }
+}
+
+#[doc(hidden)]
+pub fn check_value_size(size: u64) -> Result<(), Error> {
+    if size <= MAX_VALUE as u64 {
+        return Ok(());
+    }
+    let problem = format!(
+        "a value has at most {} ({MAX_VALUE} bytes), and this one is larger; split it",
+        Size::of(MAX_VALUE)
+    );
+    Err(Error::new(ErrorKind::Invalid, problem))
+}
+
+/// What an operation did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The version that was read, stored or deleted.
+    pub version: Version,
+    /// The size of that whole value.
+    pub size: u64,
+    /// The bytes that were read into the buffer.
+    pub len: usize,
+}
+
+/// The end of one submitted operation.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// What [`Operation::tag`] set.
+    pub tag: u64,
+    /// The operation's buffer, whatever the result. After a failed read its contents mean nothing.
+    ///
+    /// It is withheld only if an RDMA NIC would not release a broken connection.
+    pub buffer: Option<Buffer>,
+    /// A key with no value gives [`ErrorKind::NotFound`].
+    pub result: Result<Outcome, Error>,
+    /// The number of its key's shard.
+    pub shard: usize,
+    /// Which of the [`Options::nics`](super::Options::nics) carried it last, if any did.
+    pub nic: Option<usize>,
+}

@@ -1,0 +1,85 @@
+//! The client's own record of an operation, from its submission until its completion is taken.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+
+use crate::operation::{Completion, Operation, Outcome};
+use crate::{Buffer, Condition, Error};
+use nvmerail_proto::limits::PAGE;
+use nvmerail_proto::wire::Op;
+
+/// An operation that the client has taken over.
+pub(super) struct Order {
+    pub op: Op,
+    pub key: SmallVec<[u8; 64]>,
+    /// With the link while it is in flight.
+    pub buffer: Option<Buffer>,
+    pub capacity: usize,
+    pub offset: u64,
+    pub length: u64,
+    pub condition: Condition,
+    pub tag: u64,
+    pub shard: Option<usize>,
+    /// Whether a blocking call is waiting for it.
+    pub is_blocking: bool,
+    /// How often it has been sent again, and the NIC that last let it down.
+    pub repeats: usize,
+    pub failed_nic: Option<usize>,
+}
+
+impl Order {
+    pub fn new(operation: Operation<'_>, is_blocking: bool) -> Self {
+        let capacity = operation.capacity();
+        let Operation { op, key, buffer, offset, length, condition, tag, shard } = operation;
+        let (key, repeats, failed_nic) = (SmallVec::from_slice(key), 0, None);
+        Self {
+            op,
+            key,
+            buffer,
+            capacity,
+            offset,
+            length,
+            condition,
+            tag,
+            shard,
+            is_blocking,
+            repeats,
+            failed_nic,
+        }
+    }
+
+    pub fn is_write(&self) -> bool {
+        matches!(self.op, Op::Put | Op::Delete)
+    }
+
+    /// A buffer is missing if its NIC would not let go of it.
+    pub fn can_be_repeated(&self) -> bool {
+        self.op.only_reads() && (self.buffer.is_some() || self.op == Op::Stat)
+    }
+
+    /// What it counts for in the load of a worker or a NIC: the most that it moves, and its message.
+    pub fn weight(&self) -> usize {
+        PAGE + self.capacity.min(usize::try_from(self.length).unwrap_or(usize::MAX))
+    }
+
+    pub fn complete(self, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) -> Completion {
+        Completion { tag: self.tag, buffer: self.buffer, result, shard, nic }
+    }
+}
+
+/// The completions that have not been taken yet.
+#[derive(Default)]
+pub(super) struct Done {
+    pub pipelined: VecDeque<Completion>,
+    pub blocking: Vec<Completion>,
+}
+
+impl Done {
+    pub fn push(&mut self, order: Order, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
+        match order.is_blocking {
+            true => self.blocking.push(order.complete(result, shard, nic)),
+            false => self.pipelined.push_back(order.complete(result, shard, nic)),
+        }
+    }
+}

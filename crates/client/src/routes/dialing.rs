@@ -1,0 +1,258 @@
+//! Keeping a client connected: dialling beside the traffic, and what to make of each answer.
+//!
+//! A shard with another map is refused while any connection under ours is left. Once none is, the
+//! whole cluster has changed, and the client takes the new map.
+
+use std::sync::Arc;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use super::dials::{Answer, Dialing};
+use super::{Remote, Route, Routes};
+use crate::dial::{Known, Reached, dial};
+use crate::directory::Directory;
+use crate::network::Network;
+use crate::options::Spread;
+use crate::{Error, ErrorKind, Options};
+use nvmerail_net::Call;
+use nvmerail_proto::config::Address;
+use nvmerail_proto::limits::narrow;
+use nvmerail_sys::host::wake::Waker;
+
+/// How long connecting waits for other nodes from which nothing comes. The dials go on after that.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Routes {
+    /// Connects to the seed, through the first NIC that works.
+    pub fn connect(network: Arc<dyn Network>, seed: Address, options: &Options) -> Result<Self, Error> {
+        let Options { timeout, spread, .. } = *options;
+        let nics = options.interfaces()?;
+        let try_from = |nic: usize| {
+            let (from, worker) = (nics.get(nic).map(|nic| nic.address), spread.worker(0));
+            let call = Call { address: seed.clone(), from, worker, deadline: network.now() + timeout };
+            let reached = dial(&*network, &call, Known::Nothing);
+            reached
+                .map(|reached| (nic, reached))
+                .map_err(|cause| Error::from_link(&seed, nics.get(nic), &cause))
+        };
+        let (nic, mut reached) = (1..nics.len())
+            .fold(try_from(0), |outcome, nic| outcome.or_else(|first| try_from(nic).map_err(|_| first)))?;
+
+        let waker = Waker::new().map_err(|cause| Error::from_link(&seed, None, &cause.into()))?;
+        let (reply_to, answers) = mpsc::channel();
+        let dialing = Dialing {
+            waker: Arc::new(waker),
+            due: None,
+            spread,
+            limit: timeout,
+            under_way: 0,
+            generation: 0,
+            reply_to,
+            answers,
+        };
+        let map = reached.map.take().expect("no map was known");
+        let (directory, now) = (Directory::new(map, seed.clone(), &reached.welcome), network.now());
+        let mut routes = Self::new(network, nics, timeout, directory, dialing);
+        routes.reset_shards(now);
+        routes.install(nic, 0, seed, reached, now);
+        routes.dialing.review(now);
+        routes.fan_out()?;
+        Ok(routes)
+    }
+
+    fn reset_shards(&mut self, now: Instant) {
+        let (nics, is_eager) = (self.nics.len().max(1), self.dialing.spread == Spread::EveryWorker);
+        let remote =
+            |shard| Remote::new(nics, is_eager && self.directory.check_reachable(shard).is_ok(), now);
+        self.shards = (0..self.directory.map.shards().len()).map(remote).collect();
+    }
+
+    /// Waits for the other connections. A node or a NIC that is down is no error, but a wrong one is.
+    fn fan_out(&mut self) -> Result<(), Error> {
+        // With one lane, the seed's own shard must take every connection.
+        let strict = (self.nics.len() <= 1).then_some(self.directory.home);
+        let mut heard_at = self.network.now();
+        loop {
+            let now = self.network.now();
+            heard_at = if self.pump(now) { now } else { heard_at };
+            let mut is_waiting = false;
+            for (shard, remote) in self.shards.iter().enumerate().filter(|(_, remote)| remote.is_wanted) {
+                for lane in &remote.lanes {
+                    let is_fatal = |error: &&Error| {
+                        Some(shard) == strict
+                            || matches!(
+                                error.kind(),
+                                ErrorKind::MapMismatch | ErrorKind::Denied | ErrorKind::Memory
+                            )
+                    };
+                    lane.failure
+                        .as_ref()
+                        .map(|failure| &failure.error)
+                        .filter(is_fatal)
+                        .cloned()
+                        .map_or(Ok(()), Err)?;
+                    is_waiting |= !lane.is_settled(remote.workers)
+                        && (Some(shard) == strict || now - heard_at < PATIENCE);
+                }
+            }
+            if !is_waiting {
+                return Ok(());
+            }
+            self.sleep(now, Duration::MAX);
+        }
+    }
+
+    /// Takes the answers that have come, and starts the dials that are due. Returns whether any came.
+    pub fn tend(&mut self, now: Instant) -> bool {
+        let mut any = false;
+        loop {
+            while self.dialing.under_way > 0
+                && let Ok(answer) = self.dialing.answers.try_recv()
+            {
+                (self.dialing.under_way, any) = (self.dialing.under_way - 1, true);
+                if answer.generation == self.dialing.generation {
+                    self.take_answer(answer, now);
+                    self.dialing.review(now);
+                }
+            }
+            if self.dialing.due.take_if(|due| now >= *due).is_none() {
+                return any;
+            }
+            let nics = self.nics.len().max(1);
+            for (shard, nic) in (0..self.shards.len() * nics).map(|lane| (lane / nics, lane % nics)) {
+                let remote = &self.shards[shard];
+                match remote.lanes[nic].due(remote.workers).filter(|_| remote.is_wanted) {
+                    Some(due) if now >= due => self.start_dial(shard, nic, now),
+                    later => self.dialing.due = later.into_iter().chain(self.dialing.due).min(),
+                }
+            }
+        }
+    }
+
+    fn start_dial(&mut self, shard: usize, nic: usize, began: Instant) {
+        let remote = &mut self.shards[shard];
+        let worker = remote.lanes[nic].begin(remote.workers, began);
+        let addresses = self.directory.addresses(shard, nic + worker);
+        let (from, known) =
+            (self.nics.get(nic).map(|nic| nic.address), Known::Map(self.directory.fingerprint));
+        let Dialing { spread, limit, generation, .. } = self.dialing;
+        let (network, waker) = (Arc::clone(&self.network), Arc::clone(&self.dialing.waker));
+        let reply_to = self.dialing.reply_to.clone();
+        self.dialing.under_way += 1;
+        self.network.run_aside(Box::new(move || {
+            let last = addresses.len() - 1;
+            for (index, address) in addresses.into_iter().enumerate() {
+                let call =
+                    Call { address, from, worker: spread.worker(worker), deadline: network.now() + limit };
+                let outcome = dial(&*network, &call, known);
+                if outcome.is_ok() || index == last {
+                    let (address, ended) = (call.address, network.now());
+                    // The client may have been dropped meanwhile.
+                    let _ = reply_to.send(Answer {
+                        generation,
+                        shard,
+                        nic,
+                        worker,
+                        began,
+                        ended,
+                        address,
+                        outcome,
+                    });
+                    return waker.wake();
+                }
+            }
+        }));
+    }
+
+    fn take_answer(&mut self, answer: Answer, now: Instant) {
+        let Answer { shard, nic, worker, began, ended, address, outcome, .. } = answer;
+        let error = match outcome {
+            Ok(mut reached) => match reached.map.take() {
+                None if reached.welcome.shard == shard => {
+                    return self.install(nic, worker, address, reached, ended);
+                }
+                None => self.directory.misdirection(shard, &address, reached.welcome.shard),
+                Some(map) if self.has_live_connection(now) => {
+                    self.directory.disagreement(shard, &address, &map)
+                }
+                Some(map) => {
+                    self.learn(Directory::new(map, address.clone(), &reached.welcome), now);
+                    return self.install(nic, worker, address, reached, ended);
+                }
+            },
+            Err(cause) => {
+                let error =
+                    Error::from_link(self.directory.describe(shard, &address), self.nics.get(nic), &cause);
+                self.directory.unreachable(error)
+            }
+        };
+        self.shards[shard].lanes[nic].fail(error, began, ended);
+    }
+
+    fn has_live_connection(&mut self, now: Instant) -> bool {
+        let keys: Vec<_> = self.open.iter().map(|(key, _)| key).collect();
+        keys.into_iter().any(|key| self.check(key, true, now))
+    }
+
+    /// No connection may be open.
+    fn learn(&mut self, directory: Directory, now: Instant) {
+        let is_one_shard = self.shards.len() == 1 && directory.map.shards().len() == 1;
+        let parked: Vec<_> = self.shards.iter_mut().flat_map(|remote| remote.parked.drain(..)).collect();
+        (self.directory, self.parked) = (directory, 0);
+        self.dialing.generation += 1;
+        self.reset_shards(now);
+        for (order, _) in parked {
+            let shard = self.shard_of(&order);
+            let placed = match order.op.is_on_key() || is_one_shard {
+                true => self.directory.check_reachable(shard),
+                false => Err(Error::map_changed()),
+            };
+            match placed {
+                Ok(()) => {
+                    self.shards[shard].is_wanted = true;
+                    self.shards[shard].parked.push_back((order, now));
+                    self.parked += 1;
+                }
+                Err(error) => self.done.push(order, Err(error), shard, None),
+            }
+        }
+    }
+
+    fn install(
+        &mut self,
+        nic: usize,
+        worker: usize,
+        address: Address,
+        reached: Reached,
+        checked_at: Instant,
+    ) {
+        let Reached { connection, welcome, .. } = reached;
+        let (shard, remote) = (welcome.shard, &mut self.shards[welcome.shard]);
+        if self.dialing.spread == Spread::EveryWorker {
+            remote.workers = welcome.workers;
+        }
+        // Never shorter, since connections to workers that are no more may not have been closed yet.
+        let len = remote.worker_loads.len().max(remote.workers).max(worker + 1);
+        remote.worker_loads.resize(len, 0);
+        remote.lanes.iter_mut().for_each(|lane| lane.routes.resize(len, None));
+        remote.credits += connection.credits();
+        let key = self.open.insert(Route { connection, shard, nic, worker, address, checked_at });
+        remote.lanes[nic].succeed(worker, key);
+    }
+
+    /// Why the last dial failed, for each NIC and shard where it did.
+    pub fn troubles(&self) -> impl Iterator<Item = &Error> {
+        let lanes = self.shards.iter().flat_map(|remote| &remote.lanes);
+        lanes.filter_map(|lane| Some(&lane.failure.as_ref()?.error))
+    }
+}
+
+impl Spread {
+    /// What to ask for in the hello of a lane's route.
+    fn worker(self, route: usize) -> Option<u16> {
+        match self {
+            Self::EveryWorker => Some(narrow(route)),
+            Self::OneWorker(worker) => worker,
+        }
+    }
+}

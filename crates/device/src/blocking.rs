@@ -1,0 +1,103 @@
+//! One drive through plain blocking calls, for the work before a node serves: format and recovery.
+
+use std::time::{Duration, Instant};
+
+use crate::{Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, PageNo};
+use nvmerail_proto::limits::{CHUNK, PAGE};
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::{Arena, Buf, Slice};
+
+/// Lengths are whole pages.
+pub trait Disk {
+    fn pages(&self) -> u64;
+    fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError>;
+    fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError>;
+    fn flush(&mut self) -> Result<(), IoError>;
+}
+
+/// Waits for the next completion.
+pub fn next(device: &mut dyn Device, deadline: Instant) -> Option<Completion> {
+    loop {
+        device.ring();
+        if let Some(completion) = device.reap() {
+            return Some(completion);
+        }
+        let left = deadline.checked_duration_since(Instant::now())?;
+        let mut watch = Watch::default();
+        if device.watch(&mut watch) { watch.sleep(left) } else { std::thread::yield_now() }
+    }
+}
+
+/// Waits a while for what a device that is being dropped still has, since closing its queue
+/// cancels nothing that a drive has started. Returns whether all of it came back.
+pub fn drain<D: Device>(device: &mut D, is_idle: impl Fn(&D) -> bool) -> bool {
+    let deadline = Instant::now() + DRAIN_LIMIT;
+    while !is_idle(device) && next(device, deadline).is_some() {}
+    is_idle(device)
+}
+
+/// Runs one operation on a device that has no other.
+pub fn complete(device: &mut dyn Device, io: Io, limit: Duration) -> Option<Completion> {
+    match device.submit(io) {
+        Ok(()) => next(device, Instant::now() + limit),
+        Err(io) => Some(Completion { io, result: Err(IoError::Os(libc::EBUSY)) }),
+    }
+}
+
+/// The only drive of a device, as a [`Disk`].
+pub struct Blocking {
+    device: Box<dyn Device>,
+    arena: Arena,
+    pages: u64,
+    limit: Duration,
+    timed_out: bool,
+}
+
+impl Blocking {
+    pub fn new(device: Box<dyn Device>, arena: Arena, pages: u64, limit: Duration) -> Self {
+        Self { device, arena, pages, limit, timed_out: false }
+    }
+
+    fn slice(&self, len: usize) -> Result<Slice, IoError> {
+        // Only an operation that never completed can be holding the arena.
+        Ok(self.arena.take(len).ok_or(IoError::TimedOut)?.slice(0..len))
+    }
+
+    fn run(&mut self, command: Command) -> Result<Option<Buf>, IoError> {
+        let io = Io { drive: DriveId(0), tag: 0, command };
+        let done = if self.timed_out { None } else { complete(&mut *self.device, io, self.limit) };
+        self.timed_out = done.is_none();
+        let done = done.ok_or(IoError::TimedOut)?;
+        done.result.map(|()| done.io.into_buf())
+    }
+}
+
+impl Disk for Blocking {
+    fn pages(&self) -> u64 {
+        self.pages
+    }
+
+    fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {
+        for (index, part) in into.chunks_mut(CHUNK).enumerate() {
+            let mut slice = self.slice(part.len())?;
+            // A read that reports success and moves nothing must not pass the last one's bytes off.
+            slice.bytes_mut().fill(0);
+            let command = Command::Read(at + index * CHUNK / PAGE, slice);
+            part.copy_from_slice(&self.run(command)?.expect("a read returns its buffer"));
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError> {
+        for (index, part) in from.chunks(CHUNK).enumerate() {
+            let mut slice = self.slice(part.len())?;
+            slice.bytes_mut().copy_from_slice(part);
+            self.run(Command::Write(at + index * CHUNK / PAGE, slice))?;
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), IoError> {
+        self.run(Command::Flush).map(drop)
+    }
+}

@@ -1,0 +1,288 @@
+//! A shard's open drives: the choice of backend, and a queue to them for each thread.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::DeviceConfig;
+use crate::discard::Discarding;
+use crate::kernel::{Access, KernelDrive, identity};
+use crate::locate::{Location, kernel_path, locate};
+use crate::open::{Handle, OpenDrive};
+use crate::passthru::PassthruDevice;
+use crate::spdk::Attacher;
+use crate::spdk_device::SpdkDevice;
+use crate::sync::SyncDevice;
+use crate::uring::UringDevice;
+use crate::{Blocking, Device, DeviceError, DriveId, DriveName, UringConfig, ring};
+use nvmerail_proto::config::{Backend, Pages, Switch};
+use nvmerail_proto::limits::{MAX_MOUNTS, MAX_RECORD};
+use nvmerail_proto::os_error::check_descriptors;
+use nvmerail_sys::host::topology::Attachment;
+use nvmerail_sys::memory::{Arena, Region};
+
+/// What the shards of a node share. Two of them may have namespaces of one controller.
+struct Pool {
+    attacher: Mutex<Attacher>,
+    /// By shard and id. `None` is a drive that is absent or has been released.
+    open: Mutex<Vec<Vec<Option<OpenDrive>>>>,
+}
+
+pub struct Drives {
+    pool: Arc<Pool>,
+    shard: usize,
+    backend: Backend,
+    access: Access,
+    uring: UringConfig,
+    io_timeout: Duration,
+    is_polled: AtomicBool,
+}
+
+pub type Absences = Vec<(DriveId, DeviceError)>;
+
+impl Drives {
+    /// Opens and locks every one of `names`. What `auto` had to settle for is added to `notes`.
+    pub fn open(
+        config: &DeviceConfig,
+        names: &[DriveName],
+        notes: &mut Vec<String>,
+    ) -> Result<Self, DeviceError> {
+        let (drives, absences) = Self::open_present(config, &[names], Access::Write, notes)?.remove(0);
+        absences.into_iter().next().map_or(Ok(drives), |(_, error)| Err(error))
+    }
+
+    /// Opens the drives of several shards, with one backend. One that may be dead or pulled is only reported.
+    pub fn open_present(
+        config: &DeviceConfig,
+        shards: &[&[DriveName]],
+        access: Access,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<(Self, Absences)>, DeviceError> {
+        check_descriptors().map_err(DeviceError::NoDescriptor)?;
+        let ours = shards.concat();
+        let locations: Vec<_> = ours.iter().filter_map(|name| locate(name).ok()).collect();
+        let needs_pci = locations.iter().any(|at| matches!(at, Location::Vfio(_)));
+        let backend = choose_backend(config.backend, &locations, notes)?;
+        let pool = Arc::new(Pool {
+            attacher: Mutex::new(Attacher::new(config, needs_pci)),
+            open: Mutex::new(vec![Vec::new(); shards.len()]),
+        });
+        let open_shard = |(shard, names): (usize, &&[DriveName])| {
+            let drives = Self {
+                pool: Arc::clone(&pool),
+                shard,
+                backend,
+                access,
+                uring: config.uring.clone(),
+                io_timeout: config.io_timeout,
+                is_polled: AtomicBool::new(false),
+            };
+            let mut absences = Vec::new();
+            for (index, name) in names.iter().enumerate() {
+                let opened = match drives.open_one(name, &ours, notes) {
+                    Ok(drive) => Some(drive),
+                    Err(error) if error.is_absence() => {
+                        absences.push((DriveId(index), error));
+                        None
+                    }
+                    Err(error) => return Err(error),
+                };
+                drives.table().push(opened);
+            }
+            Ok((drives, absences))
+        };
+        shards.iter().enumerate().map(open_shard).collect()
+    }
+
+    fn table(&self) -> MappedMutexGuard<'_, Vec<Option<OpenDrive>>> {
+        MutexGuard::map(self.pool.open.lock(), |shards| &mut shards[self.shard])
+    }
+
+    /// Opens a drive that is not open yet. `ours` lists all of the node's drives.
+    pub fn open_one(
+        &self,
+        name: &DriveName,
+        ours: &[DriveName],
+        notes: &mut Vec<String>,
+    ) -> Result<OpenDrive, DeviceError> {
+        let outcome = self.open_unchecked(name, ours, notes);
+        // Or the drive could pass for missing, and start the node degraded, or for one with no limits.
+        check_descriptors().map_err(DeviceError::NoDescriptor).and(outcome)
+    }
+
+    fn open_unchecked(
+        &self,
+        name: &DriveName,
+        ours: &[DriveName],
+        notes: &mut Vec<String>,
+    ) -> Result<OpenDrive, DeviceError> {
+        if self.table().len() == MAX_MOUNTS {
+            return Err(DeviceError::TooManyMounts);
+        }
+        let open: Vec<_> = self.pool.open.lock().iter().flatten().flatten().cloned().collect();
+        let twice = |first: &DriveName| Err(DeviceError::Twice(first.to_string(), name.to_string()));
+        match (locate(name)?, self.backend) {
+            (location @ (Location::Vfio(_) | Location::Fabric), Backend::Spdk) => {
+                let drive = self.pool.attacher.lock().open(name, &location)?;
+                match open.iter().find(|other| other.spdk().is_same(&drive)) {
+                    Some(first) => twice(&first.spdk().name),
+                    None => Ok(OpenDrive(Handle::Spdk(Arc::new(drive)))),
+                }
+            }
+            (Location::Kernel(path), Backend::Uring | Backend::Passthru | Backend::Sync) => {
+                let own = identity(&path);
+                if let Some(first) = open.iter().find(|other| own.is_some() && other.kernel().identity == own)
+                {
+                    return twice(&first.kernel().name);
+                }
+                let mut drive = KernelDrive::open(name, &path, &kernel_paths(ours), self.access, notes)?;
+                if self.backend == Backend::Passthru {
+                    drive.open_command_path(self.access)?;
+                }
+                if self.is_polled.load(Ordering::Relaxed) && !drive.has_poll_queues {
+                    return Err(DeviceError::NoPolling(name.clone()));
+                }
+                Ok(OpenDrive(Handle::Kernel(Arc::new(drive))))
+            }
+            (location, backend) => Err(wrong_driver(name, &location, backend)),
+        }
+    }
+
+    /// Gives a drive from [`open_one`](Self::open_one) the next id.
+    pub fn add(&self, drive: OpenDrive) -> DriveId {
+        let mut open = self.table();
+        open.push(Some(drive));
+        DriveId(open.len() - 1)
+    }
+
+    /// Closes every drive that `is_wanted` refuses, once the workers have let go of it too.
+    pub fn retain(&self, is_wanted: impl Fn(DriveId) -> bool) {
+        for (id, _closed_outside_the_lock) in self.held().into_iter().filter(|(id, _)| !is_wanted(*id)) {
+            self.table()[id.0] = None;
+        }
+    }
+
+    /// The drive files that have been deleted or renamed over. What is written to them is lost.
+    pub fn unlinked(&self) -> Vec<DriveId> {
+        let is_unlinked = |drive: &OpenDrive| matches!(&drive.0, Handle::Kernel(drive) if drive.file.metadata().is_ok_and(|found| found.is_file() && found.nlink() == 0));
+        self.held().into_iter().filter(|(_, drive)| is_unlinked(drive)).map(|(id, _)| id).collect()
+    }
+
+    /// Where on the machine each open drive is.
+    pub fn attachments(&self) -> Vec<(DriveName, Attachment)> {
+        let locate = |(_, drive): (_, OpenDrive)| Some((drive.name().clone(), drive.attachment()?));
+        self.held().into_iter().filter_map(locate).collect()
+    }
+
+    pub fn held(&self) -> Vec<(DriveId, OpenDrive)> {
+        let open = self.table();
+        open.iter().enumerate().filter_map(|(index, drive)| Some((DriveId(index), drive.clone()?))).collect()
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// Opens the calling thread's queues to all drives, and registers `arena` with the backend.
+    pub fn device(&self, arena: &Arena, notes: &mut Vec<String>) -> Result<Box<dyn Device>, DeviceError> {
+        self.device_polled_from(None, arena, notes)
+    }
+
+    /// With the CPU for an SQPOLL thread, which otherwise gets those of the calling thread.
+    pub fn device_polled_from(
+        &self,
+        sqpoll_cpu: Option<usize>,
+        arena: &Arena,
+        notes: &mut Vec<String>,
+    ) -> Result<Box<dyn Device>, DeviceError> {
+        self.device_for(&self.held(), arena, &UringConfig { sqpoll_cpu, ..self.uring }, notes)
+    }
+
+    fn device_for(
+        &self,
+        drives: &[(DriveId, OpenDrive)],
+        arena: &Arena,
+        uring: &UringConfig,
+        notes: &mut Vec<String>,
+    ) -> Result<Box<dyn Device>, DeviceError> {
+        fn attach_all<D: Device>(mut device: D, drives: &[(DriveId, OpenDrive)]) -> Result<D, DeviceError> {
+            drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive)).map(|()| device)
+        }
+        Ok(match self.backend {
+            Backend::Spdk => {
+                let environment = self.pool.attacher.lock().start()?;
+                Box::new(attach_all(SpdkDevice::new(environment, arena)?, drives)?)
+            }
+            Backend::Sync => Box::new(Discarding::new(attach_all(SyncDevice::new(), drives)?, drives)?),
+            Backend::Passthru => {
+                let device = PassthruDevice::open(drives, arena, uring, notes)?;
+                self.is_polled.fetch_or(device.is_polled(), Ordering::Relaxed);
+                Box::new(Discarding::new(device, drives)?)
+            }
+            _ => {
+                let device = UringDevice::open(drives, arena, uring, notes)?;
+                self.is_polled.fetch_or(device.is_polled(), Ordering::Relaxed);
+                Box::new(Discarding::new(device, drives)?)
+            }
+        })
+    }
+
+    /// Opens one of the open drives for the calling thread to block on.
+    pub fn disk(&self, id: DriveId) -> Result<Blocking, DeviceError> {
+        let drive = self.table()[id.0].clone();
+        self.disk_of(&drive.expect("only an open drive is asked for"))
+    }
+
+    pub fn disk_of(&self, drive: &OpenDrive) -> Result<Blocking, DeviceError> {
+        let pages = if self.backend == Backend::Spdk { Pages::Auto } else { Pages::Small };
+        let arena = Arena::new(Region::map(MAX_RECORD, pages, None, &mut Vec::new())?);
+        let plain = UringConfig { fixed_buffers: Switch::Off, iopoll: Switch::Off, ..UringConfig::default() };
+        let device = self.device_for(&[(DriveId(0), drive.clone())], &arena, &plain, &mut Vec::new())?;
+        Ok(Blocking::new(device, arena, drive.pages(), self.io_timeout))
+    }
+}
+
+fn choose_backend(
+    asked: Backend,
+    found: &[Location],
+    notes: &mut Vec<String>,
+) -> Result<Backend, DeviceError> {
+    // A serial number that the kernel does not know may just be a missing drive.
+    let has_kernel_drive = found.iter().any(|at| matches!(at, Location::Kernel(_)));
+    match asked {
+        Backend::Auto if !has_kernel_drive => Ok(Backend::Spdk),
+        Backend::Auto => match ring::probe() {
+            Err(refusal @ DeviceError::NoUring(_)) => {
+                notes.push(format!("fell back to the sync backend: {refusal}"));
+                Ok(Backend::Sync)
+            }
+            probed => probed.map(|()| Backend::Uring),
+        },
+        Backend::Uring | Backend::Passthru => ring::probe().map(|()| asked),
+        explicit => Ok(explicit),
+    }
+}
+
+fn kernel_paths(names: &[DriveName]) -> Vec<PathBuf> {
+    names.iter().filter_map(kernel_path).collect()
+}
+
+fn wrong_driver(drive: &DriveName, location: &Location, backend: Backend) -> DeviceError {
+    let rebind = "bind all of the drives to nvme, or all to vfio-pci for the spdk backend, as `nvmerail host setup` does";
+    let (found, fix) = match (drive, location) {
+        (DriveName::Path(_), _) => {
+            ("is a path", "name an NVMe drive by pci: or serial:, or set backend = \"uring\"")
+        }
+        (_, Location::Fabric) => {
+            ("is an NVMe-oF target", "use it with backend = \"spdk\" and no kernel drives")
+        }
+        (_, Location::Kernel(_)) => ("is bound to the kernel's driver", rebind),
+        (DriveName::Serial { .. }, _) => ("is missing or bound to vfio-pci", rebind),
+        _ => ("is bound to vfio-pci", rebind),
+    };
+    DeviceError::WrongDriver { drive: drive.clone(), found: found.to_owned(), backend, fix }
+}

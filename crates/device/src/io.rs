@@ -1,0 +1,71 @@
+//! An operation on a drive, and its completion.
+
+use std::ops::Add;
+
+use crate::IoError;
+use nvmerail_proto::limits::PAGE;
+use nvmerail_sys::memory::{Buf, Slice};
+
+/// The most operations that one worker has at one drive.
+pub const DRIVE_DEPTH: usize = 256;
+
+/// A drive's place in its shard's `drives` list. A replacement gets the next number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DriveId(pub usize);
+
+/// An offset on a drive, in 4 KiB pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PageNo(pub u64);
+
+impl PageNo {
+    pub fn byte_offset(self) -> u64 {
+        self.0 * PAGE as u64
+    }
+}
+
+impl Add<usize> for PageNo {
+    type Output = Self;
+
+    fn add(self, pages: usize) -> Self {
+        Self(self.0 + pages as u64)
+    }
+}
+
+/// A slice is a whole number of pages, from the arena that the device was opened with.
+pub enum Command {
+    Read(PageNo, Slice),
+    Write(PageNo, Slice),
+    /// Makes durable every write to the drive, by any worker, that completed before this was sent.
+    Flush,
+    /// Tells the drive that this many pages hold nothing. It may then return anything for them.
+    Deallocate(PageNo, u64),
+}
+
+pub struct Io {
+    pub drive: DriveId,
+    /// The submitter's own note, returned untouched.
+    pub tag: u64,
+    pub command: Command,
+}
+
+impl Io {
+    pub fn size(&self) -> usize {
+        match &self.command {
+            Command::Read(_, slice) | Command::Write(_, slice) => slice.size(),
+            Command::Flush | Command::Deallocate(..) => 0,
+        }
+    }
+
+    pub fn into_buf(self) -> Option<Buf> {
+        match self.command {
+            Command::Read(_, slice) | Command::Write(_, slice) => Some(slice.into_buf()),
+            Command::Flush | Command::Deallocate(..) => None,
+        }
+    }
+}
+
+pub struct Completion {
+    pub io: Io,
+    /// `Ok` means that every byte moved.
+    pub result: Result<(), IoError>,
+}

@@ -1,0 +1,61 @@
+//! Admin commands through the kernel's NVMe driver.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+
+use crate::IoError;
+use crate::admin::{ALL_NAMESPACES, Admin, AdminCommand};
+use crate::nvme_command::{NvmeCommand, result_of};
+use nvmerail_proto::limits::narrow;
+use nvmerail_sys::host::nvme::BlockDevice;
+
+const NVME_IOCTL_ADMIN_CMD: libc::Ioctl = 0xc048_4e41_u32 as libc::Ioctl;
+
+pub struct KernelAdmin {
+    file: File,
+    namespace: u32,
+}
+
+impl KernelAdmin {
+    /// Takes the block device of a namespace, or of one of its partitions.
+    pub(super) fn of_namespace(file: &File) -> Result<Self, String> {
+        let block = file.metadata().ok().filter(|found| found.file_type().is_block_device());
+        let block = BlockDevice::new(block.ok_or("it is a file, not an NVMe drive")?.rdev());
+        // No ioctl can tell: a mapped volume passes them on to the drive below, a purge included.
+        let namespace = block.namespace().ok_or("it is not an NVMe drive")?;
+        Ok(Self { file: file.try_clone().map_err(|cause| cause.to_string())?, namespace })
+    }
+
+    /// Takes a name such as `nvme0`. It can be asked only about the controller as a whole.
+    pub fn of_controller(name: &str) -> io::Result<Self> {
+        Ok(Self { file: File::open(Path::new("/dev").join(name))?, namespace: ALL_NAMESPACES })
+    }
+}
+
+impl Admin for KernelAdmin {
+    fn namespace(&self) -> u32 {
+        self.namespace
+    }
+
+    fn send(&self, command: AdminCommand, reply: &mut [u8]) -> Result<(), IoError> {
+        let AdminCommand { opcode, namespace, word_10, limit } = command;
+        let mut request = NvmeCommand {
+            opcode,
+            namespace,
+            words_10_to_15: [word_10, 0, 0, 0, 0, 0],
+            address: if reply.is_empty() { 0 } else { reply.as_mut_ptr() as u64 },
+            len: narrow(reply.len()),
+            timeout_ms: narrow(limit.as_millis()),
+            ..NvmeCommand::default()
+        };
+        // SAFETY: the kernel writes only to `request` and `reply`, and is done with both when it returns.
+        match unsafe { libc::ioctl(self.file.as_raw_fd(), NVME_IOCTL_ADMIN_CMD, &raw mut request) } {
+            ..0 => Err(io::Error::last_os_error().into()),
+            status => result_of(status),
+        }
+    }
+}

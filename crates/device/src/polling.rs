@@ -1,0 +1,65 @@
+//! Choosing between a polled ring and interrupts.
+
+use crate::{Command, DRAIN_LIMIT, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageNo, blocking};
+use nvmerail_proto::config::Switch;
+use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
+use nvmerail_sys::memory::Arena;
+
+/// `open` makes a device that polls, or one that does not.
+pub fn choose<D: Device>(
+    drives: &[(DriveId, OpenDrive)],
+    arena: &Arena,
+    wanted: Switch,
+    notes: &mut Vec<String>,
+    open: impl Fn(bool, &mut Vec<String>) -> Result<D, DeviceError>,
+) -> Result<D, DeviceError> {
+    if wanted == Switch::Off {
+        return open(false, notes);
+    }
+    let (unpolled, failure) = match drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
+        Some((_, drive)) => (drive.kernel(), None),
+        None => {
+            let mut own_notes = Vec::new();
+            let mut device = open(true, &mut own_notes)?;
+            match drives
+                .iter()
+                .find_map(|drive| Some((drive, try_a_record(&mut device, drive, arena).err()?)))
+            {
+                Some(((_, drive), error)) => (drive.kernel(), Some(error)),
+                None => {
+                    notes.append(&mut own_notes);
+                    return Ok(device);
+                }
+            }
+        }
+    };
+    let drive = unpolled.name.clone();
+    match failure {
+        Some(cause) if wanted == Switch::On => return Err(DeviceError::PolledRead { drive, cause }),
+        None if wanted == Switch::On => return Err(DeviceError::NoPolling(drive)),
+        Some(cause) => notes.push(format!(
+            "fell back to interrupts: drive {drive} failed a polled read ({cause}); see the kernel's log"
+        )),
+        None if unpolled.file.metadata().is_ok_and(|found| !found.is_file()) => notes.push(format!(
+            "fell back to interrupts: drive {drive} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N"
+        )),
+        None => {}
+    }
+    open(false, notes)
+}
+
+/// Only real I/O of the largest size shows whether a ring, as it is set up, works on a drive.
+pub fn try_a_record(
+    device: &mut dyn Device,
+    (id, drive): &(DriveId, OpenDrive),
+    arena: &Arena,
+) -> Result<(), IoError> {
+    let len = PAGE * narrow::<usize, _>(drive.pages().clamp(1, (MAX_RECORD / PAGE) as u64));
+    let buf = arena.take(len).ok_or(IoError::Os(libc::ENOBUFS))?;
+    let io = Io { drive: *id, tag: 0, command: Command::Read(PageNo(0), buf.slice(0..len)) };
+    match blocking::complete(device, io, DRAIN_LIMIT).ok_or(IoError::TimedOut)?.result {
+        Err(error @ IoError::Os(libc::EOPNOTSUPP | libc::EINVAL | libc::EAGAIN)) => Err(error),
+        // A media error is the drive's, not the ring's.
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,153 @@
+//! A queue pair, and the memory that its commands may use.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::controller::{Environment, SpdkDrive, check_memlock};
+use super::shim::{Api, DEALLOCATE, FLUSH, READ, RawCompletion, RawQueue, WRITE};
+use crate::{Command, DRIVE_DEPTH, DeviceError, IoError, PageNo};
+use nvmerail_proto::config::Pages;
+use nvmerail_proto::limits::narrow;
+use nvmerail_sys::host::cpu;
+use nvmerail_sys::memory::Region;
+
+/// How long a failed drive's commands may still take before its controller is cut off.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// An arena's registration with SPDK.
+pub struct Mapped {
+    api: &'static Api,
+    region: Arc<Region>,
+}
+
+impl Mapped {
+    pub fn new(Environment { api, has_pci }: Environment, region: &Arc<Region>) -> Result<Self, DeviceError> {
+        if has_pci && !matches!(region.pages(), Pages::Huge1G | Pages::Huge2M) {
+            return Err(DeviceError::SpdkPages);
+        }
+        // SAFETY: the range is the region's, which `Self` keeps mapped until it has unregistered.
+        match unsafe { (api.map)(region.base().as_ptr().cast(), region.size(), has_pci) } {
+            0 => Ok(Self { api, region: Arc::clone(region) }),
+            code => Err(DeviceError::SpdkMap(code)),
+        }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: `new` registered this range, and the device drops this only with no I/O left.
+        unsafe { (self.api.unmap)(self.region.base().as_ptr().cast(), self.region.size()) };
+    }
+}
+
+/// Dropping it waits for the controller, and aborts its commands.
+pub struct QueuePair {
+    raw: NonNull<RawQueue>,
+    drive: Arc<SpdkDrive>,
+}
+
+// SAFETY: SPDK lets any thread use a queue pair, if only one does at a time.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    pub fn open(drive: &Arc<SpdkDrive>) -> Result<Self, DeviceError> {
+        check_memlock(&drive.name)?;
+        let controller = &drive.controller;
+        let silent = || DeviceError::SpdkAttach(drive.name.clone(), None);
+        if controller.is_lost() {
+            return Err(silent());
+        }
+        // SAFETY: `Self` keeps the controller attached, and the namespace is an active one.
+        let raw = unsafe {
+            (controller.api.open_queue)(controller.handle.0.as_ptr(), drive.namespace, narrow(DRIVE_DEPTH))
+        };
+        let raw = NonNull::new(raw).ok_or_else(|| DeviceError::SpdkQueue(drive.name.clone()))?;
+        let (pair, deadline) = (Self { raw, drive: Arc::clone(drive) }, Instant::now() + controller.timeout);
+        loop {
+            let turn = controller.admin_turn.lock();
+            // SAFETY: the queue is open and ours.
+            let outcome = -unsafe { (controller.api.connect_queue)(raw.as_ptr()) };
+            drop(turn);
+            match outcome {
+                0 => return Ok(pair),
+                libc::EAGAIN if Instant::now() < deadline && !controller.is_lost() => {
+                    std::thread::yield_now()
+                }
+                libc::EAGAIN => {
+                    controller.fence();
+                    return Err(silent());
+                }
+                _ => return Err(DeviceError::SpdkQueue(drive.name.clone())),
+            }
+        }
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.drive.controller.is_lost()
+    }
+
+    pub fn can_deallocate(&self) -> bool {
+        self.drive.can_deallocate
+    }
+
+    /// Queues a command, whose completion will name `slot`.
+    ///
+    /// # Safety
+    /// No other command in flight has `slot`, which is below the depth. The buffer is [`Mapped`], and
+    /// stays so, untouched, until the command has completed or [`retire`](Self::retire) has returned `true`.
+    #[inline]
+    pub unsafe fn submit(&mut self, slot: usize, command: &Command) -> Result<(), IoError> {
+        let (opcode, buffer, at, len) = match command {
+            Command::Read(at, slice) => (READ, slice.address(), *at, slice.size() as u64),
+            Command::Write(at, slice) => (WRITE, slice.address(), *at, slice.size() as u64),
+            Command::Flush => (FLUSH, ptr::null_mut(), PageNo(0), 0),
+            Command::Deallocate(at, pages) => {
+                (DEALLOCATE, ptr::null_mut(), *at, PageNo(*pages).byte_offset())
+            }
+        };
+        let (api, sector_bytes) = (self.drive.controller.api, self.drive.sector_bytes as u64);
+        let (sector, sectors) = (at.byte_offset() / sector_bytes, narrow(len / sector_bytes));
+        // SAFETY: the queue is open and ours, and the caller answers for the slot and the buffer.
+        match unsafe { (api.submit)(self.raw.as_ptr(), narrow(slot), opcode, buffer.cast(), sector, sectors) }
+        {
+            0 => Ok(()),
+            code => Err(IoError::Os(-code)),
+        }
+    }
+
+    /// Rings the doorbell and collects what has completed. `None` if the queue pair has failed.
+    pub fn poll<'a>(&mut self, scratch: &'a mut [RawCompletion; DRIVE_DEPTH]) -> Option<&'a [RawCompletion]> {
+        // SAFETY: the queue is open and ours, and `scratch` has room for its whole depth.
+        let count = unsafe { (self.drive.controller.api.poll)(self.raw.as_ptr(), scratch.as_mut_ptr()) };
+        Some(&scratch[..usize::try_from(count).ok()?])
+    }
+
+    /// Waits briefly for its commands, and cuts the controller off if they do not come. An abort
+    /// alone would not prove that DMA has stopped. Returns whether their buffers are free again.
+    pub fn retire(mut self, mut in_flight: usize) -> bool {
+        // This thread has inherited its worker's CPU, and SPDK spins while it waits.
+        let _ = cpu::pin(&self.drive.controller.cpus);
+        let (deadline, mut scratch) = (Instant::now() + GRACE, [RawCompletion::default(); DRIVE_DEPTH]);
+        while in_flight > 0 && Instant::now() < deadline {
+            let Some(done) = self.poll(&mut scratch) else { break };
+            in_flight -= done.len();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let controller = &self.drive.controller;
+        // Closing a queue pair would wait in vain for a silent controller, and hold up another worker's fence.
+        let is_fenced = (in_flight > 0 || !controller.answers_within(GRACE)) && controller.fence();
+        let is_safe = is_fenced || in_flight == 0;
+        if !is_safe {
+            std::mem::forget(self);
+        }
+        is_safe
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue is open and ours, and is dropped only when it can move no more data.
+        unsafe { (self.drive.controller.api.close_queue)(self.raw.as_ptr()) };
+    }
+}

@@ -1,0 +1,358 @@
+//! The `uring` backend: READ_FIXED and WRITE_FIXED on registered files.
+//!
+//! A polled ring takes no fsync, so with IOPOLL there are two rings: one for data, one for flushes.
+//! An operation is cut into pieces that its drive's block queue takes whole, which all go out at once.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+
+use io_uring::types::{Fd, Fixed, FsyncFlags};
+use io_uring::{opcode, squeue};
+use rustix::process::{Resource, getrlimit};
+use slab::Slab;
+
+use crate::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
+use crate::roster::Roster;
+use crate::{
+    Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, UringConfig,
+    blocking, polling,
+};
+use nvmerail_proto::limits::{MAX_MOUNTS, MAX_RECORD, narrow};
+use nvmerail_sys::host::block_queue::fixed_hugepages_stay_whole;
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::{Arena, Region};
+
+const MAX_RETRIES: u8 = 64;
+/// The most that io_uring allows. The kernel holds any more back.
+const MAX_COMPLETIONS: usize = 1 << 16;
+
+struct Operation {
+    io: Io,
+    pieces_left: usize,
+    error: Option<IoError>,
+}
+
+/// One entry of a ring.
+struct Piece {
+    operation: usize,
+    /// Of the operation's slice.
+    bytes: Range<usize>,
+    progress: Progress,
+}
+
+#[derive(Default)]
+struct Progress {
+    done: usize,
+    retries: u8,
+    was_sent_alone: bool,
+}
+
+impl Progress {
+    /// Takes the kernel's result for what was left of `size` bytes. `None` means to send the rest.
+    fn note(&mut self, size: usize, outcome: i32) -> Option<Result<(), IoError>> {
+        match usize::try_from(outcome) {
+            Ok(moved) if moved == size - self.done => Some(Ok(())),
+            Ok(0) => Some(Err(IoError::PastEnd)),
+            Ok(moved) => {
+                self.done += moved;
+                None
+            }
+            // Never a flush: after one has failed, a later success proves nothing.
+            Err(_)
+                if matches!(-outcome, libc::EAGAIN | libc::EINTR)
+                    && size > 0
+                    && self.retries < MAX_RETRIES =>
+            {
+                self.retries += 1;
+                None
+            }
+            Err(_) => Some(Err(IoError::Os(-outcome))),
+        }
+    }
+}
+
+pub struct UringDevice {
+    data: Ring,
+    flushes: Option<Ring>,
+    operations: Slab<Operation>,
+    pieces: Slab<Piece>,
+    /// The pieces that a full ring has not taken yet.
+    unsent: VecDeque<usize>,
+    /// Those to be sent again.
+    repeats: VecDeque<usize>,
+    has_queued: bool,
+    /// The writes and flushes among `operations`.
+    writes: usize,
+    fixed_buffers: bool,
+    /// Whether the block layer sees a buffer as one run of memory, and not as single pages.
+    is_contiguous: bool,
+    region: Arc<Region>,
+    roster: Roster,
+}
+
+impl UringDevice {
+    /// Must be called on the thread that will use it.
+    pub fn open(
+        drives: &[(DriveId, OpenDrive)],
+        arena: &Arena,
+        config: &UringConfig,
+        notes: &mut Vec<String>,
+    ) -> Result<Self, DeviceError> {
+        let open = |polled, notes: &mut _| {
+            let mut device = Self::with_rings(drives, arena, Mode::new(config, polled))?;
+            // SAFETY: the device holds the region, and drops it after the rings.
+            device.fixed_buffers = unsafe { device.data.register(&device.region, config, notes) }?;
+            device.is_contiguous =
+                device.fixed_buffers && device.region.is_hugetlb() && fixed_hugepages_stay_whole();
+            Ok(device)
+        };
+        polling::choose(drives, arena, config.iopoll, notes, open)
+    }
+
+    fn with_rings(drives: &[(DriveId, OpenDrive)], arena: &Arena, mode: Mode) -> Result<Self, DeviceError> {
+        let pieces_of_a_record = |(_, drive): &(_, OpenDrive)| {
+            drive.kernel().limits.map_or(1, |limits| MAX_RECORD.div_ceil(limits.longest(false)))
+        };
+        // Room for every piece, unless replacements add some while the old drives are stuck.
+        let completions =
+            (DRIVE_DEPTH * drives.iter().map(pieces_of_a_record).sum::<usize>().max(1)).min(MAX_COMPLETIONS);
+        // The kernel refuses a table that is longer than the limit on open files, however empty it is.
+        let files = getrlimit(Resource::Nofile)
+            .current
+            .map_or(MAX_MOUNTS, |limit| narrow(limit.min(MAX_MOUNTS as u64)));
+        let ring = |mode| Ring::new(completions, files, mode).map_err(DeviceError::of_ring);
+        let mut device = Self {
+            data: ring(mode)?,
+            flushes: mode.iopoll.then(|| ring(Mode { iopoll: false, sqpoll: false, ..mode })).transpose()?,
+            operations: Slab::with_capacity(DRIVE_DEPTH * drives.len()),
+            pieces: Slab::with_capacity(completions),
+            unsent: VecDeque::new(),
+            repeats: VecDeque::new(),
+            has_queued: false,
+            writes: 0,
+            fixed_buffers: false,
+            is_contiguous: false,
+            region: Arc::clone(arena.region()),
+            roster: Roster::new(),
+        };
+        drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
+        Ok(device)
+    }
+
+    fn set_file(&self, id: DriveId, file: RawFd) -> io::Result<()> {
+        std::iter::once(&self.data).chain(&self.flushes).try_for_each(|ring| ring.set_file(id.0, file))
+    }
+
+    pub fn is_polled(&self) -> bool {
+        self.flushes.is_some()
+    }
+
+    fn ring_for(&mut self, is_flush: bool) -> &mut Ring {
+        match &mut self.flushes {
+            Some(ring) if is_flush => ring,
+            _ => &mut self.data,
+        }
+    }
+
+    fn entry(&self, piece: &Piece) -> squeue::Entry {
+        let io = &self.operations[piece.operation].io;
+        let drive = io.drive;
+        // The builders take either kind of file, but only as a type of their own.
+        macro_rules! on_file {
+            ($opcode:ident $(, $argument:expr)*) => {
+                match self.data.mode.fixed_files {
+                    true => opcode::$opcode::new(Fixed(narrow(drive.0)) $(, $argument)*),
+                    false => opcode::$opcode::new(Fd(self.roster.drive(drive).file.as_raw_fd()) $(, $argument)*),
+                }
+            };
+        }
+        let (at, slice, is_read) = match &io.command {
+            Command::Read(at, slice) => (at, slice, true),
+            Command::Write(at, slice) => (at, slice, false),
+            Command::Flush => return on_file!(Fsync).flags(FsyncFlags::DATASYNC).build(),
+            Command::Deallocate(..) => unreachable!("`Discarding` takes those"),
+        };
+        assert!(slice.buf().belongs_to(&self.region));
+        let done = piece.bytes.start + piece.progress.done;
+        let (address, len) = (slice.address().wrapping_add(done), narrow(piece.bytes.end - done));
+        let offset = at.byte_offset() + done as u64;
+        let segment = fixed_buffer_of(slice);
+        match (is_read, self.fixed_buffers) {
+            (true, true) => on_file!(ReadFixed, address, len, segment).offset(offset).build(),
+            (false, true) => on_file!(WriteFixed, address, len, segment).offset(offset).build(),
+            (true, false) => on_file!(Read, address, len).offset(offset).build(),
+            (false, false) => on_file!(Write, address, len).offset(offset).build(),
+        }
+    }
+
+    /// The end of the piece that starts `done` bytes into an operation.
+    fn end_of_piece(&self, io: &Io, done: usize) -> usize {
+        match (&io.command, &self.roster.drive(io.drive).limits) {
+            (Command::Read(at, slice) | Command::Write(at, slice), Some(limits)) => {
+                slice.size().min(done + limits.longest_at(at.byte_offset() + done as u64, self.is_contiguous))
+            }
+            _ => io.size(),
+        }
+    }
+
+    /// Queues what is left of a piece. `false` if the kernel takes no more for now.
+    fn push(&mut self, key: usize) -> bool {
+        let piece = &self.pieces[key];
+        let entry = self.entry(piece).user_data(key as u64);
+        let ring = self.ring_for(matches!(self.operations[piece.operation].io.command, Command::Flush));
+        // SAFETY: the buffer stays in `operations`, untouched, until all its pieces have completed.
+        unsafe { ring.push(&entry) }
+    }
+
+    /// Each waits for an empty queue: the kernel merges neighbouring reads that are sent together,
+    /// and one bad sector fails them all.
+    fn send_repeats(&mut self) {
+        while let Some(&key) = self.repeats.front() {
+            if self.data.send() || !self.push(key) {
+                return;
+            }
+            self.repeats.pop_front();
+        }
+    }
+
+    fn finish(&mut self, operation: usize) -> Completion {
+        let Operation { io, error, .. } = self.operations.remove(operation);
+        let error = error.map(|error| self.roster.drive(io.drive).diagnose(error));
+        self.roster.dismiss(io.drive);
+        self.writes -= usize::from(!matches!(io.command, Command::Read(..)));
+        Completion { io, result: error.map_or(Ok(()), Err) }
+    }
+}
+
+impl Device for UringDevice {
+    fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
+        self.set_file(id, drive.kernel().file.as_raw_fd()).map_err(DeviceError::Ring)?;
+        self.roster.attach(id, drive.kernel());
+        Ok(())
+    }
+
+    fn detach(&mut self, id: DriveId) {
+        // Operations that the kernel has keep the file open, and so keep it locked, until they end.
+        let _ = self.set_file(id, NO_FILE);
+        self.roster.detach(id);
+    }
+
+    fn submit(&mut self, io: Io) -> Result<(), Io> {
+        if !self.roster.admit(io.drive) {
+            return Err(io);
+        }
+        self.writes += usize::from(!matches!(io.command, Command::Read(..)));
+        let size = io.size();
+        let operation = self.operations.insert(Operation { io, pieces_left: 0, error: None });
+        self.has_queued = true;
+        let mut done = 0;
+        loop {
+            let bytes = done..self.end_of_piece(&self.operations[operation].io, done);
+            done = bytes.end;
+            self.operations[operation].pieces_left += 1;
+            let key = self.pieces.insert(Piece { operation, bytes, progress: Progress::default() });
+            if !self.unsent.is_empty() || !self.push(key) {
+                self.unsent.push_back(key);
+            }
+            if done == size {
+                return Ok(());
+            }
+        }
+    }
+
+    fn ring(&mut self) {
+        if !self.has_queued {
+            return;
+        }
+        while self.unsent.front().copied().is_some_and(|key| self.push(key)) {
+            self.unsent.pop_front();
+        }
+        self.send_repeats();
+        self.has_queued = !self.unsent.is_empty() || !self.repeats.is_empty();
+        for ring in std::iter::once(&mut self.data).chain(&mut self.flushes) {
+            self.has_queued |= ring.send();
+        }
+    }
+
+    fn reap(&mut self) -> Option<Completion> {
+        loop {
+            let (key, outcome) = self.flushes.as_mut().and_then(Ring::next).or_else(|| self.data.next())?;
+            let key: usize = narrow(key);
+            let Piece { operation: place, ref bytes, ref mut progress } = self.pieces[key];
+            let operation = &mut self.operations[place];
+            let may_be_innocent =
+                matches!(operation.io.command, Command::Read(..)) && !progress.was_sent_alone;
+            match progress.note(bytes.len(), outcome) {
+                Some(Err(IoError::Os(_))) if may_be_innocent => progress.was_sent_alone = true,
+                Some(result) => {
+                    self.pieces.remove(key);
+                    operation.error = operation.error.or(result.err());
+                    operation.pieces_left -= 1;
+                    if operation.pieces_left == 0 {
+                        return Some(self.finish(place));
+                    }
+                    continue;
+                }
+                None => {}
+            }
+            self.repeats.push_back(key);
+            self.has_queued = true;
+        }
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
+        watch.readable(self.flushes.as_ref().unwrap_or(&self.data).fd());
+        let is_awaited =
+            |(_, Operation { io, .. }): (_, &Operation)| io.size() > 0 && self.roster.is_attached(io.drive);
+        let must_poll =
+            self.is_polled() && self.data.in_flight() > 0 && self.operations.iter().any(is_awaited);
+        !self.has_queued && !must_poll
+    }
+
+    /// io_uring gives every flush to a thread, and a file system ends its writes in one.
+    fn awaits_a_kernel_thread(&self) -> bool {
+        self.writes > 0
+    }
+
+    fn describe(&self) -> String {
+        let commands = if self.fixed_buffers { "READ_FIXED and WRITE_FIXED" } else { "plain READ and WRITE" };
+        format!("{commands}{}", self.data.mode.describe())
+    }
+}
+
+impl Drop for UringDevice {
+    fn drop(&mut self) {
+        if !blocking::drain(self, |device| device.operations.is_empty()) {
+            std::mem::forget(std::mem::take(&mut self.operations));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn last_result(size: usize, outcomes: &[i32]) -> Option<Result<(), IoError>> {
+        let mut progress = Progress::default();
+        let (last, earlier) = outcomes.split_last().unwrap();
+        assert!(earlier.iter().all(|&outcome| progress.note(size, outcome).is_none()));
+        progress.note(size, *last)
+    }
+
+    #[test]
+    fn a_short_or_interrupted_transfer_succeeds_only_once_every_byte_has_moved() {
+        assert_eq!(last_result(8192, &[4096, -libc::EAGAIN, 512]), None);
+        assert_eq!(last_result(8192, &[4096, -libc::EINTR, 4096]), Some(Ok(())));
+        assert_eq!(last_result(8192, &[4096, 0]), Some(Err(IoError::PastEnd)));
+        assert_eq!(last_result(8192, &[-libc::EAGAIN; 65]), Some(Err(IoError::Os(libc::EAGAIN))));
+    }
+
+    #[test]
+    fn a_flush_is_never_tried_twice() {
+        assert_eq!(last_result(0, &[-libc::EINTR]), Some(Err(IoError::Os(libc::EINTR))));
+    }
+}

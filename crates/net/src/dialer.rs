@@ -1,0 +1,61 @@
+//! Making a client's connection over whichever transport an address names.
+
+use std::io;
+use std::net::SocketAddr;
+
+use crate::LinkError;
+use crate::link::{Call, Greeter, Link};
+use crate::tcp;
+use nvmerail_proto::config::{RdmaConfig, Scheme, Token};
+use nvmerail_proto::wire::{Hello, Welcome};
+use nvmerail_sys::host::random;
+
+/// Makes one client's connections. Those on one NIC share their memory registrations.
+pub struct Dialer {
+    token: Option<Token>,
+    #[cfg(feature = "rdma")]
+    rdma: crate::rdma::RdmaDialer,
+}
+
+impl Dialer {
+    pub fn new(token: Option<Token>, settings: RdmaConfig) -> Self {
+        #[cfg(not(feature = "rdma"))]
+        let _ = settings;
+        Self {
+            token,
+            #[cfg(feature = "rdma")]
+            rdma: crate::rdma::RdmaDialer::new(settings),
+        }
+    }
+
+    pub fn dial(&self, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+        let mut sockets = call.address.resolve()?;
+        sockets.retain(|socket| call.from.is_none_or(|from| from.is_ipv4() == socket.is_ipv4()));
+        let unlike = "one address is IPv4 and the other IPv6; name the NIC by an address of the node's kind";
+        let mut outcome = Err(io::Error::other(unlike).into());
+        for socket in sockets {
+            outcome = self.dial_socket(socket, call);
+            if !matches!(outcome, Err(LinkError::Io(_))) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    fn dial_socket(&self, socket: SocketAddr, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+        let greeter = Greeter {
+            hello: Hello::new(call.worker, random()),
+            from: call.from.map(|address| SocketAddr::new(address, 0)),
+            deadline: call.deadline,
+            token: self.token.as_ref(),
+        };
+        match call.address.scheme() {
+            Scheme::Tcp => tcp::dial(socket, &greeter),
+            Scheme::Redis => Err(LinkError::NotNative),
+            #[cfg(feature = "rdma")]
+            Scheme::Rdma => self.rdma.dial(socket, &greeter),
+            #[cfg(not(feature = "rdma"))]
+            Scheme::Rdma => Err(LinkError::NotBuilt),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! A client's end of one connection, and what its transports share.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::LinkError;
+use nvmerail_proto::config::{Address, Token};
+use nvmerail_proto::wire::{
+    CREDITS, Challenge, Frame, Hello, Kind, Malformed, Renewal, Reply, Request, RequestId, Transcript,
+    Welcome,
+};
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::{Buffer, Region};
+
+/// One reply, whose payload is already in the request's buffer.
+pub struct Delivery<'a> {
+    pub reply: Reply<'a>,
+    /// Whether that payload matches its CRCs.
+    pub intact: bool,
+    loans: &'a mut Loans,
+}
+
+impl Delivery<'_> {
+    /// Ends the loan of the request's buffer, if this is its last reply.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        if self.reply.more { None } else { self.loans.take(self.reply.id) }
+    }
+}
+
+/// Takes a delivery, or refuses it and so ends the connection.
+pub type Recipient<'a> = dyn FnMut(Delivery<'_>) -> Result<(), Malformed> + 'a;
+
+/// A link holds a request's buffer for as long as the network may touch it.
+pub trait Link: Send {
+    /// Makes buffers of this region usable. It does nothing the second time.
+    fn register(&mut self, _region: &Arc<Region>) -> Result<(), LinkError> {
+        Ok(())
+    }
+
+    /// Queues a request under a free id. Its buffer's region has been registered.
+    fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>);
+
+    /// Queues a new deadline for a write that the node has reported as late.
+    fn renew(&mut self, renewal: Renewal);
+
+    /// Sends what is queued and delivers what has arrived. Returns whether anything moved.
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError>;
+
+    /// Asks for a signal at the next event. One more `poll` must come before the sleep.
+    fn arm(&mut self) {}
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
+
+    /// Fences the connection, so that nothing can reach the buffers any more, and returns them.
+    fn close(self: Box<Self>) -> Loans;
+}
+
+/// The buffers of the requests in flight.
+pub struct Loans(Vec<Option<Buffer>>);
+
+impl Default for Loans {
+    fn default() -> Self {
+        Self((0..CREDITS).map(|_| None).collect())
+    }
+}
+
+impl Loans {
+    pub fn lend(&mut self, id: RequestId, buffer: Option<Buffer>) {
+        self.0[id.index()] = buffer;
+    }
+
+    pub fn take(&mut self, id: RequestId) -> Option<Buffer> {
+        self.0.get_mut(id.index())?.take()
+    }
+
+    pub fn bytes(&self, id: RequestId) -> Option<&[u8]> {
+        self.0.get(id.index())?.as_deref()
+    }
+
+    pub fn part(&mut self, id: RequestId, offset: usize, len: usize) -> Result<&mut [u8], Malformed> {
+        let part = self
+            .0
+            .get_mut(id.index())
+            .and_then(Option::as_mut)
+            .and_then(|buffer| buffer.part(offset..offset + len));
+        part.ok_or(Malformed("the node named bytes outside the request's buffer"))
+    }
+
+    /// `inline` is the payload if it came with the reply and is not in the buffer yet.
+    pub fn deliver<'a>(&'a mut self, reply: Reply<'a>, inline: &[u8]) -> Result<Delivery<'a>, Malformed> {
+        let mut intact = true;
+        if reply.piece.len > 0 {
+            let part = self.part(reply.id, reply.piece.offset, reply.piece.len)?;
+            part[..inline.len()].copy_from_slice(inline);
+            intact = reply.piece.matches(part);
+        }
+        Ok(Delivery { reply, intact, loans: self })
+    }
+}
+
+/// One connection to make.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub address: Address,
+    /// The address of the client's NIC, or `None` to leave the choice to the routing table.
+    pub from: Option<IpAddr>,
+    pub worker: Option<u16>,
+    pub deadline: Instant,
+}
+
+/// The client's half of one handshake.
+pub(crate) struct Greeter<'a> {
+    pub hello: Hello,
+    pub from: Option<SocketAddr>,
+    pub deadline: Instant,
+    pub token: Option<&'a Token>,
+}
+
+impl Greeter<'_> {
+    pub fn answer(&self, challenge: &[u8]) -> Result<Transcript, LinkError> {
+        let challenge = Challenge::decode(challenge)?;
+        match (challenge.refusal(), challenge.wants_token(), self.token) {
+            (Some(refusal), ..) => Err(refusal.into()),
+            (_, true, None) => Err(LinkError::TokenWanted),
+            (_, false, Some(_)) => Err(LinkError::TokenUnwanted),
+            _ => Ok(Transcript::new(self.token, &self.hello, &challenge)),
+        }
+    }
+
+    pub fn conclude(transcript: &Transcript, frame: &Frame<'_>) -> Result<Welcome, LinkError> {
+        match frame.kind {
+            Kind::Welcome => Ok(transcript.read_welcome(frame)?),
+            Kind::Denied => Err(LinkError::TokenWrong),
+            _ => Err(LinkError::unexpected(frame)),
+        }
+    }
+
+    pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), LinkError> {
+        watch.sleep(self.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::TimedOut)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,308 @@
+//! A client's RDMA connection.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use zerocopy::IntoBytes;
+
+use super::REPLY_WINDOW;
+use super::cm::{Channel, Event, EventKind, Id};
+use super::lease::{Lease, Release, lost};
+use super::queue_pair::{Endpoint, SEND_DEPTH, Work};
+use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with};
+use crate::link::{Greeter, Loans, Recipient};
+use crate::rdma::queue_pair;
+use crate::{Link, LinkError};
+use nvmerail_proto::config::RdmaConfig;
+use nvmerail_proto::os_error::is_out_of_descriptors;
+use nvmerail_proto::wire::{
+    CREDITS, Challenge, Frame, GREETING, Head, Kind, Malformed, Remote, Renewal, Reply, Request, RequestId,
+    Welcome,
+};
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::{Buffer, Region};
+
+const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
+
+pub struct RdmaDialer {
+    settings: RdmaConfig,
+    /// Weak, so that only leased objects keep a NIC open.
+    domains: Mutex<Vec<Weak<Domain>>>,
+}
+
+impl RdmaDialer {
+    pub fn new(settings: RdmaConfig) -> Self {
+        Self { settings, domains: Mutex::default() }
+    }
+
+    fn domain_of(&self, id: &Id) -> io::Result<Arc<Domain>> {
+        let (nic, mut domains) = (id.bound_nic()?, self.domains.lock());
+        domains.retain(|domain| domain.strong_count() > 0);
+        let mut known = domains.iter().filter_map(Weak::upgrade);
+        if let Some(domain) = known.find(|domain| Arc::ptr_eq(&domain.nic, &nic)) {
+            return Ok(domain);
+        }
+        Domain::new(nic, self.settings).inspect(|domain| domains.push(Arc::downgrade(domain)))
+    }
+
+    pub fn dial(
+        &self,
+        node: SocketAddr,
+        greeter: &Greeter<'_>,
+    ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+        let channel = Channel::new().map_err(LinkError::NoRdma)?;
+        let id = Id::new(&channel, self.settings.traffic_class).map_err(LinkError::NoRdma)?;
+        id.resolve_address(greeter.from, node, RESOLVE_LIMIT).map_err(|cause| {
+            if is_out_of_descriptors(&cause) || cause.kind() == io::ErrorKind::OutOfMemory {
+                return cause;
+            }
+            io::Error::other(format!("no RDMA NIC reaches that address ({cause}); check `rdma link`"))
+        })?;
+        next_step(&channel, greeter)?;
+        id.resolve_route(RESOLVE_LIMIT)?;
+        next_step(&channel, greeter)?;
+
+        let (domain, receives) = (self.domain_of(&id)?, REPLY_WINDOW as usize + 1);
+        let completions = CompletionQueue::new(&domain, receives + SEND_DEPTH)?;
+        let mut endpoint =
+            Endpoint::new(id, &completions, receives, 0).map_err(|(_, cause)| LinkError::Register(cause))?;
+        (0..receives).try_for_each(|slot| endpoint.post_receive(slot))?;
+        endpoint.id.connect(greeter.hello.as_bytes(), domain.reads_in)?;
+        let transcript = greeter.answer(&next_step(&channel, greeter)?)?;
+
+        endpoint.stage_send(transcript.proof().bytes(), &[]);
+        let signals = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
+        epoll::add(&signals, completions.fd(), EventData::new_u64(0), EventFlags::IN)
+            .map_err(io::Error::from)?;
+        let mut link = RdmaLink {
+            chosen_port: greeter.from.map(|_| endpoint.id.port()),
+            queues: domain.nic.lease(Queues { endpoint, completions }),
+            domain: Arc::downgrade(&domain),
+            signals,
+            channel,
+            loans: Loans::default(),
+            unsent: VecDeque::with_capacity(CREDITS),
+            to_grant: 0,
+            events_due: false,
+        };
+        drop(domain);
+        let mut welcome = None;
+        loop {
+            link.arm();
+            let any = link.exchange(|_, frame| {
+                Greeter::conclude(&transcript, frame).map(|found| welcome = Some(found))
+            })?;
+            if let Some(welcome) = welcome {
+                return Ok((Box::new(link), welcome));
+            }
+            if !any {
+                let mut watch = Watch::default();
+                link.watch(&mut watch);
+                greeter.sleep(watch)?;
+            }
+        }
+    }
+}
+
+/// Waits for the next step of connecting, and returns the private data that came with it.
+fn next_step(channel: &Arc<Channel>, greeter: &Greeter<'_>) -> Result<[u8; GREETING], LinkError> {
+    loop {
+        if let Some(event) = channel.next() {
+            return match event.kind {
+                EventKind::Progress => Ok(event.greeting),
+                EventKind::Ended(error) => Err(error.into()),
+                _ => Err(match Challenge::decode(&event.greeting).map(|challenge| challenge.refusal()) {
+                    Ok(Some(refusal)) => refusal.into(),
+                    _ => io::Error::from(io::ErrorKind::ConnectionRefused).into(),
+                }),
+            };
+        }
+        let mut watch = Watch::default();
+        watch.readable(channel.fd());
+        greeter.sleep(watch)?;
+    }
+}
+
+struct Queues {
+    endpoint: Endpoint,
+    completions: Arc<CompletionQueue>,
+}
+
+impl Release for Queues {
+    fn release(mut self) -> bool {
+        self.endpoint.fence()
+    }
+}
+
+impl Release for Registration {}
+
+/// A region's registration, kept with the region.
+struct Attachment {
+    domain: Weak<Domain>,
+    remote_key: u32,
+    _registration: Lease<Registration>,
+}
+
+struct RdmaLink {
+    /// Set if the caller chose the NIC. It may have others, so a link that is down is not waited out.
+    chosen_port: Option<u8>,
+    queues: Lease<Queues>,
+    domain: Weak<Domain>,
+    /// An epoll of the completion queue's descriptor, which may be closed during a sleep.
+    signals: OwnedFd,
+    channel: Arc<Channel>,
+    loans: Loans,
+    /// Requests that wait for the send queue, each with the length of its inline value.
+    unsent: VecDeque<(Head, RequestId, usize)>,
+    /// Receives posted again that the node has not been told of.
+    to_grant: u32,
+    events_due: bool,
+}
+
+impl RdmaLink {
+    fn remote_key(&self, region: &Region) -> Option<u32> {
+        let attachments = region.attachments();
+        let mut ours = attachments.iter().filter_map(|attached| attached.downcast_ref::<Attachment>());
+        Some(ours.find(|found| found.domain.ptr_eq(&self.domain))?.remote_key)
+    }
+
+    fn send(&mut self) -> io::Result<bool> {
+        let endpoint = &mut self.queues.get()?.endpoint;
+        while endpoint.room() > 0 {
+            let (mut head, inline) = match self.unsent.pop_front() {
+                Some((head, _, 0)) => (head, &[][..]),
+                Some((head, id, len)) => {
+                    (head, self.loans.bytes(id).and_then(|bytes| bytes.get(..len)).unwrap_or_default())
+                }
+                // At half the window, so that at most two of these are ever on their way.
+                None if self.to_grant >= REPLY_WINDOW / 2 => (Head::new(Kind::Credit, &[], 0), &[][..]),
+                None => break,
+            };
+            head.grant(std::mem::take(&mut self.to_grant));
+            endpoint.stage_send(head.bytes(), inline);
+        }
+        endpoint.post()
+    }
+
+    fn exchange(
+        &mut self,
+        mut on_frame: impl FnMut(&mut Loans, &Frame<'_>) -> Result<(), LinkError>,
+    ) -> Result<bool, LinkError> {
+        let sent = self.send();
+        let Queues { endpoint, completions } = &mut *self.queues.get()?;
+        let mut outcome = Ok(());
+        let count = completions.poll(|completion| {
+            let mut handle = || -> Result<(), LinkError> {
+                let len = completion.outcome.map_err(failed_with)?;
+                match queue_pair::decode(completion.id).1 {
+                    Work::Send { through } => drop(endpoint.complete(through)),
+                    Work::Receive { slot } => {
+                        // SAFETY: this is the slot's completion, and it is posted again only below.
+                        let bytes = unsafe { endpoint.received(slot, len) };
+                        on_frame(&mut self.loans, &Frame::parse(bytes)?.ok_or(Malformed("short frame"))?)?;
+                        endpoint.post_receive(slot)?;
+                        self.to_grant += 1;
+                    }
+                }
+                Ok(())
+            };
+            if outcome.is_ok() {
+                outcome = handle();
+            }
+        });
+        outcome?;
+        // Only with nothing else to take, so that replies which came before a disconnect count.
+        if count > 0 {
+            return sent.map(|_| true).map_err(LinkError::from);
+        }
+        if completions.is_dead() {
+            return Err(lost().into());
+        }
+        if self.chosen_port.is_some_and(|port| completions.domain.nic.is_down(port)) {
+            return Err(io::Error::other("the RDMA NIC is down; check its link").into());
+        }
+        match std::mem::take(&mut self.events_due).then(|| self.channel.next()).flatten() {
+            Some(Event { kind: EventKind::Ended(why), .. }) => Err(why.into()),
+            Some(_) => Err(LinkError::Closed),
+            None => Ok(sent?),
+        }
+    }
+}
+
+impl Link for RdmaLink {
+    fn register(&mut self, region: &Arc<Region>) -> Result<(), LinkError> {
+        if self.remote_key(region).is_some() {
+            return Ok(());
+        }
+        let domain = Arc::clone(&self.queues.get()?.completions.domain);
+        // SAFETY: a region drops its attachments before its memory, and a lease ends with its holder.
+        let registration = unsafe { Registration::new(&domain, region, Use::ClientBuffers) };
+        let registration = registration.map_err(LinkError::Register)?;
+        let mut attachments = region.attachments();
+        let is_stale = |ours: &Attachment| ours.domain.strong_count() == 0;
+        attachments.retain(|attached| !attached.downcast_ref().is_some_and(is_stale));
+        attachments.push(Box::new(Attachment {
+            domain: Weak::clone(&self.domain),
+            remote_key: registration.remote_key,
+            _registration: domain.nic.lease(registration),
+        }));
+        Ok(())
+    }
+
+    fn submit(&mut self, mut request: Request<'_>, buffer: Option<Buffer>) {
+        if let Some(buffer) = &buffer {
+            // It is missing only if the NIC has just gone, and then the request never leaves.
+            let key = self.remote_key(buffer.region()).unwrap_or_default();
+            request.remote = Remote { address: buffer.address() as u64, key };
+        }
+        self.loans.lend(request.id, buffer);
+        self.unsent.push_back((request.encode(), request.id, request.inline_len()));
+    }
+
+    /// It uses the receive that the write's request did, which the node has posted again.
+    fn renew(&mut self, renewal: Renewal) {
+        self.unsent.push_back((renewal.encode(), renewal.id, 0));
+    }
+
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
+        self.exchange(|loans, frame| {
+            if frame.kind != Kind::Reply {
+                return Err(LinkError::unexpected(frame));
+            }
+            deliver(loans.deliver(Reply::decode(frame)?, frame.inline)?)?;
+            Ok(())
+        })
+    }
+
+    fn arm(&mut self) {
+        if let Ok(queues) = self.queues.get() {
+            queues.completions.arm();
+        }
+        self.events_due = true;
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        watch.readable(self.signals.as_fd());
+        watch.readable(self.queues.evicted());
+        watch.readable(self.channel.fd());
+    }
+
+    fn close(mut self: Box<Self>) -> Loans {
+        if self.queues.end() { std::mem::take(&mut self.loans) } else { Loans::default() }
+    }
+}
+
+impl Drop for RdmaLink {
+    fn drop(&mut self) {
+        if !self.queues.end() {
+            // The node could still write to them.
+            std::mem::forget(std::mem::take(&mut self.loans));
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! `rdma://`: rdma_cm and reliable queue pairs, and the client's end of a connection over them.
+#![allow(unsafe_code)]
+
+pub mod cm;
+pub mod lease;
+mod link;
+pub mod nic;
+pub mod queue_pair;
+pub mod verbs;
+
+pub(crate) use link::RdmaDialer;
+
+/// The sends that the node starts with. A client keeps one more receive posted, for a goodbye.
+pub const REPLY_WINDOW: u32 = 128;

@@ -1,0 +1,271 @@
+//! Owners for the verbs objects: a protection domain, registered memory and a completion queue.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rdma_mummy_sys as sys;
+use sys::ibv_access_flags as access;
+
+use super::nic::{Nic, QUEUES, succeeded};
+use nvmerail_proto::config::RdmaConfig;
+use nvmerail_proto::limits::narrow;
+use nvmerail_sys::memory::Region;
+
+/// From `infiniband/verbs.h`. It is an optional flag, which only `ibv_reg_mr_iova2` passes on.
+const RELAXED_ORDERING: u32 = 1 << 20;
+const MAX_READS: i32 = 16;
+const POLL_BATCH: usize = 64;
+
+pub fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+pub struct Domain {
+    pub nic: Arc<Nic>,
+    pub(super) raw: NonNull<sys::ibv_pd>,
+    /// The RDMA READs that this NIC can have outstanding, and can answer at once.
+    pub reads_out: u8,
+    pub reads_in: u8,
+    max_completions: usize,
+    is_iwarp: bool,
+    relaxed_ordering: bool,
+}
+
+// SAFETY: libibverbs lets any thread use a protection domain.
+unsafe impl Send for Domain {}
+// SAFETY: as above.
+unsafe impl Sync for Domain {}
+
+impl Domain {
+    pub fn new(nic: Arc<Nic>, settings: RdmaConfig) -> io::Result<Arc<Self>> {
+        nic.check()?;
+        let context = nic.context.as_ptr();
+        let mut limits = MaybeUninit::<sys::ibv_device_attr>::zeroed();
+        // SAFETY: the context is open and has a device, and all-zero is a valid `ibv_device_attr`.
+        let (limits, transport, raw) = unsafe {
+            succeeded(sys::ibv_query_device(context, limits.as_mut_ptr()))?;
+            (limits.assume_init(), (*(*context).device).transport_type, created(sys::ibv_alloc_pd(context))?)
+        };
+        Ok(Arc::new(Self {
+            nic,
+            raw,
+            reads_out: narrow(limits.max_qp_init_rd_atom.clamp(0, MAX_READS)),
+            reads_in: narrow(limits.max_qp_rd_atom.clamp(0, MAX_READS)),
+            max_completions: narrow(limits.max_cqe.max(0)),
+            is_iwarp: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
+            relaxed_ordering: settings.relaxed_ordering,
+        }))
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: everything made in this domain holds it, so nothing is left.
+        unsafe { sys::ibv_dealloc_pd(self.raw.as_ptr()) };
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Use {
+    Messages,
+    Arena,
+    ClientBuffers,
+}
+
+fn access_flags(purpose: Use, is_iwarp: bool, relaxed_ordering: bool) -> u32 {
+    let remote = match purpose {
+        // iWARP delivers a READ as a remote write.
+        Use::Arena if is_iwarp => access::IBV_ACCESS_REMOTE_WRITE.0,
+        Use::Messages | Use::Arena => 0,
+        Use::ClientBuffers => access::IBV_ACCESS_REMOTE_WRITE.0 | access::IBV_ACCESS_REMOTE_READ.0,
+    };
+    access::IBV_ACCESS_LOCAL_WRITE.0 | remote | if relaxed_ordering { RELAXED_ORDERING } else { 0 }
+}
+
+pub struct Registration {
+    raw: NonNull<sys::ibv_mr>,
+    pub domain: Arc<Domain>,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+// SAFETY: libibverbs lets any thread deregister memory.
+unsafe impl Send for Registration {}
+
+impl Registration {
+    /// # Safety
+    /// The region must outlive the registration.
+    pub unsafe fn new(domain: &Arc<Domain>, region: &Region, purpose: Use) -> io::Result<Self> {
+        let flags = access_flags(purpose, domain.is_iwarp, domain.relaxed_ordering);
+        let start = region.base().as_ptr();
+        // SAFETY: the range is the region's, and a registration that succeeded is readable.
+        unsafe {
+            let raw =
+                sys::ibv_reg_mr_iova2(domain.raw.as_ptr(), start.cast(), region.size(), start as u64, flags);
+            let raw = created(raw)?;
+            Ok(Self {
+                raw,
+                domain: Arc::clone(domain),
+                local_key: raw.as_ref().lkey,
+                remote_key: raw.as_ref().rkey,
+            })
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: we registered it, and do so only once.
+        unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) };
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct WorkCompletion {
+    pub id: u64,
+    /// The bytes received, or the verbs status. The opcode is not valid on error, so `id` tells all.
+    pub outcome: Result<usize, u32>,
+}
+
+pub struct CompletionQueue {
+    pub(super) raw: NonNull<sys::ibv_cq>,
+    channel: NonNull<sys::ibv_comp_channel>,
+    is_broken: Arc<AtomicBool>,
+    pub domain: Arc<Domain>,
+}
+
+// SAFETY: libibverbs locks a completion queue itself.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    pub fn new(domain: &Arc<Domain>, entries: usize) -> io::Result<Arc<Self>> {
+        let (context, entries) = (domain.nic.context.as_ptr(), narrow(entries.min(domain.max_completions)));
+        // SAFETY: the context is open, and the channel is destroyed only if no queue came to use it.
+        let queue = unsafe {
+            let channel = created(sys::ibv_create_comp_channel(context))?;
+            let raw = created(sys::ibv_create_cq(context, entries, ptr::null_mut(), channel.as_ptr(), 0));
+            let raw = raw.inspect_err(|_| _ = sys::ibv_destroy_comp_channel(channel.as_ptr()))?;
+            Self { raw, channel, is_broken: Arc::default(), domain: Arc::clone(domain) }
+        };
+        QUEUES.lock().push((queue.raw.addr().get(), Arc::clone(&queue.is_broken)));
+        rustix::io::ioctl_fionbio(queue.fd(), true)?;
+        Ok(Arc::new(queue))
+    }
+
+    /// One that starts small if the driver can resize it, and has room for `most` if not.
+    pub fn growing(domain: &Arc<Domain>, entries: usize, most: usize) -> io::Result<Arc<Self>> {
+        let queue = Self::new(domain, entries)?;
+        // SAFETY: the queue is alive, and no other thread has it yet.
+        let room: usize = narrow(unsafe { queue.raw.as_ref().cqe });
+        if queue.reserve(room + 1).is_ok() { Ok(queue) } else { Self::new(domain, most) }
+    }
+
+    /// Whether nothing can be expected of it any more, not even failed completions.
+    pub fn is_dead(&self) -> bool {
+        self.is_broken.load(Ordering::Relaxed) || self.domain.nic.is_lost()
+    }
+
+    /// Makes room for every work request, since on an error even the unsignalled ones complete.
+    pub fn reserve(&self, entries: usize) -> io::Result<()> {
+        // SAFETY: the queue is alive, and only this thread resizes it.
+        if entries <= narrow(unsafe { self.raw.as_ref().cqe }) {
+            return Ok(());
+        }
+        if entries > self.domain.max_completions {
+            return Err(io::Error::other("the NIC's completion queue cannot grow further"));
+        }
+        let entries = narrow((2 * entries).min(self.domain.max_completions));
+        // SAFETY: as above.
+        succeeded(unsafe { sys::ibv_resize_cq(self.raw.as_ptr(), entries) })
+    }
+
+    /// Passes one batch of completions to `each`. Returns how many there were.
+    pub fn poll(&self, mut each: impl FnMut(WorkCompletion)) -> usize {
+        let mut batch = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; POLL_BATCH];
+        // SAFETY: the queue is alive, and `batch` has room for as many as we ask for.
+        let count =
+            unsafe { sys::ibv_poll_cq(self.raw.as_ptr(), narrow(POLL_BATCH), batch.as_mut_ptr().cast()) };
+        // Some drivers have by then consumed good completions, which no one will see.
+        let Ok(count) = usize::try_from(count) else {
+            if !self.is_broken.swap(true, Ordering::Relaxed) {
+                tracing::error!(
+                    "polling an RDMA completion queue failed, so its connections end; see the kernel's log"
+                );
+            }
+            return 0;
+        };
+        for entry in batch[..count].iter().map(MaybeUninit::as_ptr) {
+            // SAFETY: the id and status are always filled in, and the length on a good receive.
+            each(unsafe {
+                let outcome = match (*entry).status {
+                    sys::ibv_wc_status::IBV_WC_SUCCESS
+                        if (*entry).opcode == sys::ibv_wc_opcode::IBV_WC_RECV =>
+                    {
+                        Ok((*entry).byte_len as usize)
+                    }
+                    sys::ibv_wc_status::IBV_WC_SUCCESS => Ok(0),
+                    status => Err(status),
+                };
+                WorkCompletion { id: (*entry).wr_id, outcome }
+            });
+        }
+        count
+    }
+
+    /// Makes [`fd`](Self::fd) readable at the next completion.
+    pub fn arm(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel serves only this queue, and each event taken is acknowledged.
+        unsafe {
+            while sys::ibv_get_cq_event(self.channel.as_ptr(), &raw mut queue, &raw mut context) == 0 {
+                sys::ibv_ack_cq_events(self.raw.as_ptr(), 1);
+            }
+            sys::ibv_req_notify_cq(self.raw.as_ptr(), 0);
+        }
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel, and so its descriptor, lives as long as `self`.
+        unsafe { BorrowedFd::borrow_raw(self.channel.as_ref().fd) }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        QUEUES.lock().retain(|(address, _)| *address != self.raw.addr().get());
+        // SAFETY: every queue pair holds this queue, so none is left, and all events are acknowledged.
+        unsafe {
+            sys::ibv_destroy_cq(self.raw.as_ptr());
+            sys::ibv_destroy_comp_channel(self.channel.as_ptr());
+        }
+    }
+}
+
+pub fn failed_with(status: u32) -> io::Error {
+    // SAFETY: the library returns a string constant, or null if it is not loaded.
+    let name = unsafe { sys::ibv_wc_status_str(status).as_ref().map(|name| std::ffi::CStr::from_ptr(name)) };
+    io::Error::other(format!("the RDMA connection failed: {}", name.unwrap_or_default().to_string_lossy()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_client_can_reach_the_arena_except_where_iwarp_needs_it() {
+        assert_eq!(access_flags(Use::Arena, false, false), access::IBV_ACCESS_LOCAL_WRITE.0);
+        assert_eq!(access_flags(Use::Arena, true, false) & access::IBV_ACCESS_REMOTE_READ.0, 0);
+    }
+
+    #[test]
+    fn relaxed_ordering_is_the_library_s_flag() {
+        let added = access_flags(Use::Arena, false, true) ^ access_flags(Use::Arena, false, false);
+        assert_eq!(added, access::IBV_ACCESS_RELAXED_ORDERING.0);
+    }
+}

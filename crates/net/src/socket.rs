@@ -1,0 +1,29 @@
+//! Non-blocking TCP sockets, for `tcp://` and `redis://` alike.
+
+use std::io;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+
+pub fn configure(socket: &TcpStream) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    socket.set_nodelay(true)?;
+    let probes =
+        TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+    SockRef::from(socket).set_tcp_keepalive(&probes)
+}
+
+/// 0 if the call would have blocked; an error at the end of the stream.
+pub fn moved(outcome: io::Result<usize>) -> io::Result<usize> {
+    match outcome {
+        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(0),
+        other => other,
+    }
+}
+
+/// Sends what fits. A fresh socket has room for a greeting; if not, the client times out.
+pub fn offer(socket: &TcpStream, bytes: &[u8]) {
+    let _ = SockRef::from(socket).send_with_flags(bytes, libc::MSG_NOSIGNAL);
+}

@@ -1,0 +1,165 @@
+//! A client's TCP connection.
+
+use std::io::{self, Read};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use socket2::{Domain, SockRef, Socket, Type};
+use zerocopy::IntoBytes;
+
+use super::stream::{Inbound, Outbound};
+use crate::link::{Greeter, Loans, Recipient};
+use crate::socket::{configure, moved};
+use crate::{Link, LinkError};
+use nvmerail_proto::wire::{
+    CREDITS, Challenge, GREETING, Hello, Kind, Malformed, Renewal, Reply, Request, Transfer, Welcome,
+};
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::Buffer;
+
+struct TcpLink {
+    socket: TcpStream,
+    inbound: Inbound,
+    /// Each frame's payload is a part of a request's buffer.
+    outbound: Outbound<Transfer>,
+    loans: Loans,
+    /// A reply whose large payload is on its way, and how much of that has come.
+    arriving: Option<(Reply<'static>, usize)>,
+    /// Each request's frames in `outbound`, which must leave before its buffer may.
+    unsent: [usize; CREDITS],
+}
+
+pub fn dial(node: SocketAddr, greeter: &Greeter<'_>) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+    let limit = greeter.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::TimedOut)?;
+    let socket = Socket::new(Domain::for_address(node), Type::STREAM, None)?;
+    greeter.from.map_or(Ok(()), |from| socket.bind(&from.into()))?;
+    socket.connect_timeout(&node.into(), limit)?;
+    let mut socket = TcpStream::from(socket);
+    configure(&socket)?;
+    let send =
+        |socket: &TcpStream, bytes: &[u8]| SockRef::from(socket).send_with_flags(bytes, libc::MSG_NOSIGNAL);
+    let wait = |socket: &TcpStream| {
+        let mut watch = Watch::default();
+        watch.readable(socket.as_fd());
+        greeter.sleep(watch)
+    };
+
+    send(&socket, greeter.hello.as_bytes())?;
+    let (mut challenge, mut received) = ([0; GREETING], 0);
+    while received < GREETING {
+        wait(&socket)?;
+        received += moved(socket.read(&mut challenge[received..])).map_err(closed)?;
+        if !Hello::could_start_with(&challenge[..received]) {
+            Challenge::decode(&challenge)?;
+        }
+    }
+    let transcript = greeter.answer(&challenge)?;
+    send(&socket, transcript.proof().bytes())?;
+
+    let mut inbound = Inbound::new();
+    let welcome = loop {
+        if let Some(frame) = inbound.frame()? {
+            break Greeter::conclude(&transcript, &frame)?;
+        }
+        wait(&socket)?;
+        inbound.begin();
+        inbound.fill(&socket).map_err(closed)?;
+    };
+    let outbound = Outbound::with_capacity(CREDITS);
+    let link =
+        TcpLink { socket, inbound, outbound, loans: Loans::default(), arriving: None, unsent: [0; CREDITS] };
+    Ok((Box::new(link), welcome))
+}
+
+fn closed(error: io::Error) -> LinkError {
+    if error.kind() == io::ErrorKind::UnexpectedEof { LinkError::Closed } else { error.into() }
+}
+
+impl TcpLink {
+    fn write(&mut self) -> io::Result<bool> {
+        if self.outbound.is_empty() {
+            return Ok(false);
+        }
+        let written = self.outbound.write(
+            &self.socket,
+            &self.loans,
+            |loans, part| loans.bytes(part.id).map_or(&[], |bytes| &bytes[part.offset..][..part.len]),
+            |part| self.unsent[part.id.index()] -= 1,
+        )?;
+        Ok(written.bytes > 0)
+    }
+
+    fn read(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
+        self.inbound.begin();
+        let mut any = false;
+        loop {
+            if let Some((reply, arrived)) = &mut self.arriving {
+                let rest = &mut self.loans.part(reply.id, reply.piece.offset, reply.piece.len)?[*arrived..];
+                let count = self.inbound.bulk(&self.socket, rest).map_err(closed)?;
+                *arrived += count;
+                if *arrived == reply.piece.len {
+                    deliver(self.loans.deliver(*reply, &[])?)?;
+                    self.arriving = None;
+                } else if count == 0 {
+                    return Ok(any);
+                }
+            } else if let Some(frame) = self.inbound.frame()? {
+                match frame.kind {
+                    Kind::Reply => {
+                        let reply = Reply::decode(&frame)?;
+                        if self.unsent.get(reply.id.index()) != Some(&0) {
+                            return Err(Malformed("a reply came before its request had left").into());
+                        }
+                        if frame.has_bulk() {
+                            self.arriving = Some((Reply { text: &[], ..reply }, 0));
+                        } else {
+                            deliver(self.loans.deliver(reply, frame.inline)?)?;
+                        }
+                    }
+                    Kind::Pull => {
+                        let part = Transfer::decode(&frame)?;
+                        self.loans.part(part.id, part.offset, part.len)?;
+                        self.unsent[part.id.index()] += 1;
+                        self.outbound.push(part.encode(Kind::Data), part);
+                    }
+                    _ => return Err(LinkError::unexpected(&frame)),
+                }
+            } else if self.inbound.fill(&self.socket).map_err(closed)? == 0 {
+                return Ok(any);
+            }
+            any = true;
+        }
+    }
+}
+
+impl Link for TcpLink {
+    fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
+        self.loans.lend(request.id, buffer);
+        self.unsent[request.id.index()] += 1;
+        self.outbound
+            .push(request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
+    }
+
+    fn renew(&mut self, renewal: Renewal) {
+        self.unsent[renewal.id.index()] += 1;
+        self.outbound.push(renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
+    }
+
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
+        // Read even if the write failed: what came before the break still counts, and may say why.
+        let wrote = self.write();
+        Ok(self.read(deliver)? || wrote?)
+    }
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        watch.readable(self.socket.as_fd());
+        if !self.outbound.is_empty() {
+            watch.writable(self.socket.as_fd());
+        }
+    }
+
+    fn close(self: Box<Self>) -> Loans {
+        self.loans
+    }
+}

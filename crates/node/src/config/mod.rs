@@ -1,0 +1,208 @@
+//! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
+
+mod load;
+#[cfg(test)]
+mod properties;
+mod scrub;
+mod seat;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nvmerail_device::{DeviceConfig, DriveName, SpdkConfig, UringConfig};
+use nvmerail_proto::config::{
+    Address, Backend, HostPort, Idle, Pages, RdmaConfig, Verify, WhenFull, host_port, settings,
+};
+use serde::Deserialize;
+
+pub use scrub::ScrubConfig;
+pub(crate) use scrub::ScrubPace;
+
+/// Everything that a node needs to start.
+///
+/// ```
+/// # use {nvmerail_node::config::Config, nvmerail_proto::config::Backend};
+/// let text = r#"
+///     backend = "uring"
+///     [[shard]]
+///     listen = ["tcp://127.0.0.1:7400"]
+///     drives = ["drive-0.img"]
+/// "#;
+/// let config = Config::parse(text, "/srv/node/node.toml")?;
+/// assert_eq!(config.backend, Backend::Uring);
+/// assert_eq!(config.shards[0].drives[0].to_string(), "/srv/node/drive-0.img");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// How drives are reached.
+    pub backend: Backend,
+    /// The file with the token that clients must prove.
+    pub token_file: Option<PathBuf>,
+    /// Allows listening beyond loopback without a token or password.
+    #[serde(deserialize_with = "settings::flag")]
+    pub insecure: bool,
+    /// Whether the node is a store or a cache.
+    pub when_full: WhenFull,
+    /// What the node checks of the payload that it reads.
+    pub verify: Verify,
+    /// What a worker does when it has no work.
+    pub idle: Idle,
+    /// How long a drive may take over one operation before it is marked failed.
+    #[serde(deserialize_with = "settings::time")]
+    pub io_timeout: Duration,
+    /// Where metrics, health and readiness are served over HTTP.
+    #[serde(deserialize_with = "host_port::http_address")]
+    pub metrics: Option<HostPort>,
+    /// The background check of what is stored.
+    pub scrub: ScrubConfig,
+    /// Telling NVMe drives which space is free.
+    pub deallocate: DeallocateConfig,
+    /// The workers' arenas, and the node's memory budget.
+    pub memory: MemoryConfig,
+    /// Settings of the `uring` backend.
+    pub uring: UringConfig,
+    /// Settings of the `spdk` backend.
+    pub spdk: SpdkConfig,
+    /// Settings of the `rdma://` transport.
+    pub rdma: RdmaConfig,
+    /// Settings of the `redis://` transport.
+    pub redis: RedisConfig,
+    /// The cluster that the node belongs to.
+    pub cluster: ClusterConfig,
+    /// The `[[shard]]` tables.
+    #[serde(rename = "shard")]
+    pub shards: Vec<ShardConfig>,
+    /// The file that it was loaded from, where a running node looks up a replacement drive.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub source: Option<PathBuf>,
+    /// Has the workers time each stage of their loop.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub times_stages: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            backend: Backend::default(),
+            token_file: None,
+            insecure: false,
+            when_full: WhenFull::default(),
+            verify: Verify::default(),
+            idle: Idle::default(),
+            io_timeout: Duration::from_secs(20),
+            metrics: None,
+            scrub: ScrubConfig::default(),
+            deallocate: DeallocateConfig::default(),
+            memory: MemoryConfig::default(),
+            uring: UringConfig::default(),
+            spdk: SpdkConfig::default(),
+            rdma: RdmaConfig::default(),
+            redis: RedisConfig::default(),
+            cluster: ClusterConfig::default(),
+            shards: Vec::new(),
+            source: None,
+            times_stages: false,
+        }
+    }
+}
+
+impl Config {
+    /// The settings that concern the drives.
+    #[doc(hidden)]
+    pub fn device(&self) -> DeviceConfig {
+        let Self { backend, io_timeout, .. } = *self;
+        DeviceConfig { backend, io_timeout, uring: self.uring.clone(), spdk: self.spdk.clone() }
+    }
+}
+
+/// The `[cluster]` table.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ClusterConfig {
+    /// The file with the [`ClusterMap`](nvmerail_proto::config::ClusterMap). With none, the node's own shards share all slots.
+    pub map: Option<PathBuf>,
+    /// The node's name in the map, needed where its `listen` addresses do not show it.
+    pub node: Option<String>,
+    /// Lets a node start with other slots than its drives have recorded. It is no key of the
+    /// file, where it would stay on.
+    #[serde(skip)]
+    pub accept_new_slots: bool,
+}
+
+/// The `[deallocate]` table.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DeallocateConfig {
+    /// The most freed bytes that each drive is told of in a second. 0 turns it off.
+    #[serde(deserialize_with = "settings::rate")]
+    pub rate: u64,
+}
+
+impl Default for DeallocateConfig {
+    fn default() -> Self {
+        Self { rate: 1 << 30 }
+    }
+}
+
+/// The `[memory]` table.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MemoryConfig {
+    /// The pages that arenas lie on.
+    pub pages: Pages,
+    /// The size of each worker's arena, in bytes.
+    #[serde(deserialize_with = "settings::size")]
+    pub per_worker: u64,
+    /// All the memory that the node may take, in bytes. `None` is `auto`.
+    #[serde(deserialize_with = "settings::size_or_auto")]
+    pub budget: Option<u64>,
+}
+
+impl Default for MemoryConfig {
+    fn default() -> Self {
+        Self { pages: Pages::Auto, per_worker: 128 << 20, budget: None }
+    }
+}
+
+/// The `[redis]` table.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RedisConfig {
+    /// The file with the password that Redis clients must send. It crosses the wire in clear.
+    pub password_file: Option<PathBuf>,
+}
+
+/// One `[[shard]]` table: the listeners, workers and drives of one NUMA node.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ShardConfig {
+    /// Where clients connect.
+    pub listen: Vec<Address>,
+    /// The CPU of each worker.
+    pub cpus: Option<Vec<usize>>,
+    /// The number of workers, when `cpus` does not give it.
+    #[serde(deserialize_with = "settings::some_count")]
+    pub workers: Option<usize>,
+    /// The drives, in any order.
+    pub drives: Vec<DriveName>,
+    /// The keys that `format` makes room for on each drive.
+    #[serde(deserialize_with = "settings::some_count")]
+    pub max_keys: Option<u64>,
+}
+
+impl ShardConfig {
+    /// The number of workers that the shard runs.
+    pub fn worker_count(&self) -> usize {
+        self.cpus.as_ref().map(Vec::len).or(self.workers).unwrap_or(1)
+    }
+}

@@ -1,0 +1,11 @@
+//! A storage node: its config, the workers that serve requests, and its start and stop.
+
+#[warn(missing_docs)]
+pub mod config;
+mod lifecycle;
+#[cfg(test)]
+mod simulation;
+mod worker;
+
+pub use lifecycle::*;
+pub use worker::{Stage, StageTimes};

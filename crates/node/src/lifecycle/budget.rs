@@ -1,0 +1,146 @@
+//! The node's memory budget, and how it is divided.
+//!
+//! ```text
+//! budget = fixed (arenas, the program) + clients (a quota for each worker) + index (a share for each drive)
+//! ```
+//! Each part is charged by one thread alone, so the data path meets no shared counter.
+
+use std::sync::Arc;
+
+use super::error::Cause;
+use crate::config::Config;
+use crate::worker::Team;
+use nvmerail_proto::config::ConfigError;
+use nvmerail_proto::limits::{MAX_KEY, narrow};
+use nvmerail_proto::stats::{MemoryStatus, NodeStatus};
+use nvmerail_proto::text::Size;
+use nvmerail_store::INDEX_BYTES_PER_KEY;
+use nvmerail_sys::host::headroom::Headroom;
+
+const MIB: u64 = 1 << 20;
+/// Besides the arenas: code, stacks, rings, and what a step takes for a moment.
+const PROGRAM: u64 = 16 * MIB;
+const EACH_WORKER: u64 = 4 * MIB;
+/// A worker's quota for its clients: the least, what is ample unless memory is scarce, and the most.
+const LEAST_QUOTA: u64 = 4 * MIB;
+const AMPLE_QUOTA: u64 = 256 * MIB;
+const MOST_QUOTA: u64 = 1024 * MIB;
+
+pub(super) struct Budget {
+    total: u64,
+    fixed: u64,
+    source: String,
+}
+
+/// A drive's position, or one that is vacant.
+#[derive(Clone, Copy)]
+struct Position {
+    weight: u64,
+    used: u64,
+}
+
+impl Budget {
+    /// Call it once the drives are recovered and the arenas mapped, and before any client is let in.
+    pub fn settle(config: &Config, teams: &[Arc<Team>], arenas: u64) -> Result<Self, Cause> {
+        let places = teams.iter().flat_map(|team| (0..team.shard.positions()).map(|at| (&team.shard, at)));
+        let positions = Vec::from_iter(places.clone().map(|(shard, at)| Position {
+            weight: shard.weight(at),
+            used: shard.holder(at).map_or(0, |id| shard.drive(id).memory()),
+        }));
+        let quotas = teams.iter().flat_map(|team| team.quotas());
+        let (workers, used) =
+            (teams.iter().map(|team| team.quotas().count() as u64).sum::<u64>(), used_by(&positions));
+        let tables =
+            teams.iter().flat_map(|team| team.shard.holders()).map(|(_, drive)| drive.index.base_memory());
+        let fixed = arenas + PROGRAM + workers * EACH_WORKER + tables.sum::<u64>();
+
+        let (headroom, least) =
+            (Headroom::now().map_err(Cause::MemoryLimits)?, fixed + 2 * workers * LEAST_QUOTA);
+        let (total, source) = match config.memory.budget {
+            // A fifth is left to the kernel's socket buffers, and to gaps in the heap.
+            None => (least.max(fixed + (headroom.bytes + used) / 5 * 4), headroom.to_string()),
+            Some(total) if total < least => {
+                let (total, least) = (Size(total), Size(least.next_multiple_of(MIB)));
+                let problem = format!(
+                    "is {total}, but the arenas and the program need {least}; raise it, or lower `memory.per_worker`"
+                );
+                return Err(ConfigError::setting("memory.budget", problem).into());
+            }
+            Some(total) if total - fixed > headroom.bytes + used => {
+                let problem = format!(
+                    "is {}, which does not fit in {headroom}; lower it, or write \"auto\"",
+                    Size(total)
+                );
+                return Err(ConfigError::setting("memory.budget", problem).into());
+            }
+            Some(total) => (total, "`memory.budget`".to_owned()),
+        };
+        let quota = quota_of_a_worker(total - fixed, used, workers);
+        quotas.for_each(|own| own.set_limit(quota));
+        let shares = index_shares(total - fixed - workers * quota, &positions);
+        places.zip(shares).for_each(|((shard, at), share)| shard.limit_index(at, share));
+        Ok(Self { total, fixed, source })
+    }
+
+    pub fn status(&self, node: &NodeStatus, teams: &[Arc<Team>]) -> MemoryStatus {
+        let quotas = || teams.iter().flat_map(|team| team.quotas());
+        let longest_key = INDEX_BYTES_PER_KEY + MAX_KEY as u64;
+        let mut status = MemoryStatus::default();
+        status.budget_bytes = self.total;
+        status.source = self.source.clone();
+        status.fixed_bytes = self.fixed;
+        status.index_bytes = node.drives().map(|drive| drive.index_bytes).sum();
+        status.index_limit_bytes = node.drives().map(|drive| drive.index_limit_bytes).sum();
+        status.index_is_full = node
+            .drives()
+            .any(|drive| drive.error.is_none() && drive.index_bytes + longest_key > drive.index_limit_bytes);
+        status.client_bytes = quotas().map(|quota| quota.used()).sum();
+        status.client_limit_bytes = quotas().map(|quota| quota.limit()).sum();
+        status.client_refusals = quotas().map(|quota| quota.refusals()).sum();
+        status
+    }
+}
+
+fn used_by(positions: &[Position]) -> u64 {
+    positions.iter().map(|position| position.used).sum()
+}
+
+/// `rest` is what the clients and the index share, and the index has `used` of it already.
+fn quota_of_a_worker(rest: u64, used: u64, workers: u64) -> u64 {
+    let usual = (rest / 8 / workers).clamp(AMPLE_QUOTA, MOST_QUOTA).min(rest / 2 / workers);
+    usual.min(rest.saturating_sub(used) / workers).max(LEAST_QUOTA)
+}
+
+/// Each drive keeps what it uses, and what is left goes by weight. Where nothing is, all must shrink alike.
+fn index_shares(limit: u64, positions: &[Position]) -> impl Iterator<Item = u64> {
+    let part = |whole: u64, own: u64, all: u64| {
+        narrow::<u64, _>(u128::from(whole) * u128::from(own) / u128::from(all))
+    };
+    let (used, weights) = (used_by(positions), positions.iter().map(|position| position.weight).sum());
+    positions.iter().map(move |position| match limit.checked_sub(used) {
+        Some(left) => position.used + part(left, position.weight, weights),
+        None => part(limit, position.used, used),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_get_an_eighth_of_a_large_budget_and_half_of_a_small_one_but_nothing_that_keys_hold() {
+        let quota = |rest, used, workers| quota_of_a_worker(rest * MIB, used * MIB, workers) / MIB;
+        assert_eq!(
+            [quota(200, 0, 1), quota(4096, 0, 1), quota(4096, 0, 4), quota(400_000, 0, 32)],
+            [100, 512, 256, 1024]
+        );
+        assert_eq!([quota(200, 150, 1), quota(200, 300, 1)], [50, 4]);
+    }
+
+    #[test]
+    fn the_shares_of_the_index_never_add_up_to_more_than_its_limit() {
+        let positions = [Position { weight: 1, used: 600 }, Position { weight: 3, used: 200 }];
+        assert!(index_shares(1200, &positions).eq([700, 500]));
+        assert!(index_shares(400, &positions).eq([300, 100]));
+    }
+}

@@ -1,0 +1,262 @@
+//! Which NUMA node each shard belongs on, and which CPU each of its workers gets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::error::{Cause, NodeError};
+use crate::config::{Config, ShardConfig};
+use nvmerail_device::DriveName;
+use nvmerail_proto::config::{Address, ConfigError, Scheme};
+use nvmerail_sys::host::cpu;
+use nvmerail_sys::host::nic::Interface;
+use nvmerail_sys::host::topology::{Attachment, Cpu, Topology};
+
+/// One shard, as far as it matters for where it runs.
+pub(super) struct Tenant<'a> {
+    pub number: usize,
+    pub config: &'a ShardConfig,
+    /// Each with its name. RDMA NICs come first.
+    pub nics: Vec<(String, Attachment)>,
+    pub drives: Vec<(String, Attachment)>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Home {
+    /// That of its NIC, or else of most of its drives.
+    pub numa_node: Option<usize>,
+    /// One for each worker.
+    pub cpus: Vec<Cpu>,
+}
+
+impl Home {
+    pub fn arena_node(&self, cpu: &Cpu) -> Option<usize> {
+        self.numa_node.or(cpu.numa_node)
+    }
+
+    pub fn arena_nodes(&self) -> impl Iterator<Item = Option<usize>> {
+        self.cpus.iter().map(|cpu| self.arena_node(cpu))
+    }
+}
+
+/// Where a start would put each shard, given where its drives are.
+pub fn homes(
+    config: &Config,
+    (topology, allowed): (&Topology, &[usize]),
+    drives: Vec<Vec<(DriveName, Attachment)>>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Home>, NodeError> {
+    let shards = config.shard_numbers()?.into_iter().zip(&config.shards).zip(drives);
+    let tenants: Vec<_> =
+        shards.map(|((number, shard), drives)| Tenant::new(number, shard, &shard.listen, drives)).collect();
+    Ok(place(topology, allowed, &tenants, notes)?)
+}
+
+/// The NUMA node that a start would bind each worker's arena to.
+pub fn arena_places(
+    config: &Config,
+    drives: Vec<Vec<(DriveName, Attachment)>>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Option<usize>>, NodeError> {
+    let allowed = cpu::allowed().map_err(Cause::Thread)?;
+    let homes = homes(config, (&Topology::of_this_machine(), &allowed), drives, notes)?;
+    Ok(homes.iter().flat_map(Home::arena_nodes).collect())
+}
+
+/// The NICs that carry a shard's data. A wildcard address names none.
+pub fn carriers(listen: &[Address]) -> Vec<Interface> {
+    // Beside RDMA, TCP is often on a management NIC, whose place does not matter.
+    let has_rdma = listen.iter().any(|address| address.scheme() == Scheme::Rdma);
+    let carriers = listen.iter().filter(|address| !has_rdma || address.scheme() == Scheme::Rdma);
+    let mut nics: Vec<_> = carriers.filter_map(|address| Interface::with_address(address.ip()?)).collect();
+    nics.dedup_by(|a, b| a.name == b.name);
+    nics
+}
+
+impl<'a> Tenant<'a> {
+    /// `listen` has the addresses that it really got.
+    pub fn new(
+        number: usize,
+        config: &'a ShardConfig,
+        listen: &[Address],
+        drives: Vec<(DriveName, Attachment)>,
+    ) -> Self {
+        let (nics, drives) = (carriers(listen).into_iter(), drives.into_iter());
+        Self {
+            number,
+            config,
+            nics: nics.map(|nic| (format!("NIC {}", nic.name), Attachment::Interface(nic.name))).collect(),
+            drives: drives.map(|(name, attachment)| (format!("drive {name}"), attachment)).collect(),
+        }
+    }
+
+    fn numa_node(&self, topology: &Topology, notes: &mut Vec<String>) -> Option<usize> {
+        let mut found: BTreeMap<usize, Vec<&str>> = BTreeMap::new();
+        for (name, attachment) in self.nics.iter().chain(&self.drives) {
+            topology
+                .numa_nodes(attachment)
+                .into_iter()
+                .for_each(|node| found.entry(node).or_default().push(name));
+        }
+        if found.len() > 1 {
+            let places = found.iter().map(|(node, names)| format!("{} on node {node}", names.join(", ")));
+            notes.push(format!(
+                "shard {} is split across NUMA nodes ({}); give each shard the NIC and drives of one",
+                self.number,
+                places.collect::<Vec<_>>().join("; ")
+            ));
+        }
+        let of_nic = self.nics.iter().map(|(_, nic)| topology.numa_nodes(nic)).find(|nodes| nodes.len() == 1);
+        let of_most = || found.iter().rev().max_by_key(|(_, names)| names.len()).map(|(node, _)| *node);
+        of_nic.and_then(|nodes| nodes.first().copied()).or_else(of_most)
+    }
+}
+
+/// A CPU that no worker has for each worker's SQPOLL thread, on the worker's NUMA node where there is one.
+pub(super) fn place_pollers(
+    topology: &Topology,
+    allowed: &[usize],
+    homes: &[Home],
+) -> Result<Vec<Vec<usize>>, ConfigError> {
+    let workers: Vec<_> = homes.iter().flat_map(|home| &home.cpus).map(|cpu| cpu.id).collect();
+    let mut spare: Vec<_> =
+        allowed.iter().filter(|id| !workers.contains(id)).map(|&id| topology.cpu(id)).collect();
+    if spare.len() < workers.len() {
+        let problem = format!(
+            "needs a second CPU for each worker, {} in all, and there are {}; use fewer workers, or turn it off",
+            2 * workers.len(),
+            allowed.len()
+        );
+        return Err(ConfigError::setting("uring.sqpoll", problem));
+    }
+    let mut beside = |worker: &Cpu| {
+        let near = spare.iter().rposition(|cpu| cpu.numa_node == worker.numa_node);
+        spare.remove(near.unwrap_or(0)).id
+    };
+    Ok(homes.iter().map(|home| home.cpus.iter().map(&mut beside).collect()).collect())
+}
+
+/// Places all shards together, so that none takes a CPU that is another's by right.
+pub(super) fn place(
+    topology: &Topology,
+    allowed: &[usize],
+    tenants: &[Tenant<'_>],
+    notes: &mut Vec<String>,
+) -> Result<Vec<Home>, ConfigError> {
+    let mut homes = Vec::new();
+    for tenant in tenants {
+        let named = tenant.config.cpus.as_deref().unwrap_or_default();
+        if let Some(cpu) = named.iter().find(|cpu| !allowed.contains(cpu)) {
+            let problem = format!("has CPU {cpu}, which this process may not use; choose from {allowed:?}");
+            return Err(ConfigError::setting("cpus", problem));
+        }
+        let cpus = named.iter().map(|&id| topology.cpu(id)).collect();
+        homes.push(Home { numa_node: tenant.numa_node(topology, notes), cpus });
+    }
+    let mut pool = Pool::new(topology, allowed, homes.iter().flat_map(|home| &home.cpus));
+    let anchors = anchors(&pool, tenants, &homes);
+
+    // Shards take turns, and none leaves its NUMA node until all have had what theirs can give.
+    for stays_home in [true, false] {
+        for _ in 0..tenants.iter().map(|tenant| tenant.config.worker_count()).max().unwrap_or(0) {
+            for ((tenant, home), &anchor) in tenants.iter().zip(&mut homes).zip(&anchors) {
+                if home.cpus.len() < tenant.config.worker_count() {
+                    home.cpus.extend(pool.take(anchor, stays_home));
+                }
+            }
+        }
+    }
+    for ((tenant, home), anchor) in tenants.iter().zip(&homes).zip(anchors) {
+        warn_of_strays(tenant, home, anchor, notes);
+    }
+    pool.warn_of_crowding(notes);
+    Ok(homes)
+}
+
+/// The NUMA node for each shard's workers. A shard with no place of its own takes the emptiest.
+fn anchors(pool: &Pool, tenants: &[Tenant<'_>], homes: &[Home]) -> Vec<Option<usize>> {
+    let mut room: BTreeMap<Option<usize>, usize> = BTreeMap::new();
+    pool.cpus.iter().for_each(|(cpu, _)| *room.entry(cpu.numa_node).or_default() += 1);
+    let claim = |room: &mut BTreeMap<_, usize>, node, tenant: &Tenant<'_>| {
+        room.entry(node).and_modify(|left| *left = left.saturating_sub(tenant.config.worker_count()));
+        node
+    };
+    let settled = tenants.iter().zip(homes).map(|(tenant, home)| {
+        let node = home.numa_node.or_else(|| home.cpus.first()?.numa_node)?;
+        claim(&mut room, Some(node), tenant)
+    });
+    let settled: Vec<_> = settled.collect();
+    let anchor = |(tenant, settled): (_, Option<usize>)| {
+        let emptiest = *room.iter().rev().max_by_key(|(_, left)| **left)?.0;
+        settled.or_else(|| claim(&mut room, emptiest, tenant))
+    };
+    tenants.iter().zip(settled).map(anchor).collect()
+}
+
+fn warn_of_strays(tenant: &Tenant<'_>, home: &Home, anchor: Option<usize>, notes: &mut Vec<String>) {
+    let strays: BTreeSet<_> =
+        home.cpus.iter().filter(|cpu| cpu.numa_node != anchor).map(|cpu| cpu.id).collect();
+    if let (Some(node), false) = (anchor, strays.is_empty()) {
+        let fix = if tenant.config.cpus.is_some() { "choose `cpus` there" } else { "use fewer workers" };
+        notes.push(format!(
+            "shard {} is split across NUMA nodes: it belongs on node {node}, but has workers on CPUs {:?}; {fix}",
+            tenant.number,
+            Vec::from_iter(strays)
+        ));
+    }
+}
+
+/// The CPUs that the process may use, each with the number of workers on it.
+struct Pool {
+    cpus: Vec<(Cpu, usize)>,
+    /// The workers on each core.
+    cores: BTreeMap<usize, usize>,
+}
+
+impl Pool {
+    fn new<'a>(topology: &Topology, allowed: &[usize], taken: impl Iterator<Item = &'a Cpu>) -> Self {
+        let mut pool =
+            Self { cpus: allowed.iter().map(|&id| (topology.cpu(id), 0)).collect(), cores: BTreeMap::new() };
+        taken.for_each(|&cpu| pool.occupy(cpu));
+        pool
+    }
+
+    fn occupy(&mut self, taken: Cpu) {
+        self.cpus.iter_mut().filter(|(cpu, _)| *cpu == taken).for_each(|(_, workers)| *workers += 1);
+        *self.cores.entry(taken.core).or_default() += 1;
+    }
+
+    /// With `stays_home`, only a CPU of `anchor` that has no worker yet will do.
+    fn take(&mut self, anchor: Option<usize>, stays_home: bool) -> Option<Cpu> {
+        // CPU 0 takes most of the kernel's own work, which its hyperthread feels too.
+        let drawbacks = |(cpu, workers): &&(Cpu, usize)| {
+            let on_core = self.cores.get(&cpu.core).copied().unwrap_or(0);
+            (*workers, cpu.numa_node != anchor, cpu.id == 0, on_core, cpu.core == 0)
+        };
+        let (best, workers) = *self.cpus.iter().min_by_key(drawbacks)?;
+        (!stays_home || (workers == 0 && best.numa_node == anchor)).then(|| self.occupy(best))?;
+        Some(best)
+    }
+
+    fn warn_of_crowding(&self, notes: &mut Vec<String>) {
+        let ids = |is_crowded: &dyn Fn(Cpu, usize) -> bool| -> Vec<usize> {
+            self.cpus
+                .iter()
+                .filter(|(cpu, workers)| is_crowded(*cpu, *workers))
+                .map(|(cpu, _)| cpu.id)
+                .collect()
+        };
+        let shared = ids(&|_, workers| workers > 1);
+        let siblings = ids(&|cpu, workers| workers > 0 && self.cores[&cpu.core] > workers);
+        if !shared.is_empty() {
+            notes.push(format!(
+                "some workers share a CPU ({shared:?}), which slows them all; use fewer workers"
+            ));
+        } else if !siblings.is_empty() {
+            notes.push(format!(
+                "workers share the hyperthreads of a core (CPUs {siblings:?}), which slows each; use fewer workers"
+            ));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,251 @@
+//! Starting a node. Every check comes before the first write to a drive, and the quick ones first.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::cpus::{Home, Tenant};
+use super::error::Cause;
+use super::keeper::Keeper;
+use super::listener::RunningListener;
+use super::monitor::Monitor;
+use super::mount::Parallel;
+use super::peers::{Dispute, Peers};
+use super::report::Facts;
+use super::threads::WorkerPlan;
+use super::{Control, Node, NodeError, StandIns, membership, reserve};
+use crate::config::{Config, ShardConfig};
+use crate::lifecycle::{cpus, mount, threads};
+use crate::worker::Team;
+use nvmerail_device::{Access, Drives};
+use nvmerail_proto::config::{Address, ConfigError, Seat, Token};
+use nvmerail_proto::stats::ShardStatus;
+use nvmerail_server::{Acceptor, Binding, Frontend, Gate};
+use nvmerail_store::{Journals, Refused, Shard};
+use nvmerail_sys::host::cpu;
+use nvmerail_sys::host::topology::Topology;
+use nvmerail_sys::host::wake::Waker;
+
+/// A shard's listeners, bound but not accepting yet.
+struct Front {
+    wakers: Vec<Arc<Waker>>,
+    frontend: Frontend,
+    acceptors: Vec<Box<dyn Acceptor>>,
+    addresses: Vec<Address>,
+}
+
+/// A shard's drives, recovered and open for writing.
+struct Back {
+    home: Home,
+    /// The CPU of each worker's SQPOLL thread, if they have one.
+    pollers: Vec<usize>,
+    drives: Arc<Drives>,
+    store: Shard,
+    journals: Journals,
+}
+
+struct Launch<'a> {
+    config: &'a Config,
+    token: Option<Token>,
+    password: Option<Token>,
+    /// Takes the place of the listeners.
+    local: Option<Arc<dyn StandIns>>,
+    control: Arc<Control>,
+    notes: Vec<String>,
+}
+
+impl Node {
+    /// Recovers the drives and starts serving. It returns once clients can connect.
+    ///
+    /// A drive that is missing or damaged does not stop it, but shows in [`status`](Self::status).
+    pub fn start(config: &Config) -> Result<Self, NodeError> {
+        if config.shards.iter().any(|shard| shard.listen.is_empty()) {
+            let problem = "is missing; give each shard an address such as [\"tcp://127.0.0.1:7400\"]";
+            return Err(ConfigError::setting("listen", problem).into());
+        }
+        Ok(launch(config, None)?)
+    }
+}
+
+fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cause> {
+    config.validate()?;
+    let mut launch = Launch {
+        config,
+        token: config.token()?,
+        password: config.redis_password()?,
+        local,
+        control: Arc::default(),
+        notes: Vec::new(),
+    };
+    let seats = config.seats()?;
+    let seat = seats.as_ref().map(|seats| &seats[0]).filter(|_| launch.local.is_none());
+    let mut peers = seat.map(|seat| Peers::new(config, launch.token.clone(), seat));
+    peers.as_mut().map_or(Ok(()), Peers::check_before_listening)?;
+    let mut bindings = match launch.local {
+        Some(_) => Vec::new(),
+        None => Binding::plan(config.shards.iter().flat_map(|shard| &shard.listen), config.metrics.as_ref())?,
+    }
+    .into_iter();
+    let mut fronts =
+        config.shards.iter().map(|shard| launch.bind(shard, &mut bindings)).collect::<Result<Vec<_>, _>>()?;
+    let seats =
+        seats.unwrap_or_else(|| Seat::without_map(fronts.iter().map(|front| front.addresses.clone())));
+    let monitor = bindings.next().map(|binding| Monitor::start(&binding, &launch.control)).transpose()?;
+    let backs = launch.recover(&fronts, &seats)?;
+    let drives = backs.iter().map(|back| Arc::downgrade(&back.drives)).collect();
+
+    let metrics = monitor.as_ref().map(|monitor| monitor.address);
+    let facts = Arc::new(Facts::new(config, &seats[0], backs[0].drives.backend(), metrics));
+    facts.add_notes(std::mem::take(&mut launch.notes));
+    let mut node = Node {
+        facts,
+        addresses: fronts.iter().flat_map(|front| front.addresses.clone()).collect(),
+        keeper: Arc::new(Mutex::new(Keeper::new(config.clone(), Arc::clone(&launch.control)))),
+        control: Arc::clone(&launch.control),
+        threads: Vec::new(),
+        monitor,
+    };
+    let acceptors: Vec<_> =
+        fronts.iter_mut().flat_map(|front| std::mem::take(&mut front.acceptors)).collect();
+    for ((front, back), seat) in fronts.into_iter().zip(backs).zip(seats) {
+        launch.start_workers(&mut node, front, back, seat)?;
+    }
+    node.facts.settle_the_budget(config)?;
+    node.threads.push(threads::spawn_keeper(Arc::clone(&node.keeper), &node.control)?);
+    let halt =
+        peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
+    node.facts.set_dispute(Dispute { notes: Vec::new(), halt });
+    for (address, acceptor) in node.addresses.iter().zip(acceptors) {
+        let listener = RunningListener::new(address.clone(), acceptor, Arc::clone(&node.facts));
+        node.threads.push(threads::spawn_acceptor(listener, &node.control)?);
+    }
+    if let Some(mut peers) = peers {
+        node.facts.set_dispute(peers.check_once_listening()?);
+        node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.facts), &node.control)?);
+    }
+    if let Some(monitor) = &node.monitor {
+        node.threads.push(monitor.open(Arc::clone(&node.facts), drives)?);
+    }
+    Ok(node)
+}
+
+impl Launch<'_> {
+    fn bind(&self, shard: &ShardConfig, bindings: impl Iterator<Item = Binding>) -> Result<Front, Cause> {
+        let workers = shard.worker_count();
+        let wakers = (0..workers).map(|_| self.control.new_waker()).collect::<Result<Vec<_>, _>>()?;
+        let listen = if self.local.is_some() { &[][..] } else { &shard.listen };
+        let (frontend, acceptors) =
+            Frontend::bind(listen, bindings, self.config.rdma, self.password.as_ref(), &wakers)?;
+        threads::check_arena(self.config, shard.drives.len().div_ceil(workers))?;
+        let bound =
+            |(asked, local): (&Address, _)| Address::at(asked.scheme(), asked.place().bound_to(local));
+        let addresses =
+            listen.iter().zip(acceptors.iter().map(|acceptor| acceptor.local())).map(bound).collect();
+        Ok(Front { wakers, frontend, acceptors, addresses })
+    }
+
+    fn recover(&mut self, fronts: &[Front], seats: &[Seat]) -> Result<Vec<Back>, Cause> {
+        let (config, topology) = (self.config, Topology::of_this_machine());
+        let opened = mount::open(config, Access::Write, &mut self.notes)?;
+        let tenant = |index: usize| {
+            let shard = &config.shards[index];
+            // With no listeners, a benchmark still runs where the node would.
+            let listen = if self.local.is_some() { &shard.listen } else { &fronts[index].addresses };
+            Tenant::new(seats[index].number, shard, listen, opened[index].drives.attachments())
+        };
+        let tenants: Vec<_> = (0..opened.len()).map(tenant).collect();
+        let allowed = cpu::allowed().map_err(Cause::Affinity)?;
+        let homes = cpus::place(&topology, &allowed, &tenants, &mut self.notes)?;
+        let has_pollers = config.uring.sqpoll && opened[0].drives.backend().has_a_ring();
+        let pollers = has_pollers.then(|| cpus::place_pollers(&topology, &allowed, &homes)).transpose()?;
+        let mut pollers = pollers.into_iter().flatten();
+
+        // An index lies on the NUMA node that builds it.
+        let near = |home: &Home| {
+            let is_near = |&id: &usize| topology.cpu(id).numa_node == home.cpus[0].numa_node;
+            allowed.iter().copied().filter(is_near).collect()
+        };
+        let surveys = mount::survey_all(&opened, homes.iter().map(near))?;
+        membership::check_slots(config, seats, &surveys)?;
+        let recovered = opened.iter().zip(&surveys).flat_map(|(opened, survey)| {
+            reserve::opened_with(&opened.drives, survey.recovered.iter().map(|(id, found)| (*id, found)))
+        });
+        self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
+
+        let mut backs = Vec::new();
+        for (((opened, survey), home), seat) in opened.into_iter().zip(surveys).zip(homes).zip(seats) {
+            let drives = Arc::new(opened.drives);
+            let (store, journals) = survey.mount(&mut Parallel(&drives), &seat.duty())?;
+            threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
+            drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
+            backs.push(Back { home, pollers: pollers.next().unwrap_or_default(), drives, store, journals });
+        }
+        if backs.iter().all(|back| back.store.has_no_drive()) {
+            let drives = backs.iter().flat_map(|back| back.store.status());
+            let reasons: Vec<_> = drives.filter_map(|drive| drive.error).collect();
+            return Err(Refused(format!("no drive can serve: {}", reasons.join(". "))).into());
+        }
+        Ok(backs)
+    }
+
+    /// Returns once they all run.
+    fn start_workers(&self, node: &mut Node, front: Front, back: Back, seat: Seat) -> Result<(), Cause> {
+        let Back { home, pollers, drives, store, mut journals } = back;
+        let facts = Arc::clone(&node.facts);
+        let team = Arc::new(Team::new(
+            store,
+            seat.clone(),
+            self.config.when_full,
+            &front.wakers,
+            Box::new(move || facts.status()),
+            Instant::now(),
+        ));
+        let frontend = Arc::new(front.frontend);
+        node.keeper.lock().add_shard(Arc::clone(&team), Arc::clone(&drives));
+
+        let mut starting = Vec::new();
+        for (index, (cpu, waker)) in home.cpus.iter().zip(front.wakers).enumerate() {
+            let plan = WorkerPlan {
+                name: format!("worker-{}", node.threads.len()),
+                cpu: cpu.id,
+                poller_cpu: pollers.get(index).copied(),
+                numa_node: home.arena_node(cpu),
+                gate: Gate {
+                    token: self.token.clone(),
+                    worker: index,
+                    workers: home.cpus.len(),
+                    seat: seat.clone(),
+                    quota: Arc::clone(team.quota(index)),
+                    epoch: team.epoch,
+                },
+                config: self.config.clone(),
+                team: Arc::clone(&team),
+                drives: Arc::clone(&drives),
+                frontend: Arc::clone(&frontend),
+                local: self.local.clone().map(|local| (local, waker)),
+                journals: journals.extract_if(.., |(drive, _)| team.owner_of(*drive) == index).collect(),
+            };
+            let (thread, ready) = threads::spawn_worker(plan, &node.control)?;
+            node.threads.push(thread);
+            starting.push(ready);
+        }
+        let mut status = ShardStatus::default();
+        status.number = seat.number;
+        status.slots = seat.slots().to_string();
+        status.numa_node = home.numa_node;
+        status.listen = front.addresses;
+        for ready in starting {
+            let (worker, notes) = ready.recv().map_err(|_| Cause::Panicked)??;
+            status.workers.push(worker);
+            node.facts.add_notes(notes);
+        }
+        node.facts.add_shard(status, &team);
+        Ok(())
+    }
+}
+
+/// Starts with no listeners, and with `local` in their place.
+pub fn start_local(config: &Config, local: Arc<dyn StandIns>) -> Result<Node, NodeError> {
+    Ok(launch(config, Some(local))?)
+}

@@ -1,0 +1,85 @@
+//! Whether a node's drives allow the slots that it is given: no stored key may be stranded.
+
+use super::error::Cause;
+use crate::config::Config;
+use nvmerail_proto::config::Seat;
+use nvmerail_proto::slots::Slot;
+use nvmerail_proto::text::{Escaped, count};
+use nvmerail_store::Survey;
+
+const KEYS_STAY: &str =
+    "keys never move, so go back to the earlier map and shards, and copy the values to a new cluster";
+
+/// Comes before any shard is mounted, since that records its new slots.
+pub(super) fn check_slots(config: &Config, seats: &[Seat], surveys: &[Survey]) -> Result<(), Cause> {
+    let (source, hint) = match config.cluster.map {
+        Some(_) => ("the cluster map", ""),
+        None => (
+            "with no `cluster.map`, the even split of the slots among this node's shards",
+            ". If the node is part of a cluster, put `cluster.map` back",
+        ),
+    };
+    let refuse = |what: String| Err(Cause::Membership(format!("{source} {what}{hint}")));
+    for (seat, survey) in seats.iter().zip(surveys) {
+        check_shard(seat, survey).or_else(refuse)?;
+    }
+    match doubt(seats, surveys).filter(|_| !config.cluster.accept_new_slots) {
+        Some(doubt) => refuse(format!(
+            "{doubt}. If no keys are at stake, or they are lost, start once with `nvmerail serve \
+             --accept-new-slots`"
+        )),
+        None => Ok(()),
+    }
+}
+
+/// What the shard's own drives can prove.
+fn check_shard(seat: &Seat, survey: &Survey) -> Result<(), String> {
+    let (number, slots) = (seat.number, seat.slots());
+    let Some(before) = survey.recorded().map(|duty| &duty.slots) else { return Ok(()) };
+    if let Some((keys, example)) = survey.keys_outside(slots) {
+        let (keys, key, slot) = (count(keys, "key"), Escaped(&example), Slot::of(&example));
+        return Err(format!(
+            "would strand {keys} of shard {number}, such as \"{key}\" in slot {slot}: the shard's drives \
+             served slots {before}, and it would get {slots}; {KEYS_STAY}"
+        ));
+    }
+    let lost = before.without(slots);
+    match survey.vacant().first().filter(|_| !lost.is_empty()) {
+        Some((_, vacancy)) => Err(format!(
+            "takes slots {lost} from shard {number}, which could strand keys that cannot be seen now: {}. \
+             Bring the drive back or replace it, under the earlier map",
+            vacancy.reason
+        )),
+        None => Ok(()),
+    }
+}
+
+/// What could strand keys that lie elsewhere, so that only the operator can vouch for it.
+fn doubt(seats: &[Seat], surveys: &[Survey]) -> Option<String> {
+    let (shards, division) = (|| seats.iter().zip(surveys), seats[0].division());
+    let recorded: Vec<_> = shards().filter_map(|(seat, survey)| Some((seat, survey.recorded()?))).collect();
+    let stay = "keys never move, so go back to the earlier map and shards";
+    if let Some((seat, duty)) = recorded.iter().find(|(seat, duty)| duty.slots != *seat.slots()) {
+        return Some(format!(
+            "gives shard {} slots {} in place of {}, which would strand any keys that other nodes hold in \
+             slots that change hands; {stay}",
+            seat.number,
+            seat.slots(),
+            duty.slots
+        ));
+    }
+    let is_changed = recorded.iter().any(|(_, duty)| duty.division != division);
+    // With no drive at all the node does not start, and for a better reason.
+    let has_drive = surveys.iter().any(|survey| !survey.recovered.is_empty());
+    let unseen = shards().find(|(_, survey)| survey.recovered.is_empty());
+    match unseen.filter(|_| has_drive && (is_changed || recorded.is_empty())) {
+        Some((seat, survey)) => Some(format!(
+            "is new to this node's drives, and could strand keys of shard {} that cannot be seen now; bring \
+             its drives back first ({})",
+            seat.number,
+            survey.vacant().first().map_or("", |(_, vacancy)| &vacancy.reason)
+        )),
+        None => is_changed
+            .then(|| format!("adds, drops or changes a shard of this node, which could strand keys; {stay}")),
+    }
+}

@@ -1,0 +1,172 @@
+//! From a config to a running node: drives, recovery, pinned workers and listeners.
+
+mod budget;
+mod check;
+mod control;
+mod cpus;
+mod error;
+mod format;
+mod keeper;
+mod launch;
+mod listener;
+mod membership;
+mod monitor;
+mod mount;
+mod offline;
+mod peers;
+mod replace;
+mod report;
+mod reserve;
+mod scaffold;
+mod stand_ins;
+mod threads;
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+pub use check::{Checked, Checker, check};
+pub use cpus::{Home, arena_places, carriers, homes};
+pub use error::NodeError;
+pub use format::{Formatted, format};
+pub use launch::start_local;
+pub use offline::replace_offline;
+pub use scaffold::Scaffold;
+pub use scaffold::TOKEN;
+pub use stand_ins::StandIns;
+
+use self::control::Control;
+use self::error::Cause;
+use self::keeper::Keeper;
+use self::monitor::Monitor;
+use self::report::Facts;
+use crate::worker::StageTimes;
+use nvmerail_proto::config::Address;
+use nvmerail_proto::stats::NodeStatus;
+
+/// A running node. Dropping it stops it.
+pub struct Node {
+    facts: Arc<Facts>,
+    addresses: Vec<Address>,
+    control: Arc<Control>,
+    keeper: Arc<Mutex<Keeper>>,
+    threads: Vec<JoinHandle<()>>,
+    monitor: Option<Monitor>,
+}
+
+impl Node {
+    /// Where it listens, shard by shard in the config's order, with the ports that it got.
+    pub fn addresses(&self) -> &[Address] {
+        &self.addresses
+    }
+
+    /// The same report that clients get.
+    pub fn status(&self) -> NodeStatus {
+        self.facts.status()
+    }
+
+    /// One for each worker, in the order of the status.
+    #[doc(hidden)]
+    pub fn stage_times(&self) -> Vec<StageTimes> {
+        self.facts.stage_times()
+    }
+
+    /// A time at which, or after which, every worker has made progress.
+    #[doc(hidden)]
+    pub fn oldest_tick(&self) -> Option<Instant> {
+        self.facts.oldest_tick()
+    }
+
+    /// `false` once one of its threads has died, which stops the others.
+    pub fn is_running(&self) -> bool {
+        !self.control.is_stopping()
+    }
+
+    /// Refuses new requests, gives those in flight a few seconds to finish, and frees the drives.
+    pub fn stop(mut self) -> Result<(), NodeError> {
+        self.join()
+    }
+
+    fn join(&mut self) -> Result<(), NodeError> {
+        self.control.stop();
+        let panics = self.threads.drain(..).filter_map(|thread| thread.join().err()).count();
+        if !self.monitor.as_mut().is_some_and(Monitor::stop) && panics == 0 {
+            Ok(())
+        } else {
+            Err(Cause::Panicked.into())
+        }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        // A panic has been printed already, and `stop` is for those who want it as an error.
+        let _ = self.join();
+    }
+}
+
+impl std::fmt::Debug for Node {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Node").field("addresses", &self.addresses).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::time::Duration;
+
+    use super::*;
+    use nvmerail_proto::config::Seat;
+    use nvmerail_proto::wire::{Remote, Reply};
+    use nvmerail_server::{ConnectionId, Fetch, Sink, Transport};
+    use nvmerail_sys::host::wake::Watch;
+    use nvmerail_sys::memory::Slice;
+
+    /// Panics once, on whichever worker polls it first after the flag is set.
+    struct Mine(Arc<AtomicBool>);
+
+    impl Transport for Mine {
+        fn poll(&mut self, _: Instant, _: &mut dyn Sink) -> bool {
+            assert!(!self.0.swap(false, Ordering::Relaxed), "a planted panic");
+            false
+        }
+
+        fn send(&mut self, _: ConnectionId, _: &Reply<'_>, _: Option<Slice>, _: Remote) {}
+
+        fn fetch(&mut self, _: ConnectionId, _: Fetch, _: Remote) {}
+
+        fn flush(&mut self, _: Instant) -> bool {
+            false
+        }
+
+        fn expire(&mut self, _: Instant, _: Duration) {}
+
+        fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn one_worker_s_panic_ends_every_thread_and_frees_the_drives() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = Scaffold::new().drive_size(16 << 20).shards(2).create(folder.path()).unwrap();
+        let trigger = Arc::new(AtomicBool::new(false));
+        let shared = Arc::clone(&trigger);
+        let node = start_local(
+            &config,
+            Arc::new(move |_: &Seat, _| vec![Box::new(Mine(Arc::clone(&shared))) as Box<dyn Transport>]),
+        )
+        .unwrap();
+        trigger.store(true, Ordering::Relaxed);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !node.threads.iter().all(JoinHandle::is_finished) {
+            assert!(Instant::now() < deadline, "a thread went on");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert!(!node.is_running() && node.stop().unwrap_err().to_string().contains("panicked"));
+        Checker::open(&config).unwrap();
+    }
+}

@@ -1,0 +1,35 @@
+//! Replacing a drive of a node that is not running.
+
+use std::sync::Arc;
+
+use super::error::Cause;
+use super::replace::{listed_as, nothing_to_join};
+use super::{NodeError, mount};
+use crate::config::Config;
+use nvmerail_device::Access;
+use nvmerail_proto::text::count;
+use nvmerail_proto::wire::Replacement;
+
+/// It runs the node for that long, with no listeners.
+pub fn replace_offline(config: &Config, order: &Replacement) -> Result<usize, NodeError> {
+    let (shard, new) = listed_as(config, order)?;
+    if let Ok(survey) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].survey())
+        && let Some((_, found)) =
+            survey.recovered.iter().find(|(id, _)| config.shards[shard].drives[id.0] == *new)
+    {
+        let (position, keys) = (found.superblock.position, count(found.usage.keys, "key"));
+        let problem = format!(
+            "drive {new} holds position {position} with {keys} and is sound, so there is nothing to replace"
+        );
+        return Err(Cause::Replace(problem).into());
+    }
+    // Whatever the new drive holds must not stop the start.
+    let mut others = config.clone();
+    others.shards[shard].drives.retain(|drive| drive != new);
+    if others.shards[shard].drives.is_empty() {
+        return Err(nothing_to_join(config.shard_numbers()?[shard]).into());
+    }
+    let node = super::launch::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
+    let position = node.keeper.lock().replace(config, order)?;
+    node.stop().map(|()| position)
+}

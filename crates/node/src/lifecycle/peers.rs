@@ -1,0 +1,190 @@
+//! Comparing this node's map with those of the other nodes, at the start and for as long as it runs.
+//!
+//! At the start, any other map is a refusal. Later the node gives way to one that holds keys under
+//! another map, since serving would hide those. Empty ones are only counted, so that a misconfigured
+//! new node stops no cluster.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::error::Cause;
+use super::mount::in_parallel;
+use crate::config::Config;
+use nvmerail_client::{Client, Known, Options, dial};
+use nvmerail_net::{Call, Dialer, LinkError};
+use nvmerail_proto::config::{Address, ClusterMap, Scheme, Seat, Token};
+use nvmerail_proto::stats::NodeStatus;
+
+/// A peer that takes longer counts as down.
+const PEER_LIMIT: Duration = Duration::from_secs(3);
+pub(super) const ROUND: Duration = Duration::from_secs(2);
+/// A connection costs the peer's worker time, so one that has agreed is left alone for this long.
+const TRUST: Duration = Duration::from_secs(60);
+
+const SAME_MAP: &str = "give every node the same map, and stop them all to change it";
+
+#[derive(PartialEq, Eq)]
+struct Dissent {
+    how: String,
+    has_map: bool,
+    holds_keys: bool,
+}
+
+#[derive(PartialEq, Eq)]
+enum Finding {
+    Agrees,
+    Differs(Dissent),
+    Denies,
+    Down,
+}
+
+struct Peer {
+    name: String,
+    finding: Finding,
+    asked_at: Instant,
+}
+
+/// What is wrong among the nodes, in words.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(super) struct Dispute {
+    pub notes: Vec<String>,
+    /// Why this node must serve no key.
+    pub halt: Option<String>,
+}
+
+impl Dispute {
+    pub fn log_news(&self, before: &Self) {
+        self.notes
+            .iter()
+            .filter(|note| !before.notes.contains(note))
+            .for_each(|note| tracing::warn!("{note}"));
+        match (&before.halt, &self.halt) {
+            (None, Some(reason)) => tracing::error!("{reason}"),
+            (Some(_), None) => tracing::info!("serving keys again"),
+            _ => {}
+        }
+    }
+}
+
+pub(super) struct Peers {
+    dialer: Dialer,
+    options: Options,
+    map: Arc<ClusterMap>,
+    name: String,
+    others: Vec<Peer>,
+}
+
+impl Peers {
+    pub fn new(config: &Config, token: Option<Token>, seat: &Seat) -> Self {
+        let name = seat.shard().node.clone();
+        let peer =
+            |name: &str| Peer { name: name.to_owned(), finding: Finding::Down, asked_at: Instant::now() };
+        let others = seat.map.nodes().into_iter().filter(|&node| node != name).map(peer).collect();
+        let options = Options::new().single_connection().timeout(PEER_LIMIT).rdma(config.rdma);
+        let options = options.token(token.clone());
+        Self { dialer: Dialer::new(token, config.rdma), options, map: Arc::clone(&seat.map), name, others }
+    }
+
+    /// Comes before the node listens, so whoever answers at its own address is another process.
+    pub fn check_before_listening(&mut self) -> Result<(), Cause> {
+        let own = self.name.clone();
+        self.others.push(Peer { name: own, finding: Finding::Down, asked_at: Instant::now() });
+        self.ask(|_| true, false)?;
+        if self.others.pop().is_some_and(|own| own.finding == Finding::Agrees) {
+            return Err(Cause::Membership(format!(
+                "node {} is running already; stop it, or correct `cluster.node` if this is another node",
+                self.name
+            )));
+        }
+        self.refuse_any_other_map()
+    }
+
+    /// Of two nodes that start together, at least one finds the other here.
+    pub fn check_once_listening(&mut self) -> Result<Dispute, Cause> {
+        self.ask(|peer| peer.finding == Finding::Down, false)?;
+        self.refuse_any_other_map().map(|()| self.dispute())
+    }
+
+    pub fn review(&mut self, own: &NodeStatus) -> Result<Dispute, Cause> {
+        // An empty node loses nothing by staying halted, and would answer for the keys of one that is down.
+        let is_patient = !holds_keys(own);
+        self.ask(|peer| peer.finding != Finding::Agrees || peer.asked_at.elapsed() > TRUST, is_patient)?;
+        if self.dissenters().next().is_some() {
+            // The count must not rest on old answers.
+            self.ask(|peer| peer.finding == Finding::Agrees, is_patient)?;
+        }
+        Ok(self.dispute())
+    }
+
+    /// With `is_patient`, the dissent of a node that holds keys stands while that node is down.
+    fn ask(&mut self, is_due: impl Fn(&Peer) -> bool, is_patient: bool) -> Result<(), Cause> {
+        let (dialer, options, map) = (&self.dialer, &self.options, &*self.map);
+        let ask = |peer: &mut Peer| {
+            let finding = compare(dialer, options, map, &peer.name);
+            let stands =
+                is_patient && matches!(peer.finding, Finding::Differs(Dissent { holds_keys: true, .. }));
+            if !(stands && finding == Finding::Down) {
+                (peer.finding, peer.asked_at) = (finding, Instant::now());
+            }
+            Ok(())
+        };
+        in_parallel(self.others.iter_mut().filter(|peer| is_due(peer)), ask).map(drop)
+    }
+
+    /// Each node that has another map, with what to say of it.
+    fn dissenters(&self) -> impl Iterator<Item = (String, &Dissent)> {
+        self.others.iter().filter_map(|Peer { name, finding, .. }| match finding {
+            Finding::Differs(dissent) => Some((
+                format!("node {name} is running with another cluster map ({}); {SAME_MAP}", dissent.how),
+                dissent,
+            )),
+            _ => None,
+        })
+    }
+
+    fn refuse_any_other_map(&self) -> Result<(), Cause> {
+        self.dissenters().next().map_or(Ok(()), |(said, _)| Err(Cause::Membership(said)))
+    }
+
+    fn dispute(&self) -> Dispute {
+        let with = |wanted: Finding| self.others.iter().filter(move |peer| peer.finding == wanted);
+        let against: Vec<_> = self.dissenters().filter(|(_, dissent)| dissent.has_map).collect();
+        let outvoted = (against.len() > with(Finding::Agrees).count()).then(|| against[0].0.clone());
+        let with_keys = self.dissenters().find(|(_, dissent)| dissent.holds_keys).map(|(said, _)| said);
+        let halt =
+            with_keys.or(outvoted).map(|said| format!("node {} serves no keys while {said}", self.name));
+        let strangers = with(Finding::Denies).map(|Peer { name, .. }| {
+            format!(
+                "node {name} does not have this node's token, so no client can use both; give all the same"
+            )
+        });
+        Dispute { notes: self.dissenters().map(|(said, _)| said).chain(strangers).collect(), halt }
+    }
+}
+
+fn holds_keys(status: &NodeStatus) -> bool {
+    status.drives().any(|drive| drive.keys > 0)
+}
+
+fn compare(dialer: &Dialer, options: &Options, map: &ClusterMap, node: &str) -> Finding {
+    let mut addresses = map.shards()[map.shards_of(node)[0]].addresses.clone();
+    addresses.retain(Address::is_native);
+    addresses.sort_by_key(|address| address.scheme() != Scheme::Tcp);
+    let deadline = Instant::now() + PEER_LIMIT;
+    let ask = |address| {
+        let call = Call { address, from: None, worker: None, deadline };
+        match dial(dialer, &call, Known::Map(map.fingerprint())).map(|reached| reached.map) {
+            Ok(None) => Some(Finding::Agrees),
+            Ok(Some(theirs)) => {
+                let mut client = Client::connect_with(&call.address.to_string(), options.clone()).ok()?;
+                Some(Finding::Differs(Dissent {
+                    how: map.difference(&theirs),
+                    has_map: !theirs.nodes()[0].is_empty(),
+                    holds_keys: holds_keys(&client.status().ok()?),
+                }))
+            }
+            Err(error) => LinkError::is_denial(&error).then_some(Finding::Denies),
+        }
+    };
+    addresses.into_iter().find_map(ask).unwrap_or(Finding::Down)
+}

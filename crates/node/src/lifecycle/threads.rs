@@ -1,0 +1,180 @@
+//! The threads of a node: how a worker is built on its own CPU and run, the acceptors and the keeper.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::StandIns;
+use super::control::{Control, spawn};
+use super::error::Cause;
+use super::keeper::Keeper;
+use super::listener::RunningListener;
+use super::peers::Peers;
+use super::report::Facts;
+use crate::config::Config;
+use crate::lifecycle::peers;
+use crate::worker::{Parts, Team, Worker, min_arena};
+use nvmerail_device::{DriveId, Drives};
+use nvmerail_proto::config::ConfigError;
+use nvmerail_proto::limits::{CHUNK, narrow};
+use nvmerail_proto::stats::WorkerStatus;
+use nvmerail_proto::text::{Size, count};
+use nvmerail_server::{Frontend, Gate};
+use nvmerail_store::Journal;
+use nvmerail_sys::host::cpu;
+use nvmerail_sys::host::wake::{Waker, Watch};
+use nvmerail_sys::memory::{Arena, Region};
+
+const KEEPER_TICK: Duration = Duration::from_millis(250);
+const ACCEPT_TICK: Duration = Duration::from_millis(500);
+
+pub(super) struct WorkerPlan {
+    /// Of its thread.
+    pub name: String,
+    pub cpu: usize,
+    /// For the kernel's SQPOLL thread.
+    pub poller_cpu: Option<usize>,
+    /// For its arena.
+    pub numa_node: Option<usize>,
+    pub gate: Gate,
+    pub config: Config,
+    pub team: Arc<Team>,
+    pub drives: Arc<Drives>,
+    pub frontend: Arc<Frontend>,
+    pub local: Option<(Arc<dyn StandIns>, Arc<Waker>)>,
+    pub journals: Vec<(DriveId, Journal)>,
+}
+
+/// What a worker got, and what it had to fall back to.
+type Started = Result<(WorkerStatus, Vec<String>), Cause>;
+
+pub(super) fn check_arena(config: &Config, journals: usize) -> Result<(), ConfigError> {
+    let least = min_arena(journals).next_multiple_of(CHUNK) as u64;
+    if config.memory.per_worker >= least {
+        return Ok(());
+    }
+    let problem = format!(
+        "is too small for a worker with the journals of {}; give at least {}",
+        count(journals, "drive"),
+        Size(least)
+    );
+    Err(ConfigError::setting("memory.per_worker", problem))
+}
+
+pub(super) fn spawn_worker(
+    plan: WorkerPlan,
+    control: &Arc<Control>,
+) -> Result<(JoinHandle<()>, Receiver<Started>), Cause> {
+    let (report, ready) = mpsc::channel();
+    let thread = spawn(plan.name.clone(), control, move |control| {
+        let (idle, index, team, mut notes) =
+            (plan.config.idle, plan.gate.worker, Arc::clone(&plan.team), Vec::new());
+        match build(plan, &mut notes) {
+            Ok((mut worker, status)) => {
+                let _ = report.send(Ok((status, notes)));
+                worker.run(idle, || control.is_stopping());
+            }
+            Err(error) => {
+                team.note_drained(index);
+                let _ = report.send(Err(error));
+            }
+        }
+    })?;
+    Ok((thread, ready))
+}
+
+/// Pinning comes first, so that all that the worker allocates is on its own NUMA node.
+fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerStatus), Cause> {
+    let WorkerPlan {
+        cpu, poller_cpu, numa_node, gate, config, team, drives, frontend, local, journals, ..
+    } = plan;
+    cpu::pin(&[cpu]).map_err(Cause::Affinity)?;
+    let arena =
+        Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
+    // The NICs go first: they cannot do without locked memory, and io_uring can.
+    let transports = match &local {
+        Some((stand_ins, waker)) => stand_ins.transports(&gate.seat, Arc::clone(waker)),
+        None => frontend.transports(&gate, &arena)?,
+    };
+    let device =
+        local.iter().fold(drives.device_polled_from(poller_cpu, &arena, notes)?, |real, (stand_ins, _)| {
+            stand_ins.device(real)
+        });
+    let region = arena.region();
+    let mut status = WorkerStatus::default();
+    status.cpu = cpu;
+    status.thread_id = cpu::thread_id();
+    status.numa_node = region.numa_node();
+    status.pages = region.pages();
+    status.arena_bytes = region.size() as u64;
+    status.io = device.describe();
+    let parts = Parts {
+        index: gate.worker,
+        team,
+        verify: config.verify,
+        io_timeout: config.io_timeout,
+        scrub: config.scrub.pace(config.drives()),
+        deallocate: config.deallocate,
+        times_stages: config.times_stages,
+        arena,
+        device,
+        transports,
+        journals,
+    };
+    Ok((Worker::new(parts), status))
+}
+
+pub(super) fn spawn_keeper(
+    keeper: Arc<Mutex<Keeper>>,
+    control: &Arc<Control>,
+) -> Result<JoinHandle<()>, Cause> {
+    let waker = control.new_waker()?;
+    spawn("keeper".to_owned(), control, move |control| {
+        control.repeat(&waker, KEEPER_TICK, || {
+            keeper.lock().carry_out_orders();
+            keeper.lock().close_failed_drives();
+        });
+    })
+}
+
+pub(super) fn spawn_peer_watch(
+    mut peers: Peers,
+    facts: Arc<Facts>,
+    control: &Arc<Control>,
+) -> Result<JoinHandle<()>, Cause> {
+    let waker = control.new_waker()?;
+    spawn("peers".to_owned(), control, move |control| {
+        loop {
+            control.pause(&waker, peers::ROUND);
+            if control.is_stopping() {
+                return;
+            }
+            match peers.review(&facts.status()) {
+                Ok(dispute) => dispute.log_news(&facts.set_dispute(dispute.clone())),
+                Err(error) => tracing::warn!("the peers' maps were not compared: {error}"),
+            }
+        }
+    })
+}
+
+pub(super) fn spawn_acceptor(
+    mut listener: RunningListener,
+    control: &Arc<Control>,
+) -> Result<JoinHandle<()>, Cause> {
+    let waker = control.new_waker()?;
+    spawn(format!("accept-{}", listener.address.scheme()), control, move |control| {
+        loop {
+            waker.prepare();
+            if control.is_stopping() {
+                return;
+            }
+            listener.turn(Instant::now());
+            let mut watch = Watch::default();
+            listener.acceptor.watch(&mut watch);
+            waker.sleep(watch, ACCEPT_TICK);
+        }
+    })
+}

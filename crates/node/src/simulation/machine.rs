@@ -1,0 +1,227 @@
+//! A simulated node: real workers and a real store, on simulated drives, that boots and crashes.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::device::{Media, SimulatedDevice, SimulatedDisks};
+use super::medium::{Medium, Presence, Record};
+use super::network::SimulatedNetwork;
+use super::scenario::{MAX_DRIVES, MAX_WORKERS, Scenario};
+use crate::worker::{Parts, Team, Worker, min_arena};
+use nvmerail_client::{Client, Options};
+use nvmerail_device::DriveId;
+use nvmerail_proto::config::{Pages, Seat};
+use nvmerail_proto::limits::MAX_RECORD;
+use nvmerail_proto::stats::DriveState;
+use nvmerail_store as store;
+use nvmerail_store::{Absent, Disks, Survey, plan_shard};
+use nvmerail_sys::host::wake::Waker;
+use nvmerail_sys::memory::{Arena, Buf, Region};
+
+const MAX_SPARE_SLOTS: usize = 16;
+
+/// What is slow to make, and so serves one seed after another.
+pub struct Hardware {
+    arenas: Vec<Arena>,
+    wakers: Vec<Arc<Waker>>,
+}
+
+impl Hardware {
+    pub fn new() -> Self {
+        Self::with_spare_slots(MAX_SPARE_SLOTS)
+    }
+
+    pub fn with_spare_slots(spare: usize) -> Self {
+        let size = min_arena(MAX_DRIVES) + spare * MAX_RECORD;
+        let arena = |_| Arena::new(Region::map(size, Pages::Auto, None, &mut Vec::new()).unwrap());
+        let wakers = (0..MAX_WORKERS).map(|_| Arc::new(Waker::new().unwrap()));
+        Self { arenas: (0..MAX_WORKERS).map(arena).collect(), wakers: wakers.collect() }
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        self.arenas.iter().map(Arena::free_bytes).sum()
+    }
+}
+
+pub struct Machine<'a> {
+    pub scenario: Scenario,
+    pub record: Rc<Record>,
+    pub media: Media,
+    pub network: SimulatedNetwork,
+    pub random: fastrand::Rng,
+    pub workers: Vec<Worker>,
+    pub team: Option<Arc<Team>>,
+    hardware: &'a Hardware,
+    /// Makes each arena as small as the scenario says.
+    _ballast: Vec<Buf>,
+    /// Of each arena, when its worker had just started.
+    idle_free_bytes: Vec<usize>,
+}
+
+impl<'a> Machine<'a> {
+    /// The drives are formatted and sound.
+    pub fn new(scenario: Scenario, mut random: fastrand::Rng, hardware: &'a Hardware) -> Self {
+        let record = Rc::new(Record::default());
+        let medium = |&layout| RefCell::new(Medium::new(layout, random.fork(), Rc::clone(&record)));
+        let media: Media = Rc::new(scenario.layouts.iter().map(medium).collect());
+        let superblocks = plan_shard(&scenario.layouts, || random.u128(..).to_le_bytes());
+        let mut disks = SimulatedDisks { media: Rc::clone(&media), fuse: usize::MAX };
+        let formatted = disks
+            .on_each((0..).map(DriveId).zip(superblocks).collect(), |disk, own| store::format(disk, &own));
+        assert!(formatted.unwrap().iter().all(|(_, outcome)| outcome.is_ok()));
+
+        let slots = min_arena(media.len().div_ceil(scenario.workers)) / MAX_RECORD + scenario.spare_slots;
+        let mut ballast = Vec::new();
+        for arena in &hardware.arenas[..scenario.workers] {
+            let mut all: Vec<_> = std::iter::from_fn(|| arena.take(MAX_RECORD)).collect();
+            assert_eq!(all.len(), arena.region().size() / MAX_RECORD, "a buffer was leaked");
+            ballast.extend(all.drain(slots..));
+            // A read that moves nothing shows what was there, which must not depend on other seeds.
+            all.iter_mut().for_each(|buf| buf.fill(0));
+        }
+        let (network, workers, idle_free_bytes) = (SimulatedNetwork::new(), Vec::new(), Vec::new());
+        Self {
+            scenario,
+            record,
+            media,
+            network,
+            random,
+            workers,
+            team: None,
+            hardware,
+            _ballast: ballast,
+            idle_free_bytes,
+        }
+    }
+
+    /// Recovers the drives, in at most `fuse` I/Os. Returns whether the node is up.
+    pub fn boot(&mut self, fuse: usize) -> bool {
+        let (mut absent, now) = (Vec::new(), self.record.step.get());
+        for (index, medium) in self.media.iter().enumerate() {
+            let mut medium = medium.borrow_mut();
+            medium.is_in_checkpoint = false;
+            if medium.presence == Presence::Present {
+                medium.troubled_until = medium.troubled_until.min(now);
+            } else {
+                absent.push(Absent {
+                    drive: DriveId(index),
+                    position: None,
+                    state: DriveState::Missing,
+                    reason: String::new(),
+                });
+            }
+        }
+        let mut disks = SimulatedDisks { media: Rc::clone(&self.media), fuse };
+        let seat = Seat::alone();
+        let names = (0..self.media.len()).map(|index| index.to_string()).collect();
+        let mounted =
+            Survey::take(&mut disks, names, absent).and_then(|survey| survey.mount(&mut disks, &seat.duty()));
+        let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
+        let (shard, mut journals) = match mounted {
+            _ if disks.fuse == 0 => return false,
+            mounted => mounted.unwrap(),
+        };
+        for drive in shard.status() {
+            assert!(drive.error.is_none() || is_troubled(drive.position), "{drive:?}");
+        }
+        if shard.has_no_drive() {
+            return false;
+        }
+
+        let Scenario { workers, verify, io_timeout, scrub, deallocate, queue_depth: depth, tail, .. } =
+            self.scenario;
+        let team = Arc::new(Team::new(
+            shard,
+            seat,
+            self.scenario.when_full,
+            &self.hardware.wakers[..workers],
+            Box::new(|| unreachable!()),
+            self.network.state().now,
+        ));
+        team.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
+        (0..self.media.len())
+            .for_each(|position| team.shard.limit_index(position, self.scenario.index_limit));
+        for (index, arena) in self.hardware.arenas[..workers].iter().cloned().enumerate() {
+            let (media, record, random) =
+                (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
+            self.workers.push(Worker::new(Parts {
+                index,
+                team: Arc::clone(&team),
+                verify,
+                io_timeout,
+                scrub,
+                deallocate,
+                times_stages: false,
+                arena,
+                device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
+                transports: vec![Box::new(self.network.state().listen(&team, index))],
+                journals: journals.extract_if(.., |(drive, _)| team.owner_of(*drive) == index).collect(),
+            }));
+        }
+        self.idle_free_bytes = self.hardware.arenas.iter().map(Arena::free_bytes).collect();
+        self.team = Some(team);
+        true
+    }
+
+    /// Kills the process. The drives keep their caches unless `cuts_power`.
+    pub fn crash(&mut self, cuts_power: bool) {
+        self.note_what_was_going_on();
+        self.workers.clear();
+        self.team = None;
+        self.network.state().shut_down(&mut self.random);
+        self.record.count("crashes");
+        if self.media.iter().any(|medium| medium.borrow().is_in_checkpoint) {
+            self.record.count("crashes during a checkpoint");
+        }
+        if cuts_power && self.media.iter().filter(|medium| medium.borrow_mut().cut_power()).count() > 0 {
+            self.record.count("power cuts with unflushed writes");
+        }
+    }
+
+    fn note_what_was_going_on(&self) {
+        let Some(team) = &self.team else { return };
+        if team.shard.status().iter().any(|drive| drive.evictions > 0) {
+            self.record.count("crashes after evictions");
+        }
+        if (0..self.workers.len()).any(|worker| team.counters(worker).deallocation_waits.get() > 0) {
+            self.record.count("crashes after writes waited for a deallocation");
+        }
+        if (0..self.workers.len()).any(|worker| team.counters(worker).late_writes.get() > 0) {
+            self.record.count("crashes after late writes");
+        }
+        if self.hardware.arenas.iter().any(Arena::has_spilled) {
+            self.record.count("crashes while buffers were spilled");
+        }
+        if team.shard.holders().any(|(_, drive)| drive.is_crowded()) {
+            self.record.count("crashes while writes waited for evictions");
+        }
+    }
+
+    /// Moves the clock on, and gives one worker a turn.
+    pub fn step(&mut self) {
+        self.record.step.set(self.record.step.get() + 1);
+        let now = self.network.state().now + self.scenario.step_time;
+        self.network.state().now = now;
+        let turn = self.random.usize(..self.workers.len());
+        self.workers[turn].step(now);
+    }
+
+    pub fn connect(&self, timeout: Duration) -> Client {
+        let (network, address) = (Arc::new(self.network.clone()), "tcp://simulated".parse().unwrap());
+        Client::connect_over(network, address, &Options::new().timeout(timeout)).unwrap()
+    }
+
+    pub fn team(&self) -> &Team {
+        self.team.as_ref().expect("the node is up")
+    }
+
+    pub fn has_all_buffers_back(&self) -> bool {
+        self.hardware
+            .arenas
+            .iter()
+            .zip(&self.idle_free_bytes)
+            .all(|(arena, &idle)| arena.free_bytes() >= idle && !arena.has_spilled())
+    }
+}

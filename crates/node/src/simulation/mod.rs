@@ -1,0 +1,189 @@
+//! The real worker, store and client, against simulated drives, network and clock.
+//!
+//! One seed gives one trace. Every reply is held against the model in `history`, and every error
+//! against the faults that were injected. `docs/faults.md` gives the commands.
+
+mod capacity;
+mod deallocation;
+mod device;
+mod history;
+mod isolation;
+mod machine;
+mod medium;
+mod network;
+mod run;
+mod scenario;
+mod threads;
+mod transport;
+mod workload;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use self::run::{Simulator, Tally};
+use self::scenario::Scenario;
+use crate::config::DeallocateConfig;
+use nvmerail_proto::config::WhenFull;
+use nvmerail_proto::limits::BLOCK;
+
+const SEEDS: &str = "NVMERAIL_SEEDS";
+const USUAL_SEEDS: Range<u64> = 0..2000;
+
+/// Each of these must happen, or the simulation proves less than it claims.
+const EXPECTED: [&str; 31] = [
+    "crashes during a checkpoint",
+    "crashes during recovery",
+    "power cuts with unflushed writes",
+    "laps of a journal",
+    "full drives",
+    "full indexes",
+    "full queues",
+    "torn writes",
+    "lost writes",
+    "misdirected writes",
+    "flipped bits",
+    "read errors",
+    "short reads",
+    "reads that only claim success",
+    "write errors",
+    "metadata write errors",
+    "flush errors",
+    "frozen drives",
+    "pulled drives",
+    "cut connections",
+    "stalled clients",
+    "garbled payloads",
+    "damage that was caught",
+    "I/O errors that were reported",
+    "unavailable keys",
+    "writes in doubt",
+    "timeouts",
+    "late deliveries",
+    "crashes after late writes",
+    "crashes while buffers were spilled",
+    "indexes at the memory budget",
+];
+
+/// `N` is that one seed, and `A..B` those from `A` up to but not including `B`.
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var(SEEDS).ok()?;
+    let number =
+        |text: &str| text.trim().parse::<u64>().unwrap_or_else(|_| panic!("{SEEDS} takes N or A..B"));
+    Some(
+        text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(a, b)| number(a)..number(b)),
+    )
+}
+
+/// Names the seed if its run panics, and ends the other threads' runs.
+struct Blame<'a>(u64, &'a AtomicU64);
+
+impl Drop for Blame<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("seed {0} failed; run it alone with {SEEDS}={0}", self.0);
+            self.1.store(u64::MAX / 2, Ordering::Relaxed);
+        }
+    }
+}
+
+#[test]
+fn no_seed_loses_or_misreports_anything() {
+    run_seeds(USUAL_SEEDS, &EXPECTED, |drawn| drawn);
+}
+
+#[test]
+fn no_seed_makes_a_cache_refuse_a_write_or_return_a_wrong_byte() {
+    let expected = [
+        "crashes after evictions",
+        "crashes while writes waited for evictions",
+        "power cuts with unflushed writes",
+    ];
+    run_seeds(0..500, &expected, as_a_cache);
+}
+
+/// Enough keys and bytes to fill the drives, and drives too quick to try a waiting write's patience.
+fn as_a_cache(drawn: Scenario) -> Scenario {
+    let key_lengths = drawn.key_lengths.iter().copied().cycle().take(24).collect();
+    let sizes = drawn.sizes.iter().copied().chain([3 * BLOCK]).collect();
+    Scenario {
+        when_full: WhenFull::Evict,
+        asks_if_present: true,
+        key_lengths,
+        sizes,
+        tail: drawn.tail.min(60),
+        ..drawn
+    }
+}
+
+#[test]
+fn no_seed_lets_a_deallocation_touch_a_value() {
+    let expected = [
+        "deallocations",
+        "failed deallocations",
+        "crashes after writes waited for a deallocation",
+        "crashes after evictions",
+    ];
+    run_seeds(0..500, &expected, |drawn| {
+        let deallocate = DeallocateConfig { rate: if drawn.users == 1 { 1 << 20 } else { 1 << 30 } };
+        let drawn = Scenario { deallocate, ..drawn };
+        if drawn.crashes.is_multiple_of(3) { as_a_cache(drawn) } else { drawn }
+    });
+}
+
+#[test]
+fn no_seed_lets_a_write_that_needs_a_value_pass_without_one() {
+    run_seeds(0..100, &["answered operations"], |drawn| Scenario { asks_if_present: true, ..drawn });
+}
+
+fn run_seeds(usual: Range<u64>, expected: &[&str], alter: fn(Scenario) -> Scenario) {
+    let seeds = chosen_seeds().unwrap_or(usual.clone());
+    let (next, total) = (AtomicU64::new(seeds.start), parking_lot::Mutex::new(Tally::new()));
+    let work = || {
+        let mut simulator = Simulator::new();
+        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
+        {
+            let _blame = Blame(seed, &next);
+            let (_, tally) = simulator.run_altered(seed, alter);
+            tally.into_iter().for_each(|(what, count)| *total.lock().entry(what).or_default() += count);
+        }
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+    let total = total.into_inner();
+    println!("seeds {seeds:?}: {total:#?}");
+    let missing: Vec<_> = expected.iter().filter(|what| !total.contains_key(*what)).collect();
+    assert!(missing.is_empty() || seeds.end - seeds.start < usual.end, "never happened: {missing:?}");
+}
+
+#[test]
+fn a_write_that_waits_for_a_connection_through_a_recovery_may_still_happen() {
+    Simulator::new().run(29_370);
+}
+
+/// The usual arenas are too small for a connection's share and a drive's to bind by turns.
+#[test]
+fn requests_finish_where_the_shares_of_connections_and_drives_meet() {
+    let mut simulator = Simulator::new();
+    for seed in 0..48 {
+        let (_, tally) = simulator.run_altered(seed, |drawn| Scenario {
+            workers: 1,
+            layouts: vec![scenario::layout(4000, 12, 64); 2],
+            spare_slots: 3 + usize::try_from(seed % 12).unwrap(),
+            sizes: vec![1 << 20, 2 << 20],
+            users: drawn.users.max(2),
+            user_depth: scenario::MAX_DEPTH,
+            crashes: 0,
+            life: 600,
+            ..drawn
+        });
+        assert!(tally["answered operations"] > 0);
+    }
+}
+
+#[test]
+fn one_seed_gives_one_trace_whatever_ran_before_it() {
+    let mut simulator = Simulator::new();
+    let forwards: Vec<_> = (0..40).map(|seed| simulator.run(seed)).collect();
+    assert!((0..40).rev().map(|seed| simulator.run(seed)).eq(forwards.iter().rev().cloned()));
+    assert_ne!(forwards[0].0, forwards[1].0);
+}

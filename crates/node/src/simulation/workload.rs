@@ -1,0 +1,244 @@
+//! Random operations on a few keys, and the history that their replies make.
+
+use std::sync::LazyLock;
+
+use super::history::{Action, Event, WriteId};
+use crate::simulation::history;
+use nvmerail_client::{Buffer, Completion, Condition, Error, ErrorKind, Operation, Version};
+use nvmerail_proto::limits::{CHUNK, narrow};
+use nvmerail_proto::wire::{Listed, Op};
+
+pub const LARGEST: usize = 2 * CHUNK + CHUNK / 4;
+/// More operations than this on one key at once would make its history slow to check.
+const MOST_OPEN: usize = 7;
+
+/// Every value is a piece of this, which starts at its write's id.
+static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut bytes = vec![0; LARGEST + CHUNK];
+    fastrand::Rng::with_seed(0).fill(&mut bytes);
+    bytes
+});
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Put {
+        id: WriteId,
+        size: usize,
+    },
+    Get {
+        offset: usize,
+        length: u64,
+    },
+    Delete,
+    Stat,
+    /// Of every key.
+    List,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Intent {
+    pub key: usize,
+    pub kind: Kind,
+    condition: Condition,
+    began: u64,
+    /// It had left the client by then. One that waits for a connection may leave after a recovery.
+    left: u64,
+}
+
+#[derive(Default)]
+struct Key {
+    name: Vec<u8>,
+    events: Vec<Event>,
+    writes: Vec<(WriteId, usize)>,
+    last_seen: Option<Version>,
+    in_flight: usize,
+    /// Writes in doubt since the last recovery of its drive.
+    in_doubt: usize,
+    recoveries: Vec<u64>,
+}
+
+pub struct Workload {
+    keys: Vec<Key>,
+    sizes: Vec<usize>,
+    /// Orders starts and ends. It also makes the ids of writes.
+    clock: u64,
+    pub is_cache: bool,
+    pub asks_if_present: bool,
+}
+
+impl Workload {
+    /// Key number `n` starts with the byte `n`, and has the length given for it.
+    pub fn new(key_lengths: impl Iterator<Item = usize>, sizes: Vec<usize>) -> Self {
+        let keys =
+            key_lengths.zip(0u8..).map(|(len, number)| Key { name: vec![number; len], ..Key::default() });
+        Self { keys: keys.collect(), sizes, clock: 0, is_cache: false, asks_if_present: false }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &[u8]> {
+        self.keys.iter().map(|key| &key.name[..])
+    }
+
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    /// `None` if the key that it picked is too busy.
+    pub fn choose(&mut self, random: &mut fastrand::Rng) -> Option<Intent> {
+        // The low keys are hot, so that clients race on them.
+        let among = random.usize(1..=self.keys.len());
+        let (key, size) = (random.usize(..among), self.sizes[random.usize(..self.sizes.len())]);
+        let Key { last_seen, in_flight, in_doubt, .. } = self.keys[key];
+        let kind = match random.u8(..40) {
+            0..18 => Kind::Put { id: narrow::<usize, _>(self.clock) % CHUNK, size },
+            18..28 => Kind::Get { offset: 0, length: u64::MAX },
+            28..32 => Kind::Get { offset: random.usize(..=size), length: random.u64(..=size as u64) },
+            32..37 => Kind::Delete,
+            37..39 => Kind::Stat,
+            _ => Kind::List,
+        };
+        let condition = match (random.u8(..8), kind) {
+            (0, Kind::Put { .. }) => Condition::IfAbsent,
+            (1 | 2, Kind::Put { .. } | Kind::Get { .. } | Kind::Delete) => {
+                last_seen.map_or(Condition::Always, Condition::IfVersion)
+            }
+            (3, Kind::Put { .. }) if self.asks_if_present => Condition::IfPresent,
+            _ => Condition::Always,
+        };
+        (in_flight + in_doubt < MOST_OPEN).then(|| Intent { condition, ..self.begin(key, kind) })
+    }
+
+    pub fn begin(&mut self, key: usize, kind: Kind) -> Intent {
+        self.keys[key].in_flight += 1;
+        if let Kind::Put { id, size } = kind {
+            self.keys[key].writes.push((id, size));
+        }
+        let began = self.tick();
+        Intent { key, kind, condition: Condition::Always, began, left: began }
+    }
+
+    pub fn note_unsent(&self, intent: &mut Intent) {
+        intent.left = self.clock;
+    }
+
+    /// Takes a buffer of [`LARGEST`] bytes from `buffers` if the operation needs one.
+    pub fn operation<'a>(intent: &Intent, name: &'a [u8], buffers: &mut Vec<Buffer>) -> Operation<'a> {
+        let mut buffer = || buffers.pop().expect("there is a buffer for every operation in flight");
+        let operation = match intent.kind {
+            Kind::Put { id, size } => {
+                let mut buffer = buffer();
+                buffer[..size].copy_from_slice(&BYTES[id..][..size]);
+                Operation::put(name, buffer, size)
+            }
+            Kind::Get { offset, length } => Operation::get_range(name, offset as u64, length, buffer()),
+            Kind::Delete => Operation::delete(name),
+            Kind::Stat => Operation::stat(name),
+            Kind::List => Operation::new(Op::List, b"", Some(buffer())),
+        };
+        operation.only(intent.condition)
+    }
+
+    /// Adds a reply to the history. Returns its error if that tells nothing about the key.
+    pub fn end<'a>(&mut self, intent: Intent, done: &'a Completion) -> Option<&'a Error> {
+        let (Intent { kind, condition, began, .. }, ended) = (intent, self.tick());
+        let key = &mut self.keys[intent.key];
+        key.in_flight -= 1;
+        let bytes = |len| &done.buffer.as_ref().expect("a read returns its buffer")[..len];
+        let action = match (&done.result, kind) {
+            (Ok(page), Kind::List) => {
+                assert_eq!(page.size, 0, "these few keys fit one page");
+                self.note_listing(bytes(page.len), began, ended);
+                return None;
+            }
+            (Ok(outcome), _) => {
+                let (version, size) = (outcome.version, outcome.size);
+                key.last_seen = Some(version);
+                match kind {
+                    Kind::Put { id, size } => {
+                        Action::Put { id, size: size as u64, condition, version: Some(version) }
+                    }
+                    Kind::Delete => Action::Delete { condition, removed: Some(version) },
+                    Kind::Get { offset, .. } => {
+                        assert!(condition.holds_for(Some(version)));
+                        let could_be = |&&(id, written): &&(WriteId, usize)| {
+                            written as u64 == size && BYTES[id + offset..].starts_with(bytes(outcome.len))
+                        };
+                        let among = key.writes.iter().filter(could_be).map(|(id, _)| *id).collect();
+                        Action::Saw { version, size, among: Some(among) }
+                    }
+                    _ => Action::Saw { version, size, among: None },
+                }
+            }
+            (Err(error), _) => match (error.kind(), error.found()) {
+                (ErrorKind::OutcomeUnknown, _) => {
+                    let action = match kind {
+                        Kind::Put { id, size } => {
+                            Action::Put { id, size: size as u64, condition, version: None }
+                        }
+                        _ => Action::Delete { condition, removed: None },
+                    };
+                    let settled = key.recoveries.iter().copied().find(|&recovered| recovered > intent.left);
+                    key.in_doubt += usize::from(settled.is_none());
+                    key.events.push(Event {
+                        began,
+                        reported: ended,
+                        ended: settled.unwrap_or(u64::MAX),
+                        action,
+                    });
+                    return Some(error);
+                }
+                (ErrorKind::NotFound, _) if matches!(kind, Kind::Delete) => Action::DeletedNothing,
+                (ErrorKind::NotFound, _) => Action::SawNothing,
+                (ErrorKind::ConditionFailed | ErrorKind::OutOfRange, found) => {
+                    let holds = condition.holds_for(found.map(|found| found.version));
+                    assert_eq!(holds, error.kind() == ErrorKind::OutOfRange, "{intent:?}: {error}");
+                    found.map_or(Action::SawNothing, |found| Action::Saw {
+                        version: found.version,
+                        size: found.size,
+                        among: None,
+                    })
+                }
+                _ => return Some(error),
+            },
+        };
+        key.events.push(Event { began, reported: ended, ended, action });
+        None
+    }
+
+    fn note_listing(&mut self, page: &[u8], began: u64, ended: u64) {
+        let mut listed = Listed::decode_all(page).unwrap();
+        for key in &mut self.keys {
+            let found =
+                listed.iter().position(|entry| entry.key == key.name).map(|at| listed.swap_remove(at));
+            let saw = |entry: Listed<'_>| Action::Saw {
+                version: entry.version,
+                size: entry.size.into(),
+                among: None,
+            };
+            key.events.push(Event {
+                began,
+                reported: ended,
+                ended,
+                action: found.map_or(Action::SawNothing, saw),
+            });
+        }
+        assert_eq!(listed, [], "listed twice, or never stored");
+    }
+
+    /// The key's drive has been recovered, so each write in doubt has happened by now or never will.
+    pub fn note_recovery(&mut self, key: usize) {
+        let now = self.tick();
+        let key = &mut self.keys[key];
+        key.recoveries.push(now);
+        if std::mem::take(&mut key.in_doubt) > 0 {
+            key.events.iter_mut().filter(|event| event.ended == u64::MAX).for_each(|event| event.ended = now);
+        }
+    }
+
+    /// Panics unless every key's history is linearizable.
+    pub fn check(&self) {
+        for (number, key) in self.keys.iter().enumerate() {
+            history::check(&key.events, self.is_cache).unwrap_or_else(|why| panic!("key {number}: {why}"));
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! Making room on one drive of a cache, by the worker that owns its journal.
+//!
+//! An eviction is a DELETE of one version, journalled like any other, so space is reused under the
+//! same rules. Some room is kept free ahead of need. PUTs that find none wait here, first come first served.
+//!
+//! A PUT takes space only for bytes that have arrived, so a large one holds some while it asks for more.
+//! Several of them could fill the drive with halves of values. Each therefore first claims all that it may
+//! come to, and claims never add up to more than the drive. A claim evicts nothing.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::context::Context;
+use super::message::{Answer, Change, Commit, Requester, Wish};
+use super::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
+use nvmerail_device::DriveId;
+use nvmerail_proto::limits::PAGE;
+use nvmerail_proto::placement::KeyHash;
+use nvmerail_proto::text::Size;
+use nvmerail_proto::wire::{Condition, Failure, Status};
+use nvmerail_store::{Drive, Entry, Extents, Need, Value, Victim, Victims};
+
+/// One part in this many of a drive is kept free, up to the most.
+const HEADROOM_PART: u64 = 16;
+const MOST_HEADROOM: u64 = (2 << 30) / PAGE as u64;
+/// While transfers hold one part in this many, evicting more would only let them push the whole cache out.
+const TRANSFER_PART: u64 = 4;
+/// After this long, those transfers seem stuck, and no longer hold evictions up.
+const PATIENT_TICKS: u128 = 4;
+/// Smaller claims may pass one that does not fit yet, until it has waited this long.
+const PASSING_TICKS: u128 = 2 * CONTENDED_STALL_LIMIT.as_millis() / TICK.as_millis();
+/// Longer than a stalled client can last.
+const HOPELESS_TICKS: u128 = 2 * STALL_LIMIT.as_millis() / TICK.as_millis();
+const EVICTIONS_IN_A_STEP: usize = 128;
+const MOST_UNDER_WAY: usize = 4096;
+/// Besides going with the time, the clock ticks this often while writes fill the drive or its index once.
+const TICKS_IN_A_FILL: u64 = 1024;
+
+fn headroom(drive: &Drive) -> u64 {
+    (drive.capacity_pages() / HEADROOM_PART).min(MOST_HEADROOM)
+}
+
+/// What one value may take with its headers. The rest lets small values be written beside it.
+pub fn most_pages_of_a_value(drive: &Drive) -> u64 {
+    drive.capacity_pages() - headroom(drive) / 2
+}
+
+/// Fails if no eviction could make room for a value of this size.
+pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
+    let usable = drive.capacity_pages() - headroom(drive);
+    if Need::whole(size, 0).pages() <= usable {
+        return Ok(());
+    }
+    Err(Status::Full.because(format!(
+        "drive {} cannot make room for a value of {}: it caches {} with the headers; split the value, or use larger drives",
+        drive.name,
+        Size::of(size),
+        Size(usable * PAGE as u64)
+    )))
+}
+
+struct Waiter {
+    requester: Requester,
+    need: Need,
+    is_claimed: bool,
+}
+
+pub struct Evictor {
+    drive: DriveId,
+    /// In pages, as are all amounts here.
+    capacity: u64,
+    headroom: u64,
+    victims: Victims,
+    /// The pages of each version whose eviction is not durable yet, and their sum.
+    under_way: BTreeMap<u64, u64>,
+    freeing: u64,
+    /// Those with a claim come first, since the others may need what they hold.
+    wishes: VecDeque<Waiter>,
+    claims: VecDeque<(Requester, u64)>,
+    /// For how long the first claim has waited.
+    claim_ticks: u128,
+    /// What was free when the first wish last did not fit. Trying is costly on a fragmented drive.
+    refused_at: Option<u64>,
+    /// For how long the first wish has waited with nothing being committed.
+    stuck_ticks: u128,
+    /// The values and pages that were stored since the clock last ticked.
+    stored: (u64, u64),
+    /// Spares an idle step the allocator's lock.
+    is_due: bool,
+}
+
+impl Evictor {
+    pub fn new(id: DriveId, drive: &Drive) -> Self {
+        drive.clock.tick();
+        Self {
+            drive: id,
+            capacity: drive.capacity_pages(),
+            headroom: headroom(drive),
+            victims: Victims::default(),
+            under_way: BTreeMap::new(),
+            freeing: 0,
+            wishes: VecDeque::new(),
+            claims: VecDeque::new(),
+            claim_ticks: 0,
+            refused_at: None,
+            stuck_ticks: 0,
+            stored: (0, 0),
+            is_due: true,
+        }
+    }
+
+    pub fn enqueue(&mut self, requester: Requester, wish: Wish) {
+        match wish {
+            Wish::Claim { pages } => self.claims.push_back((requester, pages)),
+            Wish::Space { need, is_claimed } => {
+                let place = self.wishes.partition_point(|other| other.is_claimed || !is_claimed);
+                self.wishes.insert(place, Waiter { requester, need, is_claimed });
+                self.refused_at.take_if(|_| place == 0);
+            }
+        }
+    }
+
+    pub fn tick(&mut self, drive: &Drive) {
+        drive.clock.tick();
+        self.stuck_ticks += u128::from(!self.wishes.is_empty() && self.under_way.is_empty());
+        self.claim_ticks += u128::from(!self.claims.is_empty());
+        (self.refused_at, self.is_due) = (None, true);
+    }
+
+    /// Space that counted as free all along has become usable.
+    pub fn note_deallocated(&mut self) {
+        self.refused_at = None;
+    }
+
+    /// Adds evictions to `commits`. Returns whether it did anything.
+    pub fn advance(&mut self, commits: &mut VecDeque<Commit>, cx: &mut Context) -> bool {
+        if !self.is_due && !self.has_waiters() {
+            return false;
+        }
+        let (has_answered, before) = (self.answer_claims(cx) | self.answer_wishes(cx), commits.len());
+        let drive = cx.drive(self.drive);
+        drive.set_crowded(self.has_waiters());
+        let goal = self.freeing + self.shortfall(drive);
+        while self.freeing < goal
+            && commits.len() < before + EVICTIONS_IN_A_STEP
+            && self.under_way.len() < MOST_UNDER_WAY
+            && (self.under_way.len() as u64) < drive.usage().keys
+            && let Some(victim) =
+                self.victims.next(&drive.index, |_, value| self.under_way.contains_key(&value.version().0))
+        {
+            commits.push_back(self.begin(victim));
+        }
+        self.is_due = commits.len() > before;
+        has_answered || self.is_due
+    }
+
+    fn has_waiters(&self) -> bool {
+        !self.wishes.is_empty() || !self.claims.is_empty()
+    }
+
+    fn answer_claims(&mut self, cx: &mut Context) -> bool {
+        let waiting = self.claims.len();
+        let mut next = 0;
+        while let Some(&(_, pages)) =
+            self.claims.get(next).filter(|_| next == 0 || self.claim_ticks < PASSING_TICKS)
+        {
+            if cx.drive(self.drive).try_claim(pages) {
+                let (requester, _) = self.claims.remove(next).expect("it was just seen");
+                cx.grant(requester, Ok(Extents::new()));
+                self.claim_ticks = if next == 0 { 0 } else { self.claim_ticks };
+            } else {
+                next += 1;
+            }
+        }
+        self.claims.len() < waiting
+    }
+
+    fn answer_wishes(&mut self, cx: &mut Context) -> bool {
+        let waiting = self.wishes.len();
+        while let Some(room) = self.room_for_the_first(cx.drive(self.drive)) {
+            let Waiter { requester, .. } = self.wishes.pop_front().expect("there was a first");
+            cx.grant(requester, room);
+            (self.refused_at, self.stuck_ticks) = (None, 0);
+        }
+        self.wishes.len() < waiting
+    }
+
+    /// `None` if it must wait on.
+    fn room_for_the_first(&mut self, drive: &Drive) -> Option<Result<Extents, Failure>> {
+        let (need, free) = (self.wishes.front()?.need, Some(drive.free_pages()));
+        if self.refused_at != free
+            && let Ok(extents) = drive.space().allocate(need)
+        {
+            return Some(Ok(extents));
+        }
+        self.refused_at = free;
+        (self.stuck_ticks >= HOPELESS_TICKS).then(|| {
+            Err(Status::Full.because(format!(
+                "drive {} cannot make room: transfers that do not end hold its space; try again, or use larger drives",
+                drive.name
+            )))
+        })
+    }
+
+    /// The pages to evict, beyond those that are under way.
+    fn shortfall(&self, drive: &Drive) -> u64 {
+        let (free, in_transfer) = (drive.free_pages(), drive.pages_in_transfer());
+        let first = self.wishes.front();
+        let may_wait = self.stuck_ticks < PATIENT_TICKS && !first.is_some_and(|first| first.is_claimed);
+        let goal = match first.map(|first| first.need.pages()) {
+            _ if in_transfer >= self.capacity / TRANSFER_PART && may_wait => 0,
+            // It must wait for those transfers, however much is evicted.
+            Some(pages) if pages + in_transfer > self.capacity => 0,
+            // There is enough, but in holes too small for a record.
+            Some(pages) if pages <= free && self.under_way.is_empty() => free + pages,
+            Some(pages) => pages + self.headroom,
+            // Evictions that go together share a flush.
+            None if free + self.freeing >= self.headroom * 3 / 4 => 0,
+            None => self.headroom,
+        };
+        goal.saturating_sub(free + self.freeing)
+    }
+
+    pub fn evict_any_but(
+        &mut self,
+        drive: &Drive,
+        is_spared: impl Fn(KeyHash, &Value) -> bool,
+    ) -> Option<Commit> {
+        self.victims.next(&drive.index, is_spared).map(|victim| self.begin(victim))
+    }
+
+    fn begin(&mut self, Victim { hash, key, version, pages }: Victim) -> Commit {
+        if self.under_way.insert(version.0, pages).is_none() {
+            self.freeing += pages;
+        }
+        let condition = Condition::IfVersion(version);
+        Commit {
+            requester: None,
+            change: Change { drive: self.drive, hash, condition, entry: Entry::Delete(key) },
+        }
+    }
+
+    /// For each commit of a durable batch, before the index changes.
+    pub fn note_concluded(&mut self, drive: &Drive, commit: &Commit, answer: &Answer) {
+        (self.refused_at, self.stuck_ticks, self.is_due) = (None, 0, true);
+        if let (None, Condition::IfVersion(version)) = (&commit.requester, commit.change.condition) {
+            self.freeing -= self.under_way.remove(&version.0).unwrap_or(0);
+            if answer.status == Status::Ok {
+                drive.note_evicted(answer.size);
+            }
+        } else if let Some(value) = commit.change.entry.value() {
+            let (values, pages) = (self.stored.0 + 1, self.stored.1 + value.pages());
+            self.stored = (values, pages);
+            if values * TICKS_IN_A_FILL >= drive.layout().max_keys || pages * TICKS_IN_A_FILL >= self.capacity
+            {
+                drive.clock.tick();
+                self.stored = (0, 0);
+            }
+        }
+    }
+
+    /// Answers everyone once the drive has failed.
+    pub fn abandon(&mut self, why: &str, cx: &mut Context) {
+        cx.drive(self.drive).set_crowded(false);
+        let claimants = self.claims.drain(..).map(|(requester, _)| requester);
+        for requester in self.wishes.drain(..).map(|waiter| waiter.requester).chain(claimants) {
+            cx.grant(requester, Err(Status::Unavailable.because(why)));
+        }
+    }
+}

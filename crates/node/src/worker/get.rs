@@ -1,0 +1,224 @@
+//! GET: read each record into the arena, check it, and send those same bytes.
+//!
+//! A few records are read at once and leave in order. The request holds its [`Value`] throughout,
+//! so it returns one version whatever is written meanwhile. Nothing here allocates unless it fails.
+
+use std::mem::replace;
+use std::ops::Range;
+
+use super::context::Context;
+use super::message::Answer;
+use super::queues::Tag;
+use super::slot::{Caller, Progress, Resource, SlotId, WINDOW};
+use super::stopwatch::Stage;
+use nvmerail_device::{Command, DriveId, IoError};
+use nvmerail_proto::checksum::{block_crcs, crc32c, touch};
+use nvmerail_proto::config::Verify;
+use nvmerail_proto::limits::{BLOCK, PAGE, narrow};
+use nvmerail_proto::wire::{Failure, Piece, Reply, Request, Status};
+use nvmerail_server::{Dialect, Span};
+use nvmerail_store::{Damage, Record, Value};
+use nvmerail_sys::memory::{Buf, Slice};
+
+/// One record in the window. Its buffer holds the header page, then the blocks that are needed.
+enum Lane {
+    Free,
+    /// The range starts past the first block, so the header is a read of its own.
+    ReadingHeader,
+    HeaderRead(Buf),
+    Reading,
+    Read(Buf),
+    Failed,
+}
+
+pub struct Get {
+    drive: DriveId,
+    value: Value,
+    range: Range<usize>,
+    /// The next record to read, and the next to leave the window.
+    next: Option<Record>,
+    oldest: Option<Record>,
+    lanes: [Lane; WINDOW],
+    /// How many records have been started, and how many have left the window.
+    started: usize,
+    retired: usize,
+    failure: Option<Failure>,
+}
+
+impl Get {
+    /// The bytes of a value that a request wants; or its answer, where no drive is needed.
+    #[inline]
+    pub fn range_of(value: &Value, request: &Request<'_>, dialect: Dialect) -> Result<Range<usize>, Status> {
+        if dialect == Dialect::Redis {
+            return Some(Span::of(request).within(value.size()))
+                .filter(|range| !range.is_empty())
+                .ok_or(Status::Ok);
+        }
+        let left = (value.size() as u64).checked_sub(request.offset).ok_or(Status::OutOfRange)?;
+        match (narrow(request.offset), narrow::<usize, _>(left.min(request.length))) {
+            (_, 0) => Err(Status::Ok),
+            (_, len) if len > request.capacity => Err(Status::BufferTooSmall),
+            (start, len) => Ok(start..start + len),
+        }
+    }
+
+    #[inline(always)]
+    pub fn begin(drive: DriveId, value: Value, range: Range<usize>) -> Self {
+        let next = value.records().find(|record| record.end() > range.start);
+        let lanes = [const { Lane::Free }; WINDOW];
+        Self { drive, value, range, next, oldest: next, lanes, started: 0, retired: 0, failure: None }
+    }
+
+    pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
+        if self.failure.is_none() {
+            self.failure = cx.check_alive(caller, self.drive).err();
+        }
+        self.send_in_order(caller, cx);
+        self.read_blocks_after_header(slot, cx);
+        let blocked_on = self.read_ahead(slot, caller, cx).err();
+        if self.retired < self.started {
+            return Progress::Pending;
+        }
+        if let Some(failure) = self.failure.take() {
+            cx.answer(caller, &Answer::from(failure));
+            return Progress::Done;
+        }
+        blocked_on.map_or(Progress::Done, Progress::Blocked)
+    }
+
+    pub fn needs_memory(&self) -> bool {
+        self.next.is_some() && self.failure.is_none()
+    }
+
+    pub fn is_midway(&self) -> bool {
+        self.started > 0
+    }
+
+    /// The part of a record's payload that the client wants, and the whole blocks around it.
+    fn parts_of(&self, record: &Record) -> (Range<usize>, Range<usize>) {
+        let wanted =
+            self.range.start.saturating_sub(record.offset)..record.len.min(self.range.end - record.offset);
+        let blocks = wanted.start / BLOCK * BLOCK..record.len.min(wanted.end.next_multiple_of(BLOCK));
+        (wanted, blocks)
+    }
+
+    fn record_after(&self, record: &Record) -> Option<Record> {
+        (record.end() < self.range.end).then(|| self.value.record_after(record)).flatten()
+    }
+
+    fn read_ahead(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
+        while self.failure.is_none()
+            && self.started - self.retired < WINDOW
+            && let Some(record) = self.next
+        {
+            let (_, blocks) = self.parts_of(&record);
+            let len = if record.is_inline() { PAGE } else { PAGE + blocks.len().next_multiple_of(PAGE) };
+            let buf = cx.take(caller, Some(self.drive), len)?;
+            let (state, first_read) =
+                if blocks.start == 0 { (Lane::Reading, len) } else { (Lane::ReadingHeader, PAGE) };
+            let lane = self.started % WINDOW;
+            let read = Command::Read(record.extent.start, buf.slice(0..first_read));
+            cx.submit(self.drive, Tag::Request(slot, lane), read);
+            self.lanes[lane] = state;
+            self.started += 1;
+            self.next = self.record_after(&record);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn on_read(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
+        self.lanes[lane] = match (&self.lanes[lane], outcome) {
+            (Lane::ReadingHeader, Ok(buf)) => Lane::HeaderRead(buf),
+            (_, Ok(buf)) => Lane::Read(buf),
+            (_, Err(error)) => {
+                self.failure.get_or_insert(cx.drive(self.drive).report_unreadable(&self.value, error));
+                Lane::Failed
+            }
+        };
+    }
+
+    /// Only a range's first record can start past its first block.
+    fn read_blocks_after_header(&mut self, slot: SlotId, cx: &mut Context) {
+        if let (Lane::HeaderRead(_), Some(record)) = (&self.lanes[0], &self.oldest)
+            && let Lane::HeaderRead(buf) = replace(&mut self.lanes[0], Lane::Reading)
+        {
+            let at = record.extent.start + (1 + self.parts_of(record).1.start / PAGE);
+            let rest = PAGE..buf.len();
+            cx.submit(self.drive, Tag::Request(slot, 0), Command::Read(at, buf.slice(rest)));
+        }
+    }
+
+    fn send_in_order(&mut self, caller: &Caller, cx: &mut Context) {
+        while let back @ (Lane::Read(_) | Lane::Failed) = &mut self.lanes[self.retired % WINDOW] {
+            let (back, record) = (replace(back, Lane::Free), self.oldest.expect("a lane has a record"));
+            (self.retired, self.oldest) = (self.retired + 1, self.record_after(&record));
+            let (Lane::Read(buf), None) = (back, &self.failure) else { continue };
+            // A Redis client gets no CRCs, so it cannot check anything itself.
+            let mode = if caller.dialect == Dialect::Redis { Verify::Crc } else { cx.verify };
+            match cx.stopwatch.time(Stage::Crc, || self.check(&record, buf, mode, cx)) {
+                Ok((piece, payload)) => {
+                    cx.counters().bytes_out.add(piece.len as u64);
+                    let reply = Reply {
+                        id: caller.id,
+                        more: record.end() < self.range.end,
+                        version: Some(self.value.version()),
+                        size: self.value.size() as u64,
+                        piece,
+                        drive: cx.drive(self.drive).superblock.position,
+                        ..Reply::default()
+                    };
+                    cx.send(caller, &reply, Some(payload));
+                }
+                Err(damage) => {
+                    cx.counters().checksum_errors.add(1);
+                    self.failure = Some(cx.drive(self.drive).report_damage(&self.value, damage));
+                }
+            }
+        }
+    }
+
+    /// Holds a record against the index and its CRCs, and returns the wanted bytes with theirs.
+    #[inline(always)]
+    fn check(&self, record: &Record, buf: Buf, mode: Verify, cx: &Context) -> Result<(Piece, Slice), Damage> {
+        let header = cx.drive(self.drive).header(&self.value, record);
+        let stored = header.check(&buf[..PAGE])?;
+        let (wanted, blocks) = self.parts_of(record);
+        let in_buf = |range: &Range<usize>| {
+            let shift = |offset| header.payload_start() + offset - blocks.start;
+            shift(range.start)..shift(range.end)
+        };
+        let mut piece = Piece {
+            offset: record.offset + wanted.start - self.range.start,
+            len: wanted.len(),
+            first_block: wanted.end.min(blocks.start + BLOCK) - wanted.start,
+            ..Piece::default()
+        };
+        let stored = |start: usize| stored[start / BLOCK].get();
+        let verify = |blocks: &Range<usize>| {
+            let mut found = blocks.clone().step_by(BLOCK).zip(block_crcs(&buf[in_buf(blocks)]));
+            let wrong = found.find(|&(start, crc)| crc != stored(start));
+            wrong.map_or(Ok(()), |(start, _)| Err(Damage::Block(record.offset + start)))
+        };
+        match mode {
+            Verify::Crc => verify(&blocks)?,
+            Verify::Touch => touch(&buf[in_buf(&wanted)]),
+            Verify::Off => {}
+        }
+        for start in blocks.clone().step_by(BLOCK) {
+            let block = start..blocks.end.min(start + BLOCK);
+            let sent = block.start.max(wanted.start)..block.end.min(wanted.end);
+            // The client cannot check a part of a block against the stored CRC, so we always do.
+            if sent != block && mode != Verify::Crc {
+                verify(&block)?;
+            }
+            piece.crcs.push(if sent == block { stored(start) } else { crc32c(&buf[in_buf(&sent)]) });
+        }
+        Ok((piece, buf.slice(in_buf(&wanted))))
+    }
+
+    #[inline(always)]
+    pub fn release(self, cx: &Context) {
+        cx.drive(self.drive).release(self.value);
+    }
+}

@@ -1,0 +1,115 @@
+//! Turning the loop on a real clock: when a worker spins, when it sleeps, and what its time goes to.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Worker;
+use super::context::Context;
+use super::times::{RECLAIM_INTERVAL, TICK};
+use nvmerail_proto::config::Idle;
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::stats::{Counter, Counters};
+use nvmerail_sys::host::wake::Watch;
+
+/// How long a worker polls after it last served a client, and how long if it has requests in hand.
+const SPIN: Duration = Duration::from_micros(200);
+const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
+/// How often a drive that must be polled is, while it has only background work.
+const NAP: Duration = Duration::from_millis(1);
+/// For a worker with no background work, so that hundreds of them cost an idle node little.
+const QUIET_SLEEP: Duration = Duration::from_secs(1);
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+
+/// Picks the counter that some time goes to.
+type Purpose = fn(&Counters) -> &Counter;
+
+impl Worker {
+    /// Serves until `is_stopping`, and then for as long as the shard needs to finish its requests.
+    pub fn run(&mut self, idle: Idle, is_stopping: impl Fn() -> bool) {
+        let mut now = Instant::now();
+        let (mut last_served, mut awaited) = (now, None);
+        while !is_stopping() {
+            let (began, mut is_busy) = (now, self.step(now));
+            let spin = if self.requests.is_empty() { SPIN } else { SPIN_FOR_REQUESTS };
+            if !is_busy && idle == Idle::Sleep && began - last_served > spin {
+                is_busy = self.sleep(&is_stopping);
+            } else if !is_busy && self.cx.queues.awaits_a_kernel_thread() {
+                std::thread::yield_now();
+            }
+            now = Instant::now();
+            if self.has_served {
+                last_served = now;
+            }
+            // It changes only when there is work, and finding it looks at every connection.
+            awaited = (!is_busy).then(|| awaited.unwrap_or_else(|| self.awaited()));
+            let purpose = awaited.unwrap_or(|counters| &counters.busy_ns);
+            purpose(self.cx.counters()).add(narrow((now - began).as_nanos()));
+        }
+        // Another worker's requests may still need this one's journals, so all leave together.
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        self.is_draining = true;
+        while !self.is_team_drained() && Instant::now() < deadline {
+            if !self.step(Instant::now()) {
+                std::thread::sleep(SPIN);
+            }
+        }
+    }
+
+    fn awaited(&self) -> Purpose {
+        let has_io = self.cx.queues.has_awaited();
+        if !has_io && !self.cx.peers.hold_nothing() {
+            |counters| &counters.awaiting_network_ns
+        } else if has_io || !self.requests.is_empty() {
+            |counters| &counters.awaiting_drives_ns
+        } else {
+            |counters| &counters.awaiting_requests_ns
+        }
+    }
+
+    /// Sleeps until a client, a drive, another worker or the next tick needs this worker.
+    /// Returns whether it found work instead.
+    fn sleep(&mut self, is_called_off: impl Fn() -> bool) -> bool {
+        let team = Arc::clone(&self.cx.team);
+        let waker = team.waker(self.cx.index);
+        if self.longest_sleep(&mut Watch::default()).is_none() {
+            return false;
+        }
+        waker.prepare();
+        self.cx.transports.iter_mut().for_each(|transport| transport.arm());
+        let (is_busy, mut watch) = (self.step(Instant::now()), Watch::default());
+        match self.longest_sleep(&mut watch) {
+            Some(limit) if !is_busy && !is_called_off() => waker.sleep(watch, limit),
+            _ => waker.cancel(),
+        }
+        is_busy
+    }
+
+    fn longest_sleep<'a>(&'a self, watch: &mut Watch<'a>) -> Option<Duration> {
+        let limit = match self.cx.queues.watch(watch) {
+            true if self.can_miss_ticks() => QUIET_SLEEP,
+            true if self.cx.waiting.is_arena_wanted() => RECLAIM_INTERVAL,
+            true => TICK,
+            false if self.cx.queues.has_awaited() => return None,
+            false => NAP,
+        };
+        self.cx.transports.iter().all(|transport| transport.watch(watch)).then_some(limit)
+    }
+
+    /// Whether it has no scrub to pace, no I/O or transfer to time, and no failed drive to let go of.
+    fn can_miss_ticks(&self) -> bool {
+        let Context { queues, peers, team, .. } = &self.cx;
+        self.owned.is_empty()
+            && self.requests.is_empty()
+            && queues.outstanding() == 0
+            && peers.hold_nothing()
+            && !queues.open_drives().any(|drive| team.shard.drive(drive).has_failed())
+    }
+
+    /// Whether every worker has answered its last request, and that answer's payload has left.
+    fn is_team_drained(&self) -> bool {
+        if self.requests.is_empty() && self.cx.peers.hold_nothing() {
+            self.cx.team.note_drained(self.cx.index);
+        }
+        self.cx.team.is_drained()
+    }
+}

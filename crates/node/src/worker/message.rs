@@ -1,0 +1,104 @@
+//! What workers send each other, and the node's other threads.
+
+use std::sync::mpsc::Sender;
+
+use super::slot::SlotId;
+use nvmerail_device::{DeviceError, DriveId, OpenDrive};
+use nvmerail_proto::placement::KeyHash;
+use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version};
+use nvmerail_store::{Drive, Entry, Extents, Journal, Need, Superblock, Value};
+
+/// A last reply that has no payload.
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub status: Status,
+    pub version: Option<Version>,
+    pub size: usize,
+    pub text: String,
+}
+
+impl Answer {
+    /// A status together with what the key holds.
+    pub fn about(status: Status, value: Option<&Value>) -> Self {
+        Self {
+            status,
+            version: value.map(Value::version),
+            size: value.map_or(0, Value::size),
+            text: String::new(),
+        }
+    }
+}
+
+impl From<Failure> for Answer {
+    fn from(Failure { status, text }: Failure) -> Self {
+        Self { status, text, ..Self::default() }
+    }
+}
+
+/// A PUT whose data is on the drive, or a DELETE.
+pub struct Change {
+    pub drive: DriveId,
+    pub hash: KeyHash,
+    pub condition: Condition,
+    pub entry: Entry,
+}
+
+impl Change {
+    /// Gives a PUT's space back.
+    pub fn abandon(self, drive: &Drive) {
+        if let Entry::Put(value) = self.entry {
+            drive.release(value);
+        }
+    }
+}
+
+pub struct Commit {
+    /// `None` for an eviction.
+    pub requester: Option<Requester>,
+    pub change: Change,
+}
+
+/// What a PUT asks of its drive's owner.
+#[derive(Clone, Copy)]
+pub enum Wish {
+    /// Leave to grow to this size in a cache. See [`evict`](super::evict).
+    Claim {
+        pages: u64,
+    },
+    Space {
+        need: Need,
+        is_claimed: bool,
+    },
+}
+
+pub(super) enum Message {
+    Commit(Requester, Change, Option<Timestamp>),
+    /// The change came after its deadline, and has not been ordered.
+    Late(SlotId, Change),
+    Verdict(SlotId, Answer),
+    Wish(DriveId, Requester, Wish),
+    /// With the space, if that was the wish.
+    Granted(SlotId, Result<Extents, Failure>),
+    /// With the size of the client's buffer.
+    Document(SlotId, Vec<u8>, usize),
+    Amend(DriveId, Box<Superblock>, Sender<()>),
+    Attach(DriveId, OpenDrive, Sender<Result<(), DeviceError>>),
+    Adopt(DriveId, Box<Journal>, Sender<()>),
+}
+
+/// Work that would block a worker.
+#[derive(Clone)]
+pub enum Order {
+    Replace(Replacement),
+    /// `hosts` are the addresses that the client calls.
+    Survey {
+        hosts: String,
+        capacity: usize,
+    },
+}
+
+/// Where a request waits for work that another thread does.
+pub struct Requester {
+    pub(super) worker: usize,
+    pub(super) slot: SlotId,
+}

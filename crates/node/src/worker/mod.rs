@@ -1,0 +1,370 @@
+//! The loop: one thread's requests, from the transports to the drives and back.
+//!
+//! ```text
+//! GET  request -> index -> drive reads into arena -> CRC -> RDMA WRITE from the same bytes -> reply
+//! PUT  request -> RDMA READ into arena -> CRC -> drive writes the same bytes -> journal -> reply
+//! ```
+//! Invariants:
+//! - [`Worker::step`] never blocks, and takes the time as an argument.
+//! - A write with a deadline is ordered among the commits before that deadline, or never.
+//! - A request that waits for the arena holds none of it, so every accepted request can finish.
+//! - A request ends only when all of its I/O has come back, or its drive has failed for good.
+
+mod allowance;
+mod checkpoint;
+mod commit;
+mod context;
+mod deallocate;
+mod evict;
+mod get;
+mod idle;
+mod intake;
+mod late;
+mod latency;
+mod lookups;
+mod mend;
+mod message;
+mod mirror;
+mod owned;
+mod parts;
+mod peers;
+mod put;
+mod queues;
+mod report;
+mod request;
+mod scrub;
+mod slot;
+mod space_queue;
+mod stopwatch;
+mod team;
+mod times;
+mod waiting;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+pub use message::Order;
+pub use parts::Parts;
+pub use stopwatch::{Stage, StageTimes};
+pub use team::Team;
+
+use self::commit::Upkeep;
+use self::context::Context;
+use self::intake::Intake;
+use self::lookups::Lookups;
+use self::message::Message;
+use self::owned::Owned;
+use self::queues::{Done, Tag};
+use self::request::{Active, State};
+use self::slot::{Progress, Resource, SlotId};
+use self::times::{CONTENDED_STALL_LIMIT, RECLAIM_INTERVAL, STALL_LIMIT, TICK};
+use nvmerail_device::IoError;
+use nvmerail_proto::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
+use nvmerail_store::BATCH_PAGES;
+use nvmerail_sys::memory::{Arena, Charge, Slice, Use};
+
+/// A step stops reaping after this much, so that the bytes it has checked leave while they are
+/// in cache and the drives get new work before they run dry.
+const REAP_BYTES: usize = CHUNK;
+/// What one step spills at most, so that the copying itself does not hold up the healthy clients.
+const SPILL_BYTES: usize = 8 * CHUNK;
+/// Requests that move as one batch keep the client, the worker and the drives waiting for each other
+/// in turn. So a step splits them into this many batches, though none smaller than the least.
+const BATCHES: usize = 3;
+const LEAST_BATCH: usize = 10;
+
+/// The smallest arena for a worker that owns this many journals.
+pub fn min_arena(journals: usize) -> usize {
+    Arena::footprint(commit::BUFFERS * journals, BATCH_PAGES * PAGE) + 2 * MAX_RECORD
+}
+
+pub struct Worker {
+    cx: Context,
+    requests: Slab<Active>,
+    tables: Charge,
+    lookups: Lookups,
+    arrived: VecDeque<SlotId>,
+    fetched: Vec<(u64, Option<Slice>)>,
+    owned: Owned,
+    io_timeout: Duration,
+    next_tick: Option<Instant>,
+    next_reclaim: Option<Instant>,
+    is_draining: bool,
+    /// Whether the last step had more than background work.
+    has_served: bool,
+}
+
+impl Worker {
+    pub fn new(mut parts: Parts) -> Self {
+        let Parts { scrub, deallocate, .. } = parts;
+        let mut owned = Owned::new(Upkeep { scrub, deallocate, when_full: parts.team.when_full });
+        for (id, journal) in std::mem::take(&mut parts.journals) {
+            let adopted = owned.adopt(id, parts.team.shard.drive(id), journal, &parts.arena);
+            assert!(adopted.is_ok(), "the arena is at least `min_arena`");
+        }
+        Self {
+            io_timeout: parts.io_timeout,
+            tables: Charge::empty(parts.team.quota(parts.index), Use::Basic),
+            cx: Context::new(parts),
+            requests: Slab::new(),
+            lookups: Lookups::new(),
+            arrived: VecDeque::new(),
+            fetched: Vec::new(),
+            owned,
+            next_tick: None,
+            next_reclaim: None,
+            is_draining: false,
+            has_served: false,
+        }
+    }
+
+    /// Does all that can be done at once, old work first. Returns whether there was any.
+    ///
+    /// `now` must have been read after the step before had ended.
+    pub fn step(&mut self, now: Instant) -> bool {
+        self.cx.now = now;
+        self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
+        self.cx.timer.begin_step(now, self.cx.team.latencies(self.cx.index));
+        self.has_served = false;
+        let mut busy = self.reap();
+        self.has_served |= self.owned.order_changes(&mut self.cx);
+        self.has_served |= self.read_mail();
+        self.owned.adopt_arrivals(&self.cx);
+        self.has_served |= self.poll_transports(now);
+        self.reclaim_memory(now);
+        self.has_served |= self.wake_waiters();
+        self.start_arrivals();
+        if self.next_tick.is_none_or(|tick| now >= tick) {
+            self.tick(now);
+        }
+        busy |= self.owned.advance(&mut self.cx);
+        let Context { queues, transports, stopwatch, .. } = &mut self.cx;
+        stopwatch.time(Stage::Submit, || queues.ring());
+        for transport in transports {
+            self.has_served |= stopwatch.time_if(Stage::Send, || transport.flush(now), |&any| any);
+        }
+        busy |= self.has_served;
+        self.cx.stopwatch.end_step(busy, self.cx.team.stage_counters(self.cx.index));
+        busy
+    }
+
+    fn batch(&self) -> usize {
+        LEAST_BATCH.max(self.requests.len() / BATCHES)
+    }
+
+    fn start_arrivals(&mut self) {
+        let (batch, mut started) = (self.batch(), 0);
+        while let Some(slot) = self.arrived.pop_front() {
+            if started == batch {
+                self.cx.stopwatch.time(Stage::Submit, || self.cx.queues.ring());
+                started = 0;
+            }
+            self.advance(slot);
+            started += 1;
+        }
+    }
+
+    fn reap(&mut self) -> bool {
+        let (batch, mut reaped, mut bytes) = (self.batch(), 0, 0);
+        while reaped < batch
+            && bytes < REAP_BYTES
+            && let Some(done) = self.cx.stopwatch.time_if(
+                Stage::Reap,
+                || self.cx.queues.reap(self.cx.team.traffic(self.cx.index)),
+                Option::is_some,
+            )
+        {
+            (reaped, bytes) = (reaped + 1, bytes + done.size);
+            self.has_served |= !done.tag.is_background();
+            if let Done { tag: Tag::Request(slot, lane), buf, result, .. } = done {
+                let outcome = result.and_then(|()| buf.ok_or(IoError::Gone));
+                self.requests[slot.0].on_io(lane, outcome, &self.cx);
+                self.advance(slot);
+            } else {
+                self.owned.on_io(done, &mut self.cx);
+            }
+        }
+        reaped > 0
+    }
+
+    fn read_mail(&mut self) -> bool {
+        let mut any = false;
+        while let Some(message) = self.cx.next_message() {
+            any = true;
+            match message {
+                Message::Commit(requester, change, deadline) => {
+                    self.owned.receive(requester, change, deadline)
+                }
+                Message::Late(slot, change) => {
+                    self.requests[slot.0].on_late(change);
+                    self.advance(slot);
+                }
+                Message::Wish(drive, requester, wish) => {
+                    self.owned.wish(drive, requester, wish, &mut self.cx)
+                }
+                Message::Granted(slot, outcome) => {
+                    self.requests[slot.0].on_granted(outcome);
+                    self.advance(slot);
+                }
+                Message::Amend(drive, newest, on_amended) => self.owned.amend(drive, &newest, on_amended),
+                Message::Attach(id, drive, report) => _ = report.send(self.cx.queues.attach(id, &drive)),
+                Message::Adopt(id, journal, on_adopted) => self.owned.adopt_soon(id, *journal, on_adopted),
+                Message::Document(slot, bytes, capacity) => {
+                    self.requests[slot.0].on_document(bytes, capacity);
+                    self.advance(slot);
+                }
+                Message::Verdict(slot, answer) => {
+                    self.requests[slot.0].on_verdict(answer);
+                    self.advance(slot);
+                }
+            }
+        }
+        any
+    }
+
+    fn poll_transports(&mut self, now: Instant) -> bool {
+        let mut busy = false;
+        let Context { transports, peers, team, index, stopwatch, timer, .. } = &mut self.cx;
+        for (transport, polled) in transports.iter_mut().enumerate() {
+            let mut intake = Intake {
+                transport,
+                dialect: polled.dialect(),
+                team,
+                counters: team.counters(*index),
+                timer,
+                is_draining: self.is_draining,
+                peers,
+                requests: &mut self.requests,
+                tables: &mut self.tables,
+                lookups: &mut self.lookups,
+                arrived: &mut self.arrived,
+                fetched: &mut self.fetched,
+            };
+            let receive = || {
+                let any = polled.poll(now, &mut intake);
+                intake.look_up();
+                any
+            };
+            busy |= stopwatch.time_if(Stage::Receive, receive, |&any| any);
+        }
+        let mut fetched = std::mem::take(&mut self.fetched);
+        for (tag, slice) in fetched.drain(..) {
+            let (slot, lane) = SlotId::of_fetch(tag);
+            self.requests[slot.0].on_fetched(lane, slice);
+            self.advance(slot);
+        }
+        self.fetched = fetched;
+        busy
+    }
+
+    fn reclaim_memory(&mut self, now: Instant) {
+        let is_wanted = self.cx.waiting.is_arena_wanted() || self.cx.quota.is_nearly_used_up();
+        // The pause starts at the step after a pass, however long that took.
+        if is_wanted && now >= *self.next_reclaim.get_or_insert(now + RECLAIM_INTERVAL) {
+            let mut allowance = SPILL_BYTES;
+            self.cx.transports.iter_mut().for_each(|transport| transport.reclaim(now, &mut allowance));
+            self.next_reclaim = None;
+        }
+    }
+
+    /// Serves each queue in order, until its first request has to wait for the same thing again.
+    fn wake_waiters(&mut self) -> bool {
+        let (mut next, mut moves, waiters) = (0, 0, self.requests.len());
+        while let Some(resource) = self.cx.waiting.resource(next) {
+            while let Some(slot) = self.cx.waiting.first(resource) {
+                self.cx.waiting.turn = Some(resource);
+                let blocked_on = self.try_advance(slot);
+                self.cx.waiting.turn = None;
+                if blocked_on == Some(resource) {
+                    next += 1;
+                    break;
+                }
+                self.cx.waiting.remove_first(resource);
+                blocked_on.into_iter().for_each(|other| self.wait_for(other, slot));
+                moves += 1;
+                // A crowd of stalled clients may be ahead of a healthy one.
+                if !matches!(resource, Resource::PeerShare(_)) && self.cx.has_slow_clients() {
+                    let arrival = |slot: SlotId| self.requests[slot.0].arrival.map(|(_, time)| time);
+                    self.cx.waiting.alternate_with_the_newest(resource, arrival);
+                }
+                debug_assert!(moves <= 8 * waiters * waiters, "requests go round the queues in a circle");
+            }
+        }
+        moves > 0
+    }
+
+    fn advance(&mut self, slot: SlotId) {
+        if let Some(resource) = self.try_advance(slot) {
+            self.wait_for(resource, slot);
+        }
+    }
+
+    fn wait_for(&mut self, resource: Resource, slot: SlotId) {
+        self.cx.wait_for(resource, slot, self.requests[slot.0].is_midway());
+    }
+
+    fn try_advance(&mut self, slot: SlotId) -> Option<Resource> {
+        let request = &mut self.requests[slot.0];
+        let progress = request.advance(slot, &mut self.cx);
+        if request.caller.is_in_line && (matches!(progress, Progress::Done) || !request.needs_memory()) {
+            request.caller.is_in_line = false;
+            self.arrived.extend(self.cx.peers.leave_line(request.caller.peer));
+        }
+        match progress {
+            Progress::Pending => None,
+            Progress::Blocked(resource) => Some(resource),
+            Progress::Done => {
+                self.requests.remove(slot.0).finish(&mut self.cx);
+                None
+            }
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        self.next_tick = Some(now + TICK);
+        self.cx.team.note_tick(self.cx.index, now);
+        self.close_failed_drives();
+        self.owned.tick(now, &self.cx);
+        let is_crowded = self.cx.team.shard.holders().any(|(_, drive)| drive.is_crowded());
+        let is_contended = is_crowded || self.cx.is_contended() || self.cx.quota.is_short();
+        let limit = if is_contended { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
+        self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
+        for slot in self.cx.peers.late_writes() {
+            if let State::Late(late) = &mut self.requests[slot.0].state {
+                late.expire(if is_crowded { CONTENDED_STALL_LIMIT } else { STALL_LIMIT }, &self.cx);
+            }
+        }
+        if is_crowded && !self.cx.waiting.is_empty() {
+            for (_, request) in &mut self.requests {
+                if let State::Writing(put) = &mut request.state {
+                    put.yield_memory(&self.cx);
+                }
+            }
+        }
+    }
+
+    fn close_failed_drives(&mut self) {
+        let Context { queues, team, peers, .. } = &mut self.cx;
+        let limit = narrow(self.io_timeout.as_millis().div_ceil(TICK.as_millis()));
+        queues.tick(limit, |drive, fault| {
+            team.shard.drive(drive).fail(match fault {
+                IoError::TimedOut => format!("an I/O took more than {:?}, the `io_timeout`", self.io_timeout),
+                _ => fault.to_string(),
+            });
+        });
+        while let Some(failed) = { queues.open_drives().find(|&drive| team.shard.drive(drive).has_failed()) }
+        {
+            queues.close(failed);
+            peers.forgive();
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // After a panic, the others must not wait for this one.
+        self.cx.team.note_drained(self.cx.index);
+    }
+}

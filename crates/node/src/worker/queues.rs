@@ -1,0 +1,228 @@
+//! The worker's side of the drive queues: whose each I/O is, how old, and what a full queue handed back.
+//!
+//! When a drive is closed, everyone who waits for it is answered at once, but gets no buffer back:
+//! that stays with the device until the hardware is done with it.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::slot::SlotId;
+use nvmerail_device::{
+    Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
+};
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::stats::Traffic;
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::Buf;
+
+/// Who is waiting for an I/O.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tag {
+    /// With the lane of the request's window.
+    Request(SlotId, usize),
+    /// With the copy.
+    Journal(usize),
+    Checkpoint(usize),
+    Flush,
+    Mend,
+    Scrub,
+    Deallocate,
+}
+
+impl Tag {
+    /// Whether it is rare for a request to wait for it, so that polling for it may pause.
+    pub fn is_background(self) -> bool {
+        matches!(self, Self::Mend | Self::Scrub | Self::Deallocate)
+    }
+}
+
+pub struct Done {
+    pub drive: DriveId,
+    pub tag: Tag,
+    pub size: usize,
+    /// `None` for a flush, and for an I/O that its drive still holds.
+    pub buf: Option<Buf>,
+    pub result: Result<(), IoError>,
+}
+
+struct Flight {
+    drive: DriveId,
+    /// `None` once its waiter has been answered.
+    tag: Option<Tag>,
+    size: usize,
+    /// The tick at which the device took it.
+    sent_at: Option<u64>,
+}
+
+#[derive(Default)]
+struct Queue {
+    is_open: bool,
+    /// Bounded by the arena, since every entry but a drive's one flush and one deallocation holds a buffer.
+    backlog: VecDeque<Io>,
+    /// The bytes that requests have at the drive.
+    load: usize,
+}
+
+pub struct Queues {
+    device: Box<dyn Device>,
+    queues: Vec<Queue>,
+    flights: Slab<Flight>,
+    /// How many of them are background work, or have been given up on.
+    unawaited: usize,
+    backlogged: usize,
+    /// Answers that do not come from the device.
+    refused: VecDeque<Done>,
+    /// Counted rather than timed, so that a pause of the whole process makes no drive late.
+    ticks: u64,
+}
+
+impl Queues {
+    /// The device has `drives` attached already.
+    pub fn new(device: Box<dyn Device>, drives: impl Iterator<Item = DriveId>) -> Self {
+        let (queues, flights, refused) = (Vec::new(), Slab::new(), VecDeque::new());
+        let mut all = Self { device, queues, flights, unawaited: 0, backlogged: 0, refused, ticks: 0 };
+        drives.for_each(|drive| all.open(drive));
+        all
+    }
+
+    fn open(&mut self, drive: DriveId) {
+        self.queues.resize_with(self.queues.len().max(drive.0 + 1), Queue::default);
+        self.queues[drive.0] =
+            Queue { is_open: true, backlog: VecDeque::with_capacity(DRIVE_DEPTH), load: 0 };
+        self.flights.reserve(DRIVE_DEPTH * self.queues.len());
+    }
+
+    pub fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
+        self.device.attach(id, drive).map(|()| self.open(id))
+    }
+
+    #[inline(always)]
+    pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
+        let io = Io { drive, tag: self.flights.vacant_key() as u64, command };
+        let (size, queue) = (io.size(), &mut self.queues[drive.0]);
+        if !queue.is_open {
+            return self.refused.push_back(Done { drive, tag, size, buf: None, result: Err(IoError::Gone) });
+        }
+        let is_request = matches!(tag, Tag::Request(..));
+        self.unawaited += usize::from(tag.is_background());
+        queue.load += if is_request { size } else { 0 };
+        let refused = if queue.backlog.is_empty() { self.device.submit(io).err() } else { Some(io) };
+        self.flights.insert(Flight {
+            drive,
+            tag: Some(tag),
+            size,
+            sent_at: refused.is_none().then_some(self.ticks),
+        });
+        if let Some(io) = refused {
+            self.backlogged += 1;
+            // Every writer waits for the journal, so it does not wait behind reads.
+            if is_request { queue.backlog.push_back(io) } else { queue.backlog.push_front(io) }
+        }
+    }
+
+    pub fn ring(&mut self) {
+        if self.backlogged > 0 {
+            for Queue { backlog, .. } in &mut self.queues {
+                while let Some(io) = backlog.pop_front() {
+                    let key = narrow(io.tag);
+                    if let Err(io) = self.device.submit(io) {
+                        backlog.push_front(io);
+                        break;
+                    }
+                    self.flights[key].sent_at = Some(self.ticks);
+                    self.backlogged -= 1;
+                }
+            }
+        }
+        self.device.ring();
+    }
+
+    /// `traffic` has an entry for each drive.
+    #[inline(always)]
+    pub fn reap(&mut self, traffic: &[Traffic]) -> Option<Done> {
+        if let Some(done) = self.refused.pop_front() {
+            return Some(done);
+        }
+        loop {
+            let Completion { io, result } = self.device.reap()?;
+            let Flight { drive, tag, size, .. } = self.flights.remove(narrow(io.tag));
+            self.unawaited -= usize::from(tag.is_none_or(Tag::is_background));
+            let Some(tag) = tag else { continue };
+            if result.is_ok() {
+                count(&io.command, &traffic[drive.0]);
+            }
+            self.queues[drive.0].load -= if matches!(tag, Tag::Request(..)) { size } else { 0 };
+            return Some(Done { drive, tag, size, buf: io.into_buf(), result });
+        }
+    }
+
+    /// Counts a tick, and reports each open drive that is gone or has had an I/O for `limit` ticks.
+    pub fn tick(&mut self, limit: u64, mut report: impl FnMut(DriveId, IoError)) {
+        self.ticks += 1;
+        for (_, flight) in &self.flights {
+            if flight.tag.is_some() && flight.sent_at.is_some_and(|sent| self.ticks - sent > limit) {
+                report(flight.drive, IoError::TimedOut);
+            }
+        }
+        for drive in self.open_drives() {
+            self.device.fault(drive).into_iter().for_each(|fault| report(drive, fault));
+        }
+    }
+
+    pub fn open_drives(&self) -> impl Iterator<Item = DriveId> {
+        (0..self.queues.len()).filter(|&index| self.queues[index].is_open).map(DriveId)
+    }
+
+    /// Stops using a drive for good.
+    pub fn close(&mut self, drive: DriveId) {
+        self.backlogged -= std::mem::take(&mut self.queues[drive.0]).backlog.len();
+        self.flights.retain(|_, flight| {
+            if let Some(tag) = flight.tag.take_if(|_| flight.drive == drive) {
+                let size = flight.size;
+                self.refused.push_back(Done { drive, tag, size, buf: None, result: Err(IoError::Gone) });
+            }
+            flight.drive != drive || flight.sent_at.is_some()
+        });
+        self.unawaited =
+            self.flights.iter().filter(|(_, flight)| flight.tag.is_none_or(Tag::is_background)).count();
+        self.device.detach(drive);
+    }
+
+    /// The I/Os that have been asked for and have not been reaped.
+    pub fn outstanding(&self) -> usize {
+        self.flights.len()
+    }
+
+    /// Whether a request may be waiting for one of them.
+    pub fn has_awaited(&self) -> bool {
+        self.flights.len() > self.unawaited || !self.refused.is_empty()
+    }
+
+    pub fn can_deallocate(&self, drive: DriveId) -> bool {
+        self.device.can_deallocate(drive)
+    }
+
+    pub fn load(&self, drive: DriveId) -> usize {
+        self.queues[drive.0].load
+    }
+
+    pub fn awaits_a_kernel_thread(&self) -> bool {
+        self.device.awaits_a_kernel_thread()
+    }
+
+    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
+        self.refused.is_empty() && self.device.watch(watch)
+    }
+}
+
+#[inline(always)]
+fn count(command: &Command, traffic: &Traffic) {
+    let (operations, bytes, slice) = match command {
+        Command::Read(_, slice) => (&traffic.reads, &traffic.read_bytes, slice),
+        Command::Write(_, slice) => (&traffic.writes, &traffic.written_bytes, slice),
+        Command::Flush | Command::Deallocate(..) => return,
+    };
+    operations.add(1);
+    bytes.add(slice.size() as u64);
+}

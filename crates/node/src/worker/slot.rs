@@ -1,0 +1,55 @@
+//! A request's place in its worker, whom it answers, and how far it has come.
+
+use nvmerail_device::DriveId;
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::wire::{Remote, RequestId, Timestamp};
+use nvmerail_server::{Dialect, PeerId};
+
+/// The records of one value that are in the arena at once.
+pub const WINDOW: usize = 4;
+
+/// A request's place in its worker's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SlotId(pub usize);
+
+impl SlotId {
+    /// Names one lane of this request to a transport.
+    pub fn fetch_tag(self, lane: usize) -> u64 {
+        (self.0 * WINDOW + lane) as u64
+    }
+
+    pub fn of_fetch(tag: u64) -> (Self, usize) {
+        let tag: usize = narrow(tag);
+        (Self(tag / WINDOW), tag % WINDOW)
+    }
+}
+
+/// Whom to answer.
+pub struct Caller {
+    pub peer: PeerId,
+    pub id: RequestId,
+    pub remote: Remote,
+    pub dialect: Dialect,
+    /// Of a write.
+    pub deadline: Option<Timestamp>,
+    /// Whether it is still in its connection's line for memory.
+    pub is_in_line: bool,
+}
+
+pub enum Progress {
+    /// An I/O, a fetch or a verdict is on its way.
+    Pending,
+    /// It holds none of the arena, and expects nothing.
+    Blocked(Resource),
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    /// Any free memory.
+    Arena,
+    /// The part of the arena that one connection may hold.
+    PeerShare(PeerId),
+    /// The part of the arena that may wait for one drive.
+    DriveShare(DriveId),
+}

@@ -1,0 +1,47 @@
+//! A shard's entry in the cluster map.
+
+use std::sync::Arc;
+
+use super::{Address, ClusterMap, MapShard};
+use crate::slots::{Duty, SlotSet};
+
+/// One shard's place in a map.
+#[derive(Clone, Debug)]
+pub struct Seat {
+    pub map: Arc<ClusterMap>,
+    pub number: usize,
+}
+
+impl Seat {
+    /// For each shard of a node that has no map file, given its addresses.
+    pub fn without_map(shards: impl IntoIterator<Item = Vec<Address>>) -> Vec<Self> {
+        let map = Arc::new(ClusterMap::own(shards));
+        (0..map.shards().len()).map(|number| Self { map: Arc::clone(&map), number }).collect()
+    }
+
+    /// That of the only shard there is.
+    #[cfg(any(test, feature = "testing"))]
+    pub fn alone() -> Self {
+        static SEAT: std::sync::LazyLock<Seat> =
+            std::sync::LazyLock::new(|| Seat::without_map([Vec::new()]).remove(0));
+        SEAT.clone()
+    }
+
+    pub fn shard(&self) -> &MapShard {
+        &self.map.shards()[self.number]
+    }
+
+    pub fn slots(&self) -> &SlotSet {
+        &self.shard().slots
+    }
+
+    pub fn duty(&self) -> Duty {
+        Duty { slots: self.slots().clone(), division: self.division() }
+    }
+
+    pub fn division(&self) -> u64 {
+        let shards = self.map.shards_of(&self.shard().node).into_iter();
+        let words = shards.flat_map(|number| *self.map.shards()[number].slots.0);
+        xxhash_rust::xxh3::xxh3_64(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>())
+    }
+}

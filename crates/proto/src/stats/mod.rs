@@ -1,0 +1,11 @@
+//! What a node counts, and the report that `status` returns.
+
+mod counters;
+mod histogram;
+mod status;
+
+pub use counters::{Activity, Counter, Counters, DROPPED_LOG_LINES, Traffic};
+pub use histogram::{Distribution, Latencies, TimedOp};
+pub use status::{
+    DriveState, DriveStatus, ListenerDown, MemoryStatus, NodeStatus, ShardStatus, WorkerStatus,
+};

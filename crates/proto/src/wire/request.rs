@@ -1,0 +1,209 @@
+//! What a client asks.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Timestamp, Version};
+use crate::limits::narrow;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Op {
+    /// One that a later release added. It is refused, and the connection lives on.
+    #[default]
+    Unknown = 0,
+    Get = 1,
+    Put = 2,
+    Delete = 3,
+    Stat = 4,
+    List = 5,
+    Status = 6,
+    Replace = 7,
+    Map = 8,
+    /// Bytes from memory, with no drive and no CRC pass behind them.
+    Probe = 9,
+    Hardware = 10,
+}
+
+impl Op {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 11] = [
+        Self::Unknown,
+        Self::Get,
+        Self::Put,
+        Self::Delete,
+        Self::Stat,
+        Self::List,
+        Self::Status,
+        Self::Replace,
+        Self::Map,
+        Self::Probe,
+        Self::Hardware,
+    ];
+
+    /// Whether it is about one key, and so belongs to that key's shard.
+    pub fn is_on_key(self) -> bool {
+        matches!(self, Self::Get | Self::Put | Self::Delete | Self::Stat)
+    }
+
+    pub fn least_key_len(self) -> usize {
+        usize::from(self.is_on_key() || self == Self::Replace)
+    }
+
+    pub fn only_reads(self) -> bool {
+        matches!(
+            self,
+            Self::Get | Self::Stat | Self::List | Self::Status | Self::Map | Self::Probe | Self::Hardware
+        )
+    }
+}
+
+/// What must be true of a key for an operation to go ahead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Condition {
+    /// Nothing.
+    #[default]
+    Always,
+    /// The key has no value. For PUT only.
+    IfAbsent,
+    /// The key's value has this version.
+    IfVersion(Version),
+    /// The key has a value. For PUT only.
+    IfPresent,
+}
+
+impl Condition {
+    #[doc(hidden)]
+    pub fn holds_for(self, current: Option<Version>) -> bool {
+        match self {
+            Self::Always => true,
+            Self::IfAbsent => current.is_none(),
+            Self::IfVersion(wanted) => current == Some(wanted),
+            Self::IfPresent => current.is_some(),
+        }
+    }
+}
+
+/// A client's registered buffer, as its NIC knows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Request<'a> {
+    pub id: RequestId,
+    pub op: Op,
+    pub condition: Condition,
+    /// LIST: the prefix.
+    pub key: &'a [u8],
+    /// GET: the first byte. LIST: the cursor. PUT and DELETE: the [deadline](Self::deadline).
+    pub offset: u64,
+    /// GET: the most bytes. PUT: the value's size. LIST: the most keys.
+    pub length: u64,
+    /// The size of the buffer that takes the reply's payload.
+    pub capacity: usize,
+    pub remote: Remote,
+    /// PUT: one digest per MiB.
+    pub digests: &'a [[u8; 4]],
+}
+
+/// What a REPLACE asks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Replacement {
+    /// The new drive's name in the node's config.
+    pub drive: String,
+    pub position: Option<usize>,
+    pub destroy: bool,
+}
+
+impl Replacement {
+    pub fn of(request: &Request<'_>) -> Self {
+        let drive = String::from_utf8_lossy(request.key).into_owned();
+        Self { drive, position: request.offset.checked_sub(1).map(narrow), destroy: request.length == 1 }
+    }
+
+    /// A request's `offset` and `length`.
+    pub fn fields(&self) -> (u64, u64) {
+        (self.position.map_or(0, |position| position as u64 + 1), self.destroy.into())
+    }
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Fixed {
+    id: U32,
+    op: u8,
+    condition: u8,
+    key_len: U16,
+    version: U64,
+    offset: U64,
+    length: U64,
+    capacity: U32,
+    remote_key: U32,
+    remote_address: U64,
+}
+
+impl<'a> Request<'a> {
+    /// The bytes of value that travel with the request.
+    pub fn inline_len(&self) -> usize {
+        if self.op == Op::Put && self.length <= MAX_INLINE as u64 { narrow(self.length) } else { 0 }
+    }
+
+    /// The time after which a write may not be ordered among the commits, if it has one.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        Timestamp::from_u64(self.offset).filter(|_| matches!(self.op, Op::Put | Op::Delete))
+    }
+
+    pub fn encode(&self) -> Head {
+        let (condition, version) = match self.condition {
+            Condition::Always => (0, 0),
+            Condition::IfAbsent => (1, 0),
+            Condition::IfVersion(version) => (2, version.0),
+            Condition::IfPresent => (3, 0),
+        };
+        let fixed = Fixed {
+            id: self.id.0.into(),
+            op: self.op as u8,
+            condition,
+            key_len: U16::new(narrow(self.key.len())),
+            version: version.into(),
+            offset: self.offset.into(),
+            length: self.length.into(),
+            capacity: U32::new(narrow(self.capacity)),
+            remote_key: self.remote.key.into(),
+            remote_address: self.remote.address.into(),
+        };
+        let message = [fixed.as_bytes(), self.key, self.digests.as_flattened()];
+        Head::new(Kind::Request, &message, self.inline_len())
+    }
+
+    pub fn decode(frame: &Frame<'a>) -> Result<Self, Malformed> {
+        let short = Malformed("short request");
+        let (fixed, rest) = Fixed::ref_from_prefix(frame.message).map_err(|_| short)?;
+        let (key, digests) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(short)?;
+        let request = Self {
+            id: RequestId(fixed.id.get()),
+            op: Op::ALL.get(usize::from(fixed.op)).copied().unwrap_or_default(),
+            condition: match fixed.condition {
+                0 => Condition::Always,
+                1 => Condition::IfAbsent,
+                2 => Condition::IfVersion(Version(fixed.version.get())),
+                3 => Condition::IfPresent,
+                _ => return Err(Malformed("unknown condition")),
+            },
+            key,
+            offset: fixed.offset.get(),
+            length: fixed.length.get(),
+            capacity: fixed.capacity.get() as usize,
+            remote: Remote { address: fixed.remote_address.get(), key: fixed.remote_key.get() },
+            digests: digests.as_chunks().0,
+        };
+        if frame.payload_len != request.inline_len() {
+            return Err(Malformed("a request's payload has the wrong size"));
+        }
+        Ok(request)
+    }
+}

@@ -1,0 +1,29 @@
+//! What each transport gives a shard's frontend.
+
+use std::net::SocketAddr;
+
+use crate::{Binding, Gate, ListenError, Transport};
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::Arena;
+
+/// One listener. It passes each new client to a worker.
+pub trait Acceptor: Send {
+    /// With the port that it really got.
+    fn local(&self) -> SocketAddr;
+
+    /// Why it takes no clients for now, as of the last [`accept`](Self::accept).
+    fn fault(&self) -> Option<String>;
+
+    /// Does what can be done without waiting.
+    fn accept(&mut self);
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
+}
+
+/// What the listeners of one scheme share with the workers.
+pub trait Entrance: Send + Sync {
+    fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError>;
+
+    /// Must be called on the worker's own thread.
+    fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError>;
+}

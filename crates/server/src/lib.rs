@@ -1,0 +1,120 @@
+//! The node's end of its connections: listeners, and a [`Transport`] for each of TCP, RDMA and Redis.
+//!
+//! A transport's queues need no limit of their own. A connection has at most
+//! [`CREDITS`](nvmerail_proto::wire::CREDITS) requests, and everything else queued holds arena memory.
+
+mod admission;
+mod binding;
+mod dismissal;
+mod doors;
+mod entrance;
+mod error;
+mod frontend;
+mod listener;
+mod pace;
+mod poller;
+#[cfg(feature = "rdma")]
+mod rdma;
+mod resp;
+mod session;
+mod tcp;
+
+use std::time::{Duration, Instant};
+
+pub use binding::Binding;
+pub use entrance::Acceptor;
+pub use error::ListenError;
+pub use frontend::Frontend;
+pub use listener::Listener;
+pub use resp::Span;
+#[cfg(fuzzing)]
+pub use resp::fuzzing::redis;
+pub use session::{Gate, Session};
+
+use nvmerail_proto::stats::NodeStatus;
+use nvmerail_proto::wire::{Condition, Failure, Malformed, Remote, Renewal, Reply, Request, RequestId};
+use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::Slice;
+
+/// Whether this build has the `rdma` feature.
+pub const HAS_RDMA: bool = cfg!(feature = "rdma");
+/// The most connections of one transport to one worker.
+pub const MAX_CONNECTIONS: usize = 512;
+/// How long a client has for each half of the handshake.
+pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+
+/// A transport's name for a connection. It is valid until [`Sink::closed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConnectionId(pub usize);
+
+/// The worker's name for a connection that has proved its token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerId(pub usize);
+
+/// A part of a PUT, to be brought from the client into the arena.
+pub struct Fetch {
+    /// The worker's own note, returned untouched.
+    pub tag: u64,
+    pub id: RequestId,
+    /// In the value.
+    pub offset: usize,
+    pub into: Slice,
+}
+
+/// What a transport's clients expect of the worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Native,
+    /// No CRCs travel, the replies of a connection leave in order, and a GET's range is a [`Span`].
+    Redis,
+}
+
+/// Where a transport reports what happened.
+pub trait Sink {
+    fn opened(&mut self, connection: ConnectionId) -> PeerId;
+    fn request(&mut self, peer: PeerId, request: &Request<'_>, inline: &[u8]);
+    /// Fails unless the worker has reported that write as late.
+    fn renewed(&mut self, peer: PeerId, renewal: Renewal) -> Result<(), Malformed>;
+    /// Once for every fetch. `None` means that the connection ended first.
+    fn fetched(&mut self, tag: u64, slice: Option<Slice>);
+    fn closed(&mut self, peer: PeerId);
+
+    /// Gives a PUT a condition that came behind its value. The fetch with this tag must not have ended.
+    fn restrict(&mut self, tag: u64, condition: Condition);
+    /// Fails as a request for this key would fail at once.
+    fn check_key(&self, key: &[u8]) -> Result<(), Failure>;
+    /// Of this shard.
+    fn key_count(&self) -> Result<u64, Failure>;
+    fn status(&self) -> NodeStatus;
+}
+
+/// One worker's connections of one kind.
+pub trait Transport {
+    fn dialect(&self) -> Dialect {
+        Dialect::Native
+    }
+
+    /// Takes in connections, requests and fetched data. Returns whether there were any.
+    fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool;
+
+    /// Queues a reply. The payload is dropped once the network is done with it.
+    fn send(&mut self, connection: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, remote: Remote);
+
+    fn fetch(&mut self, connection: ConnectionId, fetch: Fetch, remote: Remote);
+
+    /// Puts what has been queued on the wire. Returns whether anything moved.
+    fn flush(&mut self, now: Instant) -> bool;
+
+    /// Ends connections that are late with the handshake, or have moved under 1 MiB in `stall_limit`.
+    fn expire(&mut self, now: Instant, stall_limit: Duration);
+
+    /// Memory is short, so this takes back the buffers that slow clients hold. It spills about
+    /// `allowance` bytes at most, and subtracts them.
+    fn reclaim(&mut self, _now: Instant, _allowance: &mut usize) {}
+
+    /// Asks for a signal at the next event. One more `poll` must come before the sleep.
+    fn arm(&mut self) {}
+
+    /// Adds what signals an event. `false` means that the worker must not sleep.
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool;
+}

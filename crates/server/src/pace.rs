@@ -1,0 +1,67 @@
+//! Whether a client keeps its transfers moving. A trickle is not progress, or it would keep memory for ever.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::dismissal::Dismissal;
+use nvmerail_proto::limits::CHUNK;
+use nvmerail_sys::memory::{Buf, Quota, Slice};
+
+/// While others wait for the arena, a client that takes longer over a MiB has its buffers spilled to the heap.
+const SPILL_AFTER: Duration = Duration::from_millis(10);
+/// Where the heap has no room for them, it is cut off once it has moved nothing at all for this long.
+/// That outlasts two retransmissions by TCP, and keeps the wait of the others under a second.
+const CUT_OFF_AFTER: Duration = Duration::from_millis(700);
+
+pub struct Pace {
+    /// When it last moved a MiB, or had none to move.
+    pub progressed: Instant,
+    /// Bytes since then.
+    moved: usize,
+    /// Since when it has been in others' way without moving a MiB, and without moving a byte.
+    slow_since: Option<Instant>,
+    silent_since: Option<Instant>,
+}
+
+impl Pace {
+    pub fn new(now: Instant) -> Self {
+        Self { progressed: now, moved: 0, slow_since: None, silent_since: None }
+    }
+
+    pub fn note_moved(&mut self, bytes: usize) {
+        self.moved = self.moved.saturating_add(bytes);
+        self.silent_since.take_if(|_| bytes > 0);
+    }
+
+    pub fn has_moved_enough(&self) -> bool {
+        self.moved >= CHUNK
+    }
+
+    pub fn is_behind(&self, now: Instant, limit: Duration) -> bool {
+        now.saturating_duration_since(self.progressed) > limit
+    }
+
+    /// Takes the buffers that wait for the client, and spills them if it is slow. Returns why it must go instead.
+    pub fn reclaim<'a>(
+        &mut self,
+        now: Instant,
+        allowance: &mut usize,
+        quota: &Arc<Quota>,
+        slices: impl Iterator<Item = &'a mut Slice>,
+    ) -> Option<Dismissal> {
+        let needs_the_heap = quota.is_nearly_used_up();
+        let mut wanted =
+            slices.map(Slice::buf_mut).filter(|buf| needs_the_heap || !buf.is_spilled()).peekable();
+        wanted.peek()?;
+        let [slow, silent] = [&mut self.slow_since, &mut self.silent_since]
+            .map(|since| now.saturating_duration_since(*since.get_or_insert(now)));
+        let may_spill = slow >= SPILL_AFTER && *allowance > 0;
+        let spill = |buf: &mut Buf| {
+            let is_spilled = buf.spill(quota);
+            *allowance = allowance.saturating_sub(if is_spilled { buf.len() } else { 0 });
+            is_spilled
+        };
+        let is_in_the_way = needs_the_heap || (may_spill && !wanted.all(spill));
+        (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(Dismissal::StalledAtTheBudget)
+    }
+}

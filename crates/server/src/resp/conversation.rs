@@ -1,0 +1,382 @@
+//! One client's commands, from their bytes to those of their replies. It does no I/O.
+
+use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
+use super::catalogue::{Local, Verb};
+use super::cluster::View;
+use super::greeting::Client;
+use super::input::Input;
+use super::output::Output;
+use super::parser::{MAX_COMMAND, Parsed, Parser};
+use super::pipeline::{Pipeline, Role};
+use super::plan::Plan;
+use super::upload::Upload;
+use super::{Host, Refusal, Span, glob, is, local};
+use crate::resp::{catalogue, plan};
+use crate::{ConnectionId, Fetch, PeerId, Sink};
+use nvmerail_proto::limits::BLOCK;
+use nvmerail_proto::text::Size;
+use nvmerail_proto::wire::{Op, Reply, Request};
+use nvmerail_sys::memory::Slice;
+
+/// So that one client's pipeline cannot hold up the loop.
+const STEPS_IN_A_TURN: usize = 512;
+const MOST_WRONG_PASSWORDS: u8 = 5;
+const SCAN_BYTES: usize = BLOCK;
+
+enum Phase {
+    Listening,
+    /// A command has been read, and has not been handed on in full.
+    Holding(Plan),
+    Uploading(Upload),
+    /// No further command is read. The replies that are due still leave.
+    Ending,
+}
+
+pub struct Conversation {
+    pub input: Input,
+    pub output: Output,
+    pub client: Client,
+    /// Why it is ending, until that has been logged.
+    pub complaint: Option<String>,
+    id: ConnectionId,
+    /// From when the client is trusted until the worker is told of the end.
+    peer: Option<PeerId>,
+    parser: Parser,
+    pipeline: Pipeline,
+    phase: Phase,
+    /// Fetches for a SET whose stream has ended.
+    unwanted: Vec<u64>,
+    /// After a MULTI. The client may not have seen the refusal yet, and count on a transaction.
+    is_in_transaction: bool,
+}
+
+impl Conversation {
+    pub fn new(id: ConnectionId, client: Client) -> Self {
+        Self {
+            input: Input::new(),
+            output: Output::default(),
+            client,
+            complaint: None,
+            id,
+            peer: None,
+            parser: Parser::default(),
+            pipeline: Pipeline::new(),
+            phase: Phase::Listening,
+            unwanted: Vec::new(),
+            is_in_transaction: false,
+        }
+    }
+
+    /// Goes on until it must wait, or its output has this backlog. Returns whether it wants another turn.
+    pub fn advance(&mut self, host: &Host, backlog: usize, sink: &mut dyn Sink) -> bool {
+        self.unwanted.drain(..).for_each(|tag| sink.fetched(tag, None));
+        if let Some(failure) = self.pipeline.breakdown.take() {
+            self.complaint = Some(format!("its reply had begun when {}", failure.text));
+            self.end(sink);
+        }
+        for _ in 0..STEPS_IN_A_TURN {
+            if self.peer.is_none() && self.client.is_trusted && !matches!(self.phase, Phase::Ending) {
+                self.peer = Some(sink.opened(self.id));
+            }
+            let has_moved;
+            (self.phase, has_moved) = match std::mem::replace(&mut self.phase, Phase::Ending) {
+                Phase::Listening if self.output.backlog() >= backlog => (Phase::Listening, false),
+                Phase::Listening => self.listen(host, sink),
+                Phase::Holding(plan) if self.output.backlog() >= backlog || !self.is_ready_for(&plan) => {
+                    (Phase::Holding(plan), false)
+                }
+                Phase::Holding(plan) => (self.carry_out(plan, host, sink), true),
+                Phase::Uploading(upload) => self.upload(upload, sink),
+                Phase::Ending => {
+                    self.input.consume(self.input.bytes().len());
+                    (Phase::Ending, false)
+                }
+            };
+            if !has_moved {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn parse(&mut self) -> Result<Parsed, Violation> {
+        let mut rest = self.input.bytes();
+        let parsed = self.parser.parse(&mut rest, self.client.is_trusted);
+        self.input.consume(self.input.bytes().len() - rest.len());
+        parsed
+    }
+
+    fn listen(&mut self, host: &Host, sink: &dyn Sink) -> (Phase, bool) {
+        let plan = match self.parse() {
+            Ok(Parsed::Incomplete) if self.input.is_last => return (Phase::Ending, true),
+            Ok(Parsed::Incomplete) => return (Phase::Listening, false),
+            Ok(Parsed::Command) => self.plan(host, sink).unwrap_or_else(Plan::Refuse),
+            Ok(Parsed::Value(len)) => Plan::Upload(len),
+            Err(violation) => hang_up_on(violation),
+        };
+        (Phase::Holding(plan), true)
+    }
+
+    fn plan(&mut self, host: &Host, sink: &dyn Sink) -> Result<Plan, Refusal> {
+        let arguments = &self.parser.arguments;
+        check_size(arguments)?;
+        let spec = match (catalogue::recognise(arguments), &arguments[0]) {
+            (Ok(spec), _) => spec,
+            // A web page can make a browser post commands to a port of the browser's own machine.
+            (_, name) if is(name, "post") || is(name, "host:") => {
+                return Ok(hang_up_on(Violation(
+                    "this port speaks the Redis protocol, not HTTP; check the address",
+                )));
+            }
+            (Err(refusal), name) => {
+                self.is_in_transaction |= is(name, "multi");
+                self.is_in_transaction &= !is(name, "exec") && !is(name, "discard");
+                return Err(refusal);
+            }
+        };
+        if !self.client.is_trusted && !spec.is_open_to_strangers() {
+            return Err(Refusal::new("NOAUTH Authentication required."));
+        }
+        check_outside(self.is_in_transaction && spec.writes())?;
+        Plan::of(spec, arguments, &View { host, local: self.client.local }, sink)
+    }
+
+    fn is_ready_for(&self, plan: &Plan) -> bool {
+        match plan {
+            // These write their replies at once, or look at every key.
+            Plan::Refuse(_) | Plan::HangUp(_) | Plan::Local(_) | Plan::Scan { .. } => {
+                self.pipeline.is_empty()
+            }
+            Plan::EachKey { keys, .. } => self.pipeline.admits(&self.parser.arguments[keys.start]),
+            Plan::Range(_) | Plan::Set(_) | Plan::Upload(_) => {
+                self.pipeline.admits(&self.parser.arguments[1])
+            }
+        }
+    }
+
+    fn carry_out(&mut self, plan: Plan, host: &Host, sink: &mut dyn Sink) -> Phase {
+        let Self { parser: Parser { arguments, .. }, pipeline, peer, .. } = self;
+        let mut ask = |role, request: Request<'_>, key: &[u8], inline: &[u8], sink: &mut dyn Sink| {
+            let id = pipeline.push(role, (!request.op.only_reads()).then_some(key));
+            sink.request(
+                peer.expect("only a trusted client gets this far"),
+                &Request { id, key, ..request },
+                inline,
+            );
+        };
+        let plain = |op| Request { op, ..Request::default() };
+        match plan {
+            Plan::Refuse(refusal) => self.output.error(&refusal),
+            Plan::HangUp(refusal) => {
+                self.output.error(&refusal);
+                self.complaint = Some(refusal.0);
+                return Phase::Ending;
+            }
+            Plan::Local(local) => return self.answer(local, host, sink),
+            Plan::EachKey { verb, keys } => {
+                let (is_last, len) = (keys.len() == 1, (keys.start == 1).then_some(keys.len()));
+                let (role, request) = match verb {
+                    Verb::Get => (Role::Value, Span::ALL.request()),
+                    Verb::Mget => (Role::Element(len), Span::ALL.request()),
+                    Verb::Delete => (Role::Counted { is_last }, plain(Op::Delete)),
+                    Verb::Exists => (Role::Counted { is_last }, plain(Op::Stat)),
+                    Verb::Type => (Role::Type, plain(Op::Stat)),
+                    Verb::Strlen => (Role::Length, plain(Op::Stat)),
+                    _ => unreachable!("the others have plans of their own"),
+                };
+                ask(role, request, &arguments[keys.start], &[], sink);
+                if !is_last {
+                    return Phase::Holding(Plan::EachKey { verb, keys: keys.start + 1..keys.end });
+                }
+            }
+            Plan::Range(span) => ask(Role::Range(span), span.request(), &arguments[1], &[], sink),
+            Plan::Set(condition) => {
+                let request = Request { condition, length: arguments[2].len() as u64, ..plain(Op::Put) };
+                ask(Role::Stored, request, &arguments[1], &arguments[2], sink);
+            }
+            Plan::Scan { cursor, count, filter } => {
+                let request =
+                    Request { offset: cursor, length: count, capacity: SCAN_BYTES, ..plain(Op::List) };
+                ask(Role::Page(filter.clone()), request, glob::literal_prefix(&filter.pattern), &[], sink);
+            }
+            Plan::Upload(len) => {
+                let view = View { host, local: self.client.local };
+                let refusal = check_outside(self.is_in_transaction)
+                    .and_then(|()| plan::route(arguments.from(1), &view, sink))
+                    .err();
+                if refusal.is_none() {
+                    ask(
+                        Role::Stored,
+                        Request { length: len as u64, ..plain(Op::Put) },
+                        &arguments[1],
+                        &[],
+                        sink,
+                    );
+                    self.pipeline.holds_the_last = true;
+                }
+                return Phase::Uploading(Upload::new(len, refusal));
+            }
+        }
+        Phase::Listening
+    }
+
+    fn answer(&mut self, local: Local, host: &Host, sink: &dyn Sink) -> Phase {
+        let Self { parser: Parser { arguments, .. }, output, client, .. } = self;
+        if let Err(refusal) = local::answer(local, arguments, client, host, sink, output) {
+            output.error(&refusal);
+        }
+        if client.wrong_passwords == MOST_WRONG_PASSWORDS {
+            self.complaint =
+                Some("it sent wrong passwords; give it the one in `redis.password_file`".to_owned());
+            return Phase::Ending;
+        }
+        if local == Local::Quit { Phase::Ending } else { Phase::Listening }
+    }
+
+    fn upload(&mut self, mut upload: Upload, sink: &mut dyn Sink) -> (Phase, bool) {
+        let bytes = self.input.bytes();
+        let parsed = if upload.left == 0 {
+            self.parse()
+        } else if bytes.is_empty() {
+            Ok(Parsed::Incomplete)
+        } else {
+            let mut count = bytes.len().min(upload.left);
+            if upload.refusal.is_some() || self.pipeline.is_the_last_answered() {
+                upload.left -= count;
+            } else {
+                count = count.min(upload.room().len());
+                upload.room()[..count].copy_from_slice(&bytes[..count]);
+                upload.note_filled(count, sink);
+            }
+            self.input.consume(count);
+            return (Phase::Uploading(upload), count > 0);
+        };
+        let (arguments, has_request) = (&self.parser.arguments, upload.refusal.is_none());
+        let next = match parsed {
+            Ok(Parsed::Incomplete) if self.input.is_last => Phase::Ending,
+            Ok(Parsed::Incomplete) => return (Phase::Uploading(upload), false),
+            Ok(_) => {
+                match (check_size(arguments).and_then(|()| plan::condition(arguments)), upload.refusal.take())
+                {
+                    (Err(refusal), _) | (_, Some(refusal)) => Phase::Holding(Plan::Refuse(refusal)),
+                    (Ok(condition), None) => {
+                        upload.finish(condition, sink);
+                        self.release_the_last();
+                        return (Phase::Listening, true);
+                    }
+                }
+            }
+            Err(violation) => Phase::Holding(hang_up_on(violation)),
+        };
+        if has_request {
+            upload.call_off(sink);
+            self.pipeline.mute_the_last();
+            self.release_the_last();
+        }
+        (next, true)
+    }
+
+    fn release_the_last(&mut self) {
+        self.pipeline.holds_the_last = false;
+        self.pipeline.drain(&mut self.output);
+    }
+
+    /// The upload whose bytes can be read straight from the socket now.
+    pub fn open_upload(&mut self) -> Option<&mut Upload> {
+        let Phase::Uploading(upload) = &mut self.phase else { return None };
+        (self.input.bytes().is_empty() && !self.input.is_last && !upload.room().is_empty()).then_some(upload)
+    }
+
+    pub fn on_reply(&mut self, reply: &Reply<'_>, payload: Option<Slice>) {
+        self.pipeline.note(reply, payload);
+        self.pipeline.drain(&mut self.output);
+    }
+
+    pub fn on_fetch(&mut self, fetch: Fetch) {
+        match &mut self.phase {
+            Phase::Uploading(upload) => upload.offer(fetch),
+            _ => self.unwanted.push(fetch.tag),
+        }
+    }
+
+    /// Whether [`advance`](Self::advance) might do something without more input.
+    pub fn has_work(&self) -> bool {
+        !matches!(self.phase, Phase::Listening)
+            || !self.input.bytes().is_empty()
+            || self.input.is_last
+            || self.pipeline.breakdown.is_some()
+    }
+
+    pub fn awaits_an_upload(&self) -> bool {
+        matches!(&self.phase, Phase::Uploading(upload) if upload.holds_memory())
+    }
+
+    /// Whether memory is held until the client, or the drive of an earlier command, does its part.
+    pub fn is_waiting(&self) -> bool {
+        !self.output.is_empty()
+            || self.awaits_an_upload()
+            || self.pipeline.holds_memory()
+            || self.awaits_a_large_command()
+    }
+
+    /// What it has on the heap.
+    pub fn memory(&self) -> usize {
+        self.input.memory() + self.parser.memory() + self.pipeline.memory() + self.output.memory()
+    }
+
+    /// Frees what it can, at the cost of refusing a command that has not all come yet.
+    pub fn shed_memory(&mut self) {
+        if matches!(self.phase, Phase::Listening | Phase::Ending) && self.parser.memory() > SMALL_COMMAND {
+            self.parser.drop_the_command();
+        }
+        self.input.shrink();
+        self.output.shrink();
+    }
+
+    /// Whether it has a large command that it cannot be done with until the client does its part.
+    pub fn awaits_a_large_command(&self) -> bool {
+        matches!(self.phase, Phase::Listening) && self.parser.arguments.footprint() > SMALL_COMMAND
+    }
+
+    /// The buffers that it holds.
+    pub fn slices(&mut self) -> impl Iterator<Item = &mut Slice> {
+        let upload = if let Phase::Uploading(upload) = &mut self.phase { Some(upload) } else { None };
+        self.output.slices().chain(self.pipeline.slices()).chain(upload.into_iter().flat_map(Upload::slices))
+    }
+
+    pub fn has_said_all(&self) -> bool {
+        matches!(self.phase, Phase::Ending) && self.pipeline.is_empty() && self.output.is_empty()
+    }
+
+    /// Gives up all that is in flight. What is in the output already may still leave.
+    pub fn end(&mut self, sink: &mut dyn Sink) {
+        if let Phase::Uploading(mut upload) = std::mem::replace(&mut self.phase, Phase::Ending) {
+            upload.call_off(sink);
+        }
+        self.unwanted.drain(..).for_each(|tag| sink.fetched(tag, None));
+        self.pipeline = Pipeline::new();
+        self.peer.take().into_iter().for_each(|peer| sink.closed(peer));
+    }
+}
+
+fn hang_up_on(Violation(rule): Violation) -> Plan {
+    Plan::HangUp(Refusal(format!("ERR Protocol error: {rule}")))
+}
+
+fn check_size(arguments: &Arguments) -> Result<(), Refusal> {
+    match arguments.excess {
+        Some(Excess::OverTheLimit) => Err(Refusal(format!(
+            "ERR a command has at most {} besides the value of a SET; split it",
+            Size::of(MAX_COMMAND)
+        ))),
+        Some(Excess::OverTheBudget) => Err(Refusal::new(
+            "OOM the node's memory budget has no room for so large a command now; split it, or try again",
+        )),
+        None => Ok(()),
+    }
+}
+
+fn check_outside(is_in_transaction: bool) -> Result<(), Refusal> {
+    let text = "ERR transactions are not supported, so nothing is written until EXEC or DISCARD; use a plain pipeline";
+    if is_in_transaction { Err(Refusal::new(text)) } else { Ok(()) }
+}

@@ -1,0 +1,49 @@
+//! The commands that are answered on the spot.
+
+use super::arguments::Arguments;
+use super::catalogue::Local;
+use super::cluster::View;
+use super::greeting::Client;
+use super::info::Report;
+use super::output::Output;
+use super::parser::integer;
+use super::pipeline::refusal_for;
+use super::{Host, Refusal};
+use crate::Sink;
+use crate::resp::catalogue;
+
+/// Nothing has been written if it fails.
+pub fn answer(
+    command: Local,
+    arguments: &Arguments,
+    client: &mut Client,
+    host: &Host,
+    sink: &dyn Sink,
+    output: &mut Output,
+) -> Result<(), Refusal> {
+    let local = client.local;
+    let report = || Report { host, node: sink.status(), port: local.port() };
+    match command {
+        Local::Ping if arguments.count() == 1 => output.simple("PONG"),
+        Local::Ping if arguments.count() > 2 => return Err(Refusal::arity("ping")),
+        Local::Ping | Local::Echo => _ = output.bulk(&arguments[1]),
+        Local::Select if integer(&arguments[1])? != 0 => {
+            return Err(Refusal::new("ERR DB index is out of range"));
+        }
+        Local::Select | Local::Quit | Local::ReadMode => output.simple("OK"),
+        Local::Dbsize => output.integer(sink.key_count().map_err(|failure| refusal_for(&failure))?),
+        Local::Role => {
+            output.array(3);
+            output.bulk("master").integer(0);
+            output.array(0);
+        }
+        Local::Auth => client.auth(arguments, host, output)?,
+        Local::Hello => client.hello(arguments, host, output)?,
+        Local::Client => client.client(arguments, output)?,
+        Local::Info => report().info(arguments, output),
+        Local::Config => report().config(arguments, output)?,
+        Local::Command => catalogue::command(arguments, output)?,
+        Local::Cluster => View { host, local }.cluster(arguments, output)?,
+    }
+    Ok(())
+}

@@ -1,0 +1,362 @@
+//! A mounted drive, as all workers of its shard share it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crossbeam_utils::CachePadded;
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::allocator::Allocator;
+use crate::entry::encoded_len;
+use crate::health::Health;
+use crate::index::{Index, memory_of};
+use crate::recency::Clock;
+use crate::{Damage, Draft, Entry, Layout, Record, RecordHeader, Superblock, Value};
+use nvmerail_device::IoError;
+use nvmerail_proto::limits::PAGE;
+use nvmerail_proto::placement::KeyHash;
+use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
+use nvmerail_proto::text::{Escaped, Size};
+use nvmerail_proto::wire::{Failure, Status, Version};
+
+/// A version is an epoch above a counter of this many bits.
+pub const COUNTER_BITS: u32 = 40;
+pub const MAX_EPOCH: u32 = (1 << (64 - COUNTER_BITS)) - 16;
+
+/// How much of a status one drive may fill with the names of damaged keys.
+const NAMED_DAMAGE_BYTES: usize = 4096;
+
+/// What the values of an index take: `bytes` in a checkpoint, `pages` of the data area, and `memory` in RAM.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub keys: u64,
+    pub bytes: u64,
+    pub pages: u64,
+    pub memory: u64,
+}
+
+impl Usage {
+    pub fn of(value: Option<&Value>) -> Self {
+        value.map_or(Self::default(), |value| Self {
+            keys: 1,
+            bytes: encoded_len(value) as u64,
+            pages: value.pages(),
+            memory: memory_of(value),
+        })
+    }
+
+    pub fn replacing(self, old: Self, new: Self) -> Self {
+        Self {
+            keys: self.keys - old.keys + new.keys,
+            bytes: self.bytes - old.bytes + new.bytes,
+            pages: self.pages - old.pages + new.pages,
+            memory: self.memory - old.memory + new.memory,
+        }
+    }
+
+    /// How many more keys fit, if they are as long as these are on average.
+    fn free_keys(&self, layout: &Layout) -> u64 {
+        let by_bytes = layout
+            .checkpoint_capacity()
+            .saturating_sub(self.bytes)
+            .checked_div(self.bytes.div_ceil(self.keys.max(1)));
+        layout.max_keys.saturating_sub(self.keys).min(by_bytes.unwrap_or(u64::MAX))
+    }
+
+    pub fn fits(&self, layout: &Layout) -> bool {
+        self.keys <= layout.max_keys && self.bytes <= layout.checkpoint_capacity()
+    }
+}
+
+pub struct Drive {
+    pub name: String,
+    pub superblock: Superblock,
+    pub index: Index,
+    pub health: Health,
+    pub clock: Clock,
+    /// Apart, so that writes do not take the cache lines that reads need.
+    written: CachePadded<Written>,
+}
+
+struct Written {
+    allocator: Mutex<Allocator>,
+    next_version: AtomicU64,
+    keys: Counter,
+    entry_bytes: Counter,
+    pages: Counter,
+    memory: Counter,
+    checkpoints: Counter,
+    evictions: Counter,
+    evicted_bytes: Counter,
+    is_crowded: AtomicBool,
+    claimed_pages: AtomicU64,
+}
+
+impl Drive {
+    pub(super) fn new(
+        name: String,
+        superblock: Superblock,
+        index: Index,
+        allocator: Allocator,
+        usage: Usage,
+    ) -> Self {
+        let written = Written {
+            allocator: Mutex::new(allocator),
+            next_version: AtomicU64::new(u64::from(superblock.epoch) << COUNTER_BITS),
+            keys: Counter::default(),
+            entry_bytes: Counter::default(),
+            pages: Counter::default(),
+            memory: Counter::default(),
+            checkpoints: Counter::default(),
+            evictions: Counter::default(),
+            evicted_bytes: Counter::default(),
+            is_crowded: AtomicBool::new(false),
+            claimed_pages: AtomicU64::new(0),
+        };
+        let drive = Self {
+            name,
+            superblock,
+            index,
+            health: Health::default(),
+            clock: Clock::default(),
+            written: CachePadded::new(written),
+        };
+        drive.set_usage(usage);
+        drive
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.superblock.layout
+    }
+
+    pub fn header<'a>(&self, value: &'a Value, record: &'a Record) -> RecordHeader<'a> {
+        RecordHeader::of(self.superblock.drive, value, record)
+    }
+
+    pub fn header_in_draft<'a>(&self, draft: &'a Draft, record: &'a Record) -> RecordHeader<'a> {
+        RecordHeader::of_draft(self.superblock.drive, draft, record)
+    }
+
+    /// Takes a version for a value that is about to be written.
+    pub fn draft(&self, key: &[u8], size: usize) -> Draft {
+        Draft::new(key, Version(self.written.next_version.fetch_add(1, Ordering::Relaxed)), size)
+    }
+
+    /// Frees the space of a value that will not be stored. No I/O of ours may still touch it.
+    pub fn discard(&self, draft: Draft) {
+        let mut allocator = self.space();
+        draft.extents().for_each(|extent| allocator.free(extent));
+    }
+
+    /// Adds to the pages that unfinished values may grow to, unless the drive has fewer.
+    pub fn try_claim(&self, pages: u64) -> bool {
+        let add = |claimed| Some(claimed + pages).filter(|&sum| sum <= self.capacity_pages());
+        self.written.claimed_pages.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
+    }
+
+    pub fn end_claim(&self, pages: u64) {
+        self.written.claimed_pages.fetch_sub(pages, Ordering::Relaxed);
+    }
+
+    pub fn capacity_pages(&self) -> u64 {
+        self.layout().data_bytes() / PAGE as u64
+    }
+
+    /// The pages that are neither free nor in the index: unfinished writes, and old values that are still being read.
+    pub fn pages_in_transfer(&self) -> u64 {
+        self.capacity_pages().saturating_sub(self.free_pages() + self.usage().pages)
+    }
+
+    /// The RAM of its keys, and of its list of free space.
+    pub fn memory(&self) -> u64 {
+        self.usage().memory + self.space().memory()
+    }
+
+    pub fn no_room_for(&self, size: usize) -> Failure {
+        let (free, size) = (Size(self.free_pages() * PAGE as u64), Size::of(size));
+        let transfers = match self.pages_in_transfer() {
+            0 => String::new(),
+            pages => format!(
+                ", or try again when the transfers that hold {} have ended",
+                Size(pages * PAGE as u64)
+            ),
+        };
+        Status::Full.because(format!(
+            "drive {} is full: a value of {size} and its headers do not fit in the {free} that \
+             is free; delete some values (an overwrite needs room for both){transfers}",
+            self.name
+        ))
+    }
+
+    /// For a write that the file system under a sparse drive file refused.
+    pub fn no_room_below(&self) -> Failure {
+        Status::Full.because(format!(
+            "drive {} is full: its file system has no room left; free some there",
+            self.name
+        ))
+    }
+
+    pub fn space(&self) -> MutexGuard<'_, Allocator> {
+        self.written.allocator.lock()
+    }
+
+    /// Whether PUTs wait for space. In a cache, a new one must then queue behind them.
+    pub fn is_crowded(&self) -> bool {
+        self.written.is_crowded.load(Ordering::Relaxed)
+    }
+
+    pub fn set_crowded(&self, is_crowded: bool) {
+        self.written.is_crowded.store(is_crowded, Ordering::Relaxed);
+    }
+
+    pub fn note_evicted(&self, size: usize) {
+        self.written.evictions.add(1);
+        self.written.evicted_bytes.add(size as u64);
+    }
+
+    /// Lets go of a value. The last holder frees its space, so no I/O of ours may still touch it.
+    #[inline]
+    pub fn release(&self, value: Value) {
+        value.release(|extents| {
+            let mut allocator = self.space();
+            extents.for_each(|extent| allocator.free(extent));
+        });
+    }
+
+    /// Changes the index. Only the journal's owner calls this, and only for a durable entry.
+    pub fn apply(&self, hash: KeyHash, entry: Entry) {
+        entry.value().into_iter().for_each(|value| self.clock.stamp(value));
+        let mut usage = self.usage();
+        let old = apply(&self.index, &mut usage, hash, entry);
+        self.set_usage(usage);
+        if let Some(old) = old {
+            self.release(old);
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            keys: self.written.keys.get(),
+            bytes: self.written.entry_bytes.get(),
+            pages: self.written.pages.get(),
+            memory: self.written.memory.get(),
+        }
+    }
+
+    fn set_usage(&self, usage: Usage) {
+        self.written.keys.set(usage.keys);
+        self.written.entry_bytes.set(usage.bytes);
+        self.written.pages.set(usage.pages);
+        self.written.memory.set(usage.memory);
+    }
+
+    pub(super) fn note_checkpoint(&self, number: u64) {
+        self.written.checkpoints.set(number);
+    }
+
+    /// The epoch for a page written now. It runs half an epoch ahead of the versions, so that a
+    /// counter which carries into the next epoch is still below every later mount.
+    pub(super) fn page_epoch(&self) -> u32 {
+        let ahead = self.written.next_version.load(Ordering::Relaxed) + (1 << (COUNTER_BITS - 1));
+        (ahead >> COUNTER_BITS) as u32
+    }
+
+    /// Stops the drive from serving until it is recovered again.
+    pub fn fail(&self, reason: String) {
+        if self.health.fail(reason.clone()) {
+            tracing::error!(drive = self.name, "drive {} has failed: {reason}", self.name);
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.health.failure().is_some()
+    }
+
+    #[inline]
+    pub fn check_available(&self) -> Result<(), Failure> {
+        self.health.failure().map_or(Ok(()), |reason| {
+            let text = format!("drive {} has failed ({reason}); restart the node to try it again, or use `nvmerail drive replace`", self.name);
+            Err(Status::Unavailable.because(text))
+        })
+    }
+
+    /// Records that a value cannot be read back, and returns the failure for its reader.
+    pub fn report_damage(&self, value: &Value, damage: Damage) -> Failure {
+        let (drive, key) = (&self.name, Escaped(value.key()));
+        self.report(value, Status::Corrupt.because(format!(
+            "drive {drive} holds a damaged record ({damage}) of key \"{key}\"; store the value again, or delete it"
+        )))
+    }
+
+    /// As [`report_damage`](Self::report_damage), where the drive gave an error instead of bytes.
+    pub fn report_unreadable(&self, value: &Value, error: IoError) -> Failure {
+        self.health.note_io_error();
+        let (drive, key) = (&self.name, Escaped(value.key()));
+        let text = format!("drive {drive} failed ({error}) to read key \"{key}\"; check the drive");
+        self.check_available().err().unwrap_or_else(|| self.report(value, Status::Io.because(text)))
+    }
+
+    fn report(&self, value: &Value, failure: Failure) -> Failure {
+        if self.health.note_damaged(value.key(), value.version()) {
+            tracing::error!(drive = self.name, key = %Escaped(value.key()), "{}", failure.text);
+        }
+        failure
+    }
+
+    pub fn free_pages(&self) -> u64 {
+        self.space().free_pages()
+    }
+
+    /// Without its traffic, which each worker counts for itself.
+    pub fn status(&self) -> DriveStatus {
+        let error = self.health.failure().cloned();
+        // Once the drive has failed, its read errors say nothing about single keys.
+        let damaged = self.health.damaged(|key, version| {
+            error.is_none() && self.index.with(KeyHash::of(key), key, Value::version) == Some(version)
+        });
+        let mut room = NAMED_DAMAGE_BYTES;
+        let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
+        let (deallocates, pages) = {
+            let space = self.space();
+            (space.is_deallocating(), [space.free_pages(), space.backlog_pages(), space.deallocated_pages()])
+        };
+        let [free_bytes, deallocation_backlog_bytes, deallocated_bytes] =
+            pages.map(|pages| pages * PAGE as u64);
+        let mut status = DriveStatus::default();
+        status.name = self.name.clone();
+        status.position = self.superblock.position;
+        status.state = if error.is_some() { DriveState::Failed } else { DriveState::Ok };
+        status.error = error;
+        status.keys = self.usage().keys;
+        status.max_keys = self.layout().max_keys;
+        status.free_keys = self.usage().free_keys(self.layout());
+        status.index_bytes = self.memory();
+        status.capacity_bytes = self.layout().data_bytes();
+        status.free_bytes = free_bytes;
+        status.deallocates = deallocates;
+        status.deallocation_backlog_bytes = deallocation_backlog_bytes;
+        status.deallocated_bytes = deallocated_bytes;
+        status.evictions = self.written.evictions.get();
+        status.evicted_bytes = self.written.evicted_bytes.get();
+        status.checkpoints = self.written.checkpoints.get();
+        status.io_errors = self.health.io_errors();
+        status.scrub_passes = self.health.scrub_passes.get();
+        status.scrub_progress =
+            self.health.scrubbed_partitions.get() as f64 / self.index.partition_count() as f64;
+        status.scrubbed_bytes = self.health.scrubbed_bytes.get();
+        status.repaired_pages = self.health.repaired_pages.get();
+        status.damaged_key_count = damaged.len() as u64;
+        status.damaged_keys = damaged.iter().map(|key| Escaped(key).to_string()).take_while(fits).collect();
+        status
+    }
+}
+
+/// Returns the value that the entry displaces. Applying an entry twice changes nothing.
+pub(super) fn apply(index: &Index, usage: &mut Usage, hash: KeyHash, entry: Entry) -> Option<Value> {
+    let new = Usage::of(entry.value());
+    let old = match entry {
+        Entry::Put(value) => index.insert(hash, value),
+        Entry::Delete(key) => index.remove(hash, &key),
+    };
+    *usage = usage.replacing(Usage::of(old.as_ref()), new);
+    old
+}

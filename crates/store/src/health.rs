@@ -1,0 +1,72 @@
+//! What is known to be wrong with a mounted drive.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use nvmerail_proto::stats::Counter;
+use nvmerail_proto::wire::Version;
+
+/// The most damaged keys that one drive remembers. `check` finds them all.
+const MAX_DAMAGED: usize = 4096;
+
+#[derive(Default)]
+pub struct Health {
+    failure: OnceLock<String>,
+    is_suspect: AtomicBool,
+    io_errors: AtomicU64,
+    damaged: Mutex<BTreeMap<Box<[u8]>, Version>>,
+    // Only the journal's owner writes these.
+    pub scrub_passes: Counter,
+    /// Of the index, in the current or last pass.
+    pub scrubbed_partitions: Counter,
+    pub scrubbed_bytes: Counter,
+    pub repaired_pages: Counter,
+}
+
+impl Health {
+    /// Returns whether this is the first failure.
+    pub(super) fn fail(&self, reason: String) -> bool {
+        self.failure.set(reason).is_ok()
+    }
+
+    #[inline]
+    pub(super) fn failure(&self) -> Option<&String> {
+        self.failure.get()
+    }
+
+    /// One bad sector and a dead drive give the same error, so the owner is asked to find out which.
+    pub fn note_io_error(&self) {
+        self.io_errors.fetch_add(1, Ordering::Relaxed);
+        self.is_suspect.store(true, Ordering::Relaxed);
+    }
+
+    pub fn take_suspicion(&self) -> bool {
+        self.is_suspect.load(Ordering::Relaxed) && self.is_suspect.swap(false, Ordering::Relaxed)
+    }
+
+    pub(super) fn io_errors(&self) -> u64 {
+        self.io_errors.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether it is news.
+    pub(super) fn note_damaged(&self, key: &[u8], version: Version) -> bool {
+        let mut damaged = self.damaged.lock();
+        (damaged.len() < MAX_DAMAGED || damaged.contains_key(key))
+            && damaged.insert(key.into(), version) != Some(version)
+    }
+
+    /// The whole value has been read back, so an earlier error was a passing one.
+    pub fn note_sound(&self, key: &[u8]) {
+        self.damaged.lock().remove(key);
+    }
+
+    /// Forgets the values that are no longer stored, and returns the keys of the rest.
+    pub(super) fn damaged(&self, is_stored: impl Fn(&[u8], Version) -> bool) -> Vec<Box<[u8]>> {
+        let mut damaged = self.damaged.lock();
+        damaged.retain(|key, version| is_stored(key, *version));
+        damaged.keys().cloned().collect()
+    }
+}

@@ -1,0 +1,59 @@
+//! The durable store: its disk format, index, allocator, journal and recovery.
+//!
+//! Nothing here starts I/O of its own. Workers carry the bytes that it encodes, and format and
+//! recovery run on whatever [`Disk`](nvmerail_device::Disk) they are given. `docs/format.md` gives
+//! the bytes.
+//!
+//! Invariants:
+//! - The index holds only what the journal or a checkpoint holds durably.
+//! - A value's space is free again only once it is out of the index and its last reader is done.
+//! - No version is handed out twice, even across a crash.
+
+mod allocator;
+mod audit;
+mod backlog;
+mod checkpoint;
+mod checkpoint_head;
+mod draft;
+mod drive;
+mod entry;
+mod error;
+mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+mod health;
+mod index;
+mod inspect;
+mod journal;
+mod layout;
+mod mount;
+mod page;
+#[cfg(test)]
+mod properties;
+mod recency;
+mod record;
+mod recovery;
+mod shard;
+mod superblock;
+mod value;
+
+pub use allocator::{Extents, NoRoom};
+pub use audit::{Area, Verdict};
+pub use checkpoint::CheckpointWriter;
+pub use draft::{Draft, Need};
+pub use drive::{Drive, Usage};
+pub use entry::Entry;
+pub use error::StoreError;
+pub use format::{first_data, format, is_blank, plan_replacement, plan_shard};
+pub use index::{INDEX_BYTES_PER_KEY, PRELOADS};
+pub use inspect::inspect;
+pub use journal::Journal;
+pub use layout::{BATCH_PAGES, Layout, Mirrored};
+pub use mount::{Absent, Disks, Journals, Outcomes, Refused, Survey};
+pub use recency::{Victim, Victims};
+pub use record::{Damage, RecordHeader, payload_start};
+pub use recovery::Recovered;
+pub use recovery::recover;
+pub use shard::{ListRoom, Shard};
+pub use superblock::Superblock;
+pub use value::{Record, Value};

@@ -1,0 +1,222 @@
+//! From the drives that a config lists to a shard: who belongs, who is absent, and one epoch for all.
+//!
+//! A drive that is gone, blank or damaged leaves its position vacant. One that belongs elsewhere
+//! stops the start, since only a mistake of the operator's puts it there.
+
+use crate::recovery::Recovered;
+use crate::shard::Vacancy;
+use crate::superblock::Member;
+use crate::{Journal, Shard, StoreError, Superblock, Value, recover};
+use nvmerail_device::{Disk, DriveId};
+use nvmerail_proto::slots::{Duty, Slot, SlotSet};
+use nvmerail_proto::stats::DriveState;
+use nvmerail_proto::text::count;
+
+pub type Journals = Vec<(DriveId, Journal)>;
+pub type Outcomes<T> = Vec<(DriveId, Result<T, StoreError>)>;
+
+/// A way to run blocking work on several drives.
+pub trait Disks {
+    type Error: From<Refused>;
+
+    fn on_each<I: Send, O: Send>(
+        &mut self,
+        inputs: Vec<(DriveId, I)>,
+        work: impl Fn(&mut dyn Disk, I) -> Result<O, StoreError> + Sync,
+    ) -> Result<Outcomes<O>, Self::Error>;
+}
+
+/// Why there can be no shard. The text names the drive.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub String);
+
+/// A listed drive that cannot serve.
+#[derive(Clone, Debug)]
+pub struct Absent {
+    pub drive: DriveId,
+    /// Known if its superblock could be read.
+    pub position: Option<usize>,
+    pub state: DriveState,
+    /// A sentence that names the drive.
+    pub reason: String,
+}
+
+/// All that the drives hold, read and found to fit together. Nothing has been written.
+pub struct Survey {
+    names: Vec<String>,
+    members: Vec<Member>,
+    pub recovered: Vec<(DriveId, Recovered)>,
+    pub absent: Vec<Absent>,
+}
+
+impl Survey {
+    /// `names` has every listed drive, and `absent` those of them that could not be opened.
+    pub fn take<D: Disks>(disks: &mut D, names: Vec<String>, absent: Vec<Absent>) -> Result<Self, D::Error> {
+        let is_open = |id: &DriveId| absent.iter().all(|gone| gone.drive != *id);
+        let open = (0..names.len()).map(DriveId).filter(is_open).map(|id| (id, ())).collect();
+        let mut survey = Self { names, members: Vec::new(), recovered: Vec::new(), absent };
+        let superblocks = survey.sift(disks.on_each(open, |disk, ()| Superblock::read(disk))?, &[])?;
+        survey.check_membership(&superblocks)?;
+        let positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect::<Vec<_>>();
+        survey.recovered = survey.sift(disks.on_each(superblocks, recover)?, &positions)?;
+        Ok(survey)
+    }
+
+    fn refuse(&self, drive: DriveId, error: &StoreError) -> Refused {
+        Refused(format!("drive {} {error}", self.names[drive.0]))
+    }
+
+    /// Returns the successes, and notes the other drives as absent.
+    fn sift<T>(
+        &mut self,
+        outcomes: Outcomes<T>,
+        positions: &[(DriveId, usize)],
+    ) -> Result<Vec<(DriveId, T)>, Refused> {
+        let mut good = Vec::new();
+        for (drive, outcome) in outcomes {
+            match outcome {
+                Ok(found) => good.push((drive, found)),
+                Err(
+                    error @ (StoreError::NewerFormat { .. }
+                    | StoreError::EpochsExhausted
+                    | StoreError::OutOfMemory(_)),
+                ) => {
+                    return Err(self.refuse(drive, &error));
+                }
+                Err(error) => self.absent.push(Absent {
+                    drive,
+                    position: positions.iter().find(|(id, _)| *id == drive).map(|(_, position)| *position),
+                    state: DriveState::Failed,
+                    reason: self.refuse(drive, &error).0,
+                }),
+            }
+        }
+        self.absent.sort_by_key(|gone| gone.drive);
+        Ok(good)
+    }
+
+    fn check_membership(&mut self, found: &[(DriveId, Superblock)]) -> Result<(), Refused> {
+        // The odd one out is the one to name, wherever it stands in the list.
+        let company = |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
+        let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| company(own)) else {
+            // With nothing to go by, each listed drive stands for a position that cannot serve.
+            self.members = vec![Member { weight: 1, generation: 0 }; self.names.len()];
+            return Ok(());
+        };
+        self.members = reference.members.clone();
+        for (id, own) in found {
+            if own.shard != reference.shard || own.members.len() != self.members.len() {
+                let is_tie = company(own) == company(reference);
+                let error = if is_tie {
+                    StoreError::Estranged(self.names[first.0].clone())
+                } else {
+                    StoreError::Foreign
+                };
+                return Err(self.refuse(*id, &error));
+            }
+            for (known, member) in self.members.iter_mut().zip(&own.members) {
+                known.generation = known.generation.max(member.generation);
+            }
+        }
+        for (id, own) in found {
+            if own.members[own.position].generation < self.members[own.position].generation {
+                return Err(self.refuse(*id, &StoreError::Replaced));
+            }
+        }
+        for (index, (id, own)) in found.iter().enumerate() {
+            if let Some((first, _)) = found[..index].iter().find(|(_, other)| other.position == own.position)
+            {
+                return Err(self.refuse(*id, &StoreError::Copy(self.names[first.0].clone())));
+            }
+        }
+        match self.absent.last() {
+            Some(extra) if self.names.len() > self.members.len() => {
+                Err(self.refuse(extra.drive, &StoreError::Surplus { formatted: self.members.len() }))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// One for each position that no drive in `filled` holds.
+    fn vacancies(&self, filled: &[usize]) -> Vec<(usize, Vacancy)> {
+        let mut unplaced = self.absent.iter().filter(|gone| gone.position.is_none());
+        let claimed = self.absent.len() - unplaced.clone().count();
+        let is_guess = self.members.len() - filled.len() - claimed > 1;
+        let vacancy = |position| {
+            let placed = self.absent.iter().find(|gone| gone.position == Some(position));
+            let is_guess = is_guess && placed.is_none();
+            let vacancy = match placed.or_else(|| unplaced.next()) {
+                Some(Absent { drive, state, reason, .. }) => Vacancy {
+                    name: self.names[drive.0].clone(),
+                    state: *state,
+                    reason: reason.clone(),
+                    is_guess,
+                },
+                None => Vacancy {
+                    name: format!("position {position}"),
+                    state: DriveState::Missing,
+                    reason: format!("the drive of position {position} is not in `drives`; list it"),
+                    is_guess,
+                },
+            };
+            (position, vacancy)
+        };
+        (0..self.members.len()).filter(|position| !filled.contains(position)).map(vacancy).collect()
+    }
+
+    /// The positions that have no recovered drive.
+    pub fn vacant(&self) -> Vec<(usize, Vacancy)> {
+        self.vacancies(&self.recovered.iter().map(|(_, found)| found.superblock.position).collect::<Vec<_>>())
+    }
+
+    /// What the shard served when it last ran, if it ever has and a drive can tell.
+    pub fn recorded(&self) -> Option<&Duty> {
+        let superblocks = self.recovered.iter().map(|(_, found)| &found.superblock);
+        superblocks.max_by_key(|own| own.epoch).map(|own| &own.duty).filter(|duty| !duty.slots.is_empty())
+    }
+
+    /// How many keys lie outside `slots`, and one of them.
+    pub fn keys_outside(&self, slots: &SlotSet) -> Option<(u64, Vec<u8>)> {
+        let mut outside: Option<(u64, Vec<u8>)> = None;
+        // A drive takes keys only in the slots that it has recorded.
+        for (_, found) in self.recovered.iter().filter(|(_, found)| found.superblock.duty.slots != *slots) {
+            for partition in 0..found.index.partition_count() {
+                found.index.scan(partition, |values| {
+                    for key in values.map(Value::key).filter(|key| !slots.contains(Slot::of(key))) {
+                        outside.get_or_insert_with(|| (0, key.to_vec())).0 += 1;
+                    }
+                });
+            }
+        }
+        outside
+    }
+
+    /// Repairs the drives, records `duty` on them and opens them for writing. None may be left.
+    pub fn mount<D: Disks>(mut self, disks: &mut D, duty: &Duty) -> Result<(Shard, Journals), D::Error> {
+        let recovered = std::mem::take(&mut self.recovered);
+        let positions: Vec<_> =
+            recovered.iter().map(|(id, found)| (*id, found.superblock.position)).collect();
+        // One epoch for the shard, so that a drive which joins later cannot reuse a version.
+        let epoch = recovered.iter().map(|(_, found)| found.epoch).max().unwrap_or(0).saturating_add(1);
+        let named =
+            recovered.into_iter().map(|(id, found)| (id, (self.names[id.0].clone(), found))).collect();
+        let outcomes = disks.on_each(named, |disk, (name, mut found): (String, Recovered)| {
+            if found.pages_to_repair() > 0 {
+                let pages = count(found.pages_to_repair(), "page");
+                tracing::warn!(
+                    drive = name,
+                    "drive {name}: rewriting {pages} of metadata from the other copy"
+                );
+            }
+            found.superblock.members.clone_from(&self.members);
+            found.superblock.duty.clone_from(duty);
+            found.mount(disk, name, epoch)
+        })?;
+        let mounted = self.sift(outcomes, &positions)?;
+        let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
+        let (drives, journals) =
+            mounted.into_iter().map(|(id, (drive, journal))| ((id, drive), (id, journal))).unzip();
+        Ok((Shard::new(&self.members, drives, self.vacancies(&filled)), journals))
+    }
+}

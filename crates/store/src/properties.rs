@@ -1,0 +1,337 @@
+//! Property tests of every encoder and decoder of the disk format.
+
+use std::ops::Range;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use crate::checkpoint_head::{CheckpointHead, Position};
+use crate::page::{PAGE_BODY, Page, PageHeader, PageKind, Uuid};
+use crate::superblock::Member;
+use crate::value::{Extent, MAX_RECORDS, inline_capacity};
+use crate::{Damage, Entry, Layout, RecordHeader, Superblock, Value, fuzzing, plan_shard};
+use nvmerail_device::PageNo;
+use nvmerail_proto::checksum::BlockCrcs;
+use nvmerail_proto::fuzz_input::assert_reaches;
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_DRIVES, MAX_KEY, MAX_VALUE, PAGE};
+use nvmerail_proto::slots::{Duty, Slot};
+use nvmerail_proto::wire::Version;
+
+const KINDS: &[PageKind] = &[PageKind::Journal, PageKind::CheckpointHead, PageKind::CheckpointBody];
+
+fn uuid() -> impl Strategy<Value = Uuid> {
+    any::<[u8; 16]>().prop_map(Uuid)
+}
+
+fn other_than(uuid: Uuid) -> Uuid {
+    Uuid((u128::from_le_bytes(uuid.0) ^ 1).to_le_bytes())
+}
+
+fn key() -> impl Strategy<Value = Vec<u8>> {
+    prop_oneof![1..40_usize, 1..=MAX_KEY, Just(MAX_KEY)].prop_flat_map(|len| vec(any::<u8>(), len))
+}
+
+fn body() -> impl Strategy<Value = Vec<u8>> {
+    prop_oneof![0..40_usize, 0..=PAGE_BODY, Just(PAGE_BODY)].prop_flat_map(|len| vec(any::<u8>(), len))
+}
+
+prop_compose! {
+    fn superblock()(
+        (drive, shard, position, epoch) in (uuid(), uuid(), any::<Index>(), any::<u32>()),
+        members in vec((1..=u64::MAX, any::<u64>()), 1..=MAX_DRIVES),
+        total_pages in prop_oneof![2048..1_u64 << 20, 2048..1_u64 << 47],
+        max_keys in proptest::option::of(1..10_000_u64),
+        (slots, division) in (vec(0..=Slot::LAST.0, 0..20), any::<u64>()),
+    ) -> Superblock {
+        let mut superblock = plan_shard(&[Layout::plan(total_pages, max_keys).unwrap()], || drive.0).remove(0);
+        (superblock.shard, superblock.position, superblock.epoch) = (shard, position.index(members.len()), epoch);
+        superblock.members = members.into_iter().map(|(weight, generation)| Member { weight, generation }).collect();
+        superblock.duty = Duty { slots: slots.into_iter().map(Slot).collect(), division };
+        superblock
+    }
+}
+
+prop_compose! {
+    fn page_header()(
+        (sequence, group, epoch, previous_crc, ends_group) in any::<(u64, u64, u32, u32, bool)>(),
+    ) -> PageHeader {
+        PageHeader { sequence, group, epoch, previous_crc, ends_group }
+    }
+}
+
+prop_compose! {
+    fn checkpoint_head()(
+        number in 0..1_u64 << 62, sequence in 0..1_u64 << 62,
+        (epoch, body_pages, replay_until, previous_crc, from_epoch) in any::<(u32, u64, u64, u32, u32)>(),
+    ) -> CheckpointHead {
+        let replay_from = Position { sequence, previous_crc, epoch: from_epoch };
+        CheckpointHead { number, epoch, body_pages, replay_from, replay_until }
+    }
+}
+
+/// What a [`Value`] is made from, which unlike one can be cloned and shown.
+#[derive(Clone, Debug, PartialEq)]
+struct Parts {
+    key: Vec<u8>,
+    version: Version,
+    size: usize,
+    extents: Vec<Extent>,
+}
+
+impl Parts {
+    fn of(value: &Value) -> Self {
+        let (key, extents) = (value.key().to_vec(), value.extents().collect());
+        Self { key, version: value.version(), size: value.size(), extents }
+    }
+
+    fn value(&self) -> Value {
+        Value::new(&self.key, self.version, self.size, &self.extents)
+    }
+}
+
+prop_compose! {
+    /// A value of at least `least` bytes, whose records are whole MiB or as short as on a fragmented drive.
+    fn parts(least: usize)(
+        key in key(), version in 1..=u64::MAX, start in 0..1_u64 << 47,
+        size in prop_oneof![Just(least), least..2 * PAGE, least..3 * CHUNK, CHUNK..CHUNK + 2, Just(MAX_VALUE)],
+        most_pages in prop_oneof![Just(CHUNK / PAGE), MAX_VALUE / PAGE / MAX_RECORDS..CHUNK / PAGE],
+    ) -> Parts {
+        let mut extents = Vec::new();
+        for len in (0..size).step_by(CHUNK).map(|offset| CHUNK.min(size - offset)) {
+            let payload = if len <= inline_capacity(key.len()) { 0 } else { len.div_ceil(PAGE) };
+            for done in (0..payload.max(1)).step_by(most_pages) {
+                let start = PageNo(start) + 300 * extents.len();
+                extents.push(Extent { start, pages: 1 + most_pages.min(payload - done) });
+            }
+        }
+        Parts { key, version: Version(version), size, extents }
+    }
+}
+
+fn encoded(entry: &Entry) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    entry.encode(&mut bytes);
+    bytes
+}
+
+fn sealed(seal: impl FnOnce(&mut [u8])) -> [u8; PAGE] {
+    let mut page = [0xaa; PAGE];
+    seal(&mut page);
+    page
+}
+
+/// The first bit of `span` that can be flipped with the page still accepted.
+fn unchecked_bit(
+    mut page: [u8; PAGE],
+    span: Range<usize>,
+    accepts: impl Fn(&[u8; PAGE]) -> bool,
+) -> Option<usize> {
+    assert!(accepts(&page));
+    (8 * span.start..8 * span.end).find(|bit| {
+        page[bit / 8] ^= 1 << (bit % 8);
+        let is_accepted = accepts(&page);
+        page[bit / 8] ^= 1 << (bit % 8);
+        is_accepted
+    })
+}
+
+/// Gives `check` the header of one of the value's records, its CRCs, and the record as sealed over old bytes.
+fn with_record<T>(
+    drive: Uuid,
+    parts: &Parts,
+    which: Index,
+    check: impl FnOnce(&RecordHeader<'_>, BlockCrcs, &[u8]) -> T,
+) -> T {
+    let value = parts.value();
+    let record = value.records().nth(which.index(parts.extents.len())).unwrap();
+    let header = RecordHeader::of(drive, &value, &record);
+    let crcs = (0x0101_0101..).take(record.len.div_ceil(BLOCK)).collect();
+    let mut bytes = vec![0xaa; record.extent.pages * PAGE];
+    header.seal(&crcs, &mut bytes);
+    check(&header, crcs, &bytes)
+}
+
+proptest! {
+    #[test]
+    fn a_superblock_reads_back(superblock in superblock()) {
+        prop_assert_eq!(Superblock::decode(&superblock.encode()), Ok(superblock));
+    }
+
+    #[test]
+    fn a_page_reads_back_only_as_its_own_kind_and_on_its_own_drive(
+        header in page_header(), kind in select(KINDS), drive in uuid(), body in body(),
+    ) {
+        let mut page = [0xaa; PAGE];
+        let crc = header.seal(kind, drive, &body, &mut page);
+        for &asked in KINDS {
+            let expected = (asked == kind).then_some(Page { header, crc, body: &body });
+            prop_assert_eq!(Page::open(asked, drive, &page), expected);
+        }
+        prop_assert_eq!(Page::open(kind, other_than(drive), &page), None);
+        prop_assert!(page[PAGE - PAGE_BODY + body.len()..].iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    fn a_checkpoint_head_reads_back_only_on_its_own_drive(head in checkpoint_head(), drive in uuid()) {
+        let page = sealed(|page| head.seal(drive, page));
+        prop_assert_eq!(CheckpointHead::open(drive, &page), Some(head));
+        prop_assert_eq!(CheckpointHead::open(other_than(drive), &page), None);
+    }
+
+    #[test]
+    fn a_checkpoint_head_with_a_short_body_is_refused(head in checkpoint_head(), drive in uuid()) {
+        let whole = sealed(|page| head.seal(drive, page));
+        let Page { header, body, .. } = Page::open(PageKind::CheckpointHead, drive, &whole).unwrap();
+        for cut in 0..body.len() {
+            let page = sealed(|page| _ = header.seal(PageKind::CheckpointHead, drive, &body[..cut], page));
+            prop_assert_eq!(CheckpointHead::open(drive, &page), None);
+        }
+    }
+
+    #[test]
+    fn an_extent_reads_back(start in 0..1_u64 << 48, pages in 0..1_usize << 16, packed: [u8; 8]) {
+        let extent = Extent { start: PageNo(start), pages };
+        prop_assert_eq!(Extent::unpack(extent.pack()), extent);
+        prop_assert_eq!(Extent::unpack(packed).pack(), packed);
+    }
+
+    #[test]
+    fn entries_read_back_one_after_another(parts in parts(0), key in key()) {
+        let entries = [Entry::Put(parts.value()), Entry::Delete(key.clone().into())];
+        let bytes = entries.each_ref().map(encoded);
+        prop_assert_eq!(entries.each_ref().map(Entry::encoded_len), bytes.each_ref().map(Vec::len));
+        let run = bytes.concat();
+        let mut rest = run.as_slice();
+        let [put, delete] = [(); 2].map(|()| Entry::decode(&mut rest).unwrap().unwrap());
+        prop_assert_eq!(put.value().map(Parts::of), Some(parts));
+        prop_assert!(delete.key() == key && delete.value().is_none() && rest.is_empty());
+    }
+
+    #[test]
+    fn an_entry_cut_anywhere_waits_for_the_rest(parts in parts(0), key in key()) {
+        for bytes in [Entry::Put(parts.value()), Entry::Delete(key.into())].iter().map(encoded) {
+            for cut in 0..bytes.len() {
+                let mut rest = &bytes[..cut];
+                prop_assert!(matches!(Entry::decode(&mut rest), Ok(None)) && rest.len() == cut, "cut at {cut}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_put_whose_extents_do_not_fit_its_size_is_refused(parts in parts(1), which: Index) {
+        let with = |extents: &[Extent]| {
+            let tail = parts.key.iter().copied().chain(extents.iter().flat_map(|extent| extent.pack()));
+            Value::from_parts(parts.version, parts.size, parts.key.len(), &tail.collect::<Vec<_>>())
+        };
+        let (mut fewer, mut more) = (parts.extents.clone(), parts.extents.clone());
+        more.push(fewer.remove(which.index(fewer.len())));
+        prop_assert!(with(&parts.extents).is_some() && with(&fewer).is_none() && with(&more).is_none());
+    }
+
+    #[test]
+    fn a_record_reads_back_with_its_payload_kept_and_its_padding_cleared(
+        drive in uuid(), parts in parts(1), which: Index,
+    ) {
+        with_record(drive, &parts, which, |header, crcs, bytes| {
+            let stored = header.check(&bytes[..PAGE]).map(|stored| stored.iter().map(|crc| crc.get()).collect());
+            prop_assert_eq!(stored, Ok(crcs));
+            let (before, rest) = bytes.split_at(header.payload_start());
+            let (payload, after) = rest.split_at(header.record.len);
+            prop_assert!(payload == vec![0xaa; payload.len()]);
+            prop_assert!(before[128 + parts.key.len()..].iter().chain(after).all(|&byte| byte == 0));
+            Ok(())
+        })?;
+    }
+
+    #[test]
+    fn a_record_does_not_pass_for_another(drive in uuid(), parts in parts(1), which: Index) {
+        let page = with_record(drive, &parts, which, |_, _, bytes| bytes[..PAGE].to_vec());
+        let (mut other_key, mut other_version) = (parts.clone(), parts.clone());
+        other_key.key[which.index(parts.key.len())] ^= 1;
+        other_version.version.0 = parts.version.0 % u64::MAX + 1;
+        for (drive, parts) in [(other_than(drive), &parts), (drive, &other_key), (drive, &other_version)] {
+            let checked = with_record(drive, parts, which, |header, _, _| header.check(&page));
+            prop_assert_eq!(checked, Err(Damage::WrongRecord));
+        }
+        let value = parts.value();
+        let passes = |record| RecordHeader::of(drive, &value, &record).check(&page).is_ok();
+        prop_assert_eq!(value.records().map(passes).filter(|&passed| passed).count(), 1);
+    }
+}
+
+proptest! {
+    // Each case tries every bit and every length of a page.
+    #![proptest_config(ProptestConfig::with_cases(8))]
+
+    #[test]
+    fn a_superblock_flipped_or_torn_anywhere_is_refused(superblock in superblock()) {
+        let page = superblock.encode();
+        prop_assert_eq!(unchecked_bit(page, 0..PAGE, |page| Superblock::decode(page).is_ok()), None);
+        for cut in 0..PAGE {
+            let torn = sealed(|torn| torn[..cut].copy_from_slice(&page[..cut]));
+            prop_assert!(Superblock::decode(&torn).is_err(), "torn at {cut}");
+        }
+    }
+
+    #[test]
+    fn a_page_flipped_or_cut_anywhere_is_refused(
+        header in page_header(), kind in select(KINDS), drive in uuid(), body in body(),
+    ) {
+        let page = sealed(|page| _ = header.seal(kind, drive, &body, page));
+        prop_assert_eq!(unchecked_bit(page, 0..PAGE, |page| Page::open(kind, drive, page).is_some()), None);
+        prop_assert!((0..PAGE).all(|cut| Page::open(kind, drive, &page[..cut]).is_none()));
+    }
+
+    #[test]
+    fn a_checkpoint_head_flipped_or_cut_anywhere_is_refused(head in checkpoint_head(), drive in uuid()) {
+        let page = sealed(|page| head.seal(drive, page));
+        prop_assert_eq!(unchecked_bit(page, 0..PAGE, |page| CheckpointHead::open(drive, page).is_some()), None);
+        prop_assert!((0..PAGE).all(|cut| CheckpointHead::open(drive, &page[..cut]).is_none()));
+    }
+
+    #[test]
+    fn a_record_header_flipped_or_cut_anywhere_is_damaged(drive in uuid(), parts in parts(1), which: Index) {
+        with_record(drive, &parts, which, |header, _, bytes| {
+            let (page, key_end) = (*bytes.first_chunk().unwrap(), 128 + parts.key.len());
+            prop_assert_eq!(unchecked_bit(page, 0..key_end, |page| header.check(page) != Err(Damage::Header)), None);
+            prop_assert!((0..key_end).all(|cut| header.check(&page[..cut]) == Err(Damage::Header)));
+            Ok(())
+        })?;
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(1024))]
+
+    #[test]
+    fn any_journal_is_recovered_exactly_or_refused(input in vec(any::<u8>(), 0..256)) {
+        fuzzing::journal(&input);
+    }
+
+    #[test]
+    fn any_checkpoint_is_recovered_exactly_or_refused(input in vec(any::<u8>(), 0..256)) {
+        fuzzing::checkpoint(&input);
+    }
+
+    #[test]
+    fn any_header_that_is_accepted_encodes_back(input in vec(any::<u8>(), 0..128)) {
+        fuzzing::header(&input);
+    }
+}
+
+#[test]
+fn the_fuzz_targets_get_past_the_crcs() {
+    let recovery = [
+        "refused",
+        "refused for its space",
+        "mounted with keys",
+        "mounted after a repair",
+        "mounted with a forged page",
+    ];
+    assert_reaches(fuzzing::journal, 2000, &recovery);
+    assert_reaches(fuzzing::checkpoint, 2000, &recovery);
+    let headers =
+        ["record", "wrong record", "damaged record", "superblock", "forged superblock", "no superblock"];
+    assert_reaches(fuzzing::header, 2000, &headers);
+}

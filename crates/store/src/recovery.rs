@@ -1,0 +1,358 @@
+//! Rebuilding a drive's index: load the newest checkpoint, replay the journal, derive the free space.
+//!
+//! It reads both copies of the metadata, and never the data. It can crash at any step and run again.
+
+use std::ops::ControlFlow;
+
+use crate::allocator::Allocator;
+use crate::checkpoint_head::{CheckpointHead, Position};
+use crate::drive::{MAX_EPOCH, apply};
+use crate::index::Index;
+use crate::page::{Page, PageKind};
+use crate::value::Extent;
+use crate::{Drive, Entry, Journal, Mirrored, StoreError, Superblock, Usage};
+use nvmerail_device::{Disk, IoError, PageNo};
+use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
+use nvmerail_proto::placement::KeyHash;
+use nvmerail_sys::host::headroom::Headroom;
+
+/// How far past the journal's apparent end to look for proof that the end is really a gap.
+const LOOKAHEAD_PAGES: u64 = 2048;
+/// The index grows by this much between two looks at the memory that is left.
+const MEMORY_STEP: u64 = 512 << 10;
+/// For what the other drives' recoveries take before their next look.
+const MEMORY_MARGIN: u64 = 32 << 20;
+
+/// A drive's state as read. Nothing has been written yet.
+pub struct Recovered {
+    pub superblock: Superblock,
+    pub(super) index: Index,
+    pub usage: Usage,
+    allocator: Allocator,
+    journal: Journal,
+    /// The highest epoch that anything on the drive has used.
+    pub epoch: u32,
+    /// Pages to copy from the intact copy to the other.
+    repairs: Vec<Repair>,
+    has_damaged_superblock: bool,
+}
+
+/// It keeps the bytes that were checked, since a second read might return others.
+#[derive(Clone)]
+struct Repair {
+    page: Box<[u8]>,
+    to: PageNo,
+}
+
+pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered, StoreError> {
+    let heads = checkpoint_heads(disk, &superblock)?;
+    let newest = heads.first().ok_or(StoreError::Damaged("no copy of its checkpoint is intact"))?.0;
+    // The checkpoint before serves as well, while the journal still leads from it past the newest.
+    let mut read_from = |(head, repair): &(CheckpointHead, Option<Repair>)| {
+        let head = CheckpointHead { replay_until: head.replay_until.max(newest.replay_until), ..*head };
+        read(disk, superblock.clone(), head, repair.clone())
+    };
+    let mut found = read_from(&heads[0]).or_else(|error| match heads.get(1) {
+        Some(older) if !matches!(error, StoreError::Io(IoError::TimedOut) | StoreError::OutOfMemory(_)) => {
+            read_from(older).map_err(|_| error)
+        }
+        _ => Err(error),
+    })?;
+    if found.journal.checkpoint.number != newest.number {
+        found.journal.checkpoint = heads[1].0;
+        found.journal.demand_checkpoint();
+    }
+    found.epoch = found.epoch.max(newest.epoch);
+    found.has_damaged_superblock = !superblock.has_two_copies(disk);
+    Ok(found)
+}
+
+/// The intact head of each slot, newest first, with the repair that its other copy needs.
+fn checkpoint_heads(
+    disk: &mut dyn Disk,
+    superblock: &Superblock,
+) -> Result<Vec<(CheckpointHead, Option<Repair>)>, StoreError> {
+    let (layout, mut heads) = (&superblock.layout, Vec::new());
+    for slot in 0..2 {
+        walk(disk, layout.checkpoint(slot), 0, 1, |_, copies| {
+            let intact = |copy: usize| {
+                let head = CheckpointHead::open(superblock.drive, copies.bytes[copy])?;
+                (head.number % 2 == slot && head.body_pages < layout.checkpoint_pages)
+                    .then(|| (head, copies.repair_from(copy)))
+            };
+            heads.extend((0..2).filter_map(intact).max_by_key(|(head, _)| (head.number, head.epoch)));
+            Ok(ControlFlow::Continue(()))
+        })?;
+    }
+    heads.sort_by_key(|(head, _)| std::cmp::Reverse(head.number));
+    Ok(heads)
+}
+
+fn read(
+    disk: &mut dyn Disk,
+    superblock: Superblock,
+    checkpoint: CheckpointHead,
+    repair: Option<Repair>,
+) -> Result<Recovered, StoreError> {
+    let index = Index::new(superblock.layout.max_keys);
+    let mut reader = Reader {
+        superblock,
+        index,
+        usage: Usage::default(),
+        repairs: Vec::from_iter(repair),
+        checked_memory: 0,
+    };
+    reader.load(disk, &checkpoint)?;
+    let end = reader.replay(disk, &checkpoint)?;
+
+    let Reader { superblock, index, usage, repairs, .. } = reader;
+    let records_in =
+        |partition| index.scan(partition, |values| values.map(|value| value.extents().len()).sum::<usize>());
+    let records = (0..index.partition_count()).map(records_in).sum::<usize>();
+    if usage.memory > MEMORY_STEP {
+        check_memory((records * size_of::<Extent>()) as u64)?;
+    }
+    let mut used = Vec::with_capacity(records);
+    for partition in 0..index.partition_count() {
+        index.scan(partition, |values| values.for_each(|value| used.extend(value.extents())));
+    }
+    let allocator = Allocator::new(superblock.layout.data(), used)
+        .filter(|_| usage.fits(&superblock.layout))
+        .ok_or(StoreError::Damaged("its metadata claims space that it cannot have"))?;
+    let epoch = superblock.epoch.max(checkpoint.epoch).max(end.epoch);
+    Ok(Recovered {
+        superblock,
+        index,
+        usage,
+        allocator,
+        journal: Journal::new(checkpoint, end),
+        epoch,
+        repairs,
+        has_damaged_superblock: false,
+    })
+}
+
+/// An allocation that fails would abort the process, and a cgroup would kill it, both without a word.
+fn check_memory(wanted: u64) -> Result<(), StoreError> {
+    // Where the limits cannot be read, the node says so as it settles its budget.
+    let too_little = Headroom::now().ok().filter(|headroom| headroom.bytes < wanted + MEMORY_MARGIN);
+    too_little.map_or(Ok(()), |headroom| Err(StoreError::OutOfMemory(headroom)))
+}
+
+impl Recovered {
+    /// The pages of metadata that have only one intact copy.
+    /// The ranges of the data area that hold no value.
+    pub fn free_ranges(&self) -> impl Iterator<Item = std::ops::Range<PageNo>> {
+        self.allocator.holes()
+    }
+
+    pub fn pages_to_repair(&self) -> usize {
+        self.repairs.len() + usize::from(self.has_damaged_superblock)
+    }
+
+    /// The bytes that its records take.
+    pub fn used_bytes(&self) -> u64 {
+        self.superblock.layout.data_bytes() - self.allocator.free_pages() * PAGE as u64
+    }
+
+    /// Repairs the metadata and makes `epoch` durable. After that the drive may be written.
+    pub fn mount(
+        mut self,
+        disk: &mut dyn Disk,
+        name: String,
+        epoch: u32,
+    ) -> Result<(Drive, Journal), StoreError> {
+        if epoch > MAX_EPOCH {
+            return Err(StoreError::EpochsExhausted);
+        }
+        assert!(epoch > self.epoch);
+        // After a process crash, what we read may still be only in the drive's cache.
+        disk.flush()?;
+        for repair in &self.repairs {
+            write_if_room(disk, repair.to, &repair.page[..])?;
+        }
+        let repaired = self.pages_to_repair() as u64;
+        self.superblock.epoch = epoch;
+        self.superblock.write(disk)?;
+        let drive = Drive::new(name, self.superblock, self.index, self.allocator, self.usage);
+        drive.note_checkpoint(self.journal.checkpoint.number);
+        drive.health.repaired_pages.set(repaired);
+
+        // An empty batch fixes the journal's end: no page that this recovery missed can come back.
+        if self.journal.room(&drive) > 0 {
+            let (mut page, end) = ([0; PAGE], self.journal.end);
+            let (sequence, _) = self.journal.append(&drive, &[], &mut page);
+            for at in drive.layout().journal().run(sequence, 1).0 {
+                if !write_if_room(disk, at, &page)? {
+                    // The first real batch takes this place instead.
+                    self.journal.end = end;
+                }
+            }
+            disk.flush()?;
+            self.journal.note_durable();
+        }
+        Ok((drive, self.journal))
+    }
+}
+
+/// A full file system must not keep a drive file from being read. `false` if it refused the write.
+fn write_if_room(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<bool, StoreError> {
+    match disk.write(at, page) {
+        Err(error) if error.is_no_room() => Ok(false),
+        written => Ok(written.map(|()| true)?),
+    }
+}
+
+struct Reader {
+    superblock: Superblock,
+    index: Index,
+    usage: Usage,
+    repairs: Vec<Repair>,
+    /// What the index took at the last look at the memory that is left.
+    checked_memory: u64,
+}
+
+/// Both copies of one page. One that cannot be read is all zeros.
+struct Copies<'a> {
+    places: [PageNo; 2],
+    bytes: [&'a [u8]; 2],
+}
+
+impl Copies<'_> {
+    fn repair_from(&self, intact: usize) -> Option<Repair> {
+        (self.bytes[0] != self.bytes[1])
+            .then(|| Repair { page: self.bytes[intact].into(), to: self.places[1 - intact] })
+    }
+}
+
+impl Reader {
+    fn load(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<(), StoreError> {
+        let lost = || StoreError::Damaged("a page of its checkpoint is lost in both copies");
+        let (drive, slot) = (self.superblock.drive, self.superblock.layout.checkpoint(head.number));
+        let mut entries = Vec::new();
+        walk(disk, slot, 1, head.body_pages, |sequence, copies| {
+            let intact = |copy: usize| {
+                let page = Page::open(PageKind::CheckpointBody, drive, copies.bytes[copy])?;
+                (page.header == head.page_header(sequence)).then_some((copy, page))
+            };
+            let (copy, page) = intact(0).or_else(|| intact(1)).ok_or_else(lost)?;
+            self.repairs.extend(copies.repair_from(copy));
+            entries.extend_from_slice(page.body);
+            self.apply_whole_entries(&mut entries)?;
+            Ok(ControlFlow::Continue(()))
+        })?;
+        if entries.is_empty() { Ok(()) } else { Err(lost()) }
+    }
+
+    /// Returns the place after the last page that continues the chain.
+    fn replay(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<Position, StoreError> {
+        let gap = || StoreError::Damaged("a page of its journal is lost in both copies");
+        let (drive, ring) = (self.superblock.drive, self.superblock.layout.journal());
+        let mut end = head.replay_from;
+        let mut batch = Vec::new();
+        walk(disk, ring, end.sequence, ring.pages, |sequence, copies| {
+            let pages = copies.bytes.map(|bytes| Page::open(PageKind::Journal, drive, bytes));
+            let continues = |page: &Page<'_>| {
+                let header = &page.header;
+                (sequence, header.sequence, header.previous_crc)
+                    == (end.sequence, end.sequence, end.previous_crc)
+                    && header.epoch >= end.epoch
+            };
+            // Two that differ are from different mounts, and the later one overruled the other.
+            let candidates = (0..2).filter_map(|copy| Some((copy, pages[copy].filter(continues)?)));
+            let Some((copy, page)) = candidates.max_by_key(|(_, page)| page.header.epoch) else {
+                // A torn batch is the normal end. A later batch proves that this page was durable.
+                if pages.iter().flatten().any(|page| page.header.group > end.sequence) {
+                    return Err(gap());
+                }
+                let done = sequence - end.sequence >= LOOKAHEAD_PAGES;
+                return Ok(if done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) });
+            };
+            self.repairs.extend(copies.repair_from(copy));
+            if page.header.group == sequence {
+                batch.clear();
+            }
+            batch.extend_from_slice(page.body);
+            if page.header.ends_group {
+                self.apply_whole_entries(&mut batch)?;
+                if !batch.is_empty() {
+                    return Err(StoreError::Damaged("a batch of its journal ends inside an entry"));
+                }
+            }
+            end = Position { sequence: sequence + 1, previous_crc: page.crc, epoch: page.header.epoch };
+            Ok(ControlFlow::Continue(()))
+        })?;
+        if end.sequence < head.replay_until { Err(gap()) } else { Ok(end) }
+    }
+
+    /// Leaves in `bytes` the start of an entry whose end is on a later page.
+    fn apply_whole_entries(&mut self, bytes: &mut Vec<u8>) -> Result<(), StoreError> {
+        let mut rest = bytes.as_slice();
+        while let Some(entry) = Entry::decode(&mut rest)? {
+            apply(&self.index, &mut self.usage, KeyHash::of(entry.key()), entry);
+        }
+        bytes.drain(..bytes.len() - rest.len());
+        if self.usage.memory > self.checked_memory + MEMORY_STEP {
+            self.checked_memory = self.usage.memory;
+            check_memory(MEMORY_STEP)?;
+        }
+        Ok(())
+    }
+}
+
+/// Visits `count` pages of an area from `first` on.
+fn walk(
+    disk: &mut dyn Disk,
+    area: Mirrored,
+    first: u64,
+    count: u64,
+    mut visit: impl FnMut(u64, &Copies<'_>) -> Result<ControlFlow<()>, StoreError>,
+) -> Result<(), StoreError> {
+    let window: usize = narrow(count.min((CHUNK / PAGE) as u64));
+    let mut buffers = [vec![0; window * PAGE], vec![0; window * PAGE]];
+    let mut next = first;
+    while next < first + count {
+        let (starts, pages) = area.run(next, window.min(narrow(first + count - next)));
+        let mut unreadable = [Vec::new(), Vec::new()];
+        for copy in 0..2 {
+            unreadable[copy] = read_around_errors(disk, starts[copy], &mut buffers[copy][..pages * PAGE])?;
+        }
+        for page in 0..pages {
+            // Such a page may hold acknowledged entries, so it must not pass for the journal's end.
+            if let [Some(&(_, error)), Some(_)] =
+                unreadable.each_ref().map(|all| all.iter().find(|(at, _)| *at == page))
+            {
+                return Err(error.into());
+            }
+            let bytes = buffers.each_ref().map(|buffer| &buffer[page * PAGE..][..PAGE]);
+            if visit(next, &Copies { places: starts.map(|start| start + page), bytes })?.is_break() {
+                return Ok(());
+            }
+            next += 1;
+        }
+    }
+    Ok(())
+}
+
+/// One bad sector must not cost its neighbours. Returns the pages that it had to leave as zeros.
+fn read_around_errors(
+    disk: &mut dyn Disk,
+    at: PageNo,
+    into: &mut [u8],
+) -> Result<Vec<(usize, IoError)>, IoError> {
+    let mut unreadable = Vec::new();
+    if disk.read(at, into).is_ok() {
+        return Ok(unreadable);
+    }
+    for (index, page) in into.chunks_mut(PAGE).enumerate() {
+        match disk.read(at + index, page) {
+            Ok(()) => {}
+            Err(IoError::TimedOut) => return Err(IoError::TimedOut),
+            Err(error) => {
+                page.fill(0);
+                unreadable.push((index, error));
+            }
+        }
+    }
+    Ok(unreadable)
+}

@@ -1,0 +1,237 @@
+//! The drives of one shard as one key space: finding a key's drive, and listing across them.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::Drive;
+use crate::index::Index;
+use crate::superblock::Member;
+use nvmerail_device::DriveId;
+use nvmerail_proto::limits::{MAX_MOUNTS, narrow};
+use nvmerail_proto::placement::{KeyHash, Placement};
+use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
+use nvmerail_proto::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
+
+/// A cursor is a drive position above this many top bits of a key's hash. Its lowest bit is always 0,
+/// so that half of it is exact as a double, which is what many Redis clients make of it.
+const CURSOR_HASH_BITS: u32 = 48;
+/// One LIST looks at about this many keys, so that a rare prefix cannot hold up the loop.
+const LIST_EFFORT: usize = 4096;
+
+const VACANT: usize = usize::MAX;
+
+pub struct Shard {
+    /// A replacement gets an id of its own, so that no request on the old drive can reach it.
+    drives: Box<[OnceLock<Drive>]>,
+    /// The id of the drive in each position.
+    holders: Vec<AtomicUsize>,
+    /// The positions that had no drive at the start.
+    vacancies: Vec<(usize, Vacancy)>,
+    placement: Placement,
+    /// For each position: its weight, and the RAM that its drive's index may grow to.
+    index_limits: Vec<(u64, Counter)>,
+}
+
+/// Why a position has no drive.
+pub struct Vacancy {
+    pub name: String,
+    pub state: DriveState,
+    /// A sentence that names the drive.
+    pub reason: String,
+    /// Several drives could not be read, and they were paired with their positions in order.
+    pub is_guess: bool,
+}
+
+impl Shard {
+    pub(super) fn new(
+        members: &[Member],
+        drives: Vec<(DriveId, Drive)>,
+        vacancies: Vec<(usize, Vacancy)>,
+    ) -> Self {
+        let shard = Self {
+            drives: (0..MAX_MOUNTS).map(|_| OnceLock::new()).collect(),
+            holders: members.iter().map(|_| AtomicUsize::new(VACANT)).collect(),
+            vacancies,
+            placement: Placement::new(members.iter().map(|member| member.weight).collect()),
+            index_limits: members.iter().map(|member| (member.weight, Counter::default())).collect(),
+        };
+        (0..members.len()).for_each(|position| shard.limit_index(position, u64::MAX));
+        for (id, drive) in drives {
+            shard.add(id, drive);
+            shard.open(id);
+        }
+        shard
+    }
+
+    /// Makes a drive known under an unused id. It gets no request yet.
+    pub fn add(&self, id: DriveId, drive: Drive) {
+        assert!(self.drives[id.0].set(drive).is_ok(), "an id is used once");
+    }
+
+    /// Gives a drive its position. Every worker must have a queue to it.
+    pub fn open(&self, id: DriveId) {
+        let old = self.holders[self.drive(id).superblock.position].swap(id.0, Ordering::AcqRel);
+        if old != VACANT {
+            self.drive(DriveId(old)).index.clear();
+        }
+    }
+
+    pub fn has_no_drive(&self) -> bool {
+        self.holders().next().is_none()
+    }
+
+    pub fn positions(&self) -> usize {
+        self.holders.len()
+    }
+
+    #[inline]
+    pub fn drive(&self, id: DriveId) -> &Drive {
+        self.drives[id.0].get().expect("an id comes from the shard")
+    }
+
+    #[inline]
+    pub fn holder(&self, position: usize) -> Result<DriveId, &Vacancy> {
+        match self.holders[position].load(Ordering::Acquire) {
+            VACANT => {
+                let found = self.vacancies.iter().find(|(vacant, _)| *vacant == position);
+                Err(&found.expect("every position has a drive or a vacancy").1)
+            }
+            id => Ok(DriveId(id)),
+        }
+    }
+
+    /// The drives that hold a position, failed ones included.
+    pub fn holders(&self) -> impl Iterator<Item = (DriveId, &Drive)> {
+        (0..self.positions()).filter_map(|position| self.holder(position).ok()).map(|id| (id, self.drive(id)))
+    }
+
+    #[inline(always)]
+    pub fn serving(&self, position: usize) -> Result<(DriveId, &Drive), Failure> {
+        let id = self.holder(position).map_err(|vacancy| Status::Unavailable.because(&vacancy.reason))?;
+        let drive = self.drive(id);
+        drive.check_available().map(|()| (id, drive))
+    }
+
+    #[inline]
+    pub fn position_of(&self, hash: KeyHash) -> usize {
+        self.placement.position_of(hash)
+    }
+
+    /// In proportion to the keys that the position gets.
+    pub fn weight(&self, position: usize) -> u64 {
+        self.index_limits[position].0
+    }
+
+    pub fn index_limit(&self, position: usize) -> u64 {
+        self.index_limits[position].1.get()
+    }
+
+    pub fn limit_index(&self, position: usize, bytes: u64) {
+        self.index_limits[position].1.set(bytes);
+    }
+
+    /// Speeds up the look-ups of these keys, if they follow at once.
+    pub fn preload(&self, keys: impl Iterator<Item = KeyHash>) {
+        let with_index = |hash| Some((&self.drive(self.holder(self.position_of(hash)).ok()?).index, hash));
+        Index::preload(keys.filter_map(with_index));
+    }
+
+    pub fn status(&self) -> Vec<DriveStatus> {
+        let status = |position| match self.holder(position) {
+            Ok(id) => {
+                let mut status = self.drive(id).status();
+                status.index_limit_bytes = self.index_limit(position);
+                status
+            }
+            Err(Vacancy { name, state, reason, is_guess }) => {
+                let doubt = if *is_guess { " (its position is a guess)" } else { "" };
+                let error = Some(format!("{reason}{doubt}"));
+                // A replacement has shown that the guess was wrong.
+                let is_taken = *is_guess && self.holders().any(|(_, drive)| drive.name == *name);
+                let (name, error) = match is_taken {
+                    true => {
+                        (format!("position {position}"), Some("its drive was absent at the start".to_owned()))
+                    }
+                    false => (name.clone(), error),
+                };
+                let mut status = DriveStatus::default();
+                (status.name, status.position, status.state, status.error) = (name, position, *state, error);
+                status
+            }
+        };
+        (0..self.positions()).map(status).collect()
+    }
+
+    pub fn key_count(&self) -> Result<u64, Failure> {
+        let incomplete =
+            |Failure { status, text }| status.because(format!("a count needs every drive, but {text}"));
+        (0..self.positions())
+            .map(|position| Ok(self.serving(position).map_err(incomplete)?.1.usage().keys))
+            .sum()
+    }
+
+    /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or 0 at the end.
+    ///
+    /// Keys come in the order of drive and hash, so one that exists throughout is listed once.
+    pub fn list(
+        &self,
+        prefix: &[u8],
+        mut cursor: u64,
+        mut room: ListRoom,
+        out: &mut Vec<u8>,
+    ) -> Result<u64, Failure> {
+        let incomplete =
+            |Failure { status, text }| status.because(format!("a listing needs every drive, but {text}"));
+        let drives = (0..self.positions()).map(|position| self.serving(position).map_err(incomplete));
+        let may_have_gaps = cursor & LIST_WHAT_IS_LEFT != 0;
+        let drives = drives.map(|drive| if may_have_gaps { Ok(drive.ok()) } else { drive.map(Some) });
+        let drives = drives.collect::<Result<Vec<_>, _>>()?;
+        cursor &= !LIST_WHAT_IS_LEFT & !1;
+        let hash_bits = |hash: KeyHash| hash.0 >> (64 - CURSOR_HASH_BITS) & !1;
+        let mut effort = 0;
+        while let Some(serving) = drives.get(narrow::<usize, _>(cursor >> CURSOR_HASH_BITS)) {
+            if effort >= LIST_EFFORT {
+                return Ok(cursor);
+            }
+            let base = cursor >> CURSOR_HASH_BITS << CURSOR_HASH_BITS;
+            let Some((_, Drive { index, .. })) = serving else {
+                cursor = base + (1 << CURSOR_HASH_BITS);
+                continue;
+            };
+            let partition = index.partition_of(KeyHash(cursor << (64 - CURSOR_HASH_BITS)));
+            let stopped_at = index.scan(partition, |values| {
+                effort += 1 + values.len();
+                let matching = values.filter(|value| value.key().starts_with(prefix));
+                let placed = matching.map(|value| (base + hash_bits(KeyHash::of(value.key())), value));
+                let mut found: Vec<_> = placed.filter(|(place, _)| *place >= cursor).collect();
+                found.sort_unstable_by_key(|(place, _)| *place);
+                // Keys that share a place go together, or the cursor could not tell them apart.
+                for group in found.chunk_by(|a, b| a.0 == b.0) {
+                    let bytes = group.iter().map(|(_, value)| Listed::encoded_len(value.key().len())).sum();
+                    if room.keys == 0 || room.bytes < bytes {
+                        return Some(group[0].0);
+                    }
+                    room =
+                        ListRoom { keys: room.keys.saturating_sub(group.len()), bytes: room.bytes - bytes };
+                    for (_, value) in group {
+                        Listed { key: value.key(), version: value.version(), size: narrow(value.size()) }
+                            .encode(out);
+                    }
+                }
+                None
+            });
+            if let Some(place) = stopped_at {
+                return Ok(place);
+            }
+            cursor = base + index.end_of(partition).map_or(1 << CURSOR_HASH_BITS, hash_bits);
+        }
+        Ok(0)
+    }
+}
+
+/// What one page of a listing may hold.
+#[derive(Clone, Copy)]
+pub struct ListRoom {
+    pub keys: usize,
+    pub bytes: usize,
+}

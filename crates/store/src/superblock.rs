@@ -1,0 +1,186 @@
+//! The page at each end of a drive that says what the drive is.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::page::{Uuid, has_valid_crc, stamp_crc};
+use crate::{Layout, StoreError};
+use nvmerail_device::{Disk, PageNo};
+use nvmerail_proto::limits::{MAX_DRIVES, PAGE, narrow};
+use nvmerail_proto::slots::{Duty, SLOT_WORDS, SlotSet};
+
+const MAGIC: [u8; 4] = *b"NVRS";
+const FORMAT_VERSION: u32 = 1;
+
+/// One position in a shard. Every drive records all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub weight: u64,
+    /// How many drives have held the position before this one.
+    pub generation: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Superblock {
+    /// New at every format, so that nothing written before can pass for ours.
+    pub drive: Uuid,
+    pub shard: Uuid,
+    pub position: usize,
+    pub members: Vec<Member>,
+    /// Raised by every mount, before its first write.
+    pub epoch: u32,
+    pub layout: Layout,
+    /// As of the last mount. It has no slots before the first.
+    pub duty: Duty,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Encoded {
+    magic: [u8; 4],
+    crc: U32,
+    version: U32,
+    allocation_unit: U32,
+    /// A release refuses a drive with a feature that it does not know.
+    features: U64,
+    drive: [u8; 16],
+    shard: [u8; 16],
+    position: U32,
+    member_count: U32,
+    epoch: U32,
+    reserved: U32,
+    total_pages: U64,
+    journal_pages: U64,
+    checkpoint_pages: U64,
+    max_keys: U64,
+    members: [[U64; 2]; MAX_DRIVES],
+    slots: [U64; SLOT_WORDS],
+    division: U64,
+}
+
+impl Superblock {
+    pub fn encode(&self) -> [u8; PAGE] {
+        let mut members = [[U64::ZERO; 2]; MAX_DRIVES];
+        for (encoded, member) in members.iter_mut().zip(&self.members) {
+            *encoded = [member.weight.into(), member.generation.into()];
+        }
+        let encoded = Encoded {
+            magic: MAGIC,
+            crc: 0.into(),
+            version: FORMAT_VERSION.into(),
+            allocation_unit: U32::new(narrow(PAGE)),
+            features: 0.into(),
+            drive: self.drive.0,
+            shard: self.shard.0,
+            position: U32::new(narrow(self.position)),
+            member_count: U32::new(narrow(self.members.len())),
+            epoch: self.epoch.into(),
+            reserved: 0.into(),
+            total_pages: self.layout.total_pages.into(),
+            journal_pages: self.layout.journal_pages.into(),
+            checkpoint_pages: self.layout.checkpoint_pages.into(),
+            max_keys: self.layout.max_keys.into(),
+            members,
+            slots: self.duty.slots.0.map(U64::new),
+            division: self.duty.division.into(),
+        };
+        let mut page = [0; PAGE];
+        page[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
+        stamp_crc(&mut page);
+        page
+    }
+
+    pub fn decode(page: &[u8; PAGE]) -> Result<Self, StoreError> {
+        let damaged = StoreError::Damaged("no copy of its superblock is intact");
+        let Some((encoded, _)) = Encoded::ref_from_prefix(page).ok().filter(|(e, _)| e.magic == MAGIC) else {
+            return Err(StoreError::NotFormatted);
+        };
+        if !has_valid_crc(page) {
+            return Err(damaged);
+        }
+        let (version, features) = (encoded.version.get(), encoded.features.get());
+        if version != FORMAT_VERSION || features != 0 || encoded.allocation_unit.get() as usize != PAGE {
+            return Err(StoreError::NewerFormat { version, features });
+        }
+        let members = encoded.members.iter().take(encoded.member_count.get() as usize);
+        let superblock = Self {
+            drive: Uuid(encoded.drive),
+            shard: Uuid(encoded.shard),
+            position: encoded.position.get() as usize,
+            members: members.map(|[w, g]| Member { weight: w.get(), generation: g.get() }).collect(),
+            epoch: encoded.epoch.get(),
+            layout: Layout {
+                total_pages: encoded.total_pages.get(),
+                journal_pages: encoded.journal_pages.get(),
+                checkpoint_pages: encoded.checkpoint_pages.get(),
+                max_keys: encoded.max_keys.get(),
+            },
+            duty: Duty {
+                slots: SlotSet(Box::new(encoded.slots.map(U64::get))),
+                division: encoded.division.get(),
+            },
+        };
+        let sound = superblock.layout.is_sound()
+            && encoded.member_count.get() as usize <= MAX_DRIVES
+            && superblock.position < superblock.members.len()
+            && superblock.members.iter().all(|member| member.weight > 0);
+        if sound { Ok(superblock) } else { Err(damaged) }
+    }
+
+    /// Reads both copies, and takes the newer.
+    pub fn read(disk: &mut dyn Disk) -> Result<Self, StoreError> {
+        let size = disk.pages();
+        if size == 0 {
+            return Err(StoreError::NotFormatted);
+        }
+        let mut copy = |at| {
+            let mut page = [0; PAGE];
+            disk.read(at, &mut page)?;
+            Self::decode(&page)
+        };
+        let front = copy(Layout::superblocks(size)[0]);
+        // A drive that has grown has its second copy where it used to end, and a pointer at its end.
+        let formatted = match &front {
+            Ok(front) => front.layout.total_pages,
+            Err(_) => copy(Layout::superblocks(size)[1]).map_or(size, |end| end.layout.total_pages.min(size)),
+        };
+        if formatted > size {
+            return Err(StoreError::Shrunk { size: size * PAGE as u64, formatted: formatted * PAGE as u64 });
+        }
+        let back = copy(Layout::superblocks(formatted)[1]).and_then(|back| {
+            if back.layout.total_pages == formatted { Ok(back) } else { Err(StoreError::NotFormatted) }
+        });
+        match (front, back) {
+            (Err(newer @ StoreError::NewerFormat { .. }), _)
+            | (_, Err(newer @ StoreError::NewerFormat { .. })) => Err(newer),
+            (Ok(front), Ok(back)) if back.drive == front.drive && back.epoch > front.epoch => Ok(back),
+            (Ok(intact), _) | (_, Ok(intact)) => Ok(intact),
+            (Err(StoreError::NotFormatted), Err(error)) | (Err(error), _) => Err(error),
+        }
+    }
+
+    /// Whether both copies are intact, though one may be a mount behind.
+    pub fn has_two_copies(&self, disk: &mut dyn Disk) -> bool {
+        Layout::superblocks(self.layout.total_pages).into_iter().all(|at| self.is_intact_at(disk, at))
+    }
+
+    fn is_intact_at(&self, disk: &mut dyn Disk, at: PageNo) -> bool {
+        let mut page = [0; PAGE];
+        disk.read(at, &mut page).is_ok() && Self::decode(&page).is_ok_and(|found| found.drive == self.drive)
+    }
+
+    /// Writes one copy at a time, a damaged one first, so that a crash always leaves one whole.
+    pub fn write(&self, disk: &mut dyn Disk) -> Result<(), StoreError> {
+        let mut places = Layout::superblocks(self.layout.total_pages);
+        if !self.is_intact_at(disk, places[1]) {
+            places.reverse();
+        }
+        let grown_end =
+            (disk.pages() > self.layout.total_pages).then(|| Layout::superblocks(disk.pages())[1]);
+        for at in places.into_iter().chain(grown_end) {
+            disk.write(at, &self.encode())?;
+            disk.flush()?;
+        }
+        Ok(())
+    }
+}

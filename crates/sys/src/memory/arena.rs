@@ -1,0 +1,260 @@
+//! One worker's DMA memory, and the move-only buffers cut from it.
+
+use std::cell::{Cell, RefCell};
+use std::ops::{Deref, DerefMut, Range};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::slabs::{Slabs, cell_size};
+use super::{Charge, Quota, Region, Use};
+use nvmerail_proto::limits::MAX_RECORD;
+
+#[derive(Clone)]
+pub struct Arena(Rc<Shared>);
+
+struct Shared {
+    region: Arc<Region>,
+    slabs: RefCell<Slabs>,
+    /// How many of its buffers are on the heap.
+    spilled: Cell<usize>,
+}
+
+impl Arena {
+    /// The most whole slots that fit in 1 GiB, io_uring's limit for one fixed buffer.
+    /// No [`Buf`] crosses a multiple of this offset.
+    pub const SEGMENT: usize = (1 << 30) / MAX_RECORD * MAX_RECORD;
+
+    pub fn new(region: Region) -> Self {
+        let slabs = RefCell::new(Slabs::new(region.size() / MAX_RECORD));
+        Self(Rc::new(Shared { region: Arc::new(region), slabs, spilled: Cell::new(0) }))
+    }
+
+    /// The bytes of arena that `count` buffers of `len` bytes occupy.
+    pub fn footprint(count: usize, len: usize) -> usize {
+        count.div_ceil(MAX_RECORD / cell_size(len)) * MAX_RECORD
+    }
+
+    pub fn region(&self) -> &Arc<Region> {
+        &self.0.region
+    }
+
+    /// The bytes in slots that are wholly free.
+    pub fn free_bytes(&self) -> usize {
+        self.0.slabs.borrow().empty_slots() * MAX_RECORD
+    }
+
+    pub fn has_spilled(&self) -> bool {
+        self.0.spilled.get() > 0
+    }
+
+    /// Takes a page-aligned buffer of at most one record. It holds whatever its last user left.
+    #[inline(always)]
+    pub fn take(&self, len: usize) -> Option<Buf> {
+        let offset = self.0.slabs.borrow_mut().take(len)?;
+        Some(Buf { arena: self.clone(), offset, len, account: None, spilled: None })
+    }
+
+    /// As [`take`](Self::take), counted against `account` until the buffer is dropped.
+    #[inline(always)]
+    pub fn take_for(&self, len: usize, account: &Account) -> Option<Buf> {
+        let mut buf = self.take(len)?;
+        account.0.held.set(account.held() + len);
+        buf.account = Some(account.clone());
+        Some(buf)
+    }
+}
+
+/// How much of an arena one user holds, wherever its buffers are.
+#[derive(Clone, Default)]
+pub struct Account(Rc<Balance>);
+
+#[derive(Default)]
+struct Balance {
+    held: Cell<usize>,
+    spilled: Cell<usize>,
+}
+
+impl Account {
+    pub fn held(&self) -> usize {
+        self.0.held.get()
+    }
+
+    pub fn has_spilled(&self) -> bool {
+        self.0.spilled.get() > 0
+    }
+}
+
+/// A range of an arena. Dropping it makes the range free, so hardware must be done with it.
+///
+/// One that must wait for long can be [spilled](Self::spill) to the heap, where no hardware reaches it.
+pub struct Buf {
+    arena: Arena,
+    offset: usize,
+    len: usize,
+    account: Option<Account>,
+    spilled: Option<Box<Spilled>>,
+}
+
+struct Spilled {
+    bytes: Box<[u8]>,
+    _charge: Charge,
+}
+
+impl Buf {
+    /// Where it starts in its arena.
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    pub fn belongs_to(&self, region: &Arc<Region>) -> bool {
+        Arc::ptr_eq(self.arena.region(), region) && !self.is_spilled()
+    }
+
+    #[inline(always)]
+    pub fn is_spilled(&self) -> bool {
+        self.spilled.is_some()
+    }
+
+    /// Moves the bytes to the heap and frees their range. Returns `false` if the quota has no room.
+    pub fn spill(&mut self, quota: &Arc<Quota>) -> bool {
+        if !self.is_spilled() {
+            // It is tried again and again, which should not count as a refusal each time.
+            let charge = (quota.room(Use::Bulk) >= self.len).then(|| quota.charge(Use::Bulk, self.len));
+            let Some(charge) = charge.flatten() else { return false };
+            self.spilled = Some(Box::new(Spilled { bytes: self[..].into(), _charge: charge }));
+            self.arena.0.slabs.borrow_mut().give_back(self.offset);
+            self.count_spill(|count| count + 1);
+        }
+        true
+    }
+
+    /// Moves the bytes back, if they were spilled. Returns `false` if the arena has no room.
+    #[inline]
+    pub fn restore(&mut self) -> bool {
+        if self.is_spilled() {
+            let Some(offset) = self.arena.0.slabs.borrow_mut().take(self.len) else { return false };
+            self.offset = offset;
+            self.spilled.take().into_iter().for_each(|spilled| self.copy_from_slice(&spilled.bytes));
+            self.count_spill(|count| count - 1);
+        }
+        true
+    }
+
+    fn count_spill(&self, change: fn(usize) -> usize) {
+        self.arena.0.spilled.update(change);
+        self.account.iter().for_each(|account| account.0.spilled.update(change));
+    }
+
+    /// Stops counting against its user.
+    #[inline(always)]
+    pub fn leave_account(&mut self) {
+        if let Some(Account(balance)) = self.account.take() {
+            balance.held.update(|held| held - self.len);
+            balance.spilled.update(|count| count - usize::from(self.is_spilled()));
+        }
+    }
+
+    #[inline(always)]
+    pub fn slice(self, range: Range<usize>) -> Slice {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Slice { buf: self, range }
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *mut u8 {
+        assert!(!self.is_spilled(), "a spilled buffer has no place in the arena");
+        self.arena.region().base().as_ptr().wrapping_add(self.offset)
+    }
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        if let Some(spilled) = &self.spilled {
+            return &spilled.bytes;
+        }
+        // SAFETY: the slabs gave this range to this `Buf` alone, which keeps the region mapped.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl DerefMut for Buf {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self.spilled {
+            Some(ref mut spilled) => &mut spilled.bytes,
+            // SAFETY: as in `deref`, and `&mut self` excludes every other borrow.
+            None => unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) },
+        }
+    }
+}
+
+impl Drop for Buf {
+    fn drop(&mut self) {
+        self.leave_account();
+        match self.spilled {
+            Some(_) => self.count_spill(|count| count - 1),
+            None => self.arena.0.slabs.borrow_mut().give_back(self.offset),
+        }
+    }
+}
+
+/// A whole [`Buf`] on loan to an operation that concerns only a part of it.
+pub struct Slice {
+    buf: Buf,
+    range: Range<usize>,
+}
+
+impl Slice {
+    pub fn buf(&self) -> &Buf {
+        &self.buf
+    }
+
+    pub fn buf_mut(&mut self) -> &mut Buf {
+        &mut self.buf
+    }
+
+    pub fn into_buf(self) -> Buf {
+        self.buf
+    }
+
+    pub fn size(&self) -> usize {
+        self.range.len()
+    }
+
+    /// The address for DMA. No reference is made, so hardware may be writing there.
+    pub fn address(&self) -> *mut u8 {
+        self.buf.start().wrapping_add(self.range.start)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.buf[self.range.clone()]
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buf[self.range.clone()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use nvmerail_proto::config::Pages;
+
+    #[test]
+    fn a_spilled_buffer_frees_its_range_and_keeps_its_bytes() {
+        let arena = Arena::new(Region::map(MAX_RECORD, Pages::Small, None, &mut Vec::new()).unwrap());
+        let (quota, account) = (Quota::unlimited(), Account::default());
+        let mut buf = arena.take_for(MAX_RECORD, &account).unwrap();
+        buf.fill(1);
+        assert!(buf.spill(&quota) && account.has_spilled() && quota.used() == MAX_RECORD as u64);
+        let mut other = arena.take(MAX_RECORD).unwrap();
+        other.fill(2);
+        assert!(!buf.restore());
+        drop(other);
+        assert!(buf.restore() && buf.iter().all(|&byte| byte == 1));
+        assert!(!account.has_spilled() && !arena.has_spilled() && quota.used() == 0);
+        quota.set_limit(MAX_RECORD as u64);
+        assert!(!buf.spill(&quota) && arena.free_bytes() == 0);
+    }
+}

@@ -1,0 +1,125 @@
+//! The arena's bookkeeping: record-sized slots, each split on demand into equal cells.
+//!
+//! Nothing here allocates after `new`. A slot returns to the pool with its last cell, so small
+//! values never keep large ones out for longer than they are in flight.
+
+use nvmerail_proto::limits::{MAX_RECORD, PAGE};
+
+const SLOT_PAGES: usize = MAX_RECORD / PAGE;
+/// Cell sizes in pages: a header and a power of two, widened where that wastes less of a slot.
+const CLASSES: [usize; 11] = [1, 2, 3, 5, 9, 17, 36, 64, 85, 128, SLOT_PAGES];
+
+#[derive(Clone, Default)]
+struct Slot {
+    class: usize,
+    used: usize,
+    taken: [u64; SLOT_PAGES.div_ceil(64)],
+    /// Its index in `open[class]`, while it has room.
+    open_at: usize,
+}
+
+pub struct Slabs {
+    slots: Vec<Slot>,
+    /// A stack, so that the slot most likely to be in cache is used next.
+    empty: Vec<usize>,
+    open: [Vec<usize>; CLASSES.len()],
+}
+
+fn class_of(len: usize) -> usize {
+    CLASSES.iter().position(|pages| pages * PAGE >= len).expect("no buffer is larger than a record")
+}
+
+/// The bytes that a request for `len` bytes really takes.
+pub fn cell_size(len: usize) -> usize {
+    CLASSES[class_of(len)] * PAGE
+}
+
+impl Slabs {
+    pub fn new(slots: usize) -> Self {
+        Self {
+            slots: vec![Slot::default(); slots],
+            empty: (0..slots).rev().collect(),
+            open: std::array::from_fn(|_| Vec::with_capacity(slots)),
+        }
+    }
+
+    /// Returns the byte offset of a free cell of at least `len` bytes.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> Option<usize> {
+        let class = class_of(len);
+        let open = &mut self.open[class];
+        if open.is_empty() {
+            let index = self.empty.pop()?;
+            self.slots[index] = Slot { class, ..Slot::default() };
+            open.push(index);
+        }
+        let index = *open.last()?;
+        let slot = &mut self.slots[index];
+        let word = slot.taken.iter().position(|&word| word != u64::MAX)?;
+        let bit = slot.taken[word].trailing_ones() as usize;
+        slot.taken[word] |= 1 << bit;
+        slot.used += 1;
+        if (slot.used + 1) * CLASSES[class] > SLOT_PAGES {
+            open.pop();
+        }
+        Some(index * MAX_RECORD + (word * 64 + bit) * CLASSES[class] * PAGE)
+    }
+
+    pub fn give_back(&mut self, offset: usize) {
+        let index = offset / MAX_RECORD;
+        let slot = &mut self.slots[index];
+        let pages = CLASSES[slot.class];
+        let cell = offset % MAX_RECORD / PAGE / pages;
+        assert!(slot.taken[cell / 64] & (1 << (cell % 64)) != 0, "a cell came back twice");
+        slot.taken[cell / 64] &= !(1 << (cell % 64));
+
+        let open = &mut self.open[slot.class];
+        if (slot.used + 1) * pages > SLOT_PAGES {
+            slot.open_at = open.len();
+            open.push(index);
+        }
+        slot.used -= 1;
+        if slot.used == 0 {
+            let at = slot.open_at;
+            open.swap_remove(at);
+            if let Some(&moved) = open.get(at) {
+                self.slots[moved].open_at = at;
+            }
+            self.empty.push(index);
+        }
+    }
+
+    pub fn empty_slots(&self) -> usize {
+        self.empty.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_values_share_a_slot() {
+        let mut slabs = Slabs::new(1);
+        assert_eq!(std::iter::from_fn(|| slabs.take(2 * PAGE)).count(), 128);
+    }
+
+    #[test]
+    fn cells_never_overlap_and_every_slot_comes_back() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut slabs = Slabs::new(5);
+        let mut held: Vec<(usize, usize)> = Vec::new();
+        for _ in 0..50_000 {
+            let len = 1 + (random.usize(..MAX_RECORD) >> random.u32(..10));
+            if random.bool() && !held.is_empty() {
+                slabs.give_back(held.swap_remove(random.usize(..held.len())).0);
+            } else if let Some(start) = slabs.take(len) {
+                assert_eq!(start / MAX_RECORD, (start + len - 1) / MAX_RECORD);
+                assert!(held.iter().all(|&(at, size)| at + size <= start || start + len <= at));
+                held.push((start, len));
+            }
+        }
+        held.into_iter().for_each(|(start, _)| slabs.give_back(start));
+        assert_eq!(slabs.empty_slots(), 5);
+    }
+}

@@ -1,0 +1,269 @@
+//! Load with no network: a transport on each worker that makes up requests and consumes the replies.
+//!
+//! A GET ends where a NIC would take the bytes from the arena. A PUT's bytes are copied into the
+//! arena by the worker's own CPU, which is work that a NIC would do for it.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::ArrayQueue;
+use parking_lot::Mutex;
+use slab::Slab;
+
+use super::load::{Job, Load, Task, wrong_bytes};
+use super::pattern::Pattern;
+use super::tally::{Tally, Way};
+use super::{Setup, Target};
+use crate::ToolError;
+use nvmerail_node::Node;
+use nvmerail_node::config::Config;
+use nvmerail_proto::checksum::chunk_digests;
+use nvmerail_proto::config::Seat;
+use nvmerail_proto::limits::{CHUNK, narrow};
+use nvmerail_proto::wire::{Op, Remote, Reply, Request, RequestId, Status};
+use nvmerail_server::{ConnectionId, Fetch, PeerId, Sink, Transport};
+use nvmerail_sys::host::wake::{Waker, Watch};
+use nvmerail_sys::memory::Slice;
+
+/// A worker's part of a job.
+struct Order {
+    job: Job,
+    /// What a client would send with each key's PUT, worked out beforehand, as it is not the node's work.
+    digests: Arc<Vec<[u8; 4]>>,
+    report: Sender<Tally>,
+}
+
+struct Desk {
+    seat: Seat,
+    orders: Arc<ArrayQueue<Order>>,
+    waker: Arc<Waker>,
+}
+
+pub struct Local {
+    node: Node,
+    /// Shard by shard.
+    desks: Vec<Desk>,
+    digests: Arc<Vec<[u8; 4]>>,
+    /// The prefix of their pattern.
+    digests_of: String,
+}
+
+impl Local {
+    pub fn start(config: &Config) -> Result<Self, ToolError> {
+        let desks = Arc::new(Mutex::new(Vec::new()));
+        let known = Arc::clone(&desks);
+        let node = nvmerail_node::start_local(
+            config,
+            Arc::new(move |seat: &Seat, waker| -> Vec<Box<dyn Transport>> {
+                let orders = Arc::new(ArrayQueue::new(1));
+                known.lock().push(Desk { seat: seat.clone(), orders: Arc::clone(&orders), waker });
+                vec![Box::new(Generator {
+                    way: Way { shard: seat.number, nic: None },
+                    orders,
+                    peer: None,
+                    running: None,
+                    fetches: Vec::new(),
+                    name: Vec::new(),
+                    inline: Vec::new(),
+                })]
+            }),
+        )?;
+        let desks = std::mem::take(&mut *desks.lock());
+        Ok(Self { node, desks, digests: Arc::default(), digests_of: String::new() })
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    fn digests_for(&self, pattern: &Pattern) -> Result<Arc<Vec<[u8; 4]>>, ToolError> {
+        let room = super::room_for(&self.node.status(), pattern.size());
+        if pattern.keys > room {
+            return Err(ToolError::Fill(format!("the drives have room for {room} such values at most")));
+        }
+        let (mut value, mut digests) = (vec![0; pattern.size()], Vec::new());
+        pattern.fill(0, 0, &mut value);
+        for key in 0..pattern.keys {
+            pattern.stamp(key, 0, &mut value);
+            digests.extend(chunk_digests(&value));
+        }
+        Ok(Arc::new(digests))
+    }
+
+    fn shards(&self) -> impl Iterator<Item = &[Desk]> {
+        self.desks.chunk_by(|a, b| a.seat.number == b.seat.number)
+    }
+}
+
+impl Target for Local {
+    fn setup(&mut self) -> Result<Setup, ToolError> {
+        let (target, node) = ("local".to_owned(), self.node.status());
+        Ok(Setup { target, threads: None, nics: Vec::new(), node, cluster: None })
+    }
+
+    fn tags(&self) -> Vec<String> {
+        self.shards().map(|desks| desks[0].seat.map.tag_for(desks[0].seat.number)).collect()
+    }
+
+    fn run(&mut self, job: &Job) -> Result<Tally, ToolError> {
+        if job.writes() && self.digests_of != job.pattern.prefix {
+            (self.digests, self.digests_of) = (self.digests_for(&job.pattern)?, job.pattern.prefix.clone());
+        }
+        let (report, reports) = mpsc::channel();
+        let groups = self.shards().count();
+        let parts = self.shards().enumerate().flat_map(|(group, desks)| {
+            // A shard with nothing in flight would leave its keys out.
+            let depth = ((job.depth + group) / groups).max(1);
+            desks.iter().enumerate().map(move |(index, desk)| (desk, group, (depth + index) / desks.len()))
+        });
+        let parts: Vec<_> = parts.collect();
+        let total = parts.iter().map(|(.., depth)| depth).sum();
+        for (number, (desk, group, depth)) in parts.into_iter().enumerate() {
+            let order = Order {
+                job: Job { group, ..job.part(number, depth, total) },
+                digests: Arc::clone(&self.digests),
+                report: report.clone(),
+            };
+            // The slot is free unless the worker has died, which the wait below finds out.
+            let _ = desk.orders.push(order);
+            desk.waker.wake();
+        }
+        let (mut total, mut missing) = (Tally::default(), self.desks.len());
+        while missing > 0 {
+            match reports.recv_timeout(Duration::from_millis(200)) {
+                Ok(tally) => {
+                    total.merge(tally);
+                    missing -= 1;
+                }
+                Err(RecvTimeoutError::Timeout) if self.node.is_running() => {}
+                Err(_) => return Err(ToolError::Wrong("the node stopped during the benchmark".to_owned())),
+            }
+        }
+        Ok(total)
+    }
+}
+
+struct Flight {
+    task: Task,
+    received: usize,
+    is_wrong: bool,
+}
+
+struct Running {
+    way: Way,
+    load: Load,
+    digests: Arc<Vec<[u8; 4]>>,
+    report: Sender<Tally>,
+    flights: Slab<Flight>,
+    ended: Vec<(Task, Result<(), String>)>,
+}
+
+struct Generator {
+    way: Way,
+    orders: Arc<ArrayQueue<Order>>,
+    peer: Option<PeerId>,
+    running: Option<Running>,
+    fetches: Vec<Fetch>,
+    name: Vec<u8>,
+    inline: Vec<u8>,
+}
+
+impl Transport for Generator {
+    fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
+        let peer = *self.peer.get_or_insert_with(|| sink.opened(ConnectionId(0)));
+        if self.running.is_none() {
+            let Some(Order { job, digests, report }) = self.orders.pop() else { return false };
+            let (flights, ended) = (Slab::with_capacity(job.depth), Vec::with_capacity(job.depth));
+            self.running =
+                Some(Running { way: self.way, load: Load::new(job, now), digests, report, flights, ended });
+        }
+        let mut busy = !self.fetches.is_empty() | self.running.as_mut().is_some_and(Running::tally_ended);
+        let Some(Running { load, digests, flights, .. }) = &mut self.running else { return false };
+        for Fetch { tag, id, offset, mut into, .. } in self.fetches.drain(..) {
+            load.job.pattern.fill(flights[id.index()].task.key, offset, into.bytes_mut());
+            sink.fetched(tag, Some(into));
+        }
+
+        let mut started = None;
+        while flights.len() < load.job.depth
+            && let Some(task) = load.next(*started.get_or_insert_with(Instant::now))
+        {
+            let (pattern, id) =
+                (&load.job.pattern, flights.insert(Flight { task, received: 0, is_wrong: false }));
+            let (size, chunks) = (pattern.size(), pattern.size().div_ceil(CHUNK));
+            let request = Request {
+                id: RequestId(narrow(id)),
+                op: task.op,
+                key: pattern.name(task.key, &mut self.name),
+                length: size as u64,
+                capacity: size,
+                digests: if task.op == Op::Put {
+                    &digests[narrow::<usize, _>(task.key) * chunks..][..chunks]
+                } else {
+                    &[]
+                },
+                ..Request::default()
+            };
+            self.inline.resize(request.inline_len(), 0);
+            pattern.fill(task.key, 0, &mut self.inline);
+            sink.request(peer, &request, &self.inline);
+            busy = true;
+        }
+        if let Some(finished) =
+            self.running.take_if(|running| running.flights.is_empty() && running.load.due().is_none())
+        {
+            // The benchmark has given up if no one listens.
+            let _ = finished.report.send(finished.load.finish());
+        }
+        busy
+    }
+
+    fn send(&mut self, _: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, _: Remote) {
+        let Some(Running { load, flights, ended, .. }) = &mut self.running else { return };
+        let (pattern, flight) = (&load.job.pattern, &mut flights[reply.id.index()]);
+        if let Some(payload) = payload {
+            flight.is_wrong |= !pattern.matches(flight.task.key, flight.received, payload.bytes());
+            flight.received += payload.size();
+        }
+        if reply.more {
+            return;
+        }
+        let Flight { task, received, is_wrong } = flights.remove(reply.id.index());
+        let outcome = match (reply.status, task.op) {
+            (Status::Ok, Op::Get) if is_wrong || received != pattern.size() => {
+                Err(wrong_bytes(pattern.name(task.key, &mut self.name)))
+            }
+            (Status::Ok, _) | (Status::NotFound, Op::Delete) => Ok(()),
+            (status, _) if reply.text.is_empty() => Err(format!("the node answered {status:?}")),
+            _ => Err(String::from_utf8_lossy(reply.text).into_owned()),
+        };
+        ended.push((task, outcome));
+    }
+
+    fn fetch(&mut self, _: ConnectionId, fetch: Fetch, _: Remote) {
+        self.fetches.push(fetch);
+    }
+
+    fn flush(&mut self, _: Instant) -> bool {
+        !self.fetches.is_empty() | self.running.as_mut().is_some_and(Running::tally_ended)
+    }
+
+    fn expire(&mut self, _: Instant, _: Duration) {}
+
+    /// Nothing would wake the worker when an operation is due.
+    fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {
+        self.running.as_ref().is_none_or(|running| running.load.due().is_none())
+    }
+}
+
+impl Running {
+    fn tally_ended(&mut self) -> bool {
+        if self.ended.is_empty() {
+            return false;
+        }
+        let now = Instant::now();
+        self.ended.drain(..).for_each(|(task, outcome)| self.load.end(task, self.way, outcome, now));
+        true
+    }
+}

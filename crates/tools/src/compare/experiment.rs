@@ -1,0 +1,229 @@
+//! Running the rounds. Each runs every arm once.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::agent::Order;
+use super::arms::{Arm, Step};
+use super::order;
+use super::readings::Readings;
+use super::run::{Run, Site};
+use super::samples::{Point, Samples, Series, Skipped, points};
+use super::settings::{Setting, Settings};
+use super::timetable::{Timetable, time_of_a_run};
+use crate::bench::{self, Plan, Recipe};
+use crate::{ToolError, progress};
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::text::{Size, count};
+
+/// The arms that have not had their first run.
+pub enum Candidates {
+    Arms(Vec<Arm>),
+    Ladder(Vec<Step>),
+}
+
+impl Candidates {
+    /// Of a ladder, the most that it can have.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Arms(arms) => arms.len(),
+            Self::Ladder(steps) => steps.iter().filter(|step| step.obstacle.is_none()).count(),
+        }
+    }
+}
+
+pub struct Experiment<'a> {
+    pub site: Site,
+    pub plan: &'a Plan,
+    pub timetable: Timetable,
+    pub samples: Samples,
+}
+
+/// The working set of one size, and what is run on it.
+struct Sitting {
+    recipe: Recipe,
+    points: Vec<Point>,
+}
+
+impl Experiment<'_> {
+    pub fn run(&mut self, candidates: Candidates) -> Result<(), ToolError> {
+        let keeper = match &candidates {
+            Candidates::Arms(arms) => {
+                arms.iter()
+                    .try_for_each(|arm| self.site.check(&arm.settings).map(drop).map_err(blame(&arm.name)))?;
+                arms[0].clone()
+            }
+            Candidates::Ladder(steps) => Arm {
+                name: steps[0].name.to_owned(),
+                settings: Settings::default().with(&steps[0].choices[0]),
+                baselines: Vec::new(),
+            },
+        };
+        let mut candidates = Some(candidates);
+        self.plan.sizes.iter().try_for_each(|&size| self.run_size(size, &keeper, candidates.take()))
+    }
+
+    /// Stores the working set once, so that all arms read the same places. `keeper` does that.
+    fn run_size(
+        &mut self,
+        size: usize,
+        keeper: &Arm,
+        candidates: Option<Candidates>,
+    ) -> Result<(), ToolError> {
+        let mut chore =
+            self.site.start_chore(&keeper.settings, &self.plan.interrupted).map_err(blame(&keeper.name))?;
+        let shards = chore.started.status.shards.iter();
+        let keys =
+            self.plan.keys.unwrap_or_else(|| bench::default_keys(shards, 2 * self.plan.overwrites(), size));
+        let sitting = Sitting {
+            recipe: Recipe::new(size, keys, chore.started.tags.clone()),
+            points: points(self.plan, size, keys),
+        };
+        tracing::info!("storing {} of {}", count(keys, "value"), Size::of(size));
+        let stored = chore.node.ask::<()>(&Order::Store(sitting.recipe.clone()));
+        drop(chore);
+        let measured = stored.and_then(|()| self.run_rounds(&sitting, candidates));
+
+        tracing::info!("removing them");
+        let removal = self.site.start_chore(&keeper.settings, &Arc::default());
+        let removed = removal.and_then(|mut chore| chore.node.ask(&Order::Remove(sitting.recipe.clone())));
+        let (prefix, count) = (sitting.recipe.prefix(), keys);
+        ToolError::both(
+            measured,
+            removed.map_err(|cause| ToolError::Leftovers { count, prefix, cause: cause.to_string() }),
+        )
+    }
+
+    fn run_rounds(&mut self, sitting: &Sitting, candidates: Option<Candidates>) -> Result<(), ToolError> {
+        let first = usize::from(candidates.is_some());
+        match candidates {
+            Some(Candidates::Arms(arms)) => self.admit(arms, sitting)?,
+            Some(Candidates::Ladder(steps)) => self.climb(steps, sitting)?,
+            None => {}
+        }
+        let arms = self.samples.series.len();
+        if std::mem::replace(&mut self.timetable.arms, arms) != arms {
+            self.timetable.announce(self.plan);
+        }
+        self.samples.add_notes(self.timetable.imbalance());
+        for round in first..self.timetable.rounds() {
+            if let Some(place) = order::lead_in(arms, round) {
+                let run = self.start(place)?;
+                self.perform(run, place, &format!("before round {}", round + 1), round, sitting)?;
+            }
+            for place in order::of_round(arms, round) {
+                let run = self.start(place)?;
+                self.measure(run, place, round, sitting)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, place: usize) -> Result<Run, ToolError> {
+        let Arm { name, settings, .. } = &self.samples.series[place].arm;
+        self.site.start(settings).map_err(blame(name))
+    }
+
+    /// The first round of arms that must all work.
+    fn admit(&mut self, arms: Vec<Arm>, sitting: &Sitting) -> Result<(), ToolError> {
+        for arm in arms {
+            let run = self.site.start(&arm.settings).map_err(blame(&arm.name))?;
+            let (backend, varied) = (run.started.status.backend, &arm.settings.0);
+            if let Some(setting) = varied.keys().find(|setting| setting.needs_a_ring())
+                && !backend.has_a_ring()
+            {
+                let problem = format!("{} does nothing on the {backend} backend", setting.name());
+                if !varied.contains_key(&Setting::Backend) {
+                    return Err(ToolError::Usage(problem + "; add --vary backend=uring"));
+                }
+                self.samples.add_notes([problem + ", so its arms there are A/A controls"]);
+            }
+            self.enter(arm, run, sitting)?;
+        }
+        Ok(())
+    }
+
+    /// The first round of the ladder. A step is taken if the node starts with it.
+    fn climb(&mut self, steps: Vec<Step>, sitting: &Sitting) -> Result<(), ToolError> {
+        let mut reached = Settings::default();
+        'steps: for Step { name, choices, obstacle } in steps {
+            let mut reasons = Vec::from_iter(obstacle.map(str::to_owned));
+            for settings in choices.iter().filter(|_| obstacle.is_none()).map(|choice| reached.with(choice)) {
+                match self.site.start(&settings) {
+                    Ok(run) => {
+                        self.samples.add_notes(
+                            reasons.iter().map(|why| format!("{name}: took the next best, since {why}")),
+                        );
+                        let baselines = Vec::from_iter(self.samples.series.len().checked_sub(1));
+                        self.enter(
+                            Arm { name: name.to_owned(), settings: settings.clone(), baselines },
+                            run,
+                            sitting,
+                        )?;
+                        reached = settings;
+                        continue 'steps;
+                    }
+                    Err(ToolError::Interrupted) => return Err(ToolError::Interrupted),
+                    Err(error) => reasons.push(error.to_string()),
+                }
+            }
+            self.samples.skipped.push(Skipped { name: name.to_owned(), reason: reasons.join("; and ") });
+        }
+        // The whole climb, too.
+        if let [_, _, .., top] = &mut self.samples.series[..] {
+            top.arm.baselines.push(0);
+        }
+        Ok(())
+    }
+
+    fn enter(&mut self, arm: Arm, run: Run, sitting: &Sitting) -> Result<(), ToolError> {
+        self.samples.series.push(Series { arm, node: run.started.status.clone(), points: Vec::new() });
+        self.measure(run, self.samples.series.len() - 1, 0, sitting)
+    }
+
+    fn measure(&mut self, run: Run, place: usize, round: usize, sitting: &Sitting) -> Result<(), ToolError> {
+        let label = format!("round {} of {}", round + 1, self.timetable.rounds());
+        let readings = self.perform(run, place, &label, round, sitting)?;
+        let series = &mut self.samples.series[place];
+        sitting.points.iter().zip(readings).for_each(|(point, readings)| series.add(*point, readings));
+        Ok(())
+    }
+
+    /// Returns the readings of each point.
+    fn perform(
+        &mut self,
+        mut run: Run,
+        place: usize,
+        label: &str,
+        round: usize,
+        sitting: &Sitting,
+    ) -> Result<Vec<Readings>, ToolError> {
+        let series = &self.samples.series[place];
+        let name = series.arm.name.clone();
+        series
+            .check_same(&run.started.status)
+            .and_then(|()| run.connect(&self.site))
+            .map_err(blame(&name))?;
+        // Within a round, all arms pick the same keys in the same order.
+        let measure = |(index, point): (usize, &Point)| {
+            let seed = ((round << 16 | index) as u64) << 16;
+            run.measure(&sitting.recipe, point.workload, point.time(self.plan), seed)
+        };
+        let (began, expected) =
+            (Instant::now(), time_of_a_run(self.plan, sitting.points[0].workload.size_bytes));
+        let readings: Result<_, _> = progress::show(
+            &format!("{label}: {name}"),
+            || (narrow(began.elapsed().as_micros() * 1000 / expected.as_micros().max(1)), String::new()),
+            || sitting.points.iter().enumerate().map(measure).collect(),
+        );
+        self.samples.add_notes(run.started.status.notes.drain(..).chain(run.started.notes.drain(..)));
+        readings.map_err(blame(&name))
+    }
+}
+
+fn blame(arm: &str) -> impl Fn(ToolError) -> ToolError {
+    move |error| match error {
+        ToolError::Wrong(problem) => ToolError::Wrong(format!("{arm}: {problem}")),
+        other => other,
+    }
+}

@@ -1,0 +1,105 @@
+//! `compare`: which of some settings is faster on this machine, by how much, and why.
+//!
+//! The arms run in turn on the same stored values, a fresh process for every run. One run is one
+//! sample, and two arms are compared by the ratios of their runs in the same round.
+
+pub mod agent;
+mod arms;
+mod experiment;
+mod limit;
+mod order;
+mod readings;
+mod report;
+mod route;
+mod run;
+mod samples;
+mod scratch;
+mod settings;
+mod statistics;
+mod timetable;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use report::Report;
+pub use route::{Transport, Wishes};
+pub use settings::Variation;
+
+use self::experiment::{Candidates, Experiment};
+use self::report::Method;
+use self::run::Site;
+use self::samples::Samples;
+use self::timetable::Timetable;
+use crate::ToolError;
+use crate::bench::Plan;
+use crate::drivers::Drivers;
+use crate::system::machine::Machine;
+use nvmerail_node::NodeError;
+use nvmerail_node::config::Config;
+
+pub struct Comparison {
+    /// With none, it runs on temporary files in `scratch`.
+    pub config: Option<PathBuf>,
+    pub scratch: Option<PathBuf>,
+    /// With none, it climbs the ladder.
+    pub variations: Vec<Variation>,
+    /// With none, as many as balance the order.
+    pub pairs: Option<usize>,
+    pub plan: Plan,
+    pub route: Wishes,
+}
+
+impl Comparison {
+    /// The report has the runs that finished, whatever the outcome.
+    pub fn run(mut self) -> Result<(Report, Result<(), ToolError>), ToolError> {
+        self.tidy_plan();
+        let arms = (!self.variations.is_empty()).then(|| arms::combinations(&self.variations));
+        let arms = arms.transpose().map_err(ToolError::Usage)?;
+        self.route.check(self.config.is_some())?;
+        let load = |path: &PathBuf| Config::load(path).map_err(NodeError::from);
+        let given = self.config.as_ref().map(load).transpose()?;
+        let candidates =
+            arms.map_or_else(|| Candidates::Ladder(arms::ladder(given.as_ref())), Candidates::Arms);
+        let timetable = Timetable { arms: candidates.count(), pairs: self.pairs };
+        timetable.announce(&self.plan);
+        let (_folder, config_path) = match &self.config {
+            Some(path) => (None, path.clone()),
+            None => scratch::create(self.scratch.as_deref(), &self.plan, self.route.listen.as_ref())
+                .map(|(folder, path)| (Some(folder), path))?,
+        };
+        let config = given.map_or_else(|| load(&config_path), Ok)?;
+        let (route, drivers) = (self.route.route(&config)?, Drivers::survey(&config)?);
+        let method = Method {
+            machine: Machine::this(),
+            drives: config.drives().map(ToString::to_string).collect(),
+            transport: route
+                .as_ref()
+                .map_or("local".to_owned(), |route| route.listen[0].scheme().to_string()),
+            client: self.route.client.clone(),
+            pairs: timetable.rounds(),
+            seconds_per_run: self.plan.time.as_secs_f64(),
+        };
+        let site =
+            Site { config_path, config, drivers, route, interrupted: Arc::clone(&self.plan.interrupted) };
+        let mut experiment = Experiment { site, plan: &self.plan, timetable, samples: Samples::default() };
+        let measured = experiment.run(candidates);
+        let method = Method { pairs: experiment.timetable.rounds(), ..method };
+        let report = Report::new(method, &experiment.samples, measured.is_ok());
+        Ok((report, ToolError::both(measured, experiment.site.drivers.restore())))
+    }
+
+    /// Depths go upwards, and a workload that is named twice is run once.
+    fn tidy_plan(&mut self) {
+        fn once_each<T: PartialEq + Copy>(items: &[T]) -> Vec<T> {
+            items
+                .iter()
+                .enumerate()
+                .filter(|&(place, item)| !items[..place].contains(item))
+                .map(|(_, item)| *item)
+                .collect()
+        }
+        let Plan { mixes, sizes, depths, .. } = &mut self.plan;
+        depths.sort_unstable();
+        (*mixes, *sizes, *depths) = (once_each(mixes), once_each(sizes), once_each(depths));
+    }
+}

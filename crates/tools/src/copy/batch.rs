@@ -1,0 +1,123 @@
+//! Files that are written, and wait for one sync before they take their names.
+//!
+//! A file that took its name first could be empty after a power cut, with the old one gone. A sync for
+//! each file prevents that too, but costs many times what writing a small one does.
+//!
+//! Freeing an old file can wait for the disk too, as on ext4 with `discard` and no journal. So the old files
+//! are held open across the rename, and many threads close them while the next batch fills.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::thread::{self, JoinHandle};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::folder::Folder;
+use nvmerail_proto::limits::narrow;
+use nvmerail_sys::host::draft::Draft;
+
+const MOST_FILES: u64 = 4096;
+/// The old files keep their room until the batch is committed.
+const MOST_BYTES: usize = 256 << 20;
+const CLOSERS: usize = 32;
+const FUSE: rustix::fs::FsWord = 0x6573_5546;
+
+struct FileSystem {
+    /// Opened before the first write, since `syncfs` reports only the errors that came later.
+    folder: OwnedFd,
+    /// FUSE takes `syncfs` and does nothing.
+    ignores_syncfs: bool,
+}
+
+/// Each file has a tag of the caller's.
+pub struct Batch<T> {
+    drafts: Vec<(Draft, T)>,
+    /// Those that the drafts will replace.
+    old_files: Vec<OwnedFd>,
+    closers: Vec<JoinHandle<()>>,
+    bytes: usize,
+    most_files: usize,
+    /// By device, as a tree may span mounts.
+    file_systems: BTreeMap<u64, FileSystem>,
+}
+
+impl<T> Batch<T> {
+    pub fn new() -> Self {
+        // A file takes up to four descriptors, and the other half is for the connections.
+        let most_files =
+            narrow((getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 8).clamp(1, MOST_FILES));
+        Self {
+            drafts: Vec::new(),
+            old_files: Vec::new(),
+            closers: Vec::new(),
+            bytes: 0,
+            most_files,
+            file_systems: BTreeMap::new(),
+        }
+    }
+
+    /// Whether old files may still take up room.
+    pub fn holds_room(&self) -> bool {
+        !(self.drafts.is_empty() && self.closers.is_empty())
+    }
+
+    /// Whether it can take one more file, after this many that are on their way.
+    pub fn has_room(&self, coming: usize) -> bool {
+        self.drafts.len() + coming < self.most_files && self.bytes < MOST_BYTES
+    }
+
+    /// The tag comes back if the file could not wait, and has its name already.
+    pub fn add(&mut self, folder: &Folder, name: &[u8], bytes: &[u8], tag: T) -> io::Result<Option<T>> {
+        let mut draft = folder.draft(name)?;
+        let file_system = match self.file_systems.entry(draft.file.metadata()?.dev()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let folder = folder.descriptor()?;
+                new.insert(FileSystem {
+                    ignores_syncfs: rustix::fs::fstatfs(&folder)?.f_type == FUSE,
+                    folder,
+                })
+            }
+        };
+        draft.file.write_all(bytes)?;
+        // A kill would leave thousands of named drafts behind.
+        if file_system.ignores_syncfs || !draft.is_nameless() {
+            return draft.file.sync_data().and_then(|()| draft.finish_synced()).map(|()| Some(tag));
+        }
+        self.bytes += bytes.len();
+        self.old_files.extend(folder.hold(name));
+        self.drafts.push((draft, tag));
+        Ok(None)
+    }
+
+    /// Gives each file its name. If the sync fails, none gets it.
+    pub fn commit(&mut self) -> Vec<(T, io::Result<()>)> {
+        let synced = if self.drafts.is_empty() { Ok(()) } else { self.sync() };
+        self.bytes = 0;
+        let finish = |(draft, tag): (Draft, T)| {
+            (tag, synced.map_err(io::Error::from).and_then(|()| draft.finish_synced()))
+        };
+        let outcomes = self.drafts.drain(..).map(finish).collect();
+        self.await_closers();
+        let each = self.old_files.len().div_ceil(CLOSERS);
+        while !self.old_files.is_empty() {
+            let files = self.old_files.split_off(self.old_files.len().saturating_sub(each));
+            // If no thread can be had, they are closed here.
+            self.closers.extend(thread::Builder::new().spawn(|| drop(files)));
+        }
+        outcomes
+    }
+
+    /// Waits until the files that have been replaced are gone.
+    pub fn await_closers(&mut self) {
+        self.closers.drain(..).for_each(|closer| closer.join().expect("closing cannot panic"));
+    }
+
+    /// Makes all bytes and names so far durable.
+    pub fn sync(&self) -> rustix::io::Result<()> {
+        self.file_systems.values().try_for_each(|file_system| rustix::fs::syncfs(&file_system.folder))
+    }
+}

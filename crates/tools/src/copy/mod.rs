@@ -1,0 +1,113 @@
+//! Copying a tree of files to keys, and keys to a tree. It is also how a store is backed up and restored.
+
+mod batch;
+mod download;
+mod folder;
+mod names;
+mod pipeline;
+mod upload;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+
+use serde::Serialize;
+
+use crate::ToolError;
+use nvmerail_client::Client;
+use nvmerail_proto::text::{Escaped, Size, count};
+
+/// A prefix that ends in none of these is taken as a folder's name.
+const SEPARATORS: &[u8] = b"/:-_.";
+
+pub struct TreeCopy<'a> {
+    client: &'a mut Client,
+    typed: &'a [u8],
+    /// As typed, or with a slash added.
+    prefix: Vec<u8>,
+    directory: &'a Path,
+    interrupted: &'a AtomicBool,
+}
+
+impl<'a> TreeCopy<'a> {
+    pub fn new(
+        client: &'a mut Client,
+        (typed, is_literal): (&'a [u8], bool),
+        directory: &'a Path,
+        interrupted: &'a AtomicBool,
+    ) -> Self {
+        let is_a_name = !is_literal && typed.last().is_some_and(|last| !SEPARATORS.contains(last));
+        Self {
+            client,
+            typed,
+            prefix: [typed, if is_a_name { b"/" } else { b"" }].concat(),
+            directory,
+            interrupted,
+        }
+    }
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    prefix: String,
+    copied: u64,
+    bytes: u64,
+    /// Keys that were deleted after the listing, or that a condition spared.
+    skipped: u64,
+    /// Keys that start with the prefix as it was typed, but not with its added slash.
+    outside: u64,
+    /// Those that an interruption, or an error that would repeat, cut short or kept from their turn.
+    unfinished: u64,
+    failures: Vec<String>,
+    /// The drives and nodes whose keys could not be listed.
+    gaps: Vec<String>,
+}
+
+impl Report {
+    fn about(prefix: &[u8]) -> Self {
+        Self { prefix: Escaped(prefix).to_string(), ..Self::default() }
+    }
+
+    fn hint(&self) -> Option<String> {
+        (self.outside > 0)
+            .then(|| format!("--literal would take {} without that slash", count(self.outside, "key")))
+    }
+
+    pub fn outcome(&self) -> Result<(), ToolError> {
+        let lacking = count(self.failures.len() as u64 + self.unfinished, "value");
+        Err(match (self.gaps.first(), self.failures.last()) {
+            (Some(gap), _) => {
+                ToolError::Wrong(format!("the copy holds only the keys that could be listed: {gap}"))
+            }
+            (_, Some(last)) => ToolError::Wrong(format!(
+                "the copy lacks {lacking}; remove the cause and run it again. The last failure: {last}"
+            )),
+            _ if self.unfinished > 0 => ToolError::Interrupted,
+            _ => return Ok(()),
+        })
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.gaps.iter().chain(&self.failures).try_for_each(|failure| writeln!(f, "failed: {failure}"))?;
+        write!(
+            f,
+            "copied {} under \"{}\", {} in all",
+            count(self.copied, "value"),
+            self.prefix,
+            Size(self.bytes)
+        )?;
+        for (number, what) in [
+            (self.skipped, "skipped"),
+            (self.failures.len() as u64, "failed"),
+            (self.unfinished, "unfinished"),
+        ] {
+            if number > 0 {
+                write!(f, "; {number} {what}")?;
+            }
+        }
+        self.hint().iter().try_for_each(|hint| write!(f, "; {hint}"))?;
+        writeln!(f)
+    }
+}

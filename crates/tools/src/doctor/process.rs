@@ -1,0 +1,120 @@
+//! What this process may do, as opposed to what sysfs shows, and the checks of that.
+
+use super::check::{Check, Finding, boot_with, conclude, seen};
+use super::survey::{Drive, Survey};
+use crate::host::SPDK_BYTES;
+use crate::system::binding::USERSPACE;
+use nvmerail_node::config::Config;
+use nvmerail_proto::config::{Address, Scheme};
+use nvmerail_proto::text::Size;
+use nvmerail_sys::host::vfio::Unfit;
+
+pub fn checks(survey: &Survey<'_>) -> Vec<Check> {
+    [memlock, uring, shim, vfio, crc].iter().flat_map(|check| check(survey)).collect()
+}
+
+fn memlock(survey: &Survey<'_>) -> Vec<Check> {
+    let workers = survey.shards.iter().map(|shard| shard.cpus.len() as u64).sum::<u64>().max(1);
+    let arena = survey.config.map_or(Config::default().memory.per_worker, |config| config.memory.per_worker);
+    let is_rdma = |address: &Address| address.scheme() == Scheme::Rdma;
+    let has_rdma =
+        survey.config.iter().flat_map(|config| &config.shards).any(|shard| shard.listen.iter().any(is_rdma));
+    // The backend and the NIC each count an arena.
+    let needed =
+        workers * arena * (1 + u64::from(has_rdma)) + if survey.wants_spdk() { SPDK_BYTES } else { 0 };
+    let limit = survey.process.lockable_bytes;
+    let finding = limit.filter(|&limit| limit < needed).map(|limit| {
+        let found = format!("this process may lock {}, and the workers' arenas need {}", Size(limit), Size(needed));
+        let fix = "sudo prlimit --pid $$ --memlock=unlimited  # for this shell; for a service, LimitMEMLOCK=infinity";
+        Finding::warn(found, fix.to_owned()).fails_if(has_rdma || survey.wants_spdk())
+    });
+    conclude(
+        "memlock",
+        finding,
+        Ok(limit.map_or("no limit applies".to_owned(), |limit| Size(limit).to_string())),
+    )
+}
+
+fn uring(survey: &Survey<'_>) -> Vec<Check> {
+    let finding = survey.process.uring.as_ref().err().map(|cause| {
+        let fix = match cause.ends_with(&format!("(os error {})", libc::ENOSYS)) {
+            true => "grep IO_URING /boot/config-$(uname -r)  # use a kernel that has it; in a container, allow io_uring in its seccomp profile",
+            false => "sysctl -w kernel.io_uring_disabled=0  # in a container, allow io_uring in its seccomp profile",
+        };
+        Finding::warn(format!("io_uring is not available ({cause})"), fix.to_owned())
+            .fails_if(survey.backend().has_a_ring())
+    });
+    conclude("io_uring", finding, Ok("available".to_owned()))
+}
+
+fn shim(survey: &Survey<'_>) -> Vec<Check> {
+    let finding = survey.process.shim.as_ref().err().map(|cause| {
+        let fix = "make -C spdk && export NVMERAIL_SPDK_SHIM=$PWD/spdk/libnvmerail_spdk.so  # in nvmerail's source, with SPDK installed";
+        Finding::warn(format!("the spdk backend cannot load its shim ({cause})"), fix.to_owned()).fails_if(survey.wants_spdk())
+    });
+    conclude(
+        "spdk_shim",
+        finding,
+        Ok(format!("it loads, with {}", survey.process.shim.as_deref().unwrap_or_default())),
+    )
+}
+
+fn vfio(survey: &Survey<'_>) -> Vec<Check> {
+    let drives = survey.unfit_for_vfio();
+    let hardware = drives.iter().find_map(|(drive, why)| {
+        let fix = match why.as_ref()? {
+            Unfit::NoIommu => boot_with("intel_iommu=on"),
+            Unfit::Narrow(_) => survey.edit_config("set backend = \"uring\", or widen the IOMMU"),
+            Unfit::SharedGroup { .. } => return None,
+        };
+        Some(Finding::warn(format!("SPDK cannot use drive {}: {}", drive.name, why.as_ref()?), fix))
+    });
+    let is_loaded = survey.topology.resolve(&format!("bus/pci/drivers/{USERSPACE}")).is_some();
+    let module = (!is_loaded && !drives.is_empty()).then(|| {
+        Finding::warn(
+            "the vfio-pci driver is not loaded, so SPDK has no drive".to_owned(),
+            format!("modprobe {USERSPACE}"),
+        )
+    });
+    let is_elsewhere = |drive: &&Drive| (drive.driver.as_deref() == Some(USERSPACE)) != survey.wants_spdk();
+    let binding = drives
+        .iter()
+        .map(|(drive, _)| *drive)
+        .filter(|_| survey.config.is_some())
+        .filter(is_elsewhere)
+        .filter_map(|drive| {
+            let found = format!(
+                "drive {} is bound to {}, which the config's backend cannot use",
+                drive.name,
+                drive.driver.as_ref()?
+            );
+            Some(Finding::fail(found, format!("nvmerail host setup -c {}", survey.config_file())))
+        });
+    let findings =
+        hardware.or(module).map(|finding| finding.fails_if(survey.wants_spdk())).into_iter().chain(binding);
+    conclude(
+        "vfio",
+        findings,
+        seen(
+            !drives.is_empty(),
+            "the IOMMU is on, and vfio-pci is loaded",
+            "there is no NVMe drive to hand to it",
+        ),
+    )
+}
+
+fn crc(survey: &Survey<'_>) -> Vec<Check> {
+    let names = |has: bool| {
+        let which = survey.process.crc.iter().filter(|(_, own)| *own == has);
+        which.map(|(name, _)| *name).collect::<Vec<_>>().join(" and ")
+    };
+    let finding = Some(names(false)).filter(|lacking| !lacking.is_empty()).map(|lacking| {
+        let fix = "virt-xml GUEST --edit --cpu host-passthrough  # on the hypervisor; a real CPU this old needs replacing";
+        Finding::fail(format!("the CPU lacks {lacking}, so the CRC runs from tables, many times slower"), fix.to_owned())
+    });
+    conclude(
+        "crc_instructions",
+        finding,
+        seen(!survey.process.crc.is_empty(), names(true), "none are used on this kind of CPU"),
+    )
+}

@@ -1,0 +1,51 @@
+//! The tools that are built on a node and a client.
+
+pub mod bench;
+pub mod compare;
+pub mod copy;
+pub mod demo;
+pub mod discover;
+pub mod doctor;
+mod drivers;
+pub mod host;
+pub mod progress;
+pub mod qualify;
+pub mod rates;
+mod report;
+mod system;
+
+use nvmerail_client as client;
+use nvmerail_node::NodeError;
+use nvmerail_proto::os_error::writing;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ToolError {
+    #[error(transparent)]
+    Node(#[from] NodeError),
+    #[error(transparent)]
+    Client(#[from] client::Error),
+    #[error("cannot store the working set: {0}; lower --keys or --size")]
+    Fill(String),
+    #[error("{count} of the benchmark's keys could not be removed ({cause}); they start with {prefix}")]
+    Leftovers { count: u64, prefix: String, cause: String },
+    #[error("{0}")]
+    Wrong(String),
+    #[error("{0}")]
+    Usage(String),
+    #[error("cannot make temporary drives in {0:?} {why}", why = writing(.1, "name another folder with --dir"))]
+    Scratch(std::path::PathBuf, std::io::Error),
+    #[error("interrupted")]
+    Interrupted,
+}
+
+impl ToolError {
+    /// The outcome of some work and of cleaning up after it. Neither failure hides the other.
+    fn both(work: Result<(), Self>, clean_up: Result<(), Self>) -> Result<(), Self> {
+        match (work, clean_up) {
+            (Err(first), Err(second)) if first.to_string() != second.to_string() => {
+                Err(Self::Wrong(format!("{first}. Also, {second}")))
+            }
+            (work, clean_up) => work.and(clean_up),
+        }
+    }
+}

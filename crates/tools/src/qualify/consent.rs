@@ -1,0 +1,133 @@
+//! Whether `--destroy` names everything that a run would erase.
+
+use std::path::Path;
+
+use super::rig::Subject;
+use crate::ToolError;
+use nvmerail_device::admin::Identity;
+use nvmerail_device::{DriveName, identity};
+use nvmerail_proto::text::shell_word;
+
+/// A drive under test, or another namespace that its purge reaches.
+struct Victim<'a> {
+    subject: &'a Subject,
+    serial: Option<&'a str>,
+    namespace: Option<u32>,
+    is_under_test: bool,
+}
+
+impl Victim<'_> {
+    fn path(&self) -> Option<&Path> {
+        let neighbour = || {
+            self.subject
+                .neighbours
+                .iter()
+                .find(|(id, _)| Some(*id) == self.namespace)
+                .map(|(_, path)| &**path)
+        };
+        if self.is_under_test { self.subject.path.as_deref() } else { neighbour() }
+    }
+
+    /// A controller's name alone stands only for namespaces that are under test.
+    fn is_named_by(&self, word: &str) -> bool {
+        let is_it =
+            |namespace: Option<u32>| namespace.map_or(self.is_under_test, |id| Some(id) == self.namespace);
+        let names = [word.parse(), format!("serial:{word}").parse()];
+        names.iter().flatten().any(|name| match (name, &self.subject.name) {
+            (DriveName::Path(path), _) => {
+                identity(path).is_some_and(|named| Some(named) == self.path().and_then(identity))
+            }
+            (DriveName::Serial { serial, namespace }, _) if self.serial == Some(serial) => is_it(*namespace),
+            (DriveName::Pci { address, namespace }, _) if self.serial.is_some() => {
+                self.subject.address == Some(*address) && is_it(*namespace)
+            }
+            (name, own) => self.is_under_test && name == own,
+        })
+    }
+
+    fn flag(&self) -> String {
+        let word = match (self.serial, self.namespace, self.subject.address) {
+            _ if self.is_under_test => {
+                self.serial.map_or_else(|| self.subject.name.to_string(), str::to_owned)
+            }
+            (Some(serial), Some(id), _) => format!("{serial}/{id}"),
+            _ => format!("SERIAL/{}", self.namespace.unwrap_or(0)),
+        };
+        format!("--destroy {}", shell_word(&word))
+    }
+}
+
+/// The flags that are still needed. A word that names nothing is an error, since it may be a slip.
+pub fn missing(
+    drives: &[(&Subject, Option<&Identity>)],
+    purges: bool,
+    destroy: &[String],
+) -> Result<Vec<String>, ToolError> {
+    let mut victims = Vec::new();
+    for &(subject, known) in drives {
+        let serial = known.map(|known| known.serial.as_str()).filter(|serial| !serial.is_empty());
+        victims.push(Victim {
+            subject,
+            serial,
+            namespace: known.map(|known| known.namespace),
+            is_under_test: true,
+        });
+        let is_under_test = |id: u32| {
+            let is_it = |other: &Identity| {
+                other.namespace == id && Some(&other.serial) == known.map(|known| &known.serial)
+            };
+            drives.iter().any(|(other, known)| {
+                other.address == subject.address && !other.is_partition && known.is_some_and(is_it)
+            })
+        };
+        let reached = known
+            .filter(|known| purges && known.can_purge && !subject.is_partition)
+            .map_or(&[][..], |known| &known.purge_reaches);
+        let others = reached.iter().filter(|&&id| !is_under_test(id));
+        victims.extend(others.map(|&id| Victim {
+            subject,
+            serial,
+            namespace: Some(id),
+            is_under_test: false,
+        }));
+    }
+    let is_of_a_controller = |word: &str| {
+        let mut namespaces = victims.iter().flat_map(|victim| {
+            victim.subject.neighbours.iter().map(move |(id, _)| Victim {
+                namespace: Some(*id),
+                is_under_test: false,
+                ..*victim
+            })
+        });
+        namespaces.any(|neighbour| neighbour.is_named_by(word))
+    };
+    if let Some(stray) = destroy
+        .iter()
+        .find(|word| !victims.iter().any(|victim| victim.is_named_by(word)) && !is_of_a_controller(word))
+    {
+        let flags: Vec<_> = victims.iter().map(Victim::flag).collect();
+        return Err(ToolError::Usage(format!(
+            "nothing was written: --destroy {stray:?} names none of the drives; for them it is {}",
+            flags.join(" ")
+        )));
+    }
+    let mut flags = Vec::new();
+    for flag in
+        victims.iter().filter(|victim| !destroy.iter().any(|word| victim.is_named_by(word))).map(Victim::flag)
+    {
+        flags.extend((!flags.contains(&flag)).then_some(flag));
+    }
+    Ok(flags)
+}
+
+pub fn refusal(missing: &[String], drives: &[(&Subject, Option<&Identity>)], purges: bool) -> ToolError {
+    let wide =
+        drives.iter().find(|(_, known)| purges && known.is_some_and(|known| !known.purge_reaches.is_empty()));
+    let reach = wide.map_or_else(String::new, |(subject, _)| {
+        format!(", and a purge of {} erases every namespace of its controller", subject.name)
+    });
+    ToolError::Usage(format!(
+        "nothing was written: this run erases its drives{reach}. To allow that, add {}",
+        missing.join(" ")
+    ))
+}

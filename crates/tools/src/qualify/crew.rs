@@ -1,0 +1,270 @@
+//! Real drives behind the node's own backends, and a pinned thread with an arena for each worker.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::FileTypeExt;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use super::rig::{Equipment, Rig, Subject};
+use super::tally::Tally;
+use super::worker::{Clock, Job};
+use crate::ToolError;
+use crate::qualify::worker;
+use crate::system::throttle;
+use nvmerail_device as device;
+use nvmerail_device::{Access, Device, DeviceError, DriveName, Drives, OpenDrive};
+use nvmerail_node::config::Config;
+use nvmerail_proto::config::Pages;
+use nvmerail_proto::limits::{CHUNK, PAGE};
+use nvmerail_sys::host::nvme::BlockDevice;
+use nvmerail_sys::host::topology::Topology;
+use nvmerail_sys::host::{self, cpu, in_use};
+use nvmerail_sys::memory::{Arena, Region};
+
+struct WallClock;
+
+impl Clock for WallClock {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn idle(&self, device: &dyn Device) {
+        if device.awaits_a_kernel_thread() { std::thread::yield_now() } else { std::hint::spin_loop() }
+    }
+}
+
+struct Hand {
+    jobs: Sender<Job>,
+    tallies: Receiver<Vec<Tally>>,
+    thread: JoinHandle<()>,
+}
+
+pub struct Crew {
+    drives: Arc<Drives>,
+    subjects: Vec<Subject>,
+    topology: Topology,
+    equipment: Equipment,
+    pages: Pages,
+    arena_bytes: usize,
+    most_workers: usize,
+    hands: BTreeMap<usize, Hand>,
+    /// Why no more can start.
+    refusal: Option<String>,
+}
+
+fn failed(error: impl std::fmt::Display) -> ToolError {
+    ToolError::Wrong(error.to_string())
+}
+
+/// The usual fixes speak of a config, and here there is none.
+fn unopened(error: DeviceError) -> ToolError {
+    match error {
+        DeviceError::Missing(name) => {
+            failed(format!("drive {name} was not found; put it back, or correct its name"))
+        }
+        DeviceError::WrongKind(name) => {
+            ToolError::Usage(format!("drive {name} is neither a block device nor a regular file; name one"))
+        }
+        DeviceError::Twice(one, other) => {
+            ToolError::Usage(format!("{one} and {other} are the same drive; name it once"))
+        }
+        DeviceError::NoNamespace(name) => failed(format!(
+            "drive {name} is not a whole NVMe namespace, which the passthru backend needs; use --backend uring"
+        )),
+        other => failed(other),
+    }
+}
+
+/// A node may share a disk or a file with others. A test of the hardware may not.
+fn refuse_if_in_use(name: &DriveName) -> Result<(), DeviceError> {
+    let user = device::kernel_path(name)
+        .and_then(|path| in_use::user_of_file(&path).or_else(|| in_use::user_of_disk_under(&path)));
+    user.map_or(Ok(()), |user| Err(DeviceError::InUse { drive: name.clone(), user }))
+}
+
+impl Crew {
+    /// Opens the drives of the config's one shard. A worker needs `bytes_for_a_drive` for each of its drives.
+    pub fn open(config: &Config, access: Access, bytes_for_a_drive: usize) -> Result<Self, ToolError> {
+        let (names, mut notes) = (&config.shards[0].drives, Vec::new());
+        names.iter().try_for_each(refuse_if_in_use).map_err(failed)?;
+        let (drives, absences) =
+            Drives::open_present(&config.device(), &[names], access, &mut notes).map_err(unopened)?.remove(0);
+        absences.into_iter().next().map_or(Ok(()), |(_, error)| Err(unopened(error)))?;
+        let (topology, allowed) = (Topology::of_this_machine(), cpu::allowed().map_err(failed)?);
+        let subjects: Vec<_> = names
+            .iter()
+            .zip(drives.held())
+            .map(|(name, (_, drive))| subject(name, &drive, &topology, &allowed))
+            .collect();
+        if let Some(small) = subjects.iter().find(|subject| subject.pages < (CHUNK / PAGE) as u64) {
+            let name = &small.name;
+            return Err(ToolError::Usage(format!("drive {name} is too small; give one of at least 1 MiB")));
+        }
+        let most_workers = config.shards[0].workers.unwrap_or(usize::MAX).min(allowed.len());
+        Ok(Self {
+            equipment: Equipment { backend: Some(drives.backend()), io: None, notes },
+            drives: Arc::new(drives),
+            arena_bytes: bytes_for_a_drive * subjects.len().div_ceil(most_workers),
+            subjects,
+            topology,
+            pages: config.memory.pages,
+            most_workers,
+            hands: BTreeMap::new(),
+            refusal: None,
+        })
+    }
+
+    fn start(&mut self, cpu: usize) -> Result<Hand, String> {
+        let (drives, pages, bytes, node) =
+            (Arc::clone(&self.drives), self.pages, self.arena_bytes, self.topology.cpu(cpu).numa_node);
+        let ((jobs, inbox), (outbox, tallies), (report, ready)) =
+            (mpsc::channel(), mpsc::channel(), mpsc::channel());
+        let work = move || {
+            let mut notes = Vec::new();
+            let mut equip = || -> Result<_, Box<dyn std::error::Error>> {
+                cpu::pin(&[cpu])?;
+                let arena = Arena::new(Region::map(bytes, pages, node, &mut notes)?);
+                Ok((drives.device(&arena, &mut notes)?, arena))
+            };
+            match equip() {
+                Err(error) => drop(report.send(Err(error.to_string()))),
+                Ok((mut device, arena)) => {
+                    let io = format!("{}, on {}", device.describe(), arena.region().pages().describe());
+                    let _ = report.send(Ok((io, notes)));
+                    for job in inbox {
+                        let _ = outbox.send(worker::run(&mut *device, &arena, &WallClock, &job));
+                    }
+                }
+            }
+        };
+        let thread = std::thread::Builder::new()
+            .name(format!("qualify-{cpu}"))
+            .spawn(work)
+            .map_err(|cause| cause.to_string())?;
+        let (io, notes) = match ready.recv().unwrap_or_else(|_| Err(PANICKED.to_owned())) {
+            Ok(started) => started,
+            Err(why) => {
+                // Until it has ended it holds the drives, which could then not go back to their driver.
+                let _ = thread.join();
+                return Err(why);
+            }
+        };
+        self.equipment.io.get_or_insert(io);
+        notes.into_iter().for_each(|note| self.note(note));
+        Ok(Hand { jobs, tallies, thread })
+    }
+
+    fn note(&mut self, note: String) {
+        if !self.equipment.notes.contains(&note) {
+            self.equipment.notes.push(note);
+        }
+    }
+
+    fn dismiss_all(&mut self) {
+        let threads: Vec<_> = std::mem::take(&mut self.hands).into_values().map(|hand| hand.thread).collect();
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+        self.refusal = None;
+    }
+}
+
+const PANICKED: &str = "a worker has panicked";
+
+fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[usize]) -> Subject {
+    let (attachment, path) = (drive.attachment(), device::kernel_path(name));
+    let cards = attachment.iter().flat_map(|place| topology.pci_devices(place)).collect::<Vec<_>>();
+    let nodes = attachment.as_ref().map(|place| topology.numa_nodes(place)).unwrap_or_default();
+    let own_number = device::block_device_under(name);
+    let is_block = path
+        .as_ref()
+        .and_then(|path| path.metadata().ok())
+        .is_some_and(|found| found.file_type().is_block_device());
+    let disk = own_number.map(BlockDevice::new);
+    let device_number = disk.as_ref().and_then(BlockDevice::number).or(own_number);
+    let mut cpus: Vec<_> = allowed.iter().map(|&id| topology.cpu(id)).collect();
+    cpus.sort_by_key(|cpu| {
+        (cpu.numa_node.is_some_and(|node| !nodes.contains(&node)), cpu.core == 0, cpu.id != cpu.core)
+    });
+    Subject {
+        name: name.clone(),
+        pages: drive.pages(),
+        admin: drive.admin(),
+        address: cards.first().copied().filter(|_| cards.len() == 1),
+        is_file: path.as_ref().is_some_and(|path| path.is_file()),
+        path,
+        device_number,
+        is_partition: is_block && device_number != own_number,
+        neighbours: disk
+            .iter()
+            .filter(|_| is_block)
+            .flat_map(BlockDevice::siblings)
+            .map(|other| (other.id, other.device))
+            .collect(),
+        throttle: throttle::limits(topology, &host::cpu_cgroup())
+            .into_iter()
+            .find(|limit| Some(limit.device) == device_number)
+            .map(|limit| limit.to_string()),
+        cpus: cpus.into_iter().map(|cpu| cpu.id).collect(),
+    }
+}
+
+impl Rig for Crew {
+    fn subjects(&self) -> &[Subject] {
+        &self.subjects
+    }
+
+    fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    fn equipment(&self) -> Equipment {
+        self.equipment.clone()
+    }
+
+    fn most_workers(&self) -> usize {
+        self.most_workers
+    }
+
+    fn hire(&mut self, cpu: usize) -> Result<(), String> {
+        if self.hands.contains_key(&cpu) {
+            return Ok(());
+        }
+        match self.refusal.clone().map_or_else(|| self.start(cpu), Err) {
+            Ok(hand) => drop(self.hands.insert(cpu, hand)),
+            Err(why) if self.hands.is_empty() => return Err(why),
+            Err(why) => {
+                self.note(format!("no more than {} workers could start: {why}", self.hands.len()));
+                return Err(self.refusal.insert(why).clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, String> {
+        let sent = jobs.into_iter().map(|(cpu, job)| self.hands[&cpu].jobs.send(job).map(|()| cpu));
+        let mut tallies = Vec::new();
+        for cpu in sent.collect::<Result<Vec<_>, _>>().map_err(|_| PANICKED)? {
+            tallies.extend(self.hands[&cpu].tallies.recv().map_err(|_| PANICKED)?);
+        }
+        let lost: Vec<_> = tallies
+            .iter()
+            .filter(|tally| tally.faults.abandoned.is_some())
+            .map(|tally| tally.drive)
+            .collect();
+        if !lost.is_empty() {
+            // The next workers start with fresh memory, and without those drives.
+            self.dismiss_all();
+            self.drives.retain(|id| !lost.contains(&id.0));
+            lost.into_iter()
+                .for_each(|drive| self.subjects[drive].admin = Err("it has stopped working".to_owned()));
+        }
+        Ok(tallies)
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.dismiss_all();
+    }
+}

@@ -1,0 +1,226 @@
+//! Sharing tasks out among workers, and adding workers until the drives are the limit.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::measurement::Measurement;
+use super::profile::{Load, Profile};
+use super::rig::Rig;
+use super::tally::{Faults, Tally};
+use super::task::Task;
+use super::worker::{Controls, Job, Share};
+use crate::ToolError;
+use nvmerail_device::DRIVE_DEPTH;
+use nvmerail_proto::config::Backend;
+use nvmerail_proto::limits::CHUNK;
+use nvmerail_proto::text::{Bandwidth, count};
+use nvmerail_sys::host::pci::Route;
+use nvmerail_sys::memory::Arena;
+
+/// The busy share of a thread that has no time to spare. Its empty polls take the rest.
+pub const SATURATED: f64 = 0.8;
+/// The share of a link's rate that the headers of packets leave, at least.
+pub const FULL_LINK: f64 = 0.8;
+/// For a task of fixed length, whose speed is not judged.
+const STEPS_DEPTH: usize = 32;
+const STEPS_WORKERS: usize = 4;
+
+/// The CPUs that work on each of some drives.
+type Seats = Vec<Vec<usize>>;
+
+pub struct Foreman<'a> {
+    pub rig: &'a mut dyn Rig,
+    pub controls: Controls,
+    /// For each drive, over the whole run.
+    pub faults: Vec<Faults>,
+}
+
+/// The arena that a worker needs for one drive.
+pub fn bytes_for_a_drive(profile: &Profile) -> usize {
+    let timed = profile.loads().map(|load| Arena::footprint(load.depth.min(DRIVE_DEPTH), load.size));
+    let sizes = profile.verifications.iter().flat_map(|pass| [pass.write_size, pass.read_size]);
+    timed.chain(sizes.chain([CHUNK / 8]).map(|size| Arena::footprint(STEPS_DEPTH, size))).max().unwrap_or(0)
+}
+
+/// The run that finds out whether the workers can keep up.
+pub fn trial_time(time: Duration) -> Duration {
+    (time / 10).min(Duration::from_millis(250))
+}
+
+impl<'a> Foreman<'a> {
+    pub fn new(rig: &'a mut dyn Rig, controls: Controls) -> Self {
+        Self { faults: vec![Faults::default(); rig.subjects().len()], rig, controls }
+    }
+
+    /// Starts the first worker.
+    pub fn get_ready(&mut self) -> Result<(), ToolError> {
+        self.seat(&[0], 1).map(drop)
+    }
+
+    pub fn working_drives(&self) -> Vec<usize> {
+        (0..self.faults.len()).filter(|&drive| self.faults[drive].abandoned.is_none()).collect()
+    }
+
+    fn blocks(&self) -> bool {
+        self.rig.equipment().backend == Some(Backend::Sync)
+    }
+
+    /// Up to `each` CPUs for each drive. Drives share one only where there are too few to go round.
+    fn seat(&mut self, drives: &[usize], each: usize) -> Result<Seats, ToolError> {
+        let (mut seats, mut taken) = (vec![Vec::new(); drives.len()], Vec::<usize>::new());
+        for (round, place) in (0..each.min(self.rig.most_workers()))
+            .flat_map(|round| (0..drives.len()).map(move |place| (round, place)))
+        {
+            let wanted = self.rig.subjects()[drives[place]].cpus.clone();
+            let has_room = taken.len() < self.rig.most_workers();
+            let mut refusal = None;
+            let mut free = wanted.iter().copied().filter(|cpu| has_room && !taken.contains(cpu));
+            let own = free.find(|&cpu| self.rig.hire(cpu).map_err(|why| refusal = Some(why)).is_ok());
+            let drives_on = |cpu: &usize| seats.iter().filter(|own: &&Vec<_>| own.contains(cpu)).count();
+            let shared = || wanted.iter().copied().filter(|cpu| taken.contains(cpu)).min_by_key(drives_on);
+            match own.or_else(|| shared().filter(|_| round == 0)) {
+                Some(cpu) => seats[place].push(cpu),
+                None if round == 0 => return Err(ToolError::Wrong(refusal.unwrap_or_default())),
+                None => {}
+            }
+            taken.extend(own);
+        }
+        Ok(seats)
+    }
+
+    /// Returns a tally for each drive.
+    fn run(
+        &mut self,
+        tasks: Vec<(usize, Task)>,
+        seats: &Seats,
+        depth: usize,
+    ) -> Result<Vec<Tally>, ToolError> {
+        let (blocks, mut shares) = (self.blocks(), BTreeMap::<usize, Vec<Share>>::new());
+        let mut totals: Vec<_> = tasks.iter().map(|(drive, _)| Tally::new(*drive)).collect();
+        for ((drive, task), cpus) in tasks.into_iter().zip(seats) {
+            let (task, is_file) = (Arc::new(task), self.rig.subjects()[drive].is_file);
+            for (number, &cpu) in cpus.iter().enumerate() {
+                let depth = ((depth + number) / cpus.len()).min(self.depth_of_a_worker());
+                shares.entry(cpu).or_default().push(Share { drive, is_file, depth, task: Arc::clone(&task) });
+            }
+        }
+        let job = |(cpu, shares)| (cpu, Job { shares, controls: self.controls.clone(), blocks });
+        for tally in self.rig.run(shares.into_iter().map(job).collect()).map_err(ToolError::Wrong)? {
+            self.faults[tally.drive].merge(tally.faults.clone());
+            totals.iter_mut().find(|total| total.drive == tally.drive).expect("it had a task").merge(tally);
+        }
+        if let Some((tally, problem)) =
+            totals.iter().find_map(|tally| Some((tally, tally.faults.of_the_host.as_ref()?)))
+        {
+            let name = &self.rig.subjects()[tally.drive].name;
+            return Err(ToolError::Wrong(format!(
+                "on {name}, {problem}. That is not the drive's doing; check the free space and this user's limits"
+            )));
+        }
+        if self.controls.interrupted.load(Ordering::Relaxed) {
+            Err(ToolError::Interrupted)
+        } else {
+            Ok(totals)
+        }
+    }
+
+    fn depth_of_a_worker(&self) -> usize {
+        if self.blocks() { 1 } else { DRIVE_DEPTH }
+    }
+
+    /// Runs tasks of fixed length, each on its drive, all at once. One on an abandoned drive is dropped.
+    pub fn complete(
+        &mut self,
+        tasks: impl IntoIterator<Item = (usize, Task)>,
+    ) -> Result<Vec<Tally>, ToolError> {
+        let tasks: Vec<_> =
+            tasks.into_iter().filter(|(drive, _)| self.faults[*drive].abandoned.is_none()).collect();
+        let drives: Vec<_> = tasks.iter().map(|(drive, _)| *drive).collect();
+        // A file system and the kernel's interrupts need a CPU too.
+        let each = ((self.rig.most_workers() - 1) / drives.len().max(1)).clamp(1, STEPS_WORKERS);
+        let seats = self.seat(&drives, each)?;
+        self.run(tasks, &seats, STEPS_DEPTH)
+    }
+
+    /// Runs a load on all of `drives` at once. `None` if one of them had to be abandoned.
+    pub fn measure(
+        &mut self,
+        drives: &[usize],
+        load: Load,
+        warm_up: Duration,
+        time: Duration,
+    ) -> Result<Option<Vec<Measurement>>, ToolError> {
+        let mut each = load.depth.div_ceil(self.depth_of_a_worker());
+        let (mut seats, mut is_trial) = (self.seat(drives, each)?, true);
+        loop {
+            let (warm_up, time) =
+                if is_trial { (trial_time(time) / 4, trial_time(time)) } else { (warm_up, time) };
+            let task =
+                |&drive: &usize| (drive, Task::timed(load, self.rig.subjects()[drive].pages, warm_up, time));
+            let tallies = self.run(drives.iter().map(task).collect(), &seats, load.depth)?;
+            if tallies.iter().any(|tally| tally.faults.abandoned.is_some()) {
+                return Ok(None);
+            }
+            if tallies.iter().any(|tally| tally.busy_share >= SATURATED) {
+                each = load.depth.min(2 * each);
+                let more = self.seat(drives, each)?;
+                if more.concat().len() > seats.concat().len() {
+                    (seats, is_trial) = (more, true);
+                    continue;
+                }
+            }
+            if !std::mem::take(&mut is_trial) {
+                return Ok(Some(
+                    tallies
+                        .iter()
+                        .zip(&seats)
+                        .map(|(tally, own)| self.sum_up(load, tally, own, &seats))
+                        .collect(),
+                ));
+            }
+        }
+    }
+
+    fn sum_up(&self, load: Load, tally: &Tally, own: &[usize], seats: &Seats) -> Measurement {
+        let (workers, mut measurement) =
+            (count(own.len(), "worker"), Measurement::new(load, tally, own.len(), None));
+        let is_shared = seats.iter().filter(|cpus| cpus.contains(&own[0])).count() > 1;
+        let route = self.rig.subjects()[tally.drive]
+            .address
+            .and_then(|address| Route::of(self.rig.topology(), address));
+        let narrowed = route.and_then(|route| {
+            route
+                .bytes_per_s()
+                .filter(|&carried| Some(carried) < route.own_link().map(|link| link.device_can.bytes_per_s()))
+        });
+        measurement.host_bound = if own.len() * self.depth_of_a_worker() < load.depth
+            || tally.was_starved
+            || (self.blocks() && is_shared)
+        {
+            Some(format!("{workers} could not keep {} operations in flight", load.depth))
+        } else if let Some(throttle) = &self.rig.subjects()[tally.drive].throttle {
+            Some(throttle.clone())
+        } else if self.blocks() {
+            Some(
+                "the sync backend cannot tell the host's delays from the drive's; use another --backend"
+                    .to_owned(),
+            )
+        } else if tally.busy_share >= SATURATED {
+            Some(format!(
+                "with {workers}, and no more to be had, one was busy {:.0}% of the time",
+                100.0 * tally.busy_share
+            ))
+        } else {
+            let full = narrowed.filter(|carried| measurement.bytes_per_s() >= FULL_LINK * carried);
+            full.map(|carried| {
+                format!(
+                    "its way to the CPU is slower than the drive's own link could be, and carries only {}",
+                    Bandwidth(carried)
+                )
+            })
+        };
+        measurement
+    }
+}

@@ -1,0 +1,162 @@
+//! All that a run has found. It is whole at every moment, so that it can be saved after each step.
+
+mod check;
+mod comparison;
+mod folder;
+mod html;
+mod ocp;
+mod path;
+mod record;
+mod sheet;
+mod tables;
+mod terminal;
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+pub use self::check::{Bound, Check, Status, Unit, Verdict, word};
+pub use self::comparison::{Change, Comparison};
+pub use self::folder::Folder;
+pub use self::path::{ShardRecord, Stage};
+pub use self::record::{BLANK_PERCENT, DriveRecord, Group, Purge};
+pub use super::cause::Cause;
+use super::foreman::Foreman;
+use super::rig::{Equipment, Rig};
+use crate::ToolError;
+use crate::system::machine::Machine;
+use nvmerail_proto::text::{count, shell_word};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub verdict: Verdict,
+    /// Each check that keeps the verdict from being a pass, as a sentence.
+    pub reasons: Vec<String>,
+    /// How to get a verdict, if nothing failed and yet it is no pass.
+    pub next_steps: Vec<String>,
+    /// Whether it went through all of its steps.
+    pub finished: bool,
+    pub stopped_by: Option<String>,
+    #[serde(skip)]
+    has_error: bool,
+    /// Its name, or `power-cut`.
+    pub profile: String,
+    pub profile_text: Option<String>,
+    pub command_line: String,
+    pub started: String,
+    pub updated: String,
+    pub machine: Machine,
+    #[serde(flatten)]
+    pub equipment: Equipment,
+    pub checks: Vec<Check>,
+    pub drives: Vec<DriveRecord>,
+    pub groups: Vec<Group>,
+    pub server: Option<String>,
+    pub shards: Vec<ShardRecord>,
+    pub baseline: Option<Comparison>,
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}
+
+impl Report {
+    pub fn new(profile: &str, rig: Option<&dyn Rig>) -> Self {
+        let words: Vec<_> =
+            std::env::args_os().skip(1).map(|word| shell_word(&word.to_string_lossy())).collect();
+        let drives = rig
+            .iter()
+            .flat_map(|rig| rig.subjects().iter().map(|subject| DriveRecord::new(subject, rig.topology())));
+        Self {
+            verdict: Verdict::Incomplete,
+            reasons: Vec::new(),
+            next_steps: Vec::new(),
+            finished: false,
+            stopped_by: None,
+            has_error: false,
+            profile: profile.to_owned(),
+            profile_text: None,
+            command_line: format!("nvmerail {}", words.join(" ")),
+            started: now(),
+            updated: now(),
+            machine: Machine::this(),
+            equipment: rig.map(Rig::equipment).unwrap_or_default(),
+            checks: Vec::new(),
+            drives: drives.collect(),
+            groups: Vec::new(),
+            server: None,
+            shards: Vec::new(),
+            baseline: None,
+        }
+    }
+
+    /// Takes down the state of every drive.
+    pub fn observe(&mut self, Foreman { rig, faults, .. }: &Foreman<'_>) {
+        self.equipment = rig.equipment();
+        for ((record, subject), faults) in self.drives.iter_mut().zip(rig.subjects()).zip(faults) {
+            record.observe(subject, rig.topology());
+            record.faults.clone_from(faults);
+        }
+    }
+
+    pub fn end(&mut self, outcome: &Result<(), ToolError>) {
+        self.finished = outcome.is_ok();
+        self.has_error = !matches!(outcome, Ok(()) | Err(ToolError::Interrupted));
+        self.stopped_by = outcome.as_ref().err().map(ToString::to_string);
+    }
+
+    pub fn conclude(&mut self, checks: Vec<Check>) {
+        let why = self.stopped_by.as_deref().unwrap_or("it is still going, or was killed");
+        let unfinished =
+            (!self.finished).then(|| Check::skipped("finished", format!("the run has not ended: {why}")));
+        self.checks = unfinished.into_iter().chain(checks).collect();
+        self.verdict = Verdict::of(&self.checks, self.has_error);
+        self.reasons = self
+            .obstacles()
+            .iter()
+            .map(|(check, alike)| match alike {
+                0 => check.to_string(),
+                more => format!("{check}. The same goes for {}", count(*more, "more check")),
+            })
+            .collect();
+        self.updated = now();
+    }
+
+    /// Failures first. Skips for one reason stand once, with the number of the others.
+    fn obstacles(&self) -> Vec<(&Check, usize)> {
+        let mut obstacles: Vec<(&Check, usize)> = Vec::new();
+        for check in self.checks.iter().filter(|check| check.stands_in_the_way()) {
+            let is_alike = |other: &Check| {
+                [check.status, other.status] == [Status::Skip; 2] && other.detail == check.detail
+            };
+            match obstacles.iter_mut().find(|(other, _)| is_alike(other)) {
+                Some((_, alike)) => *alike += 1,
+                None => obstacles.push((check, 0)),
+            }
+        }
+        obstacles.sort_by_key(|(check, _)| check.status == Status::Skip);
+        obstacles
+    }
+
+    pub fn summary(&self) -> String {
+        let number = |status| self.checks.iter().filter(|check| check.status == status).count();
+        let (passed, failed, skipped) = (number(Status::Pass), number(Status::Fail), number(Status::Skip));
+        format!("{} passed, {failed} failed, {skipped} skipped", count(passed, "check"))
+    }
+
+    /// Whether it ran to its end and nothing failed, but too little was checked for a pass.
+    pub fn is_only_unproven(&self) -> bool {
+        self.finished && self.verdict == Verdict::Incomplete
+    }
+
+    /// Only a pass is a success, so that a script cannot accept hardware that was not proven.
+    pub fn outcome(&self) -> Result<(), ToolError> {
+        match self.reasons.first().filter(|_| self.verdict != Verdict::Pass) {
+            Some(reason) => Err(ToolError::Wrong(format!("the verdict is {}: {reason}", word(self.verdict)))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Judges the report as it stands, and saves it.
+pub type Checkpoint<'a> = &'a mut dyn FnMut(&mut Report);

@@ -1,0 +1,37 @@
+//! What was measured of a shard's network, and of its whole path.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::bench::Latency;
+use nvmerail_sys::host::ceiling::Ceiling;
+use nvmerail_sys::host::port::{Counters, Port};
+
+#[derive(Clone, Serialize)]
+pub struct Stage {
+    pub gib_per_s: f64,
+    pub latency_us: Option<Latency>,
+    pub threads: usize,
+    /// Each of its busiest thread.
+    pub client_busy_share: f64,
+    pub node_busy_share: f64,
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct ShardRecord {
+    pub name: String,
+    pub node_ports: Vec<Port>,
+    pub client_ports: Vec<Port>,
+    /// That of the slower end.
+    pub port_rate: Option<Ceiling>,
+    /// With the PCIe links of the drives.
+    pub ceiling: Option<Ceiling>,
+    pub from_memory: Option<Stage>,
+    pub from_drives: Option<Stage>,
+    /// Those that have risen, for each port that has any.
+    pub port_errors: BTreeMap<String, Counters>,
+    pub port_congestion: BTreeMap<String, Counters>,
+    pub errors: u64,
+    pub first_error: Option<String>,
+}

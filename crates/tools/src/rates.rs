@@ -1,0 +1,223 @@
+//! What shards, workers and drives did between two of their reports, for each second.
+
+use std::fmt;
+use std::time::{Instant, SystemTime};
+
+use serde::Serialize;
+
+use nvmerail_client::Client;
+use nvmerail_client::NodeReport;
+use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, NodeStatus, ShardStatus};
+use nvmerail_proto::text::{Bandwidth, Size, one_line};
+
+pub struct Snapshot {
+    taken: Instant,
+    nodes: Vec<NodeStatus>,
+    errors: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Rates {
+    time: String,
+    seconds: f64,
+    shards: Vec<ShardRates>,
+    /// Why nodes are missing, or do not serve.
+    errors: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct ShardRates {
+    node: Option<String>,
+    number: usize,
+    #[serde(flatten)]
+    all: WorkRates,
+    workers: Vec<WorkRates>,
+    drives: Vec<DriveRates>,
+}
+
+/// Of one worker, or of several.
+#[derive(Serialize)]
+struct WorkRates {
+    connections: u64,
+    gets_per_s: f64,
+    puts_per_s: f64,
+    deletes_per_s: f64,
+    sent_bytes_per_s: f64,
+    received_bytes_per_s: f64,
+    busy_share: f64,
+    awaiting_drives_share: f64,
+    awaiting_network_share: f64,
+}
+
+#[derive(Serialize)]
+struct DriveRates {
+    name: String,
+    position: usize,
+    state: DriveState,
+    free_bytes: u64,
+    reads_per_s: f64,
+    read_bytes_per_s: f64,
+    writes_per_s: f64,
+    written_bytes_per_s: f64,
+    scrub_progress: f64,
+}
+
+impl Snapshot {
+    /// A node that does not answer is no error: it may be back for the next.
+    pub fn take(client: &mut Client, whole_cluster: bool) -> Self {
+        let reports = match whole_cluster {
+            true => client.cluster_status().map(|cluster| {
+                cluster.nodes.into_iter().map(|NodeReport { status, error, .. }| (status, error)).collect()
+            }),
+            false => client.status().map(|status| vec![(Some(status), None)]),
+        };
+        let (nodes, errors): (Vec<_>, Vec<_>) =
+            reports.unwrap_or_else(|error| vec![(None, Some(error.to_string()))]).into_iter().unzip();
+        Self {
+            taken: Instant::now(),
+            nodes: nodes.into_iter().flatten().collect(),
+            errors: errors.into_iter().flatten().collect(),
+        }
+    }
+
+    /// A node that has restarted in between is left out, since its counters have too.
+    pub fn since(&self, before: &Self) -> Rates {
+        let seconds = (self.taken - before.taken).as_secs_f64();
+        let threads = |node: &NodeStatus| node.workers().map(|worker| worker.thread_id).collect::<Vec<_>>();
+        let mut shards = Vec::new();
+        for node in &self.nodes {
+            let is_same = |old: &&NodeStatus| {
+                old.name == node.name && old.uptime_s <= node.uptime_s && threads(old) == threads(node)
+            };
+            let pairs = before
+                .nodes
+                .iter()
+                .find(is_same)
+                .into_iter()
+                .flat_map(|old| old.shards.iter().zip(&node.shards));
+            shards.extend(pairs.map(|(old, new)| ShardRates::between(node.name.clone(), old, new, seconds)));
+        }
+        let halts = self.nodes.iter().filter_map(|node| node.halted.clone());
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        Rates { time, seconds, shards, errors: self.errors.iter().cloned().chain(halts).collect() }
+    }
+}
+
+impl ShardRates {
+    fn between(node: Option<String>, old: &ShardStatus, new: &ShardStatus, seconds: f64) -> Self {
+        let workers: Vec<_> =
+            old.workers.iter().zip(&new.workers).map(|(old, new)| (&old.activity, &new.activity)).collect();
+        let drive = |(old, new): (&DriveStatus, &DriveStatus)| {
+            let rate = |of: fn(&DriveStatus) -> u64| of(new).saturating_sub(of(old)) as f64 / seconds;
+            DriveRates {
+                name: new.name.clone(),
+                position: new.position,
+                state: new.state,
+                free_bytes: new.free_bytes,
+                reads_per_s: rate(|drive| drive.reads),
+                read_bytes_per_s: rate(|drive| drive.read_bytes),
+                writes_per_s: rate(|drive| drive.writes),
+                written_bytes_per_s: rate(|drive| drive.written_bytes),
+                scrub_progress: new.scrub_progress,
+            }
+        };
+        Self {
+            node,
+            number: new.number,
+            all: WorkRates::of(&workers, seconds),
+            workers: workers.chunks(1).map(|one| WorkRates::of(one, seconds)).collect(),
+            drives: old.drives.iter().zip(&new.drives).map(drive).collect(),
+        }
+    }
+}
+
+impl WorkRates {
+    /// Takes each worker's counters before and after.
+    fn of(workers: &[(&Activity, &Activity)], seconds: f64) -> Self {
+        let rate = |of: fn(&Activity) -> u64| {
+            workers.iter().map(|(old, new)| of(new).saturating_sub(of(old))).sum::<u64>() as f64 / seconds
+        };
+        let share = |of| (rate(of) / 1e9 / workers.len() as f64).min(1.0);
+        Self {
+            connections: workers.iter().map(|(_, new)| new.connections).sum(),
+            gets_per_s: rate(|done| done.gets),
+            puts_per_s: rate(|done| done.puts),
+            deletes_per_s: rate(|done| done.deletes),
+            sent_bytes_per_s: rate(|done| done.bytes_out),
+            received_bytes_per_s: rate(|done| done.bytes_in),
+            busy_share: share(|done| done.busy_ns),
+            awaiting_drives_share: share(|done| done.awaiting_drives_ns),
+            awaiting_network_share: share(|done| done.awaiting_network_ns),
+        }
+    }
+}
+
+impl fmt::Display for Rates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}, over {:.1} s", self.time, self.seconds)?;
+        self.errors.iter().try_for_each(|error| writeln!(f, "{}", one_line(error)))?;
+        self.shards.iter().try_for_each(|shard| write!(f, "\n{shard}"))
+    }
+}
+
+impl fmt::Display for ShardRates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.node.iter().try_for_each(|name| writeln!(f, "node {}", one_line(name)))?;
+        writeln!(
+            f,
+            "            clients    gets/s    puts/s deletes/s        sent    received  busy  on drives  on network"
+        )?;
+        writeln!(f, "shard {:<5}{}", self.number, self.all)?;
+        self.workers
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, worker)| writeln!(f, " worker {index:<3}{worker}"))?;
+        writeln!(f, "              state   reads/s  writes/s      free        read     written scrub")?;
+        for drive in &self.drives {
+            let (read, written) = (Bandwidth(drive.read_bytes_per_s), Bandwidth(drive.written_bytes_per_s));
+            write!(
+                f,
+                " drive {:<4} {:>7} {:9.0} {:9.0} ",
+                drive.position,
+                drive.state.name(),
+                drive.reads_per_s,
+                drive.writes_per_s
+            )?;
+            let (free, scrub) = (Size(drive.free_bytes), 100.0 * drive.scrub_progress);
+            writeln!(f, "{free:>9} {read:>11} {written:>11} {scrub:4.0}%  {}", one_line(&drive.name))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for WorkRates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{:8} {:9.0} {:9.0} {:9.0} ",
+            self.connections, self.gets_per_s, self.puts_per_s, self.deletes_per_s
+        )?;
+        write!(f, "{:>11} {:>11} ", Bandwidth(self.sent_bytes_per_s), Bandwidth(self.received_bytes_per_s))?;
+        let [busy, drives, network] =
+            [self.busy_share, self.awaiting_drives_share, self.awaiting_network_share]
+                .map(|share| 100.0 * share);
+        write!(f, "{busy:4.0}% {drives:9.0}% {network:10.0}%")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shard_adds_up_its_workers_rates_and_averages_their_shares() {
+        let done = |gets, busy_ns| {
+            let mut done = Activity::default();
+            (done.gets, done.busy_ns) = (gets, busy_ns);
+            done
+        };
+        let rates =
+            WorkRates::of(&[(&done(10, 0), &done(30, 2_000_000_000)), (&done(0, 5), &done(6, 5))], 2.0);
+        assert_eq!((rates.gets_per_s, rates.busy_share), (13.0, 0.5));
+    }
+}
