@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use nvmerail_device::{Command, Completion, Device, DeviceError, DriveId, Io, OpenDrive};
 use nvmerail_node::StandIns;
-use nvmerail_proto::config::Seat;
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::wire::{Op, Remote, Reply, Request, RequestId, Status};
-use nvmerail_server::{ConnectionId, Fetch, PeerId, Sink, Transport};
+use nvmerail_server::{ClientId, ConnectionId, Fetch, Sink, Transport};
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::Slice;
 
@@ -37,9 +37,9 @@ impl Free {
 }
 
 impl StandIns for Free {
-    fn transports(&self, _: &Seat, _: Arc<Waker>) -> Vec<Box<dyn Transport>> {
+    fn transports(&self, _: &ShardAssignment, _: Arc<Waker>) -> Vec<Box<dyn Transport>> {
         let (answered, random) = (Arc::clone(&self.answered), fastrand::Rng::new());
-        vec![Box::new(FreeTransport { peer: None, in_flight: 0, unreported: 0, answered, random })]
+        vec![Box::new(FreeTransport { client: None, in_flight: 0, unreported: 0, answered, random })]
     }
 
     fn device(&self, real: Box<dyn Device>) -> Box<dyn Device> {
@@ -111,7 +111,7 @@ impl Device for FreeDrive {
 }
 
 struct FreeTransport {
-    peer: Option<PeerId>,
+    client: Option<ClientId>,
     in_flight: usize,
     unreported: u64,
     answered: Arc<AtomicU64>,
@@ -120,12 +120,12 @@ struct FreeTransport {
 
 impl Transport for FreeTransport {
     fn poll(&mut self, _: Instant, sink: &mut dyn Sink) -> bool {
-        let peer = *self.peer.get_or_insert_with(|| sink.opened(ConnectionId(0)));
+        let client = *self.client.get_or_insert_with(|| sink.opened(ConnectionId(0)));
         for _ in std::mem::replace(&mut self.in_flight, DEPTH)..DEPTH {
             let (id, key) = (RequestId(0), &key(self.random.u64(..KEYS)));
             let request =
                 Request { id, op: Op::Get, key, length: u64::MAX, capacity: VALUE, ..Request::default() };
-            sink.request(peer, &request, &[]);
+            sink.request(client, &request, &[]);
         }
         true
     }

@@ -11,10 +11,10 @@ use common::program::wait_for;
 use nvmerail::client::{Client, Error, ErrorKind, Options};
 use nvmerail::node::Node;
 
-/// A client behind a proxy, which passes nothing on to the node while `gate` is locked.
+/// A client behind a proxy, which passes nothing on to the node while `handshake` is locked.
 struct Proxied {
     client: Client,
-    gate: Arc<RwLock<()>>,
+    handshake: Arc<RwLock<()>>,
     /// The proxy's end of the client's connection.
     near: TcpStream,
 }
@@ -22,8 +22,8 @@ struct Proxied {
 fn proxied(node: &Node, timeout: Duration) -> Proxied {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("tcp://{}", listener.local_addr().unwrap());
-    let (gate, port) = (Arc::new(RwLock::new(())), node.addresses()[0].port());
-    let held = Arc::clone(&gate);
+    let (handshake, port) = (Arc::new(RwLock::new(())), node.addresses()[0].port());
+    let held = Arc::clone(&handshake);
     let proxy = thread::spawn(move || {
         let (near, far) = (listener.accept().unwrap().0, TcpStream::connect(("127.0.0.1", port)).unwrap());
         let [mut from_client, mut to_client, mut from_node] =
@@ -42,7 +42,7 @@ fn proxied(node: &Node, timeout: Duration) -> Proxied {
         near
     });
     let client = Client::connect_with(&url, Options::new().single_connection().timeout(timeout)).unwrap();
-    Proxied { client, gate, near: proxy.join().unwrap() }
+    Proxied { client, handshake, near: proxy.join().unwrap() }
 }
 
 fn sum(node: &Node, of: fn(&nvmerail::client::Activity) -> u64) -> u64 {
@@ -58,9 +58,9 @@ fn a_write_that_a_proxy_held_past_its_timeout_or_a_reset_stays_undone() {
     let (node, mut other) = site.start();
     let connections = sum(&node, |done| done.connections);
     for (write, is_reset) in [(writes[0], false), (writes[1], false), (writes[0], true)] {
-        let Proxied { mut client, gate, near } =
+        let Proxied { mut client, handshake, near } =
             proxied(&node, Duration::from_secs(if is_reset { 60 } else { 1 }));
-        let (held, late_before) = (gate.write().unwrap(), sum(&node, |done| done.late_writes));
+        let (held, late_before) = (handshake.write().unwrap(), sum(&node, |done| done.late_writes));
         let error = thread::scope(|scope| {
             let writing = scope.spawn(|| write(&mut client).unwrap_err());
             if is_reset {
@@ -84,9 +84,9 @@ fn a_write_that_a_proxy_held_past_its_timeout_or_a_reset_stays_undone() {
 fn a_write_that_is_only_slow_is_renewed_and_stored() {
     let site = Site::new(&scaffold());
     let (node, mut other) = site.start();
-    let (Proxied { mut client, gate, .. }, value) =
+    let (Proxied { mut client, handshake, .. }, value) =
         (proxied(&node, Duration::from_secs(60)), random_bytes(1, 3 * MIB));
-    let held = gate.write().unwrap();
+    let held = handshake.write().unwrap();
     thread::scope(|scope| {
         scope.spawn(|| client.put("k", &value).unwrap());
         thread::sleep(Duration::from_secs(2));

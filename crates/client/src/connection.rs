@@ -9,7 +9,7 @@ use crate::network::Network;
 use crate::node_clock::NodeClock;
 use crate::order::Order;
 use crate::{Error, ErrorKind, Outcome, Version};
-use nvmerail_net::{Delivery, Link, LinkError};
+use nvmerail_net::{ClientConnection, ConnectionError, Delivery};
 use nvmerail_proto::checksum::chunk_digests;
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::text::Escaped;
@@ -93,7 +93,7 @@ impl Pending {
 }
 
 pub(super) struct Connection {
-    pub link: Box<dyn Link>,
+    pub link: Box<dyn ClientConnection>,
     pending: Slab<Pending>,
     credits: usize,
     bytes_in_flight: usize,
@@ -106,16 +106,16 @@ pub(super) struct Connection {
 
 impl Connection {
     /// `now` must have been read after the welcome came.
-    pub fn new(link: Box<dyn Link>, welcome: &Welcome, now: Instant) -> Self {
+    pub fn new(link: Box<dyn ClientConnection>, welcome: &Welcome, now: Instant) -> Self {
         let (pending, credits) = (Slab::with_capacity(CREDITS), welcome.credits.min(CREDITS));
         let clock = welcome.clock.map(|reading| NodeClock::new(reading, now));
         Self { link, pending, credits, bytes_in_flight: 0, clock, earliest_deadline: None, last_polled: now }
     }
 
     /// Makes sure that [`submit`](Self::submit) can take the order.
-    pub fn prepare(&mut self, order: &Order) -> Result<(), LinkError> {
+    pub fn prepare(&mut self, order: &Order) -> Result<(), ConnectionError> {
         if order.is_write() && self.clock.is_none() {
-            return Err(LinkError::NoDeadlines);
+            return Err(ConnectionError::NoDeadlines);
         }
         order.buffer.as_ref().map_or(Ok(()), |buffer| self.link.register(buffer.region()))
     }
@@ -172,7 +172,7 @@ impl Connection {
         network: &dyn Network,
         now: Instant,
         mut finish: impl FnMut(Order, Result<Outcome, Error>),
-    ) -> Result<bool, LinkError> {
+    ) -> Result<bool, ConnectionError> {
         self.last_polled = now;
         let (moved, mut has_renewed) = self.exchange(network, &mut finish)?;
         // Renewals leave at once, since the caller may stay away for longer than their leases last.
@@ -191,7 +191,7 @@ impl Connection {
         &mut self,
         network: &dyn Network,
         finish: &mut impl FnMut(Order, Result<Outcome, Error>),
-    ) -> Result<(bool, bool), LinkError> {
+    ) -> Result<(bool, bool), ConnectionError> {
         let (mut reading, mut late) = (None, Vec::new());
         let moved = self.link.poll(&mut |delivery| {
             let reply = &delivery.reply;
@@ -234,12 +234,12 @@ impl Connection {
         Ok(())
     }
 
-    fn check_deadlines(&mut self, now: Instant) -> Result<(), LinkError> {
+    fn check_deadlines(&mut self, now: Instant) -> Result<(), ConnectionError> {
         let is_past = |deadline: Option<Instant>| deadline.is_some_and(|deadline| now >= deadline);
         if is_past(self.deadline()) {
             self.earliest_deadline = self.pending.iter().map(|(_, pending)| pending.deadline).min();
         }
-        if is_past(self.deadline()) { Err(LinkError::TimedOut) } else { Ok(()) }
+        if is_past(self.deadline()) { Err(ConnectionError::TimedOut) } else { Ok(()) }
     }
 
     /// Fences the connection, and only then returns what was in flight, with its buffers. Each write

@@ -6,7 +6,7 @@ use crate::connection::Connection;
 use crate::network::Network;
 use crate::order::Order;
 use crate::{Buffer, Completion, ErrorKind, Operation};
-use nvmerail_net::{Call, LinkError};
+use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::{ClusterMap, Fingerprint};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::wire::{Malformed, Op, Welcome};
@@ -28,7 +28,7 @@ pub struct Reached {
 }
 
 #[doc(hidden)]
-pub fn dial(network: &dyn Network, call: &Call, known: Known) -> Result<Reached, LinkError> {
+pub fn dial(network: &dyn Network, call: &Call, known: Known) -> Result<Reached, ConnectionError> {
     let (link, welcome) = network.dial(call)?;
     let mut connection = Connection::new(link, &welcome, network.now());
     let map = match known {
@@ -47,7 +47,7 @@ fn fetch_map(
     connection: &mut Connection,
     call: &Call,
     capacity: usize,
-) -> Result<ClusterMap, LinkError> {
+) -> Result<ClusterMap, ConnectionError> {
     let buffer = Buffer::allocate(1, capacity).map_err(io::Error::other)?.remove(0);
     connection.link.register(buffer.region())?;
     let now = network.now();
@@ -67,7 +67,7 @@ fn fetch_map(
     }
 }
 
-fn wait_for_reply(network: &dyn Network, connection: &mut Connection) -> Result<Completion, LinkError> {
+fn wait_for_reply(network: &dyn Network, connection: &mut Connection) -> Result<Completion, ConnectionError> {
     let mut reply = None;
     loop {
         connection.link.arm();

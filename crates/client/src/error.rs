@@ -1,7 +1,7 @@
 //! Why an operation failed.
 
 use crate::Stat;
-use nvmerail_net::LinkError;
+use nvmerail_net::ConnectionError;
 use nvmerail_proto::text::{Escaped, one_line};
 use nvmerail_proto::wire::{Reply, Status};
 use nvmerail_sys::host::nic::Interface;
@@ -92,13 +92,13 @@ impl Error {
     pub(super) fn from_link(
         place: impl std::fmt::Display,
         nic: Option<&Interface>,
-        error: &LinkError,
+        error: &ConnectionError,
     ) -> Self {
         let kind = match error {
             _ if error.is_denial() => ErrorKind::Denied,
-            LinkError::TimedOut => ErrorKind::TimedOut,
-            LinkError::NotNative | LinkError::NoDeadlines => ErrorKind::Invalid,
-            LinkError::Register(_) => ErrorKind::Memory,
+            ConnectionError::TimedOut => ErrorKind::TimedOut,
+            ConnectionError::NotNative | ConnectionError::NoDeadlines => ErrorKind::Invalid,
+            ConnectionError::Register(_) => ErrorKind::Memory,
             _ => ErrorKind::Connection,
         };
         let through =

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use nvmerail_net::{Call, Dialer, Link, LinkError};
+use nvmerail_net::{Call, ClientConnection, ConnectionError, Dialer};
 use nvmerail_proto::wire::Welcome;
 
-pub type Dialed = Result<(Box<dyn Link>, Welcome), LinkError>;
+pub type Dialed = Result<(Box<dyn ClientConnection>, Welcome), ConnectionError>;
 
 pub trait Network: Send + Sync {
     fn dial(&self, call: &Call) -> Dialed;

@@ -3,8 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 
-use crate::LinkError;
-use crate::link::{Call, Greeter, Link};
+use crate::ConnectionError;
+use crate::connection::{Call, ClientConnection, ClientHandshake};
 use crate::tcp;
 use nvmerail_proto::config::{RdmaConfig, Scheme, Token};
 use nvmerail_proto::wire::{Hello, Welcome};
@@ -28,34 +28,38 @@ impl Dialer {
         }
     }
 
-    pub fn dial(&self, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
+    pub fn dial(&self, call: &Call) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
         let mut sockets = call.address.resolve()?;
         sockets.retain(|socket| call.from.is_none_or(|from| from.is_ipv4() == socket.is_ipv4()));
         let unlike = "one address is IPv4 and the other IPv6; name the NIC by an address of the node's kind";
         let mut outcome = Err(io::Error::other(unlike).into());
         for socket in sockets {
             outcome = self.dial_socket(socket, call);
-            if !matches!(outcome, Err(LinkError::Io(_))) {
+            if !matches!(outcome, Err(ConnectionError::Io(_))) {
                 break;
             }
         }
         outcome
     }
 
-    fn dial_socket(&self, socket: SocketAddr, call: &Call) -> Result<(Box<dyn Link>, Welcome), LinkError> {
-        let greeter = Greeter {
+    fn dial_socket(
+        &self,
+        socket: SocketAddr,
+        call: &Call,
+    ) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
+        let handshake = ClientHandshake {
             hello: Hello::new(call.worker, random()),
             from: call.from.map(|address| SocketAddr::new(address, 0)),
             deadline: call.deadline,
             token: self.token.as_ref(),
         };
         match call.address.scheme() {
-            Scheme::Tcp => tcp::dial(socket, &greeter),
-            Scheme::Redis => Err(LinkError::NotNative),
+            Scheme::Tcp => tcp::dial(socket, &handshake),
+            Scheme::Redis => Err(ConnectionError::NotNative),
             #[cfg(feature = "rdma")]
-            Scheme::Rdma => self.rdma.dial(socket, &greeter),
+            Scheme::Rdma => self.rdma.dial(socket, &handshake),
             #[cfg(not(feature = "rdma"))]
-            Scheme::Rdma => Err(LinkError::NotBuilt),
+            Scheme::Rdma => Err(ConnectionError::NotBuilt),
         }
     }
 }

@@ -34,7 +34,7 @@ fn connecting(cause: &io::Error) -> String {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum LinkError {
+pub enum ConnectionError {
     #[error("{0}{fix}", fix = connecting(.0))]
     Io(#[from] io::Error),
     #[error("the node closed the connection; see its log")]
@@ -67,7 +67,7 @@ pub enum LinkError {
     Register(io::Error),
 }
 
-impl LinkError {
+impl ConnectionError {
     /// Whether the two sides do not have the same token.
     pub fn is_denial(&self) -> bool {
         matches!(self, Self::TokenWanted | Self::TokenUnwanted | Self::TokenWrong)

@@ -2,14 +2,14 @@
 //!
 //! The node's end is in `nvmerail-server`, which builds on the same sockets and verbs.
 
+pub mod connection;
 mod dialer;
 pub mod error;
-pub mod link;
 #[cfg(feature = "rdma")]
 pub mod rdma;
 pub mod socket;
 pub mod tcp;
 
+pub use connection::{Call, ClientConnection, Delivery};
 pub use dialer::Dialer;
-pub use error::LinkError;
-pub use link::{Call, Delivery, Link};
+pub use error::ConnectionError;

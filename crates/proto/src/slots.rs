@@ -39,7 +39,7 @@ fn hash_tag(key: &[u8]) -> Option<&[u8]> {
 
 /// What a shard's drives record of the slots, so that a start under other ones is noticed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Duty {
+pub struct RecordedSlots {
     pub slots: SlotSet,
     /// A hash of the slots of all the node's shards. It speaks for a shard whose drives are absent.
     pub division: u64,

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::entrance::{Acceptor, Entrance};
+use crate::listener_group::{Acceptor, ListenerGroup};
 #[cfg(feature = "rdma")]
-use crate::{Binding, Gate, ListenError, Transport, rdma, resp, tcp};
+use crate::{Binding, HandshakeConfig, ListenError, Transport, rdma, resp, tcp};
 use nvmerail_proto::config::{Address, RdmaConfig, Scheme, Token};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Arena;
 
 pub struct Frontend {
-    entrances: Vec<(Scheme, Box<dyn Entrance>)>,
+    listener_groups: Vec<(Scheme, Box<dyn ListenerGroup>)>,
 }
 
 impl Frontend {
@@ -22,39 +22,46 @@ impl Frontend {
         redis_password: Option<&Token>,
         wakers: &[Arc<Waker>],
     ) -> Result<(Self, Vec<Box<dyn Acceptor>>), ListenError> {
-        let mut entrances: Vec<(Scheme, Box<dyn Entrance>)> = Vec::new();
+        let mut listener_groups: Vec<(Scheme, Box<dyn ListenerGroup>)> = Vec::new();
         let mut acceptors = Vec::new();
         for (address, binding) in addresses.iter().zip(bindings) {
-            let known = entrances.iter().position(|(scheme, _)| *scheme == address.scheme());
-            let index = known.unwrap_or(entrances.len());
+            let known = listener_groups.iter().position(|(scheme, _)| *scheme == address.scheme());
+            let index = known.unwrap_or(listener_groups.len());
             if known.is_none() {
-                let entrance = match address.scheme() {
-                    Scheme::Tcp => Some(Box::new(tcp::TcpEntrance::new(wakers)) as Box<dyn Entrance>),
-                    Scheme::Rdma => rdma_entrance(settings, wakers),
-                    Scheme::Redis => Some(Box::new(resp::RespEntrance::new(redis_password, wakers)) as _),
+                let listener_group = match address.scheme() {
+                    Scheme::Tcp => Some(Box::new(tcp::TcpListeners::new(wakers)) as Box<dyn ListenerGroup>),
+                    Scheme::Rdma => rdma_listener_group(settings, wakers),
+                    Scheme::Redis => Some(Box::new(resp::RespListeners::new(redis_password, wakers)) as _),
                 };
-                entrances.push((
+                listener_groups.push((
                     address.scheme(),
-                    entrance.ok_or_else(|| ListenError::NotBuilt(address.clone()))?,
+                    listener_group.ok_or_else(|| ListenError::NotBuilt(address.clone()))?,
                 ));
             }
-            acceptors.push(entrances[index].1.listen(&binding)?);
+            acceptors.push(listener_groups[index].1.listen(&binding)?);
         }
-        Ok((Self { entrances }, acceptors))
+        Ok((Self { listener_groups }, acceptors))
     }
 
     /// One worker's transports, with its arena registered where that is needed.
-    pub fn transports(&self, gate: &Gate, arena: &Arena) -> Result<Vec<Box<dyn Transport>>, ListenError> {
-        self.entrances.iter().map(|(_, entrance)| entrance.transport(gate.clone(), arena)).collect()
+    pub fn transports(
+        &self,
+        handshake: &HandshakeConfig,
+        arena: &Arena,
+    ) -> Result<Vec<Box<dyn Transport>>, ListenError> {
+        self.listener_groups
+            .iter()
+            .map(|(_, listener_group)| listener_group.transport(handshake.clone(), arena))
+            .collect()
     }
 }
 
 #[cfg(feature = "rdma")]
-fn rdma_entrance(settings: RdmaConfig, wakers: &[Arc<Waker>]) -> Option<Box<dyn Entrance>> {
-    Some(Box::new(rdma::RdmaEntrance::new(settings, wakers)))
+fn rdma_listener_group(settings: RdmaConfig, wakers: &[Arc<Waker>]) -> Option<Box<dyn ListenerGroup>> {
+    Some(Box::new(rdma::RdmaListeners::new(settings, wakers)))
 }
 
 #[cfg(not(feature = "rdma"))]
-fn rdma_entrance(_: RdmaConfig, _: &[Arc<Waker>]) -> Option<Box<dyn Entrance>> {
+fn rdma_listener_group(_: RdmaConfig, _: &[Arc<Waker>]) -> Option<Box<dyn ListenerGroup>> {
     None
 }

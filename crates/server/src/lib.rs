@@ -3,14 +3,14 @@
 //! A transport's queues need no limit of their own. A connection has at most
 //! [`CREDITS`](nvmerail_proto::wire::CREDITS) requests, and everything else queued holds arena memory.
 
+mod accept_queues;
 mod admission;
 mod binding;
-mod dismissal;
-mod doors;
-mod entrance;
+mod close_reason;
 mod error;
 mod frontend;
 mod listener;
+mod listener_group;
 mod pace;
 mod poller;
 #[cfg(feature = "rdma")]
@@ -22,14 +22,14 @@ mod tcp;
 use std::time::{Duration, Instant};
 
 pub use binding::Binding;
-pub use entrance::Acceptor;
 pub use error::ListenError;
 pub use frontend::Frontend;
 pub use listener::Listener;
+pub use listener_group::Acceptor;
 pub use resp::Span;
 #[cfg(fuzzing)]
 pub use resp::fuzzing::redis;
-pub use session::{Gate, Session};
+pub use session::{HandshakeConfig, Session};
 
 use nvmerail_proto::stats::NodeStatus;
 use nvmerail_proto::wire::{Condition, Failure, Malformed, Remote, Renewal, Reply, Request, RequestId};
@@ -49,7 +49,7 @@ pub struct ConnectionId(pub usize);
 
 /// The worker's name for a connection that has proved its token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PeerId(pub usize);
+pub struct ClientId(pub usize);
 
 /// A part of a PUT, to be brought from the client into the arena.
 pub struct Fetch {
@@ -71,13 +71,13 @@ pub enum Dialect {
 
 /// Where a transport reports what happened.
 pub trait Sink {
-    fn opened(&mut self, connection: ConnectionId) -> PeerId;
-    fn request(&mut self, peer: PeerId, request: &Request<'_>, inline: &[u8]);
+    fn opened(&mut self, connection: ConnectionId) -> ClientId;
+    fn request(&mut self, client: ClientId, request: &Request<'_>, inline: &[u8]);
     /// Fails unless the worker has reported that write as late.
-    fn renewed(&mut self, peer: PeerId, renewal: Renewal) -> Result<(), Malformed>;
+    fn renewed(&mut self, client: ClientId, renewal: Renewal) -> Result<(), Malformed>;
     /// Once for every fetch. `None` means that the connection ended first.
     fn fetched(&mut self, tag: u64, slice: Option<Slice>);
-    fn closed(&mut self, peer: PeerId);
+    fn closed(&mut self, client: ClientId);
 
     /// Gives a PUT a condition that came behind its value. The fetch with this tag must not have ended.
     fn restrict(&mut self, tag: u64, condition: Condition);

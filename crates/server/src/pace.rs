@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::dismissal::Dismissal;
+use crate::close_reason::CloseReason;
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::memory::{Buf, Quota, Slice};
 
@@ -48,7 +48,7 @@ impl Pace {
         allowance: &mut usize,
         quota: &Arc<Quota>,
         slices: impl Iterator<Item = &'a mut Slice>,
-    ) -> Option<Dismissal> {
+    ) -> Option<CloseReason> {
         let needs_the_heap = quota.is_nearly_used_up();
         let mut wanted =
             slices.map(Slice::buf_mut).filter(|buf| needs_the_heap || !buf.is_spilled()).peekable();
@@ -62,6 +62,6 @@ impl Pace {
             is_spilled
         };
         let is_in_the_way = needs_the_heap || (may_spill && !wanted.all(spill));
-        (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(Dismissal::StalledAtTheBudget)
+        (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(CloseReason::StalledAtTheBudget)
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::dismissal::Dismissal;
+use crate::close_reason::CloseReason;
 use crate::pace::Pace;
-use crate::{ConnectionId, HANDSHAKE_LIMIT, PeerId, Sink};
-use nvmerail_proto::config::{Seat, Token};
+use crate::{ClientId, ConnectionId, HANDSHAKE_LIMIT, Sink};
+use nvmerail_proto::config::{ShardAssignment, Token};
 use nvmerail_proto::wire::{
     CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Renewal, Request, Timestamp, Transcript,
 };
@@ -15,11 +15,11 @@ use nvmerail_sys::memory::Quota;
 
 /// What one worker needs to let clients in.
 #[derive(Clone)]
-pub struct Gate {
+pub struct HandshakeConfig {
     pub token: Option<Token>,
     pub worker: usize,
     pub workers: usize,
-    pub seat: Seat,
+    pub assignment: ShardAssignment,
     pub quota: Arc<Quota>,
     /// Where the shard's clock starts.
     pub epoch: Instant,
@@ -28,7 +28,7 @@ pub struct Gate {
 enum State {
     Proving(Box<Transcript>),
     Denied,
-    Open(PeerId),
+    Open(ClientId),
 }
 
 pub struct Session {
@@ -40,41 +40,47 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn begin(gate: &Gate, hello: &Hello, now: Instant) -> (Self, Challenge) {
-        let challenge = Challenge::new(gate.token.is_some(), random());
-        let transcript = Transcript::new(gate.token.as_ref(), hello, &challenge);
+    pub fn begin(handshake: &HandshakeConfig, hello: &Hello, now: Instant) -> (Self, Challenge) {
+        let challenge = Challenge::new(handshake.token.is_some(), random());
+        let transcript = Transcript::new(handshake.token.as_ref(), hello, &challenge);
         (Self { state: State::Proving(Box::new(transcript)), in_flight: 0, pace: Pace::new(now) }, challenge)
     }
 
     /// Takes a proof, a request or a renewal. Returns a frame to send, if the handshake needs one.
     pub fn receive(
         &mut self,
-        gate: &Gate,
+        handshake: &HandshakeConfig,
         connection: ConnectionId,
         frame: &Frame<'_>,
         sink: &mut dyn Sink,
     ) -> Result<Option<Head>, Malformed> {
         match &self.state {
-            State::Open(peer) if frame.kind == Kind::Request => {
+            State::Open(client) if frame.kind == Kind::Request => {
                 if self.in_flight == CREDITS {
                     return Err(Malformed("more requests than credits"));
                 }
-                sink.request(*peer, &Request::decode(frame)?, frame.inline);
+                sink.request(*client, &Request::decode(frame)?, frame.inline);
                 self.in_flight += 1;
                 Ok(None)
             }
-            State::Open(peer) if frame.kind == Kind::Renew => {
-                sink.renewed(*peer, Renewal::decode(frame)?).map(|()| None)
+            State::Open(client) if frame.kind == Kind::Renew => {
+                sink.renewed(*client, Renewal::decode(frame)?).map(|()| None)
             }
             State::Proving(transcript) if transcript.accepts(frame) => {
-                let clock = Timestamp::at(gate.epoch, self.pace.progressed);
-                let head = transcript.welcome(gate.worker, gate.workers, CREDITS, &gate.seat, clock);
+                let clock = Timestamp::at(handshake.epoch, self.pace.progressed);
+                let head = transcript.welcome(
+                    handshake.worker,
+                    handshake.workers,
+                    CREDITS,
+                    &handshake.assignment,
+                    clock,
+                );
                 self.state = State::Open(sink.opened(connection));
                 Ok(Some(head))
             }
             State::Proving(_) => {
                 self.state = State::Denied;
-                Ok(Some(Dismissal::Denied.frame()))
+                Ok(Some(CloseReason::Denied.frame()))
             }
             _ => Err(Malformed("unexpected frame")),
         }
@@ -110,8 +116,8 @@ impl Session {
     }
 
     /// Why it [is overdue](Self::is_overdue), if it is.
-    pub fn overdue(&mut self, now: Instant, waiting: bool, stall_limit: Duration) -> Option<Dismissal> {
-        let why = if self.is_open() { Dismissal::Stalled(stall_limit) } else { Dismissal::Late };
+    pub fn overdue(&mut self, now: Instant, waiting: bool, stall_limit: Duration) -> Option<CloseReason> {
+        let why = if self.is_open() { CloseReason::Stalled(stall_limit) } else { CloseReason::Late };
         self.is_overdue(now, waiting, stall_limit).then_some(why)
     }
 
@@ -125,8 +131,8 @@ impl Session {
     }
 
     pub fn end(self, sink: &mut dyn Sink) {
-        if let State::Open(peer) = self.state {
-            sink.closed(peer);
+        if let State::Open(client) = self.state {
+            sink.closed(client);
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::superblock::Member;
 use crate::{Layout, StoreError, Superblock};
 use nvmerail_device::{Disk, PageNo};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
-use nvmerail_proto::slots::Duty;
+use nvmerail_proto::slots::RecordedSlots;
 
 /// Partition tables and file systems keep their signatures within this many MiB of an end.
 const EDGE_MIB: u64 = 16;
@@ -48,7 +48,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
         members: members.clone(),
         epoch: 0,
         layout,
-        duty: Duty::default(),
+        recorded_slots: RecordedSlots::default(),
     };
     layouts.iter().enumerate().map(superblock).collect()
 }

@@ -8,7 +8,7 @@ use crate::shard::Vacancy;
 use crate::superblock::Member;
 use crate::{Journal, Shard, StoreError, Superblock, Value, recover};
 use nvmerail_device::{Disk, DriveId};
-use nvmerail_proto::slots::{Duty, Slot, SlotSet};
+use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
 use nvmerail_proto::stats::DriveState;
 use nvmerail_proto::text::count;
 
@@ -171,16 +171,21 @@ impl Survey {
     }
 
     /// What the shard served when it last ran, if it ever has and a drive can tell.
-    pub fn recorded(&self) -> Option<&Duty> {
+    pub fn recorded(&self) -> Option<&RecordedSlots> {
         let superblocks = self.recovered.iter().map(|(_, found)| &found.superblock);
-        superblocks.max_by_key(|own| own.epoch).map(|own| &own.duty).filter(|duty| !duty.slots.is_empty())
+        superblocks
+            .max_by_key(|own| own.epoch)
+            .map(|own| &own.recorded_slots)
+            .filter(|recorded_slots| !recorded_slots.slots.is_empty())
     }
 
     /// How many keys lie outside `slots`, and one of them.
     pub fn keys_outside(&self, slots: &SlotSet) -> Option<(u64, Vec<u8>)> {
         let mut outside: Option<(u64, Vec<u8>)> = None;
         // A drive takes keys only in the slots that it has recorded.
-        for (_, found) in self.recovered.iter().filter(|(_, found)| found.superblock.duty.slots != *slots) {
+        for (_, found) in
+            self.recovered.iter().filter(|(_, found)| found.superblock.recorded_slots.slots != *slots)
+        {
             for partition in 0..found.index.partition_count() {
                 found.index.scan(partition, |values| {
                     for key in values.map(Value::key).filter(|key| !slots.contains(Slot::of(key))) {
@@ -192,8 +197,12 @@ impl Survey {
         outside
     }
 
-    /// Repairs the drives, records `duty` on them and opens them for writing. None may be left.
-    pub fn mount<D: Disks>(mut self, disks: &mut D, duty: &Duty) -> Result<(Shard, Journals), D::Error> {
+    /// Repairs the drives, records `recorded_slots` on them and opens them for writing. None may be left.
+    pub fn mount<D: Disks>(
+        mut self,
+        disks: &mut D,
+        recorded_slots: &RecordedSlots,
+    ) -> Result<(Shard, Journals), D::Error> {
         let recovered = std::mem::take(&mut self.recovered);
         let positions: Vec<_> =
             recovered.iter().map(|(id, found)| (*id, found.superblock.position)).collect();
@@ -210,7 +219,7 @@ impl Survey {
                 );
             }
             found.superblock.members.clone_from(&self.members);
-            found.superblock.duty.clone_from(duty);
+            found.superblock.recorded_slots.clone_from(recorded_slots);
             found.mount(disk, name, epoch)
         })?;
         let mounted = self.sift(outcomes, &positions)?;

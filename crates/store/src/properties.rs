@@ -15,7 +15,7 @@ use nvmerail_device::PageNo;
 use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::fuzz_input::assert_reaches;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_DRIVES, MAX_KEY, MAX_VALUE, PAGE};
-use nvmerail_proto::slots::{Duty, Slot};
+use nvmerail_proto::slots::{RecordedSlots, Slot};
 use nvmerail_proto::wire::Version;
 
 const KINDS: &[PageKind] = &[PageKind::Journal, PageKind::CheckpointHead, PageKind::CheckpointBody];
@@ -47,7 +47,7 @@ prop_compose! {
         let mut superblock = plan_shard(&[Layout::plan(total_pages, max_keys).unwrap()], || drive.0).remove(0);
         (superblock.shard, superblock.position, superblock.epoch) = (shard, position.index(members.len()), epoch);
         superblock.members = members.into_iter().map(|(weight, generation)| Member { weight, generation }).collect();
-        superblock.duty = Duty { slots: slots.into_iter().map(Slot).collect(), division };
+        superblock.recorded_slots = RecordedSlots { slots: slots.into_iter().map(Slot).collect(), division };
         superblock
     }
 }

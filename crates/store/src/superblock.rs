@@ -7,7 +7,7 @@ use crate::page::{Uuid, has_valid_crc, stamp_crc};
 use crate::{Layout, StoreError};
 use nvmerail_device::{Disk, PageNo};
 use nvmerail_proto::limits::{MAX_DRIVES, PAGE, narrow};
-use nvmerail_proto::slots::{Duty, SLOT_WORDS, SlotSet};
+use nvmerail_proto::slots::{RecordedSlots, SLOT_WORDS, SlotSet};
 
 const MAGIC: [u8; 4] = *b"NVRS";
 const FORMAT_VERSION: u32 = 1;
@@ -31,7 +31,7 @@ pub struct Superblock {
     pub epoch: u32,
     pub layout: Layout,
     /// As of the last mount. It has no slots before the first.
-    pub duty: Duty,
+    pub recorded_slots: RecordedSlots,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -81,8 +81,8 @@ impl Superblock {
             checkpoint_pages: self.layout.checkpoint_pages.into(),
             max_keys: self.layout.max_keys.into(),
             members,
-            slots: self.duty.slots.0.map(U64::new),
-            division: self.duty.division.into(),
+            slots: self.recorded_slots.slots.0.map(U64::new),
+            division: self.recorded_slots.division.into(),
         };
         let mut page = [0; PAGE];
         page[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
@@ -115,7 +115,7 @@ impl Superblock {
                 checkpoint_pages: encoded.checkpoint_pages.get(),
                 max_keys: encoded.max_keys.get(),
             },
-            duty: Duty {
+            recorded_slots: RecordedSlots {
                 slots: SlotSet(Box::new(encoded.slots.map(U64::get))),
                 division: encoded.division.get(),
             },

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::dial::Reached;
 use crate::options::Spread;
-use nvmerail_net::LinkError;
+use nvmerail_net::ConnectionError;
 use nvmerail_proto::config::Address;
 use nvmerail_sys::host::wake::Waker;
 
@@ -19,7 +19,7 @@ pub struct Answer {
     pub ended: Instant,
     /// The last that was tried.
     pub address: Address,
-    pub outcome: Result<Reached, LinkError>,
+    pub outcome: Result<Reached, ConnectionError>,
 }
 
 pub struct Dialing {

@@ -21,7 +21,7 @@ use crate::lane::Lane;
 use crate::network::Network;
 use crate::order::{Done, Order};
 use crate::{Buffer, Error, ErrorKind};
-use nvmerail_net::LinkError;
+use nvmerail_net::ConnectionError;
 use nvmerail_proto::config::Address;
 use nvmerail_proto::wire::CREDITS;
 use nvmerail_sys::host::nic::Interface;
@@ -314,7 +314,7 @@ impl Routes {
     }
 
     /// Fences the connection, and only then hands back its buffers. Reads go on through another NIC.
-    fn close(&mut self, key: usize, cause: &LinkError, now: Instant) {
+    fn close(&mut self, key: usize, cause: &ConnectionError, now: Instant) {
         let route = self.open.remove(key);
         let (error, named_nic) = (self.blame(&route, cause), self.named_nic(route.nic));
         let Route { connection, shard, nic, worker, .. } = route;
@@ -347,7 +347,7 @@ impl Routes {
         (!self.nics.is_empty()).then_some(nic)
     }
 
-    fn blame(&self, route: &Route, cause: &LinkError) -> Error {
+    fn blame(&self, route: &Route, cause: &ConnectionError) -> Error {
         Error::from_link(
             self.directory.describe(route.shard, &route.address),
             self.nics.get(route.nic),

@@ -2,13 +2,13 @@
 #![allow(unsafe_code)]
 
 pub mod cm;
+mod connection;
 pub mod lease;
-mod link;
 pub mod nic;
 pub mod queue_pair;
 pub mod verbs;
 
-pub(crate) use link::RdmaDialer;
+pub(crate) use connection::RdmaDialer;
 
 /// The sends that the node starts with. A client keeps one more receive posted, for a goodbye.
 pub const REPLY_WINDOW: u32 = 128;

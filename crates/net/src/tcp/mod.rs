@@ -1,6 +1,6 @@
 //! `tcp://`: frames on a byte stream, and the client's end of such a connection.
 
-mod link;
+mod connection;
 pub mod stream;
 
-pub(crate) use link::dial;
+pub(crate) use connection::dial;

@@ -1,10 +1,10 @@
 //! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
 
+mod assignment;
 mod load;
 #[cfg(test)]
 mod properties;
 mod scrub;
-mod seat;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::error::Cause;
 use crate::config::Config;
-use crate::worker::Team;
+use crate::worker::ShardState;
 use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::limits::{MAX_KEY, narrow};
 use nvmerail_proto::stats::{MemoryStatus, NodeStatus};
@@ -41,17 +41,20 @@ struct Position {
 
 impl Budget {
     /// Call it once the drives are recovered and the arenas mapped, and before any client is let in.
-    pub fn settle(config: &Config, teams: &[Arc<Team>], arenas: u64) -> Result<Self, Cause> {
-        let places = teams.iter().flat_map(|team| (0..team.shard.positions()).map(|at| (&team.shard, at)));
+    pub fn settle(config: &Config, shards: &[Arc<ShardState>], arenas: u64) -> Result<Self, Cause> {
+        let places =
+            shards.iter().flat_map(|shared| (0..shared.shard.positions()).map(|at| (&shared.shard, at)));
         let positions = Vec::from_iter(places.clone().map(|(shard, at)| Position {
             weight: shard.weight(at),
             used: shard.holder(at).map_or(0, |id| shard.drive(id).memory()),
         }));
-        let quotas = teams.iter().flat_map(|team| team.quotas());
+        let quotas = shards.iter().flat_map(|shared| shared.quotas());
         let (workers, used) =
-            (teams.iter().map(|team| team.quotas().count() as u64).sum::<u64>(), used_by(&positions));
-        let tables =
-            teams.iter().flat_map(|team| team.shard.holders()).map(|(_, drive)| drive.index.base_memory());
+            (shards.iter().map(|shared| shared.quotas().count() as u64).sum::<u64>(), used_by(&positions));
+        let tables = shards
+            .iter()
+            .flat_map(|shared| shared.shard.holders())
+            .map(|(_, drive)| drive.index.base_memory());
         let fixed = arenas + PROGRAM + workers * EACH_WORKER + tables.sum::<u64>();
 
         let (headroom, least) =
@@ -82,8 +85,8 @@ impl Budget {
         Ok(Self { total, fixed, source })
     }
 
-    pub fn status(&self, node: &NodeStatus, teams: &[Arc<Team>]) -> MemoryStatus {
-        let quotas = || teams.iter().flat_map(|team| team.quotas());
+    pub fn status(&self, node: &NodeStatus, shards: &[Arc<ShardState>]) -> MemoryStatus {
+        let quotas = || shards.iter().flat_map(|shared| shared.quotas());
         let longest_key = INDEX_BYTES_PER_KEY + MAX_KEY as u64;
         let mut status = MemoryStatus::default();
         status.budget_bytes = self.total;

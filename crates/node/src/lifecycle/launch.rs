@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::admin::AdminThread;
 use super::cpus::{Home, Tenant};
 use super::error::Cause;
-use super::keeper::Keeper;
 use super::listener::RunningListener;
 use super::monitor::Monitor;
 use super::mount::Parallel;
@@ -17,11 +17,11 @@ use super::threads::WorkerPlan;
 use super::{Control, Node, NodeError, StandIns, membership, reserve};
 use crate::config::{Config, ShardConfig};
 use crate::lifecycle::{cpus, mount, threads};
-use crate::worker::Team;
+use crate::worker::ShardState;
 use nvmerail_device::{Access, Drives};
-use nvmerail_proto::config::{Address, ConfigError, Seat, Token};
+use nvmerail_proto::config::{Address, ConfigError, ShardAssignment, Token};
 use nvmerail_proto::stats::ShardStatus;
-use nvmerail_server::{Acceptor, Binding, Frontend, Gate};
+use nvmerail_server::{Acceptor, Binding, Frontend, HandshakeConfig};
 use nvmerail_store::{Journals, Refused, Shard};
 use nvmerail_sys::host::cpu;
 use nvmerail_sys::host::topology::Topology;
@@ -78,9 +78,10 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
         control: Arc::default(),
         notes: Vec::new(),
     };
-    let seats = config.seats()?;
-    let seat = seats.as_ref().map(|seats| &seats[0]).filter(|_| launch.local.is_none());
-    let mut peers = seat.map(|seat| Peers::new(config, launch.token.clone(), seat));
+    let assignments = config.assignments()?;
+    let assignment =
+        assignments.as_ref().map(|assignments| &assignments[0]).filter(|_| launch.local.is_none());
+    let mut peers = assignment.map(|assignment| Peers::new(config, launch.token.clone(), assignment));
     peers.as_mut().map_or(Ok(()), Peers::check_before_listening)?;
     let mut bindings = match launch.local {
         Some(_) => Vec::new(),
@@ -89,30 +90,30 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
     .into_iter();
     let mut fronts =
         config.shards.iter().map(|shard| launch.bind(shard, &mut bindings)).collect::<Result<Vec<_>, _>>()?;
-    let seats =
-        seats.unwrap_or_else(|| Seat::without_map(fronts.iter().map(|front| front.addresses.clone())));
+    let assignments = assignments
+        .unwrap_or_else(|| ShardAssignment::without_map(fronts.iter().map(|front| front.addresses.clone())));
     let monitor = bindings.next().map(|binding| Monitor::start(&binding, &launch.control)).transpose()?;
-    let backs = launch.recover(&fronts, &seats)?;
+    let backs = launch.recover(&fronts, &assignments)?;
     let drives = backs.iter().map(|back| Arc::downgrade(&back.drives)).collect();
 
     let metrics = monitor.as_ref().map(|monitor| monitor.address);
-    let facts = Arc::new(Facts::new(config, &seats[0], backs[0].drives.backend(), metrics));
+    let facts = Arc::new(Facts::new(config, &assignments[0], backs[0].drives.backend(), metrics));
     facts.add_notes(std::mem::take(&mut launch.notes));
     let mut node = Node {
         facts,
         addresses: fronts.iter().flat_map(|front| front.addresses.clone()).collect(),
-        keeper: Arc::new(Mutex::new(Keeper::new(config.clone(), Arc::clone(&launch.control)))),
+        admin: Arc::new(Mutex::new(AdminThread::new(config.clone(), Arc::clone(&launch.control)))),
         control: Arc::clone(&launch.control),
         threads: Vec::new(),
         monitor,
     };
     let acceptors: Vec<_> =
         fronts.iter_mut().flat_map(|front| std::mem::take(&mut front.acceptors)).collect();
-    for ((front, back), seat) in fronts.into_iter().zip(backs).zip(seats) {
-        launch.start_workers(&mut node, front, back, seat)?;
+    for ((front, back), assignment) in fronts.into_iter().zip(backs).zip(assignments) {
+        launch.start_workers(&mut node, front, back, assignment)?;
     }
     node.facts.settle_the_budget(config)?;
-    node.threads.push(threads::spawn_keeper(Arc::clone(&node.keeper), &node.control)?);
+    node.threads.push(threads::spawn_admin(Arc::clone(&node.admin), &node.control)?);
     let halt =
         peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
     node.facts.set_dispute(Dispute { notes: Vec::new(), halt });
@@ -145,14 +146,14 @@ impl Launch<'_> {
         Ok(Front { wakers, frontend, acceptors, addresses })
     }
 
-    fn recover(&mut self, fronts: &[Front], seats: &[Seat]) -> Result<Vec<Back>, Cause> {
+    fn recover(&mut self, fronts: &[Front], assignments: &[ShardAssignment]) -> Result<Vec<Back>, Cause> {
         let (config, topology) = (self.config, Topology::of_this_machine());
         let opened = mount::open(config, Access::Write, &mut self.notes)?;
         let tenant = |index: usize| {
             let shard = &config.shards[index];
             // With no listeners, a benchmark still runs where the node would.
             let listen = if self.local.is_some() { &shard.listen } else { &fronts[index].addresses };
-            Tenant::new(seats[index].number, shard, listen, opened[index].drives.attachments())
+            Tenant::new(assignments[index].number, shard, listen, opened[index].drives.attachments())
         };
         let tenants: Vec<_> = (0..opened.len()).map(tenant).collect();
         let allowed = cpu::allowed().map_err(Cause::Affinity)?;
@@ -167,16 +168,18 @@ impl Launch<'_> {
             allowed.iter().copied().filter(is_near).collect()
         };
         let surveys = mount::survey_all(&opened, homes.iter().map(near))?;
-        membership::check_slots(config, seats, &surveys)?;
+        membership::check_slots(config, assignments, &surveys)?;
         let recovered = opened.iter().zip(&surveys).flat_map(|(opened, survey)| {
             reserve::opened_with(&opened.drives, survey.recovered.iter().map(|(id, found)| (*id, found)))
         });
         self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 
         let mut backs = Vec::new();
-        for (((opened, survey), home), seat) in opened.into_iter().zip(surveys).zip(homes).zip(seats) {
+        for (((opened, survey), home), assignment) in
+            opened.into_iter().zip(surveys).zip(homes).zip(assignments)
+        {
             let drives = Arc::new(opened.drives);
-            let (store, journals) = survey.mount(&mut Parallel(&drives), &seat.duty())?;
+            let (store, journals) = survey.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;
             threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
             drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
             backs.push(Back { home, pollers: pollers.next().unwrap_or_default(), drives, store, journals });
@@ -190,19 +193,25 @@ impl Launch<'_> {
     }
 
     /// Returns once they all run.
-    fn start_workers(&self, node: &mut Node, front: Front, back: Back, seat: Seat) -> Result<(), Cause> {
+    fn start_workers(
+        &self,
+        node: &mut Node,
+        front: Front,
+        back: Back,
+        assignment: ShardAssignment,
+    ) -> Result<(), Cause> {
         let Back { home, pollers, drives, store, mut journals } = back;
         let facts = Arc::clone(&node.facts);
-        let team = Arc::new(Team::new(
+        let shared = Arc::new(ShardState::new(
             store,
-            seat.clone(),
+            assignment.clone(),
             self.config.when_full,
             &front.wakers,
             Box::new(move || facts.status()),
             Instant::now(),
         ));
         let frontend = Arc::new(front.frontend);
-        node.keeper.lock().add_shard(Arc::clone(&team), Arc::clone(&drives));
+        node.admin.lock().add_shard(Arc::clone(&shared), Arc::clone(&drives));
 
         let mut starting = Vec::new();
         for (index, (cpu, waker)) in home.cpus.iter().zip(front.wakers).enumerate() {
@@ -211,28 +220,28 @@ impl Launch<'_> {
                 cpu: cpu.id,
                 poller_cpu: pollers.get(index).copied(),
                 numa_node: home.arena_node(cpu),
-                gate: Gate {
+                handshake: HandshakeConfig {
                     token: self.token.clone(),
                     worker: index,
                     workers: home.cpus.len(),
-                    seat: seat.clone(),
-                    quota: Arc::clone(team.quota(index)),
-                    epoch: team.epoch,
+                    assignment: assignment.clone(),
+                    quota: Arc::clone(shared.quota(index)),
+                    epoch: shared.epoch,
                 },
                 config: self.config.clone(),
-                team: Arc::clone(&team),
+                shared: Arc::clone(&shared),
                 drives: Arc::clone(&drives),
                 frontend: Arc::clone(&frontend),
                 local: self.local.clone().map(|local| (local, waker)),
-                journals: journals.extract_if(.., |(drive, _)| team.owner_of(*drive) == index).collect(),
+                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == index).collect(),
             };
             let (thread, ready) = threads::spawn_worker(plan, &node.control)?;
             node.threads.push(thread);
             starting.push(ready);
         }
         let mut status = ShardStatus::default();
-        status.number = seat.number;
-        status.slots = seat.slots().to_string();
+        status.number = assignment.number;
+        status.slots = assignment.slots().to_string();
         status.numa_node = home.numa_node;
         status.listen = front.addresses;
         for ready in starting {
@@ -240,7 +249,7 @@ impl Launch<'_> {
             status.workers.push(worker);
             node.facts.add_notes(notes);
         }
-        node.facts.add_shard(status, &team);
+        node.facts.add_shard(status, &shared);
         Ok(())
     }
 }

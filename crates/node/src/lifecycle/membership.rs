@@ -2,7 +2,7 @@
 
 use super::error::Cause;
 use crate::config::Config;
-use nvmerail_proto::config::Seat;
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::text::{Escaped, count};
 use nvmerail_store::Survey;
@@ -11,7 +11,11 @@ const KEYS_STAY: &str =
     "keys never move, so go back to the earlier map and shards, and copy the values to a new cluster";
 
 /// Comes before any shard is mounted, since that records its new slots.
-pub(super) fn check_slots(config: &Config, seats: &[Seat], surveys: &[Survey]) -> Result<(), Cause> {
+pub(super) fn check_slots(
+    config: &Config,
+    assignments: &[ShardAssignment],
+    surveys: &[Survey],
+) -> Result<(), Cause> {
     let (source, hint) = match config.cluster.map {
         Some(_) => ("the cluster map", ""),
         None => (
@@ -20,10 +24,10 @@ pub(super) fn check_slots(config: &Config, seats: &[Seat], surveys: &[Survey]) -
         ),
     };
     let refuse = |what: String| Err(Cause::Membership(format!("{source} {what}{hint}")));
-    for (seat, survey) in seats.iter().zip(surveys) {
-        check_shard(seat, survey).or_else(refuse)?;
+    for (assignment, survey) in assignments.iter().zip(surveys) {
+        check_shard(assignment, survey).or_else(refuse)?;
     }
-    match doubt(seats, surveys).filter(|_| !config.cluster.accept_new_slots) {
+    match doubt(assignments, surveys).filter(|_| !config.cluster.accept_new_slots) {
         Some(doubt) => refuse(format!(
             "{doubt}. If no keys are at stake, or they are lost, start once with `nvmerail serve \
              --accept-new-slots`"
@@ -33,9 +37,9 @@ pub(super) fn check_slots(config: &Config, seats: &[Seat], surveys: &[Survey]) -
 }
 
 /// What the shard's own drives can prove.
-fn check_shard(seat: &Seat, survey: &Survey) -> Result<(), String> {
-    let (number, slots) = (seat.number, seat.slots());
-    let Some(before) = survey.recorded().map(|duty| &duty.slots) else { return Ok(()) };
+fn check_shard(assignment: &ShardAssignment, survey: &Survey) -> Result<(), String> {
+    let (number, slots) = (assignment.number, assignment.slots());
+    let Some(before) = survey.recorded().map(|recorded_slots| &recorded_slots.slots) else { return Ok(()) };
     if let Some((keys, example)) = survey.keys_outside(slots) {
         let (keys, key, slot) = (count(keys, "key"), Escaped(&example), Slot::of(&example));
         return Err(format!(
@@ -55,28 +59,31 @@ fn check_shard(seat: &Seat, survey: &Survey) -> Result<(), String> {
 }
 
 /// What could strand keys that lie elsewhere, so that only the operator can vouch for it.
-fn doubt(seats: &[Seat], surveys: &[Survey]) -> Option<String> {
-    let (shards, division) = (|| seats.iter().zip(surveys), seats[0].division());
-    let recorded: Vec<_> = shards().filter_map(|(seat, survey)| Some((seat, survey.recorded()?))).collect();
+fn doubt(assignments: &[ShardAssignment], surveys: &[Survey]) -> Option<String> {
+    let (shards, division) = (|| assignments.iter().zip(surveys), assignments[0].division());
+    let recorded: Vec<_> =
+        shards().filter_map(|(assignment, survey)| Some((assignment, survey.recorded()?))).collect();
     let stay = "keys never move, so go back to the earlier map and shards";
-    if let Some((seat, duty)) = recorded.iter().find(|(seat, duty)| duty.slots != *seat.slots()) {
+    if let Some((assignment, recorded_slots)) =
+        recorded.iter().find(|(assignment, recorded_slots)| recorded_slots.slots != *assignment.slots())
+    {
         return Some(format!(
             "gives shard {} slots {} in place of {}, which would strand any keys that other nodes hold in \
              slots that change hands; {stay}",
-            seat.number,
-            seat.slots(),
-            duty.slots
+            assignment.number,
+            assignment.slots(),
+            recorded_slots.slots
         ));
     }
-    let is_changed = recorded.iter().any(|(_, duty)| duty.division != division);
+    let is_changed = recorded.iter().any(|(_, recorded_slots)| recorded_slots.division != division);
     // With no drive at all the node does not start, and for a better reason.
     let has_drive = surveys.iter().any(|survey| !survey.recovered.is_empty());
     let unseen = shards().find(|(_, survey)| survey.recovered.is_empty());
     match unseen.filter(|_| has_drive && (is_changed || recorded.is_empty())) {
-        Some((seat, survey)) => Some(format!(
+        Some((assignment, survey)) => Some(format!(
             "is new to this node's drives, and could strand keys of shard {} that cannot be seen now; bring \
              its drives back first ({})",
-            seat.number,
+            assignment.number,
             survey.vacant().first().map_or("", |(_, vacancy)| &vacancy.reason)
         )),
         None => is_changed

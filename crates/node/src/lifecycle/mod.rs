@@ -1,12 +1,12 @@
 //! From a config to a running node: drives, recovery, pinned workers and listeners.
 
+mod admin;
 mod budget;
 mod check;
 mod control;
 mod cpus;
 mod error;
 mod format;
-mod keeper;
 mod launch;
 mod listener;
 mod membership;
@@ -37,9 +37,9 @@ pub use scaffold::Scaffold;
 pub use scaffold::TOKEN;
 pub use stand_ins::StandIns;
 
+use self::admin::AdminThread;
 use self::control::Control;
 use self::error::Cause;
-use self::keeper::Keeper;
 use self::monitor::Monitor;
 use self::report::Facts;
 use crate::worker::StageTimes;
@@ -51,7 +51,7 @@ pub struct Node {
     facts: Arc<Facts>,
     addresses: Vec<Address>,
     control: Arc<Control>,
-    keeper: Arc<Mutex<Keeper>>,
+    admin: Arc<Mutex<AdminThread>>,
     threads: Vec<JoinHandle<()>>,
     monitor: Option<Monitor>,
 }
@@ -119,7 +119,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use nvmerail_proto::config::Seat;
+    use nvmerail_proto::config::ShardAssignment;
     use nvmerail_proto::wire::{Remote, Reply};
     use nvmerail_server::{ConnectionId, Fetch, Sink, Transport};
     use nvmerail_sys::host::wake::Watch;
@@ -157,7 +157,9 @@ mod tests {
         let shared = Arc::clone(&trigger);
         let node = start_local(
             &config,
-            Arc::new(move |_: &Seat, _| vec![Box::new(Mine(Arc::clone(&shared))) as Box<dyn Transport>]),
+            Arc::new(move |_: &ShardAssignment, _| {
+                vec![Box::new(Mine(Arc::clone(&shared))) as Box<dyn Transport>]
+            }),
         )
         .unwrap();
         trigger.store(true, Ordering::Relaxed);

@@ -30,6 +30,6 @@ pub fn replace_offline(config: &Config, order: &Replacement) -> Result<usize, No
         return Err(nothing_to_join(config.shard_numbers()?[shard]).into());
     }
     let node = super::launch::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
-    let position = node.keeper.lock().replace(config, order)?;
+    let position = node.admin.lock().replace(config, order)?;
     node.stop().map(|()| position)
 }

@@ -11,8 +11,8 @@ use super::error::Cause;
 use super::mount::in_parallel;
 use crate::config::Config;
 use nvmerail_client::{Client, Known, Options, dial};
-use nvmerail_net::{Call, Dialer, LinkError};
-use nvmerail_proto::config::{Address, ClusterMap, Scheme, Seat, Token};
+use nvmerail_net::{Call, ConnectionError, Dialer};
+use nvmerail_proto::config::{Address, ClusterMap, Scheme, ShardAssignment, Token};
 use nvmerail_proto::stats::NodeStatus;
 
 /// A peer that takes longer counts as down.
@@ -75,14 +75,20 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub fn new(config: &Config, token: Option<Token>, seat: &Seat) -> Self {
-        let name = seat.shard().node.clone();
+    pub fn new(config: &Config, token: Option<Token>, assignment: &ShardAssignment) -> Self {
+        let name = assignment.shard().node.clone();
         let peer =
             |name: &str| Peer { name: name.to_owned(), finding: Finding::Down, asked_at: Instant::now() };
-        let others = seat.map.nodes().into_iter().filter(|&node| node != name).map(peer).collect();
+        let others = assignment.map.nodes().into_iter().filter(|&node| node != name).map(peer).collect();
         let options = Options::new().single_connection().timeout(PEER_LIMIT).rdma(config.rdma);
         let options = options.token(token.clone());
-        Self { dialer: Dialer::new(token, config.rdma), options, map: Arc::clone(&seat.map), name, others }
+        Self {
+            dialer: Dialer::new(token, config.rdma),
+            options,
+            map: Arc::clone(&assignment.map),
+            name,
+            others,
+        }
     }
 
     /// Comes before the node listens, so whoever answers at its own address is another process.
@@ -183,7 +189,7 @@ fn compare(dialer: &Dialer, options: &Options, map: &ClusterMap, node: &str) -> 
                     holds_keys: holds_keys(&client.status().ok()?),
                 }))
             }
-            Err(error) => LinkError::is_denial(&error).then_some(Finding::Denies),
+            Err(error) => ConnectionError::is_denial(&error).then_some(Finding::Denies),
         }
     };
     addresses.into_iter().find_map(ask).unwrap_or(Finding::Down)

@@ -14,7 +14,7 @@ use super::error::Cause;
 use super::format::{contents, is_same};
 use super::{Control, reserve};
 use crate::config::Config;
-use crate::worker::Team;
+use crate::worker::ShardState;
 use nvmerail_device::{Disk, DriveId, DriveName, Drives, OpenDrive, PageNo};
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::Replacement;
@@ -27,8 +27,8 @@ const PATIENCE: Duration = Duration::from_millis(100);
 const RELEASE_WAIT: Duration = Duration::from_millis(600);
 
 /// A running shard that has a drive, and so can take another.
-pub(super) struct Ward {
-    pub team: Arc<Team>,
+pub(super) struct DriveReplacer {
+    pub shared: Arc<ShardState>,
     pub drives: Arc<Drives>,
     pub control: Arc<Control>,
     /// Of whichever drive has the newest members and epoch.
@@ -59,13 +59,13 @@ pub(super) fn nothing_to_join(shard: usize) -> Cause {
     ))
 }
 
-impl Ward {
+impl DriveReplacer {
     pub fn close_failed_drives(&self) {
         for id in self.drives.unlinked() {
-            self.team.shard.drive(id).fail("its file was deleted or replaced".to_owned());
+            self.shared.shard.drive(id).fail("its file was deleted or replaced".to_owned());
         }
         let serving =
-            |id| self.team.shard.holders().any(|(holder, drive)| holder == id && !drive.has_failed());
+            |id| self.shared.shard.holders().any(|(holder, drive)| holder == id && !drive.has_failed());
         self.drives.retain(serving);
     }
 
@@ -78,19 +78,19 @@ impl Ward {
     ) -> Result<usize, Cause> {
         let shard = &config.shards[place];
         let serves = |(_, drive): (_, &Drive)| !drive.has_failed() && drive.name == name.to_string();
-        if self.team.shard.holders().any(serves) {
+        if self.shared.shard.holders().any(serves) {
             return Err(Cause::Replace(format!(
                 "drive {name} is serving, so there is nothing to replace; name the new drive"
             )));
         }
         let position = self.choose_position(&name.to_string(), order.position)?;
-        if shard.drives.len() > self.team.shard.positions() {
+        if shard.drives.len() > self.shared.shard.positions() {
             return Err(Cause::Replace(
                 "`drives` lists one too many; take the failed drive out of it".to_owned(),
             ));
         }
         self.close_failed_drives();
-        self.team.wake_all();
+        self.shared.wake_all();
         std::thread::sleep(RELEASE_WAIT);
         let opened =
             self.drives.open_one(name, &Vec::from_iter(config.drives().cloned()), &mut Vec::new())?;
@@ -153,7 +153,7 @@ impl Ward {
     }
 
     fn choose_position(&self, name: &str, asked: Option<usize>) -> Result<usize, Cause> {
-        let shard = &self.team.shard;
+        let shard = &self.shared.shard;
         let failed: Vec<_> = shard.status().into_iter().filter(|drive| drive.error.is_some()).collect();
         let is_certain = |position| !shard.holder(position).is_err_and(|vacancy| vacancy.is_guess);
         let chosen = match (asked, &failed[..]) {
@@ -177,27 +177,27 @@ impl Ward {
     /// A drive that fails meanwhile learns it from the others when it is next mounted.
     fn record_generation(&self) -> Result<(), Cause> {
         let asked: Vec<_> =
-            self.team.shard.holders().map(|(id, _)| self.team.amend(id, &self.newest)).collect();
+            self.shared.shard.holders().map(|(id, _)| self.shared.amend(id, &self.newest)).collect();
         asked.iter().try_for_each(|answer| self.wait(answer).map(drop))
     }
 
     fn install(&self, opened: OpenDrive, drive: Drive, journal: Journal) -> Result<(), Cause> {
         let id = self.drives.add(opened.clone());
-        self.team.shard.add(id, drive);
+        self.shared.shard.add(id, drive);
         let outcome = self.start_workers_on(id, &opened, journal);
         match &outcome {
-            Ok(()) => self.team.shard.open(id),
-            Err(error) => self.team.shard.drive(id).fail(error.to_string()),
+            Ok(()) => self.shared.shard.open(id),
+            Err(error) => self.shared.shard.drive(id).fail(error.to_string()),
         }
         outcome
     }
 
     fn start_workers_on(&self, id: DriveId, opened: &OpenDrive, journal: Journal) -> Result<(), Cause> {
-        let attached = self.team.attach(id, opened);
+        let attached = self.shared.attach(id, opened);
         while let Some(outcome) = self.wait(&attached)? {
             outcome?;
         }
-        self.wait(&self.team.adopt(id, journal))?.ok_or(Cause::Panicked)
+        self.wait(&self.shared.adopt(id, journal))?.ok_or(Cause::Panicked)
     }
 
     /// `None` once no one is left to answer.

@@ -11,25 +11,30 @@ use super::budget::Budget;
 use super::error::Cause;
 use super::peers::Dispute;
 use crate::config::Config;
-use crate::worker::{StageTimes, Team};
-use nvmerail_proto::config::{Address, Backend, Seat};
+use crate::worker::{ShardState, StageTimes};
+use nvmerail_proto::config::{Address, Backend, ShardAssignment};
 use nvmerail_proto::stats::{
     DROPPED_LOG_LINES, Distribution, ListenerDown, NodeStatus, ShardStatus, TimedOp,
 };
 
 pub(super) struct Facts {
     started: Instant,
-    /// The teams are weak, since each of them holds these facts.
-    settled: Mutex<(NodeStatus, Vec<Weak<Team>>)>,
+    /// The shards are weak, since each of them holds these facts.
+    settled: Mutex<(NodeStatus, Vec<Weak<ShardState>>)>,
     dispute: Mutex<Dispute>,
     budget: OnceLock<Budget>,
 }
 
 impl Facts {
-    pub fn new(config: &Config, seat: &Seat, backend: Backend, metrics: Option<SocketAddr>) -> Self {
+    pub fn new(
+        config: &Config,
+        assignment: &ShardAssignment,
+        backend: Backend,
+        metrics: Option<SocketAddr>,
+    ) -> Self {
         let mut status = NodeStatus::default();
         status.version = env!("CARGO_PKG_VERSION").to_owned();
-        status.name = Some(seat.shard().node.clone()).filter(|name| !name.is_empty());
+        status.name = Some(assignment.shard().node.clone()).filter(|name| !name.is_empty());
         status.config_file = config.file();
         status.backend = backend;
         status.verify = config.verify;
@@ -44,10 +49,10 @@ impl Facts {
         }
     }
 
-    pub fn add_shard(&self, shard: ShardStatus, team: &Arc<Team>) {
-        let (status, teams) = &mut *self.settled.lock();
+    pub fn add_shard(&self, shard: ShardStatus, shared: &Arc<ShardState>) {
+        let (status, shards) = &mut *self.settled.lock();
         status.shards.push(shard);
-        teams.push(Arc::downgrade(team));
+        shards.push(Arc::downgrade(shared));
     }
 
     pub fn add_notes(&self, notes: Vec<String>) {
@@ -71,44 +76,44 @@ impl Facts {
     /// All shards must have been added.
     pub fn settle_the_budget(&self, config: &Config) -> Result<(), Cause> {
         let arenas = self.status().workers().map(|worker| worker.arena_bytes).sum();
-        Budget::settle(config, &self.teams(), arenas).map(|budget| _ = self.budget.set(budget))
+        Budget::settle(config, &self.shards(), arenas).map(|budget| _ = self.budget.set(budget))
     }
 
     /// Halts the shards or lets them serve, as `dispute` says. Returns the one before.
     pub fn set_dispute(&self, dispute: Dispute) -> Dispute {
-        self.teams().iter().for_each(|team| team.halt.set(dispute.halt.clone()));
+        self.shards().iter().for_each(|shared| shared.halt.set(dispute.halt.clone()));
         std::mem::replace(&mut self.dispute.lock(), dispute)
     }
 
-    fn teams(&self) -> Vec<Arc<Team>> {
+    fn shards(&self) -> Vec<Arc<ShardState>> {
         self.settled.lock().1.iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn stage_times(&self) -> Vec<StageTimes> {
-        self.teams().iter().flat_map(|team| team.stage_times()).collect()
+        self.shards().iter().flat_map(|shared| shared.stage_times()).collect()
     }
 
     /// By shard, and by [`TimedOp`].
     pub fn latencies(&self) -> Vec<[Distribution; TimedOp::NAMES.len()]> {
-        self.teams().iter().map(|team| team.latency_distributions()).collect()
+        self.shards().iter().map(|shared| shared.latency_distributions()).collect()
     }
 
     pub fn oldest_tick(&self) -> Option<Instant> {
-        self.teams().iter().flat_map(|team| team.last_ticks()).min()
+        self.shards().iter().flat_map(|shared| shared.last_ticks()).min()
     }
 
     pub fn status(&self) -> NodeStatus {
-        let (mut status, teams) = self.settled.lock().clone();
+        let (mut status, shards) = self.settled.lock().clone();
         status.uptime_s = self.started.elapsed().as_secs();
         status.dropped_log_lines = DROPPED_LOG_LINES.load(Ordering::Relaxed);
-        for (shard, team) in status.shards.iter_mut().zip(teams.iter().map(Weak::upgrade)) {
-            let Some(team) = team else { continue };
-            shard.drives = team.drive_status();
+        for (shard, shared) in status.shards.iter_mut().zip(shards.iter().map(Weak::upgrade)) {
+            let Some(shared) = shared else { continue };
+            shard.drives = shared.drive_status();
             for (index, worker) in shard.workers.iter_mut().enumerate() {
-                worker.activity = team.counters(index).read();
+                worker.activity = shared.counters(index).read();
             }
         }
-        status.memory = self.budget.get().map(|budget| budget.status(&status, &self.teams()));
+        status.memory = self.budget.get().map(|budget| budget.status(&status, &self.shards()));
         let Dispute { notes, halt } = self.dispute.lock().clone();
         status.notes.extend(notes);
         status.degraded = halt.is_some()

@@ -1,4 +1,4 @@
-//! The threads of a node: how a worker is built on its own CPU and run, the acceptors and the keeper.
+//! The threads of a node: how a worker is built on its own CPU and run, the acceptors and the admin thread.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
@@ -8,27 +8,27 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::StandIns;
+use super::admin::AdminThread;
 use super::control::{Control, spawn};
 use super::error::Cause;
-use super::keeper::Keeper;
 use super::listener::RunningListener;
 use super::peers::Peers;
 use super::report::Facts;
 use crate::config::Config;
 use crate::lifecycle::peers;
-use crate::worker::{Parts, Team, Worker, min_arena};
+use crate::worker::{Parts, ShardState, Worker, min_arena};
 use nvmerail_device::{DriveId, Drives};
 use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::limits::{CHUNK, narrow};
 use nvmerail_proto::stats::WorkerStatus;
 use nvmerail_proto::text::{Size, count};
-use nvmerail_server::{Frontend, Gate};
+use nvmerail_server::{Frontend, HandshakeConfig};
 use nvmerail_store::Journal;
 use nvmerail_sys::host::cpu;
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::{Arena, Region};
 
-const KEEPER_TICK: Duration = Duration::from_millis(250);
+const ADMIN_TICK: Duration = Duration::from_millis(250);
 const ACCEPT_TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct WorkerPlan {
@@ -39,9 +39,9 @@ pub(super) struct WorkerPlan {
     pub poller_cpu: Option<usize>,
     /// For its arena.
     pub numa_node: Option<usize>,
-    pub gate: Gate,
+    pub handshake: HandshakeConfig,
     pub config: Config,
-    pub team: Arc<Team>,
+    pub shared: Arc<ShardState>,
     pub drives: Arc<Drives>,
     pub frontend: Arc<Frontend>,
     pub local: Option<(Arc<dyn StandIns>, Arc<Waker>)>,
@@ -70,15 +70,15 @@ pub(super) fn spawn_worker(
 ) -> Result<(JoinHandle<()>, Receiver<Started>), Cause> {
     let (report, ready) = mpsc::channel();
     let thread = spawn(plan.name.clone(), control, move |control| {
-        let (idle, index, team, mut notes) =
-            (plan.config.idle, plan.gate.worker, Arc::clone(&plan.team), Vec::new());
+        let (idle, index, shared, mut notes) =
+            (plan.config.idle, plan.handshake.worker, Arc::clone(&plan.shared), Vec::new());
         match build(plan, &mut notes) {
             Ok((mut worker, status)) => {
                 let _ = report.send(Ok((status, notes)));
                 worker.run(idle, || control.is_stopping());
             }
             Err(error) => {
-                team.note_drained(index);
+                shared.note_drained(index);
                 let _ = report.send(Err(error));
             }
         }
@@ -89,15 +89,25 @@ pub(super) fn spawn_worker(
 /// Pinning comes first, so that all that the worker allocates is on its own NUMA node.
 fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerStatus), Cause> {
     let WorkerPlan {
-        cpu, poller_cpu, numa_node, gate, config, team, drives, frontend, local, journals, ..
+        cpu,
+        poller_cpu,
+        numa_node,
+        handshake,
+        config,
+        shared,
+        drives,
+        frontend,
+        local,
+        journals,
+        ..
     } = plan;
     cpu::pin(&[cpu]).map_err(Cause::Affinity)?;
     let arena =
         Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
     // The NICs go first: they cannot do without locked memory, and io_uring can.
     let transports = match &local {
-        Some((stand_ins, waker)) => stand_ins.transports(&gate.seat, Arc::clone(waker)),
-        None => frontend.transports(&gate, &arena)?,
+        Some((stand_ins, waker)) => stand_ins.transports(&handshake.assignment, Arc::clone(waker)),
+        None => frontend.transports(&handshake, &arena)?,
     };
     let device =
         local.iter().fold(drives.device_polled_from(poller_cpu, &arena, notes)?, |real, (stand_ins, _)| {
@@ -112,8 +122,8 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     status.arena_bytes = region.size() as u64;
     status.io = device.describe();
     let parts = Parts {
-        index: gate.worker,
-        team,
+        index: handshake.worker,
+        shared,
         verify: config.verify,
         io_timeout: config.io_timeout,
         scrub: config.scrub.pace(config.drives()),
@@ -127,15 +137,15 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     Ok((Worker::new(parts), status))
 }
 
-pub(super) fn spawn_keeper(
-    keeper: Arc<Mutex<Keeper>>,
+pub(super) fn spawn_admin(
+    admin: Arc<Mutex<AdminThread>>,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let waker = control.new_waker()?;
-    spawn("keeper".to_owned(), control, move |control| {
-        control.repeat(&waker, KEEPER_TICK, || {
-            keeper.lock().carry_out_orders();
-            keeper.lock().close_failed_drives();
+    spawn("admin".to_owned(), control, move |control| {
+        control.repeat(&waker, ADMIN_TICK, || {
+            admin.lock().carry_out_orders();
+            admin.lock().close_failed_drives();
         });
     })
 }

@@ -53,7 +53,7 @@ fn put(machine: &mut Machine<'_>, client: &mut Client, key: u8) {
 }
 
 fn drive(machine: &Machine<'_>) -> DriveStatus {
-    machine.team().shard.status().remove(0)
+    machine.shared().shard.status().remove(0)
 }
 
 /// A deallocation begins at a tick, which a PUT would rarely meet by chance.
@@ -61,7 +61,7 @@ fn step_until_space_is_withheld(machine: &mut Machine<'_>) {
     let has_begun = (0..1000).any(|_| {
         machine.step();
         let more_than_fits = CHUNK * usize::from(VALUES);
-        machine.team().shard.drive(DriveId(0)).space().allocate(Need::whole(more_than_fits, 1))
+        machine.shared().shard.drive(DriveId(0)).space().allocate(Need::whole(more_than_fits, 1))
             == Err(NoRoom::Withheld)
     });
     assert!(has_begun, "no deallocation began");
@@ -97,7 +97,8 @@ fn on_a_full_drive_the_room_of_a_deleted_value_takes_the_next_one_at_any_rate() 
             }
             put(&mut machine, &mut client, key);
         }
-        let waits: u64 = (0..2).map(|worker| machine.team().counters(worker).deallocation_waits.get()).sum();
+        let waits: u64 =
+            (0..2).map(|worker| machine.shared().counters(worker).deallocation_waits.get()).sum();
         assert!(rate == 1 || waits > 0, "no PUT met a deallocation");
     }
 }

@@ -9,10 +9,10 @@ use super::device::{Media, SimulatedDevice, SimulatedDisks};
 use super::medium::{Medium, Presence, Record};
 use super::network::SimulatedNetwork;
 use super::scenario::{MAX_DRIVES, MAX_WORKERS, Scenario};
-use crate::worker::{Parts, Team, Worker, min_arena};
+use crate::worker::{Parts, ShardState, Worker, min_arena};
 use nvmerail_client::{Client, Options};
 use nvmerail_device::DriveId;
-use nvmerail_proto::config::{Pages, Seat};
+use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_proto::stats::DriveState;
 use nvmerail_store as store;
@@ -52,7 +52,7 @@ pub struct Machine<'a> {
     pub network: SimulatedNetwork,
     pub random: fastrand::Rng,
     pub workers: Vec<Worker>,
-    pub team: Option<Arc<Team>>,
+    pub shared: Option<Arc<ShardState>>,
     hardware: &'a Hardware,
     /// Makes each arena as small as the scenario says.
     _ballast: Vec<Buf>,
@@ -89,7 +89,7 @@ impl<'a> Machine<'a> {
             network,
             random,
             workers,
-            team: None,
+            shared: None,
             hardware,
             _ballast: ballast,
             idle_free_bytes,
@@ -114,10 +114,10 @@ impl<'a> Machine<'a> {
             }
         }
         let mut disks = SimulatedDisks { media: Rc::clone(&self.media), fuse };
-        let seat = Seat::alone();
+        let assignment = ShardAssignment::alone();
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
-        let mounted =
-            Survey::take(&mut disks, names, absent).and_then(|survey| survey.mount(&mut disks, &seat.duty()));
+        let mounted = Survey::take(&mut disks, names, absent)
+            .and_then(|survey| survey.mount(&mut disks, &assignment.recorded_slots()));
         let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
         let (shard, mut journals) = match mounted {
             _ if disks.fuse == 0 => return false,
@@ -132,23 +132,23 @@ impl<'a> Machine<'a> {
 
         let Scenario { workers, verify, io_timeout, scrub, deallocate, queue_depth: depth, tail, .. } =
             self.scenario;
-        let team = Arc::new(Team::new(
+        let shared = Arc::new(ShardState::new(
             shard,
-            seat,
+            assignment,
             self.scenario.when_full,
             &self.hardware.wakers[..workers],
             Box::new(|| unreachable!()),
             self.network.state().now,
         ));
-        team.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
+        shared.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
         (0..self.media.len())
-            .for_each(|position| team.shard.limit_index(position, self.scenario.index_limit));
+            .for_each(|position| shared.shard.limit_index(position, self.scenario.index_limit));
         for (index, arena) in self.hardware.arenas[..workers].iter().cloned().enumerate() {
             let (media, record, random) =
                 (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
             self.workers.push(Worker::new(Parts {
                 index,
-                team: Arc::clone(&team),
+                shared: Arc::clone(&shared),
                 verify,
                 io_timeout,
                 scrub,
@@ -156,12 +156,12 @@ impl<'a> Machine<'a> {
                 times_stages: false,
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
-                transports: vec![Box::new(self.network.state().listen(&team, index))],
-                journals: journals.extract_if(.., |(drive, _)| team.owner_of(*drive) == index).collect(),
+                transports: vec![Box::new(self.network.state().listen(&shared, index))],
+                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == index).collect(),
             }));
         }
         self.idle_free_bytes = self.hardware.arenas.iter().map(Arena::free_bytes).collect();
-        self.team = Some(team);
+        self.shared = Some(shared);
         true
     }
 
@@ -169,7 +169,7 @@ impl<'a> Machine<'a> {
     pub fn crash(&mut self, cuts_power: bool) {
         self.note_what_was_going_on();
         self.workers.clear();
-        self.team = None;
+        self.shared = None;
         self.network.state().shut_down(&mut self.random);
         self.record.count("crashes");
         if self.media.iter().any(|medium| medium.borrow().is_in_checkpoint) {
@@ -181,20 +181,20 @@ impl<'a> Machine<'a> {
     }
 
     fn note_what_was_going_on(&self) {
-        let Some(team) = &self.team else { return };
-        if team.shard.status().iter().any(|drive| drive.evictions > 0) {
+        let Some(shared) = &self.shared else { return };
+        if shared.shard.status().iter().any(|drive| drive.evictions > 0) {
             self.record.count("crashes after evictions");
         }
-        if (0..self.workers.len()).any(|worker| team.counters(worker).deallocation_waits.get() > 0) {
+        if (0..self.workers.len()).any(|worker| shared.counters(worker).deallocation_waits.get() > 0) {
             self.record.count("crashes after writes waited for a deallocation");
         }
-        if (0..self.workers.len()).any(|worker| team.counters(worker).late_writes.get() > 0) {
+        if (0..self.workers.len()).any(|worker| shared.counters(worker).late_writes.get() > 0) {
             self.record.count("crashes after late writes");
         }
         if self.hardware.arenas.iter().any(Arena::has_spilled) {
             self.record.count("crashes while buffers were spilled");
         }
-        if team.shard.holders().any(|(_, drive)| drive.is_crowded()) {
+        if shared.shard.holders().any(|(_, drive)| drive.is_crowded()) {
             self.record.count("crashes while writes waited for evictions");
         }
     }
@@ -213,8 +213,8 @@ impl<'a> Machine<'a> {
         Client::connect_over(network, address, &Options::new().timeout(timeout)).unwrap()
     }
 
-    pub fn team(&self) -> &Team {
-        self.team.as_ref().expect("the node is up")
+    pub fn shared(&self) -> &ShardState {
+        self.shared.as_ref().expect("the node is up")
     }
 
     pub fn has_all_buffers_back(&self) -> bool {

@@ -5,18 +5,18 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::simulation::transport::{Door, SharedPipe, SimulatedTransport, dial};
-use crate::worker::Team;
+use crate::simulation::transport::{AcceptQueue, SharedPipe, SimulatedTransport, dial};
+use crate::worker::ShardState;
 use nvmerail_client::network::{Dialed, Network};
-use nvmerail_net::{Call, LinkError};
-use nvmerail_proto::config::Seat;
+use nvmerail_net::{Call, ConnectionError};
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::wire::{CREDITS, Frame, Timestamp, Welcome};
-use nvmerail_server::Gate;
+use nvmerail_server::HandshakeConfig;
 
 pub struct State {
     pub now: Instant,
     /// Empty while the node is down.
-    doors: Vec<(Gate, Door)>,
+    accept_queues: Vec<(HandshakeConfig, AcceptQueue)>,
     pipes: Vec<SharedPipe>,
 }
 
@@ -25,7 +25,11 @@ pub struct SimulatedNetwork(Arc<Mutex<State>>);
 
 impl SimulatedNetwork {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(State { now: Instant::now(), doors: Vec::new(), pipes: Vec::new() })))
+        Self(Arc::new(Mutex::new(State {
+            now: Instant::now(),
+            accept_queues: Vec::new(),
+            pipes: Vec::new(),
+        })))
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -34,12 +38,19 @@ impl SimulatedNetwork {
 }
 
 impl State {
-    pub fn listen(&mut self, team: &Team, worker: usize) -> SimulatedTransport {
-        let (workers, quota) = (team.quotas().count(), Arc::clone(team.quota(worker)));
-        let gate = Gate { token: None, worker, workers, seat: Seat::alone(), quota, epoch: team.epoch };
-        let door = Door::default();
-        self.doors.push((gate.clone(), Arc::clone(&door)));
-        SimulatedTransport::new(gate, door)
+    pub fn listen(&mut self, shared: &ShardState, worker: usize) -> SimulatedTransport {
+        let (workers, quota) = (shared.quotas().count(), Arc::clone(shared.quota(worker)));
+        let handshake = HandshakeConfig {
+            token: None,
+            worker,
+            workers,
+            assignment: ShardAssignment::alone(),
+            quota,
+            epoch: shared.epoch,
+        };
+        let accept_queue = AcceptQueue::default();
+        self.accept_queues.push((handshake.clone(), Arc::clone(&accept_queue)));
+        SimulatedTransport::new(handshake, accept_queue)
     }
 
     /// Ends a connection. Only the start of what was on its way in each direction arrives.
@@ -67,7 +78,7 @@ impl State {
     }
 
     pub fn shut_down(&mut self, random: &mut fastrand::Rng) {
-        self.doors.clear();
+        self.accept_queues.clear();
         self.pipes.drain(..).for_each(|pipe| Self::cut(&pipe, random));
     }
 
@@ -89,11 +100,13 @@ impl State {
 impl Network for SimulatedNetwork {
     fn dial(&self, call: &Call) -> Dialed {
         let mut state = self.state();
-        let (gate, door) = state.doors.get(usize::from(call.worker.unwrap_or(0))).ok_or(LinkError::Closed)?;
-        let (worker, workers, map) = (gate.worker, gate.workers, gate.seat.map.fingerprint());
-        let clock = Some(Timestamp::at(gate.epoch, state.now));
+        let (handshake, accept_queue) =
+            state.accept_queues.get(usize::from(call.worker.unwrap_or(0))).ok_or(ConnectionError::Closed)?;
+        let (worker, workers, map) =
+            (handshake.worker, handshake.workers, handshake.assignment.map.fingerprint());
+        let clock = Some(Timestamp::at(handshake.epoch, state.now));
         let welcome = Welcome { worker, workers, credits: CREDITS, shard: 0, is_alone: true, map, clock };
-        let (link, pipe) = dial(gate, door, state.now);
+        let (link, pipe) = dial(handshake, accept_queue, state.now);
         state.pipes.retain(|pipe| !pipe.lock().is_cut);
         state.pipes.push(pipe);
         Ok((link, welcome))

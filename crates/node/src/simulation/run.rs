@@ -53,7 +53,7 @@ impl Simulator {
         };
         let users = (0..machine.scenario.users).map(user).collect();
         let positions =
-            workload.names().map(|name| machine.team().shard.position_of(KeyHash::of(name))).collect();
+            workload.names().map(|name| machine.shared().shard.position_of(KeyHash::of(name))).collect();
         let (buffers, trace) = (&mut self.buffers, DefaultHasher::new());
         let mut run = Run { machine, workload, users, positions, buffers, random, trace, garbled_at: None };
         run.suffer();
@@ -129,7 +129,7 @@ impl Run<'_> {
             }
         }
         for (key, &position) in self.positions.iter().enumerate() {
-            if self.machine.team().shard.serving(position).is_ok() {
+            if self.machine.shared().shard.serving(position).is_ok() {
                 self.workload.note_recovery(key);
             }
         }
@@ -268,7 +268,7 @@ impl Run<'_> {
             for medium in run.machine.media.iter() {
                 let mut medium = medium.borrow_mut();
                 medium.odds = Odds::default();
-                if medium.presence == Presence::Frozen || run.machine.team.is_none() {
+                if medium.presence == Presence::Frozen || run.machine.shared.is_none() {
                     medium.presence = Presence::Present;
                 }
             }
@@ -294,7 +294,7 @@ impl Run<'_> {
         // A write whose client has gone may hold its space until the node hears of that.
         self.for_each_key(Kind::Delete);
         self.run_until("all space to come back", |run| {
-            let drives = run.machine.team().shard.status();
+            let drives = run.machine.shared().shard.status();
             drives.iter().all(|drive| drive.keys == 0 && drive.free_bytes == drive.capacity_bytes)
         });
     }

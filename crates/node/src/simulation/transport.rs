@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use nvmerail_net::link::{Loans, Recipient};
-use nvmerail_net::{Link, LinkError};
+use nvmerail_net::connection::{Loans, Recipient};
+use nvmerail_net::{ClientConnection, ConnectionError};
 use nvmerail_proto::wire::{
     Challenge, Frame, Head, Hello, Kind, Malformed, Remote, Renewal, Reply, Request, Transcript, Transfer,
 };
 use nvmerail_server::Session;
-use nvmerail_server::{ConnectionId, Fetch, Gate, Sink, Transport};
+use nvmerail_server::{ConnectionId, Fetch, HandshakeConfig, Sink, Transport};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Buffer, Slice};
 
@@ -35,29 +35,33 @@ pub struct Pipe {
 pub type SharedPipe = Arc<Mutex<Pipe>>;
 
 /// The connections that wait for one worker.
-pub type Door = Arc<Mutex<Vec<(SharedPipe, Session)>>>;
+pub type AcceptQueue = Arc<Mutex<Vec<(SharedPipe, Session)>>>;
 
 fn parse(bytes: &[u8]) -> (Frame<'_>, &[u8]) {
     let frame = Frame::parse(bytes).unwrap().unwrap();
     (frame, &bytes[bytes.len() - frame.payload_len..])
 }
 
-pub fn dial(gate: &Gate, door: &Door, now: Instant) -> (Box<dyn Link>, SharedPipe) {
+pub fn dial(
+    handshake: &HandshakeConfig,
+    accept_queue: &AcceptQueue,
+    now: Instant,
+) -> (Box<dyn ClientConnection>, SharedPipe) {
     let hello = Hello::new(None, [0; 32]);
-    let (session, challenge) = Session::begin(gate, &hello, now);
+    let (session, challenge) = Session::begin(handshake, &hello, now);
     let challenge = Challenge::decode(challenge.as_bytes()).unwrap();
     let proof = Transcript::new(None, &hello, &challenge).proof();
     let pipe = Arc::new(Mutex::new(Pipe { up: [proof.bytes().to_vec()].into(), ..Pipe::default() }));
-    door.lock().push((Arc::clone(&pipe), session));
-    (Box::new(SimulatedLink { pipe: Arc::clone(&pipe), loans: Loans::default() }), pipe)
+    accept_queue.lock().push((Arc::clone(&pipe), session));
+    (Box::new(SimulatedConnection { pipe: Arc::clone(&pipe), loans: Loans::default() }), pipe)
 }
 
-struct SimulatedLink {
+struct SimulatedConnection {
     pipe: SharedPipe,
     loans: Loans,
 }
 
-impl SimulatedLink {
+impl SimulatedConnection {
     fn send(&self, head: &Head, Transfer { id, offset, len }: Transfer) {
         let payload = self.loans.bytes(id).map_or(&[][..], |bytes| &bytes[offset..][..len]);
         let mut pipe = self.pipe.lock();
@@ -67,7 +71,7 @@ impl SimulatedLink {
     }
 }
 
-impl Link for SimulatedLink {
+impl ClientConnection for SimulatedConnection {
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
         self.loans.lend(request.id, buffer);
         self.send(&request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
@@ -77,7 +81,7 @@ impl Link for SimulatedLink {
         self.send(&renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
         let frames = std::mem::take(&mut self.pipe.lock().down);
         for (frame, payload) in frames.iter().map(|bytes| parse(bytes)) {
             match frame.kind {
@@ -92,7 +96,7 @@ impl Link for SimulatedLink {
                 kind => assert_eq!(kind, Kind::Welcome),
             }
         }
-        if self.pipe.lock().is_cut { Err(LinkError::Closed) } else { Ok(!frames.is_empty()) }
+        if self.pipe.lock().is_cut { Err(ConnectionError::Closed) } else { Ok(!frames.is_empty()) }
     }
 
     fn watch<'a>(&'a self, _: &mut Watch<'a>) {
@@ -114,14 +118,14 @@ struct Connection {
 }
 
 pub struct SimulatedTransport {
-    gate: Gate,
-    door: Door,
+    handshake: HandshakeConfig,
+    accept_queue: AcceptQueue,
     connections: Slab<Connection>,
 }
 
 impl SimulatedTransport {
-    pub fn new(gate: Gate, door: Door) -> Self {
-        Self { gate, door, connections: Slab::new() }
+    pub fn new(handshake: HandshakeConfig, accept_queue: AcceptQueue) -> Self {
+        Self { handshake, accept_queue, connections: Slab::new() }
     }
 }
 
@@ -129,7 +133,7 @@ impl Connection {
     fn receive(
         &mut self,
         bytes: &[u8],
-        gate: &Gate,
+        handshake: &HandshakeConfig,
         id: ConnectionId,
         sink: &mut dyn Sink,
     ) -> Result<(), Malformed> {
@@ -138,7 +142,7 @@ impl Connection {
             let mut pull = self.pulls.pop_front().ok_or(Malformed("data that was not asked for"))?;
             pull.into.bytes_mut().copy_from_slice(payload);
             sink.fetched(pull.tag, Some(pull.into));
-        } else if let Some(head) = self.session.receive(gate, id, &frame, sink)? {
+        } else if let Some(head) = self.session.receive(handshake, id, &frame, sink)? {
             self.outgoing.push_back((head, None, false));
         }
         Ok(())
@@ -147,7 +151,7 @@ impl Connection {
 
 impl Transport for SimulatedTransport {
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
-        for (pipe, session) in self.door.lock().drain(..) {
+        for (pipe, session) in self.accept_queue.lock().drain(..) {
             self.connections.insert(Connection {
                 pipe,
                 session,
@@ -166,7 +170,7 @@ impl Transport for SimulatedTransport {
             };
             for bytes in &frames {
                 connection
-                    .receive(bytes, &self.gate, ConnectionId(key), sink)
+                    .receive(bytes, &self.handshake, ConnectionId(key), sink)
                     .expect("the client keeps to the protocol");
                 connection.session.note_progress(now);
             }
@@ -220,7 +224,8 @@ impl Transport for SimulatedTransport {
         for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
             let payloads = outgoing.iter_mut().filter_map(|(_, payload, _)| payload.as_mut());
             let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
-            pipe.lock().is_cut |= session.pace.reclaim(now, allowance, &self.gate.quota, slices).is_some();
+            pipe.lock().is_cut |=
+                session.pace.reclaim(now, allowance, &self.handshake.quota, slices).is_some();
         }
     }
 

@@ -51,8 +51,8 @@ impl Checkpointer {
 
     pub fn advance(&mut self, journal: &mut Journal, cx: &mut Context) -> bool {
         let Some(running) = self.running.as_mut().filter(|_| self.mirror.is_idle()) else { return false };
-        let team = Arc::clone(&cx.team);
-        let drive = team.shard.drive(self.drive);
+        let shared = Arc::clone(&cx.shared);
+        let drive = shared.shard.drive(self.drive);
         let slot = running.writer.slot(drive);
         match (running.stage, running.is_at_head) {
             (Stage::Writing, false) => match running.writer.next_pages(drive, self.mirror.pages()) {

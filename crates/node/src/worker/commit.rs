@@ -222,10 +222,11 @@ impl Committer {
         if self.covered == 0 {
             return false;
         }
-        let team = Arc::clone(&cx.team);
-        let drive = team.shard.drive(self.drive);
+        let shared = Arc::clone(&cx.shared);
+        let drive = shared.shard.drive(self.drive);
         let (room, mut usage) = (self.journal.room(drive), drive.usage());
-        let memory = team.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
+        let memory =
+            shared.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
         while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= room {
             let answer = self.judge(drive, &self.waiting[0].change, &mut usage, memory);
             if answer.status == Status::Full && self.evictor.is_some() {

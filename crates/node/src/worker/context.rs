@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::clients::Clients;
 use super::latency::Timer;
 use super::message::{Answer, Message, Requester};
-use super::peers::Peers;
 use super::queues::{Queues, Tag};
 use super::slot::{Caller, Resource, SlotId};
 use super::stopwatch::{Stage, Stopwatch};
 use super::waiting::Waiting;
-use super::{Parts, Team};
+use super::{Parts, ShardState};
 use nvmerail_device::{Command, DriveId};
 use nvmerail_proto::config::Verify;
 use nvmerail_proto::limits::MAX_RECORD;
@@ -22,18 +22,18 @@ use nvmerail_store::{Drive, Extents};
 use nvmerail_sys::memory::{Arena, Buf, Quota, Slice};
 
 /// A connection may hold this many times what is free: alone, three quarters of the arena.
-const PEER_SHARE: usize = 3;
+const CLIENT_SHARE: usize = 3;
 /// While there are slow clients, a drive is given only this much at a time, which still keeps it busy.
 /// It serves in order, so a healthy client would otherwise wait behind a full arena for every record.
 const SHORT_DRIVE_QUEUE: usize = 8 * MAX_RECORD;
 
 pub struct Context {
     pub index: usize,
-    pub team: Arc<Team>,
+    pub shared: Arc<ShardState>,
     pub verify: Verify,
     pub queues: Queues,
     pub transports: Vec<Box<dyn Transport>>,
-    pub peers: Peers,
+    pub clients: Clients,
     pub waiting: Waiting,
     pub arena: Arena,
     pub quota: Arc<Quota>,
@@ -46,16 +46,16 @@ pub struct Context {
 
 impl Context {
     pub fn new(parts: Parts) -> Self {
-        let queues = Queues::new(parts.device, parts.team.shard.holders().map(|(id, _)| id));
+        let queues = Queues::new(parts.device, parts.shared.shard.holders().map(|(id, _)| id));
         Self {
             index: parts.index,
-            quota: Arc::clone(parts.team.quota(parts.index)),
-            now: parts.team.epoch,
-            team: parts.team,
+            quota: Arc::clone(parts.shared.quota(parts.index)),
+            now: parts.shared.epoch,
+            shared: parts.shared,
             verify: parts.verify,
             queues,
             transports: parts.transports,
-            peers: Peers::default(),
+            clients: Clients::default(),
             waiting: Waiting::default(),
             arena: parts.arena,
             stopwatch: Stopwatch::new(parts.times_stages),
@@ -65,15 +65,15 @@ impl Context {
     }
 
     pub fn drive(&self, drive: DriveId) -> &Drive {
-        self.team.shard.drive(drive)
+        self.shared.shard.drive(drive)
     }
 
     pub fn counters(&self) -> &Counters {
-        self.team.counters(self.index)
+        self.shared.counters(self.index)
     }
 
     pub fn clock(&self) -> Timestamp {
-        Timestamp::at(self.team.epoch, self.now)
+        Timestamp::at(self.shared.epoch, self.now)
     }
 
     /// Whether requests wait for memory, or would if some had not been spilled.
@@ -92,18 +92,18 @@ impl Context {
     /// than the one before, and leaves room for the others.
     #[inline(always)]
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
-        let (account, free) = (&self.peers.get(caller.peer).account, self.arena.free_bytes());
-        let mut peer_share = PEER_SHARE * free;
-        let mut drive_share = if self.team.shard.positions() > 1 { free } else { usize::MAX };
+        let (account, free) = (&self.clients.get(caller.client).account, self.arena.free_bytes());
+        let mut client_share = CLIENT_SHARE * free;
+        let mut drive_share = if self.shared.shard.positions() > 1 { free } else { usize::MAX };
         if self.is_contended() {
             // Stalled clients then hold little each, so that many are found out at once.
-            peer_share = peer_share.min(self.arena.region().size() / self.peers.active());
+            client_share = client_share.min(self.arena.region().size() / self.clients.active());
             if self.has_slow_clients() {
                 drive_share = drive_share.min(SHORT_DRIVE_QUEUE);
             }
         }
         // Waiting for its drive, a client that has just caught up would lose its buffer to a stalled one.
-        let has_caught_up = matches!(self.waiting.turn, Some(Resource::PeerShare(_)))
+        let has_caught_up = matches!(self.waiting.turn, Some(Resource::ClientShare(_)))
             && account.held() == 0
             && self.has_slow_clients();
         // The first buffer is always within a share, however small the arena.
@@ -112,8 +112,8 @@ impl Context {
             if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
         };
         check(
-            Resource::PeerShare(caller.peer),
-            exceeds(account.held(), peer_share) || account.has_spilled(),
+            Resource::ClientShare(caller.client),
+            exceeds(account.held(), client_share) || account.has_spilled(),
         )?;
         if let Some(drive) = drive.filter(|_| !has_caught_up) {
             check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), drive_share))?;
@@ -133,7 +133,7 @@ impl Context {
         let counters = self.counters();
         match resource {
             Resource::Arena => counters.memory_waits.add(1),
-            Resource::PeerShare(_) => counters.connection_waits.add(1),
+            Resource::ClientShare(_) => counters.connection_waits.add(1),
             Resource::DriveShare(_) => counters.drive_waits.add(1),
         }
         self.waiting.push(resource, slot, is_midway && self.has_slow_clients());
@@ -142,7 +142,7 @@ impl Context {
     /// Fails once the client has gone or the drive has failed.
     #[inline]
     pub fn check_alive(&self, caller: &Caller, drive: DriveId) -> Result<(), Failure> {
-        self.peers.get(caller.peer).connection.ok_or_else(|| Status::Io.because(""))?;
+        self.clients.get(caller.client).connection.ok_or_else(|| Status::Io.because(""))?;
         self.drive(drive).check_available()
     }
 
@@ -154,9 +154,9 @@ impl Context {
     /// A reply to a client that has gone is dropped.
     #[inline(always)]
     pub fn send(&mut self, caller: &Caller, reply: &Reply<'_>, payload: Option<Slice>) {
-        let peer = self.peers.get(caller.peer);
-        if let Some(connection) = peer.connection {
-            let transport = &mut self.transports[peer.transport];
+        let client = self.clients.get(caller.client);
+        if let Some(connection) = client.connection {
+            let transport = &mut self.transports[client.transport];
             self.stopwatch.time(Stage::Send, || transport.send(connection, reply, payload, caller.remote));
         }
     }
@@ -177,9 +177,9 @@ impl Context {
 
     /// The caller must be connected.
     pub fn fetch(&mut self, caller: &Caller, tag: u64, offset: usize, into: Slice) {
-        let peer = self.peers.get(caller.peer);
-        let connection = peer.connection.expect("a request checks its connection before it fetches");
-        self.transports[peer.transport].fetch(
+        let client = self.clients.get(caller.client);
+        let connection = client.connection.expect("a request checks its connection before it fetches");
+        self.transports[client.transport].fetch(
             connection,
             Fetch { tag, id: caller.id, offset, into },
             caller.remote,
@@ -187,7 +187,11 @@ impl Context {
     }
 
     pub fn post(&mut self, worker: usize, message: Message) {
-        if worker == self.index { self.own_mail.push_back(message) } else { self.team.post(worker, message) }
+        if worker == self.index {
+            self.own_mail.push_back(message)
+        } else {
+            self.shared.post(worker, message)
+        }
     }
 
     /// Tells a PUT that waits for space what it got.
@@ -196,6 +200,6 @@ impl Context {
     }
 
     pub fn next_message(&mut self) -> Option<Message> {
-        self.own_mail.pop_front().or_else(|| self.team.next_message(self.index))
+        self.own_mail.pop_front().or_else(|| self.shared.next_message(self.index))
     }
 }

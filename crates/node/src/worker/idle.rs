@@ -48,7 +48,7 @@ impl Worker {
         // Another worker's requests may still need this one's journals, so all leave together.
         let deadline = Instant::now() + DRAIN_LIMIT;
         self.is_draining = true;
-        while !self.is_team_drained() && Instant::now() < deadline {
+        while !self.is_shared_drained() && Instant::now() < deadline {
             if !self.step(Instant::now()) {
                 std::thread::sleep(SPIN);
             }
@@ -57,7 +57,7 @@ impl Worker {
 
     fn awaited(&self) -> Purpose {
         let has_io = self.cx.queues.has_awaited();
-        if !has_io && !self.cx.peers.hold_nothing() {
+        if !has_io && !self.cx.clients.hold_nothing() {
             |counters| &counters.awaiting_network_ns
         } else if has_io || !self.requests.is_empty() {
             |counters| &counters.awaiting_drives_ns
@@ -69,8 +69,8 @@ impl Worker {
     /// Sleeps until a client, a drive, another worker or the next tick needs this worker.
     /// Returns whether it found work instead.
     fn sleep(&mut self, is_called_off: impl Fn() -> bool) -> bool {
-        let team = Arc::clone(&self.cx.team);
-        let waker = team.waker(self.cx.index);
+        let shared = Arc::clone(&self.cx.shared);
+        let waker = shared.waker(self.cx.index);
         if self.longest_sleep(&mut Watch::default()).is_none() {
             return false;
         }
@@ -97,19 +97,19 @@ impl Worker {
 
     /// Whether it has no scrub to pace, no I/O or transfer to time, and no failed drive to let go of.
     fn can_miss_ticks(&self) -> bool {
-        let Context { queues, peers, team, .. } = &self.cx;
+        let Context { queues, clients, shared, .. } = &self.cx;
         self.owned.is_empty()
             && self.requests.is_empty()
             && queues.outstanding() == 0
-            && peers.hold_nothing()
-            && !queues.open_drives().any(|drive| team.shard.drive(drive).has_failed())
+            && clients.hold_nothing()
+            && !queues.open_drives().any(|drive| shared.shard.drive(drive).has_failed())
     }
 
     /// Whether every worker has answered its last request, and that answer's payload has left.
-    fn is_team_drained(&self) -> bool {
-        if self.requests.is_empty() && self.cx.peers.hold_nothing() {
-            self.cx.team.note_drained(self.cx.index);
+    fn is_shared_drained(&self) -> bool {
+        if self.requests.is_empty() && self.cx.clients.hold_nothing() {
+            self.cx.shared.note_drained(self.cx.index);
         }
-        self.cx.team.is_drained()
+        self.cx.shared.is_drained()
     }
 }

@@ -5,17 +5,17 @@ use std::ops::Range;
 
 use slab::Slab;
 
+use super::clients::Clients;
 use super::evict;
 use super::get::Get;
 use super::latency::Timer;
 use super::lookups::Lookups;
 use super::message::{Answer, Change, Order};
-use super::peers::Peers;
 use super::put::Put;
 use super::report::Report;
 use super::request::{Active, State};
+use super::shared::ShardState;
 use super::slot::{Caller, SlotId};
-use super::team::Team;
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use nvmerail_proto::placement::KeyHash;
@@ -25,7 +25,7 @@ use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{
     CREDITS, Condition, Failure, Malformed, Op, Renewal, Replacement, Request, Status,
 };
-use nvmerail_server::{ConnectionId, Dialect, PeerId, Sink};
+use nvmerail_server::{ClientId, ConnectionId, Dialect, Sink};
 use nvmerail_store::{Entry, ListRoom, Value};
 use nvmerail_sys::memory::{Charge, Slice, Use};
 
@@ -37,11 +37,11 @@ const BYTES_PER_REQUEST: usize = size_of::<Active>() + 40;
 pub struct Intake<'a> {
     pub transport: usize,
     pub dialect: Dialect,
-    pub team: &'a Team,
+    pub shared: &'a ShardState,
     pub counters: &'a Counters,
     pub timer: &'a mut Timer,
     pub is_draining: bool,
-    pub peers: &'a mut Peers,
+    pub clients: &'a mut Clients,
     pub requests: &'a mut Slab<Active>,
     /// For the tables of requests, which never shrink.
     pub tables: &'a mut Charge,
@@ -51,31 +51,33 @@ pub struct Intake<'a> {
 }
 
 impl Sink for Intake<'_> {
-    fn opened(&mut self, connection: ConnectionId) -> PeerId {
-        let peer = self.peers.open(self.transport, connection);
+    fn opened(&mut self, connection: ConnectionId) -> ClientId {
+        let client = self.clients.open(self.transport, connection);
         // Room for all that the connections may send, so that no request has to allocate its own.
-        let room = MAX_REQUESTS.min(self.peers.count() * CREDITS);
+        let room = MAX_REQUESTS.min(self.clients.count() * CREDITS);
         self.requests.reserve_exact(room.saturating_sub(self.requests.len()));
         self.arrived.reserve(room);
         self.timer.reserve(room);
         self.tables.resize(self.requests.capacity() * BYTES_PER_REQUEST);
         self.counters.connections.add(1);
-        peer
+        client
     }
 
-    fn request(&mut self, peer: PeerId, request: &Request<'_>, inline: &[u8]) {
-        self.peers.request_began(peer);
+    fn request(&mut self, client: ClientId, request: &Request<'_>, inline: &[u8]) {
+        self.clients.request_began(client);
         if request.op != Op::Get || request.key.len() > MAX_KEY {
             self.look_up();
-            self.admit(peer, request, KeyHash::of(request.key), inline);
-        } else if !self.lookups.push(peer, request) {
+            self.admit(client, request, KeyHash::of(request.key), inline);
+        } else if !self.lookups.push(client, request) {
             self.look_up();
         }
     }
 
-    fn renewed(&mut self, peer: PeerId, Renewal { id, deadline }: Renewal) -> Result<(), Malformed> {
-        let slot =
-            self.peers.take_renewed(peer, id).ok_or(Malformed("a renewal of a write that is not late"))?;
+    fn renewed(&mut self, client: ClientId, Renewal { id, deadline }: Renewal) -> Result<(), Malformed> {
+        let slot = self
+            .clients
+            .take_renewed(client, id)
+            .ok_or(Malformed("a renewal of a write that is not late"))?;
         self.requests[slot.0].on_renewed(deadline);
         self.arrived.push_back(slot);
         Ok(())
@@ -85,8 +87,8 @@ impl Sink for Intake<'_> {
         self.fetched.push((tag, slice));
     }
 
-    fn closed(&mut self, peer: PeerId) {
-        self.arrived.extend(self.peers.close(peer));
+    fn closed(&mut self, client: ClientId) {
+        self.arrived.extend(self.clients.close(client));
         self.counters.connections.set(self.counters.connections.get() - 1);
     }
 
@@ -96,20 +98,22 @@ impl Sink for Intake<'_> {
 
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
         check(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
-        let Team { halt, seat, shard, .. } = self.team;
+        let ShardState { halt, assignment, shard, .. } = self.shared;
         halt.check()?;
-        match seat.map.shard_of(key) {
-            owner if owner == seat.number => shard.serving(shard.position_of(KeyHash::of(key))).map(drop),
+        match assignment.map.shard_of(key) {
+            owner if owner == assignment.number => {
+                shard.serving(shard.position_of(KeyHash::of(key))).map(drop)
+            }
             owner => Err(Status::Moved.because(self.redirect(key, owner).text)),
         }
     }
 
     fn key_count(&self) -> Result<u64, Failure> {
-        self.team.halt.check().and_then(|()| self.team.shard.key_count())
+        self.shared.halt.check().and_then(|()| self.shared.shard.key_count())
     }
 
     fn status(&self) -> NodeStatus {
-        self.team.status()
+        self.shared.status()
     }
 }
 
@@ -118,19 +122,19 @@ impl Intake<'_> {
     pub fn look_up(&mut self) {
         if !self.lookups.is_empty() {
             let mut lookups = std::mem::take(self.lookups);
-            lookups.drain(&self.team.shard, |peer, request, hash| self.admit(peer, request, hash, &[]));
+            lookups.drain(&self.shared.shard, |client, request, hash| self.admit(client, request, hash, &[]));
             *self.lookups = lookups;
         }
     }
 
-    fn admit(&mut self, peer: PeerId, request: &Request<'_>, hash: KeyHash, inline: &[u8]) {
+    fn admit(&mut self, client: ClientId, request: &Request<'_>, hash: KeyHash, inline: &[u8]) {
         let (state, _charge) = self
             .check_admission(request)
             .and_then(|charge| Ok((self.begin(request, hash, inline)?, charge)))
             .unwrap_or_else(|failure| (State::Answering(failure.into()), None));
         let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
         let caller = Caller {
-            peer,
+            client,
             id: request.id,
             remote: request.remote,
             dialect,
@@ -145,7 +149,7 @@ impl Intake<'_> {
         };
         let arrival = timed.map(|op| (op, self.timer.now_ns()));
         let slot = SlotId(self.requests.insert(Active { caller, state, arrival, _charge }));
-        if !is_in_line || self.peers.join_line(peer, slot) {
+        if !is_in_line || self.clients.join_line(client, slot) {
             self.arrived.push_back(slot);
         }
     }
@@ -162,7 +166,7 @@ impl Intake<'_> {
         }
         check(request, self.dialect)?;
         if request.op.is_on_key() || request.op == Op::List {
-            self.team.halt.check()?;
+            self.shared.halt.check()?;
         }
         let bytes = match request.op {
             Op::Get | Op::Stat | Op::Status => return Ok(None),
@@ -199,8 +203,8 @@ impl Intake<'_> {
             }
             Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
             Op::Map => Ok(State::Reporting(Report::Map { capacity: request.capacity })),
-            _ => match self.team.seat.map.shard_of(request.key) {
-                owner if owner == self.team.seat.number => self.begin_on_key(request, hash, inline),
+            _ => match self.shared.assignment.map.shard_of(request.key) {
+                owner if owner == self.shared.assignment.number => self.begin_on_key(request, hash, inline),
                 owner => Ok(State::Answering(self.redirect(request.key, owner))),
             },
         }
@@ -209,7 +213,7 @@ impl Intake<'_> {
     fn redirect(&self, key: &[u8], owner: usize) -> Answer {
         self.counters.redirects.add(1);
         let addresses: Vec<_> =
-            self.team.seat.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
+            self.shared.assignment.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
         let text = format!("slot {} is served by shard {owner}, at {}", Slot::of(key), addresses.join(" "));
         Answer { status: Status::Moved, version: None, size: owner, text }
     }
@@ -217,7 +221,7 @@ impl Intake<'_> {
     #[inline(always)]
     fn begin_on_key(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
         let Request { op, key, condition, .. } = *request;
-        let (id, drive) = self.team.shard.serving(self.team.shard.position_of(hash))?;
+        let (id, drive) = self.shared.shard.serving(self.shared.shard.position_of(hash))?;
         match op {
             Op::Get => self.counters.gets.add(1),
             Op::Put => self.counters.puts.add(1),
@@ -249,7 +253,7 @@ impl Intake<'_> {
             (None, Op::Put) if !condition.holds_for(None) => absent(Status::ConditionFailed),
             (_, Op::Put) => {
                 let size = narrow(request.length);
-                if self.team.when_full == WhenFull::Evict {
+                if self.shared.when_full == WhenFull::Evict {
                     evict::check_size(drive, size)?;
                 }
                 State::Writing(Box::new(Put::begin(id, hash, drive.draft(key, size), request, inline)))

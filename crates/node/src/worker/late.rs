@@ -22,13 +22,13 @@ impl Late {
 
     /// It is advanced once as it begins, and again only if its connection closes.
     pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
-        if cx.peers.get(caller.peer).connection.is_none() {
+        if cx.clients.get(caller.client).connection.is_none() {
             self.abandon(cx);
             return Progress::Done;
         }
         assert!(self.reported_at.replace(cx.now).is_none(), "a late write is reported once");
         cx.counters().late_writes.add(1);
-        cx.peers.await_renewal(caller, slot);
+        cx.clients.await_renewal(caller, slot);
         cx.report_late(caller);
         Progress::Pending
     }

@@ -8,11 +8,11 @@ use std::ops::Range;
 use nvmerail_proto::limits::MAX_KEY;
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::Request;
-use nvmerail_server::PeerId;
+use nvmerail_server::ClientId;
 use nvmerail_store::{PRELOADS, Shard};
 
 struct Lookup {
-    peer: PeerId,
+    client: ClientId,
     /// Its key lies in `keys`, since the transport reuses the memory that it came in.
     request: Request<'static>,
     key: Range<usize>,
@@ -34,11 +34,11 @@ impl Lookups {
     }
 
     /// Returns whether there is room for another.
-    pub fn push(&mut self, peer: PeerId, request: &Request<'_>) -> bool {
+    pub fn push(&mut self, client: ClientId, request: &Request<'_>) -> bool {
         let (key, hash) = (self.keys.len()..self.keys.len() + request.key.len(), KeyHash::of(request.key));
         self.keys.extend_from_slice(request.key);
         self.pending.push(Lookup {
-            peer,
+            client,
             request: Request { key: &[], digests: &[], ..*request },
             key,
             hash,
@@ -51,12 +51,12 @@ impl Lookups {
     }
 
     /// Hands each to `begin`, in order, with what it will read of the index in cache.
-    pub fn drain(&mut self, shard: &Shard, mut begin: impl FnMut(PeerId, &Request<'_>, KeyHash)) {
+    pub fn drain(&mut self, shard: &Shard, mut begin: impl FnMut(ClientId, &Request<'_>, KeyHash)) {
         if self.pending.len() > 1 {
             shard.preload(self.pending.iter().map(|lookup| lookup.hash));
         }
-        for Lookup { peer, request, key, hash } in &self.pending {
-            begin(*peer, &Request { key: &self.keys[key.clone()], ..*request }, *hash);
+        for Lookup { client, request, key, hash } in &self.pending {
+            begin(*client, &Request { key: &self.keys[key.clone()], ..*request }, *hash);
         }
         self.pending.clear();
         self.keys.clear();

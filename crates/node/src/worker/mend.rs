@@ -219,8 +219,8 @@ impl Mender {
 
     /// Writes the first page of one half of the buffer over one copy.
     fn rewrite(&mut self, run: Run, copy: usize, half: usize, cx: &mut Context) {
-        let team = Arc::clone(&cx.team);
-        let drive = team.shard.drive(self.drive);
+        let shared = Arc::clone(&cx.shared);
+        let drive = shared.shard.drive(self.drive);
         if self.on_amended.is_none() {
             drive.health.repaired_pages.add(1);
             // A sector that stays bad is rewritten at every probe, and must not fill the log.

@@ -12,6 +12,7 @@
 
 mod allowance;
 mod checkpoint;
+mod clients;
 mod commit;
 mod context;
 mod deallocate;
@@ -27,16 +28,15 @@ mod message;
 mod mirror;
 mod owned;
 mod parts;
-mod peers;
 mod put;
 mod queues;
 mod report;
 mod request;
 mod scrub;
+mod shared;
 mod slot;
 mod space_queue;
 mod stopwatch;
-mod team;
 mod times;
 mod waiting;
 
@@ -47,8 +47,8 @@ use slab::Slab;
 
 pub use message::Order;
 pub use parts::Parts;
+pub use shared::ShardState;
 pub use stopwatch::{Stage, StageTimes};
-pub use team::Team;
 
 use self::commit::Upkeep;
 use self::context::Context;
@@ -99,14 +99,14 @@ pub struct Worker {
 impl Worker {
     pub fn new(mut parts: Parts) -> Self {
         let Parts { scrub, deallocate, .. } = parts;
-        let mut owned = Owned::new(Upkeep { scrub, deallocate, when_full: parts.team.when_full });
+        let mut owned = Owned::new(Upkeep { scrub, deallocate, when_full: parts.shared.when_full });
         for (id, journal) in std::mem::take(&mut parts.journals) {
-            let adopted = owned.adopt(id, parts.team.shard.drive(id), journal, &parts.arena);
+            let adopted = owned.adopt(id, parts.shared.shard.drive(id), journal, &parts.arena);
             assert!(adopted.is_ok(), "the arena is at least `min_arena`");
         }
         Self {
             io_timeout: parts.io_timeout,
-            tables: Charge::empty(parts.team.quota(parts.index), Use::Basic),
+            tables: Charge::empty(parts.shared.quota(parts.index), Use::Basic),
             cx: Context::new(parts),
             requests: Slab::new(),
             lookups: Lookups::new(),
@@ -126,7 +126,7 @@ impl Worker {
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.now = now;
         self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
-        self.cx.timer.begin_step(now, self.cx.team.latencies(self.cx.index));
+        self.cx.timer.begin_step(now, self.cx.shared.latencies(self.cx.index));
         self.has_served = false;
         let mut busy = self.reap();
         self.has_served |= self.owned.order_changes(&mut self.cx);
@@ -146,7 +146,7 @@ impl Worker {
             self.has_served |= stopwatch.time_if(Stage::Send, || transport.flush(now), |&any| any);
         }
         busy |= self.has_served;
-        self.cx.stopwatch.end_step(busy, self.cx.team.stage_counters(self.cx.index));
+        self.cx.stopwatch.end_step(busy, self.cx.shared.stage_counters(self.cx.index));
         busy
     }
 
@@ -172,7 +172,7 @@ impl Worker {
             && bytes < REAP_BYTES
             && let Some(done) = self.cx.stopwatch.time_if(
                 Stage::Reap,
-                || self.cx.queues.reap(self.cx.team.traffic(self.cx.index)),
+                || self.cx.queues.reap(self.cx.shared.traffic(self.cx.index)),
                 Option::is_some,
             )
         {
@@ -226,16 +226,16 @@ impl Worker {
 
     fn poll_transports(&mut self, now: Instant) -> bool {
         let mut busy = false;
-        let Context { transports, peers, team, index, stopwatch, timer, .. } = &mut self.cx;
+        let Context { transports, clients, shared, index, stopwatch, timer, .. } = &mut self.cx;
         for (transport, polled) in transports.iter_mut().enumerate() {
             let mut intake = Intake {
                 transport,
                 dialect: polled.dialect(),
-                team,
-                counters: team.counters(*index),
+                shared,
+                counters: shared.counters(*index),
                 timer,
                 is_draining: self.is_draining,
-                peers,
+                clients,
                 requests: &mut self.requests,
                 tables: &mut self.tables,
                 lookups: &mut self.lookups,
@@ -285,7 +285,7 @@ impl Worker {
                 blocked_on.into_iter().for_each(|other| self.wait_for(other, slot));
                 moves += 1;
                 // A crowd of stalled clients may be ahead of a healthy one.
-                if !matches!(resource, Resource::PeerShare(_)) && self.cx.has_slow_clients() {
+                if !matches!(resource, Resource::ClientShare(_)) && self.cx.has_slow_clients() {
                     let arrival = |slot: SlotId| self.requests[slot.0].arrival.map(|(_, time)| time);
                     self.cx.waiting.alternate_with_the_newest(resource, arrival);
                 }
@@ -310,7 +310,7 @@ impl Worker {
         let progress = request.advance(slot, &mut self.cx);
         if request.caller.is_in_line && (matches!(progress, Progress::Done) || !request.needs_memory()) {
             request.caller.is_in_line = false;
-            self.arrived.extend(self.cx.peers.leave_line(request.caller.peer));
+            self.arrived.extend(self.cx.clients.leave_line(request.caller.client));
         }
         match progress {
             Progress::Pending => None,
@@ -324,14 +324,14 @@ impl Worker {
 
     fn tick(&mut self, now: Instant) {
         self.next_tick = Some(now + TICK);
-        self.cx.team.note_tick(self.cx.index, now);
+        self.cx.shared.note_tick(self.cx.index, now);
         self.close_failed_drives();
         self.owned.tick(now, &self.cx);
-        let is_crowded = self.cx.team.shard.holders().any(|(_, drive)| drive.is_crowded());
+        let is_crowded = self.cx.shared.shard.holders().any(|(_, drive)| drive.is_crowded());
         let is_contended = is_crowded || self.cx.is_contended() || self.cx.quota.is_short();
         let limit = if is_contended { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
-        for slot in self.cx.peers.late_writes() {
+        for slot in self.cx.clients.late_writes() {
             if let State::Late(late) = &mut self.requests[slot.0].state {
                 late.expire(if is_crowded { CONTENDED_STALL_LIMIT } else { STALL_LIMIT }, &self.cx);
             }
@@ -346,18 +346,19 @@ impl Worker {
     }
 
     fn close_failed_drives(&mut self) {
-        let Context { queues, team, peers, .. } = &mut self.cx;
+        let Context { queues, shared, clients, .. } = &mut self.cx;
         let limit = narrow(self.io_timeout.as_millis().div_ceil(TICK.as_millis()));
         queues.tick(limit, |drive, fault| {
-            team.shard.drive(drive).fail(match fault {
+            shared.shard.drive(drive).fail(match fault {
                 IoError::TimedOut => format!("an I/O took more than {:?}, the `io_timeout`", self.io_timeout),
                 _ => fault.to_string(),
             });
         });
-        while let Some(failed) = { queues.open_drives().find(|&drive| team.shard.drive(drive).has_failed()) }
+        while let Some(failed) =
+            { queues.open_drives().find(|&drive| shared.shard.drive(drive).has_failed()) }
         {
             queues.close(failed);
-            peers.forgive();
+            clients.forgive();
         }
     }
 }
@@ -365,6 +366,6 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         // After a panic, the others must not wait for this one.
-        self.cx.team.note_drained(self.cx.index);
+        self.cx.shared.note_drained(self.cx.index);
     }
 }

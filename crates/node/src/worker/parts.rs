@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Team;
+use super::ShardState;
 use crate::config::{DeallocateConfig, ScrubPace};
 use nvmerail_device::{Device, DriveId};
 use nvmerail_proto::config::Verify;
@@ -13,7 +13,7 @@ use nvmerail_sys::memory::Arena;
 
 pub struct Parts {
     pub index: usize,
-    pub team: Arc<Team>,
+    pub shared: Arc<ShardState>,
     pub verify: Verify,
     pub io_timeout: Duration,
     pub scrub: ScrubPace,
@@ -23,6 +23,6 @@ pub struct Parts {
     pub arena: Arena,
     pub device: Box<dyn Device>,
     pub transports: Vec<Box<dyn Transport>>,
-    /// Of the drives that [`Team::owner_of`] gives to this worker.
+    /// Of the drives that [`ShardState::owner_of`] gives to this worker.
     pub journals: Vec<(DriveId, Journal)>,
 }

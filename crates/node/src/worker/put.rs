@@ -96,7 +96,7 @@ impl Put {
         if self.failure.is_none() {
             self.failure = cx.check_alive(caller, self.drive).err();
         }
-        let is_store = cx.team.when_full == WhenFull::Refuse;
+        let is_store = cx.shared.when_full == WhenFull::Refuse;
         let may_fetch = !is_store || self.draft.placed() == self.draft.size() || self.take_space(slot, cx);
         let mut blocked_on = None;
         loop {
@@ -218,14 +218,14 @@ impl Put {
         if self.wish.is_some() || self.failure.is_some() {
             return false;
         }
-        let wish = match cx.team.when_full {
+        let wish = match cx.shared.when_full {
             WhenFull::Refuse => self.take_space_in_a_store(cx),
             WhenFull::Evict => self.take_space_in_a_cache(cx),
         };
         if let Some(wish) = wish {
             self.wish = Some((wish, 0));
             let requester = Requester { worker: cx.index, slot };
-            cx.post(cx.team.owner_of(self.drive), Message::Wish(self.drive, requester, wish));
+            cx.post(cx.shared.owner_of(self.drive), Message::Wish(self.drive, requester, wish));
         }
         wish.is_none()
     }

@@ -47,12 +47,12 @@ impl Report {
         let mut buf = cx.take(caller, None, capacity)?;
         let mut bytes = Vec::new();
         let size = match self {
-            Self::List { prefix, cursor, room } => cx.team.shard.list(prefix, *cursor, *room, &mut bytes),
-            Self::Status { .. } => serde_json::to_writer(&mut bytes, &cx.team.status())
+            Self::List { prefix, cursor, room } => cx.shared.shard.list(prefix, *cursor, *room, &mut bytes),
+            Self::Status { .. } => serde_json::to_writer(&mut bytes, &cx.shared.status())
                 .map(|()| bytes.len() as u64)
                 .map_err(|error| Status::Io.because(error.to_string())),
             Self::Map { .. } => {
-                bytes = cx.team.seat.map.encode();
+                bytes = cx.shared.assignment.map.encode();
                 Ok(bytes.len() as u64)
             }
             Self::Document { bytes: made, .. } => {

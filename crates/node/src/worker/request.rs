@@ -48,7 +48,7 @@ impl Active {
             State::Late(late) => late.advance(slot, caller, cx),
             State::Changing(_) => self.hand_over(slot, cx),
             State::Ordering(order) => {
-                cx.team.order(order.clone(), Requester { worker: cx.index, slot });
+                cx.shared.order(order.clone(), Requester { worker: cx.index, slot });
                 self.state = State::Committing;
                 Progress::Pending
             }
@@ -90,7 +90,7 @@ impl Active {
         match change {
             Ok(change) => {
                 let (owner, requester) =
-                    (cx.team.owner_of(change.drive), Requester { worker: cx.index, slot });
+                    (cx.shared.owner_of(change.drive), Requester { worker: cx.index, slot });
                 cx.post(owner, Message::Commit(requester, change, self.caller.deadline));
                 Progress::Pending
             }
@@ -152,6 +152,6 @@ impl Active {
             get.release(cx);
         }
         cx.timer.end(self.arrival);
-        cx.peers.request_ended(self.caller.peer);
+        cx.clients.request_ended(self.caller.client);
     }
 }

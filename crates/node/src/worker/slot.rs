@@ -3,7 +3,7 @@
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::wire::{Remote, RequestId, Timestamp};
-use nvmerail_server::{Dialect, PeerId};
+use nvmerail_server::{ClientId, Dialect};
 
 /// The records of one value that are in the arena at once.
 pub const WINDOW: usize = 4;
@@ -26,7 +26,7 @@ impl SlotId {
 
 /// Whom to answer.
 pub struct Caller {
-    pub peer: PeerId,
+    pub client: ClientId,
     pub id: RequestId,
     pub remote: Remote,
     pub dialect: Dialect,
@@ -49,7 +49,7 @@ pub enum Resource {
     /// Any free memory.
     Arena,
     /// The part of the arena that one connection may hold.
-    PeerShare(PeerId),
+    ClientShare(ClientId),
     /// The part of the arena that may wait for one drive.
     DriveShare(DriveId),
 }

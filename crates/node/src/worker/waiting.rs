@@ -12,7 +12,7 @@ pub struct Waiting {
     arena: VecDeque<SlotId>,
     /// For the drives' queues, and for the arena's.
     is_the_newest_next: [bool; 2],
-    peers: Vec<VecDeque<SlotId>>,
+    clients: Vec<VecDeque<SlotId>>,
     drives: Vec<VecDeque<SlotId>>,
     /// Those whose queue is not empty, in the order in which a request passes them.
     wanted: Vec<Resource>,
@@ -24,7 +24,7 @@ impl Waiting {
     fn queue(&mut self, resource: Resource) -> &mut VecDeque<SlotId> {
         let (queues, index) = match resource {
             Resource::Arena => return &mut self.arena,
-            Resource::PeerShare(peer) => (&mut self.peers, peer.0),
+            Resource::ClientShare(client) => (&mut self.clients, client.0),
             Resource::DriveShare(drive) => (&mut self.drives, drive.0),
         };
         if queues.len() <= index {
@@ -86,7 +86,7 @@ impl Waiting {
     pub fn is_contended(&self) -> bool {
         self.wanted.iter().any(|&resource| {
             let waiters = match resource {
-                Resource::PeerShare(_) => return false,
+                Resource::ClientShare(_) => return false,
                 Resource::DriveShare(drive) => self.drives[drive.0].len(),
                 Resource::Arena => self.arena.len(),
             };
@@ -103,7 +103,7 @@ impl Waiting {
 
 fn rank(resource: Resource) -> u8 {
     match resource {
-        Resource::PeerShare(_) => 0,
+        Resource::ClientShare(_) => 0,
         Resource::DriveShare(_) => 1,
         Resource::Arena => 2,
     }

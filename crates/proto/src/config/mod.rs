@@ -2,21 +2,21 @@
 
 mod address;
 mod as_text;
+mod assignment;
 mod cluster;
 mod error;
 pub mod file;
 pub mod host_port;
-mod seat;
 pub mod settings;
 mod token;
 
 use serde::Deserialize;
 
 pub use address::{Address, Scheme};
+pub use assignment::ShardAssignment;
 pub use cluster::{ClusterMap, Fingerprint, MapShard};
 pub use error::{BadValue, ConfigError};
 pub use host_port::HostPort;
-pub use seat::Seat;
 pub use settings::{Backend, Idle, Pages, Switch, Verify, WhenFull, parse_flag};
 pub use token::Token;
 

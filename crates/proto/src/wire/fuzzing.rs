@@ -7,7 +7,7 @@ use super::{
     Status, Timestamp, Transcript, Transfer,
 };
 use crate::checksum::crc32c;
-use crate::config::Seat;
+use crate::config::ShardAssignment;
 use crate::fuzz_input::Input;
 use crate::limits::{CHUNK, narrow};
 
@@ -47,7 +47,7 @@ fn push_frame(input: &mut Input<'_>, stream: &mut Vec<u8>) {
     let kind: u16 = narrow(if input.one_in(16) { input.number(16) } else { 1 + input.below(10) as u64 });
     let mut message = match input.below(8) {
         0 => transcript().proof().bytes()[PREFIX..].to_vec(),
-        1 => transcript().welcome(0, 1, 1, &Seat::alone(), any_time()).bytes()[PREFIX..].to_vec(),
+        1 => transcript().welcome(0, 1, 1, &ShardAssignment::alone(), any_time()).bytes()[PREFIX..].to_vec(),
         2 => vec![0; 12],
         3 => vec![0; input.below(MAX_HEAD + 1)],
         4 | 5 => vec![0; input.below(128)],
@@ -152,8 +152,13 @@ fn check_welcome(frame: &Frame<'_>) -> Option<&'static str> {
     let transcript = transcript();
     let welcome = transcript.read_welcome(frame).ok()?;
     assert!(frame.kind == Kind::Welcome && welcome.worker < welcome.workers && welcome.credits > 0);
-    let again =
-        transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &Seat::alone(), any_time());
+    let again = transcript.welcome(
+        welcome.worker,
+        welcome.workers,
+        welcome.credits,
+        &ShardAssignment::alone(),
+        any_time(),
+    );
     assert_eq!(again.bytes()[PREFIX..][..38], frame.message[..38]);
     assert_eq!(welcome.shard, usize::from(field(frame.message, 38)));
     assert!(

@@ -6,7 +6,7 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Frame, Head, Kind, Malformed, Timestamp};
-use crate::config::{Fingerprint, Seat, Token};
+use crate::config::{Fingerprint, ShardAssignment, Token};
 use crate::limits::narrow;
 
 const MAGIC: [u8; 8] = *b"nvmerail";
@@ -146,15 +146,15 @@ impl Transcript {
         worker: usize,
         workers: usize,
         credits: usize,
-        seat: &Seat,
+        assignment: &ShardAssignment,
         clock: Timestamp,
     ) -> Head {
-        let ranges = seat.map.ranges();
+        let ranges = assignment.map.ranges();
         let fields =
-            [worker, workers, credits, seat.number, ranges.len()].map(|field| U16::new(narrow(field)));
+            [worker, workers, credits, assignment.number, ranges.len()].map(|field| U16::new(narrow(field)));
         let ranges =
             ranges.iter().map(|(range, shard)| [*range.start(), *range.end(), narrow(*shard)].map(U16::new));
-        let (ranges, map) = (ranges.collect::<Vec<_>>(), U64::new(seat.map.fingerprint().0));
+        let (ranges, map) = (ranges.collect::<Vec<_>>(), U64::new(assignment.map.fingerprint().0));
         let proof = self.signed_by("node").finalize().into_bytes();
         Head::new(
             Kind::Welcome,

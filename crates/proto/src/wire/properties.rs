@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::*;
 use crate::checksum::MAX_BLOCKS;
-use crate::config::{Seat, Token};
+use crate::config::{ShardAssignment, Token};
 use crate::fuzz_input::assert_reaches;
 use crate::limits::{BLOCK, CHUNK, MAX_KEY, MAX_SLOT_RANGES, MAX_VALUE};
 
@@ -89,10 +89,10 @@ prop_compose! {
 prop_compose! {
     fn welcome()(
         workers in 1..=0xffff_usize, credits in 1..=0xffff_usize, [worker, shard] in any::<[Index; 2]>(), shards in 1..5_usize,
-    ) -> (Welcome, Seat) {
-        let seat = Seat::without_map(vec![Vec::new(); shards]).remove(shard.index(shards));
-        let (worker, is_alone, map) = (worker.index(workers), shards == 1, seat.map.fingerprint());
-        (Welcome { worker, workers, credits, shard: seat.number, is_alone, map, clock: Some(fuzzing::any_time()) }, seat)
+    ) -> (Welcome, ShardAssignment) {
+        let assignment = ShardAssignment::without_map(vec![Vec::new(); shards]).remove(shard.index(shards));
+        let (worker, is_alone, map) = (worker.index(workers), shards == 1, assignment.map.fingerprint());
+        (Welcome { worker, workers, credits, shard: assignment.number, is_alone, map, clock: Some(fuzzing::any_time()) }, assignment)
     }
 }
 
@@ -265,10 +265,10 @@ proptest! {
 
     #[test]
     fn a_welcome_reads_back_only_with_its_proof_and_fields(
-        (welcome, seat) in welcome(), token in bytes(100), nonces: [[u8; 32]; 2],
+        (welcome, assignment) in welcome(), token in bytes(100), nonces: [[u8; 32]; 2],
     ) {
         let transcript = transcript(&token, nonces);
-        let head = transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &seat, fuzzing::any_time());
+        let head = transcript.welcome(welcome.worker, welcome.workers, welcome.credits, &assignment, fuzzing::any_time());
         let frame = parsed(head.bytes());
         prop_assert_eq!(transcript.read_welcome(&frame), Ok(welcome));
         prop_assert!(cuts(&frame).all(|cut| !transcript.read_welcome(&cut).is_ok_and(|read| read.clock.is_some())));
@@ -281,7 +281,7 @@ proptest! {
     #[test]
     fn a_proof_serves_no_other_token_nonce_or_role(token in bytes(40), nonces: [[u8; 32]; 2]) {
         let own = transcript(&token, nonces);
-        let (proof, welcome) = (own.proof(), own.welcome(0, 1, 1, &Seat::alone(), fuzzing::any_time()));
+        let (proof, welcome) = (own.proof(), own.welcome(0, 1, 1, &ShardAssignment::alone(), fuzzing::any_time()));
         let (proof, welcome) = (parsed(proof.bytes()), parsed(welcome.bytes()));
         let [hello, challenge] = nonces;
         for other in [
@@ -307,12 +307,12 @@ proptest! {
 
 #[test]
 fn the_largest_map_fits_in_a_welcome() {
-    let seat = Seat::without_map(vec![Vec::new(); MAX_SLOT_RANGES]).remove(511);
+    let assignment = ShardAssignment::without_map(vec![Vec::new(); MAX_SLOT_RANGES]).remove(511);
     let transcript = transcript(b"", [[0; 32]; 2]);
     let welcome = transcript
-        .read_welcome(&parsed(transcript.welcome(0, 1, 1, &seat, fuzzing::any_time()).bytes()))
+        .read_welcome(&parsed(transcript.welcome(0, 1, 1, &assignment, fuzzing::any_time()).bytes()))
         .unwrap();
-    assert_eq!((welcome.shard, welcome.map), (511, seat.map.fingerprint()));
+    assert_eq!((welcome.shard, welcome.map), (511, assignment.map.fingerprint()));
 }
 
 #[test]

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use super::transport::{Newcomer, RdmaTransport};
-use crate::dismissal::report;
-use crate::doors::Doors;
-use crate::entrance::Entrance;
-use crate::{Acceptor, Binding, Gate, ListenError, Transport};
+use crate::accept_queues::AcceptQueues;
+use crate::close_reason::report;
+use crate::listener_group::ListenerGroup;
+use crate::{Acceptor, Binding, HandshakeConfig, ListenError, Transport};
 use nvmerail_net::rdma::cm::{Channel, EventKind, Id};
 use nvmerail_net::rdma::lease::lost;
 use nvmerail_net::rdma::nic::Nic;
@@ -17,20 +17,20 @@ use nvmerail_proto::wire::Hello;
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::Arena;
 
-pub struct RdmaEntrance {
+pub struct RdmaListeners {
     settings: RdmaConfig,
-    doors: Arc<Doors<(Newcomer, Hello)>>,
+    accept_queues: Arc<AcceptQueues<(Newcomer, Hello)>>,
     /// Those that the workers register with at the start. Weak, so that they can be removed.
     nics: Vec<Weak<Nic>>,
 }
 
-impl RdmaEntrance {
+impl RdmaListeners {
     pub fn new(settings: RdmaConfig, wakers: &[Arc<Waker>]) -> Self {
-        Self { settings, doors: Arc::new(Doors::new(wakers)), nics: Vec::new() }
+        Self { settings, accept_queues: Arc::new(AcceptQueues::new(wakers)), nics: Vec::new() }
     }
 }
 
-impl Entrance for RdmaEntrance {
+impl ListenerGroup for RdmaListeners {
     fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError> {
         let address = Address::at(Scheme::Rdma, binding.place.clone());
         let unavailable = |cause| ListenError::NoRdma { address: address.clone(), cause };
@@ -43,14 +43,24 @@ impl Entrance for RdmaEntrance {
                 self.nics.push(nic);
             }
         }
-        let (doors, traffic_class) = (Arc::clone(&self.doors), self.settings.traffic_class);
+        let (accept_queues, traffic_class) = (Arc::clone(&self.accept_queues), self.settings.traffic_class);
         let binding = Binding { local, ..binding.clone() };
-        Ok(Box::new(RdmaAcceptor { id: Ok(id), channel, binding, traffic_class, doors }))
+        Ok(Box::new(RdmaAcceptor { id: Ok(id), channel, binding, traffic_class, accept_queues }))
     }
 
-    fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError> {
+    fn transport(
+        &self,
+        handshake: HandshakeConfig,
+        arena: &Arena,
+    ) -> Result<Box<dyn Transport>, ListenError> {
         let nics = self.nics.iter().filter_map(Weak::upgrade);
-        Ok(Box::new(RdmaTransport::new(gate, Arc::clone(&self.doors), self.settings, nics, arena)?))
+        Ok(Box::new(RdmaTransport::new(
+            handshake,
+            Arc::clone(&self.accept_queues),
+            self.settings,
+            nics,
+            arena,
+        )?))
     }
 }
 
@@ -61,7 +71,7 @@ struct RdmaAcceptor {
     /// With the port that it got.
     binding: Binding,
     traffic_class: Option<u8>,
-    doors: Arc<Doors<(Newcomer, Hello)>>,
+    accept_queues: Arc<AcceptQueues<(Newcomer, Hello)>>,
 }
 
 impl RdmaAcceptor {
@@ -92,7 +102,7 @@ impl Acceptor for RdmaAcceptor {
             match event.kind {
                 EventKind::Request { id, reads } => {
                     if let Err((newcomer, refusal)) =
-                        self.doors.admit(Newcomer { id, reads }, &event.greeting)
+                        self.accept_queues.admit(Newcomer { id, reads }, &event.greeting)
                     {
                         report(newcomer.id.peer(), refusal);
                         newcomer.id.reject(refusal);

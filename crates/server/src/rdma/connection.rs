@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::port::Port;
-use crate::dismissal::{Dismissal, report};
+use crate::close_reason::{CloseReason, report};
 use crate::session::Session;
-use crate::{ConnectionId, Fetch, Gate, MAX_CONNECTIONS, Sink};
-use nvmerail_net::LinkError;
+use crate::{ConnectionId, Fetch, HandshakeConfig, MAX_CONNECTIONS, Sink};
+use nvmerail_net::ConnectionError;
 use nvmerail_net::rdma::REPLY_WINDOW;
 use nvmerail_net::rdma::queue_pair::{Endpoint, MESSAGE_BYTES, Posted, QueuePair, Work};
 use nvmerail_net::rdma::verbs::{CompletionQueue, failed_with};
@@ -90,7 +90,7 @@ impl Connection {
     }
 
     /// Gives the reason to the log, and to the client if the send queue has room.
-    pub fn dismiss(&mut self, why: Dismissal, now: Instant, ended: &mut Vec<usize>) {
+    pub fn dismiss(&mut self, why: CloseReason, now: Instant, ended: &mut Vec<usize>) {
         if self.stage != Stage::Serving {
             return;
         }
@@ -157,7 +157,7 @@ impl Connection {
     pub fn on_completion(
         &mut self,
         (work, outcome): (Work, Result<usize, u32>),
-        gate: &Gate,
+        handshake: &HandshakeConfig,
         now: Instant,
         sink: &mut dyn Sink,
         ended: &mut Vec<usize>,
@@ -167,12 +167,12 @@ impl Connection {
             (Stage::Ended, ..) | (Stage::Leaving { .. }, Work::Receive { .. }, Ok(_)) => return,
             (.., Err(status)) => Err(failed_with(status).into()),
             (_, Work::Send { through }, Ok(_)) => self.on_sent(through, now, sink),
-            (_, Work::Receive { slot }, Ok(len)) => self.on_received(slot, len, gate, sink),
+            (_, Work::Receive { slot }, Ok(len)) => self.on_received(slot, len, handshake, sink),
         };
         match outcome {
             Ok(()) => {}
-            Err(LinkError::Malformed(rule)) => self.dismiss(rule.into(), now, ended),
-            Err(LinkError::TokenWrong) => self.dismiss(Dismissal::Denied, now, ended),
+            Err(ConnectionError::Malformed(rule)) => self.dismiss(rule.into(), now, ended),
+            Err(ConnectionError::TokenWrong) => self.dismiss(CloseReason::Denied, now, ended),
             Err(error) => {
                 tracing::debug!("closing an RDMA connection: {error}");
                 self.end(ended);
@@ -180,7 +180,7 @@ impl Connection {
         }
     }
 
-    fn on_sent(&mut self, through: u32, now: Instant, sink: &mut dyn Sink) -> Result<(), LinkError> {
+    fn on_sent(&mut self, through: u32, now: Instant, sink: &mut dyn Sink) -> Result<(), ConnectionError> {
         for posted in self.queue_pair.complete(through) {
             self.session.note_moved(posted.size());
             if let Posted::Read { tag, into } = posted {
@@ -189,26 +189,27 @@ impl Connection {
         }
         self.session.review_progress(now, self.is_waiting());
         let has_left = self.stage != Stage::Serving && self.queue_pair.is_idle();
-        if has_left { Err(LinkError::Closed) } else { Ok(()) }
+        if has_left { Err(ConnectionError::Closed) } else { Ok(()) }
     }
 
     fn on_received(
         &mut self,
         slot: usize,
         len: usize,
-        gate: &Gate,
+        handshake: &HandshakeConfig,
         sink: &mut dyn Sink,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         // SAFETY: this is the slot's completion, and it is posted again only below.
         let bytes = unsafe { self.queue_pair.endpoint.received(slot, len) };
         let frame = Frame::parse(bytes)?.ok_or(Malformed("short frame"))?;
         let granted = self.sends_left.checked_add(frame.receives).filter(|&left| left <= REPLY_WINDOW);
         self.sends_left = granted.ok_or(Malformed("more credit than receives"))?;
         if frame.kind != Kind::Credit
-            && let Some(head) = self.session.receive(gate, ConnectionId(key_of(self.owner)), &frame, sink)?
+            && let Some(head) =
+                self.session.receive(handshake, ConnectionId(key_of(self.owner)), &frame, sink)?
         {
             if self.session.is_denied() {
-                return Err(LinkError::TokenWrong);
+                return Err(ConnectionError::TokenWrong);
             }
             self.outgoing.push_back(Outgoing::Frame { head, payload: None, ends_request: false });
         }

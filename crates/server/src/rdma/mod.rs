@@ -9,4 +9,4 @@ mod connection;
 mod port;
 mod transport;
 
-pub use accept::RdmaEntrance;
+pub use accept::RdmaListeners;

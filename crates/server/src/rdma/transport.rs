@@ -9,10 +9,10 @@ use slab::Slab;
 
 use super::connection::{CONNECTION_BYTES, Connection, Outgoing, at, key_of};
 use super::port::Port;
-use crate::dismissal::{Dismissal, report};
-use crate::doors::Doors;
+use crate::accept_queues::AcceptQueues;
+use crate::close_reason::{CloseReason, report};
 use crate::session::Session;
-use crate::{ConnectionId, Fetch, Gate, ListenError, MAX_CONNECTIONS, Sink, Transport};
+use crate::{ConnectionId, Fetch, HandshakeConfig, ListenError, MAX_CONNECTIONS, Sink, Transport};
 use nvmerail_net::rdma::cm::{Channel, EventKind, Id};
 use nvmerail_net::rdma::nic::Nic;
 use nvmerail_net::rdma::queue_pair::{self, COMPLETIONS_PER_CONNECTION, Endpoint, RECEIVES};
@@ -39,8 +39,8 @@ pub struct RdmaTransport {
     opening: Option<Opening>,
     region: Arc<Region>,
     channel: Arc<Channel>,
-    gate: Gate,
-    doors: Arc<Doors<(Newcomer, Hello)>>,
+    handshake: HandshakeConfig,
+    accept_queues: Arc<AcceptQueues<(Newcomer, Hello)>>,
     settings: RdmaConfig,
     opened: u32,
     /// Closed connections whose flushed work may still be in a completion queue.
@@ -53,8 +53,8 @@ pub struct RdmaTransport {
 
 impl RdmaTransport {
     pub fn new(
-        gate: Gate,
-        doors: Arc<Doors<(Newcomer, Hello)>>,
+        handshake: HandshakeConfig,
+        accept_queues: Arc<AcceptQueues<(Newcomer, Hello)>>,
         settings: RdmaConfig,
         nics: impl Iterator<Item = Arc<Nic>>,
         arena: &Arena,
@@ -66,8 +66,8 @@ impl RdmaTransport {
             opening: None,
             region: Arc::clone(arena.region()),
             channel: Channel::new()?,
-            gate,
-            doors,
+            handshake,
+            accept_queues,
             settings,
             opened: 0,
             draining: 0,
@@ -91,12 +91,14 @@ impl RdmaTransport {
                 client
             }
             None if self.opening.is_some() => return false,
-            None => match self.doors.next(self.gate.worker) {
+            None => match self.accept_queues.next(self.handshake.worker) {
                 Some(client) => client,
                 None => return false,
             },
         };
-        if self.connections.len() == MAX_CONNECTIONS || self.gate.quota.room(Use::Basic) < CONNECTION_BYTES {
+        if self.connections.len() == MAX_CONNECTIONS
+            || self.handshake.quota.room(Use::Basic) < CONNECTION_BYTES
+        {
             self.displace_a_stranger(now, sink);
         }
         if let Err((id, error)) = self.place(newcomer, hello, now) {
@@ -111,7 +113,7 @@ impl RdmaTransport {
         if let Some((key, oldest)) =
             strangers.min_by_key(|(_, connection)| connection.session.pace.progressed)
         {
-            oldest.dismiss(Dismissal::Displaced, now, &mut self.ended);
+            oldest.dismiss(CloseReason::Displaced, now, &mut self.ended);
             self.close(key, sink);
         }
     }
@@ -141,7 +143,8 @@ impl RdmaTransport {
         let port = &self.ports[port];
         let mut make_room = || {
             let has_place = self.connections.len() < MAX_CONNECTIONS;
-            let charge = has_place.then(|| self.gate.quota.charge(Use::Basic, CONNECTION_BYTES)).flatten();
+            let charge =
+                has_place.then(|| self.handshake.quota.charge(Use::Basic, CONNECTION_BYTES)).flatten();
             let charge = charge.ok_or_else(|| io::Error::other(Refusal::Busy))?;
             id.migrate(&self.channel)?;
             let users = self.connections.len() + self.draining + 1;
@@ -154,7 +157,7 @@ impl RdmaTransport {
         self.opened = self.opened.wrapping_add(narrow(MAX_CONNECTIONS));
         let owner = self.opened + narrow::<u32, _>(self.connections.vacant_key());
         let mut endpoint = Endpoint::new(id, &port.completions, RECEIVES, owner)?;
-        let (session, challenge) = Session::begin(&self.gate, hello, now);
+        let (session, challenge) = Session::begin(&self.handshake, hello, now);
         let accepted = (0..RECEIVES)
             .try_for_each(|slot| endpoint.post_receive(slot))
             .and_then(|()| endpoint.id.accept(&challenge, reads.min(port.arena.domain.reads_out)));
@@ -195,7 +198,7 @@ impl RdmaTransport {
                 let key = key_of(owner);
                 let is_owner = |connection: &&mut Connection| connection.owner == owner;
                 let Some(connection) = self.connections.get_mut(key).filter(is_owner) else { return };
-                connection.on_completion((work, outcome), &self.gate, now, sink, &mut self.ended);
+                connection.on_completion((work, outcome), &self.handshake, now, sink, &mut self.ended);
                 if !connection.outgoing.is_empty() && !std::mem::replace(&mut connection.is_unflushed, true) {
                     self.unflushed.push(key);
                 }
@@ -291,7 +294,7 @@ impl Transport for RdmaTransport {
 
     fn reclaim(&mut self, now: Instant, allowance: &mut usize) {
         for (_, connection) in &mut self.connections {
-            connection.reclaim(now, allowance, &self.gate.quota, &mut self.ended);
+            connection.reclaim(now, allowance, &self.handshake.quota, &mut self.ended);
         }
     }
 

@@ -5,38 +5,46 @@ use std::sync::Arc;
 
 use super::Host;
 use super::transport::{RespTransport, turn_away};
-use crate::doors::Doors;
-use crate::entrance::Entrance;
-use crate::{Acceptor, Binding, Gate, ListenError, Listener, Transport};
+use crate::accept_queues::AcceptQueues;
+use crate::listener_group::ListenerGroup;
+use crate::{Acceptor, Binding, HandshakeConfig, ListenError, Listener, Transport};
 use nvmerail_proto::config::Token;
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::Arena;
 
-pub struct RespEntrance {
+pub struct RespListeners {
     password: Option<Token>,
-    doors: Arc<Doors<TcpStream>>,
+    accept_queues: Arc<AcceptQueues<TcpStream>>,
 }
 
-impl RespEntrance {
+impl RespListeners {
     pub fn new(password: Option<&Token>, wakers: &[Arc<Waker>]) -> Self {
-        Self { password: password.cloned(), doors: Arc::new(Doors::new(wakers)) }
+        Self { password: password.cloned(), accept_queues: Arc::new(AcceptQueues::new(wakers)) }
     }
 }
 
-impl Entrance for RespEntrance {
+impl ListenerGroup for RespListeners {
     fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError> {
-        Ok(Box::new(RespAcceptor { listener: Listener::bind(binding)?, doors: Arc::clone(&self.doors) }))
+        Ok(Box::new(RespAcceptor {
+            listener: Listener::bind(binding)?,
+            accept_queues: Arc::clone(&self.accept_queues),
+        }))
     }
 
-    fn transport(&self, gate: Gate, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
-        let host = Host { seat: gate.seat, password: self.password.clone() };
-        Ok(Box::new(RespTransport::new(host, gate.worker, gate.quota, Arc::clone(&self.doors))?))
+    fn transport(&self, handshake: HandshakeConfig, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
+        let host = Host { assignment: handshake.assignment, password: self.password.clone() };
+        Ok(Box::new(RespTransport::new(
+            host,
+            handshake.worker,
+            handshake.quota,
+            Arc::clone(&self.accept_queues),
+        )?))
     }
 }
 
 struct RespAcceptor {
     listener: Listener,
-    doors: Arc<Doors<TcpStream>>,
+    accept_queues: Arc<AcceptQueues<TcpStream>>,
 }
 
 impl Acceptor for RespAcceptor {
@@ -50,7 +58,7 @@ impl Acceptor for RespAcceptor {
 
     fn accept(&mut self) {
         for socket in self.listener.accept() {
-            if let Err((socket, _)) = self.doors.pass(socket, None) {
+            if let Err((socket, _)) = self.accept_queues.pass(socket, None) {
                 turn_away(&socket);
             }
         }

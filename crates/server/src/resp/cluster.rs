@@ -13,7 +13,7 @@ use nvmerail_proto::text::hex;
 
 /// A lone shard takes keys of any slots together, and says so to clients that would not try.
 pub fn mode(host: &Host) -> &'static str {
-    if host.seat.map.shards().len() > 1 { "cluster" } else { "standalone" }
+    if host.assignment.map.shards().len() > 1 { "cluster" } else { "standalone" }
 }
 
 /// The cluster as one client can reach it.
@@ -33,8 +33,8 @@ struct Member {
 impl View<'_> {
     /// `None` if the shard has no `redis://` address that this client could use.
     fn member(&self, shard: usize) -> Option<Member> {
-        let (seat, ip) = (&self.host.seat, self.local.ip().to_canonical());
-        let listed = &seat.map.shards()[shard];
+        let (assignment, ip) = (&self.host.assignment, self.local.ip().to_canonical());
+        let listed = &assignment.map.shards()[shard];
         let is_here = |address: &Address| address.is_wildcard() || address.ip() == Some(ip);
         let usable =
             |address: &&Address| !address.is_native() && (ip.is_loopback() || !address.is_loopback());
@@ -46,14 +46,14 @@ impl View<'_> {
         let (host, port) = match best {
             Some(address) if address.is_wildcard() => (ip.to_string(), address.port()),
             Some(address) => (address.host().to_owned(), address.port()),
-            None if shard == seat.number => (ip.to_string(), self.local.port()),
+            None if shard == assignment.number => (ip.to_string(), self.local.port()),
             None => return None,
         };
         Some(Member { shard, id: hex(&Sha256::digest(format!("{}/{shard}", listed.node))[..20]), host, port })
     }
 
     pub fn redirect(&self, slot: Slot) -> Refusal {
-        let shard = self.host.seat.map.owner_of(slot);
+        let shard = self.host.assignment.map.owner_of(slot);
         Refusal(match self.member(shard) {
             Some(Member { host, port, .. }) => format!("MOVED {slot} {host}:{port}"),
             None => format!(
@@ -64,12 +64,16 @@ impl View<'_> {
     }
 
     pub fn cluster(&self, arguments: &Arguments, output: &mut Output) -> Result<(), Refusal> {
-        let members =
-            || Vec::from_iter((0..self.host.seat.map.shards().len()).filter_map(|shard| self.member(shard)));
+        let members = || {
+            Vec::from_iter(
+                (0..self.host.assignment.map.shards().len()).filter_map(|shard| self.member(shard)),
+            )
+        };
         match (&arguments[1].to_ascii_lowercase()[..], arguments.count()) {
             (b"keyslot", 3) => output.integer(Slot::of(&arguments[2]).0),
             (b"myid", 2) => {
-                _ = output.bulk(self.member(self.host.seat.number).map(|own| own.id).unwrap_or_default())
+                _ = output
+                    .bulk(self.member(self.host.assignment.number).map(|own| own.id).unwrap_or_default())
             }
             (b"slots", 2) => self.slots(&members(), output),
             (b"shards", 2) => self.shards(&members(), output),
@@ -84,7 +88,7 @@ impl View<'_> {
 
     /// The first and the last slot of each.
     fn ranges(&self, member: &Member) -> Vec<[u16; 2]> {
-        let own = self.host.seat.map.ranges().iter().filter(|(_, shard)| *shard == member.shard);
+        let own = self.host.assignment.map.ranges().iter().filter(|(_, shard)| *shard == member.shard);
         own.map(|(range, _)| [*range.start(), *range.end()]).collect()
     }
 
@@ -120,7 +124,7 @@ impl View<'_> {
 
     fn node_line(&self, member: &Member) -> String {
         let Member { shard, id, host, port } = member;
-        let own = if *shard == self.host.seat.number { "myself," } else { "" };
+        let own = if *shard == self.host.assignment.number { "myself," } else { "" };
         let show = |[first, last]: [u16; 2]| {
             if first == last { format!(" {first}") } else { format!(" {first}-{last}") }
         };
@@ -132,7 +136,7 @@ impl View<'_> {
         let ranges = members.iter().flat_map(|member| self.ranges(member));
         let slots: usize = ranges.map(|[first, last]| usize::from(last - first) + 1).sum();
         let (state, size) = (if slots == SLOTS { "ok" } else { "fail" }, members.len());
-        let (epoch, own_epoch) = (self.host.seat.map.shards().len(), self.host.seat.number + 1);
+        let (epoch, own_epoch) = (self.host.assignment.map.shards().len(), self.host.assignment.number + 1);
         format!(
             "cluster_state:{state}\r\ncluster_slots_assigned:{slots}\r\ncluster_slots_ok:{slots}\r\n\
              cluster_slots_pfail:0\r\ncluster_slots_fail:0\r\ncluster_known_nodes:{size}\r\ncluster_size:{size}\r\n\
@@ -144,7 +148,7 @@ impl View<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use nvmerail_proto::config::Seat;
+    use nvmerail_proto::config::ShardAssignment;
 
     #[test]
     fn a_client_is_sent_to_an_address_on_its_own_network_and_never_to_a_wildcard() {
@@ -161,7 +165,10 @@ mod tests {
             ),
         ] {
             let addresses = listed.split(' ').map(|url| url.parse().unwrap()).collect();
-            let host = Host { seat: Seat::without_map([Vec::new(), addresses]).remove(0), password: None };
+            let host = Host {
+                assignment: ShardAssignment::without_map([Vec::new(), addresses]).remove(0),
+                password: None,
+            };
             let Refusal(said) = View { host: &host, local: local.parse().unwrap() }.redirect(Slot::LAST);
             assert!(said.starts_with(expected), "{said}");
         }

@@ -11,7 +11,7 @@ use super::Host;
 use super::conversation::Conversation;
 use super::greeting::Client;
 use super::output::{SMALL_BACKLOG, USUAL_BACKLOG};
-use crate::dismissal::{Dismissal, report};
+use crate::close_reason::{CloseReason, report};
 use crate::pace::Pace;
 use crate::{ConnectionId, HANDSHAKE_LIMIT, Sink};
 use nvmerail_net::socket::{moved, offer};
@@ -173,7 +173,7 @@ impl Connection {
             bulk.try_resize(excess(conversation))
         };
         if !fits {
-            self.dismiss(Dismissal::OverTheBudget);
+            self.dismiss(CloseReason::OverTheBudget);
         }
         fits
     }
@@ -210,14 +210,14 @@ impl Connection {
         }
         let (limit, why) = match (self.is_lingering, self.is_trusted()) {
             (true, _) => return self.pace.is_behind(now, HANDSHAKE_LIMIT),
-            (_, false) => (HANDSHAKE_LIMIT, Dismissal::Late),
-            (_, true) => (stall_limit, Dismissal::Stalled(stall_limit)),
+            (_, false) => (HANDSHAKE_LIMIT, CloseReason::Late),
+            (_, true) => (stall_limit, CloseReason::Stalled(stall_limit)),
         };
         self.pace.is_behind(now, limit).then(|| self.dismiss(why)).is_some()
     }
 
     /// A trusted client is not told: it would take the words for a reply, or for a part of a value.
-    pub fn dismiss(&self, why: Dismissal) {
+    pub fn dismiss(&self, why: CloseReason) {
         report(Some(self.conversation.client.remote), why);
         if !self.is_trusted() && self.conversation.output.is_empty() {
             offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());

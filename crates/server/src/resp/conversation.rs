@@ -12,7 +12,7 @@ use super::plan::Plan;
 use super::upload::Upload;
 use super::{Host, Refusal, Span, glob, is, local};
 use crate::resp::{catalogue, plan};
-use crate::{ConnectionId, Fetch, PeerId, Sink};
+use crate::{ClientId, ConnectionId, Fetch, Sink};
 use nvmerail_proto::limits::BLOCK;
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{Op, Reply, Request};
@@ -40,7 +40,7 @@ pub struct Conversation {
     pub complaint: Option<String>,
     id: ConnectionId,
     /// From when the client is trusted until the worker is told of the end.
-    peer: Option<PeerId>,
+    client_id: Option<ClientId>,
     parser: Parser,
     pipeline: Pipeline,
     phase: Phase,
@@ -58,7 +58,7 @@ impl Conversation {
             client,
             complaint: None,
             id,
-            peer: None,
+            client_id: None,
             parser: Parser::default(),
             pipeline: Pipeline::new(),
             phase: Phase::Listening,
@@ -75,8 +75,8 @@ impl Conversation {
             self.end(sink);
         }
         for _ in 0..STEPS_IN_A_TURN {
-            if self.peer.is_none() && self.client.is_trusted && !matches!(self.phase, Phase::Ending) {
-                self.peer = Some(sink.opened(self.id));
+            if self.client_id.is_none() && self.client.is_trusted && !matches!(self.phase, Phase::Ending) {
+                self.client_id = Some(sink.opened(self.id));
             }
             let has_moved;
             (self.phase, has_moved) = match std::mem::replace(&mut self.phase, Phase::Ending) {
@@ -155,11 +155,11 @@ impl Conversation {
     }
 
     fn carry_out(&mut self, plan: Plan, host: &Host, sink: &mut dyn Sink) -> Phase {
-        let Self { parser: Parser { arguments, .. }, pipeline, peer, .. } = self;
+        let Self { parser: Parser { arguments, .. }, pipeline, client_id, .. } = self;
         let mut ask = |role, request: Request<'_>, key: &[u8], inline: &[u8], sink: &mut dyn Sink| {
             let id = pipeline.push(role, (!request.op.only_reads()).then_some(key));
             sink.request(
-                peer.expect("only a trusted client gets this far"),
+                client_id.expect("only a trusted client gets this far"),
                 &Request { id, key, ..request },
                 inline,
             );
@@ -355,7 +355,7 @@ impl Conversation {
         }
         self.unwanted.drain(..).for_each(|tag| sink.fetched(tag, None));
         self.pipeline = Pipeline::new();
-        self.peer.take().into_iter().for_each(|peer| sink.closed(peer));
+        self.client_id.take().into_iter().for_each(|client_id| sink.closed(client_id));
     }
 }
 

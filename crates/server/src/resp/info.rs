@@ -16,7 +16,7 @@ pub struct Report<'a> {
 
 impl Report<'_> {
     fn shard(&self) -> impl Iterator<Item = &ShardStatus> {
-        self.node.shards.iter().filter(|shard| shard.number == self.host.seat.number)
+        self.node.shards.iter().filter(|shard| shard.number == self.host.assignment.number)
     }
 
     fn of_drives(&self, figure: fn(&DriveStatus) -> u64) -> u64 {

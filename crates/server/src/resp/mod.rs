@@ -34,10 +34,10 @@ mod span;
 mod transport;
 mod upload;
 
-pub use accept::RespEntrance;
+pub use accept::RespListeners;
 pub use span::Span;
 
-use nvmerail_proto::config::{Seat, Token};
+use nvmerail_proto::config::{ShardAssignment, Token};
 use nvmerail_proto::text::Escaped;
 
 /// The release of Redis whose replies these are.
@@ -45,7 +45,7 @@ const REDIS_VERSION: &str = "7.0.0";
 
 /// What the connections of one worker have in common.
 struct Host {
-    seat: Seat,
+    assignment: ShardAssignment,
     password: Option<Token>,
 }
 

@@ -59,11 +59,11 @@ pub fn route<'a>(
     view: &View<'_>,
     sink: &dyn Sink,
 ) -> Result<(), Refusal> {
-    let (seat, first) = (&view.host.seat, keys.clone().next().unwrap_or_default());
-    if seat.map.shards().len() > 1 && keys.clone().skip(1).any(|key| Slot::of(key) != Slot::of(first)) {
+    let (assignment, first) = (&view.host.assignment, keys.clone().next().unwrap_or_default());
+    if assignment.map.shards().len() > 1 && keys.clone().skip(1).any(|key| Slot::of(key) != Slot::of(first)) {
         return Err(Refusal::new("CROSSSLOT Keys in request don't hash to the same slot"));
     }
-    if keys.len() == 1 && seat.map.shard_of(first) == seat.number {
+    if keys.len() == 1 && assignment.map.shard_of(first) == assignment.number {
         return Ok(());
     }
     keys.try_for_each(|key| sink.check_key(key)).map_err(|failure| match failure.status {

@@ -10,9 +10,9 @@ use slab::Slab;
 
 use super::Host;
 use super::connection::{CONNECTION_BYTES, Connection};
+use crate::accept_queues::AcceptQueues;
 use crate::admission::admit;
-use crate::dismissal::{Dismissal, report};
-use crate::doors::Doors;
+use crate::close_reason::{CloseReason, report};
 use crate::poller::Poller;
 use crate::{ConnectionId, Dialect, Fetch, MAX_CONNECTIONS, Sink, Transport};
 use nvmerail_net::socket::offer;
@@ -40,7 +40,7 @@ pub struct RespTransport {
     host: Host,
     worker: usize,
     quota: Arc<Quota>,
-    doors: Arc<Doors<TcpStream>>,
+    accept_queues: Arc<AcceptQueues<TcpStream>>,
     poller: Poller,
     entries: Slab<Entry>,
     /// Those that get a turn at the next poll even without an event, and those with replies to write.
@@ -61,13 +61,13 @@ impl RespTransport {
         host: Host,
         worker: usize,
         quota: Arc<Quota>,
-        doors: Arc<Doors<TcpStream>>,
+        accept_queues: Arc<AcceptQueues<TcpStream>>,
     ) -> io::Result<Self> {
         Ok(Self {
             host,
             worker,
             quota,
-            doors,
+            accept_queues,
             poller: Poller::new()?,
             entries: Slab::new(),
             stirred: Vec::with_capacity(2 * MAX_CONNECTIONS),
@@ -106,7 +106,7 @@ impl RespTransport {
     fn displace_a_stranger(&mut self, sink: &mut dyn Sink) {
         let strangers = self.entries.iter().filter(|(_, entry)| !entry.connection.is_trusted());
         if let Some((key, oldest)) = strangers.min_by_key(|(_, entry)| entry.connection.pace.progressed) {
-            oldest.connection.dismiss(Dismissal::Displaced);
+            oldest.connection.dismiss(CloseReason::Displaced);
             self.close(key, sink);
         }
     }
@@ -180,7 +180,7 @@ impl Transport for RespTransport {
     }
 
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
-        while let Some(socket) = self.doors.next(self.worker) {
+        while let Some(socket) = self.accept_queues.next(self.worker) {
             self.open(socket, now, sink);
         }
         // Those that are stirred meanwhile wait for the next poll.

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::transport::{TcpTransport, refuse};
-use crate::doors::Doors;
-use crate::entrance::Entrance;
-use crate::{Acceptor, Binding, Gate, HANDSHAKE_LIMIT, ListenError, Listener, Transport};
+use crate::accept_queues::AcceptQueues;
+use crate::listener_group::ListenerGroup;
+use crate::{Acceptor, Binding, HANDSHAKE_LIMIT, HandshakeConfig, ListenError, Listener, Transport};
 use nvmerail_net::socket::moved;
 use nvmerail_proto::wire::{GREETING, Hello, Refusal};
 use nvmerail_sys::host::wake::{Waker, Watch};
@@ -19,22 +19,22 @@ use nvmerail_sys::memory::Arena;
 /// Past this many silent newcomers, the oldest makes room.
 const MAX_UNGREETED: usize = 256;
 
-pub struct TcpEntrance(Arc<Doors<(TcpStream, Hello)>>);
+pub struct TcpListeners(Arc<AcceptQueues<(TcpStream, Hello)>>);
 
-impl TcpEntrance {
+impl TcpListeners {
     pub fn new(wakers: &[Arc<Waker>]) -> Self {
-        Self(Arc::new(Doors::new(wakers)))
+        Self(Arc::new(AcceptQueues::new(wakers)))
     }
 }
 
-impl Entrance for TcpEntrance {
+impl ListenerGroup for TcpListeners {
     fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError> {
-        let (listener, doors) = (Listener::bind(binding)?, Arc::clone(&self.0));
-        Ok(Box::new(TcpAcceptor { listener, doors, newcomers: VecDeque::new() }))
+        let (listener, accept_queues) = (Listener::bind(binding)?, Arc::clone(&self.0));
+        Ok(Box::new(TcpAcceptor { listener, accept_queues, newcomers: VecDeque::new() }))
     }
 
-    fn transport(&self, gate: Gate, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
-        Ok(Box::new(TcpTransport::new(gate, Arc::clone(&self.0))?))
+    fn transport(&self, handshake: HandshakeConfig, _: &Arena) -> Result<Box<dyn Transport>, ListenError> {
+        Ok(Box::new(TcpTransport::new(handshake, Arc::clone(&self.0))?))
     }
 }
 
@@ -47,7 +47,7 @@ struct Newcomer {
 
 struct TcpAcceptor {
     listener: Listener,
-    doors: Arc<Doors<(TcpStream, Hello)>>,
+    accept_queues: Arc<AcceptQueues<(TcpStream, Hello)>>,
     newcomers: VecDeque<Newcomer>,
 }
 
@@ -57,7 +57,7 @@ impl TcpAcceptor {
         newcomer.received += count;
         let hello = &newcomer.hello[..newcomer.received];
         if hello.len() == GREETING || !Hello::could_start_with(hello) {
-            if let Err((socket, refusal)) = self.doors.admit(newcomer.socket, hello) {
+            if let Err((socket, refusal)) = self.accept_queues.admit(newcomer.socket, hello) {
                 refuse(&socket, refusal);
             }
         } else if now < newcomer.deadline {

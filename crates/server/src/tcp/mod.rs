@@ -6,4 +6,4 @@
 mod accept;
 mod transport;
 
-pub use accept::TcpEntrance;
+pub use accept::TcpListeners;

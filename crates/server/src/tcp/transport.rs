@@ -10,13 +10,13 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
+use crate::accept_queues::AcceptQueues;
 use crate::admission::admit;
-use crate::dismissal::{Dismissal, report};
-use crate::doors::Doors;
+use crate::close_reason::{CloseReason, report};
 use crate::poller::Poller;
 use crate::session::Session;
-use crate::{ConnectionId, Fetch, Gate, MAX_CONNECTIONS, Sink, Transport};
-use nvmerail_net::LinkError;
+use crate::{ConnectionId, Fetch, HandshakeConfig, MAX_CONNECTIONS, Sink, Transport};
+use nvmerail_net::ConnectionError;
 use nvmerail_net::socket::offer;
 use nvmerail_net::tcp::stream::{Inbound, Outbound, STAGING};
 use nvmerail_proto::wire::{
@@ -56,7 +56,7 @@ impl Connection {
     }
 
     /// Gives the reason to the log, and to the client if the stream can take a frame.
-    fn dismiss(&self, why: Dismissal) {
+    fn dismiss(&self, why: CloseReason) {
         report(self.socket.peer_addr().ok(), why);
         if self.outbound.is_at_boundary() {
             offer(&self.socket, why.frame().bytes());
@@ -87,10 +87,10 @@ impl Connection {
     fn receive(
         &mut self,
         id: ConnectionId,
-        gate: &Gate,
+        handshake: &HandshakeConfig,
         now: Instant,
         sink: &mut dyn Sink,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         self.inbound.begin();
         loop {
             if let (Some(arrived), Some(pull)) = (self.arriving, self.pulls.front_mut()) {
@@ -117,9 +117,9 @@ impl Connection {
                     let pull = pull.ok_or(Malformed("data that was not asked for"))?;
                     pull.into.bytes_mut()[..frame.inline.len()].copy_from_slice(frame.inline);
                     self.arriving = Some(frame.inline.len());
-                } else if let Some(head) = self.session.receive(gate, id, &frame, sink)? {
+                } else if let Some(head) = self.session.receive(handshake, id, &frame, sink)? {
                     if self.session.is_denied() {
-                        return Err(LinkError::TokenWrong);
+                        return Err(ConnectionError::TokenWrong);
                     }
                     self.outbound.push(head, Outgoing::default());
                 }
@@ -135,8 +135,8 @@ fn transfer_of(fetch: &Fetch) -> Transfer {
 }
 
 pub struct TcpTransport {
-    gate: Gate,
-    doors: Arc<Doors<(TcpStream, Hello)>>,
+    handshake: HandshakeConfig,
+    accept_queues: Arc<AcceptQueues<(TcpStream, Hello)>>,
     poller: Poller,
     connections: Slab<Connection>,
     /// Those with frames to write and room in their socket.
@@ -146,10 +146,13 @@ pub struct TcpTransport {
 }
 
 impl TcpTransport {
-    pub fn new(gate: Gate, doors: Arc<Doors<(TcpStream, Hello)>>) -> io::Result<Self> {
+    pub fn new(
+        handshake: HandshakeConfig,
+        accept_queues: Arc<AcceptQueues<(TcpStream, Hello)>>,
+    ) -> io::Result<Self> {
         Ok(Self {
-            gate,
-            doors,
+            handshake,
+            accept_queues,
             poller: Poller::new()?,
             connections: Slab::new(),
             unflushed: Vec::with_capacity(MAX_CONNECTIONS),
@@ -159,15 +162,16 @@ impl TcpTransport {
 
     fn open(&mut self, socket: TcpStream, hello: &Hello, now: Instant, sink: &mut dyn Sink) {
         let has_place = |this: &Self| this.connections.len() < MAX_CONNECTIONS;
-        if !has_place(self) || self.gate.quota.room(Use::Basic) < CONNECTION_BYTES {
+        if !has_place(self) || self.handshake.quota.room(Use::Basic) < CONNECTION_BYTES {
             self.displace_a_stranger(sink);
         }
         let key = self.connections.vacant_key();
-        let charge = has_place(self).then(|| admit(&socket, &self.gate.quota, CONNECTION_BYTES)).flatten();
+        let charge =
+            has_place(self).then(|| admit(&socket, &self.handshake.quota, CONNECTION_BYTES)).flatten();
         let Some(_charge) = charge.filter(|_| self.poller.add(&socket, key, EventFlags::IN).is_ok()) else {
             return refuse(&socket, Refusal::Busy);
         };
-        let (session, challenge) = Session::begin(&self.gate, hello, now);
+        let (session, challenge) = Session::begin(&self.handshake, hello, now);
         offer(&socket, challenge.as_bytes());
         self.connections.insert(Connection {
             socket,
@@ -188,7 +192,7 @@ impl TcpTransport {
         if let Some((key, oldest)) =
             strangers.min_by_key(|(_, connection)| connection.session.pace.progressed)
         {
-            oldest.dismiss(Dismissal::Displaced);
+            oldest.dismiss(CloseReason::Displaced);
             self.close(key, sink);
         }
     }
@@ -207,7 +211,7 @@ impl TcpTransport {
         flags: EventFlags,
         now: Instant,
         sink: &mut dyn Sink,
-    ) -> Result<(), LinkError> {
+    ) -> Result<(), ConnectionError> {
         let connection = &mut self.connections[key];
         let mut was_waiting = connection.outbound.is_empty();
         if flags.contains(EventFlags::OUT) && connection.awaits_room {
@@ -216,7 +220,7 @@ impl TcpTransport {
             was_waiting = true;
         }
         if flags != EventFlags::OUT {
-            connection.receive(ConnectionId(key), &self.gate, now, sink)?;
+            connection.receive(ConnectionId(key), &self.handshake, now, sink)?;
         }
         if was_waiting && !connection.outbound.is_empty() {
             self.unflushed.push(key);
@@ -239,7 +243,7 @@ impl Transport for TcpTransport {
         while let Some(key) = self.doomed.pop() {
             self.close(key, sink);
         }
-        while let Some((socket, hello)) = self.doors.next(self.gate.worker) {
+        while let Some((socket, hello)) = self.accept_queues.next(self.handshake.worker) {
             self.open(socket, &hello, now, sink);
             busy = true;
         }
@@ -250,8 +254,8 @@ impl Transport for TcpTransport {
         while let Some((key, flags)) = self.poller.next() {
             if let Err(error) = self.serve(key, flags, now, sink) {
                 match error {
-                    LinkError::Malformed(rule) => self.connections[key].dismiss(rule.into()),
-                    LinkError::TokenWrong => self.connections[key].dismiss(Dismissal::Denied),
+                    ConnectionError::Malformed(rule) => self.connections[key].dismiss(rule.into()),
+                    ConnectionError::TokenWrong => self.connections[key].dismiss(CloseReason::Denied),
                     _ => tracing::debug!("closing a TCP connection: {error}"),
                 }
                 self.close(key, sink);
@@ -307,7 +311,7 @@ impl Transport for TcpTransport {
             let Connection { session, outbound, pulls, .. } = connection;
             let payloads = outbound.payloads().filter_map(|outgoing| outgoing.payload.as_mut());
             let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
-            if let Some(why) = session.pace.reclaim(now, allowance, &self.gate.quota, slices) {
+            if let Some(why) = session.pace.reclaim(now, allowance, &self.handshake.quota, slices) {
                 connection.dismiss(why);
                 self.doomed.push(key);
             }

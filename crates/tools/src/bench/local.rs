@@ -19,10 +19,10 @@ use crate::ToolError;
 use nvmerail_node::Node;
 use nvmerail_node::config::Config;
 use nvmerail_proto::checksum::chunk_digests;
-use nvmerail_proto::config::Seat;
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::limits::{CHUNK, narrow};
 use nvmerail_proto::wire::{Op, Remote, Reply, Request, RequestId, Status};
-use nvmerail_server::{ConnectionId, Fetch, PeerId, Sink, Transport};
+use nvmerail_server::{ClientId, ConnectionId, Fetch, Sink, Transport};
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::Slice;
 
@@ -35,7 +35,7 @@ struct Order {
 }
 
 struct Desk {
-    seat: Seat,
+    assignment: ShardAssignment,
     orders: Arc<ArrayQueue<Order>>,
     waker: Arc<Waker>,
 }
@@ -55,13 +55,17 @@ impl Local {
         let known = Arc::clone(&desks);
         let node = nvmerail_node::start_local(
             config,
-            Arc::new(move |seat: &Seat, waker| -> Vec<Box<dyn Transport>> {
+            Arc::new(move |assignment: &ShardAssignment, waker| -> Vec<Box<dyn Transport>> {
                 let orders = Arc::new(ArrayQueue::new(1));
-                known.lock().push(Desk { seat: seat.clone(), orders: Arc::clone(&orders), waker });
+                known.lock().push(Desk {
+                    assignment: assignment.clone(),
+                    orders: Arc::clone(&orders),
+                    waker,
+                });
                 vec![Box::new(Generator {
-                    way: Way { shard: seat.number, nic: None },
+                    way: Way { shard: assignment.number, nic: None },
                     orders,
-                    peer: None,
+                    client: None,
                     running: None,
                     fetches: Vec::new(),
                     name: Vec::new(),
@@ -92,7 +96,7 @@ impl Local {
     }
 
     fn shards(&self) -> impl Iterator<Item = &[Desk]> {
-        self.desks.chunk_by(|a, b| a.seat.number == b.seat.number)
+        self.desks.chunk_by(|a, b| a.assignment.number == b.assignment.number)
     }
 }
 
@@ -103,7 +107,7 @@ impl Target for Local {
     }
 
     fn tags(&self) -> Vec<String> {
-        self.shards().map(|desks| desks[0].seat.map.tag_for(desks[0].seat.number)).collect()
+        self.shards().map(|desks| desks[0].assignment.map.tag_for(desks[0].assignment.number)).collect()
     }
 
     fn run(&mut self, job: &Job) -> Result<Tally, ToolError> {
@@ -162,7 +166,7 @@ struct Running {
 struct Generator {
     way: Way,
     orders: Arc<ArrayQueue<Order>>,
-    peer: Option<PeerId>,
+    client: Option<ClientId>,
     running: Option<Running>,
     fetches: Vec<Fetch>,
     name: Vec<u8>,
@@ -171,7 +175,7 @@ struct Generator {
 
 impl Transport for Generator {
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
-        let peer = *self.peer.get_or_insert_with(|| sink.opened(ConnectionId(0)));
+        let client = *self.client.get_or_insert_with(|| sink.opened(ConnectionId(0)));
         if self.running.is_none() {
             let Some(Order { job, digests, report }) = self.orders.pop() else { return false };
             let (flights, ended) = (Slab::with_capacity(job.depth), Vec::with_capacity(job.depth));
@@ -207,7 +211,7 @@ impl Transport for Generator {
             };
             self.inline.resize(request.inline_len(), 0);
             pattern.fill(task.key, 0, &mut self.inline);
-            sink.request(peer, &request, &self.inline);
+            sink.request(client, &request, &self.inline);
             busy = true;
         }
         if let Some(finished) =

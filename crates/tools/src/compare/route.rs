@@ -78,8 +78,8 @@ impl Wishes {
         if self.is_local()? {
             return Ok(None);
         }
-        let seats = config.seats().map_err(NodeError::from)?;
-        if seats.is_some_and(|seats| seats[0].map.shards().len() > seats.len()) {
+        let assignments = config.assignments().map_err(NodeError::from)?;
+        if assignments.is_some_and(|assignments| assignments[0].map.shards().len() > assignments.len()) {
             return usage(
                 "a client would load the cluster's other nodes too; compare this node with --transport local",
             );

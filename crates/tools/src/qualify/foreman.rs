@@ -28,7 +28,7 @@ const STEPS_DEPTH: usize = 32;
 const STEPS_WORKERS: usize = 4;
 
 /// The CPUs that work on each of some drives.
-type Seats = Vec<Vec<usize>>;
+type Assignments = Vec<Vec<usize>>;
 
 pub struct Foreman<'a> {
     pub rig: &'a mut dyn Rig,
@@ -56,7 +56,7 @@ impl<'a> Foreman<'a> {
 
     /// Starts the first worker.
     pub fn get_ready(&mut self) -> Result<(), ToolError> {
-        self.seat(&[0], 1).map(drop)
+        self.assignment(&[0], 1).map(drop)
     }
 
     pub fn working_drives(&self) -> Vec<usize> {
@@ -68,8 +68,8 @@ impl<'a> Foreman<'a> {
     }
 
     /// Up to `each` CPUs for each drive. Drives share one only where there are too few to go round.
-    fn seat(&mut self, drives: &[usize], each: usize) -> Result<Seats, ToolError> {
-        let (mut seats, mut taken) = (vec![Vec::new(); drives.len()], Vec::<usize>::new());
+    fn assignment(&mut self, drives: &[usize], each: usize) -> Result<Assignments, ToolError> {
+        let (mut assignments, mut taken) = (vec![Vec::new(); drives.len()], Vec::<usize>::new());
         for (round, place) in (0..each.min(self.rig.most_workers()))
             .flat_map(|round| (0..drives.len()).map(move |place| (round, place)))
         {
@@ -78,28 +78,29 @@ impl<'a> Foreman<'a> {
             let mut refusal = None;
             let mut free = wanted.iter().copied().filter(|cpu| has_room && !taken.contains(cpu));
             let own = free.find(|&cpu| self.rig.hire(cpu).map_err(|why| refusal = Some(why)).is_ok());
-            let drives_on = |cpu: &usize| seats.iter().filter(|own: &&Vec<_>| own.contains(cpu)).count();
+            let drives_on =
+                |cpu: &usize| assignments.iter().filter(|own: &&Vec<_>| own.contains(cpu)).count();
             let shared = || wanted.iter().copied().filter(|cpu| taken.contains(cpu)).min_by_key(drives_on);
             match own.or_else(|| shared().filter(|_| round == 0)) {
-                Some(cpu) => seats[place].push(cpu),
+                Some(cpu) => assignments[place].push(cpu),
                 None if round == 0 => return Err(ToolError::Wrong(refusal.unwrap_or_default())),
                 None => {}
             }
             taken.extend(own);
         }
-        Ok(seats)
+        Ok(assignments)
     }
 
     /// Returns a tally for each drive.
     fn run(
         &mut self,
         tasks: Vec<(usize, Task)>,
-        seats: &Seats,
+        assignments: &Assignments,
         depth: usize,
     ) -> Result<Vec<Tally>, ToolError> {
         let (blocks, mut shares) = (self.blocks(), BTreeMap::<usize, Vec<Share>>::new());
         let mut totals: Vec<_> = tasks.iter().map(|(drive, _)| Tally::new(*drive)).collect();
-        for ((drive, task), cpus) in tasks.into_iter().zip(seats) {
+        for ((drive, task), cpus) in tasks.into_iter().zip(assignments) {
             let (task, is_file) = (Arc::new(task), self.rig.subjects()[drive].is_file);
             for (number, &cpu) in cpus.iter().enumerate() {
                 let depth = ((depth + number) / cpus.len()).min(self.depth_of_a_worker());
@@ -140,8 +141,8 @@ impl<'a> Foreman<'a> {
         let drives: Vec<_> = tasks.iter().map(|(drive, _)| *drive).collect();
         // A file system and the kernel's interrupts need a CPU too.
         let each = ((self.rig.most_workers() - 1) / drives.len().max(1)).clamp(1, STEPS_WORKERS);
-        let seats = self.seat(&drives, each)?;
-        self.run(tasks, &seats, STEPS_DEPTH)
+        let assignments = self.assignment(&drives, each)?;
+        self.run(tasks, &assignments, STEPS_DEPTH)
     }
 
     /// Runs a load on all of `drives` at once. `None` if one of them had to be abandoned.
@@ -153,21 +154,21 @@ impl<'a> Foreman<'a> {
         time: Duration,
     ) -> Result<Option<Vec<Measurement>>, ToolError> {
         let mut each = load.depth.div_ceil(self.depth_of_a_worker());
-        let (mut seats, mut is_trial) = (self.seat(drives, each)?, true);
+        let (mut assignments, mut is_trial) = (self.assignment(drives, each)?, true);
         loop {
             let (warm_up, time) =
                 if is_trial { (trial_time(time) / 4, trial_time(time)) } else { (warm_up, time) };
             let task =
                 |&drive: &usize| (drive, Task::timed(load, self.rig.subjects()[drive].pages, warm_up, time));
-            let tallies = self.run(drives.iter().map(task).collect(), &seats, load.depth)?;
+            let tallies = self.run(drives.iter().map(task).collect(), &assignments, load.depth)?;
             if tallies.iter().any(|tally| tally.faults.abandoned.is_some()) {
                 return Ok(None);
             }
             if tallies.iter().any(|tally| tally.busy_share >= SATURATED) {
                 each = load.depth.min(2 * each);
-                let more = self.seat(drives, each)?;
-                if more.concat().len() > seats.concat().len() {
-                    (seats, is_trial) = (more, true);
+                let more = self.assignment(drives, each)?;
+                if more.concat().len() > assignments.concat().len() {
+                    (assignments, is_trial) = (more, true);
                     continue;
                 }
             }
@@ -175,18 +176,18 @@ impl<'a> Foreman<'a> {
                 return Ok(Some(
                     tallies
                         .iter()
-                        .zip(&seats)
-                        .map(|(tally, own)| self.sum_up(load, tally, own, &seats))
+                        .zip(&assignments)
+                        .map(|(tally, own)| self.sum_up(load, tally, own, &assignments))
                         .collect(),
                 ));
             }
         }
     }
 
-    fn sum_up(&self, load: Load, tally: &Tally, own: &[usize], seats: &Seats) -> Measurement {
+    fn sum_up(&self, load: Load, tally: &Tally, own: &[usize], assignments: &Assignments) -> Measurement {
         let (workers, mut measurement) =
             (count(own.len(), "worker"), Measurement::new(load, tally, own.len(), None));
-        let is_shared = seats.iter().filter(|cpus| cpus.contains(&own[0])).count() > 1;
+        let is_shared = assignments.iter().filter(|cpus| cpus.contains(&own[0])).count() > 1;
         let route = self.rig.subjects()[tally.drive]
             .address
             .and_then(|address| Route::of(self.rig.topology(), address));

@@ -12,7 +12,7 @@ use super::conversation::Conversation;
 use super::greeting::Client;
 use super::output::USUAL_BACKLOG;
 use crate::ConnectionId;
-use nvmerail_proto::config::{Seat, Token};
+use nvmerail_proto::config::{ShardAssignment, Token};
 use nvmerail_proto::fuzz_input::Input;
 use nvmerail_proto::wire::MAX_INLINE;
 
@@ -56,7 +56,7 @@ fn converse(mut stream: &[u8], host: &Host, mut chance: Option<fastrand::Rng>) -
     let address = ([127, 0, 0, 1], 1).into();
     let mut conversation = Conversation::new(ConnectionId(0), Client::new(address, address, host));
     conversation.client.id = 1;
-    let (mut model, mut replies, mut is_broken) = (Model::new(&host.seat), Vec::new(), false);
+    let (mut model, mut replies, mut is_broken) = (Model::new(&host.assignment), Vec::new(), false);
     let mut up_to = |most: usize| {
         chance.as_mut().map_or(most, |chance| {
             if chance.bool() { chance.usize(..=most.min(9)) } else { chance.usize(..=most) }
@@ -114,8 +114,12 @@ fn skip_reply(bytes: &[u8]) -> Option<&[u8]> {
 pub fn redis(bytes: &[u8]) -> Vec<&'static str> {
     let (mut input, mut stream) = (Input(bytes), Vec::new());
     let shard = || vec!["redis://127.0.0.1:2".parse().unwrap()];
-    let seat = if input.one_in(4) { Seat::without_map([shard(), shard()]).remove(1) } else { Seat::alone() };
-    let host = Host { seat, password: input.one_in(8).then(|| Token::new("secret")) };
+    let assignment = if input.one_in(4) {
+        ShardAssignment::without_map([shard(), shard()]).remove(1)
+    } else {
+        ShardAssignment::alone()
+    };
+    let host = Host { assignment, password: input.one_in(8).then(|| Token::new("secret")) };
     let chance = fastrand::Rng::with_seed(u16::from_le_bytes(input.array()).into());
     while !input.is_empty() && stream.len() < 1 << 17 {
         stream.extend(command(&mut input));

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::resp::conversation::Conversation;
-use crate::{ConnectionId, Fetch, PeerId, Sink, Span};
-use nvmerail_proto::config::{Pages, Seat};
+use crate::{ClientId, ConnectionId, Fetch, Sink, Span};
+use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
 use nvmerail_proto::stats::NodeStatus;
 use nvmerail_proto::wire::{
@@ -37,7 +37,7 @@ struct Job {
 }
 
 pub struct Model<'a> {
-    seat: &'a Seat,
+    assignment: &'a ShardAssignment,
     values: BTreeMap<Vec<u8>, Vec<u8>>,
     jobs: VecDeque<Job>,
     is_open: bool,
@@ -52,8 +52,8 @@ fn planted() -> Work {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(seat: &'a Seat) -> Self {
-        Self { seat, values: BTreeMap::new(), jobs: VecDeque::new(), is_open: false }
+    pub fn new(assignment: &'a ShardAssignment) -> Self {
+        Self { assignment, values: BTreeMap::new(), jobs: VecDeque::new(), is_open: false }
     }
 
     pub fn assert_all_is_back(&self) {
@@ -131,12 +131,12 @@ impl<'a> Model<'a> {
 }
 
 impl Sink for Model<'_> {
-    fn opened(&mut self, _: ConnectionId) -> PeerId {
+    fn opened(&mut self, _: ConnectionId) -> ClientId {
         assert!(!std::mem::replace(&mut self.is_open, true));
-        PeerId(0)
+        ClientId(0)
     }
 
-    fn request(&mut self, _: PeerId, request: &Request<'_>, inline: &[u8]) {
+    fn request(&mut self, _: ClientId, request: &Request<'_>, inline: &[u8]) {
         assert!(self.is_open && (request.op == Op::List || self.check_key(request.key).is_ok()));
         let work = match (request.op, self.values.get(request.key)) {
             _ if request.key == b"error" => planted(),
@@ -162,7 +162,7 @@ impl Sink for Model<'_> {
         });
     }
 
-    fn renewed(&mut self, _: PeerId, _: Renewal) -> Result<(), Malformed> {
+    fn renewed(&mut self, _: ClientId, _: Renewal) -> Result<(), Malformed> {
         unreachable!("a Redis client sends no deadlines")
     }
 
@@ -173,7 +173,7 @@ impl Sink for Model<'_> {
             .map_or_else(planted, |slice| Work::Put([bytes, slice.bytes()].concat(), left - slice.size()));
     }
 
-    fn closed(&mut self, _: PeerId) {
+    fn closed(&mut self, _: ClientId) {
         assert!(std::mem::take(&mut self.is_open));
     }
 
@@ -182,7 +182,9 @@ impl Sink for Model<'_> {
     }
 
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
-        (self.seat.map.shard_of(key) == self.seat.number).then_some(()).ok_or(Status::Moved.because(""))
+        (self.assignment.map.shard_of(key) == self.assignment.number)
+            .then_some(())
+            .ok_or(Status::Moved.because(""))
     }
 
     fn key_count(&self) -> Result<u64, Failure> {

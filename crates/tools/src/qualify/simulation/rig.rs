@@ -143,14 +143,14 @@ impl Rig for Simulator {
         let slowdowns = self.slowdowns(&jobs);
         let run = |(_, job): &(usize, Job)| {
             let now = Cell::new(Instant::now());
-            let seat = Seat {
+            let assignment = ShardAssignment {
                 simulator: self,
                 slowdowns: &slowdowns,
                 now,
                 polls: Cell::new(0),
                 queues: RefCell::default(),
             };
-            worker::run(&mut &seat, &self.arena, &seat, job)
+            worker::run(&mut &assignment, &self.arena, &assignment, job)
         };
         Ok(jobs.iter().flat_map(run).collect())
     }
@@ -164,7 +164,7 @@ struct Queues {
 }
 
 /// One worker's view of the drives and of time.
-struct Seat<'a> {
+struct ShardAssignment<'a> {
     simulator: &'a Simulator,
     slowdowns: &'a BTreeMap<usize, f64>,
     now: Cell<Instant>,
@@ -172,7 +172,7 @@ struct Seat<'a> {
     queues: RefCell<Queues>,
 }
 
-impl Clock for Seat<'_> {
+impl Clock for ShardAssignment<'_> {
     fn now(&self) -> Instant {
         self.now.get()
     }
@@ -191,7 +191,7 @@ impl Clock for Seat<'_> {
     }
 }
 
-impl Device for &Seat<'_> {
+impl Device for &ShardAssignment<'_> {
     fn attach(&mut self, _: DriveId, _: &OpenDrive) -> Result<(), DeviceError> {
         unreachable!("its drives are there from the start")
     }

@@ -8,7 +8,7 @@ use crate::HANDSHAKE_LIMIT;
 use nvmerail_proto::wire::{Head, Kind, Malformed};
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum Dismissal {
+pub enum CloseReason {
     #[error("{0}; use a client that follows docs/protocol.md, and check the network")]
     Broke(#[from] Malformed),
     #[error("it did not prove the token; give it the file that `token_file` names")]
@@ -31,7 +31,7 @@ pub enum Dismissal {
     OverTheBudget,
 }
 
-impl Dismissal {
+impl CloseReason {
     /// The connection's last frame.
     pub fn frame(self) -> Head {
         match self {

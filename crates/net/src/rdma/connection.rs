@@ -16,9 +16,9 @@ use super::cm::{Channel, Event, EventKind, Id};
 use super::lease::{Lease, Release, lost};
 use super::queue_pair::{Endpoint, SEND_DEPTH, Work};
 use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with};
-use crate::link::{Greeter, Loans, Recipient};
+use crate::connection::{ClientHandshake, Loans, Recipient};
 use crate::rdma::queue_pair;
-use crate::{Link, LinkError};
+use crate::{ClientConnection, ConnectionError};
 use nvmerail_proto::config::RdmaConfig;
 use nvmerail_proto::os_error::is_out_of_descriptors;
 use nvmerail_proto::wire::{
@@ -54,34 +54,34 @@ impl RdmaDialer {
     pub fn dial(
         &self,
         node: SocketAddr,
-        greeter: &Greeter<'_>,
-    ) -> Result<(Box<dyn Link>, Welcome), LinkError> {
-        let channel = Channel::new().map_err(LinkError::NoRdma)?;
-        let id = Id::new(&channel, self.settings.traffic_class).map_err(LinkError::NoRdma)?;
-        id.resolve_address(greeter.from, node, RESOLVE_LIMIT).map_err(|cause| {
+        handshake: &ClientHandshake<'_>,
+    ) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
+        let channel = Channel::new().map_err(ConnectionError::NoRdma)?;
+        let id = Id::new(&channel, self.settings.traffic_class).map_err(ConnectionError::NoRdma)?;
+        id.resolve_address(handshake.from, node, RESOLVE_LIMIT).map_err(|cause| {
             if is_out_of_descriptors(&cause) || cause.kind() == io::ErrorKind::OutOfMemory {
                 return cause;
             }
             io::Error::other(format!("no RDMA NIC reaches that address ({cause}); check `rdma link`"))
         })?;
-        next_step(&channel, greeter)?;
+        next_step(&channel, handshake)?;
         id.resolve_route(RESOLVE_LIMIT)?;
-        next_step(&channel, greeter)?;
+        next_step(&channel, handshake)?;
 
         let (domain, receives) = (self.domain_of(&id)?, REPLY_WINDOW as usize + 1);
         let completions = CompletionQueue::new(&domain, receives + SEND_DEPTH)?;
-        let mut endpoint =
-            Endpoint::new(id, &completions, receives, 0).map_err(|(_, cause)| LinkError::Register(cause))?;
+        let mut endpoint = Endpoint::new(id, &completions, receives, 0)
+            .map_err(|(_, cause)| ConnectionError::Register(cause))?;
         (0..receives).try_for_each(|slot| endpoint.post_receive(slot))?;
-        endpoint.id.connect(greeter.hello.as_bytes(), domain.reads_in)?;
-        let transcript = greeter.answer(&next_step(&channel, greeter)?)?;
+        endpoint.id.connect(handshake.hello.as_bytes(), domain.reads_in)?;
+        let transcript = handshake.answer(&next_step(&channel, handshake)?)?;
 
         endpoint.stage_send(transcript.proof().bytes(), &[]);
         let signals = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         epoll::add(&signals, completions.fd(), EventData::new_u64(0), EventFlags::IN)
             .map_err(io::Error::from)?;
-        let mut link = RdmaLink {
-            chosen_port: greeter.from.map(|_| endpoint.id.port()),
+        let mut link = RdmaConnection {
+            chosen_port: handshake.from.map(|_| endpoint.id.port()),
             queues: domain.nic.lease(Queues { endpoint, completions }),
             domain: Arc::downgrade(&domain),
             signals,
@@ -96,7 +96,7 @@ impl RdmaDialer {
         loop {
             link.arm();
             let any = link.exchange(|_, frame| {
-                Greeter::conclude(&transcript, frame).map(|found| welcome = Some(found))
+                ClientHandshake::conclude(&transcript, frame).map(|found| welcome = Some(found))
             })?;
             if let Some(welcome) = welcome {
                 return Ok((Box::new(link), welcome));
@@ -104,14 +104,17 @@ impl RdmaDialer {
             if !any {
                 let mut watch = Watch::default();
                 link.watch(&mut watch);
-                greeter.sleep(watch)?;
+                handshake.sleep(watch)?;
             }
         }
     }
 }
 
 /// Waits for the next step of connecting, and returns the private data that came with it.
-fn next_step(channel: &Arc<Channel>, greeter: &Greeter<'_>) -> Result<[u8; GREETING], LinkError> {
+fn next_step(
+    channel: &Arc<Channel>,
+    handshake: &ClientHandshake<'_>,
+) -> Result<[u8; GREETING], ConnectionError> {
     loop {
         if let Some(event) = channel.next() {
             return match event.kind {
@@ -125,7 +128,7 @@ fn next_step(channel: &Arc<Channel>, greeter: &Greeter<'_>) -> Result<[u8; GREET
         }
         let mut watch = Watch::default();
         watch.readable(channel.fd());
-        greeter.sleep(watch)?;
+        handshake.sleep(watch)?;
     }
 }
 
@@ -149,7 +152,7 @@ struct Attachment {
     _registration: Lease<Registration>,
 }
 
-struct RdmaLink {
+struct RdmaConnection {
     /// Set if the caller chose the NIC. It may have others, so a link that is down is not waited out.
     chosen_port: Option<u8>,
     queues: Lease<Queues>,
@@ -165,7 +168,7 @@ struct RdmaLink {
     events_due: bool,
 }
 
-impl RdmaLink {
+impl RdmaConnection {
     fn remote_key(&self, region: &Region) -> Option<u32> {
         let attachments = region.attachments();
         let mut ours = attachments.iter().filter_map(|attached| attached.downcast_ref::<Attachment>());
@@ -192,13 +195,13 @@ impl RdmaLink {
 
     fn exchange(
         &mut self,
-        mut on_frame: impl FnMut(&mut Loans, &Frame<'_>) -> Result<(), LinkError>,
-    ) -> Result<bool, LinkError> {
+        mut on_frame: impl FnMut(&mut Loans, &Frame<'_>) -> Result<(), ConnectionError>,
+    ) -> Result<bool, ConnectionError> {
         let sent = self.send();
         let Queues { endpoint, completions } = &mut *self.queues.get()?;
         let mut outcome = Ok(());
         let count = completions.poll(|completion| {
-            let mut handle = || -> Result<(), LinkError> {
+            let mut handle = || -> Result<(), ConnectionError> {
                 let len = completion.outcome.map_err(failed_with)?;
                 match queue_pair::decode(completion.id).1 {
                     Work::Send { through } => drop(endpoint.complete(through)),
@@ -219,7 +222,7 @@ impl RdmaLink {
         outcome?;
         // Only with nothing else to take, so that replies which came before a disconnect count.
         if count > 0 {
-            return sent.map(|_| true).map_err(LinkError::from);
+            return sent.map(|_| true).map_err(ConnectionError::from);
         }
         if completions.is_dead() {
             return Err(lost().into());
@@ -229,21 +232,21 @@ impl RdmaLink {
         }
         match std::mem::take(&mut self.events_due).then(|| self.channel.next()).flatten() {
             Some(Event { kind: EventKind::Ended(why), .. }) => Err(why.into()),
-            Some(_) => Err(LinkError::Closed),
+            Some(_) => Err(ConnectionError::Closed),
             None => Ok(sent?),
         }
     }
 }
 
-impl Link for RdmaLink {
-    fn register(&mut self, region: &Arc<Region>) -> Result<(), LinkError> {
+impl ClientConnection for RdmaConnection {
+    fn register(&mut self, region: &Arc<Region>) -> Result<(), ConnectionError> {
         if self.remote_key(region).is_some() {
             return Ok(());
         }
         let domain = Arc::clone(&self.queues.get()?.completions.domain);
         // SAFETY: a region drops its attachments before its memory, and a lease ends with its holder.
         let registration = unsafe { Registration::new(&domain, region, Use::ClientBuffers) };
-        let registration = registration.map_err(LinkError::Register)?;
+        let registration = registration.map_err(ConnectionError::Register)?;
         let mut attachments = region.attachments();
         let is_stale = |ours: &Attachment| ours.domain.strong_count() == 0;
         attachments.retain(|attached| !attached.downcast_ref().is_some_and(is_stale));
@@ -270,10 +273,10 @@ impl Link for RdmaLink {
         self.unsent.push_back((renewal.encode(), renewal.id, 0));
     }
 
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
         self.exchange(|loans, frame| {
             if frame.kind != Kind::Reply {
-                return Err(LinkError::unexpected(frame));
+                return Err(ConnectionError::unexpected(frame));
             }
             deliver(loans.deliver(Reply::decode(frame)?, frame.inline)?)?;
             Ok(())
@@ -298,7 +301,7 @@ impl Link for RdmaLink {
     }
 }
 
-impl Drop for RdmaLink {
+impl Drop for RdmaConnection {
     fn drop(&mut self) {
         if !self.queues.end() {
             // The node could still write to them.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::Control;
 use super::error::Cause;
-use super::replace::{Ward, listed_as, nothing_to_join};
+use super::replace::{DriveReplacer, listed_as, nothing_to_join};
 use crate::config::Config;
-use crate::worker::{Order, Team};
+use crate::worker::{Order, ShardState};
 use nvmerail_device::Drives;
 use nvmerail_proto::wire::{Replacement, Status};
 use nvmerail_sys::host::ceiling::{Ceiling, Hardware, Source};
@@ -16,45 +16,49 @@ use nvmerail_sys::host::pci::Route;
 use nvmerail_sys::host::port::Port;
 use nvmerail_sys::host::topology::Topology;
 
-pub(super) struct Keeper {
+pub(super) struct AdminThread {
     config: Config,
     control: Arc<Control>,
-    shards: Vec<(Arc<Team>, Option<Ward>)>,
+    shards: Vec<(Arc<ShardState>, Option<DriveReplacer>)>,
 }
 
-impl Keeper {
+impl AdminThread {
     pub fn new(config: Config, control: Arc<Control>) -> Self {
         Self { config, control, shards: Vec::new() }
     }
 
     /// In the order of the config.
-    pub fn add_shard(&mut self, team: Arc<Team>, drives: Arc<Drives>) {
-        let newest = team.shard.holders().next().map(|(_, drive)| drive.superblock.clone());
+    pub fn add_shard(&mut self, shared: Arc<ShardState>, drives: Arc<Drives>) {
+        let newest = shared.shard.holders().next().map(|(_, drive)| drive.superblock.clone());
         let control = Arc::clone(&self.control);
-        let ward = newest.map(|newest| Ward { team: Arc::clone(&team), drives, control, newest });
-        self.shards.push((team, ward));
+        let replacer =
+            newest.map(|newest| DriveReplacer { shared: Arc::clone(&shared), drives, control, newest });
+        self.shards.push((shared, replacer));
     }
 
     pub fn close_failed_drives(&self) {
-        self.shards.iter().filter_map(|(_, ward)| ward.as_ref()).for_each(Ward::close_failed_drives);
+        self.shards
+            .iter()
+            .filter_map(|(_, replacer)| replacer.as_ref())
+            .for_each(DriveReplacer::close_failed_drives);
     }
 
     /// An order may come through any shard, whichever the drive belongs to.
     pub fn carry_out_orders(&mut self) {
         for shard in 0..self.shards.len() {
             while let Some((order, requester)) = self.shards[shard].0.next_order() {
-                let team = Arc::clone(&self.shards[shard].0);
+                let shared = Arc::clone(&self.shards[shard].0);
                 match order {
                     Order::Replace(order) => {
                         let outcome = self.reread_config().and_then(|config| self.replace(&config, &order));
-                        team.answer(
+                        shared.answer(
                             requester,
                             outcome.map_err(|cause| Status::Io.because(cause.to_string())),
                         );
                     }
                     Order::Survey { hosts, capacity } => {
                         let document = serde_json::json!(self.survey(shard, &hosts)).to_string();
-                        team.answer_survey(requester, document.into_bytes(), capacity);
+                        shared.answer_survey(requester, document.into_bytes(), capacity);
                     }
                 }
             }
@@ -70,8 +74,12 @@ impl Keeper {
             [card] => (name, Route::of(&topology, card)),
             _ => (name, None),
         };
-        let routes: Vec<_> =
-            self.shards[shard].1.iter().flat_map(|ward| ward.drives.attachments()).map(route).collect();
+        let routes: Vec<_> = self.shards[shard]
+            .1
+            .iter()
+            .flat_map(|replacer| replacer.drives.attachments())
+            .map(route)
+            .collect();
         let sources: Vec<_> =
             routes.iter().map(|(name, route)| Source::drive(name, route.as_ref())).collect();
         Hardware {
@@ -100,7 +108,10 @@ impl Keeper {
     /// Returns the position that the drive took.
     pub fn replace(&mut self, config: &Config, order: &Replacement) -> Result<usize, Cause> {
         let listed = listed_as(config, order)?;
-        let (team, ward) = &mut self.shards[listed.0];
-        ward.as_mut().ok_or_else(|| nothing_to_join(team.seat.number))?.replace(config, listed, order)
+        let (shared, replacer) = &mut self.shards[listed.0];
+        replacer
+            .as_mut()
+            .ok_or_else(|| nothing_to_join(shared.assignment.number))?
+            .replace(config, listed, order)
     }
 }

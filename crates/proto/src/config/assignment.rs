@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::{Address, ClusterMap, MapShard};
-use crate::slots::{Duty, SlotSet};
+use crate::slots::{RecordedSlots, SlotSet};
 
 /// One shard's place in a map.
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct ShardAssignment {
     pub map: Arc<ClusterMap>,
     pub number: usize,
 }
 
-impl Seat {
+impl ShardAssignment {
     /// For each shard of a node that has no map file, given its addresses.
     pub fn without_map(shards: impl IntoIterator<Item = Vec<Address>>) -> Vec<Self> {
         let map = Arc::new(ClusterMap::own(shards));
@@ -22,9 +22,9 @@ impl Seat {
     /// That of the only shard there is.
     #[cfg(any(test, feature = "testing"))]
     pub fn alone() -> Self {
-        static SEAT: std::sync::LazyLock<Seat> =
-            std::sync::LazyLock::new(|| Seat::without_map([Vec::new()]).remove(0));
-        SEAT.clone()
+        static ASSIGNMENT: std::sync::LazyLock<ShardAssignment> =
+            std::sync::LazyLock::new(|| ShardAssignment::without_map([Vec::new()]).remove(0));
+        ASSIGNMENT.clone()
     }
 
     pub fn shard(&self) -> &MapShard {
@@ -35,8 +35,8 @@ impl Seat {
         &self.shard().slots
     }
 
-    pub fn duty(&self) -> Duty {
-        Duty { slots: self.slots().clone(), division: self.division() }
+    pub fn recorded_slots(&self) -> RecordedSlots {
+        RecordedSlots { slots: self.slots().clone(), division: self.division() }
     }
 
     pub fn division(&self) -> u64 {

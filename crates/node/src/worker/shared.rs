@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::message::{Answer, Message, Order, Requester};
 use super::stopwatch::{StageCounters, StageTimes};
 use nvmerail_device::{DeviceError, DriveId, OpenDrive};
-use nvmerail_proto::config::{Seat, WhenFull};
+use nvmerail_proto::config::{ShardAssignment, WhenFull};
 use nvmerail_proto::limits::{MAX_MOUNTS, narrow};
 use nvmerail_proto::stats::{
     Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic,
@@ -62,9 +62,9 @@ impl Halt {
     }
 }
 
-pub struct Team {
+pub struct ShardState {
     pub shard: Shard,
-    pub seat: Seat,
+    pub assignment: ShardAssignment,
     pub when_full: WhenFull,
     pub halt: Halt,
     /// Where the shard's clock starts.
@@ -74,11 +74,11 @@ pub struct Team {
     orders: SegQueue<(Order, Requester)>,
 }
 
-impl Team {
+impl ShardState {
     /// `wakers` has one entry for each worker.
     pub fn new(
         shard: Shard,
-        seat: Seat,
+        assignment: ShardAssignment,
         when_full: WhenFull,
         wakers: &[Arc<Waker>],
         reporter: Reporter,
@@ -98,7 +98,7 @@ impl Team {
         let members = wakers.iter().map(member).collect();
         Self {
             shard,
-            seat,
+            assignment,
             when_full,
             halt: Halt::default(),
             epoch,

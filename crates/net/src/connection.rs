@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::LinkError;
+use crate::ConnectionError;
 use nvmerail_proto::config::{Address, Token};
 use nvmerail_proto::wire::{
     CREDITS, Challenge, Frame, Hello, Kind, Malformed, Renewal, Reply, Request, RequestId, Transcript,
@@ -32,9 +32,9 @@ impl Delivery<'_> {
 pub type Recipient<'a> = dyn FnMut(Delivery<'_>) -> Result<(), Malformed> + 'a;
 
 /// A link holds a request's buffer for as long as the network may touch it.
-pub trait Link: Send {
+pub trait ClientConnection: Send {
     /// Makes buffers of this region usable. It does nothing the second time.
-    fn register(&mut self, _region: &Arc<Region>) -> Result<(), LinkError> {
+    fn register(&mut self, _region: &Arc<Region>) -> Result<(), ConnectionError> {
         Ok(())
     }
 
@@ -45,7 +45,7 @@ pub trait Link: Send {
     fn renew(&mut self, renewal: Renewal);
 
     /// Sends what is queued and delivers what has arrived. Returns whether anything moved.
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError>;
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError>;
 
     /// Asks for a signal at the next event. One more `poll` must come before the sleep.
     fn arm(&mut self) {}
@@ -110,34 +110,34 @@ pub struct Call {
 }
 
 /// The client's half of one handshake.
-pub(crate) struct Greeter<'a> {
+pub(crate) struct ClientHandshake<'a> {
     pub hello: Hello,
     pub from: Option<SocketAddr>,
     pub deadline: Instant,
     pub token: Option<&'a Token>,
 }
 
-impl Greeter<'_> {
-    pub fn answer(&self, challenge: &[u8]) -> Result<Transcript, LinkError> {
+impl ClientHandshake<'_> {
+    pub fn answer(&self, challenge: &[u8]) -> Result<Transcript, ConnectionError> {
         let challenge = Challenge::decode(challenge)?;
         match (challenge.refusal(), challenge.wants_token(), self.token) {
             (Some(refusal), ..) => Err(refusal.into()),
-            (_, true, None) => Err(LinkError::TokenWanted),
-            (_, false, Some(_)) => Err(LinkError::TokenUnwanted),
+            (_, true, None) => Err(ConnectionError::TokenWanted),
+            (_, false, Some(_)) => Err(ConnectionError::TokenUnwanted),
             _ => Ok(Transcript::new(self.token, &self.hello, &challenge)),
         }
     }
 
-    pub fn conclude(transcript: &Transcript, frame: &Frame<'_>) -> Result<Welcome, LinkError> {
+    pub fn conclude(transcript: &Transcript, frame: &Frame<'_>) -> Result<Welcome, ConnectionError> {
         match frame.kind {
             Kind::Welcome => Ok(transcript.read_welcome(frame)?),
-            Kind::Denied => Err(LinkError::TokenWrong),
-            _ => Err(LinkError::unexpected(frame)),
+            Kind::Denied => Err(ConnectionError::TokenWrong),
+            _ => Err(ConnectionError::unexpected(frame)),
         }
     }
 
-    pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), LinkError> {
-        watch.sleep(self.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::TimedOut)?);
+    pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), ConnectionError> {
+        watch.sleep(self.deadline.checked_duration_since(Instant::now()).ok_or(ConnectionError::TimedOut)?);
         Ok(())
     }
 }

@@ -9,16 +9,16 @@ use socket2::{Domain, SockRef, Socket, Type};
 use zerocopy::IntoBytes;
 
 use super::stream::{Inbound, Outbound};
-use crate::link::{Greeter, Loans, Recipient};
+use crate::connection::{ClientHandshake, Loans, Recipient};
 use crate::socket::{configure, moved};
-use crate::{Link, LinkError};
+use crate::{ClientConnection, ConnectionError};
 use nvmerail_proto::wire::{
     CREDITS, Challenge, GREETING, Hello, Kind, Malformed, Renewal, Reply, Request, Transfer, Welcome,
 };
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Buffer;
 
-struct TcpLink {
+struct TcpConnection {
     socket: TcpStream,
     inbound: Inbound,
     /// Each frame's payload is a part of a request's buffer.
@@ -30,10 +30,13 @@ struct TcpLink {
     unsent: [usize; CREDITS],
 }
 
-pub fn dial(node: SocketAddr, greeter: &Greeter<'_>) -> Result<(Box<dyn Link>, Welcome), LinkError> {
-    let limit = greeter.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::TimedOut)?;
+pub fn dial(
+    node: SocketAddr,
+    handshake: &ClientHandshake<'_>,
+) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
+    let limit = handshake.deadline.checked_duration_since(Instant::now()).ok_or(ConnectionError::TimedOut)?;
     let socket = Socket::new(Domain::for_address(node), Type::STREAM, None)?;
-    greeter.from.map_or(Ok(()), |from| socket.bind(&from.into()))?;
+    handshake.from.map_or(Ok(()), |from| socket.bind(&from.into()))?;
     socket.connect_timeout(&node.into(), limit)?;
     let mut socket = TcpStream::from(socket);
     configure(&socket)?;
@@ -42,10 +45,10 @@ pub fn dial(node: SocketAddr, greeter: &Greeter<'_>) -> Result<(Box<dyn Link>, W
     let wait = |socket: &TcpStream| {
         let mut watch = Watch::default();
         watch.readable(socket.as_fd());
-        greeter.sleep(watch)
+        handshake.sleep(watch)
     };
 
-    send(&socket, greeter.hello.as_bytes())?;
+    send(&socket, handshake.hello.as_bytes())?;
     let (mut challenge, mut received) = ([0; GREETING], 0);
     while received < GREETING {
         wait(&socket)?;
@@ -54,29 +57,35 @@ pub fn dial(node: SocketAddr, greeter: &Greeter<'_>) -> Result<(Box<dyn Link>, W
             Challenge::decode(&challenge)?;
         }
     }
-    let transcript = greeter.answer(&challenge)?;
+    let transcript = handshake.answer(&challenge)?;
     send(&socket, transcript.proof().bytes())?;
 
     let mut inbound = Inbound::new();
     let welcome = loop {
         if let Some(frame) = inbound.frame()? {
-            break Greeter::conclude(&transcript, &frame)?;
+            break ClientHandshake::conclude(&transcript, &frame)?;
         }
         wait(&socket)?;
         inbound.begin();
         inbound.fill(&socket).map_err(closed)?;
     };
     let outbound = Outbound::with_capacity(CREDITS);
-    let link =
-        TcpLink { socket, inbound, outbound, loans: Loans::default(), arriving: None, unsent: [0; CREDITS] };
+    let link = TcpConnection {
+        socket,
+        inbound,
+        outbound,
+        loans: Loans::default(),
+        arriving: None,
+        unsent: [0; CREDITS],
+    };
     Ok((Box::new(link), welcome))
 }
 
-fn closed(error: io::Error) -> LinkError {
-    if error.kind() == io::ErrorKind::UnexpectedEof { LinkError::Closed } else { error.into() }
+fn closed(error: io::Error) -> ConnectionError {
+    if error.kind() == io::ErrorKind::UnexpectedEof { ConnectionError::Closed } else { error.into() }
 }
 
-impl TcpLink {
+impl TcpConnection {
     fn write(&mut self) -> io::Result<bool> {
         if self.outbound.is_empty() {
             return Ok(false);
@@ -90,7 +99,7 @@ impl TcpLink {
         Ok(written.bytes > 0)
     }
 
-    fn read(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
+    fn read(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
         self.inbound.begin();
         let mut any = false;
         loop {
@@ -123,7 +132,7 @@ impl TcpLink {
                         self.unsent[part.id.index()] += 1;
                         self.outbound.push(part.encode(Kind::Data), part);
                     }
-                    _ => return Err(LinkError::unexpected(&frame)),
+                    _ => return Err(ConnectionError::unexpected(&frame)),
                 }
             } else if self.inbound.fill(&self.socket).map_err(closed)? == 0 {
                 return Ok(any);
@@ -133,7 +142,7 @@ impl TcpLink {
     }
 }
 
-impl Link for TcpLink {
+impl ClientConnection for TcpConnection {
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
         self.loans.lend(request.id, buffer);
         self.unsent[request.id.index()] += 1;
@@ -146,7 +155,7 @@ impl Link for TcpLink {
         self.outbound.push(renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, LinkError> {
+    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
         // Read even if the write failed: what came before the break still counts, and may say why.
         let wrote = self.write();
         Ok(self.read(deliver)? || wrote?)

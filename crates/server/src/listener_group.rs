@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::{Binding, Gate, ListenError, Transport};
+use crate::{Binding, HandshakeConfig, ListenError, Transport};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Arena;
 
@@ -21,9 +21,10 @@ pub trait Acceptor: Send {
 }
 
 /// What the listeners of one scheme share with the workers.
-pub trait Entrance: Send + Sync {
+pub trait ListenerGroup: Send + Sync {
     fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError>;
 
     /// Must be called on the worker's own thread.
-    fn transport(&self, gate: Gate, arena: &Arena) -> Result<Box<dyn Transport>, ListenError>;
+    fn transport(&self, handshake: HandshakeConfig, arena: &Arena)
+    -> Result<Box<dyn Transport>, ListenError>;
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nvmerail_proto::config::{Address, ClusterMap, ConfigError, MapShard, Seat};
+use nvmerail_proto::config::{Address, ClusterMap, ConfigError, MapShard, ShardAssignment};
 use nvmerail_proto::text::count;
 
 use super::Config;
@@ -11,25 +11,29 @@ impl Config {
     /// Reads the map that `cluster.map` names, and checks that this node is in it.
     #[doc(hidden)]
     pub fn cluster_map(&self) -> Result<Option<ClusterMap>, ConfigError> {
-        Ok(self.seats()?.map(|seats| ClusterMap::clone(&seats[0].map)))
+        Ok(self.assignments()?.map(|assignments| ClusterMap::clone(&assignments[0].map)))
     }
 
     /// The number of each of its shards, as `status` shows it.
     #[doc(hidden)]
     pub fn shard_numbers(&self) -> Result<Vec<usize>, ConfigError> {
-        let numbers = |seats: Vec<Seat>| seats.iter().map(|seat| seat.number).collect();
-        Ok(self.seats()?.map_or_else(|| (0..self.shards.len()).collect(), numbers))
+        let numbers = |assignments: Vec<ShardAssignment>| {
+            assignments.iter().map(|assignment| assignment.number).collect()
+        };
+        Ok(self.assignments()?.map_or_else(|| (0..self.shards.len()).collect(), numbers))
     }
 
     /// One for each shard, or `None` if the node has no map file.
     #[doc(hidden)]
-    pub fn seats(&self) -> Result<Option<Vec<Seat>>, ConfigError> {
+    pub fn assignments(&self) -> Result<Option<Vec<ShardAssignment>>, ConfigError> {
         let Some(path) = &self.cluster.map else { return Ok(None) };
         self.validate()?;
         let map = Arc::new(ClusterMap::load(path)?);
         let numbers =
             self.find_in(&map).map_err(|problem| ConfigError::Map { path: Some(path.clone()), problem })?;
-        Ok(Some(numbers.into_iter().map(|number| Seat { map: Arc::clone(&map), number }).collect()))
+        Ok(Some(
+            numbers.into_iter().map(|number| ShardAssignment { map: Arc::clone(&map), number }).collect(),
+        ))
     }
 
     fn find_in(&self, map: &ClusterMap) -> Result<Vec<usize>, String> {

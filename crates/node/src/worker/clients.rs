@@ -1,0 +1,115 @@
+//! The worker's record of each client connection. It outlives the connection until its requests end.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::slot::{Caller, SlotId};
+use nvmerail_proto::wire::RequestId;
+use nvmerail_server::{ClientId, ConnectionId};
+use nvmerail_sys::memory::Account;
+
+pub struct ClientState {
+    pub transport: usize,
+    /// `None` once it has closed.
+    pub connection: Option<ConnectionId>,
+    pub account: Account,
+    requests: usize,
+    /// Where replies leave in order: the requests that still need memory, of which only the first runs.
+    /// A later one could otherwise hold, until its turn, what an earlier one needs to finish.
+    line: VecDeque<SlotId>,
+    /// The writes that wait for a new deadline.
+    late: Vec<(RequestId, SlotId)>,
+}
+
+#[derive(Default)]
+pub struct Clients {
+    all: Slab<ClientState>,
+    /// How many have requests.
+    active: usize,
+}
+
+impl Clients {
+    pub fn open(&mut self, transport: usize, connection: ConnectionId) -> ClientId {
+        ClientId(self.all.insert(ClientState {
+            transport,
+            connection: Some(connection),
+            account: Account::default(),
+            requests: 0,
+            line: VecDeque::new(),
+            late: Vec::new(),
+        }))
+    }
+
+    pub fn get(&self, client: ClientId) -> &ClientState {
+        &self.all[client.0]
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn active(&self) -> usize {
+        self.active
+    }
+
+    pub fn request_began(&mut self, client: ClientId) {
+        self.active += usize::from(self.get(client).requests == 0);
+        self.all[client.0].requests += 1;
+    }
+
+    /// Returns whether it is the first.
+    pub fn join_line(&mut self, client: ClientId, slot: SlotId) -> bool {
+        self.all[client.0].line.push_back(slot);
+        self.get(client).line.len() == 1
+    }
+
+    /// Returns the request that is the first now.
+    pub fn leave_line(&mut self, client: ClientId) -> Option<SlotId> {
+        self.all[client.0].line.pop_front();
+        self.get(client).line.front().copied()
+    }
+
+    pub fn request_ended(&mut self, client: ClientId) {
+        self.all[client.0].requests -= 1;
+        self.active -= usize::from(self.get(client).requests == 0);
+        self.forget_if_done(client);
+    }
+
+    pub fn await_renewal(&mut self, caller: &Caller, slot: SlotId) {
+        self.all[caller.client.0].late.push((caller.id, slot));
+    }
+
+    /// `None` if no write with that id was waiting for one.
+    pub fn take_renewed(&mut self, client: ClientId, id: RequestId) -> Option<SlotId> {
+        let late = &mut self.all[client.0].late;
+        Some(late.swap_remove(late.iter().position(|(own, _)| *own == id)?).1)
+    }
+
+    pub fn late_writes(&self) -> impl Iterator<Item = SlotId> {
+        self.all.iter().flat_map(|(_, client)| &client.late).map(|(_, slot)| *slot)
+    }
+
+    /// Returns the writes whose new deadline will now never come.
+    pub fn close(&mut self, client: ClientId) -> impl Iterator<Item = SlotId> + use<> {
+        let late = std::mem::take(&mut self.all[client.0].late);
+        self.all[client.0].connection = None;
+        self.forget_if_done(client);
+        late.into_iter().map(|(_, slot)| slot)
+    }
+
+    fn forget_if_done(&mut self, client: ClientId) {
+        if self.get(client).connection.is_none() && self.get(client).requests == 0 {
+            self.all.remove(client.0);
+        }
+    }
+
+    /// Starts every account anew, since a failed drive may keep buffers for as long as it likes.
+    pub fn forgive(&mut self) {
+        self.all.iter_mut().for_each(|(_, client)| client.account = Account::default());
+    }
+
+    pub fn hold_nothing(&self) -> bool {
+        self.all.iter().all(|(_, client)| client.account.held() == 0)
+    }
+}
