@@ -10,6 +10,7 @@ pub mod config;
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzz_input;
 pub mod limits;
+pub mod offset;
 pub mod os_error;
 pub mod placement;
 pub mod slots;

@@ -67,3 +67,7 @@ impl RequestId {
         self.0 as usize
     }
 }
+
+/// The number of a worker within its shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WorkerId(pub usize);
