@@ -8,4 +8,4 @@ mod simulation;
 mod worker;
 
 pub use lifecycle::*;
-pub use worker::{Stage, StageTimes};
+pub use worker::{LoopPhase, PhaseTimes};

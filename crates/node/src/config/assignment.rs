@@ -29,42 +29,44 @@ impl Config {
         let Some(path) = &self.cluster.map else { return Ok(None) };
         self.validate()?;
         let map = Arc::new(ClusterMap::load(path)?);
-        let numbers =
-            self.find_in(&map).map_err(|problem| ConfigError::Map { path: Some(path.clone()), problem })?;
+        let numbers = self.find_in(&map)?;
         Ok(Some(
             numbers.into_iter().map(|number| ShardAssignment { map: Arc::clone(&map), number }).collect(),
         ))
     }
 
-    fn find_in(&self, map: &ClusterMap) -> Result<Vec<usize>, String> {
+    fn find_in(&self, map: &ClusterMap) -> Result<Vec<usize>, ConfigError> {
+        let unfit = |problem| Err(ConfigError::Map { path: self.cluster.map.clone(), problem });
         let nodes = map.nodes().join(", ");
         let listens_at = |address: &Address| self.shards.iter().any(|shard| shard.listen.contains(address));
         let by_address = map.shards().iter().find(|shard| shard.addresses.iter().any(listens_at));
         let Some(name) = self.cluster.node.as_ref().or(by_address.map(|shard| &shard.node)) else {
-            return Err(format!(
+            return unfit(format!(
                 "has no address of this node's `listen`; set `cluster.node` to one of {nodes}"
             ));
         };
         let numbers = map.shards_of(name);
         if numbers.is_empty() {
-            return Err(format!("has no node {name:?}; set `cluster.node` to one of {nodes}"));
+            return unfit(format!("has no node {name:?}; set `cluster.node` to one of {nodes}"));
         }
         let is_another_s = |shard: &&MapShard| shard.node != *name && shard.addresses.iter().any(listens_at);
         if let Some(other) = map.shards().iter().find(is_another_s) {
             let other = &other.node;
-            return Err(format!(
+            return unfit(format!(
                 "gives node {other} an address of this node's `listen`, but this is node {name}; correct \
                  `cluster.node` or `listen`"
             ));
         }
         if numbers.len() != self.shards.len() {
             let (there, here) = (count(numbers.len(), "shard"), self.shards.len());
-            return Err(format!("gives node {name} {there}, but its config has {here}; correct one of them"));
+            return unfit(format!(
+                "gives node {name} {there}, but its config has {here}; correct one of them"
+            ));
         }
         for (own, &number) in self.shards.iter().zip(&numbers) {
             let is_served = |address: &&Address| own.listen.iter().any(|listen| may_serve(listen, address));
             if let Some(address) = map.shards()[number].addresses.iter().find(|found| !is_served(found)) {
-                return Err(format!(
+                return unfit(format!(
                     "sends clients of node {name} to {address} for shard {number}, which does not listen \
                      there; correct `listen`, `cluster.node` or the order of the shards"
                 ));
@@ -84,7 +86,7 @@ fn may_serve(listen: &Address, public: &Address) -> bool {
 mod tests {
     use super::*;
 
-    fn find(node: Option<&str>, listen: &[&str]) -> Result<Vec<usize>, String> {
+    fn find(node: Option<&str>, listen: &[&str]) -> Result<Vec<usize>, ConfigError> {
         let shard = |(node, url): (&str, &str)| (node.to_owned(), vec![url.parse().unwrap()]);
         let shards = [("a", "tcp://192.0.2.1:1"), ("b", "tcp://192.0.2.2:1"), ("a", "tcp://192.0.2.1:2")];
         let mut text = "insecure = true\ncluster.map = \"m\"\n".to_owned();
@@ -97,8 +99,8 @@ mod tests {
 
     #[test]
     fn a_node_finds_itself_by_name_or_by_address() {
-        assert_eq!(find(None, &["192.0.2.1:1", "192.0.2.1:2"]), Ok(vec![0, 2]));
-        assert_eq!(find(Some("b"), &["0.0.0.0:1"]), Ok(vec![1]));
+        assert_eq!(find(None, &["192.0.2.1:1", "192.0.2.1:2"]).unwrap(), [0, 2]);
+        assert_eq!(find(Some("b"), &["0.0.0.0:1"]).unwrap(), [1]);
     }
 
     #[test]
@@ -111,7 +113,7 @@ mod tests {
             (Some("b"), &["192.0.2.1:1"], "gives node a an address of this node's `listen`"),
             (None, &["192.0.2.1:2", "192.0.2.1:1"], "the order of the shards"),
         ] {
-            let said = find(node, listen).unwrap_err();
+            let said = find(node, listen).unwrap_err().to_string();
             assert!(said.contains(expected), "{said}");
         }
     }

@@ -11,7 +11,7 @@ use nvmerail_sys::host::nic::Interface;
 use nvmerail_sys::host::topology::{Attachment, Cpu, Topology};
 
 /// One shard, as far as it matters for where it runs.
-pub(super) struct Tenant<'a> {
+pub(super) struct ShardDevices<'a> {
     pub number: usize,
     pub config: &'a ShardConfig,
     /// Each with its name. RDMA NICs come first.
@@ -45,9 +45,10 @@ pub fn homes(
     notes: &mut Vec<String>,
 ) -> Result<Vec<Home>, NodeError> {
     let shards = config.shard_numbers()?.into_iter().zip(&config.shards).zip(drives);
-    let tenants: Vec<_> =
-        shards.map(|((number, shard), drives)| Tenant::new(number, shard, &shard.listen, drives)).collect();
-    Ok(place(topology, allowed, &tenants, notes)?)
+    let shards: Vec<_> = shards
+        .map(|((number, shard), drives)| ShardDevices::new(number, shard, &shard.listen, drives))
+        .collect();
+    Ok(place(topology, allowed, &shards, notes)?)
 }
 
 /// The NUMA node that a start would bind each worker's arena to.
@@ -71,7 +72,7 @@ pub fn carriers(listen: &[Address]) -> Vec<Interface> {
     nics
 }
 
-impl<'a> Tenant<'a> {
+impl<'a> ShardDevices<'a> {
     /// `listen` has the addresses that it really got.
     pub fn new(
         number: usize,
@@ -138,67 +139,67 @@ pub(super) fn place_pollers(
 pub(super) fn place(
     topology: &Topology,
     allowed: &[usize],
-    tenants: &[Tenant<'_>],
+    shards: &[ShardDevices<'_>],
     notes: &mut Vec<String>,
 ) -> Result<Vec<Home>, ConfigError> {
     let mut homes = Vec::new();
-    for tenant in tenants {
-        let named = tenant.config.cpus.as_deref().unwrap_or_default();
+    for devices in shards {
+        let named = devices.config.cpus.as_deref().unwrap_or_default();
         if let Some(cpu) = named.iter().find(|cpu| !allowed.contains(cpu)) {
             let problem = format!("has CPU {cpu}, which this process may not use; choose from {allowed:?}");
             return Err(ConfigError::setting("cpus", problem));
         }
         let cpus = named.iter().map(|&id| topology.cpu(id)).collect();
-        homes.push(Home { numa_node: tenant.numa_node(topology, notes), cpus });
+        homes.push(Home { numa_node: devices.numa_node(topology, notes), cpus });
     }
     let mut pool = Pool::new(topology, allowed, homes.iter().flat_map(|home| &home.cpus));
-    let anchors = anchors(&pool, tenants, &homes);
+    let anchors = anchors(&pool, shards, &homes);
 
     // Shards take turns, and none leaves its NUMA node until all have had what theirs can give.
     for stays_home in [true, false] {
-        for _ in 0..tenants.iter().map(|tenant| tenant.config.worker_count()).max().unwrap_or(0) {
-            for ((tenant, home), &anchor) in tenants.iter().zip(&mut homes).zip(&anchors) {
-                if home.cpus.len() < tenant.config.worker_count() {
+        for _ in 0..shards.iter().map(|devices| devices.config.worker_count()).max().unwrap_or(0) {
+            for ((devices, home), &anchor) in shards.iter().zip(&mut homes).zip(&anchors) {
+                if home.cpus.len() < devices.config.worker_count() {
                     home.cpus.extend(pool.take(anchor, stays_home));
                 }
             }
         }
     }
-    for ((tenant, home), anchor) in tenants.iter().zip(&homes).zip(anchors) {
-        warn_of_strays(tenant, home, anchor, notes);
+    for ((devices, home), anchor) in shards.iter().zip(&homes).zip(anchors) {
+        warn_of_strays(devices, home, anchor, notes);
     }
     pool.warn_of_crowding(notes);
     Ok(homes)
 }
 
 /// The NUMA node for each shard's workers. A shard with no place of its own takes the emptiest.
-fn anchors(pool: &Pool, tenants: &[Tenant<'_>], homes: &[Home]) -> Vec<Option<usize>> {
+fn anchors(pool: &Pool, shards: &[ShardDevices<'_>], homes: &[Home]) -> Vec<Option<usize>> {
     let mut room: BTreeMap<Option<usize>, usize> = BTreeMap::new();
     pool.cpus.iter().for_each(|(cpu, _)| *room.entry(cpu.numa_node).or_default() += 1);
-    let claim = |room: &mut BTreeMap<_, usize>, node, tenant: &Tenant<'_>| {
-        room.entry(node).and_modify(|left| *left = left.saturating_sub(tenant.config.worker_count()));
+    let claim = |room: &mut BTreeMap<_, usize>, node, devices: &ShardDevices<'_>| {
+        room.entry(node).and_modify(|left| *left = left.saturating_sub(devices.config.worker_count()));
         node
     };
-    let settled = tenants.iter().zip(homes).map(|(tenant, home)| {
+    let settled = shards.iter().zip(homes).map(|(devices, home)| {
         let node = home.numa_node.or_else(|| home.cpus.first()?.numa_node)?;
-        claim(&mut room, Some(node), tenant)
+        claim(&mut room, Some(node), devices)
     });
     let settled: Vec<_> = settled.collect();
-    let anchor = |(tenant, settled): (_, Option<usize>)| {
+    let anchor = |(devices, settled): (_, Option<usize>)| {
         let emptiest = *room.iter().rev().max_by_key(|(_, left)| **left)?.0;
-        settled.or_else(|| claim(&mut room, emptiest, tenant))
+        settled.or_else(|| claim(&mut room, emptiest, devices))
     };
-    tenants.iter().zip(settled).map(anchor).collect()
+    shards.iter().zip(settled).map(anchor).collect()
 }
 
-fn warn_of_strays(tenant: &Tenant<'_>, home: &Home, anchor: Option<usize>, notes: &mut Vec<String>) {
+fn warn_of_strays(devices: &ShardDevices<'_>, home: &Home, anchor: Option<usize>, notes: &mut Vec<String>) {
     let strays: BTreeSet<_> =
         home.cpus.iter().filter(|cpu| cpu.numa_node != anchor).map(|cpu| cpu.id).collect();
     if let (Some(node), false) = (anchor, strays.is_empty()) {
-        let fix = if tenant.config.cpus.is_some() { "choose `cpus` there" } else { "use fewer workers" };
+        let fix = if devices.config.cpus.is_some() { "choose `cpus` there" } else { "use fewer workers" };
         notes.push(format!(
             "shard {} is split across NUMA nodes: it belongs on node {node}, but has workers on CPUs {:?}; {fix}",
-            tenant.number,
+            devices.number,
             Vec::from_iter(strays)
         ));
     }

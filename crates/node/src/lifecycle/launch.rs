@@ -6,13 +6,13 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::admin::AdminThread;
-use super::cpus::{Home, Tenant};
+use super::cpus::{Home, ShardDevices};
 use super::error::Cause;
 use super::listener::RunningListener;
 use super::monitor::Monitor;
 use super::mount::Parallel;
 use super::peers::{Dispute, Peers};
-use super::report::Facts;
+use super::report::StatusSource;
 use super::threads::WorkerPlan;
 use super::{Control, Node, NodeError, StandIns, membership, reserve};
 use crate::config::{Config, ShardConfig};
@@ -28,7 +28,7 @@ use nvmerail_sys::host::topology::Topology;
 use nvmerail_sys::host::wake::Waker;
 
 /// A shard's listeners, bound but not accepting yet.
-struct Front {
+struct BoundShard {
     wakers: Vec<Arc<Waker>>,
     frontend: Frontend,
     acceptors: Vec<Box<dyn Acceptor>>,
@@ -36,7 +36,7 @@ struct Front {
 }
 
 /// A shard's drives, recovered and open for writing.
-struct Back {
+struct MountedShard {
     home: Home,
     /// The CPU of each worker's SQPOLL thread, if they have one.
     pollers: Vec<usize>,
@@ -88,32 +88,34 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
         None => Binding::plan(config.shards.iter().flat_map(|shard| &shard.listen), config.metrics.as_ref())?,
     }
     .into_iter();
-    let mut fronts =
+    let mut bound_shards =
         config.shards.iter().map(|shard| launch.bind(shard, &mut bindings)).collect::<Result<Vec<_>, _>>()?;
-    let assignments = assignments
-        .unwrap_or_else(|| ShardAssignment::without_map(fronts.iter().map(|front| front.addresses.clone())));
+    let assignments = assignments.unwrap_or_else(|| {
+        ShardAssignment::without_map(bound_shards.iter().map(|bound| bound.addresses.clone()))
+    });
     let monitor = bindings.next().map(|binding| Monitor::start(&binding, &launch.control)).transpose()?;
-    let backs = launch.recover(&fronts, &assignments)?;
-    let drives = backs.iter().map(|back| Arc::downgrade(&back.drives)).collect();
+    let mounted_shards = launch.recover(&bound_shards, &assignments)?;
+    let drives = mounted_shards.iter().map(|mounted| Arc::downgrade(&mounted.drives)).collect();
 
     let metrics = monitor.as_ref().map(|monitor| monitor.address);
-    let facts = Arc::new(Facts::new(config, &assignments[0], backs[0].drives.backend(), metrics));
+    let facts =
+        Arc::new(StatusSource::new(config, &assignments[0], mounted_shards[0].drives.backend(), metrics));
     facts.add_notes(std::mem::take(&mut launch.notes));
     let mut node = Node {
         facts,
-        addresses: fronts.iter().flat_map(|front| front.addresses.clone()).collect(),
+        addresses: bound_shards.iter().flat_map(|bound| bound.addresses.clone()).collect(),
         admin: Arc::new(Mutex::new(AdminThread::new(config.clone(), Arc::clone(&launch.control)))),
         control: Arc::clone(&launch.control),
         threads: Vec::new(),
         monitor,
     };
     let acceptors: Vec<_> =
-        fronts.iter_mut().flat_map(|front| std::mem::take(&mut front.acceptors)).collect();
-    for ((front, back), assignment) in fronts.into_iter().zip(backs).zip(assignments) {
-        launch.start_workers(&mut node, front, back, assignment)?;
+        bound_shards.iter_mut().flat_map(|bound| std::mem::take(&mut bound.acceptors)).collect();
+    for ((bound, mounted), assignment) in bound_shards.into_iter().zip(mounted_shards).zip(assignments) {
+        launch.start_workers(&mut node, bound, mounted, assignment)?;
     }
     node.facts.settle_the_budget(config)?;
-    node.threads.push(threads::spawn_admin(Arc::clone(&node.admin), &node.control)?);
+    node.threads.push(AdminThread::spawn(Arc::clone(&node.admin), &node.control)?);
     let halt =
         peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
     node.facts.set_dispute(Dispute { notes: Vec::new(), halt });
@@ -132,7 +134,11 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
 }
 
 impl Launch<'_> {
-    fn bind(&self, shard: &ShardConfig, bindings: impl Iterator<Item = Binding>) -> Result<Front, Cause> {
+    fn bind(
+        &self,
+        shard: &ShardConfig,
+        bindings: impl Iterator<Item = Binding>,
+    ) -> Result<BoundShard, Cause> {
         let workers = shard.worker_count();
         let wakers = (0..workers).map(|_| self.control.new_waker()).collect::<Result<Vec<_>, _>>()?;
         let listen = if self.local.is_some() { &[][..] } else { &shard.listen };
@@ -143,21 +149,25 @@ impl Launch<'_> {
             |(asked, local): (&Address, _)| Address::at(asked.scheme(), asked.place().bound_to(local));
         let addresses =
             listen.iter().zip(acceptors.iter().map(|acceptor| acceptor.local())).map(bound).collect();
-        Ok(Front { wakers, frontend, acceptors, addresses })
+        Ok(BoundShard { wakers, frontend, acceptors, addresses })
     }
 
-    fn recover(&mut self, fronts: &[Front], assignments: &[ShardAssignment]) -> Result<Vec<Back>, Cause> {
+    fn recover(
+        &mut self,
+        bound_shards: &[BoundShard],
+        assignments: &[ShardAssignment],
+    ) -> Result<Vec<MountedShard>, Cause> {
         let (config, topology) = (self.config, Topology::of_this_machine());
         let opened = mount::open(config, Access::Write, &mut self.notes)?;
-        let tenant = |index: usize| {
+        let devices = |index: usize| {
             let shard = &config.shards[index];
             // With no listeners, a benchmark still runs where the node would.
-            let listen = if self.local.is_some() { &shard.listen } else { &fronts[index].addresses };
-            Tenant::new(assignments[index].number, shard, listen, opened[index].drives.attachments())
+            let listen = if self.local.is_some() { &shard.listen } else { &bound_shards[index].addresses };
+            ShardDevices::new(assignments[index].number, shard, listen, opened[index].drives.attachments())
         };
-        let tenants: Vec<_> = (0..opened.len()).map(tenant).collect();
+        let shards: Vec<_> = (0..opened.len()).map(devices).collect();
         let allowed = cpu::allowed().map_err(Cause::Affinity)?;
-        let homes = cpus::place(&topology, &allowed, &tenants, &mut self.notes)?;
+        let homes = cpus::place(&topology, &allowed, &shards, &mut self.notes)?;
         let has_pollers = config.uring.sqpoll && opened[0].drives.backend().has_a_ring();
         let pollers = has_pollers.then(|| cpus::place_pollers(&topology, &allowed, &homes)).transpose()?;
         let mut pollers = pollers.into_iter().flatten();
@@ -174,7 +184,7 @@ impl Launch<'_> {
         });
         self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 
-        let mut backs = Vec::new();
+        let mut mounted_shards = Vec::new();
         for (((opened, survey), home), assignment) in
             opened.into_iter().zip(surveys).zip(homes).zip(assignments)
         {
@@ -182,50 +192,56 @@ impl Launch<'_> {
             let (store, journals) = survey.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;
             threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
             drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
-            backs.push(Back { home, pollers: pollers.next().unwrap_or_default(), drives, store, journals });
+            mounted_shards.push(MountedShard {
+                home,
+                pollers: pollers.next().unwrap_or_default(),
+                drives,
+                store,
+                journals,
+            });
         }
-        if backs.iter().all(|back| back.store.has_no_drive()) {
-            let drives = backs.iter().flat_map(|back| back.store.status());
+        if mounted_shards.iter().all(|mounted| mounted.store.has_no_drive()) {
+            let drives = mounted_shards.iter().flat_map(|mounted| mounted.store.status());
             let reasons: Vec<_> = drives.filter_map(|drive| drive.error).collect();
             return Err(Refused(format!("no drive can serve: {}", reasons.join(". "))).into());
         }
-        Ok(backs)
+        Ok(mounted_shards)
     }
 
     /// Returns once they all run.
     fn start_workers(
         &self,
         node: &mut Node,
-        front: Front,
-        back: Back,
+        bound: BoundShard,
+        mounted: MountedShard,
         assignment: ShardAssignment,
     ) -> Result<(), Cause> {
-        let Back { home, pollers, drives, store, mut journals } = back;
+        let MountedShard { home, pollers, drives, store, mut journals } = mounted;
         let facts = Arc::clone(&node.facts);
         let shared = Arc::new(ShardState::new(
             store,
             assignment.clone(),
             self.config.when_full,
-            &front.wakers,
+            &bound.wakers,
             Box::new(move || facts.status()),
             Instant::now(),
         ));
-        let frontend = Arc::new(front.frontend);
+        let frontend = Arc::new(bound.frontend);
         node.admin.lock().add_shard(Arc::clone(&shared), Arc::clone(&drives));
 
         let mut starting = Vec::new();
-        for (index, (cpu, waker)) in home.cpus.iter().zip(front.wakers).enumerate() {
+        for (worker, (cpu, waker)) in shared.workers().zip(home.cpus.iter().zip(bound.wakers)) {
             let plan = WorkerPlan {
                 name: format!("worker-{}", node.threads.len()),
                 cpu: cpu.id,
-                poller_cpu: pollers.get(index).copied(),
+                poller_cpu: pollers.get(worker.0).copied(),
                 numa_node: home.arena_node(cpu),
                 handshake: HandshakeConfig {
                     token: self.token.clone(),
-                    worker: index,
+                    worker,
                     workers: home.cpus.len(),
                     assignment: assignment.clone(),
-                    quota: Arc::clone(shared.quota(index)),
+                    quota: Arc::clone(shared.quota(worker)),
                     epoch: shared.epoch,
                 },
                 config: self.config.clone(),
@@ -233,7 +249,7 @@ impl Launch<'_> {
                 drives: Arc::clone(&drives),
                 frontend: Arc::clone(&frontend),
                 local: self.local.clone().map(|local| (local, waker)),
-                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == index).collect(),
+                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == worker).collect(),
             };
             let (thread, ready) = threads::spawn_worker(plan, &node.control)?;
             node.threads.push(thread);
@@ -243,7 +259,7 @@ impl Launch<'_> {
         status.number = assignment.number;
         status.slots = assignment.slots().to_string();
         status.numa_node = home.numa_node;
-        status.listen = front.addresses;
+        status.listen = bound.addresses;
         for ready in starting {
             let (worker, notes) = ready.recv().map_err(|_| Cause::Panicked)??;
             status.workers.push(worker);

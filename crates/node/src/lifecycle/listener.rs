@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::report::Facts;
+use super::report::StatusSource;
 use nvmerail_proto::config::{Address, Scheme};
 use nvmerail_proto::os_error::check_descriptors;
 use nvmerail_server::Acceptor;
@@ -16,14 +16,14 @@ const NETWORK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct RunningListener {
     pub address: Address,
     pub acceptor: Box<dyn Acceptor>,
-    facts: Arc<Facts>,
+    facts: Arc<StatusSource>,
     next_network_check: Instant,
     network_fault: Option<String>,
     reported: Option<String>,
 }
 
 impl RunningListener {
-    pub fn new(address: Address, acceptor: Box<dyn Acceptor>, facts: Arc<Facts>) -> Self {
+    pub fn new(address: Address, acceptor: Box<dyn Acceptor>, facts: Arc<StatusSource>) -> Self {
         Self {
             address,
             acceptor,

@@ -24,8 +24,8 @@ pub(super) fn check_slots(
         ),
     };
     let refuse = |what: String| Err(Cause::Membership(format!("{source} {what}{hint}")));
-    for (assignment, survey) in assignments.iter().zip(surveys) {
-        check_shard(assignment, survey).or_else(refuse)?;
+    if let Some(loss) = assignments.iter().zip(surveys).find_map(|(own, survey)| stranded_keys(own, survey)) {
+        return refuse(loss);
     }
     match doubt(assignments, surveys).filter(|_| !config.cluster.accept_new_slots) {
         Some(doubt) => refuse(format!(
@@ -36,26 +36,25 @@ pub(super) fn check_slots(
     }
 }
 
-/// What the shard's own drives can prove.
-fn check_shard(assignment: &ShardAssignment, survey: &Survey) -> Result<(), String> {
+/// Describes the keys that the shard's own drives show would become unreachable.
+fn stranded_keys(assignment: &ShardAssignment, survey: &Survey) -> Option<String> {
     let (number, slots) = (assignment.number, assignment.slots());
-    let Some(before) = survey.recorded().map(|recorded_slots| &recorded_slots.slots) else { return Ok(()) };
+    let before = &survey.recorded()?.slots;
     if let Some((keys, example)) = survey.keys_outside(slots) {
         let (keys, key, slot) = (count(keys, "key"), Escaped(&example), Slot::of(&example));
-        return Err(format!(
+        return Some(format!(
             "would strand {keys} of shard {number}, such as \"{key}\" in slot {slot}: the shard's drives \
              served slots {before}, and it would get {slots}; {KEYS_STAY}"
         ));
     }
     let lost = before.without(slots);
-    match survey.vacant().first().filter(|_| !lost.is_empty()) {
-        Some((_, vacancy)) => Err(format!(
+    survey.vacant().first().filter(|_| !lost.is_empty()).map(|(_, vacancy)| {
+        format!(
             "takes slots {lost} from shard {number}, which could strand keys that cannot be seen now: {}. \
              Bring the drive back or replace it, under the earlier map",
             vacancy.reason
-        )),
-        None => Ok(()),
-    }
+        )
+    })
 }
 
 /// What could strand keys that lie elsewhere, so that only the operator can vouch for it.
@@ -64,18 +63,18 @@ fn doubt(assignments: &[ShardAssignment], surveys: &[Survey]) -> Option<String> 
     let recorded: Vec<_> =
         shards().filter_map(|(assignment, survey)| Some((assignment, survey.recorded()?))).collect();
     let stay = "keys never move, so go back to the earlier map and shards";
-    if let Some((assignment, recorded_slots)) =
-        recorded.iter().find(|(assignment, recorded_slots)| recorded_slots.slots != *assignment.slots())
+    if let Some((assignment, old)) =
+        recorded.iter().find(|(assignment, old)| old.slots != *assignment.slots())
     {
         return Some(format!(
             "gives shard {} slots {} in place of {}, which would strand any keys that other nodes hold in \
              slots that change hands; {stay}",
             assignment.number,
             assignment.slots(),
-            recorded_slots.slots
+            old.slots
         ));
     }
-    let is_changed = recorded.iter().any(|(_, recorded_slots)| recorded_slots.division != division);
+    let is_changed = recorded.iter().any(|(_, old)| old.division != division);
     // With no drive at all the node does not start, and for a better reason.
     let has_drive = surveys.iter().any(|survey| !survey.recovered.is_empty());
     let unseen = shards().find(|(_, survey)| survey.recovered.is_empty());

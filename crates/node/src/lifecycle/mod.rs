@@ -7,6 +7,7 @@ mod control;
 mod cpus;
 mod error;
 mod format;
+mod hardware;
 mod launch;
 mod listener;
 mod membership;
@@ -41,14 +42,14 @@ use self::admin::AdminThread;
 use self::control::Control;
 use self::error::Cause;
 use self::monitor::Monitor;
-use self::report::Facts;
-use crate::worker::StageTimes;
+use self::report::StatusSource;
+use crate::worker::PhaseTimes;
 use nvmerail_proto::config::Address;
 use nvmerail_proto::stats::NodeStatus;
 
 /// A running node. Dropping it stops it.
 pub struct Node {
-    facts: Arc<Facts>,
+    facts: Arc<StatusSource>,
     addresses: Vec<Address>,
     control: Arc<Control>,
     admin: Arc<Mutex<AdminThread>>,
@@ -69,7 +70,7 @@ impl Node {
 
     /// One for each worker, in the order of the status.
     #[doc(hidden)]
-    pub fn stage_times(&self) -> Vec<StageTimes> {
+    pub fn stage_times(&self) -> Vec<PhaseTimes> {
         self.facts.stage_times()
     }
 

@@ -35,6 +35,19 @@ pub(super) struct DriveReplacer {
     pub newest: Superblock,
 }
 
+/// Only the node's own config can name a drive, so a client cannot aim a replacement at any other file.
+pub(super) fn reread_config(running: &Config) -> Result<Config, Cause> {
+    let config = running.source.as_ref().map_or_else(|| Ok(running.clone()), Config::load)?;
+    let [now, before] =
+        [&config, running].map(|config| Vec::from_iter(config.shards.iter().map(|shard| &shard.listen)));
+    if now != before && now.len().max(before.len()) > 1 {
+        let problem =
+            "the config's shards or their `listen` have changed since the start; change only `drives`";
+        return Err(Cause::Replace(problem.to_owned()));
+    }
+    Ok(config)
+}
+
 /// The config's drive that the user means, and the place of its shard.
 pub(super) fn listed_as<'a>(
     config: &'a Config,

@@ -11,13 +11,13 @@ use super::budget::Budget;
 use super::error::Cause;
 use super::peers::Dispute;
 use crate::config::Config;
-use crate::worker::{ShardState, StageTimes};
+use crate::worker::{PhaseTimes, ShardState};
 use nvmerail_proto::config::{Address, Backend, ShardAssignment};
 use nvmerail_proto::stats::{
     DROPPED_LOG_LINES, Distribution, ListenerDown, NodeStatus, ShardStatus, TimedOp,
 };
 
-pub(super) struct Facts {
+pub(super) struct StatusSource {
     started: Instant,
     /// The shards are weak, since each of them holds these facts.
     settled: Mutex<(NodeStatus, Vec<Weak<ShardState>>)>,
@@ -25,7 +25,7 @@ pub(super) struct Facts {
     budget: OnceLock<Budget>,
 }
 
-impl Facts {
+impl StatusSource {
     pub fn new(
         config: &Config,
         assignment: &ShardAssignment,
@@ -89,7 +89,7 @@ impl Facts {
         self.settled.lock().1.iter().filter_map(Weak::upgrade).collect()
     }
 
-    pub fn stage_times(&self) -> Vec<StageTimes> {
+    pub fn stage_times(&self) -> Vec<PhaseTimes> {
         self.shards().iter().flat_map(|shared| shared.stage_times()).collect()
     }
 
@@ -109,8 +109,8 @@ impl Facts {
         for (shard, shared) in status.shards.iter_mut().zip(shards.iter().map(Weak::upgrade)) {
             let Some(shared) = shared else { continue };
             shard.drives = shared.drive_status();
-            for (index, worker) in shard.workers.iter_mut().enumerate() {
-                worker.activity = shared.counters(index).read();
+            for (id, worker) in shared.workers().zip(&mut shard.workers) {
+                worker.activity = shared.counters(id).read();
             }
         }
         status.memory = self.budget.get().map(|budget| budget.status(&status, &self.shards()));

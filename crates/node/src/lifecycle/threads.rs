@@ -1,21 +1,17 @@
-//! The threads of a node: how a worker is built on its own CPU and run, the acceptors and the admin thread.
+//! The threads of a node: how a worker is built on its own CPU and run, the acceptors, and the watch on peers.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use super::StandIns;
-use super::admin::AdminThread;
 use super::control::{Control, spawn};
 use super::error::Cause;
 use super::listener::RunningListener;
-use super::peers::Peers;
-use super::report::Facts;
+use super::peers::{self, Peers};
+use super::report::StatusSource;
 use crate::config::Config;
-use crate::lifecycle::peers;
 use crate::worker::{Parts, ShardState, Worker, min_arena};
 use nvmerail_device::{DriveId, Drives};
 use nvmerail_proto::config::ConfigError;
@@ -28,7 +24,6 @@ use nvmerail_sys::host::cpu;
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::{Arena, Region};
 
-const ADMIN_TICK: Duration = Duration::from_millis(250);
 const ACCEPT_TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct WorkerPlan {
@@ -122,7 +117,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     status.arena_bytes = region.size() as u64;
     status.io = device.describe();
     let parts = Parts {
-        index: handshake.worker,
+        worker: handshake.worker,
         shared,
         verify: config.verify,
         io_timeout: config.io_timeout,
@@ -137,22 +132,9 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     Ok((Worker::new(parts), status))
 }
 
-pub(super) fn spawn_admin(
-    admin: Arc<Mutex<AdminThread>>,
-    control: &Arc<Control>,
-) -> Result<JoinHandle<()>, Cause> {
-    let waker = control.new_waker()?;
-    spawn("admin".to_owned(), control, move |control| {
-        control.repeat(&waker, ADMIN_TICK, || {
-            admin.lock().carry_out_orders();
-            admin.lock().close_failed_drives();
-        });
-    })
-}
-
 pub(super) fn spawn_peer_watch(
     mut peers: Peers,
-    facts: Arc<Facts>,
+    facts: Arc<StatusSource>,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let waker = control.new_waker()?;

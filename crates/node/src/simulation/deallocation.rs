@@ -10,6 +10,7 @@ use nvmerail_client::{Client, Operation};
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::{CHUNK, MAX_RECORD};
 use nvmerail_proto::stats::DriveStatus;
+use nvmerail_proto::wire::WorkerId;
 use nvmerail_store::{Need, NoRoom};
 
 const VALUES: u8 = 16;

@@ -89,16 +89,20 @@ impl Action {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotLinearizable(String);
+
 /// Returns the first event that no order explains, with the events that overlap it.
 /// In a cache a value may also vanish at any moment, but never come back.
-pub fn check(events: &[Event], is_cache: bool) -> Result<(), String> {
+pub fn check(events: &[Event], is_cache: bool) -> Result<(), NotLinearizable> {
     let versions: Vec<_> = events
         .iter()
         .filter_map(|event| if let Action::Put { version, .. } = event.action { version } else { None })
         .collect();
     let acknowledged: BTreeSet<_> = versions.iter().map(|version| version.to_u64()).collect();
     if acknowledged.len() < versions.len() {
-        return Err(format!("a version was used twice: {versions:?}"));
+        return Err(NotLinearizable(format!("a version was used twice: {versions:?}")));
     }
     let moments = events
         .iter()
@@ -151,10 +155,10 @@ pub fn check(events: &[Event], is_cache: bool) -> Result<(), String> {
         }
         if after.is_empty() {
             let beside: Vec<_> = open.iter().map(|(_, &other)| &events[other]).collect();
-            return Err(format!(
+            return Err(NotLinearizable(format!(
                 "no order explains {:?}\nafter {worlds:?}\nbeside {beside:?}",
                 events[index]
-            ));
+            )));
         }
         worlds = after;
         open.remove(ending);

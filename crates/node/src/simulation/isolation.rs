@@ -9,7 +9,7 @@ use crate::config::ScrubPace;
 use nvmerail_client::{Buffer, Client, Completion, ErrorKind, Operation};
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_proto::placement::KeyHash;
-use nvmerail_proto::wire::CREDITS;
+use nvmerail_proto::wire::{CREDITS, WorkerId};
 
 const STEP: Duration = Duration::from_millis(1);
 const IO_TIMEOUT: Duration = Duration::from_secs(20);
@@ -23,15 +23,15 @@ struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     fn new(hardware: &'a Hardware, scrub_rate: u64) -> Self {
-        Self::with_spare_slots(hardware, scrub_rate, 16)
+        Self::with_spare_slabs(hardware, scrub_rate, 16)
     }
 
-    fn with_spare_slots(hardware: &'a Hardware, scrub_rate: u64, spare_slots: usize) -> Self {
+    fn with_spare_slabs(hardware: &'a Hardware, scrub_rate: u64, spare_slabs: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(0);
         let scenario = Scenario {
             workers: 1,
             layouts: vec![layout(4096, 3, 64); 3],
-            spare_slots,
+            spare_slabs,
             quota: u64::MAX,
             index_limit: u64::MAX,
             queue_depth: 4,
@@ -146,7 +146,7 @@ fn however_many_clients_stall_a_good_one_waits_under_a_second() {
     let hardware = Hardware::new();
     for (stalled, quota) in [(2, u64::MAX), (160, u64::MAX), (160, 32 << 20), (160, 8 << 20)] {
         let mut bench = Bench::new(&hardware, 0);
-        bench.machine.shared().quota(0).set_limit(quota);
+        bench.machine.shared().quota(WorkerId(0)).set_limit(quota);
         let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 3)).collect();
         bench.idle(Duration::from_millis(300));
         let mut good = bench.reading(0, 1);
@@ -157,14 +157,14 @@ fn however_many_clients_stall_a_good_one_waits_under_a_second() {
 
 #[test]
 fn a_good_client_s_records_do_not_queue_at_the_drive_behind_an_arena_of_stalled_clients() {
-    let hardware = Hardware::with_spare_slots(128);
-    let mut bench = Bench::with_spare_slots(&hardware, 0, 128);
+    let hardware = Hardware::with_spare_slabs(128);
+    let mut bench = Bench::with_spare_slabs(&hardware, 0, 128);
     let (mut good, size) = (bench.machine.connect(FOREVER), 8 * CHUNK);
     good.submit(Operation::put(&bench.keys[0], Buffer::allocate(1, size).unwrap().remove(0), size));
     let buffer = bench.next(&mut good, Duration::from_secs(1)).unwrap().buffer.unwrap();
     let _stalled: Vec<_> = (0..500).map(|_| bench.reading_a_mib_of(0)).collect();
     bench.idle(Duration::from_millis(200));
-    let bytes_out = |bench: &Bench<'_>| bench.machine.shared().counters(0).bytes_out.get();
+    let bytes_out = |bench: &Bench<'_>| bench.machine.shared().counters(WorkerId(0)).bytes_out.get();
     let before = bytes_out(&bench);
     good.submit(Operation::get(&bench.keys[0], buffer));
     bench.next(&mut good, Duration::from_secs(1)).unwrap().result.unwrap();
@@ -190,7 +190,7 @@ fn a_client_whose_buffers_were_spilled_gets_its_values_once_it_reads_again() {
     let mut bench = Bench::new(&hardware, 0);
     let mut paused: Vec<_> = (0..12).map(|number| bench.reading(number % 3, 6)).collect();
     bench.idle(Duration::from_secs(1));
-    assert!(bench.machine.shared().quota(0).used() > CHUNK as u64, "nothing was spilled");
+    assert!(bench.machine.shared().quota(WorkerId(0)).used() > CHUNK as u64, "nothing was spilled");
     for client in &mut paused {
         (0..6).for_each(|_| assert!(bench.next(client, Duration::from_secs(1)).unwrap().result.is_ok()));
     }

@@ -20,7 +20,7 @@ use nvmerail_store::{Absent, Disks, Survey, plan_shard};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::{Arena, Buf, Region};
 
-const MAX_SPARE_SLOTS: usize = 16;
+const MAX_SPARE_SLABS: usize = 16;
 
 /// What is slow to make, and so serves one seed after another.
 pub struct Hardware {
@@ -30,10 +30,10 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn new() -> Self {
-        Self::with_spare_slots(MAX_SPARE_SLOTS)
+        Self::with_spare_slabs(MAX_SPARE_SLABS)
     }
 
-    pub fn with_spare_slots(spare: usize) -> Self {
+    pub fn with_spare_slabs(spare: usize) -> Self {
         let size = min_arena(MAX_DRIVES) + spare * MAX_RECORD;
         let arena = |_| Arena::new(Region::map(size, Pages::Auto, None, &mut Vec::new()).unwrap());
         let wakers = (0..MAX_WORKERS).map(|_| Arc::new(Waker::new().unwrap()));
@@ -72,12 +72,12 @@ impl<'a> Machine<'a> {
             .on_each((0..).map(DriveId).zip(superblocks).collect(), |disk, own| store::format(disk, &own));
         assert!(formatted.unwrap().iter().all(|(_, outcome)| outcome.is_ok()));
 
-        let slots = min_arena(media.len().div_ceil(scenario.workers)) / MAX_RECORD + scenario.spare_slots;
+        let slabs = min_arena(media.len().div_ceil(scenario.workers)) / MAX_RECORD + scenario.spare_slabs;
         let mut ballast = Vec::new();
         for arena in &hardware.arenas[..scenario.workers] {
             let mut all: Vec<_> = std::iter::from_fn(|| arena.take(MAX_RECORD)).collect();
             assert_eq!(all.len(), arena.region().size() / MAX_RECORD, "a buffer was leaked");
-            ballast.extend(all.drain(slots..));
+            ballast.extend(all.drain(slabs..));
             // A read that moves nothing shows what was there, which must not depend on other seeds.
             all.iter_mut().for_each(|buf| buf.fill(0));
         }
@@ -143,11 +143,11 @@ impl<'a> Machine<'a> {
         shared.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
         (0..self.media.len())
             .for_each(|position| shared.shard.limit_index(position, self.scenario.index_limit));
-        for (index, arena) in self.hardware.arenas[..workers].iter().cloned().enumerate() {
+        for (worker, arena) in shared.workers().zip(self.hardware.arenas.iter().cloned()) {
             let (media, record, random) =
                 (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
             self.workers.push(Worker::new(Parts {
-                index,
+                worker,
                 shared: Arc::clone(&shared),
                 verify,
                 io_timeout,
@@ -156,8 +156,8 @@ impl<'a> Machine<'a> {
                 times_stages: false,
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
-                transports: vec![Box::new(self.network.state().listen(&shared, index))],
-                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == index).collect(),
+                transports: vec![Box::new(self.network.state().listen(&shared, worker))],
+                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == worker).collect(),
             }));
         }
         self.idle_free_bytes = self.hardware.arenas.iter().map(Arena::free_bytes).collect();
@@ -185,10 +185,10 @@ impl<'a> Machine<'a> {
         if shared.shard.status().iter().any(|drive| drive.evictions > 0) {
             self.record.count("crashes after evictions");
         }
-        if (0..self.workers.len()).any(|worker| shared.counters(worker).deallocation_waits.get() > 0) {
+        if shared.workers().any(|worker| shared.counters(worker).deallocation_waits.get() > 0) {
             self.record.count("crashes after writes waited for a deallocation");
         }
-        if (0..self.workers.len()).any(|worker| shared.counters(worker).late_writes.get() > 0) {
+        if shared.workers().any(|worker| shared.counters(worker).late_writes.get() > 0) {
             self.record.count("crashes after late writes");
         }
         if self.hardware.arenas.iter().any(Arena::has_spilled) {

@@ -1,7 +1,8 @@
 //! The real worker, store and client, against simulated drives, network and clock.
 //!
-//! One seed gives one trace. Every reply is held against the model in `history`, and every error
-//! against the faults that were injected. `docs/faults.md` gives the commands.
+//! One seed gives one trace. Every reply is checked against the model in `history`, and every error
+//! against the faults that were injected. Each test runs its fixed seeds, and a tenth as many that follow
+//! from the commit. `docs/faults.md` gives the commands.
 
 mod capacity;
 mod deallocation;
@@ -17,7 +18,9 @@ mod threads;
 mod transport;
 mod workload;
 
+use std::io::Write;
 use std::ops::Range;
+use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::run::{Simulator, Tally};
@@ -30,7 +33,7 @@ const SEEDS: &str = "NVMERAIL_SEEDS";
 const USUAL_SEEDS: Range<u64> = 0..2000;
 
 /// Each of these must happen, or the simulation proves less than it claims.
-const EXPECTED: [&str; 31] = [
+const EXPECTED: [&str; 32] = [
     "crashes during a checkpoint",
     "crashes during recovery",
     "power cuts with unflushed writes",
@@ -57,6 +60,7 @@ const EXPECTED: [&str; 31] = [
     "I/O errors that were reported",
     "unavailable keys",
     "writes in doubt",
+    "writes that waited through a recovery",
     "timeouts",
     "late deliveries",
     "crashes after late writes",
@@ -74,10 +78,17 @@ fn chosen_seeds() -> Option<Range<u64>> {
     )
 }
 
-/// Names the seed if its run panics, and ends the other threads' runs.
-struct Blame<'a>(u64, &'a AtomicU64);
+/// So that every commit tries seeds that none has tried before. `None` outside a git checkout.
+fn seeds_of_the_commit(count: u64) -> Option<Range<u64>> {
+    let said = Command::new("git").args(["rev-parse", "HEAD"]).output().ok()?.stdout;
+    let first = u64::from_str_radix(str::from_utf8(said.get(..12)?).ok()?, 16).ok()?;
+    Some(first..first + count)
+}
 
-impl Drop for Blame<'_> {
+/// Names the seed if its run panics, and ends the other threads' runs.
+struct ReportSeedOnPanic<'a>(u64, &'a AtomicU64);
+
+impl Drop for ReportSeedOnPanic<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("seed {0} failed; run it alone with {SEEDS}={0}", self.0);
@@ -137,27 +148,40 @@ fn no_seed_lets_a_write_that_needs_a_value_pass_without_one() {
 
 fn run_seeds(usual: Range<u64>, expected: &[&str], alter: fn(Scenario) -> Scenario) {
     let seeds = chosen_seeds().unwrap_or(usual.clone());
+    let total = tally_of(seeds.clone(), alter);
+    println!("seeds {seeds:?}: {total:#?}");
+    let missing: Vec<_> = expected.iter().filter(|what| !total.contains_key(*what)).collect();
+    assert!(missing.is_empty() || seeds.end - seeds.start < usual.end, "never happened: {missing:?}");
+    if seeds == usual {
+        let more = seeds_of_the_commit(usual.end / 10);
+        let which =
+            more.as_ref().map_or("none, since git finds no commit".to_owned(), |more| format!("{more:?}"));
+        // Past the test harness, which hides what a passing test prints.
+        writeln!(std::io::stderr(), "seeds of this commit: {which}").unwrap();
+        more.into_iter().for_each(|more| drop(tally_of(more, alter)));
+    }
+}
+
+fn tally_of(seeds: Range<u64>, alter: fn(Scenario) -> Scenario) -> Tally {
     let (next, total) = (AtomicU64::new(seeds.start), parking_lot::Mutex::new(Tally::new()));
     let work = || {
         let mut simulator = Simulator::new();
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
         {
-            let _blame = Blame(seed, &next);
+            let _report = ReportSeedOnPanic(seed, &next);
             let (_, tally) = simulator.run_altered(seed, alter);
             tally.into_iter().for_each(|(what, count)| *total.lock().entry(what).or_default() += count);
         }
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
-    let total = total.into_inner();
-    println!("seeds {seeds:?}: {total:#?}");
-    let missing: Vec<_> = expected.iter().filter(|what| !total.contains_key(*what)).collect();
-    assert!(missing.is_empty() || seeds.end - seeds.start < usual.end, "never happened: {missing:?}");
+    total.into_inner()
 }
 
 #[test]
 fn a_write_that_waits_for_a_connection_through_a_recovery_may_still_happen() {
-    Simulator::new().run(29_370);
+    let (_, tally) = Simulator::new().run(29_370);
+    assert!(tally.contains_key("writes that waited through a recovery"), "pin another seed: {tally:?}");
 }
 
 /// The usual arenas are too small for a connection's share and a drive's to bind by turns.
@@ -168,7 +192,7 @@ fn requests_finish_where_the_shares_of_connections_and_drives_meet() {
         let (_, tally) = simulator.run_altered(seed, |drawn| Scenario {
             workers: 1,
             layouts: vec![scenario::layout(4000, 12, 64); 2],
-            spare_slots: 3 + usize::try_from(seed % 12).unwrap(),
+            spare_slabs: 3 + usize::try_from(seed % 12).unwrap(),
             sizes: vec![1 << 20, 2 << 20],
             users: drawn.users.max(2),
             user_depth: scenario::MAX_DEPTH,

@@ -59,6 +59,9 @@ impl Simulator {
         run.suffer();
         run.settle();
         run.workload.check();
+        for _ in 0..run.workload.writes_that_waited_through_a_recovery {
+            run.machine.record.count("writes that waited through a recovery");
+        }
         (run.trace.finish(), run.machine.record.tally.take())
     }
 }

@@ -19,7 +19,7 @@ pub struct Scenario {
     pub workers: usize,
     pub layouts: Vec<Layout>,
     /// The slots of each arena beyond the least that a node accepts.
-    pub spare_slots: usize,
+    pub spare_slabs: usize,
     /// The memory budget's share for each worker's clients, and for each drive's keys.
     pub quota: u64,
     pub index_limit: u64,
@@ -77,7 +77,7 @@ impl Scenario {
             index_limit: u64::MAX,
             workers: random.usize(1..=MAX_WORKERS),
             layouts,
-            spare_slots: one_of(random, &[0, 0, 1, 3]),
+            spare_slabs: one_of(random, &[0, 0, 1, 3]),
             queue_depth: one_of(random, &[1, 3, 256, 256]),
             tail: if has_outages { 20 } else { one_of(random, &[6, 60, 1500]) },
             step_time: Duration::from_millis(one_of(random, &[1, 4, 16])),

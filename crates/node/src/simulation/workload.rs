@@ -57,12 +57,15 @@ struct Key {
     recoveries: Vec<u64>,
 }
 
+#[derive(Default)]
 pub struct Workload {
     keys: Vec<Key>,
     sizes: Vec<usize>,
     /// Orders starts and ends. It also makes the ids of writes.
     clock: u64,
     pub is_cache: bool,
+    /// Of those in doubt: they left their client only after the node had restarted.
+    pub writes_that_waited_through_a_recovery: u64,
     pub asks_if_present: bool,
 }
 
@@ -71,7 +74,7 @@ impl Workload {
     pub fn new(key_lengths: impl Iterator<Item = usize>, sizes: Vec<usize>) -> Self {
         let keys =
             key_lengths.zip(0u8..).map(|(len, number)| Key { name: vec![number; len], ..Key::default() });
-        Self { keys: keys.collect(), sizes, clock: 0, is_cache: false, asks_if_present: false }
+        Self { keys: keys.collect(), sizes, ..Self::default() }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {
@@ -178,6 +181,9 @@ impl Workload {
                         _ => Action::Delete { condition, removed: None },
                     };
                     let settled = key.recoveries.iter().copied().find(|&recovered| recovered > intent.left);
+                    let has_waited = |&recovered: &u64| (began..=intent.left).contains(&recovered);
+                    self.writes_that_waited_through_a_recovery +=
+                        u64::from(key.recoveries.iter().any(has_waited));
                     key.in_doubt += usize::from(settled.is_none());
                     key.events.push(Event {
                         began,

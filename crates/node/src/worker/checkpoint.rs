@@ -12,7 +12,7 @@ use nvmerail_store::{CheckpointWriter, Journal};
 use nvmerail_sys::memory::Buf;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum CheckpointState {
     Writing,
     NeedsFlush,
     Flushing,
@@ -22,7 +22,7 @@ enum Stage {
 struct Running {
     writer: CheckpointWriter,
     is_at_head: bool,
-    stage: Stage,
+    state: CheckpointState,
 }
 
 pub struct Checkpointer {
@@ -41,7 +41,7 @@ impl Checkpointer {
         let drive = cx.drive(self.drive);
         if self.running.is_none() && journal.wants_checkpoint(drive) {
             let writer = CheckpointWriter::begin(drive, journal);
-            self.running = Some(Running { writer, is_at_head: false, stage: Stage::Writing });
+            self.running = Some(Running { writer, is_at_head: false, state: CheckpointState::Writing });
         }
     }
 
@@ -53,41 +53,43 @@ impl Checkpointer {
         let Some(running) = self.running.as_mut().filter(|_| self.mirror.is_idle()) else { return false };
         let shared = Arc::clone(&cx.shared);
         let drive = shared.shard.drive(self.drive);
-        let slot = running.writer.slot(drive);
-        match (running.stage, running.is_at_head) {
-            (Stage::Writing, false) => match running.writer.next_pages(drive, self.mirror.pages()) {
-                Some((first, pages)) => self.mirror.write(slot, first, pages, cx),
-                None => running.stage = Stage::NeedsFlush,
-            },
-            (Stage::Durable, false) => {
-                running.writer.seal_head(drive, self.mirror.pages());
-                self.mirror.write(slot, 0, 1, cx);
-                (running.stage, running.is_at_head) = (Stage::Writing, true);
+        let area = running.writer.area(drive);
+        match (running.state, running.is_at_head) {
+            (CheckpointState::Writing, false) => {
+                match running.writer.next_pages(drive, self.mirror.pages()) {
+                    Some((first, pages)) => self.mirror.write(area, first, pages, cx),
+                    None => running.state = CheckpointState::NeedsFlush,
+                }
             }
-            (Stage::Writing, true) => running.stage = Stage::NeedsFlush,
-            (Stage::Durable, true) => {
+            (CheckpointState::Durable, false) => {
+                running.writer.seal_head(drive, self.mirror.pages());
+                self.mirror.write(area, 0, 1, cx);
+                (running.state, running.is_at_head) = (CheckpointState::Writing, true);
+            }
+            (CheckpointState::Writing, true) => running.state = CheckpointState::NeedsFlush,
+            (CheckpointState::Durable, true) => {
                 self.running.take().into_iter().for_each(|done| done.writer.finish(drive, journal))
             }
-            (Stage::NeedsFlush | Stage::Flushing, _) => return false,
+            (CheckpointState::NeedsFlush | CheckpointState::Flushing, _) => return false,
         }
         true
     }
 
     pub fn needs_flush(&self) -> bool {
-        self.running.as_ref().is_some_and(|running| running.stage == Stage::NeedsFlush)
+        self.running.as_ref().is_some_and(|running| running.state == CheckpointState::NeedsFlush)
     }
 
     pub fn flush_sent(&mut self) {
-        self.shift(Stage::NeedsFlush, Stage::Flushing);
+        self.shift(CheckpointState::NeedsFlush, CheckpointState::Flushing);
     }
 
     pub fn flush_done(&mut self) {
-        self.shift(Stage::Flushing, Stage::Durable);
+        self.shift(CheckpointState::Flushing, CheckpointState::Durable);
     }
 
-    fn shift(&mut self, from: Stage, to: Stage) {
-        if let Some(running) = self.running.as_mut().filter(|running| running.stage == from) {
-            running.stage = to;
+    fn shift(&mut self, from: CheckpointState, to: CheckpointState) {
+        if let Some(running) = self.running.as_mut().filter(|running| running.state == from) {
+            running.state = to;
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::slot::{Caller, SlotId};
+use super::progress::{Caller, RequestIndex};
 use nvmerail_proto::wire::RequestId;
 use nvmerail_server::{ClientId, ConnectionId};
 use nvmerail_sys::memory::Account;
@@ -17,9 +17,9 @@ pub struct ClientState {
     requests: usize,
     /// Where replies leave in order: the requests that still need memory, of which only the first runs.
     /// A later one could otherwise hold, until its turn, what an earlier one needs to finish.
-    line: VecDeque<SlotId>,
+    line: VecDeque<RequestIndex>,
     /// The writes that wait for a new deadline.
-    late: Vec<(RequestId, SlotId)>,
+    late: Vec<(RequestId, RequestIndex)>,
 }
 
 #[derive(Default)]
@@ -59,13 +59,13 @@ impl Clients {
     }
 
     /// Returns whether it is the first.
-    pub fn join_line(&mut self, client: ClientId, slot: SlotId) -> bool {
-        self.all[client.0].line.push_back(slot);
+    pub fn join_line(&mut self, client: ClientId, index: RequestIndex) -> bool {
+        self.all[client.0].line.push_back(index);
         self.get(client).line.len() == 1
     }
 
     /// Returns the request that is the first now.
-    pub fn leave_line(&mut self, client: ClientId) -> Option<SlotId> {
+    pub fn leave_line(&mut self, client: ClientId) -> Option<RequestIndex> {
         self.all[client.0].line.pop_front();
         self.get(client).line.front().copied()
     }
@@ -76,26 +76,26 @@ impl Clients {
         self.forget_if_done(client);
     }
 
-    pub fn await_renewal(&mut self, caller: &Caller, slot: SlotId) {
-        self.all[caller.client.0].late.push((caller.id, slot));
+    pub fn await_renewal(&mut self, caller: &Caller, index: RequestIndex) {
+        self.all[caller.client.0].late.push((caller.id, index));
     }
 
     /// `None` if no write with that id was waiting for one.
-    pub fn take_renewed(&mut self, client: ClientId, id: RequestId) -> Option<SlotId> {
+    pub fn take_renewed(&mut self, client: ClientId, id: RequestId) -> Option<RequestIndex> {
         let late = &mut self.all[client.0].late;
         Some(late.swap_remove(late.iter().position(|(own, _)| *own == id)?).1)
     }
 
-    pub fn late_writes(&self) -> impl Iterator<Item = SlotId> {
-        self.all.iter().flat_map(|(_, client)| &client.late).map(|(_, slot)| *slot)
+    pub fn late_writes(&self) -> impl Iterator<Item = RequestIndex> {
+        self.all.iter().flat_map(|(_, client)| &client.late).map(|(_, index)| *index)
     }
 
     /// Returns the writes whose new deadline will now never come.
-    pub fn close(&mut self, client: ClientId) -> impl Iterator<Item = SlotId> + use<> {
+    pub fn close(&mut self, client: ClientId) -> impl Iterator<Item = RequestIndex> + use<> {
         let late = std::mem::take(&mut self.all[client.0].late);
         self.all[client.0].connection = None;
         self.forget_if_done(client);
-        late.into_iter().map(|(_, slot)| slot)
+        late.into_iter().map(|(_, index)| index)
     }
 
     fn forget_if_done(&mut self, client: ClientId) {

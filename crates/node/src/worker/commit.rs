@@ -1,62 +1,46 @@
-//! Group commit of one drive's journal, by the one worker that owns it. Its order decides races.
+//! Group commit of one drive's journal. Its order decides races between writes.
 //!
 //! ```text
 //! flush (the data) -> write the batch to both copies -> flush -> change the index -> answer
 //! ```
 //! Under load the flush that ends one batch is also the first flush of the next.
+//!
+//! Invariants:
+//! - An entry joins a batch only after a flush that began after its value was written.
+//! - The index changes, and a write is answered, only once its whole batch is durable.
+//! - When a cache's index is full, the eviction that frees an entry is part of the same batch.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
-use std::time::Instant;
 
 use hashbrown::HashTable;
 
-use super::checkpoint::Checkpointer;
 use super::context::Context;
-use super::deallocate::Deallocator;
 use super::evict::Evictor;
-use super::mend::Mender;
-use super::message::{Answer, Change, Commit, Message, Requester, Wish};
+use super::message::{Answer, Change, Commit};
 use super::mirror::Mirror;
-use super::queues::{Done, Tag};
-use super::scrub::Scrubber;
-use super::space_queue::SpaceQueue;
-use crate::config::{DeallocateConfig, ScrubPace};
-use nvmerail_device::{Command, DriveId, IoError};
-use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::limits::PAGE;
+use super::queues::Tag;
+use nvmerail_device::DriveId;
 use nvmerail_proto::placement::KeyHash;
-use nvmerail_proto::wire::{Condition, Failure, Status};
-use nvmerail_store::{BATCH_PAGES, Drive, Journal, Superblock, Usage, Value};
-use nvmerail_sys::memory::Arena;
+use nvmerail_proto::wire::{Condition, Failure, Status, Version};
+use nvmerail_store::{Drive, Journal, Usage, Value};
+use nvmerail_sys::memory::Buf;
 
-/// What a committer keeps of the arena: two each for the journal and the checkpoint, and one to mend.
-pub const BUFFERS: usize = 5;
-
-/// The settings for what a journal's owner does besides committing.
-#[derive(Clone, Copy)]
-pub struct Upkeep {
-    pub scrub: ScrubPace,
-    pub deallocate: DeallocateConfig,
-    pub when_full: WhenFull,
-}
-
-/// A commit with its verdict, which it gets only once the whole batch is durable: even a refusal
-/// may rest on an earlier entry of the batch.
-struct Judged {
+/// A commit with its answer, which is sent only once the whole batch is durable: even a refusal
+/// may depend on an earlier entry of the batch.
+struct Validated {
     commit: Commit,
     answer: Answer,
 }
 
-impl Judged {
+impl Validated {
     fn is_accepted(&self) -> bool {
         self.answer.status == Status::Ok
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum CommitState {
     Idle,
     Writing,
     /// With how many of `waiting` the flush covers.
@@ -65,133 +49,71 @@ enum Phase {
 
 pub struct Committer {
     drive: DriveId,
-    journal: Journal,
-    mirror: Mirror,
-    checkpointer: Checkpointer,
-    scrubber: Scrubber,
-    deallocator: Deallocator,
-    /// Only a store uses it.
-    space_queue: SpaceQueue,
-    /// Only a cache has one.
-    evictor: Option<Evictor>,
-    phase: Phase,
-    waiting: VecDeque<Commit>,
+    pub mirror: Mirror,
+    state: CommitState,
+    pub waiting: VecDeque<Commit>,
     /// How many of `waiting` have their data durable.
     covered: usize,
-    batch: Vec<Judged>,
+    batch: Vec<Validated>,
     /// For each key that the batch changes, the place in it of the last change.
     latest: HashTable<usize>,
     entries: Vec<u8>,
-    /// Metadata that found its file system full is written again at each tick.
-    is_retry_due: bool,
 }
 
 impl Committer {
-    /// Hands the journal back if the arena has no room.
-    pub fn new(
-        id: DriveId,
-        drive: &Drive,
-        journal: Journal,
-        Upkeep { scrub, deallocate, when_full }: Upkeep,
-        arena: &Arena,
-    ) -> Result<Self, Journal> {
-        let bufs: [_; BUFFERS] = std::array::from_fn(|_| arena.take(BATCH_PAGES * PAGE));
-        let [Some(a), Some(b), Some(c), Some(d), Some(for_mending)] = bufs else { return Err(journal) };
-        Ok(Self {
-            drive: id,
-            journal,
-            mirror: Mirror::new(id, Tag::Journal, [a, b]),
-            checkpointer: Checkpointer::new(id, [c, d]),
-            scrubber: Scrubber::new(id, scrub, Mender::new(id, drive, for_mending)),
-            deallocator: Deallocator::new(id, deallocate.rate),
-            space_queue: SpaceQueue::new(id),
-            evictor: (when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
-            phase: Phase::Idle,
+    pub fn new(drive: DriveId, bufs: [Buf; 2]) -> Self {
+        Self {
+            drive,
+            mirror: Mirror::new(drive, Tag::Journal, bufs),
+            state: CommitState::Idle,
             waiting: VecDeque::new(),
             covered: 0,
             batch: Vec::new(),
             latest: HashTable::new(),
             entries: Vec::new(),
-            is_retry_due: false,
-        })
-    }
-
-    pub fn tick(&mut self, now: Instant, cx: &Context) {
-        self.scrubber.tick(now, cx.drive(self.drive), &self.journal);
-        self.evictor.iter_mut().for_each(|evictor| evictor.tick(cx.drive(self.drive)));
-        self.space_queue.tick();
-        self.deallocator.tick(cx);
-        self.is_retry_due = true;
-    }
-
-    pub fn wish(&mut self, requester: Requester, wish: Wish) {
-        match (&mut self.evictor, wish) {
-            (Some(evictor), _) => evictor.enqueue(requester, wish),
-            (None, Wish::Space { need, .. }) => self.space_queue.enqueue(requester, need),
-            (None, Wish::Claim { .. }) => unreachable!("only a cache has claims"),
         }
     }
 
-    pub fn amend(&mut self, newest: &Superblock, on_amended: Sender<()>) {
-        self.scrubber.mender.amend(newest, on_amended);
+    /// Whether neither a batch nor a flush is in flight.
+    pub fn is_idle(&self) -> bool {
+        self.state == CommitState::Idle
     }
 
-    pub fn drive(&self) -> DriveId {
-        self.drive
-    }
-
-    pub fn enqueue(&mut self, commit: Commit) {
-        self.waiting.push_back(commit);
-    }
-
-    /// Returns whether it did anything. The drive must not have failed.
-    pub fn advance(&mut self, cx: &mut Context) -> bool {
-        if self.phase == Phase::Idle {
-            self.checkpointer.begin_if_due(&mut self.journal, cx);
+    /// Whether to flush now. A flush that `others_want` waits until the journal's own writes are done.
+    pub fn needs_flush(&self, others_want: bool) -> bool {
+        match self.state {
+            CommitState::Idle => self.covered < self.waiting.len() || others_want,
+            CommitState::Writing => self.mirror.is_idle(),
+            CommitState::Flushing(_) => false,
         }
-        let mut busy = self.scrubber.advance(&mut self.journal, cx);
-        busy |= !self.scrubber.mender.is_writing() && self.checkpointer.advance(&mut self.journal, cx);
-        busy |= self.evictor.as_mut().is_some_and(|evictor| evictor.advance(&mut self.waiting, cx));
-        busy |= self.space_queue.advance(cx);
-        busy |= self.deallocator.advance(cx);
-        let is_flush_wanted = self.checkpointer.needs_flush() || self.scrubber.mender.needs_flush();
-        if self.phase == Phase::Idle && self.start_batch(cx) {
-            return true;
-        }
-        busy |= self.lacks_room() && self.wait_for_room(cx);
-        match self.phase {
-            Phase::Idle if self.covered < self.waiting.len() || is_flush_wanted => self.flush(cx),
-            Phase::Writing if self.mirror.is_idle() => self.flush(cx),
-            _ => return busy,
-        }
-        true
     }
 
-    fn lacks_room(&self) -> bool {
-        self.mirror.lacks_room() || self.checkpointer.mirror.lacks_room()
+    pub fn flush_sent(&mut self) {
+        self.state = CommitState::Flushing(self.waiting.len());
+    }
+
+    pub fn flush_done(&mut self) {
+        let CommitState::Flushing(covered) = self.state else { unreachable!("no flush was in flight") };
+        (self.state, self.covered) = (CommitState::Idle, covered);
     }
 
     /// Answers all whom a full file system holds up, and returns whether there were any. Reads go on.
-    fn wait_for_room(&mut self, cx: &mut Context) -> bool {
-        if std::mem::take(&mut self.is_retry_due) {
-            self.mirror.retry(cx);
-            self.checkpointer.mirror.retry(cx);
-        }
-        let is_journal_full = self.phase == Phase::Idle && self.covered > 0;
-        let in_hand = self.batch.iter().map(|judged| &judged.commit);
-        if !(self.mirror.lacks_room() || is_journal_full)
-            || in_hand.chain(&self.waiting).all(|commit| commit.requester.is_none())
+    pub fn refuse_for_lack_of_space(&mut self, cx: &mut Context) -> bool {
+        let is_journal_full = self.is_idle() && self.covered > 0;
+        let in_batch = self.batch.iter().map(|validated| &validated.commit);
+        if !(self.mirror.lacks_space() || is_journal_full)
+            || in_batch.chain(&self.waiting).all(|commit| commit.requester.is_none())
         {
             return false;
         }
         let Failure { status, text } = cx.drive(self.drive).no_room_below();
-        for judged in &mut self.batch {
+        for validated in &mut self.batch {
             // It stays in the batch, and so happens before any later write or not at all.
-            let status = if judged.is_accepted() { Status::OutcomeUnknown } else { status };
-            if let Some(requester) = judged.commit.requester.take() {
+            let status = if validated.is_accepted() { Status::OutcomeUnknown } else { status };
+            if let Some(requester) = validated.commit.requester.take() {
                 // With a condition and no requester it would count as an eviction.
-                judged.commit.change.condition = Condition::Always;
-                answer(Some(requester), status.because(&text).into(), cx);
+                validated.commit.change.condition = Condition::Always;
+                cx.decide(Some(requester), status.because(&text));
             }
         }
         for commit in std::mem::take(&mut self.waiting) {
@@ -199,22 +121,21 @@ impl Committer {
                 self.waiting.push_back(commit);
                 continue;
             }
-            commit.change.abandon(cx.drive(self.drive));
-            answer(commit.requester, status.because(&text).into(), cx);
+            commit.change.abandon(&cx.shared.shard);
+            cx.decide(commit.requester, status.because(&text));
         }
         self.covered = 0;
         true
     }
 
-    fn flush(&mut self, cx: &mut Context) {
-        cx.submit(self.drive, Tag::Flush, Command::Flush);
-        self.checkpointer.flush_sent();
-        self.scrubber.mender.flush_sent();
-        self.phase = Phase::Flushing(self.waiting.len());
-    }
-
-    /// `false` if nothing is ready, or if the journal is full until the checkpoint ends.
-    fn start_batch(&mut self, cx: &mut Context) -> bool {
+    /// `false` if nothing is ready, or if the journal is full until the checkpoint ends. A batch of
+    /// nothing but refusals needs no write, and leaves the committer idle.
+    pub fn start_batch(
+        &mut self,
+        journal: &mut Journal,
+        mut evictor: Option<&mut Evictor>,
+        cx: &mut Context,
+    ) -> bool {
         let has_no_data = |commit: &Commit| commit.change.entry.value().is_none_or(|value| value.size() == 0);
         while self.waiting.get(self.covered).is_some_and(has_no_data) {
             self.covered += 1;
@@ -224,13 +145,14 @@ impl Committer {
         }
         let shared = Arc::clone(&cx.shared);
         let drive = shared.shard.drive(self.drive);
-        let (room, mut usage) = (self.journal.room(drive), drive.usage());
+        let (capacity, mut usage) = (journal.room(drive), drive.usage());
         let memory =
             shared.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
-        while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= room {
-            let answer = self.judge(drive, &self.waiting[0].change, &mut usage, memory);
-            if answer.status == Status::Full && self.evictor.is_some() {
-                if self.put_an_eviction_first(drive) {
+        while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= capacity
+        {
+            let answer = self.validate(drive, &self.waiting[0].change, &mut usage, memory);
+            if let (Status::Full, Some(evictor)) = (answer.status, &mut evictor) {
+                if self.put_an_eviction_first(drive, evictor) {
                     continue;
                 } else if !self.batch.is_empty() {
                     // Its keys can be evicted once it is durable.
@@ -239,28 +161,26 @@ impl Committer {
             }
             let commit = self.waiting.pop_front().expect("`covered` counts waiting commits");
             self.covered -= 1;
-            let judged = Judged { answer, commit };
-            if judged.is_accepted() {
-                self.accept(&judged.commit.change);
+            let validated = Validated { answer, commit };
+            if validated.is_accepted() {
+                self.accept(&validated.commit.change);
             }
-            self.batch.push(judged);
+            self.batch.push(validated);
         }
         if self.batch.is_empty() {
             return false;
         }
-        if self.entries.is_empty() {
-            self.conclude(cx);
-        } else {
-            let (first, pages) = self.journal.append(drive, &self.entries, self.mirror.pages());
+        if !self.entries.is_empty() {
+            let (first, pages) = journal.append(drive, &self.entries, self.mirror.pages());
             self.mirror.write(drive.layout().journal(), first, pages, cx);
-            self.phase = Phase::Writing;
+            self.state = CommitState::Writing;
         }
         true
     }
 
-    /// Makes room in a cache's index for the first waiting commit, within the same batch.
-    fn put_an_eviction_first(&mut self, drive: &Drive) -> bool {
-        let Self { evictor: Some(evictor), latest, batch, waiting, .. } = self else { return false };
+    /// Frees an entry of a cache's index for the first waiting commit, within the same batch.
+    fn put_an_eviction_first(&mut self, drive: &Drive, evictor: &mut Evictor) -> bool {
+        let Self { latest, batch, waiting, .. } = self;
         let is_changing = |hash: KeyHash, value: &Value| {
             value.key() == waiting[0].change.entry.key()
                 || latest
@@ -274,7 +194,7 @@ impl Committer {
     }
 
     /// Decides a change against the index as the batch so far will leave it. The keys may grow to `memory` of RAM.
-    fn judge(&self, drive: &Drive, change: &Change, usage: &mut Usage, memory: u64) -> Answer {
+    fn validate(&self, drive: &Drive, change: &Change, usage: &mut Usage, memory: u64) -> Answer {
         let (key, new) = (change.entry.key(), change.entry.value());
         let mut decide = |old: Option<&Value>| {
             let after = usage.replacing(Usage::of(old), Usage::of(new));
@@ -308,59 +228,25 @@ impl Committer {
         self.latest.entry(change.hash.0, same_key, |index| change_at(index).hash.0).insert(self.batch.len());
     }
 
-    pub fn on_io(&mut self, Done { tag, buf, result, .. }: Done, cx: &mut Context) {
-        let lacks_room = tag != Tag::Flush && result.is_err_and(IoError::is_no_room);
-        if lacks_room && !self.lacks_room() {
-            let drive = cx.drive(self.drive);
-            tracing::warn!(drive = drive.name, "{}", drive.no_room_below().text);
-        }
-        let may_fail = lacks_room
-            || matches!(tag, Tag::Scrub | Tag::Deallocate)
-            || (tag == Tag::Mend && !self.scrubber.mender.is_writing());
-        if let (Err(error), false) = (result, may_fail) {
-            let what = if tag == Tag::Flush { "a flush" } else { "a write of its metadata" };
-            cx.drive(self.drive).fail(format!("{what} failed: {error}"));
-        }
-        match (tag, self.phase) {
-            _ if cx.drive(self.drive).has_failed() => {}
-            (Tag::Scrub, _) => self.scrubber.on_read(buf, result, cx.drive(self.drive)),
-            (Tag::Deallocate, _) => {
-                self.deallocator.on_io(result, cx);
-                self.space_queue.note_deallocated();
-                self.evictor.iter_mut().for_each(Evictor::note_deallocated);
-            }
-            (Tag::Mend, _) => self.scrubber.mender.on_io(buf, result, cx),
-            (Tag::Journal(copy), _) => self.mirror.on_written(copy, buf, lacks_room, cx),
-            (Tag::Checkpoint(copy), _) => self.checkpointer.mirror.on_written(copy, buf, lacks_room, cx),
-            (Tag::Flush, Phase::Flushing(covered)) => {
-                (self.phase, self.covered) = (Phase::Idle, covered);
-                self.journal.note_durable();
-                self.checkpointer.flush_done();
-                self.scrubber.mender.flush_done();
-                self.conclude(cx);
-            }
-            _ => unreachable!("a completion that the committer did not ask for"),
-        }
+    /// The versions of the values in the batch.
+    pub fn versions(&self) -> impl Iterator<Item = Version> {
+        self.batch.iter().filter_map(|validated| validated.commit.change.entry.value()).map(Value::version)
     }
 
     /// The batch is durable: the index changes, and only then is anyone answered.
-    fn conclude(&mut self, cx: &mut Context) {
-        if let Some(writer) = self.checkpointer.writer() {
-            let stored = self.batch.iter().filter_map(|judged| judged.commit.change.entry.value());
-            writer.note_batch(&self.journal, stored.map(Value::version));
-        }
-        for judged in self.batch.drain(..) {
-            let (is_accepted, drive) = (judged.is_accepted(), cx.drive(self.drive));
-            self.evictor
+    pub fn finish_batch(&mut self, mut evictor: Option<&mut Evictor>, cx: &mut Context) {
+        for validated in self.batch.drain(..) {
+            let (is_accepted, drive) = (validated.is_accepted(), cx.drive(self.drive));
+            evictor
                 .iter_mut()
-                .for_each(|evictor| evictor.note_concluded(drive, &judged.commit, &judged.answer));
-            let Commit { requester, change } = judged.commit;
+                .for_each(|evictor| evictor.note_concluded(drive, &validated.commit, &validated.answer));
+            let Commit { requester, change } = validated.commit;
             if is_accepted {
                 drive.apply(change.hash, change.entry)
             } else {
-                change.abandon(drive)
+                change.abandon(&cx.shared.shard)
             }
-            answer(requester, judged.answer, cx);
+            cx.decide(requester, validated.answer);
         }
         self.latest.clear();
         self.entries.clear();
@@ -368,19 +254,11 @@ impl Committer {
 
     /// Answers everyone once the drive has failed. No space is freed: the batch may be on the drive.
     pub fn abandon(&mut self, why: &str, cx: &mut Context) {
-        let written = self.batch.drain(..).map(|judged| (judged.is_accepted(), judged.commit));
+        let written = self.batch.drain(..).map(|validated| (validated.is_accepted(), validated.commit));
         for (may_be_durable, commit) in written.chain(self.waiting.drain(..).map(|commit| (false, commit))) {
             let status = if may_be_durable { Status::OutcomeUnknown } else { Status::Unavailable };
-            answer(commit.requester, status.because(why).into(), cx);
+            cx.decide(commit.requester, status.because(why));
         }
-        self.evictor.iter_mut().for_each(|evictor| evictor.abandon(why, cx));
-        self.space_queue.abandon(why, cx);
-    }
-}
-
-pub fn answer(requester: Option<Requester>, verdict: Answer, cx: &mut Context) {
-    if let Some(Requester { worker, slot }) = requester {
-        cx.post(worker, Message::Verdict(slot, verdict));
     }
 }
 

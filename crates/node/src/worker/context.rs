@@ -4,63 +4,52 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::arena_scheduler::{ArenaScheduler, Demand};
 use super::clients::Clients;
 use super::latency::Timer;
 use super::message::{Answer, Message, Requester};
+use super::progress::{Abort, Caller, Progress, RequestIndex, Resource};
 use super::queues::{Queues, Tag};
-use super::slot::{Caller, Resource, SlotId};
-use super::stopwatch::{Stage, Stopwatch};
-use super::waiting::Waiting;
+use super::stopwatch::{LoopPhase, Stopwatch};
 use super::{Parts, ShardState};
 use nvmerail_device::{Command, DriveId};
 use nvmerail_proto::config::Verify;
-use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_proto::stats::Counters;
-use nvmerail_proto::wire::{Failure, Reply, Status, Timestamp};
+use nvmerail_proto::wire::{Failure, Reply, Status, Timestamp, WorkerId};
 use nvmerail_server::{Fetch, Transport};
 use nvmerail_store::{Drive, Extents};
-use nvmerail_sys::memory::{Arena, Buf, Quota, Slice};
-
-/// A connection may hold this many times what is free: alone, three quarters of the arena.
-const CLIENT_SHARE: usize = 3;
-/// While there are slow clients, a drive is given only this much at a time, which still keeps it busy.
-/// It serves in order, so a healthy client would otherwise wait behind a full arena for every record.
-const SHORT_DRIVE_QUEUE: usize = 8 * MAX_RECORD;
+use nvmerail_sys::memory::{Buf, Slice};
 
 pub struct Context {
-    pub index: usize,
+    pub worker: WorkerId,
     pub shared: Arc<ShardState>,
     pub verify: Verify,
     pub queues: Queues,
     pub transports: Vec<Box<dyn Transport>>,
     pub clients: Clients,
-    pub waiting: Waiting,
-    pub arena: Arena,
-    pub quota: Arc<Quota>,
+    pub memory: ArenaScheduler,
     /// The time of this step.
     pub now: Instant,
     pub stopwatch: Stopwatch,
     pub timer: Timer,
-    own_mail: VecDeque<Message>,
+    own_messages: VecDeque<Message>,
 }
 
 impl Context {
     pub fn new(parts: Parts) -> Self {
         let queues = Queues::new(parts.device, parts.shared.shard.holders().map(|(id, _)| id));
         Self {
-            index: parts.index,
-            quota: Arc::clone(parts.shared.quota(parts.index)),
+            worker: parts.worker,
+            memory: ArenaScheduler::new(parts.arena, Arc::clone(parts.shared.quota(parts.worker))),
             now: parts.shared.epoch,
             shared: parts.shared,
             verify: parts.verify,
             queues,
             transports: parts.transports,
             clients: Clients::default(),
-            waiting: Waiting::default(),
-            arena: parts.arena,
             stopwatch: Stopwatch::new(parts.times_stages),
             timer: Timer::default(),
-            own_mail: VecDeque::new(),
+            own_messages: VecDeque::new(),
         }
     }
 
@@ -69,86 +58,40 @@ impl Context {
     }
 
     pub fn counters(&self) -> &Counters {
-        self.shared.counters(self.index)
+        self.shared.counters(self.worker)
     }
 
     pub fn clock(&self) -> Timestamp {
         Timestamp::at(self.shared.epoch, self.now)
     }
 
-    /// Whether requests wait for memory, or would if some had not been spilled.
-    pub fn is_contended(&self) -> bool {
-        self.waiting.is_contended() || self.arena.has_spilled()
+    pub fn requester(&self, index: RequestIndex) -> Requester {
+        Requester { worker: self.worker, index }
     }
 
-    /// Whether slow clients have had their buffers spilled, or there is little room left for that.
-    pub fn has_slow_clients(&self) -> bool {
-        self.arena.has_spilled() || self.quota.is_short()
-    }
-
-    /// Takes memory for a request, or names what it has to wait for.
-    ///
-    /// Shares are measured against what is free, so each stalled client or frozen drive gets less
-    /// than the one before, and leaves room for the others.
+    /// Takes a buffer for a request, or names what it has to wait for.
     #[inline(always)]
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
-        let (account, free) = (&self.clients.get(caller.client).account, self.arena.free_bytes());
-        let mut client_share = CLIENT_SHARE * free;
-        let mut drive_share = if self.shared.shard.positions() > 1 { free } else { usize::MAX };
-        if self.is_contended() {
-            // Stalled clients then hold little each, so that many are found out at once.
-            client_share = client_share.min(self.arena.region().size() / self.clients.active());
-            if self.has_slow_clients() {
-                drive_share = drive_share.min(SHORT_DRIVE_QUEUE);
-            }
-        }
-        // Waiting for its drive, a client that has just caught up would lose its buffer to a stalled one.
-        let has_caught_up = matches!(self.waiting.turn, Some(Resource::ClientShare(_)))
-            && account.held() == 0
-            && self.has_slow_clients();
-        // The first buffer is always within a share, however small the arena.
-        let exceeds = |held: usize, share: usize| held > 0 && held + len > share;
-        let mut check = |resource, is_short: bool| {
-            if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
-        };
-        check(
-            Resource::ClientShare(caller.client),
-            exceeds(account.held(), client_share) || account.has_spilled(),
-        )?;
-        if let Some(drive) = drive.filter(|_| !has_caught_up) {
-            check(Resource::DriveShare(drive), exceeds(self.queues.load(drive), drive_share))?;
-        }
-        check(Resource::Arena, false)?;
-        self.arena.take_for(len, account).ok_or(Resource::Arena)
-    }
-
-    /// Takes memory for background work, unless a request might have to wait because of it.
-    pub fn take_if_spare(&self, len: usize) -> Option<Buf> {
-        let is_spare = !self.waiting.is_contended() && self.arena.free_bytes() >= 2 * MAX_RECORD;
-        is_spare.then(|| self.arena.take(len)).flatten()
-    }
-
-    /// While stalled clients crowd the queues, a request that is midway through its value goes first.
-    pub fn wait_for(&mut self, resource: Resource, slot: SlotId, is_midway: bool) {
-        let counters = self.counters();
-        match resource {
-            Resource::Arena => counters.memory_waits.add(1),
-            Resource::ClientShare(_) => counters.connection_waits.add(1),
-            Resource::DriveShare(_) => counters.drive_waits.add(1),
-        }
-        self.waiting.push(resource, slot, is_midway && self.has_slow_clients());
+        self.memory.take(&Demand {
+            len,
+            client: caller.client,
+            account: &self.clients.get(caller.client).account,
+            active_clients: self.clients.active(),
+            drive: drive.map(|drive| (drive, self.queues.load(drive))),
+            has_other_drives: self.shared.shard.positions() > 1,
+        })
     }
 
     /// Fails once the client has gone or the drive has failed.
     #[inline]
-    pub fn check_alive(&self, caller: &Caller, drive: DriveId) -> Result<(), Failure> {
-        self.clients.get(caller.client).connection.ok_or_else(|| Status::Io.because(""))?;
-        self.drive(drive).check_available()
+    pub fn check_alive(&self, caller: &Caller, drive: DriveId) -> Result<(), Abort> {
+        self.clients.get(caller.client).connection.ok_or(Abort::ClientGone)?;
+        Ok(self.drive(drive).check_available()?)
     }
 
     #[inline(always)]
     pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
-        self.stopwatch.time(Stage::Submit, || self.queues.submit(drive, tag, command));
+        self.stopwatch.time(LoopPhase::Submit, || self.queues.submit(drive, tag, command));
     }
 
     /// A reply to a client that has gone is dropped.
@@ -157,16 +100,26 @@ impl Context {
         let client = self.clients.get(caller.client);
         if let Some(connection) = client.connection {
             let transport = &mut self.transports[client.transport];
-            self.stopwatch.time(Stage::Send, || transport.send(connection, reply, payload, caller.remote));
+            self.stopwatch
+                .time(LoopPhase::Send, || transport.send(connection, reply, payload, caller.remote));
         }
     }
 
-    pub fn answer(&mut self, caller: &Caller, answer: &Answer) {
+    /// Sends the last reply of a request.
+    pub fn answer(&mut self, caller: &Caller, answer: &Answer) -> Progress {
         let Answer { status, version, size, ref text } = *answer;
         let clock = caller.deadline.filter(|_| status == Status::Ok).map(|_| self.clock().encode());
         let text = clock.as_ref().map_or(text.as_bytes(), |clock| clock);
         let reply = Reply { id: caller.id, status, version, size: size as u64, text, ..Reply::default() };
         self.send(caller, &reply, None);
+        Progress::Done
+    }
+
+    pub fn abort(&mut self, caller: &Caller, abort: Abort) -> Progress {
+        match abort {
+            Abort::ClientGone => Progress::Done,
+            Abort::Failed(failure) => self.answer(caller, &failure.into()),
+        }
     }
 
     /// Asks for a new deadline.
@@ -186,20 +139,27 @@ impl Context {
         );
     }
 
-    pub fn post(&mut self, worker: usize, message: Message) {
-        if worker == self.index {
-            self.own_mail.push_back(message)
+    pub fn post(&mut self, worker: WorkerId, message: Message) {
+        if worker == self.worker {
+            self.own_messages.push_back(message)
         } else {
             self.shared.post(worker, message)
         }
     }
 
     /// Tells a PUT that waits for space what it got.
-    pub fn grant(&mut self, Requester { worker, slot }: Requester, room: Result<Extents, Failure>) {
-        self.post(worker, Message::Granted(slot, room));
+    pub fn grant(&mut self, Requester { worker, index }: Requester, space: Result<Extents, Failure>) {
+        self.post(worker, Message::Granted(index, space));
+    }
+
+    /// Tells a write what became of its change. An eviction has no requester.
+    pub fn decide(&mut self, requester: Option<Requester>, answer: impl Into<Answer>) {
+        if let Some(Requester { worker, index }) = requester {
+            self.post(worker, Message::Decided(index, answer.into()));
+        }
     }
 
     pub fn next_message(&mut self) -> Option<Message> {
-        self.own_mail.pop_front().or_else(|| self.shared.next_message(self.index))
+        self.own_messages.pop_front().or_else(|| self.shared.next_message(self.worker))
     }
 }

@@ -5,9 +5,9 @@
 //! - No write goes to a range between the command and its completion.
 //! - No PUT is refused for the sake of a deallocation. At worst it waits for the one in flight.
 
-use super::allowance::Allowance;
 use super::context::Context;
 use super::queues::Tag;
+use super::rate_limiter::RateLimiter;
 use nvmerail_device::{Command, DriveId, IoError};
 use nvmerail_proto::limits::{CHUNK, PAGE};
 
@@ -19,7 +19,7 @@ const MOST_ERRORS_IN_A_ROW: u8 = 8;
 
 pub struct Deallocator {
     drive: DriveId,
-    allowance: Allowance,
+    limiter: RateLimiter,
     is_in_flight: bool,
     /// Spares an idle step the allocator's lock.
     is_due: bool,
@@ -30,7 +30,7 @@ impl Deallocator {
     pub fn new(drive: DriveId, rate: u64) -> Self {
         Self {
             drive,
-            allowance: Allowance::new(rate),
+            limiter: RateLimiter::new(rate),
             is_in_flight: false,
             is_due: false,
             errors_in_a_row: 0,
@@ -38,8 +38,8 @@ impl Deallocator {
     }
 
     pub fn tick(&mut self, cx: &Context) {
-        self.allowance.tick();
-        self.is_due = !self.allowance.is_off()
+        self.limiter.tick();
+        self.is_due = !self.limiter.is_off()
             && self.errors_in_a_row < MOST_ERRORS_IN_A_ROW
             && cx.queues.can_deallocate(self.drive);
         cx.drive(self.drive).space().set_deallocating(self.is_due);
@@ -53,12 +53,12 @@ impl Deallocator {
 
     fn send_next(&mut self, cx: &mut Context) -> bool {
         let drive = cx.drive(self.drive);
-        let most = self.allowance.left().clamp(LEAST_CHARGE, MOST_BYTES).div_ceil(PAGE) as u64;
+        let most = self.limiter.left().clamp(LEAST_CHARGE, MOST_BYTES).div_ceil(PAGE) as u64;
         // Where PUTs wait for room, what is freed is written again at once.
-        let range = (self.allowance.left() > 0 && !drive.is_crowded())
-            .then(|| drive.space().begin_deallocation(most));
+        let range =
+            (self.limiter.left() > 0 && !drive.is_crowded()).then(|| drive.space().begin_deallocation(most));
         if let Some(Some(range)) = range {
-            self.allowance.spend(LEAST_CHARGE.max(range.pages * PAGE));
+            self.limiter.spend(LEAST_CHARGE.max(range.pages * PAGE));
             cx.submit(self.drive, Tag::Deallocate, Command::Deallocate(range.start, range.pages as u64));
             self.is_in_flight = true;
         }

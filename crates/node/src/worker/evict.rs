@@ -1,7 +1,7 @@
-//! Making room on one drive of a cache, by the worker that owns its journal.
+//! Making free space on one drive of a cache, by the worker that owns its journal.
 //!
 //! An eviction is a DELETE of one version, journalled like any other, so space is reused under the
-//! same rules. Some room is kept free ahead of need. PUTs that find none wait here, first come first served.
+//! same rules. Some free space is kept free ahead of need. PUTs that find none wait here, first come first served.
 //!
 //! A PUT takes space only for bytes that have arrived, so a large one holds some while it asks for more.
 //! Several of them could fill the drive with halves of values. Each therefore first claims all that it may
@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::context::Context;
-use super::message::{Answer, Change, Commit, Requester, Wish};
+use super::message::{Answer, Change, Commit, Requester, SpaceRequest};
 use super::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::PAGE;
@@ -44,7 +44,7 @@ pub fn most_pages_of_a_value(drive: &Drive) -> u64 {
     drive.capacity_pages() - headroom(drive) / 2
 }
 
-/// Fails if no eviction could make room for a value of this size.
+/// Fails if no eviction could make free space for a value of this size.
 pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
     let usable = drive.capacity_pages() - headroom(drive);
     if Need::whole(size, 0).pages() <= usable {
@@ -74,13 +74,13 @@ pub struct Evictor {
     under_way: BTreeMap<u64, u64>,
     freeing: u64,
     /// Those with a claim come first, since the others may need what they hold.
-    wishes: VecDeque<Waiter>,
+    waiters: VecDeque<Waiter>,
     claims: VecDeque<(Requester, u64)>,
     /// For how long the first claim has waited.
     claim_ticks: u128,
-    /// What was free when the first wish last did not fit. Trying is costly on a fragmented drive.
+    /// What was free when the first request last did not fit. Trying is costly on a fragmented drive.
     refused_at: Option<u64>,
-    /// For how long the first wish has waited with nothing being committed.
+    /// For how long the first request has waited with nothing being committed.
     stuck_ticks: u128,
     /// The values and pages that were stored since the clock last ticked.
     stored: (u64, u64),
@@ -98,7 +98,7 @@ impl Evictor {
             victims: Victims::default(),
             under_way: BTreeMap::new(),
             freeing: 0,
-            wishes: VecDeque::new(),
+            waiters: VecDeque::new(),
             claims: VecDeque::new(),
             claim_ticks: 0,
             refused_at: None,
@@ -108,12 +108,12 @@ impl Evictor {
         }
     }
 
-    pub fn enqueue(&mut self, requester: Requester, wish: Wish) {
-        match wish {
-            Wish::Claim { pages } => self.claims.push_back((requester, pages)),
-            Wish::Space { need, is_claimed } => {
-                let place = self.wishes.partition_point(|other| other.is_claimed || !is_claimed);
-                self.wishes.insert(place, Waiter { requester, need, is_claimed });
+    pub fn enqueue(&mut self, requester: Requester, request: SpaceRequest) {
+        match request {
+            SpaceRequest::Claim { pages } => self.claims.push_back((requester, pages)),
+            SpaceRequest::Space { need, is_claimed } => {
+                let place = self.waiters.partition_point(|other| other.is_claimed || !is_claimed);
+                self.waiters.insert(place, Waiter { requester, need, is_claimed });
                 self.refused_at.take_if(|_| place == 0);
             }
         }
@@ -121,7 +121,7 @@ impl Evictor {
 
     pub fn tick(&mut self, drive: &Drive) {
         drive.clock.tick();
-        self.stuck_ticks += u128::from(!self.wishes.is_empty() && self.under_way.is_empty());
+        self.stuck_ticks += u128::from(!self.waiters.is_empty() && self.under_way.is_empty());
         self.claim_ticks += u128::from(!self.claims.is_empty());
         (self.refused_at, self.is_due) = (None, true);
     }
@@ -136,7 +136,7 @@ impl Evictor {
         if !self.is_due && !self.has_waiters() {
             return false;
         }
-        let (has_answered, before) = (self.answer_claims(cx) | self.answer_wishes(cx), commits.len());
+        let (has_answered, before) = (self.answer_claims(cx) | self.answer_waiters(cx), commits.len());
         let drive = cx.drive(self.drive);
         drive.set_crowded(self.has_waiters());
         let goal = self.freeing + self.shortfall(drive);
@@ -154,7 +154,7 @@ impl Evictor {
     }
 
     fn has_waiters(&self) -> bool {
-        !self.wishes.is_empty() || !self.claims.is_empty()
+        !self.waiters.is_empty() || !self.claims.is_empty()
     }
 
     fn answer_claims(&mut self, cx: &mut Context) -> bool {
@@ -174,19 +174,19 @@ impl Evictor {
         self.claims.len() < waiting
     }
 
-    fn answer_wishes(&mut self, cx: &mut Context) -> bool {
-        let waiting = self.wishes.len();
-        while let Some(room) = self.room_for_the_first(cx.drive(self.drive)) {
-            let Waiter { requester, .. } = self.wishes.pop_front().expect("there was a first");
-            cx.grant(requester, room);
+    fn answer_waiters(&mut self, cx: &mut Context) -> bool {
+        let waiting = self.waiters.len();
+        while let Some(space) = self.space_for_the_first(cx.drive(self.drive)) {
+            let Waiter { requester, .. } = self.waiters.pop_front().expect("there was a first");
+            cx.grant(requester, space);
             (self.refused_at, self.stuck_ticks) = (None, 0);
         }
-        self.wishes.len() < waiting
+        self.waiters.len() < waiting
     }
 
     /// `None` if it must wait on.
-    fn room_for_the_first(&mut self, drive: &Drive) -> Option<Result<Extents, Failure>> {
-        let (need, free) = (self.wishes.front()?.need, Some(drive.free_pages()));
+    fn space_for_the_first(&mut self, drive: &Drive) -> Option<Result<Extents, Failure>> {
+        let (need, free) = (self.waiters.front()?.need, Some(drive.free_pages()));
         if self.refused_at != free
             && let Ok(extents) = drive.space().allocate(need)
         {
@@ -204,7 +204,7 @@ impl Evictor {
     /// The pages to evict, beyond those that are under way.
     fn shortfall(&self, drive: &Drive) -> u64 {
         let (free, in_transfer) = (drive.free_pages(), drive.pages_in_transfer());
-        let first = self.wishes.front();
+        let first = self.waiters.front();
         let may_wait = self.stuck_ticks < PATIENT_TICKS && !first.is_some_and(|first| first.is_claimed);
         let goal = match first.map(|first| first.need.pages()) {
             _ if in_transfer >= self.capacity / TRANSFER_PART && may_wait => 0,
@@ -262,7 +262,7 @@ impl Evictor {
     pub fn abandon(&mut self, why: &str, cx: &mut Context) {
         cx.drive(self.drive).set_crowded(false);
         let claimants = self.claims.drain(..).map(|(requester, _)| requester);
-        for requester in self.wishes.drain(..).map(|waiter| waiter.requester).chain(claimants) {
+        for requester in self.waiters.drain(..).map(|waiter| waiter.requester).chain(claimants) {
             cx.grant(requester, Err(Status::Unavailable.because(why)));
         }
     }

@@ -70,7 +70,7 @@ impl Worker {
     /// Returns whether it found work instead.
     fn sleep(&mut self, is_called_off: impl Fn() -> bool) -> bool {
         let shared = Arc::clone(&self.cx.shared);
-        let waker = shared.waker(self.cx.index);
+        let waker = shared.waker(self.cx.worker);
         if self.longest_sleep(&mut Watch::default()).is_none() {
             return false;
         }
@@ -87,7 +87,7 @@ impl Worker {
     fn longest_sleep<'a>(&'a self, watch: &mut Watch<'a>) -> Option<Duration> {
         let limit = match self.cx.queues.watch(watch) {
             true if self.can_miss_ticks() => QUIET_SLEEP,
-            true if self.cx.waiting.is_arena_wanted() => RECLAIM_INTERVAL,
+            true if self.cx.memory.waiting.is_arena_wanted() => RECLAIM_INTERVAL,
             true => TICK,
             false if self.cx.queues.has_awaited() => return None,
             false => NAP,
@@ -98,7 +98,7 @@ impl Worker {
     /// Whether it has no scrub to pace, no I/O or transfer to time, and no failed drive to let go of.
     fn can_miss_ticks(&self) -> bool {
         let Context { queues, clients, shared, .. } = &self.cx;
-        self.owned.is_empty()
+        self.owners.is_empty()
             && self.requests.is_empty()
             && queues.outstanding() == 0
             && clients.hold_nothing()
@@ -108,7 +108,7 @@ impl Worker {
     /// Whether every worker has answered its last request, and that answer's payload has left.
     fn is_shared_drained(&self) -> bool {
         if self.requests.is_empty() && self.cx.clients.hold_nothing() {
-            self.cx.shared.note_drained(self.cx.index);
+            self.cx.shared.note_drained(self.cx.worker);
         }
         self.cx.shared.is_drained()
     }

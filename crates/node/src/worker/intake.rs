@@ -1,38 +1,32 @@
-//! Where requests come in: each is checked, looked up in the index, and given its first state.
+//! Where requests come in: each is validated, routed to its drive, and dispatched to its operation.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use slab::Slab;
 
+use super::admin::Admin;
 use super::clients::Clients;
-use super::evict;
-use super::get::Get;
+use super::delete;
+use super::get::{Get, Lookups};
 use super::latency::Timer;
-use super::lookups::Lookups;
-use super::message::{Answer, Change, Order};
+use super::message::Answer;
+use super::progress::{Caller, RequestIndex};
 use super::put::Put;
-use super::report::Report;
-use super::request::{Active, State};
+use super::request::{InFlight, State};
 use super::shared::ShardState;
-use super::slot::{Caller, SlotId};
-use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::stats::{Counters, NodeStatus, TimedOp};
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{
-    CREDITS, Condition, Failure, Malformed, Op, Renewal, Replacement, Request, Status,
-};
+use nvmerail_proto::wire::{CREDITS, Condition, Failure, Malformed, Op, Renewal, Request, Status};
 use nvmerail_server::{ClientId, ConnectionId, Dialect, Sink};
-use nvmerail_store::{Entry, ListRoom, Value};
 use nvmerail_sys::memory::{Charge, Slice, Use};
 
 /// Connections do not bound them: the requests of one that has closed may still wait for a drive.
 const MAX_REQUESTS: usize = 65_536;
 /// What a request takes in the worker's tables: its own place, and one in each queue.
-const BYTES_PER_REQUEST: usize = size_of::<Active>() + 40;
+const BYTES_PER_REQUEST: usize = size_of::<InFlight>() + 40;
 
 pub struct Intake<'a> {
     pub transport: usize,
@@ -42,22 +36,22 @@ pub struct Intake<'a> {
     pub timer: &'a mut Timer,
     pub is_draining: bool,
     pub clients: &'a mut Clients,
-    pub requests: &'a mut Slab<Active>,
+    pub requests: &'a mut Slab<InFlight>,
     /// For the tables of requests, which never shrink.
     pub tables: &'a mut Charge,
     pub lookups: &'a mut Lookups,
-    pub arrived: &'a mut VecDeque<SlotId>,
+    pub arrived: &'a mut VecDeque<RequestIndex>,
     pub fetched: &'a mut Vec<(u64, Option<Slice>)>,
 }
 
 impl Sink for Intake<'_> {
     fn opened(&mut self, connection: ConnectionId) -> ClientId {
         let client = self.clients.open(self.transport, connection);
-        // Room for all that the connections may send, so that no request has to allocate its own.
-        let room = MAX_REQUESTS.min(self.clients.count() * CREDITS);
-        self.requests.reserve_exact(room.saturating_sub(self.requests.len()));
-        self.arrived.reserve(room);
-        self.timer.reserve(room);
+        // Capacity for all that the connections may send, so that no request has to allocate its own.
+        let capacity = MAX_REQUESTS.min(self.clients.count() * CREDITS);
+        self.requests.reserve_exact(capacity.saturating_sub(self.requests.len()));
+        self.arrived.reserve(capacity);
+        self.timer.reserve(capacity);
         self.tables.resize(self.requests.capacity() * BYTES_PER_REQUEST);
         self.counters.connections.add(1);
         client
@@ -74,12 +68,13 @@ impl Sink for Intake<'_> {
     }
 
     fn renewed(&mut self, client: ClientId, Renewal { id, deadline }: Renewal) -> Result<(), Malformed> {
-        let slot = self
+        let index = self
             .clients
             .take_renewed(client, id)
             .ok_or(Malformed("a renewal of a write that is not late"))?;
-        self.requests[slot.0].on_renewed(deadline);
-        self.arrived.push_back(slot);
+        self.requests[index.0].caller.deadline = Some(deadline);
+        self.requests[index.0].committing().on_renewed();
+        self.arrived.push_back(index);
         Ok(())
     }
 
@@ -93,19 +88,14 @@ impl Sink for Intake<'_> {
     }
 
     fn restrict(&mut self, tag: u64, condition: Condition) {
-        self.requests[SlotId::of_fetch(tag).0.0].restrict(condition);
+        self.requests[RequestIndex::of_fetch(tag).0.0].upload().condition = condition;
     }
 
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
-        check(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
-        let ShardState { halt, assignment, shard, .. } = self.shared;
-        halt.check()?;
-        match assignment.map.shard_of(key) {
-            owner if owner == assignment.number => {
-                shard.serving(shard.position_of(KeyHash::of(key))).map(drop)
-            }
-            owner => Err(Status::Moved.because(self.redirect(key, owner).text)),
-        }
+        validate(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
+        self.shared.halt.check()?;
+        self.check_shard(key).map_err(|moved| moved.status.because(moved.text))?;
+        self.shared.route(KeyHash::of(key)).map(drop)
     }
 
     fn key_count(&self) -> Result<u64, Failure> {
@@ -130,8 +120,9 @@ impl Intake<'_> {
     fn admit(&mut self, client: ClientId, request: &Request<'_>, hash: KeyHash, inline: &[u8]) {
         let (state, _charge) = self
             .check_admission(request)
-            .and_then(|charge| Ok((self.begin(request, hash, inline)?, charge)))
-            .unwrap_or_else(|failure| (State::Answering(failure.into()), None));
+            .map_err(Answer::from)
+            .and_then(|charge| Ok((self.dispatch(request, hash, inline)?, charge)))
+            .unwrap_or_else(|answer| (State::Answered(answer), None));
         let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
         let caller = Caller {
             client,
@@ -148,9 +139,9 @@ impl Intake<'_> {
             _ => None,
         };
         let arrival = timed.map(|op| (op, self.timer.now_ns()));
-        let slot = SlotId(self.requests.insert(Active { caller, state, arrival, _charge }));
-        if !is_in_line || self.clients.join_line(client, slot) {
-            self.arrived.push_back(slot);
+        let index = RequestIndex(self.requests.insert(InFlight { caller, state, arrival, _charge }));
+        if !is_in_line || self.clients.join_line(client, index) {
+            self.arrived.push_back(index);
         }
     }
 
@@ -164,13 +155,13 @@ impl Intake<'_> {
                 Status::Unavailable.because("the worker has all the requests that it takes; try again")
             );
         }
-        check(request, self.dialect)?;
+        validate(request, self.dialect)?;
         if request.op.is_on_key() || request.op == Op::List {
             self.shared.halt.check()?;
         }
         let bytes = match request.op {
             Op::Get | Op::Stat | Op::Status => return Ok(None),
-            Op::Put => Put::memory_for(request, narrow(request.length)),
+            Op::Put => Put::memory_for(request),
             _ => request.key.len(),
         };
         self.tables.quota().charge(Use::Basic, bytes).map(Some).ok_or_else(|| {
@@ -181,33 +172,36 @@ impl Intake<'_> {
         })
     }
 
+    /// Returns the answer instead if it is known already.
     #[inline(always)]
-    fn begin(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
-        match request.op {
-            Op::List => {
-                let keys = usize::try_from(request.length).unwrap_or(usize::MAX).max(1);
-                let room = ListRoom { keys, bytes: request.capacity.min(CHUNK) };
-                Ok(State::Reporting(Report::List {
-                    prefix: request.key.into(),
-                    cursor: request.offset,
-                    room,
-                }))
-            }
-            Op::Replace => Ok(State::Ordering(Order::Replace(Replacement::of(request)))),
-            Op::Hardware => {
-                let hosts = String::from_utf8_lossy(request.key).into_owned();
-                Ok(State::Ordering(Order::Survey { hosts, capacity: request.capacity }))
-            }
-            Op::Probe => {
-                Ok(State::Reporting(Report::Probe { len: request.capacity.min(CHUNK) / BLOCK * BLOCK }))
-            }
-            Op::Status => Ok(State::Reporting(Report::Status { capacity: request.capacity })),
-            Op::Map => Ok(State::Reporting(Report::Map { capacity: request.capacity })),
-            _ => match self.shared.assignment.map.shard_of(request.key) {
-                owner if owner == self.shared.assignment.number => self.begin_on_key(request, hash, inline),
-                owner => Ok(State::Answering(self.redirect(request.key, owner))),
-            },
+    fn dispatch(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Answer> {
+        if !request.op.is_on_key() {
+            return Ok(State::Admin(Admin::begin(request)));
         }
+        self.check_shard(request.key)?;
+        let route = self.shared.route(hash)?;
+        match request.op {
+            Op::Get => Get::look_up(route, request, self.dialect, self.counters).map(State::Get),
+            Op::Put => {
+                self.counters.puts.add(1);
+                Put::begin(route, request, inline, self.shared.when_full).map(State::Put)
+            }
+            Op::Delete => {
+                self.counters.deletes.add(1);
+                delete::begin(route, request).map(State::Delete)
+            }
+            _ => {
+                let stat = route.look_up(request, |value| Answer::about(Status::Ok, Some(value)))?;
+                Err(stat.unwrap_or_else(|| Answer::about(Status::NotFound, None)))
+            }
+        }
+    }
+
+    /// Redirects a key that belongs to another shard.
+    #[inline(always)]
+    fn check_shard(&self, key: &[u8]) -> Result<(), Answer> {
+        let owner = self.shared.assignment.map.shard_of(key);
+        if owner == self.shared.assignment.number { Ok(()) } else { Err(self.redirect(key, owner)) }
     }
 
     fn redirect(&self, key: &[u8], owner: usize) -> Answer {
@@ -217,66 +211,9 @@ impl Intake<'_> {
         let text = format!("slot {} is served by shard {owner}, at {}", Slot::of(key), addresses.join(" "));
         Answer { status: Status::Moved, version: None, size: owner, text }
     }
-
-    #[inline(always)]
-    fn begin_on_key(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Failure> {
-        let Request { op, key, condition, .. } = *request;
-        let (id, drive) = self.shared.shard.serving(self.shared.shard.position_of(hash))?;
-        match op {
-            Op::Get => self.counters.gets.add(1),
-            Op::Put => self.counters.puts.add(1),
-            Op::Delete => self.counters.deletes.add(1),
-            _ => {}
-        }
-
-        // This look-up is the moment at which a read happens. A write that passes it is judged
-        // again by the journal's owner; one that fails it has changed nothing and is a read too.
-        // A DELETE that finds nothing is still judged, since a PUT may be ahead of it there.
-        let found = drive.index.with(hash, key, |value| {
-            let answer = |status| Found::Answer(Answer::about(status, Some(value)));
-            match op {
-                _ if !condition.holds_for(Some(value.version())) => answer(Status::ConditionFailed),
-                Op::Get => {
-                    drive.clock.stamp(value);
-                    Get::range_of(value, request, self.dialect)
-                        .map_or_else(answer, |range| Found::Bytes(value.hold(), range))
-                }
-                Op::Stat => answer(Status::Ok),
-                _ => Found::OldValue,
-            }
-        });
-        let change = |entry| Change { drive: id, hash, condition, entry };
-        let absent = |status| State::Answering(Answer::about(status, None::<&Value>));
-        Ok(match (found, op) {
-            (Some(Found::Bytes(value, range)), _) => State::Reading(Get::begin(id, value, range)),
-            (Some(Found::Answer(answer)), _) => State::Answering(answer),
-            (None, Op::Put) if !condition.holds_for(None) => absent(Status::ConditionFailed),
-            (_, Op::Put) => {
-                let size = narrow(request.length);
-                if self.shared.when_full == WhenFull::Evict {
-                    evict::check_size(drive, size)?;
-                }
-                State::Writing(Box::new(Put::begin(id, hash, drive.draft(key, size), request, inline)))
-            }
-            (Some(Found::OldValue), _) | (None, Op::Delete) => {
-                State::Changing(change(Entry::Delete(key.into())))
-            }
-            (None, _) => {
-                self.counters.misses.add((op == Op::Get).into());
-                absent(Status::NotFound)
-            }
-        })
-    }
 }
 
-/// What a request makes of the value that its key has.
-enum Found {
-    Bytes(Value, Range<usize>),
-    Answer(Answer),
-    OldValue,
-}
-
-fn check(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
+fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
     let Request { op, key, length, .. } = *request;
     let problem = match op {
         Op::Unknown => "this node does not know that operation; upgrade it".to_owned(),

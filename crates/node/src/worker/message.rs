@@ -2,11 +2,11 @@
 
 use std::sync::mpsc::Sender;
 
-use super::slot::SlotId;
+use super::progress::RequestIndex;
 use nvmerail_device::{DeviceError, DriveId, OpenDrive};
 use nvmerail_proto::placement::KeyHash;
-use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version};
-use nvmerail_store::{Drive, Entry, Extents, Journal, Need, Superblock, Value};
+use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version, WorkerId};
+use nvmerail_store::{Entry, Extents, Journal, Need, Shard, Superblock, Value};
 
 /// A last reply that has no payload.
 #[derive(Debug, Default)]
@@ -45,9 +45,9 @@ pub struct Change {
 
 impl Change {
     /// Gives a PUT's space back.
-    pub fn abandon(self, drive: &Drive) {
+    pub fn abandon(self, shard: &Shard) {
         if let Entry::Put(value) = self.entry {
-            drive.release(value);
+            shard.drive(self.drive).release(value);
         }
     }
 }
@@ -60,8 +60,8 @@ pub struct Commit {
 
 /// What a PUT asks of its drive's owner.
 #[derive(Clone, Copy)]
-pub enum Wish {
-    /// Leave to grow to this size in a cache. See [`evict`](super::evict).
+pub enum SpaceRequest {
+    /// Permission to grow to this size in a cache. See [`evict`](super::evict).
     Claim {
         pages: u64,
     },
@@ -74,31 +74,37 @@ pub enum Wish {
 pub(super) enum Message {
     Commit(Requester, Change, Option<Timestamp>),
     /// The change came after its deadline, and has not been ordered.
-    Late(SlotId, Change),
-    Verdict(SlotId, Answer),
-    Wish(DriveId, Requester, Wish),
-    /// With the space, if that was the wish.
-    Granted(SlotId, Result<Extents, Failure>),
-    /// With the size of the client's buffer.
-    Document(SlotId, Vec<u8>, usize),
+    Late(RequestIndex, Change),
+    Decided(RequestIndex, Answer),
+    SpaceRequest(DriveId, Requester, SpaceRequest),
+    /// With the space, unless a claim was requested.
+    Granted(RequestIndex, Result<Extents, Failure>),
+    AdminReply(RequestIndex, AdminReply),
     Amend(DriveId, Box<Superblock>, Sender<()>),
     Attach(DriveId, OpenDrive, Sender<Result<(), DeviceError>>),
     Adopt(DriveId, Box<Journal>, Sender<()>),
 }
 
-/// Work that would block a worker.
+/// Work that would block a worker, and so goes to the admin thread.
 #[derive(Clone)]
-pub enum Order {
+pub enum AdminRequest {
     Replace(Replacement),
     /// `hosts` are the addresses that the client calls.
-    Survey {
+    Hardware {
         hosts: String,
         capacity: usize,
     },
 }
 
+pub enum AdminReply {
+    /// The position that a replacement drive has filled.
+    Position(Result<usize, Failure>),
+    /// With the size of the client's buffer.
+    Document { bytes: Vec<u8>, capacity: usize },
+}
+
 /// Where a request waits for work that another thread does.
 pub struct Requester {
-    pub(super) worker: usize,
-    pub(super) slot: SlotId,
+    pub(super) worker: WorkerId,
+    pub(super) index: RequestIndex,
 }

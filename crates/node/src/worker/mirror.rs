@@ -15,7 +15,7 @@ pub struct Mirror {
     /// What is on its way, and what follows it when a write runs over the end of the ring.
     unwritten: Option<Unwritten>,
     /// For each copy, whether a full file system refused its last write.
-    lacks_room: [bool; 2],
+    lacks_space: [bool; 2],
 }
 
 struct Unwritten {
@@ -27,7 +27,7 @@ struct Unwritten {
 
 impl Mirror {
     pub fn new(drive: DriveId, tag: fn(usize) -> Tag, bufs: [Buf; 2]) -> Self {
-        Self { drive, tag, bufs: bufs.map(Some), unwritten: None, lacks_room: [false; 2] }
+        Self { drive, tag, bufs: bufs.map(Some), unwritten: None, lacks_space: [false; 2] }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -35,8 +35,8 @@ impl Mirror {
     }
 
     /// The write then waits for [`retry`](Self::retry).
-    pub fn lacks_room(&self) -> bool {
-        self.lacks_room.contains(&true)
+    pub fn lacks_space(&self) -> bool {
+        self.lacks_space.contains(&true)
     }
 
     pub fn retry(&mut self, cx: &mut Context) {
@@ -68,9 +68,9 @@ impl Mirror {
         self.unwritten = Some(Unwritten { area, first, pages });
     }
 
-    pub fn on_written(&mut self, copy: usize, buf: Option<Buf>, lacks_room: bool, cx: &mut Context) {
-        (self.bufs[copy], self.lacks_room[copy]) = (buf, lacks_room);
-        let is_written = self.bufs.iter().all(Option::is_some) && !self.lacks_room();
+    pub fn on_written(&mut self, copy: usize, buf: Option<Buf>, lacks_space: bool, cx: &mut Context) {
+        (self.bufs[copy], self.lacks_space[copy]) = (buf, lacks_space);
+        let is_written = self.bufs.iter().all(Option::is_some) && !self.lacks_space();
         if let Some(Unwritten { area, first, pages }) = self.unwritten.take_if(|_| is_written) {
             let end = pages.start + area.run(first + pages.start as u64, pages.len()).1;
             if end < pages.end {

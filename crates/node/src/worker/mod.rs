@@ -10,31 +10,32 @@
 //! - A request that waits for the arena holds none of it, so every accepted request can finish.
 //! - A request ends only when all of its I/O has come back, or its drive has failed for good.
 
-mod allowance;
+mod admin;
+mod arena_scheduler;
 mod checkpoint;
 mod clients;
 mod commit;
 mod context;
 mod deallocate;
+mod delete;
+mod drive_owner;
+mod drive_owners;
 mod evict;
 mod get;
 mod idle;
 mod intake;
-mod late;
 mod latency;
-mod lookups;
-mod mend;
 mod message;
+mod metadata_scrub;
 mod mirror;
-mod owned;
 mod parts;
+mod progress;
 mod put;
 mod queues;
-mod report;
+mod rate_limiter;
 mod request;
 mod scrub;
 mod shared;
-mod slot;
 mod space_queue;
 mod stopwatch;
 mod times;
@@ -45,20 +46,22 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-pub use message::Order;
+pub use message::{AdminReply, AdminRequest};
 pub use parts::Parts;
 pub use shared::ShardState;
-pub use stopwatch::{Stage, StageTimes};
+pub use stopwatch::{LoopPhase, PhaseTimes};
 
-use self::commit::Upkeep;
+use self::admin::Admin;
 use self::context::Context;
+use self::drive_owner::BackgroundConfig;
+use self::drive_owners::DriveOwners;
+use self::get::Lookups;
 use self::intake::Intake;
-use self::lookups::Lookups;
 use self::message::Message;
-use self::owned::Owned;
+use self::progress::{Progress, RequestIndex, Resource};
+use self::put::{Committing, Put};
 use self::queues::{Done, Tag};
-use self::request::{Active, State};
-use self::slot::{Progress, Resource, SlotId};
+use self::request::{InFlight, State};
 use self::times::{CONTENDED_STALL_LIMIT, RECLAIM_INTERVAL, STALL_LIMIT, TICK};
 use nvmerail_device::IoError;
 use nvmerail_proto::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
@@ -77,17 +80,17 @@ const LEAST_BATCH: usize = 10;
 
 /// The smallest arena for a worker that owns this many journals.
 pub fn min_arena(journals: usize) -> usize {
-    Arena::footprint(commit::BUFFERS * journals, BATCH_PAGES * PAGE) + 2 * MAX_RECORD
+    Arena::footprint(drive_owner::BUFFERS * journals, BATCH_PAGES * PAGE) + 2 * MAX_RECORD
 }
 
 pub struct Worker {
     cx: Context,
-    requests: Slab<Active>,
+    requests: Slab<InFlight>,
     tables: Charge,
     lookups: Lookups,
-    arrived: VecDeque<SlotId>,
+    arrived: VecDeque<RequestIndex>,
     fetched: Vec<(u64, Option<Slice>)>,
-    owned: Owned,
+    owners: DriveOwners,
     io_timeout: Duration,
     next_tick: Option<Instant>,
     next_reclaim: Option<Instant>,
@@ -99,20 +102,21 @@ pub struct Worker {
 impl Worker {
     pub fn new(mut parts: Parts) -> Self {
         let Parts { scrub, deallocate, .. } = parts;
-        let mut owned = Owned::new(Upkeep { scrub, deallocate, when_full: parts.shared.when_full });
+        let mut owners =
+            DriveOwners::new(BackgroundConfig { scrub, deallocate, when_full: parts.shared.when_full });
         for (id, journal) in std::mem::take(&mut parts.journals) {
-            let adopted = owned.adopt(id, parts.shared.shard.drive(id), journal, &parts.arena);
+            let adopted = owners.adopt(id, parts.shared.shard.drive(id), journal, &parts.arena);
             assert!(adopted.is_ok(), "the arena is at least `min_arena`");
         }
         Self {
             io_timeout: parts.io_timeout,
-            tables: Charge::empty(parts.shared.quota(parts.index), Use::Basic),
+            tables: Charge::empty(parts.shared.quota(parts.worker), Use::Basic),
             cx: Context::new(parts),
             requests: Slab::new(),
             lookups: Lookups::new(),
             arrived: VecDeque::new(),
             fetched: Vec::new(),
-            owned,
+            owners,
             next_tick: None,
             next_reclaim: None,
             is_draining: false,
@@ -126,12 +130,12 @@ impl Worker {
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.now = now;
         self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
-        self.cx.timer.begin_step(now, self.cx.shared.latencies(self.cx.index));
+        self.cx.timer.begin_step(now, self.cx.shared.latencies(self.cx.worker));
         self.has_served = false;
         let mut busy = self.reap();
-        self.has_served |= self.owned.order_changes(&mut self.cx);
-        self.has_served |= self.read_mail();
-        self.owned.adopt_arrivals(&self.cx);
+        self.has_served |= self.owners.order_changes(&mut self.cx);
+        self.has_served |= self.read_messages();
+        self.owners.adopt_arrivals(&self.cx);
         self.has_served |= self.poll_transports(now);
         self.reclaim_memory(now);
         self.has_served |= self.wake_waiters();
@@ -139,14 +143,14 @@ impl Worker {
         if self.next_tick.is_none_or(|tick| now >= tick) {
             self.tick(now);
         }
-        busy |= self.owned.advance(&mut self.cx);
+        busy |= self.owners.advance(&mut self.cx);
         let Context { queues, transports, stopwatch, .. } = &mut self.cx;
-        stopwatch.time(Stage::Submit, || queues.ring());
+        stopwatch.time(LoopPhase::Submit, || queues.ring());
         for transport in transports {
-            self.has_served |= stopwatch.time_if(Stage::Send, || transport.flush(now), |&any| any);
+            self.has_served |= stopwatch.time_if(LoopPhase::Send, || transport.flush(now), |&any| any);
         }
         busy |= self.has_served;
-        self.cx.stopwatch.end_step(busy, self.cx.shared.stage_counters(self.cx.index));
+        self.cx.stopwatch.end_step(busy, self.cx.shared.phase_counters(self.cx.worker));
         busy
     }
 
@@ -156,12 +160,12 @@ impl Worker {
 
     fn start_arrivals(&mut self) {
         let (batch, mut started) = (self.batch(), 0);
-        while let Some(slot) = self.arrived.pop_front() {
+        while let Some(index) = self.arrived.pop_front() {
             if started == batch {
-                self.cx.stopwatch.time(Stage::Submit, || self.cx.queues.ring());
+                self.cx.stopwatch.time(LoopPhase::Submit, || self.cx.queues.ring());
                 started = 0;
             }
-            self.advance(slot);
+            self.advance(index);
             started += 1;
         }
     }
@@ -171,53 +175,53 @@ impl Worker {
         while reaped < batch
             && bytes < REAP_BYTES
             && let Some(done) = self.cx.stopwatch.time_if(
-                Stage::Reap,
-                || self.cx.queues.reap(self.cx.shared.traffic(self.cx.index)),
+                LoopPhase::Reap,
+                || self.cx.queues.reap(self.cx.shared.traffic(self.cx.worker)),
                 Option::is_some,
             )
         {
             (reaped, bytes) = (reaped + 1, bytes + done.size);
             self.has_served |= !done.tag.is_background();
-            if let Done { tag: Tag::Request(slot, lane), buf, result, .. } = done {
+            if let Done { tag: Tag::Request(index, lane), buf, result, .. } = done {
                 let outcome = result.and_then(|()| buf.ok_or(IoError::Gone));
-                self.requests[slot.0].on_io(lane, outcome, &self.cx);
-                self.advance(slot);
+                self.requests[index.0].on_io(lane, outcome, &self.cx);
+                self.advance(index);
             } else {
-                self.owned.on_io(done, &mut self.cx);
+                self.owners.on_io(done, &mut self.cx);
             }
         }
         reaped > 0
     }
 
-    fn read_mail(&mut self) -> bool {
+    fn read_messages(&mut self) -> bool {
         let mut any = false;
         while let Some(message) = self.cx.next_message() {
             any = true;
             match message {
                 Message::Commit(requester, change, deadline) => {
-                    self.owned.receive(requester, change, deadline)
+                    self.owners.receive(requester, change, deadline)
                 }
-                Message::Late(slot, change) => {
-                    self.requests[slot.0].on_late(change);
-                    self.advance(slot);
+                Message::Late(index, change) => {
+                    self.requests[index.0].committing().on_returned(Committing::Late(change));
+                    self.advance(index);
                 }
-                Message::Wish(drive, requester, wish) => {
-                    self.owned.wish(drive, requester, wish, &mut self.cx)
+                Message::SpaceRequest(drive, requester, request) => {
+                    self.owners.request_space(drive, requester, request, &mut self.cx)
                 }
-                Message::Granted(slot, outcome) => {
-                    self.requests[slot.0].on_granted(outcome);
-                    self.advance(slot);
+                Message::Granted(index, outcome) => {
+                    self.requests[index.0].upload().on_granted(outcome);
+                    self.advance(index);
                 }
-                Message::Amend(drive, newest, on_amended) => self.owned.amend(drive, &newest, on_amended),
+                Message::Amend(drive, newest, on_amended) => self.owners.amend(drive, &newest, on_amended),
                 Message::Attach(id, drive, report) => _ = report.send(self.cx.queues.attach(id, &drive)),
-                Message::Adopt(id, journal, on_adopted) => self.owned.adopt_soon(id, *journal, on_adopted),
-                Message::Document(slot, bytes, capacity) => {
-                    self.requests[slot.0].on_document(bytes, capacity);
-                    self.advance(slot);
+                Message::Adopt(id, journal, on_adopted) => self.owners.adopt_soon(id, *journal, on_adopted),
+                Message::AdminReply(index, reply) => {
+                    self.requests[index.0].state = State::Admin(Admin::of_reply(reply));
+                    self.advance(index);
                 }
-                Message::Verdict(slot, answer) => {
-                    self.requests[slot.0].on_verdict(answer);
-                    self.advance(slot);
+                Message::Decided(index, answer) => {
+                    self.requests[index.0].committing().on_returned(Committing::Decided(answer));
+                    self.advance(index);
                 }
             }
         }
@@ -226,13 +230,13 @@ impl Worker {
 
     fn poll_transports(&mut self, now: Instant) -> bool {
         let mut busy = false;
-        let Context { transports, clients, shared, index, stopwatch, timer, .. } = &mut self.cx;
+        let Context { transports, clients, shared, worker, stopwatch, timer, .. } = &mut self.cx;
         for (transport, polled) in transports.iter_mut().enumerate() {
             let mut intake = Intake {
                 transport,
                 dialect: polled.dialect(),
                 shared,
-                counters: shared.counters(*index),
+                counters: shared.counters(*worker),
                 timer,
                 is_draining: self.is_draining,
                 clients,
@@ -247,24 +251,24 @@ impl Worker {
                 intake.look_up();
                 any
             };
-            busy |= stopwatch.time_if(Stage::Receive, receive, |&any| any);
+            busy |= stopwatch.time_if(LoopPhase::Receive, receive, |&any| any);
         }
         let mut fetched = std::mem::take(&mut self.fetched);
         for (tag, slice) in fetched.drain(..) {
-            let (slot, lane) = SlotId::of_fetch(tag);
-            self.requests[slot.0].on_fetched(lane, slice);
-            self.advance(slot);
+            let (index, lane) = RequestIndex::of_fetch(tag);
+            self.requests[index.0].upload().on_fetched(lane, slice.map(Slice::into_buf));
+            self.advance(index);
         }
         self.fetched = fetched;
         busy
     }
 
     fn reclaim_memory(&mut self, now: Instant) {
-        let is_wanted = self.cx.waiting.is_arena_wanted() || self.cx.quota.is_nearly_used_up();
+        let is_wanted = self.cx.memory.waiting.is_arena_wanted() || self.cx.memory.quota.is_nearly_used_up();
         // The pause starts at the step after a pass, however long that took.
         if is_wanted && now >= *self.next_reclaim.get_or_insert(now + RECLAIM_INTERVAL) {
-            let mut allowance = SPILL_BYTES;
-            self.cx.transports.iter_mut().for_each(|transport| transport.reclaim(now, &mut allowance));
+            let mut spill_budget = SPILL_BYTES;
+            self.cx.transports.iter_mut().for_each(|transport| transport.reclaim(now, &mut spill_budget));
             self.next_reclaim = None;
         }
     }
@@ -272,22 +276,22 @@ impl Worker {
     /// Serves each queue in order, until its first request has to wait for the same thing again.
     fn wake_waiters(&mut self) -> bool {
         let (mut next, mut moves, waiters) = (0, 0, self.requests.len());
-        while let Some(resource) = self.cx.waiting.resource(next) {
-            while let Some(slot) = self.cx.waiting.first(resource) {
-                self.cx.waiting.turn = Some(resource);
-                let blocked_on = self.try_advance(slot);
-                self.cx.waiting.turn = None;
+        while let Some(resource) = self.cx.memory.waiting.resource(next) {
+            while let Some(index) = self.cx.memory.waiting.first(resource) {
+                self.cx.memory.waiting.turn = Some(resource);
+                let blocked_on = self.try_advance(index);
+                self.cx.memory.waiting.turn = None;
                 if blocked_on == Some(resource) {
                     next += 1;
                     break;
                 }
-                self.cx.waiting.remove_first(resource);
-                blocked_on.into_iter().for_each(|other| self.wait_for(other, slot));
+                self.cx.memory.waiting.remove_first(resource);
+                blocked_on.into_iter().for_each(|other| self.wait_for(other, index));
                 moves += 1;
-                // A crowd of stalled clients may be ahead of a healthy one.
-                if !matches!(resource, Resource::ClientShare(_)) && self.cx.has_slow_clients() {
-                    let arrival = |slot: SlotId| self.requests[slot.0].arrival.map(|(_, time)| time);
-                    self.cx.waiting.alternate_with_the_newest(resource, arrival);
+                // Many stalled clients may be ahead of a healthy one.
+                if !matches!(resource, Resource::ClientShare(_)) && self.cx.memory.has_slow_clients() {
+                    let arrival = |index: RequestIndex| self.requests[index.0].arrival.map(|(_, time)| time);
+                    self.cx.memory.waiting.alternate_with_the_newest(resource, arrival);
                 }
                 debug_assert!(moves <= 8 * waiters * waiters, "requests go round the queues in a circle");
             }
@@ -295,19 +299,20 @@ impl Worker {
         moves > 0
     }
 
-    fn advance(&mut self, slot: SlotId) {
-        if let Some(resource) = self.try_advance(slot) {
-            self.wait_for(resource, slot);
+    fn advance(&mut self, index: RequestIndex) {
+        if let Some(resource) = self.try_advance(index) {
+            self.wait_for(resource, index);
         }
     }
 
-    fn wait_for(&mut self, resource: Resource, slot: SlotId) {
-        self.cx.wait_for(resource, slot, self.requests[slot.0].is_midway());
+    fn wait_for(&mut self, resource: Resource, index: RequestIndex) {
+        let Context { memory, shared, worker, .. } = &mut self.cx;
+        memory.wait_for(resource, index, self.requests[index.0].is_midway(), shared.counters(*worker));
     }
 
-    fn try_advance(&mut self, slot: SlotId) -> Option<Resource> {
-        let request = &mut self.requests[slot.0];
-        let progress = request.advance(slot, &mut self.cx);
+    fn try_advance(&mut self, index: RequestIndex) -> Option<Resource> {
+        let request = &mut self.requests[index.0];
+        let progress = request.advance(index, &mut self.cx);
         if request.caller.is_in_line && (matches!(progress, Progress::Done) || !request.needs_memory()) {
             request.caller.is_in_line = false;
             self.arrived.extend(self.cx.clients.leave_line(request.caller.client));
@@ -316,7 +321,7 @@ impl Worker {
             Progress::Pending => None,
             Progress::Blocked(resource) => Some(resource),
             Progress::Done => {
-                self.requests.remove(slot.0).finish(&mut self.cx);
+                self.requests.remove(index.0).finish(&mut self.cx);
                 None
             }
         }
@@ -324,22 +329,21 @@ impl Worker {
 
     fn tick(&mut self, now: Instant) {
         self.next_tick = Some(now + TICK);
-        self.cx.shared.note_tick(self.cx.index, now);
+        self.cx.shared.note_tick(self.cx.worker, now);
         self.close_failed_drives();
-        self.owned.tick(now, &self.cx);
+        self.owners.tick(now, &self.cx);
         let is_crowded = self.cx.shared.shard.holders().any(|(_, drive)| drive.is_crowded());
-        let is_contended = is_crowded || self.cx.is_contended() || self.cx.quota.is_short();
+        let is_contended = is_crowded || self.cx.memory.is_contended() || self.cx.memory.quota.is_short();
         let limit = if is_contended { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
-        for slot in self.cx.clients.late_writes() {
-            if let State::Late(late) = &mut self.requests[slot.0].state {
-                late.expire(if is_crowded { CONTENDED_STALL_LIMIT } else { STALL_LIMIT }, &self.cx);
-            }
+        for index in self.cx.clients.late_writes() {
+            let limit = if is_crowded { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
+            self.requests[index.0].committing().expire(limit, &self.cx);
         }
-        if is_crowded && !self.cx.waiting.is_empty() {
+        if is_crowded && !self.cx.memory.waiting.is_empty() {
             for (_, request) in &mut self.requests {
-                if let State::Writing(put) = &mut request.state {
-                    put.yield_memory(&self.cx);
+                if let State::Put(Put::Uploading(upload)) = &mut request.state {
+                    upload.yield_memory(&self.cx);
                 }
             }
         }
@@ -366,6 +370,6 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         // After a panic, the others must not wait for this one.
-        self.cx.shared.note_drained(self.cx.index);
+        self.cx.shared.note_drained(self.cx.worker);
     }
 }

@@ -7,12 +7,13 @@ use super::ShardState;
 use crate::config::{DeallocateConfig, ScrubPace};
 use nvmerail_device::{Device, DriveId};
 use nvmerail_proto::config::Verify;
+use nvmerail_proto::wire::WorkerId;
 use nvmerail_server::Transport;
 use nvmerail_store::Journal;
 use nvmerail_sys::memory::Arena;
 
 pub struct Parts {
-    pub index: usize,
+    pub worker: WorkerId,
     pub shared: Arc<ShardState>,
     pub verify: Verify,
     pub io_timeout: Duration,

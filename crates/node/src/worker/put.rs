@@ -1,29 +1,96 @@
-//! PUT: fetch each MiB into the arena, check it against the client's digest, and write those bytes.
+//! PUT, from top to bottom: check the condition, reserve space, fetch each MiB into the arena, verify
+//! it against the client's digest, write those bytes, commit, and reply.
 //!
-//! A store takes the space for the whole value first, so that it refuses before any byte has moved. A cache
-//! takes it for each MiB once that has arrived, so that it evicts nothing for bytes that never come.
+//! Invariants:
+//! - A store reserves space for the whole value first, so it refuses before any byte has moved. A cache
+//!   reserves it for each MiB that has arrived, so it evicts nothing for bytes that never come.
+//! - The commit is requested only once every write of the value has completed.
+//! - A write that misses its deadline is committed only if its client renews the deadline.
 //!
 //! A MiB is normally one record. On a fragmented drive it is several, written in turn from the same
 //! buffer: each takes its header page from the end of the payload that has just been written.
 
+use std::time::{Duration, Instant};
+
 use super::context::Context;
-use super::message::{Change, Message, Requester, Wish};
+use super::evict;
+use super::message::{Answer, Change, Message, SpaceRequest};
+use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
-use super::slot::{Caller, Progress, Resource, SlotId, WINDOW};
-use super::{evict, stopwatch};
+use super::shared::Route;
+use super::stopwatch::LoopPhase;
 use nvmerail_device::{Command, DriveId, IoError};
 use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::limits::{CHUNK, PAGE};
+use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{Condition, Failure, Request, Status};
 use nvmerail_store::{Draft, Entry, Extents, Need, NoRoom, Record, payload_start};
 use nvmerail_sys::memory::Buf;
 
+pub enum Put {
+    /// Boxed, or every GET would be moved about at its size.
+    Uploading(Box<Upload>),
+    Committing(Committing),
+}
+
+impl Put {
+    /// Returns the answer instead if the PUT can be refused already. The commit checks the condition again.
+    pub fn begin(
+        route: Route<'_>,
+        request: &Request<'_>,
+        inline: &[u8],
+        when_full: WhenFull,
+    ) -> Result<Self, Answer> {
+        if route.look_up(request, |_| ())?.is_none() && !request.condition.holds_for(None) {
+            return Err(Answer::about(Status::ConditionFailed, None));
+        }
+        let size = narrow(request.length);
+        if when_full == WhenFull::Evict {
+            evict::check_size(route.drive, size)?;
+        }
+        Ok(Self::Uploading(Box::new(Upload {
+            drive: route.id,
+            hash: route.hash,
+            condition: request.condition,
+            digests: request.digests.into(),
+            inline: inline.into(),
+            draft: route.drive.draft(request.key, size),
+            next_fetch: 0,
+            last_placed: None,
+            lanes: Default::default(),
+            space_request: None,
+            claim: 0,
+            abort: None,
+        })))
+    }
+
+    /// The heap that the PUT of this request takes, with a digest and an extent for each MiB.
+    pub fn memory_for(request: &Request<'_>) -> usize {
+        let chunks = narrow::<usize, _>(request.length).div_ceil(CHUNK);
+        size_of::<Upload>() + request.key.len() + request.inline_len() + 20 * chunks
+    }
+
+    pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
+        let progress = match self {
+            Self::Uploading(upload) => upload.advance(index, caller, cx),
+            Self::Committing(write) => return write.advance(index, caller, cx),
+        };
+        let Progress::Done = progress else { return progress };
+        let Self::Uploading(upload) = std::mem::replace(self, Self::Committing(Committing::Sent)) else {
+            unreachable!("it was uploading above")
+        };
+        match upload.finish(cx) {
+            Ok(change) => Committing::send(change, index, caller, cx),
+            Err(abort) => cx.abort(caller, abort),
+        }
+    }
+}
+
 /// One MiB of the value, in the window.
 #[derive(Default)]
-enum Lane {
+enum ChunkState {
     #[default]
     Free,
     /// With its offset in the value, as are the next two.
@@ -36,10 +103,11 @@ enum Lane {
     Writing(Record),
 }
 
-pub struct Put {
+/// A value on its way from the client to the drive.
+pub struct Upload {
     drive: DriveId,
     hash: KeyHash,
-    condition: Condition,
+    pub condition: Condition,
     /// One for each MiB. A Redis client sends none.
     digests: smallvec::SmallVec<[[u8; 4]; 4]>,
     /// A value that came with its request.
@@ -48,74 +116,121 @@ pub struct Put {
     /// The offset of the next MiB to fetch, and the first record of the MiB that was last placed.
     next_fetch: usize,
     last_placed: Option<Record>,
-    lanes: [Lane; WINDOW],
+    lanes: [ChunkState; WINDOW],
     /// What it has asked the drive's owner for, and how many ticks ago.
-    wish: Option<(Wish, u32)>,
+    space_request: Option<(SpaceRequest, u32)>,
     /// The pages of a cache that it has claimed.
     claim: u64,
-    failure: Option<Failure>,
+    abort: Option<Abort>,
 }
 
-impl Put {
-    pub fn begin(drive: DriveId, hash: KeyHash, draft: Draft, request: &Request<'_>, inline: &[u8]) -> Self {
-        Self {
-            drive,
-            hash,
-            condition: request.condition,
-            digests: request.digests.into(),
-            inline: inline.into(),
-            draft,
-            next_fetch: 0,
-            last_placed: None,
-            lanes: Default::default(),
-            wish: None,
-            claim: 0,
-            failure: None,
-        }
-    }
-
-    /// The heap that the PUT of this request takes, with a digest and an extent for each MiB.
-    pub fn memory_for(request: &Request<'_>, size: usize) -> usize {
-        size_of::<Self>() + request.key.len() + request.inline_len() + 20 * size.div_ceil(CHUNK)
-    }
-
-    pub fn restrict(&mut self, condition: Condition) {
-        self.condition = condition;
-    }
-
+impl Upload {
     pub fn needs_memory(&self) -> bool {
-        self.next_fetch < self.draft.size() && self.failure.is_none()
+        self.next_fetch < self.draft.size() && self.abort.is_none()
     }
 
     pub fn is_midway(&self) -> bool {
         self.next_fetch > 0
     }
 
-    /// `Done` means that nothing is in flight any more, and [`conclude`](Self::conclude) is next.
-    pub fn advance(&mut self, slot: SlotId, caller: &Caller, cx: &mut Context) -> Progress {
-        if self.failure.is_none() {
-            self.failure = cx.check_alive(caller, self.drive).err();
+    /// `Done` means that nothing is in flight any more, and [`finish`](Self::finish) is next.
+    fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
+        if self.abort.is_none() {
+            self.abort = cx.check_alive(caller, self.drive).err();
         }
         let is_store = cx.shared.when_full == WhenFull::Refuse;
-        let may_fetch = !is_store || self.draft.placed() == self.draft.size() || self.take_space(slot, cx);
+        let may_fetch = !is_store || self.draft.placed() == self.draft.size() || self.reserve(index, cx);
         let mut blocked_on = None;
         loop {
-            while (0..WINDOW).fold(false, |any, lane| self.advance_lane(slot, lane, cx) | any) {}
-            let free_lane = self.lanes.iter().position(|lane| matches!(lane, Lane::Free));
+            while (0..WINDOW).fold(false, |any, lane| self.advance_lane(index, lane, cx) | any) {}
+            let free_lane = self.lanes.iter().position(|lane| matches!(lane, ChunkState::Free));
             let Some(lane) = free_lane.filter(|_| may_fetch && self.needs_memory()) else { break };
-            if let Err(resource) = self.fetch(slot, lane, caller, cx) {
+            if let Err(resource) = self.fetch(index, lane, caller, cx) {
                 blocked_on = Some(resource);
                 break;
             }
         }
-        let is_in_flight = |lane: &Lane| matches!(lane, Lane::Fetching(_) | Lane::Writing(_));
-        if self.wish.is_some() || self.lanes.iter().any(is_in_flight) {
+        let is_in_flight =
+            |lane: &ChunkState| matches!(lane, ChunkState::Fetching(_) | ChunkState::Writing(_));
+        if self.space_request.is_some() || self.lanes.iter().any(is_in_flight) {
             Progress::Pending
-        } else if self.lanes.iter().any(|lane| matches!(lane, Lane::Placed(..))) {
+        } else if self.lanes.iter().any(|lane| matches!(lane, ChunkState::Placed(..))) {
             // Its bytes were spilled, and must come back to be written.
             Progress::Blocked(Resource::Arena)
         } else {
             blocked_on.map_or(Progress::Done, Progress::Blocked)
+        }
+    }
+
+    /// Reserves the space that is needed next, or asks the drive's owner for it. Returns whether it has it.
+    fn reserve(&mut self, index: RequestIndex, cx: &mut Context) -> bool {
+        if self.space_request.is_some() || self.abort.is_some() {
+            return false;
+        }
+        let request = match cx.shared.when_full {
+            WhenFull::Refuse => self.reserve_in_a_store(cx),
+            WhenFull::Evict => self.reserve_in_a_cache(cx),
+        };
+        if let Some(request) = request {
+            self.space_request = Some((request, 0));
+            cx.post(
+                cx.shared.owner_of(self.drive),
+                Message::SpaceRequest(self.drive, cx.requester(index), request),
+            );
+        }
+        request.is_none()
+    }
+
+    /// Only the drive's owner refuses it, once no space is about to come free.
+    fn reserve_in_a_store(&mut self, cx: &Context) -> Option<SpaceRequest> {
+        let need = self.draft.need_for_all();
+        let no_room = self.allocate(need, cx).err()?;
+        cx.counters().deallocation_waits.add((no_room == NoRoom::Withheld).into());
+        Some(SpaceRequest::Space { need, is_claimed: false })
+    }
+
+    /// If others already wait for space, it queues behind them.
+    fn reserve_in_a_cache(&mut self, cx: &Context) -> Option<SpaceRequest> {
+        let drive = cx.drive(self.drive);
+        if self.draft.size() > CHUNK && self.claim == 0 {
+            let pages = self.draft.most_pages(evict::most_pages_of_a_value(drive));
+            if drive.is_crowded() || !drive.try_claim(pages) {
+                return Some(SpaceRequest::Claim { pages });
+            }
+            self.claim = pages;
+        }
+        let need = self.draft.need_for_a_chunk(evict::most_pages_of_a_value(drive));
+        (drive.is_crowded() || self.allocate(need, cx).is_err()).then(|| {
+            cx.counters().eviction_waits.add(1);
+            SpaceRequest::Space { need, is_claimed: self.claim > 0 }
+        })
+    }
+
+    fn allocate(&mut self, need: Need, cx: &Context) -> Result<(), NoRoom> {
+        let extents = cx.drive(self.drive).space().allocate(need)?;
+        self.draft.extend(need, &extents);
+        Ok(())
+    }
+
+    pub fn on_granted(&mut self, outcome: Result<Extents, Failure>) {
+        match (self.space_request.take().expect("space was requested").0, outcome) {
+            (SpaceRequest::Claim { pages }, Ok(_)) => self.claim = pages,
+            (SpaceRequest::Space { need, .. }, Ok(extents)) => self.draft.extend(need, &extents),
+            (_, Err(failure)) => drop(self.abort.get_or_insert(failure.into())),
+        }
+    }
+
+    /// Call it once a tick while others wait for memory. Those may hold the very space that this
+    /// waits for, so after a whole tick it gets out of their way.
+    pub fn yield_memory(&mut self, cx: &Context) {
+        let Some((_, ticks)) = &mut self.space_request else { return };
+        *ticks += 1;
+        for lane in self.lanes.iter_mut().filter(|_| *ticks > 1) {
+            if let ChunkState::Checked(_, buf, _) = lane
+                && buf.spill(&cx.memory.quota)
+            {
+                buf.leave_account();
+            }
         }
     }
 
@@ -126,7 +241,7 @@ impl Put {
 
     fn fetch(
         &mut self,
-        slot: SlotId,
+        index: RequestIndex,
         lane: usize,
         caller: &Caller,
         cx: &mut Context,
@@ -134,11 +249,11 @@ impl Put {
         let (offset, payload) = (self.next_fetch, self.payload_at(self.next_fetch));
         let mut slice = cx.take(caller, Some(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
         self.lanes[lane] = if self.inline.is_empty() {
-            cx.fetch(caller, slot.fetch_tag(lane), offset, slice);
-            Lane::Fetching(offset)
+            cx.fetch(caller, index.fetch_tag(lane), offset, slice);
+            ChunkState::Fetching(offset)
         } else {
             slice.bytes_mut().copy_from_slice(&self.inline);
-            Lane::Fetched(offset, slice.into_buf())
+            ChunkState::Fetched(offset, slice.into_buf())
         };
         self.next_fetch += CHUNK;
         Ok(())
@@ -146,49 +261,51 @@ impl Put {
 
     /// `None` means that the connection has ended.
     pub fn on_fetched(&mut self, lane: usize, buf: Option<Buf>) {
-        let Lane::Fetching(offset) = std::mem::take(&mut self.lanes[lane]) else {
+        let ChunkState::Fetching(offset) = std::mem::take(&mut self.lanes[lane]) else {
             unreachable!("a lane outlives its fetch")
         };
         match buf {
-            Some(buf) => self.lanes[lane] = Lane::Fetched(offset, buf),
-            None => drop(self.failure.get_or_insert(Status::Io.because(""))),
+            Some(buf) => self.lanes[lane] = ChunkState::Fetched(offset, buf),
+            None => drop(self.abort.get_or_insert(Abort::ClientGone)),
         }
     }
 
-    /// Takes a lane one stage further, if it can go on. Returns whether it did.
-    fn advance_lane(&mut self, slot: SlotId, lane: usize, cx: &mut Context) -> bool {
-        if matches!(self.lanes[lane], Lane::Free | Lane::Fetching(_) | Lane::Writing(_)) {
+    /// Takes a lane one state further, if it can go on. Returns whether it did.
+    fn advance_lane(&mut self, index: RequestIndex, lane: usize, cx: &mut Context) -> bool {
+        if matches!(self.lanes[lane], ChunkState::Free | ChunkState::Fetching(_) | ChunkState::Writing(_)) {
             return false;
         }
         let has_moved;
         (self.lanes[lane], has_moved) = match std::mem::take(&mut self.lanes[lane]) {
-            _ if self.failure.is_some() => (Lane::Free, true),
-            Lane::Fetched(offset, buf) => match self.check(offset, &buf, cx) {
-                Ok(crcs) => (Lane::Checked(offset, buf, crcs), true),
+            _ if self.abort.is_some() => (ChunkState::Free, true),
+            ChunkState::Fetched(offset, buf) => match self.verify(offset, &buf, cx) {
+                Ok(crcs) => (ChunkState::Checked(offset, buf, crcs), true),
                 Err(failure) => {
-                    self.failure = Some(failure);
-                    (Lane::Free, true)
+                    self.abort = Some(failure.into());
+                    (ChunkState::Free, true)
                 }
             },
-            Lane::Checked(offset, buf, crcs) => match self.place(offset, slot, cx) {
+            ChunkState::Checked(offset, buf, crcs) => match self.place(offset, index, cx) {
                 Some(first) => {
                     let is_whole = first.len == self.draft.chunk_len(offset);
-                    (Lane::Placed(first, buf, is_whole.then_some(crcs)), true)
+                    (ChunkState::Placed(first, buf, is_whole.then_some(crcs)), true)
                 }
-                None => (Lane::Checked(offset, buf, crcs), false),
+                None => (ChunkState::Checked(offset, buf, crcs), false),
             },
-            Lane::Placed(record, mut buf, crcs) => match buf.restore() {
-                true => (self.write(record, buf, crcs, Tag::Request(slot, lane), cx), true),
-                false => (Lane::Placed(record, buf, crcs), false),
+            ChunkState::Placed(record, mut buf, crcs) => match buf.restore() {
+                true => (self.write(record, buf, crcs, Tag::Request(index, lane), cx), true),
+                false => (ChunkState::Placed(record, buf, crcs), false),
             },
-            Lane::Free | Lane::Fetching(_) | Lane::Writing(_) => unreachable!("they were left alone above"),
+            ChunkState::Free | ChunkState::Fetching(_) | ChunkState::Writing(_) => {
+                unreachable!("they were left alone above")
+            }
         };
         has_moved
     }
 
-    fn check(&self, offset: usize, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
+    fn verify(&self, offset: usize, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
         let payload = &buf[self.payload_at(offset)];
-        let crcs = cx.stopwatch.time(stopwatch::Stage::Crc, || BlockCrcs::of(payload));
+        let crcs = cx.stopwatch.time(LoopPhase::Crc, || BlockCrcs::of(payload));
         cx.counters().bytes_in.add(payload.len() as u64);
         if self.digests.is_empty() || crcs.digest().to_le_bytes() == self.digests[offset / CHUNK] {
             return Ok(crcs);
@@ -201,9 +318,9 @@ impl Put {
     }
 
     /// The first record of the MiB at `offset`. `None` while it, or the MiB before it, waits for space.
-    fn place(&mut self, offset: usize, slot: SlotId, cx: &mut Context) -> Option<Record> {
+    fn place(&mut self, offset: usize, index: RequestIndex, cx: &mut Context) -> Option<Record> {
         if offset != self.last_placed.map_or(0, |record| record.offset + CHUNK)
-            || (offset == self.draft.placed() && !self.take_space(slot, cx))
+            || (offset == self.draft.placed() && !self.reserve(index, cx))
         {
             return None;
         }
@@ -213,76 +330,6 @@ impl Put {
         self.last_placed
     }
 
-    /// Takes the space that is needed next, or asks the drive's owner for it. Returns whether it has it.
-    fn take_space(&mut self, slot: SlotId, cx: &mut Context) -> bool {
-        if self.wish.is_some() || self.failure.is_some() {
-            return false;
-        }
-        let wish = match cx.shared.when_full {
-            WhenFull::Refuse => self.take_space_in_a_store(cx),
-            WhenFull::Evict => self.take_space_in_a_cache(cx),
-        };
-        if let Some(wish) = wish {
-            self.wish = Some((wish, 0));
-            let requester = Requester { worker: cx.index, slot };
-            cx.post(cx.shared.owner_of(self.drive), Message::Wish(self.drive, requester, wish));
-        }
-        wish.is_none()
-    }
-
-    /// Only the drive's owner refuses it, once no space is about to come free.
-    fn take_space_in_a_store(&mut self, cx: &Context) -> Option<Wish> {
-        let need = self.draft.need_for_all();
-        let no_room = self.allocate(need, cx).err()?;
-        cx.counters().deallocation_waits.add((no_room == NoRoom::Withheld).into());
-        Some(Wish::Space { need, is_claimed: false })
-    }
-
-    /// Where the drive is crowded, it queues behind the others.
-    fn take_space_in_a_cache(&mut self, cx: &Context) -> Option<Wish> {
-        let drive = cx.drive(self.drive);
-        if self.draft.size() > CHUNK && self.claim == 0 {
-            let pages = self.draft.most_pages(evict::most_pages_of_a_value(drive));
-            if drive.is_crowded() || !drive.try_claim(pages) {
-                return Some(Wish::Claim { pages });
-            }
-            self.claim = pages;
-        }
-        let need = self.draft.need_for_a_chunk(evict::most_pages_of_a_value(drive));
-        (drive.is_crowded() || self.allocate(need, cx).is_err()).then(|| {
-            cx.counters().eviction_waits.add(1);
-            Wish::Space { need, is_claimed: self.claim > 0 }
-        })
-    }
-
-    fn allocate(&mut self, need: Need, cx: &Context) -> Result<(), NoRoom> {
-        let extents = cx.drive(self.drive).space().allocate(need)?;
-        self.draft.extend(need, &extents);
-        Ok(())
-    }
-
-    pub fn on_granted(&mut self, outcome: Result<Extents, Failure>) {
-        match (self.wish.take().expect("only a wish is granted").0, outcome) {
-            (Wish::Claim { pages }, Ok(_)) => self.claim = pages,
-            (Wish::Space { need, .. }, Ok(extents)) => self.draft.extend(need, &extents),
-            (_, Err(failure)) => drop(self.failure.get_or_insert(failure)),
-        }
-    }
-
-    /// Call it once a tick while others wait for memory. Those may hold the very space that this
-    /// waits for, so after a whole tick it gets out of their way.
-    pub fn yield_memory(&mut self, cx: &Context) {
-        let Some((_, ticks)) = &mut self.wish else { return };
-        *ticks += 1;
-        for lane in self.lanes.iter_mut().filter(|_| *ticks > 1) {
-            if let Lane::Checked(_, buf, _) = lane
-                && buf.spill(&cx.quota)
-            {
-                buf.leave_account();
-            }
-        }
-    }
-
     fn write(
         &self,
         record: Record,
@@ -290,26 +337,26 @@ impl Put {
         crcs: Option<BlockCrcs>,
         tag: Tag,
         cx: &mut Context,
-    ) -> Lane {
+    ) -> ChunkState {
         let place = record.offset % CHUNK..record.offset % CHUNK + record.extent.pages * PAGE;
         let bytes = &mut buf[place.clone()];
         let crcs = crcs.unwrap_or_else(|| BlockCrcs::of(&bytes[PAGE..][..record.len]));
         cx.drive(self.drive).header_in_draft(&self.draft, &record).seal(&crcs, bytes);
         cx.submit(self.drive, tag, Command::Write(record.extent.start, buf.slice(place)));
-        Lane::Writing(record)
+        ChunkState::Writing(record)
     }
 
     pub fn on_written(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
-        let Lane::Writing(record) = std::mem::take(&mut self.lanes[lane]) else {
+        let ChunkState::Writing(record) = std::mem::take(&mut self.lanes[lane]) else {
             unreachable!("a lane outlives its write")
         };
         let rest_of_the_chunk =
             self.draft.record_after(Some(&record)).filter(|next| !next.offset.is_multiple_of(CHUNK));
         match (outcome, rest_of_the_chunk) {
-            (Ok(buf), Some(next)) => self.lanes[lane] = Lane::Placed(next, buf, None),
+            (Ok(buf), Some(next)) => self.lanes[lane] = ChunkState::Placed(next, buf, None),
             (Ok(_), None) => {}
             (Err(error), _) if error.is_no_room() => {
-                self.failure.get_or_insert_with(|| cx.drive(self.drive).no_room_below());
+                self.abort.get_or_insert_with(|| cx.drive(self.drive).no_room_below().into());
             }
             (Err(error), _) => self.fail_writing(error, cx),
         }
@@ -318,31 +365,98 @@ impl Put {
     fn fail_writing(&mut self, error: IoError, cx: &Context) {
         let (drive, key) = (cx.drive(self.drive), Escaped(self.draft.key()));
         drive.health.note_io_error();
-        self.failure.get_or_insert_with(|| {
-            drive.check_available().err().unwrap_or_else(|| {
-                let text = format!(
-                    "drive {} failed ({error}) to write key \"{key}\", which is unchanged{}",
-                    drive.name,
-                    error.advice()
-                );
-                tracing::error!(drive = drive.name, %key, "{text}");
-                Status::Io.because(text)
-            })
+        self.abort.get_or_insert_with(|| {
+            drive
+                .check_available()
+                .err()
+                .unwrap_or_else(|| {
+                    let text = format!(
+                        "drive {} failed ({error}) to write key \"{key}\", which is unchanged{}",
+                        drive.name,
+                        error.advice()
+                    );
+                    tracing::error!(drive = drive.name, %key, "{text}");
+                    Status::Io.because(text)
+                })
+                .into()
         });
     }
 
-    /// The change to commit; or the failure, with the space given back.
-    pub fn conclude(self, cx: &Context) -> Result<Change, Failure> {
-        let Self { drive, hash, condition, draft, claim, failure, .. } = self;
+    /// The change to commit; or why there is none, with the space given back.
+    fn finish(self, cx: &Context) -> Result<Change, Abort> {
+        let Self { drive, hash, condition, draft, claim, abort, .. } = self;
         if claim > 0 {
             cx.drive(drive).end_claim(claim);
         }
-        match failure {
+        match abort {
             None => Ok(Change { drive, hash, condition, entry: Entry::Put(draft.finish()) }),
-            Some(failure) => {
+            Some(abort) => {
                 cx.drive(drive).discard(draft);
-                Err(failure)
+                Err(abort)
             }
+        }
+    }
+}
+
+/// The last step of a PUT, and all of a DELETE: the drive's owner commits the change, and then we reply.
+pub enum Committing {
+    Ready(Change),
+    Sent,
+    /// It reached the owner after its deadline, so its client may have reported "outcome unknown".
+    Late(Change),
+    /// Since when it has waited for a new deadline. `None` once its space has been given back.
+    AwaitingRenewal(Instant, Option<Change>),
+    Decided(Answer),
+}
+
+impl Committing {
+    fn send(change: Change, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
+        let owner = cx.shared.owner_of(change.drive);
+        cx.post(owner, Message::Commit(cx.requester(index), change, caller.deadline));
+        Progress::Pending
+    }
+
+    pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
+        match std::mem::replace(self, Self::Sent) {
+            Self::Ready(change) => Self::send(change, index, caller, cx),
+            Self::Sent => Progress::Pending,
+            Self::Late(change) if cx.clients.get(caller.client).connection.is_some() => {
+                cx.counters().late_writes.add(1);
+                cx.clients.await_renewal(caller, index);
+                cx.report_late(caller);
+                *self = Self::AwaitingRenewal(cx.now, Some(change));
+                Progress::Pending
+            }
+            // One that awaits a renewal is advanced only when its connection closes.
+            Self::Late(change) | Self::AwaitingRenewal(_, Some(change)) => {
+                change.abandon(&cx.shared.shard);
+                Progress::Done
+            }
+            Self::AwaitingRenewal(_, None) => Progress::Done,
+            Self::Decided(answer) => cx.answer(caller, &answer),
+        }
+    }
+
+    /// Takes the owner's answer, which is `Late` or `Decided`.
+    pub fn on_returned(&mut self, state: Self) {
+        assert!(matches!(std::mem::replace(self, state), Self::Sent), "the owner answers a change once");
+    }
+
+    pub fn on_renewed(&mut self) {
+        let Self::AwaitingRenewal(_, change) = self else { unreachable!("only a late write is renewed") };
+        let dropped = "the write was dropped, since its client did not renew its deadline in time; poll the client \
+                       more often, and write it again";
+        *self = change
+            .take()
+            .map_or_else(|| Self::Decided(Status::Unavailable.because(dropped).into()), Self::Ready);
+    }
+
+    /// Frees the space of a late write whose client has stalled for `limit`.
+    pub fn expire(&mut self, limit: Duration, cx: &Context) {
+        if let Self::AwaitingRenewal(since, change) = self
+            && let Some(change) = change.take_if(|_| cx.now.saturating_duration_since(*since) > limit)
+        {
+            change.abandon(&cx.shared.shard);
         }
     }
 }

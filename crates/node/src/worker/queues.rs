@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::slot::SlotId;
+use super::progress::RequestIndex;
 use nvmerail_device::{
     Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
 };
@@ -20,12 +20,12 @@ use nvmerail_sys::memory::Buf;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     /// With the lane of the request's window.
-    Request(SlotId, usize),
+    Request(RequestIndex, usize),
     /// With the copy.
     Journal(usize),
     Checkpoint(usize),
     Flush,
-    Mend,
+    Metadata,
     Scrub,
     Deallocate,
 }
@@ -33,7 +33,7 @@ pub enum Tag {
 impl Tag {
     /// Whether it is rare for a request to wait for it, so that polling for it may pause.
     pub fn is_background(self) -> bool {
-        matches!(self, Self::Mend | Self::Scrub | Self::Deallocate)
+        matches!(self, Self::Metadata | Self::Scrub | Self::Deallocate)
     }
 }
 

@@ -4,10 +4,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::allowance::Allowance;
 use super::context::Context;
-use super::mend::Mender;
+use super::metadata_scrub::MetadataScrubber;
 use super::queues::Tag;
+use super::rate_limiter::RateLimiter;
 use crate::config::ScrubPace;
 use nvmerail_device::{Command, DriveId, IoError};
 use nvmerail_proto::limits::{CHUNK, PAGE};
@@ -26,10 +26,9 @@ const EXPECTED_KEYS: usize = 4096;
 pub struct Scrubber {
     drive: DriveId,
     interval: Duration,
-    pub mender: Mender,
     next_probe: Option<Instant>,
     next_pass: Option<Instant>,
-    allowance: Allowance,
+    limiter: RateLimiter,
     /// During a pass, the partitions of the index that it has not begun.
     partitions_left: Option<usize>,
     /// What is left of the current partition, and of the last value of that.
@@ -40,14 +39,13 @@ pub struct Scrubber {
 }
 
 impl Scrubber {
-    pub fn new(drive: DriveId, pace: ScrubPace, mender: Mender) -> Self {
+    pub fn new(drive: DriveId, pace: ScrubPace) -> Self {
         Self {
             drive,
             interval: pace.interval,
-            mender,
             next_probe: None,
             next_pass: None,
-            allowance: Allowance::new(pace.rate),
+            limiter: RateLimiter::new(pace.rate),
             partitions_left: None,
             values: Vec::with_capacity(EXPECTED_KEYS),
             next_record: 0,
@@ -56,31 +54,36 @@ impl Scrubber {
         }
     }
 
-    pub fn tick(&mut self, now: Instant, drive: &Drive, journal: &Journal) {
+    pub fn tick(&mut self, now: Instant, drive: &Drive, journal: &Journal, metadata: &mut MetadataScrubber) {
         if drive.health.take_suspicion() || now >= *self.next_probe.get_or_insert(now) {
             self.next_probe = Some(now + PROBE_INTERVAL);
-            self.mender.probe();
+            metadata.probe();
         }
-        self.allowance.tick();
-        if self.allowance.left() > 0
+        self.limiter.tick();
+        if self.limiter.left() > 0
             && self.partitions_left.is_none()
             && now >= *self.next_pass.get_or_insert(now)
         {
             self.next_pass = Some(now + self.interval);
             self.partitions_left = Some(drive.index.partition_count());
-            self.mender.begin_walk(journal);
+            metadata.begin_walk(journal);
         }
     }
 
     /// Returns whether it did anything.
     #[inline]
-    pub fn advance(&mut self, journal: &mut Journal, cx: &mut Context) -> bool {
-        let is_due = self.allowance.left() > 0 && self.partitions_left.is_some() && self.reading.is_none();
-        let spent = match self.mender.advance(journal, is_due, cx) {
-            None if is_due && !self.mender.is_walking() => self.read_next(cx),
+    pub fn advance(
+        &mut self,
+        journal: &mut Journal,
+        metadata: &mut MetadataScrubber,
+        cx: &mut Context,
+    ) -> bool {
+        let is_due = self.limiter.left() > 0 && self.partitions_left.is_some() && self.reading.is_none();
+        let spent = match metadata.advance(journal, is_due, cx) {
+            None if is_due && !metadata.is_walking() => self.read_next(cx),
             spent => spent,
         };
-        self.allowance.spend(spent.unwrap_or(0));
+        self.limiter.spend(spent.unwrap_or(0));
         spent.is_some()
     }
 
@@ -93,7 +96,7 @@ impl Scrubber {
         let held = cx.drive(self.drive).index.hold_version(hash, version);
         let record = held.as_ref().and_then(|value| value.records().nth(self.next_record));
         let len = record.map_or(0, |record| record.extent.pages * PAGE);
-        match (held, record, record.and_then(|_| cx.take_if_spare(len))) {
+        match (held, record, record.and_then(|_| cx.memory.take_if_spare(len))) {
             (Some(value), Some(record), Some(mut buf)) => {
                 // The buffer may hold this very record, and a read that moved nothing would pass.
                 buf[..8].fill(0);

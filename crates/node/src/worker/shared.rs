@@ -1,4 +1,4 @@
-//! What the workers of a shard share: the store, and a mailbox each.
+//! What the workers of a shard share: the store, and a message queue for each worker.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,29 +9,31 @@ use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
-use super::message::{Answer, Message, Order, Requester};
-use super::stopwatch::{StageCounters, StageTimes};
+use super::message::{AdminReply, AdminRequest, Answer, Message, Requester};
+use super::stopwatch::{PhaseCounters, PhaseTimes};
 use nvmerail_device::{DeviceError, DriveId, OpenDrive};
 use nvmerail_proto::config::{ShardAssignment, WhenFull};
 use nvmerail_proto::limits::{MAX_MOUNTS, narrow};
+use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::stats::{
     Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic,
 };
-use nvmerail_proto::wire::{Failure, Status};
-use nvmerail_store::{Journal, Shard, Superblock};
+use nvmerail_proto::wire::{Failure, Request, Status, WorkerId};
+use nvmerail_store::{Drive, Journal, Shard, Superblock, Value};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Quota;
 
 /// Describes the whole node, for a STATUS request.
 pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
 
+/// The part of one worker that other threads can reach.
 struct Member {
     /// Bounded by the requests in flight, each of which has at most one message on its way.
-    mail: SegQueue<Message>,
+    inbox: SegQueue<Message>,
     waker: Arc<Waker>,
     quota: Arc<Quota>,
     counters: CachePadded<Counters>,
-    stages: CachePadded<StageCounters>,
+    phases: CachePadded<PhaseCounters>,
     latencies: CachePadded<Latencies>,
     /// By drive.
     traffic: CachePadded<[Traffic; MAX_MOUNTS]>,
@@ -62,6 +64,30 @@ impl Halt {
     }
 }
 
+/// The drive that a key belongs to.
+#[derive(Clone, Copy)]
+pub struct Route<'a> {
+    pub id: DriveId,
+    pub drive: &'a Drive,
+    pub hash: KeyHash,
+}
+
+impl Route<'_> {
+    /// Shows `inspect` the value of the request's key, if it has one. Fails if that breaks the request's condition.
+    #[inline(always)]
+    pub fn look_up<T>(
+        &self,
+        request: &Request<'_>,
+        inspect: impl FnOnce(&Value) -> T,
+    ) -> Result<Option<T>, Answer> {
+        let check = |value: &Value| match request.condition.holds_for(Some(value.version())) {
+            true => Ok(inspect(value)),
+            false => Err(Answer::about(Status::ConditionFailed, Some(value))),
+        };
+        self.drive.index.with(self.hash, request.key, check).transpose()
+    }
+}
+
 pub struct ShardState {
     pub shard: Shard,
     pub assignment: ShardAssignment,
@@ -71,7 +97,7 @@ pub struct ShardState {
     pub epoch: Instant,
     members: Vec<Member>,
     reporter: Reporter,
-    orders: SegQueue<(Order, Requester)>,
+    admin_requests: SegQueue<(AdminRequest, Requester)>,
 }
 
 impl ShardState {
@@ -85,11 +111,11 @@ impl ShardState {
         epoch: Instant,
     ) -> Self {
         let member = |waker| Member {
-            mail: SegQueue::new(),
+            inbox: SegQueue::new(),
             waker: Arc::clone(waker),
             quota: Quota::unlimited(),
             counters: CachePadded::default(),
-            stages: CachePadded::default(),
+            phases: CachePadded::default(),
             latencies: CachePadded::default(),
             traffic: CachePadded::new(std::array::from_fn(|_| Traffic::default())),
             ticked_ns: Counter::default(),
@@ -104,31 +130,35 @@ impl ShardState {
             epoch,
             members,
             reporter,
-            orders: SegQueue::new(),
+            admin_requests: SegQueue::new(),
         }
     }
 
     /// The one worker that writes a drive's journal and index.
-    pub fn owner_of(&self, drive: DriveId) -> usize {
-        self.shard.drive(drive).superblock.position % self.members.len()
+    pub fn owner_of(&self, drive: DriveId) -> WorkerId {
+        WorkerId(self.shard.drive(drive).superblock.position % self.members.len())
     }
 
-    pub(super) fn order(&self, order: Order, requester: Requester) {
-        self.orders.push((order, requester));
+    /// Fails if the drive of that key does not serve.
+    #[inline(always)]
+    pub(super) fn route(&self, hash: KeyHash) -> Result<Route<'_>, Failure> {
+        self.shard.serving(self.shard.position_of(hash)).map(|(id, drive)| Route { id, drive, hash })
     }
 
-    pub fn next_order(&self) -> Option<(Order, Requester)> {
-        self.orders.pop()
+    pub(super) fn forward(&self, request: AdminRequest, requester: Requester) {
+        self.admin_requests.push((request, requester));
     }
 
-    pub fn answer_survey(&self, Requester { worker, slot }: Requester, document: Vec<u8>, capacity: usize) {
-        self.post(worker, Message::Document(slot, document, capacity));
+    pub fn next_admin_request(&self) -> Option<(AdminRequest, Requester)> {
+        self.admin_requests.pop()
     }
 
-    /// Answers a replacement with the position that was filled.
-    pub fn answer(&self, Requester { worker, slot }: Requester, outcome: Result<usize, Failure>) {
-        let answer = outcome.map_or_else(Answer::from, |size| Answer { size, ..Answer::default() });
-        self.post(worker, Message::Verdict(slot, answer));
+    pub fn reply(&self, Requester { worker, index }: Requester, reply: AdminReply) {
+        self.post(worker, Message::AdminReply(index, reply));
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
+        (0..self.members.len()).map(WorkerId)
     }
 
     /// Has a drive record the members and epoch of `newest`. No answer comes if it has failed.
@@ -141,7 +171,7 @@ impl ShardState {
     /// Has every worker open a queue to a new drive. Each answers once.
     pub fn attach(&self, id: DriveId, drive: &OpenDrive) -> Receiver<Result<(), DeviceError>> {
         let (report, answers) = mpsc::channel();
-        (0..self.members.len())
+        self.workers()
             .for_each(|worker| self.post(worker, Message::Attach(id, drive.clone(), report.clone())));
         answers
     }
@@ -153,20 +183,20 @@ impl ShardState {
         answer
     }
 
-    pub fn counters(&self, worker: usize) -> &Counters {
-        &self.members[worker].counters
+    pub fn counters(&self, worker: WorkerId) -> &Counters {
+        &self.members[worker.0].counters
     }
 
-    pub fn quota(&self, worker: usize) -> &Arc<Quota> {
-        &self.members[worker].quota
+    pub fn quota(&self, worker: WorkerId) -> &Arc<Quota> {
+        &self.members[worker.0].quota
     }
 
     pub fn quotas(&self) -> impl Iterator<Item = &Arc<Quota>> {
         self.members.iter().map(|member| &member.quota)
     }
 
-    pub(super) fn latencies(&self, worker: usize) -> &Latencies {
-        &self.members[worker].latencies
+    pub(super) fn latencies(&self, worker: WorkerId) -> &Latencies {
+        &self.members[worker.0].latencies
     }
 
     /// Of all workers together, by [`TimedOp`].
@@ -179,8 +209,8 @@ impl ShardState {
         })
     }
 
-    pub(super) fn traffic(&self, worker: usize) -> &[Traffic] {
-        &self.members[worker].traffic[..]
+    pub(super) fn traffic(&self, worker: WorkerId) -> &[Traffic] {
+        &self.members[worker.0].traffic[..]
     }
 
     /// By position, with the traffic of all workers.
@@ -198,8 +228,8 @@ impl ShardState {
         drives
     }
 
-    pub(super) fn note_tick(&self, worker: usize, now: Instant) {
-        self.members[worker].ticked_ns.set(narrow(now.saturating_duration_since(self.epoch).as_nanos()));
+    pub(super) fn note_tick(&self, worker: WorkerId, now: Instant) {
+        self.members[worker.0].ticked_ns.set(narrow(now.saturating_duration_since(self.epoch).as_nanos()));
     }
 
     /// When each worker's loop was last seen to turn. Even an idle one does several times a second.
@@ -207,17 +237,17 @@ impl ShardState {
         self.members.iter().map(|member| self.epoch + Duration::from_nanos(member.ticked_ns.get()))
     }
 
-    pub(super) fn stage_counters(&self, worker: usize) -> &StageCounters {
-        &self.members[worker].stages
+    pub(super) fn phase_counters(&self, worker: WorkerId) -> &PhaseCounters {
+        &self.members[worker.0].phases
     }
 
-    /// One for each worker. They stay at 0 unless the workers time their stages.
-    pub fn stage_times(&self) -> impl Iterator<Item = StageTimes> {
-        self.members.iter().map(|member| member.stages.read())
+    /// One for each worker. They stay at 0 unless the workers time their phases.
+    pub fn stage_times(&self) -> impl Iterator<Item = PhaseTimes> {
+        self.members.iter().map(|member| member.phases.read())
     }
 
-    pub fn waker(&self, worker: usize) -> &Waker {
-        &self.members[worker].waker
+    pub fn waker(&self, worker: WorkerId) -> &Waker {
+        &self.members[worker.0].waker
     }
 
     pub fn wake_all(&self) {
@@ -228,21 +258,21 @@ impl ShardState {
         (self.reporter)()
     }
 
-    pub fn note_drained(&self, worker: usize) {
-        self.members[worker].is_drained.store(true, Ordering::Release);
+    pub fn note_drained(&self, worker: WorkerId) {
+        self.members[worker.0].is_drained.store(true, Ordering::Release);
     }
 
     pub(super) fn is_drained(&self) -> bool {
         self.members.iter().all(|member| member.is_drained.load(Ordering::Acquire))
     }
 
-    pub(super) fn post(&self, worker: usize, message: Message) {
-        self.members[worker].mail.push(message);
-        self.members[worker].waker.wake();
+    pub(super) fn post(&self, worker: WorkerId, message: Message) {
+        self.members[worker.0].inbox.push(message);
+        self.members[worker.0].waker.wake();
     }
 
-    pub(super) fn next_message(&self, worker: usize) -> Option<Message> {
-        let mail = &self.members[worker].mail;
-        if mail.is_empty() { None } else { mail.pop() }
+    pub(super) fn next_message(&self, worker: WorkerId) -> Option<Message> {
+        let inbox = &self.members[worker.0].inbox;
+        if inbox.is_empty() { None } else { inbox.pop() }
     }
 }

@@ -1,4 +1,4 @@
-//! Where a worker's time goes, stage by stage. Unless it is switched on, it reads no clock.
+//! Where a worker's time goes, phase by phase. Unless it is switched on, it reads no clock.
 //!
 //! A poll that finds nothing is idle time, and so is all of a step that finds no work.
 
@@ -9,7 +9,7 @@ use nvmerail_proto::limits::narrow;
 use nvmerail_proto::stats::Counter;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum LoopPhase {
     /// Building drive commands, and the doorbell or system call that sends them.
     Submit,
     /// Taking completions from the drives.
@@ -24,15 +24,15 @@ pub enum Stage {
     Other,
 }
 
-impl Stage {
+impl LoopPhase {
     pub const ALL: [Self; 6] = [Self::Submit, Self::Reap, Self::Crc, Self::Send, Self::Receive, Self::Other];
 }
 
 /// One worker's times since it started, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct StageTimes {
-    /// By [`Stage`].
-    pub busy: [u64; Stage::ALL.len()],
+pub struct PhaseTimes {
+    /// By [`LoopPhase`].
+    pub busy: [u64; LoopPhase::ALL.len()],
     /// All of its steps, idle ones too.
     pub stepping: u64,
     /// The time that each I/O spent at its drive, and each request in the worker, added up.
@@ -41,16 +41,16 @@ pub struct StageTimes {
 }
 
 #[derive(Default)]
-pub struct StageCounters {
-    busy: [Counter; Stage::ALL.len()],
+pub struct PhaseCounters {
+    busy: [Counter; LoopPhase::ALL.len()],
     stepping: Counter,
     at_drives: Counter,
     in_worker: Counter,
 }
 
-impl StageCounters {
-    pub fn read(&self) -> StageTimes {
-        StageTimes {
+impl PhaseCounters {
+    pub fn read(&self) -> PhaseTimes {
+        PhaseTimes {
             busy: self.busy.each_ref().map(Counter::get),
             stepping: self.stepping.get(),
             at_drives: self.at_drives.get(),
@@ -65,7 +65,7 @@ struct Running {
     before: Instant,
     /// The I/Os and the requests that were left over from that one.
     outstanding: (u64, u64),
-    stages: [Cell<u64>; Stage::ALL.len()],
+    phases: [Cell<u64>; LoopPhase::ALL.len()],
     empty_polls: Cell<u64>,
 }
 
@@ -78,8 +78,8 @@ fn nanoseconds(from: Instant, to: Instant) -> u64 {
 impl Stopwatch {
     pub fn new(is_on: bool) -> Self {
         Self(is_on.then(|| {
-            let (began, stages, empty_polls) = (Instant::now(), Default::default(), Cell::new(0));
-            Box::new(Running { began, before: began, outstanding: (0, 0), stages, empty_polls })
+            let (began, phases, empty_polls) = (Instant::now(), Default::default(), Cell::new(0));
+            Box::new(Running { began, before: began, outstanding: (0, 0), phases, empty_polls })
         }))
     }
 
@@ -92,31 +92,36 @@ impl Stopwatch {
     }
 
     #[inline(always)]
-    pub fn time<T>(&self, stage: Stage, work: impl FnOnce() -> T) -> T {
-        self.time_if(stage, work, |_| true)
+    pub fn time<T>(&self, phase: LoopPhase, work: impl FnOnce() -> T) -> T {
+        self.time_if(phase, work, |_| true)
     }
 
-    /// Counts a poll towards `stage` only if it found something.
+    /// Counts a poll towards `phase` only if it found something.
     #[inline(always)]
-    pub fn time_if<T>(&self, stage: Stage, poll: impl FnOnce() -> T, found: impl FnOnce(&T) -> bool) -> T {
+    pub fn time_if<T>(
+        &self,
+        phase: LoopPhase,
+        poll: impl FnOnce() -> T,
+        found: impl FnOnce(&T) -> bool,
+    ) -> T {
         let started = self.0.as_ref().map(|running| (running, Instant::now()));
         let outcome = poll();
         if let Some((running, began)) = started {
-            let sum = if found(&outcome) { &running.stages[stage as usize] } else { &running.empty_polls };
+            let sum = if found(&outcome) { &running.phases[phase as usize] } else { &running.empty_polls };
             sum.set(sum.get() + nanoseconds(began, Instant::now()));
         }
         outcome
     }
 
     #[inline]
-    pub fn end_step(&self, had_work: bool, counters: &StageCounters) {
+    pub fn end_step(&self, had_work: bool, counters: &PhaseCounters) {
         let Some(running) = &self.0 else { return };
         let whole = nanoseconds(running.began, Instant::now());
-        let mut stages = running.stages.each_ref().map(Cell::take);
-        stages[Stage::Other as usize] =
-            whole.saturating_sub(stages.iter().sum::<u64>() + running.empty_polls.take());
+        let mut phases = running.phases.each_ref().map(Cell::take);
+        phases[LoopPhase::Other as usize] =
+            whole.saturating_sub(phases.iter().sum::<u64>() + running.empty_polls.take());
         if had_work {
-            counters.busy.iter().zip(stages).for_each(|(counter, time)| counter.add(time));
+            counters.busy.iter().zip(phases).for_each(|(counter, time)| counter.add(time));
         }
         counters.stepping.add(whole);
         let (period, (ios, requests)) = (nanoseconds(running.before, running.began), running.outstanding);
@@ -132,18 +137,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_work_counts_as_busy_and_each_stage_gets_its_own() {
+    fn only_work_counts_as_busy_and_each_phase_gets_its_own() {
         const PAUSE: u64 = 2_000_000;
-        let (mut stopwatch, counters) = (Stopwatch::new(true), StageCounters::default());
+        let (mut stopwatch, counters) = (Stopwatch::new(true), PhaseCounters::default());
         let pause = || std::thread::sleep(Duration::from_nanos(PAUSE));
         for had_work in [false, true] {
             stopwatch.begin_step(0, 0);
-            stopwatch.time(if had_work { Stage::Crc } else { Stage::Submit }, pause);
-            stopwatch.time_if(Stage::Reap, pause, |()| false);
+            stopwatch.time(if had_work { LoopPhase::Crc } else { LoopPhase::Submit }, pause);
+            stopwatch.time_if(LoopPhase::Reap, pause, |()| false);
             stopwatch.end_step(had_work, &counters);
         }
-        let StageTimes { busy, stepping, .. } = counters.read();
-        assert_eq!([Stage::Submit, Stage::Reap].map(|stage| busy[stage as usize]), [0, 0]);
-        assert!(busy[Stage::Crc as usize] >= PAUSE && stepping >= busy.iter().sum::<u64>() + 3 * PAUSE);
+        let PhaseTimes { busy, stepping, .. } = counters.read();
+        assert_eq!([LoopPhase::Submit, LoopPhase::Reap].map(|phase| busy[phase as usize]), [0, 0]);
+        assert!(busy[LoopPhase::Crc as usize] >= PAUSE && stepping >= busy.iter().sum::<u64>() + 3 * PAUSE);
     }
 }

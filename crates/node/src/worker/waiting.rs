@@ -2,18 +2,18 @@
 
 use std::collections::VecDeque;
 
-use super::slot::{Resource, SlotId};
+use super::progress::{RequestIndex, Resource};
 
 /// How far from the back of a queue its newest request is looked for.
 const NEWEST_AMONG: usize = 1024;
 
 #[derive(Default)]
 pub struct Waiting {
-    arena: VecDeque<SlotId>,
+    arena: VecDeque<RequestIndex>,
     /// For the drives' queues, and for the arena's.
     is_the_newest_next: [bool; 2],
-    clients: Vec<VecDeque<SlotId>>,
-    drives: Vec<VecDeque<SlotId>>,
+    clients: Vec<VecDeque<RequestIndex>>,
+    drives: Vec<VecDeque<RequestIndex>>,
     /// Those whose queue is not empty, in the order in which a request passes them.
     wanted: Vec<Resource>,
     /// The resource whose first waiter is being served now.
@@ -21,7 +21,7 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    fn queue(&mut self, resource: Resource) -> &mut VecDeque<SlotId> {
+    fn queue(&mut self, resource: Resource) -> &mut VecDeque<RequestIndex> {
         let (queues, index) = match resource {
             Resource::Arena => return &mut self.arena,
             Resource::ClientShare(client) => (&mut self.clients, client.0),
@@ -33,30 +33,38 @@ impl Waiting {
         &mut queues[index]
     }
 
-    pub fn push(&mut self, resource: Resource, slot: SlotId, goes_first: bool) {
+    pub fn push(&mut self, resource: Resource, index: RequestIndex, goes_first: bool) {
         if !self.has(resource) {
             self.wanted.insert(self.wanted.partition_point(|&other| rank(other) <= rank(resource)), resource);
         }
-        if goes_first { self.queue(resource).push_front(slot) } else { self.queue(resource).push_back(slot) }
+        if goes_first {
+            self.queue(resource).push_front(index)
+        } else {
+            self.queue(resource).push_back(index)
+        }
     }
 
     pub fn resource(&self, index: usize) -> Option<Resource> {
         self.wanted.get(index).copied()
     }
 
-    pub fn first(&mut self, resource: Resource) -> Option<SlotId> {
+    pub fn first(&mut self, resource: Resource) -> Option<RequestIndex> {
         self.queue(resource).front().copied()
     }
 
     /// At every other call, puts the request that reached the worker last at the front of a queue.
-    pub fn alternate_with_the_newest(&mut self, resource: Resource, arrival: impl Fn(SlotId) -> Option<u64>) {
+    pub fn alternate_with_the_newest(
+        &mut self,
+        resource: Resource,
+        arrival: impl Fn(RequestIndex) -> Option<u64>,
+    ) {
         let is_its_turn = &mut self.is_the_newest_next[usize::from(resource == Resource::Arena)];
         *is_its_turn ^= true;
         let among = if *is_its_turn { NEWEST_AMONG } else { 0 };
         let queue = self.queue(resource);
         let newest = (0..queue.len()).rev().take(among).max_by_key(|&place| arrival(queue[place]));
-        if let Some(slot) = newest.and_then(|place| queue.remove(place)) {
-            queue.push_front(slot);
+        if let Some(index) = newest.and_then(|place| queue.remove(place)) {
+            queue.push_front(index);
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::slabs::{Slabs, cell_size};
 use super::{Charge, Quota, Region, Use};
-use nvmerail_proto::limits::MAX_RECORD;
+use nvmerail_proto::limits::{MAX_RECORD, PAGE};
 
 #[derive(Clone)]
 pub struct Arena(Rc<Shared>);
@@ -20,7 +20,7 @@ struct Shared {
 }
 
 impl Arena {
-    /// The most whole slots that fit in 1 GiB, io_uring's limit for one fixed buffer.
+    /// The most whole slabs that fit in 1 GiB, io_uring's limit for one fixed buffer.
     /// No [`Buf`] crosses a multiple of this offset.
     pub const SEGMENT: usize = (1 << 30) / MAX_RECORD * MAX_RECORD;
 
@@ -38,7 +38,7 @@ impl Arena {
         &self.0.region
     }
 
-    /// The bytes in slots that are wholly free.
+    /// The bytes in slabs that are wholly free.
     pub fn free_bytes(&self) -> usize {
         self.0.slabs.borrow().empty_slots() * MAX_RECORD
     }
@@ -100,6 +100,17 @@ struct Spilled {
     _charge: Charge,
 }
 
+/// Faulting all pages in with one call is much faster than one fault for each.
+fn copy_to_heap(bytes: &[u8]) -> Box<[u8]> {
+    let mut copy = Vec::<u8>::with_capacity(bytes.len());
+    let skip = copy.as_ptr().align_offset(PAGE);
+    let (start, len) = (copy.as_mut_ptr().wrapping_add(skip), bytes.len().saturating_sub(skip) / PAGE * PAGE);
+    // SAFETY: the range lies within the allocation, and this advice changes no byte. If it fails, the copy faults.
+    unsafe { libc::madvise(start.cast(), len, libc::MADV_POPULATE_WRITE) };
+    copy.extend_from_slice(bytes);
+    copy.into()
+}
+
 impl Buf {
     /// Where it starts in its arena.
     pub fn offset(&self) -> usize {
@@ -121,7 +132,7 @@ impl Buf {
             // It is tried again and again, which should not count as a refusal each time.
             let charge = (quota.room(Use::Bulk) >= self.len).then(|| quota.charge(Use::Bulk, self.len));
             let Some(charge) = charge.flatten() else { return false };
-            self.spilled = Some(Box::new(Spilled { bytes: self[..].into(), _charge: charge }));
+            self.spilled = Some(Box::new(Spilled { bytes: copy_to_heap(self), _charge: charge }));
             self.arena.0.slabs.borrow_mut().give_back(self.offset);
             self.count_spill(|count| count + 1);
         }

@@ -22,9 +22,9 @@ impl Machine {
 
     /// Also returns the notes.
     fn place(&self, allowed: &[usize], shards: &[Wish]) -> (Vec<Placed>, Vec<String>) {
-        let tenants: Vec<_> = shards.iter().enumerate().map(|(number, wish)| wish.tenant(number)).collect();
+        let shards: Vec<_> = shards.iter().enumerate().map(|(number, wish)| wish.devices(number)).collect();
         let mut notes = Vec::new();
-        let homes = place(&self.1, allowed, &tenants, &mut notes).unwrap();
+        let homes = place(&self.1, allowed, &shards, &mut notes).unwrap();
         let ids = |home: &Home| (home.numa_node, home.cpus.iter().map(|cpu| cpu.id).collect());
         (homes.iter().map(ids).collect(), notes)
     }
@@ -56,7 +56,7 @@ fn pinned(socket: usize, cpus: &[usize]) -> Wish {
 }
 
 impl Wish {
-    fn tenant(&self, number: usize) -> Tenant<'_> {
+    fn devices(&self, number: usize) -> ShardDevices<'_> {
         let nic = |socket| (format!("NIC eth{socket}"), Attachment::Interface(format!("eth{socket}")));
         let drive = |&socket: &usize| {
             (
@@ -66,7 +66,7 @@ impl Wish {
         };
         let (nics, drives) =
             (self.nic.map(nic).into_iter().collect(), self.drives.iter().map(drive).collect());
-        Tenant { number, config: &self.config, nics, drives }
+        ShardDevices { number, config: &self.config, nics, drives }
     }
 }
 
@@ -138,7 +138,7 @@ fn only_cpus_in_the_affinity_mask_are_used() {
     let (homes, notes) = machine.place(&[0, 1, 2], &[on_socket(1, 2)]);
     assert_eq!(homes, [(Some(1), vec![1, 2])]);
     assert_notes(&notes, &["belongs on node 1, but has workers on CPUs [1, 2]"]);
-    let refused = place(&machine.1, &[0, 2], &[pinned(0, &[1]).tenant(0)], &mut Vec::new());
+    let refused = place(&machine.1, &[0, 2], &[pinned(0, &[1]).devices(0)], &mut Vec::new());
     let said = refused.unwrap_err().to_string();
     assert!(said.contains("CPU 1") && said.contains("[0, 2]"), "{said}");
 }

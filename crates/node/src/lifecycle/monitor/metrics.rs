@@ -2,7 +2,7 @@
 
 use super::sheet::{Labels, Sheet};
 use super::smart::SmartLogs;
-use crate::lifecycle::report::Facts;
+use crate::lifecycle::report::StatusSource;
 use nvmerail_device::admin::Smart;
 use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, MemoryStatus, NodeStatus, TimedOp};
 
@@ -10,7 +10,7 @@ use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, MemoryStatus, Nod
 const DATA_UNIT: f64 = 512_000.0;
 
 /// `serving` is `None` during recovery and shutdown.
-pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&Facts, &SmartLogs)>) -> String {
+pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&StatusSource, &SmartLogs)>) -> String {
     let (mut sheet, none) = (Sheet::default(), Labels::default());
     sheet.count("healthy", "Whether every worker makes progress.", &none, is_healthy);
     sheet.count("ready", "Whether the node serves keys.", &none, is_ready);

@@ -14,7 +14,7 @@ use self::http::Response;
 use self::smart::SmartLogs;
 use super::control::{Control, spawn};
 use super::error::Cause;
-use super::report::Facts;
+use super::report::StatusSource;
 use nvmerail_device::Drives;
 use nvmerail_proto::config::Address;
 use nvmerail_proto::stats::{ListenerDown, ShardStatus};
@@ -26,16 +26,33 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// It answers from before the recovery until it is dropped.
 pub(super) struct Monitor {
     pub address: SocketAddr,
-    pages: Arc<Pages>,
+    endpoints: Arc<Endpoints>,
     /// Not the node's, so that it outlasts the workers.
     control: Arc<Control>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Pages {
+/// Why `/health` or `/ready` answers 503.
+#[derive(Debug, thiserror::Error)]
+enum Unavailable {
+    #[error("a worker has made no progress for {0} s")]
+    Stuck(u64),
+    #[error("stopping")]
+    Stopping,
+    #[error("recovering")]
+    Recovering,
+    #[error("halted: {0}")]
+    Halted(String),
+    #[error("every drive has failed")]
+    NoDrive,
+    #[error("{0}")]
+    ListenersDown(String),
+}
+
+struct Endpoints {
     node: Arc<Control>,
     /// Set once the node has recovered.
-    facts: OnceLock<Arc<Facts>>,
+    facts: OnceLock<Arc<StatusSource>>,
     smart: SmartLogs,
 }
 
@@ -43,23 +60,26 @@ impl Monitor {
     pub fn start(binding: &Binding, node: &Arc<Control>) -> Result<Self, Cause> {
         let listener = Listener::bind(binding)?;
         let bound = listener.local;
-        let pages =
-            Arc::new(Pages { node: Arc::clone(node), facts: OnceLock::new(), smart: SmartLogs::default() });
-        let (control, served) = (Arc::<Control>::default(), Arc::clone(&pages));
+        let endpoints = Arc::new(Endpoints {
+            node: Arc::clone(node),
+            facts: OnceLock::new(),
+            smart: SmartLogs::default(),
+        });
+        let (control, served) = (Arc::<Control>::default(), Arc::clone(&endpoints));
         let waker = control.new_waker()?;
         let thread = spawn("metrics".to_owned(), &control, move |control| {
             let _stops_the_node = served.node.stop_on_drop();
             http::serve(listener, &waker, || control.is_stopping(), |path| served.get(path));
         })?;
-        Ok(Self { address: bound, pages, control, thread: Some(thread) })
+        Ok(Self { address: bound, endpoints, control, thread: Some(thread) })
     }
 
     /// Takes the drives of each shard. Returns the thread that reads their SMART logs.
-    pub fn open(&self, facts: Arc<Facts>, shards: Vec<Weak<Drives>>) -> Result<JoinHandle<()>, Cause> {
-        self.pages.facts.get_or_init(|| facts);
-        let (pages, waker) = (Arc::clone(&self.pages), self.pages.node.new_waker()?);
-        spawn("smart".to_owned(), &self.pages.node, move |control| {
-            control.repeat(&waker, smart::INTERVAL, || pages.smart.refresh(&shards));
+    pub fn open(&self, facts: Arc<StatusSource>, shards: Vec<Weak<Drives>>) -> Result<JoinHandle<()>, Cause> {
+        self.endpoints.facts.get_or_init(|| facts);
+        let (endpoints, waker) = (Arc::clone(&self.endpoints), self.endpoints.node.new_waker()?);
+        spawn("smart".to_owned(), &self.endpoints.node, move |control| {
+            control.repeat(&waker, smart::INTERVAL, || endpoints.smart.refresh(&shards));
         })
     }
 
@@ -76,11 +96,11 @@ impl Drop for Monitor {
     }
 }
 
-impl Pages {
+impl Endpoints {
     fn get(&self, path: &str) -> Response {
-        let verdict = |outcome: Result<String, String>| match outcome {
+        let verdict = |outcome: Result<String, Unavailable>| match outcome {
             Ok(state) => Response::text(200, &state),
-            Err(why) => Response::text(503, &why),
+            Err(why) => Response::text(503, &why.to_string()),
         };
         match path {
             "/metrics" => {
@@ -99,29 +119,27 @@ impl Pages {
     }
 
     /// Only what a restart would cure counts against it.
-    fn health(&self) -> Result<String, String> {
+    fn health(&self) -> Result<String, Unavailable> {
         let silence =
             self.facts.get().filter(|_| !self.node.is_stopping()).and_then(|facts| facts.oldest_tick());
         match silence.map(|tick| tick.elapsed()).filter(|silence| *silence > SILENCE_LIMIT) {
-            Some(silence) => Err(format!("a worker has made no progress for {} s", silence.as_secs())),
+            Some(silence) => Err(Unavailable::Stuck(silence.as_secs())),
             None => Ok("ok".to_owned()),
         }
     }
 
-    fn readiness(&self) -> Result<String, String> {
+    fn readiness(&self) -> Result<String, Unavailable> {
         if self.node.is_stopping() {
-            return Err("stopping".to_owned());
+            return Err(Unavailable::Stopping);
         }
-        let status = self.facts.get().ok_or("recovering")?.status();
+        let status = self.facts.get().ok_or(Unavailable::Recovering)?.status();
         self.health()?;
         let describe = |down: &ListenerDown| format!("listener {} is down: {}", down.address, down.error);
         let down = status.listeners_down().map(describe).collect::<Vec<_>>().join(". ");
         match &status.halted {
-            Some(reason) => Err(format!("halted: {reason}")),
-            None if !status.drives().any(|drive| drive.error.is_none()) => {
-                Err("every drive has failed".to_owned())
-            }
-            None if status.shards.iter().any(has_lost_a_transport) => Err(down),
+            Some(reason) => Err(Unavailable::Halted(reason.clone())),
+            None if !status.drives().any(|drive| drive.error.is_none()) => Err(Unavailable::NoDrive),
+            None if status.shards.iter().any(has_lost_a_transport) => Err(Unavailable::ListenersDown(down)),
             None if !down.is_empty() => Ok(format!("degraded: {down}")),
             None => Ok(if status.degraded { "degraded" } else { "ready" }.to_owned()),
         }

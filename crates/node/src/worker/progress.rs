@@ -1,18 +1,18 @@
-//! A request's place in its worker, whom it answers, and how far it has come.
+//! What every kind of request has: its index in the worker, its caller, and how far it has come.
 
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::narrow;
-use nvmerail_proto::wire::{Remote, RequestId, Timestamp};
+use nvmerail_proto::wire::{Failure, Remote, RequestId, Timestamp};
 use nvmerail_server::{ClientId, Dialect};
 
-/// The records of one value that are in the arena at once.
+/// How many records of one value are in the arena at once. Each occupies one lane of the request.
 pub const WINDOW: usize = 4;
 
 /// A request's place in its worker's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SlotId(pub usize);
+pub struct RequestIndex(pub usize);
 
-impl SlotId {
+impl RequestIndex {
     /// Names one lane of this request to a transport.
     pub fn fetch_tag(self, lane: usize) -> u64 {
         (self.0 * WINDOW + lane) as u64
@@ -32,12 +32,25 @@ pub struct Caller {
     pub dialect: Dialect,
     /// Of a write.
     pub deadline: Option<Timestamp>,
-    /// Whether it is still in its connection's line for memory.
+    /// Whether it is still in its client's [line](super::clients::ClientState) for memory.
     pub is_in_line: bool,
 }
 
+/// Why a request ends early.
+pub enum Abort {
+    /// No one is left to answer.
+    ClientGone,
+    Failed(Failure),
+}
+
+impl From<Failure> for Abort {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
 pub enum Progress {
-    /// An I/O, a fetch or a verdict is on its way.
+    /// An I/O, a fetch or another thread's answer is on its way.
     Pending,
     /// It holds none of the arena, and expects nothing.
     Blocked(Resource),

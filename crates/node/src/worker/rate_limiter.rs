@@ -2,13 +2,13 @@
 
 use super::times::TICK;
 
-pub struct Allowance {
+pub struct RateLimiter {
     per_tick: i64,
     /// A large operation takes it below zero, and later ticks pay that back. None of it is saved up.
     credit: i64,
 }
 
-impl Allowance {
+impl RateLimiter {
     /// Takes bytes a second.
     pub fn new(rate: u64) -> Self {
         let per_tick = (u128::from(rate) * TICK.as_millis()).div_ceil(1000);

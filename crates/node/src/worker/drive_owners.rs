@@ -4,34 +4,34 @@ use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
 use std::time::Instant;
 
-use super::commit::{Committer, Upkeep, answer};
 use super::context::Context;
-use super::message::{Change, Commit, Message, Requester, Wish};
+use super::drive_owner::{BackgroundConfig, DriveOwner};
+use super::message::{Change, Commit, Message, Requester, SpaceRequest};
 use super::queues::Done;
 use nvmerail_device::DriveId;
 use nvmerail_proto::wire::Timestamp;
 use nvmerail_store::{Drive, Journal, Superblock};
 use nvmerail_sys::memory::Arena;
 
-pub struct Owned {
-    committers: Vec<Committer>,
-    /// Replacements that wait for the memory of their committers, each with whom to tell.
+pub struct DriveOwners {
+    owners: Vec<DriveOwner>,
+    /// Replacements that wait for the memory of their owners, each with whom to tell.
     arriving: Vec<(DriveId, Journal, Sender<()>)>,
     /// The changes that came in the last step, each with its deadline.
     unordered: VecDeque<(Requester, Change, Option<Timestamp>)>,
-    upkeep: Upkeep,
+    background: BackgroundConfig,
 }
 
-impl Owned {
-    pub fn new(upkeep: Upkeep) -> Self {
-        Self { committers: Vec::new(), arriving: Vec::new(), unordered: VecDeque::new(), upkeep }
+impl DriveOwners {
+    pub fn new(background: BackgroundConfig) -> Self {
+        Self { owners: Vec::new(), arriving: Vec::new(), unordered: VecDeque::new(), background }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.committers.is_empty() && self.arriving.is_empty()
+        self.owners.is_empty() && self.arriving.is_empty()
     }
 
-    /// Hands the journal back if the arena has no room for its buffers.
+    /// Hands the journal back if the arena is too full for its buffers.
     pub fn adopt(
         &mut self,
         id: DriveId,
@@ -39,7 +39,7 @@ impl Owned {
         journal: Journal,
         arena: &Arena,
     ) -> Result<(), Journal> {
-        self.committers.push(Committer::new(id, drive, journal, self.upkeep, arena)?);
+        self.owners.push(DriveOwner::new(id, drive, journal, self.background, arena)?);
         Ok(())
     }
 
@@ -50,15 +50,15 @@ impl Owned {
     /// Call it before requests get their turn at the arena.
     pub fn adopt_arrivals(&mut self, cx: &Context) {
         let Some((id, journal, on_adopted)) = self.arriving.pop() else { return };
-        match self.adopt(id, cx.drive(id), journal, &cx.arena) {
+        match self.adopt(id, cx.drive(id), journal, &cx.memory.arena) {
             Ok(()) => _ = on_adopted.send(()),
             Err(journal) => self.arriving.push((id, journal, on_adopted)),
         }
     }
 
     /// `None` once the drive has failed.
-    fn find(&mut self, drive: DriveId) -> Option<&mut Committer> {
-        self.committers.iter_mut().find(|committer| committer.drive() == drive)
+    fn find(&mut self, drive: DriveId) -> Option<&mut DriveOwner> {
+        self.owners.iter_mut().find(|owner| owner.drive == drive)
     }
 
     pub fn receive(&mut self, requester: Requester, change: Change, deadline: Option<Timestamp>) {
@@ -66,7 +66,7 @@ impl Owned {
     }
 
     /// Fixes the order of the changes that have come, and sends back those that are late. Call it
-    /// before a step reads its mail. Returns whether there were any.
+    /// before a step reads its messages. Returns whether there were any.
     ///
     /// The step's time was read after they had all come, however long the thread has stood still
     /// since. So whatever is ordered before a change had begun before that change's deadline.
@@ -74,7 +74,7 @@ impl Owned {
         let any = !self.unordered.is_empty();
         while let Some((requester, change, deadline)) = self.unordered.pop_front() {
             if deadline.is_some_and(|deadline| cx.clock() >= deadline) {
-                cx.post(requester.worker, Message::Late(requester.slot, change));
+                cx.post(requester.worker, Message::Late(requester.index, change));
             } else {
                 self.commit(Commit { requester: Some(requester), change }, cx);
             }
@@ -85,42 +85,48 @@ impl Owned {
     fn commit(&mut self, commit: Commit, cx: &mut Context) {
         let drive = commit.change.drive;
         match (self.find(drive), cx.drive(drive).check_available()) {
-            (Some(committer), _) => committer.enqueue(commit),
-            (None, Err(failure)) => answer(commit.requester, failure.into(), cx),
+            (Some(owner), _) => owner.committer.waiting.push_back(commit),
+            (None, Err(failure)) => cx.decide(commit.requester, failure),
             (None, Ok(())) => unreachable!("only a drive's owner is given its commits"),
         }
     }
 
-    pub fn wish(&mut self, drive: DriveId, requester: Requester, wish: Wish, cx: &mut Context) {
+    pub fn request_space(
+        &mut self,
+        drive: DriveId,
+        requester: Requester,
+        request: SpaceRequest,
+        cx: &mut Context,
+    ) {
         match (self.find(drive), cx.drive(drive).check_available()) {
-            (Some(committer), _) => committer.wish(requester, wish),
+            (Some(owner), _) => owner.request_space(requester, request),
             (None, Err(failure)) => cx.grant(requester, Err(failure)),
-            (None, Ok(())) => unreachable!("only a drive's owner is asked for room"),
+            (None, Ok(())) => unreachable!("only a drive's owner is asked for space"),
         }
     }
 
     pub fn amend(&mut self, drive: DriveId, newest: &Superblock, on_amended: Sender<()>) {
-        if let Some(committer) = self.find(drive) {
-            committer.amend(newest, on_amended);
+        if let Some(owner) = self.find(drive) {
+            owner.metadata.amend(newest, on_amended);
         }
     }
 
     pub fn on_io(&mut self, done: Done, cx: &mut Context) {
-        if let Some(committer) = self.find(done.drive) {
-            committer.on_io(done, cx);
+        if let Some(owner) = self.find(done.drive) {
+            owner.on_io(done, cx);
         }
     }
 
     /// Returns whether it did anything.
     pub fn advance(&mut self, cx: &mut Context) -> bool {
         let mut busy = false;
-        self.committers.retain_mut(|committer| match cx.drive(committer.drive()).check_available() {
+        self.owners.retain_mut(|owner| match cx.drive(owner.drive).check_available() {
             Ok(()) => {
-                busy |= committer.advance(cx);
+                busy |= owner.advance(cx);
                 true
             }
             Err(failure) => {
-                committer.abandon(&failure.text, cx);
+                owner.abandon(&failure.text, cx);
                 busy = true;
                 false
             }
@@ -129,6 +135,6 @@ impl Owned {
     }
 
     pub fn tick(&mut self, now: Instant, cx: &Context) {
-        self.committers.iter_mut().for_each(|committer| committer.tick(now, cx));
+        self.owners.iter_mut().for_each(|owner| owner.tick(now, cx));
     }
 }

@@ -27,7 +27,7 @@ struct Run {
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum RepairState {
     Idle,
     /// With the copy.
     Reading(Run, usize),
@@ -45,10 +45,10 @@ struct Walk {
     singly_until: u64,
 }
 
-pub struct Mender {
+pub struct MetadataScrubber {
     drive: DriveId,
     buf: Option<Buf>,
-    stage: Stage,
+    state: RepairState,
     walk: Option<Walk>,
     /// What both superblocks are to say.
     superblock: Superblock,
@@ -58,13 +58,13 @@ pub struct Mender {
     on_amended: Option<Sender<()>>,
 }
 
-impl Mender {
+impl MetadataScrubber {
     pub fn new(id: DriveId, drive: &Drive, buf: Buf) -> Self {
         let superblock = drive.superblock.clone();
         Self {
             drive: id,
             buf: Some(buf),
-            stage: Stage::Idle,
+            state: RepairState::Idle,
             walk: None,
             superblock,
             rereads: None,
@@ -96,15 +96,15 @@ impl Mender {
     }
 
     pub fn is_writing(&self) -> bool {
-        matches!(self.stage, Stage::Writing)
+        matches!(self.state, RepairState::Writing)
     }
 
     /// Returns the bytes that it began to read for the walk, or `None` if it did nothing.
     pub fn advance(&mut self, journal: &mut Journal, may_walk: bool, cx: &mut Context) -> Option<usize> {
-        match self.stage {
-            Stage::Read(run) => self.judge(run, journal, cx),
-            Stage::Idle if self.rereads.is_some() => self.read(Area::Superblock, 0, 1, cx),
-            Stage::Idle if may_walk && self.is_walking() => return Some(self.walk_on(journal, cx)),
+        match self.state {
+            RepairState::Read(run) => self.validate(run, journal, cx),
+            RepairState::Idle if self.rereads.is_some() => self.read(Area::Superblock, 0, 1, cx),
+            RepairState::Idle if may_walk && self.is_walking() => return Some(self.walk_on(journal, cx)),
             _ => return None,
         }
         Some(0)
@@ -140,24 +140,24 @@ impl Mender {
         let mut slice = buf.slice(copy * RUN * PAGE..(copy * RUN + run.pages) * PAGE);
         // Or a read that moved nothing would pass, on what the last one left.
         slice.bytes_mut().fill(0);
-        cx.submit(self.drive, Tag::Mend, Command::Read(places[copy], slice));
-        self.stage = Stage::Reading(run, copy);
+        cx.submit(self.drive, Tag::Metadata, Command::Read(places[copy], slice));
+        self.state = RepairState::Reading(run, copy);
     }
 
     /// A failed write has failed the drive instead, unless it only found no room. The next pass repeats that one.
     pub fn on_io(&mut self, buf: Option<Buf>, result: Result<(), IoError>, cx: &mut Context) {
         self.buf = buf;
-        match self.stage {
-            Stage::Reading(mut run, copy) => {
+        match self.state {
+            RepairState::Reading(mut run, copy) => {
                 run.is_readable[copy] = result.is_ok();
-                if copy == 0 { self.read_copy(run, 1, cx) } else { self.stage = Stage::Read(run) }
+                if copy == 0 { self.read_copy(run, 1, cx) } else { self.state = RepairState::Read(run) }
             }
-            _ => self.stage = Stage::NeedsFlush,
+            _ => self.state = RepairState::NeedsFlush,
         }
     }
 
-    fn judge(&mut self, run: Run, journal: &mut Journal, cx: &mut Context) {
-        self.stage = Stage::Idle;
+    fn validate(&mut self, run: Run, journal: &mut Journal, cx: &mut Context) {
+        self.state = RepairState::Idle;
         let buf = self.buf.as_deref().expect("both reads are back");
         let verdict_on = |page: usize| {
             let copies =
@@ -173,7 +173,7 @@ impl Mender {
         };
         let verdict = (0..run.pages).map(verdict_on).find(|&verdict| verdict != Verdict::Intact);
         if run.area == Area::Superblock {
-            return self.judge_superblocks(run, verdict, cx);
+            return self.validate_superblocks(run, verdict, cx);
         }
         let Some(walk) = &mut self.walk else { return };
         let end = run.first + run.pages as u64;
@@ -195,7 +195,7 @@ impl Mender {
         }
     }
 
-    fn judge_superblocks(&mut self, run: Run, verdict: Option<Verdict>, cx: &mut Context) {
+    fn validate_superblocks(&mut self, run: Run, verdict: Option<Verdict>, cx: &mut Context) {
         let (rereads, expected) = (self.rereads.take().unwrap_or(0), self.superblock.encode());
         let buf = self.buf.as_mut().expect("both reads are back");
         let is_right = |copy: usize| run.is_readable[copy] && buf[copy * RUN * PAGE..][..PAGE] == expected;
@@ -235,23 +235,23 @@ impl Mender {
         let (places, _) = run.area.place(drive.layout()).run(run.first, 1);
         let page =
             self.buf.take().expect("both reads are back").slice(half * RUN * PAGE..(half * RUN + 1) * PAGE);
-        cx.submit(self.drive, Tag::Mend, Command::Write(places[copy], page));
-        self.stage = Stage::Writing;
+        cx.submit(self.drive, Tag::Metadata, Command::Write(places[copy], page));
+        self.state = RepairState::Writing;
     }
 
     pub fn needs_flush(&self) -> bool {
-        matches!(self.stage, Stage::NeedsFlush)
+        matches!(self.state, RepairState::NeedsFlush)
     }
 
     pub fn flush_sent(&mut self) {
         if self.needs_flush() {
-            self.stage = Stage::Flushing;
+            self.state = RepairState::Flushing;
         }
     }
 
     pub fn flush_done(&mut self) {
-        if matches!(self.stage, Stage::Flushing) {
-            self.stage = Stage::Idle;
+        if matches!(self.state, RepairState::Flushing) {
+            self.state = RepairState::Idle;
         }
     }
 }

@@ -1,0 +1,106 @@
+//! Sharing one worker's arena among its requests, so that no stalled client or frozen drive starves the rest.
+//!
+//! Invariants:
+//! - Shares are measured against what is free, so each stalled client or frozen drive gets less than the one before.
+//! - The first buffer is always within a share, however small the arena.
+//! - Background work takes only memory that no request could need.
+
+use std::sync::Arc;
+
+use super::progress::{RequestIndex, Resource};
+use super::waiting::Waiting;
+use nvmerail_device::DriveId;
+use nvmerail_proto::limits::MAX_RECORD;
+use nvmerail_proto::stats::Counters;
+use nvmerail_server::ClientId;
+use nvmerail_sys::memory::{Account, Arena, Buf, Quota};
+
+/// A connection may hold this many times what is free: alone, three quarters of the arena.
+const CLIENT_SHARE: usize = 3;
+/// While there are slow clients, a drive is given only this much at a time, which still keeps it busy.
+/// It serves in order, so a healthy client would otherwise wait behind a full arena for every record.
+const SHORT_DRIVE_QUEUE: usize = 8 * MAX_RECORD;
+
+/// A request for a buffer, with what its shares depend on.
+pub struct Demand<'a> {
+    pub len: usize,
+    pub client: ClientId,
+    pub account: &'a Account,
+    pub active_clients: usize,
+    /// With the bytes that requests have queued at it.
+    pub drive: Option<(DriveId, usize)>,
+    pub has_other_drives: bool,
+}
+
+pub struct ArenaScheduler {
+    pub arena: Arena,
+    /// For the heap, where the buffers of slow clients are spilled.
+    pub quota: Arc<Quota>,
+    pub waiting: Waiting,
+}
+
+impl ArenaScheduler {
+    pub fn new(arena: Arena, quota: Arc<Quota>) -> Self {
+        Self { arena, quota, waiting: Waiting::default() }
+    }
+
+    /// Whether requests wait for memory, or would if some had not been spilled.
+    pub fn is_contended(&self) -> bool {
+        self.waiting.is_contended() || self.arena.has_spilled()
+    }
+
+    /// Whether slow clients have had their buffers spilled, or little heap is left for that.
+    pub fn has_slow_clients(&self) -> bool {
+        self.arena.has_spilled() || self.quota.is_short()
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self, demand: &Demand<'_>) -> Result<Buf, Resource> {
+        let (&Demand { len, client, account, .. }, free) = (demand, self.arena.free_bytes());
+        let mut client_share = CLIENT_SHARE * free;
+        let mut drive_share = if demand.has_other_drives { free } else { usize::MAX };
+        if self.is_contended() {
+            // Stalled clients then hold little each, so that many are detected at once.
+            client_share = client_share.min(self.arena.region().size() / demand.active_clients);
+            if self.has_slow_clients() {
+                drive_share = drive_share.min(SHORT_DRIVE_QUEUE);
+            }
+        }
+        // Waiting for its drive, a client that has just caught up would lose its buffer to a stalled one.
+        let has_caught_up = matches!(self.waiting.turn, Some(Resource::ClientShare(_)))
+            && account.held() == 0
+            && self.has_slow_clients();
+        let exceeds = |held: usize, share: usize| held > 0 && held + len > share;
+        let mut check = |resource, is_short: bool| {
+            if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
+        };
+        check(Resource::ClientShare(client), exceeds(account.held(), client_share) || account.has_spilled())?;
+        if let Some((drive, load)) = demand.drive.filter(|_| !has_caught_up) {
+            check(Resource::DriveShare(drive), exceeds(load, drive_share))?;
+        }
+        check(Resource::Arena, false)?;
+        self.arena.take_for(len, account).ok_or(Resource::Arena)
+    }
+
+    /// Takes memory for background work, unless a request might have to wait because of it.
+    pub fn take_if_spare(&self, len: usize) -> Option<Buf> {
+        let is_spare = !self.waiting.is_contended() && self.arena.free_bytes() >= 2 * MAX_RECORD;
+        is_spare.then(|| self.arena.take(len)).flatten()
+    }
+
+    /// While stalled clients fill the queues, a request that is midway through its value goes first.
+    pub fn wait_for(
+        &mut self,
+        resource: Resource,
+        index: RequestIndex,
+        is_midway: bool,
+        counters: &Counters,
+    ) {
+        match resource {
+            Resource::Arena => counters.memory_waits.add(1),
+            Resource::ClientShare(_) => counters.connection_waits.add(1),
+            Resource::DriveShare(_) => counters.drive_waits.add(1),
+        }
+        self.waiting.push(resource, index, is_midway && self.has_slow_clients());
+    }
+}
