@@ -28,29 +28,20 @@ fn run_documented(words: &str, shorter: &str, folder: &Path) -> Ended {
     run(shell.current_dir(folder))
 }
 
-/// `None`, with the reason printed, if this user may not lock an arena or get transparent hugepages.
-fn compare(words: &str) -> Option<Value> {
+fn compare(words: &str) -> Value {
     let folder = tempfile::tempdir_in("/var/tmp").unwrap();
     let ended = run_documented(words, "--pairs 2 --time 50ms --keys 32 --dir . --json", folder.path());
     assert_eq!(
         fs::read_dir(folder.path()).unwrap().flatten().filter(|left| left.file_name() != "report").count(),
         0
     );
-    let said = String::from_utf8_lossy(&ended.stdout).into_owned();
-    if let Some(lack) =
-        ["memlock limit is", "transparent_hugepage/enabled"].iter().find(|lack| said.contains(**lack))
-    {
-        // Past the test harness, which hides what a passing test prints.
-        let warning = format!("NOT CHECKED: `{words}`, for want of what its report says at {lack:?}\n");
-        std::io::Write::write_all(&mut std::io::stderr(), warning.as_bytes()).unwrap();
-        return None;
-    }
-    Some(ended.succeeded().json())
+    ended.succeeded().json()
 }
 
 #[test]
+#[ignore = "it needs locked memory and transparent hugepages, so scripts/test runs it"]
 fn the_ladder_shows_257_pinned_pages_falling_to_none_and_lists_the_steps_that_files_cannot_take() {
-    let Some(report) = compare("compare --ladder") else { return };
+    let report = compare("compare --ladder");
     assert_eq!(
         column(&report["arms"], "name"),
         ["plain READ", "READ_FIXED", "registered files", "hugepages"]
@@ -69,8 +60,9 @@ fn the_ladder_shows_257_pinned_pages_falling_to_none_and_lists_the_steps_that_fi
 }
 
 #[test]
+#[ignore = "it needs locked memory and transparent hugepages, so scripts/test runs it"]
 fn read_against_read_fixed_runs_at_depths_4_to_64_on_one_worker() {
-    let Some(report) = compare("fixed_buffers=") else { return };
+    let report = compare("fixed_buffers=");
     assert_eq!(column(&report["arms"][0]["runs"], "depth"), [4, 8, 16, 32, 64]);
     let setups = column(&report["arms"], "setup").iter().map(ToString::to_string).collect::<Vec<_>>();
     assert!(
@@ -81,32 +73,27 @@ fn read_against_read_fixed_runs_at_depths_4_to_64_on_one_worker() {
 }
 
 #[test]
+#[ignore = "it needs locked memory and transparent hugepages, so scripts/test runs it"]
 fn each_verify_mode_runs_on_each_page_size() {
-    let Some(report) = compare("verify=crc,touch,off") else { return };
+    let report = compare("verify=crc,touch,off");
     let expected = ["4k", "thp"]
         .map(|pages| ["crc", "touch", "off"].map(|verify| format!("pages={pages} verify={verify}")));
     assert_eq!(column(&report["arms"], "name"), expected.as_flattened());
 }
 
 #[test]
+#[ignore = "it needs locked memory and transparent hugepages, so scripts/test runs it"]
 fn workers_run_against_depth() {
-    let Some(report) = compare("workers=1,2") else { return };
+    let report = compare("workers=1,2");
     assert_eq!(report["arms"][1]["node"]["shards"][0]["workers"].as_array().unwrap().len(), 2);
     assert!(report["arms"][1]["runs"].as_array().unwrap().len() > 2);
 }
 
 #[test]
+#[ignore = "it needs the right to use perf, so scripts/test runs it"]
 fn the_flame_graph_shows_the_worker_s_loop() {
     let folder = tempfile::tempdir_in("/var/tmp").unwrap();
     common::fixture::scaffold().workers(1).create(folder.path()).unwrap();
-    let ended = run_documented("flamegraph", "-c node.toml --keys 16 --time 4s", folder.path());
-    if !rustix::process::geteuid().is_root() && ended.stderr.contains("perf") {
-        return std::io::Write::write_all(
-            &mut std::io::stderr(),
-            b"NOT CHECKED: the flame graph, which needs perf\n",
-        )
-        .unwrap();
-    }
-    ended.succeeded();
+    run_documented("flamegraph", "-c node.toml --keys 16 --time 4s", folder.path()).succeeded();
     assert!(fs::read_to_string(folder.path().join("worker.svg")).unwrap().contains("Worker::step"));
 }

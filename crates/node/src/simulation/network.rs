@@ -10,8 +10,7 @@ use crate::worker::ShardState;
 use nvmerail_client::network::{Dialed, Network};
 use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::ShardAssignment;
-use nvmerail_proto::wire::WorkerId;
-use nvmerail_proto::wire::{CREDITS, Frame, Timestamp, Welcome};
+use nvmerail_proto::wire::{CREDITS, Frame, Timestamp, Welcome, WorkerId};
 use nvmerail_server::HandshakeConfig;
 
 pub struct State {
