@@ -29,11 +29,10 @@ pub fn next(device: &mut dyn Device, deadline: Instant) -> Option<Completion> {
 }
 
 /// Waits a while for what a device that is being dropped still has, since closing its queue
-/// cancels nothing that a drive has started. Returns whether all of it came back.
-pub fn drain<D: Device>(device: &mut D, is_idle: impl Fn(&D) -> bool) -> bool {
+/// cancels nothing that a drive has started.
+pub fn drain<D: Device>(device: &mut D, is_idle: impl Fn(&D) -> bool) {
     let deadline = Instant::now() + DRAIN_LIMIT;
     while !is_idle(device) && next(device, deadline).is_some() {}
-    is_idle(device)
 }
 
 /// Runs one operation on a device that has no other.

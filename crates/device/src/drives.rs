@@ -1,14 +1,12 @@
 //! A shard's open drives: the choice of backend, and a queue to them for each thread.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use crate::DeviceConfig;
 use crate::discard::Discarding;
 use crate::kernel::{Access, KernelDrive, identity};
 use crate::locate::{Location, kernel_path, locate};
@@ -18,7 +16,7 @@ use crate::spdk::Attacher;
 use crate::spdk_device::SpdkDevice;
 use crate::sync::SyncDevice;
 use crate::uring::UringDevice;
-use crate::{Blocking, Device, DeviceError, DriveId, DriveName, UringConfig, ring};
+use crate::{Blocking, Device, DeviceConfig, DeviceError, DriveId, DriveName, UringConfig, ring};
 use nvmerail_proto::config::{Backend, Pages, Switch};
 use nvmerail_proto::limits::{MAX_MOUNTS, MAX_RECORD};
 use nvmerail_proto::os_error::check_descriptors;
@@ -110,7 +108,7 @@ impl Drives {
         notes: &mut Vec<String>,
     ) -> Result<OpenDrive, DeviceError> {
         let outcome = self.open_unchecked(name, ours, notes);
-        // Or the drive could pass for missing, and start the node degraded, or for one with no limits.
+        // With no descriptors left, sysfs reads fail, and the drive would seem missing or to have no limits.
         check_descriptors().map_err(DeviceError::NoDescriptor).and(outcome)
     }
 
@@ -139,7 +137,8 @@ impl Drives {
                 {
                     return twice(&first.kernel().name);
                 }
-                let mut drive = KernelDrive::open(name, &path, &kernel_paths(ours), self.access, notes)?;
+                let ours: Vec<_> = ours.iter().filter_map(kernel_path).collect();
+                let mut drive = KernelDrive::open(name, &path, &ours, self.access, notes)?;
                 if self.backend == Backend::Passthru {
                     drive.open_command_path(self.access)?;
                 }
@@ -265,10 +264,6 @@ fn choose_backend(
         Backend::Uring | Backend::Passthru => ring::probe().map(|()| asked),
         explicit => Ok(explicit),
     }
-}
-
-fn kernel_paths(names: &[DriveName]) -> Vec<PathBuf> {
-    names.iter().filter_map(kernel_path).collect()
 }
 
 fn wrong_driver(drive: &DriveName, location: &Location, backend: Backend) -> DeviceError {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::{DeviceError, DriveName, IoError};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_sys::host::block_queue::QueueLimits;
-use nvmerail_sys::host::nvme::BlockDevice;
+use nvmerail_sys::host::nvme::{BlockDevice, GenericDevice};
 use nvmerail_sys::host::{cpu, in_use, is_in_ram};
 
 /// A killed node's lock lasts until its last I/O has landed, and udev opens devices in passing.
@@ -27,15 +27,8 @@ pub struct KernelDrive {
     /// Those of the thread that opened it. Its slow work runs there, and not on a worker's.
     pub cpus: Vec<usize>,
     pub identity: Option<(u64, u64)>,
-    commands: Option<CommandPath>,
-}
-
-/// The character device that takes NVMe commands for a namespace, and the limits on one.
-pub struct CommandPath {
-    pub file: File,
-    pub namespace: u32,
-    pub sector: usize,
-    pub limits: QueueLimits,
+    /// The character device that takes NVMe commands for the namespace.
+    commands: Option<(File, GenericDevice)>,
 }
 
 /// Equal for any two paths to the same drive.
@@ -65,7 +58,7 @@ impl KernelDrive {
             _ => DeviceError::Open { drive: name.clone(), cause },
         };
         let metadata = path.metadata().map_err(failed)?;
-        let block = metadata.file_type().is_block_device().then(|| BlockDevice::new(metadata.rdev()));
+        let block = BlockDevice::of(&metadata);
         if block.is_none() && !metadata.is_file() {
             return Err(DeviceError::WrongKind(name.clone()));
         }
@@ -119,23 +112,18 @@ impl KernelDrive {
     pub fn open_command_path(&mut self, access: Access) -> Result<(), DeviceError> {
         let failed = |cause| DeviceError::Open { drive: self.name.clone(), cause };
         let metadata = self.file.metadata().map_err(failed)?;
-        let block = metadata.file_type().is_block_device().then(|| BlockDevice::new(metadata.rdev()));
         // Commands address the whole namespace, so under a partition's name they would hit its neighbours.
-        let found = block.and_then(|block| block.generic_device(metadata.rdev()));
+        let found = BlockDevice::of(&metadata).and_then(|block| block.generic_device(metadata.rdev()));
         let found = found.ok_or_else(|| DeviceError::NoNamespace(self.name.clone()))?;
         let file = OpenOptions::new().read(true).write(access == Access::Write).open(&found.path);
         let is_it = |file: &File| file.metadata().is_ok_and(|opened| opened.rdev() == found.number);
         let file = file.and_then(|file| is_it(&file).then_some(file).ok_or(io::ErrorKind::NotFound.into()));
-        self.commands = Some(CommandPath {
-            file: file.map_err(|cause| DeviceError::NoCommandPath { path: found.path.clone(), cause })?,
-            namespace: found.namespace,
-            sector: found.sector,
-            limits: found.limits,
-        });
+        let file = file.map_err(|cause| DeviceError::NoCommandPath { path: found.path.clone(), cause })?;
+        self.commands = Some((file, found));
         Ok(())
     }
 
-    pub fn command_path(&self) -> &CommandPath {
+    pub fn command_path(&self) -> &(File, GenericDevice) {
         self.commands.as_ref().expect("the passthru backend opens it with the drive")
     }
 }

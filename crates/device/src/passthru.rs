@@ -6,26 +6,24 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use io_uring::types::{Fd, Fixed};
 use io_uring::{cqueue, opcode, squeue};
-use slab::Slab;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::kernel::CommandPath;
+use crate::in_flight::InFlight;
 use crate::nvme_command::{NvmeCommand, result_of};
-use crate::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
-use crate::roster::Roster;
+use crate::ring::{Mode, NO_FILE, Ring};
 use crate::{
     Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, UringConfig,
     blocking, polling,
 };
 use nvmerail_proto::config::Switch;
-use nvmerail_proto::limits::{MAX_MOUNTS, narrow};
+use nvmerail_proto::limits::{MAX_MOUNTS, PAGE, narrow};
+use nvmerail_sys::host::nvme::GenericDevice;
 use nvmerail_sys::host::wake::Watch;
-use nvmerail_sys::memory::{Arena, Region};
+use nvmerail_sys::memory::Arena;
 
 const NVME_URING_CMD_IO: u32 = 0xc048_4e80;
 const FLUSH: u8 = 0;
@@ -38,7 +36,7 @@ const DO_NOT_RETRY: i32 = 0x4000;
 /// The driver's answer, without sending the command, while the controller is being reset.
 const HOST_PATH_ERROR: i32 = 0x370;
 const RESET_PAUSE: Duration = Duration::from_millis(100);
-/// The completions to make room for with each operation. The kernel holds any more back.
+/// The completions to allow for with each operation. The kernel holds any more back.
 const USUAL_PIECES: usize = 4;
 const _: () = assert!(MAX_MOUNTS * DRIVE_DEPTH <= 1 << 16, "a piece has 16 bits for its operation");
 
@@ -48,13 +46,6 @@ enum Remedy {
     None,
     Repeat,
     AwaitReset,
-}
-
-struct Operation {
-    io: Io,
-    piece_len: usize,
-    pieces_left: usize,
-    error: Option<IoError>,
 }
 
 /// One NVMe command. All of it travels in the ring's `user_data`.
@@ -90,14 +81,13 @@ impl Piece {
 
 pub struct PassthruDevice {
     ring: Ring<squeue::Entry128, cqueue::Entry32>,
-    operations: Slab<Operation>,
+    in_flight: InFlight,
+    /// The most bytes in one command, for each drive.
+    piece_lens: Vec<usize>,
     unsent: VecDeque<Piece>,
     /// Each with the time at which it is sent again.
     paused: VecDeque<(Instant, Piece)>,
     has_queued: bool,
-    fixed_buffers: bool,
-    region: Arc<Region>,
-    roster: Roster,
 }
 
 impl PassthruDevice {
@@ -116,17 +106,16 @@ impl PassthruDevice {
             notes.push(format!("passthru takes interrupts; `uring.iopoll = true` polls, but {risk}"));
         }
         let mut device = polling::choose(drives, arena, iopoll, notes, open)?;
-        // SAFETY: the device holds the region, and drops it after the ring.
-        device.fixed_buffers = unsafe { device.ring.register(&device.region, config, notes) }?;
+        device.ring.register(config, notes)?;
         // Older kernels register the buffers, and then refuse each command.
-        if let Some(first) = drives.first().filter(|_| device.fixed_buffers)
+        if let Some(first) = drives.first().filter(|_| device.ring.fixed_buffers)
             && polling::try_a_record(&mut device, first, arena).is_err()
         {
             if config.fixed_buffers == Switch::On {
                 return Err(DeviceError::FixedCommands);
             }
             notes.push("fell back to plain buffers, which pin pages for every I/O: this kernel refuses NVMe commands on fixed ones; use Linux 6.12 or later".to_owned());
-            device.fixed_buffers = false;
+            device.ring.fixed_buffers = false;
         }
         Ok(device)
     }
@@ -138,14 +127,12 @@ impl PassthruDevice {
             _ => DeviceError::of_ring(cause),
         };
         let mut device = Self {
-            ring: Ring::new(USUAL_PIECES * depth, 2 * MAX_MOUNTS, mode).map_err(refused)?,
-            operations: Slab::with_capacity(depth),
+            ring: Ring::new(USUAL_PIECES * depth, 2 * MAX_MOUNTS, mode, arena).map_err(refused)?,
+            in_flight: InFlight::new(depth),
+            piece_lens: vec![PAGE; MAX_MOUNTS],
             unsent: VecDeque::with_capacity(USUAL_PIECES * depth),
             paused: VecDeque::new(),
             has_queued: false,
-            fixed_buffers: false,
-            region: Arc::clone(arena.region()),
-            roster: Roster::new(),
         };
         drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
         Ok(device)
@@ -156,20 +143,20 @@ impl PassthruDevice {
     }
 
     fn entry(&self, piece: Piece) -> squeue::Entry128 {
-        let Operation { ref io, piece_len, .. } = self.operations[usize::from(piece.operation)];
-        let &CommandPath { ref file, namespace, sector, .. } = self.roster.drive(io.drive).command_path();
-        let mut command = NvmeCommand { opcode: FLUSH, namespace, ..NvmeCommand::default() };
+        let io = &self.in_flight.operations[usize::from(piece.operation)].io;
+        let (file, GenericDevice { namespace, sector, .. }) = self.in_flight.drive(io.drive).command_path();
+        let mut command = NvmeCommand { opcode: FLUSH, namespace: *namespace, ..NvmeCommand::default() };
         let mut buffer = None;
         if let Command::Read(at, slice) | Command::Write(at, slice) = &io.command {
-            assert!(slice.buf().belongs_to(&self.region));
+            let piece_len = self.piece_lens[io.drive.0];
             let skipped = usize::from(piece.index) * piece_len;
             let len = (slice.size() - skipped).min(piece_len);
-            let first = (at.byte_offset() + skipped as u64) / sector as u64;
+            let first = (at.byte_offset() + skipped as u64) / *sector as u64;
             command.opcode = if matches!(io.command, Command::Read(..)) { READ } else { WRITE };
             (command.address, command.len) = ((slice.address().addr() + skipped) as u64, narrow(len));
             let (low, high) = (narrow(first & u64::from(u32::MAX)), narrow(first >> 32));
             command.words_10_to_15 = [low, high, narrow(len / sector - 1), 0, 0, 0];
-            buffer = self.fixed_buffers.then(|| fixed_buffer_of(slice));
+            buffer = self.ring.fixed_buffer_of(slice);
         }
         let entry = match self.ring.mode.fixed_files {
             true => opcode::UringCmd80::new(Fixed(narrow(io.drive.0)), NVME_URING_CMD_IO),
@@ -183,7 +170,7 @@ impl PassthruDevice {
     fn queue_unsent(&mut self) {
         while let Some(&piece) = self.unsent.front() {
             let entry = self.entry(piece);
-            // SAFETY: the buffer stays in `operations`, untouched, until all its pieces have completed.
+            // SAFETY: the buffer stays in `in_flight`, untouched, until all its pieces have completed.
             if !unsafe { self.ring.push(&entry) } {
                 return;
             }
@@ -194,43 +181,38 @@ impl PassthruDevice {
     }
 
     /// Unlocks a detached drive once no command can land on it any more.
-    fn unlock(&self, id: DriveId) {
-        let _ = self.ring.set_file(MAX_MOUNTS + id.0, NO_FILE);
+    fn unlock_if_closed(&self, id: DriveId) {
+        if self.in_flight.is_closed(id) {
+            let _ = self.ring.set_file(MAX_MOUNTS + id.0, NO_FILE);
+        }
     }
 }
 
 impl Device for PassthruDevice {
     fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
         let drive = drive.kernel();
+        let (file, generic) = drive.command_path();
         // The lock is on the block device. In the ring's table it outlives even a killed process,
         // until the last command has completed.
-        [(id.0, &drive.command_path().file), (MAX_MOUNTS + id.0, &drive.file)]
-            .into_iter()
-            .try_for_each(|(place, file)| self.ring.set_file(place, file.as_raw_fd()))
-            .map_err(DeviceError::Ring)?;
-        self.roster.attach(id, drive);
+        self.ring.set_file(MAX_MOUNTS + id.0, drive.file.as_raw_fd()).map_err(DeviceError::Ring)?;
+        self.ring.set_file(id.0, file.as_raw_fd()).map_err(DeviceError::Ring)?;
+        self.piece_lens[id.0] = generic.limits.longest(self.ring.region.is_hugetlb());
+        self.in_flight.attach(id, drive);
         Ok(())
     }
 
     fn detach(&mut self, id: DriveId) {
         let _ = self.ring.set_file(id.0, NO_FILE);
-        if self.roster.detach(id) {
-            self.unlock(id);
-        }
+        self.in_flight.detach(id);
+        self.unlock_if_closed(id);
     }
 
     fn submit(&mut self, io: Io) -> Result<(), Io> {
-        if !self.roster.admit(io.drive) {
-            return Err(io);
-        }
-        let piece_len = self.roster.drive(io.drive).command_path().limits.longest(self.region.is_hugetlb());
-        let pieces_left = io.size().div_ceil(piece_len).max(1);
-        let operation = narrow(self.operations.insert(Operation { io, piece_len, pieces_left, error: None }));
-        self.unsent.extend((0..narrow(pieces_left)).map(|index| Piece {
-            operation,
-            index,
-            ..Piece::default()
-        }));
+        let pieces = io.size().div_ceil(self.piece_lens[io.drive.0]).max(1);
+        let key = self.in_flight.admit(io)?;
+        self.in_flight.operations[key].pieces_left = pieces;
+        let piece = |index| Piece { operation: narrow(key), index, ..Piece::default() };
+        self.unsent.extend((0..narrow(pieces)).map(piece));
         self.has_queued = true;
         Ok(())
     }
@@ -249,25 +231,19 @@ impl Device for PassthruDevice {
         loop {
             let (user_data, outcome) = self.ring.next()?;
             let mut piece: Piece = transmute!(user_data);
-            let operation = &mut self.operations[usize::from(piece.operation)];
-            let remedy = piece.remedy(outcome, operation.io.size() == 0);
-            if remedy != Remedy::None {
-                self.has_queued = true;
-                match remedy {
-                    Remedy::AwaitReset => self.paused.push_back((Instant::now() + RESET_PAUSE, piece)),
-                    _ => self.unsent.push_back(piece),
+            let key = usize::from(piece.operation);
+            match piece.remedy(outcome, self.in_flight.operations[key].io.size() == 0) {
+                Remedy::AwaitReset => self.paused.push_back((Instant::now() + RESET_PAUSE, piece)),
+                Remedy::Repeat => self.unsent.push_back(piece),
+                Remedy::None => {
+                    let Some(completion) = self.in_flight.end_piece(key, result_of(outcome)) else {
+                        continue;
+                    };
+                    self.unlock_if_closed(completion.io.drive);
+                    return Some(completion);
                 }
-                continue;
             }
-            operation.error = operation.error.or(result_of(outcome).err());
-            operation.pieces_left -= 1;
-            if operation.pieces_left == 0 {
-                let Operation { io, error, .. } = self.operations.remove(usize::from(piece.operation));
-                if self.roster.dismiss(io.drive) {
-                    self.unlock(io.drive);
-                }
-                return Some(Completion { io, result: error.map_or(Ok(()), Err) });
-            }
+            self.has_queued = true;
         }
     }
 
@@ -275,21 +251,19 @@ impl Device for PassthruDevice {
         if !self.is_polled() {
             watch.readable(self.ring.fd());
         }
-        let must_poll = self.is_polled() && self.roster.has_awaited();
+        let must_poll = self.is_polled() && self.in_flight.awaited().next().is_some();
         !self.has_queued && !must_poll
     }
 
     fn describe(&self) -> String {
-        let buffers = if self.fixed_buffers { "fixed" } else { "plain" };
+        let buffers = if self.ring.fixed_buffers { "fixed" } else { "plain" };
         format!("NVMe commands on {buffers} buffers{}", self.ring.mode.describe())
     }
 }
 
 impl Drop for PassthruDevice {
     fn drop(&mut self) {
-        if !blocking::drain(self, |device| device.operations.is_empty()) {
-            self.operations.drain().for_each(|operation| std::mem::forget(operation.io));
-        }
+        blocking::drain(self, |device| device.in_flight.operations.is_empty());
     }
 }
 

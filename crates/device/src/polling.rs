@@ -16,35 +16,35 @@ pub fn choose<D: Device>(
     if wanted == Switch::Off {
         return open(false, notes);
     }
-    let (unpolled, failure) = match drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
-        Some((_, drive)) => (drive.kernel(), None),
-        None => {
-            let mut own_notes = Vec::new();
-            let mut device = open(true, &mut own_notes)?;
-            match drives
-                .iter()
-                .find_map(|drive| Some((drive, try_a_record(&mut device, drive, arena).err()?)))
-            {
-                Some(((_, drive), error)) => (drive.kernel(), Some(error)),
-                None => {
-                    notes.append(&mut own_notes);
-                    return Ok(device);
-                }
-            }
+    if let Some((_, unpolled)) = drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
+        let drive = unpolled.name().clone();
+        if wanted == Switch::On {
+            return Err(DeviceError::NoPolling(drive));
         }
-    };
-    let drive = unpolled.name.clone();
-    match failure {
-        Some(cause) if wanted == Switch::On => return Err(DeviceError::PolledRead { drive, cause }),
-        None if wanted == Switch::On => return Err(DeviceError::NoPolling(drive)),
-        Some(cause) => notes.push(format!(
-            "fell back to interrupts: drive {drive} failed a polled read ({cause}); see the kernel's log"
-        )),
-        None if unpolled.file.metadata().is_ok_and(|found| !found.is_file()) => notes.push(format!(
-            "fell back to interrupts: drive {drive} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N"
-        )),
-        None => {}
+        if unpolled.kernel().file.metadata().is_ok_and(|found| !found.is_file()) {
+            notes.push(format!(
+                "fell back to interrupts: drive {drive} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N"
+            ));
+        }
+        return open(false, notes);
     }
+    let mut own_notes = Vec::new();
+    let mut device = open(true, &mut own_notes)?;
+    let failure = |drive: &(_, OpenDrive)| {
+        Some((try_a_record(&mut device, drive, arena).err()?, drive.1.name().clone()))
+    };
+    let Some((cause, drive)) = drives.iter().find_map(failure) else {
+        notes.append(&mut own_notes);
+        return Ok(device);
+    };
+    // Its buffers count against the memlock limit.
+    drop(device);
+    if wanted == Switch::On {
+        return Err(DeviceError::PolledRead { drive, cause });
+    }
+    notes.push(format!(
+        "fell back to interrupts: drive {drive} failed a polled read ({cause}); see the kernel's log"
+    ));
     open(false, notes)
 }
 

@@ -4,6 +4,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use io_uring::{CompletionQueue, IoUring, SubmissionQueue, Submitter, cqueue, squeue};
 
@@ -22,18 +23,13 @@ pub fn probe() -> Result<(), DeviceError> {
     IoUring::new(1).map(drop).map_err(DeviceError::of_ring)
 }
 
-/// The number of the fixed buffer that a slice of the arena lies in.
-pub fn fixed_buffer_of(slice: &Slice) -> u16 {
-    narrow(slice.buf().offset() / Arena::SEGMENT)
-}
-
 /// How a ring is driven.
 #[derive(Clone, Copy)]
 pub struct Mode {
     pub iopoll: bool,
     pub sqpoll: bool,
     pub sqpoll_cpu: Option<usize>,
-    /// Entries name their files by place in the ring's table, and calls the ring by its own.
+    /// Files, and the ring itself, are registered, which saves the kernel a look-up in each use.
     pub fixed_files: bool,
 }
 
@@ -43,7 +39,7 @@ impl Mode {
         Self { iopoll, sqpoll, sqpoll_cpu, fixed_files: fixed_files != Switch::Off }
     }
 
-    /// What is to be said after the kind of command.
+    /// The end of a backend's description.
     pub fn describe(self) -> String {
         let files = if self.fixed_files { "" } else { " on unregistered files" };
         let polling = match (self.iopoll, self.sqpoll) {
@@ -61,12 +57,15 @@ pub struct Ring<S: squeue::EntryMarker = squeue::Entry, C: cqueue::EntryMarker =
     submitter: Submitter<'static>,
     ring: Rc<IoUring<S, C>>,
     pub mode: Mode,
+    pub fixed_buffers: bool,
+    /// After `ring`, so that it stays mapped for as long as it is registered.
+    pub region: Arc<Region>,
     in_flight: usize,
 }
 
 impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
     /// It belongs to the calling thread. Its table of `files` starts empty.
-    pub fn new(completions: usize, files: usize, mode: Mode) -> io::Result<Self> {
+    pub fn new(completions: usize, files: usize, mode: Mode, arena: &Arena) -> io::Result<Self> {
         let mut plain = IoUring::<S, C>::builder();
         plain.setup_cqsize(narrow(completions));
         if mode.iopoll {
@@ -91,49 +90,60 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         ring.submitter().register_files(&vec![NO_FILE; files])?;
         // SAFETY: the `Rc` keeps the ring in one place, never lends it mutably, and outlives this field.
         let submitter = unsafe { std::mem::transmute::<Submitter<'_>, Submitter<'static>>(ring.submitter()) };
-        Ok(Self { submitter, ring, mode, in_flight: 0 })
+        Ok(Self {
+            submitter,
+            ring,
+            mode,
+            fixed_buffers: false,
+            region: Arc::clone(arena.region()),
+            in_flight: 0,
+        })
     }
 
-    pub fn set_file(&self, place: usize, file: RawFd) -> io::Result<()> {
-        self.submitter.register_files_update(narrow(place), &[file]).map(drop)
+    pub fn set_file(&self, index: usize, file: RawFd) -> io::Result<()> {
+        self.submitter.register_files_update(narrow(index), &[file]).map(drop)
     }
 
-    /// Registers what `config` asks for. Returns whether `region` is now the ring's fixed buffers.
-    ///
-    /// # Safety
-    /// It must stay mapped for as long as the ring.
-    pub unsafe fn register(
-        &mut self,
-        region: &Region,
-        config: &UringConfig,
-        notes: &mut Vec<String>,
-    ) -> Result<bool, DeviceError> {
-        let mut settle = |wanted, error: DeviceError, fallback: &str| {
+    /// Registers the ring and the arena, as far as `config` asks for it.
+    pub fn register(&mut self, config: &UringConfig, notes: &mut Vec<String>) -> Result<(), DeviceError> {
+        let mut fall_back = |wanted, error: DeviceError, fallback: &str| {
             if wanted == Switch::On {
                 return Err(error);
             }
             notes.push(format!("fell back to {fallback}: {error}"));
-            Ok(false)
+            Ok(())
         };
         if self.mode.fixed_files
             && let Err(cause) = self.submitter.register_ring_fd()
         {
-            settle(config.fixed_files, DeviceError::FixedRing(cause), "a look-up of the ring in every call")?;
+            fall_back(
+                config.fixed_files,
+                DeviceError::FixedRing(cause),
+                "a look-up of the ring in every call",
+            )?;
         }
         if config.fixed_buffers == Switch::Off {
-            return Ok(false);
+            return Ok(());
         }
-        let len = region.size();
+        let len = self.region.size();
         let segment = |offset| libc::iovec {
-            iov_base: region.base().as_ptr().wrapping_add(offset).cast(),
+            iov_base: self.region.base().as_ptr().wrapping_add(offset).cast(),
             iov_len: Arena::SEGMENT.min(len - offset),
         };
         let segments: Vec<_> = (0..len).step_by(Arena::SEGMENT).map(segment).collect();
-        // SAFETY: the segments lie in the region, which the caller keeps mapped.
-        unsafe { self.submitter.register_buffers(&segments) }.map(|()| true).or_else(|cause| {
-            let fallback = "plain READ and WRITE, which pin pages for every I/O";
-            settle(config.fixed_buffers, DeviceError::FixedBuffers { len, cause }, fallback)
-        })
+        // SAFETY: the segments lie in the region, which outlives the ring.
+        unsafe { self.submitter.register_buffers(&segments) }.map(|()| self.fixed_buffers = true).or_else(
+            |cause| {
+                let fallback = "plain READ and WRITE, which pin pages for every I/O";
+                fall_back(config.fixed_buffers, DeviceError::FixedBuffers { len, cause }, fallback)
+            },
+        )
+    }
+
+    /// The index of the fixed buffer that a slice of the arena lies in, if they are in use.
+    pub fn fixed_buffer_of(&self, slice: &Slice) -> Option<u16> {
+        assert!(slice.buf().belongs_to(&self.region));
+        self.fixed_buffers.then(|| narrow(slice.buf().offset() / Arena::SEGMENT))
     }
 
     pub fn in_flight(&self) -> usize {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use crate::nvme_command::result_of;
 use crate::spdk::{Environment, Mapped, QueuePair, RawCompletion};
 use crate::{
     Command, Completion, DRAIN_LIMIT, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive,
@@ -21,19 +22,16 @@ struct Queue {
     id: DriveId,
     pair: QueuePair,
     in_flight: Slab<Io>,
-    unrung: bool,
+    needs_doorbell: bool,
     is_broken: bool,
 }
 
 impl Queue {
     fn poll(&mut self, scratch: &mut [RawCompletion; DRIVE_DEPTH], done: &mut VecDeque<Completion>) {
-        self.unrung = false;
+        self.needs_doorbell = false;
         let Some(completions) = self.pair.poll(scratch) else { return self.is_broken = true };
         for completion in completions {
-            let result = match completion.status {
-                0 => Ok(()),
-                status => Err(IoError::Nvme(narrow(status))),
-            };
+            let result = result_of(narrow(completion.status));
             done.push_back(Completion { io: self.in_flight.remove(completion.slot as usize), result });
         }
     }
@@ -68,10 +66,6 @@ impl SpdkDevice {
         })
     }
 
-    fn is_busy(&self) -> bool {
-        self.queues.iter().any(|queue| !queue.in_flight.is_empty())
-    }
-
     fn lift_quarantines(&mut self) {
         for mut over in self.quarantined.extract_if(.., |held| held.is_over.load(Ordering::Acquire)) {
             self.done.extend(over.operations.drain().map(|io| Completion { io, result: Err(IoError::Gone) }));
@@ -82,7 +76,7 @@ impl SpdkDevice {
 impl Device for SpdkDevice {
     fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
         let (pair, in_flight) = (QueuePair::open(drive.spdk())?, Slab::with_capacity(DRIVE_DEPTH));
-        self.queues.push(Queue { id, pair, in_flight, unrung: false, is_broken: false });
+        self.queues.push(Queue { id, pair, in_flight, needs_doorbell: false, is_broken: false });
         self.done.reserve(DRIVE_DEPTH * self.queues.len());
         Ok(())
     }
@@ -121,7 +115,7 @@ impl Device for SpdkDevice {
         match unsafe { queue.pair.submit(queue.in_flight.vacant_key(), &io.command) } {
             Ok(()) => {
                 queue.in_flight.insert(io);
-                queue.unrung = true;
+                queue.needs_doorbell = true;
             }
             // The request pool refills as commands complete.
             Err(IoError::Os(libc::ENOMEM)) if !queue.in_flight.is_empty() => return Err(io),
@@ -131,7 +125,7 @@ impl Device for SpdkDevice {
     }
 
     fn ring(&mut self) {
-        for queue in self.queues.iter_mut().filter(|queue| queue.unrung) {
+        for queue in self.queues.iter_mut().filter(|queue| queue.needs_doorbell) {
             queue.poll(&mut self.scratch, &mut self.done);
         }
     }
@@ -147,7 +141,7 @@ impl Device for SpdkDevice {
     }
 
     fn watch<'a>(&'a self, _: &mut Watch<'a>) -> bool {
-        self.done.is_empty() && !self.is_busy()
+        self.done.is_empty() && self.queues.iter().all(|queue| queue.in_flight.is_empty())
     }
 
     fn describe(&self) -> String {

@@ -8,15 +8,14 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Arc;
 
 use io_uring::types::{Fd, Fixed, FsyncFlags};
 use io_uring::{opcode, squeue};
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
-use crate::ring::{Mode, NO_FILE, Ring, fixed_buffer_of};
-use crate::roster::Roster;
+use crate::in_flight::InFlight;
+use crate::ring::{Mode, NO_FILE, Ring};
 use crate::{
     Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, UringConfig,
     blocking, polling,
@@ -24,17 +23,11 @@ use crate::{
 use nvmerail_proto::limits::{MAX_MOUNTS, MAX_RECORD, narrow};
 use nvmerail_sys::host::block_queue::fixed_hugepages_stay_whole;
 use nvmerail_sys::host::wake::Watch;
-use nvmerail_sys::memory::{Arena, Region};
+use nvmerail_sys::memory::Arena;
 
 const MAX_RETRIES: u8 = 64;
 /// The most that io_uring allows. The kernel holds any more back.
 const MAX_COMPLETIONS: usize = 1 << 16;
-
-struct Operation {
-    io: Io,
-    pieces_left: usize,
-    error: Option<IoError>,
-}
 
 /// One entry of a ring.
 struct Piece {
@@ -78,20 +71,17 @@ impl Progress {
 pub struct UringDevice {
     data: Ring,
     flushes: Option<Ring>,
-    operations: Slab<Operation>,
+    in_flight: InFlight,
     pieces: Slab<Piece>,
     /// The pieces that a full ring has not taken yet.
     unsent: VecDeque<usize>,
     /// Those to be sent again.
     repeats: VecDeque<usize>,
     has_queued: bool,
-    /// The writes and flushes among `operations`.
+    /// The writes and flushes in flight.
     writes: usize,
-    fixed_buffers: bool,
     /// Whether the block layer sees a buffer as one run of memory, and not as single pages.
     is_contiguous: bool,
-    region: Arc<Region>,
-    roster: Roster,
 }
 
 impl UringDevice {
@@ -104,10 +94,9 @@ impl UringDevice {
     ) -> Result<Self, DeviceError> {
         let open = |polled, notes: &mut _| {
             let mut device = Self::with_rings(drives, arena, Mode::new(config, polled))?;
-            // SAFETY: the device holds the region, and drops it after the rings.
-            device.fixed_buffers = unsafe { device.data.register(&device.region, config, notes) }?;
+            device.data.register(config, notes)?;
             device.is_contiguous =
-                device.fixed_buffers && device.region.is_hugetlb() && fixed_hugepages_stay_whole();
+                device.data.fixed_buffers && arena.region().is_hugetlb() && fixed_hugepages_stay_whole();
             Ok(device)
         };
         polling::choose(drives, arena, config.iopoll, notes, open)
@@ -117,27 +106,24 @@ impl UringDevice {
         let pieces_of_a_record = |(_, drive): &(_, OpenDrive)| {
             drive.kernel().limits.map_or(1, |limits| MAX_RECORD.div_ceil(limits.longest(false)))
         };
-        // Room for every piece, unless replacements add some while the old drives are stuck.
+        // Enough for every piece, unless replacements add some while the old drives are stuck.
         let completions =
             (DRIVE_DEPTH * drives.iter().map(pieces_of_a_record).sum::<usize>().max(1)).min(MAX_COMPLETIONS);
         // The kernel refuses a table that is longer than the limit on open files, however empty it is.
         let files = getrlimit(Resource::Nofile)
             .current
             .map_or(MAX_MOUNTS, |limit| narrow(limit.min(MAX_MOUNTS as u64)));
-        let ring = |mode| Ring::new(completions, files, mode).map_err(DeviceError::of_ring);
+        let ring = |mode| Ring::new(completions, files, mode, arena).map_err(DeviceError::of_ring);
         let mut device = Self {
             data: ring(mode)?,
             flushes: mode.iopoll.then(|| ring(Mode { iopoll: false, sqpoll: false, ..mode })).transpose()?,
-            operations: Slab::with_capacity(DRIVE_DEPTH * drives.len()),
+            in_flight: InFlight::new(DRIVE_DEPTH * drives.len()),
             pieces: Slab::with_capacity(completions),
             unsent: VecDeque::new(),
             repeats: VecDeque::new(),
             has_queued: false,
             writes: 0,
-            fixed_buffers: false,
             is_contiguous: false,
-            region: Arc::clone(arena.region()),
-            roster: Roster::new(),
         };
         drives.iter().try_for_each(|(id, drive)| device.attach(*id, drive))?;
         Ok(device)
@@ -159,14 +145,14 @@ impl UringDevice {
     }
 
     fn entry(&self, piece: &Piece) -> squeue::Entry {
-        let io = &self.operations[piece.operation].io;
+        let io = &self.in_flight.operations[piece.operation].io;
         let drive = io.drive;
         // The builders take either kind of file, but only as a type of their own.
         macro_rules! on_file {
             ($opcode:ident $(, $argument:expr)*) => {
                 match self.data.mode.fixed_files {
                     true => opcode::$opcode::new(Fixed(narrow(drive.0)) $(, $argument)*),
-                    false => opcode::$opcode::new(Fd(self.roster.drive(drive).file.as_raw_fd()) $(, $argument)*),
+                    false => opcode::$opcode::new(Fd(self.in_flight.drive(drive).file.as_raw_fd()) $(, $argument)*),
                 }
             };
         }
@@ -176,22 +162,20 @@ impl UringDevice {
             Command::Flush => return on_file!(Fsync).flags(FsyncFlags::DATASYNC).build(),
             Command::Deallocate(..) => unreachable!("`Discarding` takes those"),
         };
-        assert!(slice.buf().belongs_to(&self.region));
         let done = piece.bytes.start + piece.progress.done;
         let (address, len) = (slice.address().wrapping_add(done), narrow(piece.bytes.end - done));
         let offset = at.byte_offset() + done as u64;
-        let segment = fixed_buffer_of(slice);
-        match (is_read, self.fixed_buffers) {
-            (true, true) => on_file!(ReadFixed, address, len, segment).offset(offset).build(),
-            (false, true) => on_file!(WriteFixed, address, len, segment).offset(offset).build(),
-            (true, false) => on_file!(Read, address, len).offset(offset).build(),
-            (false, false) => on_file!(Write, address, len).offset(offset).build(),
+        match (is_read, self.data.fixed_buffer_of(slice)) {
+            (true, Some(index)) => on_file!(ReadFixed, address, len, index).offset(offset).build(),
+            (false, Some(index)) => on_file!(WriteFixed, address, len, index).offset(offset).build(),
+            (true, None) => on_file!(Read, address, len).offset(offset).build(),
+            (false, None) => on_file!(Write, address, len).offset(offset).build(),
         }
     }
 
     /// The end of the piece that starts `done` bytes into an operation.
     fn end_of_piece(&self, io: &Io, done: usize) -> usize {
-        match (&io.command, &self.roster.drive(io.drive).limits) {
+        match (&io.command, &self.in_flight.drive(io.drive).limits) {
             (Command::Read(at, slice) | Command::Write(at, slice), Some(limits)) => {
                 slice.size().min(done + limits.longest_at(at.byte_offset() + done as u64, self.is_contiguous))
             }
@@ -203,8 +187,9 @@ impl UringDevice {
     fn push(&mut self, key: usize) -> bool {
         let piece = &self.pieces[key];
         let entry = self.entry(piece).user_data(key as u64);
-        let ring = self.ring_for(matches!(self.operations[piece.operation].io.command, Command::Flush));
-        // SAFETY: the buffer stays in `operations`, untouched, until all its pieces have completed.
+        let ring =
+            self.ring_for(matches!(self.in_flight.operations[piece.operation].io.command, Command::Flush));
+        // SAFETY: the buffer stays in `in_flight`, untouched, until all its pieces have completed.
         unsafe { ring.push(&entry) }
     }
 
@@ -218,42 +203,31 @@ impl UringDevice {
             self.repeats.pop_front();
         }
     }
-
-    fn finish(&mut self, operation: usize) -> Completion {
-        let Operation { io, error, .. } = self.operations.remove(operation);
-        let error = error.map(|error| self.roster.drive(io.drive).diagnose(error));
-        self.roster.dismiss(io.drive);
-        self.writes -= usize::from(!matches!(io.command, Command::Read(..)));
-        Completion { io, result: error.map_or(Ok(()), Err) }
-    }
 }
 
 impl Device for UringDevice {
     fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
         self.set_file(id, drive.kernel().file.as_raw_fd()).map_err(DeviceError::Ring)?;
-        self.roster.attach(id, drive.kernel());
+        self.in_flight.attach(id, drive.kernel());
         Ok(())
     }
 
     fn detach(&mut self, id: DriveId) {
         // Operations that the kernel has keep the file open, and so keep it locked, until they end.
         let _ = self.set_file(id, NO_FILE);
-        self.roster.detach(id);
+        self.in_flight.detach(id);
     }
 
     fn submit(&mut self, io: Io) -> Result<(), Io> {
-        if !self.roster.admit(io.drive) {
-            return Err(io);
-        }
-        self.writes += usize::from(!matches!(io.command, Command::Read(..)));
-        let size = io.size();
-        let operation = self.operations.insert(Operation { io, pieces_left: 0, error: None });
+        let (size, is_read) = (io.size(), matches!(io.command, Command::Read(..)));
+        let operation = self.in_flight.admit(io)?;
+        self.writes += usize::from(!is_read);
         self.has_queued = true;
         let mut done = 0;
         loop {
-            let bytes = done..self.end_of_piece(&self.operations[operation].io, done);
+            let bytes = done..self.end_of_piece(&self.in_flight.operations[operation].io, done);
             done = bytes.end;
-            self.operations[operation].pieces_left += 1;
+            self.in_flight.operations[operation].pieces_left += 1;
             let key = self.pieces.insert(Piece { operation, bytes, progress: Progress::default() });
             if !self.unsent.is_empty() || !self.push(key) {
                 self.unsent.push_back(key);
@@ -282,20 +256,18 @@ impl Device for UringDevice {
         loop {
             let (key, outcome) = self.flushes.as_mut().and_then(Ring::next).or_else(|| self.data.next())?;
             let key: usize = narrow(key);
-            let Piece { operation: place, ref bytes, ref mut progress } = self.pieces[key];
-            let operation = &mut self.operations[place];
-            let may_be_innocent =
-                matches!(operation.io.command, Command::Read(..)) && !progress.was_sent_alone;
+            let Piece { operation, ref bytes, ref mut progress } = self.pieces[key];
+            let is_read = matches!(self.in_flight.operations[operation].io.command, Command::Read(..));
             match progress.note(bytes.len(), outcome) {
-                Some(Err(IoError::Os(_))) if may_be_innocent => progress.was_sent_alone = true,
+                // The error may belong to a neighbour that the kernel merged it with.
+                Some(Err(IoError::Os(_))) if is_read && !progress.was_sent_alone => {
+                    progress.was_sent_alone = true
+                }
                 Some(result) => {
                     self.pieces.remove(key);
-                    operation.error = operation.error.or(result.err());
-                    operation.pieces_left -= 1;
-                    if operation.pieces_left == 0 {
-                        return Some(self.finish(place));
-                    }
-                    continue;
+                    let Some(completion) = self.in_flight.end_piece(operation, result) else { continue };
+                    self.writes -= usize::from(!is_read);
+                    return Some(completion);
                 }
                 None => {}
             }
@@ -306,10 +278,8 @@ impl Device for UringDevice {
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
         watch.readable(self.flushes.as_ref().unwrap_or(&self.data).fd());
-        let is_awaited =
-            |(_, Operation { io, .. }): (_, &Operation)| io.size() > 0 && self.roster.is_attached(io.drive);
         let must_poll =
-            self.is_polled() && self.data.in_flight() > 0 && self.operations.iter().any(is_awaited);
+            self.is_polled() && self.data.in_flight() > 0 && self.in_flight.awaited().any(|io| io.size() > 0);
         !self.has_queued && !must_poll
     }
 
@@ -319,16 +289,15 @@ impl Device for UringDevice {
     }
 
     fn describe(&self) -> String {
-        let commands = if self.fixed_buffers { "READ_FIXED and WRITE_FIXED" } else { "plain READ and WRITE" };
+        let commands =
+            if self.data.fixed_buffers { "READ_FIXED and WRITE_FIXED" } else { "plain READ and WRITE" };
         format!("{commands}{}", self.data.mode.describe())
     }
 }
 
 impl Drop for UringDevice {
     fn drop(&mut self) {
-        if !blocking::drain(self, |device| device.operations.is_empty()) {
-            std::mem::forget(std::mem::take(&mut self.operations));
-        }
+        blocking::drain(self, |device| device.in_flight.operations.is_empty());
     }
 }
 

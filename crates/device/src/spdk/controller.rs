@@ -10,15 +10,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::shim::{Api, NamespaceInfo, RawController};
-use crate::DeviceConfig;
+use super::shim::{self, Api, NamespaceInfo, RawController};
 use crate::admin::{Admin, AdminCommand, CONTROLLER, IDENTIFY};
 use crate::locate::{Location, choose_namespace};
-use crate::spdk::shim;
-use crate::{DeviceError, DriveName, IoError, SpdkConfig};
+use crate::{DeviceConfig, DeviceError, DriveName, IoError, SpdkConfig};
 use nvmerail_proto::limits::{PAGE, narrow};
-use nvmerail_sys::host::PciAddress;
-use nvmerail_sys::host::{cpu, vfio};
+use nvmerail_sys::host::{PciAddress, cpu, vfio};
 
 const PCI_TRANSPORT: &str = "trtype:PCIe traddr:";
 /// Each poll wakes a thread of an idle node, for every drive.
@@ -26,7 +23,7 @@ const LONGEST_ADMIN_PAUSE: Duration = Duration::from_secs(1);
 /// A keep-alive is due after half of the timeout.
 const ADMIN_POLLS_IN_A_TIMEOUT: u32 = 10;
 /// How long a controller may take to show that it still answers, before it is detached.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(3);
+const DETACH_PROBE_LIMIT: Duration = Duration::from_secs(3);
 
 /// SPDK's list of PCI devices has no lock of its own.
 static ATTACHING: Mutex<()> = Mutex::new(());
@@ -35,7 +32,7 @@ static ATTACHING: Mutex<()> = Mutex::new(());
 pub struct Handle(pub NonNull<RawController>);
 
 // SAFETY: SPDK guards the calls that we make with the controller's own lock, except for the walk
-// over its namespaces, which `Controller::admin_turn` guards.
+// over its namespaces, which `Controller::admin_lock` guards.
 unsafe impl Send for Handle {}
 // SAFETY: as above.
 unsafe impl Sync for Handle {}
@@ -49,7 +46,7 @@ pub struct Controller {
     transport_id: String,
     is_lost: Arc<AtomicBool>,
     /// Held to poll the admin queue, which may change the namespaces, and to walk over them.
-    pub admin_turn: Arc<Mutex<()>>,
+    pub admin_lock: Arc<Mutex<()>>,
     /// Without it, keep-alives stop and a fabrics target drops us.
     admin_poller: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
@@ -57,11 +54,11 @@ pub struct Controller {
 impl Controller {
     fn attach(api: &'static Api, transport_id: String, timeout: Duration) -> Option<Self> {
         let text = CString::new(transport_id.as_str()).ok()?;
-        let turn = ATTACHING.lock();
+        let guard = ATTACHING.lock();
         // SAFETY: SPDK has started, and the string outlives the call.
         let raw = unsafe { (api.attach)(text.as_ptr(), narrow(timeout.as_millis())) };
-        drop(turn);
-        let (handle, is_lost, admin_turn) = (Handle(NonNull::new(raw)?), Arc::default(), Arc::default());
+        drop(guard);
+        let (handle, is_lost, admin_lock) = (Handle(NonNull::new(raw)?), Arc::default(), Arc::default());
         let mut controller = Self {
             api,
             handle,
@@ -69,14 +66,14 @@ impl Controller {
             timeout,
             transport_id,
             is_lost: Arc::clone(&is_lost),
-            admin_turn: Arc::clone(&admin_turn),
+            admin_lock: Arc::clone(&admin_lock),
             admin_poller: None,
         };
         let (stop, stopped) = mpsc::channel();
         let poll = move || {
             let (handle, pause) = (handle, LONGEST_ADMIN_PAUSE.min(timeout / ADMIN_POLLS_IN_A_TIMEOUT));
             while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-                let _turn = admin_turn.lock();
+                let _guard = admin_lock.lock();
                 // SAFETY: `drop` joins this thread before it detaches.
                 if unsafe { (api.poll_admin)(handle.0.as_ptr()) } < 0 {
                     return is_lost.store(true, Ordering::Relaxed);
@@ -115,7 +112,7 @@ impl Controller {
         while !sent.is_null() && !self.is_lost() {
             // SAFETY: the command has not been freed yet, and `reply` has the length that it was begun with.
             let status = unsafe {
-                let _turn = self.admin_turn.lock();
+                let _guard = self.admin_lock.lock();
                 (api.poll_admin)(controller);
                 (api.end_admin)(sent, reply.as_mut_ptr())
             };
@@ -137,7 +134,7 @@ impl Controller {
     }
 
     fn namespaces(&self) -> Vec<u32> {
-        let _turn = self.admin_turn.lock();
+        let _guard = self.admin_lock.lock();
         let after = |&previous: &u32| {
             // SAFETY: the controller is attached.
             let id = unsafe { (self.api.next_namespace)(self.handle.0.as_ptr(), previous) };
@@ -153,10 +150,10 @@ impl Drop for Controller {
             drop(stop);
             let _ = thread.join();
         }
-        if !self.answers_within(FAREWELL_LIMIT) {
+        if !self.answers_within(DETACH_PROBE_LIMIT) {
             self.fence();
         }
-        let _turn = ATTACHING.lock();
+        let _guard = ATTACHING.lock();
         // SAFETY: every queue holds this controller, so none is left, and the poller has ended.
         unsafe { (self.api.detach)(self.handle.0.as_ptr()) };
     }

@@ -65,10 +65,10 @@ impl QueuePair {
         let raw = NonNull::new(raw).ok_or_else(|| DeviceError::SpdkQueue(drive.name.clone()))?;
         let (pair, deadline) = (Self { raw, drive: Arc::clone(drive) }, Instant::now() + controller.timeout);
         loop {
-            let turn = controller.admin_turn.lock();
+            let guard = controller.admin_lock.lock();
             // SAFETY: the queue is open and ours.
             let outcome = -unsafe { (controller.api.connect_queue)(raw.as_ptr()) };
-            drop(turn);
+            drop(guard);
             match outcome {
                 0 => return Ok(pair),
                 libc::EAGAIN if Instant::now() < deadline && !controller.is_lost() => {
@@ -118,7 +118,7 @@ impl QueuePair {
 
     /// Rings the doorbell and collects what has completed. `None` if the queue pair has failed.
     pub fn poll<'a>(&mut self, scratch: &'a mut [RawCompletion; DRIVE_DEPTH]) -> Option<&'a [RawCompletion]> {
-        // SAFETY: the queue is open and ours, and `scratch` has room for its whole depth.
+        // SAFETY: the queue is open and ours, and `scratch` is as long as its depth.
         let count = unsafe { (self.drive.controller.api.poll)(self.raw.as_ptr(), scratch.as_mut_ptr()) };
         Some(&scratch[..usize::try_from(count).ok()?])
     }

@@ -127,7 +127,7 @@ mod tests {
         let striped = QueueLimits { boundary: 512 << 10, ..limits(4 << 20, 256) };
         assert_eq!(cut(striped, 4096), [1016, 1024, 16]);
         assert_eq!(cut(QueueLimits { start: 63 * SECTOR, ..striped }, 0), [961, 1024, 71]);
-        // The second piece starts within a page, and so has less room in its segments.
+        // The second piece starts within a page, and so has less space in its segments.
         let narrow = QueueLimits { start: 1023 * SECTOR, max_segments: 127, ..striped };
         assert_eq!(cut(narrow, 0), [1, 1015, 9, 1015, 9, 7]);
     }

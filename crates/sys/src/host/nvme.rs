@@ -1,5 +1,7 @@
 //! Finding NVMe controllers and namespaces in sysfs, whichever driver has them.
 
+use std::fs::Metadata;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::block_queue::QueueLimits;
@@ -112,6 +114,11 @@ impl BlockDevice {
     pub fn new(device_number: u64) -> Self {
         let directory = folder_of_block_device(device_number);
         Self(if directory.join("partition").exists() { directory.join("..") } else { directory })
+    }
+
+    /// `None` for any other kind of file.
+    pub fn of(file: &Metadata) -> Option<Self> {
+        file.file_type().is_block_device().then(|| Self::new(file.rdev()))
     }
 
     /// That of the whole disk.

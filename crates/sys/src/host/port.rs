@@ -68,11 +68,8 @@ impl Port {
 
     pub fn of(topology: &Topology, interface: &str) -> Self {
         let ports = rdma_ports(topology);
-        Self::read(
-            topology,
-            interface,
-            ports.iter().find(|port| port.interfaces.iter().any(|own| own == interface)),
-        )
+        let rdma = ports.iter().find(|port| port.interfaces.iter().any(|own| own == interface));
+        Self::read(topology, interface, rdma)
     }
 
     fn read(topology: &Topology, name: &str, rdma: Option<&RdmaPort>) -> Self {
@@ -137,17 +134,13 @@ pub(super) struct RdmaPort {
     pub interfaces: Vec<String>,
 }
 
-/// RoCE lists its interfaces with its GIDs, VLANs and bonds included. InfiniBand shares a PCI device with them.
 /// Whether some RDMA NIC has a link.
 pub fn is_any_rdma_port_up(topology: &Topology) -> bool {
-    let is_up = |device: &String| {
-        let ports = format!("class/infiniband/{device}/ports");
-        let state = |port: &String| topology.read(&format!("{ports}/{port}/state"));
-        topology.list(&ports).iter().filter_map(state).any(|state| state.ends_with("ACTIVE"))
-    };
-    topology.list("class/infiniband").iter().any(is_up)
+    let state = |port: &RdmaPort| topology.read(&format!("{}/state", port.directory));
+    rdma_ports(topology).iter().filter_map(state).any(|state| state.ends_with("ACTIVE"))
 }
 
+/// RoCE lists its interfaces with its GIDs, VLANs and bonds included. InfiniBand shares a PCI device with them.
 pub(super) fn rdma_ports(topology: &Topology) -> Vec<RdmaPort> {
     let mut ports = Vec::new();
     for device in topology.list("class/infiniband") {
