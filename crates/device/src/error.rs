@@ -60,6 +60,17 @@ impl From<io::Error> for IoError {
     }
 }
 
+/// Why a drive takes no admin commands.
+#[derive(Debug, thiserror::Error)]
+pub enum NoAdmin {
+    #[error("it is a file, not an NVMe drive")]
+    File,
+    #[error("it is not an NVMe drive")]
+    NotNvme,
+    #[error(transparent)]
+    Os(#[from] io::Error),
+}
+
 /// A drive or a backend cannot be opened.
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {

@@ -4,12 +4,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
-use crate::IoError;
 use crate::admin::{ALL_NAMESPACES, Admin, AdminCommand};
 use crate::nvme_command::{NvmeCommand, result_of};
+use crate::{IoError, NoAdmin};
 use nvmerail_proto::limits::narrow;
 use nvmerail_sys::host::nvme::BlockDevice;
 
@@ -22,12 +21,11 @@ pub struct KernelAdmin {
 
 impl KernelAdmin {
     /// Takes the block device of a namespace, or of one of its partitions.
-    pub(super) fn of_namespace(file: &File) -> Result<Self, String> {
-        let block = file.metadata().ok().filter(|found| found.file_type().is_block_device());
-        let block = BlockDevice::new(block.ok_or("it is a file, not an NVMe drive")?.rdev());
+    pub(super) fn of_namespace(file: &File) -> Result<Self, NoAdmin> {
+        let block = file.metadata().ok().as_ref().and_then(BlockDevice::of).ok_or(NoAdmin::File)?;
         // No ioctl can tell: a mapped volume passes them on to the drive below, a purge included.
-        let namespace = block.namespace().ok_or("it is not an NVMe drive")?;
-        Ok(Self { file: file.try_clone().map_err(|cause| cause.to_string())?, namespace })
+        let namespace = block.namespace().ok_or(NoAdmin::NotNvme)?;
+        Ok(Self { file: file.try_clone()?, namespace })
     }
 
     /// Takes a name such as `nvme0`. It can be asked only about the controller as a whole.

@@ -31,7 +31,7 @@ use std::time::Duration;
 pub use blocking::{Blocking, Disk};
 pub use config::{DeviceConfig, SpdkConfig, UringConfig};
 pub use drives::{Absences, Drives};
-pub use error::{DeviceError, IoError};
+pub use error::{DeviceError, IoError, NoAdmin};
 pub use io::{Command, Completion, DRIVE_DEPTH, DriveId, Io, PageNo};
 pub use ioctl::KernelAdmin;
 pub use kernel::{Access, identity};

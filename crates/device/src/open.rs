@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::DriveName;
 use crate::admin::Admin;
 use crate::ioctl::KernelAdmin;
 use crate::kernel::KernelDrive;
 use crate::reserve::DriveFile;
 use crate::spdk::SpdkDrive;
+use crate::{DriveName, NoAdmin};
 use nvmerail_sys::host::topology::Attachment;
 
 /// A drive stays open, and locked, for as long as one of these or a queue to it exists.
@@ -36,8 +36,7 @@ impl OpenDrive {
         }
     }
 
-    /// The error says why it takes no admin commands.
-    pub fn admin(&self) -> Result<Arc<dyn Admin>, String> {
+    pub fn admin(&self) -> Result<Arc<dyn Admin>, NoAdmin> {
         match &self.0 {
             Handle::Spdk(drive) => Ok(Arc::clone(drive) as Arc<dyn Admin>),
             Handle::Kernel(drive) => Ok(Arc::new(KernelAdmin::of_namespace(&drive.file)?)),

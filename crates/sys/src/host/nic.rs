@@ -13,6 +13,14 @@ pub struct Interface {
     pub address: IpAddr,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum NicError {
+    #[error("cannot list this machine's NICs ({0})")]
+    List(io::Error),
+    #[error("this machine has no NIC {word:?} with an IP address; it has {}", known.join(", "))]
+    NotFound { word: String, known: Vec<String> },
+}
+
 impl Interface {
     /// One for each address, IPv4 first.
     pub fn all() -> io::Result<Vec<Self>> {
@@ -51,24 +59,17 @@ impl Interface {
         Self::with_address(socket.local_addr().ok()?.ip())
     }
 
-    /// Takes `192.0.2.1`, `eth2` or `mlx5_0`. The error says what there is instead.
-    pub fn find(word: &str) -> Result<Self, String> {
-        let all = Self::all().map_err(|cause| format!("cannot list this machine's NICs ({cause})"))?;
+    /// Takes `192.0.2.1`, `eth2` or `mlx5_0`.
+    pub fn find(word: &str) -> Result<Self, NicError> {
+        let all = Self::all().map_err(NicError::List)?;
         let rdma = rdma_ports(&Topology::of_this_machine());
-        let found = word.parse().map_or_else(
-            |_| {
-                let of_device =
-                    rdma.iter().filter(|port| port.device == word).flat_map(|port| &port.interfaces);
-                let names: Vec<_> = of_device.map(String::as_str).chain([word]).collect();
-                all.iter().find(|interface| names.contains(&interface.name.as_str())).cloned()
-            },
-            Self::with_address,
-        );
-        found.ok_or_else(|| {
-            let known = all.iter().map(|Self { name, address }| format!("{name} ({address})"));
-            let known: Vec<_> =
-                known.chain(BTreeSet::from_iter(rdma.into_iter().map(|port| port.device))).collect();
-            format!("this machine has no NIC {word:?} with an IP address; it has {}", known.join(", "))
+        let of_device = rdma.iter().filter(|port| port.device == word).flat_map(|port| &port.interfaces);
+        let names: Vec<_> = of_device.map(String::as_str).chain([word]).collect();
+        let by_name = |_| all.iter().find(|interface| names.contains(&interface.name.as_str())).cloned();
+        word.parse().map_or_else(by_name, Self::with_address).ok_or_else(|| {
+            let interfaces = all.iter().map(|Self { name, address }| format!("{name} ({address})"));
+            let devices = BTreeSet::from_iter(rdma.iter().map(|port| port.device.clone()));
+            NicError::NotFound { word: word.to_owned(), known: interfaces.chain(devices).collect() }
         })
     }
 
