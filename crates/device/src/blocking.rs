@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, PageNo};
-use nvmerail_proto::limits::{CHUNK, PAGE};
+use crate::{Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, PageCount, PageNo};
+use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Arena, Buf, Slice};
 
 /// Lengths are whole pages.
 pub trait Disk {
-    fn pages(&self) -> u64;
+    fn pages(&self) -> PageCount;
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError>;
     fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError>;
     fn flush(&mut self) -> Result<(), IoError>;
@@ -47,13 +47,13 @@ pub fn complete(device: &mut dyn Device, io: Io, limit: Duration) -> Option<Comp
 pub struct Blocking {
     device: Box<dyn Device>,
     arena: Arena,
-    pages: u64,
+    pages: PageCount,
     limit: Duration,
     timed_out: bool,
 }
 
 impl Blocking {
-    pub fn new(device: Box<dyn Device>, arena: Arena, pages: u64, limit: Duration) -> Self {
+    pub fn new(device: Box<dyn Device>, arena: Arena, pages: PageCount, limit: Duration) -> Self {
         Self { device, arena, pages, limit, timed_out: false }
     }
 
@@ -72,16 +72,16 @@ impl Blocking {
 }
 
 impl Disk for Blocking {
-    fn pages(&self) -> u64 {
+    fn pages(&self) -> PageCount {
         self.pages
     }
 
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {
         for (index, part) in into.chunks_mut(CHUNK).enumerate() {
             let mut slice = self.slice(part.len())?;
-            // A read that reports success and moves nothing must not pass the last one's bytes off.
+            // A read that reports success and moves nothing must not return the previous read's bytes.
             slice.bytes_mut().fill(0);
-            let command = Command::Read(at + index * CHUNK / PAGE, slice);
+            let command = Command::Read(at + PageCount::holding(index * CHUNK), slice);
             part.copy_from_slice(&self.run(command)?.expect("a read returns its buffer"));
         }
         Ok(())
@@ -91,7 +91,7 @@ impl Disk for Blocking {
         for (index, part) in from.chunks(CHUNK).enumerate() {
             let mut slice = self.slice(part.len())?;
             slice.bytes_mut().copy_from_slice(part);
-            self.run(Command::Write(at + index * CHUNK / PAGE, slice))?;
+            self.run(Command::Write(at + PageCount::holding(index * CHUNK), slice))?;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use crossbeam_queue::SegQueue;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::kernel::KernelDrive;
-use crate::{Command, Completion, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageNo};
+use crate::{Command, Completion, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageCount, PageNo};
 use nvmerail_sys::host::cpu;
 use nvmerail_sys::host::wake::Watch;
 
@@ -25,7 +25,7 @@ struct Job {
     drive: DriveId,
     tag: u64,
     start: PageNo,
-    pages: u64,
+    pages: PageCount,
 }
 
 struct Outbox {
@@ -99,7 +99,7 @@ impl Outbox {
 }
 
 fn discard(drive: &KernelDrive, job: Job) -> Result<(), IoError> {
-    let range = [job.start, PageNo(job.pages)].map(PageNo::byte_offset);
+    let range = [job.start.byte_offset(), job.pages.bytes()];
     // SAFETY: the request reads two numbers of 64 bits, and writes to no memory.
     match unsafe { libc::ioctl(drive.file.as_raw_fd(), BLKDISCARD, &raw const range) } {
         0 => Ok(()),

@@ -1,9 +1,6 @@
 //! An operation on a drive, and its completion.
 
-use std::ops::Add;
-
-use crate::IoError;
-use nvmerail_proto::limits::PAGE;
+use crate::{IoError, PageCount, PageNo};
 use nvmerail_sys::memory::{Buf, Slice};
 
 /// The most operations that one worker has at one drive.
@@ -13,24 +10,6 @@ pub const DRIVE_DEPTH: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DriveId(pub usize);
 
-/// An offset on a drive, in 4 KiB pages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PageNo(pub u64);
-
-impl PageNo {
-    pub fn byte_offset(self) -> u64 {
-        self.0 * PAGE as u64
-    }
-}
-
-impl Add<usize> for PageNo {
-    type Output = Self;
-
-    fn add(self, pages: usize) -> Self {
-        Self(self.0 + pages as u64)
-    }
-}
-
 /// A slice is a whole number of pages, from the arena that the device was opened with.
 pub enum Command {
     Read(PageNo, Slice),
@@ -38,7 +17,7 @@ pub enum Command {
     /// Makes durable every write to the drive, by any worker, that completed before this was sent.
     Flush,
     /// Tells the drive that this many pages hold nothing. It may then return anything for them.
-    Deallocate(PageNo, u64),
+    Deallocate(PageNo, PageCount),
 }
 
 pub struct Io {

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::{DeviceError, DriveName, IoError};
+use crate::{DeviceError, DriveName, IoError, PageCount};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_sys::host::block_queue::QueueLimits;
 use nvmerail_sys::host::nvme::{BlockDevice, GenericDevice};
@@ -18,7 +18,7 @@ const RELEASE_WAIT: Duration = Duration::from_secs(3);
 pub struct KernelDrive {
     pub name: DriveName,
     pub file: File,
-    pub pages: u64,
+    pub pages: PageCount,
     /// `None` where no one block queue lies below, as for a file on tmpfs.
     pub limits: Option<QueueLimits>,
     pub has_poll_queues: bool,
@@ -40,8 +40,7 @@ pub fn identity(path: &Path) -> Option<(u64, u64)> {
 impl KernelDrive {
     /// A block device that has been pulled has no size, so a write to it also finds "no space".
     pub fn diagnose(&self, error: IoError) -> IoError {
-        let has_its_size =
-            || (&self.file).seek(SeekFrom::End(0)).is_ok_and(|end| end / PAGE as u64 >= self.pages);
+        let has_its_size = || (&self.file).seek(SeekFrom::End(0)).is_ok_and(|end| end >= self.pages.bytes());
         if error.is_no_room() && !has_its_size() { IoError::Gone } else { error }
     }
 
@@ -91,7 +90,7 @@ impl KernelDrive {
         } else if !direct {
             notes.push("fell back to the page cache: the drives' file system refuses O_DIRECT; use ext4, XFS or block devices".to_owned());
         }
-        let pages = file.seek(SeekFrom::End(0)).map_err(failed)? / PAGE as u64;
+        let pages = PageCount::within(file.seek(SeekFrom::End(0)).map_err(failed)?);
         let limits = match &block {
             Some(block) => block.limits(metadata.rdev()),
             None => BlockDevice::new(metadata.dev()).limits_for_files().filter(|_| direct),

@@ -7,7 +7,7 @@ use crate::ioctl::KernelAdmin;
 use crate::kernel::KernelDrive;
 use crate::reserve::DriveFile;
 use crate::spdk::SpdkDrive;
-use crate::{DriveName, NoAdmin};
+use crate::{DriveName, NoAdmin, PageCount};
 use nvmerail_sys::host::topology::Attachment;
 
 /// A drive stays open, and locked, for as long as one of these or a queue to it exists.
@@ -21,7 +21,7 @@ pub(super) enum Handle {
 }
 
 impl OpenDrive {
-    pub fn pages(&self) -> u64 {
+    pub fn pages(&self) -> PageCount {
         match &self.0 {
             Handle::Spdk(drive) => drive.pages,
             Handle::Kernel(drive) => drive.pages,

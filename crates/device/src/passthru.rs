@@ -16,8 +16,8 @@ use crate::in_flight::InFlight;
 use crate::nvme_command::{NvmeCommand, result_of};
 use crate::ring::{Mode, NO_FILE, Ring};
 use crate::{
-    Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, IoError, OpenDrive, UringConfig,
-    blocking, polling,
+    Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, Io, OpenDrive, UringConfig, blocking,
+    polling,
 };
 use nvmerail_proto::config::Switch;
 use nvmerail_proto::limits::{MAX_MOUNTS, PAGE, narrow};

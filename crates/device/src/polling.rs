@@ -1,8 +1,10 @@
 //! Choosing between a polled ring and interrupts.
 
-use crate::{Command, DRAIN_LIMIT, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageNo, blocking};
+use crate::{
+    Command, DRAIN_LIMIT, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageCount, PageNo, blocking,
+};
 use nvmerail_proto::config::Switch;
-use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
+use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_sys::memory::Arena;
 
 /// `open` makes a device that polls, or one that does not.
@@ -54,7 +56,7 @@ pub fn try_a_record(
     (id, drive): &(DriveId, OpenDrive),
     arena: &Arena,
 ) -> Result<(), IoError> {
-    let len = PAGE * narrow::<usize, _>(drive.pages().clamp(1, (MAX_RECORD / PAGE) as u64));
+    let len = drive.pages().clamp(PageCount(1), PageCount::holding(MAX_RECORD)).buffer_len();
     let buf = arena.take(len).ok_or(IoError::Os(libc::ENOBUFS))?;
     let io = Io { drive: *id, tag: 0, command: Command::Read(PageNo(0), buf.slice(0..len)) };
     match blocking::complete(device, io, DRAIN_LIMIT).ok_or(IoError::TimedOut)?.result {

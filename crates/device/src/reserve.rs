@@ -1,4 +1,4 @@
-//! Making a file system set room aside for a drive file, so that no later write finds it full.
+//! Making a file system set space aside for a drive file, so that no later write finds it full.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatvfs, seek};
 use rustix::io::Errno;
 
-use crate::PageNo;
+use crate::{PageCount, PageNo};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 
 /// A drive that is a regular file. Only [`release`](Self::release) changes a byte of it.
@@ -48,7 +48,7 @@ impl DriveFile<'_> {
         }
     }
 
-    /// Gives the room of these pages back to the file system. They read as zeros afterwards.
+    /// Gives the space of these pages back to the file system. They read as zeros afterwards.
     pub fn release(&self, ranges: impl IntoIterator<Item = Range<PageNo>>) -> io::Result<()> {
         // After a crash, the journal entries that freed them may be in a volatile cache only.
         self.0.sync_data()?;
@@ -69,7 +69,7 @@ impl DriveFile<'_> {
 
     /// It writes back what it reads, and not zeros, so a wrong report of a hole does no harm.
     fn rewrite_from_first_hole(&self, bytes: Range<u64>) -> io::Result<()> {
-        let first = seek(self.0, SeekFrom::Hole(bytes.start))? / PAGE as u64 * PAGE as u64;
+        let first = PageCount::within(seek(self.0, SeekFrom::Hole(bytes.start))?).bytes();
         // Direct I/O needs memory that starts on a page.
         let mut memory = vec![0; CHUNK + PAGE];
         let skip = memory.as_ptr().align_offset(PAGE);

@@ -1,10 +1,11 @@
-//! Holding the two copies of a mounted drive's metadata against each other.
+//! Comparing the two copies of a mounted drive's metadata.
 
 use std::ops::Range;
 
 use crate::checkpoint_head::CheckpointHead;
 use crate::page::{Page, PageKind};
 use crate::{Journal, Layout, Mirrored, Superblock};
+use nvmerail_device::PageCount;
 
 /// A part of the metadata that the next recovery would read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +30,9 @@ pub type Copies<'a> = [Option<&'a [u8]>; 2];
 impl Area {
     pub fn place(self, layout: &Layout) -> Mirrored {
         match self {
-            Self::Superblock => Mirrored { copies: Layout::superblocks(layout.total_pages), pages: 1 },
+            Self::Superblock => {
+                Mirrored { copies: Layout::superblocks(layout.total_pages), pages: PageCount(1) }
+            }
             Self::Checkpoint(number) => layout.checkpoint(number),
             Self::Journal => layout.journal(),
         }
@@ -37,7 +40,7 @@ impl Area {
 }
 
 impl Superblock {
-    /// Holds both copies against this one. `Lost` means that the drive is no longer the one that was
+    /// Compares both copies with this one. `Lost` means that the drive is no longer the one that was
     /// mounted in `epoch`: it is dead, or overwritten, or has been put back to an older state.
     pub fn audit(&self, copies: Copies<'_>, epoch: u32) -> Verdict {
         let expected = self.encode();
@@ -73,7 +76,7 @@ impl Journal {
         }
     }
 
-    /// Judges a live page of the checkpoint or the journal.
+    /// Validates a live page of the checkpoint or the journal.
     pub fn audit(&self, superblock: &Superblock, area: Area, index: u64, copies: Copies<'_>) -> Verdict {
         let drive = superblock.drive;
         // Of two journal pages with one sequence, the later mount's overruled the other.

@@ -1,7 +1,10 @@
 //! A checkpoint: the index as entries, written beside the traffic, and a head that makes it count.
 //!
-//! It leaves out whatever is committed after it began, since replay brings that back. So it is
-//! never larger than the index was at that moment, which always fits its slot.
+//! Invariants:
+//! - It leaves out what is committed after it began, since replay brings that back. So it is never
+//!   larger than the index was at that moment, which always fits a checkpoint area.
+//! - Checkpoints alternate between two areas, so the newest durable one is never overwritten.
+//! - The head is written only once the whole body is durable.
 
 use std::collections::HashSet;
 
@@ -33,7 +36,7 @@ impl CheckpointWriter {
         Self { head, next_partition: 0, unwritten: Vec::new(), newer: HashSet::new() }
     }
 
-    pub fn slot(&self, drive: &Drive) -> Mirrored {
+    pub fn area(&self, drive: &Drive) -> Mirrored {
         drive.layout().checkpoint(self.head.number)
     }
 
@@ -43,7 +46,7 @@ impl CheckpointWriter {
         self.newer.extend(versions);
     }
 
-    /// Fills `out` with the next pages of the body. Returns the first one's place in the slot, and
+    /// Fills `out` with the next pages of the body. Returns the first one's place in the area, and
     /// the count; `None` when the body is complete.
     pub fn next_pages(&mut self, drive: &Drive, out: &mut [u8]) -> Option<(u64, usize)> {
         let wanted = out.len() / PAGE * PAGE_BODY;
@@ -60,18 +63,20 @@ impl CheckpointWriter {
             let header = self.head.page_header(self.head.body_pages);
             header.seal(PageKind::CheckpointBody, drive.superblock.drive, body, page);
         }
-        assert!(self.head.body_pages < drive.layout().checkpoint_pages, "a checkpoint outgrew its slot");
+        assert!(self.head.body_pages < drive.layout().checkpoint_pages.0, "a checkpoint outgrew its area");
         self.unwritten.drain(..taken);
         (taken > 0).then_some((first, taken.div_ceil(PAGE_BODY)))
     }
 
     /// To be written once the body is durable.
     pub fn seal_head(&self, drive: &Drive, page: &mut [u8]) {
+        assert!(self.unwritten.is_empty(), "a checkpoint's head came before the end of its body");
         self.head.seal(drive.superblock.drive, &mut page[..PAGE]);
     }
 
     /// The head is durable, so the journal before it may be overwritten.
     pub fn finish(self, drive: &Drive, journal: &mut Journal) {
+        assert_eq!(self.head.number, journal.checkpoint.number + 1, "two checkpoints overlapped");
         journal.checkpoint = self.head;
         drive.note_checkpoint(self.head.number);
     }

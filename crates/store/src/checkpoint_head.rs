@@ -15,7 +15,7 @@ pub struct Position {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CheckpointHead {
-    /// Counts from 0 at format. Its parity is its slot.
+    /// Counts from 0 at format. Its parity picks its area.
     pub number: u64,
     pub epoch: u32,
     pub body_pages: u64,
@@ -38,13 +38,9 @@ impl CheckpointHead {
         let replay_from =
             Position { sequence, previous_crc: previous_crc.try_into().ok()?, epoch: epoch.try_into().ok()? };
         let (number, epoch) = (page.header.group, page.header.epoch);
-        (sequence < 1 << 62 && number < 1 << 62).then_some(Self {
-            number,
-            epoch,
-            body_pages,
-            replay_from,
-            replay_until,
-        })
+        let head = Self { number, epoch, body_pages, replay_from, replay_until };
+        // Bounded, so that counting on from a damaged number cannot overflow.
+        (sequence < 1 << 62 && number < 1 << 62).then_some(head)
     }
 
     /// The epoch tells this checkpoint's pages from those of an attempt that a crash cut short.

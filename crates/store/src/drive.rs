@@ -10,9 +10,9 @@ use crate::entry::encoded_len;
 use crate::health::Health;
 use crate::index::{Index, memory_of};
 use crate::recency::Clock;
+use crate::value::Extent;
 use crate::{Damage, Draft, Entry, Layout, Record, RecordHeader, Superblock, Value};
-use nvmerail_device::IoError;
-use nvmerail_proto::limits::PAGE;
+use nvmerail_device::{IoError, PageCount};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
 use nvmerail_proto::text::{Escaped, Size};
@@ -30,7 +30,7 @@ const NAMED_DAMAGE_BYTES: usize = 4096;
 pub struct Usage {
     pub keys: u64,
     pub bytes: u64,
-    pub pages: u64,
+    pub pages: PageCount,
     pub memory: u64,
 }
 
@@ -77,6 +77,7 @@ pub struct Drive {
     written: CachePadded<Written>,
 }
 
+#[derive(Default)]
 struct Written {
     allocator: Mutex<Allocator>,
     next_version: AtomicU64,
@@ -99,27 +100,10 @@ impl Drive {
         allocator: Allocator,
         usage: Usage,
     ) -> Self {
-        let written = Written {
-            allocator: Mutex::new(allocator),
-            next_version: AtomicU64::new(u64::from(superblock.epoch) << COUNTER_BITS),
-            keys: Counter::default(),
-            entry_bytes: Counter::default(),
-            pages: Counter::default(),
-            memory: Counter::default(),
-            checkpoints: Counter::default(),
-            evictions: Counter::default(),
-            evicted_bytes: Counter::default(),
-            is_crowded: AtomicBool::new(false),
-            claimed_pages: AtomicU64::new(0),
-        };
-        let drive = Self {
-            name,
-            superblock,
-            index,
-            health: Health::default(),
-            clock: Clock::default(),
-            written: CachePadded::new(written),
-        };
+        let next_version = AtomicU64::new(u64::from(superblock.epoch) << COUNTER_BITS);
+        let written = Written { allocator: Mutex::new(allocator), next_version, ..Written::default() }.into();
+        let drive =
+            Self { name, superblock, index, health: Health::default(), clock: Clock::default(), written };
         drive.set_usage(usage);
         drive
     }
@@ -143,27 +127,32 @@ impl Drive {
 
     /// Frees the space of a value that will not be stored. No I/O of ours may still touch it.
     pub fn discard(&self, draft: Draft) {
+        self.free(draft.extents());
+    }
+
+    fn free(&self, extents: impl Iterator<Item = Extent>) {
         let mut allocator = self.space();
-        draft.extents().for_each(|extent| allocator.free(extent));
+        extents.for_each(|extent| allocator.free(extent));
     }
 
     /// Adds to the pages that unfinished values may grow to, unless the drive has fewer.
-    pub fn try_claim(&self, pages: u64) -> bool {
-        let add = |claimed| Some(claimed + pages).filter(|&sum| sum <= self.capacity_pages());
+    pub fn try_claim(&self, pages: PageCount) -> bool {
+        let add = |claimed| Some(claimed + pages.0).filter(|&sum| sum <= self.capacity_pages().0);
         self.written.claimed_pages.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
     }
 
-    pub fn end_claim(&self, pages: u64) {
-        self.written.claimed_pages.fetch_sub(pages, Ordering::Relaxed);
+    pub fn end_claim(&self, pages: PageCount) {
+        self.written.claimed_pages.fetch_sub(pages.0, Ordering::Relaxed);
     }
 
-    pub fn capacity_pages(&self) -> u64 {
-        self.layout().data_bytes() / PAGE as u64
+    pub fn capacity_pages(&self) -> PageCount {
+        self.layout().data_pages()
     }
 
     /// The pages that are neither free nor in the index: unfinished writes, and old values that are still being read.
-    pub fn pages_in_transfer(&self) -> u64 {
-        self.capacity_pages().saturating_sub(self.free_pages() + self.usage().pages)
+    pub fn pages_in_transfer(&self) -> PageCount {
+        let capacity = self.capacity_pages();
+        capacity - capacity.min(self.free_pages() + self.usage().pages)
     }
 
     /// The RAM of its keys, and of its list of free space.
@@ -172,13 +161,10 @@ impl Drive {
     }
 
     pub fn no_room_for(&self, size: usize) -> Failure {
-        let (free, size) = (Size(self.free_pages() * PAGE as u64), Size::of(size));
-        let transfers = match self.pages_in_transfer() {
+        let (free, size) = (Size(self.free_pages().bytes()), Size::of(size));
+        let transfers = match self.pages_in_transfer().bytes() {
             0 => String::new(),
-            pages => format!(
-                ", or try again when the transfers that hold {} have ended",
-                Size(pages * PAGE as u64)
-            ),
+            bytes => format!(", or try again when the transfers that hold {} have ended", Size(bytes)),
         };
         Status::Full.because(format!(
             "drive {} is full: a value of {size} and its headers do not fit in the {free} that \
@@ -213,13 +199,12 @@ impl Drive {
         self.written.evicted_bytes.add(size as u64);
     }
 
-    /// Lets go of a value. The last holder frees its space, so no I/O of ours may still touch it.
+    /// Drops a reference to a value. The last one frees its space, so no I/O of ours may still touch it.
     #[inline]
     pub fn release(&self, value: Value) {
-        value.release(|extents| {
-            let mut allocator = self.space();
-            extents.for_each(|extent| allocator.free(extent));
-        });
+        if let Some(last) = value.release() {
+            self.free(last.extents());
+        }
     }
 
     /// Changes the index. Only the journal's owner calls this, and only for a durable entry.
@@ -237,7 +222,7 @@ impl Drive {
         Usage {
             keys: self.written.keys.get(),
             bytes: self.written.entry_bytes.get(),
-            pages: self.written.pages.get(),
+            pages: PageCount(self.written.pages.get()),
             memory: self.written.memory.get(),
         }
     }
@@ -245,7 +230,7 @@ impl Drive {
     fn set_usage(&self, usage: Usage) {
         self.written.keys.set(usage.keys);
         self.written.entry_bytes.set(usage.bytes);
-        self.written.pages.set(usage.pages);
+        self.written.pages.set(usage.pages.0);
         self.written.memory.set(usage.memory);
     }
 
@@ -302,7 +287,7 @@ impl Drive {
         failure
     }
 
-    pub fn free_pages(&self) -> u64 {
+    pub fn free_pages(&self) -> PageCount {
         self.space().free_pages()
     }
 
@@ -313,14 +298,8 @@ impl Drive {
         let damaged = self.health.damaged(|key, version| {
             error.is_none() && self.index.with(KeyHash::of(key), key, Value::version) == Some(version)
         });
-        let mut room = NAMED_DAMAGE_BYTES;
-        let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
-        let (deallocates, pages) = {
-            let space = self.space();
-            (space.is_deallocating(), [space.free_pages(), space.backlog_pages(), space.deallocated_pages()])
-        };
-        let [free_bytes, deallocation_backlog_bytes, deallocated_bytes] =
-            pages.map(|pages| pages * PAGE as u64);
+        let mut budget = NAMED_DAMAGE_BYTES;
+        let fits = |name: &String| budget.checked_sub(name.len()).inspect(|left| budget = *left).is_some();
         let mut status = DriveStatus::default();
         status.name = self.name.clone();
         status.position = self.superblock.position;
@@ -331,10 +310,12 @@ impl Drive {
         status.free_keys = self.usage().free_keys(self.layout());
         status.index_bytes = self.memory();
         status.capacity_bytes = self.layout().data_bytes();
-        status.free_bytes = free_bytes;
-        status.deallocates = deallocates;
-        status.deallocation_backlog_bytes = deallocation_backlog_bytes;
-        status.deallocated_bytes = deallocated_bytes;
+        let space = self.space();
+        status.free_bytes = space.free_pages().bytes();
+        status.deallocates = space.is_deallocating();
+        status.deallocation_backlog_bytes = space.backlog_pages().bytes();
+        status.deallocated_bytes = space.deallocated_pages().bytes();
+        drop(space);
         status.evictions = self.written.evictions.get();
         status.evicted_bytes = self.written.evicted_bytes.get();
         status.checkpoints = self.written.checkpoints.get();

@@ -35,15 +35,20 @@ pub fn encoded_len(value: &Value) -> usize {
 }
 
 pub fn encode_put(value: &Value, out: &mut Vec<u8>) {
+    encode(PUT, value.version(), value.size(), value.key().len(), value.tail(), out);
+}
+
+/// `tail` is the key, then the packed extents.
+fn encode(kind: u16, version: Version, size: usize, key_len: usize, tail: &[u8], out: &mut Vec<u8>) {
     let encoded = Encoded {
-        kind: PUT.into(),
-        key_len: U16::new(narrow(value.key().len())),
-        records: U16::new(narrow(value.extents().len())),
-        size: U32::new(narrow(value.size())),
-        version: value.version().0.into(),
+        kind: kind.into(),
+        key_len: U16::new(narrow(key_len)),
+        records: U16::new(narrow((tail.len() - key_len) / 8)),
+        size: U32::new(narrow(size)),
+        version: version.0.into(),
     };
     out.extend_from_slice(encoded.as_bytes());
-    out.extend_from_slice(value.tail());
+    out.extend_from_slice(tail);
 }
 
 impl Entry {
@@ -69,12 +74,7 @@ impl Entry {
     pub fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Put(value) => encode_put(value, out),
-            Self::Delete(key) => {
-                let (kind, key_len) = (DELETE.into(), U16::new(narrow(key.len())));
-                let encoded = Encoded { kind, key_len, records: 0.into(), size: 0.into(), version: 0.into() };
-                out.extend_from_slice(encoded.as_bytes());
-                out.extend_from_slice(key);
-            }
+            Self::Delete(key) => encode(DELETE, Version(0), 0, key.len(), key, out),
         }
     }
 

@@ -4,7 +4,7 @@ use crate::checkpoint_head::CheckpointHead;
 use crate::page::Uuid;
 use crate::superblock::Member;
 use crate::{Layout, StoreError, Superblock};
-use nvmerail_device::{Disk, PageNo};
+use nvmerail_device::{Disk, PageCount, PageNo};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::slots::RecordedSlots;
 
@@ -16,16 +16,16 @@ const EPOCH_MARGIN: u32 = 1024;
 
 /// The byte offset of some data, or `None` if the whole drive is blank. The ends are read first.
 pub fn first_data(disk: &mut dyn Disk) -> Result<Option<u64>, StoreError> {
-    let (pages, stride) = (disk.pages(), (CHUNK / PAGE) as u64);
-    let chunks = pages.div_ceil(stride);
+    let size = disk.pages().bytes();
+    let chunks = size.div_ceil(CHUNK as u64);
     let head = EDGE_MIB.min(chunks);
     let tail = chunks.saturating_sub(EDGE_MIB).max(head);
     let mut bytes = vec![0; CHUNK];
-    for start in (0..head).chain(tail..chunks).chain(head..tail).map(|chunk| chunk * stride) {
-        let bytes = &mut bytes[..narrow::<usize, _>(stride.min(pages - start)) * PAGE];
-        disk.read(PageNo(start), bytes)?;
+    for start in (0..head).chain(tail..chunks).chain(head..tail).map(|chunk| chunk * CHUNK as u64) {
+        let bytes = &mut bytes[..CHUNK.min(narrow(size - start))];
+        disk.read(PageNo(0) + PageCount::within(start), bytes)?;
         if let Some(page) = bytes.as_chunks().0.iter().position(|page| !is_blank(page)) {
-            return Ok(Some((PageNo(start) + page).byte_offset()));
+            return Ok(Some(start + (page * PAGE) as u64));
         }
     }
     Ok(None)
@@ -39,7 +39,7 @@ pub fn is_blank(page: &[u8; PAGE]) -> bool {
 /// The superblocks of a new shard. A drive's weight is the size of its data area.
 pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) -> Vec<Superblock> {
     let shard = Uuid(new_uuid());
-    let member = |layout: &Layout| Member { weight: layout.data_bytes() / PAGE as u64, generation: 0 };
+    let member = |layout: &Layout| Member { weight: layout.data_pages().0, generation: 0 };
     let members: Vec<_> = layouts.iter().map(member).collect();
     let superblock = |(position, &layout)| Superblock {
         drive: Uuid(new_uuid()),

@@ -1,7 +1,8 @@
 //! One drive's keys in memory, in many partitions so that workers rarely meet at a lock.
 //!
-//! Any worker reads. Only the journal's owner writes. The top bits of a key's hash pick its
-//! partition, so hash order is an order over all keys that no growth of a table disturbs.
+//! Invariants:
+//! - Any worker reads. Only the journal's owner writes, and only what is durable.
+//! - The top bits of a key's hash pick its partition, so growing a table never disturbs hash order.
 
 use crossbeam_utils::CachePadded;
 use hashbrown::HashTable;
@@ -119,8 +120,14 @@ impl Index {
         read(self.partitions[partition].read().iter())
     }
 
+    /// Visits every value, locking one partition at a time.
+    pub(super) fn for_each(&self, mut visit: impl FnMut(&Value)) {
+        self.partitions.iter().for_each(|table| table.read().iter().for_each(&mut visit));
+    }
+
     /// Returns the value that it replaces.
     pub fn insert(&self, hash: KeyHash, value: Value) -> Option<Value> {
+        debug_assert_eq!(hash, KeyHash::of(value.key()));
         let mut table = self.partitions[self.partition_of(hash)].write();
         if let Some(old) = table.find_mut(table_hash(hash), |old| old.key() == value.key()) {
             return Some(std::mem::replace(old, value));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::recovery::Recovered;
 use crate::{Record, RecordHeader, StoreError, Value};
 use nvmerail_device::{Disk, IoError};
-use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
+use nvmerail_proto::limits::MAX_RECORD;
 
 /// Each damaged key, with the first thing found wrong with it.
 pub type Damaged = BTreeMap<Box<[u8]>, String>;
@@ -17,18 +17,14 @@ pub fn inspect(
     progress: impl Fn(usize),
 ) -> Result<Damaged, StoreError> {
     let mut records: Vec<(Record, Value)> = Vec::new();
-    for partition in 0..found.index.partition_count() {
-        found.index.scan(partition, |values| {
-            values.for_each(|value| records.extend(value.records().map(|record| (record, value.hold()))));
-        });
-    }
+    found.index.for_each(|value| records.extend(value.records().map(|record| (record, value.hold()))));
     records.sort_unstable_by_key(|(record, _)| record.extent.start);
 
     let (mut damaged, mut bytes, mut rest) = (Damaged::new(), vec![0; MAX_RECORD], &records[..]);
     while let Some((first, _)) = rest.first() {
         let place = |record: &Record| {
-            let start = narrow::<usize, _>(record.extent.start.0 - first.extent.start.0) * PAGE;
-            start..start + record.extent.pages * PAGE
+            let start = (record.extent.start - first.extent.start).buffer_len();
+            start..start + record.extent.pages.buffer_len()
         };
         let run;
         (run, rest) = rest.split_at(rest.partition_point(|(record, _)| place(record).end <= MAX_RECORD));

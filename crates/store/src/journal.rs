@@ -1,6 +1,9 @@
 //! The writing end of a drive's journal: a ring of pages, each written once per lap.
 //!
-//! Entries are written in batches, one at a time, and a batch counts only when it is whole.
+//! Invariants:
+//! - Entries are written in batches, one at a time, and a batch counts only when it is whole.
+//! - Each page carries the CRC of the one before, so a page of an earlier lap cannot continue the chain.
+//! - No page from the newest durable checkpoint's position on is overwritten.
 
 use crate::Drive;
 use crate::checkpoint_head::{CheckpointHead, Position};
@@ -15,7 +18,7 @@ const _: () = assert!(MAX_ENTRY <= BATCH_PAGES * PAGE_BODY);
 const SHORT_JOURNAL_PAGES: u64 = 4096;
 
 pub struct Journal {
-    /// The newest durable checkpoint. The ring must keep every page from its position on.
+    /// The newest durable checkpoint.
     pub(super) checkpoint: CheckpointHead,
     pub(super) end: Position,
     pub(super) durable_until: u64,
@@ -32,7 +35,7 @@ impl Journal {
         self.durable_until = self.end.sequence;
     }
 
-    /// A new checkpoint makes good any loss in the metadata, since it comes from the index.
+    /// A new checkpoint repairs any loss in the metadata, since it comes from the index.
     pub fn demand_checkpoint(&mut self) {
         self.is_checkpoint_demanded = true;
     }
@@ -42,8 +45,8 @@ impl Journal {
     }
 
     /// The bytes of entries that the next batch may hold.
-    pub fn room(&self, drive: &Drive) -> usize {
-        let free = drive.layout().journal_pages - self.used_pages();
+    pub fn free_bytes(&self, drive: &Drive) -> usize {
+        let free = drive.layout().journal_pages.0 - self.used_pages();
         narrow::<usize, _>(free.min(BATCH_PAGES as u64)) * PAGE_BODY
     }
 
@@ -51,13 +54,14 @@ impl Journal {
     pub fn wants_checkpoint(&self, drive: &Drive) -> bool {
         let index_pages = drive.usage().bytes / PAGE_BODY as u64;
         let worthwhile = SHORT_JOURNAL_PAGES.max(2 * index_pages);
-        self.is_checkpoint_demanded || self.used_pages() >= worthwhile.min(drive.layout().journal_pages / 2)
+        self.is_checkpoint_demanded || self.used_pages() >= worthwhile.min(drive.layout().journal_pages.0 / 2)
     }
 
     /// Turns encoded entries into pages in `out`. Returns the first page's sequence, and the count.
     pub fn append(&mut self, drive: &Drive, entries: &[u8], out: &mut [u8]) -> (u64, usize) {
-        assert!(entries.len().max(1) <= self.room(drive));
+        assert!(entries.len().max(1) <= self.free_bytes(drive), "a batch would overwrite live pages");
         let (group, count) = (self.end.sequence, entries.len().div_ceil(PAGE_BODY).max(1));
+        assert!(count * PAGE <= out.len(), "a batch outgrew its buffer");
         let bodies = entries.chunks(PAGE_BODY).chain([&[][..]]).take(count);
         let epoch = drive.page_epoch();
         for (index, (body, page)) in bodies.zip(out.chunks_mut(PAGE)).enumerate() {

@@ -11,7 +11,6 @@
 
 mod allocator;
 mod audit;
-mod backlog;
 mod checkpoint;
 mod checkpoint_head;
 mod draft;
@@ -52,8 +51,7 @@ pub use layout::{BATCH_PAGES, Layout, Mirrored};
 pub use mount::{Absent, Disks, Journals, Outcomes, Refused, Survey};
 pub use recency::{Victim, Victims};
 pub use record::{Damage, RecordHeader, payload_start};
-pub use recovery::Recovered;
-pub use recovery::recover;
+pub use recovery::{Recovered, recover};
 pub use shard::{ListRoom, Shard};
 pub use superblock::Superblock;
 pub use value::{Record, Value};

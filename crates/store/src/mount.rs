@@ -6,7 +6,7 @@
 use crate::recovery::Recovered;
 use crate::shard::Vacancy;
 use crate::superblock::Member;
-use crate::{Journal, Shard, StoreError, Superblock, Value, recover};
+use crate::{Journal, Shard, StoreError, Superblock, recover};
 use nvmerail_device::{Disk, DriveId};
 use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
 use nvmerail_proto::stats::DriveState;
@@ -56,10 +56,11 @@ impl Survey {
         let is_open = |id: &DriveId| absent.iter().all(|gone| gone.drive != *id);
         let open = (0..names.len()).map(DriveId).filter(is_open).map(|id| (id, ())).collect();
         let mut survey = Self { names, members: Vec::new(), recovered: Vec::new(), absent };
-        let superblocks = survey.sift(disks.on_each(open, |disk, ()| Superblock::read(disk))?, &[])?;
+        let superblocks =
+            survey.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?, &[])?;
         survey.check_membership(&superblocks)?;
         let positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect::<Vec<_>>();
-        survey.recovered = survey.sift(disks.on_each(superblocks, recover)?, &positions)?;
+        survey.recovered = survey.keep_successes(disks.on_each(superblocks, recover)?, &positions)?;
         Ok(survey)
     }
 
@@ -68,7 +69,7 @@ impl Survey {
     }
 
     /// Returns the successes, and notes the other drives as absent.
-    fn sift<T>(
+    fn keep_successes<T>(
         &mut self,
         outcomes: Outcomes<T>,
         positions: &[(DriveId, usize)],
@@ -97,9 +98,10 @@ impl Survey {
     }
 
     fn check_membership(&mut self, found: &[(DriveId, Superblock)]) -> Result<(), Refused> {
-        // The odd one out is the one to name, wherever it stands in the list.
-        let company = |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
-        let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| company(own)) else {
+        // The majority decides which shard this is, so that the error names the foreign drive.
+        let shard_size =
+            |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
+        let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| shard_size(own)) else {
             // With nothing to go by, each listed drive stands for a position that cannot serve.
             self.members = vec![Member { weight: 1, generation: 0 }; self.names.len()];
             return Ok(());
@@ -107,7 +109,7 @@ impl Survey {
         self.members = reference.members.clone();
         for (id, own) in found {
             if own.shard != reference.shard || own.members.len() != self.members.len() {
-                let is_tie = company(own) == company(reference);
+                let is_tie = shard_size(own) == shard_size(reference);
                 let error = if is_tie {
                     StoreError::Estranged(self.names[first.0].clone())
                 } else {
@@ -146,21 +148,14 @@ impl Survey {
         let vacancy = |position| {
             let placed = self.absent.iter().find(|gone| gone.position == Some(position));
             let is_guess = is_guess && placed.is_none();
-            let vacancy = match placed.or_else(|| unplaced.next()) {
-                Some(Absent { drive, state, reason, .. }) => Vacancy {
-                    name: self.names[drive.0].clone(),
-                    state: *state,
-                    reason: reason.clone(),
-                    is_guess,
-                },
-                None => Vacancy {
-                    name: format!("position {position}"),
-                    state: DriveState::Missing,
-                    reason: format!("the drive of position {position} is not in `drives`; list it"),
-                    is_guess,
-                },
+            let (name, state, reason) = match placed.or_else(|| unplaced.next()) {
+                Some(gone) => (self.names[gone.drive.0].clone(), gone.state, gone.reason.clone()),
+                None => {
+                    let reason = format!("the drive of position {position} is not in `drives`; list it");
+                    (format!("position {position}"), DriveState::Missing, reason)
+                }
             };
-            (position, vacancy)
+            (position, Vacancy { name, state, reason, is_guess })
         };
         (0..self.members.len()).filter(|position| !filled.contains(position)).map(vacancy).collect()
     }
@@ -183,21 +178,18 @@ impl Survey {
     pub fn keys_outside(&self, slots: &SlotSet) -> Option<(u64, Vec<u8>)> {
         let mut outside: Option<(u64, Vec<u8>)> = None;
         // A drive takes keys only in the slots that it has recorded.
-        for (_, found) in
-            self.recovered.iter().filter(|(_, found)| found.superblock.recorded_slots.slots != *slots)
-        {
-            for partition in 0..found.index.partition_count() {
-                found.index.scan(partition, |values| {
-                    for key in values.map(Value::key).filter(|key| !slots.contains(Slot::of(key))) {
-                        outside.get_or_insert_with(|| (0, key.to_vec())).0 += 1;
-                    }
-                });
-            }
+        let all = self.recovered.iter().map(|(_, found)| found);
+        for found in all.filter(|found| found.superblock.recorded_slots.slots != *slots) {
+            found.index.for_each(|value| {
+                if !slots.contains(Slot::of(value.key())) {
+                    outside.get_or_insert_with(|| (0, value.key().to_vec())).0 += 1;
+                }
+            });
         }
         outside
     }
 
-    /// Repairs the drives, records `recorded_slots` on them and opens them for writing. None may be left.
+    /// Repairs the drives, records `recorded_slots` on them and opens them for writing. The shard may end up with no drive.
     pub fn mount<D: Disks>(
         mut self,
         disks: &mut D,
@@ -222,7 +214,7 @@ impl Survey {
             found.superblock.recorded_slots.clone_from(recorded_slots);
             found.mount(disk, name, epoch)
         })?;
-        let mounted = self.sift(outcomes, &positions)?;
+        let mounted = self.keep_successes(outcomes, &positions)?;
         let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
         let (drives, journals) =
             mounted.into_iter().map(|(id, (drive, journal))| ((id, drive), (id, journal))).unzip();

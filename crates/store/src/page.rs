@@ -38,7 +38,7 @@ impl PageKind {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PageHeader {
-    /// Journal: the count of pages before it since format. Checkpoint: its place in the slot.
+    /// Journal: the count of pages before it since format. Checkpoint: its place in the area.
     pub sequence: u64,
     /// Journal: the first page of its batch; all before that were durable. Checkpoint: its number.
     pub group: u64,

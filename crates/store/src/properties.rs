@@ -11,7 +11,7 @@ use crate::page::{PAGE_BODY, Page, PageHeader, PageKind, Uuid};
 use crate::superblock::Member;
 use crate::value::{Extent, MAX_RECORDS, inline_capacity};
 use crate::{Damage, Entry, Layout, RecordHeader, Superblock, Value, fuzzing, plan_shard};
-use nvmerail_device::PageNo;
+use nvmerail_device::{PageCount, PageNo};
 use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::fuzz_input::assert_reaches;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_DRIVES, MAX_KEY, MAX_VALUE, PAGE};
@@ -44,7 +44,7 @@ prop_compose! {
         max_keys in proptest::option::of(1..10_000_u64),
         (slots, division) in (vec(0..=Slot::LAST.0, 0..20), any::<u64>()),
     ) -> Superblock {
-        let mut superblock = plan_shard(&[Layout::plan(total_pages, max_keys).unwrap()], || drive.0).remove(0);
+        let mut superblock = plan_shard(&[Layout::plan(PageCount(total_pages), max_keys).unwrap()], || drive.0).remove(0);
         (superblock.shard, superblock.position, superblock.epoch) = (shard, position.index(members.len()), epoch);
         superblock.members = members.into_iter().map(|(weight, generation)| Member { weight, generation }).collect();
         superblock.recorded_slots = RecordedSlots { slots: slots.into_iter().map(Slot).collect(), division };
@@ -101,8 +101,8 @@ prop_compose! {
         for len in (0..size).step_by(CHUNK).map(|offset| CHUNK.min(size - offset)) {
             let payload = if len <= inline_capacity(key.len()) { 0 } else { len.div_ceil(PAGE) };
             for done in (0..payload.max(1)).step_by(most_pages) {
-                let start = PageNo(start) + 300 * extents.len();
-                extents.push(Extent { start, pages: 1 + most_pages.min(payload - done) });
+                let start = PageNo(start + 300 * extents.len() as u64);
+                extents.push(Extent { start, pages: PageCount(1 + most_pages.min(payload - done) as u64) });
             }
         }
         Parts { key, version: Version(version), size, extents }
@@ -147,7 +147,7 @@ fn with_record<T>(
     let record = value.records().nth(which.index(parts.extents.len())).unwrap();
     let header = RecordHeader::of(drive, &value, &record);
     let crcs = (0x0101_0101..).take(record.len.div_ceil(BLOCK)).collect();
-    let mut bytes = vec![0xaa; record.extent.pages * PAGE];
+    let mut bytes = vec![0xaa; record.extent.pages.buffer_len()];
     header.seal(&crcs, &mut bytes);
     check(&header, crcs, &bytes)
 }
@@ -190,8 +190,8 @@ proptest! {
     }
 
     #[test]
-    fn an_extent_reads_back(start in 0..1_u64 << 48, pages in 0..1_usize << 16, packed: [u8; 8]) {
-        let extent = Extent { start: PageNo(start), pages };
+    fn an_extent_reads_back(start in 0..1_u64 << 48, pages in 0..1_u64 << 16, packed: [u8; 8]) {
+        let extent = Extent { start: PageNo(start), pages: PageCount(pages) };
         prop_assert_eq!(Extent::unpack(extent.pack()), extent);
         prop_assert_eq!(Extent::unpack(packed).pack(), packed);
     }

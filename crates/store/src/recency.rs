@@ -8,12 +8,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::Value;
 use crate::index::Index;
+use nvmerail_device::PageCount;
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::Version;
 
 /// A sample has at least this many values, or all that there are.
 const SAMPLE: usize = 512;
-/// The oldest of each so many in a sample is a victim.
+/// One in this many values of a sample, the oldest, become victims.
 const ODDS: usize = 16;
 
 /// A drive's coarse clock. It stands still unless the node is a cache.
@@ -39,7 +40,7 @@ pub struct Victim {
     pub hash: KeyHash,
     pub key: Box<[u8]>,
     pub version: Version,
-    pub pages: u64,
+    pub pages: PageCount,
 }
 
 /// The time of a value's last use, then its version.
@@ -82,8 +83,8 @@ impl Victims {
         for _ in 0..index.partition_count() {
             index.scan(self.next_partition, |values| {
                 let hashed = values.map(|value| (KeyHash::of(value.key()), value));
-                let fair_game = hashed.filter(|&(hash, value)| !is_spared(hash, value));
-                self.pool.extend(fair_game.map(|(hash, value)| (age_of(value), hash)));
+                let candidates = hashed.filter(|&(hash, value)| !is_spared(hash, value));
+                self.pool.extend(candidates.map(|(hash, value)| (age_of(value), hash)));
             });
             self.next_partition = (self.next_partition + 1) % index.partition_count();
             if self.pool.len() >= SAMPLE {

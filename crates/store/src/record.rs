@@ -8,6 +8,7 @@ use crate::value::HEADER_FIELDS;
 use crate::{Draft, Record, Value};
 use nvmerail_proto::checksum::{BlockCrcs, MAX_BLOCKS};
 use nvmerail_proto::limits::{BLOCK, PAGE, narrow};
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::wire::Version;
 
 const MAGIC: [u8; 4] = *b"NVRR";
@@ -44,8 +45,8 @@ pub enum Damage {
     Header,
     #[error("the drive returned another record, so a write was lost or misplaced")]
     WrongRecord,
-    #[error("the block at byte {0} of the value fails its CRC")]
-    Block(usize),
+    #[error("the block at byte {} of the value fails its CRC", .0.0)]
+    Block(ValueOffset),
 }
 
 /// The header that one record of one value must have.
@@ -77,7 +78,7 @@ impl<'a> RecordHeader<'a> {
             drive: self.drive.0,
             version: self.version.0.into(),
             value_size: U32::new(narrow(self.value_size)),
-            offset: U32::new(narrow(self.record.offset)),
+            offset: U32::new(narrow(self.record.offset.0)),
             len: U32::new(narrow(self.record.len)),
             key_len: U16::new(narrow(self.key.len())),
             reserved: [0; 18],

@@ -1,6 +1,9 @@
 //! Rebuilding a drive's index: load the newest checkpoint, replay the journal, derive the free space.
 //!
-//! It reads both copies of the metadata, and never the data. It can crash at any step and run again.
+//! Invariants:
+//! - It reads both copies of the metadata, and never the data. Only [`Recovered::mount`] writes.
+//! - It can crash at any step and run again.
+//! - Whatever bytes a drive returns, the outcome is a consistent index or an error, never a panic.
 
 use std::ops::ControlFlow;
 
@@ -11,16 +14,16 @@ use crate::index::Index;
 use crate::page::{Page, PageKind};
 use crate::value::Extent;
 use crate::{Drive, Entry, Journal, Mirrored, StoreError, Superblock, Usage};
-use nvmerail_device::{Disk, IoError, PageNo};
+use nvmerail_device::{Disk, IoError, PageCount, PageNo};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_sys::host::headroom::Headroom;
 
 /// How far past the journal's apparent end to look for proof that the end is really a gap.
 const LOOKAHEAD_PAGES: u64 = 2048;
-/// The index grows by this much between two looks at the memory that is left.
+/// The index grows by this much between two checks of the free memory.
 const MEMORY_STEP: u64 = 512 << 10;
-/// For what the other drives' recoveries take before their next look.
+/// For what the other drives' recoveries take before their next check.
 const MEMORY_MARGIN: u64 = 32 << 20;
 
 /// A drive's state as read. Nothing has been written yet.
@@ -35,6 +38,8 @@ pub struct Recovered {
     /// Pages to copy from the intact copy to the other.
     repairs: Vec<Repair>,
     has_damaged_superblock: bool,
+    /// What the index took when the free memory was last checked.
+    checked_memory: u64,
 }
 
 /// It keeps the bytes that were checked, since a second read might return others.
@@ -67,17 +72,17 @@ pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered,
     Ok(found)
 }
 
-/// The intact head of each slot, newest first, with the repair that its other copy needs.
+/// The intact head of each checkpoint area, newest first, with the repair that its other copy needs.
 fn checkpoint_heads(
     disk: &mut dyn Disk,
     superblock: &Superblock,
 ) -> Result<Vec<(CheckpointHead, Option<Repair>)>, StoreError> {
     let (layout, mut heads) = (&superblock.layout, Vec::new());
-    for slot in 0..2 {
-        walk(disk, layout.checkpoint(slot), 0, 1, |_, copies| {
+    for parity in 0..2 {
+        walk(disk, layout.checkpoint(parity), 0, 1, |_, copies| {
             let intact = |copy: usize| {
                 let head = CheckpointHead::open(superblock.drive, copies.bytes[copy])?;
-                (head.number % 2 == slot && head.body_pages < layout.checkpoint_pages)
+                (head.number % 2 == parity && head.body_pages < layout.checkpoint_pages.0)
                     .then(|| (head, copies.repair_from(copy)))
             };
             heads.extend((0..2).filter_map(intact).max_by_key(|(head, _)| (head.number, head.epoch)));
@@ -94,42 +99,33 @@ fn read(
     checkpoint: CheckpointHead,
     repair: Option<Repair>,
 ) -> Result<Recovered, StoreError> {
-    let index = Index::new(superblock.layout.max_keys);
-    let mut reader = Reader {
-        superblock,
-        index,
+    let mut found = Recovered {
+        index: Index::new(superblock.layout.max_keys),
         usage: Usage::default(),
+        allocator: Allocator::default(),
+        journal: Journal::new(checkpoint, checkpoint.replay_from),
+        epoch: superblock.epoch.max(checkpoint.epoch),
         repairs: Vec::from_iter(repair),
+        has_damaged_superblock: false,
         checked_memory: 0,
+        superblock,
     };
-    reader.load(disk, &checkpoint)?;
-    let end = reader.replay(disk, &checkpoint)?;
+    found.load(disk, &checkpoint)?;
+    let end = found.replay(disk, &checkpoint)?;
+    found.journal = Journal::new(checkpoint, end);
+    found.epoch = found.epoch.max(end.epoch);
 
-    let Reader { superblock, index, usage, repairs, .. } = reader;
-    let records_in =
-        |partition| index.scan(partition, |values| values.map(|value| value.extents().len()).sum::<usize>());
-    let records = (0..index.partition_count()).map(records_in).sum::<usize>();
-    if usage.memory > MEMORY_STEP {
+    let mut records = 0;
+    found.index.for_each(|value| records += value.extents().len());
+    if found.usage.memory > MEMORY_STEP {
         check_memory((records * size_of::<Extent>()) as u64)?;
     }
     let mut used = Vec::with_capacity(records);
-    for partition in 0..index.partition_count() {
-        index.scan(partition, |values| values.for_each(|value| used.extend(value.extents())));
-    }
-    let allocator = Allocator::new(superblock.layout.data(), used)
-        .filter(|_| usage.fits(&superblock.layout))
+    found.index.for_each(|value| used.extend(value.extents()));
+    found.allocator = Allocator::new(found.superblock.layout.data(), used)
+        .filter(|_| found.usage.fits(&found.superblock.layout))
         .ok_or(StoreError::Damaged("its metadata claims space that it cannot have"))?;
-    let epoch = superblock.epoch.max(checkpoint.epoch).max(end.epoch);
-    Ok(Recovered {
-        superblock,
-        index,
-        usage,
-        allocator,
-        journal: Journal::new(checkpoint, end),
-        epoch,
-        repairs,
-        has_damaged_superblock: false,
-    })
+    Ok(found)
 }
 
 /// An allocation that fails would abort the process, and a cgroup would kill it, both without a word.
@@ -140,19 +136,19 @@ fn check_memory(wanted: u64) -> Result<(), StoreError> {
 }
 
 impl Recovered {
-    /// The pages of metadata that have only one intact copy.
     /// The ranges of the data area that hold no value.
     pub fn free_ranges(&self) -> impl Iterator<Item = std::ops::Range<PageNo>> {
         self.allocator.holes()
     }
 
+    /// The pages of metadata that have only one intact copy.
     pub fn pages_to_repair(&self) -> usize {
         self.repairs.len() + usize::from(self.has_damaged_superblock)
     }
 
     /// The bytes that its records take.
     pub fn used_bytes(&self) -> u64 {
-        self.superblock.layout.data_bytes() - self.allocator.free_pages() * PAGE as u64
+        self.usage.pages.bytes()
     }
 
     /// Repairs the metadata and makes `epoch` durable. After that the drive may be written.
@@ -165,11 +161,11 @@ impl Recovered {
         if epoch > MAX_EPOCH {
             return Err(StoreError::EpochsExhausted);
         }
-        assert!(epoch > self.epoch);
+        assert!(epoch > self.epoch, "a mount would reuse versions");
         // After a process crash, what we read may still be only in the drive's cache.
         disk.flush()?;
         for repair in &self.repairs {
-            write_if_room(disk, repair.to, &repair.page[..])?;
+            write_unless_full(disk, repair.to, &repair.page[..])?;
         }
         let repaired = self.pages_to_repair() as u64;
         self.superblock.epoch = epoch;
@@ -179,11 +175,11 @@ impl Recovered {
         drive.health.repaired_pages.set(repaired);
 
         // An empty batch fixes the journal's end: no page that this recovery missed can come back.
-        if self.journal.room(&drive) > 0 {
+        if self.journal.free_bytes(&drive) > 0 {
             let (mut page, end) = ([0; PAGE], self.journal.end);
             let (sequence, _) = self.journal.append(&drive, &[], &mut page);
             for at in drive.layout().journal().run(sequence, 1).0 {
-                if !write_if_room(disk, at, &page)? {
+                if !write_unless_full(disk, at, &page)? {
                     // The first real batch takes this place instead.
                     self.journal.end = end;
                 }
@@ -196,20 +192,11 @@ impl Recovered {
 }
 
 /// A full file system must not keep a drive file from being read. `false` if it refused the write.
-fn write_if_room(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<bool, StoreError> {
+fn write_unless_full(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<bool, StoreError> {
     match disk.write(at, page) {
         Err(error) if error.is_no_room() => Ok(false),
         written => Ok(written.map(|()| true)?),
     }
-}
-
-struct Reader {
-    superblock: Superblock,
-    index: Index,
-    usage: Usage,
-    repairs: Vec<Repair>,
-    /// What the index took at the last look at the memory that is left.
-    checked_memory: u64,
 }
 
 /// Both copies of one page. One that cannot be read is all zeros.
@@ -225,12 +212,12 @@ impl Copies<'_> {
     }
 }
 
-impl Reader {
+impl Recovered {
     fn load(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<(), StoreError> {
         let lost = || StoreError::Damaged("a page of its checkpoint is lost in both copies");
-        let (drive, slot) = (self.superblock.drive, self.superblock.layout.checkpoint(head.number));
+        let (drive, area) = (self.superblock.drive, self.superblock.layout.checkpoint(head.number));
         let mut entries = Vec::new();
-        walk(disk, slot, 1, head.body_pages, |sequence, copies| {
+        walk(disk, area, 1, head.body_pages, |sequence, copies| {
             let intact = |copy: usize| {
                 let page = Page::open(PageKind::CheckpointBody, drive, copies.bytes[copy])?;
                 (page.header == head.page_header(sequence)).then_some((copy, page))
@@ -250,7 +237,7 @@ impl Reader {
         let (drive, ring) = (self.superblock.drive, self.superblock.layout.journal());
         let mut end = head.replay_from;
         let mut batch = Vec::new();
-        walk(disk, ring, end.sequence, ring.pages, |sequence, copies| {
+        walk(disk, ring, end.sequence, ring.pages.0, |sequence, copies| {
             let pages = copies.bytes.map(|bytes| Page::open(PageKind::Journal, drive, bytes));
             let continues = |page: &Page<'_>| {
                 let header = &page.header;
@@ -325,7 +312,9 @@ fn walk(
                 return Err(error.into());
             }
             let bytes = buffers.each_ref().map(|buffer| &buffer[page * PAGE..][..PAGE]);
-            if visit(next, &Copies { places: starts.map(|start| start + page), bytes })?.is_break() {
+            if visit(next, &Copies { places: starts.map(|start| start + PageCount(page as u64)), bytes })?
+                .is_break()
+            {
                 return Ok(());
             }
             next += 1;
@@ -345,7 +334,7 @@ fn read_around_errors(
         return Ok(unreadable);
     }
     for (index, page) in into.chunks_mut(PAGE).enumerate() {
-        match disk.read(at + index, page) {
+        match disk.read(at + PageCount(index as u64), page) {
             Ok(()) => {}
             Err(IoError::TimedOut) => return Err(IoError::TimedOut),
             Err(error) => {

@@ -24,7 +24,7 @@ pub struct Shard {
     /// A replacement gets an id of its own, so that no request on the old drive can reach it.
     drives: Box<[OnceLock<Drive>]>,
     /// The id of the drive in each position.
-    holders: Vec<AtomicUsize>,
+    drive_ids: Vec<AtomicUsize>,
     /// The positions that had no drive at the start.
     vacancies: Vec<(usize, Vacancy)>,
     placement: Placement,
@@ -50,7 +50,7 @@ impl Shard {
     ) -> Self {
         let shard = Self {
             drives: (0..MAX_MOUNTS).map(|_| OnceLock::new()).collect(),
-            holders: members.iter().map(|_| AtomicUsize::new(VACANT)).collect(),
+            drive_ids: members.iter().map(|_| AtomicUsize::new(VACANT)).collect(),
             vacancies,
             placement: Placement::new(members.iter().map(|member| member.weight).collect()),
             index_limits: members.iter().map(|member| (member.weight, Counter::default())).collect(),
@@ -70,7 +70,7 @@ impl Shard {
 
     /// Gives a drive its position. Every worker must have a queue to it.
     pub fn open(&self, id: DriveId) {
-        let old = self.holders[self.drive(id).superblock.position].swap(id.0, Ordering::AcqRel);
+        let old = self.drive_ids[self.drive(id).superblock.position].swap(id.0, Ordering::AcqRel);
         if old != VACANT {
             self.drive(DriveId(old)).index.clear();
         }
@@ -81,7 +81,7 @@ impl Shard {
     }
 
     pub fn positions(&self) -> usize {
-        self.holders.len()
+        self.drive_ids.len()
     }
 
     #[inline]
@@ -91,7 +91,7 @@ impl Shard {
 
     #[inline]
     pub fn holder(&self, position: usize) -> Result<DriveId, &Vacancy> {
-        match self.holders[position].load(Ordering::Acquire) {
+        match self.drive_ids[position].load(Ordering::Acquire) {
             VACANT => {
                 let found = self.vacancies.iter().find(|(vacant, _)| *vacant == position);
                 Err(&found.expect("every position has a drive or a vacancy").1)
@@ -144,18 +144,16 @@ impl Shard {
                 status
             }
             Err(Vacancy { name, state, reason, is_guess }) => {
-                let doubt = if *is_guess { " (its position is a guess)" } else { "" };
-                let error = Some(format!("{reason}{doubt}"));
-                // A replacement has shown that the guess was wrong.
-                let is_taken = *is_guess && self.holders().any(|(_, drive)| drive.name == *name);
-                let (name, error) = match is_taken {
-                    true => {
-                        (format!("position {position}"), Some("its drive was absent at the start".to_owned()))
-                    }
-                    false => (name.clone(), error),
-                };
                 let mut status = DriveStatus::default();
-                (status.name, status.position, status.state, status.error) = (name, position, *state, error);
+                (status.position, status.state) = (position, *state);
+                // A replacement has shown that the guess was wrong.
+                if *is_guess && self.holders().any(|(_, drive)| drive.name == *name) {
+                    status.name = format!("position {position}");
+                    status.error = Some("its drive was absent at the start".to_owned());
+                } else {
+                    let doubt = if *is_guess { " (its position is a guess)" } else { "" };
+                    (status.name, status.error) = (name.clone(), Some(format!("{reason}{doubt}")));
+                }
                 status
             }
         };
@@ -177,7 +175,7 @@ impl Shard {
         &self,
         prefix: &[u8],
         mut cursor: u64,
-        mut room: ListRoom,
+        mut limits: ListRoom,
         out: &mut Vec<u8>,
     ) -> Result<u64, Failure> {
         let incomplete =
@@ -208,11 +206,11 @@ impl Shard {
                 // Keys that share a place go together, or the cursor could not tell them apart.
                 for group in found.chunk_by(|a, b| a.0 == b.0) {
                     let bytes = group.iter().map(|(_, value)| Listed::encoded_len(value.key().len())).sum();
-                    if room.keys == 0 || room.bytes < bytes {
+                    if limits.keys == 0 || limits.bytes < bytes {
                         return Some(group[0].0);
                     }
-                    room =
-                        ListRoom { keys: room.keys.saturating_sub(group.len()), bytes: room.bytes - bytes };
+                    limits.keys = limits.keys.saturating_sub(group.len());
+                    limits.bytes -= bytes;
                     for (_, value) in group {
                         Listed { key: value.key(), version: value.version(), size: narrow(value.size()) }
                             .encode(out);

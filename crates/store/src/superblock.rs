@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::page::{Uuid, has_valid_crc, stamp_crc};
 use crate::{Layout, StoreError};
-use nvmerail_device::{Disk, PageNo};
+use nvmerail_device::{Disk, PageCount, PageNo};
 use nvmerail_proto::limits::{MAX_DRIVES, PAGE, narrow};
 use nvmerail_proto::slots::{RecordedSlots, SLOT_WORDS, SlotSet};
 
@@ -76,9 +76,9 @@ impl Superblock {
             member_count: U32::new(narrow(self.members.len())),
             epoch: self.epoch.into(),
             reserved: 0.into(),
-            total_pages: self.layout.total_pages.into(),
-            journal_pages: self.layout.journal_pages.into(),
-            checkpoint_pages: self.layout.checkpoint_pages.into(),
+            total_pages: self.layout.total_pages.0.into(),
+            journal_pages: self.layout.journal_pages.0.into(),
+            checkpoint_pages: self.layout.checkpoint_pages.0.into(),
             max_keys: self.layout.max_keys.into(),
             members,
             slots: self.recorded_slots.slots.0.map(U64::new),
@@ -110,9 +110,9 @@ impl Superblock {
             members: members.map(|[w, g]| Member { weight: w.get(), generation: g.get() }).collect(),
             epoch: encoded.epoch.get(),
             layout: Layout {
-                total_pages: encoded.total_pages.get(),
-                journal_pages: encoded.journal_pages.get(),
-                checkpoint_pages: encoded.checkpoint_pages.get(),
+                total_pages: PageCount(encoded.total_pages.get()),
+                journal_pages: PageCount(encoded.journal_pages.get()),
+                checkpoint_pages: PageCount(encoded.checkpoint_pages.get()),
                 max_keys: encoded.max_keys.get(),
             },
             recorded_slots: RecordedSlots {
@@ -130,7 +130,7 @@ impl Superblock {
     /// Reads both copies, and takes the newer.
     pub fn read(disk: &mut dyn Disk) -> Result<Self, StoreError> {
         let size = disk.pages();
-        if size == 0 {
+        if size == PageCount(0) {
             return Err(StoreError::NotFormatted);
         }
         let mut copy = |at| {
@@ -145,7 +145,7 @@ impl Superblock {
             Err(_) => copy(Layout::superblocks(size)[1]).map_or(size, |end| end.layout.total_pages.min(size)),
         };
         if formatted > size {
-            return Err(StoreError::Shrunk { size: size * PAGE as u64, formatted: formatted * PAGE as u64 });
+            return Err(StoreError::Shrunk { size: size.bytes(), formatted: formatted.bytes() });
         }
         let back = copy(Layout::superblocks(formatted)[1]).and_then(|back| {
             if back.layout.total_pages == formatted { Ok(back) } else { Err(StoreError::NotFormatted) }

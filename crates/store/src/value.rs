@@ -7,12 +7,16 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use triomphe::ThinArc;
 
-use nvmerail_device::PageNo;
-use nvmerail_proto::limits::{CHUNK, MAX_KEY, MAX_RECORD, MAX_VALUE, PAGE, narrow};
+use nvmerail_device::{PageCount, PageNo};
+use nvmerail_proto::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::wire::Version;
 
 /// The most records of one value, which bounds its journal entry.
 pub const MAX_RECORDS: usize = 8192;
+
+/// Every record starts with a header.
+pub const HEADER: PageCount = PageCount(1);
 
 /// The bytes of a header page that come before the key.
 pub const HEADER_FIELDS: usize = 128;
@@ -21,17 +25,25 @@ pub const HEADER_FIELDS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Extent {
     pub start: PageNo,
-    pub pages: usize,
+    pub pages: PageCount,
 }
 
 impl Extent {
+    pub fn between(start: PageNo, end: PageNo) -> Self {
+        Self { start, pages: end - start }
+    }
+
+    pub fn end(self) -> PageNo {
+        self.start + self.pages
+    }
+
     pub fn pack(self) -> [u8; 8] {
-        (self.start.0 << 16 | self.pages as u64).to_le_bytes()
+        (self.start.0 << 16 | self.pages.0).to_le_bytes()
     }
 
     pub fn unpack(bytes: [u8; 8]) -> Self {
         let packed = u64::from_le_bytes(bytes);
-        Self { start: PageNo(packed >> 16), pages: narrow(packed & 0xffff) }
+        Self { start: PageNo(packed >> 16), pages: PageCount(packed & 0xffff) }
     }
 }
 
@@ -40,17 +52,17 @@ pub struct Record {
     pub index: usize,
     pub extent: Extent,
     /// Where its payload starts in the value.
-    pub offset: usize,
+    pub offset: ValueOffset,
     pub len: usize,
 }
 
 impl Record {
     /// Whether its payload lies in its header page.
     pub fn is_inline(&self) -> bool {
-        self.extent.pages == 1
+        self.extent.pages == HEADER
     }
 
-    pub fn end(&self) -> usize {
+    pub fn end(&self) -> ValueOffset {
         self.offset + self.len
     }
 }
@@ -59,8 +71,8 @@ struct Fixed {
     version: Version,
     size: u32,
     key_len: u16,
-    /// The `Arc`'s own count cannot tell exactly one holder that it was the last.
-    holders: AtomicU32,
+    /// The `Arc`'s own count cannot tell exactly one thread that its reference was the last.
+    references: AtomicU32,
     /// By its drive's clock. It lies in what would be padding, beside the count that a read changes anyway.
     last_used: AtomicU32,
 }
@@ -80,22 +92,22 @@ impl Value {
             version,
             size: narrow(size),
             key_len: narrow(key_len),
-            holders: AtomicU32::new(1),
+            references: AtomicU32::new(1),
             last_used: AtomicU32::new(0),
         };
         let value = Self(ThinArc::from_header_and_slice(fixed, tail));
-        let mut covered = 0;
+        let mut covered = ValueOffset(0);
         for record in value.records() {
             let fits = match record.extent.pages {
-                1 => record.offset.is_multiple_of(CHUNK) && record.len <= inline_capacity(key_len),
-                pages => pages * PAGE <= MAX_RECORD && pages == 1 + record.len.div_ceil(PAGE),
+                HEADER => record.offset.within_chunk() == 0 && record.len <= inline_capacity(key_len),
+                pages => pages == HEADER + PageCount::holding(record.len),
             };
-            if !fits || record.len == 0 || record.offset / CHUNK != (record.end() - 1) / CHUNK {
+            if !fits || record.len == 0 || record.offset.within_chunk() + record.len > CHUNK {
                 return None;
             }
             covered = record.end();
         }
-        (covered == size).then_some(value)
+        (covered.0 == size).then_some(value)
     }
 
     #[cfg(any(test, fuzzing))]
@@ -117,9 +129,9 @@ impl Value {
         self.0.header.header.size as usize
     }
 
-    /// Those that it takes on its drive.
-    pub fn pages(&self) -> u64 {
-        self.extents().map(|extent| extent.pages as u64).sum()
+    /// The space that it takes on its drive, headers included.
+    pub fn pages(&self) -> PageCount {
+        self.extents().map(|extent| extent.pages).sum()
     }
 
     pub(super) fn last_used(&self) -> &AtomicU32 {
@@ -139,38 +151,36 @@ impl Value {
         self.0.slice[self.key().len()..].as_chunks().0
     }
 
-    fn record(&self, index: usize, offset: usize) -> Option<Record> {
-        record_among(self.packed_extents(), self.size(), index, offset)
-    }
-
     pub fn record_after(&self, record: &Record) -> Option<Record> {
-        self.record(record.index + 1, record.end())
+        record_after(self.packed_extents(), self.size(), Some(record))
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record> {
-        std::iter::successors(self.record(0, 0), |record| self.record_after(record))
+        std::iter::successors(record_after(self.packed_extents(), self.size(), None), |it| {
+            self.record_after(it)
+        })
     }
 
-    /// Lets go. Exactly one of a value's holders, the last, gets to see its extents.
-    pub(super) fn release(self, last: impl FnOnce(&mut dyn Iterator<Item = Extent>)) {
-        if self.0.header.header.holders.fetch_sub(1, Ordering::AcqRel) == 1 {
-            last(&mut self.extents());
-        }
+    /// Drops a reference. Returns the value if that was the last one, so that its space can be freed.
+    #[inline]
+    pub(super) fn release(self) -> Option<Self> {
+        (self.0.header.header.references.fetch_sub(1, Ordering::AcqRel) == 1).then_some(self)
     }
 
-    /// Another hold on the value, to be released in its turn.
+    /// Another reference, which must be released too.
     pub fn hold(&self) -> Self {
-        self.0.header.header.holders.fetch_add(1, Ordering::Relaxed);
+        self.0.header.header.references.fetch_add(1, Ordering::Relaxed);
         Self(self.0.clone())
     }
 }
 
-/// The record with this index and offset, in a value of `size` bytes.
+/// The record that follows `before`, or the first, in a value of `size` bytes.
 #[inline]
-pub(super) fn record_among(extents: &[[u8; 8]], size: usize, index: usize, offset: usize) -> Option<Record> {
+pub(super) fn record_after(extents: &[[u8; 8]], size: usize, before: Option<&Record>) -> Option<Record> {
+    let (index, offset) = before.map_or((0, ValueOffset(0)), |before| (before.index + 1, before.end()));
     let extent = Extent::unpack(*extents.get(index)?);
-    let room = if extent.pages > 1 { (extent.pages - 1) * PAGE } else { PAGE };
-    Some(Record { index, extent, offset, len: room.min(size - offset) })
+    let capacity = if extent.pages > HEADER { (extent.pages - HEADER).buffer_len() } else { PAGE };
+    Some(Record { index, extent, offset, len: capacity.min(size - offset.0) })
 }
 
 /// The most payload that fits in the header page beside a key.

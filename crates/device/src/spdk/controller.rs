@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::shim::{self, Api, NamespaceInfo, RawController};
 use crate::admin::{Admin, AdminCommand, CONTROLLER, IDENTIFY};
 use crate::locate::{Location, choose_namespace};
-use crate::{DeviceConfig, DeviceError, DriveName, IoError, SpdkConfig};
+use crate::{DeviceConfig, DeviceError, DriveName, IoError, PageCount, SpdkConfig};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_sys::host::{PciAddress, cpu, vfio};
 
@@ -162,7 +162,7 @@ impl Drop for Controller {
 /// One namespace of an attached controller.
 pub struct SpdkDrive {
     pub name: DriveName,
-    pub pages: u64,
+    pub pages: PageCount,
     pub(super) controller: Arc<Controller>,
     pub(super) namespace: u32,
     pub(super) sector_bytes: usize,
@@ -183,7 +183,7 @@ impl SpdkDrive {
         if metadata != 0 || !PAGE.is_multiple_of(sector as usize) {
             return Err(DeviceError::SectorFormat { drive: name.clone(), sector, metadata });
         }
-        let pages = info.sectors * u64::from(sector) / PAGE as u64;
+        let pages = PageCount::within(info.sectors * u64::from(sector));
         Ok(Self {
             name: name.clone(),
             pages,

@@ -102,9 +102,7 @@ impl QueuePair {
             Command::Read(at, slice) => (READ, slice.address(), *at, slice.size() as u64),
             Command::Write(at, slice) => (WRITE, slice.address(), *at, slice.size() as u64),
             Command::Flush => (FLUSH, ptr::null_mut(), PageNo(0), 0),
-            Command::Deallocate(at, pages) => {
-                (DEALLOCATE, ptr::null_mut(), *at, PageNo(*pages).byte_offset())
-            }
+            Command::Deallocate(at, pages) => (DEALLOCATE, ptr::null_mut(), *at, pages.bytes()),
         };
         let (api, sector_bytes) = (self.drive.controller.api, self.drive.sector_bytes as u64);
         let (sector, sectors) = (at.byte_offset() / sector_bytes, narrow(len / sector_bytes));

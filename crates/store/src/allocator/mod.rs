@@ -7,25 +7,32 @@
 //! Where the drive deallocates, freed space waits in a backlog, and becomes a hole once the drive has
 //! been told. A record that fits no hole takes from the backlog, since overwriting frees the flash too.
 //! So does a small record once the backlog is long, or the small zone would creep over the whole drive.
+//!
+//! Invariants:
+//! - A free page is in exactly one place: a zone, the backlog, or the deallocation in flight.
+//! - The large zone's holes lie below the frontier and the small zone's above it. No two holes touch.
+//! - A request gets all of its space or none.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod ranges;
+
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::backlog::Backlog;
 use crate::draft::Need;
-use crate::value::{Extent, inline_capacity};
-use nvmerail_device::PageNo;
-use nvmerail_proto::limits::{BLOCK, CHUNK, PAGE, narrow};
+use crate::value::{Extent, HEADER, inline_capacity};
+use nvmerail_device::{PageCount, PageNo};
+use nvmerail_proto::limits::{BLOCK, CHUNK};
+use ranges::Ranges;
 
 /// A record of up to this many pages is small.
-const SMALL_PAGES: u64 = (BLOCK / PAGE) as u64;
+const SMALL_PAGES: PageCount = PageCount::holding(BLOCK);
 /// The backlog is long once it has this share of the data area.
 const LONG_BACKLOG_SHARE: u64 = 64;
 /// The ranges that one record tries, so that a scattered backlog does not hold the loop up.
 const USUAL_RECLAIMS: usize = 8;
-const RANGES_DISMISSED_AT_ONCE: usize = 1024;
+const RANGES_DRAINED_AT_ONCE: usize = 1024;
 /// The RAM of one free range in its two trees, and in the list that recovery builds them from.
 const BYTES_PER_RANGE: u64 = 112;
 
@@ -33,20 +40,18 @@ pub type Extents = SmallVec<[Extent; 4]>;
 
 #[derive(Default)]
 pub struct Allocator {
-    /// Start to length. No two holes touch.
-    holes: BTreeMap<u64, u64>,
-    /// `(length, start)` of the holes below `frontier`, and of the rest.
-    large_zone: BTreeSet<(u64, u64)>,
-    small_zone: BTreeSet<(u64, u64)>,
-    /// No hole crosses it.
-    frontier: u64,
-    hole_pages: u64,
+    large_zone: Ranges,
+    small_zone: Ranges,
+    frontier: PageNo,
     is_deallocating: bool,
-    backlog: Backlog,
-    long_backlog_pages: u64,
+    /// Freed space that the drive has not been told of. Neighbours merge, so one command covers them.
+    backlog: Ranges,
+    /// The backlog is worked off in a sweep over the drive, so that busy places do not starve the rest.
+    sweep: PageNo,
+    long_backlog_pages: PageCount,
     /// What the drive is deallocating now. A write there could be undone.
     withheld: Option<Extent>,
-    deallocated_pages: u64,
+    deallocated_pages: PageCount,
 }
 
 /// Why a value got no space.
@@ -59,48 +64,46 @@ pub enum NoRoom {
 
 impl Allocator {
     /// `None` if the extents overlap or leave the data area.
-    pub fn new(data: Range<u64>, mut used: Vec<Extent>) -> Option<Self> {
+    pub fn new(data: Range<PageNo>, mut used: Vec<Extent>) -> Option<Self> {
         used.sort_unstable();
         let mut holes = Vec::new();
         let mut next = data.start;
-        for extent in used.into_iter().chain([Extent { start: PageNo(data.end), pages: 0 }]) {
-            let gap = extent.start.0.checked_sub(next)?;
-            if gap > 0 {
-                holes.push((next, gap));
+        for extent in used.into_iter().chain([Extent::between(data.end, data.end)]) {
+            match extent.start.cmp(&next) {
+                Ordering::Less => return None,
+                Ordering::Equal => {}
+                Ordering::Greater => holes.push(Extent::between(next, extent.start)),
             }
-            next = (extent.start + extent.pages).0;
-        }
-        if next != data.end {
-            return None;
+            next = extent.end();
         }
         // The largest hole is most likely the one between the two zones.
-        let largest = holes.iter().max_by_key(|(_, pages)| pages);
-        let frontier = largest.map_or(data.end, |(start, pages)| start + pages);
-        let long_backlog_pages = (data.end - data.start) / LONG_BACKLOG_SHARE;
+        let frontier = holes.iter().max_by_key(|hole| hole.pages).map_or(data.end, |hole| hole.end());
+        let long_backlog_pages = PageCount((data.end - data.start).0 / LONG_BACKLOG_SHARE);
         let mut allocator = Self { frontier, long_backlog_pages, ..Self::default() };
-        holes.into_iter().for_each(|(start, pages)| allocator.insert(start, pages));
+        holes.into_iter().for_each(|hole| allocator.zone_of(hole.start).insert(hole));
         Some(allocator)
     }
 
-    pub fn free_pages(&self) -> u64 {
-        self.hole_pages + self.backlog_pages()
+    pub fn free_pages(&self) -> PageCount {
+        self.large_zone.pages() + self.small_zone.pages() + self.backlog_pages()
     }
 
     /// The free ranges that are not waiting to be deallocated.
     pub fn holes(&self) -> impl Iterator<Item = Range<PageNo>> {
-        self.holes.iter().map(|(&start, &pages)| PageNo(start)..PageNo(start + pages))
+        let zones = [&self.large_zone, &self.small_zone].into_iter();
+        zones.flat_map(|zone| zone.starting_from(PageNo(0))).map(|hole| hole.start..hole.end())
     }
 
-    pub fn backlog_pages(&self) -> u64 {
-        self.backlog.pages() + self.withheld.map_or(0, |range| range.pages as u64)
+    pub fn backlog_pages(&self) -> PageCount {
+        self.backlog.pages() + self.withheld.map_or(PageCount(0), |range| range.pages)
     }
 
     /// The RAM that it takes, which grows with fragmentation.
     pub fn memory(&self) -> u64 {
-        (self.holes.len() + self.backlog.range_count()) as u64 * BYTES_PER_RANGE
+        (self.large_zone.count() + self.small_zone.count() + self.backlog.count()) as u64 * BYTES_PER_RANGE
     }
 
-    pub fn deallocated_pages(&self) -> u64 {
+    pub fn deallocated_pages(&self) -> PageCount {
         self.deallocated_pages
     }
 
@@ -111,30 +114,38 @@ impl Allocator {
     /// While it is off, each call turns some of the backlog into holes.
     pub fn set_deallocating(&mut self, is_on: bool) {
         self.is_deallocating = is_on;
-        for _ in 0..if is_on { 0 } else { RANGES_DISMISSED_AT_ONCE } {
-            let Some(range) = self.backlog.pop(u64::from(u32::MAX)) else { return };
+        for _ in 0..if is_on { 0 } else { RANGES_DRAINED_AT_ONCE } {
+            let Some(range) = self.sweep_backlog(PageCount(u32::MAX.into())) else { return };
             self.make_hole(range);
         }
     }
 
     /// Withholds a range of the backlog until [`end_deallocation`](Self::end_deallocation).
-    pub fn begin_deallocation(&mut self, most_pages: u64) -> Option<Extent> {
+    pub fn begin_deallocation(&mut self, most_pages: PageCount) -> Option<Extent> {
         assert!(self.withheld.is_none(), "a drive deallocates one range at a time");
-        self.withheld = self.backlog.pop(most_pages);
+        self.withheld = self.sweep_backlog(most_pages);
         self.withheld
     }
 
     pub fn end_deallocation(&mut self, has_succeeded: bool) {
         let range = self.withheld.take().expect("a deallocation was begun");
-        self.deallocated_pages += if has_succeeded { range.pages as u64 } else { 0 };
+        self.deallocated_pages += if has_succeeded { range.pages } else { PageCount(0) };
         self.make_hole(range);
     }
 
-    /// Finds room for all of the need, or takes nothing.
+    /// The next range of the sweep, or its first `most` pages.
+    fn sweep_backlog(&mut self, most: PageCount) -> Option<Extent> {
+        let next_from = |first| self.backlog.starting_from(first).next();
+        let start = next_from(self.sweep).or_else(|| next_from(PageNo(0)))?.start;
+        let range = self.backlog.cut_front(start, most);
+        self.sweep = range.end();
+        Some(range)
+    }
+
     pub fn allocate(&mut self, need: Need) -> Result<Extents, NoRoom> {
         let mut found = self.allocate_trying(USUAL_RECLAIMS, need);
-        // Only to spare a value a refusal is all of the backlog tried.
-        if found.is_none() && self.backlog.pages() > 0 {
+        // The whole backlog is searched only as a last resort, since that is slow.
+        if found.is_none() && self.backlog.count() > 0 {
             found = self.allocate_trying(usize::MAX, need);
         }
         found.ok_or(if self.withheld.is_some() { NoRoom::Withheld } else { NoRoom::Full })
@@ -143,11 +154,11 @@ impl Allocator {
     fn allocate_trying(&mut self, reclaims: usize, need: Need) -> Option<Extents> {
         let Need { bytes: size, key_len, most_records } = need;
         let mut extents = Extents::new();
-        let fits = (size / PAGE) as u64 <= self.free_pages()
+        let fits = PageCount::within(size as u64) <= self.free_pages()
             && (0..size).step_by(CHUNK).all(|offset| {
                 let len = CHUNK.min(size - offset);
-                let payload_pages = if len <= inline_capacity(key_len) { 0 } else { len.div_ceil(PAGE) };
-                self.allocate_chunk(payload_pages as u64, reclaims, most_records, &mut extents).is_some()
+                let payload_pages = PageCount::holding(if len <= inline_capacity(key_len) { 0 } else { len });
+                self.allocate_chunk(payload_pages, reclaims, most_records, &mut extents).is_some()
             });
         if !fits {
             extents.into_iter().for_each(|extent| self.make_hole(extent));
@@ -158,27 +169,27 @@ impl Allocator {
 
     fn allocate_chunk(
         &mut self,
-        mut payload_pages: u64,
+        mut payload_pages: PageCount,
         reclaims: usize,
         most_records: usize,
         extents: &mut Extents,
     ) -> Option<()> {
         while extents.len() < most_records {
-            if let Some(extent) = self.take_or_reclaim(1 + payload_pages, reclaims) {
+            if let Some(extent) = self.take_or_reclaim(HEADER + payload_pages, reclaims) {
                 extents.push(extent);
                 return Some(());
             }
-            let &(pages, start) = self.large_zone.last().max(self.small_zone.last())?;
-            if pages < 2 {
+            let (pages, start) = self.large_zone.longest().max(self.small_zone.longest())?;
+            if pages <= HEADER {
                 return None;
             }
-            extents.push(self.carve(start, start, pages));
-            payload_pages -= pages - 1;
+            extents.push(self.zone_of(start).remove(start));
+            payload_pages -= pages - HEADER;
         }
         None
     }
 
-    fn take_or_reclaim(&mut self, pages: u64, reclaims: usize) -> Option<Extent> {
+    fn take_or_reclaim(&mut self, pages: PageCount, reclaims: usize) -> Option<Extent> {
         if pages <= SMALL_PAGES && self.backlog.pages() > self.long_backlog_pages {
             self.reclaim_in_the_small_zone(pages);
         }
@@ -186,94 +197,63 @@ impl Allocator {
             if let Some(extent) = self.take(pages) {
                 return Some(extent);
             }
-            let range = self.backlog.pop_best_fit(pages)?;
+            let start = self.backlog.best_fit(pages).or_else(|| Some(self.backlog.longest()?.1))?;
+            let range = self.backlog.cut_front(start, pages);
             self.make_hole(range);
         }
         self.take(pages)
     }
 
-    fn reclaim_in_the_small_zone(&mut self, pages: u64) {
+    fn reclaim_in_the_small_zone(&mut self, pages: PageCount) {
         for _ in 0..USUAL_RECLAIMS {
-            if self.small_zone.last().is_some_and(|&(longest, _)| longest >= pages) {
+            if self.small_zone.longest().is_some_and(|(longest, _)| longest >= pages) {
                 return;
             }
-            let Some(range) = self.backlog.pop_highest(self.frontier, pages) else { return };
+            let Some(highest) = self.backlog.highest().filter(|it| it.end() > self.frontier) else { return };
+            let range = self.backlog.cut_back(highest.start, pages);
             self.make_hole(range);
         }
     }
 
-    fn take(&mut self, pages: u64) -> Option<Extent> {
-        let best_fit = |zone: &BTreeSet<(u64, u64)>| zone.range((pages, 0)..).next().copied();
+    fn take(&mut self, pages: PageCount) -> Option<Extent> {
         if pages > SMALL_PAGES {
-            let (_, start) = best_fit(&self.large_zone).or_else(|| best_fit(&self.small_zone))?;
-            return Some(self.carve(start, start, pages));
+            let start = self.large_zone.best_fit(pages).or_else(|| self.small_zone.best_fit(pages))?;
+            return Some(self.zone_of(start).cut_front(start, pages));
         }
-        if let Some((len, start)) = best_fit(&self.small_zone) {
-            return Some(self.carve(start, start + len - pages, pages));
+        if let Some(start) = self.small_zone.best_fit(pages) {
+            return Some(self.small_zone.cut_back(start, pages));
         }
         // Grow the small zone down to the highest hole that fits.
-        best_fit(&self.large_zone)?;
+        self.large_zone.best_fit(pages)?;
         loop {
-            let (&start, &len) = self.holes.range(..self.frontier).next_back()?;
-            if len >= pages {
-                let extent = self.carve(start, start + len - pages, pages);
-                self.frontier = extent.start.0;
-                return Some(extent);
+            let hole = self.large_zone.highest()?;
+            if hole.pages >= pages {
+                self.frontier = hole.end() - pages;
+                return Some(self.large_zone.cut_back(hole.start, pages));
             }
-            self.remove(start);
-            self.frontier = start;
-            self.insert(start, len);
+            self.frontier = hole.start;
+            self.small_zone.insert(self.large_zone.remove(hole.start));
         }
-    }
-
-    /// Takes `pages` at `from` out of the hole that starts at `hole`.
-    fn carve(&mut self, hole: u64, from: u64, pages: u64) -> Extent {
-        let end = hole + self.remove(hole);
-        for (start, end) in [(hole, from), (from + pages, end)] {
-            if start < end {
-                self.insert(start, end - start);
-            }
-        }
-        Extent { start: PageNo(from), pages: narrow(pages) }
     }
 
     pub fn free(&mut self, extent: Extent) {
-        if self.is_deallocating { self.backlog.push(extent) } else { self.make_hole(extent) }
+        if !self.is_deallocating {
+            return self.make_hole(extent);
+        }
+        let merged = self.backlog.merge_neighbours(extent);
+        self.backlog.insert(merged);
     }
 
     fn make_hole(&mut self, extent: Extent) {
-        let (mut start, mut end) = (extent.start.0, (extent.start + extent.pages).0);
-        if let Some((&before, &pages)) = self.holes.range(..end).next_back() {
-            assert!(before + pages <= start, "space was freed twice");
-            if before + pages == start {
-                self.remove(before);
-                start = before;
-            }
+        let hole = self.small_zone.merge_neighbours(self.large_zone.merge_neighbours(extent));
+        if (hole.start..hole.end()).contains(&self.frontier) {
+            self.frontier = hole.end();
         }
-        if self.holes.contains_key(&end) {
-            end += self.remove(end);
-        }
-        if (start..end).contains(&self.frontier) {
-            self.frontier = end;
-        }
-        self.insert(start, end - start);
+        self.zone_of(hole.start).insert(hole);
     }
 
-    fn zone_of(&mut self, start: u64) -> &mut BTreeSet<(u64, u64)> {
+    fn zone_of(&mut self, start: PageNo) -> &mut Ranges {
         if start < self.frontier { &mut self.large_zone } else { &mut self.small_zone }
-    }
-
-    fn insert(&mut self, start: u64, pages: u64) {
-        self.holes.insert(start, pages);
-        self.zone_of(start).insert((pages, start));
-        self.hole_pages += pages;
-    }
-
-    fn remove(&mut self, start: u64) -> u64 {
-        let pages = self.holes.remove(&start).expect("only known holes are removed");
-        assert!(self.zone_of(start).remove(&(pages, start)), "a hole is in the wrong zone");
-        self.hole_pages -= pages;
-        pages
     }
 }
 

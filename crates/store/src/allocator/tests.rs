@@ -1,54 +1,70 @@
 use super::*;
 use crate::Value;
+use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_proto::wire::Version;
 
-fn extent(start: u64, pages: usize) -> Extent {
-    Extent { start: PageNo(start), pages }
+fn extent(start: u64, pages: u64) -> Extent {
+    Extent { start: PageNo(start), pages: PageCount(pages) }
+}
+
+fn over(data: Range<u64>, used: Vec<Extent>) -> Option<Allocator> {
+    Allocator::new(PageNo(data.start)..PageNo(data.end), used)
+}
+
+fn put(allocator: &mut Allocator, size: usize) -> Result<Extents, NoRoom> {
+    allocator.allocate(Need::whole(size, 1))
 }
 
 #[test]
 fn small_and_large_records_start_from_opposite_ends() {
-    let mut allocator = Allocator::new(10..1010, Vec::new()).unwrap();
-    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [extent(10, 257)]);
-    assert_eq!(allocator.allocate(Need::whole(100, 1)).unwrap()[..], [extent(1009, 1)]);
-    assert_eq!(allocator.allocate(Need::whole(PAGE, 1)).unwrap()[..], [extent(1007, 2)]);
-    assert_eq!(
-        allocator.allocate(Need::whole(CHUNK + 1, 1)).unwrap()[..],
-        [extent(267, 257), extent(1006, 1)]
-    );
+    let mut allocator = over(10..1010, Vec::new()).unwrap();
+    assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [extent(10, 257)]);
+    assert_eq!(put(&mut allocator, 100).unwrap()[..], [extent(1009, 1)]);
+    assert_eq!(put(&mut allocator, PAGE).unwrap()[..], [extent(1007, 2)]);
+    assert_eq!(put(&mut allocator, CHUNK + 1).unwrap()[..], [extent(267, 257), extent(1006, 1)]);
 }
 
 #[test]
 fn a_fragmented_drive_takes_a_value_in_shorter_records() {
     let used = (1..4).map(|index| extent(index * 101 - 1, 1)).collect();
-    let mut allocator = Allocator::new(0..303, used).unwrap();
-    let pages: Vec<_> = allocator.allocate(Need::whole(CHUNK, 1)).unwrap().iter().map(|e| e.pages).collect();
+    let mut allocator = over(0..303, used).unwrap();
+    let pages: Vec<_> = put(&mut allocator, CHUNK).unwrap().iter().map(|e| e.pages.0).collect();
     assert_eq!(pages, [100, 100, 59]);
 }
 
 #[test]
 fn a_value_that_does_not_fit_takes_nothing() {
-    let mut allocator = Allocator::new(0..513, Vec::new()).unwrap();
-    assert_eq!(allocator.allocate(Need::whole(2 * CHUNK, 1)), Err(NoRoom::Full));
-    assert_eq!(allocator.free_pages(), 513);
+    let mut allocator = over(0..513, Vec::new()).unwrap();
+    assert_eq!(put(&mut allocator, 2 * CHUNK), Err(NoRoom::Full));
+    assert_eq!(allocator.free_pages().0, 513);
 }
 
 #[test]
 fn freed_space_is_spared_while_there_is_other_and_never_given_out_during_its_deallocation() {
-    let mut allocator = Allocator::new(0..3 * 257, Vec::new()).unwrap();
+    let mut allocator = over(0..3 * 257, Vec::new()).unwrap();
     allocator.set_deallocating(true);
-    let [first, second] = [(); 2].map(|()| allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[0]);
+    let [first, second] = [(); 2].map(|()| put(&mut allocator, CHUNK).unwrap()[0]);
     [first, second].into_iter().for_each(|extent| allocator.free(extent));
-    assert_eq!(allocator.begin_deallocation(257), Some(first));
-    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [extent(2 * 257, 257)]);
-    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [second]);
-    assert_eq!((allocator.allocate(Need::whole(1, 1)), allocator.free_pages()), (Err(NoRoom::Withheld), 257));
+    assert_eq!(allocator.begin_deallocation(PageCount(257)), Some(first));
+    assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [extent(2 * 257, 257)]);
+    assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [second]);
+    assert_eq!((put(&mut allocator, 1), allocator.free_pages().0), (Err(NoRoom::Withheld), 257));
     allocator.end_deallocation(true);
-    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [first]);
-    assert_eq!(
-        (allocator.allocate(Need::whole(1, 1)), allocator.deallocated_pages()),
-        (Err(NoRoom::Full), 257)
-    );
+    assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [first]);
+    assert_eq!((put(&mut allocator, 1), allocator.deallocated_pages().0), (Err(NoRoom::Full), 257));
+}
+
+#[test]
+fn neighbours_in_the_backlog_merge_and_a_long_range_leaves_in_parts() {
+    let mut allocator = over(0..50, vec![extent(0, 50)]).unwrap();
+    allocator.set_deallocating(true);
+    [extent(20, 5), extent(10, 5), extent(15, 5), extent(40, 1)]
+        .into_iter()
+        .for_each(|it| allocator.free(it));
+    assert_eq!(allocator.backlog_pages().0, 16);
+    let swept: Vec<_> = std::iter::from_fn(|| allocator.sweep_backlog(PageCount(12))).collect();
+    assert_eq!(swept, [extent(10, 12), extent(22, 3), extent(40, 1)]);
+    assert_eq!(allocator.backlog_pages().0, 0);
 }
 
 #[test]
@@ -56,7 +72,7 @@ fn overlapping_or_stray_extents_are_refused() {
     for used in
         [vec![extent(10, 5), extent(14, 1)], vec![extent(9, 1)], vec![extent(19, 2)], vec![extent(30, 1)]]
     {
-        assert!(Allocator::new(10..20, used).is_none());
+        assert!(over(10..20, used).is_none());
     }
 }
 
@@ -67,11 +83,11 @@ fn churn_never_hands_a_page_out_twice_and_loses_none() {
 
 fn churn(is_deallocating: bool) {
     let mut random = fastrand::Rng::with_seed(7);
-    let mut allocator = Allocator::new(0..20_000, Vec::new()).unwrap();
+    let mut allocator = over(0..20_000, Vec::new()).unwrap();
     allocator.set_deallocating(is_deallocating);
     let mut taken = vec![false; 20_000];
     let mut mark = |extent: Extent, now: bool| {
-        for page in &mut taken[narrow::<usize, _>(extent.start.0)..][..extent.pages] {
+        for page in &mut taken[narrow::<usize, _>(extent.start.0)..][..narrow(extent.pages.0)] {
             assert_ne!(std::mem::replace(page, now), now);
         }
     };
@@ -82,10 +98,10 @@ fn churn(is_deallocating: bool) {
                 mark(range, false);
                 allocator.end_deallocation(true);
             }
-            allocator.begin_deallocation(64).into_iter().for_each(|range| mark(range, true));
+            allocator.begin_deallocation(PageCount(64)).into_iter().for_each(|range| mark(range, true));
         }
         let size = random.usize(..3 * CHUNK) >> random.u32(..12);
-        if let Ok(extents) = allocator.allocate(Need::whole(size, 1)) {
+        if let Ok(extents) = put(&mut allocator, size) {
             extents.iter().for_each(|&extent| mark(extent, true));
             values.push(Value::new(b"k", Version(1), size, &extents));
             continue;
@@ -100,14 +116,13 @@ fn churn(is_deallocating: bool) {
         allocator.end_deallocation(true);
     }
     allocator.set_deallocating(false);
-    assert_eq!(allocator.holes, BTreeMap::from([(0, 20_000)]));
+    assert_eq!(Vec::from_iter(allocator.holes()), [PageNo(0)..PageNo(20_000)]);
 }
 
 /// A full drive, on which every other one of `2 * ranges` records has been freed.
-fn with_a_scattered_backlog(ranges: u64, pages: usize) -> Allocator {
-    let record = |index| extent(index * pages as u64, pages);
-    let mut allocator =
-        Allocator::new(0..2 * ranges * pages as u64, (0..2 * ranges).map(record).collect()).unwrap();
+fn with_a_scattered_backlog(ranges: u64, pages: u64) -> Allocator {
+    let record = |index| extent(index * pages, pages);
+    let mut allocator = over(0..2 * ranges * pages, (0..2 * ranges).map(record).collect()).unwrap();
     allocator.set_deallocating(true);
     (0..ranges).for_each(|index| allocator.free(record(2 * index)));
     allocator
@@ -116,46 +131,44 @@ fn with_a_scattered_backlog(ranges: u64, pages: usize) -> Allocator {
 #[test]
 fn neither_one_value_nor_one_call_to_stop_works_through_a_scattered_backlog() {
     let mut allocator = with_a_scattered_backlog(10_000, 17);
-    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap().len(), 16);
-    let left = allocator.backlog_pages() / 17;
+    assert_eq!(put(&mut allocator, CHUNK).unwrap().len(), 16);
+    let left = allocator.backlog_pages().0 / 17;
     assert!(left >= 10_000 - 16 * USUAL_RECLAIMS as u64, "{left}");
     allocator.set_deallocating(false);
-    assert_eq!(allocator.backlog_pages() / 17, left - RANGES_DISMISSED_AT_ONCE as u64);
+    assert_eq!(allocator.backlog_pages().0 / 17, left - RANGES_DRAINED_AT_ONCE as u64);
 }
 
 #[test]
 fn a_record_takes_the_one_range_of_the_backlog_that_fits_it() {
     let mut allocator = with_a_scattered_backlog(1000, 100);
     allocator.free(extent(1901 * 100, 100));
-    assert_eq!(allocator.allocate(Need::whole(CHUNK, 1)).unwrap()[..], [extent(1900 * 100, 257)]);
+    assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [extent(1900 * 100, 257)]);
 }
 
 #[test]
 fn no_value_is_refused_that_would_fit_once_the_backlog_has_gone() {
-    let mut allocator = Allocator::new(0..2000, vec![extent(0, 1), extent(2, 1998)]).unwrap();
+    let mut allocator = over(0..2000, vec![extent(0, 1), extent(2, 1998)]).unwrap();
     allocator.set_deallocating(true);
     // The only two free pages in a row are the hole and the range that is tried last.
     (2..1000).chain([0]).for_each(|index| allocator.free(extent(2 * index, 1)));
-    assert_eq!(allocator.allocate(Need::whole(PAGE, 1)).unwrap()[..], [extent(0, 2)]);
+    assert_eq!(put(&mut allocator, PAGE).unwrap()[..], [extent(0, 2)]);
 }
 
 #[test]
 fn small_values_that_outrun_the_deallocation_do_not_spread_over_the_drive() {
     const PAGES: u64 = 1 << 18;
     let mut random = fastrand::Rng::with_seed(7);
-    let mut allocator = Allocator::new(0..PAGES, Vec::new()).unwrap();
+    let mut allocator = over(0..PAGES, Vec::new()).unwrap();
     allocator.set_deallocating(true);
-    let mut records: Vec<_> =
-        (0..1000).map(|_| allocator.allocate(Need::whole(PAGE, 1)).unwrap()[0]).collect();
+    let mut records: Vec<_> = (0..1000).map(|_| put(&mut allocator, PAGE).unwrap()[0]).collect();
     for turn in 0..PAGES {
-        let new = allocator.allocate(Need::whole(random.usize(1..4 * PAGE), 1)).unwrap()[0];
+        let new = put(&mut allocator, random.usize(1..4 * PAGE)).unwrap()[0];
         // One in 256 stays for good.
         if turn % 256 != 0 {
             allocator.free(std::mem::replace(&mut records[random.usize(..1000)], new));
         }
     }
-    let whole = std::iter::from_fn(|| allocator.allocate(Need::whole(CHUNK, 1)).ok())
-        .filter(|extents| extents.len() == 1);
+    let whole = std::iter::from_fn(|| put(&mut allocator, CHUNK).ok()).filter(|extents| extents.len() == 1);
     let share = whole.count() as u64 * 257 * 100 / PAGES;
     assert!(share >= 90, "only {share}% of the drive takes whole records");
 }

@@ -2,22 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nvmerail_device::{Disk, IoError, PageNo};
+use nvmerail_device::{Disk, IoError, PageCount, PageNo};
 use nvmerail_proto::limits::PAGE;
 
 pub struct SparseDisk {
-    pages: u64,
+    pages: PageCount,
     written: BTreeMap<PageNo, Vec<u8>>,
     unreadable: BTreeSet<PageNo>,
 }
 
 impl SparseDisk {
-    pub fn new(pages: u64) -> Self {
+    pub fn new(pages: PageCount) -> Self {
         Self { pages, written: BTreeMap::new(), unreadable: BTreeSet::new() }
     }
 
     pub fn set(&mut self, at: PageNo, page: &[u8]) {
-        assert!(at.0 < self.pages, "a write past the end of the drive");
+        assert!(at.0 < self.pages.0, "a write past the end of the drive");
         self.unreadable.remove(&at);
         self.written.insert(at, page.to_vec());
     }
@@ -29,24 +29,26 @@ impl SparseDisk {
 }
 
 impl Disk for SparseDisk {
-    fn pages(&self) -> u64 {
+    fn pages(&self) -> PageCount {
         self.pages
     }
 
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {
-        let span = at..at + into.len() / PAGE;
-        assert!(span.end.0 <= self.pages, "a read past the end of the drive");
+        let span = at..at + PageCount::holding(into.len());
+        assert!(span.end.0 <= self.pages.0, "a read past the end of the drive");
         if self.unreadable.range(span).next().is_some() {
             return Err(IoError::Os(libc::EIO));
         }
         for (index, page) in into.chunks_mut(PAGE).enumerate() {
-            page.copy_from_slice(self.written.get(&(at + index)).map_or(&[0; PAGE], Vec::as_slice));
+            page.copy_from_slice(
+                self.written.get(&(at + PageCount(index as u64))).map_or(&[0; PAGE], Vec::as_slice),
+            );
         }
         Ok(())
     }
 
     fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError> {
-        from.chunks(PAGE).enumerate().for_each(|(index, page)| self.set(at + index, page));
+        from.chunks(PAGE).enumerate().for_each(|(index, page)| self.set(at + PageCount(index as u64), page));
         Ok(())
     }
 

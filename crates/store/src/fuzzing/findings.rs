@@ -3,6 +3,7 @@
 use super::disk::SparseDisk;
 use crate::page::{PageHeader, PageKind, stamp_crc};
 use crate::{Entry, Layout, StoreError, Superblock, format, plan_shard, recover};
+use nvmerail_device::PageCount;
 use nvmerail_proto::limits::{MAX_DRIVES, MAX_KEY, PAGE};
 
 fn delete(key: &[u8]) -> Vec<u8> {
@@ -12,7 +13,7 @@ fn delete(key: &[u8]) -> Vec<u8> {
 }
 
 fn superblock(drives: usize) -> Superblock {
-    plan_shard(&vec![Layout::plan(2048, None).unwrap(); drives], || [7; 16]).remove(0)
+    plan_shard(&vec![Layout::plan(PageCount(2048), None).unwrap(); drives], || [7; 16]).remove(0)
 }
 
 fn with_one_batch(epoch: u32, entries: &[u8]) -> (SparseDisk, Superblock) {

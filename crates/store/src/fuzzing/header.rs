@@ -4,7 +4,7 @@ use super::disk::SparseDisk;
 use super::entries;
 use crate::page::{Uuid, stamp_crc};
 use crate::{Damage, Layout, RecordHeader, Superblock, plan_shard};
-use nvmerail_device::Disk;
+use nvmerail_device::{Disk, PageCount, PageNo};
 use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::fuzz_input::Input;
 use nvmerail_proto::limits::{BLOCK, MAX_DRIVES, PAGE};
@@ -21,11 +21,11 @@ pub fn header(bytes: &[u8]) -> Vec<&'static str> {
 }
 
 fn record(input: &mut Input<'_>) -> Option<&'static str> {
-    let value = entries::value(input, &mut 1);
+    let value = entries::value(input, &mut PageNo(1));
     let record = value.records().take(1 + input.below(8)).last()?;
     let header = RecordHeader::of(Uuid([7; 16]), &value, &record);
     let seal = |crcs: &BlockCrcs| {
-        let mut bytes = vec![0; record.extent.pages * PAGE];
+        let mut bytes = vec![0; record.extent.pages.buffer_len()];
         header.seal(crcs, &mut bytes);
         bytes.truncate(PAGE);
         bytes
@@ -61,10 +61,11 @@ fn record(input: &mut Input<'_>) -> Option<&'static str> {
 }
 
 fn superblocks(input: &mut Input<'_>) -> Vec<&'static str> {
-    let layout = Layout::plan(2048 + input.number(40), None).expect("the drive is large enough");
+    let layout = Layout::plan(PageCount(2048 + input.number(40)), None).expect("the drive is large enough");
     let shard = plan_shard(&vec![layout; 1 + input.below(MAX_DRIVES)], || [7; 16]);
     let sealed = shard[input.below(shard.len())].encode();
-    let mut disk = SparseDisk::new(if input.one_in(4) { input.number(48) } else { layout.total_pages });
+    let mut disk =
+        SparseDisk::new(if input.one_in(4) { PageCount(input.number(48)) } else { layout.total_pages });
 
     let mut intact = Vec::new();
     for at in Layout::superblocks(layout.total_pages) {
@@ -75,7 +76,7 @@ fn superblocks(input: &mut Input<'_>) -> Vec<&'static str> {
             stamp_crc(&mut page);
         }
         intact.extend(Superblock::decode(&page).inspect(|superblock| check_superblock(superblock, page)));
-        if at.0 < disk.pages() {
+        if at.0 < disk.pages().0 {
             disk.set(at, &page);
             if input.one_in(16) {
                 disk.spoil(at);
@@ -97,9 +98,9 @@ fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     // What a mount goes on to work out from it must be in bounds.
     let layout = &superblock.layout;
     for area in [layout.journal(), layout.checkpoint(0), layout.checkpoint(1)] {
-        let [front, back] = area.copies.map(|start| start.0..start.0 + area.pages);
-        assert!(0 < front.start && front.end <= layout.data().start);
-        assert!(layout.data().end <= back.start && back.end < layout.total_pages);
+        let [front, back] = area.copies.map(|start| start..start + area.pages);
+        assert!(0 < front.start.0 && front.end <= layout.data().start);
+        assert!(layout.data().end <= back.start && back.end.0 < layout.total_pages.0);
     }
     assert!(layout.data_bytes() > 0 && layout.checkpoint_capacity() > 0);
     let placement = Placement::new(superblock.members.iter().map(|member| member.weight).collect());

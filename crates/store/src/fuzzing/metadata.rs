@@ -6,6 +6,7 @@ use super::oracle::{Contents, Expected, check_recovery};
 use crate::checkpoint_head::{CheckpointHead, Position};
 use crate::page::{PAGE_BODY, PageHeader, PageKind, Uuid, stamp_crc};
 use crate::{BATCH_PAGES, Layout, Mirrored, format, plan_shard};
+use nvmerail_device::{PageCount, PageNo};
 use nvmerail_proto::fuzz_input::Input;
 use nvmerail_proto::limits::{PAGE, narrow};
 
@@ -37,7 +38,7 @@ pub fn checkpoint(bytes: &[u8]) -> Vec<&'static str> {
     let mut expected = Expected::Holds(Contents::new());
     let mut number = 1 + 2 * writer.input.number(60);
     for epoch in 1..=1 + narrow::<u32, _>(writer.input.below(3)) {
-        // An attempt that left no head is made again in the same slot, after the next mount.
+        // An attempt that left no head is made again in the same area, after the next mount.
         if let Some(newest) = writer.write_checkpoint(number, epoch) {
             (expected, number) = (newest, number + 1);
         }
@@ -49,15 +50,16 @@ struct Writer<'a> {
     input: Input<'a>,
     disk: SparseDisk,
     layout: Layout,
-    next_data_page: u64,
+    next_data_page: PageNo,
     has_forged: bool,
 }
 
 impl<'a> Writer<'a> {
     fn new(bytes: &'a [u8]) -> Self {
         // As small as is sound, so that runs are quick and every limit is within reach.
-        let planned = Layout::plan(1 << 14, Some(24)).expect("the drive is large enough");
-        let layout = Layout { journal_pages: 2 * BATCH_PAGES as u64, checkpoint_pages: 6, ..planned };
+        let planned = Layout::plan(PageCount(1 << 14), Some(24)).expect("the drive is large enough");
+        let journal_pages = PageCount(2 * BATCH_PAGES as u64);
+        let layout = Layout { journal_pages, checkpoint_pages: PageCount(6), ..planned };
         let mut disk = SparseDisk::new(layout.total_pages);
         format(&mut disk, &plan_shard(&[layout], || DRIVE.0)[0]).expect("the disk has no faults yet");
         Self { input: Input(bytes), disk, layout, next_data_page: layout.data().start, has_forged: false }
@@ -77,7 +79,7 @@ impl<'a> Writer<'a> {
     /// Returns the sequence at which replay must end.
     fn write_batches(&mut self, mut end: Position, expected: &mut Expected) -> u64 {
         let ring = self.layout.journal();
-        let lap_end = end.sequence + ring.pages;
+        let lap_end = end.sequence + ring.pages.0;
         let mut first_lost = None;
         while !self.input.is_empty() && end.sequence < lap_end {
             let run = entries::run(&mut self.input, &mut self.next_data_page);
@@ -110,12 +112,12 @@ impl<'a> Writer<'a> {
 
     /// Returns what recovery must make of it; `None` if no copy of its head survived.
     fn write_checkpoint(&mut self, number: u64, epoch: u32) -> Option<Expected> {
-        let slot = self.layout.checkpoint(number);
+        let area = self.layout.checkpoint(number);
         let mut run = Vec::new();
         for _ in 0..=self.input.below(8) {
             run.extend(entries::run(&mut self.input, &mut self.next_data_page));
         }
-        let bodies = self.bodies(&run, narrow(slot.pages - 1));
+        let bodies = self.bodies(&run, narrow(area.pages.0 - 1));
         // No journal leads here from an earlier checkpoint, so none can stand in for this one.
         let (replay_until, body_pages) = (epoch.into(), bodies.len() as u64);
         let replay_from = Position { sequence: replay_until, ..Position::default() };
@@ -126,12 +128,12 @@ impl<'a> Writer<'a> {
         let mut page = [0; PAGE];
         for (sequence, body) in (1..).zip(bodies) {
             head.page_header(sequence).seal(PageKind::CheckpointBody, DRIVE, body, &mut page);
-            if !self.write_page(slot, sequence, &mut page) {
+            if !self.write_page(area, sequence, &mut page) {
                 expected.refuse();
             }
         }
         head.seal(DRIVE, &mut page);
-        self.write_page(slot, 0, &mut page).then_some(expected)
+        self.write_page(area, 0, &mut page).then_some(expected)
     }
 
     /// Writes both copies with the faults that the input picks. Returns whether one is intact.

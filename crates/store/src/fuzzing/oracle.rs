@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use super::disk::SparseDisk;
 use crate::drive::MAX_EPOCH;
+use crate::entry::encode_put;
 use crate::value::{Extent, MAX_RECORDS};
 use crate::{Drive, Entry, Layout, StoreError, Superblock, Value, recover};
+use nvmerail_device::PageCount;
 use nvmerail_proto::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE};
 
 /// Each key's PUT entry, as encoded.
@@ -57,38 +59,34 @@ fn check_value(value: &Value) {
     let mut covered = 0;
     for record in value.records() {
         let start = if record.is_inline() { 128 + value.key().len() } else { PAGE };
-        assert_eq!(record.extent.pages, (start + record.len).div_ceil(PAGE));
-        assert!(record.offset == covered && (1..=CHUNK - covered % CHUNK).contains(&record.len));
+        assert_eq!(record.extent.pages, PageCount::holding(start + record.len));
+        assert!(record.offset.0 == covered && (1..=CHUNK - covered % CHUNK).contains(&record.len));
         covered += record.len;
     }
     assert_eq!(covered, value.size());
 }
 
 /// The free pages that these contents leave; `None` if no drive of this layout can hold them.
-fn free_pages(contents: &Contents, layout: &Layout) -> Option<u64> {
+fn free_pages(contents: &Contents, layout: &Layout) -> Option<PageCount> {
     let packed = contents.iter().flat_map(|(key, entry)| entry[18 + key.len()..].as_chunks().0);
     let extents = packed.copied().map(Extent::unpack);
-    let mut spans: Vec<_> = extents.map(|extent| (extent.start.0, (extent.start + extent.pages).0)).collect();
+    let mut spans: Vec<_> = extents.map(|extent| (extent.start, extent.end())).collect();
     spans.sort_unstable();
     let data = layout.data();
     let fits = spans.iter().all(|&(start, end)| data.start <= start && end <= data.end)
         && spans.windows(2).all(|pair| pair[0].1 <= pair[1].0)
         && contents.len() as u64 <= layout.max_keys
         && contents.values().map(|entry| entry.len() as u64).sum::<u64>() <= layout.checkpoint_capacity();
-    fits.then(|| data.end - data.start - spans.iter().map(|(start, end)| end - start).sum::<u64>())
+    fits.then(|| data.end - data.start - spans.iter().map(|&(start, end)| end - start).sum())
 }
 
 fn contents_of(drive: &Drive) -> Contents {
     let mut contents = Contents::new();
-    for partition in 0..drive.index.partition_count() {
-        drive.index.scan(partition, |values| {
-            for value in values {
-                let mut entry = Vec::new();
-                Entry::Put(value.hold()).encode(&mut entry);
-                assert!(contents.insert(value.key().to_vec(), entry).is_none(), "a key is indexed twice");
-            }
-        });
-    }
+    drive.index.for_each(|value| {
+        let mut entry = Vec::new();
+        encode_put(value, &mut entry);
+        assert!(contents.insert(value.key().to_vec(), entry).is_none(), "a key is indexed twice");
+    });
     contents
 }
 
@@ -116,7 +114,7 @@ pub fn check_recovery(disk: &mut SparseDisk, layout: &Layout, expected: &Expecte
         Expected::Anything => {}
     }
     let free = free_pages(&contents, layout).expect("the index claims space that it cannot have");
-    assert_eq!(drive.status().free_bytes, free * PAGE as u64);
+    assert_eq!(drive.status().free_bytes, free.bytes());
     assert_eq!(drive.usage().keys, contents.len() as u64);
     assert_eq!(drive.usage().bytes, contents.values().map(|entry| entry.len() as u64).sum::<u64>());
 
