@@ -46,28 +46,23 @@ pub trait Admin: Send + Sync {
 struct Page(Vec<u8>);
 
 impl Page {
-    fn fetch(
-        admin: &dyn Admin,
-        opcode: u8,
-        namespace: u32,
-        word_10: u32,
-        len: usize,
-    ) -> Result<Self, IoError> {
+    fn fetch(admin: &dyn Admin, command: AdminCommand, len: usize) -> Result<Self, IoError> {
         let mut bytes = vec![0; len];
-        admin.send(AdminCommand { opcode, namespace, word_10, limit: USUAL_LIMIT }, &mut bytes)?;
-        Ok(Self(bytes))
+        admin.send(command, &mut bytes).map(|()| Self(bytes))
     }
 
     fn identify(admin: &dyn Admin, what: u32, namespace: u32) -> Result<Self, IoError> {
-        Self::fetch(admin, IDENTIFY, namespace, what, 4096)
+        let command = AdminCommand { opcode: IDENTIFY, namespace, word_10: what, limit: USUAL_LIMIT };
+        Self::fetch(admin, command, 4096)
     }
 
     fn log(admin: &dyn Admin, id: u32, len: usize) -> Result<Self, IoError> {
         let words_less_one: u32 = narrow(len / 4 - 1);
-        Self::fetch(admin, GET_LOG_PAGE, ALL_NAMESPACES, id | words_less_one << 16, len)
+        let (namespace, word_10) = (ALL_NAMESPACES, id | words_less_one << 16);
+        Self::fetch(admin, AdminCommand { opcode: GET_LOG_PAGE, namespace, word_10, limit: USUAL_LIMIT }, len)
     }
 
-    /// One of 128 bits that does not fit is the largest that does.
+    /// Little-endian. A 128-bit counter saturates.
     fn number(&self, at: usize, len: usize) -> u64 {
         let whole = self.0[at..at + len].iter().rev().fold(0, |high, &byte| high << 8 | u128::from(byte));
         whole.try_into().unwrap_or(u64::MAX)
@@ -253,9 +248,9 @@ mod tests {
     use super::*;
 
     /// Fills every reply with one byte, and keeps the last command's word 10.
-    struct Babbler(u8, Mutex<u32>);
+    struct FilledReplies(u8, Mutex<u32>);
 
-    impl Admin for Babbler {
+    impl Admin for FilledReplies {
         fn namespace(&self) -> u32 {
             1
         }
@@ -269,7 +264,7 @@ mod tests {
 
     #[test]
     fn no_bytes_from_a_drive_cause_a_panic_or_reach_a_terminal() {
-        for drive in (0..=u8::MAX).map(|byte| Babbler(byte, Mutex::new(0))) {
+        for drive in (0..=u8::MAX).map(|byte| FilledReplies(byte, Mutex::new(0))) {
             let (identity, smart) = (Identity::read(&drive).unwrap(), Smart::read(&drive).unwrap());
             assert!(
                 !identity.model.contains(char::is_control) && identity.error_log(&drive).unwrap().len() <= 64
@@ -284,7 +279,7 @@ mod tests {
     #[test]
     fn a_purge_keeps_the_format() {
         // Format 0x13 in two parts, without extended sectors, and protection of type 3.
-        let drive = Babbler(0b0010_0011, Mutex::new(0));
+        let drive = FilledReplies(0b0010_0011, Mutex::new(0));
         Identity::read(&drive).unwrap().purge(&drive).unwrap();
         assert_eq!(*drive.1.lock(), 1 << 12 | USER_DATA_ERASE | 3 << 5 | 3);
     }

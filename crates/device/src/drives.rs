@@ -81,15 +81,12 @@ impl Drives {
             };
             let mut absences = Vec::new();
             for (index, name) in names.iter().enumerate() {
-                let opened = match drives.open_one(name, &ours, notes) {
-                    Ok(drive) => Some(drive),
-                    Err(error) if error.is_absence() => {
-                        absences.push((DriveId(index), error));
-                        None
-                    }
-                    Err(error) => return Err(error),
-                };
-                drives.table().push(opened);
+                let opened = drives.open_one(name, &ours, notes);
+                drives.table().push(opened.as_ref().ok().cloned());
+                match opened {
+                    Err(error) if error.is_absence() => absences.push((DriveId(index), error)),
+                    other => drop(other?),
+                }
             }
             Ok((drives, absences))
         };

@@ -84,6 +84,7 @@ impl InFlight {
 
     /// Those of attached drives. No one waits for the others.
     pub fn awaited(&self) -> impl Iterator<Item = &Io> {
+        // `take` spares the walk over the empty end of the slab.
         let all = self.operations.iter().take(self.operations.len()).map(|(_, operation)| &operation.io);
         all.filter(|io| self.queues[io.drive.0].is_attached)
     }

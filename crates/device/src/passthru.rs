@@ -192,10 +192,10 @@ impl Device for PassthruDevice {
     fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
         let drive = drive.kernel();
         let (file, generic) = drive.command_path();
+        self.ring.set_file(id.0, file.as_raw_fd()).map_err(DeviceError::Ring)?;
         // The lock is on the block device. In the ring's table it outlives even a killed process,
         // until the last command has completed.
         self.ring.set_file(MAX_MOUNTS + id.0, drive.file.as_raw_fd()).map_err(DeviceError::Ring)?;
-        self.ring.set_file(id.0, file.as_raw_fd()).map_err(DeviceError::Ring)?;
         self.piece_lens[id.0] = generic.limits.longest(self.ring.region.is_hugetlb());
         self.in_flight.attach(id, drive);
         Ok(())

@@ -33,7 +33,7 @@ impl DriveFile<'_> {
         if missing > self.free_bytes()? {
             return Err(Errno::NOSPC.into());
         }
-        match self.allocate(0..self.0.metadata()?.len()) {
+        match self.fallocate(FallocateFlags::empty(), 0..self.0.metadata()?.len()) {
             Err(Errno::OPNOTSUPP | Errno::NOSPC) if missing == 0 => Ok(()),
             outcome => Ok(outcome?),
         }
@@ -42,7 +42,7 @@ impl DriveFile<'_> {
     /// Where the file system cannot reserve, it fills the holes by writing.
     pub fn reserve(&self, pages: Range<PageNo>) -> io::Result<()> {
         let bytes = pages.start.byte_offset()..pages.end.byte_offset();
-        match self.allocate(bytes.clone()) {
+        match self.fallocate(FallocateFlags::empty(), bytes.clone()) {
             Err(Errno::OPNOTSUPP) => self.rewrite_from_first_hole(bytes),
             outcome => Ok(outcome?),
         }
@@ -53,18 +53,15 @@ impl DriveFile<'_> {
         // After a crash, the journal entries that freed them may be in a volatile cache only.
         self.0.sync_data()?;
         for pages in ranges {
-            let (start, end) = (pages.start.byte_offset(), pages.end.byte_offset());
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            rustix::io::retry_on_intr(|| fallocate(self.0, punch, start, end - start))?;
+            let bytes = pages.start.byte_offset()..pages.end.byte_offset();
+            self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, bytes)?;
         }
         // Some file systems reuse blocks only once their own journal has recorded them as free.
         self.0.sync_all()
     }
 
-    fn allocate(&self, bytes: Range<u64>) -> Result<(), Errno> {
-        rustix::io::retry_on_intr(|| {
-            fallocate(self.0, FallocateFlags::empty(), bytes.start, bytes.end - bytes.start)
-        })
+    fn fallocate(&self, flags: FallocateFlags, bytes: Range<u64>) -> Result<(), Errno> {
+        rustix::io::retry_on_intr(|| fallocate(self.0, flags, bytes.start, bytes.end - bytes.start))
     }
 
     /// It writes back what it reads, and not zeros, so a wrong report of a hole does no harm.

@@ -146,10 +146,6 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         self.fixed_buffers.then(|| narrow(slice.buf().offset() / Arena::SEGMENT))
     }
 
-    pub fn in_flight(&self) -> usize {
-        self.in_flight
-    }
-
     pub fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the ring keeps its descriptor open for as long as it is borrowed.
         unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }

@@ -145,7 +145,7 @@ impl Device for SpdkDevice {
     }
 
     fn describe(&self) -> String {
-        format!("the NVMe driver of {}", self.environment.version())
+        format!("the NVMe driver of {}", self.environment.api.version())
     }
 }
 

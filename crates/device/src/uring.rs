@@ -137,13 +137,6 @@ impl UringDevice {
         self.flushes.is_some()
     }
 
-    fn ring_for(&mut self, is_flush: bool) -> &mut Ring {
-        match &mut self.flushes {
-            Some(ring) if is_flush => ring,
-            _ => &mut self.data,
-        }
-    }
-
     fn entry(&self, piece: &Piece) -> squeue::Entry {
         let io = &self.in_flight.operations[piece.operation].io;
         let drive = io.drive;
@@ -187,8 +180,8 @@ impl UringDevice {
     fn push(&mut self, key: usize) -> bool {
         let piece = &self.pieces[key];
         let entry = self.entry(piece).user_data(key as u64);
-        let ring =
-            self.ring_for(matches!(self.in_flight.operations[piece.operation].io.command, Command::Flush));
+        let is_flush = matches!(self.in_flight.operations[piece.operation].io.command, Command::Flush);
+        let ring = self.flushes.as_mut().filter(|_| is_flush).unwrap_or(&mut self.data);
         // SAFETY: the buffer stays in `in_flight`, untouched, until all its pieces have completed.
         unsafe { ring.push(&entry) }
     }
@@ -278,8 +271,7 @@ impl Device for UringDevice {
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) -> bool {
         watch.readable(self.flushes.as_ref().unwrap_or(&self.data).fd());
-        let must_poll =
-            self.is_polled() && self.data.in_flight() > 0 && self.in_flight.awaited().any(|io| io.size() > 0);
+        let must_poll = self.is_polled() && self.in_flight.awaited().any(|io| io.size() > 0);
         !self.has_queued && !must_poll
     }
 

@@ -247,18 +247,18 @@ impl Drive {
 
     /// Stops the drive from serving until it is recovered again.
     pub fn fail(&self, reason: String) {
-        if self.health.fail(reason.clone()) {
+        if self.health.failure.set(reason.clone()).is_ok() {
             tracing::error!(drive = self.name, "drive {} has failed: {reason}", self.name);
         }
     }
 
     pub fn has_failed(&self) -> bool {
-        self.health.failure().is_some()
+        self.health.failure.get().is_some()
     }
 
     #[inline]
     pub fn check_available(&self) -> Result<(), Failure> {
-        self.health.failure().map_or(Ok(()), |reason| {
+        self.health.failure.get().map_or(Ok(()), |reason| {
             let text = format!("drive {} has failed ({reason}); restart the node to try it again, or use `nvmerail drive replace`", self.name);
             Err(Status::Unavailable.because(text))
         })
@@ -293,7 +293,7 @@ impl Drive {
 
     /// Without its traffic, which each worker counts for itself.
     pub fn status(&self) -> DriveStatus {
-        let error = self.health.failure().cloned();
+        let error = self.health.failure.get().cloned();
         // Once the drive has failed, its read errors say nothing about single keys.
         let damaged = self.health.damaged(|key, version| {
             error.is_none() && self.index.with(KeyHash::of(key), key, Value::version) == Some(version)
@@ -319,7 +319,7 @@ impl Drive {
         status.evictions = self.written.evictions.get();
         status.evicted_bytes = self.written.evicted_bytes.get();
         status.checkpoints = self.written.checkpoints.get();
-        status.io_errors = self.health.io_errors();
+        status.io_errors = self.health.io_errors.load(Ordering::Relaxed);
         status.scrub_passes = self.health.scrub_passes.get();
         status.scrub_progress =
             self.health.scrubbed_partitions.get() as f64 / self.index.partition_count() as f64;

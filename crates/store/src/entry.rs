@@ -78,6 +78,13 @@ impl Entry {
         }
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.encode(&mut bytes);
+        bytes
+    }
+
     /// Takes the first entry off `bytes`; `None` if it is not all there.
     pub fn decode(bytes: &mut &[u8]) -> Result<Option<Self>, StoreError> {
         let Ok((encoded, rest)) = Encoded::ref_from_prefix(bytes) else { return Ok(None) };

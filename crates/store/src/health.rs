@@ -14,9 +14,10 @@ const MAX_DAMAGED: usize = 4096;
 
 #[derive(Default)]
 pub struct Health {
-    failure: OnceLock<String>,
+    /// Why the drive has failed. The first reason stays.
+    pub(super) failure: OnceLock<String>,
     is_suspect: AtomicBool,
-    io_errors: AtomicU64,
+    pub(super) io_errors: AtomicU64,
     damaged: Mutex<BTreeMap<Box<[u8]>, Version>>,
     // Only the journal's owner writes these.
     pub scrub_passes: Counter,
@@ -27,16 +28,6 @@ pub struct Health {
 }
 
 impl Health {
-    /// Returns whether this is the first failure.
-    pub(super) fn fail(&self, reason: String) -> bool {
-        self.failure.set(reason).is_ok()
-    }
-
-    #[inline]
-    pub(super) fn failure(&self) -> Option<&String> {
-        self.failure.get()
-    }
-
     /// One bad sector and a dead drive give the same error, so the owner is asked to find out which.
     pub fn note_io_error(&self) {
         self.io_errors.fetch_add(1, Ordering::Relaxed);
@@ -47,18 +38,14 @@ impl Health {
         self.is_suspect.load(Ordering::Relaxed) && self.is_suspect.swap(false, Ordering::Relaxed)
     }
 
-    pub(super) fn io_errors(&self) -> u64 {
-        self.io_errors.load(Ordering::Relaxed)
-    }
-
-    /// Returns whether it is news.
+    /// Returns whether it was not known yet.
     pub(super) fn note_damaged(&self, key: &[u8], version: Version) -> bool {
         let mut damaged = self.damaged.lock();
         (damaged.len() < MAX_DAMAGED || damaged.contains_key(key))
             && damaged.insert(key.into(), version) != Some(version)
     }
 
-    /// The whole value has been read back, so an earlier error was a passing one.
+    /// The whole value has been read back, so an earlier error was transient.
     pub fn note_sound(&self, key: &[u8]) {
         self.damaged.lock().remove(key);
     }

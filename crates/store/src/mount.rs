@@ -3,10 +3,11 @@
 //! A drive that is gone, blank or damaged leaves its position vacant. One that belongs elsewhere
 //! stops the start, since only a mistake of the operator's puts it there.
 
-use crate::recovery::Recovered;
+use std::collections::BTreeMap;
+
 use crate::shard::Vacancy;
 use crate::superblock::Member;
-use crate::{Journal, Shard, StoreError, Superblock, recover};
+use crate::{Journal, Recovered, Shard, StoreError, Superblock, recover};
 use nvmerail_device::{Disk, DriveId};
 use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
 use nvmerail_proto::stats::DriveState;
@@ -43,9 +44,11 @@ pub struct Absent {
 }
 
 /// All that the drives hold, read and found to fit together. Nothing has been written.
+#[derive(Default)]
 pub struct Survey {
     names: Vec<String>,
     members: Vec<Member>,
+    positions: BTreeMap<DriveId, usize>,
     pub recovered: Vec<(DriveId, Recovered)>,
     pub absent: Vec<Absent>,
 }
@@ -55,12 +58,11 @@ impl Survey {
     pub fn take<D: Disks>(disks: &mut D, names: Vec<String>, absent: Vec<Absent>) -> Result<Self, D::Error> {
         let is_open = |id: &DriveId| absent.iter().all(|gone| gone.drive != *id);
         let open = (0..names.len()).map(DriveId).filter(is_open).map(|id| (id, ())).collect();
-        let mut survey = Self { names, members: Vec::new(), recovered: Vec::new(), absent };
-        let superblocks =
-            survey.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?, &[])?;
+        let mut survey = Self { names, absent, ..Self::default() };
+        let superblocks = survey.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?)?;
         survey.check_membership(&superblocks)?;
-        let positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect::<Vec<_>>();
-        survey.recovered = survey.keep_successes(disks.on_each(superblocks, recover)?, &positions)?;
+        survey.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
+        survey.recovered = survey.keep_successes(disks.on_each(superblocks, recover)?)?;
         Ok(survey)
     }
 
@@ -69,25 +71,18 @@ impl Survey {
     }
 
     /// Returns the successes, and notes the other drives as absent.
-    fn keep_successes<T>(
-        &mut self,
-        outcomes: Outcomes<T>,
-        positions: &[(DriveId, usize)],
-    ) -> Result<Vec<(DriveId, T)>, Refused> {
+    fn keep_successes<T>(&mut self, outcomes: Outcomes<T>) -> Result<Vec<(DriveId, T)>, Refused> {
+        use StoreError::{EpochsExhausted, NewerFormat, OutOfMemory};
         let mut good = Vec::new();
         for (drive, outcome) in outcomes {
             match outcome {
                 Ok(found) => good.push((drive, found)),
-                Err(
-                    error @ (StoreError::NewerFormat { .. }
-                    | StoreError::EpochsExhausted
-                    | StoreError::OutOfMemory(_)),
-                ) => {
+                Err(error @ (NewerFormat { .. } | EpochsExhausted | OutOfMemory(_))) => {
                     return Err(self.refuse(drive, &error));
                 }
                 Err(error) => self.absent.push(Absent {
                     drive,
-                    position: positions.iter().find(|(id, _)| *id == drive).map(|(_, position)| *position),
+                    position: self.positions.get(&drive).copied(),
                     state: DriveState::Failed,
                     reason: self.refuse(drive, &error).0,
                 }),
@@ -168,10 +163,8 @@ impl Survey {
     /// What the shard served when it last ran, if it ever has and a drive can tell.
     pub fn recorded(&self) -> Option<&RecordedSlots> {
         let superblocks = self.recovered.iter().map(|(_, found)| &found.superblock);
-        superblocks
-            .max_by_key(|own| own.epoch)
-            .map(|own| &own.recorded_slots)
-            .filter(|recorded_slots| !recorded_slots.slots.is_empty())
+        let newest = superblocks.max_by_key(|own| own.epoch)?;
+        Some(&newest.recorded_slots).filter(|recorded| !recorded.slots.is_empty())
     }
 
     /// How many keys lie outside `slots`, and one of them.
@@ -196,8 +189,6 @@ impl Survey {
         recorded_slots: &RecordedSlots,
     ) -> Result<(Shard, Journals), D::Error> {
         let recovered = std::mem::take(&mut self.recovered);
-        let positions: Vec<_> =
-            recovered.iter().map(|(id, found)| (*id, found.superblock.position)).collect();
         // One epoch for the shard, so that a drive which joins later cannot reuse a version.
         let epoch = recovered.iter().map(|(_, found)| found.epoch).max().unwrap_or(0).saturating_add(1);
         let named =
@@ -214,7 +205,7 @@ impl Survey {
             found.superblock.recorded_slots.clone_from(recorded_slots);
             found.mount(disk, name, epoch)
         })?;
-        let mounted = self.keep_successes(outcomes, &positions)?;
+        let mounted = self.keep_successes(outcomes)?;
         let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
         let (drives, journals) =
             mounted.into_iter().map(|(id, (drive, journal))| ((id, drive), (id, journal))).unzip();

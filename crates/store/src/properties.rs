@@ -109,12 +109,6 @@ prop_compose! {
     }
 }
 
-fn encoded(entry: &Entry) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    entry.encode(&mut bytes);
-    bytes
-}
-
 fn sealed(seal: impl FnOnce(&mut [u8])) -> [u8; PAGE] {
     let mut page = [0xaa; PAGE];
     seal(&mut page);
@@ -199,7 +193,7 @@ proptest! {
     #[test]
     fn entries_read_back_one_after_another(parts in parts(0), key in key()) {
         let entries = [Entry::Put(parts.value()), Entry::Delete(key.clone().into())];
-        let bytes = entries.each_ref().map(encoded);
+        let bytes = entries.each_ref().map(Entry::to_bytes);
         prop_assert_eq!(entries.each_ref().map(Entry::encoded_len), bytes.each_ref().map(Vec::len));
         let run = bytes.concat();
         let mut rest = run.as_slice();
@@ -210,7 +204,7 @@ proptest! {
 
     #[test]
     fn an_entry_cut_anywhere_waits_for_the_rest(parts in parts(0), key in key()) {
-        for bytes in [Entry::Put(parts.value()), Entry::Delete(key.into())].iter().map(encoded) {
+        for bytes in [Entry::Put(parts.value()), Entry::Delete(key.into())].iter().map(Entry::to_bytes) {
             for cut in 0..bytes.len() {
                 let mut rest = &bytes[..cut];
                 prop_assert!(matches!(Entry::decode(&mut rest), Ok(None)) && rest.len() == cut, "cut at {cut}");

@@ -5,7 +5,8 @@
 //! - It can crash at any step and run again.
 //! - Whatever bytes a drive returns, the outcome is a consistent index or an error, never a panic.
 
-use std::ops::ControlFlow;
+use std::collections::BTreeMap;
+use std::ops::{ControlFlow, Range};
 
 use crate::allocator::Allocator;
 use crate::checkpoint_head::{CheckpointHead, Position};
@@ -137,7 +138,7 @@ fn check_memory(wanted: u64) -> Result<(), StoreError> {
 
 impl Recovered {
     /// The ranges of the data area that hold no value.
-    pub fn free_ranges(&self) -> impl Iterator<Item = std::ops::Range<PageNo>> {
+    pub fn free_ranges(&self) -> impl Iterator<Item = Range<PageNo>> {
         self.allocator.holes()
     }
 
@@ -189,30 +190,7 @@ impl Recovered {
         }
         Ok((drive, self.journal))
     }
-}
 
-/// A full file system must not keep a drive file from being read. `false` if it refused the write.
-fn write_unless_full(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<bool, StoreError> {
-    match disk.write(at, page) {
-        Err(error) if error.is_no_room() => Ok(false),
-        written => Ok(written.map(|()| true)?),
-    }
-}
-
-/// Both copies of one page. One that cannot be read is all zeros.
-struct Copies<'a> {
-    places: [PageNo; 2],
-    bytes: [&'a [u8]; 2],
-}
-
-impl Copies<'_> {
-    fn repair_from(&self, intact: usize) -> Option<Repair> {
-        (self.bytes[0] != self.bytes[1])
-            .then(|| Repair { page: self.bytes[intact].into(), to: self.places[1 - intact] })
-    }
-}
-
-impl Recovered {
     fn load(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<(), StoreError> {
         let lost = || StoreError::Damaged("a page of its checkpoint is lost in both copies");
         let (drive, area) = (self.superblock.drive, self.superblock.layout.checkpoint(head.number));
@@ -287,6 +265,27 @@ impl Recovered {
     }
 }
 
+/// A full file system must not keep a drive file from being read. `false` if it refused the write.
+fn write_unless_full(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<bool, StoreError> {
+    match disk.write(at, page) {
+        Err(error) if error.is_no_room() => Ok(false),
+        written => Ok(written.map(|()| true)?),
+    }
+}
+
+/// Both copies of one page. One that cannot be read is all zeros.
+struct Copies<'a> {
+    places: [PageNo; 2],
+    bytes: [&'a [u8]; 2],
+}
+
+impl Copies<'_> {
+    fn repair_from(&self, intact: usize) -> Option<Repair> {
+        (self.bytes[0] != self.bytes[1])
+            .then(|| Repair { page: self.bytes[intact].into(), to: self.places[1 - intact] })
+    }
+}
+
 /// Visits `count` pages of an area from `first` on.
 fn walk(
     disk: &mut dyn Disk,
@@ -300,15 +299,12 @@ fn walk(
     let mut next = first;
     while next < first + count {
         let (starts, pages) = area.run(next, window.min(narrow(first + count - next)));
-        let mut unreadable = [Vec::new(), Vec::new()];
-        for copy in 0..2 {
-            unreadable[copy] = read_around_errors(disk, starts[copy], &mut buffers[copy][..pages * PAGE])?;
-        }
+        let mut read =
+            |copy: usize| read_around_errors(disk, starts[copy], &mut buffers[copy][..pages * PAGE]);
+        let (first_errors, second_errors) = (read(0)?, read(1)?);
         for page in 0..pages {
             // Such a page may hold acknowledged entries, so it must not pass for the journal's end.
-            if let [Some(&(_, error)), Some(_)] =
-                unreadable.each_ref().map(|all| all.iter().find(|(at, _)| *at == page))
-            {
+            if let (Some(&error), Some(_)) = (first_errors.get(&page), second_errors.get(&page)) {
                 return Err(error.into());
             }
             let bytes = buffers.each_ref().map(|buffer| &buffer[page * PAGE..][..PAGE]);
@@ -323,13 +319,12 @@ fn walk(
     Ok(())
 }
 
-/// One bad sector must not cost its neighbours. Returns the pages that it had to leave as zeros.
-fn read_around_errors(
-    disk: &mut dyn Disk,
-    at: PageNo,
-    into: &mut [u8],
-) -> Result<Vec<(usize, IoError)>, IoError> {
-    let mut unreadable = Vec::new();
+/// The error of each page that was left as zeros, by its index in the buffer.
+type Unreadable = BTreeMap<usize, IoError>;
+
+/// One bad sector must not cost its neighbours.
+fn read_around_errors(disk: &mut dyn Disk, at: PageNo, into: &mut [u8]) -> Result<Unreadable, IoError> {
+    let mut unreadable = Unreadable::new();
     if disk.read(at, into).is_ok() {
         return Ok(unreadable);
     }
@@ -339,7 +334,7 @@ fn read_around_errors(
             Err(IoError::TimedOut) => return Err(IoError::TimedOut),
             Err(error) => {
                 page.fill(0);
-                unreadable.push((index, error));
+                unreadable.insert(index, error);
             }
         }
     }

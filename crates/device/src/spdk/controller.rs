@@ -217,14 +217,8 @@ impl Admin for SpdkDrive {
 /// SPDK, started, and whether drives on PCIe will reach its memory.
 #[derive(Clone, Copy)]
 pub struct Environment {
-    pub(super) api: &'static Api,
+    pub api: &'static Api,
     pub(super) has_pci: bool,
-}
-
-impl Environment {
-    pub fn version(self) -> String {
-        self.api.version()
-    }
 }
 
 /// Opens drives. Namespaces of one controller share it.

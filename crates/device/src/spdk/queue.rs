@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use super::controller::{Environment, SpdkDrive, check_memlock};
 use super::shim::{Api, DEALLOCATE, FLUSH, READ, RawCompletion, RawQueue, WRITE};
 use crate::{Command, DRIVE_DEPTH, DeviceError, IoError, PageNo};
-use nvmerail_proto::config::Pages;
 use nvmerail_proto::limits::narrow;
 use nvmerail_sys::host::cpu;
 use nvmerail_sys::memory::Region;
@@ -23,7 +22,7 @@ pub struct Mapped {
 
 impl Mapped {
     pub fn new(Environment { api, has_pci }: Environment, region: &Arc<Region>) -> Result<Self, DeviceError> {
-        if has_pci && !matches!(region.pages(), Pages::Huge1G | Pages::Huge2M) {
+        if has_pci && !region.is_hugetlb() {
             return Err(DeviceError::SpdkPages);
         }
         // SAFETY: the range is the region's, which `Self` keeps mapped until it has unregistered.

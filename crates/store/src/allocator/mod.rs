@@ -152,14 +152,10 @@ impl Allocator {
     }
 
     fn allocate_trying(&mut self, reclaims: usize, need: Need) -> Option<Extents> {
-        let Need { bytes: size, key_len, most_records } = need;
         let mut extents = Extents::new();
-        let fits = PageCount::within(size as u64) <= self.free_pages()
-            && (0..size).step_by(CHUNK).all(|offset| {
-                let len = CHUNK.min(size - offset);
-                let payload_pages = PageCount::holding(if len <= inline_capacity(key_len) { 0 } else { len });
-                self.allocate_chunk(payload_pages, reclaims, most_records, &mut extents).is_some()
-            });
+        let mut chunk_lens = (0..need.bytes).step_by(CHUNK).map(|offset| CHUNK.min(need.bytes - offset));
+        let fits = PageCount::within(need.bytes as u64) <= self.free_pages()
+            && chunk_lens.all(|len| self.allocate_chunk(len, need, reclaims, &mut extents).is_some());
         if !fits {
             extents.into_iter().for_each(|extent| self.make_hole(extent));
             return None;
@@ -167,23 +163,20 @@ impl Allocator {
         Some(extents)
     }
 
-    fn allocate_chunk(
-        &mut self,
-        mut payload_pages: PageCount,
-        reclaims: usize,
-        most_records: usize,
-        extents: &mut Extents,
-    ) -> Option<()> {
-        while extents.len() < most_records {
+    /// One record if any hole fits it, and otherwise the longest holes until the rest fits.
+    fn allocate_chunk(&mut self, len: usize, need: Need, reclaims: usize, out: &mut Extents) -> Option<()> {
+        let mut payload_pages =
+            PageCount::holding(if len <= inline_capacity(need.key_len) { 0 } else { len });
+        while out.len() < need.most_records {
             if let Some(extent) = self.take_or_reclaim(HEADER + payload_pages, reclaims) {
-                extents.push(extent);
+                out.push(extent);
                 return Some(());
             }
             let (pages, start) = self.large_zone.longest().max(self.small_zone.longest())?;
             if pages <= HEADER {
                 return None;
             }
-            extents.push(self.zone_of(start).remove(start));
+            out.push(self.zone_of(start).remove(start));
             payload_pages -= pages - HEADER;
         }
         None

@@ -7,9 +7,7 @@ use nvmerail_device::PageCount;
 use nvmerail_proto::limits::{MAX_DRIVES, MAX_KEY, PAGE};
 
 fn delete(key: &[u8]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    Entry::Delete(key.into()).encode(&mut bytes);
-    bytes
+    Entry::Delete(key.into()).to_bytes()
 }
 
 fn superblock(drives: usize) -> Superblock {

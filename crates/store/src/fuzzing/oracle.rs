@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use super::disk::SparseDisk;
 use crate::drive::MAX_EPOCH;
-use crate::entry::encode_put;
 use crate::value::{Extent, MAX_RECORDS};
 use crate::{Drive, Entry, Layout, StoreError, Superblock, Value, recover};
 use nvmerail_device::PageCount;
@@ -45,9 +44,8 @@ impl Expected {
 fn take_entry<'a>(run: &mut &'a [u8]) -> Option<(Entry, &'a [u8])> {
     let before = *run;
     let entry = Entry::decode(run).ok()??;
-    let (bytes, mut again) = (&before[..before.len() - run.len()], Vec::new());
-    entry.encode(&mut again);
-    assert_eq!(again, bytes);
+    let bytes = &before[..before.len() - run.len()];
+    assert_eq!(entry.to_bytes(), bytes);
     assert_eq!(entry.encoded_len(), bytes.len());
     assert!((1..=MAX_KEY).contains(&entry.key().len()));
     entry.value().into_iter().for_each(check_value);
@@ -83,8 +81,7 @@ fn free_pages(contents: &Contents, layout: &Layout) -> Option<PageCount> {
 fn contents_of(drive: &Drive) -> Contents {
     let mut contents = Contents::new();
     drive.index.for_each(|value| {
-        let mut entry = Vec::new();
-        encode_put(value, &mut entry);
+        let entry = Entry::Put(value.hold()).to_bytes();
         assert!(contents.insert(value.key().to_vec(), entry).is_none(), "a key is indexed twice");
     });
     contents

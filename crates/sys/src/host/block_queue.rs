@@ -37,17 +37,8 @@ impl QueueLimits {
         })
     }
 
-    /// Only the file system knows where on the disk a file lies.
-    pub(super) fn of_file_on(disk: &Path) -> Option<Self> {
-        Self::by_size(disk, "max_sectors_kb")
-    }
-
-    /// For NVMe commands, which only the hardware limits.
-    pub(super) fn of_commands(disk: &Path) -> Option<Self> {
-        Self::by_size(disk, "max_hw_sectors_kb")
-    }
-
-    fn by_size(disk: &Path, kib: &str) -> Option<Self> {
+    /// With no boundaries. `kib` names the attribute that limits one transfer.
+    pub(super) fn by_size(disk: &Path, kib: &str) -> Option<Self> {
         let limit = |name: &str| number(&disk.join("queue").join(name)).map(narrow::<usize, _>);
         Some(Self {
             max_bytes: limit(kib)? << 10,

@@ -37,6 +37,7 @@ pub struct Board {
 }
 
 impl Board {
+    #[expect(clippy::new_without_default, reason = "it creates files")]
     pub fn new() -> Self {
         Self::numbered(BY_SOCKET)
     }

@@ -5,7 +5,7 @@ use std::{fmt, fs, io};
 
 use rustix::process::{Resource, getrlimit};
 
-use super::cgroup_in;
+use super::{cgroup_in, kib_field};
 use nvmerail_proto::text::Size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,12 +34,7 @@ impl Headroom {
         rlimit: impl Fn(Resource) -> Option<u64>,
     ) -> io::Result<Self> {
         let tables = [read("/proc/meminfo")?, read("/proc/self/status")?];
-        let field = |name: &str| {
-            let mut rows =
-                tables.iter().flat_map(|table| table.lines()).filter_map(|line| line.split_once(':'));
-            let kib = rows.find(|(own, _)| *own == name)?.1.trim().strip_suffix(" kB")?;
-            kib.parse::<u64>().ok().map(|kib| kib << 10)
-        };
+        let field = |name: &str| kib_field(tables.iter().flat_map(|table| table.lines()), name);
         let sum = |names: &[&str]| names.iter().filter_map(|name| field(name)).sum::<u64>();
         let resident = sum(&["RssAnon", "RssShmem", "VmSwap", "VmPTE"]);
         let limits = [

@@ -28,6 +28,12 @@ pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
+/// The bytes in a row such as `MemTotal:  8 kB`, of a table in `/proc`.
+pub(crate) fn kib_field<'a>(table: impl IntoIterator<Item = &'a str>, name: &str) -> Option<u64> {
+    let field = table.into_iter().find_map(|row| row.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(field.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
 /// The names in a directory, sorted; none if it cannot be read.
 pub fn names_in(directory: impl AsRef<Path>) -> Vec<String> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();

@@ -5,8 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::block_queue::QueueLimits;
-use super::{attribute, names_in};
-use crate::host::PciAddress;
+use super::{PciAddress, attribute, names_in};
 
 /// The PCI class of an NVMe controller.
 pub const CLASS: &str = "0x010802";
@@ -164,7 +163,8 @@ impl BlockDevice {
             number: device_number(&directory)?,
             namespace: self.namespace()?,
             sector: attribute(self.0.join("queue/logical_block_size"))?.parse().ok()?,
-            limits: QueueLimits::of_commands(&self.0)?,
+            // Only the hardware limits an NVMe command.
+            limits: QueueLimits::by_size(&self.0, "max_hw_sectors_kb")?,
         })
     }
 
@@ -173,9 +173,9 @@ impl BlockDevice {
         QueueLimits::of_block_device(&self.0, &folder_of_block_device(own))
     }
 
-    /// For direct I/O to a file on it.
+    /// For direct I/O to a file on it. Only the file system knows where on the disk that lies.
     pub fn limits_for_files(&self) -> Option<QueueLimits> {
-        QueueLimits::of_file_on(&self.0)
+        QueueLimits::by_size(&self.0, "max_sectors_kb")
     }
 
     /// `None` unless it is an NVMe namespace itself, rather than a volume on top of one.

@@ -158,12 +158,12 @@ mod tests {
         let mut board = Board::new();
         let drive = board.drive(0, GEN4_X4);
         board.set_speed(drive, "max", GEN5_X4);
-        let judge = |board: &Board| {
+        let verdict = |board: &Board| {
             let link = Route::of(&board.topology(), drive).unwrap().links.remove(0);
             (link.is_downtrained(), link.is_held_back_by_its_slot())
         };
-        assert_eq!(judge(&board), (false, true));
+        assert_eq!(verdict(&board), (false, true));
         board.set_speed(drive, "current", Speed { width: 2, ..GEN4_X4 });
-        assert_eq!(judge(&board), (true, true));
+        assert_eq!(verdict(&board), (true, true));
     }
 }

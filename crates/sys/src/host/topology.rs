@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::{attribute, names_in};
-use crate::host::PciAddress;
+use super::{PciAddress, attribute, names_in};
 
 /// No real stack of bonds, VLANs or mapped devices is deeper.
 const MAX_STACK: usize = 8;

@@ -8,8 +8,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::nvme::{Kind, folder_of};
 use super::topology::Topology;
-use super::{attribute, in_use, memlock_limit};
-use crate::host::PciAddress;
+use super::{PciAddress, attribute, in_use, kib_field, memlock_limit};
 use nvmerail_proto::os_error::{DENIED, explain};
 
 /// The width of the addresses that SPDK gives to devices.
@@ -95,10 +94,8 @@ pub fn lockable_bytes() -> Option<u64> {
 /// runs out, and gives the device addresses that the IOMMU refuses, so ask before SPDK takes more.
 pub fn low_memlock() -> Option<String> {
     let limit = lockable_bytes()?;
-    let status = attribute("/proc/self/status")?;
-    let field = status.lines().find_map(|line| line.strip_prefix("HugetlbPages:"))?;
-    let kib: u64 = field.split_whitespace().next()?.parse().ok()?;
-    (limit < (kib << 10) + CONTROLLER_BYTES).then(|| {
+    let locked = kib_field(attribute("/proc/self/status")?.lines(), "HugetlbPages")?;
+    (limit < locked + CONTROLLER_BYTES).then(|| {
         format!(
             "the memlock limit is only {}; raise it (`ulimit -l`, LimitMEMLOCK) to cover every \
              worker's arena and 128 MiB more",

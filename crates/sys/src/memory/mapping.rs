@@ -4,7 +4,8 @@ use std::alloc::Layout;
 use std::io;
 use std::ptr::{self, NonNull};
 
-use nvmerail_proto::limits::PAGE;
+use crate::host::{attribute, kib_field};
+use nvmerail_proto::limits::{PAGE, narrow};
 
 pub const HUGE_2M: usize = 2 << 20;
 pub const HUGE_1G: usize = 1 << 30;
@@ -24,7 +25,7 @@ impl Mapping {
     /// Reserves hugetlb pages of the given size.
     pub fn huge(len: usize, page: usize) -> io::Result<Self> {
         let len = len.next_multiple_of(page);
-        if default_hugepage_size() == Some(page) {
+        if meminfo("Hugepagesize") == Some(page) {
             let layout = Layout::from_size_align(len, page).map_err(io::Error::other)?;
             // SAFETY: callers never ask for an empty mapping, so the layout has a size.
             let base = NonNull::new(unsafe { hugepage_rs::alloc(layout) });
@@ -90,7 +91,7 @@ impl Mapping {
         let smaps = std::fs::read_to_string("/proc/self/smaps")?;
         let heading = format!("{:x}-", self.base.addr());
         let ours = smaps.lines().skip_while(|line| !line.starts_with(&heading));
-        Ok(kib_field(ours, "AnonHugePages:").unwrap_or(0))
+        Ok(kib_field(ours, "AnonHugePages").map_or(0, narrow))
     }
 }
 
@@ -124,16 +125,6 @@ fn check(result: libc::c_long) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-fn default_hugepage_size() -> Option<usize> {
-    kib_field(std::fs::read_to_string("/proc/meminfo").ok()?.lines(), "Hugepagesize:")
-}
-
-fn kib_field<'a>(mut lines: impl Iterator<Item = &'a str>, name: &str) -> Option<usize> {
-    let field = lines.find_map(|line| line.strip_prefix(name))?;
-    Some(field.split_whitespace().next()?.parse::<usize>().ok()? * 1024)
-}
-
-/// The kernel's estimate of the memory that can be had without swapping.
-pub fn available_memory() -> Option<usize> {
-    kib_field(std::fs::read_to_string("/proc/meminfo").ok()?.lines(), "MemAvailable:")
+pub fn meminfo(name: &str) -> Option<usize> {
+    kib_field(attribute("/proc/meminfo")?.lines(), name).map(narrow)
 }

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::mapping::{Advice, HUGE_1G, HUGE_2M, Mapping, available_memory};
+use super::mapping::{Advice, HUGE_1G, HUGE_2M, Mapping, meminfo};
 use crate::host::headroom::Headroom;
 use crate::host::hugepages::Pool;
 use nvmerail_proto::config::Pages;
@@ -170,7 +170,7 @@ impl Region {
 fn map_ordinary(len: usize, transparent: bool) -> io::Result<Mapping> {
     // Prefaulting more than there is would wake the OOM killer instead of failing.
     let is_too_much = || {
-        available_memory().is_some_and(|available| len > available)
+        meminfo("MemAvailable").is_some_and(|available| len > available)
             || Headroom::now().is_ok_and(|headroom| len as u64 > headroom.bytes)
     };
     if len > 64 << 20 && is_too_much() {

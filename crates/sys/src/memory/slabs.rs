@@ -14,7 +14,7 @@ struct Slot {
     class: usize,
     used: usize,
     taken: [u64; SLOT_PAGES.div_ceil(64)],
-    /// Its index in `open[class]`, while it has room.
+    /// Its index in `open[class]`, while it has a free cell.
     open_at: usize,
 }
 
@@ -108,7 +108,7 @@ mod tests {
     fn cells_never_overlap_and_every_slot_comes_back() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut slabs = Slabs::new(5);
-        let mut held: Vec<(usize, usize)> = Vec::new();
+        let (mut held, mut taken) = (Vec::<(usize, usize)>::new(), 0);
         for _ in 0..50_000 {
             let len = 1 + (random.usize(..MAX_RECORD) >> random.u32(..10));
             if random.bool() && !held.is_empty() {
@@ -117,8 +117,10 @@ mod tests {
                 assert_eq!(start / MAX_RECORD, (start + len - 1) / MAX_RECORD);
                 assert!(held.iter().all(|&(at, size)| at + size <= start || start + len <= at));
                 held.push((start, len));
+                taken += 1;
             }
         }
+        assert!(taken > 5_000, "only {taken} requests got a cell");
         held.into_iter().for_each(|(start, _)| slabs.give_back(start));
         assert_eq!(slabs.empty_slots(), 5);
     }
