@@ -20,7 +20,7 @@
 /* A pulled drive causes one for each thread at most. */
 #define MOST_BUS_ERRORS 100000
 
-struct shim_slot {
+struct shim_context {
 	struct shim_queue *queue;
 };
 
@@ -31,7 +31,7 @@ struct shim_queue {
 	/* Callbacks can also run inside a submit, so completions wait here for the next poll. */
 	struct shim_completion *done;
 	uint32_t done_count;
-	struct shim_slot slots[];
+	struct shim_context contexts[];
 };
 
 struct shim_admin {
@@ -297,13 +297,13 @@ static struct shim_queue *open_queue(struct spdk_nvme_ctrlr *controller, uint32_
 				     uint32_t depth)
 {
 	struct spdk_nvme_io_qpair_opts opts;
-	struct shim_queue *queue = calloc(1, sizeof(*queue) + depth * sizeof(queue->slots[0]));
+	struct shim_queue *queue = calloc(1, sizeof(*queue) + depth * sizeof(queue->contexts[0]));
 
 	if (queue == NULL) {
 		return NULL;
 	}
-	for (uint32_t slot = 0; slot < depth; slot++) {
-		queue->slots[slot].queue = queue;
+	for (uint32_t command_id = 0; command_id < depth; command_id++) {
+		queue->contexts[command_id].queue = queue;
 	}
 	queue->ns = spdk_nvme_ctrlr_get_ns(controller, namespace_id);
 	queue->sector_bytes = spdk_nvme_ns_get_extended_sector_size(queue->ns);
@@ -336,19 +336,19 @@ static int connect_queue(struct shim_queue *queue)
 
 static void completed(void *context, const struct spdk_nvme_cpl *cpl)
 {
-	struct shim_slot *slot = context;
-	struct shim_queue *queue = slot->queue;
+	struct shim_context *own = context;
+	struct shim_queue *queue = own->queue;
 
 	queue->done[queue->done_count++] = (struct shim_completion){
-		.slot = (uint32_t)(slot - queue->slots),
+		.command_id = (uint32_t)(own - queue->contexts),
 		.status = status_of(cpl),
 	};
 }
 
-static int submit(struct shim_queue *queue, uint32_t slot, uint32_t command, void *buffer,
+static int submit(struct shim_queue *queue, uint32_t command_id, uint32_t command, void *buffer,
 		  uint64_t sector, uint32_t sectors)
 {
-	void *context = &queue->slots[slot];
+	void *context = &queue->contexts[command_id];
 
 	/* The driver follows a reformat by another host, and would then overrun the buffer. */
 	if (spdk_nvme_ns_get_extended_sector_size(queue->ns) != queue->sector_bytes) {

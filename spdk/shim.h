@@ -30,7 +30,7 @@ struct shim_namespace {
 };
 
 struct shim_completion {
-	uint32_t slot;
+	uint32_t command_id;
 	/* 0, or the NVMe status code type in bits 8 to 10 and the status code below it. */
 	uint32_t status;
 };
@@ -82,10 +82,10 @@ struct shim_api {
 	int (*connect_queue)(struct shim_queue *queue);
 	/* It waits for an unfenced controller, and holds up every other call on it meanwhile. */
 	void (*close_queue)(struct shim_queue *queue);
-	/* `slot` is below the depth and not in flight. -ENOMEM means poll and try again. */
-	int (*submit)(struct shim_queue *queue, uint32_t slot, uint32_t command, void *buffer,
+	/* `command_id` is below the depth and not in flight. -ENOMEM means poll and try again. */
+	int (*submit)(struct shim_queue *queue, uint32_t command_id, uint32_t command, void *buffer,
 		      uint64_t sector, uint32_t sectors);
-	/* Rings the doorbell, and returns how many of `out`, which has room for the depth, it filled. */
+	/* Rings the doorbell, and returns how many of `out`, which is as long as the depth, it filled. */
 	int (*poll)(struct shim_queue *queue, struct shim_completion *out);
 };
 

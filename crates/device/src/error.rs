@@ -43,7 +43,7 @@ fn status_name(status: u16) -> &'static str {
 
 impl IoError {
     /// Whether the file system or thin volume under the drive is full. The drive itself is sound.
-    pub fn is_no_room(self) -> bool {
+    pub fn is_no_space(self) -> bool {
         matches!(self, Self::Os(number) if NO_ROOM.contains(&number))
     }
 

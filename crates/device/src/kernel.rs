@@ -41,7 +41,7 @@ impl KernelDrive {
     /// A block device that has been pulled has no size, so a write to it also finds "no space".
     pub fn diagnose(&self, error: IoError) -> IoError {
         let has_its_size = || (&self.file).seek(SeekFrom::End(0)).is_ok_and(|end| end >= self.pages.bytes());
-        if error.is_no_room() && !has_its_size() { IoError::Gone } else { error }
+        if error.is_no_space() && !has_its_size() { IoError::Gone } else { error }
     }
 
     /// `ours` lists all of the node's drives, which may share a controller with this one.

@@ -90,14 +90,8 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         ring.submitter().register_files(&vec![NO_FILE; files])?;
         // SAFETY: the `Rc` keeps the ring in one place, never lends it mutably, and outlives this field.
         let submitter = unsafe { std::mem::transmute::<Submitter<'_>, Submitter<'static>>(ring.submitter()) };
-        Ok(Self {
-            submitter,
-            ring,
-            mode,
-            fixed_buffers: false,
-            region: Arc::clone(arena.region()),
-            in_flight: 0,
-        })
+        let region = Arc::clone(arena.region());
+        Ok(Self { submitter, ring, mode, fixed_buffers: false, region, in_flight: 0 })
     }
 
     pub fn set_file(&self, index: usize, file: RawFd) -> io::Result<()> {
@@ -116,11 +110,8 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         if self.mode.fixed_files
             && let Err(cause) = self.submitter.register_ring_fd()
         {
-            fall_back(
-                config.fixed_files,
-                DeviceError::FixedRing(cause),
-                "a look-up of the ring in every call",
-            )?;
+            let fallback = "a look-up of the ring in every call";
+            fall_back(config.fixed_files, DeviceError::FixedRing(cause), fallback)?;
         }
         if config.fixed_buffers == Switch::Off {
             return Ok(());
@@ -132,12 +123,12 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         };
         let segments: Vec<_> = (0..len).step_by(Arena::SEGMENT).map(segment).collect();
         // SAFETY: the segments lie in the region, which outlives the ring.
-        unsafe { self.submitter.register_buffers(&segments) }.map(|()| self.fixed_buffers = true).or_else(
-            |cause| {
-                let fallback = "plain READ and WRITE, which pin pages for every I/O";
-                fall_back(config.fixed_buffers, DeviceError::FixedBuffers { len, cause }, fallback)
-            },
-        )
+        if let Err(cause) = unsafe { self.submitter.register_buffers(&segments) } {
+            let fallback = "plain READ and WRITE, which pin pages for every I/O";
+            return fall_back(config.fixed_buffers, DeviceError::FixedBuffers { len, cause }, fallback);
+        }
+        self.fixed_buffers = true;
+        Ok(())
     }
 
     /// The index of the fixed buffer that a slice of the arena lies in, if they are in use.

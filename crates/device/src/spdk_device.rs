@@ -32,7 +32,7 @@ impl Queue {
         let Some(completions) = self.pair.poll(scratch) else { return self.is_broken = true };
         for completion in completions {
             let result = result_of(narrow(completion.status));
-            done.push_back(Completion { io: self.in_flight.remove(completion.slot as usize), result });
+            done.push_back(Completion { io: self.in_flight.remove(completion.command_id as usize), result });
         }
     }
 }
@@ -110,7 +110,7 @@ impl Device for SpdkDevice {
         if let Command::Read(_, slice) | Command::Write(_, slice) = &io.command {
             assert!(slice.buf().belongs_to(&self.region));
         }
-        // SAFETY: the slot is free and below the depth, and the buffer is registered and stays in
+        // SAFETY: the command id is free and below the depth, and the buffer is registered and stays in
         // `in_flight`, untouched, until its completion.
         match unsafe { queue.pair.submit(queue.in_flight.vacant_key(), &io.command) } {
             Ok(()) => {

@@ -1,4 +1,4 @@
-//! The 16,384 slots that keys fall into, exactly as in Redis Cluster, and sets of them.
+//! The 16,384 hash slots that keys fall into, exactly as in Redis Cluster, and sets of them.
 //!
 //! This is part of the protocol and the disk format. Changing any result strands stored keys.
 
@@ -41,7 +41,7 @@ fn hash_tag(key: &[u8]) -> Option<&[u8]> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RecordedSlots {
     pub slots: SlotSet,
-    /// A hash of the slots of all the node's shards. It speaks for a shard whose drives are absent.
+    /// A hash of the slots of all the node's shards. It shows a change even to a shard whose drives are absent.
     pub division: u64,
 }
 

@@ -88,7 +88,7 @@ struct Written {
     checkpoints: Counter,
     evictions: Counter,
     evicted_bytes: Counter,
-    is_crowded: AtomicBool,
+    has_space_waiters: AtomicBool,
     claimed_pages: AtomicU64,
 }
 
@@ -160,7 +160,7 @@ impl Drive {
         self.usage().memory + self.space().memory()
     }
 
-    pub fn no_room_for(&self, size: usize) -> Failure {
+    pub fn no_space_for(&self, size: usize) -> Failure {
         let (free, size) = (Size(self.free_pages().bytes()), Size::of(size));
         let transfers = match self.pages_in_transfer().bytes() {
             0 => String::new(),
@@ -174,7 +174,7 @@ impl Drive {
     }
 
     /// For a write that the file system under a sparse drive file refused.
-    pub fn no_room_below(&self) -> Failure {
+    pub fn no_space_below(&self) -> Failure {
         Status::Full.because(format!(
             "drive {} is full: its file system has no room left; free some there",
             self.name
@@ -185,13 +185,13 @@ impl Drive {
         self.written.allocator.lock()
     }
 
-    /// Whether PUTs wait for space. In a cache, a new one must then queue behind them.
-    pub fn is_crowded(&self) -> bool {
-        self.written.is_crowded.load(Ordering::Relaxed)
+    /// Whether PUTs wait for space. In a cache, a new PUT must then queue behind them.
+    pub fn has_space_waiters(&self) -> bool {
+        self.written.has_space_waiters.load(Ordering::Relaxed)
     }
 
-    pub fn set_crowded(&self, is_crowded: bool) {
-        self.written.is_crowded.store(is_crowded, Ordering::Relaxed);
+    pub fn set_space_waiters(&self, has_space_waiters: bool) {
+        self.written.has_space_waiters.store(has_space_waiters, Ordering::Relaxed);
     }
 
     pub fn note_evicted(&self, size: usize) {

@@ -23,7 +23,7 @@ pub enum StoreError {
     #[error(
         "and drive {0} disagree: one of them was formatted for another node or shard, and nothing shows which; correct `drives`"
     )]
-    Estranged(String),
+    Mismatched(String),
     #[error("is a copy of drive {0}; remove one of them from `drives`")]
     Copy(String),
     #[error("was replaced by another drive, and its values are out of date; list that one in `drives`")]

@@ -46,7 +46,8 @@ impl Layout {
     pub fn plan(total_pages: PageCount, max_keys: Option<u64>) -> Result<Self, StoreError> {
         let how_many_fit = |bytes| total_pages.0 / PageCount::holding(bytes).0;
         let max_keys = max_keys.unwrap_or(how_many_fit(BLOCK).max(how_many_fit(PAGE).min(1_000_000)));
-        let bytes = max_keys * CHECKPOINT_BYTES_PER_KEY + how_many_fit(CHUNK) * 8 + MAX_ENTRY as u64;
+        let further_records = how_many_fit(CHUNK) * 8;
+        let bytes = max_keys * CHECKPOINT_BYTES_PER_KEY + further_records + MAX_ENTRY as u64;
         let checkpoint_pages = PageCount(1 + bytes.div_ceil(PAGE_BODY as u64));
         // A journal that grows with the checkpoint bounds the cost of checkpoints per write.
         let journal_pages = PageCount((checkpoint_pages.0 / 2).clamp(JOURNAL_PAGES.start, JOURNAL_PAGES.end));

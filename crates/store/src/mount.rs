@@ -1,11 +1,11 @@
 //! From the drives that a config lists to a shard: who belongs, who is absent, and one epoch for all.
 //!
-//! A drive that is gone, blank or damaged leaves its position vacant. One that belongs elsewhere
+//! A drive that is gone, blank or damaged leaves its position without a drive. One that belongs elsewhere
 //! stops the start, since only a mistake of the operator's puts it there.
 
 use std::collections::BTreeMap;
 
-use crate::shard::Vacancy;
+use crate::shard::MissingDrive;
 use crate::superblock::Member;
 use crate::{Journal, Recovered, Shard, StoreError, Superblock, recover};
 use nvmerail_device::{Disk, DriveId};
@@ -45,7 +45,7 @@ pub struct Absent {
 
 /// All that the drives hold, read and found to fit together. Nothing has been written.
 #[derive(Default)]
-pub struct Survey {
+pub struct ShardScan {
     names: Vec<String>,
     members: Vec<Member>,
     positions: BTreeMap<DriveId, usize>,
@@ -53,17 +53,17 @@ pub struct Survey {
     pub absent: Vec<Absent>,
 }
 
-impl Survey {
+impl ShardScan {
     /// `names` has every listed drive, and `absent` those of them that could not be opened.
     pub fn take<D: Disks>(disks: &mut D, names: Vec<String>, absent: Vec<Absent>) -> Result<Self, D::Error> {
         let is_open = |id: &DriveId| absent.iter().all(|gone| gone.drive != *id);
         let open = (0..names.len()).map(DriveId).filter(is_open).map(|id| (id, ())).collect();
-        let mut survey = Self { names, absent, ..Self::default() };
-        let superblocks = survey.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?)?;
-        survey.check_membership(&superblocks)?;
-        survey.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
-        survey.recovered = survey.keep_successes(disks.on_each(superblocks, recover)?)?;
-        Ok(survey)
+        let mut scan = Self { names, absent, ..Self::default() };
+        let superblocks = scan.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?)?;
+        scan.check_membership(&superblocks)?;
+        scan.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
+        scan.recovered = scan.keep_successes(disks.on_each(superblocks, recover)?)?;
+        Ok(scan)
     }
 
     fn refuse(&self, drive: DriveId, error: &StoreError) -> Refused {
@@ -106,7 +106,7 @@ impl Survey {
             if own.shard != reference.shard || own.members.len() != self.members.len() {
                 let is_tie = shard_size(own) == shard_size(reference);
                 let error = if is_tie {
-                    StoreError::Estranged(self.names[first.0].clone())
+                    StoreError::Mismatched(self.names[first.0].clone())
                 } else {
                     StoreError::Foreign
                 };
@@ -136,11 +136,11 @@ impl Survey {
     }
 
     /// One for each position that no drive in `filled` holds.
-    fn vacancies(&self, filled: &[usize]) -> Vec<(usize, Vacancy)> {
+    fn missing_besides(&self, filled: &[usize]) -> Vec<(usize, MissingDrive)> {
         let mut unplaced = self.absent.iter().filter(|gone| gone.position.is_none());
         let claimed = self.absent.len() - unplaced.clone().count();
         let is_guess = self.members.len() - filled.len() - claimed > 1;
-        let vacancy = |position| {
+        let describe = |position| {
             let placed = self.absent.iter().find(|gone| gone.position == Some(position));
             let is_guess = is_guess && placed.is_none();
             let (name, state, reason) = match placed.or_else(|| unplaced.next()) {
@@ -150,14 +150,15 @@ impl Survey {
                     (format!("position {position}"), DriveState::Missing, reason)
                 }
             };
-            (position, Vacancy { name, state, reason, is_guess })
+            (position, MissingDrive { name, state, reason, is_guess })
         };
-        (0..self.members.len()).filter(|position| !filled.contains(position)).map(vacancy).collect()
+        (0..self.members.len()).filter(|position| !filled.contains(position)).map(describe).collect()
     }
 
     /// The positions that have no recovered drive.
-    pub fn vacant(&self) -> Vec<(usize, Vacancy)> {
-        self.vacancies(&self.recovered.iter().map(|(_, found)| found.superblock.position).collect::<Vec<_>>())
+    pub fn missing(&self) -> Vec<(usize, MissingDrive)> {
+        let filled: Vec<_> = self.recovered.iter().map(|(_, found)| found.superblock.position).collect();
+        self.missing_besides(&filled)
     }
 
     /// What the shard served when it last ran, if it ever has and a drive can tell.
@@ -182,7 +183,7 @@ impl Survey {
         outside
     }
 
-    /// Repairs the drives, records `recorded_slots` on them and opens them for writing. The shard may end up with no drive.
+    /// Repairs the drives, records the hash slots on them and opens them for writing. All of them may fail.
     pub fn mount<D: Disks>(
         mut self,
         disks: &mut D,
@@ -209,6 +210,6 @@ impl Survey {
         let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
         let (drives, journals) =
             mounted.into_iter().map(|(id, (drive, journal))| ((id, drive), (id, journal))).unzip();
-        Ok((Shard::new(&self.members, drives, self.vacancies(&filled)), journals))
+        Ok((Shard::new(&self.members, drives, self.missing_besides(&filled)), journals))
     }
 }

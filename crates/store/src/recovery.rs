@@ -268,7 +268,7 @@ impl Recovered {
 /// A full file system must not keep a drive file from being read. `false` if it refused the write.
 fn write_unless_full(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<bool, StoreError> {
     match disk.write(at, page) {
-        Err(error) if error.is_no_room() => Ok(false),
+        Err(error) if error.is_no_space() => Ok(false),
         written => Ok(written.map(|()| true)?),
     }
 }

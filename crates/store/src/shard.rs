@@ -18,7 +18,7 @@ const CURSOR_HASH_BITS: u32 = 48;
 /// One LIST looks at about this many keys, so that a rare prefix cannot hold up the loop.
 const LIST_EFFORT: usize = 4096;
 
-const VACANT: usize = usize::MAX;
+const NO_DRIVE: usize = usize::MAX;
 
 pub struct Shard {
     /// A replacement gets an id of its own, so that no request on the old drive can reach it.
@@ -26,14 +26,14 @@ pub struct Shard {
     /// The id of the drive in each position.
     drive_ids: Vec<AtomicUsize>,
     /// The positions that had no drive at the start.
-    vacancies: Vec<(usize, Vacancy)>,
+    missing_drives: Vec<(usize, MissingDrive)>,
     placement: Placement,
     /// For each position: its weight, and the RAM that its drive's index may grow to.
     index_limits: Vec<(u64, Counter)>,
 }
 
 /// Why a position has no drive.
-pub struct Vacancy {
+pub struct MissingDrive {
     pub name: String,
     pub state: DriveState,
     /// A sentence that names the drive.
@@ -46,12 +46,12 @@ impl Shard {
     pub(super) fn new(
         members: &[Member],
         drives: Vec<(DriveId, Drive)>,
-        vacancies: Vec<(usize, Vacancy)>,
+        missing_drives: Vec<(usize, MissingDrive)>,
     ) -> Self {
         let shard = Self {
             drives: (0..MAX_MOUNTS).map(|_| OnceLock::new()).collect(),
-            drive_ids: members.iter().map(|_| AtomicUsize::new(VACANT)).collect(),
-            vacancies,
+            drive_ids: members.iter().map(|_| AtomicUsize::new(NO_DRIVE)).collect(),
+            missing_drives,
             placement: Placement::new(members.iter().map(|member| member.weight).collect()),
             index_limits: members.iter().map(|member| (member.weight, Counter::default())).collect(),
         };
@@ -71,13 +71,13 @@ impl Shard {
     /// Gives a drive its position. Every worker must have a queue to it.
     pub fn open(&self, id: DriveId) {
         let old = self.drive_ids[self.drive(id).superblock.position].swap(id.0, Ordering::AcqRel);
-        if old != VACANT {
+        if old != NO_DRIVE {
             self.drive(DriveId(old)).index.clear();
         }
     }
 
     pub fn has_no_drive(&self) -> bool {
-        self.holders().next().is_none()
+        self.drives().next().is_none()
     }
 
     pub fn positions(&self) -> usize {
@@ -90,24 +90,26 @@ impl Shard {
     }
 
     #[inline]
-    pub fn holder(&self, position: usize) -> Result<DriveId, &Vacancy> {
+    pub fn drive_at(&self, position: usize) -> Result<DriveId, &MissingDrive> {
         match self.drive_ids[position].load(Ordering::Acquire) {
-            VACANT => {
-                let found = self.vacancies.iter().find(|(vacant, _)| *vacant == position);
-                Err(&found.expect("every position has a drive or a vacancy").1)
+            NO_DRIVE => {
+                let found = self.missing_drives.iter().find(|(at, _)| *at == position);
+                Err(&found.expect("a position without a drive has a reason").1)
             }
             id => Ok(DriveId(id)),
         }
     }
 
     /// The drives that hold a position, failed ones included.
-    pub fn holders(&self) -> impl Iterator<Item = (DriveId, &Drive)> {
-        (0..self.positions()).filter_map(|position| self.holder(position).ok()).map(|id| (id, self.drive(id)))
+    pub fn drives(&self) -> impl Iterator<Item = (DriveId, &Drive)> {
+        (0..self.positions())
+            .filter_map(|position| self.drive_at(position).ok())
+            .map(|id| (id, self.drive(id)))
     }
 
     #[inline(always)]
     pub fn serving(&self, position: usize) -> Result<(DriveId, &Drive), Failure> {
-        let id = self.holder(position).map_err(|vacancy| Status::Unavailable.because(&vacancy.reason))?;
+        let id = self.drive_at(position).map_err(|missing| Status::Unavailable.because(&missing.reason))?;
         let drive = self.drive(id);
         drive.check_available().map(|()| (id, drive))
     }
@@ -132,22 +134,22 @@ impl Shard {
 
     /// Speeds up the look-ups of these keys, if they follow at once.
     pub fn preload(&self, keys: impl Iterator<Item = KeyHash>) {
-        let with_index = |hash| Some((&self.drive(self.holder(self.position_of(hash)).ok()?).index, hash));
+        let with_index = |hash| Some((&self.drive(self.drive_at(self.position_of(hash)).ok()?).index, hash));
         Index::preload(keys.filter_map(with_index));
     }
 
     pub fn status(&self) -> Vec<DriveStatus> {
-        let status = |position| match self.holder(position) {
+        let status = |position| match self.drive_at(position) {
             Ok(id) => {
                 let mut status = self.drive(id).status();
                 status.index_limit_bytes = self.index_limit(position);
                 status
             }
-            Err(Vacancy { name, state, reason, is_guess }) => {
+            Err(MissingDrive { name, state, reason, is_guess }) => {
                 let mut status = DriveStatus::default();
                 (status.position, status.state) = (position, *state);
                 // A replacement has shown that the guess was wrong.
-                if *is_guess && self.holders().any(|(_, drive)| drive.name == *name) {
+                if *is_guess && self.drives().any(|(_, drive)| drive.name == *name) {
                     status.name = format!("position {position}");
                     status.error = Some("its drive was absent at the start".to_owned());
                 } else {
@@ -175,7 +177,7 @@ impl Shard {
         &self,
         prefix: &[u8],
         mut cursor: u64,
-        mut limits: ListRoom,
+        mut limits: ListLimits,
         out: &mut Vec<u8>,
     ) -> Result<u64, Failure> {
         let incomplete =
@@ -229,7 +231,7 @@ impl Shard {
 
 /// What one page of a listing may hold.
 #[derive(Clone, Copy)]
-pub struct ListRoom {
+pub struct ListLimits {
     pub keys: usize,
     pub bytes: usize,
 }

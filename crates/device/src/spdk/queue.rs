@@ -90,13 +90,13 @@ impl QueuePair {
         self.drive.can_deallocate
     }
 
-    /// Queues a command, whose completion will name `slot`.
+    /// Queues a command, whose completion will name `command_id`.
     ///
     /// # Safety
-    /// No other command in flight has `slot`, which is below the depth. The buffer is [`Mapped`], and
+    /// No other command in flight has `command_id`, which is below the depth. The buffer is [`Mapped`], and
     /// stays so, untouched, until the command has completed or [`retire`](Self::retire) has returned `true`.
     #[inline]
-    pub unsafe fn submit(&mut self, slot: usize, command: &Command) -> Result<(), IoError> {
+    pub unsafe fn submit(&mut self, command_id: usize, command: &Command) -> Result<(), IoError> {
         let (opcode, buffer, at, len) = match command {
             Command::Read(at, slice) => (READ, slice.address(), *at, slice.size() as u64),
             Command::Write(at, slice) => (WRITE, slice.address(), *at, slice.size() as u64),
@@ -105,9 +105,10 @@ impl QueuePair {
         };
         let (api, sector_bytes) = (self.drive.controller.api, self.drive.sector_bytes as u64);
         let (sector, sectors) = (at.byte_offset() / sector_bytes, narrow(len / sector_bytes));
-        // SAFETY: the queue is open and ours, and the caller answers for the slot and the buffer.
-        match unsafe { (api.submit)(self.raw.as_ptr(), narrow(slot), opcode, buffer.cast(), sector, sectors) }
-        {
+        // SAFETY: the queue is open and ours, and the caller answers for the command id and the buffer.
+        match unsafe {
+            (api.submit)(self.raw.as_ptr(), narrow(command_id), opcode, buffer.cast(), sector, sectors)
+        } {
             0 => Ok(()),
             code => Err(IoError::Os(-code)),
         }

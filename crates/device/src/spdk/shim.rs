@@ -36,7 +36,7 @@ pub struct NamespaceInfo {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct RawCompletion {
-    pub slot: u32,
+    pub command_id: u32,
     pub status: u32,
 }
 
@@ -71,7 +71,7 @@ pub struct Api {
     pub close_queue: unsafe extern "C" fn(*mut RawQueue),
     pub submit: unsafe extern "C" fn(
         *mut RawQueue,
-        slot: u32,
+        command_id: u32,
         command: u32,
         buffer: *mut c_void,
         sector: u64,

@@ -56,7 +56,7 @@ pub struct Allocator {
 
 /// Why a value got no space.
 #[derive(Debug, PartialEq, Eq)]
-pub enum NoRoom {
+pub enum NoSpace {
     Full,
     /// It may fit once the deallocation in flight has completed.
     Withheld,
@@ -142,13 +142,13 @@ impl Allocator {
         Some(range)
     }
 
-    pub fn allocate(&mut self, need: Need) -> Result<Extents, NoRoom> {
+    pub fn allocate(&mut self, need: Need) -> Result<Extents, NoSpace> {
         let mut found = self.allocate_trying(USUAL_RECLAIMS, need);
         // The whole backlog is searched only as a last resort, since that is slow.
         if found.is_none() && self.backlog.count() > 0 {
             found = self.allocate_trying(usize::MAX, need);
         }
-        found.ok_or(if self.withheld.is_some() { NoRoom::Withheld } else { NoRoom::Full })
+        found.ok_or(if self.withheld.is_some() { NoSpace::Withheld } else { NoSpace::Full })
     }
 
     fn allocate_trying(&mut self, reclaims: usize, need: Need) -> Option<Extents> {

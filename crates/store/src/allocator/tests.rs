@@ -11,7 +11,7 @@ fn over(data: Range<u64>, used: Vec<Extent>) -> Option<Allocator> {
     Allocator::new(PageNo(data.start)..PageNo(data.end), used)
 }
 
-fn put(allocator: &mut Allocator, size: usize) -> Result<Extents, NoRoom> {
+fn put(allocator: &mut Allocator, size: usize) -> Result<Extents, NoSpace> {
     allocator.allocate(Need::whole(size, 1))
 }
 
@@ -35,7 +35,7 @@ fn a_fragmented_drive_takes_a_value_in_shorter_records() {
 #[test]
 fn a_value_that_does_not_fit_takes_nothing() {
     let mut allocator = over(0..513, Vec::new()).unwrap();
-    assert_eq!(put(&mut allocator, 2 * CHUNK), Err(NoRoom::Full));
+    assert_eq!(put(&mut allocator, 2 * CHUNK), Err(NoSpace::Full));
     assert_eq!(allocator.free_pages().0, 513);
 }
 
@@ -48,10 +48,10 @@ fn freed_space_is_spared_while_there_is_other_and_never_given_out_during_its_dea
     assert_eq!(allocator.begin_deallocation(PageCount(257)), Some(first));
     assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [extent(2 * 257, 257)]);
     assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [second]);
-    assert_eq!((put(&mut allocator, 1), allocator.free_pages().0), (Err(NoRoom::Withheld), 257));
+    assert_eq!((put(&mut allocator, 1), allocator.free_pages().0), (Err(NoSpace::Withheld), 257));
     allocator.end_deallocation(true);
     assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [first]);
-    assert_eq!((put(&mut allocator, 1), allocator.deallocated_pages().0), (Err(NoRoom::Full), 257));
+    assert_eq!((put(&mut allocator, 1), allocator.deallocated_pages().0), (Err(NoSpace::Full), 257));
 }
 
 #[test]

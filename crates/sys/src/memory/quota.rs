@@ -97,7 +97,7 @@ impl Charge {
         &self.quota
     }
 
-    /// Changes nothing, and counts a refusal, if the quota has no room for the growth.
+    /// Changes nothing, and counts a refusal, if the quota cannot cover the growth.
     #[inline]
     pub fn try_resize(&mut self, bytes: usize) -> bool {
         let growth = bytes.saturating_sub(self.bytes as usize);

@@ -1,26 +1,26 @@
-//! The arena's bookkeeping: record-sized slots, each split on demand into equal cells.
+//! The arena's bookkeeping: record-sized slabs, each split on demand into equal cells.
 //!
-//! Nothing here allocates after `new`. A slot returns to the pool with its last cell, so small
+//! Nothing here allocates after `new`. A slab returns to the pool with its last cell, so small
 //! values never keep large ones out for longer than they are in flight.
 
 use nvmerail_proto::limits::{MAX_RECORD, PAGE};
 
-const SLOT_PAGES: usize = MAX_RECORD / PAGE;
-/// Cell sizes in pages: a header and a power of two, widened where that wastes less of a slot.
-const CLASSES: [usize; 11] = [1, 2, 3, 5, 9, 17, 36, 64, 85, 128, SLOT_PAGES];
+const SLAB_PAGES: usize = MAX_RECORD / PAGE;
+/// Cell sizes in pages: a header and a power of two, widened where that wastes less of a slab.
+const CLASSES: [usize; 11] = [1, 2, 3, 5, 9, 17, 36, 64, 85, 128, SLAB_PAGES];
 
 #[derive(Clone, Default)]
-struct Slot {
+struct Slab {
     class: usize,
     used: usize,
-    taken: [u64; SLOT_PAGES.div_ceil(64)],
+    taken: [u64; SLAB_PAGES.div_ceil(64)],
     /// Its index in `open[class]`, while it has a free cell.
     open_at: usize,
 }
 
 pub struct Slabs {
-    slots: Vec<Slot>,
-    /// A stack, so that the slot most likely to be in cache is used next.
+    slabs: Vec<Slab>,
+    /// A stack, so that the slab most likely to be in cache is used next.
     empty: Vec<usize>,
     open: [Vec<usize>; CLASSES.len()],
 }
@@ -35,11 +35,11 @@ pub fn cell_size(len: usize) -> usize {
 }
 
 impl Slabs {
-    pub fn new(slots: usize) -> Self {
+    pub fn new(slabs: usize) -> Self {
         Self {
-            slots: vec![Slot::default(); slots],
-            empty: (0..slots).rev().collect(),
-            open: std::array::from_fn(|_| Vec::with_capacity(slots)),
+            slabs: vec![Slab::default(); slabs],
+            empty: (0..slabs).rev().collect(),
+            open: std::array::from_fn(|_| Vec::with_capacity(slabs)),
         }
     }
 
@@ -50,16 +50,16 @@ impl Slabs {
         let open = &mut self.open[class];
         if open.is_empty() {
             let index = self.empty.pop()?;
-            self.slots[index] = Slot { class, ..Slot::default() };
+            self.slabs[index] = Slab { class, ..Slab::default() };
             open.push(index);
         }
         let index = *open.last()?;
-        let slot = &mut self.slots[index];
-        let word = slot.taken.iter().position(|&word| word != u64::MAX)?;
-        let bit = slot.taken[word].trailing_ones() as usize;
-        slot.taken[word] |= 1 << bit;
-        slot.used += 1;
-        if (slot.used + 1) * CLASSES[class] > SLOT_PAGES {
+        let slab = &mut self.slabs[index];
+        let word = slab.taken.iter().position(|&word| word != u64::MAX)?;
+        let bit = slab.taken[word].trailing_ones() as usize;
+        slab.taken[word] |= 1 << bit;
+        slab.used += 1;
+        if (slab.used + 1) * CLASSES[class] > SLAB_PAGES {
             open.pop();
         }
         Some(index * MAX_RECORD + (word * 64 + bit) * CLASSES[class] * PAGE)
@@ -67,23 +67,23 @@ impl Slabs {
 
     pub fn give_back(&mut self, offset: usize) {
         let index = offset / MAX_RECORD;
-        let slot = &mut self.slots[index];
-        let pages = CLASSES[slot.class];
+        let slab = &mut self.slabs[index];
+        let pages = CLASSES[slab.class];
         let cell = offset % MAX_RECORD / PAGE / pages;
-        assert!(slot.taken[cell / 64] & (1 << (cell % 64)) != 0, "a cell came back twice");
-        slot.taken[cell / 64] &= !(1 << (cell % 64));
+        assert!(slab.taken[cell / 64] & (1 << (cell % 64)) != 0, "a cell came back twice");
+        slab.taken[cell / 64] &= !(1 << (cell % 64));
 
-        let open = &mut self.open[slot.class];
-        if (slot.used + 1) * pages > SLOT_PAGES {
-            slot.open_at = open.len();
+        let open = &mut self.open[slab.class];
+        if (slab.used + 1) * pages > SLAB_PAGES {
+            slab.open_at = open.len();
             open.push(index);
         }
-        slot.used -= 1;
-        if slot.used == 0 {
-            let at = slot.open_at;
+        slab.used -= 1;
+        if slab.used == 0 {
+            let at = slab.open_at;
             open.swap_remove(at);
             if let Some(&moved) = open.get(at) {
-                self.slots[moved].open_at = at;
+                self.slabs[moved].open_at = at;
             }
             self.empty.push(index);
         }
@@ -99,13 +99,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn small_values_share_a_slot() {
+    fn small_values_share_a_slab() {
         let mut slabs = Slabs::new(1);
         assert_eq!(std::iter::from_fn(|| slabs.take(2 * PAGE)).count(), 128);
     }
 
     #[test]
-    fn cells_never_overlap_and_every_slot_comes_back() {
+    fn cells_never_overlap_and_every_slab_comes_back() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut slabs = Slabs::new(5);
         let (mut held, mut taken) = (Vec::<(usize, usize)>::new(), 0);
