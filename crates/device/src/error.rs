@@ -43,7 +43,7 @@ fn status_name(status: u16) -> &'static str {
 
 impl IoError {
     /// Whether the file system or thin volume under the drive is full. The drive itself is sound.
-    pub fn is_no_room(self) -> bool {
+    pub fn is_no_space(self) -> bool {
         matches!(self, Self::Os(number) if NO_ROOM.contains(&number))
     }
 
@@ -58,6 +58,17 @@ impl From<io::Error> for IoError {
     fn from(error: io::Error) -> Self {
         error.raw_os_error().map_or(Self::PastEnd, Self::Os)
     }
+}
+
+/// Why a drive takes no admin commands.
+#[derive(Debug, thiserror::Error)]
+pub enum NoAdmin {
+    #[error("it is a file, not an NVMe drive")]
+    File,
+    #[error("it is not an NVMe drive")]
+    NotNvme,
+    #[error(transparent)]
+    Os(#[from] io::Error),
 }
 
 /// A drive or a backend cannot be opened.

@@ -6,10 +6,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::{DeviceError, DriveName, IoError};
+use crate::{DeviceError, DriveName, IoError, PageCount};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_sys::host::block_queue::QueueLimits;
-use nvmerail_sys::host::nvme::BlockDevice;
+use nvmerail_sys::host::nvme::{BlockDevice, GenericDevice};
 use nvmerail_sys::host::{cpu, in_use, is_in_ram};
 
 /// A killed node's lock lasts until its last I/O has landed, and udev opens devices in passing.
@@ -18,7 +18,7 @@ const RELEASE_WAIT: Duration = Duration::from_secs(3);
 pub struct KernelDrive {
     pub name: DriveName,
     pub file: File,
-    pub pages: u64,
+    pub pages: PageCount,
     /// `None` where no one block queue lies below, as for a file on tmpfs.
     pub limits: Option<QueueLimits>,
     pub has_poll_queues: bool,
@@ -27,15 +27,8 @@ pub struct KernelDrive {
     /// Those of the thread that opened it. Its slow work runs there, and not on a worker's.
     pub cpus: Vec<usize>,
     pub identity: Option<(u64, u64)>,
-    commands: Option<CommandPath>,
-}
-
-/// The character device that takes NVMe commands for a namespace, and the limits on one.
-pub struct CommandPath {
-    pub file: File,
-    pub namespace: u32,
-    pub sector: usize,
-    pub limits: QueueLimits,
+    /// The character device that takes NVMe commands for the namespace.
+    commands: Option<(File, GenericDevice)>,
 }
 
 /// Equal for any two paths to the same drive.
@@ -47,9 +40,8 @@ pub fn identity(path: &Path) -> Option<(u64, u64)> {
 impl KernelDrive {
     /// A block device that has been pulled has no size, so a write to it also finds "no space".
     pub fn diagnose(&self, error: IoError) -> IoError {
-        let has_its_size =
-            || (&self.file).seek(SeekFrom::End(0)).is_ok_and(|end| end / PAGE as u64 >= self.pages);
-        if error.is_no_room() && !has_its_size() { IoError::Gone } else { error }
+        let has_its_size = || (&self.file).seek(SeekFrom::End(0)).is_ok_and(|end| end >= self.pages.bytes());
+        if error.is_no_space() && !has_its_size() { IoError::Gone } else { error }
     }
 
     /// `ours` lists all of the node's drives, which may share a controller with this one.
@@ -65,7 +57,7 @@ impl KernelDrive {
             _ => DeviceError::Open { drive: name.clone(), cause },
         };
         let metadata = path.metadata().map_err(failed)?;
-        let block = metadata.file_type().is_block_device().then(|| BlockDevice::new(metadata.rdev()));
+        let block = BlockDevice::of(&metadata);
         if block.is_none() && !metadata.is_file() {
             return Err(DeviceError::WrongKind(name.clone()));
         }
@@ -98,7 +90,7 @@ impl KernelDrive {
         } else if !direct {
             notes.push("fell back to the page cache: the drives' file system refuses O_DIRECT; use ext4, XFS or block devices".to_owned());
         }
-        let pages = file.seek(SeekFrom::End(0)).map_err(failed)? / PAGE as u64;
+        let pages = PageCount::within(file.seek(SeekFrom::End(0)).map_err(failed)?);
         let limits = match &block {
             Some(block) => block.limits(metadata.rdev()),
             None => BlockDevice::new(metadata.dev()).limits_for_files().filter(|_| direct),
@@ -119,23 +111,18 @@ impl KernelDrive {
     pub fn open_command_path(&mut self, access: Access) -> Result<(), DeviceError> {
         let failed = |cause| DeviceError::Open { drive: self.name.clone(), cause };
         let metadata = self.file.metadata().map_err(failed)?;
-        let block = metadata.file_type().is_block_device().then(|| BlockDevice::new(metadata.rdev()));
         // Commands address the whole namespace, so under a partition's name they would hit its neighbours.
-        let found = block.and_then(|block| block.generic_device(metadata.rdev()));
+        let found = BlockDevice::of(&metadata).and_then(|block| block.generic_device(metadata.rdev()));
         let found = found.ok_or_else(|| DeviceError::NoNamespace(self.name.clone()))?;
         let file = OpenOptions::new().read(true).write(access == Access::Write).open(&found.path);
         let is_it = |file: &File| file.metadata().is_ok_and(|opened| opened.rdev() == found.number);
         let file = file.and_then(|file| is_it(&file).then_some(file).ok_or(io::ErrorKind::NotFound.into()));
-        self.commands = Some(CommandPath {
-            file: file.map_err(|cause| DeviceError::NoCommandPath { path: found.path.clone(), cause })?,
-            namespace: found.namespace,
-            sector: found.sector,
-            limits: found.limits,
-        });
+        let file = file.map_err(|cause| DeviceError::NoCommandPath { path: found.path.clone(), cause })?;
+        self.commands = Some((file, found));
         Ok(())
     }
 
-    pub fn command_path(&self) -> &CommandPath {
+    pub fn command_path(&self) -> &(File, GenericDevice) {
         self.commands.as_ref().expect("the passthru backend opens it with the drive")
     }
 }

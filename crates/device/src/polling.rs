@@ -1,8 +1,10 @@
 //! Choosing between a polled ring and interrupts.
 
-use crate::{Command, DRAIN_LIMIT, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageNo, blocking};
+use crate::{
+    Command, DRAIN_LIMIT, Device, DeviceError, DriveId, Io, IoError, OpenDrive, PageCount, PageNo, blocking,
+};
 use nvmerail_proto::config::Switch;
-use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
+use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_sys::memory::Arena;
 
 /// `open` makes a device that polls, or one that does not.
@@ -16,35 +18,35 @@ pub fn choose<D: Device>(
     if wanted == Switch::Off {
         return open(false, notes);
     }
-    let (unpolled, failure) = match drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
-        Some((_, drive)) => (drive.kernel(), None),
-        None => {
-            let mut own_notes = Vec::new();
-            let mut device = open(true, &mut own_notes)?;
-            match drives
-                .iter()
-                .find_map(|drive| Some((drive, try_a_record(&mut device, drive, arena).err()?)))
-            {
-                Some(((_, drive), error)) => (drive.kernel(), Some(error)),
-                None => {
-                    notes.append(&mut own_notes);
-                    return Ok(device);
-                }
-            }
+    if let Some((_, unpolled)) = drives.iter().find(|(_, drive)| !drive.kernel().has_poll_queues) {
+        let drive = unpolled.name().clone();
+        if wanted == Switch::On {
+            return Err(DeviceError::NoPolling(drive));
         }
-    };
-    let drive = unpolled.name.clone();
-    match failure {
-        Some(cause) if wanted == Switch::On => return Err(DeviceError::PolledRead { drive, cause }),
-        None if wanted == Switch::On => return Err(DeviceError::NoPolling(drive)),
-        Some(cause) => notes.push(format!(
-            "fell back to interrupts: drive {drive} failed a polled read ({cause}); see the kernel's log"
-        )),
-        None if unpolled.file.metadata().is_ok_and(|found| !found.is_file()) => notes.push(format!(
-            "fell back to interrupts: drive {drive} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N"
-        )),
-        None => {}
+        if unpolled.kernel().file.metadata().is_ok_and(|found| !found.is_file()) {
+            notes.push(format!(
+                "fell back to interrupts: drive {drive} has no poll queues; use an NVMe drive directly, and load nvme with poll_queues=N"
+            ));
+        }
+        return open(false, notes);
     }
+    let mut own_notes = Vec::new();
+    let mut device = open(true, &mut own_notes)?;
+    let failure = |drive: &(_, OpenDrive)| {
+        Some((try_a_record(&mut device, drive, arena).err()?, drive.1.name().clone()))
+    };
+    let Some((cause, drive)) = drives.iter().find_map(failure) else {
+        notes.append(&mut own_notes);
+        return Ok(device);
+    };
+    // Its buffers count against the memlock limit.
+    drop(device);
+    if wanted == Switch::On {
+        return Err(DeviceError::PolledRead { drive, cause });
+    }
+    notes.push(format!(
+        "fell back to interrupts: drive {drive} failed a polled read ({cause}); see the kernel's log"
+    ));
     open(false, notes)
 }
 
@@ -54,7 +56,7 @@ pub fn try_a_record(
     (id, drive): &(DriveId, OpenDrive),
     arena: &Arena,
 ) -> Result<(), IoError> {
-    let len = PAGE * narrow::<usize, _>(drive.pages().clamp(1, (MAX_RECORD / PAGE) as u64));
+    let len = drive.pages().clamp(PageCount(1), PageCount::holding(MAX_RECORD)).buffer_len();
     let buf = arena.take(len).ok_or(IoError::Os(libc::ENOBUFS))?;
     let io = Io { drive: *id, tag: 0, command: Command::Read(PageNo(0), buf.slice(0..len)) };
     match blocking::complete(device, io, DRAIN_LIMIT).ok_or(IoError::TimedOut)?.result {

@@ -1,4 +1,4 @@
-//! Making a file system set room aside for a drive file, so that no later write finds it full.
+//! Making a file system set space aside for a drive file, so that no later write finds it full.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatvfs, seek};
 use rustix::io::Errno;
 
-use crate::PageNo;
+use crate::{PageCount, PageNo};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 
 /// A drive that is a regular file. Only [`release`](Self::release) changes a byte of it.
@@ -33,7 +33,7 @@ impl DriveFile<'_> {
         if missing > self.free_bytes()? {
             return Err(Errno::NOSPC.into());
         }
-        match self.allocate(0..self.0.metadata()?.len()) {
+        match self.fallocate(FallocateFlags::empty(), 0..self.0.metadata()?.len()) {
             Err(Errno::OPNOTSUPP | Errno::NOSPC) if missing == 0 => Ok(()),
             outcome => Ok(outcome?),
         }
@@ -42,34 +42,31 @@ impl DriveFile<'_> {
     /// Where the file system cannot reserve, it fills the holes by writing.
     pub fn reserve(&self, pages: Range<PageNo>) -> io::Result<()> {
         let bytes = pages.start.byte_offset()..pages.end.byte_offset();
-        match self.allocate(bytes.clone()) {
+        match self.fallocate(FallocateFlags::empty(), bytes.clone()) {
             Err(Errno::OPNOTSUPP) => self.rewrite_from_first_hole(bytes),
             outcome => Ok(outcome?),
         }
     }
 
-    /// Gives the room of these pages back to the file system. They read as zeros afterwards.
+    /// Gives the space of these pages back to the file system. They read as zeros afterwards.
     pub fn release(&self, ranges: impl IntoIterator<Item = Range<PageNo>>) -> io::Result<()> {
         // After a crash, the journal entries that freed them may be in a volatile cache only.
         self.0.sync_data()?;
         for pages in ranges {
-            let (start, end) = (pages.start.byte_offset(), pages.end.byte_offset());
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            rustix::io::retry_on_intr(|| fallocate(self.0, punch, start, end - start))?;
+            let bytes = pages.start.byte_offset()..pages.end.byte_offset();
+            self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, bytes)?;
         }
         // Some file systems reuse blocks only once their own journal has recorded them as free.
         self.0.sync_all()
     }
 
-    fn allocate(&self, bytes: Range<u64>) -> Result<(), Errno> {
-        rustix::io::retry_on_intr(|| {
-            fallocate(self.0, FallocateFlags::empty(), bytes.start, bytes.end - bytes.start)
-        })
+    fn fallocate(&self, flags: FallocateFlags, bytes: Range<u64>) -> Result<(), Errno> {
+        rustix::io::retry_on_intr(|| fallocate(self.0, flags, bytes.start, bytes.end - bytes.start))
     }
 
     /// It writes back what it reads, and not zeros, so a wrong report of a hole does no harm.
     fn rewrite_from_first_hole(&self, bytes: Range<u64>) -> io::Result<()> {
-        let first = seek(self.0, SeekFrom::Hole(bytes.start))? / PAGE as u64 * PAGE as u64;
+        let first = PageCount::within(seek(self.0, SeekFrom::Hole(bytes.start))?).bytes();
         // Direct I/O needs memory that starts on a page.
         let mut memory = vec![0; CHUNK + PAGE];
         let skip = memory.as_ptr().align_offset(PAGE);

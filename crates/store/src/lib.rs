@@ -11,7 +11,6 @@
 
 mod allocator;
 mod audit;
-mod backlog;
 mod checkpoint;
 mod checkpoint_head;
 mod draft;
@@ -37,7 +36,7 @@ mod shard;
 mod superblock;
 mod value;
 
-pub use allocator::{Extents, NoRoom};
+pub use allocator::{Extents, NoSpace};
 pub use audit::{Area, Verdict};
 pub use checkpoint::CheckpointWriter;
 pub use draft::{Draft, Need};
@@ -49,11 +48,10 @@ pub use index::{INDEX_BYTES_PER_KEY, PRELOADS};
 pub use inspect::inspect;
 pub use journal::Journal;
 pub use layout::{BATCH_PAGES, Layout, Mirrored};
-pub use mount::{Absent, Disks, Journals, Outcomes, Refused, Survey};
+pub use mount::{Absent, Disks, Journals, Outcomes, Refused, ShardScan};
 pub use recency::{Victim, Victims};
 pub use record::{Damage, RecordHeader, payload_start};
-pub use recovery::Recovered;
-pub use recovery::recover;
-pub use shard::{ListRoom, Shard};
+pub use recovery::{Recovered, recover};
+pub use shard::{ListLimits, Shard};
 pub use superblock::Superblock;
 pub use value::{Record, Value};

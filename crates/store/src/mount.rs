@@ -1,12 +1,13 @@
 //! From the drives that a config lists to a shard: who belongs, who is absent, and one epoch for all.
 //!
-//! A drive that is gone, blank or damaged leaves its position vacant. One that belongs elsewhere
+//! A drive that is gone, blank or damaged leaves its position without a drive. One that belongs elsewhere
 //! stops the start, since only a mistake of the operator's puts it there.
 
-use crate::recovery::Recovered;
-use crate::shard::Vacancy;
+use std::collections::BTreeMap;
+
+use crate::shard::MissingDrive;
 use crate::superblock::Member;
-use crate::{Journal, Shard, StoreError, Superblock, Value, recover};
+use crate::{Journal, Recovered, Shard, StoreError, Superblock, recover};
 use nvmerail_device::{Disk, DriveId};
 use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
 use nvmerail_proto::stats::DriveState;
@@ -43,24 +44,26 @@ pub struct Absent {
 }
 
 /// All that the drives hold, read and found to fit together. Nothing has been written.
-pub struct Survey {
+#[derive(Default)]
+pub struct ShardScan {
     names: Vec<String>,
     members: Vec<Member>,
+    positions: BTreeMap<DriveId, usize>,
     pub recovered: Vec<(DriveId, Recovered)>,
     pub absent: Vec<Absent>,
 }
 
-impl Survey {
+impl ShardScan {
     /// `names` has every listed drive, and `absent` those of them that could not be opened.
     pub fn take<D: Disks>(disks: &mut D, names: Vec<String>, absent: Vec<Absent>) -> Result<Self, D::Error> {
         let is_open = |id: &DriveId| absent.iter().all(|gone| gone.drive != *id);
         let open = (0..names.len()).map(DriveId).filter(is_open).map(|id| (id, ())).collect();
-        let mut survey = Self { names, members: Vec::new(), recovered: Vec::new(), absent };
-        let superblocks = survey.sift(disks.on_each(open, |disk, ()| Superblock::read(disk))?, &[])?;
-        survey.check_membership(&superblocks)?;
-        let positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect::<Vec<_>>();
-        survey.recovered = survey.sift(disks.on_each(superblocks, recover)?, &positions)?;
-        Ok(survey)
+        let mut scan = Self { names, absent, ..Self::default() };
+        let superblocks = scan.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?)?;
+        scan.check_membership(&superblocks)?;
+        scan.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
+        scan.recovered = scan.keep_successes(disks.on_each(superblocks, recover)?)?;
+        Ok(scan)
     }
 
     fn refuse(&self, drive: DriveId, error: &StoreError) -> Refused {
@@ -68,25 +71,18 @@ impl Survey {
     }
 
     /// Returns the successes, and notes the other drives as absent.
-    fn sift<T>(
-        &mut self,
-        outcomes: Outcomes<T>,
-        positions: &[(DriveId, usize)],
-    ) -> Result<Vec<(DriveId, T)>, Refused> {
+    fn keep_successes<T>(&mut self, outcomes: Outcomes<T>) -> Result<Vec<(DriveId, T)>, Refused> {
+        use StoreError::{EpochsExhausted, NewerFormat, OutOfMemory};
         let mut good = Vec::new();
         for (drive, outcome) in outcomes {
             match outcome {
                 Ok(found) => good.push((drive, found)),
-                Err(
-                    error @ (StoreError::NewerFormat { .. }
-                    | StoreError::EpochsExhausted
-                    | StoreError::OutOfMemory(_)),
-                ) => {
+                Err(error @ (NewerFormat { .. } | EpochsExhausted | OutOfMemory(_))) => {
                     return Err(self.refuse(drive, &error));
                 }
                 Err(error) => self.absent.push(Absent {
                     drive,
-                    position: positions.iter().find(|(id, _)| *id == drive).map(|(_, position)| *position),
+                    position: self.positions.get(&drive).copied(),
                     state: DriveState::Failed,
                     reason: self.refuse(drive, &error).0,
                 }),
@@ -97,9 +93,10 @@ impl Survey {
     }
 
     fn check_membership(&mut self, found: &[(DriveId, Superblock)]) -> Result<(), Refused> {
-        // The odd one out is the one to name, wherever it stands in the list.
-        let company = |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
-        let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| company(own)) else {
+        // The majority decides which shard this is, so that the error names the foreign drive.
+        let shard_size =
+            |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
+        let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| shard_size(own)) else {
             // With nothing to go by, each listed drive stands for a position that cannot serve.
             self.members = vec![Member { weight: 1, generation: 0 }; self.names.len()];
             return Ok(());
@@ -107,9 +104,9 @@ impl Survey {
         self.members = reference.members.clone();
         for (id, own) in found {
             if own.shard != reference.shard || own.members.len() != self.members.len() {
-                let is_tie = company(own) == company(reference);
+                let is_tie = shard_size(own) == shard_size(reference);
                 let error = if is_tie {
-                    StoreError::Estranged(self.names[first.0].clone())
+                    StoreError::Mismatched(self.names[first.0].clone())
                 } else {
                     StoreError::Foreign
                 };
@@ -139,73 +136,60 @@ impl Survey {
     }
 
     /// One for each position that no drive in `filled` holds.
-    fn vacancies(&self, filled: &[usize]) -> Vec<(usize, Vacancy)> {
+    fn missing_besides(&self, filled: &[usize]) -> Vec<(usize, MissingDrive)> {
         let mut unplaced = self.absent.iter().filter(|gone| gone.position.is_none());
         let claimed = self.absent.len() - unplaced.clone().count();
         let is_guess = self.members.len() - filled.len() - claimed > 1;
-        let vacancy = |position| {
+        let describe = |position| {
             let placed = self.absent.iter().find(|gone| gone.position == Some(position));
             let is_guess = is_guess && placed.is_none();
-            let vacancy = match placed.or_else(|| unplaced.next()) {
-                Some(Absent { drive, state, reason, .. }) => Vacancy {
-                    name: self.names[drive.0].clone(),
-                    state: *state,
-                    reason: reason.clone(),
-                    is_guess,
-                },
-                None => Vacancy {
-                    name: format!("position {position}"),
-                    state: DriveState::Missing,
-                    reason: format!("the drive of position {position} is not in `drives`; list it"),
-                    is_guess,
-                },
+            let (name, state, reason) = match placed.or_else(|| unplaced.next()) {
+                Some(gone) => (self.names[gone.drive.0].clone(), gone.state, gone.reason.clone()),
+                None => {
+                    let reason = format!("the drive of position {position} is not in `drives`; list it");
+                    (format!("position {position}"), DriveState::Missing, reason)
+                }
             };
-            (position, vacancy)
+            (position, MissingDrive { name, state, reason, is_guess })
         };
-        (0..self.members.len()).filter(|position| !filled.contains(position)).map(vacancy).collect()
+        (0..self.members.len()).filter(|position| !filled.contains(position)).map(describe).collect()
     }
 
     /// The positions that have no recovered drive.
-    pub fn vacant(&self) -> Vec<(usize, Vacancy)> {
-        self.vacancies(&self.recovered.iter().map(|(_, found)| found.superblock.position).collect::<Vec<_>>())
+    pub fn missing(&self) -> Vec<(usize, MissingDrive)> {
+        let filled: Vec<_> = self.recovered.iter().map(|(_, found)| found.superblock.position).collect();
+        self.missing_besides(&filled)
     }
 
     /// What the shard served when it last ran, if it ever has and a drive can tell.
     pub fn recorded(&self) -> Option<&RecordedSlots> {
         let superblocks = self.recovered.iter().map(|(_, found)| &found.superblock);
-        superblocks
-            .max_by_key(|own| own.epoch)
-            .map(|own| &own.recorded_slots)
-            .filter(|recorded_slots| !recorded_slots.slots.is_empty())
+        let newest = superblocks.max_by_key(|own| own.epoch)?;
+        Some(&newest.recorded_slots).filter(|recorded| !recorded.slots.is_empty())
     }
 
     /// How many keys lie outside `slots`, and one of them.
     pub fn keys_outside(&self, slots: &SlotSet) -> Option<(u64, Vec<u8>)> {
         let mut outside: Option<(u64, Vec<u8>)> = None;
         // A drive takes keys only in the slots that it has recorded.
-        for (_, found) in
-            self.recovered.iter().filter(|(_, found)| found.superblock.recorded_slots.slots != *slots)
-        {
-            for partition in 0..found.index.partition_count() {
-                found.index.scan(partition, |values| {
-                    for key in values.map(Value::key).filter(|key| !slots.contains(Slot::of(key))) {
-                        outside.get_or_insert_with(|| (0, key.to_vec())).0 += 1;
-                    }
-                });
-            }
+        let all = self.recovered.iter().map(|(_, found)| found);
+        for found in all.filter(|found| found.superblock.recorded_slots.slots != *slots) {
+            found.index.for_each(|value| {
+                if !slots.contains(Slot::of(value.key())) {
+                    outside.get_or_insert_with(|| (0, value.key().to_vec())).0 += 1;
+                }
+            });
         }
         outside
     }
 
-    /// Repairs the drives, records `recorded_slots` on them and opens them for writing. None may be left.
+    /// Repairs the drives, records the hash slots on them and opens them for writing. All of them may fail.
     pub fn mount<D: Disks>(
         mut self,
         disks: &mut D,
         recorded_slots: &RecordedSlots,
     ) -> Result<(Shard, Journals), D::Error> {
         let recovered = std::mem::take(&mut self.recovered);
-        let positions: Vec<_> =
-            recovered.iter().map(|(id, found)| (*id, found.superblock.position)).collect();
         // One epoch for the shard, so that a drive which joins later cannot reuse a version.
         let epoch = recovered.iter().map(|(_, found)| found.epoch).max().unwrap_or(0).saturating_add(1);
         let named =
@@ -222,10 +206,10 @@ impl Survey {
             found.superblock.recorded_slots.clone_from(recorded_slots);
             found.mount(disk, name, epoch)
         })?;
-        let mounted = self.sift(outcomes, &positions)?;
+        let mounted = self.keep_successes(outcomes)?;
         let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
         let (drives, journals) =
             mounted.into_iter().map(|(id, (drive, journal))| ((id, drive), (id, journal))).unzip();
-        Ok((Shard::new(&self.members, drives, self.vacancies(&filled)), journals))
+        Ok((Shard::new(&self.members, drives, self.missing_besides(&filled)), journals))
     }
 }

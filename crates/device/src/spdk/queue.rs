@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use super::controller::{Environment, SpdkDrive, check_memlock};
 use super::shim::{Api, DEALLOCATE, FLUSH, READ, RawCompletion, RawQueue, WRITE};
 use crate::{Command, DRIVE_DEPTH, DeviceError, IoError, PageNo};
-use nvmerail_proto::config::Pages;
 use nvmerail_proto::limits::narrow;
 use nvmerail_sys::host::cpu;
 use nvmerail_sys::memory::Region;
@@ -23,7 +22,7 @@ pub struct Mapped {
 
 impl Mapped {
     pub fn new(Environment { api, has_pci }: Environment, region: &Arc<Region>) -> Result<Self, DeviceError> {
-        if has_pci && !matches!(region.pages(), Pages::Huge1G | Pages::Huge2M) {
+        if has_pci && !region.is_hugetlb() {
             return Err(DeviceError::SpdkPages);
         }
         // SAFETY: the range is the region's, which `Self` keeps mapped until it has unregistered.
@@ -65,10 +64,10 @@ impl QueuePair {
         let raw = NonNull::new(raw).ok_or_else(|| DeviceError::SpdkQueue(drive.name.clone()))?;
         let (pair, deadline) = (Self { raw, drive: Arc::clone(drive) }, Instant::now() + controller.timeout);
         loop {
-            let turn = controller.admin_turn.lock();
+            let guard = controller.admin_lock.lock();
             // SAFETY: the queue is open and ours.
             let outcome = -unsafe { (controller.api.connect_queue)(raw.as_ptr()) };
-            drop(turn);
+            drop(guard);
             match outcome {
                 0 => return Ok(pair),
                 libc::EAGAIN if Instant::now() < deadline && !controller.is_lost() => {
@@ -91,26 +90,25 @@ impl QueuePair {
         self.drive.can_deallocate
     }
 
-    /// Queues a command, whose completion will name `slot`.
+    /// Queues a command, whose completion will name `command_id`.
     ///
     /// # Safety
-    /// No other command in flight has `slot`, which is below the depth. The buffer is [`Mapped`], and
+    /// No other command in flight has `command_id`, which is below the depth. The buffer is [`Mapped`], and
     /// stays so, untouched, until the command has completed or [`retire`](Self::retire) has returned `true`.
     #[inline]
-    pub unsafe fn submit(&mut self, slot: usize, command: &Command) -> Result<(), IoError> {
+    pub unsafe fn submit(&mut self, command_id: usize, command: &Command) -> Result<(), IoError> {
         let (opcode, buffer, at, len) = match command {
             Command::Read(at, slice) => (READ, slice.address(), *at, slice.size() as u64),
             Command::Write(at, slice) => (WRITE, slice.address(), *at, slice.size() as u64),
             Command::Flush => (FLUSH, ptr::null_mut(), PageNo(0), 0),
-            Command::Deallocate(at, pages) => {
-                (DEALLOCATE, ptr::null_mut(), *at, PageNo(*pages).byte_offset())
-            }
+            Command::Deallocate(at, pages) => (DEALLOCATE, ptr::null_mut(), *at, pages.bytes()),
         };
         let (api, sector_bytes) = (self.drive.controller.api, self.drive.sector_bytes as u64);
         let (sector, sectors) = (at.byte_offset() / sector_bytes, narrow(len / sector_bytes));
-        // SAFETY: the queue is open and ours, and the caller answers for the slot and the buffer.
-        match unsafe { (api.submit)(self.raw.as_ptr(), narrow(slot), opcode, buffer.cast(), sector, sectors) }
-        {
+        // SAFETY: the queue is open and ours, and the caller answers for the command id and the buffer.
+        match unsafe {
+            (api.submit)(self.raw.as_ptr(), narrow(command_id), opcode, buffer.cast(), sector, sectors)
+        } {
             0 => Ok(()),
             code => Err(IoError::Os(-code)),
         }
@@ -118,7 +116,7 @@ impl QueuePair {
 
     /// Rings the doorbell and collects what has completed. `None` if the queue pair has failed.
     pub fn poll<'a>(&mut self, scratch: &'a mut [RawCompletion; DRIVE_DEPTH]) -> Option<&'a [RawCompletion]> {
-        // SAFETY: the queue is open and ours, and `scratch` has room for its whole depth.
+        // SAFETY: the queue is open and ours, and `scratch` is as long as its depth.
         let count = unsafe { (self.drive.controller.api.poll)(self.raw.as_ptr(), scratch.as_mut_ptr()) };
         Some(&scratch[..usize::try_from(count).ok()?])
     }

@@ -37,17 +37,8 @@ impl QueueLimits {
         })
     }
 
-    /// Only the file system knows where on the disk a file lies.
-    pub(super) fn of_file_on(disk: &Path) -> Option<Self> {
-        Self::by_size(disk, "max_sectors_kb")
-    }
-
-    /// For NVMe commands, which only the hardware limits.
-    pub(super) fn of_commands(disk: &Path) -> Option<Self> {
-        Self::by_size(disk, "max_hw_sectors_kb")
-    }
-
-    fn by_size(disk: &Path, kib: &str) -> Option<Self> {
+    /// With no boundaries. `kib` names the attribute that limits one transfer.
+    pub(super) fn by_size(disk: &Path, kib: &str) -> Option<Self> {
         let limit = |name: &str| number(&disk.join("queue").join(name)).map(narrow::<usize, _>);
         Some(Self {
             max_bytes: limit(kib)? << 10,
@@ -127,7 +118,7 @@ mod tests {
         let striped = QueueLimits { boundary: 512 << 10, ..limits(4 << 20, 256) };
         assert_eq!(cut(striped, 4096), [1016, 1024, 16]);
         assert_eq!(cut(QueueLimits { start: 63 * SECTOR, ..striped }, 0), [961, 1024, 71]);
-        // The second piece starts within a page, and so has less room in its segments.
+        // The second piece starts within a page, and so has less space in its segments.
         let narrow = QueueLimits { start: 1023 * SECTOR, max_segments: 127, ..striped };
         assert_eq!(cut(narrow, 0), [1, 1015, 9, 1015, 9, 7]);
     }
