@@ -30,7 +30,7 @@ impl AdminThread {
 
     /// In the order of the config.
     pub fn add_shard(&mut self, shared: Arc<ShardState>, drives: Arc<Drives>) {
-        let newest = shared.shard.holders().next().map(|(_, drive)| drive.superblock.clone());
+        let newest = shared.shard.drives().next().map(|(_, drive)| drive.superblock.clone());
         let control = Arc::clone(&self.control);
         let replacer =
             newest.map(|newest| DriveReplacer { shared: Arc::clone(&shared), drives, control, newest });

@@ -32,7 +32,7 @@ pub(super) struct Budget {
     source: String,
 }
 
-/// A drive's position, or one that is vacant.
+/// A drive's position, or one that is missing.
 #[derive(Clone, Copy)]
 struct Position {
     weight: u64,
@@ -46,14 +46,14 @@ impl Budget {
             shards.iter().flat_map(|shared| (0..shared.shard.positions()).map(|at| (&shared.shard, at)));
         let positions = Vec::from_iter(places.clone().map(|(shard, at)| Position {
             weight: shard.weight(at),
-            used: shard.holder(at).map_or(0, |id| shard.drive(id).memory()),
+            used: shard.drive_at(at).map_or(0, |id| shard.drive(id).memory()),
         }));
         let quotas = shards.iter().flat_map(|shared| shared.quotas());
         let (workers, used) =
             (shards.iter().map(|shared| shared.quotas().count() as u64).sum::<u64>(), used_by(&positions));
         let tables = shards
             .iter()
-            .flat_map(|shared| shared.shard.holders())
+            .flat_map(|shared| shared.shard.drives())
             .map(|(_, drive)| drive.index.base_memory());
         let fixed = arenas + PROGRAM + workers * EACH_WORKER + tables.sum::<u64>();
 

@@ -8,7 +8,7 @@ use super::mount::{Opened, Parallel, in_parallel};
 use crate::config::Config;
 use crate::lifecycle::mount;
 use nvmerail_device::Access;
-use nvmerail_store::{Disks, Survey, inspect};
+use nvmerail_store::{Disks, ShardScan, inspect};
 
 /// One drive after [`check`].
 #[derive(Clone, Debug, Default)]
@@ -38,18 +38,18 @@ pub struct Checker(Vec<ShardChecker>);
 
 struct ShardChecker {
     opened: Opened,
-    survey: Survey,
+    scan: ShardScan,
 }
 
 impl Checker {
     pub fn open(config: &Config) -> Result<Self, NodeError> {
         config.validate()?;
         let opened = mount::open(config, Access::Read, &mut Vec::new())?;
-        Ok(Self(in_parallel(opened, |opened| Ok(ShardChecker { survey: opened.survey()?, opened }))?))
+        Ok(Self(in_parallel(opened, |opened| Ok(ShardChecker { scan: opened.scan()?, opened }))?))
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.0.iter().flat_map(|shard| &shard.survey.recovered).map(|(_, found)| found.used_bytes()).sum()
+        self.0.iter().flat_map(|shard| &shard.scan.recovered).map(|(_, found)| found.used_bytes()).sum()
     }
 
     /// `done` counts up to [`total_bytes`](Self::total_bytes).
@@ -63,11 +63,11 @@ impl ShardChecker {
         let Opened { drives, names, .. } = &self.opened;
         let mut all: Vec<_> =
             names.iter().map(|name| Checked { name: name.clone(), ..Checked::default() }).collect();
-        let inputs = self.survey.recovered.iter().map(|(id, found)| (*id, found)).collect();
+        let inputs = self.scan.recovered.iter().map(|(id, found)| (*id, found)).collect();
         let outcomes = Parallel(drives).on_each(inputs, |disk, found| {
             inspect(disk, found, |bytes| _ = done.fetch_add(bytes as u64, Ordering::Relaxed))
         })?;
-        for ((id, outcome), (_, found)) in outcomes.into_iter().zip(&self.survey.recovered) {
+        for ((id, outcome), (_, found)) in outcomes.into_iter().zip(&self.scan.recovered) {
             let drive = &mut all[id.0];
             (drive.keys, drive.repairable_pages) = (found.usage.keys, found.pages_to_repair() as u64);
             match outcome {
@@ -78,8 +78,8 @@ impl ShardChecker {
                 Err(error) => drive.error = Some(format!("drive {} {error}", drive.name)),
             }
         }
-        self.survey.absent.iter().for_each(|gone| all[gone.drive.0].error = Some(gone.reason.clone()));
-        let unlisted = self.survey.vacant().into_iter().filter(|(_, vacancy)| !names.contains(&vacancy.name));
+        self.scan.absent.iter().for_each(|gone| all[gone.drive.0].error = Some(gone.reason.clone()));
+        let unlisted = self.scan.missing().into_iter().filter(|(_, vacancy)| !names.contains(&vacancy.name));
         all.extend(unlisted.map(|(_, gone)| Checked {
             name: gone.name,
             error: Some(gone.reason),

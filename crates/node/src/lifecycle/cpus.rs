@@ -238,10 +238,10 @@ impl Pool {
     }
 
     fn warn_of_crowding(&self, notes: &mut Vec<String>) {
-        let ids = |is_crowded: &dyn Fn(Cpu, usize) -> bool| -> Vec<usize> {
+        let ids = |has_space_waiters: &dyn Fn(Cpu, usize) -> bool| -> Vec<usize> {
             self.cpus
                 .iter()
-                .filter(|(cpu, workers)| is_crowded(*cpu, *workers))
+                .filter(|(cpu, workers)| has_space_waiters(*cpu, *workers))
                 .map(|(cpu, _)| cpu.id)
                 .collect()
         };

@@ -77,7 +77,7 @@ pub(super) enum Cause {
     #[error("{0:?} exists already, so nothing was written; choose another folder, or remove it")]
     Exists(PathBuf),
     #[error("the drives need {}, but {directory:?} has {} free; make fewer or smaller drives, or use another folder", Size(*needed), Size(*free))]
-    NoRoom { directory: PathBuf, needed: u64, free: u64 },
+    NoSpace { directory: PathBuf, needed: u64, free: u64 },
     #[error(
         "nothing was formatted: the {} of metadata of drive {drive} cannot be reserved {}",
         Size(*needed), explain(cause, &[(NO_ROOM, "free some room on its file system, make the file smaller, or lower `max_keys`")])

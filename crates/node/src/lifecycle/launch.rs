@@ -177,21 +177,21 @@ impl Launch<'_> {
             let is_near = |&id: &usize| topology.cpu(id).numa_node == home.cpus[0].numa_node;
             allowed.iter().copied().filter(is_near).collect()
         };
-        let surveys = mount::survey_all(&opened, homes.iter().map(near))?;
-        membership::check_slots(config, assignments, &surveys)?;
-        let recovered = opened.iter().zip(&surveys).flat_map(|(opened, survey)| {
-            reserve::opened_with(&opened.drives, survey.recovered.iter().map(|(id, found)| (*id, found)))
+        let scans = mount::scan_all(&opened, homes.iter().map(near))?;
+        membership::check_slots(config, assignments, &scans)?;
+        let recovered = opened.iter().zip(&scans).flat_map(|(opened, scan)| {
+            reserve::opened_with(&opened.drives, scan.recovered.iter().map(|(id, found)| (*id, found)))
         });
         self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 
         let mut mounted_shards = Vec::new();
-        for (((opened, survey), home), assignment) in
-            opened.into_iter().zip(surveys).zip(homes).zip(assignments)
+        for (((opened, scan), home), assignment) in
+            opened.into_iter().zip(scans).zip(homes).zip(assignments)
         {
             let drives = Arc::new(opened.drives);
-            let (store, journals) = survey.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;
+            let (store, journals) = scan.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;
             threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
-            drives.retain(|id| store.holders().any(|(holder, _)| holder == id));
+            drives.retain(|id| store.drives().any(|(own, _)| own == id));
             mounted_shards.push(MountedShard {
                 home,
                 pollers: pollers.next().unwrap_or_default(),

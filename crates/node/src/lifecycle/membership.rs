@@ -5,7 +5,7 @@ use crate::config::Config;
 use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::text::{Escaped, count};
-use nvmerail_store::Survey;
+use nvmerail_store::ShardScan;
 
 const KEYS_STAY: &str =
     "keys never move, so go back to the earlier map and shards, and copy the values to a new cluster";
@@ -14,7 +14,7 @@ const KEYS_STAY: &str =
 pub(super) fn check_slots(
     config: &Config,
     assignments: &[ShardAssignment],
-    surveys: &[Survey],
+    scans: &[ShardScan],
 ) -> Result<(), Cause> {
     let (source, hint) = match config.cluster.map {
         Some(_) => ("the cluster map", ""),
@@ -24,10 +24,10 @@ pub(super) fn check_slots(
         ),
     };
     let refuse = |what: String| Err(Cause::Membership(format!("{source} {what}{hint}")));
-    if let Some(loss) = assignments.iter().zip(surveys).find_map(|(own, survey)| stranded_keys(own, survey)) {
+    if let Some(loss) = assignments.iter().zip(scans).find_map(|(own, scan)| stranded_keys(own, scan)) {
         return refuse(loss);
     }
-    match doubt(assignments, surveys).filter(|_| !config.cluster.accept_new_slots) {
+    match doubt(assignments, scans).filter(|_| !config.cluster.accept_new_slots) {
         Some(doubt) => refuse(format!(
             "{doubt}. If no keys are at stake, or they are lost, start once with `nvmerail serve \
              --accept-new-slots`"
@@ -37,10 +37,10 @@ pub(super) fn check_slots(
 }
 
 /// Describes the keys that the shard's own drives show would become unreachable.
-fn stranded_keys(assignment: &ShardAssignment, survey: &Survey) -> Option<String> {
+fn stranded_keys(assignment: &ShardAssignment, scan: &ShardScan) -> Option<String> {
     let (number, slots) = (assignment.number, assignment.slots());
-    let before = &survey.recorded()?.slots;
-    if let Some((keys, example)) = survey.keys_outside(slots) {
+    let before = &scan.recorded()?.slots;
+    if let Some((keys, example)) = scan.keys_outside(slots) {
         let (keys, key, slot) = (count(keys, "key"), Escaped(&example), Slot::of(&example));
         return Some(format!(
             "would strand {keys} of shard {number}, such as \"{key}\" in slot {slot}: the shard's drives \
@@ -48,7 +48,7 @@ fn stranded_keys(assignment: &ShardAssignment, survey: &Survey) -> Option<String
         ));
     }
     let lost = before.without(slots);
-    survey.vacant().first().filter(|_| !lost.is_empty()).map(|(_, vacancy)| {
+    scan.missing().first().filter(|_| !lost.is_empty()).map(|(_, vacancy)| {
         format!(
             "takes slots {lost} from shard {number}, which could strand keys that cannot be seen now: {}. \
              Bring the drive back or replace it, under the earlier map",
@@ -58,10 +58,10 @@ fn stranded_keys(assignment: &ShardAssignment, survey: &Survey) -> Option<String
 }
 
 /// What could strand keys that lie elsewhere, so that only the operator can vouch for it.
-fn doubt(assignments: &[ShardAssignment], surveys: &[Survey]) -> Option<String> {
-    let (shards, division) = (|| assignments.iter().zip(surveys), assignments[0].division());
+fn doubt(assignments: &[ShardAssignment], scans: &[ShardScan]) -> Option<String> {
+    let (shards, division) = (|| assignments.iter().zip(scans), assignments[0].division());
     let recorded: Vec<_> =
-        shards().filter_map(|(assignment, survey)| Some((assignment, survey.recorded()?))).collect();
+        shards().filter_map(|(assignment, scan)| Some((assignment, scan.recorded()?))).collect();
     let stay = "keys never move, so go back to the earlier map and shards";
     if let Some((assignment, old)) =
         recorded.iter().find(|(assignment, old)| old.slots != *assignment.slots())
@@ -76,14 +76,14 @@ fn doubt(assignments: &[ShardAssignment], surveys: &[Survey]) -> Option<String> 
     }
     let is_changed = recorded.iter().any(|(_, old)| old.division != division);
     // With no drive at all the node does not start, and for a better reason.
-    let has_drive = surveys.iter().any(|survey| !survey.recovered.is_empty());
-    let unseen = shards().find(|(_, survey)| survey.recovered.is_empty());
+    let has_drive = scans.iter().any(|scan| !scan.recovered.is_empty());
+    let unseen = shards().find(|(_, scan)| scan.recovered.is_empty());
     match unseen.filter(|_| has_drive && (is_changed || recorded.is_empty())) {
-        Some((assignment, survey)) => Some(format!(
+        Some((assignment, scan)) => Some(format!(
             "is new to this node's drives, and could strand keys of shard {} that cannot be seen now; bring \
              its drives back first ({})",
             assignment.number,
-            survey.vacant().first().map_or("", |(_, vacancy)| &vacancy.reason)
+            scan.missing().first().map_or("", |(_, vacancy)| &vacancy.reason)
         )),
         None => is_changed
             .then(|| format!("adds, drops or changes a shard of this node, which could strand keys; {stay}")),

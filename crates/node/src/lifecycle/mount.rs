@@ -4,7 +4,7 @@ use super::error::Cause;
 use crate::config::Config;
 use nvmerail_device::{Absences, Access, Disk, DriveId, DriveName, Drives};
 use nvmerail_proto::stats::DriveState;
-use nvmerail_store::{Absent, Disks, Outcomes, StoreError, Survey};
+use nvmerail_store::{Absent, Disks, Outcomes, StoreError, ShardScan};
 use nvmerail_sys::host::cpu;
 
 pub(super) struct Parallel<'a>(pub &'a Drives);
@@ -41,25 +41,25 @@ pub(super) fn open(config: &Config, access: Access, notes: &mut Vec<String>) -> 
 
 impl Opened {
     /// Reads the metadata. It writes nothing.
-    pub fn survey(&self) -> Result<Survey, Cause> {
+    pub fn scan(&self) -> Result<ShardScan, Cause> {
         let absent = self.absences.iter().map(|(drive, error)| Absent {
             drive: *drive,
             position: None,
             state: DriveState::Missing,
             reason: error.to_string(),
         });
-        Survey::take(&mut Parallel(&self.drives), self.names.clone(), absent.collect())
+        ShardScan::take(&mut Parallel(&self.drives), self.names.clone(), absent.collect())
     }
 }
 
 /// Surveys all shards at once, each on its own set of CPUs.
-pub(super) fn survey_all(
+pub(super) fn scan_all(
     shards: &[Opened],
     cpus: impl Iterator<Item = Vec<usize>>,
-) -> Result<Vec<Survey>, Cause> {
+) -> Result<Vec<ShardScan>, Cause> {
     in_parallel(shards.iter().zip(cpus), |(shard, cpus)| {
         cpu::pin(&cpus).map_err(Cause::Affinity)?;
-        shard.survey()
+        shard.scan()
     })
 }
 

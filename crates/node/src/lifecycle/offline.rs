@@ -13,9 +13,9 @@ use nvmerail_proto::wire::Replacement;
 /// It runs the node for that long, with no listeners.
 pub fn replace_offline(config: &Config, order: &Replacement) -> Result<usize, NodeError> {
     let (shard, new) = listed_as(config, order)?;
-    if let Ok(survey) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].survey())
+    if let Ok(scan) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].scan())
         && let Some((_, found)) =
-            survey.recovered.iter().find(|(id, _)| config.shards[shard].drives[id.0] == *new)
+            scan.recovered.iter().find(|(id, _)| config.shards[shard].drives[id.0] == *new)
     {
         let (position, keys) = (found.superblock.position, count(found.usage.keys, "key"));
         let problem = format!(

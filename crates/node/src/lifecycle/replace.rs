@@ -78,7 +78,7 @@ impl DriveReplacer {
             self.shared.shard.drive(id).fail("its file was deleted or replaced".to_owned());
         }
         let serving =
-            |id| self.shared.shard.holders().any(|(holder, drive)| holder == id && !drive.has_failed());
+            |id| self.shared.shard.drives().any(|(own, drive)| own == id && !drive.has_failed());
         self.drives.retain(serving);
     }
 
@@ -91,7 +91,7 @@ impl DriveReplacer {
     ) -> Result<usize, Cause> {
         let shard = &config.shards[place];
         let serves = |(_, drive): (_, &Drive)| !drive.has_failed() && drive.name == name.to_string();
-        if self.shared.shard.holders().any(serves) {
+        if self.shared.shard.drives().any(serves) {
             return Err(Cause::Replace(format!(
                 "drive {name} is serving, so there is nothing to replace; name the new drive"
             )));
@@ -168,7 +168,7 @@ impl DriveReplacer {
     fn choose_position(&self, name: &str, asked: Option<usize>) -> Result<usize, Cause> {
         let shard = &self.shared.shard;
         let failed: Vec<_> = shard.status().into_iter().filter(|drive| drive.error.is_some()).collect();
-        let is_certain = |position| !shard.holder(position).is_err_and(|vacancy| vacancy.is_guess);
+        let is_certain = |position| !shard.drive_at(position).is_err_and(|vacancy| vacancy.is_guess);
         let chosen = match (asked, &failed[..]) {
             (Some(position), _) => failed.iter().find(|drive| drive.position == position),
             (None, [only]) => Some(only),
@@ -190,7 +190,7 @@ impl DriveReplacer {
     /// A drive that fails meanwhile learns it from the others when it is next mounted.
     fn record_generation(&self) -> Result<(), Cause> {
         let asked: Vec<_> =
-            self.shared.shard.holders().map(|(id, _)| self.shared.amend(id, &self.newest)).collect();
+            self.shared.shard.drives().map(|(id, _)| self.shared.amend(id, &self.newest)).collect();
         asked.iter().try_for_each(|answer| self.wait(answer).map(drop))
     }
 

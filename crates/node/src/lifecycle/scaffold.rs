@@ -217,7 +217,7 @@ impl Scaffold {
         let needed = self.drive_size.saturating_mul(drives.len() as u64);
         let free = free_space(directory).map_err(|cause| failed(directory, cause))?;
         if needed > free {
-            return Err(Cause::NoRoom { directory: directory.to_owned(), needed, free }.into());
+            return Err(Cause::NoSpace { directory: directory.to_owned(), needed, free }.into());
         }
 
         let mut create = |path: &Path, make: &dyn Fn(&Path) -> io::Result<()>| {

@@ -11,7 +11,7 @@ use nvmerail_device::DriveId;
 use nvmerail_proto::limits::{CHUNK, MAX_RECORD};
 use nvmerail_proto::stats::DriveStatus;
 use nvmerail_proto::wire::WorkerId;
-use nvmerail_store::{Need, NoRoom};
+use nvmerail_store::{Need, NoSpace};
 
 const VALUES: u8 = 16;
 const STEP: Duration = Duration::from_millis(1);
@@ -63,7 +63,7 @@ fn step_until_space_is_withheld(machine: &mut Machine<'_>) {
         machine.step();
         let more_than_fits = CHUNK * usize::from(VALUES);
         machine.shared().shard.drive(DriveId(0)).space().allocate(Need::whole(more_than_fits, 1))
-            == Err(NoRoom::Withheld)
+            == Err(NoSpace::Withheld)
     });
     assert!(has_begun, "no deallocation began");
 }
@@ -99,7 +99,7 @@ fn on_a_full_drive_the_room_of_a_deleted_value_takes_the_next_one_at_any_rate() 
             put(&mut machine, &mut client, key);
         }
         let waits: u64 =
-            (0..2).map(|worker| machine.shared().counters(worker).deallocation_waits.get()).sum();
+            (0..2).map(|worker| machine.shared().counters(WorkerId(worker)).deallocation_waits.get()).sum();
         assert!(rate == 1 || waits > 0, "no PUT met a deallocation");
     }
 }

@@ -16,7 +16,7 @@ use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_proto::stats::DriveState;
 use nvmerail_store as store;
-use nvmerail_store::{Absent, Disks, Survey, plan_shard};
+use nvmerail_store::{Absent, Disks, ShardScan, plan_shard};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::{Arena, Buf, Region};
 
@@ -116,8 +116,8 @@ impl<'a> Machine<'a> {
         let mut disks = SimulatedDisks { media: Rc::clone(&self.media), fuse };
         let assignment = ShardAssignment::alone();
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
-        let mounted = Survey::take(&mut disks, names, absent)
-            .and_then(|survey| survey.mount(&mut disks, &assignment.recorded_slots()));
+        let mounted = ShardScan::take(&mut disks, names, absent)
+            .and_then(|scan| scan.mount(&mut disks, &assignment.recorded_slots()));
         let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
         let (shard, mut journals) = match mounted {
             _ if disks.fuse == 0 => return false,
@@ -194,7 +194,7 @@ impl<'a> Machine<'a> {
         if self.hardware.arenas.iter().any(Arena::has_spilled) {
             self.record.count("crashes while buffers were spilled");
         }
-        if shared.shard.holders().any(|(_, drive)| drive.is_crowded()) {
+        if shared.shard.drives().any(|(_, drive)| drive.has_space_waiters()) {
             self.record.count("crashes while writes waited for evictions");
         }
     }

@@ -9,7 +9,7 @@ use super::progress::{Caller, Progress, RequestIndex};
 use nvmerail_proto::checksum::crc32c;
 use nvmerail_proto::limits::{BLOCK, CHUNK};
 use nvmerail_proto::wire::{Failure, Op, Piece, Replacement, Reply, Request, Status};
-use nvmerail_store::ListRoom;
+use nvmerail_store::ListLimits;
 use nvmerail_sys::memory::Buf;
 
 pub enum Admin {
@@ -90,7 +90,7 @@ impl Payload {
         let mut next_cursor = None;
         let bytes = match self {
             Self::List { prefix, cursor, keys } => {
-                let (room, mut page) = (ListRoom { keys: *keys, bytes: buf.len() }, Vec::new());
+                let (room, mut page) = (ListLimits { keys: *keys, bytes: buf.len() }, Vec::new());
                 next_cursor = Some(cx.shared.shard.list(prefix, *cursor, room, &mut page)?);
                 page
             }

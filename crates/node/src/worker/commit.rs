@@ -106,7 +106,7 @@ impl Committer {
         {
             return false;
         }
-        let Failure { status, text } = cx.drive(self.drive).no_room_below();
+        let Failure { status, text } = cx.drive(self.drive).no_space_below();
         for validated in &mut self.batch {
             // It stays in the batch, and so happens before any later write or not at all.
             let status = if validated.is_accepted() { Status::OutcomeUnknown } else { status };
@@ -145,7 +145,7 @@ impl Committer {
         }
         let shared = Arc::clone(&cx.shared);
         let drive = shared.shard.drive(self.drive);
-        let (capacity, mut usage) = (journal.room(drive), drive.usage());
+        let (capacity, mut usage) = (journal.free_bytes(drive), drive.usage());
         let memory =
             shared.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
         while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= capacity

@@ -37,7 +37,7 @@ pub struct Context {
 
 impl Context {
     pub fn new(parts: Parts) -> Self {
-        let queues = Queues::new(parts.device, parts.shared.shard.holders().map(|(id, _)| id));
+        let queues = Queues::new(parts.device, parts.shared.shard.drives().map(|(id, _)| id));
         Self {
             worker: parts.worker,
             memory: ArenaScheduler::new(parts.arena, Arc::clone(parts.shared.quota(parts.worker))),

@@ -56,7 +56,7 @@ impl Deallocator {
         let most = self.limiter.left().clamp(LEAST_CHARGE, MOST_BYTES).div_ceil(PAGE) as u64;
         // Where PUTs wait for room, what is freed is written again at once.
         let range =
-            (self.limiter.left() > 0 && !drive.is_crowded()).then(|| drive.space().begin_deallocation(most));
+            (self.limiter.left() > 0 && !drive.has_space_waiters()).then(|| drive.space().begin_deallocation(most));
         if let Some(Some(range)) = range {
             self.limiter.spend(LEAST_CHARGE.max(range.pages * PAGE));
             cx.submit(self.drive, Tag::Deallocate, Command::Deallocate(range.start, range.pages as u64));

@@ -134,9 +134,9 @@ impl DriveOwner {
 
     pub fn on_io(&mut self, Done { tag, buf, result, .. }: Done, cx: &mut Context) {
         let drive = cx.drive(self.drive);
-        let lacks_space = tag != Tag::Flush && result.is_err_and(IoError::is_no_room);
+        let lacks_space = tag != Tag::Flush && result.is_err_and(IoError::is_no_space);
         if lacks_space && !self.lacks_space() {
-            tracing::warn!(drive = drive.name, "{}", drive.no_room_below().text);
+            tracing::warn!(drive = drive.name, "{}", drive.no_space_below().text);
         }
         let may_fail = lacks_space
             || matches!(tag, Tag::Scrub | Tag::Deallocate)

@@ -138,7 +138,7 @@ impl Evictor {
         }
         let (has_answered, before) = (self.answer_claims(cx) | self.answer_waiters(cx), commits.len());
         let drive = cx.drive(self.drive);
-        drive.set_crowded(self.has_waiters());
+        drive.set_space_waiters(self.has_waiters());
         let goal = self.freeing + self.shortfall(drive);
         while self.freeing < goal
             && commits.len() < before + EVICTIONS_IN_A_STEP
@@ -260,7 +260,7 @@ impl Evictor {
 
     /// Answers everyone once the drive has failed.
     pub fn abandon(&mut self, why: &str, cx: &mut Context) {
-        cx.drive(self.drive).set_crowded(false);
+        cx.drive(self.drive).set_space_waiters(false);
         let claimants = self.claims.drain(..).map(|(requester, _)| requester);
         for requester in self.waiters.drain(..).map(|waiter| waiter.requester).chain(claimants) {
             cx.grant(requester, Err(Status::Unavailable.because(why)));

@@ -332,15 +332,15 @@ impl Worker {
         self.cx.shared.note_tick(self.cx.worker, now);
         self.close_failed_drives();
         self.owners.tick(now, &self.cx);
-        let is_crowded = self.cx.shared.shard.holders().any(|(_, drive)| drive.is_crowded());
-        let is_contended = is_crowded || self.cx.memory.is_contended() || self.cx.memory.quota.is_short();
+        let has_space_waiters = self.cx.shared.shard.drives().any(|(_, drive)| drive.has_space_waiters());
+        let is_contended = has_space_waiters || self.cx.memory.is_contended() || self.cx.memory.quota.is_short();
         let limit = if is_contended { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
         for index in self.cx.clients.late_writes() {
-            let limit = if is_crowded { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
+            let limit = if has_space_waiters { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
             self.requests[index.0].committing().expire(limit, &self.cx);
         }
-        if is_crowded && !self.cx.memory.waiting.is_empty() {
+        if has_space_waiters && !self.cx.memory.waiting.is_empty() {
             for (_, request) in &mut self.requests {
                 if let State::Put(Put::Uploading(upload)) = &mut request.state {
                     upload.yield_memory(&self.cx);

@@ -26,7 +26,7 @@ use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{Condition, Failure, Request, Status};
-use nvmerail_store::{Draft, Entry, Extents, Need, NoRoom, Record, payload_start};
+use nvmerail_store::{Draft, Entry, Extents, Need, NoSpace, Record, payload_start};
 use nvmerail_sys::memory::Buf;
 
 pub enum Put {
@@ -184,8 +184,8 @@ impl Upload {
     /// Only the drive's owner refuses it, once no space is about to come free.
     fn reserve_in_a_store(&mut self, cx: &Context) -> Option<SpaceRequest> {
         let need = self.draft.need_for_all();
-        let no_room = self.allocate(need, cx).err()?;
-        cx.counters().deallocation_waits.add((no_room == NoRoom::Withheld).into());
+        let no_space = self.allocate(need, cx).err()?;
+        cx.counters().deallocation_waits.add((no_space == NoSpace::Withheld).into());
         Some(SpaceRequest::Space { need, is_claimed: false })
     }
 
@@ -194,19 +194,19 @@ impl Upload {
         let drive = cx.drive(self.drive);
         if self.draft.size() > CHUNK && self.claim == 0 {
             let pages = self.draft.most_pages(evict::most_pages_of_a_value(drive));
-            if drive.is_crowded() || !drive.try_claim(pages) {
+            if drive.has_space_waiters() || !drive.try_claim(pages) {
                 return Some(SpaceRequest::Claim { pages });
             }
             self.claim = pages;
         }
         let need = self.draft.need_for_a_chunk(evict::most_pages_of_a_value(drive));
-        (drive.is_crowded() || self.allocate(need, cx).is_err()).then(|| {
+        (drive.has_space_waiters() || self.allocate(need, cx).is_err()).then(|| {
             cx.counters().eviction_waits.add(1);
             SpaceRequest::Space { need, is_claimed: self.claim > 0 }
         })
     }
 
-    fn allocate(&mut self, need: Need, cx: &Context) -> Result<(), NoRoom> {
+    fn allocate(&mut self, need: Need, cx: &Context) -> Result<(), NoSpace> {
         let extents = cx.drive(self.drive).space().allocate(need)?;
         self.draft.extend(need, &extents);
         Ok(())
@@ -355,8 +355,8 @@ impl Upload {
         match (outcome, rest_of_the_chunk) {
             (Ok(buf), Some(next)) => self.lanes[lane] = ChunkState::Placed(next, buf, None),
             (Ok(_), None) => {}
-            (Err(error), _) if error.is_no_room() => {
-                self.abort.get_or_insert_with(|| cx.drive(self.drive).no_room_below().into());
+            (Err(error), _) if error.is_no_space() => {
+                self.abort.get_or_insert_with(|| cx.drive(self.drive).no_space_below().into());
             }
             (Err(error), _) => self.fail_writing(error, cx),
         }

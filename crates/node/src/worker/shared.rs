@@ -216,7 +216,7 @@ impl ShardState {
     /// By position, with the traffic of all workers.
     pub fn drive_status(&self) -> Vec<DriveStatus> {
         let mut drives = self.shard.status();
-        for (id, drive) in self.shard.holders() {
+        for (id, drive) in self.shard.drives() {
             let status = &mut drives[drive.superblock.position];
             for traffic in self.members.iter().map(|member| &member.traffic[id.0]) {
                 status.reads += traffic.reads.get();

@@ -8,7 +8,7 @@ use super::message::Requester;
 use super::times::{CONTENDED_STALL_LIMIT, TICK};
 use nvmerail_device::DriveId;
 use nvmerail_proto::wire::Status;
-use nvmerail_store::{Need, NoRoom};
+use nvmerail_store::{Need, NoSpace};
 
 /// Long enough for a client that has stalled to be cut off.
 const PATIENT_TICKS: u128 = (CONTENDED_STALL_LIMIT.as_millis() + 1000) / TICK.as_millis();
@@ -65,17 +65,17 @@ impl SpaceQueue {
                 in_transfer > 0 && need.pages() <= free + in_transfer && waiter.ticks < PATIENT_TICKS;
             let outcome = drive.space().allocate(need);
             match outcome {
-                Err(no_room) if no_room == NoRoom::Withheld || may_fit_soon => self.waiters.push(waiter),
-                outcome => cx.grant(waiter.requester, outcome.map_err(|_| drive.no_room_for(need.bytes))),
+                Err(no_space) if no_space == NoSpace::Withheld || may_fit_soon => self.waiters.push(waiter),
+                outcome => cx.grant(waiter.requester, outcome.map_err(|_| drive.no_space_for(need.bytes))),
             }
         }
-        cx.drive(self.drive).set_crowded(!self.waiters.is_empty());
+        cx.drive(self.drive).set_space_waiters(!self.waiters.is_empty());
         self.waiters.len() < count
     }
 
     /// Answers everyone once the drive has failed.
     pub fn abandon(&mut self, why: &str, cx: &mut Context) {
-        cx.drive(self.drive).set_crowded(false);
+        cx.drive(self.drive).set_space_waiters(false);
         for Waiter { requester, .. } in self.waiters.drain(..) {
             cx.grant(requester, Err(Status::Unavailable.because(why)));
         }

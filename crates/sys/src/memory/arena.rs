@@ -40,7 +40,7 @@ impl Arena {
 
     /// The bytes in slabs that are wholly free.
     pub fn free_bytes(&self) -> usize {
-        self.0.slabs.borrow().empty_slots() * MAX_RECORD
+        self.0.slabs.borrow().empty_slabs() * MAX_RECORD
     }
 
     pub fn has_spilled(&self) -> bool {

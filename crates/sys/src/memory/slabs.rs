@@ -89,7 +89,7 @@ impl Slabs {
         }
     }
 
-    pub fn empty_slots(&self) -> usize {
+    pub fn empty_slabs(&self) -> usize {
         self.empty.len()
     }
 }
@@ -122,6 +122,6 @@ mod tests {
         }
         assert!(taken > 5_000, "only {taken} requests got a cell");
         held.into_iter().for_each(|(start, _)| slabs.give_back(start));
-        assert_eq!(slabs.empty_slots(), 5);
+        assert_eq!(slabs.empty_slabs(), 5);
     }
 }
