@@ -27,10 +27,10 @@ impl Binding {
         addresses: impl Iterator<Item = &'a Address>,
         metrics: Option<&'a HostPort>,
     ) -> Result<Vec<Self>, ListenError> {
-        let wishes = addresses.map(|address| (Some(address.scheme()), address.place()));
-        let wishes = wishes.chain(metrics.map(|place| (None, place)));
+        let wanted = addresses.map(|address| (Some(address.scheme()), address.place()));
+        let wanted = wanted.chain(metrics.map(|place| (None, place)));
         let mut all =
-            wishes.map(|(scheme, place)| Self::alone(scheme, place)).collect::<Result<Vec<_>, _>>()?;
+            wanted.map(|(scheme, place)| Self::alone(scheme, place)).collect::<Result<Vec<_>, _>>()?;
         for index in 0..all.len() {
             let has_ipv4_twin =
                 all.iter().any(|other| other.local.is_ipv4() && other.shares_port_with(&all[index]));
@@ -105,10 +105,10 @@ fn has_ipv6() -> bool {
 mod tests {
     use super::*;
 
-    fn plan(listen: &str, metrics: Option<&str>) -> Result<Vec<Option<bool>>, String> {
+    fn plan(listen: &str, metrics: Option<&str>) -> Result<Vec<Option<bool>>, ListenError> {
         let addresses: Vec<Address> = listen.split(' ').map(|text| text.parse().unwrap()).collect();
         let all = Binding::plan(addresses.iter(), metrics.map(|text| text.parse().unwrap()).as_ref());
-        Ok(all.map_err(|error| error.to_string())?.iter().map(|binding| binding.only_ipv6).collect())
+        Ok(all?.iter().map(|binding| binding.only_ipv6).collect())
     }
 
     #[test]
@@ -128,9 +128,10 @@ mod tests {
             "tcp://localhost:1 redis://127.1:1",
             "rdma://[::1]:1 rdma://[::]:1",
         ] {
-            let said = plan(listen, None).unwrap_err();
+            let said = plan(listen, None).unwrap_err().to_string();
             assert!(listen.split(' ').all(|address| said.contains(address)), "{said}");
         }
-        assert!(plan("0.0.0.0:1", Some("localhost:1")).unwrap_err().contains("localhost:1 in `metrics`"));
+        let said = plan("0.0.0.0:1", Some("localhost:1")).unwrap_err().to_string();
+        assert!(said.contains("localhost:1 in `metrics`"), "{said}");
     }
 }

@@ -1,18 +1,45 @@
 //! A shard's listeners: bound once, then split into acceptors and a transport for each worker.
 
+use std::net::TcpStream;
 use std::sync::Arc;
 
-use crate::listener_group::{Acceptor, ListenerGroup};
+use crate::accept_queues::AcceptQueues;
 #[cfg(feature = "rdma")]
-use crate::{Binding, HandshakeConfig, ListenError, Transport, rdma, resp, tcp};
+use crate::rdma::{RdmaListeners, RdmaTransport};
+use crate::resp::{RespAcceptor, RespTransport};
+use crate::tcp::{TcpAcceptor, TcpTransport};
+use crate::{Acceptor, Binding, HandshakeConfig, ListenError, Listener, Transport};
 use nvmerail_proto::config::{Address, RdmaConfig, Scheme, Token};
+use nvmerail_proto::wire::Hello;
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Arena;
 
-pub struct Frontend {
-    listener_groups: Vec<(Scheme, Box<dyn ListenerGroup>)>,
+/// What all listeners of one scheme share with the workers.
+enum ListenerGroup {
+    Tcp(Arc<AcceptQueues<(TcpStream, Hello)>>),
+    Redis(Arc<AcceptQueues<TcpStream>>, Option<Token>),
+    #[cfg(feature = "rdma")]
+    Rdma(RdmaListeners),
 }
 
+impl ListenerGroup {
+    fn listen(&mut self, binding: &Binding) -> Result<Box<dyn Acceptor>, ListenError> {
+        Ok(match self {
+            Self::Tcp(queues) => Box::new(TcpAcceptor::new(Listener::bind(binding)?, Arc::clone(queues))),
+            Self::Redis(queues, _) => {
+                Box::new(RespAcceptor { listener: Listener::bind(binding)?, queues: Arc::clone(queues) })
+            }
+            #[cfg(feature = "rdma")]
+            Self::Rdma(listeners) => listeners.listen(binding)?,
+        })
+    }
+}
+
+pub struct Frontend {
+    groups: Vec<(Scheme, ListenerGroup)>,
+}
+
+#[cfg_attr(not(feature = "rdma"), allow(unused_variables))]
 impl Frontend {
     /// It takes one of `bindings` for each address. `wakers` has one entry for each worker.
     pub fn bind(
@@ -22,46 +49,42 @@ impl Frontend {
         redis_password: Option<&Token>,
         wakers: &[Arc<Waker>],
     ) -> Result<(Self, Vec<Box<dyn Acceptor>>), ListenError> {
-        let mut listener_groups: Vec<(Scheme, Box<dyn ListenerGroup>)> = Vec::new();
-        let mut acceptors = Vec::new();
+        let (mut groups, mut acceptors) = (Vec::new(), Vec::new());
         for (address, binding) in addresses.iter().zip(bindings) {
-            let known = listener_groups.iter().position(|(scheme, _)| *scheme == address.scheme());
-            let index = known.unwrap_or(listener_groups.len());
+            let known = groups.iter().position(|(scheme, _)| *scheme == address.scheme());
+            let index = known.unwrap_or(groups.len());
             if known.is_none() {
-                let listener_group = match address.scheme() {
-                    Scheme::Tcp => Some(Box::new(tcp::TcpListeners::new(wakers)) as Box<dyn ListenerGroup>),
-                    Scheme::Rdma => rdma_listener_group(settings, wakers),
-                    Scheme::Redis => Some(Box::new(resp::RespListeners::new(redis_password, wakers)) as _),
+                let group = match address.scheme() {
+                    Scheme::Tcp => ListenerGroup::Tcp(AcceptQueues::new(wakers)),
+                    Scheme::Redis => ListenerGroup::Redis(AcceptQueues::new(wakers), redis_password.cloned()),
+                    #[cfg(feature = "rdma")]
+                    Scheme::Rdma => ListenerGroup::Rdma(RdmaListeners::new(settings, wakers)),
+                    #[cfg(not(feature = "rdma"))]
+                    Scheme::Rdma => return Err(ListenError::NotBuilt(address.clone())),
                 };
-                listener_groups.push((
-                    address.scheme(),
-                    listener_group.ok_or_else(|| ListenError::NotBuilt(address.clone()))?,
-                ));
+                groups.push((address.scheme(), group));
             }
-            acceptors.push(listener_groups[index].1.listen(&binding)?);
+            acceptors.push(groups[index].1.listen(&binding)?);
         }
-        Ok((Self { listener_groups }, acceptors))
+        Ok((Self { groups }, acceptors))
     }
 
-    /// One worker's transports, with its arena registered where that is needed.
+    /// One worker's transports, with its arena registered where needed. Call it on that worker's thread.
     pub fn transports(
         &self,
-        handshake: &HandshakeConfig,
+        config: &HandshakeConfig,
         arena: &Arena,
     ) -> Result<Vec<Box<dyn Transport>>, ListenError> {
-        self.listener_groups
-            .iter()
-            .map(|(_, listener_group)| listener_group.transport(handshake.clone(), arena))
-            .collect()
+        let transport = |group: &ListenerGroup| -> Result<Box<dyn Transport>, ListenError> {
+            Ok(match group {
+                ListenerGroup::Tcp(queues) => Box::new(TcpTransport::new(config, queues)?),
+                ListenerGroup::Redis(queues, password) => {
+                    Box::new(RespTransport::new(config, queues, password.clone())?)
+                }
+                #[cfg(feature = "rdma")]
+                ListenerGroup::Rdma(listeners) => Box::new(RdmaTransport::new(config, listeners, arena)?),
+            })
+        };
+        self.groups.iter().map(|(_, group)| transport(group)).collect()
     }
-}
-
-#[cfg(feature = "rdma")]
-fn rdma_listener_group(settings: RdmaConfig, wakers: &[Arc<Waker>]) -> Option<Box<dyn ListenerGroup>> {
-    Some(Box::new(rdma::RdmaListeners::new(settings, wakers)))
-}
-
-#[cfg(not(feature = "rdma"))]
-fn rdma_listener_group(_: RdmaConfig, _: &[Arc<Waker>]) -> Option<Box<dyn ListenerGroup>> {
-    None
 }

@@ -4,13 +4,12 @@
 //! [`CREDITS`](nvmerail_proto::wire::CREDITS) requests, and everything else queued holds arena memory.
 
 mod accept_queues;
-mod admission;
 mod binding;
 mod close_reason;
+mod connection_table;
 mod error;
 mod frontend;
 mod listener;
-mod listener_group;
 mod pace;
 mod poller;
 #[cfg(feature = "rdma")]
@@ -19,20 +18,23 @@ mod resp;
 mod session;
 mod tcp;
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 pub use binding::Binding;
 pub use error::ListenError;
 pub use frontend::Frontend;
 pub use listener::Listener;
-pub use listener_group::Acceptor;
 pub use resp::Span;
 #[cfg(fuzzing)]
 pub use resp::fuzzing::redis;
 pub use session::{HandshakeConfig, Session};
 
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::NodeStatus;
-use nvmerail_proto::wire::{Condition, Failure, Malformed, Remote, Renewal, Reply, Request, RequestId};
+use nvmerail_proto::wire::{
+    Condition, Failure, Malformed, Remote, Renewal, Reply, Request, RequestId, Transfer,
+};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Slice;
 
@@ -56,9 +58,15 @@ pub struct Fetch {
     /// The worker's own note, returned untouched.
     pub tag: u64,
     pub id: RequestId,
-    /// In the value.
-    pub offset: usize,
+    pub offset: ValueOffset,
     pub into: Slice,
+}
+
+impl Fetch {
+    /// The part to ask the client for.
+    pub fn transfer(&self) -> Transfer {
+        Transfer { id: self.id, offset: self.offset.0, len: self.into.size() }
+    }
 }
 
 /// What a transport's clients expect of the worker.
@@ -88,6 +96,20 @@ pub trait Sink {
     fn status(&self) -> NodeStatus;
 }
 
+/// One listener. It passes each new client to a worker.
+pub trait Acceptor: Send {
+    /// The bound address, with the port that it really got.
+    fn local(&self) -> SocketAddr;
+
+    /// Why it takes no clients for now, as of the last [`accept`](Self::accept).
+    fn fault(&self) -> Option<String>;
+
+    /// Does what can be done without waiting.
+    fn accept(&mut self);
+
+    fn watch<'a>(&'a self, watch: &mut Watch<'a>);
+}
+
 /// One worker's connections of one kind.
 pub trait Transport {
     fn dialect(&self) -> Dialect {
@@ -109,8 +131,8 @@ pub trait Transport {
     fn expire(&mut self, now: Instant, stall_limit: Duration);
 
     /// Memory is short, so this takes back the buffers that slow clients hold. It spills about
-    /// `allowance` bytes at most, and subtracts them.
-    fn reclaim(&mut self, _now: Instant, _allowance: &mut usize) {}
+    /// `spill_budget` bytes at most, and subtracts them.
+    fn reclaim(&mut self, _now: Instant, _spill_budget: &mut usize) {}
 
     /// Asks for a signal at the next event. One more `poll` must come before the sleep.
     fn arm(&mut self) {}

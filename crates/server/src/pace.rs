@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::HANDSHAKE_LIMIT;
 use crate::close_reason::CloseReason;
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::memory::{Buf, Quota, Slice};
@@ -37,15 +38,25 @@ impl Pace {
         self.moved >= CHUNK
     }
 
-    pub fn is_behind(&self, now: Instant, limit: Duration) -> bool {
-        now.saturating_duration_since(self.progressed) > limit
+    /// Why the client has timed out, if it has.
+    pub fn overdue(
+        &self,
+        now: Instant,
+        is_authenticated: bool,
+        stall_limit: Duration,
+    ) -> Option<CloseReason> {
+        let (limit, why) = match is_authenticated {
+            true => (stall_limit, CloseReason::Stalled(stall_limit)),
+            false => (HANDSHAKE_LIMIT, CloseReason::Late),
+        };
+        (now.saturating_duration_since(self.progressed) > limit).then_some(why)
     }
 
     /// Takes the buffers that wait for the client, and spills them if it is slow. Returns why it must go instead.
     pub fn reclaim<'a>(
         &mut self,
         now: Instant,
-        allowance: &mut usize,
+        spill_budget: &mut usize,
         quota: &Arc<Quota>,
         slices: impl Iterator<Item = &'a mut Slice>,
     ) -> Option<CloseReason> {
@@ -55,10 +66,10 @@ impl Pace {
         wanted.peek()?;
         let [slow, silent] = [&mut self.slow_since, &mut self.silent_since]
             .map(|since| now.saturating_duration_since(*since.get_or_insert(now)));
-        let may_spill = slow >= SPILL_AFTER && *allowance > 0;
+        let may_spill = slow >= SPILL_AFTER && *spill_budget > 0;
         let spill = |buf: &mut Buf| {
             let is_spilled = buf.spill(quota);
-            *allowance = allowance.saturating_sub(if is_spilled { buf.len() } else { 0 });
+            *spill_budget = spill_budget.saturating_sub(if is_spilled { buf.len() } else { 0 });
             is_spilled
         };
         let is_in_the_way = needs_the_heap || (may_spill && !wanted.all(spill));

@@ -7,13 +7,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use socket2::SockRef;
 
+use crate::connection_table::{ConnectionTable, ServerConnection};
+use crate::{ConnectionId, MAX_CONNECTIONS};
 use nvmerail_proto::limits::narrow;
 use nvmerail_sys::host::wake::Watch;
+use nvmerail_sys::memory::Charge;
 
-const EVENTS_IN_A_LOOK: usize = 64;
+const EVENTS_PER_POLL: usize = 64;
+/// What the kernel may queue for one client beyond what is in flight. Less than this costs throughput.
+const MOST_UNSENT: u64 = 512 << 10;
+const LEAST_UNSENT: u64 = 32 << 10;
 
-/// Each socket goes by the key that its transport gives it.
 pub struct Poller {
     epoll: OwnedFd,
     ready: Vec<Event>,
@@ -23,16 +29,27 @@ impl Poller {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            ready: Vec::with_capacity(EVENTS_IN_A_LOOK),
+            ready: Vec::with_capacity(EVENTS_PER_POLL),
         })
     }
 
-    pub fn add(&self, socket: &TcpStream, key: usize, interest: EventFlags) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, socket, EventData::new_u64(key as u64), interest)?)
+    /// [Admits](ConnectionTable::admit) a new socket, and watches it for input.
+    pub fn admit(
+        &self,
+        socket: &TcpStream,
+        table: &ConnectionTable<impl ServerConnection>,
+    ) -> Option<(ConnectionId, Charge)> {
+        // The kernel would take several MiB for a client that does not read. Reading those from the drive
+        // holds the others up, and they count against the node's cgroup.
+        let unsent = (table.quota.limit() / (2 * MAX_CONNECTIONS as u64)).clamp(LEAST_UNSENT, MOST_UNSENT);
+        SockRef::from(socket).set_tcp_notsent_lowat(narrow(unsent)).ok()?;
+        let (id, charge) = table.admit()?;
+        epoll::add(&self.epoll, socket, EventData::new_u64(id.0 as u64), EventFlags::IN).ok()?;
+        Some((id, charge))
     }
 
-    pub fn change(&self, socket: &TcpStream, key: usize, interest: EventFlags) -> io::Result<()> {
-        Ok(epoll::modify(&self.epoll, socket, EventData::new_u64(key as u64), interest)?)
+    pub fn change(&self, socket: &TcpStream, id: ConnectionId, interest: EventFlags) -> io::Result<()> {
+        Ok(epoll::modify(&self.epoll, socket, EventData::new_u64(id.0 as u64), interest)?)
     }
 
     /// Closing a socket is not enough if a child process has a copy of the descriptor.
@@ -41,14 +58,14 @@ impl Poller {
     }
 
     /// Returns whether [`next`](Self::next) has any. It does not wait.
-    pub fn look(&mut self) -> bool {
+    pub fn poll(&mut self) -> bool {
         // An interrupted call finds nothing, and the next one makes up for it.
         let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.ready), Some(&Timespec::default()));
         !self.ready.is_empty()
     }
 
-    pub fn next(&mut self) -> Option<(usize, EventFlags)> {
-        self.ready.pop().map(|event| (narrow(event.data.u64()), event.flags))
+    pub fn next(&mut self) -> Option<(ConnectionId, EventFlags)> {
+        self.ready.pop().map(|event| (ConnectionId(narrow(event.data.u64())), event.flags))
     }
 
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {

@@ -1,14 +1,20 @@
 //! The rules of a connection at the node, whatever carries it: the token first, then the credits.
+//!
+//! Invariants:
+//! - The worker hears nothing of a client until it has proved the token.
+//! - At most [`CREDITS`] requests are in flight, each until its last reply has left.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::close_reason::CloseReason;
 use crate::pace::Pace;
-use crate::{ClientId, ConnectionId, HANDSHAKE_LIMIT, Sink};
+use crate::{ClientId, ConnectionId, Sink};
+use nvmerail_net::ConnectionError;
 use nvmerail_proto::config::{ShardAssignment, Token};
 use nvmerail_proto::wire::{
     CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Renewal, Request, Timestamp, Transcript,
+    WorkerId,
 };
 use nvmerail_sys::host::random;
 use nvmerail_sys::memory::Quota;
@@ -17,7 +23,7 @@ use nvmerail_sys::memory::Quota;
 #[derive(Clone)]
 pub struct HandshakeConfig {
     pub token: Option<Token>,
-    pub worker: usize,
+    pub worker: WorkerId,
     pub workers: usize,
     pub assignment: ShardAssignment,
     pub quota: Arc<Quota>,
@@ -27,7 +33,6 @@ pub struct HandshakeConfig {
 
 enum State {
     Proving(Box<Transcript>),
-    Denied,
     Open(ClientId),
 }
 
@@ -35,54 +40,47 @@ pub struct Session {
     state: State,
     /// Requests whose last reply has not left yet.
     in_flight: usize,
-    /// It stands at the connection's start until that is open.
+    /// Not reset during the handshake, so until then it holds the time of connecting.
     pub pace: Pace,
 }
 
 impl Session {
-    pub fn begin(handshake: &HandshakeConfig, hello: &Hello, now: Instant) -> (Self, Challenge) {
-        let challenge = Challenge::new(handshake.token.is_some(), random());
-        let transcript = Transcript::new(handshake.token.as_ref(), hello, &challenge);
+    pub fn begin(config: &HandshakeConfig, hello: &Hello, now: Instant) -> (Self, Challenge) {
+        let challenge = Challenge::new(config.token.is_some(), random());
+        let transcript = Transcript::new(config.token.as_ref(), hello, &challenge);
         (Self { state: State::Proving(Box::new(transcript)), in_flight: 0, pace: Pace::new(now) }, challenge)
     }
 
     /// Takes a proof, a request or a renewal. Returns a frame to send, if the handshake needs one.
     pub fn receive(
         &mut self,
-        handshake: &HandshakeConfig,
+        config: &HandshakeConfig,
         connection: ConnectionId,
         frame: &Frame<'_>,
         sink: &mut dyn Sink,
-    ) -> Result<Option<Head>, Malformed> {
+    ) -> Result<Option<Head>, ConnectionError> {
         match &self.state {
             State::Open(client) if frame.kind == Kind::Request => {
                 if self.in_flight == CREDITS {
-                    return Err(Malformed("more requests than credits"));
+                    return Err(Malformed("more requests than credits").into());
                 }
                 sink.request(*client, &Request::decode(frame)?, frame.inline);
                 self.in_flight += 1;
                 Ok(None)
             }
             State::Open(client) if frame.kind == Kind::Renew => {
-                sink.renewed(*client, Renewal::decode(frame)?).map(|()| None)
+                sink.renewed(*client, Renewal::decode(frame)?)?;
+                Ok(None)
             }
             State::Proving(transcript) if transcript.accepts(frame) => {
-                let clock = Timestamp::at(handshake.epoch, self.pace.progressed);
-                let head = transcript.welcome(
-                    handshake.worker,
-                    handshake.workers,
-                    CREDITS,
-                    &handshake.assignment,
-                    clock,
-                );
+                let clock = Timestamp::at(config.epoch, self.pace.progressed);
+                let head =
+                    transcript.welcome(config.worker.0, config.workers, CREDITS, &config.assignment, clock);
                 self.state = State::Open(sink.opened(connection));
                 Ok(Some(head))
             }
-            State::Proving(_) => {
-                self.state = State::Denied;
-                Ok(Some(CloseReason::Denied.frame()))
-            }
-            _ => Err(Malformed("unexpected frame")),
+            State::Proving(_) => Err(ConnectionError::TokenWrong),
+            _ => Err(Malformed("unexpected frame").into()),
         }
     }
 
@@ -96,10 +94,6 @@ impl Session {
         }
     }
 
-    pub fn note_moved(&mut self, bytes: usize) {
-        self.pace.note_moved(bytes);
-    }
-
     /// Call it when the oldest transfer has moved.
     pub fn review_progress(&mut self, now: Instant, waiting: bool) {
         if !waiting || self.pace.has_moved_enough() {
@@ -107,27 +101,20 @@ impl Session {
         }
     }
 
-    pub fn is_open(&self) -> bool {
+    fn is_open(&self) -> bool {
         matches!(self.state, State::Open(_))
     }
 
-    pub fn is_denied(&self) -> bool {
-        matches!(self.state, State::Denied)
+    pub fn unauthenticated_since(&self) -> Option<Instant> {
+        (!self.is_open()).then_some(self.pace.progressed)
     }
 
-    /// Why it [is overdue](Self::is_overdue), if it is.
+    /// Why it has timed out, if it has. `waiting` says that the node needs the client to move some bytes.
     pub fn overdue(&mut self, now: Instant, waiting: bool, stall_limit: Duration) -> Option<CloseReason> {
-        let why = if self.is_open() { CloseReason::Stalled(stall_limit) } else { CloseReason::Late };
-        self.is_overdue(now, waiting, stall_limit).then_some(why)
-    }
-
-    /// `waiting` says that the node has bytes to move and needs the client for that.
-    pub fn is_overdue(&mut self, now: Instant, waiting: bool, stall_limit: Duration) -> bool {
         if !waiting {
             self.note_progress(now);
         }
-        let limit = if self.is_open() { stall_limit } else { HANDSHAKE_LIMIT };
-        self.pace.is_behind(now, limit)
+        self.pace.overdue(now, self.is_open(), stall_limit)
     }
 
     pub fn end(self, sink: &mut dyn Sink) {

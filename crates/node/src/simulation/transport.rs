@@ -13,8 +13,7 @@ use nvmerail_net::{ClientConnection, ConnectionError};
 use nvmerail_proto::wire::{
     Challenge, Frame, Head, Hello, Kind, Malformed, Remote, Renewal, Reply, Request, Transcript, Transfer,
 };
-use nvmerail_server::Session;
-use nvmerail_server::{ConnectionId, Fetch, HandshakeConfig, Sink, Transport};
+use nvmerail_server::{ConnectionId, Fetch, HandshakeConfig, Session, Sink, Transport};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Buffer, Slice};
 
@@ -43,12 +42,12 @@ fn parse(bytes: &[u8]) -> (Frame<'_>, &[u8]) {
 }
 
 pub fn dial(
-    handshake: &HandshakeConfig,
+    config: &HandshakeConfig,
     accept_queue: &AcceptQueue,
     now: Instant,
 ) -> (Box<dyn ClientConnection>, SharedPipe) {
     let hello = Hello::new(None, [0; 32]);
-    let (session, challenge) = Session::begin(handshake, &hello, now);
+    let (session, challenge) = Session::begin(config, &hello, now);
     let challenge = Challenge::decode(challenge.as_bytes()).unwrap();
     let proof = Transcript::new(None, &hello, &challenge).proof();
     let pipe = Arc::new(Mutex::new(Pipe { up: [proof.bytes().to_vec()].into(), ..Pipe::default() }));
@@ -118,14 +117,14 @@ struct Connection {
 }
 
 pub struct SimulatedTransport {
-    handshake: HandshakeConfig,
+    config: HandshakeConfig,
     accept_queue: AcceptQueue,
     connections: Slab<Connection>,
 }
 
 impl SimulatedTransport {
-    pub fn new(handshake: HandshakeConfig, accept_queue: AcceptQueue) -> Self {
-        Self { handshake, accept_queue, connections: Slab::new() }
+    pub fn new(config: HandshakeConfig, accept_queue: AcceptQueue) -> Self {
+        Self { config, accept_queue, connections: Slab::new() }
     }
 }
 
@@ -133,16 +132,16 @@ impl Connection {
     fn receive(
         &mut self,
         bytes: &[u8],
-        handshake: &HandshakeConfig,
+        config: &HandshakeConfig,
         id: ConnectionId,
         sink: &mut dyn Sink,
-    ) -> Result<(), Malformed> {
+    ) -> Result<(), ConnectionError> {
         let (frame, payload) = parse(bytes);
         if frame.kind == Kind::Data {
             let mut pull = self.pulls.pop_front().ok_or(Malformed("data that was not asked for"))?;
             pull.into.bytes_mut().copy_from_slice(payload);
             sink.fetched(pull.tag, Some(pull.into));
-        } else if let Some(head) = self.session.receive(handshake, id, &frame, sink)? {
+        } else if let Some(head) = self.session.receive(config, id, &frame, sink)? {
             self.outgoing.push_back((head, None, false));
         }
         Ok(())
@@ -170,7 +169,7 @@ impl Transport for SimulatedTransport {
             };
             for bytes in &frames {
                 connection
-                    .receive(bytes, &self.handshake, ConnectionId(key), sink)
+                    .receive(bytes, &self.config, ConnectionId(key), sink)
                     .expect("the client keeps to the protocol");
                 connection.session.note_progress(now);
             }
@@ -189,7 +188,7 @@ impl Transport for SimulatedTransport {
     }
 
     fn fetch(&mut self, connection: ConnectionId, fetch: Fetch, _: Remote) {
-        let pull = Transfer { id: fetch.id, offset: fetch.offset, len: fetch.into.size() }.encode(Kind::Pull);
+        let pull = fetch.transfer().encode(Kind::Pull);
         self.connections[connection.0].outgoing.push_back((pull, None, false));
         self.connections[connection.0].pulls.push_back(fetch);
     }
@@ -215,17 +214,17 @@ impl Transport for SimulatedTransport {
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) {
         for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
-            pipe.lock().is_cut |=
-                session.is_overdue(now, !outgoing.is_empty() || !pulls.is_empty(), stall_limit);
+            let is_waiting = !outgoing.is_empty() || !pulls.is_empty();
+            pipe.lock().is_cut |= session.overdue(now, is_waiting, stall_limit).is_some();
         }
     }
 
-    fn reclaim(&mut self, now: Instant, allowance: &mut usize) {
+    fn reclaim(&mut self, now: Instant, spill_budget: &mut usize) {
         for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
             let payloads = outgoing.iter_mut().filter_map(|(_, payload, _)| payload.as_mut());
             let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
             pipe.lock().is_cut |=
-                session.pace.reclaim(now, allowance, &self.handshake.quota, slices).is_some();
+                session.pace.reclaim(now, spill_budget, &self.config.quota, slices).is_some();
         }
     }
 

@@ -185,7 +185,7 @@ fn check_hello(bytes: &[u8]) -> Option<&'static str> {
     assert_eq!(hello.as_bytes(), &bytes[..GREETING]);
     assert!(bytes.starts_with(b"nvmerail") && (field(bytes, 8)..=field(bytes, 10)).contains(&1));
     assert!((0..=GREETING).all(|len| Hello::could_start_with(&bytes[..len])));
-    assert_eq!(hello.worker().unwrap_or(0xffff), usize::from(field(bytes, 12)));
+    assert_eq!(hello.worker().map_or(0xffff, |worker| worker.0), usize::from(field(bytes, 12)));
     Some("hello")
 }
 

@@ -5,7 +5,7 @@ use sha2::Sha256;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Frame, Head, Kind, Malformed, Timestamp};
+use super::{Frame, Head, Kind, Malformed, Timestamp, WorkerId};
 use crate::config::{Fingerprint, ShardAssignment, Token};
 use crate::limits::narrow;
 
@@ -51,8 +51,8 @@ impl Hello {
         bytes.iter().zip(MAGIC).all(|(&byte, expected)| byte == expected)
     }
 
-    pub fn worker(&self) -> Option<usize> {
-        Some(self.worker.get()).filter(|&worker| worker != ANY_WORKER).map(usize::from)
+    pub fn worker(&self) -> Option<WorkerId> {
+        Some(self.worker.get()).filter(|&worker| worker != ANY_WORKER).map(|worker| WorkerId(worker.into()))
     }
 }
 

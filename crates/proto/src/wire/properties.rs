@@ -227,7 +227,7 @@ proptest! {
         let hello = Hello::new(worker, nonce);
         let bytes = [hello.as_bytes(), &padding].concat();
         let decoded = Hello::decode(&bytes).unwrap();
-        prop_assert_eq!((decoded.as_bytes(), decoded.worker()), (hello.as_bytes(), worker.map(usize::from)));
+        prop_assert_eq!((decoded.as_bytes(), decoded.worker()), (hello.as_bytes(), worker.map(|number| super::WorkerId(number.into()))));
         for cut in 0..GREETING {
             prop_assert!(Hello::decode(&bytes[..cut]).is_err() && Hello::could_start_with(&bytes[..cut]));
         }

@@ -1,18 +1,18 @@
-//! The node's end of one RDMA connection: its frames, its credits, and its last words.
+//! The node's end of one RDMA connection: its frames, its credits, and its goodbye.
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::port::Port;
 use crate::close_reason::{CloseReason, report};
+use crate::connection_table::{Needs, ServerConnection};
 use crate::session::Session;
 use crate::{ConnectionId, Fetch, HandshakeConfig, MAX_CONNECTIONS, Sink};
 use nvmerail_net::ConnectionError;
 use nvmerail_net::rdma::REPLY_WINDOW;
-use nvmerail_net::rdma::queue_pair::{Endpoint, MESSAGE_BYTES, Posted, QueuePair, Work};
-use nvmerail_net::rdma::verbs::{CompletionQueue, failed_with};
+use nvmerail_net::rdma::queue_pair::{Endpoint, MESSAGE_BYTES, Posted, QueuePair, Work, decode};
+use nvmerail_net::rdma::verbs::{CompletionQueue, WorkCompletion, failed_with};
 use nvmerail_proto::wire::{CREDITS, Frame, Head, Kind, MAX_INLINE, Malformed, Remote};
 use nvmerail_sys::memory::{Charge, Quota, Slice};
 
@@ -22,7 +22,6 @@ const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
 const PROBE_AFTER: Duration = Duration::from_secs(10);
 
 const QUEUED: usize = 2 * CREDITS;
-pub const CONNECTION_BYTES: usize = MESSAGE_BYTES + QUEUED * size_of::<Outgoing>();
 
 pub enum Outgoing {
     Frame { head: Head, payload: Option<(Slice, Remote)>, ends_request: bool },
@@ -39,28 +38,26 @@ impl Outgoing {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum ConnectionState {
     Serving,
     /// Its last frame is on its way, and nothing more is taken or sent.
     Leaving {
         until: Instant,
     },
-    Ended,
 }
 
 pub struct Connection {
     pub queue_pair: QueuePair,
     pub completions: Arc<CompletionQueue>,
-    /// Its key, and a serial number that tells its completions from a predecessor's.
+    /// Its id, and a serial number that tells its completions from a predecessor's.
     pub owner: u32,
     pub session: Session,
     pub outgoing: VecDeque<Outgoing>,
-    pub is_unflushed: bool,
     /// The next transfer was spilled, and found no room to come back to.
-    pub awaits_the_arena: bool,
+    awaits_the_arena: bool,
     /// The receives that the client has posted and we have not used.
     sends_left: u32,
-    stage: Stage,
+    state: ConnectionState,
     heard_at: Instant,
     _charge: Charge,
 }
@@ -74,76 +71,16 @@ impl Connection {
             heard_at: session.pace.progressed,
             session,
             outgoing: VecDeque::with_capacity(QUEUED),
-            is_unflushed: false,
             awaits_the_arena: false,
             sends_left: REPLY_WINDOW,
-            stage: Stage::Serving,
+            state: ConnectionState::Serving,
             _charge,
-        }
-    }
-
-    /// Adds it to those that are to be closed, once.
-    pub fn end(&mut self, ended: &mut Vec<usize>) {
-        if std::mem::replace(&mut self.stage, Stage::Ended) != Stage::Ended {
-            ended.push(key_of(self.owner));
-        }
-    }
-
-    /// Gives the reason to the log, and to the client if the send queue has room.
-    pub fn dismiss(&mut self, why: CloseReason, now: Instant, ended: &mut Vec<usize>) {
-        if self.stage != Stage::Serving {
-            return;
-        }
-        report(self.queue_pair.endpoint.id.peer(), why);
-        if self.queue_pair.endpoint.room() > 0 {
-            self.queue_pair.stage_send(why.frame().bytes(), &[]);
-            if self.queue_pair.endpoint.post().is_ok() {
-                return self.stage = Stage::Leaving { until: now + GOODBYE_LIMIT };
-            }
-        }
-        self.end(ended);
-    }
-
-    pub fn expire(&mut self, now: Instant, stall_limit: Duration, ended: &mut Vec<usize>) {
-        if matches!(self.stage, Stage::Leaving { until } if now >= until) {
-            self.end(ended);
-        } else if let Some(why) = self.session.overdue(now, self.is_waiting(), stall_limit) {
-            self.dismiss(why, now, ended);
-        } else if self.stage == Stage::Serving
-            && self.queue_pair.is_idle()
-            && now.saturating_duration_since(self.heard_at) > PROBE_AFTER
-        {
-            self.queue_pair.stage_probe();
-            if self.queue_pair.endpoint.post().is_err() {
-                self.end(ended);
-            }
-        }
-    }
-
-    /// Only a client that grants no receives is slow in a way that this can help: what has been posted
-    /// is up to the NICs, and they may be using its memory.
-    pub fn reclaim(
-        &mut self,
-        now: Instant,
-        allowance: &mut usize,
-        quota: &Arc<Quota>,
-        ended: &mut Vec<usize>,
-    ) {
-        if self.sends_left == 0
-            && let Some(why) = self.session.pace.reclaim(
-                now,
-                allowance,
-                quota,
-                self.outgoing.iter_mut().filter_map(Outgoing::slice),
-            )
-        {
-            self.dismiss(why, now, ended);
         }
     }
 
     /// Brings the next transfer's bytes back into the arena, if it could be posted. Returns whether it can.
     pub fn ready_the_next(&mut self) -> bool {
-        let has_room = self.stage == Stage::Serving && self.queue_pair.endpoint.room() >= 2;
+        let has_room = self.state == ConnectionState::Serving && self.queue_pair.endpoint.room() >= 2;
         let Some(next) = self.outgoing.front_mut().filter(|_| has_room) else { return false };
         let can_go = self.sends_left > 0 || matches!(next, Outgoing::Fetch(..));
         self.awaits_the_arena = can_go && !next.slice().is_none_or(|slice| slice.buf_mut().restore());
@@ -156,39 +93,39 @@ impl Connection {
 
     pub fn on_completion(
         &mut self,
-        (work, outcome): (Work, Result<usize, u32>),
-        handshake: &HandshakeConfig,
+        WorkCompletion { id, outcome }: WorkCompletion,
+        config: &HandshakeConfig,
         now: Instant,
         sink: &mut dyn Sink,
-        ended: &mut Vec<usize>,
-    ) {
+    ) -> Needs {
         self.heard_at = now;
-        let outcome = match (self.stage, work, outcome) {
-            (Stage::Ended, ..) | (Stage::Leaving { .. }, Work::Receive { .. }, Ok(_)) => return,
-            (.., Err(status)) => Err(failed_with(status).into()),
-            (_, Work::Send { through }, Ok(_)) => self.on_sent(through, now, sink),
-            (_, Work::Receive { slot }, Ok(len)) => self.on_received(slot, len, handshake, sink),
+        let outcome = match (decode(id).1, outcome) {
+            (_, Err(status)) => Err(failed_with(status).into()),
+            (Work::Send { through }, Ok(_)) => self.on_sent(through, now, sink),
+            (Work::Receive { .. }, Ok(_)) if self.state != ConnectionState::Serving => Ok(()),
+            (Work::Receive { slot }, Ok(len)) => self.on_received(slot, len, config, sink),
         };
         match outcome {
-            Ok(()) => {}
-            Err(ConnectionError::Malformed(rule)) => self.dismiss(rule.into(), now, ended),
-            Err(ConnectionError::TokenWrong) => self.dismiss(CloseReason::Denied, now, ended),
+            Ok(()) if self.outgoing.is_empty() => Needs::Nothing,
+            Ok(()) => Needs::Flush,
+            Err(ConnectionError::Malformed(rule)) => self.disconnect(rule.into(), now),
+            Err(ConnectionError::TokenWrong) => self.disconnect(CloseReason::Denied, now),
             Err(error) => {
                 tracing::debug!("closing an RDMA connection: {error}");
-                self.end(ended);
+                Needs::Close
             }
         }
     }
 
     fn on_sent(&mut self, through: u32, now: Instant, sink: &mut dyn Sink) -> Result<(), ConnectionError> {
         for posted in self.queue_pair.complete(through) {
-            self.session.note_moved(posted.size());
+            self.session.pace.note_moved(posted.size());
             if let Posted::Read { tag, into } = posted {
                 sink.fetched(tag, Some(into));
             }
         }
         self.session.review_progress(now, self.is_waiting());
-        let has_left = self.stage != Stage::Serving && self.queue_pair.is_idle();
+        let has_left = self.state != ConnectionState::Serving && self.queue_pair.is_idle();
         if has_left { Err(ConnectionError::Closed) } else { Ok(()) }
     }
 
@@ -196,7 +133,7 @@ impl Connection {
         &mut self,
         slot: usize,
         len: usize,
-        handshake: &HandshakeConfig,
+        config: &HandshakeConfig,
         sink: &mut dyn Sink,
     ) -> Result<(), ConnectionError> {
         // SAFETY: this is the slot's completion, and it is posted again only below.
@@ -205,12 +142,8 @@ impl Connection {
         let granted = self.sends_left.checked_add(frame.receives).filter(|&left| left <= REPLY_WINDOW);
         self.sends_left = granted.ok_or(Malformed("more credit than receives"))?;
         if frame.kind != Kind::Credit
-            && let Some(head) =
-                self.session.receive(handshake, ConnectionId(key_of(self.owner)), &frame, sink)?
+            && let Some(head) = self.session.receive(config, id_of(self.owner), &frame, sink)?
         {
-            if self.session.is_denied() {
-                return Err(ConnectionError::TokenWrong);
-            }
             self.outgoing.push_back(Outgoing::Frame { head, payload: None, ends_request: false });
         }
         Ok(self.queue_pair.endpoint.post_receive(slot)?)
@@ -225,12 +158,12 @@ impl Connection {
         self.session.end(sink);
     }
 
-    pub fn flush(&mut self) -> io::Result<bool> {
+    pub fn flush(&mut self) -> Needs {
         self.awaits_the_arena = false;
         while self.ready_the_next() {
             match self.outgoing.pop_front() {
                 Some(Outgoing::Fetch(fetch, from)) => {
-                    self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset));
+                    self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset.0));
                 }
                 Some(Outgoing::Frame { head, payload, ends_request }) => {
                     match payload {
@@ -250,7 +183,56 @@ impl Connection {
                 None => {}
             }
         }
-        self.queue_pair.endpoint.post()
+        match self.queue_pair.endpoint.post() {
+            Ok(_) if self.awaits_the_arena => Needs::Flush,
+            Ok(_) => Needs::Nothing,
+            Err(_) => Needs::Close,
+        }
+    }
+}
+
+impl ServerConnection for Connection {
+    const BYTES: usize = MESSAGE_BYTES + QUEUED * size_of::<Outgoing>();
+
+    fn unauthenticated_since(&self) -> Option<Instant> {
+        self.session.unauthenticated_since()
+    }
+
+    /// The close waits for the goodbye frame, which destroying the queue pair would discard.
+    fn disconnect(&mut self, why: CloseReason, now: Instant) -> Needs {
+        if self.state != ConnectionState::Serving {
+            return Needs::Nothing;
+        }
+        report(self.queue_pair.endpoint.id.peer(), why);
+        if self.queue_pair.endpoint.room() == 0 {
+            return Needs::Close;
+        }
+        self.queue_pair.stage_send(why.frame().bytes(), &[]);
+        self.state = ConnectionState::Leaving { until: now + GOODBYE_LIMIT };
+        self.queue_pair.endpoint.post().map_or(Needs::Close, |_| Needs::Nothing)
+    }
+
+    fn expire(&mut self, now: Instant, stall_limit: Duration) -> Needs {
+        if let ConnectionState::Leaving { until } = self.state {
+            if now >= until { Needs::Close } else { Needs::Nothing }
+        } else if let Some(why) = self.session.overdue(now, self.is_waiting(), stall_limit) {
+            self.disconnect(why, now)
+        } else if self.queue_pair.is_idle() && now.saturating_duration_since(self.heard_at) > PROBE_AFTER {
+            self.queue_pair.stage_probe();
+            self.queue_pair.endpoint.post().map_or(Needs::Close, |_| Needs::Nothing)
+        } else {
+            Needs::Nothing
+        }
+    }
+
+    /// It helps only with a client that grants no receives. Posted work cannot be spilled, because the
+    /// NICs may be using its memory.
+    fn reclaim(&mut self, now: Instant, spill_budget: &mut usize, quota: &Arc<Quota>) -> Option<CloseReason> {
+        if self.sends_left > 0 {
+            return None;
+        }
+        let slices = self.outgoing.iter_mut().filter_map(Outgoing::slice);
+        self.session.pace.reclaim(now, spill_budget, quota, slices)
     }
 }
 
@@ -258,6 +240,6 @@ pub fn at(buffer: Remote, offset: usize) -> Remote {
     Remote { address: buffer.address.wrapping_add(offset as u64), ..buffer }
 }
 
-pub fn key_of(owner: u32) -> usize {
-    owner as usize % MAX_CONNECTIONS
+pub fn id_of(owner: u32) -> ConnectionId {
+    ConnectionId(owner as usize % MAX_CONNECTIONS)
 }

@@ -10,3 +10,4 @@ mod port;
 mod transport;
 
 pub use accept::RdmaListeners;
+pub use transport::RdmaTransport;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
@@ -12,23 +13,27 @@ use super::conversation::Conversation;
 use super::greeting::Client;
 use super::output::{SMALL_BACKLOG, USUAL_BACKLOG};
 use crate::close_reason::{CloseReason, report};
+use crate::connection_table::{Needs, ServerConnection};
 use crate::pace::Pace;
-use crate::{ConnectionId, HANDSHAKE_LIMIT, Sink};
+use crate::poller::Poller;
+use crate::{ConnectionId, Sink};
 use nvmerail_net::socket::{moved, offer};
 use nvmerail_proto::limits::CHUNK;
-use nvmerail_sys::memory::{Charge, Use};
+use nvmerail_sys::memory::{Charge, Quota, Use};
 
 /// Many clients send a whole pipeline before they read a reply. Such a one may have this much
 /// buffered in each direction, or both ends would wait for each other.
 const OVERFLOW: usize = 32 << 20;
-/// What every connection is charged for its buffers. Beyond that they count as bulk.
-pub const CONNECTION_BYTES: usize = 128 << 10;
 
 pub struct Connection {
     pub socket: TcpStream,
     pub conversation: Conversation,
-    pub pace: Pace,
-    pub awaits_room: bool,
+    pace: Pace,
+    /// What epoll has been asked for.
+    interest: EventFlags,
+    pub is_ready: bool,
+    /// The socket took less than the last write offered.
+    pub is_blocked: bool,
     pub may_overflow: bool,
     /// Since the last tick.
     has_written: bool,
@@ -53,7 +58,9 @@ impl Connection {
             socket,
             conversation,
             pace: Pace::new(now),
-            awaits_room: false,
+            interest: EventFlags::IN,
+            is_ready: false,
+            is_blocked: false,
             may_overflow: false,
             has_written: false,
             is_lingering: false,
@@ -66,15 +73,42 @@ impl Connection {
         if self.may_overflow { OVERFLOW } else { 0 }
     }
 
-    pub fn is_trusted(&self) -> bool {
+    fn is_trusted(&self) -> bool {
         self.conversation.client.is_trusted
     }
 
-    pub fn interest(&self) -> EventFlags {
-        let mut flags = EventFlags::empty();
-        flags.set(EventFlags::IN, self.conversation.input.has_room(self.overflow()));
-        flags.set(EventFlags::OUT, self.awaits_room);
-        flags
+    pub fn mark_ready(&mut self, ready: &mut Vec<ConnectionId>) {
+        if !std::mem::replace(&mut self.is_ready, true) {
+            ready.push(self.conversation.id);
+        }
+    }
+
+    /// Call it after a reply, a fetch or a write, any of which may unblock the next command.
+    pub fn resume(&mut self, poller: &Poller, ready: &mut Vec<ConnectionId>) -> Needs {
+        if self.conversation.has_work() {
+            self.mark_ready(ready);
+        }
+        self.review(poller)
+    }
+
+    /// Updates its memory charge and its epoll interest, after anything that may have changed them.
+    pub fn review(&mut self, poller: &Poller) -> Needs {
+        self.conversation.output.is_short_of_memory = self.bulk.quota().room(Use::Bulk) < CHUNK;
+        if !self.charge_buffers() {
+            self.conversation.shed_memory();
+            if !self.charge_buffers() {
+                return self.disconnect(CloseReason::OverTheBudget, Instant::now());
+            }
+        }
+        let mut wanted = EventFlags::empty();
+        wanted.set(EventFlags::IN, self.conversation.input.has_room(self.overflow()));
+        wanted.set(EventFlags::OUT, self.is_blocked);
+        if std::mem::replace(&mut self.interest, wanted) != wanted
+            && poller.change(&self.socket, self.conversation.id, wanted).is_err()
+        {
+            return Needs::Close;
+        }
+        if self.is_blocked || self.conversation.output.is_empty() { Needs::Nothing } else { Needs::Flush }
     }
 
     /// Reads about 1 MiB at most, and acts on what it has. Returns whether it wants another turn.
@@ -86,13 +120,13 @@ impl Connection {
         sink: &mut dyn Sink,
     ) -> io::Result<bool> {
         let usual = if self.conversation.output.is_short_of_memory { SMALL_BACKLOG } else { USUAL_BACKLOG };
-        let (mut allowance, backlog) = (CHUNK, usual + self.overflow());
+        let (mut read_budget, backlog) = (CHUNK, usual + self.overflow());
         let wants_more = loop {
             if is_readable {
                 let (count, may_have_more) = self.read(sink)?;
                 self.note_moved(count, now);
-                allowance = allowance.saturating_sub(count);
-                is_readable = may_have_more && allowance > 0;
+                read_budget = read_budget.saturating_sub(count);
+                is_readable = may_have_more && read_budget > 0;
             }
             let wants_more = self.conversation.advance(host, backlog, sink);
             if wants_more || !is_readable || self.conversation.open_upload().is_none() {
@@ -141,7 +175,7 @@ impl Connection {
             .conversation
             .output
             .write(|parts| moved(socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL)))?;
-        (self.awaits_room, self.has_written) = (!is_all, self.has_written || count > 0);
+        (self.is_blocked, self.has_written) = (!is_all, self.has_written || count > 0);
         self.note_moved(count, now);
         if self.conversation.output.is_empty() && !self.conversation.awaits_an_upload() {
             self.note_progress(now);
@@ -163,64 +197,58 @@ impl Connection {
         }
     }
 
-    /// Charges what its buffers have grown to. If they cannot be made to fit, it has been told why.
-    pub fn fits_the_budget(&mut self) -> bool {
-        let Self { conversation, bulk, .. } = self;
-        let excess = |conversation: &Conversation| conversation.memory().saturating_sub(CONNECTION_BYTES);
-        conversation.output.is_short_of_memory = bulk.quota().room(Use::Bulk) < CHUNK;
-        let fits = bulk.try_resize(excess(conversation)) || {
-            conversation.shed_memory();
-            bulk.try_resize(excess(conversation))
-        };
-        if !fits {
-            self.dismiss(CloseReason::OverTheBudget);
-        }
-        fits
-    }
-
-    /// Spills its buffers if it is slow. Returns whether it must go instead, and then it has been told why.
-    pub fn reclaim(&mut self, now: Instant, allowance: &mut usize) -> bool {
-        if self.bulk.quota().is_nearly_used_up() {
-            self.conversation.shed_memory();
-            self.bulk.try_resize(self.conversation.memory().saturating_sub(CONNECTION_BYTES));
-        }
-        let is_its_turn = self.awaits_room || self.conversation.awaits_an_upload();
-        let why = self.pace.reclaim(now, allowance, self.bulk.quota(), self.conversation.slices());
-        why.filter(|_| is_its_turn).map(|why| self.dismiss(why)).is_some()
+    /// Charges as bulk what its buffers have grown to beyond the basic charge. Returns whether that fits.
+    fn charge_buffers(&mut self) -> bool {
+        self.bulk.try_resize(self.conversation.memory().saturating_sub(Self::BYTES))
     }
 
     /// Call it once a tick. Returns whether each end is waiting for the other to read.
     pub fn review_buffers(&mut self) -> bool {
         let Conversation { input, output, .. } = &mut self.conversation;
         output.is_short_of_memory |= !self.has_written && self.bulk.quota().is_short();
-        let is_deadlocked = !std::mem::take(&mut self.has_written)
-            && self.awaits_room
-            && !input.has_room(0)
-            && !input.is_last;
-        if !self.awaits_room && input.shrink() & output.shrink() {
+        let is_deadlocked =
+            !std::mem::take(&mut self.has_written) && self.is_blocked && !input.has_room(0) && !input.is_last;
+        if !self.is_blocked && input.shrink() & output.shrink() {
             self.may_overflow = false;
         }
         is_deadlocked && self.is_trusted()
     }
+}
 
-    /// If so, the client and the log have been told why.
-    pub fn is_overdue(&mut self, now: Instant, stall_limit: Duration) -> bool {
-        if !self.conversation.is_waiting() {
-            self.note_progress(now);
-        }
-        let (limit, why) = match (self.is_lingering, self.is_trusted()) {
-            (true, _) => return self.pace.is_behind(now, HANDSHAKE_LIMIT),
-            (_, false) => (HANDSHAKE_LIMIT, CloseReason::Late),
-            (_, true) => (stall_limit, CloseReason::Stalled(stall_limit)),
-        };
-        self.pace.is_behind(now, limit).then(|| self.dismiss(why)).is_some()
+impl ServerConnection for Connection {
+    const BYTES: usize = 128 << 10;
+
+    fn unauthenticated_since(&self) -> Option<Instant> {
+        (!self.is_trusted()).then_some(self.pace.progressed)
     }
 
-    /// A trusted client is not told: it would take the words for a reply, or for a part of a value.
-    pub fn dismiss(&self, why: CloseReason) {
+    /// An authenticated client is not told: it would take the text for a reply, or for part of a value.
+    fn disconnect(&mut self, why: CloseReason, _: Instant) -> Needs {
         report(Some(self.conversation.client.remote), why);
         if !self.is_trusted() && self.conversation.output.is_empty() {
             offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());
         }
+        Needs::Close
+    }
+
+    fn expire(&mut self, now: Instant, stall_limit: Duration) -> Needs {
+        if !self.conversation.is_waiting() {
+            self.note_progress(now);
+        }
+        // A client has as long to close its side as for the handshake, and is not reported if it does not.
+        match self.pace.overdue(now, self.is_trusted() && !self.is_lingering, stall_limit) {
+            Some(_) if self.is_lingering => Needs::Close,
+            Some(why) => self.disconnect(why, now),
+            None => Needs::Nothing,
+        }
+    }
+
+    fn reclaim(&mut self, now: Instant, spill_budget: &mut usize, quota: &Arc<Quota>) -> Option<CloseReason> {
+        if quota.is_nearly_used_up() {
+            self.conversation.shed_memory();
+            self.charge_buffers();
+        }
+        let awaits_client = self.is_blocked || self.conversation.awaits_an_upload();
+        self.pace.reclaim(now, spill_budget, quota, self.conversation.slices()).filter(|_| awaits_client)
     }
 }

@@ -38,7 +38,7 @@ pub struct Conversation {
     pub client: Client,
     /// Why it is ending, until that has been logged.
     pub complaint: Option<String>,
-    id: ConnectionId,
+    pub id: ConnectionId,
     /// From when the client is trusted until the worker is told of the end.
     client_id: Option<ClientId>,
     parser: Parser,

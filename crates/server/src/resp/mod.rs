@@ -34,8 +34,9 @@ mod span;
 mod transport;
 mod upload;
 
-pub use accept::RespListeners;
+pub use accept::RespAcceptor;
 pub use span::Span;
+pub use transport::RespTransport;
 
 use nvmerail_proto::config::{ShardAssignment, Token};
 use nvmerail_proto::text::Escaped;

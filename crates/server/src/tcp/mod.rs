@@ -6,4 +6,5 @@
 mod accept;
 mod transport;
 
-pub use accept::TcpListeners;
+pub use accept::TcpAcceptor;
+pub use transport::TcpTransport;

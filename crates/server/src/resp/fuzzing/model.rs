@@ -7,6 +7,7 @@ use crate::resp::conversation::Conversation;
 use crate::{ClientId, ConnectionId, Fetch, Sink, Span};
 use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::NodeStatus;
 use nvmerail_proto::wire::{
     Condition, Failure, Listed, Malformed, Op, Renewal, Reply, Request, RequestId, Status, Version,
@@ -111,7 +112,7 @@ impl<'a> Model<'a> {
                 conversation.on_fetch(Fetch {
                     tag: id.0.into(),
                     id,
-                    offset: bytes.len(),
+                    offset: ValueOffset(bytes.len()),
                     into: slice(left.min(RECORD)),
                 });
                 return Some(Work::Fetching(bytes, left));
