@@ -95,7 +95,7 @@ impl Pending {
 pub(super) struct Connection {
     pub link: Box<dyn ClientConnection>,
     pending: Slab<Pending>,
-    credits: usize,
+    pub credits: usize,
     bytes_in_flight: usize,
     /// `None` if the node takes no notice of deadlines.
     clock: Option<NodeClock>,
@@ -126,10 +126,6 @@ impl Connection {
 
     pub fn in_flight(&self) -> usize {
         self.pending.len()
-    }
-
-    pub fn credits(&self) -> usize {
-        self.credits
     }
 
     pub fn deadline(&self) -> Option<Instant> {

@@ -5,7 +5,7 @@ use std::io;
 use crate::connection::Connection;
 use crate::network::Network;
 use crate::order::Order;
-use crate::{Buffer, Completion, ErrorKind, Operation};
+use crate::{Buffer, ErrorKind, Operation};
 use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::{ClusterMap, Fingerprint};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
@@ -53,33 +53,29 @@ fn fetch_map(
     let now = network.now();
     let order = Order::new(Operation::new(Op::Map, b"", Some(buffer)), true);
     connection.submit(order, call.deadline.saturating_duration_since(now), now);
-    let Completion { buffer, result, .. } = wait_for_reply(network, connection)?;
-    match result {
-        Ok(outcome) => {
-            let map = buffer.and_then(|buffer| ClusterMap::decode(&buffer[..outcome.len]));
-            Ok(map.ok_or(Malformed("bad cluster map"))?)
-        }
-        Err(error) if error.kind() == ErrorKind::BufferTooSmall && capacity < CHUNK => {
-            let needed = narrow::<usize, _>(error.needed().min(CHUNK as u64));
-            fetch_map(network, connection, call, needed.max(2 * capacity))
-        }
-        Err(error) => Err(io::Error::other(error).into()),
-    }
-}
-
-fn wait_for_reply(network: &dyn Network, connection: &mut Connection) -> Result<Completion, ConnectionError> {
     let mut reply = None;
-    loop {
+    let (buffer, result) = loop {
         connection.link.arm();
-        let moved = connection
-            .poll(network, network.now(), |order, result| reply = Some(order.complete(result, 0, None)))?;
+        let moved =
+            connection.poll(network, network.now(), |order, result| reply = Some((order.buffer, result)))?;
         if let Some(reply) = reply {
-            return Ok(reply);
+            break reply;
         }
         if let (false, Some(deadline)) = (moved, connection.deadline()) {
             let mut watch = Watch::default();
             connection.link.watch(&mut watch);
             watch.sleep(deadline.saturating_duration_since(network.now()));
         }
+    };
+    match result {
+        Ok(outcome) => {
+            let map = buffer.and_then(|buffer| ClusterMap::decode(&buffer[..outcome.len]));
+            Ok(map.ok_or(Malformed("bad cluster map"))?)
+        }
+        Err(error) if error.kind() == ErrorKind::BufferTooSmall && capacity < CHUNK => {
+            let needed = narrow::<usize, _>(error.size.min(CHUNK as u64));
+            fetch_map(network, connection, call, needed.max(2 * capacity))
+        }
+        Err(error) => Err(io::Error::other(error).into()),
     }
 }

@@ -53,7 +53,7 @@ pub struct Error {
     message: String,
     found: Option<Stat>,
     /// The size in the reply, which a report that did not fit has too.
-    size: u64,
+    pub(super) size: u64,
 }
 
 impl Error {
@@ -75,10 +75,6 @@ impl Error {
     #[doc(hidden)]
     pub fn not_found(key: &[u8]) -> Self {
         Self::new(ErrorKind::NotFound, format!("no such key \"{}\"", Escaped(key)))
-    }
-
-    pub(super) fn needed(&self) -> u64 {
-        self.size
     }
 
     pub(super) fn map_changed() -> Self {

@@ -5,10 +5,8 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use nvmerail_net::{Call, ClientConnection, ConnectionError, Dialer};
-use nvmerail_proto::wire::Welcome;
-
-pub type Dialed = Result<(Box<dyn ClientConnection>, Welcome), ConnectionError>;
+pub use nvmerail_net::Dialed;
+use nvmerail_net::{Call, Dialer};
 
 pub trait Network: Send + Sync {
     fn dial(&self, call: &Call) -> Dialed;

@@ -62,10 +62,6 @@ impl Order {
     pub fn weight(&self) -> usize {
         PAGE + self.capacity.min(usize::try_from(self.length).unwrap_or(usize::MAX))
     }
-
-    pub fn complete(self, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) -> Completion {
-        Completion { tag: self.tag, buffer: self.buffer, result, shard, nic }
-    }
 }
 
 /// The completions that have not been taken yet.
@@ -77,9 +73,10 @@ pub(super) struct Done {
 
 impl Done {
     pub fn push(&mut self, order: Order, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
+        let completion = Completion { tag: order.tag, buffer: order.buffer, result, shard, nic };
         match order.is_blocking {
-            true => self.blocking.push(order.complete(result, shard, nic)),
-            false => self.pipelined.push_back(order.complete(result, shard, nic)),
+            true => self.blocking.push(completion),
+            false => self.pipelined.push_back(completion),
         }
     }
 }

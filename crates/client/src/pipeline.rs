@@ -153,10 +153,6 @@ impl Client {
         self.routes.send(order, now);
     }
 
-    fn spin(&self) -> Duration {
-        if self.routes.unfinished() >= DEEP { SPIN_WHEN_DEEP } else { SPIN }
-    }
-
     fn drive_until(&mut self, is_reached: impl Fn(&Routes) -> bool) {
         self.drive(None, is_reached);
     }
@@ -167,9 +163,10 @@ impl Client {
             let now = self.routes.network.now();
             let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
             is_late = left.is_zero();
+            let spin = if self.routes.unfinished() >= DEEP { SPIN_WHEN_DEEP } else { SPIN };
             if self.routes.pump(now) || is_late {
                 self.idle += quiet_since.take().map_or(Duration::ZERO, |since| now - since);
-            } else if now - *quiet_since.get_or_insert(now) > self.spin() && left > OVERSLEEP {
+            } else if now - *quiet_since.get_or_insert(now) > spin && left > OVERSLEEP {
                 self.routes.sleep(now, left - OVERSLEEP);
             }
         }

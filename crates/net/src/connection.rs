@@ -1,6 +1,7 @@
 //! A client's end of one connection, and what its transports share.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use crate::ConnectionError;
 use nvmerail_proto::config::{Address, Token};
 use nvmerail_proto::wire::{
     CREDITS, Challenge, Frame, Hello, Kind, Malformed, Renewal, Reply, Request, RequestId, Transcript,
-    Welcome,
+    Transfer, Welcome,
 };
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Buffer, Region};
@@ -74,16 +75,14 @@ impl Loans {
         self.0.get_mut(id.index())?.take()
     }
 
-    pub fn bytes(&self, id: RequestId) -> Option<&[u8]> {
-        self.0.get(id.index())?.as_deref()
+    /// The bytes to send for a part. Empty if its request has no buffer.
+    pub fn payload(&self, Transfer { id, offset, len }: Transfer) -> &[u8] {
+        self.0[id.index()].as_ref().map_or(&[], |buffer| &buffer[offset..][..len])
     }
 
     pub fn part(&mut self, id: RequestId, offset: usize, len: usize) -> Result<&mut [u8], Malformed> {
-        let part = self
-            .0
-            .get_mut(id.index())
-            .and_then(Option::as_mut)
-            .and_then(|buffer| buffer.part(offset..offset + len));
+        let buffer = self.0.get_mut(id.index()).and_then(Option::as_mut);
+        let part = buffer.and_then(|buffer| buffer.part(offset..offset + len));
         part.ok_or(Malformed("the node named bytes outside the request's buffer"))
     }
 
@@ -98,6 +97,8 @@ impl Loans {
         Ok(Delivery { reply, intact, loans: self })
     }
 }
+
+pub type Dialed = Result<(Box<dyn ClientConnection>, Welcome), ConnectionError>;
 
 /// One connection to make.
 #[derive(Clone, Debug)]
@@ -136,7 +137,10 @@ impl ClientHandshake<'_> {
         }
     }
 
-    pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), ConnectionError> {
+    /// Sleeps until one of the descriptors is readable, or fails if the deadline has passed.
+    pub fn wait(&self, descriptors: &[BorrowedFd<'_>]) -> Result<(), ConnectionError> {
+        let mut watch = Watch::default();
+        descriptors.iter().for_each(|&descriptor| watch.readable(descriptor));
         watch.sleep(self.deadline.checked_duration_since(Instant::now()).ok_or(ConnectionError::TimedOut)?);
         Ok(())
     }

@@ -4,10 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 
 use crate::ConnectionError;
-use crate::connection::{Call, ClientConnection, ClientHandshake};
+use crate::connection::{Call, ClientHandshake, Dialed};
 use crate::tcp;
 use nvmerail_proto::config::{RdmaConfig, Scheme, Token};
-use nvmerail_proto::wire::{Hello, Welcome};
+use nvmerail_proto::wire::Hello;
 use nvmerail_sys::host::random;
 
 /// Makes one client's connections. Those on one NIC share their memory registrations.
@@ -28,38 +28,30 @@ impl Dialer {
         }
     }
 
-    pub fn dial(&self, call: &Call) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
+    pub fn dial(&self, call: &Call) -> Dialed {
         let mut sockets = call.address.resolve()?;
         sockets.retain(|socket| call.from.is_none_or(|from| from.is_ipv4() == socket.is_ipv4()));
         let unlike = "one address is IPv4 and the other IPv6; name the NIC by an address of the node's kind";
         let mut outcome = Err(io::Error::other(unlike).into());
         for socket in sockets {
-            outcome = self.dial_socket(socket, call);
+            let handshake = ClientHandshake {
+                hello: Hello::new(call.worker, random()),
+                from: call.from.map(|address| SocketAddr::new(address, 0)),
+                deadline: call.deadline,
+                token: self.token.as_ref(),
+            };
+            outcome = match call.address.scheme() {
+                Scheme::Tcp => tcp::dial(socket, &handshake),
+                Scheme::Redis => Err(ConnectionError::NotNative),
+                #[cfg(feature = "rdma")]
+                Scheme::Rdma => self.rdma.dial(socket, &handshake),
+                #[cfg(not(feature = "rdma"))]
+                Scheme::Rdma => Err(ConnectionError::NotBuilt),
+            };
             if !matches!(outcome, Err(ConnectionError::Io(_))) {
                 break;
             }
         }
         outcome
-    }
-
-    fn dial_socket(
-        &self,
-        socket: SocketAddr,
-        call: &Call,
-    ) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
-        let handshake = ClientHandshake {
-            hello: Hello::new(call.worker, random()),
-            from: call.from.map(|address| SocketAddr::new(address, 0)),
-            deadline: call.deadline,
-            token: self.token.as_ref(),
-        };
-        match call.address.scheme() {
-            Scheme::Tcp => tcp::dial(socket, &handshake),
-            Scheme::Redis => Err(ConnectionError::NotNative),
-            #[cfg(feature = "rdma")]
-            Scheme::Rdma => self.rdma.dial(socket, &handshake),
-            #[cfg(not(feature = "rdma"))]
-            Scheme::Rdma => Err(ConnectionError::NotBuilt),
-        }
     }
 }

@@ -10,6 +10,6 @@ pub mod rdma;
 pub mod socket;
 pub mod tcp;
 
-pub use connection::{Call, ClientConnection, Delivery};
+pub use connection::{Call, ClientConnection, Delivery, Dialed};
 pub use dialer::Dialer;
 pub use error::ConnectionError;

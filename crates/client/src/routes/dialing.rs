@@ -4,23 +4,61 @@
 //! whole cluster has changed, and the client takes the new map.
 
 use std::sync::Arc;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use super::dials::{Answer, Dialing};
+use slab::Slab;
+
 use super::{Remote, Route, Routes};
 use crate::dial::{Known, Reached, dial};
 use crate::directory::Directory;
+use crate::lane::Failure;
 use crate::network::Network;
 use crate::options::Spread;
+use crate::order::Done;
 use crate::{Error, ErrorKind, Options};
-use nvmerail_net::Call;
+use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::Address;
 use nvmerail_proto::limits::narrow;
 use nvmerail_sys::host::wake::Waker;
 
 /// How long connecting waits for other nodes from which nothing comes. The dials go on after that.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// These fail the connect even where another NIC or node works.
+const FATAL: [ErrorKind; 3] = [ErrorKind::MapMismatch, ErrorKind::Denied, ErrorKind::Memory];
+
+/// The result of one dial.
+struct Answer {
+    generation: u64,
+    shard: usize,
+    nic: usize,
+    worker: usize,
+    began: Instant,
+    ended: Instant,
+    /// The last that was tried.
+    address: Address,
+    outcome: Result<Reached, ConnectionError>,
+}
+
+pub struct Dialing {
+    pub waker: Arc<Waker>,
+    /// No lane has a dial due before this.
+    pub due: Option<Instant>,
+    spread: Spread,
+    limit: Duration,
+    under_way: usize,
+    /// Counts the maps that have been learnt.
+    generation: u64,
+    reply_to: Sender<Answer>,
+    answers: Receiver<Answer>,
+}
+
+impl Dialing {
+    /// Has the lanes looked at again.
+    pub fn review(&mut self, now: Instant) {
+        self.due = Some(now);
+    }
+}
 
 impl Routes {
     /// Connects to the seed, through the first NIC that works.
@@ -52,7 +90,22 @@ impl Routes {
         };
         let map = reached.map.take().expect("no map was known");
         let (directory, now) = (Directory::new(map, seed.clone(), &reached.welcome), network.now());
-        let mut routes = Self::new(network, nics, timeout, directory, dialing);
+        let mut routes = Self {
+            network,
+            nic_loads: vec![0; nics.len().max(1)],
+            nics,
+            timeout,
+            directory,
+            shards: Vec::new(),
+            open: Slab::new(),
+            dialing,
+            done: Done::default(),
+            parked: 0,
+            busy: Vec::new(),
+            in_flight: 0,
+            in_doubt: Vec::new(),
+            nic_turn: 0,
+        };
         routes.reset_shards(now);
         routes.install(nic, 0, seed, reached, now);
         routes.dialing.review(now);
@@ -77,22 +130,15 @@ impl Routes {
             heard_at = if self.pump(now) { now } else { heard_at };
             let mut is_waiting = false;
             for (shard, remote) in self.shards.iter().enumerate().filter(|(_, remote)| remote.is_wanted) {
+                let is_strict = Some(shard) == strict;
                 for lane in &remote.lanes {
-                    let is_fatal = |error: &&Error| {
-                        Some(shard) == strict
-                            || matches!(
-                                error.kind(),
-                                ErrorKind::MapMismatch | ErrorKind::Denied | ErrorKind::Memory
-                            )
-                    };
-                    lane.failure
-                        .as_ref()
-                        .map(|failure| &failure.error)
-                        .filter(is_fatal)
-                        .cloned()
-                        .map_or(Ok(()), Err)?;
-                    is_waiting |= !lane.is_settled(remote.workers)
-                        && (Some(shard) == strict || now - heard_at < PATIENCE);
+                    if let Some(Failure { error, .. }) = &lane.failure
+                        && (is_strict || FATAL.contains(&error.kind()))
+                    {
+                        return Err(error.clone());
+                    }
+                    is_waiting |=
+                        !lane.is_settled(remote.workers) && (is_strict || now - heard_at < PATIENCE);
                 }
             }
             if !is_waiting {
@@ -140,27 +186,21 @@ impl Routes {
         let reply_to = self.dialing.reply_to.clone();
         self.dialing.under_way += 1;
         self.network.run_aside(Box::new(move || {
-            let last = addresses.len() - 1;
-            for (index, address) in addresses.into_iter().enumerate() {
+            let mut last = None;
+            for address in addresses {
                 let call =
                     Call { address, from, worker: spread.worker(worker), deadline: network.now() + limit };
-                let outcome = dial(&*network, &call, known);
-                if outcome.is_ok() || index == last {
-                    let (address, ended) = (call.address, network.now());
-                    // The client may have been dropped meanwhile.
-                    let _ = reply_to.send(Answer {
-                        generation,
-                        shard,
-                        nic,
-                        worker,
-                        began,
-                        ended,
-                        address,
-                        outcome,
-                    });
-                    return waker.wake();
+                let (outcome, _) = last.insert((dial(&*network, &call, known), call.address));
+                if outcome.is_ok() {
+                    break;
                 }
             }
+            let (outcome, address) = last.expect("only a shard that has an address is dialled");
+            let answer =
+                Answer { generation, shard, nic, worker, began, ended: network.now(), address, outcome };
+            // The client may have been dropped meanwhile.
+            let _ = reply_to.send(answer);
+            waker.wake();
         }));
     }
 
@@ -235,7 +275,7 @@ impl Routes {
         let len = remote.worker_loads.len().max(remote.workers).max(worker + 1);
         remote.worker_loads.resize(len, 0);
         remote.lanes.iter_mut().for_each(|lane| lane.routes.resize(len, None));
-        remote.credits += connection.credits();
+        remote.credits += connection.credits;
         let key = self.open.insert(Route { connection, shard, nic, worker, address, checked_at });
         remote.lanes[nic].succeed(worker, key);
     }

@@ -6,7 +6,6 @@
 //! - A write whose connection broke is reported only once its node can no longer order it.
 
 mod dialing;
-mod dials;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use self::dials::Dialing;
+use self::dialing::Dialing;
 use crate::connection::Connection;
 use crate::directory::Directory;
 use crate::lane::Lane;
@@ -113,32 +112,6 @@ pub struct Routes {
 }
 
 impl Routes {
-    /// It has no shard yet.
-    pub fn new(
-        network: Arc<dyn Network>,
-        nics: Vec<Interface>,
-        timeout: Duration,
-        directory: Directory,
-        dialing: Dialing,
-    ) -> Self {
-        Self {
-            network,
-            nic_loads: vec![0; nics.len().max(1)],
-            nics,
-            timeout,
-            directory,
-            shards: Vec::new(),
-            open: Slab::new(),
-            dialing,
-            done: Done::default(),
-            parked: 0,
-            busy: Vec::new(),
-            in_flight: 0,
-            in_doubt: Vec::new(),
-            nic_turn: 0,
-        }
-    }
-
     pub fn unfinished(&self) -> usize {
         self.in_flight + self.parked + self.in_doubt.len()
     }
@@ -320,7 +293,7 @@ impl Routes {
         let Route { connection, shard, nic, worker, .. } = route;
         let remote = &mut self.shards[shard];
         remote.lanes[nic].routes[worker] = None;
-        remote.credits -= connection.credits();
+        remote.credits -= connection.credits;
         for (order, lease_end) in connection.close() {
             remote.worker_loads[worker] -= order.weight();
             self.nic_loads[nic] -= order.weight();

@@ -137,13 +137,14 @@ impl Id {
             )
         })?;
         let id = Self { raw: created(raw)?, channel: Arc::clone(channel) };
-        if let Some(mut class) = traffic_class {
-            // SAFETY: the id is alive, and the option is one byte.
-            succeeded(unsafe {
-                sys::rdma_set_option(raw, OPTION_ID, OPTION_ID_TOS, (&raw mut class).cast(), 1)
-            })?;
-        }
+        traffic_class.map_or(Ok(()), |class| id.set_option(OPTION_ID_TOS, class))?;
         Ok(id)
+    }
+
+    fn set_option<T: IntoBytes>(&self, option: i32, mut value: T) -> io::Result<()> {
+        let (id, value) = (self.raw.as_ptr(), (&raw mut value).cast());
+        // SAFETY: the id is alive, and the value has the size that we give.
+        succeeded(unsafe { sys::rdma_set_option(id, OPTION_ID, option, value, size_of::<T>()) })
     }
 
     /// Tells this id's events from those of the others on its channel.
@@ -177,13 +178,7 @@ impl Id {
 
     /// Returns the address with the port that it got.
     pub fn listen(&self, mut local: SocketAddr, only_ipv6: Option<bool>) -> io::Result<SocketAddr> {
-        if let Some(mut only) = only_ipv6.map(i32::from) {
-            let (id, value) = (self.raw.as_ptr(), (&raw mut only).cast());
-            // SAFETY: the id is alive, and the option is an int.
-            succeeded(unsafe {
-                sys::rdma_set_option(id, OPTION_ID, OPTION_ID_AFONLY, value, size_of::<i32>())
-            })?;
-        }
+        only_ipv6.map_or(Ok(()), |only| self.set_option(OPTION_ID_AFONLY, i32::from(only)))?;
         let address = SockAddr::from(local);
         // SAFETY: the id is alive, and the address is only read. The port lies at the same place
         // in both families of address.

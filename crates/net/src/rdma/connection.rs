@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -14,16 +14,14 @@ use zerocopy::IntoBytes;
 use super::REPLY_WINDOW;
 use super::cm::{Channel, Event, EventKind, Id};
 use super::lease::{Lease, Release, lost};
-use super::queue_pair::{Endpoint, SEND_DEPTH, Work};
+use super::queue_pair::{self, Endpoint, SEND_DEPTH, Work};
 use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with};
 use crate::connection::{ClientHandshake, Loans, Recipient};
-use crate::rdma::queue_pair;
-use crate::{ClientConnection, ConnectionError};
+use crate::{ClientConnection, ConnectionError, Dialed};
 use nvmerail_proto::config::RdmaConfig;
 use nvmerail_proto::os_error::is_out_of_descriptors;
 use nvmerail_proto::wire::{
-    CREDITS, Challenge, Frame, GREETING, Head, Kind, Malformed, Remote, Renewal, Reply, Request, RequestId,
-    Welcome,
+    CREDITS, Challenge, Frame, GREETING, Head, Kind, Malformed, Remote, Renewal, Reply, Request, Transfer,
 };
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Buffer, Region};
@@ -51,11 +49,7 @@ impl RdmaDialer {
         Domain::new(nic, self.settings).inspect(|domain| domains.push(Arc::downgrade(domain)))
     }
 
-    pub fn dial(
-        &self,
-        node: SocketAddr,
-        handshake: &ClientHandshake<'_>,
-    ) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
+    pub fn dial(&self, node: SocketAddr, handshake: &ClientHandshake<'_>) -> Dialed {
         let channel = Channel::new().map_err(ConnectionError::NoRdma)?;
         let id = Id::new(&channel, self.settings.traffic_class).map_err(ConnectionError::NoRdma)?;
         id.resolve_address(handshake.from, node, RESOLVE_LIMIT).map_err(|cause| {
@@ -102,9 +96,7 @@ impl RdmaDialer {
                 return Ok((Box::new(link), welcome));
             }
             if !any {
-                let mut watch = Watch::default();
-                link.watch(&mut watch);
-                handshake.sleep(watch)?;
+                handshake.wait(&link.descriptors())?;
             }
         }
     }
@@ -126,9 +118,7 @@ fn next_step(
                 }),
             };
         }
-        let mut watch = Watch::default();
-        watch.readable(channel.fd());
-        handshake.sleep(watch)?;
+        handshake.wait(&[channel.fd()])?;
     }
 }
 
@@ -161,14 +151,18 @@ struct RdmaConnection {
     signals: OwnedFd,
     channel: Arc<Channel>,
     loans: Loans,
-    /// Requests that wait for the send queue, each with the length of its inline value.
-    unsent: VecDeque<(Head, RequestId, usize)>,
+    /// Requests that wait for the send queue, each with its inline value.
+    unsent: VecDeque<(Head, Transfer)>,
     /// Receives posted again that the node has not been told of.
     to_grant: u32,
     events_due: bool,
 }
 
 impl RdmaConnection {
+    fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        [self.signals.as_fd(), self.queues.evicted(), self.channel.fd()]
+    }
+
     fn remote_key(&self, region: &Region) -> Option<u32> {
         let attachments = region.attachments();
         let mut ours = attachments.iter().filter_map(|attached| attached.downcast_ref::<Attachment>());
@@ -179,10 +173,7 @@ impl RdmaConnection {
         let endpoint = &mut self.queues.get()?.endpoint;
         while endpoint.room() > 0 {
             let (mut head, inline) = match self.unsent.pop_front() {
-                Some((head, _, 0)) => (head, &[][..]),
-                Some((head, id, len)) => {
-                    (head, self.loans.bytes(id).and_then(|bytes| bytes.get(..len)).unwrap_or_default())
-                }
+                Some((head, inline)) => (head, self.loans.payload(inline)),
                 // At half the window, so that at most two of these are ever on their way.
                 None if self.to_grant >= REPLY_WINDOW / 2 => (Head::new(Kind::Credit, &[], 0), &[][..]),
                 None => break,
@@ -265,12 +256,13 @@ impl ClientConnection for RdmaConnection {
             request.remote = Remote { address: buffer.address() as u64, key };
         }
         self.loans.lend(request.id, buffer);
-        self.unsent.push_back((request.encode(), request.id, request.inline_len()));
+        let inline = Transfer { id: request.id, offset: 0, len: request.inline_len() };
+        self.unsent.push_back((request.encode(), inline));
     }
 
     /// It uses the receive that the write's request did, which the node has posted again.
     fn renew(&mut self, renewal: Renewal) {
-        self.unsent.push_back((renewal.encode(), renewal.id, 0));
+        self.unsent.push_back((renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 }));
     }
 
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
@@ -291,9 +283,7 @@ impl ClientConnection for RdmaConnection {
     }
 
     fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
-        watch.readable(self.signals.as_fd());
-        watch.readable(self.queues.evicted());
-        watch.readable(self.channel.fd());
+        self.descriptors().into_iter().for_each(|descriptor| watch.readable(descriptor));
     }
 
     fn close(mut self: Box<Self>) -> Loans {

@@ -11,9 +11,9 @@ use zerocopy::IntoBytes;
 use super::stream::{Inbound, Outbound};
 use crate::connection::{ClientHandshake, Loans, Recipient};
 use crate::socket::{configure, moved};
-use crate::{ClientConnection, ConnectionError};
+use crate::{ClientConnection, ConnectionError, Dialed};
 use nvmerail_proto::wire::{
-    CREDITS, Challenge, GREETING, Hello, Kind, Malformed, Renewal, Reply, Request, Transfer, Welcome,
+    CREDITS, Challenge, GREETING, Head, Hello, Kind, Malformed, Renewal, Reply, Request, Transfer,
 };
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Buffer;
@@ -30,10 +30,7 @@ struct TcpConnection {
     unsent: [usize; CREDITS],
 }
 
-pub fn dial(
-    node: SocketAddr,
-    handshake: &ClientHandshake<'_>,
-) -> Result<(Box<dyn ClientConnection>, Welcome), ConnectionError> {
+pub fn dial(node: SocketAddr, handshake: &ClientHandshake<'_>) -> Dialed {
     let limit = handshake.deadline.checked_duration_since(Instant::now()).ok_or(ConnectionError::TimedOut)?;
     let socket = Socket::new(Domain::for_address(node), Type::STREAM, None)?;
     handshake.from.map_or(Ok(()), |from| socket.bind(&from.into()))?;
@@ -42,16 +39,11 @@ pub fn dial(
     configure(&socket)?;
     let send =
         |socket: &TcpStream, bytes: &[u8]| SockRef::from(socket).send_with_flags(bytes, libc::MSG_NOSIGNAL);
-    let wait = |socket: &TcpStream| {
-        let mut watch = Watch::default();
-        watch.readable(socket.as_fd());
-        handshake.sleep(watch)
-    };
 
     send(&socket, handshake.hello.as_bytes())?;
     let (mut challenge, mut received) = ([0; GREETING], 0);
     while received < GREETING {
-        wait(&socket)?;
+        handshake.wait(&[socket.as_fd()])?;
         received += moved(socket.read(&mut challenge[received..])).map_err(closed)?;
         if !Hello::could_start_with(&challenge[..received]) {
             Challenge::decode(&challenge)?;
@@ -60,12 +52,12 @@ pub fn dial(
     let transcript = handshake.answer(&challenge)?;
     send(&socket, transcript.proof().bytes())?;
 
-    let mut inbound = Inbound::new();
+    let mut inbound = Inbound::default();
     let welcome = loop {
         if let Some(frame) = inbound.frame()? {
             break ClientHandshake::conclude(&transcript, &frame)?;
         }
-        wait(&socket)?;
+        handshake.wait(&[socket.as_fd()])?;
         inbound.begin();
         inbound.fill(&socket).map_err(closed)?;
     };
@@ -86,16 +78,18 @@ fn closed(error: io::Error) -> ConnectionError {
 }
 
 impl TcpConnection {
+    fn queue(&mut self, head: Head, payload: Transfer) {
+        self.unsent[payload.id.index()] += 1;
+        self.outbound.push(head, payload);
+    }
+
     fn write(&mut self) -> io::Result<bool> {
         if self.outbound.is_empty() {
             return Ok(false);
         }
-        let written = self.outbound.write(
-            &self.socket,
-            &self.loans,
-            |loans, part| loans.bytes(part.id).map_or(&[], |bytes| &bytes[part.offset..][..part.len]),
-            |part| self.unsent[part.id.index()] -= 1,
-        )?;
+        let sent = |part: Transfer| self.unsent[part.id.index()] -= 1;
+        let written =
+            self.outbound.write(&self.socket, &self.loans, |loans, &part| loans.payload(part), sent)?;
         Ok(written.bytes > 0)
     }
 
@@ -129,8 +123,7 @@ impl TcpConnection {
                     Kind::Pull => {
                         let part = Transfer::decode(&frame)?;
                         self.loans.part(part.id, part.offset, part.len)?;
-                        self.unsent[part.id.index()] += 1;
-                        self.outbound.push(part.encode(Kind::Data), part);
+                        self.queue(part.encode(Kind::Data), part);
                     }
                     _ => return Err(ConnectionError::unexpected(&frame)),
                 }
@@ -145,14 +138,11 @@ impl TcpConnection {
 impl ClientConnection for TcpConnection {
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
         self.loans.lend(request.id, buffer);
-        self.unsent[request.id.index()] += 1;
-        self.outbound
-            .push(request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
+        self.queue(request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
     }
 
     fn renew(&mut self, renewal: Renewal) {
-        self.unsent[renewal.id.index()] += 1;
-        self.outbound.push(renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
+        self.queue(renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
     fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {

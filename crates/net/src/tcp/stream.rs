@@ -23,18 +23,20 @@ pub struct Inbound {
     end: usize,
     after_bulk: bool,
     /// What this turn may still read.
-    allowance: usize,
+    budget: usize,
+}
+
+impl Default for Inbound {
+    fn default() -> Self {
+        // Not zeros, which the allocator may leave unmapped until the first request needs them.
+        Self { staging: vec![1; STAGING].into(), start: 0, end: 0, after_bulk: false, budget: 0 }
+    }
 }
 
 impl Inbound {
-    pub fn new() -> Self {
-        // Not zeros, which the allocator may leave unmapped until the first request needs them.
-        Self { staging: vec![1; STAGING].into(), start: 0, end: 0, after_bulk: false, allowance: 0 }
-    }
-
     /// Starts a turn of reading. It ends when the socket comes up short, or after about 1 MiB.
     pub fn begin(&mut self) {
-        self.allowance = CHUNK;
+        self.budget = CHUNK;
     }
 
     /// The next frame that has been read. A large payload must be taken before the frame after it.
@@ -48,12 +50,12 @@ impl Inbound {
     }
 
     fn spend(&mut self, count: usize, asked: usize) {
-        self.allowance = if count < asked { 0 } else { self.allowance.saturating_sub(count) };
+        self.budget = if count < asked { 0 } else { self.budget.saturating_sub(count) };
     }
 
     /// Reads more frames. Returns how many bytes came.
     pub fn fill(&mut self, mut socket: &TcpStream) -> io::Result<usize> {
-        if self.allowance == 0 {
+        if self.budget == 0 {
             return Ok(0);
         }
         if self.start == self.end || STAGING - self.end < MAX_HEAD + MAX_INLINE {
@@ -76,7 +78,7 @@ impl Inbound {
             self.start += count;
             return Ok(count);
         }
-        if self.allowance == 0 {
+        if self.budget == 0 {
             return Ok(0);
         }
         let mut targets = [IoSliceMut::new(rest), IoSliceMut::new(&mut self.staging[..LOOKAHEAD])];

@@ -61,11 +61,10 @@ struct SimulatedConnection {
 }
 
 impl SimulatedConnection {
-    fn send(&self, head: &Head, Transfer { id, offset, len }: Transfer) {
-        let payload = self.loans.bytes(id).map_or(&[][..], |bytes| &bytes[offset..][..len]);
+    fn send(&self, head: &Head, part: Transfer) {
         let mut pipe = self.pipe.lock();
         if !pipe.is_cut {
-            pipe.up.push_back([head.bytes(), payload].concat());
+            pipe.up.push_back([head.bytes(), self.loans.payload(part)].concat());
         }
     }
 }

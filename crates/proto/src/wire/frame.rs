@@ -2,13 +2,14 @@
 
 use smallvec::SmallVec;
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::{MAX_HEAD, MAX_INLINE, Malformed, RequestId};
 use crate::checksum::crc32c;
 use crate::limits::{CHUNK, narrow};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u16)]
 pub enum Kind {
     Proof = 1,
     Welcome = 2,
@@ -85,11 +86,9 @@ pub struct Frame<'a> {
 impl<'a> Frame<'a> {
     /// Parses the frame at the start of `bytes`; `None` if its end has not arrived.
     pub fn parse(bytes: &'a [u8]) -> Result<Option<Self>, Malformed> {
-        use Kind::{Credit, Data, Denied, Goodbye, Proof, Pull, Renew, Reply, Request, Welcome};
         let Ok((prefix, _)) = Prefix::ref_from_prefix(bytes) else { return Ok(None) };
-        let kinds = [Proof, Welcome, Denied, Request, Reply, Pull, Data, Credit, Goodbye, Renew];
-        let kind = kinds.get(usize::from(prefix.kind.get().wrapping_sub(1)));
-        let kind = *kind.ok_or(Malformed("unknown frame kind"))?;
+        let kind = Kind::try_read_from_bytes(prefix.kind.get().as_bytes()).ok();
+        let kind = kind.ok_or(Malformed("unknown frame kind"))?;
         let head_len = PREFIX + usize::from(prefix.message_len.get());
         let payload_len = prefix.payload_len.get() as usize;
         if head_len > MAX_HEAD || payload_len > CHUNK {

@@ -227,7 +227,7 @@ proptest! {
         let hello = Hello::new(worker, nonce);
         let bytes = [hello.as_bytes(), &padding].concat();
         let decoded = Hello::decode(&bytes).unwrap();
-        prop_assert_eq!((decoded.as_bytes(), decoded.worker()), (hello.as_bytes(), worker.map(|number| super::WorkerId(number.into()))));
+        prop_assert_eq!((decoded.as_bytes(), decoded.worker()), (hello.as_bytes(), worker.map(|number| WorkerId(number.into()))));
         for cut in 0..GREETING {
             prop_assert!(Hello::decode(&bytes[..cut]).is_err() && Hello::could_start_with(&bytes[..cut]));
         }
@@ -238,7 +238,7 @@ proptest! {
 
     #[test]
     fn a_challenge_reads_back_only_whole(
-        refusal in proptest::option::of(select(&[Refusal::Protocol, Refusal::NoSuchWorker, Refusal::Busy][..])),
+        refusal in proptest::option::of(select(&[Refusal::Protocol, Refusal::NoSuchWorker, Refusal::Busy, Refusal::Late][..])),
         wants_token: bool, nonce: [u8; 32], padding in bytes(8),
     ) {
         let challenge = refusal.map_or(Challenge::new(wants_token, nonce), Challenge::refusing);

@@ -1,7 +1,7 @@
 //! What a node answers.
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::{Frame, Head, Kind, Malformed, RequestId, Version};
 use crate::checksum::{BlockCrcs, MAX_BLOCKS, block_crcs, crc32c};
@@ -9,7 +9,7 @@ use crate::limits::{BLOCK, narrow};
 
 const MAX_TEXT: usize = 3000;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes)]
 #[repr(u16)]
 pub enum Status {
     #[default]
@@ -30,21 +30,6 @@ pub enum Status {
 }
 
 impl Status {
-    const ALL: [Self; 12] = [
-        Self::Ok,
-        Self::NotFound,
-        Self::ConditionFailed,
-        Self::BufferTooSmall,
-        Self::OutOfRange,
-        Self::Invalid,
-        Self::Full,
-        Self::Corrupt,
-        Self::Unavailable,
-        Self::Io,
-        Self::OutcomeUnknown,
-        Self::Moved,
-    ];
-
     pub fn because(self, text: impl Into<String>) -> Failure {
         Failure { status: self, text: text.into() }
     }
@@ -140,9 +125,7 @@ impl<'a> Reply<'a> {
         let (crcs, text) = <[U32]>::ref_from_prefix_with_elems(rest, count.ok_or(bad)?).map_err(|_| bad)?;
         Ok(Self {
             id: RequestId(fixed.id.get()),
-            status: Status::ALL
-                .get(usize::from(fixed.status.get()))
-                .copied()
+            status: Status::try_read_from_bytes(fixed.status.get().as_bytes())
                 .unwrap_or(Status::OutcomeUnknown),
             more: fixed.more != 0,
             version: Some(Version(fixed.version.get())).filter(|version| version.0 != 0),

@@ -160,12 +160,14 @@ impl Connection {
 
     pub fn flush(&mut self) -> Needs {
         self.awaits_the_arena = false;
-        while self.ready_the_next() {
-            match self.outgoing.pop_front() {
-                Some(Outgoing::Fetch(fetch, from)) => {
+        while self.ready_the_next()
+            && let Some(next) = self.outgoing.pop_front()
+        {
+            match next {
+                Outgoing::Fetch(fetch, from) => {
                     self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset.0));
                 }
-                Some(Outgoing::Frame { head, payload, ends_request }) => {
+                Outgoing::Frame { head, payload, ends_request } => {
                     match payload {
                         // The queue pair keeps their order, so the reply vouches for the write.
                         Some((slice, to)) if slice.size() > MAX_INLINE => {
@@ -180,7 +182,6 @@ impl Connection {
                         self.session.reply_left();
                     }
                 }
-                None => {}
             }
         }
         match self.queue_pair.endpoint.post() {

@@ -40,7 +40,8 @@ pub struct RdmaTransport {
     config: HandshakeConfig,
     accepted: Arc<AcceptQueues<(ConnectRequest, Hello)>>,
     settings: RdmaConfig,
-    opened: u32,
+    /// A multiple of `MAX_CONNECTIONS` that grows with each connection. Adding its id gives its `owner`.
+    serial: u32,
     /// Closed connections whose flushed work may still be in a completion queue.
     draining: usize,
     events_due: Option<Instant>,
@@ -63,7 +64,7 @@ impl RdmaTransport {
             config: config.clone(),
             accepted: Arc::clone(&listeners.queues),
             settings: listeners.settings,
-            opened: 0,
+            serial: 0,
             draining: 0,
             events_due: None,
         })
@@ -91,34 +92,27 @@ impl RdmaTransport {
         if let Some(displaced) = self.connections.displace(now) {
             self.close(displaced, sink);
         }
-        if let Err((id, error)) = self.place(request, hello, now) {
-            refuse(&id, error);
-        }
+        self.find_port(request, hello, now);
         true
     }
 
-    fn place(&mut self, request: ConnectRequest, hello: Hello, now: Instant) -> Result<(), (Id, io::Error)> {
+    /// Opens the connection on the port of its NIC, or starts opening that port.
+    fn find_port(&mut self, request: ConnectRequest, hello: Hello, now: Instant) {
         let nic = match request.id.bound_nic() {
             Ok(nic) => nic,
-            Err(error) => return Err((request.id, error)),
+            Err(error) => return refuse(&request.id, error),
         };
         if let Some(port) = self.ports.iter().position(|port| port.is_on(&nic)) {
             return self.open(request, &hello, port, now);
         }
         match Port::open_aside(nic, self.settings, Arc::clone(&self.region)) {
             Ok(port) => self.opening = Some(Opening { port, client: (request, hello) }),
-            Err(error) => return Err((request.id, error)),
+            Err(error) => refuse(&request.id, error),
         }
-        Ok(())
     }
 
-    fn open(
-        &mut self,
-        ConnectRequest { mut id, reads }: ConnectRequest,
-        hello: &Hello,
-        port: usize,
-        now: Instant,
-    ) -> Result<(), (Id, io::Error)> {
+    fn open(&mut self, request: ConnectRequest, hello: &Hello, port: usize, now: Instant) {
+        let ConnectRequest { mut id, reads } = request;
         let port = &self.ports[port];
         let mut reserve = || {
             let admitted = self.connections.admit().ok_or_else(|| io::Error::other(Refusal::Busy))?;
@@ -128,11 +122,14 @@ impl RdmaTransport {
         };
         let (key, charge) = match reserve() {
             Ok(admitted) => admitted,
-            Err(error) => return Err((id, error)),
+            Err(error) => return refuse(&id, error),
         };
-        self.opened = self.opened.wrapping_add(narrow(MAX_CONNECTIONS));
-        let owner = self.opened + narrow::<u32, _>(key.0);
-        let mut endpoint = Endpoint::new(id, &port.completions, RECEIVES, owner)?;
+        self.serial = self.serial.wrapping_add(narrow(MAX_CONNECTIONS));
+        let owner = self.serial + narrow::<u32, _>(key.0);
+        let mut endpoint = match Endpoint::new(id, &port.completions, RECEIVES, owner) {
+            Ok(endpoint) => endpoint,
+            Err((id, error)) => return refuse(&id, error),
+        };
         let (session, challenge) = Session::begin(&self.config, hello, now);
         let accepted = (0..RECEIVES)
             .try_for_each(|slot| endpoint.post_receive(slot))
@@ -144,7 +141,6 @@ impl RdmaTransport {
                 refuse(&endpoint.id, format_args!("cannot accept it ({error}); it may have given up"));
             }
         }
-        Ok(())
     }
 
     fn close(&mut self, id: ConnectionId, sink: &mut dyn Sink) {

@@ -97,7 +97,7 @@ impl Connection {
         if !self.charge_buffers() {
             self.conversation.shed_memory();
             if !self.charge_buffers() {
-                return self.disconnect(CloseReason::OverTheBudget, Instant::now());
+                return self.announce_close(CloseReason::OverTheBudget);
             }
         }
         let mut wanted = EventFlags::empty();
@@ -202,6 +202,15 @@ impl Connection {
         self.bulk.try_resize(self.conversation.memory().saturating_sub(Self::BYTES))
     }
 
+    /// An authenticated client is not told: it would take the text for a reply, or for part of a value.
+    fn announce_close(&self, why: CloseReason) -> Needs {
+        report(Some(self.conversation.client.remote), why);
+        if !self.is_trusted() && self.conversation.output.is_empty() {
+            offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());
+        }
+        Needs::Close
+    }
+
     /// Call it once a tick. Returns whether each end is waiting for the other to read.
     pub fn review_buffers(&mut self) -> bool {
         let Conversation { input, output, .. } = &mut self.conversation;
@@ -222,13 +231,8 @@ impl ServerConnection for Connection {
         (!self.is_trusted()).then_some(self.pace.progressed)
     }
 
-    /// An authenticated client is not told: it would take the text for a reply, or for part of a value.
     fn disconnect(&mut self, why: CloseReason, _: Instant) -> Needs {
-        report(Some(self.conversation.client.remote), why);
-        if !self.is_trusted() && self.conversation.output.is_empty() {
-            offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());
-        }
-        Needs::Close
+        self.announce_close(why)
     }
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) -> Needs {

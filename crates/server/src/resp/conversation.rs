@@ -205,13 +205,8 @@ impl Conversation {
                     .and_then(|()| plan::route(arguments.from(1), &view, sink))
                     .err();
                 if refusal.is_none() {
-                    ask(
-                        Role::Stored,
-                        Request { length: len as u64, ..plain(Op::Put) },
-                        &arguments[1],
-                        &[],
-                        sink,
-                    );
+                    let request = Request { length: len as u64, ..plain(Op::Put) };
+                    ask(Role::Stored, request, &arguments[1], &[], sink);
                     self.pipeline.holds_the_last = true;
                 }
                 return Phase::Uploading(Upload::new(len, refusal));
@@ -313,10 +308,12 @@ impl Conversation {
 
     /// Whether memory is held until the client, or the drive of an earlier command, does its part.
     pub fn is_waiting(&self) -> bool {
+        let is_reading_a_large_command =
+            matches!(self.phase, Phase::Listening) && self.parser.arguments.footprint() > SMALL_COMMAND;
         !self.output.is_empty()
             || self.awaits_an_upload()
             || self.pipeline.holds_memory()
-            || self.awaits_a_large_command()
+            || is_reading_a_large_command
     }
 
     /// What it has on the heap.
@@ -331,11 +328,6 @@ impl Conversation {
         }
         self.input.shrink();
         self.output.shrink();
-    }
-
-    /// Whether it has a large command that it cannot be done with until the client does its part.
-    pub fn awaits_a_large_command(&self) -> bool {
-        matches!(self.phase, Phase::Listening) && self.parser.arguments.footprint() > SMALL_COMMAND
     }
 
     /// The buffers that it holds.

@@ -183,7 +183,7 @@ impl TcpTransport {
         let connection = Connection {
             socket,
             session,
-            inbound: Inbound::new(),
+            inbound: Inbound::default(),
             outbound: Outbound::with_capacity(QUEUED_FRAMES),
             pulls: VecDeque::new(),
             unsent_pulls: 0,

@@ -21,6 +21,7 @@ thread_local! {
     static ARENA: Arena = Arena::new(Region::map(32 * MAX_RECORD, Pages::Small, None, &mut Vec::new()).unwrap());
 }
 
+#[derive(Clone)]
 enum Work {
     /// With the value's size, and the bytes that have not been sent.
     Answer(Status, usize, Vec<u8>),
@@ -30,6 +31,7 @@ enum Work {
     Delete,
 }
 
+#[derive(Clone)]
 struct Job {
     id: RequestId,
     key: Vec<u8>,
@@ -69,28 +71,16 @@ impl<'a> Model<'a> {
         for _ in 0..up_to(self.jobs.len()) {
             let Some(last) = self.jobs.len().checked_sub(1).filter(|_| self.is_open) else { return };
             let place = last - up_to(last);
-            let mut job = self.jobs.remove(place).unwrap();
-            if let Some(work) = self.advance(
-                job.id,
-                &job.key,
-                job.condition,
-                std::mem::replace(&mut job.work, Work::Delete),
-                conversation,
-            ) {
+            let job = self.jobs.remove(place).unwrap();
+            if let Some(work) = self.advance(job.clone(), conversation) {
                 self.jobs.insert(place, Job { work, ..job });
             }
         }
     }
 
     /// Returns what is left to do.
-    fn advance(
-        &mut self,
-        id: RequestId,
-        key: &[u8],
-        condition: Condition,
-        work: Work,
-        conversation: &mut Conversation,
-    ) -> Option<Work> {
+    fn advance(&mut self, job: Job, conversation: &mut Conversation) -> Option<Work> {
+        let Job { id, key, condition, work } = job;
         let status = match work {
             Work::Answer(status, size, mut bytes) => {
                 let rest = bytes.split_off(bytes.len().min(RECORD));
@@ -117,14 +107,14 @@ impl<'a> Model<'a> {
                 });
                 return Some(Work::Fetching(bytes, left));
             }
-            Work::Put(..) if !condition.holds_for(self.values.get(key).map(|_| Version(1))) => {
+            Work::Put(..) if !condition.holds_for(self.values.get(&key).map(|_| Version(1))) => {
                 Status::ConditionFailed
             }
             Work::Put(bytes, _) => {
-                self.values.insert(key.to_vec(), bytes);
+                self.values.insert(key, bytes);
                 Status::Ok
             }
-            Work::Delete => self.values.remove(key).map_or(Status::NotFound, |_| Status::Ok),
+            Work::Delete => self.values.remove(&key).map_or(Status::NotFound, |_| Status::Ok),
         };
         conversation.on_reply(&Reply { id, status, ..Reply::default() }, None);
         None
