@@ -164,7 +164,7 @@ impl Client {
     /// ```
     pub fn list(&mut self, prefix: impl AsRef<[u8]>) -> Listing<'_> {
         Listing {
-            map: self.routes.directory.fingerprint,
+            map: self.routes.cluster.fingerprint,
             client: self,
             prefix: prefix.as_ref().to_vec(),
             entries: Vec::new().into_iter(),
@@ -224,12 +224,13 @@ impl Client {
 
     /// Has the node put an empty drive in a failed one's position, and returns that position.
     #[doc(hidden)]
-    pub fn replace_drive(&mut self, order: &Replacement, limit: Duration) -> Result<usize, Error> {
-        let ((offset, length), usual) = (order.fields(), std::mem::replace(&mut self.routes.timeout, limit));
+    pub fn replace_drive(&mut self, replacement: &Replacement, limit: Duration) -> Result<usize, Error> {
+        let ((offset, length), usual) =
+            (replacement.fields(), std::mem::replace(&mut self.routes.timeout, limit));
         let done = self.call(Operation {
             offset,
             length,
-            ..Operation::new(Op::Replace, order.drive.as_bytes(), None)
+            ..Operation::new(Op::Replace, replacement.drive.as_bytes(), None)
         });
         self.routes.timeout = usual;
         done.result.map(|outcome| narrow(outcome.size)).map_err(|error| match error.kind() {
@@ -282,7 +283,7 @@ impl Iterator for Listing<'_> {
             }
             let page = self.client.list_page(&self.prefix, self.next.take()?, usize::MAX);
             let has_changed =
-                self.client.routes.directory.fingerprint != self.map && self.client.map().shards().len() > 1;
+                self.client.routes.cluster.fingerprint != self.map && self.client.map().shards().len() > 1;
             match page {
                 Ok(_) if has_changed => return Some(Err(Error::map_changed())),
                 Ok(page) => (self.entries, self.next) = (page.entries.into_iter(), page.next),

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use crate::connection::Connection;
+use crate::job::Job;
 use crate::network::Network;
-use crate::order::Order;
+use crate::session::ClientSession;
 use crate::{Buffer, ErrorKind, Operation};
 use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::{ClusterMap, Fingerprint};
@@ -21,49 +21,48 @@ pub enum Known {
 
 #[doc(hidden)]
 pub struct Reached {
-    pub(super) connection: Connection,
+    pub(super) session: ClientSession,
     pub(super) welcome: Welcome,
-    /// Set if it is news.
+    /// Set if it differs from the known one.
     pub map: Option<ClusterMap>,
 }
 
 #[doc(hidden)]
 pub fn dial(network: &dyn Network, call: &Call, known: Known) -> Result<Reached, ConnectionError> {
-    let (link, welcome) = network.dial(call)?;
-    let mut connection = Connection::new(link, &welcome, network.now());
+    let (connection, welcome) = network.dial(call)?;
+    let mut session = ClientSession::new(connection, &welcome, network.now());
     let map = match known {
         Known::Map(known) if known == welcome.map => None,
         Known::Nothing if welcome.is_alone => Some(ClusterMap::own([vec![call.address.clone()]])),
-        _ => Some(fetch_map(network, &mut connection, call, PAGE)?),
+        _ => Some(fetch_map(network, &mut session, call, PAGE)?),
     };
     if map.as_ref().is_some_and(|map| welcome.shard >= map.shards().len()) {
         return Err(Malformed("the shard is not in its own map").into());
     }
-    Ok(Reached { connection, welcome, map })
+    Ok(Reached { session, welcome, map })
 }
 
 fn fetch_map(
     network: &dyn Network,
-    connection: &mut Connection,
+    session: &mut ClientSession,
     call: &Call,
     capacity: usize,
 ) -> Result<ClusterMap, ConnectionError> {
     let buffer = Buffer::allocate(1, capacity).map_err(io::Error::other)?.remove(0);
-    connection.link.register(buffer.region())?;
+    session.connection.register(buffer.region())?;
     let now = network.now();
-    let order = Order::new(Operation::new(Op::Map, b"", Some(buffer)), true);
-    connection.submit(order, call.deadline.saturating_duration_since(now), now);
+    let job = Job::new(Operation::new(Op::Map, b"", Some(buffer)), true);
+    session.submit(job, call.deadline.saturating_duration_since(now), now);
     let mut reply = None;
     let (buffer, result) = loop {
-        connection.link.arm();
-        let moved =
-            connection.poll(network, network.now(), |order, result| reply = Some((order.buffer, result)))?;
+        session.connection.arm();
+        let moved = session.poll(network, network.now(), |job, result| reply = Some((job.buffer, result)))?;
         if let Some(reply) = reply {
             break reply;
         }
-        if let (false, Some(deadline)) = (moved, connection.deadline()) {
+        if let (false, Some(deadline)) = (moved, session.deadline()) {
             let mut watch = Watch::default();
-            connection.link.watch(&mut watch);
+            session.connection.watch(&mut watch);
             watch.sleep(deadline.saturating_duration_since(network.now()));
         }
     };
@@ -74,7 +73,7 @@ fn fetch_map(
         }
         Err(error) if error.kind() == ErrorKind::BufferTooSmall && capacity < CHUNK => {
             let needed = narrow::<usize, _>(error.size.min(CHUNK as u64));
-            fetch_map(network, connection, call, needed.max(2 * capacity))
+            fetch_map(network, session, call, needed.max(2 * capacity))
         }
         Err(error) => Err(io::Error::other(error).into()),
     }

@@ -22,7 +22,7 @@ pub enum ErrorKind {
     OutOfRange,
     /// A key, a value or an argument is outside its limits.
     Invalid,
-    /// The key's drive has no room for the value, or for another key.
+    /// The key's drive has no free space for the value, or for another key.
     Full,
     /// Bytes failed their CRC, on the drive or on the way.
     Corrupt,
@@ -85,7 +85,7 @@ impl Error {
         Self::new(ErrorKind::Connection, format!("cannot read the node's reply: {cause}"))
     }
 
-    pub(super) fn from_link(
+    pub(super) fn from_connection(
         place: impl std::fmt::Display,
         nic: Option<&Interface>,
         error: &ConnectionError,

@@ -4,19 +4,19 @@
 #![warn(missing_docs)]
 
 mod blocking;
-mod connection;
+mod cluster_view;
 mod dial;
-mod directory;
 mod error;
-mod lane;
+mod job;
 #[doc(hidden)]
 pub mod network;
 mod node_clock;
 mod operation;
 mod options;
-mod order;
+mod path;
 mod pipeline;
 mod routes;
+mod session;
 mod stat;
 mod status;
 

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::job::Job;
 use crate::network::Network;
 use crate::operation::check_value_size;
-use crate::order::Order;
 use crate::routes::Routes;
 use crate::{Buffer, Completion, Error, ErrorKind, Operation, Options};
 use nvmerail_net::Dialer;
@@ -54,12 +54,12 @@ impl Client {
 
     /// The map that the client has learnt. A node that has no map file makes its own.
     pub fn map(&self) -> &ClusterMap {
-        &self.routes.directory.map
+        &self.routes.cluster.map
     }
 
     /// Why connections are missing: an error for each NIC and shard whose last dial failed.
     pub fn connection_errors(&self) -> Vec<Error> {
-        self.routes.troubles().cloned().collect()
+        self.routes.dial_errors().cloned().collect()
     }
 
     /// Allocates `count` buffers of `len` bytes, on hugepages where there are some, and registers
@@ -142,15 +142,15 @@ impl Client {
     }
 
     fn start(&mut self, operation: Operation<'_>, is_blocking: bool) {
-        let (checked, order) = (operation.check(), Order::new(operation, is_blocking));
+        let (checked, job) = (operation.check(), Job::new(operation, is_blocking));
         if let Err(error) = checked {
-            let shard = self.routes.shard_of(&order);
-            return self.routes.done.push(order, Err(error), shard, None);
+            let shard = self.routes.shard_of(&job);
+            return self.routes.done.push(job, Err(error), shard, None);
         }
-        self.drive_until(|routes| routes.has_room_for(&order));
+        self.drive_until(|routes| routes.has_capacity_for(&job));
         let now = self.routes.network.now();
-        self.routes.tend(now);
-        self.routes.send(order, now);
+        self.routes.poll_dials(now);
+        self.routes.send(job, now);
     }
 
     fn drive_until(&mut self, is_reached: impl Fn(&Routes) -> bool) {
@@ -177,6 +177,6 @@ impl Client {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("address", &self.routes.directory.seed).finish_non_exhaustive()
+        f.debug_struct("Client").field("address", &self.routes.cluster.seed).finish_non_exhaustive()
     }
 }

@@ -43,10 +43,10 @@ impl Client {
         self.status_through(None)
     }
 
-    /// Where it calls a shard.
+    /// The addresses at which it dials a shard.
     #[doc(hidden)]
     pub fn addresses_of(&self, shard: usize) -> Vec<Address> {
-        self.routes.directory.addresses(shard, 0)
+        self.routes.cluster.addresses(shard, 0)
     }
 
     #[doc(hidden)]

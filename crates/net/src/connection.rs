@@ -19,20 +19,20 @@ pub struct Delivery<'a> {
     pub reply: Reply<'a>,
     /// Whether that payload matches its CRCs.
     pub intact: bool,
-    loans: &'a mut Loans,
+    buffers: &'a mut RequestBuffers,
 }
 
 impl Delivery<'_> {
-    /// Ends the loan of the request's buffer, if this is its last reply.
+    /// Takes back the request's buffer, if this is its last reply.
     pub fn into_buffer(self) -> Option<Buffer> {
-        if self.reply.more { None } else { self.loans.take(self.reply.id) }
+        if self.reply.more { None } else { self.buffers.take(self.reply.id) }
     }
 }
 
 /// Takes a delivery, or refuses it and so ends the connection.
-pub type Recipient<'a> = dyn FnMut(Delivery<'_>) -> Result<(), Malformed> + 'a;
+pub type OnReply<'a> = dyn FnMut(Delivery<'_>) -> Result<(), Malformed> + 'a;
 
-/// A link holds a request's buffer for as long as the network may touch it.
+/// Carries frames over one transport. It holds a request's buffer for as long as the network may touch it.
 pub trait ClientConnection: Send {
     /// Makes buffers of this region usable. It does nothing the second time.
     fn register(&mut self, _region: &Arc<Region>) -> Result<(), ConnectionError> {
@@ -46,7 +46,7 @@ pub trait ClientConnection: Send {
     fn renew(&mut self, renewal: Renewal);
 
     /// Sends what is queued and delivers what has arrived. Returns whether anything moved.
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError>;
+    fn poll(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError>;
 
     /// Asks for a signal at the next event. One more `poll` must come before the sleep.
     fn arm(&mut self) {}
@@ -54,20 +54,20 @@ pub trait ClientConnection: Send {
     fn watch<'a>(&'a self, watch: &mut Watch<'a>);
 
     /// Fences the connection, so that nothing can reach the buffers any more, and returns them.
-    fn close(self: Box<Self>) -> Loans;
+    fn close(self: Box<Self>) -> RequestBuffers;
 }
 
 /// The buffers of the requests in flight.
-pub struct Loans(Vec<Option<Buffer>>);
+pub struct RequestBuffers(Vec<Option<Buffer>>);
 
-impl Default for Loans {
+impl Default for RequestBuffers {
     fn default() -> Self {
         Self((0..CREDITS).map(|_| None).collect())
     }
 }
 
-impl Loans {
-    pub fn lend(&mut self, id: RequestId, buffer: Option<Buffer>) {
+impl RequestBuffers {
+    pub fn insert(&mut self, id: RequestId, buffer: Option<Buffer>) {
         self.0[id.index()] = buffer;
     }
 
@@ -94,7 +94,7 @@ impl Loans {
             part[..inline.len()].copy_from_slice(inline);
             intact = reply.piece.matches(part);
         }
-        Ok(Delivery { reply, intact, loans: self })
+        Ok(Delivery { reply, intact, buffers: self })
     }
 }
 

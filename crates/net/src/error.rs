@@ -40,7 +40,7 @@ pub enum ConnectionError {
     #[error("the node closed the connection; see its log")]
     Closed,
     #[error("the node turned this client away: {0}")]
-    Dismissed(String),
+    Disconnected(String),
     #[error("the node did not answer in time; check it, or raise the timeout")]
     TimedOut,
     #[error(transparent)]
@@ -76,7 +76,7 @@ impl ConnectionError {
     /// What it means when the node sends another frame than those that the client waits for.
     pub(super) fn unexpected(frame: &Frame<'_>) -> Self {
         match frame.kind {
-            Kind::Goodbye => Self::Dismissed(one_line(&String::from_utf8_lossy(frame.message))),
+            Kind::Goodbye => Self::Disconnected(one_line(&String::from_utf8_lossy(frame.message))),
             _ => Malformed("unexpected frame").into(),
         }
     }

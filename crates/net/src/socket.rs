@@ -23,7 +23,7 @@ pub fn moved(outcome: io::Result<usize>) -> io::Result<usize> {
     }
 }
 
-/// Sends what fits. A fresh socket has room for a greeting; if not, the client times out.
+/// Sends what fits. A fresh socket has space for a greeting; if not, the client times out.
 pub fn offer(socket: &TcpStream, bytes: &[u8]) {
     let _ = SockRef::from(socket).send_with_flags(bytes, libc::MSG_NOSIGNAL);
 }

@@ -15,7 +15,7 @@ pub struct Binding {
     /// As the config has it.
     pub place: HostPort,
     pub local: SocketAddr,
-    /// The only one that it takes clients from.
+    /// The only interface that it accepts clients on.
     pub interface: Option<NonZeroU32>,
     /// Whether `[::]` leaves IPv4 to others. `None` is the system's default.
     pub only_ipv6: Option<bool>,

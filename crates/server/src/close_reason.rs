@@ -1,4 +1,4 @@
-//! Why a node ends a connection, in words for the client and for the log.
+//! Why a node closes a connection. The text goes to the client and to the log.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use nvmerail_proto::wire::{Head, Kind, Malformed};
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum CloseReason {
     #[error("{0}; use a client that follows docs/protocol.md, and check the network")]
-    Broke(#[from] Malformed),
+    Malformed(#[from] Malformed),
     #[error("it did not prove the token; give it the file that `token_file` names")]
     Denied,
     #[error("its handshake took over {HANDSHAKE_LIMIT:?}; check the client and the network")]
@@ -24,11 +24,11 @@ pub enum CloseReason {
     #[error(
         "it held memory and moved nothing while the node was at its memory budget; read its replies more often, or give the node more memory"
     )]
-    StalledAtTheBudget,
+    StalledAtBudget,
     #[error(
         "its commands and unread replies do not fit in the node's memory budget; send fewer at once, or give the node more memory"
     )]
-    OverTheBudget,
+    OverBudget,
 }
 
 impl CloseReason {
@@ -41,7 +41,7 @@ impl CloseReason {
     }
 }
 
-/// Logs that a client was turned away.
+/// Logs that a client was refused or disconnected.
 pub fn report(client: Option<SocketAddr>, reason: impl Display) {
     match client {
         Some(client) => tracing::warn!(%client, "turned client {client} away: {reason}"),

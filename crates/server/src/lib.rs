@@ -55,7 +55,7 @@ pub struct ClientId(pub usize);
 
 /// A part of a PUT, to be brought from the client into the arena.
 pub struct Fetch {
-    /// The worker's own note, returned untouched.
+    /// The worker's handle for it, returned unchanged.
     pub tag: u64,
     pub id: RequestId,
     pub offset: ValueOffset,
@@ -127,7 +127,7 @@ pub trait Transport {
     /// Puts what has been queued on the wire. Returns whether anything moved.
     fn flush(&mut self, now: Instant) -> bool;
 
-    /// Ends connections that are late with the handshake, or have moved under 1 MiB in `stall_limit`.
+    /// Closes connections that are late with the handshake, or have moved under 1 MiB in `stall_limit`.
     fn expire(&mut self, now: Instant, stall_limit: Duration);
 
     /// Memory is short, so this takes back the buffers that slow clients hold. It spills about

@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 use crate::{Binding, ListenError};
 
 const BACKLOG: i32 = 1024;
-const ACCEPTS_IN_A_TURN: usize = 256;
+const ACCEPTS_PER_TURN: usize = 256;
 
 pub struct Listener {
     socket: TcpListener,
@@ -40,11 +40,11 @@ impl Listener {
         bind().map_err(|cause| binding.refused(cause))
     }
 
-    /// Some of the clients that wait, configured.
+    /// Accepts and configures a batch of the waiting clients.
     pub fn accept(&mut self) -> Vec<TcpStream> {
         let mut accepted = Vec::new();
         self.failure = None;
-        for _ in 0..ACCEPTS_IN_A_TURN {
+        for _ in 0..ACCEPTS_PER_TURN {
             match self.socket.accept() {
                 Ok((socket, _)) if configure(&socket).is_ok() => accepted.push(socket),
                 Ok(_) => {}

@@ -1,4 +1,4 @@
-//! Whether a client keeps its transfers moving. A trickle is not progress, or it would keep memory for ever.
+//! Detecting slow clients. Only a whole MiB counts as progress, or a trickle could hold memory for ever.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use nvmerail_sys::memory::{Buf, Quota, Slice};
 
 /// While others wait for the arena, a client that takes longer over a MiB has its buffers spilled to the heap.
 const SPILL_AFTER: Duration = Duration::from_millis(10);
-/// Where the heap has no room for them, it is cut off once it has moved nothing at all for this long.
+/// If the heap has no free space for them, it is disconnected once it has moved nothing at all for this long.
 /// That outlasts two retransmissions by TCP, and keeps the wait of the others under a second.
 const CUT_OFF_AFTER: Duration = Duration::from_millis(700);
 
@@ -19,7 +19,7 @@ pub struct Pace {
     pub progressed: Instant,
     /// Bytes since then.
     moved: usize,
-    /// Since when it has been in others' way without moving a MiB, and without moving a byte.
+    /// Since when it has held memory that others need without moving a MiB, and without moving a byte.
     slow_since: Option<Instant>,
     silent_since: Option<Instant>,
 }
@@ -52,7 +52,7 @@ impl Pace {
         (now.saturating_duration_since(self.progressed) > limit).then_some(why)
     }
 
-    /// Takes the buffers that wait for the client, and spills them if it is slow. Returns why it must go instead.
+    /// Spills the buffers that wait for a slow client. Returns a reason to disconnect it if they cannot be.
     pub fn reclaim<'a>(
         &mut self,
         now: Instant,
@@ -73,6 +73,6 @@ impl Pace {
             is_spilled
         };
         let is_in_the_way = needs_the_heap || (may_spill && !wanted.all(spill));
-        (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(CloseReason::StalledAtTheBudget)
+        (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(CloseReason::StalledAtBudget)
     }
 }

@@ -1,4 +1,4 @@
-//! The rules of a connection at the node, whatever carries it: the token first, then the credits.
+//! The protocol state of a connection at the node, on any transport: authentication, then credits.
 //!
 //! Invariants:
 //! - The worker hears nothing of a client until it has proved the token.
@@ -19,7 +19,7 @@ use nvmerail_proto::wire::{
 use nvmerail_sys::host::random;
 use nvmerail_sys::memory::Quota;
 
-/// What one worker needs to let clients in.
+/// What one worker needs to admit and authenticate clients.
 #[derive(Clone)]
 pub struct HandshakeConfig {
     pub token: Option<Token>,
@@ -84,7 +84,7 @@ impl Session {
         }
     }
 
-    pub fn reply_left(&mut self) {
+    pub fn reply_sent(&mut self) {
         self.in_flight -= 1;
     }
 

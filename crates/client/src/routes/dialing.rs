@@ -1,4 +1,4 @@
-//! Keeping a client connected: dialling beside the traffic, and what to make of each answer.
+//! Keeping a client connected: dialling beside the traffic, and handling each result.
 //!
 //! A shard with another map is refused while any connection under ours is left. Once none is, the
 //! whole cluster has changed, and the client takes the new map.
@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::{Remote, Route, Routes};
+use super::{RemoteShard, Route, Routes};
+use crate::cluster_view::ClusterView;
 use crate::dial::{Known, Reached, dial};
-use crate::directory::Directory;
-use crate::lane::Failure;
+use crate::job::Completions;
 use crate::network::Network;
 use crate::options::Spread;
-use crate::order::Done;
+use crate::path::Failure;
 use crate::{Error, ErrorKind, Options};
 use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::Address;
@@ -23,12 +23,12 @@ use nvmerail_proto::limits::narrow;
 use nvmerail_sys::host::wake::Waker;
 
 /// How long connecting waits for other nodes from which nothing comes. The dials go on after that.
-const PATIENCE: Duration = Duration::from_secs(5);
+const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// These fail the connect even where another NIC or node works.
 const FATAL: [ErrorKind; 3] = [ErrorKind::MapMismatch, ErrorKind::Denied, ErrorKind::Memory];
 
 /// The result of one dial.
-struct Answer {
+struct DialResult {
     generation: u64,
     shard: usize,
     nic: usize,
@@ -42,20 +42,20 @@ struct Answer {
 
 pub struct Dialing {
     pub waker: Arc<Waker>,
-    /// No lane has a dial due before this.
+    /// No path has a dial due before this.
     pub due: Option<Instant>,
     spread: Spread,
     limit: Duration,
-    under_way: usize,
+    in_flight: usize,
     /// Counts the maps that have been learnt.
     generation: u64,
-    reply_to: Sender<Answer>,
-    answers: Receiver<Answer>,
+    reply_to: Sender<DialResult>,
+    results: Receiver<DialResult>,
 }
 
 impl Dialing {
-    /// Has the lanes looked at again.
-    pub fn review(&mut self, now: Instant) {
+    /// Makes the next poll check which paths need a dial.
+    pub fn schedule(&mut self, now: Instant) {
         self.due = Some(now);
     }
 }
@@ -71,35 +71,35 @@ impl Routes {
             let reached = dial(&*network, &call, Known::Nothing);
             reached
                 .map(|reached| (nic, reached))
-                .map_err(|cause| Error::from_link(&seed, nics.get(nic), &cause))
+                .map_err(|cause| Error::from_connection(&seed, nics.get(nic), &cause))
         };
         let (nic, mut reached) = (1..nics.len())
             .fold(try_from(0), |outcome, nic| outcome.or_else(|first| try_from(nic).map_err(|_| first)))?;
 
-        let waker = Waker::new().map_err(|cause| Error::from_link(&seed, None, &cause.into()))?;
-        let (reply_to, answers) = mpsc::channel();
+        let waker = Waker::new().map_err(|cause| Error::from_connection(&seed, None, &cause.into()))?;
+        let (reply_to, results) = mpsc::channel();
         let dialing = Dialing {
             waker: Arc::new(waker),
             due: None,
             spread,
             limit: timeout,
-            under_way: 0,
+            in_flight: 0,
             generation: 0,
             reply_to,
-            answers,
+            results,
         };
         let map = reached.map.take().expect("no map was known");
-        let (directory, now) = (Directory::new(map, seed.clone(), &reached.welcome), network.now());
+        let (cluster, now) = (ClusterView::new(map, seed.clone(), &reached.welcome), network.now());
         let mut routes = Self {
             network,
             nic_loads: vec![0; nics.len().max(1)],
             nics,
             timeout,
-            directory,
+            cluster,
             shards: Vec::new(),
             open: Slab::new(),
             dialing,
-            done: Done::default(),
+            done: Completions::default(),
             parked: 0,
             busy: Vec::new(),
             in_flight: 0,
@@ -108,7 +108,7 @@ impl Routes {
         };
         routes.reset_shards(now);
         routes.install(nic, 0, seed, reached, now);
-        routes.dialing.review(now);
+        routes.dialing.schedule(now);
         routes.fan_out()?;
         Ok(routes)
     }
@@ -116,14 +116,14 @@ impl Routes {
     fn reset_shards(&mut self, now: Instant) {
         let (nics, is_eager) = (self.nics.len().max(1), self.dialing.spread == Spread::EveryWorker);
         let remote =
-            |shard| Remote::new(nics, is_eager && self.directory.check_reachable(shard).is_ok(), now);
-        self.shards = (0..self.directory.map.shards().len()).map(remote).collect();
+            |shard| RemoteShard::new(nics, is_eager && self.cluster.check_reachable(shard).is_ok(), now);
+        self.shards = (0..self.cluster.map.shards().len()).map(remote).collect();
     }
 
     /// Waits for the other connections. A node or a NIC that is down is no error, but a wrong one is.
     fn fan_out(&mut self) -> Result<(), Error> {
-        // With one lane, the seed's own shard must take every connection.
-        let strict = (self.nics.len() <= 1).then_some(self.directory.home);
+        // With one path, the seed's own shard must take every connection.
+        let strict = (self.nics.len() <= 1).then_some(self.cluster.home);
         let mut heard_at = self.network.now();
         loop {
             let now = self.network.now();
@@ -131,14 +131,14 @@ impl Routes {
             let mut is_waiting = false;
             for (shard, remote) in self.shards.iter().enumerate().filter(|(_, remote)| remote.is_wanted) {
                 let is_strict = Some(shard) == strict;
-                for lane in &remote.lanes {
-                    if let Some(Failure { error, .. }) = &lane.failure
+                for path in &remote.paths {
+                    if let Some(Failure { error, .. }) = &path.failure
                         && (is_strict || FATAL.contains(&error.kind()))
                     {
                         return Err(error.clone());
                     }
                     is_waiting |=
-                        !lane.is_settled(remote.workers) && (is_strict || now - heard_at < PATIENCE);
+                        !path.is_settled(remote.workers) && (is_strict || now - heard_at < SILENCE_LIMIT);
                 }
             }
             if !is_waiting {
@@ -148,26 +148,26 @@ impl Routes {
         }
     }
 
-    /// Takes the answers that have come, and starts the dials that are due. Returns whether any came.
-    pub fn tend(&mut self, now: Instant) -> bool {
+    /// Takes the results that have come, and starts the dials that are due. Returns whether any came.
+    pub fn poll_dials(&mut self, now: Instant) -> bool {
         let mut any = false;
         loop {
-            while self.dialing.under_way > 0
-                && let Ok(answer) = self.dialing.answers.try_recv()
+            while self.dialing.in_flight > 0
+                && let Ok(result) = self.dialing.results.try_recv()
             {
-                (self.dialing.under_way, any) = (self.dialing.under_way - 1, true);
-                if answer.generation == self.dialing.generation {
-                    self.take_answer(answer, now);
-                    self.dialing.review(now);
+                (self.dialing.in_flight, any) = (self.dialing.in_flight - 1, true);
+                if result.generation == self.dialing.generation {
+                    self.on_dial_result(result, now);
+                    self.dialing.schedule(now);
                 }
             }
             if self.dialing.due.take_if(|due| now >= *due).is_none() {
                 return any;
             }
             let nics = self.nics.len().max(1);
-            for (shard, nic) in (0..self.shards.len() * nics).map(|lane| (lane / nics, lane % nics)) {
+            for (shard, nic) in (0..self.shards.len() * nics).map(|path| (path / nics, path % nics)) {
                 let remote = &self.shards[shard];
-                match remote.lanes[nic].due(remote.workers).filter(|_| remote.is_wanted) {
+                match remote.paths[nic].due(remote.workers).filter(|_| remote.is_wanted) {
                     Some(due) if now >= due => self.start_dial(shard, nic, now),
                     later => self.dialing.due = later.into_iter().chain(self.dialing.due).min(),
                 }
@@ -177,14 +177,13 @@ impl Routes {
 
     fn start_dial(&mut self, shard: usize, nic: usize, began: Instant) {
         let remote = &mut self.shards[shard];
-        let worker = remote.lanes[nic].begin(remote.workers, began);
-        let addresses = self.directory.addresses(shard, nic + worker);
-        let (from, known) =
-            (self.nics.get(nic).map(|nic| nic.address), Known::Map(self.directory.fingerprint));
+        let worker = remote.paths[nic].begin(remote.workers, began);
+        let addresses = self.cluster.addresses(shard, nic + worker);
+        let (from, known) = (self.nics.get(nic).map(|nic| nic.address), Known::Map(self.cluster.fingerprint));
         let Dialing { spread, limit, generation, .. } = self.dialing;
         let (network, waker) = (Arc::clone(&self.network), Arc::clone(&self.dialing.waker));
         let reply_to = self.dialing.reply_to.clone();
-        self.dialing.under_way += 1;
+        self.dialing.in_flight += 1;
         self.network.run_aside(Box::new(move || {
             let mut last = None;
             for address in addresses {
@@ -196,37 +195,40 @@ impl Routes {
                 }
             }
             let (outcome, address) = last.expect("only a shard that has an address is dialled");
-            let answer =
-                Answer { generation, shard, nic, worker, began, ended: network.now(), address, outcome };
+            let result =
+                DialResult { generation, shard, nic, worker, began, ended: network.now(), address, outcome };
             // The client may have been dropped meanwhile.
-            let _ = reply_to.send(answer);
+            let _ = reply_to.send(result);
             waker.wake();
         }));
     }
 
-    fn take_answer(&mut self, answer: Answer, now: Instant) {
-        let Answer { shard, nic, worker, began, ended, address, outcome, .. } = answer;
+    fn on_dial_result(&mut self, result: DialResult, now: Instant) {
+        let DialResult { shard, nic, worker, began, ended, address, outcome, .. } = result;
         let error = match outcome {
             Ok(mut reached) => match reached.map.take() {
                 None if reached.welcome.shard == shard => {
                     return self.install(nic, worker, address, reached, ended);
                 }
-                None => self.directory.misdirection(shard, &address, reached.welcome.shard),
+                None => self.cluster.misdirection(shard, &address, reached.welcome.shard),
                 Some(map) if self.has_live_connection(now) => {
-                    self.directory.disagreement(shard, &address, &map)
+                    self.cluster.disagreement(shard, &address, &map)
                 }
                 Some(map) => {
-                    self.learn(Directory::new(map, address.clone(), &reached.welcome), now);
+                    self.adopt_map(ClusterView::new(map, address.clone(), &reached.welcome), now);
                     return self.install(nic, worker, address, reached, ended);
                 }
             },
             Err(cause) => {
-                let error =
-                    Error::from_link(self.directory.describe(shard, &address), self.nics.get(nic), &cause);
-                self.directory.unreachable(error)
+                let error = Error::from_connection(
+                    self.cluster.describe(shard, &address),
+                    self.nics.get(nic),
+                    &cause,
+                );
+                self.cluster.unreachable(error)
             }
         };
-        self.shards[shard].lanes[nic].fail(error, began, ended);
+        self.shards[shard].paths[nic].fail(error, began, ended);
     }
 
     fn has_live_connection(&mut self, now: Instant) -> bool {
@@ -235,25 +237,25 @@ impl Routes {
     }
 
     /// No connection may be open.
-    fn learn(&mut self, directory: Directory, now: Instant) {
-        let is_one_shard = self.shards.len() == 1 && directory.map.shards().len() == 1;
+    fn adopt_map(&mut self, cluster: ClusterView, now: Instant) {
+        let is_one_shard = self.shards.len() == 1 && cluster.map.shards().len() == 1;
         let parked: Vec<_> = self.shards.iter_mut().flat_map(|remote| remote.parked.drain(..)).collect();
-        (self.directory, self.parked) = (directory, 0);
+        (self.cluster, self.parked) = (cluster, 0);
         self.dialing.generation += 1;
         self.reset_shards(now);
-        for (order, _) in parked {
-            let shard = self.shard_of(&order);
-            let placed = match order.op.is_on_key() || is_one_shard {
-                true => self.directory.check_reachable(shard),
+        for (job, _) in parked {
+            let shard = self.shard_of(&job);
+            let placed = match job.op.is_on_key() || is_one_shard {
+                true => self.cluster.check_reachable(shard),
                 false => Err(Error::map_changed()),
             };
             match placed {
                 Ok(()) => {
                     self.shards[shard].is_wanted = true;
-                    self.shards[shard].parked.push_back((order, now));
+                    self.shards[shard].parked.push_back((job, now));
                     self.parked += 1;
                 }
-                Err(error) => self.done.push(order, Err(error), shard, None),
+                Err(error) => self.done.push(job, Err(error), shard, None),
             }
         }
     }
@@ -266,7 +268,7 @@ impl Routes {
         reached: Reached,
         checked_at: Instant,
     ) {
-        let Reached { connection, welcome, .. } = reached;
+        let Reached { session, welcome, .. } = reached;
         let (shard, remote) = (welcome.shard, &mut self.shards[welcome.shard]);
         if self.dialing.spread == Spread::EveryWorker {
             remote.workers = welcome.workers;
@@ -274,21 +276,21 @@ impl Routes {
         // Never shorter, since connections to workers that are no more may not have been closed yet.
         let len = remote.worker_loads.len().max(remote.workers).max(worker + 1);
         remote.worker_loads.resize(len, 0);
-        remote.lanes.iter_mut().for_each(|lane| lane.routes.resize(len, None));
-        remote.credits += connection.credits;
-        let key = self.open.insert(Route { connection, shard, nic, worker, address, checked_at });
-        remote.lanes[nic].succeed(worker, key);
+        remote.paths.iter_mut().for_each(|path| path.routes.resize(len, None));
+        remote.credits += session.credits;
+        let key = self.open.insert(Route { session, shard, nic, worker, address, checked_at });
+        remote.paths[nic].succeed(worker, key);
     }
 
     /// Why the last dial failed, for each NIC and shard where it did.
-    pub fn troubles(&self) -> impl Iterator<Item = &Error> {
-        let lanes = self.shards.iter().flat_map(|remote| &remote.lanes);
-        lanes.filter_map(|lane| Some(&lane.failure.as_ref()?.error))
+    pub fn dial_errors(&self) -> impl Iterator<Item = &Error> {
+        let paths = self.shards.iter().flat_map(|remote| &remote.paths);
+        paths.filter_map(|path| Some(&path.failure.as_ref()?.error))
     }
 }
 
 impl Spread {
-    /// What to ask for in the hello of a lane's route.
+    /// What to ask for in the hello of a path's route.
     fn worker(self, route: usize) -> Option<u16> {
         match self {
             Self::EveryWorker => Some(narrow(route)),

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use self::dialing::Dialing;
-use crate::connection::Connection;
-use crate::directory::Directory;
-use crate::lane::Lane;
+use crate::cluster_view::ClusterView;
+use crate::job::{Completions, Job};
 use crate::network::Network;
-use crate::order::{Done, Order};
+use crate::path::NicPath;
+use crate::session::ClientSession;
 use crate::{Buffer, Error, ErrorKind};
 use nvmerail_net::ConnectionError;
 use nvmerail_proto::config::Address;
@@ -35,7 +35,7 @@ const RECHECK: Duration = Duration::from_millis(100);
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 pub struct Route {
-    pub connection: Connection,
+    pub session: ClientSession,
     pub shard: usize,
     pub nic: usize,
     pub worker: usize,
@@ -44,26 +44,26 @@ pub struct Route {
 }
 
 /// The client's side of one shard.
-pub struct Remote {
+pub struct RemoteShard {
     /// One for each NIC.
-    pub lanes: Vec<Lane>,
-    /// How many of each lane's routes are to be connected.
+    pub paths: Vec<NicPath>,
+    /// How many of each path's routes are to be connected.
     pub workers: usize,
     pub worker_loads: Vec<usize>,
     pub is_wanted: bool,
     /// Of all its connections, so 0 if there are none.
     pub credits: usize,
     /// Each with the time when it was parked.
-    pub parked: VecDeque<(Order, Instant)>,
+    pub parked: VecDeque<(Job, Instant)>,
     in_flight: usize,
     heard_at: Instant,
     turn: usize,
 }
 
-impl Remote {
+impl RemoteShard {
     pub fn new(nics: usize, is_wanted: bool, now: Instant) -> Self {
         Self {
-            lanes: (0..nics).map(|_| Lane::new(now)).collect(),
+            paths: (0..nics).map(|_| NicPath::new(now)).collect(),
             workers: 1,
             worker_loads: vec![0],
             is_wanted,
@@ -75,18 +75,19 @@ impl Remote {
         }
     }
 
-    /// Why it is down, if every lane has failed at `since` or later.
+    /// Why it is down, if every path has failed at `since` or later.
     fn outage(&self, since: Option<Instant>) -> Option<&Error> {
-        let has_failed = |lane: &Lane| lane.failure.as_ref().is_some_and(|failure| Some(failure.at) >= since);
-        let first = self.lanes[0].failure.as_ref().map(|failure| &failure.error);
-        first.filter(|_| self.credits == 0 && self.lanes.iter().all(has_failed))
+        let has_failed =
+            |path: &NicPath| path.failure.as_ref().is_some_and(|failure| Some(failure.at) >= since);
+        let first = self.paths[0].failure.as_ref().map(|failure| &failure.error);
+        first.filter(|_| self.credits == 0 && self.paths.iter().all(has_failed))
     }
 }
 
 /// A write whose connection broke.
 struct InDoubt {
     until: Instant,
-    order: Order,
+    job: Job,
     error: Error,
     shard: usize,
     nic: Option<usize>,
@@ -97,11 +98,11 @@ pub struct Routes {
     /// Empty if the routing table chooses. That counts as one NIC.
     pub nics: Vec<Interface>,
     pub timeout: Duration,
-    pub directory: Directory,
-    pub shards: Vec<Remote>,
+    pub cluster: ClusterView,
+    pub shards: Vec<RemoteShard>,
     pub open: Slab<Route>,
     pub dialing: Dialing,
-    pub done: Done,
+    pub done: Completions,
     pub parked: usize,
     /// The routes with operations in flight. There may be a thousand others.
     busy: Vec<usize>,
@@ -116,85 +117,85 @@ impl Routes {
         self.in_flight + self.parked + self.in_doubt.len()
     }
 
-    pub fn shard_of(&self, order: &Order) -> usize {
-        match order.shard {
+    pub fn shard_of(&self, job: &Job) -> usize {
+        match job.shard {
             Some(shard) => shard,
-            None if order.op.is_on_key() => self.directory.map.shard_of(&order.key),
-            None => self.directory.home,
+            None if job.op.is_on_key() => self.cluster.map.shard_of(&job.key),
+            None => self.cluster.home,
         }
     }
 
-    pub fn has_room_for(&self, order: &Order) -> bool {
-        self.shards.get(self.shard_of(order)).is_none_or(|remote| {
+    pub fn has_capacity_for(&self, job: &Job) -> bool {
+        self.shards.get(self.shard_of(job)).is_none_or(|remote| {
             remote.in_flight + remote.parked.len() < if remote.credits > 0 { remote.credits } else { CREDITS }
         })
     }
 
-    pub fn send(&mut self, order: Order, now: Instant) {
-        let shard = self.shard_of(&order);
+    pub fn send(&mut self, job: Job, now: Instant) {
+        let shard = self.shard_of(&job);
         if shard >= self.shards.len() {
             let problem = format!("the cluster has no shard {shard}; start the listing again from cursor 0");
-            return self.done.push(order, Err(Error::new(ErrorKind::Invalid, problem)), shard, None);
+            return self.done.push(job, Err(Error::new(ErrorKind::Invalid, problem)), shard, None);
         }
-        match self.pick(shard, order.failed_nic, now) {
-            Some(route) => self.submit(route, order, now),
-            None => self.park(shard, order, now),
+        match self.pick(shard, job.failed_nic, now) {
+            Some(route) => self.submit(route, job, now),
+            None => self.park(shard, job, now),
         }
     }
 
-    fn submit(&mut self, key: usize, order: Order, now: Instant) {
+    fn submit(&mut self, key: usize, job: Job, now: Instant) {
         let route = &mut self.open[key];
-        if let Err(cause) = route.connection.prepare(&order) {
-            let (shard, nic, error) = (route.shard, route.nic, self.blame(&self.open[key], &cause));
-            return self.done.push(order, Err(error), shard, self.named_nic(nic));
+        if let Err(cause) = route.session.prepare(&job) {
+            let (shard, nic, error) = (route.shard, route.nic, self.error_on(&self.open[key], &cause));
+            return self.done.push(job, Err(error), shard, self.named_nic(nic));
         }
-        if route.connection.in_flight() == 0 {
+        if route.session.in_flight() == 0 {
             self.busy.push(key);
         }
-        let (remote, weight) = (&mut self.shards[route.shard], order.weight());
+        let (remote, weight) = (&mut self.shards[route.shard], job.weight());
         remote.worker_loads[route.worker] += weight;
         self.nic_loads[route.nic] += weight;
         (remote.in_flight, self.in_flight) = (remote.in_flight + 1, self.in_flight + 1);
         (remote.turn, self.nic_turn) = (route.worker + 1, route.nic + 1);
-        route.connection.submit(order, self.timeout, now);
+        route.session.submit(job, self.timeout, now);
     }
 
     /// Parks an operation until its shard has been dialled, unless it is known to be down and the
     /// wait would keep the caller from the others.
-    fn park(&mut self, shard: usize, order: Order, now: Instant) {
+    fn park(&mut self, shard: usize, job: Job, now: Instant) {
         let remote = &mut self.shards[shard];
-        let mut refusal = self.directory.check_reachable(shard).err();
+        let mut refusal = self.cluster.check_reachable(shard).err();
         if let Some(error) = remote.outage(None).filter(|_| !self.open.is_empty()) {
-            let is_slow = |lane: &Lane| lane.failure.as_ref().is_some_and(|failure| failure.was_slow);
-            if order.is_blocking && !remote.lanes.iter().any(is_slow) {
-                remote.lanes.iter_mut().for_each(|lane| lane.hurry(now));
+            let is_slow = |path: &NicPath| path.failure.as_ref().is_some_and(|failure| failure.was_slow);
+            if job.is_blocking && !remote.paths.iter().any(is_slow) {
+                remote.paths.iter_mut().for_each(|path| path.redial_now(now));
             } else {
                 refusal = Some(error.clone());
             }
         }
         if let Some(error) = refusal {
-            return self.done.push(order, Err(error), shard, None);
+            return self.done.push(job, Err(error), shard, None);
         }
         remote.is_wanted = true;
-        remote.parked.push_back((order, now));
+        remote.parked.push_back((job, now));
         self.parked += 1;
-        self.dialing.review(now);
-        self.tend(now);
+        self.dialing.schedule(now);
+        self.poll_dials(now);
     }
 
     /// Sends what now has a connection, and fails what has waited for a dial in vain.
     fn unpark(&mut self, now: Instant) -> bool {
         let mut any = false;
         for shard in 0..self.shards.len() {
-            while let Some(&(Order { failed_nic, .. }, since)) = self.shards[shard].parked.front() {
+            while let Some(&(Job { failed_nic, .. }, since)) = self.shards[shard].parked.front() {
                 let route = self.pick(shard, failed_nic, now);
                 let outage = || self.shards[shard].outage(Some(since)).cloned().map(Err);
-                let Some(verdict) = route.map(Ok).or_else(outage) else { break };
-                let (order, _) = self.shards[shard].parked.pop_front().expect("it was just seen");
+                let Some(outcome) = route.map(Ok).or_else(outage) else { break };
+                let (job, _) = self.shards[shard].parked.pop_front().expect("it was just seen");
                 (self.parked, any) = (self.parked - 1, true);
-                match verdict {
-                    Ok(route) => self.submit(route, order, now),
-                    Err(error) => self.done.push(order, Err(error), shard, None),
+                match outcome {
+                    Ok(route) => self.submit(route, job, now),
+                    Err(error) => self.done.push(job, Err(error), shard, None),
                 }
             }
         }
@@ -206,8 +207,8 @@ impl Routes {
         let since = |then| now.saturating_duration_since(then);
         loop {
             let key = self.least_loaded(shard, avoided_nic)?;
-            let Route { connection, checked_at, .. } = &self.open[key];
-            if connection.in_flight() > 0 || since(connection.last_polled) <= STALE {
+            let Route { session, checked_at, .. } = &self.open[key];
+            if session.in_flight() > 0 || since(session.last_polled) <= STALE {
                 return Some(key);
             }
             let is_thorough = since(self.shards[shard].heard_at) > STALE || since(*checked_at) > RECHECK;
@@ -222,12 +223,12 @@ impl Routes {
         let remote = &self.shards[shard];
         let from = |turn: usize, count: usize| (turn.min(count)..count).chain(0..turn.min(count));
         let mut best: Option<((bool, usize), usize)> = None;
-        for nic in from(self.nic_turn, remote.lanes.len()) {
+        for nic in from(self.nic_turn, remote.paths.len()) {
             for worker in from(remote.turn, remote.worker_loads.len()) {
                 let cost = (Some(nic) == avoided_nic, self.nic_loads[nic] + remote.worker_loads[worker]);
-                if let Some(key) = remote.lanes[nic].routes[worker]
+                if let Some(key) = remote.paths[nic].routes[worker]
                     && best.is_none_or(|(least, _)| cost < least)
-                    && self.open[key].connection.has_credit()
+                    && self.open[key].session.has_credit()
                 {
                     best = Some((cost, key));
                 }
@@ -239,7 +240,7 @@ impl Routes {
     /// Takes in all that a connection has, and returns whether it is still open.
     pub fn check(&mut self, key: usize, is_thorough: bool, now: Instant) -> bool {
         if is_thorough {
-            self.open[key].connection.link.arm();
+            self.open[key].session.connection.arm();
             self.open[key].checked_at = now;
         }
         while self.open.contains(key) && self.poll(key, now) {}
@@ -248,7 +249,7 @@ impl Routes {
 
     /// Does all that can be done without waiting. Returns whether there was anything.
     pub fn pump(&mut self, now: Instant) -> bool {
-        let mut moved = self.tend(now);
+        let mut moved = self.poll_dials(now);
         if self.parked > 0 {
             moved |= self.unpark(now);
         }
@@ -256,10 +257,9 @@ impl Routes {
         for place in (0..self.busy.len()).rev() {
             moved |= self.poll(self.busy[place], now);
         }
-        for InDoubt { order, error, shard, nic, .. } in
-            self.in_doubt.extract_if(.., |write| now >= write.until)
+        for InDoubt { job, error, shard, nic, .. } in self.in_doubt.extract_if(.., |write| now >= write.until)
         {
-            self.done.push(order, Err(error), shard, nic);
+            self.done.push(job, Err(error), shard, nic);
             moved = true;
         }
         moved
@@ -267,16 +267,16 @@ impl Routes {
 
     fn poll(&mut self, key: usize, now: Instant) -> bool {
         let named_nic = self.named_nic(self.open[key].nic);
-        let Route { connection, shard, nic, worker, .. } = &mut self.open[key];
-        let (remote, was_busy) = (&mut self.shards[*shard], connection.in_flight() > 0);
-        let polled = connection.poll(&*self.network, now, |order, result| {
-            remote.worker_loads[*worker] -= order.weight();
-            self.nic_loads[*nic] -= order.weight();
+        let Route { session, shard, nic, worker, .. } = &mut self.open[key];
+        let (remote, was_busy) = (&mut self.shards[*shard], session.in_flight() > 0);
+        let polled = session.poll(&*self.network, now, |job, result| {
+            remote.worker_loads[*worker] -= job.weight();
+            self.nic_loads[*nic] -= job.weight();
             (remote.in_flight, self.in_flight) = (remote.in_flight - 1, self.in_flight - 1);
             remote.heard_at = now;
-            self.done.push(order, result, *shard, named_nic);
+            self.done.push(job, result, *shard, named_nic);
         });
-        if was_busy && (polled.is_err() || connection.in_flight() == 0) {
+        if was_busy && (polled.is_err() || session.in_flight() == 0) {
             let place = self.busy.iter().position(|&other| other == key).expect("it was busy");
             self.busy.swap_remove(place);
         }
@@ -289,40 +289,40 @@ impl Routes {
     /// Fences the connection, and only then hands back its buffers. Reads go on through another NIC.
     fn close(&mut self, key: usize, cause: &ConnectionError, now: Instant) {
         let route = self.open.remove(key);
-        let (error, named_nic) = (self.blame(&route, cause), self.named_nic(route.nic));
-        let Route { connection, shard, nic, worker, .. } = route;
+        let (error, named_nic) = (self.error_on(&route, cause), self.named_nic(route.nic));
+        let Route { session, shard, nic, worker, .. } = route;
         let remote = &mut self.shards[shard];
-        remote.lanes[nic].routes[worker] = None;
-        remote.credits -= connection.credits;
-        for (order, lease_end) in connection.close() {
-            remote.worker_loads[worker] -= order.weight();
-            self.nic_loads[nic] -= order.weight();
+        remote.paths[nic].routes[worker] = None;
+        remote.credits -= session.credits;
+        for (job, lease_end) in session.close() {
+            remote.worker_loads[worker] -= job.weight();
+            self.nic_loads[nic] -= job.weight();
             (remote.in_flight, self.in_flight) = (remote.in_flight - 1, self.in_flight - 1);
-            if order.can_be_repeated()
-                && order.repeats + 1 < self.nics.len()
+            if job.can_be_repeated()
+                && job.repeats + 1 < self.nics.len()
                 && error.kind() != ErrorKind::TimedOut
             {
                 remote
                     .parked
-                    .push_back((Order { repeats: order.repeats + 1, failed_nic: Some(nic), ..order }, now));
+                    .push_back((Job { repeats: job.repeats + 1, failed_nic: Some(nic), ..job }, now));
                 self.parked += 1;
             } else if let Some(until) = lease_end {
-                let error = Error::in_doubt(&order.key, &error);
-                self.in_doubt.push(InDoubt { until, order, error, shard, nic: named_nic });
+                let error = Error::in_doubt(&job.key, &error);
+                self.in_doubt.push(InDoubt { until, job, error, shard, nic: named_nic });
             } else {
-                self.done.push(order, Err(error.clone()), shard, named_nic);
+                self.done.push(job, Err(error.clone()), shard, named_nic);
             }
         }
-        self.dialing.review(now);
+        self.dialing.schedule(now);
     }
 
     fn named_nic(&self, nic: usize) -> Option<usize> {
         (!self.nics.is_empty()).then_some(nic)
     }
 
-    fn blame(&self, route: &Route, cause: &ConnectionError) -> Error {
-        Error::from_link(
-            self.directory.describe(route.shard, &route.address),
+    fn error_on(&self, route: &Route, cause: &ConnectionError) -> Error {
+        Error::from_connection(
+            self.cluster.describe(route.shard, &route.address),
             self.nics.get(route.nic),
             cause,
         )
@@ -330,9 +330,9 @@ impl Routes {
 
     pub fn register(&mut self, buffer: &Buffer) -> Result<(), Error> {
         for key in self.open.iter().map(|(key, _)| key).collect::<Vec<_>>() {
-            let registered = self.open[key].connection.link.register(buffer.region());
+            let registered = self.open[key].session.connection.register(buffer.region());
             // A NIC that has gone is for the next operation to find.
-            let error = registered.err().map(|cause| self.blame(&self.open[key], &cause));
+            let error = registered.err().map(|cause| self.error_on(&self.open[key], &cause));
             error.filter(|error| error.kind() == ErrorKind::Memory).map_or(Ok(()), Err)?;
         }
         Ok(())
@@ -340,15 +340,15 @@ impl Routes {
 
     /// Sleeps until a connection, a dial or a deadline needs the client, unless one does already.
     pub fn sleep(&mut self, now: Instant, longest: Duration) {
-        self.busy.iter().for_each(|&key| self.open[key].connection.link.arm());
+        self.busy.iter().for_each(|&key| self.open[key].session.connection.arm());
         self.dialing.waker.prepare();
         if self.pump(now) {
             return self.dialing.waker.cancel();
         }
-        let (mut watch, busy) = (Watch::default(), self.busy.iter().map(|&key| &self.open[key].connection));
-        busy.clone().for_each(|connection| connection.link.watch(&mut watch));
+        let (mut watch, busy) = (Watch::default(), self.busy.iter().map(|&key| &self.open[key].session));
+        busy.clone().for_each(|session| session.connection.watch(&mut watch));
         let deadlines = busy
-            .filter_map(Connection::deadline)
+            .filter_map(ClientSession::deadline)
             .chain(self.dialing.due)
             .chain(self.in_doubt.iter().map(|write| write.until));
         let limit = deadlines

@@ -16,7 +16,7 @@ use super::cm::{Channel, Event, EventKind, Id};
 use super::lease::{Lease, Release, lost};
 use super::queue_pair::{self, Endpoint, SEND_DEPTH, Work};
 use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with};
-use crate::connection::{ClientHandshake, Loans, Recipient};
+use crate::connection::{ClientHandshake, OnReply, RequestBuffers};
 use crate::{ClientConnection, ConnectionError, Dialed};
 use nvmerail_proto::config::RdmaConfig;
 use nvmerail_proto::os_error::is_out_of_descriptors;
@@ -66,7 +66,7 @@ impl RdmaDialer {
         let completions = CompletionQueue::new(&domain, receives + SEND_DEPTH)?;
         let mut endpoint = Endpoint::new(id, &completions, receives, 0)
             .map_err(|(_, cause)| ConnectionError::Register(cause))?;
-        (0..receives).try_for_each(|slot| endpoint.post_receive(slot))?;
+        (0..receives).try_for_each(|index| endpoint.post_receive(index))?;
         endpoint.id.connect(handshake.hello.as_bytes(), domain.reads_in)?;
         let transcript = handshake.answer(&next_step(&channel, handshake)?)?;
 
@@ -74,13 +74,13 @@ impl RdmaDialer {
         let signals = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         epoll::add(&signals, completions.fd(), EventData::new_u64(0), EventFlags::IN)
             .map_err(io::Error::from)?;
-        let mut link = RdmaConnection {
+        let mut connection = RdmaConnection {
             chosen_port: handshake.from.map(|_| endpoint.id.port()),
             queues: domain.nic.lease(Queues { endpoint, completions }),
             domain: Arc::downgrade(&domain),
             signals,
             channel,
-            loans: Loans::default(),
+            buffers: RequestBuffers::default(),
             unsent: VecDeque::with_capacity(CREDITS),
             to_grant: 0,
             events_due: false,
@@ -88,15 +88,15 @@ impl RdmaDialer {
         drop(domain);
         let mut welcome = None;
         loop {
-            link.arm();
-            let any = link.exchange(|_, frame| {
+            connection.arm();
+            let any = connection.exchange(|_, frame| {
                 ClientHandshake::conclude(&transcript, frame).map(|found| welcome = Some(found))
             })?;
             if let Some(welcome) = welcome {
-                return Ok((Box::new(link), welcome));
+                return Ok((Box::new(connection), welcome));
             }
             if !any {
-                handshake.wait(&link.descriptors())?;
+                handshake.wait(&connection.descriptors())?;
             }
         }
     }
@@ -150,7 +150,7 @@ struct RdmaConnection {
     /// An epoll of the completion queue's descriptor, which may be closed during a sleep.
     signals: OwnedFd,
     channel: Arc<Channel>,
-    loans: Loans,
+    buffers: RequestBuffers,
     /// Requests that wait for the send queue, each with its inline value.
     unsent: VecDeque<(Head, Transfer)>,
     /// Receives posted again that the node has not been told of.
@@ -171,9 +171,9 @@ impl RdmaConnection {
 
     fn send(&mut self) -> io::Result<bool> {
         let endpoint = &mut self.queues.get()?.endpoint;
-        while endpoint.room() > 0 {
+        while endpoint.free_entries() > 0 {
             let (mut head, inline) = match self.unsent.pop_front() {
-                Some((head, inline)) => (head, self.loans.payload(inline)),
+                Some((head, inline)) => (head, self.buffers.payload(inline)),
                 // At half the window, so that at most two of these are ever on their way.
                 None if self.to_grant >= REPLY_WINDOW / 2 => (Head::new(Kind::Credit, &[], 0), &[][..]),
                 None => break,
@@ -186,7 +186,7 @@ impl RdmaConnection {
 
     fn exchange(
         &mut self,
-        mut on_frame: impl FnMut(&mut Loans, &Frame<'_>) -> Result<(), ConnectionError>,
+        mut on_frame: impl FnMut(&mut RequestBuffers, &Frame<'_>) -> Result<(), ConnectionError>,
     ) -> Result<bool, ConnectionError> {
         let sent = self.send();
         let Queues { endpoint, completions } = &mut *self.queues.get()?;
@@ -196,11 +196,11 @@ impl RdmaConnection {
                 let len = completion.outcome.map_err(failed_with)?;
                 match queue_pair::decode(completion.id).1 {
                     Work::Send { through } => drop(endpoint.complete(through)),
-                    Work::Receive { slot } => {
-                        // SAFETY: this is the slot's completion, and it is posted again only below.
-                        let bytes = unsafe { endpoint.received(slot, len) };
-                        on_frame(&mut self.loans, &Frame::parse(bytes)?.ok_or(Malformed("short frame"))?)?;
-                        endpoint.post_receive(slot)?;
+                    Work::Receive { index } => {
+                        // SAFETY: this is the buffer's completion, and it is posted again only below.
+                        let bytes = unsafe { endpoint.received(index, len) };
+                        on_frame(&mut self.buffers, &Frame::parse(bytes)?.ok_or(Malformed("short frame"))?)?;
+                        endpoint.post_receive(index)?;
                         self.to_grant += 1;
                     }
                 }
@@ -255,7 +255,7 @@ impl ClientConnection for RdmaConnection {
             let key = self.remote_key(buffer.region()).unwrap_or_default();
             request.remote = Remote { address: buffer.address() as u64, key };
         }
-        self.loans.lend(request.id, buffer);
+        self.buffers.insert(request.id, buffer);
         let inline = Transfer { id: request.id, offset: 0, len: request.inline_len() };
         self.unsent.push_back((request.encode(), inline));
     }
@@ -265,12 +265,12 @@ impl ClientConnection for RdmaConnection {
         self.unsent.push_back((renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 }));
     }
 
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
-        self.exchange(|loans, frame| {
+    fn poll(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError> {
+        self.exchange(|buffers, frame| {
             if frame.kind != Kind::Reply {
                 return Err(ConnectionError::unexpected(frame));
             }
-            deliver(loans.deliver(Reply::decode(frame)?, frame.inline)?)?;
+            deliver(buffers.deliver(Reply::decode(frame)?, frame.inline)?)?;
             Ok(())
         })
     }
@@ -286,8 +286,8 @@ impl ClientConnection for RdmaConnection {
         self.descriptors().into_iter().for_each(|descriptor| watch.readable(descriptor));
     }
 
-    fn close(mut self: Box<Self>) -> Loans {
-        if self.queues.end() { std::mem::take(&mut self.loans) } else { Loans::default() }
+    fn close(mut self: Box<Self>) -> RequestBuffers {
+        if self.queues.end() { std::mem::take(&mut self.buffers) } else { RequestBuffers::default() }
     }
 }
 
@@ -295,7 +295,7 @@ impl Drop for RdmaConnection {
     fn drop(&mut self) {
         if !self.queues.end() {
             // The node could still write to them.
-            std::mem::forget(std::mem::take(&mut self.loans));
+            std::mem::forget(std::mem::take(&mut self.buffers));
         }
     }
 }

@@ -18,38 +18,38 @@ pub trait Evict: Send + Sync {
     fn evict(&self) -> bool;
 }
 
-struct Slot<T> {
+struct Shared<T> {
     objects: Option<T>,
     is_released: bool,
 }
 
-impl<T: Release> Evict for Mutex<Slot<T>> {
+impl<T: Release> Evict for Mutex<Shared<T>> {
     fn evict(&self) -> bool {
         // Under the lock, so that the holder cannot free memory that is still registered.
-        let mut slot = self.lock();
-        if let Some(objects) = slot.objects.take() {
-            slot.is_released = objects.release();
+        let mut shared = self.lock();
+        if let Some(objects) = shared.objects.take() {
+            shared.is_released = objects.release();
         }
-        slot.is_released
+        shared.is_released
     }
 }
 
 pub struct Lease<T: Release> {
-    slot: Arc<Mutex<Slot<T>>>,
+    shared: Arc<Mutex<Shared<T>>>,
     evicted: Arc<OwnedFd>,
 }
 
 impl<T: Release> Lease<T> {
     pub fn new(objects: T, evicted: Arc<OwnedFd>) -> Self {
-        Self { slot: Arc::new(Mutex::new(Slot { objects: Some(objects), is_released: false })), evicted }
+        Self { shared: Arc::new(Mutex::new(Shared { objects: Some(objects), is_released: false })), evicted }
     }
 
     pub fn handle(&self) -> Weak<dyn Evict> {
-        Arc::<Mutex<Slot<T>>>::downgrade(&self.slot)
+        Arc::<Mutex<Shared<T>>>::downgrade(&self.shared)
     }
 
     pub fn get(&self) -> io::Result<MappedMutexGuard<'_, T>> {
-        MutexGuard::try_map(self.slot.lock(), |slot| slot.objects.as_mut()).map_err(|_| lost())
+        MutexGuard::try_map(self.shared.lock(), |shared| shared.objects.as_mut()).map_err(|_| lost())
     }
 
     /// Readable once the objects have been taken away.
@@ -58,7 +58,7 @@ impl<T: Release> Lease<T> {
     }
 
     pub fn end(&self) -> bool {
-        self.slot.evict()
+        self.shared.evict()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The NICs that this process has open, and the one thread that watches them.
 //!
 //! Removing a NIC can wait until every process has closed it. So once a NIC is lost:
-//! - each worker drops its own objects, at its next look at [`Nic::is_lost`];
+//! - each worker drops its own objects, when it next checks [`Nic::is_lost`];
 //! - the watcher drops those of clients, which may be idle and so keep them in a [`Lease`];
 //! - the last owner of the [`Nic`] closes the context's descriptors.
 
@@ -25,8 +25,8 @@ use super::lease::{Evict, Lease, Release, lost};
 use nvmerail_proto::os_error::check_descriptors;
 use nvmerail_sys::host::wake::Watch;
 
-/// Soft-RoCE raises no event on a context when it is removed, so the watcher has to look.
-const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+/// Soft-RoCE raises no event on a context when it is removed, so the watcher has to poll.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 const NIC_FAILED: u32 = sys::ibv_event_type::IBV_EVENT_DEVICE_FATAL as u32;
 const QUEUE_BROKE: u32 = sys::ibv_event_type::IBV_EVENT_CQ_ERR as u32;
@@ -97,9 +97,9 @@ fn watch() {
         let mut watch = Watch::default();
         // A removed NIC's descriptor may be readable for ever.
         nics.iter().filter(|nic| !nic.is_lost()).for_each(|nic| watch.readable(nic.events()));
-        watch.sleep(LOOK_INTERVAL);
+        watch.sleep(POLL_INTERVAL);
         drop(watch);
-        nics.iter().for_each(|nic| nic.look());
+        nics.iter().for_each(|nic| nic.poll());
         drop(nics);
         REGISTRY.lock().nics.retain(|nic| !nic.is_lost() || Arc::strong_count(nic) > 1 || !nic.is_removed());
     }
@@ -207,7 +207,7 @@ impl Nic {
         unsafe { BorrowedFd::borrow_raw(self.context.as_ref().async_fd) }
     }
 
-    fn look(&self) {
+    fn poll(&self) {
         while let Some((kind, port)) = self.next_event() {
             match kind {
                 NIC_FAILED => self.lose("has failed; see the kernel's log"),
@@ -229,7 +229,7 @@ impl Nic {
         if !self.is_lost() && self.is_removed() {
             self.lose("was removed");
         }
-        // At every look, since a lease may have begun just as the NIC went.
+        // At every poll, since a lease may have begun just as the NIC went.
         if self.is_lost() {
             let leases = std::mem::take(&mut *self.leases.lock());
             leases.iter().filter_map(Weak::upgrade).for_each(|lease| _ = lease.evict());

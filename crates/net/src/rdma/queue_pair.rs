@@ -1,4 +1,7 @@
-//! One reliable connection: its message buffers, and the ledger of what its send queue holds.
+//! One reliable connection: its message buffers, and the record of what its send queue holds.
+//!
+//! Invariant: memory that posted work may touch is held until that work completes or the queue pair is
+//! destroyed. If the NIC will not destroy it, the memory is leaked.
 
 use std::collections::VecDeque;
 use std::io;
@@ -24,7 +27,7 @@ const IS_RECEIVE: u64 = 1 << 31;
 
 /// What a completion's id says: whose it is, and which receive or how much of the send queue.
 pub enum Work {
-    Receive { slot: usize },
+    Receive { index: usize },
     Send { through: u32 },
 }
 
@@ -33,7 +36,7 @@ pub fn decode(id: u64) -> (u32, Work) {
     let work = if id & IS_RECEIVE == 0 {
         Work::Send { through: index }
     } else {
-        Work::Receive { slot: index as usize }
+        Work::Receive { index: index as usize }
     };
     ((id >> 32) as u32, work)
 }
@@ -61,7 +64,7 @@ struct Messages {
     region: Region,
 }
 
-/// The part of a queue pair that can move between threads: all but the ledger.
+/// The part of a queue pair that can move between threads: all but the arena memory that it holds.
 pub struct Endpoint {
     /// `None` once it has been fenced.
     raw: Option<NonNull<sys::ibv_qp>>,
@@ -120,46 +123,46 @@ impl Endpoint {
         self.raw.map(NonNull::as_ptr).ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 
-    fn slot(&self, index: usize) -> *mut u8 {
+    fn buffer(&self, index: usize) -> *mut u8 {
         assert!((index + 1) * MESSAGE <= self.messages.region.size());
         self.messages.region.base().as_ptr().wrapping_add(index * MESSAGE)
     }
 
-    pub fn post_receive(&mut self, slot: usize) -> io::Result<()> {
-        let address = self.slot(SEND_DEPTH + slot) as u64;
+    pub fn post_receive(&mut self, index: usize) -> io::Result<()> {
+        let address = self.buffer(SEND_DEPTH + index) as u64;
         let mut entry = sys::ibv_sge {
             addr: address,
             length: narrow(MESSAGE),
             lkey: self.messages.registration.local_key,
         };
-        let wr_id = self.owner | IS_RECEIVE | slot as u64;
+        let wr_id = self.owner | IS_RECEIVE | index as u64;
         let mut request =
             sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: &raw mut entry, num_sge: 1 };
-        // SAFETY: the slot is registered and outlives the queue pair; `&mut self` ends any borrow of it.
+        // SAFETY: the buffer is registered and outlives the queue pair; `&mut self` ends any borrow of it.
         succeeded(unsafe { sys::ibv_post_recv(self.qp()?, &raw mut request, &mut ptr::null_mut()) })
     }
 
     /// # Safety
-    /// The receive in `slot` has completed and has not been posted again.
-    pub unsafe fn received(&self, slot: usize, len: usize) -> &[u8] {
-        // SAFETY: the slot lies in our region, and the caller knows that the NIC is done with it.
-        unsafe { std::slice::from_raw_parts(self.slot(SEND_DEPTH + slot), len.min(MESSAGE)) }
+    /// The receive in buffer `index` has completed and has not been posted again.
+    pub unsafe fn received(&self, index: usize, len: usize) -> &[u8] {
+        // SAFETY: the buffer lies in our region, and the caller knows that the NIC is done with it.
+        unsafe { std::slice::from_raw_parts(self.buffer(SEND_DEPTH + index), len.min(MESSAGE)) }
     }
 
-    pub fn room(&self) -> usize {
+    pub fn free_entries(&self) -> usize {
         SEND_DEPTH - narrow::<usize, _>(self.issued - self.completed)
     }
 
     pub fn stage_send(&mut self, head: &[u8], inline: &[u8]) {
-        let (slot, len) = (self.slot(narrow(self.issued % SEND_DEPTH as u64)), head.len() + inline.len());
-        assert!(self.room() > 0 && len <= MESSAGE);
-        // SAFETY: there is room, so the work request that last used this slot has completed.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(slot, len) };
+        let (buffer, len) = (self.buffer(narrow(self.issued % SEND_DEPTH as u64)), head.len() + inline.len());
+        assert!(self.free_entries() > 0 && len <= MESSAGE);
+        // SAFETY: the queue is not full, so the work request that last used this buffer has completed.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(buffer, len) };
         bytes[..head.len()].copy_from_slice(head);
         bytes[head.len()..].copy_from_slice(inline);
         let flags = if len <= self.max_inline { sys::ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
         let entry = sys::ibv_sge {
-            addr: slot as u64,
+            addr: buffer as u64,
             length: narrow(len),
             lkey: self.messages.registration.local_key,
         };
@@ -167,7 +170,7 @@ impl Endpoint {
     }
 
     fn stage(&mut self, opcode: u32, flags: u32, entry: sys::ibv_sge, remote: Remote) {
-        assert!(self.room() > 0);
+        assert!(self.free_entries() > 0);
         // SAFETY: all-zero is a valid work request.
         let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
         request.wr_id = self.owner | (self.issued % IS_RECEIVE);
@@ -183,7 +186,7 @@ impl Endpoint {
     /// Posts what is staged with one doorbell. After an error only fencing is left.
     pub fn post(&mut self) -> io::Result<bool> {
         let Some((last, _)) = self.staged.last_mut() else { return Ok(false) };
-        // The queue's slots come free only through a completion, so a list always ends in one.
+        // The queue's entries come free only through a completion, so a list always ends in one.
         last.send_flags |= sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
         let mut next = ptr::null_mut();
         for (request, entry) in self.staged.iter_mut().rev() {
@@ -191,7 +194,7 @@ impl Endpoint {
             next = request;
         }
         // SAFETY: the list is linked through `staged`, and the memory that it names is registered
-        // and is held, by us or by a ledger, until it completes or the queue pair is gone.
+        // and is held, by us or by a `QueuePair`, until it completes or the queue pair is gone.
         let outcome = succeeded(unsafe { sys::ibv_post_send(self.qp()?, next, &mut ptr::null_mut()) });
         self.staged.clear();
         outcome.map(|()| true)
@@ -258,22 +261,22 @@ fn create(
     Ok((raw, attributes.cap.max_inline_data.min(inline) as usize))
 }
 
-/// A node's queue pair, which also moves arena memory and so keeps a ledger of it.
+/// A node's queue pair, which also moves arena memory and holds it while it is in flight.
 pub struct QueuePair {
     pub endpoint: Endpoint,
-    ledger: VecDeque<Posted>,
+    posted: VecDeque<Posted>,
     arena_key: u32,
 }
 
 impl QueuePair {
     pub fn new(endpoint: Endpoint, arena: &Registration) -> Self {
-        Self { endpoint, ledger: VecDeque::with_capacity(SEND_DEPTH), arena_key: arena.local_key }
+        Self { endpoint, posted: VecDeque::with_capacity(SEND_DEPTH), arena_key: arena.local_key }
     }
 
     pub fn stage_send(&mut self, head: &[u8], inline: &[u8]) {
-        let follows_write = matches!(self.ledger.back(), Some(Posted::Write { .. }));
+        let follows_write = matches!(self.posted.back(), Some(Posted::Write { .. }));
         self.endpoint.stage_send(head, inline);
-        self.ledger.push_back(Posted::Send { len: head.len() + inline.len() });
+        self.posted.push_back(Posted::Send { len: head.len() + inline.len() });
         // A completion of its own, so that the write's buffer is not held for the rest of the list.
         if follows_write && let Some((request, _)) = self.endpoint.staged.last_mut() {
             request.send_flags |= sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
@@ -282,20 +285,20 @@ impl QueuePair {
 
     pub fn stage_write(&mut self, from: Slice, to: Remote) {
         self.endpoint.stage(sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, 0, self.entry(&from), to);
-        self.ledger.push_back(Posted::Write { from });
+        self.posted.push_back(Posted::Write { from });
     }
 
     pub fn stage_read(&mut self, tag: u64, into: Slice, from: Remote) {
         let signalled = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
         self.endpoint.stage(sys::ibv_wr_opcode::IBV_WR_RDMA_READ, signalled, self.entry(&into), from);
-        self.ledger.push_back(Posted::Read { tag, into });
+        self.posted.push_back(Posted::Read { tag, into });
     }
 
     /// A write of nothing, which the peer's NIC acknowledges by itself and checks no key for.
     pub fn stage_probe(&mut self) {
         let nothing = sys::ibv_sge { addr: 0, length: 0, lkey: 0 };
         self.endpoint.stage(sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, 0, nothing, Remote::default());
-        self.ledger.push_back(Posted::Probe);
+        self.posted.push_back(Posted::Probe);
     }
 
     fn entry(&self, slice: &Slice) -> sys::ibv_sge {
@@ -303,16 +306,16 @@ impl QueuePair {
     }
 
     pub fn complete(&mut self, through: u32) -> impl Iterator<Item = Posted> {
-        self.ledger.drain(..self.endpoint.complete(through))
+        self.posted.drain(..self.endpoint.complete(through))
     }
 
     pub fn is_idle(&self) -> bool {
-        self.ledger.is_empty()
+        self.posted.is_empty()
     }
 
     /// The tags of the reads in flight.
     pub fn reads(&self) -> impl Iterator<Item = u64> {
-        self.ledger
+        self.posted
             .iter()
             .filter_map(|posted| if let Posted::Read { tag, .. } = posted { Some(*tag) } else { None })
     }
@@ -322,7 +325,7 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         if !self.endpoint.fence() {
             tracing::error!("an RDMA queue pair could not be destroyed; its buffers stay out of use");
-            mem::forget(mem::take(&mut self.ledger));
+            mem::forget(mem::take(&mut self.posted));
         }
     }
 }

@@ -158,12 +158,12 @@ impl CompletionQueue {
         Ok(Arc::new(queue))
     }
 
-    /// One that starts small if the driver can resize it, and has room for `most` if not.
+    /// One that starts small if the driver can resize it, and holds `most` if not.
     pub fn growing(domain: &Arc<Domain>, entries: usize, most: usize) -> io::Result<Arc<Self>> {
         let queue = Self::new(domain, entries)?;
         // SAFETY: the queue is alive, and no other thread has it yet.
-        let room: usize = narrow(unsafe { queue.raw.as_ref().cqe });
-        if queue.reserve(room + 1).is_ok() { Ok(queue) } else { Self::new(domain, most) }
+        let capacity: usize = narrow(unsafe { queue.raw.as_ref().cqe });
+        if queue.reserve(capacity + 1).is_ok() { Ok(queue) } else { Self::new(domain, most) }
     }
 
     /// Whether nothing can be expected of it any more, not even failed completions.
@@ -171,7 +171,7 @@ impl CompletionQueue {
         self.is_broken.load(Ordering::Relaxed) || self.domain.nic.is_lost()
     }
 
-    /// Makes room for every work request, since on an error even the unsignalled ones complete.
+    /// Grows to hold every work request, since on an error even the unsignalled ones complete.
     pub fn reserve(&self, entries: usize) -> io::Result<()> {
         // SAFETY: the queue is alive, and only this thread resizes it.
         if entries <= narrow(unsafe { self.raw.as_ref().cqe }) {
@@ -188,7 +188,7 @@ impl CompletionQueue {
     /// Passes one batch of completions to `each`. Returns how many there were.
     pub fn poll(&self, mut each: impl FnMut(WorkCompletion)) -> usize {
         let mut batch = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; POLL_BATCH];
-        // SAFETY: the queue is alive, and `batch` has room for as many as we ask for.
+        // SAFETY: the queue is alive, and `batch` holds as many as we ask for.
         let count =
             unsafe { sys::ibv_poll_cq(self.raw.as_ptr(), narrow(POLL_BATCH), batch.as_mut_ptr().cast()) };
         // Some drivers have by then consumed good completions, which no one will see.

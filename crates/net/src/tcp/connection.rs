@@ -9,7 +9,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use zerocopy::IntoBytes;
 
 use super::stream::{Inbound, Outbound};
-use crate::connection::{ClientHandshake, Loans, Recipient};
+use crate::connection::{ClientHandshake, OnReply, RequestBuffers};
 use crate::socket::{configure, moved};
 use crate::{ClientConnection, ConnectionError, Dialed};
 use nvmerail_proto::wire::{
@@ -23,7 +23,7 @@ struct TcpConnection {
     inbound: Inbound,
     /// Each frame's payload is a part of a request's buffer.
     outbound: Outbound<Transfer>,
-    loans: Loans,
+    buffers: RequestBuffers,
     /// A reply whose large payload is on its way, and how much of that has come.
     arriving: Option<(Reply<'static>, usize)>,
     /// Each request's frames in `outbound`, which must leave before its buffer may.
@@ -62,15 +62,15 @@ pub fn dial(node: SocketAddr, handshake: &ClientHandshake<'_>) -> Dialed {
         inbound.fill(&socket).map_err(closed)?;
     };
     let outbound = Outbound::with_capacity(CREDITS);
-    let link = TcpConnection {
+    let connection = TcpConnection {
         socket,
         inbound,
         outbound,
-        loans: Loans::default(),
+        buffers: RequestBuffers::default(),
         arriving: None,
         unsent: [0; CREDITS],
     };
-    Ok((Box::new(link), welcome))
+    Ok((Box::new(connection), welcome))
 }
 
 fn closed(error: io::Error) -> ConnectionError {
@@ -89,20 +89,20 @@ impl TcpConnection {
         }
         let sent = |part: Transfer| self.unsent[part.id.index()] -= 1;
         let written =
-            self.outbound.write(&self.socket, &self.loans, |loans, &part| loans.payload(part), sent)?;
+            self.outbound.write(&self.socket, &self.buffers, |buffers, &part| buffers.payload(part), sent)?;
         Ok(written.bytes > 0)
     }
 
-    fn read(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
+    fn read(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError> {
         self.inbound.begin();
         let mut any = false;
         loop {
             if let Some((reply, arrived)) = &mut self.arriving {
-                let rest = &mut self.loans.part(reply.id, reply.piece.offset, reply.piece.len)?[*arrived..];
+                let rest = &mut self.buffers.part(reply.id, reply.piece.offset, reply.piece.len)?[*arrived..];
                 let count = self.inbound.bulk(&self.socket, rest).map_err(closed)?;
                 *arrived += count;
                 if *arrived == reply.piece.len {
-                    deliver(self.loans.deliver(*reply, &[])?)?;
+                    deliver(self.buffers.deliver(*reply, &[])?)?;
                     self.arriving = None;
                 } else if count == 0 {
                     return Ok(any);
@@ -117,12 +117,12 @@ impl TcpConnection {
                         if frame.has_bulk() {
                             self.arriving = Some((Reply { text: &[], ..reply }, 0));
                         } else {
-                            deliver(self.loans.deliver(reply, frame.inline)?)?;
+                            deliver(self.buffers.deliver(reply, frame.inline)?)?;
                         }
                     }
                     Kind::Pull => {
                         let part = Transfer::decode(&frame)?;
-                        self.loans.part(part.id, part.offset, part.len)?;
+                        self.buffers.part(part.id, part.offset, part.len)?;
                         self.queue(part.encode(Kind::Data), part);
                     }
                     _ => return Err(ConnectionError::unexpected(&frame)),
@@ -137,7 +137,7 @@ impl TcpConnection {
 
 impl ClientConnection for TcpConnection {
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
-        self.loans.lend(request.id, buffer);
+        self.buffers.insert(request.id, buffer);
         self.queue(request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
     }
 
@@ -145,7 +145,7 @@ impl ClientConnection for TcpConnection {
         self.queue(renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
+    fn poll(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError> {
         // Read even if the write failed: what came before the break still counts, and may say why.
         let wrote = self.write();
         Ok(self.read(deliver)? || wrote?)
@@ -158,7 +158,7 @@ impl ClientConnection for TcpConnection {
         }
     }
 
-    fn close(self: Box<Self>) -> Loans {
-        self.loans
+    fn close(self: Box<Self>) -> RequestBuffers {
+        self.buffers
     }
 }

@@ -62,10 +62,10 @@ impl Inbound {
             self.staging.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        let room = if self.after_bulk && self.start == self.end { LOOKAHEAD } else { STAGING - self.end };
-        let count = moved(socket.read(&mut self.staging[self.end..][..room]))?;
+        let wanted = if self.after_bulk && self.start == self.end { LOOKAHEAD } else { STAGING - self.end };
+        let count = moved(socket.read(&mut self.staging[self.end..][..wanted]))?;
         self.end += count;
-        self.spend(count, room);
+        self.spend(count, wanted);
         Ok(count)
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use nvmerail_net::connection::{Loans, Recipient};
+use nvmerail_net::connection::{OnReply, RequestBuffers};
 use nvmerail_net::{ClientConnection, ConnectionError};
 use nvmerail_proto::wire::{
     Challenge, Frame, Head, Hello, Kind, Malformed, Remote, Renewal, Reply, Request, Transcript, Transfer,
@@ -52,26 +52,26 @@ pub fn dial(
     let proof = Transcript::new(None, &hello, &challenge).proof();
     let pipe = Arc::new(Mutex::new(Pipe { up: [proof.bytes().to_vec()].into(), ..Pipe::default() }));
     accept_queue.lock().push((Arc::clone(&pipe), session));
-    (Box::new(SimulatedConnection { pipe: Arc::clone(&pipe), loans: Loans::default() }), pipe)
+    (Box::new(SimulatedConnection { pipe: Arc::clone(&pipe), buffers: RequestBuffers::default() }), pipe)
 }
 
 struct SimulatedConnection {
     pipe: SharedPipe,
-    loans: Loans,
+    buffers: RequestBuffers,
 }
 
 impl SimulatedConnection {
     fn send(&self, head: &Head, part: Transfer) {
         let mut pipe = self.pipe.lock();
         if !pipe.is_cut {
-            pipe.up.push_back([head.bytes(), self.loans.payload(part)].concat());
+            pipe.up.push_back([head.bytes(), self.buffers.payload(part)].concat());
         }
     }
 }
 
 impl ClientConnection for SimulatedConnection {
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
-        self.loans.lend(request.id, buffer);
+        self.buffers.insert(request.id, buffer);
         self.send(&request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
     }
 
@@ -79,13 +79,13 @@ impl ClientConnection for SimulatedConnection {
         self.send(&renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
+    fn poll(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError> {
         let frames = std::mem::take(&mut self.pipe.lock().down);
         for (frame, payload) in frames.iter().map(|bytes| parse(bytes)) {
             match frame.kind {
                 Kind::Reply => {
                     let delivered =
-                        self.loans.deliver(Reply::decode(&frame)?, payload).and_then(&mut *deliver);
+                        self.buffers.deliver(Reply::decode(&frame)?, payload).and_then(&mut *deliver);
                     delivered.expect("the node keeps to the protocol");
                 }
                 Kind::Pull => {
@@ -101,9 +101,9 @@ impl ClientConnection for SimulatedConnection {
         unreachable!("the simulator never sleeps")
     }
 
-    fn close(self: Box<Self>) -> Loans {
+    fn close(self: Box<Self>) -> RequestBuffers {
         self.pipe.lock().is_cut = true;
-        self.loans
+        self.buffers
     }
 }
 
@@ -202,7 +202,7 @@ impl Transport for SimulatedTransport {
             {
                 pipe.down.push_back([head.bytes(), payload.as_ref().map_or(&[], Slice::bytes)].concat());
                 if ends_request {
-                    session.reply_left();
+                    session.reply_sent();
                 }
                 session.note_progress(now);
                 busy = true;

@@ -1,6 +1,6 @@
 //! The protocol's messages and their bytes, the same on every transport. See `docs/protocol.md`.
 //!
-//! Decoders take bytes from strangers: they return an error for anything malformed, and never panic.
+//! Decoders take bytes from unauthenticated clients: they return an error for anything malformed, and never panic.
 
 mod deadline;
 mod frame;

@@ -35,7 +35,7 @@ impl Status {
     }
 }
 
-/// A status that needs words: the cause and the fix.
+/// A status with its text: the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     pub status: Status,
@@ -79,7 +79,7 @@ pub struct Reply<'a> {
     pub piece: Piece,
     /// GET: the position of the drive, for a client that finds the piece damaged.
     pub drive: usize,
-    /// An error's words. A write with a deadline gets the node's clock here instead, unless it failed.
+    /// An error's text. A write with a deadline gets the node's clock here instead, unless it failed.
     pub text: &'a [u8],
 }
 

@@ -41,7 +41,7 @@ impl Outgoing {
 enum ConnectionState {
     Serving,
     /// Its last frame is on its way, and nothing more is taken or sent.
-    Leaving {
+    Closing {
         until: Instant,
     },
 }
@@ -53,8 +53,8 @@ pub struct Connection {
     pub owner: u32,
     pub session: Session,
     pub outgoing: VecDeque<Outgoing>,
-    /// The next transfer was spilled, and found no room to come back to.
-    awaits_the_arena: bool,
+    /// The next transfer was spilled, and the arena has no free space to restore it to.
+    awaits_arena: bool,
     /// The receives that the client has posted and we have not used.
     sends_left: u32,
     state: ConnectionState,
@@ -71,20 +71,21 @@ impl Connection {
             heard_at: session.pace.progressed,
             session,
             outgoing: VecDeque::with_capacity(QUEUED),
-            awaits_the_arena: false,
+            awaits_arena: false,
             sends_left: REPLY_WINDOW,
             state: ConnectionState::Serving,
             _charge,
         }
     }
 
-    /// Brings the next transfer's bytes back into the arena, if it could be posted. Returns whether it can.
-    pub fn ready_the_next(&mut self) -> bool {
-        let has_room = self.state == ConnectionState::Serving && self.queue_pair.endpoint.room() >= 2;
-        let Some(next) = self.outgoing.front_mut().filter(|_| has_room) else { return false };
+    /// Returns whether the next transfer can be posted now. If it was spilled, restores it to the arena first.
+    pub fn prepare_next(&mut self) -> bool {
+        let has_space =
+            self.state == ConnectionState::Serving && self.queue_pair.endpoint.free_entries() >= 2;
+        let Some(next) = self.outgoing.front_mut().filter(|_| has_space) else { return false };
         let can_go = self.sends_left > 0 || matches!(next, Outgoing::Fetch(..));
-        self.awaits_the_arena = can_go && !next.slice().is_none_or(|slice| slice.buf_mut().restore());
-        can_go && !self.awaits_the_arena
+        self.awaits_arena = can_go && !next.slice().is_none_or(|slice| slice.buf_mut().restore());
+        can_go && !self.awaits_arena
     }
 
     fn is_waiting(&self) -> bool {
@@ -103,7 +104,7 @@ impl Connection {
             (_, Err(status)) => Err(failed_with(status).into()),
             (Work::Send { through }, Ok(_)) => self.on_sent(through, now, sink),
             (Work::Receive { .. }, Ok(_)) if self.state != ConnectionState::Serving => Ok(()),
-            (Work::Receive { slot }, Ok(len)) => self.on_received(slot, len, config, sink),
+            (Work::Receive { index }, Ok(len)) => self.on_received(index, len, config, sink),
         };
         match outcome {
             Ok(()) if self.outgoing.is_empty() => Needs::Nothing,
@@ -125,19 +126,19 @@ impl Connection {
             }
         }
         self.session.review_progress(now, self.is_waiting());
-        let has_left = self.state != ConnectionState::Serving && self.queue_pair.is_idle();
-        if has_left { Err(ConnectionError::Closed) } else { Ok(()) }
+        let is_goodbye_sent = self.state != ConnectionState::Serving && self.queue_pair.is_idle();
+        if is_goodbye_sent { Err(ConnectionError::Closed) } else { Ok(()) }
     }
 
     fn on_received(
         &mut self,
-        slot: usize,
+        index: usize,
         len: usize,
         config: &HandshakeConfig,
         sink: &mut dyn Sink,
     ) -> Result<(), ConnectionError> {
-        // SAFETY: this is the slot's completion, and it is posted again only below.
-        let bytes = unsafe { self.queue_pair.endpoint.received(slot, len) };
+        // SAFETY: this is the buffer's completion, and it is posted again only below.
+        let bytes = unsafe { self.queue_pair.endpoint.received(index, len) };
         let frame = Frame::parse(bytes)?.ok_or(Malformed("short frame"))?;
         let granted = self.sends_left.checked_add(frame.receives).filter(|&left| left <= REPLY_WINDOW);
         self.sends_left = granted.ok_or(Malformed("more credit than receives"))?;
@@ -146,7 +147,7 @@ impl Connection {
         {
             self.outgoing.push_back(Outgoing::Frame { head, payload: None, ends_request: false });
         }
-        Ok(self.queue_pair.endpoint.post_receive(slot)?)
+        Ok(self.queue_pair.endpoint.post_receive(index)?)
     }
 
     /// Tells the worker of each fetch that will not come, and that the connection is gone.
@@ -159,8 +160,8 @@ impl Connection {
     }
 
     pub fn flush(&mut self) -> Needs {
-        self.awaits_the_arena = false;
-        while self.ready_the_next()
+        self.awaits_arena = false;
+        while self.prepare_next()
             && let Some(next) = self.outgoing.pop_front()
         {
             match next {
@@ -169,7 +170,7 @@ impl Connection {
                 }
                 Outgoing::Frame { head, payload, ends_request } => {
                     match payload {
-                        // The queue pair keeps their order, so the reply vouches for the write.
+                        // The queue pair keeps their order, so the reply arrives after the data.
                         Some((slice, to)) if slice.size() > MAX_INLINE => {
                             self.queue_pair.stage_write(slice, to);
                             self.queue_pair.stage_send(head.bytes(), &[]);
@@ -179,13 +180,13 @@ impl Connection {
                     }
                     self.sends_left -= 1;
                     if ends_request {
-                        self.session.reply_left();
+                        self.session.reply_sent();
                     }
                 }
             }
         }
         match self.queue_pair.endpoint.post() {
-            Ok(_) if self.awaits_the_arena => Needs::Flush,
+            Ok(_) if self.awaits_arena => Needs::Flush,
             Ok(_) => Needs::Nothing,
             Err(_) => Needs::Close,
         }
@@ -205,16 +206,16 @@ impl ServerConnection for Connection {
             return Needs::Nothing;
         }
         report(self.queue_pair.endpoint.id.peer(), why);
-        if self.queue_pair.endpoint.room() == 0 {
+        if self.queue_pair.endpoint.free_entries() == 0 {
             return Needs::Close;
         }
         self.queue_pair.stage_send(why.frame().bytes(), &[]);
-        self.state = ConnectionState::Leaving { until: now + GOODBYE_LIMIT };
+        self.state = ConnectionState::Closing { until: now + GOODBYE_LIMIT };
         self.queue_pair.endpoint.post().map_or(Needs::Close, |_| Needs::Nothing)
     }
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) -> Needs {
-        if let ConnectionState::Leaving { until } = self.state {
+        if let ConnectionState::Closing { until } = self.state {
             if now >= until { Needs::Close } else { Needs::Nothing }
         } else if let Some(why) = self.session.overdue(now, self.is_waiting(), stall_limit) {
             self.disconnect(why, now)

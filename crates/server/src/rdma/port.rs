@@ -31,7 +31,7 @@ impl Port {
     }
 
     /// Pinning a large arena takes too long for a worker that is serving.
-    pub fn open_aside(
+    pub fn open_in_background(
         nic: Arc<Nic>,
         settings: RdmaConfig,
         region: Arc<Region>,
@@ -40,7 +40,7 @@ impl Port {
     }
 
     /// So does unpinning it.
-    pub fn close_aside(self) {
+    pub fn close_in_background(self) {
         if let Err(error) = thread::Builder::new().name("rdma-close".to_owned()).spawn(move || drop(self)) {
             tracing::warn!("a worker paused to let go of a NIC, since no thread would start ({error})");
         }

@@ -105,7 +105,7 @@ impl RdmaTransport {
         if let Some(port) = self.ports.iter().position(|port| port.is_on(&nic)) {
             return self.open(request, &hello, port, now);
         }
-        match Port::open_aside(nic, self.settings, Arc::clone(&self.region)) {
+        match Port::open_in_background(nic, self.settings, Arc::clone(&self.region)) {
             Ok(port) => self.opening = Some(Opening { port, client: (request, hello) }),
             Err(error) => refuse(&request.id, error),
         }
@@ -132,7 +132,7 @@ impl RdmaTransport {
         };
         let (session, challenge) = Session::begin(&self.config, hello, now);
         let accepted = (0..RECEIVES)
-            .try_for_each(|slot| endpoint.post_receive(slot))
+            .try_for_each(|index| endpoint.post_receive(index))
             .and_then(|()| endpoint.id.accept(&challenge, reads.min(port.arena.domain.reads_out)));
         match accepted {
             Ok(()) => self.connections.insert(key, Connection::new(endpoint, port, owner, session, charge)),
@@ -186,16 +186,16 @@ impl RdmaTransport {
                 close_if(&mut self.connections, |found| found.queue_pair.endpoint.id.token() == event.token);
             }
         }
-        self.leave_dead_ports();
+        self.close_dead_ports();
     }
 
-    /// Ends their connections, and gives up each port once those have been closed.
-    fn leave_dead_ports(&mut self) {
+    /// Closes the connections of a failed port, and drops the port once they are gone.
+    fn close_dead_ports(&mut self) {
         let Some(dead) = self.ports.iter().position(|port| port.completions.is_dead()) else { return };
         let is_on_it = |found: &Connection| Arc::ptr_eq(&found.completions, &self.ports[dead].completions);
         close_if(&mut self.connections, is_on_it);
         if !self.connections.iter().any(is_on_it) {
-            self.ports.remove(dead).close_aside();
+            self.ports.remove(dead).close_in_background();
         }
     }
 }
@@ -215,7 +215,7 @@ impl Transport for RdmaTransport {
         self.poll_events(now);
         // Those that the last flush left behind get free memory before new requests do.
         self.connections.visit_unflushed(|_, connection| {
-            connection.ready_the_next();
+            connection.prepare_next();
             Needs::Flush
         });
         // One at a time: making or destroying a queue pair takes several system calls.

@@ -17,8 +17,8 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Excess {
-    OverTheLimit,
-    OverTheBudget,
+    OverLimit,
+    OverBudget,
 }
 
 impl Arguments {
@@ -69,5 +69,5 @@ impl std::ops::Index<usize> for Arguments {
     }
 }
 
-/// The largest command of a client that has yet to send its password, and the most room that is kept for the next command.
+/// The largest command before AUTH, and the most capacity kept between commands.
 pub const SMALL_COMMAND: usize = 16 << 10;

@@ -134,7 +134,7 @@ impl Spec {
         matches!(self.verb, Verb::Set | Verb::Delete)
     }
 
-    pub fn is_open_to_strangers(&self) -> bool {
+    pub fn is_allowed_before_auth(&self) -> bool {
         matches!(self.verb, Verb::Local(Local::Auth | Local::Hello | Local::Quit))
     }
 
@@ -159,7 +159,7 @@ impl Spec {
         };
         let (flags, categories, access): (&[_], &[_], &[_]) = match self.verb {
             _ if self.writes() => (&["write"], &["@write"], &["RW"]),
-            _ if self.is_open_to_strangers() => (&["no_auth"], &["@connection"], &[]),
+            _ if self.is_allowed_before_auth() => (&["no_auth"], &["@connection"], &[]),
             Verb::Local(local) if local != Local::Dbsize => (&[], &["@connection"], &[]),
             _ => (&["readonly"], &["@read"], &["RO"]),
         };

@@ -1,4 +1,4 @@
-//! A conversation on its socket, and the limits on how long a client may keep the node waiting.
+//! A session on its socket, and the limits on how long a client may keep the node waiting.
 
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
@@ -9,9 +9,9 @@ use rustix::event::epoll::EventFlags;
 use socket2::SockRef;
 
 use super::Host;
-use super::conversation::Conversation;
-use super::greeting::Client;
+use super::client::Client;
 use super::output::{SMALL_BACKLOG, USUAL_BACKLOG};
+use super::session::RespSession;
 use crate::close_reason::{CloseReason, report};
 use crate::connection_table::{Needs, ServerConnection};
 use crate::pace::Pace;
@@ -27,7 +27,7 @@ const OVERFLOW: usize = 32 << 20;
 
 pub struct Connection {
     pub socket: TcpStream,
-    pub conversation: Conversation,
+    pub session: RespSession,
     pace: Pace,
     /// What epoll has been asked for.
     interest: EventFlags,
@@ -53,10 +53,10 @@ impl Connection {
         charge: Charge,
     ) -> Result<Self, TcpStream> {
         let (Ok(remote), Ok(local)) = (socket.peer_addr(), socket.local_addr()) else { return Err(socket) };
-        let conversation = Conversation::new(id, Client::new(remote, local, host));
+        let session = RespSession::new(id, Client::new(remote, local, host));
         Ok(Self {
             socket,
-            conversation,
+            session,
             pace: Pace::new(now),
             interest: EventFlags::IN,
             is_ready: false,
@@ -73,19 +73,19 @@ impl Connection {
         if self.may_overflow { OVERFLOW } else { 0 }
     }
 
-    fn is_trusted(&self) -> bool {
-        self.conversation.client.is_trusted
+    fn is_authenticated(&self) -> bool {
+        self.session.client.is_authenticated
     }
 
     pub fn mark_ready(&mut self, ready: &mut Vec<ConnectionId>) {
         if !std::mem::replace(&mut self.is_ready, true) {
-            ready.push(self.conversation.id);
+            ready.push(self.session.id);
         }
     }
 
     /// Call it after a reply, a fetch or a write, any of which may unblock the next command.
     pub fn resume(&mut self, poller: &Poller, ready: &mut Vec<ConnectionId>) -> Needs {
-        if self.conversation.has_work() {
+        if self.session.has_work() {
             self.mark_ready(ready);
         }
         self.review(poller)
@@ -93,22 +93,22 @@ impl Connection {
 
     /// Updates its memory charge and its epoll interest, after anything that may have changed them.
     pub fn review(&mut self, poller: &Poller) -> Needs {
-        self.conversation.output.is_short_of_memory = self.bulk.quota().room(Use::Bulk) < CHUNK;
+        self.session.output.is_short_of_memory = self.bulk.quota().room(Use::Bulk) < CHUNK;
         if !self.charge_buffers() {
-            self.conversation.shed_memory();
+            self.session.shed_memory();
             if !self.charge_buffers() {
-                return self.announce_close(CloseReason::OverTheBudget);
+                return self.announce_close(CloseReason::OverBudget);
             }
         }
         let mut wanted = EventFlags::empty();
-        wanted.set(EventFlags::IN, self.conversation.input.has_room(self.overflow()));
+        wanted.set(EventFlags::IN, self.session.input.has_space(self.overflow()));
         wanted.set(EventFlags::OUT, self.is_blocked);
         if std::mem::replace(&mut self.interest, wanted) != wanted
-            && poller.change(&self.socket, self.conversation.id, wanted).is_err()
+            && poller.change(&self.socket, self.session.id, wanted).is_err()
         {
             return Needs::Close;
         }
-        if self.is_blocked || self.conversation.output.is_empty() { Needs::Nothing } else { Needs::Flush }
+        if self.is_blocked || self.session.output.is_empty() { Needs::Nothing } else { Needs::Flush }
     }
 
     /// Reads about 1 MiB at most, and acts on what it has. Returns whether it wants another turn.
@@ -119,7 +119,7 @@ impl Connection {
         now: Instant,
         sink: &mut dyn Sink,
     ) -> io::Result<bool> {
-        let usual = if self.conversation.output.is_short_of_memory { SMALL_BACKLOG } else { USUAL_BACKLOG };
+        let usual = if self.session.output.is_short_of_memory { SMALL_BACKLOG } else { USUAL_BACKLOG };
         let (mut read_budget, backlog) = (CHUNK, usual + self.overflow());
         let wants_more = loop {
             if is_readable {
@@ -128,16 +128,16 @@ impl Connection {
                 read_budget = read_budget.saturating_sub(count);
                 is_readable = may_have_more && read_budget > 0;
             }
-            let wants_more = self.conversation.advance(host, backlog, sink);
-            if wants_more || !is_readable || self.conversation.open_upload().is_none() {
+            let wants_more = self.session.advance(host, backlog, sink);
+            if wants_more || !is_readable || self.session.open_upload().is_none() {
                 break wants_more;
             }
         };
-        if let Some(complaint) = self.conversation.complaint.take() {
-            report(Some(self.conversation.client.remote), complaint);
+        if let Some(close_cause) = self.session.close_cause.take() {
+            report(Some(self.session.client.remote), close_cause);
         }
-        if self.conversation.has_said_all() {
-            if self.conversation.input.is_last {
+        if self.session.is_finished() {
+            if self.session.input.is_last {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             if !std::mem::replace(&mut self.is_lingering, true) {
@@ -148,20 +148,20 @@ impl Connection {
         Ok(wants_more)
     }
 
-    /// Returns how many bytes came, and whether they filled all the room that there was.
+    /// Returns how many bytes came, and whether they filled the buffer.
     fn read(&mut self, sink: &mut dyn Sink) -> io::Result<(usize, bool)> {
         let (overflow, mut is_full) = (self.overflow(), false);
         let mut read = |into: &mut [u8]| {
             moved((&self.socket).read(into)).inspect(|&count| is_full = count == into.len())
         };
-        let outcome = match self.conversation.open_upload() {
-            Some(upload) => read(upload.room()).inspect(|&count| upload.note_filled(count, sink)),
-            None => self.conversation.input.fill(overflow, read),
+        let outcome = match self.session.open_upload() {
+            Some(upload) => read(upload.unfilled()).inspect(|&count| upload.note_filled(count, sink)),
+            None => self.session.input.fill(overflow, read),
         };
         match outcome {
             // The commands that came before still count.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                self.conversation.input.is_last = true;
+                self.session.input.is_last = true;
                 Ok((0, false))
             }
             outcome => outcome.map(|count| (count, is_full)),
@@ -172,12 +172,12 @@ impl Connection {
     pub fn write(&mut self, now: Instant) -> io::Result<()> {
         let socket = SockRef::from(&self.socket);
         let (count, is_all) = self
-            .conversation
+            .session
             .output
             .write(|parts| moved(socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL)))?;
         (self.is_blocked, self.has_written) = (!is_all, self.has_written || count > 0);
         self.note_moved(count, now);
-        if self.conversation.output.is_empty() && !self.conversation.awaits_an_upload() {
+        if self.session.output.is_empty() && !self.session.awaits_an_upload() {
             self.note_progress(now);
         }
         Ok(())
@@ -190,22 +190,22 @@ impl Connection {
         }
     }
 
-    /// Nothing buys more time for the password, or for closing.
+    /// Traffic does not extend the time limit for AUTH, or for closing.
     fn note_progress(&mut self, now: Instant) {
-        if self.is_trusted() && !self.is_lingering {
+        if self.is_authenticated() && !self.is_lingering {
             self.pace = Pace::new(now);
         }
     }
 
     /// Charges as bulk what its buffers have grown to beyond the basic charge. Returns whether that fits.
     fn charge_buffers(&mut self) -> bool {
-        self.bulk.try_resize(self.conversation.memory().saturating_sub(Self::BYTES))
+        self.bulk.try_resize(self.session.memory().saturating_sub(Self::BYTES))
     }
 
     /// An authenticated client is not told: it would take the text for a reply, or for part of a value.
     fn announce_close(&self, why: CloseReason) -> Needs {
-        report(Some(self.conversation.client.remote), why);
-        if !self.is_trusted() && self.conversation.output.is_empty() {
+        report(Some(self.session.client.remote), why);
+        if !self.is_authenticated() && self.session.output.is_empty() {
             offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());
         }
         Needs::Close
@@ -213,14 +213,16 @@ impl Connection {
 
     /// Call it once a tick. Returns whether each end is waiting for the other to read.
     pub fn review_buffers(&mut self) -> bool {
-        let Conversation { input, output, .. } = &mut self.conversation;
+        let RespSession { input, output, .. } = &mut self.session;
         output.is_short_of_memory |= !self.has_written && self.bulk.quota().is_short();
-        let is_deadlocked =
-            !std::mem::take(&mut self.has_written) && self.is_blocked && !input.has_room(0) && !input.is_last;
+        let is_deadlocked = !std::mem::take(&mut self.has_written)
+            && self.is_blocked
+            && !input.has_space(0)
+            && !input.is_last;
         if !self.is_blocked && input.shrink() & output.shrink() {
             self.may_overflow = false;
         }
-        is_deadlocked && self.is_trusted()
+        is_deadlocked && self.is_authenticated()
     }
 }
 
@@ -228,7 +230,7 @@ impl ServerConnection for Connection {
     const BYTES: usize = 128 << 10;
 
     fn unauthenticated_since(&self) -> Option<Instant> {
-        (!self.is_trusted()).then_some(self.pace.progressed)
+        (!self.is_authenticated()).then_some(self.pace.progressed)
     }
 
     fn disconnect(&mut self, why: CloseReason, _: Instant) -> Needs {
@@ -236,11 +238,11 @@ impl ServerConnection for Connection {
     }
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) -> Needs {
-        if !self.conversation.is_waiting() {
+        if !self.session.is_waiting() {
             self.note_progress(now);
         }
         // A client has as long to close its side as for the handshake, and is not reported if it does not.
-        match self.pace.overdue(now, self.is_trusted() && !self.is_lingering, stall_limit) {
+        match self.pace.overdue(now, self.is_authenticated() && !self.is_lingering, stall_limit) {
             Some(_) if self.is_lingering => Needs::Close,
             Some(why) => self.disconnect(why, now),
             None => Needs::Nothing,
@@ -249,10 +251,10 @@ impl ServerConnection for Connection {
 
     fn reclaim(&mut self, now: Instant, spill_budget: &mut usize, quota: &Arc<Quota>) -> Option<CloseReason> {
         if quota.is_nearly_used_up() {
-            self.conversation.shed_memory();
+            self.session.shed_memory();
             self.charge_buffers();
         }
-        let awaits_client = self.is_blocked || self.conversation.awaits_an_upload();
-        self.pace.reclaim(now, spill_budget, quota, self.conversation.slices()).filter(|_| awaits_client)
+        let awaits_client = self.is_blocked || self.session.awaits_an_upload();
+        self.pace.reclaim(now, spill_budget, quota, self.session.slices()).filter(|_| awaits_client)
     }
 }

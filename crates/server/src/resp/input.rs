@@ -31,17 +31,17 @@ impl Input {
     }
 
     /// `limit` is what it may grow to. Below half, so that no byte is moved to the front often.
-    pub fn has_room(&self, limit: usize) -> bool {
+    pub fn has_space(&self, limit: usize) -> bool {
         !self.is_last && (self.end < self.buffer.len().max(limit) || self.bytes().len() <= self.start)
     }
 
-    /// Makes one read, if it has room.
+    /// Makes one read, if it has free space.
     pub fn fill(
         &mut self,
         limit: usize,
         read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        if !self.has_room(limit) {
+        if !self.has_space(limit) {
             return Ok(0);
         }
         if self.bytes().len() <= self.start {

@@ -2,8 +2,8 @@
 
 use super::arguments::Arguments;
 use super::catalogue::Local;
+use super::client::Client;
 use super::cluster::View;
-use super::greeting::Client;
 use super::info::Report;
 use super::output::Output;
 use super::parser::integer;

@@ -3,7 +3,7 @@
 //! ```text
 //! socket -> input -> parser -> plan -> requests -> worker -> pipeline -> output -> socket
 //! ```
-//! A [`conversation`] is all of that but the sockets, and does no I/O.
+//! A [`session`] is all of that but the sockets, and does no I/O.
 //!
 //! Invariants:
 //! - Replies leave in the order of their commands, and a command never passes a write of its key.
@@ -13,13 +13,12 @@
 mod accept;
 mod arguments;
 mod catalogue;
+mod client;
 mod cluster;
 mod connection;
-mod conversation;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod glob;
-mod greeting;
 mod info;
 mod inline;
 mod input;
@@ -30,6 +29,7 @@ mod pipeline;
 mod plan;
 #[cfg(test)]
 mod properties;
+mod session;
 mod span;
 mod transport;
 mod upload;

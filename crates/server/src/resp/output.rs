@@ -13,7 +13,7 @@ use nvmerail_sys::memory::Slice;
 pub const USUAL_BACKLOG: usize = 64 << 10;
 /// The same where the memory budget is nearly used up.
 pub const SMALL_BACKLOG: usize = 8 << 10;
-const PAYLOADS_IN_A_WRITE: usize = 32;
+const PAYLOADS_PER_WRITE: usize = 32;
 const WRITE_BYTES: usize = 2 << 20;
 
 #[derive(Default)]
@@ -118,7 +118,7 @@ impl Output {
         &mut self,
         send: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
     ) -> io::Result<(usize, bool)> {
-        let mut parts = [IoSlice::new(&[]); 2 * PAYLOADS_IN_A_WRITE + 1];
+        let mut parts = [IoSlice::new(&[]); 2 * PAYLOADS_PER_WRITE + 1];
         let (mut used, mut offered, mut from, mut skipped) = (0, 0, self.text_sent, self.payload_sent);
         let mut payloads = self.payloads.iter();
         loop {
@@ -161,10 +161,10 @@ impl Output {
     /// Returns whether it is down to its usual size.
     pub fn shrink(&mut self) -> bool {
         // The commands in flight may add that much beyond the usual backlog.
-        const USUAL_ROOM: usize = 16 * USUAL_BACKLOG;
+        const USUAL_CAPACITY: usize = 16 * USUAL_BACKLOG;
         if self.text.len() <= USUAL_BACKLOG {
-            self.text.shrink_to(if self.is_short_of_memory { SMALL_BACKLOG } else { USUAL_ROOM });
+            self.text.shrink_to(if self.is_short_of_memory { SMALL_BACKLOG } else { USUAL_CAPACITY });
         }
-        self.text.capacity() <= USUAL_ROOM
+        self.text.capacity() <= USUAL_CAPACITY
     }
 }

@@ -1,4 +1,4 @@
-//! Commands out of a stream of bytes, however it is cut. The bytes may come from strangers.
+//! Commands out of a stream of bytes, however it is cut. The client may be unauthenticated.
 
 use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
 use super::{Refusal, inline, is};
@@ -15,7 +15,7 @@ const NOT_BULK: Violation = Violation("expected '$' before each argument");
 const NO_LINE_END: Violation = Violation("expected CRLF after an argument; check its length");
 const LONG_LINE: Violation = Violation("too big inline request");
 const BINARY: Violation = Violation("this port speaks the Redis protocol, without TLS; check the address");
-const LARGE_STRANGER: Violation = Violation("a command before AUTH is too large; send the password first");
+const LARGE_BEFORE_AUTH: Violation = Violation("a command before AUTH is too large; send the password first");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parsed {
@@ -48,20 +48,20 @@ pub struct Parser {
 
 impl Parser {
     /// Takes from the start of `input`. Nothing may follow an error.
-    pub fn parse(&mut self, input: &mut &[u8], is_trusted: bool) -> Result<Parsed, Violation> {
+    pub fn parse(&mut self, input: &mut &[u8], is_authenticated: bool) -> Result<Parsed, Violation> {
         if self.missing == 0 {
             self.arguments.clear();
         }
         while let Some(&next) = input.first() {
             match self.state {
                 State::Line => {
-                    if !self.take_line(input, is_trusted)? {
+                    if !self.take_line(input, is_authenticated)? {
                         break;
                     }
                     let parsed = if self.missing == 0 {
                         self.begin_command()
                     } else {
-                        self.begin_argument(is_trusted)
+                        self.begin_argument(is_authenticated)
                     };
                     self.line.clear();
                     if parsed != Ok(Parsed::Incomplete) {
@@ -98,22 +98,22 @@ impl Parser {
     }
 
     /// Lets go of the last command. One that is still coming is then passed over, and must be refused.
-    pub fn drop_the_command(&mut self) {
+    pub fn drop_command(&mut self) {
         self.arguments = Arguments::default();
-        self.arguments.excess = (self.missing > 0).then_some(Excess::OverTheBudget);
+        self.arguments.excess = (self.missing > 0).then_some(Excess::OverBudget);
         self.line.shrink_to_fit();
     }
 
     /// Returns whether the line is whole.
-    fn take_line(&mut self, input: &mut &[u8], is_trusted: bool) -> Result<bool, Violation> {
-        let room = if is_trusted { MAX_LINE } else { SMALL_COMMAND } - self.line.len();
-        let allowed = &input[..room.min(input.len())];
+    fn take_line(&mut self, input: &mut &[u8], is_authenticated: bool) -> Result<bool, Violation> {
+        let space = if is_authenticated { MAX_LINE } else { SMALL_COMMAND } - self.line.len();
+        let allowed = &input[..space.min(input.len())];
         let end = allowed.iter().position(|byte| matches!(byte, b'\n' | 0));
         self.line.extend_from_slice(&allowed[..end.unwrap_or(allowed.len())]);
         *input = &input[end.map_or(allowed.len(), |end| end + 1)..];
         match end.map(|end| allowed[end]) {
             Some(0) => Err(BINARY),
-            None if allowed.len() == room => Err(LONG_LINE),
+            None if allowed.len() == space => Err(LONG_LINE),
             found => Ok(found.is_some()),
         }
     }
@@ -132,17 +132,17 @@ impl Parser {
         Ok(if self.arguments.count() > 0 { Parsed::Command } else { Parsed::Incomplete })
     }
 
-    fn begin_argument(&mut self, is_trusted: bool) -> Result<Parsed, Violation> {
+    fn begin_argument(&mut self, is_authenticated: bool) -> Result<Parsed, Violation> {
         if self.line.first() != Some(&b'$') {
             return Err(NOT_BULK);
         }
         let len = self.number_in_line().and_then(|len| usize::try_from(len).ok());
         let len = len.filter(|&len| len <= MAX_VALUE).ok_or(BAD_LENGTH)?;
         let arguments = &mut self.arguments;
-        if !is_trusted && arguments.footprint() + len > SMALL_COMMAND {
-            return Err(LARGE_STRANGER);
+        if !is_authenticated && arguments.footprint() + len > SMALL_COMMAND {
+            return Err(LARGE_BEFORE_AUTH);
         }
-        if is_trusted
+        if is_authenticated
             && len > MAX_INLINE
             && arguments.count() == 2
             && is(&arguments[0], "set")
@@ -152,7 +152,7 @@ impl Parser {
             return Ok(Parsed::Value(len));
         }
         if arguments.footprint() + len > MAX_COMMAND {
-            arguments.excess = Some(Excess::OverTheLimit);
+            arguments.excess = Some(Excess::OverLimit);
         }
         self.state = State::Argument(len);
         Ok(Parsed::Incomplete)

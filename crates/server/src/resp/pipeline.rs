@@ -58,13 +58,13 @@ pub struct Pipeline {
     first_id: u32,
     writes: usize,
     /// The last part's command is still being read, so its reply must wait.
-    pub holds_the_last: bool,
+    pub holds_last: bool,
     /// Of the command that is counting keys: how many so far, or its first failure.
     tally: Result<u64, Failure>,
     /// The first value of the latest array failed, and that error has been the whole reply.
     is_array_refused: bool,
     /// Why a reply that has begun cannot be completed.
-    pub breakdown: Option<Failure>,
+    pub broken_reply: Option<Failure>,
 }
 
 pub fn refusal_for(Failure { status, text }: &Failure) -> Refusal {
@@ -81,10 +81,10 @@ impl Pipeline {
             parts: VecDeque::new(),
             first_id: 0,
             writes: 0,
-            holds_the_last: false,
+            holds_last: false,
             tally: Ok(0),
             is_array_refused: false,
-            breakdown: None,
+            broken_reply: None,
         }
     }
 
@@ -115,11 +115,11 @@ impl Pipeline {
         RequestId(self.first_id.wrapping_add(narrow(self.parts.len() - 1)))
     }
 
-    pub fn is_the_last_answered(&self) -> bool {
+    pub fn is_last_answered(&self) -> bool {
         self.parts.back().is_none_or(|part| part.outcome.is_some())
     }
 
-    pub fn mute_the_last(&mut self) {
+    pub fn mute_last(&mut self) {
         self.parts.back_mut().into_iter().for_each(|part| part.role = Role::Muted);
     }
 
@@ -136,7 +136,7 @@ impl Pipeline {
     }
 
     pub fn note(&mut self, reply: &Reply<'_>, payload: Option<Slice>) {
-        // After a breakdown there are none.
+        // After a broken reply there are none.
         let Some(part) = self.parts.get_mut(reply.id.0.wrapping_sub(self.first_id) as usize) else { return };
         part.pieces.extend(payload);
         part.size = reply.size;
@@ -151,13 +151,13 @@ impl Pipeline {
 
     /// Writes what can be written of the replies whose turn has come.
     pub fn drain(&mut self, output: &mut Output) {
-        while self.parts.len() > usize::from(self.holds_the_last) {
+        while self.parts.len() > usize::from(self.holds_last) {
             let mut part = self.parts.pop_front().expect("it is not empty");
             if !self.write(&mut part, output) {
                 return self.parts.push_front(part);
             }
             self.first_id = self.first_id.wrapping_add(1);
-            if self.breakdown.is_some() {
+            if self.broken_reply.is_some() {
                 self.parts.clear();
             }
         }
@@ -179,7 +179,7 @@ impl Pipeline {
             (Some(_), Role::Muted) => {}
             (Some(outcome), &Role::Counted { is_last }) => self.count(outcome, is_last, output),
             (Some(Err(failure)), role) if part.has_begun || matches!(role, Role::Element(None)) => {
-                self.breakdown = Some(failure)
+                self.broken_reply = Some(failure)
             }
             (Some(Err(failure)), role) => {
                 output.error(&refusal_for(&failure));

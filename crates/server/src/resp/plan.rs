@@ -18,7 +18,7 @@ const USUAL_PAGE: u64 = 10;
 pub enum Plan {
     Refuse(Refusal),
     /// Refuse, and close the connection.
-    HangUp(Refusal),
+    Disconnect(Refusal),
     Local(Local),
     /// One request for each of the arguments that are still in `keys`.
     EachKey {

@@ -1,4 +1,4 @@
-//! What holds for the parser, and for a whole conversation, whatever the bytes.
+//! What holds for the parser, and for a whole session, whatever the bytes.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -10,12 +10,12 @@ use super::parser::{MAX_COMMAND, Parsed, Parser};
 type Words = Vec<Vec<u8>>;
 
 /// The commands of a stream that arrives in parts of `cut` bytes. A large value is put back in its place.
-fn parse(stream: &[u8], cut: usize, is_trusted: bool) -> (Vec<Words>, Option<Violation>) {
+fn parse(stream: &[u8], cut: usize, is_authenticated: bool) -> (Vec<Words>, Option<Violation>) {
     let (mut parser, mut commands, mut at, mut value) = (Parser::default(), Vec::new(), 0, None);
     while at < stream.len() {
         let part = &stream[at..stream.len().min(at + cut)];
         let mut rest = part;
-        let parsed = parser.parse(&mut rest, is_trusted);
+        let parsed = parser.parse(&mut rest, is_authenticated);
         at += part.len() - rest.len();
         match parsed {
             Err(violation) => return (commands, Some(violation)),
@@ -58,12 +58,12 @@ proptest! {
     }
 
     #[test]
-    fn any_bytes_mean_the_same_however_they_are_cut(text in "([*$][-0-3]{1,2}\r\n|[ab]{0,2}\r\n|[\r\n\"' \\\\\\x00])*", cut in 1..9_usize, is_trusted: bool) {
-        prop_assert_eq!(parse(text.as_bytes(), cut, is_trusted), parse(text.as_bytes(), usize::MAX / 2, is_trusted));
+    fn any_bytes_mean_the_same_however_they_are_cut(text in "([*$][-0-3]{1,2}\r\n|[ab]{0,2}\r\n|[\r\n\"' \\\\\\x00])*", cut in 1..9_usize, is_authenticated: bool) {
+        prop_assert_eq!(parse(text.as_bytes(), cut, is_authenticated), parse(text.as_bytes(), usize::MAX / 2, is_authenticated));
     }
 
     #[test]
-    fn a_conversation_s_replies_depend_neither_on_cuts_nor_on_the_order_of_the_drives(bytes in vec(any::<u8>(), 0..400)) {
+    fn a_session_s_replies_depend_neither_on_cuts_nor_on_the_order_of_the_drives(bytes in vec(any::<u8>(), 0..400)) {
         // The target makes the comparison.
         redis(&bytes);
     }
@@ -72,7 +72,7 @@ proptest! {
 #[test]
 fn each_broken_frame_is_named() {
     let long = vec![b'a'; 70_000];
-    for (stream, is_trusted, said) in [
+    for (stream, is_authenticated, said) in [
         (&b"*x\r\n"[..], true, "invalid multibulk length"),
         (b"*2147483648\r\n", true, "invalid multibulk length"),
         (b"*1\r\n:1\r\n", true, "expected '$'"),
@@ -84,7 +84,7 @@ fn each_broken_frame_is_named() {
         (&long, true, "too big inline request"),
         (b"*3\r\n$3\r\nset\r\n$1\r\na\r\n$99999\r\n", false, "before AUTH"),
     ] {
-        let (_, violation) = parse(stream, 100, is_trusted);
+        let (_, violation) = parse(stream, 100, is_authenticated);
         assert!(violation.is_some_and(|Violation(rule)| rule.contains(said)), "{said}: {violation:?}");
     }
 }

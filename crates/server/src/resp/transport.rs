@@ -82,7 +82,7 @@ impl RespTransport {
     fn close(&mut self, id: ConnectionId, sink: &mut dyn Sink) {
         let mut connection = self.connections.remove(id);
         self.poller.remove(&connection.socket);
-        connection.conversation.end(sink);
+        connection.session.end(sink);
     }
 
     fn serve(&mut self, id: ConnectionId, flags: EventFlags, now: Instant, sink: &mut dyn Sink) {
@@ -148,12 +148,12 @@ impl Transport for RespTransport {
     }
 
     fn send(&mut self, id: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, _: Remote) {
-        self.connections[id].conversation.on_reply(reply, payload);
+        self.connections[id].session.on_reply(reply, payload);
         self.resume(id);
     }
 
     fn fetch(&mut self, id: ConnectionId, fetch: Fetch, _: Remote) {
-        self.connections[id].conversation.on_fetch(fetch);
+        self.connections[id].session.on_fetch(fetch);
         self.resume(id);
     }
 

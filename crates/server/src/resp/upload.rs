@@ -1,7 +1,7 @@
 //! A SET's large value, on its way from the stream into the buffers that the worker offers.
 //!
 //! Options follow the value, so the last buffer is held back until they are known. Until then the
-//! SET can still be called off.
+//! SET can still be cancelled.
 
 use std::collections::VecDeque;
 
@@ -38,14 +38,14 @@ impl Upload {
     }
 
     /// Where the stream's next bytes belong. It is empty until the worker has memory for them.
-    pub fn room(&mut self) -> &mut [u8] {
+    pub fn unfilled(&mut self) -> &mut [u8] {
         self.fetches.front_mut().map_or(&mut [], |fetch| &mut fetch.into.bytes_mut()[self.filled..])
     }
 
     pub fn note_filled(&mut self, count: usize, sink: &mut dyn Sink) {
         (self.filled, self.left) = (self.filled + count, self.left - count);
         if self.left > 0
-            && self.room().is_empty()
+            && self.unfilled().is_empty()
             && let Some(Fetch { tag, into, .. }) = self.fetches.pop_front()
         {
             self.filled = 0;
@@ -62,7 +62,7 @@ impl Upload {
     }
 
     /// A SET that is not given one of its buffers back fails.
-    pub fn call_off(&mut self, sink: &mut dyn Sink) {
+    pub fn cancel(&mut self, sink: &mut dyn Sink) {
         self.fetches.drain(..).for_each(|fetch| sink.fetched(fetch.tag, None));
     }
 }

@@ -67,7 +67,7 @@ impl Connection {
             |outgoing| {
                 self.unsent_pulls -= usize::from(outgoing.is_pull);
                 if outgoing.ends_request {
-                    self.session.reply_left();
+                    self.session.reply_sent();
                 }
             },
         )?;

@@ -1,4 +1,4 @@
-//! A fuzz target for a whole conversation.
+//! A fuzz target for a whole session.
 //!
 //! One stream is served twice: whole and with every request answered at once, and then cut up, with
 //! requests answered late and out of order. Both must give the same replies, and those must be RESP.
@@ -8,9 +8,9 @@ mod model;
 use self::model::Model;
 use super::Host;
 use super::catalogue::COMMANDS;
-use super::conversation::Conversation;
-use super::greeting::Client;
+use super::client::Client;
 use super::output::USUAL_BACKLOG;
+use super::session::RespSession;
 use crate::ConnectionId;
 use nvmerail_proto::config::{ShardAssignment, Token};
 use nvmerail_proto::fuzz_input::Input;
@@ -52,10 +52,10 @@ fn command(input: &mut Input<'_>) -> Vec<u8> {
 }
 
 /// Returns the replies, and whether the last of them had to be broken off.
-fn converse(mut stream: &[u8], host: &Host, mut chance: Option<fastrand::Rng>) -> (Vec<u8>, bool) {
+fn serve(mut stream: &[u8], host: &Host, mut chance: Option<fastrand::Rng>) -> (Vec<u8>, bool) {
     let address = ([127, 0, 0, 1], 1).into();
-    let mut conversation = Conversation::new(ConnectionId(0), Client::new(address, address, host));
-    conversation.client.id = 1;
+    let mut session = RespSession::new(ConnectionId(0), Client::new(address, address, host));
+    session.client.id = 1;
     let (mut model, mut replies, mut is_broken) = (Model::new(&host.assignment), Vec::new(), false);
     let mut up_to = |most: usize| {
         chance.as_mut().map_or(most, |chance| {
@@ -68,30 +68,30 @@ fn converse(mut stream: &[u8], host: &Host, mut chance: Option<fastrand::Rng>) -
             into[..part.len()].copy_from_slice(part);
             Ok(part.len())
         };
-        match conversation.open_upload() {
+        match session.open_upload() {
             Some(upload) => {
-                let count = read(upload.room()).unwrap();
+                let count = read(upload.unfilled()).unwrap();
                 upload.note_filled(count, &mut model);
             }
-            None => _ = conversation.input.fill(0, read).unwrap(),
+            None => _ = session.input.fill(0, read).unwrap(),
         }
-        conversation.input.is_last = stream.is_empty();
-        conversation.advance(host, USUAL_BACKLOG, &mut model);
-        is_broken |= conversation.complaint.take().is_some_and(|why| why.contains("had begun"));
-        if conversation.has_said_all() {
-            conversation.end(&mut model);
+        session.input.is_last = stream.is_empty();
+        session.advance(host, USUAL_BACKLOG, &mut model);
+        is_broken |= session.close_cause.take().is_some_and(|why| why.contains("had begun"));
+        if session.is_finished() {
+            session.end(&mut model);
             model.assert_all_is_back();
             return (replies, is_broken);
         }
-        model.answer_some(&mut conversation, &mut up_to);
+        model.answer_some(&mut session, &mut up_to);
         let write = |parts: &[std::io::IoSlice<'_>]| {
             let count = up_to(parts.iter().map(|part| part.len()).sum());
             replies.extend(parts.iter().flat_map(|part| part.iter()).take(count));
             Ok(count)
         };
-        conversation.output.write(write).unwrap();
+        session.output.write(write).unwrap();
     }
-    panic!("the conversation is stuck");
+    panic!("the session is stuck");
 }
 
 /// What follows one whole reply.
@@ -124,9 +124,9 @@ pub fn redis(bytes: &[u8]) -> Vec<&'static str> {
     while !input.is_empty() && stream.len() < 1 << 17 {
         stream.extend(command(&mut input));
     }
-    let (replies, is_broken) = converse(&stream, &host, None);
+    let (replies, is_broken) = serve(&stream, &host, None);
     let has = |replies: &[u8], text: &str| replies.windows(text.len()).any(|found| found == text.as_bytes());
-    let (again, _) = converse(&stream, &host, Some(chance));
+    let (again, _) = serve(&stream, &host, Some(chance));
     assert!(replies == again, "{}", stream.escape_ascii());
     let mut rest = &replies[..];
     while !rest.is_empty() && !is_broken {

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::resp::conversation::Conversation;
+use crate::resp::session::RespSession;
 use crate::{ClientId, ConnectionId, Fetch, Sink, Span};
 use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
@@ -67,19 +67,19 @@ impl<'a> Model<'a> {
         self.jobs.iter_mut().find(|job| u64::from(job.id.0) == tag).expect("a fetch ends once")
     }
 
-    pub fn answer_some(&mut self, conversation: &mut Conversation, up_to: &mut impl FnMut(usize) -> usize) {
+    pub fn answer_some(&mut self, session: &mut RespSession, up_to: &mut impl FnMut(usize) -> usize) {
         for _ in 0..up_to(self.jobs.len()) {
             let Some(last) = self.jobs.len().checked_sub(1).filter(|_| self.is_open) else { return };
             let place = last - up_to(last);
             let job = self.jobs.remove(place).unwrap();
-            if let Some(work) = self.advance(job.clone(), conversation) {
+            if let Some(work) = self.advance(job.clone(), session) {
                 self.jobs.insert(place, Job { work, ..job });
             }
         }
     }
 
     /// Returns what is left to do.
-    fn advance(&mut self, job: Job, conversation: &mut Conversation) -> Option<Work> {
+    fn advance(&mut self, job: Job, session: &mut RespSession) -> Option<Work> {
         let Job { id, key, condition, work } = job;
         let status = match work {
             Work::Answer(status, size, mut bytes) => {
@@ -94,12 +94,12 @@ impl<'a> Model<'a> {
                     text: b"planted\r\n",
                     ..Reply::default()
                 };
-                conversation.on_reply(&reply, payload);
+                session.on_reply(&reply, payload);
                 return reply.more.then_some(Work::Answer(status, size, rest));
             }
             Work::Fetching(..) => return Some(work),
             Work::Put(bytes, left @ 1..) => {
-                conversation.on_fetch(Fetch {
+                session.on_fetch(Fetch {
                     tag: id.0.into(),
                     id,
                     offset: ValueOffset(bytes.len()),
@@ -116,7 +116,7 @@ impl<'a> Model<'a> {
             }
             Work::Delete => self.values.remove(&key).map_or(Status::NotFound, |_| Status::Ok),
         };
-        conversation.on_reply(&Reply { id, status, ..Reply::default() }, None);
+        session.on_reply(&Reply { id, status, ..Reply::default() }, None);
         None
     }
 }

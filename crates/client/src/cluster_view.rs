@@ -4,7 +4,7 @@ use crate::{Error, ErrorKind};
 use nvmerail_proto::config::{Address, ClusterMap, Fingerprint};
 use nvmerail_proto::wire::Welcome;
 
-pub struct Directory {
+pub struct ClusterView {
     pub map: ClusterMap,
     pub fingerprint: Fingerprint,
     /// The address that the map came from, and the shard there.
@@ -14,7 +14,7 @@ pub struct Directory {
     addresses: Vec<Vec<Address>>,
 }
 
-impl Directory {
+impl ClusterView {
     pub fn new(map: ClusterMap, seed: Address, welcome: &Welcome) -> Self {
         let mut addresses: Vec<_> =
             map.shards().iter().map(|shard| usable(&shard.addresses, &seed)).collect();
@@ -58,7 +58,7 @@ impl Directory {
         }
     }
 
-    /// Where other nodes may go on serving, one that cannot be reached is a matter of its keys alone.
+    /// In a cluster, an unreachable node makes only its own keys unavailable.
     pub fn unreachable(&self, error: Error) -> Error {
         let is_silent = matches!(error.kind(), ErrorKind::Connection | ErrorKind::TimedOut);
         match is_silent && self.map.nodes().len() > 1 {

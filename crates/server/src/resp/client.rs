@@ -1,4 +1,4 @@
-//! The commands about a connection itself: who the client is, and what it speaks.
+//! A Redis client, and the commands about its connection: who the client is, and what it speaks.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,7 +17,7 @@ pub struct Client {
     /// Its own end of the connection, and ours.
     pub remote: SocketAddr,
     pub local: SocketAddr,
-    pub is_trusted: bool,
+    pub is_authenticated: bool,
     pub wrong_passwords: u8,
     pub id: u64,
     name: String,
@@ -30,7 +30,7 @@ impl Client {
         Self {
             remote,
             local,
-            is_trusted: host.password.is_none(),
+            is_authenticated: host.password.is_none(),
             wrong_passwords: 0,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             name: String::new(),
@@ -46,7 +46,7 @@ impl Client {
             self.wrong_passwords = self.wrong_passwords.saturating_add(host.password.is_some().into());
             return Err(Refusal::new(WRONG_PASSWORD));
         }
-        (self.is_trusted, self.wrong_passwords) = (true, 0);
+        (self.is_authenticated, self.wrong_passwords) = (true, 0);
         Ok(())
     }
 
@@ -82,7 +82,7 @@ impl Client {
             }
         }
         login.map_or(Ok(()), |(user, password)| self.log_in(user, password, host))?;
-        if !self.is_trusted {
+        if !self.is_authenticated {
             return Err(Refusal::new(
                 "NOAUTH HELLO needs the password; send AUTH first, or HELLO 3 AUTH default PASSWORD",
             ));

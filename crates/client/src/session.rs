@@ -1,13 +1,17 @@
-//! One connection's requests in flight: their ids, their deadlines, and whether their replies add up.
+//! The requests in flight on one [`ClientConnection`]: their ids, deadlines and the validation of replies.
+//!
+//! Invariants:
+//! - A request's id is its index in `pending`, which never holds more than the node's credits.
+//! - A job's buffer is returned only after its last reply, or after the connection has been fenced.
 
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 use smallvec::SmallVec;
 
+use crate::job::Job;
 use crate::network::Network;
 use crate::node_clock::NodeClock;
-use crate::order::Order;
 use crate::{Error, ErrorKind, Outcome, Version};
 use nvmerail_net::{ClientConnection, ConnectionError, Delivery};
 use nvmerail_proto::checksum::chunk_digests;
@@ -38,7 +42,7 @@ impl Lease {
 }
 
 struct Pending {
-    order: Order,
+    job: Job,
     /// When it times out.
     deadline: Instant,
     lease: Option<Lease>,
@@ -57,7 +61,7 @@ impl Pending {
             return if reply.more {
                 Err(Malformed("an error that is not the last reply"))
             } else {
-                Ok(Some(Err(Error::from_reply(&self.order.key, self.order.is_write(), reply))))
+                Ok(Some(Err(Error::from_reply(&self.job.key, self.job.is_write(), reply))))
             };
         }
         if reply.piece.len > 0 && reply.piece.offset != self.received
@@ -71,13 +75,13 @@ impl Pending {
         if reply.more {
             return Ok(None);
         }
-        if self.order.op == Op::Get
-            && self.received as u64 != reply.size.saturating_sub(self.order.offset).min(self.order.length)
+        if self.job.op == Op::Get
+            && self.received as u64 != reply.size.saturating_sub(self.job.offset).min(self.job.length)
         {
             return Err(Malformed("a value came with the wrong length"));
         }
         if self.is_damaged {
-            let (key, drive) = (Escaped(&self.order.key), reply.drive);
+            let (key, drive) = (Escaped(&self.job.key), reply.drive);
             let message = format!(
                 "key \"{key}\" from the drive at position {drive} (`nvmerail status` names it) failed its CRC \
                  at the client; if it does again, store the value anew"
@@ -92,32 +96,40 @@ impl Pending {
     }
 }
 
-pub(super) struct Connection {
-    pub link: Box<dyn ClientConnection>,
+pub(super) struct ClientSession {
+    pub connection: Box<dyn ClientConnection>,
     pending: Slab<Pending>,
     pub credits: usize,
     bytes_in_flight: usize,
     /// `None` if the node takes no notice of deadlines.
     clock: Option<NodeClock>,
-    /// No deadline is earlier. It may be too early, which only costs a look.
+    /// No deadline is earlier. It may be too early, which only costs a scan.
     earliest_deadline: Option<Instant>,
     pub last_polled: Instant,
 }
 
-impl Connection {
+impl ClientSession {
     /// `now` must have been read after the welcome came.
-    pub fn new(link: Box<dyn ClientConnection>, welcome: &Welcome, now: Instant) -> Self {
+    pub fn new(connection: Box<dyn ClientConnection>, welcome: &Welcome, now: Instant) -> Self {
         let (pending, credits) = (Slab::with_capacity(CREDITS), welcome.credits.min(CREDITS));
         let clock = welcome.clock.map(|reading| NodeClock::new(reading, now));
-        Self { link, pending, credits, bytes_in_flight: 0, clock, earliest_deadline: None, last_polled: now }
+        Self {
+            connection,
+            pending,
+            credits,
+            bytes_in_flight: 0,
+            clock,
+            earliest_deadline: None,
+            last_polled: now,
+        }
     }
 
-    /// Makes sure that [`submit`](Self::submit) can take the order.
-    pub fn prepare(&mut self, order: &Order) -> Result<(), ConnectionError> {
-        if order.is_write() && self.clock.is_none() {
+    /// Makes sure that [`submit`](Self::submit) can take the job.
+    pub fn prepare(&mut self, job: &Job) -> Result<(), ConnectionError> {
+        if job.is_write() && self.clock.is_none() {
             return Err(ConnectionError::NoDeadlines);
         }
-        order.buffer.as_ref().map_or(Ok(()), |buffer| self.link.register(buffer.region()))
+        job.buffer.as_ref().map_or(Ok(()), |buffer| self.connection.register(buffer.region()))
     }
 
     pub fn has_credit(&self) -> bool {
@@ -132,10 +144,10 @@ impl Connection {
         self.earliest_deadline.filter(|_| !self.pending.is_empty())
     }
 
-    /// There must be a free credit, and the order must have been prepared for.
-    pub fn submit(&mut self, mut order: Order, timeout: Duration, now: Instant) {
-        let Order { op, offset, length, capacity, condition, .. } = order;
-        let buffer = order.buffer.take();
+    /// There must be a free credit, and the job must have been prepared.
+    pub fn submit(&mut self, mut job: Job, timeout: Duration, now: Instant) {
+        let Job { op, offset, length, capacity, condition, .. } = job;
+        let buffer = job.buffer.take();
         let digests: SmallVec<[[u8; 4]; 16]> = match &buffer {
             Some(value) if op == Op::Put => chunk_digests(&value[..narrow(length)]).collect(),
             _ => SmallVec::new(),
@@ -143,20 +155,20 @@ impl Connection {
         self.bytes_in_flight += capacity;
         let deadline = now + timeout + Duration::from_secs_f64(self.bytes_in_flight as f64 / SLOWEST);
         self.earliest_deadline = Some(self.deadline().map_or(deadline, |earliest| earliest.min(deadline)));
-        let clock = self.clock.filter(|_| order.is_write());
+        let clock = self.clock.filter(|_| job.is_write());
         let lease =
             clock.map(|clock| Lease { start: now.max(clock.seen_at), length: FIRST_LEASE.min(timeout) });
         let offset = clock.zip(lease).map_or(offset, |(clock, lease)| clock.passed_by(lease.end()).to_u64());
         let index = self.pending.insert(Pending {
-            order,
+            job,
             deadline,
             lease,
             received: 0,
             version: None,
             is_damaged: false,
         });
-        let (id, key, remote) = (RequestId(narrow(index)), &self.pending[index].order.key, Remote::default());
-        self.link.submit(
+        let (id, key, remote) = (RequestId(narrow(index)), &self.pending[index].job.key, Remote::default());
+        self.connection.submit(
             Request { id, op, condition, key, offset, length, capacity, remote, digests: &digests },
             buffer,
         );
@@ -167,7 +179,7 @@ impl Connection {
         &mut self,
         network: &dyn Network,
         now: Instant,
-        mut finish: impl FnMut(Order, Result<Outcome, Error>),
+        mut finish: impl FnMut(Job, Result<Outcome, Error>),
     ) -> Result<bool, ConnectionError> {
         self.last_polled = now;
         let (moved, mut has_renewed) = self.exchange(network, &mut finish)?;
@@ -186,10 +198,10 @@ impl Connection {
     fn exchange(
         &mut self,
         network: &dyn Network,
-        finish: &mut impl FnMut(Order, Result<Outcome, Error>),
+        finish: &mut impl FnMut(Job, Result<Outcome, Error>),
     ) -> Result<(bool, bool), ConnectionError> {
         let (mut reading, mut late) = (None, Vec::new());
-        let moved = self.link.poll(&mut |delivery| {
+        let moved = self.connection.poll(&mut |delivery| {
             let reply = &delivery.reply;
             let pending = self.pending.get_mut(reply.id.index()).ok_or(Malformed("a reply to no request"))?;
             if let (Some(lease), Status::Ok) = (pending.lease, reply.status) {
@@ -202,9 +214,9 @@ impl Connection {
                 }
             }
             if let Some(result) = pending.on_reply(&delivery)? {
-                let order = self.pending.remove(reply.id.index()).order;
-                self.bytes_in_flight -= order.capacity;
-                finish(Order { buffer: delivery.into_buffer(), ..order }, result);
+                let job = self.pending.remove(reply.id.index()).job;
+                self.bytes_in_flight -= job.capacity;
+                finish(Job { buffer: delivery.into_buffer(), ..job }, result);
             }
             Ok(())
         })?;
@@ -226,7 +238,7 @@ impl Connection {
         };
         *lease = Lease { start: now, length: LONGEST_LEASE.min(2 * lease.length) };
         *deadline = lease.end().max(*deadline);
-        self.link.renew(Renewal { id, deadline: clock.passed_by(lease.end()) });
+        self.connection.renew(Renewal { id, deadline: clock.passed_by(lease.end()) });
         Ok(())
     }
 
@@ -240,11 +252,11 @@ impl Connection {
 
     /// Fences the connection, and only then returns what was in flight, with its buffers. Each write
     /// comes with the time until which the node may still order it.
-    pub fn close(self) -> impl Iterator<Item = (Order, Option<Instant>)> {
-        let mut loans = self.link.close();
+    pub fn close(self) -> impl Iterator<Item = (Job, Option<Instant>)> {
+        let mut buffers = self.connection.close();
         let with_buffer = move |(index, pending): (usize, Pending)| {
-            let order = Order { buffer: loans.take(RequestId(narrow(index))), ..pending.order };
-            (order, pending.lease.map(Lease::end))
+            let job = Job { buffer: buffers.take(RequestId(narrow(index))), ..pending.job };
+            (job, pending.lease.map(Lease::end))
         };
         self.pending.into_iter().map(with_buffer)
     }

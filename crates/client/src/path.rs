@@ -16,8 +16,8 @@ pub struct Failure {
     pub was_slow: bool,
 }
 
-/// It has one dial under way at most.
-pub struct Lane {
+/// It has at most one dial in flight.
+pub struct NicPath {
     /// For each worker, the key of its connection.
     pub routes: Vec<Option<usize>>,
     /// Of the last dial.
@@ -28,7 +28,7 @@ pub struct Lane {
     backoff: Duration,
 }
 
-impl Lane {
+impl NicPath {
     pub fn new(now: Instant) -> Self {
         let (routes, failure) = (vec![None], None);
         Self { routes, failure, is_dialing: false, failures: 0, redial_at: now, backoff: FIRST_BACKOFF }
@@ -43,12 +43,12 @@ impl Lane {
         self.failure.is_some() || self.missing(workers).next().is_none()
     }
 
-    /// `None` if there is nothing to dial, or a dial is under way.
+    /// `None` if there is nothing to dial, or a dial is in flight.
     pub fn due(&self, workers: usize) -> Option<Instant> {
         (!self.is_dialing && self.missing(workers).next().is_some()).then_some(self.redial_at)
     }
 
-    pub fn hurry(&mut self, now: Instant) {
+    pub fn redial_now(&mut self, now: Instant) {
         self.redial_at = now;
     }
 
@@ -57,7 +57,7 @@ impl Lane {
         self.is_dialing = true;
         self.failure.take_if(|failure| now.saturating_duration_since(failure.at) > FAILURE_LIFE);
         // A restarted node may have fewer workers, but has the first. Otherwise one that refuses
-        // must not keep the lane from the others.
+        // must not keep the path from the others.
         let missing: Vec<_> = self.missing(workers).collect();
         missing[if missing.len() == workers { 0 } else { self.failures % missing.len() }]
     }

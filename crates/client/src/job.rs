@@ -10,10 +10,10 @@ use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::wire::Op;
 
 /// An operation that the client has taken over.
-pub(super) struct Order {
+pub(super) struct Job {
     pub op: Op,
     pub key: SmallVec<[u8; 64]>,
-    /// With the link while it is in flight.
+    /// The connection holds it while the job is in flight.
     pub buffer: Option<Buffer>,
     pub capacity: usize,
     pub offset: u64,
@@ -23,12 +23,12 @@ pub(super) struct Order {
     pub shard: Option<usize>,
     /// Whether a blocking call is waiting for it.
     pub is_blocking: bool,
-    /// How often it has been sent again, and the NIC that last let it down.
+    /// How often it has been sent again, and the NIC that last failed it.
     pub repeats: usize,
     pub failed_nic: Option<usize>,
 }
 
-impl Order {
+impl Job {
     pub fn new(operation: Operation<'_>, is_blocking: bool) -> Self {
         let capacity = operation.capacity();
         let Operation { op, key, buffer, offset, length, condition, tag, shard } = operation;
@@ -66,15 +66,15 @@ impl Order {
 
 /// The completions that have not been taken yet.
 #[derive(Default)]
-pub(super) struct Done {
+pub(super) struct Completions {
     pub pipelined: VecDeque<Completion>,
     pub blocking: Vec<Completion>,
 }
 
-impl Done {
-    pub fn push(&mut self, order: Order, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
-        let completion = Completion { tag: order.tag, buffer: order.buffer, result, shard, nic };
-        match order.is_blocking {
+impl Completions {
+    pub fn push(&mut self, job: Job, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
+        let completion = Completion { tag: job.tag, buffer: job.buffer, result, shard, nic };
+        match job.is_blocking {
             true => self.blocking.push(completion),
             false => self.pipelined.push_back(completion),
         }

@@ -2,8 +2,8 @@
 
 use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
 use super::catalogue::{Local, Verb};
+use super::client::Client;
 use super::cluster::View;
-use super::greeting::Client;
 use super::input::Input;
 use super::output::Output;
 use super::parser::{MAX_COMMAND, Parsed, Parser};
@@ -19,12 +19,12 @@ use nvmerail_proto::wire::{Op, Reply, Request};
 use nvmerail_sys::memory::Slice;
 
 /// So that one client's pipeline cannot hold up the loop.
-const STEPS_IN_A_TURN: usize = 512;
+const STEPS_PER_TURN: usize = 512;
 const MOST_WRONG_PASSWORDS: u8 = 5;
 const SCAN_BYTES: usize = BLOCK;
 
 enum Phase {
-    Listening,
+    Reading,
     /// A command has been read, and has not been handed on in full.
     Holding(Plan),
     Uploading(Upload),
@@ -32,14 +32,14 @@ enum Phase {
     Ending,
 }
 
-pub struct Conversation {
+pub struct RespSession {
     pub input: Input,
     pub output: Output,
     pub client: Client,
-    /// Why it is ending, until that has been logged.
-    pub complaint: Option<String>,
+    /// Why it is closing, until that has been logged.
+    pub close_cause: Option<String>,
     pub id: ConnectionId,
-    /// From when the client is trusted until the worker is told of the end.
+    /// From when the client is authenticated until the worker is told of the end.
     client_id: Option<ClientId>,
     parser: Parser,
     pipeline: Pipeline,
@@ -50,18 +50,18 @@ pub struct Conversation {
     is_in_transaction: bool,
 }
 
-impl Conversation {
+impl RespSession {
     pub fn new(id: ConnectionId, client: Client) -> Self {
         Self {
             input: Input::new(),
             output: Output::default(),
             client,
-            complaint: None,
+            close_cause: None,
             id,
             client_id: None,
             parser: Parser::default(),
             pipeline: Pipeline::new(),
-            phase: Phase::Listening,
+            phase: Phase::Reading,
             unwanted: Vec::new(),
             is_in_transaction: false,
         }
@@ -70,22 +70,25 @@ impl Conversation {
     /// Goes on until it must wait, or its output has this backlog. Returns whether it wants another turn.
     pub fn advance(&mut self, host: &Host, backlog: usize, sink: &mut dyn Sink) -> bool {
         self.unwanted.drain(..).for_each(|tag| sink.fetched(tag, None));
-        if let Some(failure) = self.pipeline.breakdown.take() {
-            self.complaint = Some(format!("its reply had begun when {}", failure.text));
+        if let Some(failure) = self.pipeline.broken_reply.take() {
+            self.close_cause = Some(format!("its reply had begun when {}", failure.text));
             self.end(sink);
         }
-        for _ in 0..STEPS_IN_A_TURN {
-            if self.client_id.is_none() && self.client.is_trusted && !matches!(self.phase, Phase::Ending) {
+        for _ in 0..STEPS_PER_TURN {
+            if self.client_id.is_none()
+                && self.client.is_authenticated
+                && !matches!(self.phase, Phase::Ending)
+            {
                 self.client_id = Some(sink.opened(self.id));
             }
             let has_moved;
             (self.phase, has_moved) = match std::mem::replace(&mut self.phase, Phase::Ending) {
-                Phase::Listening if self.output.backlog() >= backlog => (Phase::Listening, false),
-                Phase::Listening => self.listen(host, sink),
+                Phase::Reading if self.output.backlog() >= backlog => (Phase::Reading, false),
+                Phase::Reading => self.read_command(host, sink),
                 Phase::Holding(plan) if self.output.backlog() >= backlog || !self.is_ready_for(&plan) => {
                     (Phase::Holding(plan), false)
                 }
-                Phase::Holding(plan) => (self.carry_out(plan, host, sink), true),
+                Phase::Holding(plan) => (self.execute(plan, host, sink), true),
                 Phase::Uploading(upload) => self.upload(upload, sink),
                 Phase::Ending => {
                     self.input.consume(self.input.bytes().len());
@@ -101,18 +104,18 @@ impl Conversation {
 
     fn parse(&mut self) -> Result<Parsed, Violation> {
         let mut rest = self.input.bytes();
-        let parsed = self.parser.parse(&mut rest, self.client.is_trusted);
+        let parsed = self.parser.parse(&mut rest, self.client.is_authenticated);
         self.input.consume(self.input.bytes().len() - rest.len());
         parsed
     }
 
-    fn listen(&mut self, host: &Host, sink: &dyn Sink) -> (Phase, bool) {
+    fn read_command(&mut self, host: &Host, sink: &dyn Sink) -> (Phase, bool) {
         let plan = match self.parse() {
             Ok(Parsed::Incomplete) if self.input.is_last => return (Phase::Ending, true),
-            Ok(Parsed::Incomplete) => return (Phase::Listening, false),
+            Ok(Parsed::Incomplete) => return (Phase::Reading, false),
             Ok(Parsed::Command) => self.plan(host, sink).unwrap_or_else(Plan::Refuse),
             Ok(Parsed::Value(len)) => Plan::Upload(len),
-            Err(violation) => hang_up_on(violation),
+            Err(violation) => disconnect_for(violation),
         };
         (Phase::Holding(plan), true)
     }
@@ -124,7 +127,7 @@ impl Conversation {
             (Ok(spec), _) => spec,
             // A web page can make a browser post commands to a port of the browser's own machine.
             (_, name) if is(name, "post") || is(name, "host:") => {
-                return Ok(hang_up_on(Violation(
+                return Ok(disconnect_for(Violation(
                     "this port speaks the Redis protocol, not HTTP; check the address",
                 )));
             }
@@ -134,7 +137,7 @@ impl Conversation {
                 return Err(refusal);
             }
         };
-        if !self.client.is_trusted && !spec.is_open_to_strangers() {
+        if !self.client.is_authenticated && !spec.is_allowed_before_auth() {
             return Err(Refusal::new("NOAUTH Authentication required."));
         }
         check_outside(self.is_in_transaction && spec.writes())?;
@@ -144,7 +147,7 @@ impl Conversation {
     fn is_ready_for(&self, plan: &Plan) -> bool {
         match plan {
             // These write their replies at once, or look at every key.
-            Plan::Refuse(_) | Plan::HangUp(_) | Plan::Local(_) | Plan::Scan { .. } => {
+            Plan::Refuse(_) | Plan::Disconnect(_) | Plan::Local(_) | Plan::Scan { .. } => {
                 self.pipeline.is_empty()
             }
             Plan::EachKey { keys, .. } => self.pipeline.admits(&self.parser.arguments[keys.start]),
@@ -154,7 +157,7 @@ impl Conversation {
         }
     }
 
-    fn carry_out(&mut self, plan: Plan, host: &Host, sink: &mut dyn Sink) -> Phase {
+    fn execute(&mut self, plan: Plan, host: &Host, sink: &mut dyn Sink) -> Phase {
         let Self { parser: Parser { arguments, .. }, pipeline, client_id, .. } = self;
         let mut ask = |role, request: Request<'_>, key: &[u8], inline: &[u8], sink: &mut dyn Sink| {
             let id = pipeline.push(role, (!request.op.only_reads()).then_some(key));
@@ -167,9 +170,9 @@ impl Conversation {
         let plain = |op| Request { op, ..Request::default() };
         match plan {
             Plan::Refuse(refusal) => self.output.error(&refusal),
-            Plan::HangUp(refusal) => {
+            Plan::Disconnect(refusal) => {
                 self.output.error(&refusal);
-                self.complaint = Some(refusal.0);
+                self.close_cause = Some(refusal.0);
                 return Phase::Ending;
             }
             Plan::Local(local) => return self.answer(local, host, sink),
@@ -207,12 +210,12 @@ impl Conversation {
                 if refusal.is_none() {
                     let request = Request { length: len as u64, ..plain(Op::Put) };
                     ask(Role::Stored, request, &arguments[1], &[], sink);
-                    self.pipeline.holds_the_last = true;
+                    self.pipeline.holds_last = true;
                 }
                 return Phase::Uploading(Upload::new(len, refusal));
             }
         }
-        Phase::Listening
+        Phase::Reading
     }
 
     fn answer(&mut self, local: Local, host: &Host, sink: &dyn Sink) -> Phase {
@@ -221,11 +224,11 @@ impl Conversation {
             output.error(&refusal);
         }
         if client.wrong_passwords == MOST_WRONG_PASSWORDS {
-            self.complaint =
+            self.close_cause =
                 Some("it sent wrong passwords; give it the one in `redis.password_file`".to_owned());
             return Phase::Ending;
         }
-        if local == Local::Quit { Phase::Ending } else { Phase::Listening }
+        if local == Local::Quit { Phase::Ending } else { Phase::Reading }
     }
 
     fn upload(&mut self, mut upload: Upload, sink: &mut dyn Sink) -> (Phase, bool) {
@@ -236,11 +239,11 @@ impl Conversation {
             Ok(Parsed::Incomplete)
         } else {
             let mut count = bytes.len().min(upload.left);
-            if upload.refusal.is_some() || self.pipeline.is_the_last_answered() {
+            if upload.refusal.is_some() || self.pipeline.is_last_answered() {
                 upload.left -= count;
             } else {
-                count = count.min(upload.room().len());
-                upload.room()[..count].copy_from_slice(&bytes[..count]);
+                count = count.min(upload.unfilled().len());
+                upload.unfilled()[..count].copy_from_slice(&bytes[..count]);
                 upload.note_filled(count, sink);
             }
             self.input.consume(count);
@@ -256,30 +259,31 @@ impl Conversation {
                     (Err(refusal), _) | (_, Some(refusal)) => Phase::Holding(Plan::Refuse(refusal)),
                     (Ok(condition), None) => {
                         upload.finish(condition, sink);
-                        self.release_the_last();
-                        return (Phase::Listening, true);
+                        self.release_last();
+                        return (Phase::Reading, true);
                     }
                 }
             }
-            Err(violation) => Phase::Holding(hang_up_on(violation)),
+            Err(violation) => Phase::Holding(disconnect_for(violation)),
         };
         if has_request {
-            upload.call_off(sink);
-            self.pipeline.mute_the_last();
-            self.release_the_last();
+            upload.cancel(sink);
+            self.pipeline.mute_last();
+            self.release_last();
         }
         (next, true)
     }
 
-    fn release_the_last(&mut self) {
-        self.pipeline.holds_the_last = false;
+    fn release_last(&mut self) {
+        self.pipeline.holds_last = false;
         self.pipeline.drain(&mut self.output);
     }
 
     /// The upload whose bytes can be read straight from the socket now.
     pub fn open_upload(&mut self) -> Option<&mut Upload> {
         let Phase::Uploading(upload) = &mut self.phase else { return None };
-        (self.input.bytes().is_empty() && !self.input.is_last && !upload.room().is_empty()).then_some(upload)
+        (self.input.bytes().is_empty() && !self.input.is_last && !upload.unfilled().is_empty())
+            .then_some(upload)
     }
 
     pub fn on_reply(&mut self, reply: &Reply<'_>, payload: Option<Slice>) {
@@ -296,10 +300,10 @@ impl Conversation {
 
     /// Whether [`advance`](Self::advance) might do something without more input.
     pub fn has_work(&self) -> bool {
-        !matches!(self.phase, Phase::Listening)
+        !matches!(self.phase, Phase::Reading)
             || !self.input.bytes().is_empty()
             || self.input.is_last
-            || self.pipeline.breakdown.is_some()
+            || self.pipeline.broken_reply.is_some()
     }
 
     pub fn awaits_an_upload(&self) -> bool {
@@ -309,7 +313,7 @@ impl Conversation {
     /// Whether memory is held until the client, or the drive of an earlier command, does its part.
     pub fn is_waiting(&self) -> bool {
         let is_reading_a_large_command =
-            matches!(self.phase, Phase::Listening) && self.parser.arguments.footprint() > SMALL_COMMAND;
+            matches!(self.phase, Phase::Reading) && self.parser.arguments.footprint() > SMALL_COMMAND;
         !self.output.is_empty()
             || self.awaits_an_upload()
             || self.pipeline.holds_memory()
@@ -323,8 +327,8 @@ impl Conversation {
 
     /// Frees what it can, at the cost of refusing a command that has not all come yet.
     pub fn shed_memory(&mut self) {
-        if matches!(self.phase, Phase::Listening | Phase::Ending) && self.parser.memory() > SMALL_COMMAND {
-            self.parser.drop_the_command();
+        if matches!(self.phase, Phase::Reading | Phase::Ending) && self.parser.memory() > SMALL_COMMAND {
+            self.parser.drop_command();
         }
         self.input.shrink();
         self.output.shrink();
@@ -336,14 +340,14 @@ impl Conversation {
         self.output.slices().chain(self.pipeline.slices()).chain(upload.into_iter().flat_map(Upload::slices))
     }
 
-    pub fn has_said_all(&self) -> bool {
+    pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Ending) && self.pipeline.is_empty() && self.output.is_empty()
     }
 
     /// Gives up all that is in flight. What is in the output already may still leave.
     pub fn end(&mut self, sink: &mut dyn Sink) {
         if let Phase::Uploading(mut upload) = std::mem::replace(&mut self.phase, Phase::Ending) {
-            upload.call_off(sink);
+            upload.cancel(sink);
         }
         self.unwanted.drain(..).for_each(|tag| sink.fetched(tag, None));
         self.pipeline = Pipeline::new();
@@ -351,17 +355,17 @@ impl Conversation {
     }
 }
 
-fn hang_up_on(Violation(rule): Violation) -> Plan {
-    Plan::HangUp(Refusal(format!("ERR Protocol error: {rule}")))
+fn disconnect_for(Violation(rule): Violation) -> Plan {
+    Plan::Disconnect(Refusal(format!("ERR Protocol error: {rule}")))
 }
 
 fn check_size(arguments: &Arguments) -> Result<(), Refusal> {
     match arguments.excess {
-        Some(Excess::OverTheLimit) => Err(Refusal(format!(
+        Some(Excess::OverLimit) => Err(Refusal(format!(
             "ERR a command has at most {} besides the value of a SET; split it",
             Size::of(MAX_COMMAND)
         ))),
-        Some(Excess::OverTheBudget) => Err(Refusal::new(
+        Some(Excess::OverBudget) => Err(Refusal::new(
             "OOM the node's memory budget has no room for so large a command now; split it, or try again",
         )),
         None => Ok(()),
