@@ -22,7 +22,7 @@ pub enum ErrorKind {
     OutOfRange,
     /// A key, a value or an argument is outside its limits.
     Invalid,
-    /// The key's drive has no room for the value, or for another key.
+    /// The key's drive has no free space for the value, or for another key.
     Full,
     /// Bytes failed their CRC, on the drive or on the way.
     Corrupt,
@@ -53,7 +53,7 @@ pub struct Error {
     message: String,
     found: Option<Stat>,
     /// The size in the reply, which a report that did not fit has too.
-    size: u64,
+    pub(super) size: u64,
 }
 
 impl Error {
@@ -77,10 +77,6 @@ impl Error {
         Self::new(ErrorKind::NotFound, format!("no such key \"{}\"", Escaped(key)))
     }
 
-    pub(super) fn needed(&self) -> u64 {
-        self.size
-    }
-
     pub(super) fn map_changed() -> Self {
         Self::new(ErrorKind::MapMismatch, "the cluster's map has just changed; try again")
     }
@@ -89,7 +85,7 @@ impl Error {
         Self::new(ErrorKind::Connection, format!("cannot read the node's reply: {cause}"))
     }
 
-    pub(super) fn from_link(
+    pub(super) fn from_connection(
         place: impl std::fmt::Display,
         nic: Option<&Interface>,
         error: &ConnectionError,

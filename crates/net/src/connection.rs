@@ -1,6 +1,7 @@
 //! A client's end of one connection, and what its transports share.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use crate::ConnectionError;
 use nvmerail_proto::config::{Address, Token};
 use nvmerail_proto::wire::{
     CREDITS, Challenge, Frame, Hello, Kind, Malformed, Renewal, Reply, Request, RequestId, Transcript,
-    Welcome,
+    Transfer, Welcome,
 };
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Buffer, Region};
@@ -18,20 +19,20 @@ pub struct Delivery<'a> {
     pub reply: Reply<'a>,
     /// Whether that payload matches its CRCs.
     pub intact: bool,
-    loans: &'a mut Loans,
+    buffers: &'a mut RequestBuffers,
 }
 
 impl Delivery<'_> {
-    /// Ends the loan of the request's buffer, if this is its last reply.
+    /// Takes back the request's buffer, if this is its last reply.
     pub fn into_buffer(self) -> Option<Buffer> {
-        if self.reply.more { None } else { self.loans.take(self.reply.id) }
+        if self.reply.more { None } else { self.buffers.take(self.reply.id) }
     }
 }
 
 /// Takes a delivery, or refuses it and so ends the connection.
-pub type Recipient<'a> = dyn FnMut(Delivery<'_>) -> Result<(), Malformed> + 'a;
+pub type OnReply<'a> = dyn FnMut(Delivery<'_>) -> Result<(), Malformed> + 'a;
 
-/// A link holds a request's buffer for as long as the network may touch it.
+/// Carries frames over one transport. It holds a request's buffer for as long as the network may touch it.
 pub trait ClientConnection: Send {
     /// Makes buffers of this region usable. It does nothing the second time.
     fn register(&mut self, _region: &Arc<Region>) -> Result<(), ConnectionError> {
@@ -45,7 +46,7 @@ pub trait ClientConnection: Send {
     fn renew(&mut self, renewal: Renewal);
 
     /// Sends what is queued and delivers what has arrived. Returns whether anything moved.
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError>;
+    fn poll(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError>;
 
     /// Asks for a signal at the next event. One more `poll` must come before the sleep.
     fn arm(&mut self) {}
@@ -53,20 +54,20 @@ pub trait ClientConnection: Send {
     fn watch<'a>(&'a self, watch: &mut Watch<'a>);
 
     /// Fences the connection, so that nothing can reach the buffers any more, and returns them.
-    fn close(self: Box<Self>) -> Loans;
+    fn close(self: Box<Self>) -> RequestBuffers;
 }
 
 /// The buffers of the requests in flight.
-pub struct Loans(Vec<Option<Buffer>>);
+pub struct RequestBuffers(Vec<Option<Buffer>>);
 
-impl Default for Loans {
+impl Default for RequestBuffers {
     fn default() -> Self {
         Self((0..CREDITS).map(|_| None).collect())
     }
 }
 
-impl Loans {
-    pub fn lend(&mut self, id: RequestId, buffer: Option<Buffer>) {
+impl RequestBuffers {
+    pub fn insert(&mut self, id: RequestId, buffer: Option<Buffer>) {
         self.0[id.index()] = buffer;
     }
 
@@ -74,16 +75,14 @@ impl Loans {
         self.0.get_mut(id.index())?.take()
     }
 
-    pub fn bytes(&self, id: RequestId) -> Option<&[u8]> {
-        self.0.get(id.index())?.as_deref()
+    /// The bytes to send for a part. Empty if its request has no buffer.
+    pub fn payload(&self, Transfer { id, offset, len }: Transfer) -> &[u8] {
+        self.0[id.index()].as_ref().map_or(&[], |buffer| &buffer[offset..][..len])
     }
 
     pub fn part(&mut self, id: RequestId, offset: usize, len: usize) -> Result<&mut [u8], Malformed> {
-        let part = self
-            .0
-            .get_mut(id.index())
-            .and_then(Option::as_mut)
-            .and_then(|buffer| buffer.part(offset..offset + len));
+        let buffer = self.0.get_mut(id.index()).and_then(Option::as_mut);
+        let part = buffer.and_then(|buffer| buffer.part(offset..offset + len));
         part.ok_or(Malformed("the node named bytes outside the request's buffer"))
     }
 
@@ -95,9 +94,11 @@ impl Loans {
             part[..inline.len()].copy_from_slice(inline);
             intact = reply.piece.matches(part);
         }
-        Ok(Delivery { reply, intact, loans: self })
+        Ok(Delivery { reply, intact, buffers: self })
     }
 }
+
+pub type Dialed = Result<(Box<dyn ClientConnection>, Welcome), ConnectionError>;
 
 /// One connection to make.
 #[derive(Clone, Debug)]
@@ -136,7 +137,10 @@ impl ClientHandshake<'_> {
         }
     }
 
-    pub fn sleep(&self, mut watch: Watch<'_>) -> Result<(), ConnectionError> {
+    /// Sleeps until one of the descriptors is readable, or fails if the deadline has passed.
+    pub fn wait(&self, descriptors: &[BorrowedFd<'_>]) -> Result<(), ConnectionError> {
+        let mut watch = Watch::default();
+        descriptors.iter().for_each(|&descriptor| watch.readable(descriptor));
         watch.sleep(self.deadline.checked_duration_since(Instant::now()).ok_or(ConnectionError::TimedOut)?);
         Ok(())
     }

@@ -1,15 +1,16 @@
-//! Whether a client keeps its transfers moving. A trickle is not progress, or it would keep memory for ever.
+//! Detecting slow clients. Only a whole MiB counts as progress, or a trickle could hold memory for ever.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::HANDSHAKE_LIMIT;
 use crate::close_reason::CloseReason;
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::memory::{Buf, Quota, Slice};
 
 /// While others wait for the arena, a client that takes longer over a MiB has its buffers spilled to the heap.
 const SPILL_AFTER: Duration = Duration::from_millis(10);
-/// Where the heap has no room for them, it is cut off once it has moved nothing at all for this long.
+/// If the heap has no free space for them, it is disconnected once it has moved nothing at all for this long.
 /// That outlasts two retransmissions by TCP, and keeps the wait of the others under a second.
 const CUT_OFF_AFTER: Duration = Duration::from_millis(700);
 
@@ -18,7 +19,7 @@ pub struct Pace {
     pub progressed: Instant,
     /// Bytes since then.
     moved: usize,
-    /// Since when it has been in others' way without moving a MiB, and without moving a byte.
+    /// Since when it has held memory that others need without moving a MiB, and without moving a byte.
     slow_since: Option<Instant>,
     silent_since: Option<Instant>,
 }
@@ -37,15 +38,25 @@ impl Pace {
         self.moved >= CHUNK
     }
 
-    pub fn is_behind(&self, now: Instant, limit: Duration) -> bool {
-        now.saturating_duration_since(self.progressed) > limit
+    /// Why the client has timed out, if it has.
+    pub fn overdue(
+        &self,
+        now: Instant,
+        is_authenticated: bool,
+        stall_limit: Duration,
+    ) -> Option<CloseReason> {
+        let (limit, why) = match is_authenticated {
+            true => (stall_limit, CloseReason::Stalled(stall_limit)),
+            false => (HANDSHAKE_LIMIT, CloseReason::Late),
+        };
+        (now.saturating_duration_since(self.progressed) > limit).then_some(why)
     }
 
-    /// Takes the buffers that wait for the client, and spills them if it is slow. Returns why it must go instead.
+    /// Spills the buffers that wait for a slow client. Returns a reason to disconnect it if they cannot be.
     pub fn reclaim<'a>(
         &mut self,
         now: Instant,
-        allowance: &mut usize,
+        spill_budget: &mut usize,
         quota: &Arc<Quota>,
         slices: impl Iterator<Item = &'a mut Slice>,
     ) -> Option<CloseReason> {
@@ -55,13 +66,13 @@ impl Pace {
         wanted.peek()?;
         let [slow, silent] = [&mut self.slow_since, &mut self.silent_since]
             .map(|since| now.saturating_duration_since(*since.get_or_insert(now)));
-        let may_spill = slow >= SPILL_AFTER && *allowance > 0;
+        let may_spill = slow >= SPILL_AFTER && *spill_budget > 0;
         let spill = |buf: &mut Buf| {
             let is_spilled = buf.spill(quota);
-            *allowance = allowance.saturating_sub(if is_spilled { buf.len() } else { 0 });
+            *spill_budget = spill_budget.saturating_sub(if is_spilled { buf.len() } else { 0 });
             is_spilled
         };
         let is_in_the_way = needs_the_heap || (may_spill && !wanted.all(spill));
-        (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(CloseReason::StalledAtTheBudget)
+        (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(CloseReason::StalledAtBudget)
     }
 }

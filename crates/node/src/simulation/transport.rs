@@ -8,13 +8,12 @@ use parking_lot::Mutex;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use nvmerail_net::connection::{Loans, Recipient};
+use nvmerail_net::connection::{OnReply, RequestBuffers};
 use nvmerail_net::{ClientConnection, ConnectionError};
 use nvmerail_proto::wire::{
     Challenge, Frame, Head, Hello, Kind, Malformed, Remote, Renewal, Reply, Request, Transcript, Transfer,
 };
-use nvmerail_server::Session;
-use nvmerail_server::{ConnectionId, Fetch, HandshakeConfig, Sink, Transport};
+use nvmerail_server::{ConnectionId, Fetch, HandshakeConfig, Session, Sink, Transport};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Buffer, Slice};
 
@@ -43,37 +42,36 @@ fn parse(bytes: &[u8]) -> (Frame<'_>, &[u8]) {
 }
 
 pub fn dial(
-    handshake: &HandshakeConfig,
+    config: &HandshakeConfig,
     accept_queue: &AcceptQueue,
     now: Instant,
 ) -> (Box<dyn ClientConnection>, SharedPipe) {
     let hello = Hello::new(None, [0; 32]);
-    let (session, challenge) = Session::begin(handshake, &hello, now);
+    let (session, challenge) = Session::begin(config, &hello, now);
     let challenge = Challenge::decode(challenge.as_bytes()).unwrap();
     let proof = Transcript::new(None, &hello, &challenge).proof();
     let pipe = Arc::new(Mutex::new(Pipe { up: [proof.bytes().to_vec()].into(), ..Pipe::default() }));
     accept_queue.lock().push((Arc::clone(&pipe), session));
-    (Box::new(SimulatedConnection { pipe: Arc::clone(&pipe), loans: Loans::default() }), pipe)
+    (Box::new(SimulatedConnection { pipe: Arc::clone(&pipe), buffers: RequestBuffers::default() }), pipe)
 }
 
 struct SimulatedConnection {
     pipe: SharedPipe,
-    loans: Loans,
+    buffers: RequestBuffers,
 }
 
 impl SimulatedConnection {
-    fn send(&self, head: &Head, Transfer { id, offset, len }: Transfer) {
-        let payload = self.loans.bytes(id).map_or(&[][..], |bytes| &bytes[offset..][..len]);
+    fn send(&self, head: &Head, part: Transfer) {
         let mut pipe = self.pipe.lock();
         if !pipe.is_cut {
-            pipe.up.push_back([head.bytes(), payload].concat());
+            pipe.up.push_back([head.bytes(), self.buffers.payload(part)].concat());
         }
     }
 }
 
 impl ClientConnection for SimulatedConnection {
     fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
-        self.loans.lend(request.id, buffer);
+        self.buffers.insert(request.id, buffer);
         self.send(&request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
     }
 
@@ -81,13 +79,13 @@ impl ClientConnection for SimulatedConnection {
         self.send(&renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 });
     }
 
-    fn poll(&mut self, deliver: &mut Recipient<'_>) -> Result<bool, ConnectionError> {
+    fn poll(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError> {
         let frames = std::mem::take(&mut self.pipe.lock().down);
         for (frame, payload) in frames.iter().map(|bytes| parse(bytes)) {
             match frame.kind {
                 Kind::Reply => {
                     let delivered =
-                        self.loans.deliver(Reply::decode(&frame)?, payload).and_then(&mut *deliver);
+                        self.buffers.deliver(Reply::decode(&frame)?, payload).and_then(&mut *deliver);
                     delivered.expect("the node keeps to the protocol");
                 }
                 Kind::Pull => {
@@ -103,9 +101,9 @@ impl ClientConnection for SimulatedConnection {
         unreachable!("the simulator never sleeps")
     }
 
-    fn close(self: Box<Self>) -> Loans {
+    fn close(self: Box<Self>) -> RequestBuffers {
         self.pipe.lock().is_cut = true;
-        self.loans
+        self.buffers
     }
 }
 
@@ -118,14 +116,14 @@ struct Connection {
 }
 
 pub struct SimulatedTransport {
-    handshake: HandshakeConfig,
+    config: HandshakeConfig,
     accept_queue: AcceptQueue,
     connections: Slab<Connection>,
 }
 
 impl SimulatedTransport {
-    pub fn new(handshake: HandshakeConfig, accept_queue: AcceptQueue) -> Self {
-        Self { handshake, accept_queue, connections: Slab::new() }
+    pub fn new(config: HandshakeConfig, accept_queue: AcceptQueue) -> Self {
+        Self { config, accept_queue, connections: Slab::new() }
     }
 }
 
@@ -133,16 +131,16 @@ impl Connection {
     fn receive(
         &mut self,
         bytes: &[u8],
-        handshake: &HandshakeConfig,
+        config: &HandshakeConfig,
         id: ConnectionId,
         sink: &mut dyn Sink,
-    ) -> Result<(), Malformed> {
+    ) -> Result<(), ConnectionError> {
         let (frame, payload) = parse(bytes);
         if frame.kind == Kind::Data {
             let mut pull = self.pulls.pop_front().ok_or(Malformed("data that was not asked for"))?;
             pull.into.bytes_mut().copy_from_slice(payload);
             sink.fetched(pull.tag, Some(pull.into));
-        } else if let Some(head) = self.session.receive(handshake, id, &frame, sink)? {
+        } else if let Some(head) = self.session.receive(config, id, &frame, sink)? {
             self.outgoing.push_back((head, None, false));
         }
         Ok(())
@@ -170,7 +168,7 @@ impl Transport for SimulatedTransport {
             };
             for bytes in &frames {
                 connection
-                    .receive(bytes, &self.handshake, ConnectionId(key), sink)
+                    .receive(bytes, &self.config, ConnectionId(key), sink)
                     .expect("the client keeps to the protocol");
                 connection.session.note_progress(now);
             }
@@ -189,7 +187,7 @@ impl Transport for SimulatedTransport {
     }
 
     fn fetch(&mut self, connection: ConnectionId, fetch: Fetch, _: Remote) {
-        let pull = Transfer { id: fetch.id, offset: fetch.offset, len: fetch.into.size() }.encode(Kind::Pull);
+        let pull = fetch.transfer().encode(Kind::Pull);
         self.connections[connection.0].outgoing.push_back((pull, None, false));
         self.connections[connection.0].pulls.push_back(fetch);
     }
@@ -204,7 +202,7 @@ impl Transport for SimulatedTransport {
             {
                 pipe.down.push_back([head.bytes(), payload.as_ref().map_or(&[], Slice::bytes)].concat());
                 if ends_request {
-                    session.reply_left();
+                    session.reply_sent();
                 }
                 session.note_progress(now);
                 busy = true;
@@ -215,17 +213,17 @@ impl Transport for SimulatedTransport {
 
     fn expire(&mut self, now: Instant, stall_limit: Duration) {
         for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
-            pipe.lock().is_cut |=
-                session.is_overdue(now, !outgoing.is_empty() || !pulls.is_empty(), stall_limit);
+            let is_waiting = !outgoing.is_empty() || !pulls.is_empty();
+            pipe.lock().is_cut |= session.overdue(now, is_waiting, stall_limit).is_some();
         }
     }
 
-    fn reclaim(&mut self, now: Instant, allowance: &mut usize) {
+    fn reclaim(&mut self, now: Instant, spill_budget: &mut usize) {
         for (_, Connection { pipe, session, outgoing, pulls }) in &mut self.connections {
             let payloads = outgoing.iter_mut().filter_map(|(_, payload, _)| payload.as_mut());
             let slices = payloads.chain(pulls.iter_mut().map(|pull| &mut pull.into));
             pipe.lock().is_cut |=
-                session.pace.reclaim(now, allowance, &self.handshake.quota, slices).is_some();
+                session.pace.reclaim(now, spill_budget, &self.config.quota, slices).is_some();
         }
     }
 

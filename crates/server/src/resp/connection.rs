@@ -1,34 +1,39 @@
-//! A conversation on its socket, and the limits on how long a client may keep the node waiting.
+//! A session on its socket, and the limits on how long a client may keep the node waiting.
 
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use socket2::SockRef;
 
 use super::Host;
-use super::conversation::Conversation;
-use super::greeting::Client;
+use super::client::Client;
 use super::output::{SMALL_BACKLOG, USUAL_BACKLOG};
+use super::session::RespSession;
 use crate::close_reason::{CloseReason, report};
+use crate::connection_table::{Needs, ServerConnection};
 use crate::pace::Pace;
-use crate::{ConnectionId, HANDSHAKE_LIMIT, Sink};
+use crate::poller::Poller;
+use crate::{ConnectionId, Sink};
 use nvmerail_net::socket::{moved, offer};
 use nvmerail_proto::limits::CHUNK;
-use nvmerail_sys::memory::{Charge, Use};
+use nvmerail_sys::memory::{Charge, Quota, Use};
 
 /// Many clients send a whole pipeline before they read a reply. Such a one may have this much
 /// buffered in each direction, or both ends would wait for each other.
 const OVERFLOW: usize = 32 << 20;
-/// What every connection is charged for its buffers. Beyond that they count as bulk.
-pub const CONNECTION_BYTES: usize = 128 << 10;
 
 pub struct Connection {
     pub socket: TcpStream,
-    pub conversation: Conversation,
-    pub pace: Pace,
-    pub awaits_room: bool,
+    pub session: RespSession,
+    pace: Pace,
+    /// What epoll has been asked for.
+    interest: EventFlags,
+    pub is_ready: bool,
+    /// The socket took less than the last write offered.
+    pub is_blocked: bool,
     pub may_overflow: bool,
     /// Since the last tick.
     has_written: bool,
@@ -48,12 +53,14 @@ impl Connection {
         charge: Charge,
     ) -> Result<Self, TcpStream> {
         let (Ok(remote), Ok(local)) = (socket.peer_addr(), socket.local_addr()) else { return Err(socket) };
-        let conversation = Conversation::new(id, Client::new(remote, local, host));
+        let session = RespSession::new(id, Client::new(remote, local, host));
         Ok(Self {
             socket,
-            conversation,
+            session,
             pace: Pace::new(now),
-            awaits_room: false,
+            interest: EventFlags::IN,
+            is_ready: false,
+            is_blocked: false,
             may_overflow: false,
             has_written: false,
             is_lingering: false,
@@ -66,15 +73,42 @@ impl Connection {
         if self.may_overflow { OVERFLOW } else { 0 }
     }
 
-    pub fn is_trusted(&self) -> bool {
-        self.conversation.client.is_trusted
+    fn is_authenticated(&self) -> bool {
+        self.session.client.is_authenticated
     }
 
-    pub fn interest(&self) -> EventFlags {
-        let mut flags = EventFlags::empty();
-        flags.set(EventFlags::IN, self.conversation.input.has_room(self.overflow()));
-        flags.set(EventFlags::OUT, self.awaits_room);
-        flags
+    pub fn mark_ready(&mut self, ready: &mut Vec<ConnectionId>) {
+        if !std::mem::replace(&mut self.is_ready, true) {
+            ready.push(self.session.id);
+        }
+    }
+
+    /// Call it after a reply, a fetch or a write, any of which may unblock the next command.
+    pub fn resume(&mut self, poller: &Poller, ready: &mut Vec<ConnectionId>) -> Needs {
+        if self.session.has_work() {
+            self.mark_ready(ready);
+        }
+        self.review(poller)
+    }
+
+    /// Updates its memory charge and its epoll interest, after anything that may have changed them.
+    pub fn review(&mut self, poller: &Poller) -> Needs {
+        self.session.output.is_short_of_memory = self.bulk.quota().room(Use::Bulk) < CHUNK;
+        if !self.charge_buffers() {
+            self.session.shed_memory();
+            if !self.charge_buffers() {
+                return self.announce_close(CloseReason::OverBudget);
+            }
+        }
+        let mut wanted = EventFlags::empty();
+        wanted.set(EventFlags::IN, self.session.input.has_space(self.overflow()));
+        wanted.set(EventFlags::OUT, self.is_blocked);
+        if std::mem::replace(&mut self.interest, wanted) != wanted
+            && poller.change(&self.socket, self.session.id, wanted).is_err()
+        {
+            return Needs::Close;
+        }
+        if self.is_blocked || self.session.output.is_empty() { Needs::Nothing } else { Needs::Flush }
     }
 
     /// Reads about 1 MiB at most, and acts on what it has. Returns whether it wants another turn.
@@ -85,25 +119,25 @@ impl Connection {
         now: Instant,
         sink: &mut dyn Sink,
     ) -> io::Result<bool> {
-        let usual = if self.conversation.output.is_short_of_memory { SMALL_BACKLOG } else { USUAL_BACKLOG };
-        let (mut allowance, backlog) = (CHUNK, usual + self.overflow());
+        let usual = if self.session.output.is_short_of_memory { SMALL_BACKLOG } else { USUAL_BACKLOG };
+        let (mut read_budget, backlog) = (CHUNK, usual + self.overflow());
         let wants_more = loop {
             if is_readable {
                 let (count, may_have_more) = self.read(sink)?;
                 self.note_moved(count, now);
-                allowance = allowance.saturating_sub(count);
-                is_readable = may_have_more && allowance > 0;
+                read_budget = read_budget.saturating_sub(count);
+                is_readable = may_have_more && read_budget > 0;
             }
-            let wants_more = self.conversation.advance(host, backlog, sink);
-            if wants_more || !is_readable || self.conversation.open_upload().is_none() {
+            let wants_more = self.session.advance(host, backlog, sink);
+            if wants_more || !is_readable || self.session.open_upload().is_none() {
                 break wants_more;
             }
         };
-        if let Some(complaint) = self.conversation.complaint.take() {
-            report(Some(self.conversation.client.remote), complaint);
+        if let Some(close_cause) = self.session.close_cause.take() {
+            report(Some(self.session.client.remote), close_cause);
         }
-        if self.conversation.has_said_all() {
-            if self.conversation.input.is_last {
+        if self.session.is_finished() {
+            if self.session.input.is_last {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             if !std::mem::replace(&mut self.is_lingering, true) {
@@ -114,20 +148,20 @@ impl Connection {
         Ok(wants_more)
     }
 
-    /// Returns how many bytes came, and whether they filled all the room that there was.
+    /// Returns how many bytes came, and whether they filled the buffer.
     fn read(&mut self, sink: &mut dyn Sink) -> io::Result<(usize, bool)> {
         let (overflow, mut is_full) = (self.overflow(), false);
         let mut read = |into: &mut [u8]| {
             moved((&self.socket).read(into)).inspect(|&count| is_full = count == into.len())
         };
-        let outcome = match self.conversation.open_upload() {
-            Some(upload) => read(upload.room()).inspect(|&count| upload.note_filled(count, sink)),
-            None => self.conversation.input.fill(overflow, read),
+        let outcome = match self.session.open_upload() {
+            Some(upload) => read(upload.unfilled()).inspect(|&count| upload.note_filled(count, sink)),
+            None => self.session.input.fill(overflow, read),
         };
         match outcome {
             // The commands that came before still count.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                self.conversation.input.is_last = true;
+                self.session.input.is_last = true;
                 Ok((0, false))
             }
             outcome => outcome.map(|count| (count, is_full)),
@@ -138,12 +172,12 @@ impl Connection {
     pub fn write(&mut self, now: Instant) -> io::Result<()> {
         let socket = SockRef::from(&self.socket);
         let (count, is_all) = self
-            .conversation
+            .session
             .output
             .write(|parts| moved(socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL)))?;
-        (self.awaits_room, self.has_written) = (!is_all, self.has_written || count > 0);
+        (self.is_blocked, self.has_written) = (!is_all, self.has_written || count > 0);
         self.note_moved(count, now);
-        if self.conversation.output.is_empty() && !self.conversation.awaits_an_upload() {
+        if self.session.output.is_empty() && !self.session.awaits_an_upload() {
             self.note_progress(now);
         }
         Ok(())
@@ -156,71 +190,71 @@ impl Connection {
         }
     }
 
-    /// Nothing buys more time for the password, or for closing.
+    /// Traffic does not extend the time limit for AUTH, or for closing.
     fn note_progress(&mut self, now: Instant) {
-        if self.is_trusted() && !self.is_lingering {
+        if self.is_authenticated() && !self.is_lingering {
             self.pace = Pace::new(now);
         }
     }
 
-    /// Charges what its buffers have grown to. If they cannot be made to fit, it has been told why.
-    pub fn fits_the_budget(&mut self) -> bool {
-        let Self { conversation, bulk, .. } = self;
-        let excess = |conversation: &Conversation| conversation.memory().saturating_sub(CONNECTION_BYTES);
-        conversation.output.is_short_of_memory = bulk.quota().room(Use::Bulk) < CHUNK;
-        let fits = bulk.try_resize(excess(conversation)) || {
-            conversation.shed_memory();
-            bulk.try_resize(excess(conversation))
-        };
-        if !fits {
-            self.dismiss(CloseReason::OverTheBudget);
-        }
-        fits
+    /// Charges as bulk what its buffers have grown to beyond the basic charge. Returns whether that fits.
+    fn charge_buffers(&mut self) -> bool {
+        self.bulk.try_resize(self.session.memory().saturating_sub(Self::BYTES))
     }
 
-    /// Spills its buffers if it is slow. Returns whether it must go instead, and then it has been told why.
-    pub fn reclaim(&mut self, now: Instant, allowance: &mut usize) -> bool {
-        if self.bulk.quota().is_nearly_used_up() {
-            self.conversation.shed_memory();
-            self.bulk.try_resize(self.conversation.memory().saturating_sub(CONNECTION_BYTES));
+    /// An authenticated client is not told: it would take the text for a reply, or for part of a value.
+    fn announce_close(&self, why: CloseReason) -> Needs {
+        report(Some(self.session.client.remote), why);
+        if !self.is_authenticated() && self.session.output.is_empty() {
+            offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());
         }
-        let is_its_turn = self.awaits_room || self.conversation.awaits_an_upload();
-        let why = self.pace.reclaim(now, allowance, self.bulk.quota(), self.conversation.slices());
-        why.filter(|_| is_its_turn).map(|why| self.dismiss(why)).is_some()
+        Needs::Close
     }
 
     /// Call it once a tick. Returns whether each end is waiting for the other to read.
     pub fn review_buffers(&mut self) -> bool {
-        let Conversation { input, output, .. } = &mut self.conversation;
+        let RespSession { input, output, .. } = &mut self.session;
         output.is_short_of_memory |= !self.has_written && self.bulk.quota().is_short();
         let is_deadlocked = !std::mem::take(&mut self.has_written)
-            && self.awaits_room
-            && !input.has_room(0)
+            && self.is_blocked
+            && !input.has_space(0)
             && !input.is_last;
-        if !self.awaits_room && input.shrink() & output.shrink() {
+        if !self.is_blocked && input.shrink() & output.shrink() {
             self.may_overflow = false;
         }
-        is_deadlocked && self.is_trusted()
+        is_deadlocked && self.is_authenticated()
+    }
+}
+
+impl ServerConnection for Connection {
+    const BYTES: usize = 128 << 10;
+
+    fn unauthenticated_since(&self) -> Option<Instant> {
+        (!self.is_authenticated()).then_some(self.pace.progressed)
     }
 
-    /// If so, the client and the log have been told why.
-    pub fn is_overdue(&mut self, now: Instant, stall_limit: Duration) -> bool {
-        if !self.conversation.is_waiting() {
+    fn disconnect(&mut self, why: CloseReason, _: Instant) -> Needs {
+        self.announce_close(why)
+    }
+
+    fn expire(&mut self, now: Instant, stall_limit: Duration) -> Needs {
+        if !self.session.is_waiting() {
             self.note_progress(now);
         }
-        let (limit, why) = match (self.is_lingering, self.is_trusted()) {
-            (true, _) => return self.pace.is_behind(now, HANDSHAKE_LIMIT),
-            (_, false) => (HANDSHAKE_LIMIT, CloseReason::Late),
-            (_, true) => (stall_limit, CloseReason::Stalled(stall_limit)),
-        };
-        self.pace.is_behind(now, limit).then(|| self.dismiss(why)).is_some()
+        // A client has as long to close its side as for the handshake, and is not reported if it does not.
+        match self.pace.overdue(now, self.is_authenticated() && !self.is_lingering, stall_limit) {
+            Some(_) if self.is_lingering => Needs::Close,
+            Some(why) => self.disconnect(why, now),
+            None => Needs::Nothing,
+        }
     }
 
-    /// A trusted client is not told: it would take the words for a reply, or for a part of a value.
-    pub fn dismiss(&self, why: CloseReason) {
-        report(Some(self.conversation.client.remote), why);
-        if !self.is_trusted() && self.conversation.output.is_empty() {
-            offer(&self.socket, format!("-NOAUTH this connection is closed because {why}\r\n").as_bytes());
+    fn reclaim(&mut self, now: Instant, spill_budget: &mut usize, quota: &Arc<Quota>) -> Option<CloseReason> {
+        if quota.is_nearly_used_up() {
+            self.session.shed_memory();
+            self.charge_buffers();
         }
+        let awaits_client = self.is_blocked || self.session.awaits_an_upload();
+        self.pace.reclaim(now, spill_budget, quota, self.session.slices()).filter(|_| awaits_client)
     }
 }

@@ -3,10 +3,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::resp::conversation::Conversation;
+use crate::resp::session::RespSession;
 use crate::{ClientId, ConnectionId, Fetch, Sink, Span};
 use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::NodeStatus;
 use nvmerail_proto::wire::{
     Condition, Failure, Listed, Malformed, Op, Renewal, Reply, Request, RequestId, Status, Version,
@@ -20,6 +21,7 @@ thread_local! {
     static ARENA: Arena = Arena::new(Region::map(32 * MAX_RECORD, Pages::Small, None, &mut Vec::new()).unwrap());
 }
 
+#[derive(Clone)]
 enum Work {
     /// With the value's size, and the bytes that have not been sent.
     Answer(Status, usize, Vec<u8>),
@@ -29,6 +31,7 @@ enum Work {
     Delete,
 }
 
+#[derive(Clone)]
 struct Job {
     id: RequestId,
     key: Vec<u8>,
@@ -64,32 +67,20 @@ impl<'a> Model<'a> {
         self.jobs.iter_mut().find(|job| u64::from(job.id.0) == tag).expect("a fetch ends once")
     }
 
-    pub fn answer_some(&mut self, conversation: &mut Conversation, up_to: &mut impl FnMut(usize) -> usize) {
+    pub fn answer_some(&mut self, session: &mut RespSession, up_to: &mut impl FnMut(usize) -> usize) {
         for _ in 0..up_to(self.jobs.len()) {
             let Some(last) = self.jobs.len().checked_sub(1).filter(|_| self.is_open) else { return };
             let place = last - up_to(last);
-            let mut job = self.jobs.remove(place).unwrap();
-            if let Some(work) = self.advance(
-                job.id,
-                &job.key,
-                job.condition,
-                std::mem::replace(&mut job.work, Work::Delete),
-                conversation,
-            ) {
+            let job = self.jobs.remove(place).unwrap();
+            if let Some(work) = self.advance(job.clone(), session) {
                 self.jobs.insert(place, Job { work, ..job });
             }
         }
     }
 
     /// Returns what is left to do.
-    fn advance(
-        &mut self,
-        id: RequestId,
-        key: &[u8],
-        condition: Condition,
-        work: Work,
-        conversation: &mut Conversation,
-    ) -> Option<Work> {
+    fn advance(&mut self, job: Job, session: &mut RespSession) -> Option<Work> {
+        let Job { id, key, condition, work } = job;
         let status = match work {
             Work::Answer(status, size, mut bytes) => {
                 let rest = bytes.split_off(bytes.len().min(RECORD));
@@ -103,29 +94,29 @@ impl<'a> Model<'a> {
                     text: b"planted\r\n",
                     ..Reply::default()
                 };
-                conversation.on_reply(&reply, payload);
+                session.on_reply(&reply, payload);
                 return reply.more.then_some(Work::Answer(status, size, rest));
             }
             Work::Fetching(..) => return Some(work),
             Work::Put(bytes, left @ 1..) => {
-                conversation.on_fetch(Fetch {
+                session.on_fetch(Fetch {
                     tag: id.0.into(),
                     id,
-                    offset: bytes.len(),
+                    offset: ValueOffset(bytes.len()),
                     into: slice(left.min(RECORD)),
                 });
                 return Some(Work::Fetching(bytes, left));
             }
-            Work::Put(..) if !condition.holds_for(self.values.get(key).map(|_| Version(1))) => {
+            Work::Put(..) if !condition.holds_for(self.values.get(&key).map(|_| Version(1))) => {
                 Status::ConditionFailed
             }
             Work::Put(bytes, _) => {
-                self.values.insert(key.to_vec(), bytes);
+                self.values.insert(key, bytes);
                 Status::Ok
             }
-            Work::Delete => self.values.remove(key).map_or(Status::NotFound, |_| Status::Ok),
+            Work::Delete => self.values.remove(&key).map_or(Status::NotFound, |_| Status::Ok),
         };
-        conversation.on_reply(&Reply { id, status, ..Reply::default() }, None);
+        session.on_reply(&Reply { id, status, ..Reply::default() }, None);
         None
     }
 }
