@@ -85,7 +85,8 @@ impl Options {
     pub fn interfaces(&self) -> Result<Vec<Interface>, Error> {
         let mut nics: Vec<Interface> = Vec::new();
         for word in &self.nics {
-            let nic = Interface::find(word).map_err(|problem| Error::new(ErrorKind::Invalid, problem))?;
+            let nic =
+                Interface::find(word).map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()))?;
             if nics.contains(&nic) {
                 let problem = format!("NIC {word:?} is named twice, as {}; name each once", nic.address);
                 return Err(Error::new(ErrorKind::Invalid, problem));

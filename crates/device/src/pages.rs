@@ -1,7 +1,7 @@
 //! Places and lengths on a drive, in 4 KiB pages.
 
 use std::iter::Sum;
-use std::ops::{Add, AddAssign, Sub, SubAssign};
+use std::ops::{Add, AddAssign, Div, Sub, SubAssign};
 
 use nvmerail_proto::limits::{PAGE, narrow};
 
@@ -59,6 +59,14 @@ operator!(Sub::sub(PageNo, PageCount) -> PageNo);
 operator!(Sub::sub(PageNo, PageNo) -> PageCount);
 operator!(Add::add(PageCount, PageCount) -> PageCount);
 operator!(Sub::sub(PageCount, PageCount) -> PageCount);
+
+impl Div<u64> for PageCount {
+    type Output = Self;
+
+    fn div(self, parts: u64) -> Self {
+        Self(self.0 / parts)
+    }
+}
 
 impl AddAssign for PageCount {
     fn add_assign(&mut self, more: Self) {

@@ -5,7 +5,7 @@ use super::mount::{Opened, Parallel, in_parallel};
 use super::{NodeError, reserve};
 use crate::config::{Config, ShardConfig};
 use crate::lifecycle::mount;
-use nvmerail_device::{Access, Disk, DriveId, DriveName, PageNo};
+use nvmerail_device::{Access, Disk, DriveId, DriveName};
 use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::text::Size;
 use nvmerail_store as store;
@@ -97,7 +97,7 @@ fn on_each<I: Send, O: Send>(
 pub(super) fn contents(disk: &mut dyn Disk, name: &str) -> Result<Option<String>, StoreError> {
     match Superblock::read(disk) {
         Err(StoreError::NotFormatted) => {
-            let size = PageNo(disk.pages()).byte_offset();
+            let size = disk.pages().bytes();
             if size > QUICK_TO_READ {
                 tracing::info!(
                     "reading all {} of drive {name} to see that it is blank; --destroy skips this",

@@ -185,8 +185,7 @@ impl Launch<'_> {
         self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 
         let mut mounted_shards = Vec::new();
-        for (((opened, scan), home), assignment) in
-            opened.into_iter().zip(scans).zip(homes).zip(assignments)
+        for (((opened, scan), home), assignment) in opened.into_iter().zip(scans).zip(homes).zip(assignments)
         {
             let drives = Arc::new(opened.drives);
             let (store, journals) = scan.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;

@@ -4,7 +4,7 @@ use super::error::Cause;
 use crate::config::Config;
 use nvmerail_device::{Absences, Access, Disk, DriveId, DriveName, Drives};
 use nvmerail_proto::stats::DriveState;
-use nvmerail_store::{Absent, Disks, Outcomes, StoreError, ShardScan};
+use nvmerail_store::{Absent, Disks, Outcomes, ShardScan, StoreError};
 use nvmerail_sys::host::cpu;
 
 pub(super) struct Parallel<'a>(pub &'a Drives);

@@ -15,7 +15,7 @@ use super::format::{contents, is_same};
 use super::{Control, reserve};
 use crate::config::Config;
 use crate::worker::ShardState;
-use nvmerail_device::{Disk, DriveId, DriveName, Drives, OpenDrive, PageNo};
+use nvmerail_device::{Disk, DriveId, DriveName, Drives, OpenDrive, PageCount};
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::Replacement;
 use nvmerail_store as store;
@@ -77,8 +77,7 @@ impl DriveReplacer {
         for id in self.drives.unlinked() {
             self.shared.shard.drive(id).fail("its file was deleted or replaced".to_owned());
         }
-        let serving =
-            |id| self.shared.shard.drives().any(|(own, drive)| own == id && !drive.has_failed());
+        let serving = |id| self.shared.shard.drives().any(|(own, drive)| own == id && !drive.has_failed());
         self.drives.retain(serving);
     }
 
@@ -121,7 +120,7 @@ impl DriveReplacer {
 
         reserve::before_format(&[(opened.clone(), layout)])?;
 
-        let usual = PageNo(self.newest.members[position].weight).byte_offset();
+        let usual = PageCount(self.newest.members[position].weight).bytes();
         if layout.data_bytes() < usual {
             let (has, usual) = (Size(layout.data_bytes()), Size(usual));
             tracing::warn!(

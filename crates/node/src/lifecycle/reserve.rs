@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use super::error::Cause;
-use nvmerail_device::{DriveFile, DriveId, DriveName, Drives, OpenDrive, PageNo};
+use nvmerail_device::{DriveFile, DriveId, DriveName, Drives, OpenDrive, PageCount, PageNo};
 use nvmerail_proto::os_error::{NO_ROOM, explain, number};
 use nvmerail_proto::text::Size;
 use nvmerail_store::{BATCH_PAGES, Layout, Recovered};
@@ -22,9 +22,9 @@ pub(super) fn opened_with<T>(
 /// Refuses a drive whose metadata finds no room, and warns of one whose values may find none.
 pub(super) fn before_format(drives: &[(OpenDrive, Layout)]) -> Result<(), Cause> {
     for (drive, file, layout) in files(drives) {
-        let needed = PageNo(layout.total_pages).byte_offset() - layout.data_bytes();
+        let needed = layout.total_pages.bytes() - layout.data_bytes();
         let reserve = || {
-            let has = PageNo(layout.total_pages).byte_offset().saturating_sub(file.missing_bytes()?);
+            let has = layout.total_pages.bytes().saturating_sub(file.missing_bytes()?);
             // Trying what cannot succeed would fill the file system.
             if needed > has.saturating_add(file.free_bytes()?) {
                 return Err(io::Error::from_raw_os_error(libc::ENOSPC));
@@ -100,15 +100,15 @@ fn reserve_values(drives: &[(OpenDrive, Layout)]) -> Vec<String> {
 
 /// All pages of metadata, in the order of need: each area is written from its start.
 fn metadata_steps(layout: &Layout) -> Vec<Range<PageNo>> {
-    let mut steps = Vec::from(Layout::superblocks(layout.total_pages).map(|at| at..at + 1));
+    let mut steps = Vec::from(Layout::superblocks(layout.total_pages).map(|at| at..at + PageCount(1)));
     let areas = [layout.journal(), layout.checkpoint(0), layout.checkpoint(1)];
-    let mut pages = 0..BATCH_PAGES as u64;
+    let mut pages = PageCount(0)..PageCount(BATCH_PAGES as u64);
     while areas.iter().any(|area| pages.start < area.pages) {
         for area in areas.iter().filter(|area| pages.start < area.pages) {
             let end = pages.end.min(area.pages);
-            steps.extend(area.copies.map(|at| PageNo(at.0 + pages.start)..PageNo(at.0 + end)));
+            steps.extend(area.copies.map(|at| at + pages.start..at + end));
         }
-        pages = pages.end..2 * pages.end;
+        pages = pages.end..pages.end + pages.end;
     }
     steps
 }
@@ -120,9 +120,9 @@ mod tests {
     #[test]
     fn the_steps_cover_all_but_the_data_area_once() {
         for total_pages in [2048, 1 << 18, 1_875_000_000] {
-            let layout = Layout::plan(total_pages, None).unwrap();
+            let layout = Layout::plan(PageCount(total_pages), None).unwrap();
             let mut all = metadata_steps(&layout);
-            all.push(PageNo(layout.data().start)..PageNo(layout.data().end));
+            all.push(layout.data());
             all.sort_by_key(|pages| pages.start);
             assert!(all.windows(2).all(|pair| pair[0].end == pair[1].start));
             assert_eq!((all[0].start.0, all[all.len() - 1].end.0), (0, total_pages));

@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::error::Cause;
 use super::{Formatted, NodeError, format};
 use crate::config::Config;
+use nvmerail_device::PageCount;
 use nvmerail_proto::config::{Address, ConfigError, Scheme, WhenFull};
-use nvmerail_proto::limits::{CHUNK, MAX_DRIVES, MAX_NODE_SHARDS, PAGE, narrow};
+use nvmerail_proto::limits::{CHUNK, MAX_DRIVES, MAX_NODE_SHARDS, narrow};
 use nvmerail_store::Layout;
 use nvmerail_sys::host::{files, free_space};
 
@@ -114,7 +115,7 @@ impl Scaffold {
             return Err(ConfigError::setting("shards", problem).into());
         }
         if let Err(error) =
-            Layout::plan(self.drive_size / PAGE as u64, self.max_keys.map(|keys| keys.min(1 << 36)))
+            Layout::plan(PageCount::within(self.drive_size), self.max_keys.map(|keys| keys.min(1 << 36)))
         {
             return Err(ConfigError::setting("size", format!("is wrong: each drive {error}")).into());
         }

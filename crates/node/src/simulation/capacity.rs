@@ -2,20 +2,20 @@
 
 use std::collections::HashMap;
 
-use nvmerail_device::{Disk, IoError, PageNo};
+use nvmerail_device::{Disk, IoError, PageCount, PageNo};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_store as store;
 use nvmerail_store::{Layout, Superblock, plan_shard, recover};
 
 #[derive(Default)]
 struct Sparse {
-    size: u64,
+    size: PageCount,
     written: HashMap<u64, Vec<u8>>,
     pages_read: usize,
 }
 
 impl Disk for Sparse {
-    fn pages(&self) -> u64 {
+    fn pages(&self) -> PageCount {
         self.size
     }
 
@@ -40,7 +40,7 @@ impl Disk for Sparse {
 #[test]
 fn recovery_reads_no_more_of_a_64_tib_drive_than_of_a_64_gib_one() {
     let pages_read = |bytes: u64| {
-        let mut disk = Sparse { size: bytes / PAGE as u64, ..Sparse::default() };
+        let mut disk = Sparse { size: PageCount::within(bytes), ..Sparse::default() };
         let layout = Layout::plan(disk.size, None).unwrap();
         store::format(&mut disk, &plan_shard(&[layout], || [1; 16])[0]).unwrap();
         let superblock = Superblock::read(&mut disk).unwrap();

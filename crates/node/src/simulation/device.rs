@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::medium::{Medium, Presence, Record};
 use nvmerail_device::{
-    Command, Completion, Device, DeviceError, Disk, DriveId, Io, IoError, OpenDrive, PageNo,
+    Command, Completion, Device, DeviceError, Disk, DriveId, Io, IoError, OpenDrive, PageCount, PageNo,
 };
 use nvmerail_proto::limits::narrow;
 use nvmerail_store::{Disks, Outcomes, Refused, StoreError};
@@ -79,7 +79,7 @@ impl Device for SimulatedDevice {
                 Command::Read(at, slice) => medium.read(*at, slice.bytes_mut()),
                 Command::Write(at, slice) => medium.write(*at, slice.bytes()),
                 Command::Flush => medium.flush(pending.covered),
-                Command::Deallocate(at, pages) => medium.deallocate(*at, narrow(*pages)),
+                Command::Deallocate(at, pages) => medium.deallocate(*at, *pages),
             });
             self.pending.push(Pending { due, result, ..pending });
         }
@@ -127,7 +127,7 @@ impl SimulatedDisk<'_> {
 }
 
 impl Disk for SimulatedDisk<'_> {
-    fn pages(&self) -> u64 {
+    fn pages(&self) -> PageCount {
         self.medium.layout.total_pages
     }
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
-use nvmerail_device::{IoError, PageNo};
+use nvmerail_device::{IoError, PageCount, PageNo};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_store::Layout;
 
@@ -81,9 +81,9 @@ fn pages_of(bytes: &Range<usize>) -> Range<usize> {
 
 impl Medium {
     pub fn new(layout: Layout, mut random: fastrand::Rng, record: Rc<Record>) -> Self {
-        let pages = narrow(layout.total_pages);
+        let pages = narrow(layout.total_pages.0);
         let fragile =
-            if random.bool() { 0..layout.data().end } else { layout.data().start..layout.total_pages };
+            if random.bool() { 0..layout.data().end.0 } else { layout.data().start.0..layout.total_pages.0 };
         Self {
             layout,
             odds: Odds::default(),
@@ -150,7 +150,7 @@ impl Medium {
     }
 
     pub fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError> {
-        let (place, is_data) = (bytes_at(at, from.len()), self.layout.data().contains(&at.0));
+        let (place, is_data) = (bytes_at(at, from.len()), self.layout.data().contains(&at));
         if self.presence == Presence::Gone {
             return Err(IoError::Gone);
         }
@@ -192,13 +192,13 @@ impl Medium {
     }
 
     /// It wipes the pages even where it then reports an error, so any value that lay there is found out.
-    pub fn deallocate(&mut self, at: PageNo, pages: usize) -> Result<(), IoError> {
+    pub fn deallocate(&mut self, at: PageNo, pages: PageCount) -> Result<(), IoError> {
         let data = self.layout.data();
-        assert!(data.start <= at.0 && (at + pages).0 <= data.end, "metadata was deallocated");
+        assert!(data.start <= at && at + pages <= data.end, "metadata was deallocated");
         if self.presence == Presence::Gone {
             return Err(IoError::Gone);
         }
-        let place = bytes_at(at, pages * PAGE);
+        let place = bytes_at(at, pages.buffer_len());
         self.platter[place.clone()].fill(0xde);
         self.cache.push_back((place.start, vec![0xde; place.len()]));
         let fails = self.happens(self.odds.errors);

@@ -38,7 +38,7 @@ impl SimulatedNetwork {
 }
 
 impl State {
-    pub fn listen(&mut self, shared: &ShardState, worker: usize) -> SimulatedTransport {
+    pub fn listen(&mut self, shared: &ShardState, worker: WorkerId) -> SimulatedTransport {
         let (workers, quota) = (shared.quotas().count(), Arc::clone(shared.quota(worker)));
         let handshake = HandshakeConfig {
             token: None,
@@ -103,13 +103,13 @@ impl Network for SimulatedNetwork {
         let (handshake, accept_queue) =
             state.accept_queues.get(usize::from(call.worker.unwrap_or(0))).ok_or(ConnectionError::Closed)?;
         let (worker, workers, map) =
-            (handshake.worker, handshake.workers, handshake.assignment.map.fingerprint());
+            (handshake.worker.0, handshake.workers, handshake.assignment.map.fingerprint());
         let clock = Some(Timestamp::at(handshake.epoch, state.now));
         let welcome = Welcome { worker, workers, credits: CREDITS, shard: 0, is_alone: true, map, clock };
-        let (link, pipe) = dial(handshake, accept_queue, state.now);
+        let (connection, pipe) = dial(handshake, accept_queue, state.now);
         state.pipes.retain(|pipe| !pipe.lock().is_cut);
         state.pipes.push(pipe);
-        Ok((link, welcome))
+        Ok((connection, welcome))
     }
 
     fn now(&self) -> Instant {

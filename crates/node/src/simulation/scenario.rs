@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::medium::Odds;
 use super::workload::LARGEST;
 use crate::config::{DeallocateConfig, ScrubPace};
+use nvmerail_device::PageCount;
 use nvmerail_proto::config::{Verify, WhenFull};
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, PAGE};
 use nvmerail_store::{BATCH_PAGES, Layout};
@@ -50,6 +51,8 @@ pub struct Scenario {
 pub fn layout(data_pages: u64, checkpoint_pages: u64, max_keys: u64) -> Layout {
     let journal_pages = 2 * BATCH_PAGES as u64;
     let total_pages = data_pages + 2 * (1 + journal_pages + 2 * checkpoint_pages);
+    let [total_pages, journal_pages, checkpoint_pages] =
+        [total_pages, journal_pages, checkpoint_pages].map(PageCount);
     Layout { total_pages, journal_pages, checkpoint_pages, max_keys }
 }
 

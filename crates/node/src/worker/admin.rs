@@ -90,8 +90,8 @@ impl Payload {
         let mut next_cursor = None;
         let bytes = match self {
             Self::List { prefix, cursor, keys } => {
-                let (room, mut page) = (ListLimits { keys: *keys, bytes: buf.len() }, Vec::new());
-                next_cursor = Some(cx.shared.shard.list(prefix, *cursor, room, &mut page)?);
+                let (limits, mut page) = (ListLimits { keys: *keys, bytes: buf.len() }, Vec::new());
+                next_cursor = Some(cx.shared.shard.list(prefix, *cursor, limits, &mut page)?);
                 page
             }
             Self::Status => serde_json::to_vec(&cx.shared.status())

@@ -14,6 +14,7 @@ use super::stopwatch::{LoopPhase, Stopwatch};
 use super::{Parts, ShardState};
 use nvmerail_device::{Command, DriveId};
 use nvmerail_proto::config::Verify;
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Failure, Reply, Status, Timestamp, WorkerId};
 use nvmerail_server::{Fetch, Transport};
@@ -129,7 +130,7 @@ impl Context {
     }
 
     /// The caller must be connected.
-    pub fn fetch(&mut self, caller: &Caller, tag: u64, offset: usize, into: Slice) {
+    pub fn fetch(&mut self, caller: &Caller, tag: u64, offset: ValueOffset, into: Slice) {
         let client = self.clients.get(caller.client);
         let connection = client.connection.expect("a request checks its connection before it fetches");
         self.transports[client.transport].fetch(

@@ -8,8 +8,8 @@
 use super::context::Context;
 use super::queues::Tag;
 use super::rate_limiter::RateLimiter;
-use nvmerail_device::{Command, DriveId, IoError};
-use nvmerail_proto::limits::{CHUNK, PAGE};
+use nvmerail_device::{Command, DriveId, IoError, PageCount};
+use nvmerail_proto::limits::CHUNK;
 
 /// A longer command would hold reads up on many drives.
 const MOST_BYTES: usize = 64 * CHUNK;
@@ -53,13 +53,13 @@ impl Deallocator {
 
     fn send_next(&mut self, cx: &mut Context) -> bool {
         let drive = cx.drive(self.drive);
-        let most = self.limiter.left().clamp(LEAST_CHARGE, MOST_BYTES).div_ceil(PAGE) as u64;
-        // Where PUTs wait for room, what is freed is written again at once.
-        let range =
-            (self.limiter.left() > 0 && !drive.has_space_waiters()).then(|| drive.space().begin_deallocation(most));
+        let most = PageCount::holding(self.limiter.left().clamp(LEAST_CHARGE, MOST_BYTES));
+        // Where PUTs wait for space, what is freed is written again at once.
+        let range = (self.limiter.left() > 0 && !drive.has_space_waiters())
+            .then(|| drive.space().begin_deallocation(most));
         if let Some(Some(range)) = range {
-            self.limiter.spend(LEAST_CHARGE.max(range.pages * PAGE));
-            cx.submit(self.drive, Tag::Deallocate, Command::Deallocate(range.start, range.pages as u64));
+            self.limiter.spend(LEAST_CHARGE.max(range.pages.buffer_len()));
+            cx.submit(self.drive, Tag::Deallocate, Command::Deallocate(range.start, range.pages));
             self.is_in_flight = true;
         }
         self.is_due = self.is_in_flight;

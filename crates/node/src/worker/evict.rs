@@ -1,7 +1,7 @@
-//! Making free space on one drive of a cache, by the worker that owns its journal.
+//! Freeing space on one drive of a cache, by the worker that owns its journal.
 //!
 //! An eviction is a DELETE of one version, journalled like any other, so space is reused under the
-//! same rules. Some free space is kept free ahead of need. PUTs that find none wait here, first come first served.
+//! same rules. Some space is kept free ahead of need. PUTs that find none wait here, first come first served.
 //!
 //! A PUT takes space only for bytes that have arrived, so a large one holds some while it asks for more.
 //! Several of them could fill the drive with halves of values. Each therefore first claims all that it may
@@ -12,8 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::context::Context;
 use super::message::{Answer, Change, Commit, Requester, SpaceRequest};
 use super::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
-use nvmerail_device::DriveId;
-use nvmerail_proto::limits::PAGE;
+use nvmerail_device::{DriveId, PageCount};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{Condition, Failure, Status};
@@ -21,7 +20,7 @@ use nvmerail_store::{Drive, Entry, Extents, Need, Value, Victim, Victims};
 
 /// One part in this many of a drive is kept free, up to the most.
 const HEADROOM_PART: u64 = 16;
-const MOST_HEADROOM: u64 = (2 << 30) / PAGE as u64;
+const MOST_HEADROOM: PageCount = PageCount::holding(2 << 30);
 /// While transfers hold one part in this many, evicting more would only let them push the whole cache out.
 const TRANSFER_PART: u64 = 4;
 /// After this long, those transfers seem stuck, and no longer hold evictions up.
@@ -35,16 +34,16 @@ const MOST_UNDER_WAY: usize = 4096;
 /// Besides going with the time, the clock ticks this often while writes fill the drive or its index once.
 const TICKS_IN_A_FILL: u64 = 1024;
 
-fn headroom(drive: &Drive) -> u64 {
+fn headroom(drive: &Drive) -> PageCount {
     (drive.capacity_pages() / HEADROOM_PART).min(MOST_HEADROOM)
 }
 
 /// What one value may take with its headers. The rest lets small values be written beside it.
-pub fn most_pages_of_a_value(drive: &Drive) -> u64 {
+pub fn most_pages_of_a_value(drive: &Drive) -> PageCount {
     drive.capacity_pages() - headroom(drive) / 2
 }
 
-/// Fails if no eviction could make free space for a value of this size.
+/// Fails if no eviction could free enough space for a value of this size.
 pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
     let usable = drive.capacity_pages() - headroom(drive);
     if Need::whole(size, 0).pages() <= usable {
@@ -54,7 +53,7 @@ pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
         "drive {} cannot make room for a value of {}: it caches {} with the headers; split the value, or use larger drives",
         drive.name,
         Size::of(size),
-        Size(usable * PAGE as u64)
+        Size(usable.bytes())
     )))
 }
 
@@ -66,24 +65,23 @@ struct Waiter {
 
 pub struct Evictor {
     drive: DriveId,
-    /// In pages, as are all amounts here.
-    capacity: u64,
-    headroom: u64,
+    capacity: PageCount,
+    headroom: PageCount,
     victims: Victims,
     /// The pages of each version whose eviction is not durable yet, and their sum.
-    under_way: BTreeMap<u64, u64>,
-    freeing: u64,
+    under_way: BTreeMap<u64, PageCount>,
+    freeing: PageCount,
     /// Those with a claim come first, since the others may need what they hold.
     waiters: VecDeque<Waiter>,
-    claims: VecDeque<(Requester, u64)>,
+    claims: VecDeque<(Requester, PageCount)>,
     /// For how long the first claim has waited.
     claim_ticks: u128,
     /// What was free when the first request last did not fit. Trying is costly on a fragmented drive.
-    refused_at: Option<u64>,
+    refused_at: Option<PageCount>,
     /// For how long the first request has waited with nothing being committed.
     stuck_ticks: u128,
     /// The values and pages that were stored since the clock last ticked.
-    stored: (u64, u64),
+    stored: (u64, PageCount),
     /// Spares an idle step the allocator's lock.
     is_due: bool,
 }
@@ -97,13 +95,13 @@ impl Evictor {
             headroom: headroom(drive),
             victims: Victims::default(),
             under_way: BTreeMap::new(),
-            freeing: 0,
+            freeing: PageCount(0),
             waiters: VecDeque::new(),
             claims: VecDeque::new(),
             claim_ticks: 0,
             refused_at: None,
             stuck_ticks: 0,
-            stored: (0, 0),
+            stored: Default::default(),
             is_due: true,
         }
     }
@@ -202,22 +200,22 @@ impl Evictor {
     }
 
     /// The pages to evict, beyond those that are under way.
-    fn shortfall(&self, drive: &Drive) -> u64 {
+    fn shortfall(&self, drive: &Drive) -> PageCount {
         let (free, in_transfer) = (drive.free_pages(), drive.pages_in_transfer());
         let first = self.waiters.front();
         let may_wait = self.stuck_ticks < PATIENT_TICKS && !first.is_some_and(|first| first.is_claimed);
         let goal = match first.map(|first| first.need.pages()) {
-            _ if in_transfer >= self.capacity / TRANSFER_PART && may_wait => 0,
+            _ if in_transfer >= self.capacity / TRANSFER_PART && may_wait => PageCount(0),
             // It must wait for those transfers, however much is evicted.
-            Some(pages) if pages + in_transfer > self.capacity => 0,
+            Some(pages) if pages + in_transfer > self.capacity => PageCount(0),
             // There is enough, but in holes too small for a record.
             Some(pages) if pages <= free && self.under_way.is_empty() => free + pages,
             Some(pages) => pages + self.headroom,
             // Evictions that go together share a flush.
-            None if free + self.freeing >= self.headroom * 3 / 4 => 0,
+            None if (free + self.freeing).0 >= self.headroom.0 * 3 / 4 => PageCount(0),
             None => self.headroom,
         };
-        goal.saturating_sub(free + self.freeing)
+        goal - goal.min(free + self.freeing)
     }
 
     pub fn evict_any_but(
@@ -243,17 +241,18 @@ impl Evictor {
     pub fn note_concluded(&mut self, drive: &Drive, commit: &Commit, answer: &Answer) {
         (self.refused_at, self.stuck_ticks, self.is_due) = (None, 0, true);
         if let (None, Condition::IfVersion(version)) = (&commit.requester, commit.change.condition) {
-            self.freeing -= self.under_way.remove(&version.0).unwrap_or(0);
+            self.freeing -= self.under_way.remove(&version.0).unwrap_or_default();
             if answer.status == Status::Ok {
                 drive.note_evicted(answer.size);
             }
         } else if let Some(value) = commit.change.entry.value() {
             let (values, pages) = (self.stored.0 + 1, self.stored.1 + value.pages());
             self.stored = (values, pages);
-            if values * TICKS_IN_A_FILL >= drive.layout().max_keys || pages * TICKS_IN_A_FILL >= self.capacity
+            if values * TICKS_IN_A_FILL >= drive.layout().max_keys
+                || pages.0 * TICKS_IN_A_FILL >= self.capacity.0
             {
                 drive.clock.tick();
-                self.stored = (0, 0);
+                self.stored = Default::default();
             }
         }
     }

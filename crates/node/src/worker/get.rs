@@ -16,10 +16,11 @@ use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
 use super::shared::Route;
 use super::stopwatch::LoopPhase;
-use nvmerail_device::{Command, DriveId, IoError};
+use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::checksum::{block_crcs, crc32c, touch};
 use nvmerail_proto::config::Verify;
 use nvmerail_proto::limits::{BLOCK, MAX_KEY, PAGE, narrow};
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Piece, Reply, Request, Status};
@@ -95,7 +96,7 @@ enum RecordState {
 pub struct Get {
     drive: DriveId,
     value: Value,
-    range: Range<usize>,
+    range: Range<ValueOffset>,
     /// The next record to read, and the next to leave the window.
     next: Option<Record>,
     oldest: Option<Record>,
@@ -126,7 +127,9 @@ impl Get {
             counters.misses.add(1);
             return Err(Answer::about(Status::NotFound, None));
         };
-        found.map(|(value, range)| Self::begin(route.id, value, range))
+        found.map(|(value, range)| {
+            Self::begin(route.id, value, ValueOffset(range.start)..ValueOffset(range.end))
+        })
     }
 
     /// The bytes of a value that a request wants, or the status of an answer that has none.
@@ -146,7 +149,7 @@ impl Get {
     }
 
     #[inline(always)]
-    fn begin(drive: DriveId, value: Value, range: Range<usize>) -> Self {
+    fn begin(drive: DriveId, value: Value, range: Range<ValueOffset>) -> Self {
         let next = value.records().find(|record| record.end() > range.start);
         let lanes = [const { RecordState::Free }; WINDOW];
         Self { drive, value, range, next, oldest: next, lanes, started: 0, retired: 0, abort: None }
@@ -178,8 +181,8 @@ impl Get {
 
     /// The part of a record's payload that the client wants, and the whole blocks around it.
     fn parts_of(&self, record: &Record) -> (Range<usize>, Range<usize>) {
-        let wanted =
-            self.range.start.saturating_sub(record.offset)..record.len.min(self.range.end - record.offset);
+        let wanted = self.range.start.max(record.offset) - record.offset
+            ..record.len.min(self.range.end - record.offset);
         let blocks = wanted.start / BLOCK * BLOCK..record.len.min(wanted.end.next_multiple_of(BLOCK));
         (wanted, blocks)
     }
@@ -228,7 +231,7 @@ impl Get {
         if let (RecordState::HeaderRead(_), Some(record)) = (&self.lanes[0], &self.oldest)
             && let RecordState::HeaderRead(buf) = replace(&mut self.lanes[0], RecordState::Reading)
         {
-            let at = record.extent.start + (1 + self.parts_of(record).1.start / PAGE);
+            let at = record.extent.start + PageCount::holding(PAGE + self.parts_of(record).1.start);
             let rest = PAGE..buf.len();
             cx.submit(self.drive, Tag::Request(index, 0), Command::Read(at, buf.slice(rest)));
         }

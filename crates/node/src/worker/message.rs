@@ -3,7 +3,7 @@
 use std::sync::mpsc::Sender;
 
 use super::progress::RequestIndex;
-use nvmerail_device::{DeviceError, DriveId, OpenDrive};
+use nvmerail_device::{DeviceError, DriveId, OpenDrive, PageCount};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version, WorkerId};
 use nvmerail_store::{Entry, Extents, Journal, Need, Shard, Superblock, Value};
@@ -63,7 +63,7 @@ pub struct Commit {
 pub enum SpaceRequest {
     /// Permission to grow to this size in a cache. See [`evict`](super::evict).
     Claim {
-        pages: u64,
+        pages: PageCount,
     },
     Space {
         need: Need,

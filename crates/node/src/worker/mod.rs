@@ -333,7 +333,8 @@ impl Worker {
         self.close_failed_drives();
         self.owners.tick(now, &self.cx);
         let has_space_waiters = self.cx.shared.shard.drives().any(|(_, drive)| drive.has_space_waiters());
-        let is_contended = has_space_waiters || self.cx.memory.is_contended() || self.cx.memory.quota.is_short();
+        let is_contended =
+            has_space_waiters || self.cx.memory.is_contended() || self.cx.memory.quota.is_short();
         let limit = if is_contended { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
         for index in self.cx.clients.late_writes() {

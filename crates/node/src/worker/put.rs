@@ -19,10 +19,11 @@ use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
 use super::shared::Route;
 use super::stopwatch::LoopPhase;
-use nvmerail_device::{Command, DriveId, IoError};
+use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{Condition, Failure, Request, Status};
@@ -57,11 +58,11 @@ impl Put {
             digests: request.digests.into(),
             inline: inline.into(),
             draft: route.drive.draft(request.key, size),
-            next_fetch: 0,
+            next_fetch: ValueOffset(0),
             last_placed: None,
             lanes: Default::default(),
             space_request: None,
-            claim: 0,
+            claim: None,
             abort: None,
         })))
     }
@@ -93,11 +94,10 @@ impl Put {
 enum ChunkState {
     #[default]
     Free,
-    /// With its offset in the value, as are the next two.
-    Fetching(usize),
-    Fetched(usize, Buf),
+    Fetching(ValueOffset),
+    Fetched(ValueOffset, Buf),
     /// It has no space on the drive yet.
-    Checked(usize, Buf, BlockCrcs),
+    Checked(ValueOffset, Buf, BlockCrcs),
     /// With the record that is to be written next, and its CRCs if they are known.
     Placed(Record, Buf, Option<BlockCrcs>),
     Writing(Record),
@@ -114,23 +114,23 @@ pub struct Upload {
     inline: Box<[u8]>,
     draft: Draft,
     /// The offset of the next MiB to fetch, and the first record of the MiB that was last placed.
-    next_fetch: usize,
+    next_fetch: ValueOffset,
     last_placed: Option<Record>,
     lanes: [ChunkState; WINDOW],
     /// What it has asked the drive's owner for, and how many ticks ago.
     space_request: Option<(SpaceRequest, u32)>,
     /// The pages of a cache that it has claimed.
-    claim: u64,
+    claim: Option<PageCount>,
     abort: Option<Abort>,
 }
 
 impl Upload {
     pub fn needs_memory(&self) -> bool {
-        self.next_fetch < self.draft.size() && self.abort.is_none()
+        self.next_fetch.0 < self.draft.size() && self.abort.is_none()
     }
 
     pub fn is_midway(&self) -> bool {
-        self.next_fetch > 0
+        self.next_fetch > ValueOffset(0)
     }
 
     /// `Done` means that nothing is in flight any more, and [`finish`](Self::finish) is next.
@@ -139,7 +139,7 @@ impl Upload {
             self.abort = cx.check_alive(caller, self.drive).err();
         }
         let is_store = cx.shared.when_full == WhenFull::Refuse;
-        let may_fetch = !is_store || self.draft.placed() == self.draft.size() || self.reserve(index, cx);
+        let may_fetch = !is_store || self.draft.placed().0 == self.draft.size() || self.reserve(index, cx);
         let mut blocked_on = None;
         loop {
             while (0..WINDOW).fold(false, |any, lane| self.advance_lane(index, lane, cx) | any) {}
@@ -192,17 +192,17 @@ impl Upload {
     /// If others already wait for space, it queues behind them.
     fn reserve_in_a_cache(&mut self, cx: &Context) -> Option<SpaceRequest> {
         let drive = cx.drive(self.drive);
-        if self.draft.size() > CHUNK && self.claim == 0 {
+        if self.draft.size() > CHUNK && self.claim.is_none() {
             let pages = self.draft.most_pages(evict::most_pages_of_a_value(drive));
             if drive.has_space_waiters() || !drive.try_claim(pages) {
                 return Some(SpaceRequest::Claim { pages });
             }
-            self.claim = pages;
+            self.claim = Some(pages);
         }
         let need = self.draft.need_for_a_chunk(evict::most_pages_of_a_value(drive));
         (drive.has_space_waiters() || self.allocate(need, cx).is_err()).then(|| {
             cx.counters().eviction_waits.add(1);
-            SpaceRequest::Space { need, is_claimed: self.claim > 0 }
+            SpaceRequest::Space { need, is_claimed: self.claim.is_some() }
         })
     }
 
@@ -214,7 +214,7 @@ impl Upload {
 
     pub fn on_granted(&mut self, outcome: Result<Extents, Failure>) {
         match (self.space_request.take().expect("space was requested").0, outcome) {
-            (SpaceRequest::Claim { pages }, Ok(_)) => self.claim = pages,
+            (SpaceRequest::Claim { pages }, Ok(_)) => self.claim = Some(pages),
             (SpaceRequest::Space { need, .. }, Ok(extents)) => self.draft.extend(need, &extents),
             (_, Err(failure)) => drop(self.abort.get_or_insert(failure.into())),
         }
@@ -234,7 +234,7 @@ impl Upload {
         }
     }
 
-    fn payload_at(&self, offset: usize) -> std::ops::Range<usize> {
+    fn payload_at(&self, offset: ValueOffset) -> std::ops::Range<usize> {
         let start = payload_start(self.draft.key(), self.draft.is_inline(offset));
         start..start + self.draft.chunk_len(offset)
     }
@@ -255,7 +255,7 @@ impl Upload {
             slice.bytes_mut().copy_from_slice(&self.inline);
             ChunkState::Fetched(offset, slice.into_buf())
         };
-        self.next_fetch += CHUNK;
+        self.next_fetch = offset + CHUNK;
         Ok(())
     }
 
@@ -303,11 +303,11 @@ impl Upload {
         has_moved
     }
 
-    fn verify(&self, offset: usize, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
+    fn verify(&self, offset: ValueOffset, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
         let payload = &buf[self.payload_at(offset)];
         let crcs = cx.stopwatch.time(LoopPhase::Crc, || BlockCrcs::of(payload));
         cx.counters().bytes_in.add(payload.len() as u64);
-        if self.digests.is_empty() || crcs.digest().to_le_bytes() == self.digests[offset / CHUNK] {
+        if self.digests.is_empty() || crcs.digest().to_le_bytes() == self.digests[offset.chunk()] {
             return Ok(crcs);
         }
         cx.counters().checksum_errors.add(1);
@@ -318,8 +318,8 @@ impl Upload {
     }
 
     /// The first record of the MiB at `offset`. `None` while it, or the MiB before it, waits for space.
-    fn place(&mut self, offset: usize, index: RequestIndex, cx: &mut Context) -> Option<Record> {
-        if offset != self.last_placed.map_or(0, |record| record.offset + CHUNK)
+    fn place(&mut self, offset: ValueOffset, index: RequestIndex, cx: &mut Context) -> Option<Record> {
+        if offset != self.last_placed.map_or(ValueOffset(0), |record| record.offset + CHUNK)
             || (offset == self.draft.placed() && !self.reserve(index, cx))
         {
             return None;
@@ -338,7 +338,8 @@ impl Upload {
         tag: Tag,
         cx: &mut Context,
     ) -> ChunkState {
-        let place = record.offset % CHUNK..record.offset % CHUNK + record.extent.pages * PAGE;
+        let start = record.offset.within_chunk();
+        let place = start..start + record.extent.pages.buffer_len();
         let bytes = &mut buf[place.clone()];
         let crcs = crcs.unwrap_or_else(|| BlockCrcs::of(&bytes[PAGE..][..record.len]));
         cx.drive(self.drive).header_in_draft(&self.draft, &record).seal(&crcs, bytes);
@@ -351,7 +352,7 @@ impl Upload {
             unreachable!("a lane outlives its write")
         };
         let rest_of_the_chunk =
-            self.draft.record_after(Some(&record)).filter(|next| !next.offset.is_multiple_of(CHUNK));
+            self.draft.record_after(Some(&record)).filter(|next| next.offset.within_chunk() > 0);
         match (outcome, rest_of_the_chunk) {
             (Ok(buf), Some(next)) => self.lanes[lane] = ChunkState::Placed(next, buf, None),
             (Ok(_), None) => {}
@@ -385,7 +386,7 @@ impl Upload {
     /// The change to commit; or why there is none, with the space given back.
     fn finish(self, cx: &Context) -> Result<Change, Abort> {
         let Self { drive, hash, condition, draft, claim, abort, .. } = self;
-        if claim > 0 {
+        if let Some(claim) = claim {
             cx.drive(drive).end_claim(claim);
         }
         match abort {

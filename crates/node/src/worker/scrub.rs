@@ -95,7 +95,7 @@ impl Scrubber {
         };
         let held = cx.drive(self.drive).index.hold_version(hash, version);
         let record = held.as_ref().and_then(|value| value.records().nth(self.next_record));
-        let len = record.map_or(0, |record| record.extent.pages * PAGE);
+        let len = record.map_or(0, |record| record.extent.pages.buffer_len());
         match (held, record, record.and_then(|_| cx.memory.take_if_spare(len))) {
             (Some(value), Some(record), Some(mut buf)) => {
                 // The buffer may hold this very record, and a read that moved nothing would pass.
@@ -137,7 +137,7 @@ impl Scrubber {
         });
         self.is_sound_so_far &= checked == Ok(Ok(()));
         match checked {
-            Ok(Ok(())) if self.is_sound_so_far && record.end() == value.size() => {
+            Ok(Ok(())) if self.is_sound_so_far && record.end().0 == value.size() => {
                 drive.health.note_sound(value.key())
             }
             Ok(Ok(())) => {}

@@ -6,7 +6,7 @@
 use super::context::Context;
 use super::message::Requester;
 use super::times::{CONTENDED_STALL_LIMIT, TICK};
-use nvmerail_device::DriveId;
+use nvmerail_device::{DriveId, PageCount};
 use nvmerail_proto::wire::Status;
 use nvmerail_store::{Need, NoSpace};
 
@@ -23,7 +23,7 @@ pub struct SpaceQueue {
     drive: DriveId,
     waiters: Vec<Waiter>,
     /// The pages that were free, and in transfer, when they last tried. Trying is costly on a fragmented drive.
-    tried_at: Option<(u64, u64)>,
+    tried_at: Option<(PageCount, PageCount)>,
 }
 
 impl SpaceQueue {
@@ -61,8 +61,9 @@ impl SpaceQueue {
         let count = waiters.len();
         for waiter in waiters {
             let (drive, need) = (cx.drive(self.drive), waiter.need);
-            let may_fit_soon =
-                in_transfer > 0 && need.pages() <= free + in_transfer && waiter.ticks < PATIENT_TICKS;
+            let may_fit_soon = in_transfer > PageCount(0)
+                && need.pages() <= free + in_transfer
+                && waiter.ticks < PATIENT_TICKS;
             let outcome = drive.space().allocate(need);
             match outcome {
                 Err(no_space) if no_space == NoSpace::Withheld || may_fit_soon => self.waiters.push(waiter),

@@ -78,7 +78,7 @@ impl Allocator {
         }
         // The largest hole is most likely the one between the two zones.
         let frontier = holes.iter().max_by_key(|hole| hole.pages).map_or(data.end, |hole| hole.end());
-        let long_backlog_pages = PageCount((data.end - data.start).0 / LONG_BACKLOG_SHARE);
+        let long_backlog_pages = (data.end - data.start) / LONG_BACKLOG_SHARE;
         let mut allocator = Self { frontier, long_backlog_pages, ..Self::default() };
         holes.into_iter().for_each(|hole| allocator.zone_of(hole.start).insert(hole));
         Some(allocator)
