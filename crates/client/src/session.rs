@@ -146,6 +146,7 @@ impl ClientSession {
 
     /// There must be a free credit, and the job must have been prepared.
     pub fn submit(&mut self, mut job: Job, timeout: Duration, now: Instant) {
+        assert!(self.has_credit(), "a request was submitted without a credit");
         let Job { op, offset, length, capacity, condition, .. } = job;
         let buffer = job.buffer.take();
         let digests: SmallVec<[[u8; 4]; 16]> = match &buffer {

@@ -219,14 +219,7 @@ impl Routes {
                     return self.install(nic, worker, address, reached, ended);
                 }
             },
-            Err(cause) => {
-                let error = Error::from_connection(
-                    self.cluster.describe(shard, &address),
-                    self.nics.get(nic),
-                    &cause,
-                );
-                self.cluster.unreachable(error)
-            }
+            Err(cause) => self.cluster.unreachable(self.error_at(shard, nic, &address, &cause)),
         };
         self.shards[shard].paths[nic].fail(error, began, ended);
     }

@@ -320,12 +320,12 @@ impl Routes {
         (!self.nics.is_empty()).then_some(nic)
     }
 
+    fn error_at(&self, shard: usize, nic: usize, address: &Address, cause: &ConnectionError) -> Error {
+        Error::from_connection(self.cluster.describe(shard, address), self.nics.get(nic), cause)
+    }
+
     fn error_on(&self, route: &Route, cause: &ConnectionError) -> Error {
-        Error::from_connection(
-            self.cluster.describe(route.shard, &route.address),
-            self.nics.get(route.nic),
-            cause,
-        )
+        self.error_at(route.shard, route.nic, &route.address, cause)
     }
 
     pub fn register(&mut self, buffer: &Buffer) -> Result<(), Error> {

@@ -52,7 +52,10 @@ fn flips(bytes: &[u8], span: std::ops::Range<usize>) -> impl Iterator<Item = Vec
 prop_compose! {
     /// With no key and no digests, which it could only borrow.
     fn request()(
-        op in select(&Op::ALL[..]),
+        op in select(&[
+            Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List,
+            Op::Status, Op::Replace, Op::Map, Op::Probe, Op::Hardware,
+        ][..]),
         condition in prop_oneof![
             Just(Condition::Always),
             Just(Condition::IfAbsent),

@@ -1,12 +1,12 @@
 //! What a client asks.
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Timestamp, Version};
 use crate::limits::narrow;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
 pub enum Op {
     /// One that a later release added. It is refused, and the connection lives on.
@@ -26,21 +26,6 @@ pub enum Op {
 }
 
 impl Op {
-    /// In the order of their numbers.
-    pub const ALL: [Self; 11] = [
-        Self::Unknown,
-        Self::Get,
-        Self::Put,
-        Self::Delete,
-        Self::Stat,
-        Self::List,
-        Self::Status,
-        Self::Replace,
-        Self::Map,
-        Self::Probe,
-        Self::Hardware,
-    ];
-
     /// Whether it is about one key, and so belongs to that key's shard.
     pub fn is_on_key(self) -> bool {
         matches!(self, Self::Get | Self::Put | Self::Delete | Self::Stat)
@@ -186,7 +171,7 @@ impl<'a> Request<'a> {
         let (key, digests) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(short)?;
         let request = Self {
             id: RequestId(fixed.id.get()),
-            op: Op::ALL.get(usize::from(fixed.op)).copied().unwrap_or_default(),
+            op: Op::try_read_from_bytes(&[fixed.op]).unwrap_or_default(),
             condition: match fixed.condition {
                 0 => Condition::Always,
                 1 => Condition::IfAbsent,

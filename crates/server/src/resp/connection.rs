@@ -1,4 +1,4 @@
-//! A session on its socket, and the limits on how long a client may keep the node waiting.
+//! A Redis session on its socket, and the limits on how long a client may keep the node waiting.
 
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
@@ -21,7 +21,7 @@ use nvmerail_net::socket::{moved, offer};
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::memory::{Charge, Quota, Use};
 
-/// Many clients send a whole pipeline before they read a reply. Such a one may have this much
+/// Many clients send a whole pipeline before they read a reply. Such a client may have this much
 /// buffered in each direction, or both ends would wait for each other.
 const OVERFLOW: usize = 32 << 20;
 
@@ -31,6 +31,7 @@ pub struct Connection {
     pace: Pace,
     /// What epoll has been asked for.
     interest: EventFlags,
+    /// It is on the transport's ready list.
     pub is_ready: bool,
     /// The socket took less than the last write offered.
     pub is_blocked: bool,
@@ -227,6 +228,7 @@ impl Connection {
 }
 
 impl ServerConnection for Connection {
+    /// Beyond this its buffers are charged as bulk.
     const BYTES: usize = 128 << 10;
 
     fn unauthenticated_since(&self) -> Option<Instant> {

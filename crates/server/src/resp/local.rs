@@ -1,7 +1,7 @@
 //! The commands that are answered on the spot.
 
 use super::arguments::Arguments;
-use super::catalogue::Local;
+use super::catalogue::{self, Local};
 use super::client::Client;
 use super::cluster::View;
 use super::info::Report;
@@ -10,7 +10,6 @@ use super::parser::integer;
 use super::pipeline::refusal_for;
 use super::{Host, Refusal};
 use crate::Sink;
-use crate::resp::catalogue;
 
 /// Nothing has been written if it fails.
 pub fn answer(

@@ -3,7 +3,7 @@
 //! ```text
 //! socket -> input -> parser -> plan -> requests -> worker -> pipeline -> output -> socket
 //! ```
-//! A [`session`] is all of that but the sockets, and does no I/O.
+//! A [`session::RespSession`] is all of that but the sockets, and does no I/O.
 //!
 //! Invariants:
 //! - Replies leave in the order of their commands, and a command never passes a write of its key.

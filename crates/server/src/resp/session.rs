@@ -1,17 +1,16 @@
 //! One client's commands, from their bytes to those of their replies. It does no I/O.
 
 use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
-use super::catalogue::{Local, Verb};
+use super::catalogue::{self, Local, Verb};
 use super::client::Client;
 use super::cluster::View;
 use super::input::Input;
 use super::output::Output;
 use super::parser::{MAX_COMMAND, Parsed, Parser};
 use super::pipeline::{Pipeline, Role};
-use super::plan::Plan;
+use super::plan::{self, Plan};
 use super::upload::Upload;
 use super::{Host, Refusal, Span, glob, is, local};
-use crate::resp::{catalogue, plan};
 use crate::{ClientId, ConnectionId, Fetch, Sink};
 use nvmerail_proto::limits::BLOCK;
 use nvmerail_proto::text::Size;
