@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use nvmerail_device::{Command, Completion, Device, DeviceError, DriveId, Io, OpenDrive};
-use nvmerail_node::StandIns;
+use nvmerail_node::IoOverrides;
 use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::wire::{Op, Remote, Reply, Request, RequestId, Status};
 use nvmerail_server::{ClientId, ConnectionId, Fetch, Sink, Transport};
@@ -36,7 +36,7 @@ impl Free {
     }
 }
 
-impl StandIns for Free {
+impl IoOverrides for Free {
     fn transports(&self, _: &ShardAssignment, _: Arc<Waker>) -> Vec<Box<dyn Transport>> {
         let (answered, random) = (Arc::clone(&self.answered), fastrand::Rng::new());
         vec![Box::new(FreeTransport { client: None, in_flight: 0, unreported: 0, answered, random })]

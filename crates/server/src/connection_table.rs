@@ -66,7 +66,7 @@ impl<C: ServerConnection> ConnectionTable<C> {
     /// If a new connection would not fit, disconnects the oldest unauthenticated one, so that clients
     /// without the secret cannot keep the others out. The caller must close it at once.
     pub fn displace(&mut self, now: Instant) -> Option<ConnectionId> {
-        if self.len() < MAX_CONNECTIONS && self.quota.room(Use::Basic) >= C::BYTES {
+        if self.len() < MAX_CONNECTIONS && self.quota.available(Use::Basic) >= C::BYTES {
             return None;
         }
         let since = |(key, entry): (usize, &Entry<C>)| Some((entry.connection.unauthenticated_since()?, key));

@@ -79,7 +79,7 @@ pub struct Config {
     #[serde(skip)]
     #[doc(hidden)]
     pub source: Option<PathBuf>,
-    /// Has the workers time each stage of their loop.
+    /// Has the workers time each phase of their loop.
     #[serde(skip)]
     #[doc(hidden)]
     pub times_stages: bool,
@@ -195,7 +195,7 @@ pub struct ShardConfig {
     pub workers: Option<usize>,
     /// The drives, in any order.
     pub drives: Vec<DriveName>,
-    /// The keys that `format` makes room for on each drive.
+    /// The keys that `format` reserves index space for on each drive.
     #[serde(deserialize_with = "settings::some_count")]
     pub max_keys: Option<u64>,
 }

@@ -57,8 +57,8 @@ impl AdminThread {
 
     fn carry_out(&mut self, request: AdminRequest, shard: usize) -> AdminReply {
         match request {
-            AdminRequest::Replace(order) => {
-                let outcome = reread_config(&self.config).and_then(|config| self.replace(&config, &order));
+            AdminRequest::Replace(request) => {
+                let outcome = reread_config(&self.config).and_then(|config| self.replace(&config, &request));
                 AdminReply::Position(outcome.map_err(|cause| Status::Io.because(cause.to_string())))
             }
             AdminRequest::Hardware { hosts, capacity } => {
@@ -70,12 +70,12 @@ impl AdminThread {
     }
 
     /// Returns the position that the drive took.
-    pub fn replace(&mut self, config: &Config, order: &Replacement) -> Result<usize, Cause> {
-        let listed = listed_as(config, order)?;
+    pub fn replace(&mut self, config: &Config, request: &Replacement) -> Result<usize, Cause> {
+        let listed = listed_as(config, request)?;
         let (shared, replacer) = &mut self.shards[listed.0];
         replacer
             .as_mut()
             .ok_or_else(|| nothing_to_join(shared.assignment.number))?
-            .replace(config, listed, order)
+            .replace(config, listed, request)
     }
 }

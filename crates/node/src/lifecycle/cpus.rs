@@ -20,14 +20,14 @@ pub(super) struct ShardDevices<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Home {
+pub struct Placement {
     /// That of its NIC, or else of most of its drives.
     pub numa_node: Option<usize>,
     /// One for each worker.
     pub cpus: Vec<Cpu>,
 }
 
-impl Home {
+impl Placement {
     pub fn arena_node(&self, cpu: &Cpu) -> Option<usize> {
         self.numa_node.or(cpu.numa_node)
     }
@@ -38,12 +38,12 @@ impl Home {
 }
 
 /// Where a start would put each shard, given where its drives are.
-pub fn homes(
+pub fn placements(
     config: &Config,
     (topology, allowed): (&Topology, &[usize]),
     drives: Vec<Vec<(DriveName, Attachment)>>,
     notes: &mut Vec<String>,
-) -> Result<Vec<Home>, NodeError> {
+) -> Result<Vec<Placement>, NodeError> {
     let shards = config.shard_numbers()?.into_iter().zip(&config.shards).zip(drives);
     let shards: Vec<_> = shards
         .map(|((number, shard), drives)| ShardDevices::new(number, shard, &shard.listen, drives))
@@ -58,8 +58,8 @@ pub fn arena_places(
     notes: &mut Vec<String>,
 ) -> Result<Vec<Option<usize>>, NodeError> {
     let allowed = cpu::allowed().map_err(Cause::Thread)?;
-    let homes = homes(config, (&Topology::of_this_machine(), &allowed), drives, notes)?;
-    Ok(homes.iter().flat_map(Home::arena_nodes).collect())
+    let placements = placements(config, (&Topology::of_this_machine(), &allowed), drives, notes)?;
+    Ok(placements.iter().flat_map(Placement::arena_nodes).collect())
 }
 
 /// The NICs that carry a shard's data. A wildcard address names none.
@@ -115,9 +115,9 @@ impl<'a> ShardDevices<'a> {
 pub(super) fn place_pollers(
     topology: &Topology,
     allowed: &[usize],
-    homes: &[Home],
+    placements: &[Placement],
 ) -> Result<Vec<Vec<usize>>, ConfigError> {
-    let workers: Vec<_> = homes.iter().flat_map(|home| &home.cpus).map(|cpu| cpu.id).collect();
+    let workers: Vec<_> = placements.iter().flat_map(|placement| &placement.cpus).map(|cpu| cpu.id).collect();
     let mut spare: Vec<_> =
         allowed.iter().filter(|id| !workers.contains(id)).map(|&id| topology.cpu(id)).collect();
     if spare.len() < workers.len() {
@@ -132,7 +132,7 @@ pub(super) fn place_pollers(
         let near = spare.iter().rposition(|cpu| cpu.numa_node == worker.numa_node);
         spare.remove(near.unwrap_or(0)).id
     };
-    Ok(homes.iter().map(|home| home.cpus.iter().map(&mut beside).collect()).collect())
+    Ok(placements.iter().map(|placement| placement.cpus.iter().map(&mut beside).collect()).collect())
 }
 
 /// Places all shards together, so that none takes a CPU that is another's by right.
@@ -141,8 +141,8 @@ pub(super) fn place(
     allowed: &[usize],
     shards: &[ShardDevices<'_>],
     notes: &mut Vec<String>,
-) -> Result<Vec<Home>, ConfigError> {
-    let mut homes = Vec::new();
+) -> Result<Vec<Placement>, ConfigError> {
+    let mut placements = Vec::new();
     for devices in shards {
         let named = devices.config.cpus.as_deref().unwrap_or_default();
         if let Some(cpu) = named.iter().find(|cpu| !allowed.contains(cpu)) {
@@ -150,38 +150,38 @@ pub(super) fn place(
             return Err(ConfigError::setting("cpus", problem));
         }
         let cpus = named.iter().map(|&id| topology.cpu(id)).collect();
-        homes.push(Home { numa_node: devices.numa_node(topology, notes), cpus });
+        placements.push(Placement { numa_node: devices.numa_node(topology, notes), cpus });
     }
-    let mut pool = Pool::new(topology, allowed, homes.iter().flat_map(|home| &home.cpus));
-    let anchors = anchors(&pool, shards, &homes);
+    let mut pool = Pool::new(topology, allowed, placements.iter().flat_map(|placement| &placement.cpus));
+    let anchors = anchors(&pool, shards, &placements);
 
     // Shards take turns, and none leaves its NUMA node until all have had what theirs can give.
     for stays_home in [true, false] {
         for _ in 0..shards.iter().map(|devices| devices.config.worker_count()).max().unwrap_or(0) {
-            for ((devices, home), &anchor) in shards.iter().zip(&mut homes).zip(&anchors) {
-                if home.cpus.len() < devices.config.worker_count() {
-                    home.cpus.extend(pool.take(anchor, stays_home));
+            for ((devices, placement), &anchor) in shards.iter().zip(&mut placements).zip(&anchors) {
+                if placement.cpus.len() < devices.config.worker_count() {
+                    placement.cpus.extend(pool.take(anchor, stays_home));
                 }
             }
         }
     }
-    for ((devices, home), anchor) in shards.iter().zip(&homes).zip(anchors) {
-        warn_of_strays(devices, home, anchor, notes);
+    for ((devices, placement), anchor) in shards.iter().zip(&placements).zip(anchors) {
+        warn_of_strays(devices, placement, anchor, notes);
     }
     pool.warn_of_crowding(notes);
-    Ok(homes)
+    Ok(placements)
 }
 
 /// The NUMA node for each shard's workers. A shard with no place of its own takes the emptiest.
-fn anchors(pool: &Pool, shards: &[ShardDevices<'_>], homes: &[Home]) -> Vec<Option<usize>> {
+fn anchors(pool: &Pool, shards: &[ShardDevices<'_>], placements: &[Placement]) -> Vec<Option<usize>> {
     let mut room: BTreeMap<Option<usize>, usize> = BTreeMap::new();
     pool.cpus.iter().for_each(|(cpu, _)| *room.entry(cpu.numa_node).or_default() += 1);
     let claim = |room: &mut BTreeMap<_, usize>, node, devices: &ShardDevices<'_>| {
         room.entry(node).and_modify(|left| *left = left.saturating_sub(devices.config.worker_count()));
         node
     };
-    let settled = shards.iter().zip(homes).map(|(devices, home)| {
-        let node = home.numa_node.or_else(|| home.cpus.first()?.numa_node)?;
+    let settled = shards.iter().zip(placements).map(|(devices, placement)| {
+        let node = placement.numa_node.or_else(|| placement.cpus.first()?.numa_node)?;
         claim(&mut room, Some(node), devices)
     });
     let settled: Vec<_> = settled.collect();
@@ -192,9 +192,14 @@ fn anchors(pool: &Pool, shards: &[ShardDevices<'_>], homes: &[Home]) -> Vec<Opti
     shards.iter().zip(settled).map(anchor).collect()
 }
 
-fn warn_of_strays(devices: &ShardDevices<'_>, home: &Home, anchor: Option<usize>, notes: &mut Vec<String>) {
+fn warn_of_strays(
+    devices: &ShardDevices<'_>,
+    placement: &Placement,
+    anchor: Option<usize>,
+    notes: &mut Vec<String>,
+) {
     let strays: BTreeSet<_> =
-        home.cpus.iter().filter(|cpu| cpu.numa_node != anchor).map(|cpu| cpu.id).collect();
+        placement.cpus.iter().filter(|cpu| cpu.numa_node != anchor).map(|cpu| cpu.id).collect();
     if let (Some(node), false) = (anchor, strays.is_empty()) {
         let fix = if devices.config.cpus.is_some() { "choose `cpus` there" } else { "use fewer workers" };
         notes.push(format!(

@@ -22,7 +22,7 @@ pub struct Formatted {
     pub name: String,
     /// The size of its data area.
     pub capacity_bytes: u64,
-    /// The keys that it has room for.
+    /// The keys that it has space for.
     pub max_keys: u64,
     /// The RAM that its index takes when full, at most, without the keys' own bytes.
     pub index_bytes: u64,

@@ -6,7 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::admin::AdminThread;
-use super::cpus::{Home, ShardDevices};
+use super::cpus::{Placement, ShardDevices};
 use super::error::Cause;
 use super::listener::RunningListener;
 use super::monitor::Monitor;
@@ -14,7 +14,7 @@ use super::mount::Parallel;
 use super::peers::{Dispute, Peers};
 use super::report::StatusSource;
 use super::threads::WorkerPlan;
-use super::{Control, Node, NodeError, StandIns, membership, reserve};
+use super::{Control, IoOverrides, Node, NodeError, membership, reserve};
 use crate::config::{Config, ShardConfig};
 use crate::lifecycle::{cpus, mount, threads};
 use crate::worker::ShardState;
@@ -37,7 +37,7 @@ struct BoundShard {
 
 /// A shard's drives, recovered and open for writing.
 struct MountedShard {
-    home: Home,
+    placement: Placement,
     /// The CPU of each worker's SQPOLL thread, if they have one.
     pollers: Vec<usize>,
     drives: Arc<Drives>,
@@ -50,7 +50,7 @@ struct Launch<'a> {
     token: Option<Token>,
     password: Option<Token>,
     /// Takes the place of the listeners.
-    local: Option<Arc<dyn StandIns>>,
+    local: Option<Arc<dyn IoOverrides>>,
     control: Arc<Control>,
     notes: Vec<String>,
 }
@@ -68,7 +68,7 @@ impl Node {
     }
 }
 
-fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cause> {
+fn launch(config: &Config, local: Option<Arc<dyn IoOverrides>>) -> Result<Node, Cause> {
     config.validate()?;
     let mut launch = Launch {
         config,
@@ -98,11 +98,11 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
     let drives = mounted_shards.iter().map(|mounted| Arc::downgrade(&mounted.drives)).collect();
 
     let metrics = monitor.as_ref().map(|monitor| monitor.address);
-    let facts =
+    let source =
         Arc::new(StatusSource::new(config, &assignments[0], mounted_shards[0].drives.backend(), metrics));
-    facts.add_notes(std::mem::take(&mut launch.notes));
+    source.add_notes(std::mem::take(&mut launch.notes));
     let mut node = Node {
-        facts,
+        source,
         addresses: bound_shards.iter().flat_map(|bound| bound.addresses.clone()).collect(),
         admin: Arc::new(Mutex::new(AdminThread::new(config.clone(), Arc::clone(&launch.control)))),
         control: Arc::clone(&launch.control),
@@ -114,21 +114,21 @@ fn launch(config: &Config, local: Option<Arc<dyn StandIns>>) -> Result<Node, Cau
     for ((bound, mounted), assignment) in bound_shards.into_iter().zip(mounted_shards).zip(assignments) {
         launch.start_workers(&mut node, bound, mounted, assignment)?;
     }
-    node.facts.settle_the_budget(config)?;
+    node.source.set_budget(config)?;
     node.threads.push(AdminThread::spawn(Arc::clone(&node.admin), &node.control)?);
     let halt =
         peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
-    node.facts.set_dispute(Dispute { notes: Vec::new(), halt });
+    node.source.set_dispute(Dispute { notes: Vec::new(), halt });
     for (address, acceptor) in node.addresses.iter().zip(acceptors) {
-        let listener = RunningListener::new(address.clone(), acceptor, Arc::clone(&node.facts));
+        let listener = RunningListener::new(address.clone(), acceptor, Arc::clone(&node.source));
         node.threads.push(threads::spawn_acceptor(listener, &node.control)?);
     }
     if let Some(mut peers) = peers {
-        node.facts.set_dispute(peers.check_once_listening()?);
-        node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.facts), &node.control)?);
+        node.source.set_dispute(peers.check_once_listening()?);
+        node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.source), &node.control)?);
     }
     if let Some(monitor) = &node.monitor {
-        node.threads.push(monitor.open(Arc::clone(&node.facts), drives)?);
+        node.threads.push(monitor.open(Arc::clone(&node.source), drives)?);
     }
     Ok(node)
 }
@@ -167,17 +167,18 @@ impl Launch<'_> {
         };
         let shards: Vec<_> = (0..opened.len()).map(devices).collect();
         let allowed = cpu::allowed().map_err(Cause::Affinity)?;
-        let homes = cpus::place(&topology, &allowed, &shards, &mut self.notes)?;
+        let placements = cpus::place(&topology, &allowed, &shards, &mut self.notes)?;
         let has_pollers = config.uring.sqpoll && opened[0].drives.backend().has_a_ring();
-        let pollers = has_pollers.then(|| cpus::place_pollers(&topology, &allowed, &homes)).transpose()?;
+        let pollers =
+            has_pollers.then(|| cpus::place_pollers(&topology, &allowed, &placements)).transpose()?;
         let mut pollers = pollers.into_iter().flatten();
 
         // An index lies on the NUMA node that builds it.
-        let near = |home: &Home| {
-            let is_near = |&id: &usize| topology.cpu(id).numa_node == home.cpus[0].numa_node;
+        let near = |placement: &Placement| {
+            let is_near = |&id: &usize| topology.cpu(id).numa_node == placement.cpus[0].numa_node;
             allowed.iter().copied().filter(is_near).collect()
         };
-        let scans = mount::scan_all(&opened, homes.iter().map(near))?;
+        let scans = mount::scan_all(&opened, placements.iter().map(near))?;
         membership::check_slots(config, assignments, &scans)?;
         let recovered = opened.iter().zip(&scans).flat_map(|(opened, scan)| {
             reserve::opened_with(&opened.drives, scan.recovered.iter().map(|(id, found)| (*id, found)))
@@ -185,14 +186,15 @@ impl Launch<'_> {
         self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 
         let mut mounted_shards = Vec::new();
-        for (((opened, scan), home), assignment) in opened.into_iter().zip(scans).zip(homes).zip(assignments)
+        for (((opened, scan), placement), assignment) in
+            opened.into_iter().zip(scans).zip(placements).zip(assignments)
         {
             let drives = Arc::new(opened.drives);
             let (store, journals) = scan.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;
-            threads::check_arena(config, store.positions().div_ceil(home.cpus.len()))?;
+            threads::check_arena(config, store.positions().div_ceil(placement.cpus.len()))?;
             drives.retain(|id| store.drives().any(|(own, _)| own == id));
             mounted_shards.push(MountedShard {
-                home,
+                placement,
                 pollers: pollers.next().unwrap_or_default(),
                 drives,
                 store,
@@ -215,30 +217,30 @@ impl Launch<'_> {
         mounted: MountedShard,
         assignment: ShardAssignment,
     ) -> Result<(), Cause> {
-        let MountedShard { home, pollers, drives, store, mut journals } = mounted;
-        let facts = Arc::clone(&node.facts);
+        let MountedShard { placement, pollers, drives, store, mut journals } = mounted;
+        let source = Arc::clone(&node.source);
         let shared = Arc::new(ShardState::new(
             store,
             assignment.clone(),
             self.config.when_full,
             &bound.wakers,
-            Box::new(move || facts.status()),
+            Box::new(move || source.status()),
             Instant::now(),
         ));
         let frontend = Arc::new(bound.frontend);
         node.admin.lock().add_shard(Arc::clone(&shared), Arc::clone(&drives));
 
         let mut starting = Vec::new();
-        for (worker, (cpu, waker)) in shared.workers().zip(home.cpus.iter().zip(bound.wakers)) {
+        for (worker, (cpu, waker)) in shared.workers().zip(placement.cpus.iter().zip(bound.wakers)) {
             let plan = WorkerPlan {
                 name: format!("worker-{}", node.threads.len()),
                 cpu: cpu.id,
                 poller_cpu: pollers.get(worker.0).copied(),
-                numa_node: home.arena_node(cpu),
+                numa_node: placement.arena_node(cpu),
                 handshake: HandshakeConfig {
                     token: self.token.clone(),
                     worker,
-                    workers: home.cpus.len(),
+                    workers: placement.cpus.len(),
                     assignment: assignment.clone(),
                     quota: Arc::clone(shared.quota(worker)),
                     epoch: shared.epoch,
@@ -257,19 +259,19 @@ impl Launch<'_> {
         let mut status = ShardStatus::default();
         status.number = assignment.number;
         status.slots = assignment.slots().to_string();
-        status.numa_node = home.numa_node;
+        status.numa_node = placement.numa_node;
         status.listen = bound.addresses;
         for ready in starting {
             let (worker, notes) = ready.recv().map_err(|_| Cause::Panicked)??;
             status.workers.push(worker);
-            node.facts.add_notes(notes);
+            node.source.add_notes(notes);
         }
-        node.facts.add_shard(status, &shared);
+        node.source.add_shard(status, &shared);
         Ok(())
     }
 }
 
 /// Starts with no listeners, and with `local` in their place.
-pub fn start_local(config: &Config, local: Arc<dyn StandIns>) -> Result<Node, NodeError> {
+pub fn start_local(config: &Config, local: Arc<dyn IoOverrides>) -> Result<Node, NodeError> {
     Ok(launch(config, Some(local))?)
 }

@@ -16,18 +16,18 @@ const NETWORK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct RunningListener {
     pub address: Address,
     pub acceptor: Box<dyn Acceptor>,
-    facts: Arc<StatusSource>,
+    source: Arc<StatusSource>,
     next_network_check: Instant,
     network_fault: Option<String>,
     reported: Option<String>,
 }
 
 impl RunningListener {
-    pub fn new(address: Address, acceptor: Box<dyn Acceptor>, facts: Arc<StatusSource>) -> Self {
+    pub fn new(address: Address, acceptor: Box<dyn Acceptor>, source: Arc<StatusSource>) -> Self {
         Self {
             address,
             acceptor,
-            facts,
+            source,
             next_network_check: Instant::now(),
             network_fault: None,
             reported: None,
@@ -46,7 +46,7 @@ impl RunningListener {
                 Some(why) => tracing::error!("listener {} is down: {why}", self.address),
                 None => tracing::warn!("listening on {} again", self.address),
             }
-            self.facts.set_listener_fault(&self.address, fault.clone());
+            self.source.set_listener_fault(&self.address, fault.clone());
             self.reported = fault;
         }
     }

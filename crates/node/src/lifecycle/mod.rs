@@ -14,12 +14,12 @@ mod membership;
 mod monitor;
 mod mount;
 mod offline;
+mod overrides;
 mod peers;
 mod replace;
 mod report;
 mod reserve;
 mod scaffold;
-mod stand_ins;
 mod threads;
 
 use std::sync::Arc;
@@ -29,14 +29,14 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 pub use check::{Checked, Checker, check};
-pub use cpus::{Home, arena_places, carriers, homes};
+pub use cpus::{Placement, arena_places, carriers, placements};
 pub use error::NodeError;
 pub use format::{Formatted, format};
 pub use launch::start_local;
 pub use offline::replace_offline;
+pub use overrides::IoOverrides;
 pub use scaffold::Scaffold;
 pub use scaffold::TOKEN;
-pub use stand_ins::StandIns;
 
 use self::admin::AdminThread;
 use self::control::Control;
@@ -49,7 +49,7 @@ use nvmerail_proto::stats::NodeStatus;
 
 /// A running node. Dropping it stops it.
 pub struct Node {
-    facts: Arc<StatusSource>,
+    source: Arc<StatusSource>,
     addresses: Vec<Address>,
     control: Arc<Control>,
     admin: Arc<Mutex<AdminThread>>,
@@ -65,19 +65,19 @@ impl Node {
 
     /// The same report that clients get.
     pub fn status(&self) -> NodeStatus {
-        self.facts.status()
+        self.source.status()
     }
 
     /// One for each worker, in the order of the status.
     #[doc(hidden)]
     pub fn stage_times(&self) -> Vec<PhaseTimes> {
-        self.facts.stage_times()
+        self.source.stage_times()
     }
 
     /// A time at which, or after which, every worker has made progress.
     #[doc(hidden)]
     pub fn oldest_tick(&self) -> Option<Instant> {
-        self.facts.oldest_tick()
+        self.source.oldest_tick()
     }
 
     /// `false` once one of its threads has died, which stops the others.

@@ -11,8 +11,8 @@ use nvmerail_proto::text::count;
 use nvmerail_proto::wire::Replacement;
 
 /// It runs the node for that long, with no listeners.
-pub fn replace_offline(config: &Config, order: &Replacement) -> Result<usize, NodeError> {
-    let (shard, new) = listed_as(config, order)?;
+pub fn replace_offline(config: &Config, request: &Replacement) -> Result<usize, NodeError> {
+    let (shard, new) = listed_as(config, request)?;
     if let Ok(scan) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].scan())
         && let Some((_, found)) =
             scan.recovered.iter().find(|(id, _)| config.shards[shard].drives[id.0] == *new)
@@ -30,6 +30,6 @@ pub fn replace_offline(config: &Config, order: &Replacement) -> Result<usize, No
         return Err(nothing_to_join(config.shard_numbers()?[shard]).into());
     }
     let node = super::launch::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
-    let position = node.admin.lock().replace(config, order)?;
+    let position = node.admin.lock().replace(config, request)?;
     node.stop().map(|()| position)
 }

@@ -159,12 +159,12 @@ impl Peers {
         let with_keys = self.dissenters().find(|(_, dissent)| dissent.holds_keys).map(|(said, _)| said);
         let halt =
             with_keys.or(outvoted).map(|said| format!("node {} serves no keys while {said}", self.name));
-        let strangers = with(Finding::Denies).map(|Peer { name, .. }| {
+        let denying = with(Finding::Denies).map(|Peer { name, .. }| {
             format!(
                 "node {name} does not have this node's token, so no client can use both; give all the same"
             )
         });
-        Dispute { notes: self.dissenters().map(|(said, _)| said).chain(strangers).collect(), halt }
+        Dispute { notes: self.dissenters().map(|(said, _)| said).chain(denying).collect(), halt }
     }
 }
 

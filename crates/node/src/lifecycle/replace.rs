@@ -51,9 +51,9 @@ pub(super) fn reread_config(running: &Config) -> Result<Config, Cause> {
 /// The config's drive that the user means, and the place of its shard.
 pub(super) fn listed_as<'a>(
     config: &'a Config,
-    order: &Replacement,
+    request: &Replacement,
 ) -> Result<(usize, &'a DriveName), Cause> {
-    let named: DriveName = order.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
+    let named: DriveName = request.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
     let shards = config.shards.iter().enumerate();
     let drives = shards.flat_map(|(index, shard)| shard.drives.iter().map(move |drive| (index, drive)));
     let ends_with_it = |(_, drive): &(_, &DriveName)| matches!((drive, &named), (DriveName::Path(whole), DriveName::Path(end)) if whole.ends_with(end));
@@ -86,7 +86,7 @@ impl DriveReplacer {
         &mut self,
         config: &Config,
         (place, name): (usize, &DriveName),
-        order: &Replacement,
+        request: &Replacement,
     ) -> Result<usize, Cause> {
         let shard = &config.shards[place];
         let serves = |(_, drive): (_, &Drive)| !drive.has_failed() && drive.name == name.to_string();
@@ -95,7 +95,7 @@ impl DriveReplacer {
                 "drive {name} is serving, so there is nothing to replace; name the new drive"
             )));
         }
-        let position = self.choose_position(&name.to_string(), order.position)?;
+        let position = self.choose_position(&name.to_string(), request.position)?;
         if shard.drives.len() > self.shared.shard.positions() {
             return Err(Cause::Replace(
                 "`drives` lists one too many; take the failed drive out of it".to_owned(),
@@ -109,8 +109,8 @@ impl DriveReplacer {
         let (mut disk, name) = (self.drives.disk_of(&opened)?, name.to_string());
         let on_drive = |error: StoreError| Cause::Store { drive: name.clone(), error };
         let layout = Layout::plan(disk.pages(), shard.max_keys).map_err(on_drive)?;
-        self.refuse_member(&mut disk, &name, position, order.destroy)?;
-        if !order.destroy
+        self.refuse_member(&mut disk, &name, position, request.destroy)?;
+        if !request.destroy
             && let Some(what) = contents(&mut disk, &name).map_err(on_drive)?
         {
             return Err(Cause::Replace(format!(

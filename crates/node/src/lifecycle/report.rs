@@ -19,7 +19,7 @@ use nvmerail_proto::stats::{
 
 pub(super) struct StatusSource {
     started: Instant,
-    /// The shards are weak, since each of them holds these facts.
+    /// The shards are weak, since each of them holds this source.
     settled: Mutex<(NodeStatus, Vec<Weak<ShardState>>)>,
     dispute: Mutex<Dispute>,
     budget: OnceLock<Budget>,
@@ -74,7 +74,7 @@ impl StatusSource {
     }
 
     /// All shards must have been added.
-    pub fn settle_the_budget(&self, config: &Config) -> Result<(), Cause> {
+    pub fn set_budget(&self, config: &Config) -> Result<(), Cause> {
         let arenas = self.status().workers().map(|worker| worker.arena_bytes).sum();
         Budget::settle(config, &self.shards(), arenas).map(|budget| _ = self.budget.set(budget))
     }

@@ -1,4 +1,4 @@
-//! Reserving the room of drive files. The metadata of all of them comes first, since a DELETE needs only that.
+//! Reserving the space of drive files. The metadata of all of them comes first, since a DELETE needs only that.
 
 use std::io;
 use std::ops::Range;
@@ -19,7 +19,7 @@ pub(super) fn opened_with<T>(
     known.into_iter().filter_map(open).collect()
 }
 
-/// Refuses a drive whose metadata finds no room, and warns of one whose values may find none.
+/// Refuses a drive whose metadata finds no space, and warns of one whose values may find none.
 pub(super) fn before_format(drives: &[(OpenDrive, Layout)]) -> Result<(), Cause> {
     for (drive, file, layout) in files(drives) {
         let needed = layout.total_pages.bytes() - layout.data_bytes();
@@ -37,13 +37,13 @@ pub(super) fn before_format(drives: &[(OpenDrive, Layout)]) -> Result<(), Cause>
     Ok(())
 }
 
-/// Returns a note for each drive that could not get all of its room. It serves all the same.
+/// Returns a note for each drive that could not get all of its space. It serves all the same.
 pub(super) fn before_serving(recovered: &[(OpenDrive, &Recovered)]) -> Vec<String> {
     let with_layout = |(drive, found): &(OpenDrive, &Recovered)| (drive.clone(), found.superblock.layout);
     let drives = &Vec::from_iter(recovered.iter().map(with_layout));
     let mut short = reserve_metadata(drives);
     if !short.is_empty() {
-        // Deleted values still take room, which the metadata of any file on that file system can use.
+        // Deleted values still take space, which the metadata of any file on that file system can use.
         for (drive, found) in recovered {
             if let Some(Err(cause)) = drive.file().map(|file| file.release(found.free_ranges())) {
                 let (drive, cause) = (drive.name().to_string(), explain(&cause, &[]));
@@ -67,7 +67,7 @@ fn reserve_metadata(drives: &[(OpenDrive, Layout)]) -> Vec<&DriveName> {
             metadata_steps(layout).into_iter().enumerate().map(move |step| (step, drive))
         })
         .collect();
-    // The drives take turns, so that each gets a part of what little room there may be.
+    // The drives take turns, so that each gets a part of what little space there may be.
     steps.sort_by_key(|((turn, _), _)| *turn);
     let mut short = Vec::new();
     for ((_, pages), drive) in steps {

@@ -77,7 +77,7 @@ impl Scaffold {
         Self { listen: addresses.into_iter().collect(), ..self }
     }
 
-    /// The keys to make room for on each drive.
+    /// The keys to reserve index space for on each drive.
     pub fn max_keys(self, max_keys: u64) -> Self {
         Self { max_keys: Some(max_keys), ..self }
     }

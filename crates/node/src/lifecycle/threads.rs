@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::StandIns;
+use super::IoOverrides;
 use super::control::{Control, spawn};
 use super::error::Cause;
 use super::listener::RunningListener;
@@ -39,7 +39,7 @@ pub(super) struct WorkerPlan {
     pub shared: Arc<ShardState>,
     pub drives: Arc<Drives>,
     pub frontend: Arc<Frontend>,
-    pub local: Option<(Arc<dyn StandIns>, Arc<Waker>)>,
+    pub local: Option<(Arc<dyn IoOverrides>, Arc<Waker>)>,
     pub journals: Vec<(DriveId, Journal)>,
 }
 
@@ -101,12 +101,12 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
     // The NICs go first: they cannot do without locked memory, and io_uring can.
     let transports = match &local {
-        Some((stand_ins, waker)) => stand_ins.transports(&handshake.assignment, Arc::clone(waker)),
+        Some((overrides, waker)) => overrides.transports(&handshake.assignment, Arc::clone(waker)),
         None => frontend.transports(&handshake, &arena)?,
     };
     let device =
-        local.iter().fold(drives.device_polled_from(poller_cpu, &arena, notes)?, |real, (stand_ins, _)| {
-            stand_ins.device(real)
+        local.iter().fold(drives.device_polled_from(poller_cpu, &arena, notes)?, |real, (overrides, _)| {
+            overrides.device(real)
         });
     let region = arena.region();
     let mut status = WorkerStatus::default();
@@ -134,7 +134,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
 
 pub(super) fn spawn_peer_watch(
     mut peers: Peers,
-    facts: Arc<StatusSource>,
+    source: Arc<StatusSource>,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let waker = control.new_waker()?;
@@ -144,8 +144,8 @@ pub(super) fn spawn_peer_watch(
             if control.is_stopping() {
                 return;
             }
-            match peers.review(&facts.status()) {
-                Ok(dispute) => dispute.log_news(&facts.set_dispute(dispute.clone())),
+            match peers.review(&source.status()) {
+                Ok(dispute) => dispute.log_news(&source.set_dispute(dispute.clone())),
                 Err(error) => tracing::warn!("the peers' maps were not compared: {error}"),
             }
         }

@@ -16,7 +16,7 @@ use nvmerail_store::{Need, NoSpace};
 const VALUES: u8 = 16;
 const STEP: Duration = Duration::from_millis(1);
 
-/// One drive that has room for exactly the values, and holds them.
+/// One drive that has space for exactly the values, and holds them.
 fn full_machine(hardware: &Hardware, rate: u64) -> (Machine<'_>, Client) {
     let mut random = fastrand::Rng::with_seed(1);
     let scenario = Scenario {

@@ -11,7 +11,7 @@ use nvmerail_proto::limits::narrow;
 use nvmerail_proto::stats::{Counter, Counters};
 use nvmerail_sys::host::wake::Watch;
 
-/// How long a worker polls after it last served a client, and how long if it has requests in hand.
+/// How long a worker polls after it last served a client, and how long if it has requests in flight.
 const SPIN: Duration = Duration::from_micros(200);
 const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
 /// How often a drive that must be polled is, while it has only background work.

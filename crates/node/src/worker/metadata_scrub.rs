@@ -144,7 +144,7 @@ impl MetadataScrubber {
         self.state = RepairState::Reading(run, copy);
     }
 
-    /// A failed write has failed the drive instead, unless it only found no room. The next pass repeats that one.
+    /// A failed write has failed the drive instead, unless it only found no space. The next pass repeats that one.
     pub fn on_io(&mut self, buf: Option<Buf>, result: Result<(), IoError>, cx: &mut Context) {
         self.buf = buf;
         match self.state {

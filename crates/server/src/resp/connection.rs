@@ -94,7 +94,7 @@ impl Connection {
 
     /// Updates its memory charge and its epoll interest, after anything that may have changed them.
     pub fn review(&mut self, poller: &Poller) -> Needs {
-        self.session.output.is_short_of_memory = self.bulk.quota().room(Use::Bulk) < CHUNK;
+        self.session.output.is_short_of_memory = self.bulk.quota().available(Use::Bulk) < CHUNK;
         if !self.charge_buffers() {
             self.session.shed_memory();
             if !self.charge_buffers() {

@@ -126,11 +126,11 @@ impl Buf {
         self.spilled.is_some()
     }
 
-    /// Moves the bytes to the heap and frees their range. Returns `false` if the quota has no room.
+    /// Moves the bytes to the heap and frees their range. Returns `false` if the quota has no space.
     pub fn spill(&mut self, quota: &Arc<Quota>) -> bool {
         if !self.is_spilled() {
             // It is tried again and again, which should not count as a refusal each time.
-            let charge = (quota.room(Use::Bulk) >= self.len).then(|| quota.charge(Use::Bulk, self.len));
+            let charge = (quota.available(Use::Bulk) >= self.len).then(|| quota.charge(Use::Bulk, self.len));
             let Some(charge) = charge.flatten() else { return false };
             self.spilled = Some(Box::new(Spilled { bytes: copy_to_heap(self), _charge: charge }));
             self.arena.0.slabs.borrow_mut().give_back(self.offset);
@@ -139,7 +139,7 @@ impl Buf {
         true
     }
 
-    /// Moves the bytes back, if they were spilled. Returns `false` if the arena has no room.
+    /// Moves the bytes back, if they were spilled. Returns `false` if the arena has no space.
     #[inline]
     pub fn restore(&mut self) -> bool {
         if self.is_spilled() {

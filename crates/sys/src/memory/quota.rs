@@ -53,7 +53,7 @@ impl Quota {
     }
 
     /// The bytes that can still be charged for this use.
-    pub fn room(&self, purpose: Use) -> usize {
+    pub fn available(&self, purpose: Use) -> usize {
         let left = self.limit().saturating_sub(self.used());
         narrow(match purpose {
             Use::Basic => left,
@@ -65,13 +65,13 @@ impl Quota {
 
     /// Whether so much is taken that what stalled or idle clients hold should be won back.
     pub fn is_short(&self) -> bool {
-        (self.room(Use::Bulk) as u64) < self.limit() / 4
+        (self.available(Use::Bulk) as u64) < self.limit() / 4
     }
 
     /// Whether new clients may soon be refused, although bulk uses hold memory.
     #[inline]
     pub fn is_nearly_used_up(&self) -> bool {
-        self.used_in_bulk.get() > 0 && (self.room(Use::Basic) as u64) < self.limit() / RESERVE_PART
+        self.used_in_bulk.get() > 0 && (self.available(Use::Basic) as u64) < self.limit() / RESERVE_PART
     }
 
     pub fn charge(self: &Arc<Self>, purpose: Use, bytes: usize) -> Option<Charge> {
@@ -101,7 +101,7 @@ impl Charge {
     #[inline]
     pub fn try_resize(&mut self, bytes: usize) -> bool {
         let growth = bytes.saturating_sub(self.bytes as usize);
-        let fits = growth == 0 || growth <= self.quota.room(self.purpose);
+        let fits = growth == 0 || growth <= self.quota.available(self.purpose);
         if fits {
             self.resize(bytes)
         } else {

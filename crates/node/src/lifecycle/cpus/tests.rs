@@ -21,41 +21,42 @@ impl Machine {
     }
 
     /// Also returns the notes.
-    fn place(&self, allowed: &[usize], shards: &[Wish]) -> (Vec<Placed>, Vec<String>) {
-        let shards: Vec<_> = shards.iter().enumerate().map(|(number, wish)| wish.devices(number)).collect();
+    fn place(&self, allowed: &[usize], shards: &[TestShard]) -> (Vec<Placed>, Vec<String>) {
+        let shards: Vec<_> = shards.iter().enumerate().map(|(number, shard)| shard.devices(number)).collect();
         let mut notes = Vec::new();
-        let homes = place(&self.1, allowed, &shards, &mut notes).unwrap();
-        let ids = |home: &Home| (home.numa_node, home.cpus.iter().map(|cpu| cpu.id).collect());
-        (homes.iter().map(ids).collect(), notes)
+        let placements = place(&self.1, allowed, &shards, &mut notes).unwrap();
+        let ids =
+            |placement: &Placement| (placement.numa_node, placement.cpus.iter().map(|cpu| cpu.id).collect());
+        (placements.iter().map(ids).collect(), notes)
     }
 }
 
-struct Wish {
+struct TestShard {
     config: ShardConfig,
     nic: Option<usize>,
     drives: Vec<usize>,
 }
 
-fn shard(workers: usize, nic: Option<usize>, drives: &[usize]) -> Wish {
-    Wish {
+fn shard(workers: usize, nic: Option<usize>, drives: &[usize]) -> TestShard {
+    TestShard {
         config: ShardConfig { workers: Some(workers), ..ShardConfig::default() },
         nic,
         drives: drives.to_vec(),
     }
 }
 
-fn on_socket(socket: usize, workers: usize) -> Wish {
+fn on_socket(socket: usize, workers: usize) -> TestShard {
     shard(workers, Some(socket), &[socket])
 }
 
-fn pinned(socket: usize, cpus: &[usize]) -> Wish {
-    Wish {
+fn pinned(socket: usize, cpus: &[usize]) -> TestShard {
+    TestShard {
         config: ShardConfig { cpus: Some(cpus.to_vec()), ..ShardConfig::default() },
         ..on_socket(socket, 0)
     }
 }
 
-impl Wish {
+impl TestShard {
     fn devices(&self, number: usize) -> ShardDevices<'_> {
         let nic = |socket| (format!("NIC eth{socket}"), Attachment::Interface(format!("eth{socket}")));
         let drive = |&socket: &usize| {
@@ -88,8 +89,8 @@ fn workers_go_to_their_devices_off_cpu_0_and_off_each_other_s_hyperthreads() {
         (ALTERNATING, [1, 3, 5, 7], [2, 4, 6, 8]),
         (THREADS_ADJACENT, [8, 10, 12, 14], [2, 4, 6, 1]),
     ] {
-        let (homes, notes) = Machine::new(numbering).place(&all(), &[on_socket(1, 4), on_socket(0, 4)]);
-        assert_eq!(homes, [(Some(1), first.to_vec()), (Some(0), second.to_vec())]);
+        let (placements, notes) = Machine::new(numbering).place(&all(), &[on_socket(1, 4), on_socket(0, 4)]);
+        assert_eq!(placements, [(Some(1), first.to_vec()), (Some(0), second.to_vec())]);
         assert_notes(&notes, &[]);
     }
 }
@@ -97,19 +98,19 @@ fn workers_go_to_their_devices_off_cpu_0_and_off_each_other_s_hyperthreads() {
 #[test]
 fn a_shard_that_outgrows_its_socket_takes_hyperthreads_then_cpu_0_then_what_others_leave() {
     let machine = Machine::new(BY_SOCKET);
-    let (homes, notes) = machine.place(&all(), &[on_socket(0, 8)]);
-    assert_eq!(homes[0].1, [1, 2, 3, 8, 9, 10, 11, 0]);
+    let (placements, notes) = machine.place(&all(), &[on_socket(0, 8)]);
+    assert_eq!(placements[0].1, [1, 2, 3, 8, 9, 10, 11, 0]);
     assert_notes(&notes, &["share the hyperthreads"]);
 
-    let (homes, notes) = machine.place(&all(), &[on_socket(0, 10), on_socket(1, 7)]);
-    assert_eq!((&homes[0].1[8..], &homes[1].1[..]), (&[15, 1][..], &[4, 5, 6, 7, 12, 13, 14][..]));
+    let (placements, notes) = machine.place(&all(), &[on_socket(0, 10), on_socket(1, 7)]);
+    assert_eq!((&placements[0].1[8..], &placements[1].1[..]), (&[15, 1][..], &[4, 5, 6, 7, 12, 13, 14][..]));
     assert_notes(&notes, &["shard 0 is split across NUMA nodes: it belongs on node 0", "share a CPU ([1])"]);
 }
 
 #[test]
 fn named_cpus_are_kept_for_their_shard_and_draw_a_warning_on_the_wrong_socket() {
-    let (homes, notes) = Machine::new(BY_SOCKET).place(&all(), &[on_socket(1, 2), pinned(0, &[2, 12])]);
-    assert_eq!(homes, [(Some(1), vec![5, 6]), (Some(0), vec![2, 12])]);
+    let (placements, notes) = Machine::new(BY_SOCKET).place(&all(), &[on_socket(1, 2), pinned(0, &[2, 12])]);
+    assert_eq!(placements, [(Some(1), vec![5, 6]), (Some(0), vec![2, 12])]);
     assert_notes(
         &notes,
         &["shard 1 is split across NUMA nodes: it belongs on node 0, but has workers on CPUs [12]"],
@@ -119,24 +120,24 @@ fn named_cpus_are_kept_for_their_shard_and_draw_a_warning_on_the_wrong_socket() 
 #[test]
 fn a_shard_with_devices_on_both_sockets_follows_its_nic_or_most_of_its_drives() {
     let shards = [shard(1, Some(1), &[0, 0]), shard(1, None, &[0, 1, 1])];
-    let (homes, notes) = Machine::new(BY_SOCKET).place(&all(), &shards);
-    assert_eq!(homes, [(Some(1), vec![4]), (Some(1), vec![5])]);
+    let (placements, notes) = Machine::new(BY_SOCKET).place(&all(), &shards);
+    assert_eq!(placements, [(Some(1), vec![4]), (Some(1), vec![5])]);
     assert_notes(&notes, &["(drive d0, drive d0 on node 0; NIC eth1 on node 1)", "shard 1 is split"]);
 }
 
 #[test]
 fn shards_whose_devices_have_no_place_each_take_the_emptiest_socket() {
     let machine = Machine::new(ALTERNATING);
-    let (homes, notes) = machine.place(&all(), &[shard(2, None, &[]), shard(2, None, &[])]);
-    assert_eq!((homes, notes), (vec![(None, vec![2, 4]), (None, vec![1, 3])], vec![]));
+    let (placements, notes) = machine.place(&all(), &[shard(2, None, &[]), shard(2, None, &[])]);
+    assert_eq!((placements, notes), (vec![(None, vec![2, 4]), (None, vec![1, 3])], vec![]));
     assert_eq!(machine.place(&all(), &[shard(2, None, &[]), on_socket(0, 2)]).0[0], (None, vec![1, 3]));
 }
 
 #[test]
 fn only_cpus_in_the_affinity_mask_are_used() {
     let machine = Machine::new(BY_SOCKET);
-    let (homes, notes) = machine.place(&[0, 1, 2], &[on_socket(1, 2)]);
-    assert_eq!(homes, [(Some(1), vec![1, 2])]);
+    let (placements, notes) = machine.place(&[0, 1, 2], &[on_socket(1, 2)]);
+    assert_eq!(placements, [(Some(1), vec![1, 2])]);
     assert_notes(&notes, &["belongs on node 1, but has workers on CPUs [1, 2]"]);
     let refused = place(&machine.1, &[0, 2], &[pinned(0, &[1]).devices(0)], &mut Vec::new());
     let said = refused.unwrap_err().to_string();
@@ -145,9 +146,9 @@ fn only_cpus_in_the_affinity_mask_are_used() {
 
 #[test]
 fn without_sysfs_cpu_0_is_still_the_last_resort() {
-    let (homes, notes) =
+    let (placements, notes) =
         Machine(Board::new(), Topology::under("/dev/null")).place(&[0, 2, 5], &[on_socket(0, 4)]);
-    assert_eq!(homes, [(None, vec![2, 5, 0, 2])]);
+    assert_eq!(placements, [(None, vec![2, 5, 0, 2])]);
     assert_notes(&notes, &["share a CPU"]);
 }
 

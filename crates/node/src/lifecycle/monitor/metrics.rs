@@ -14,10 +14,10 @@ pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&StatusSource, 
     let (mut sheet, none) = (Sheet::default(), Labels::default());
     sheet.count("healthy", "Whether every worker makes progress.", &none, is_healthy);
     sheet.count("ready", "Whether the node serves keys.", &none, is_ready);
-    let Some((facts, smart)) = serving else { return sheet.into_text() };
-    let status = facts.status();
+    let Some((source, smart)) = serving else { return sheet.into_text() };
+    let status = source.status();
     node(&mut sheet, &status);
-    for (shard, latencies) in status.shards.iter().zip(facts.latencies()) {
+    for (shard, latencies) in status.shards.iter().zip(source.latencies()) {
         let labels = none.and("shard", shard.number);
         for address in &shard.listen {
             let (labels, is_up) = (labels.and("address", address), shard.listener_error(address).is_none());

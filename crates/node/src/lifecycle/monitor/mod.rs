@@ -52,7 +52,7 @@ enum Unavailable {
 struct Endpoints {
     node: Arc<Control>,
     /// Set once the node has recovered.
-    facts: OnceLock<Arc<StatusSource>>,
+    source: OnceLock<Arc<StatusSource>>,
     smart: SmartLogs,
 }
 
@@ -62,7 +62,7 @@ impl Monitor {
         let bound = listener.local;
         let endpoints = Arc::new(Endpoints {
             node: Arc::clone(node),
-            facts: OnceLock::new(),
+            source: OnceLock::new(),
             smart: SmartLogs::default(),
         });
         let (control, served) = (Arc::<Control>::default(), Arc::clone(&endpoints));
@@ -75,8 +75,12 @@ impl Monitor {
     }
 
     /// Takes the drives of each shard. Returns the thread that reads their SMART logs.
-    pub fn open(&self, facts: Arc<StatusSource>, shards: Vec<Weak<Drives>>) -> Result<JoinHandle<()>, Cause> {
-        self.endpoints.facts.get_or_init(|| facts);
+    pub fn open(
+        &self,
+        source: Arc<StatusSource>,
+        shards: Vec<Weak<Drives>>,
+    ) -> Result<JoinHandle<()>, Cause> {
+        self.endpoints.source.get_or_init(|| source);
         let (endpoints, waker) = (Arc::clone(&self.endpoints), self.endpoints.node.new_waker()?);
         spawn("smart".to_owned(), &self.endpoints.node, move |control| {
             control.repeat(&waker, smart::INTERVAL, || endpoints.smart.refresh(&shards));
@@ -105,11 +109,11 @@ impl Endpoints {
         match path {
             "/metrics" => {
                 let (is_healthy, is_ready) = (self.health().is_ok(), self.readiness().is_ok());
-                let facts = self.facts.get().filter(|_| !self.node.is_stopping());
+                let source = self.source.get().filter(|_| !self.node.is_stopping());
                 Response::metrics(metrics::render(
                     is_healthy,
                     is_ready,
-                    facts.map(|facts| (&**facts, &self.smart)),
+                    source.map(|source| (&**source, &self.smart)),
                 ))
             }
             "/health" | "/healthz" => verdict(self.health()),
@@ -121,7 +125,7 @@ impl Endpoints {
     /// Only what a restart would cure counts against it.
     fn health(&self) -> Result<String, Unavailable> {
         let silence =
-            self.facts.get().filter(|_| !self.node.is_stopping()).and_then(|facts| facts.oldest_tick());
+            self.source.get().filter(|_| !self.node.is_stopping()).and_then(|source| source.oldest_tick());
         match silence.map(|tick| tick.elapsed()).filter(|silence| *silence > SILENCE_LIMIT) {
             Some(silence) => Err(Unavailable::Stuck(silence.as_secs())),
             None => Ok("ok".to_owned()),
@@ -132,7 +136,7 @@ impl Endpoints {
         if self.node.is_stopping() {
             return Err(Unavailable::Stopping);
         }
-        let status = self.facts.get().ok_or(Unavailable::Recovering)?.status();
+        let status = self.source.get().ok_or(Unavailable::Recovering)?.status();
         self.health()?;
         let describe = |down: &ListenerDown| format!("listener {} is down: {}", down.address, down.error);
         let down = status.listeners_down().map(describe).collect::<Vec<_>>().join(". ");

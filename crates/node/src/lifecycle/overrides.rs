@@ -8,7 +8,7 @@ use nvmerail_server::Transport;
 use nvmerail_sys::host::wake::Waker;
 
 /// What a benchmark puts in the place of the network, and perhaps of the drives. Each worker asks once.
-pub trait StandIns: Send + Sync {
+pub trait IoOverrides: Send + Sync {
     fn transports(&self, assignment: &ShardAssignment, waker: Arc<Waker>) -> Vec<Box<dyn Transport>>;
 
     fn device(&self, real: Box<dyn Device>) -> Box<dyn Device> {
@@ -16,7 +16,7 @@ pub trait StandIns: Send + Sync {
     }
 }
 
-impl<F: Fn(&ShardAssignment, Arc<Waker>) -> Vec<Box<dyn Transport>> + Send + Sync> StandIns for F {
+impl<F: Fn(&ShardAssignment, Arc<Waker>) -> Vec<Box<dyn Transport>> + Send + Sync> IoOverrides for F {
     fn transports(&self, assignment: &ShardAssignment, waker: Arc<Waker>) -> Vec<Box<dyn Transport>> {
         self(assignment, waker)
     }
