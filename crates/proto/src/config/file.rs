@@ -30,16 +30,10 @@ pub fn from_toml<T: DeserializeOwned>(text: &str, path: &Path, top_level: &[&str
     })
 }
 
-/// UTF-8, or the UTF-16 with a byte order mark that Windows tools write.
+/// UTF-8, or UTF-16 with a byte order mark, as Windows tools write it. The mark is dropped.
 pub fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (units, odd) = bytes.as_chunks::<2>();
-    odd.is_empty().then_some(())?;
-    char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    (!is_malformed).then(|| text.into_owned())
 }
 
 /// An error goes to the log, where no secret may be.

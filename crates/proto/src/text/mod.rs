@@ -10,6 +10,8 @@ mod time;
 
 use std::fmt::{self, Display, Write};
 
+pub use hex::encode as hex;
+
 pub use self::counts::{count_in, parse_celsius, parse_count, parse_percent, parse_rate};
 pub use self::data::{parse_bandwidth, parse_block_size, parse_capacity, parse_size};
 pub use self::quantity::Quantity;
@@ -99,16 +101,9 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     candidates.into_iter().min_by_key(|candidate| strsim::damerau_levenshtein(&word, candidate))
 }
 
-/// A word as a shell must be given it.
+/// Quotes a word for a POSIX shell, if it needs that.
 pub fn shell_word(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "/.:_+-".contains(c)) {
-        return word.to_owned();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    shlex::Quoter::new().allow_nul(true).quote(word).expect("only a NUL is refused").into_owned()
 }
 
 /// `1 drive`, `2 drives`.

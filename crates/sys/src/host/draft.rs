@@ -25,7 +25,7 @@ pub struct Draft {
 }
 
 fn draft_name() -> String {
-    format!("{DRAFT_MARK}{}", hex(&random::<8>()))
+    format!("{DRAFT_MARK}{}", hex(random::<8>()))
 }
 
 pub(super) fn folder_of(path: &Path) -> &Path {

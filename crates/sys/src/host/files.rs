@@ -30,5 +30,5 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 
 /// A fresh secret that only its owner can read.
 pub fn create_secret(path: &Path) -> io::Result<()> {
-    create_with(path, 0o600, |file| writeln!(file, "{}", hex(&random::<32>())))
+    create_with(path, 0o600, |file| writeln!(file, "{}", hex(random::<32>())))
 }

@@ -65,7 +65,7 @@ impl Baseline {
             let mut bytes = Vec::new();
             BufReader::new(File::open(path)?).take(LARGEST_REPORT).read_to_end(&mut bytes)?;
             let text = decode(bytes).ok_or_else(|| std::io::Error::other("it is not text"))?;
-            Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+            Ok(serde_json::from_str(&text)?)
         };
         let refusal = |cause| {
             ToolError::Usage(format!(
