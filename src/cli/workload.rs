@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nvmerail_client::check_value_size;
 use nvmerail_proto::limits::narrow;
-use nvmerail_proto::text::{Quantity, count_in, parse_rate, parse_size};
+use nvmerail_proto::text::{ParseError, Quantity, count_in, parse_rate, parse_size};
 use nvmerail_tools::bench::{Mix, Plan};
 
 const DEPTHS: [usize; 4] = [1, 4, 16, 32];
@@ -32,22 +32,22 @@ pub struct Workload {
 }
 
 /// `1,024` has been split into two items by now, and only the zero shows it.
-fn list_item(text: &str) -> Result<&str, String> {
+fn list_item(text: &str) -> Result<&str, ParseError> {
     match text.as_bytes() {
-        [b'0', b'0'..=b'9', b'0'..=b'9', ..] => {
-            Err("a comma separates the items of this list; write each number without one".to_owned())
-        }
+        [b'0', b'0'..=b'9', b'0'..=b'9', ..] => Err(ParseError::Unsuitable(
+            "a comma separates the items of this list; write each number without one".to_owned(),
+        )),
         _ => Ok(text),
     }
 }
 
-fn parse_depth(text: &str) -> Result<usize, String> {
+fn parse_depth(text: &str) -> Result<usize, ParseError> {
     count_in(1..=65_536)(list_item(text)?)
 }
 
-fn parse_value_size(text: &str) -> Result<usize, String> {
+fn parse_value_size(text: &str) -> Result<usize, ParseError> {
     let size = parse_size(list_item(text)?)?;
-    check_value_size(size).map_err(|error| error.to_string())?;
+    check_value_size(size).map_err(|error| ParseError::Unsuitable(error.to_string()))?;
     Ok(narrow(size))
 }
 

@@ -16,6 +16,7 @@ mod system;
 
 use nvmerail_client as client;
 use nvmerail_node::NodeError;
+use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::os_error::writing;
 
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +39,21 @@ pub enum ToolError {
     Interrupted,
 }
 
+impl From<ConfigError> for ToolError {
+    fn from(error: ConfigError) -> Self {
+        Self::Node(error.into())
+    }
+}
+
 impl ToolError {
+    pub fn failed(problem: impl ToString) -> Self {
+        Self::Wrong(problem.to_string())
+    }
+
+    pub fn usage(problem: impl ToString) -> Self {
+        Self::Usage(problem.to_string())
+    }
+
     /// The outcome of some work and of cleaning up after it. Neither failure hides the other.
     fn both(work: Result<(), Self>, clean_up: Result<(), Self>) -> Result<(), Self> {
         match (work, clean_up) {
@@ -47,5 +62,17 @@ impl ToolError {
             }
             (work, clean_up) => work.and(clean_up),
         }
+    }
+}
+
+/// Why a figure is missing. Reports show this in its place, and the run goes on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[error("{0}")]
+#[serde(transparent)]
+pub struct NotMeasured(String);
+
+impl NotMeasured {
+    fn because(reason: impl ToString) -> Self {
+        Self(reason.to_string())
     }
 }

@@ -86,24 +86,48 @@ struct Received {
     slots: SlotSet,
 }
 
+/// Each message continues "the cluster map".
+#[derive(Debug, thiserror::Error)]
+enum InvalidMap {
+    #[error("names a node {0:?}; use 1 to {MAX_NAME} letters, digits, dots, dashes and underscores")]
+    NodeName(String),
+    #[error("gives shard {number} {count} addresses; list 1 to {MAX_ADDRESSES}")]
+    AddressCount { number: usize, count: usize },
+    #[error(
+        "gives shard {number} only redis:// addresses; add a tcp:// or rdma:// one, over which nodes compare their maps"
+    )]
+    OnlyRedis { number: usize },
+    #[error("has {0}; give the host and port that clients connect to")]
+    Unreachable(Address),
+    #[error("has {0} twice; give each shard addresses of its own")]
+    DuplicateAddress(Address),
+    #[error("has {0} shards; list 1 to {MAX_SHARDS}, each as a [[shard]]")]
+    ShardCount(usize),
+    #[error("gives slots {taken} to shard {number} and to an earlier one; give each slot once")]
+    Overlap { taken: SlotSet, number: usize },
+    #[error("gives slots {0} to no shard; add them to the `slots` of one")]
+    Unassigned(SlotSet),
+    #[error("is too large; keep it to {MAX_SLOT_RANGES} ranges of slots and 1 MiB")]
+    TooLarge,
+}
+
 impl ClusterMap {
     /// Reads and checks a map file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let unusable = |problem| ConfigError::Map { path: Some(path.to_owned()), problem };
         let text = read_text(path).map_err(|cause| {
-            unusable(format!(
-                "cannot be read {}",
-                reading(&cause, "check `cluster.map`, or write it with `nvmerail map`")
-            ))
+            let why = reading(&cause, "check `cluster.map`, or write it with `nvmerail map`");
+            unusable(format!("cannot be read {why}"))
         })?;
-        Self::named(from_toml::<File>(&text, path, &[])?.shard).map_err(unusable)
+        Self::named(from_toml::<File>(&text, path, &[])?.shard)
+            .map_err(|problem| unusable(problem.to_string()))
     }
 
     /// Splits the slots evenly among shards, each given as its node's name and its addresses.
     pub fn balanced(shards: impl IntoIterator<Item = (String, Vec<Address>)>) -> Result<Self, ConfigError> {
         Self::named(share_out(shards.into_iter().collect()))
-            .map_err(|problem| ConfigError::Map { path: None, problem })
+            .map_err(|problem| ConfigError::Map { path: None, problem: problem.to_string() })
     }
 
     /// The map of a node that has no map file, given the addresses of each of its shards.
@@ -113,61 +137,52 @@ impl ClusterMap {
         Self::new(share_out(unnamed.collect())).expect("a config has 1 to 64 shards")
     }
 
-    fn named(shards: Vec<MapShard>) -> Result<Self, String> {
+    fn named(shards: Vec<MapShard>) -> Result<Self, InvalidMap> {
         let mut seen = HashSet::new();
         for (number, MapShard { node, addresses, .. }) in shards.iter().enumerate() {
             let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
             if !(1..=MAX_NAME).contains(&node.len()) || !node.chars().all(is_plain) {
-                return Err(format!(
-                    "names a node {node:?}; use 1 to {MAX_NAME} letters, digits, dots, dashes and underscores"
-                ));
+                return Err(InvalidMap::NodeName(node.clone()));
             }
             if !(1..=MAX_ADDRESSES).contains(&addresses.len()) {
-                return Err(format!(
-                    "gives shard {number} {} addresses; list 1 to {MAX_ADDRESSES}",
-                    addresses.len()
-                ));
+                return Err(InvalidMap::AddressCount { number, count: addresses.len() });
             }
             if !addresses.iter().any(Address::is_native) {
-                return Err(format!(
-                    "gives shard {number} only redis:// addresses; add a tcp:// or rdma:// one, over which nodes compare their maps"
-                ));
+                return Err(InvalidMap::OnlyRedis { number });
             }
             for address in addresses {
                 if address.is_wildcard() || address.port() == 0 {
-                    return Err(format!("has {address}; give the host and port that clients connect to"));
+                    return Err(InvalidMap::Unreachable(address.clone()));
                 }
                 if !seen.insert(address) {
-                    return Err(format!("has {address} twice; give each shard addresses of its own"));
+                    return Err(InvalidMap::DuplicateAddress(address.clone()));
                 }
             }
         }
         Self::new(shards)
     }
 
-    fn new(shards: Vec<MapShard>) -> Result<Self, String> {
+    fn new(shards: Vec<MapShard>) -> Result<Self, InvalidMap> {
         if !(1..=MAX_SHARDS).contains(&shards.len()) {
-            return Err(format!("has {} shards; list 1 to {MAX_SHARDS}, each as a [[shard]]", shards.len()));
+            return Err(InvalidMap::ShardCount(shards.len()));
         }
         let (mut free, mut ranges) = (SlotSet::all(), Vec::new());
         for (number, MapShard { slots, .. }) in shards.iter().enumerate() {
             let taken = slots.without(&free);
             if !taken.is_empty() {
-                return Err(format!(
-                    "gives slots {taken} to shard {number} and to an earlier one; give each slot once"
-                ));
+                return Err(InvalidMap::Overlap { taken, number });
             }
             free = free.without(slots);
             ranges.extend(slots.ranges().into_iter().map(|range| (range, number)));
         }
         if !free.is_empty() {
-            return Err(format!("gives slots {free} to no shard; add them to the `slots` of one"));
+            return Err(InvalidMap::Unassigned(free));
         }
         ranges.sort_by_key(|(range, _)| *range.start());
         let mut map = Self { shards, ranges, fingerprint: Fingerprint::default() };
         let encoded = map.encode();
         if map.ranges.len() > MAX_SLOT_RANGES || encoded.len() > CHUNK {
-            return Err(format!("is too large; keep it to {MAX_SLOT_RANGES} ranges of slots and 1 MiB"));
+            return Err(InvalidMap::TooLarge);
         }
         map.fingerprint = Fingerprint(xxhash_rust::xxh3::xxh3_64(&encoded));
         Ok(map)

@@ -7,7 +7,7 @@ use serde::de::{Deserializer, Error, Visitor};
 
 use super::error::BadValue;
 use crate::serde_as_text;
-use crate::text::{parse_bandwidth, parse_count, parse_size, parse_time, parse_time_with_unit};
+use crate::text::{ParseError, parse_bandwidth, parse_count, parse_size, parse_time, parse_time_with_unit};
 
 /// An enum that is read from its words, in any letter case.
 #[macro_export]
@@ -160,7 +160,7 @@ pub fn parse_flag(text: &str) -> Result<bool, BadValue> {
 pub fn scalar<'de, D: Deserializer<'de>, T>(
     from: D,
     expected: &'static str,
-    parse: impl FnOnce(&str) -> Result<T, String>,
+    parse: impl FnOnce(&str) -> Result<T, ParseError>,
 ) -> Result<T, D::Error> {
     parse(&from.deserialize_any(Scalar(expected))?).map_err(Error::custom)
 }
@@ -205,11 +205,12 @@ pub fn rate_or_auto<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D
 
 /// Bytes a second, where `off` is 0. The error offers `words`.
 #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the reader has bounded it")]
-fn parse_rate(text: &str, words: &str) -> Result<u64, String> {
+fn parse_rate(text: &str, words: &str) -> Result<u64, ParseError> {
     if text.parse() == Ok(Switch::Off) {
         return Ok(0);
     }
-    let rate = parse_bandwidth(text).map_err(|problem| format!("{problem}. It also takes {words}"))?;
+    let rate = parse_bandwidth(text)
+        .map_err(|problem| ParseError::Unsuitable(format!("{problem}. It also takes {words}")))?;
     Ok(rate.amount.round() as u64)
 }
 

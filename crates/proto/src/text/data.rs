@@ -1,7 +1,9 @@
 //! Reading sizes and bandwidths. Bits are never taken for bytes: a unit that can be either is refused.
 
+use super::ParseError;
 use super::number::Number;
 use super::quantity::Quantity;
+use crate::config::BadValue;
 
 const PREFIXES: [[&str; 4]; 5] = [
     ["k", "kilo", "ki", "kibi"],
@@ -54,20 +56,19 @@ impl Unit {
     }
 
     /// `per` is the rest of a bandwidth's unit.
-    fn both_readings(self, text: &str, number: Number<'_>, per: &str) -> String {
+    fn both_readings(self, text: &str, number: Number<'_>, per: &str) -> ParseError {
         let letter = ["", "k", "M", "G", "T", "P"][self.power as usize];
         let prefix = if self.is_binary { letter.to_uppercase() + "i" } else { letter.to_owned() };
         let start = format!("{} {prefix}", number.written);
-        format!(
-            "{text:?} can mean bytes or bits; write \"{start}B{per}\" for bytes, or \"{start}bit{per}\" for bits"
-        )
+        let choices = format!("\"{start}B{per}\" for bytes, or \"{start}bit{per}\" for bits");
+        ParseError::Ambiguous { text: text.to_owned(), meanings: "mean bytes or bits", choices }
     }
 }
 
 /// The bytes, and the same as it was written.
-fn read_size(text: &str, is_always_binary: bool) -> Result<(u64, Quantity), String> {
+fn read_size(text: &str, is_always_binary: bool) -> Result<(u64, Quantity), ParseError> {
     let wrong = || {
-        format!("{text:?} is not a size; write a number with an optional unit, such as 4096, 64KiB or 1.5GiB")
+        BadValue::new(text, "a size", "write a number with an optional unit, such as 4096, 64KiB or 1.5GiB")
     };
     let (number, name) = Number::split(text).ok_or_else(wrong)?;
     let (number, unit) = (number.unambiguous()?, Unit::read(name).ok_or_else(wrong)?);
@@ -84,24 +85,24 @@ fn read_size(text: &str, is_always_binary: bool) -> Result<(u64, Quantity), Stri
 }
 
 /// Reads `4096`, `64MiB`, `64 mib`, `64M` or `1.5GiB`. Only `kB`, `MB`, `GB` and `TB` are decimal.
-pub fn parse_size(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, ParseError> {
     Ok(read_size(text, false)?.0)
 }
 
 /// The same, but `4KB` is 4 KiB, as it is on every data sheet.
-pub fn parse_block_size(text: &str) -> Result<u64, String> {
+pub fn parse_block_size(text: &str) -> Result<u64, ParseError> {
     Ok(read_size(text, true)?.0)
 }
 
 /// A size that keeps its unit.
-pub fn parse_capacity(text: &str) -> Result<Quantity, String> {
+pub fn parse_capacity(text: &str) -> Result<Quantity, ParseError> {
     Ok(read_size(text, false)?.1)
 }
 
 /// Bytes a second, from `50MiB/s`, `6,450 MBps`, `100 Gb/s` or `2 TB/day`. A size alone is for each second.
-pub fn parse_bandwidth(text: &str) -> Result<Quantity, String> {
+pub fn parse_bandwidth(text: &str) -> Result<Quantity, ParseError> {
     let wrong =
-        || format!("{text:?} is not a rate; write a number and a unit, such as \"8MiB/s\" or \"1Gbit/s\"");
+        || BadValue::new(text, "a rate", "write a number and a unit, such as \"8MiB/s\" or \"1Gbit/s\"");
     let (number, name) = Number::split(text).ok_or_else(wrong)?;
     let (number, slashed) = (number.unambiguous()?, name.replace(" per ", "/"));
     let (data, period) = match (slashed.split_once('/'), slashed.to_ascii_lowercase().ends_with("ps")) {
@@ -120,10 +121,9 @@ pub fn parse_bandwidth(text: &str) -> Result<Quantity, String> {
         Symbol::SmallB | Symbol::Nothing if unit.is_binary => 8.0,
         Symbol::Nothing if unit.power == 0 => {
             let number = number.written;
-            return Err(format!(
-                "{text:?} has no unit; write one, such as \"{number} B/s\" or \"{number} MB/s\" for bytes, or \
-                 \"{number} Mbit/s\" for bits"
-            ));
+            let examples =
+                format!("\"{number} B/s\" or \"{number} MB/s\" for bytes, or \"{number} Mbit/s\" for bits");
+            return Err(ParseError::NoUnit { text: text.to_owned(), examples });
         }
         _ => return Err(unit.both_readings(text, number, &format!("/{period}"))),
     };
@@ -131,6 +131,8 @@ pub fn parse_bandwidth(text: &str) -> Result<Quantity, String> {
     let rate = Quantity::new(number, unit.factor() as f64 * bits_each / 8.0 / seconds, suffix);
     match number.is_zero() || (1.0..=1e18).contains(&rate.amount) {
         true => Ok(rate),
-        false => Err(format!("{text:?} is out of range; give 1 B/s to 1000 PB/s")),
+        false => {
+            Err(ParseError::OutOfRange { text: text.to_owned(), range: "1 B/s to 1000 PB/s".to_owned() })
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod counts;
 mod data;
+mod error;
 mod number;
 mod quantity;
 #[cfg(test)]
@@ -14,6 +15,7 @@ pub use hex::encode as hex;
 
 pub use self::counts::{count_in, parse_celsius, parse_count, parse_percent, parse_rate};
 pub use self::data::{parse_bandwidth, parse_block_size, parse_capacity, parse_size};
+pub use self::error::ParseError;
 pub use self::quantity::Quantity;
 pub use self::time::{parse_time, parse_time_with_unit, roughly};
 

@@ -1,5 +1,7 @@
 //! Reading a number as people write it: `6450`, `6,450`, `6 450`, `6_450`, `6.45`, `6,45` or `6.45e3`.
 
+use super::ParseError;
+
 /// What may stand between groups of three digits, besides the mark that is not the decimal one.
 const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{2009}', '\u{202f}', '\'', '\u{2019}'];
 
@@ -26,13 +28,11 @@ impl<'a> Number<'a> {
     }
 
     /// Much of Europe writes 6450 as `6.450`, and few would end a fraction in a zero.
-    pub fn unambiguous(self) -> Result<Self, String> {
-        let Self { written, .. } = self;
-        match written.split_once('.') {
-            Some((whole, part)) if part.ends_with('0') && is_grouped(&[whole, part]) => Err(format!(
-                "{written} can mean {whole}{part} or {}; write the one that you mean",
-                self.times(1.0)
-            )),
+    pub fn unambiguous(self) -> Result<Self, ParseError> {
+        match self.written.split_once('.') {
+            Some((whole, part)) if part.ends_with('0') && is_grouped(&[whole, part]) => {
+                Err(ParseError::AmbiguousDot { written: self.written.to_owned(), decimal: self.times(1.0) })
+            }
             _ => Ok(self),
         }
     }

@@ -3,8 +3,8 @@ use std::time::Duration;
 use super::*;
 
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(read: Result<T, String>, words: &[&str]) {
-    let said = read.unwrap_err();
+fn assert_refused<T: std::fmt::Debug>(read: Result<T, ParseError>, words: &[&str]) {
+    let said = read.unwrap_err().to_string();
     assert!(words.iter().all(|word| said.contains(word)), "{said}");
 }
 

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use super::ParseError;
 use super::number::Number;
 use super::quantity::Quantity;
+use crate::config::BadValue;
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
@@ -37,25 +39,27 @@ fn read(text: &str) -> Option<(Duration, Quantity)> {
     }
 }
 
-fn not_a_time(text: &str) -> String {
-    format!("{text:?} is not a time; write one above zero and up to a year, such as 5s or 200ms")
+fn not_a_time(text: &str) -> ParseError {
+    BadValue::new(text, "a time", "write one above zero and up to a year, such as 5s or 200ms").into()
 }
 
 /// `5s`, `200 ms` or `1m30s`. A bare number is seconds, as it is for `sleep` and `timeout`.
-pub fn parse_time(text: &str) -> Result<Duration, String> {
+pub fn parse_time(text: &str) -> Result<Duration, ParseError> {
     let is_bare = Number::split(text).is_some_and(|(_, unit)| unit.is_empty());
     let time = if is_bare { read(&format!("{text}s")) } else { read(text) };
     Ok(time.ok_or_else(|| not_a_time(text))?.0)
 }
 
 /// For a time that is seldom counted in seconds, so that a bare number would be a guess. `usual` is its unit.
-pub fn parse_time_with_unit(text: &str, usual: &str) -> Result<(Duration, Quantity), String> {
+pub fn parse_time_with_unit(text: &str, usual: &str) -> Result<(Duration, Quantity), ParseError> {
     match Number::split(text).map(|(number, unit)| (number.written, unit)) {
         Some((number, "")) => {
-            Err(format!("{text:?} has no unit; write one, such as \"{number}{usual}\" or \"{number}s\""))
+            let examples = format!("\"{number}{usual}\" or \"{number}s\"");
+            Err(ParseError::NoUnit { text: text.to_owned(), examples })
         }
         Some((number, "M")) => {
-            Err(format!("{text:?} can mean minutes or months; write \"{number} min\" or \"{number} months\""))
+            let choices = format!("\"{number} min\" or \"{number} months\"");
+            Err(ParseError::Ambiguous { text: text.to_owned(), meanings: "mean minutes or months", choices })
         }
         _ => read(text).ok_or_else(|| not_a_time(text)),
     }

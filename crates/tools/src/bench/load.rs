@@ -8,7 +8,8 @@ use super::Mix;
 use super::pattern::Pattern;
 use super::schedule::Schedule;
 use super::tally::{Tally, Way};
-use nvmerail_proto::wire::Op;
+use nvmerail_proto::text::Escaped;
+use nvmerail_proto::wire::{Op, Status};
 
 const MIXED_GET_PERCENT: u8 = 70;
 /// A run that fails this often is not measuring anything.
@@ -140,14 +141,14 @@ impl Load {
         Some(Task { op, key, due, sent })
     }
 
-    pub fn end(&mut self, task: Task, way: Way, outcome: Result<(), String>, now: Instant) {
+    pub fn end(&mut self, task: Task, way: Way, outcome: Result<(), OpError>, now: Instant) {
         self.unreported += 1;
         if self.unreported == 16 {
             self.job.done.fetch_add(std::mem::take(&mut self.unreported), Ordering::Relaxed);
         }
         let tally = &mut self.tally;
         if let Err(error) = outcome {
-            tally.note_error(way, error);
+            tally.note_error(way, error.to_string());
         } else if now >= self.measured_from {
             tally.note_success(way, now - task.due);
             tally.in_flight += now - task.sent.max(self.measured_from);
@@ -164,11 +165,16 @@ impl Load {
     }
 }
 
-pub fn wrong_bytes(name: &[u8]) -> String {
-    format!(
-        "key \"{}\" came back with bytes that were never stored under it",
-        nvmerail_proto::text::Escaped(name)
-    )
+#[derive(Debug, thiserror::Error)]
+pub enum OpError {
+    #[error("key \"{}\" came back with bytes that were never stored under it", Escaped(.0))]
+    WrongBytes(Vec<u8>),
+    #[error("the node answered {0:?}")]
+    Status(Status),
+    #[error("{}", String::from_utf8_lossy(.0))]
+    Refused(Vec<u8>),
+    #[error(transparent)]
+    Client(nvmerail_client::Error),
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crossbeam_queue::ArrayQueue;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::load::{Job, Load, Task, wrong_bytes};
+use super::load::{Job, Load, OpError, Task};
 use super::pattern::Pattern;
 use super::tally::{Tally, Way};
 use super::{Setup, Target};
@@ -160,7 +160,7 @@ struct Running {
     digests: Arc<Vec<[u8; 4]>>,
     report: Sender<Tally>,
     flights: Slab<Flight>,
-    ended: Vec<(Task, Result<(), String>)>,
+    ended: Vec<(Task, Result<(), OpError>)>,
 }
 
 struct Generator {
@@ -236,11 +236,11 @@ impl Transport for Generator {
         let Flight { task, received, is_wrong } = flights.remove(reply.id.index());
         let outcome = match (reply.status, task.op) {
             (Status::Ok, Op::Get) if is_wrong || received != pattern.size() => {
-                Err(wrong_bytes(pattern.name(task.key, &mut self.name)))
+                Err(OpError::WrongBytes(pattern.name(task.key, &mut self.name).to_vec()))
             }
             (Status::Ok, _) | (Status::NotFound, Op::Delete) => Ok(()),
-            (status, _) if reply.text.is_empty() => Err(format!("the node answered {status:?}")),
-            _ => Err(String::from_utf8_lossy(reply.text).into_owned()),
+            (status, _) if reply.text.is_empty() => Err(OpError::Status(status)),
+            _ => Err(OpError::Refused(reply.text.to_vec())),
         };
         ended.push((task, outcome));
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::load::{Job, Load, Work, wrong_bytes};
+use super::load::{Job, Load, OpError, Work};
 use super::tally::{Tally, Way};
 use super::{Setup, Target};
 use crate::ToolError;
@@ -147,10 +147,10 @@ impl Driver {
                 |len| len == size && buffer.as_ref().is_some_and(|bytes| pattern.matches(task.key, 0, bytes));
             let outcome = match result {
                 Ok(read) if task.op == Op::Get && !is_right(read.len) => {
-                    Err(wrong_bytes(pattern.name(task.key, &mut name)))
+                    Err(OpError::WrongBytes(pattern.name(task.key, &mut name).to_vec()))
                 }
                 Err(error) if task.op != Op::Delete || error.kind() != ErrorKind::NotFound => {
-                    Err(error.to_string())
+                    Err(OpError::Client(error))
                 }
                 _ => Ok(()),
             };

@@ -1,6 +1,7 @@
 //! The arms of an experiment, and which arm each is held against.
 
 use super::settings::{Setting, Settings, Variation};
+use crate::ToolError;
 use nvmerail_device::DriveName;
 use nvmerail_node::config::Config;
 use nvmerail_proto::config::Pages;
@@ -17,18 +18,21 @@ pub struct Arm {
 
 /// Every combination of the values. An arm's baseline differs from it in one setting, where the
 /// baseline has the first value.
-pub fn combinations(variations: &[Variation]) -> Result<Vec<Arm>, String> {
+pub fn combinations(variations: &[Variation]) -> Result<Vec<Arm>, ToolError> {
     let count =
         variations.iter().fold(1_usize, |count, variation| count.saturating_mul(variation.values.len()));
     if !(2..=MAX_ARMS).contains(&count) {
-        return Err(format!(
+        return Err(ToolError::Usage(format!(
             "--vary must make 2 to {MAX_ARMS} arms, and makes {count}; the same value twice is an A/A control"
-        ));
+        )));
     }
     let mut arms = vec![Arm { name: String::new(), settings: Settings::default(), baselines: Vec::new() }];
     for Variation { setting, values } in variations {
         if arms[0].settings.0.contains_key(setting) {
-            return Err(format!("{} is varied twice; list all of its values in one --vary", setting.name()));
+            return Err(ToolError::Usage(format!(
+                "{} is varied twice; list all of its values in one --vary",
+                setting.name()
+            )));
         }
         let extend = |(place, arm): (usize, &Arm), (index, value): (usize, &String)| {
             let repeats = values[..index].iter().filter(|earlier| *earlier == value).count();
@@ -91,7 +95,7 @@ pub fn ladder(config: Option<&Config>) -> Vec<Step> {
 mod tests {
     use super::*;
 
-    fn arms(variations: &[&str]) -> Result<Vec<(String, Vec<usize>)>, String> {
+    fn arms(variations: &[&str]) -> Result<Vec<(String, Vec<usize>)>, ToolError> {
         let arms = combinations(&variations.iter().map(|text| text.parse().unwrap()).collect::<Vec<_>>())?;
         Ok(arms.into_iter().map(|arm| (arm.name, arm.baselines)).collect())
     }
@@ -114,7 +118,7 @@ mod tests {
 
     #[test]
     fn one_arm_or_a_setting_varied_twice_is_refused() {
-        assert!(arms(&["pages=4k"]).unwrap_err().contains("A/A"));
-        assert!(arms(&["pages=4k,2m", "pages=thp"]).unwrap_err().contains("twice"));
+        assert!(arms(&["pages=4k"]).unwrap_err().to_string().contains("A/A"));
+        assert!(arms(&["pages=4k,2m", "pages=thp"]).unwrap_err().to_string().contains("twice"));
     }
 }

@@ -34,7 +34,6 @@ use crate::ToolError;
 use crate::bench::Plan;
 use crate::drivers::Drivers;
 use crate::system::machine::Machine;
-use nvmerail_node::NodeError;
 use nvmerail_node::config::Config;
 
 pub struct Comparison {
@@ -54,10 +53,9 @@ impl Comparison {
     pub fn run(mut self) -> Result<(Report, Result<(), ToolError>), ToolError> {
         self.tidy_plan();
         let arms = (!self.variations.is_empty()).then(|| arms::combinations(&self.variations));
-        let arms = arms.transpose().map_err(ToolError::Usage)?;
+        let arms = arms.transpose()?;
         self.route.check(self.config.is_some())?;
-        let load = |path: &PathBuf| Config::load(path).map_err(NodeError::from);
-        let given = self.config.as_ref().map(load).transpose()?;
+        let given = self.config.as_ref().map(Config::load).transpose()?;
         let candidates =
             arms.map_or_else(|| Candidates::Ladder(arms::ladder(given.as_ref())), Candidates::Arms);
         let timetable = Timetable { arms: candidates.count(), pairs: self.pairs };
@@ -67,7 +65,7 @@ impl Comparison {
             None => scratch::create(self.scratch.as_deref(), &self.plan, self.route.listen.as_ref())
                 .map(|(folder, path)| (Some(folder), path))?,
         };
-        let config = given.map_or_else(|| load(&config_path), Ok)?;
+        let config = given.map_or_else(|| Config::load(&config_path), Ok)?;
         let (route, drivers) = (self.route.route(&config)?, Drivers::survey(&config)?);
         let method = Method {
             machine: Machine::this(),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::statistics::{mean, median};
+use crate::NotMeasured;
 use crate::bench::{Latency, Outcome};
 use nvmerail_node::Stage;
 
@@ -81,7 +82,7 @@ impl Metric {
     }
 }
 
-pub type Reading = Result<f64, String>;
+pub type Reading = Result<f64, NotMeasured>;
 
 /// A metric that does not apply to the run is left out.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -136,8 +137,14 @@ mod tests {
     #[test]
     fn what_one_run_could_not_measure_is_not_averaged_as_zero() {
         let run = |ipc: Reading, p99| Readings([(Metric::Ipc, ipc), (Metric::P99, Ok(p99))].into());
-        let summary =
-            Readings::summary(&[run(Ok(2.0), 1.0), run(Err("why".into()), 2.0), run(Ok(2.0), 90.0)]);
-        assert_eq!((&summary.0[&Metric::Ipc], summary.get(Metric::P99)), (&Err("why".into()), Some(2.0)));
+        let summary = Readings::summary(&[
+            run(Ok(2.0), 1.0),
+            run(Err(NotMeasured::because("why")), 2.0),
+            run(Ok(2.0), 90.0),
+        ]);
+        assert_eq!(
+            (&summary.0[&Metric::Ipc], summary.get(Metric::P99)),
+            (&Err(NotMeasured::because("why")), Some(2.0))
+        );
     }
 }

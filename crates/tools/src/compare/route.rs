@@ -2,7 +2,6 @@
 
 use super::agent::Connection;
 use crate::ToolError;
-use nvmerail_node::NodeError;
 use nvmerail_node::config::Config;
 use nvmerail_proto::config::{Address, Scheme};
 
@@ -78,7 +77,7 @@ impl Wishes {
         if self.is_local()? {
             return Ok(None);
         }
-        let assignments = config.assignments().map_err(NodeError::from)?;
+        let assignments = config.assignments()?;
         if assignments.is_some_and(|assignments| assignments[0].map.shards().len() > assignments.len()) {
             return usage(
                 "a client would load the cluster's other nodes too; compare this node with --transport local",
@@ -105,7 +104,7 @@ impl Wishes {
             );
         }
         let connection = Connection {
-            token: config.token().map_err(NodeError::from)?.map(|token| token.secret().to_vec()),
+            token: config.token()?.map(|token| token.secret().to_vec()),
             nics: self.nics.clone(),
             threads: self.threads.unwrap_or(1),
             traffic_class: config.rdma.traffic_class,

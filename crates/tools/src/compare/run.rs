@@ -12,7 +12,6 @@ use super::settings::Settings;
 use crate::ToolError;
 use crate::bench::{MAX_WARM_UP, Outcome, Recipe, Workload};
 use crate::drivers::Drivers;
-use nvmerail_node::NodeError;
 use nvmerail_node::config::Config;
 use nvmerail_proto::config::Address;
 
@@ -39,7 +38,7 @@ pub fn warm_up(time: Duration) -> Duration {
 impl Site {
     /// Finds what would keep an arm from starting, as far as that shows without trying.
     pub fn check(&self, settings: &Settings) -> Result<Config, ToolError> {
-        let config = settings.applied_to(&self.config).map_err(NodeError::from)?;
+        let config = settings.applied_to(&self.config)?;
         self.drivers.check(&config).map(|()| config)
     }
 

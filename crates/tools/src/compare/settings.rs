@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use nvmerail_node::config::Config;
 use nvmerail_proto::config::{BadValue, ConfigError, Switch, parse_flag};
 use nvmerail_proto::limits::MAX_WORKERS;
-use nvmerail_proto::text::nearest;
+use nvmerail_proto::text::{ParseError, nearest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -50,9 +50,12 @@ impl Setting {
     }
 
     /// Returns the value in its usual spelling.
-    fn set(self, value: &str, config: &mut Config) -> Result<String, String> {
-        fn put<T: FromStr<Err = BadValue> + Display>(field: &mut T, value: &str) -> Result<String, String> {
-            *field = value.parse().map_err(|error: BadValue| error.to_string())?;
+    fn set(self, value: &str, config: &mut Config) -> Result<String, ParseError> {
+        fn put<T: FromStr<Err = BadValue> + Display>(
+            field: &mut T,
+            value: &str,
+        ) -> Result<String, ParseError> {
+            *field = value.parse()?;
             Ok(field.to_string())
         }
         match self {
@@ -63,18 +66,19 @@ impl Setting {
             Self::Iopoll => put(&mut config.uring.iopoll, value),
             Self::Verify => put(&mut config.verify, value),
             Self::Sqpoll => {
-                config.uring.sqpoll = parse_flag(value).map_err(|error| error.to_string())?;
+                config.uring.sqpoll = parse_flag(value)?;
                 Ok(if config.uring.sqpoll { Switch::On } else { Switch::Off }.to_string())
             }
             Self::Workers => {
                 let workers = value.parse().ok().filter(|workers| (1..=MAX_WORKERS).contains(workers));
-                let workers = workers
-                    .ok_or(format!("{value:?} is not a number of workers; give 1 to {MAX_WORKERS}"))?;
+                let workers = workers.ok_or_else(|| {
+                    BadValue::new(value, "a number of workers", format!("give 1 to {MAX_WORKERS}"))
+                })?;
                 for shard in &mut config.shards {
                     if shard.cpus.as_ref().is_some_and(|cpus| cpus.len() < workers) {
-                        return Err(format!(
+                        return Err(ParseError::Unsuitable(format!(
                             "{workers} is more than `cpus` names; add some there, or remove that key"
-                        ));
+                        )));
                     }
                     shard.cpus.iter_mut().for_each(|cpus| cpus.truncate(workers));
                     shard.workers = Some(workers);
@@ -112,10 +116,11 @@ pub struct Variation {
 }
 
 impl FromStr for Variation {
-    type Err = String;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (name, values) = text.split_once('=').ok_or("write SETTING=A,B, such as pages=4k,thp")?;
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let malformed = || ParseError::Unsuitable("write SETTING=A,B, such as pages=4k,thp".to_owned());
+        let (name, values) = text.split_once('=').ok_or_else(malformed)?;
         let name = name.trim().to_ascii_lowercase().replace('-', "_");
         // As the config spells it, too.
         let name = name.trim_start_matches("uring.").trim_start_matches("memory.");
@@ -124,7 +129,7 @@ impl FromStr for Variation {
             let nearest = nearest(name, known.iter().map(String::as_str)).unwrap_or_default();
             let is_near = 2 * strsim::damerau_levenshtein(name, nearest) <= nearest.len();
             let hint = if is_near { format!("; did you mean {nearest}?") } else { ".".to_owned() };
-            format!("{name:?} cannot be varied{hint} These can: {}", known.join(", "))
+            ParseError::Unsuitable(format!("{name:?} cannot be varied{hint} These can: {}", known.join(", ")))
         })?;
         let values = values.split(',').map(|value| setting.set(value.trim(), &mut Config::default()));
         Ok(Self { setting, values: values.collect::<Result<_, _>>()? })
@@ -150,7 +155,7 @@ mod tests {
             ("sqpoll=auto,on", "on, off"),
             ("workers=0,1", "1 to 256"),
         ] {
-            assert!(text.parse::<Variation>().unwrap_err().contains(fix), "{text}");
+            assert!(text.parse::<Variation>().unwrap_err().to_string().contains(fix), "{text}");
         }
     }
 

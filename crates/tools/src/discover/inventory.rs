@@ -71,16 +71,16 @@ impl Inventory {
             let is_unique = serials.iter().filter(|other| *other == serial).count() == 1;
             let name = |namespace| name_for(address, serial.as_deref().filter(|_| is_unique), namespace);
             let verdicts = match binding::user_of(controller) {
-                Some(user) => vec![(name(None), Err(format!("is in use: {user}")))],
-                None if controller.is_userspace() => {
-                    vec![(name(None), unless(takes_data, "is bound to vfio-pci, so it may hold data"))]
-                }
-                None if namespaces.is_empty() => {
-                    vec![(name(None), Err("shows no namespace; see the kernel's log".to_owned()))]
-                }
+                Some(user) => vec![(name(None), Err(Exclusion::InUse(user)))],
+                None if controller.is_userspace() && takes_data => vec![(name(None), Ok(()))],
+                None if controller.is_userspace() => vec![(name(None), Err(Exclusion::BoundToVfio))],
+                None if namespaces.is_empty() => vec![(name(None), Err(Exclusion::NoNamespace))],
                 None => {
                     let id = |id| (namespaces.len() > 1).then_some(id);
-                    namespaces.iter().map(|own| (name(id(own.id)), judge(&own.device, takes_data))).collect()
+                    namespaces
+                        .iter()
+                        .map(|own| (name(id(own.id)), validate(&own.device, takes_data)))
+                        .collect()
                 }
             };
             let numa_node = topology.numa_nodes(&Attachment::Pci(address)).first().copied();
@@ -101,16 +101,14 @@ impl Inventory {
             let port = Port::of(topology, name);
             let is_real = port.rdma_device.is_some()
                 || !topology.pci_devices(&Attachment::Interface(name.clone())).is_empty();
-            match is_real && seen.insert(name) {
-                true if port.is_up => {
-                    self.nics.push(Nic {
-                        address: *address,
-                        numa_node: port.numa_node,
-                        has_rdma: port.rdma_device.is_some(),
-                    });
-                }
-                true => self.left_out.push(format!("NIC {name} is down")),
-                false => {}
+            if !is_real || !seen.insert(name) {
+                continue;
+            }
+            if port.is_up {
+                let has_rdma = port.rdma_device.is_some();
+                self.nics.push(Nic { address: *address, numa_node: port.numa_node, has_rdma });
+            } else {
+                self.left_out.push(format!("NIC {name} is down"));
             }
         }
         let is_bare = |port: &&Port| {
@@ -134,23 +132,31 @@ fn name_for(address: PciAddress, serial: Option<&str>, namespace: Option<u32>) -
     }
 }
 
-fn unless(takes_data: bool, why: &str) -> Result<(), String> {
-    if takes_data { Ok(()) } else { Err(format!("{why}; --with-data takes it all the same")) }
+/// Why a drive is left out. Each message continues "drive NAME".
+#[derive(Debug, thiserror::Error)]
+enum Exclusion {
+    #[error("is in use: {0}")]
+    InUse(String),
+    #[error("is bound to vfio-pci, so it may hold data; --with-data takes it all the same")]
+    BoundToVfio,
+    #[error("shows no namespace; see the kernel's log")]
+    NoNamespace,
+    #[error("cannot be read {}", explain(.0, &[(DENIED, "run this as root")]))]
+    Unreadable(#[from] io::Error),
+    #[error("needs a plain format of 512 B or 4 KiB sectors; see `nvme format`")]
+    UnsupportedFormat,
+    #[error("holds data; --with-data takes it all the same")]
+    HoldsData,
 }
 
-fn judge(device: &Path, takes_data: bool) -> Result<(), String> {
-    let unreadable =
-        |cause: io::Error| format!("cannot be read {}", explain(&cause, &[(DENIED, "run this as root")]));
-    let file = File::open(device).map_err(unreadable)?;
-    let block = BlockDevice::new(file.metadata().map_err(unreadable)?.rdev());
-    let sector = rustix::fs::ioctl_blksszget(&file).map_err(|errno| unreadable(errno.into()))?;
+fn validate(device: &Path, takes_data: bool) -> Result<(), Exclusion> {
+    let file = File::open(device)?;
+    let block = BlockDevice::new(file.metadata()?.rdev());
+    let sector = rustix::fs::ioctl_blksszget(&file).map_err(io::Error::from)?;
     if block.is_zoned() || block.metadata_bytes() != 0 || sector as usize > PAGE {
-        return Err("needs a plain format of 512 B or 4 KiB sectors; see `nvme format`".to_owned());
+        return Err(Exclusion::UnsupportedFormat);
     }
-    match has_blank_edges(&file).map_err(unreadable)? {
-        true => Ok(()),
-        false => unless(takes_data, "holds data"),
-    }
+    if has_blank_edges(&file)? || takes_data { Ok(()) } else { Err(Exclusion::HoldsData) }
 }
 
 fn has_blank_edges(mut file: &File) -> io::Result<bool> {

@@ -22,7 +22,7 @@ pub fn propose(wishes: &Wishes) -> Result<Proposal, ToolError> {
 pub fn save(proposal: &Proposal, directory: &Path) -> Result<[PathBuf; 2], ToolError> {
     let (config, token, text) =
         (Scaffold::config_path(directory), directory.join(TOKEN), proposal.to_string());
-    Config::parse(&text, &config).map_err(NodeError::from)?;
+    Config::parse(&text, &config)?;
     let failed = |path: &Path, cause| ToolError::from(NodeError::writing(path, cause));
     fs::create_dir_all(directory).map_err(|cause| failed(directory, cause))?;
     files::create_text(&config, &text).map_err(|cause| failed(&config, cause))?;

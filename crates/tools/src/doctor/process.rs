@@ -2,6 +2,7 @@
 
 use super::check::{Check, Finding, boot_with, conclude, seen};
 use super::survey::{Drive, Survey};
+use super::this_process::Unavailable;
 use crate::host::SPDK_BYTES;
 use crate::system::binding::USERSPACE;
 use nvmerail_node::config::Config;
@@ -36,7 +37,7 @@ fn memlock(survey: &Survey<'_>) -> Vec<Check> {
 }
 
 fn uring(survey: &Survey<'_>) -> Vec<Check> {
-    let finding = survey.process.uring.as_ref().err().map(|cause| {
+    let finding = survey.process.uring.as_ref().err().map(|Unavailable(cause)| {
         let fix = match cause.ends_with(&format!("(os error {})", libc::ENOSYS)) {
             true => "grep IO_URING /boot/config-$(uname -r)  # use a kernel that has it; in a container, allow io_uring in its seccomp profile",
             false => "sysctl -w kernel.io_uring_disabled=0  # in a container, allow io_uring in its seccomp profile",
@@ -48,7 +49,7 @@ fn uring(survey: &Survey<'_>) -> Vec<Check> {
 }
 
 fn shim(survey: &Survey<'_>) -> Vec<Check> {
-    let finding = survey.process.shim.as_ref().err().map(|cause| {
+    let finding = survey.process.shim.as_ref().err().map(|Unavailable(cause)| {
         let fix = "make -C spdk && export NVMERAIL_SPDK_SHIM=$PWD/spdk/libnvmerail_spdk.so  # in nvmerail's source, with SPDK installed";
         Finding::warn(format!("the spdk backend cannot load its shim ({cause})"), fix.to_owned()).fails_if(survey.wants_spdk())
     });

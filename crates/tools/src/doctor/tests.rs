@@ -1,5 +1,6 @@
 //! Each cause of lost bandwidth, planted in the sysfs tree of a sound server.
 
+use super::this_process::Unavailable;
 use super::*;
 use nvmerail_device::admin::Smart;
 use nvmerail_sys::host::PciAddress;
@@ -229,10 +230,10 @@ const FAULTS: &[Fault] = &[
         |s| s.process.lockable_bytes = Some(8 << 20),
     ),
     ("io_uring", Status::Warn, "forbidden", "kernel.io_uring_disabled=0", |s| {
-        s.process.uring = Err("forbidden".to_owned())
+        s.process.uring = Err(Unavailable("forbidden".to_owned()))
     }),
     ("spdk_shim", Status::Warn, "no such file", "make -C spdk", |s| {
-        s.process.shim = Err("no such file".to_owned())
+        s.process.shim = Err(Unavailable("no such file".to_owned()))
     }),
     ("vfio", Status::Warn, "the IOMMU is off", "intel_iommu=on", |s| {
         s.board.remove(&format!("bus/pci/devices/{}/iommu_group", s.drive))

@@ -9,14 +9,18 @@ use nvmerail_node::config::Config;
 use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::{self, cpu, vfio};
 
+/// Why a backend cannot be used.
+#[derive(Debug)]
+pub struct Unavailable(pub String);
+
 pub struct Process {
     pub cpus: Vec<usize>,
     pub cgroup: String,
     /// `None` is no limit.
     pub lockable_bytes: Option<u64>,
-    pub uring: Result<(), String>,
+    pub uring: Result<(), Unavailable>,
     /// The version of the SPDK in it.
-    pub shim: Result<String, String>,
+    pub shim: Result<String, Unavailable>,
     /// The instructions that the CRC needs, each with whether the CPU has it.
     pub crc: Vec<(&'static str, bool)>,
     /// With those whose serial number only `host setup` still knows.
@@ -27,19 +31,18 @@ pub struct Process {
 
 impl Process {
     pub fn this(config: Option<&Config>) -> Result<Self, ToolError> {
-        let controllers = config.map(controllers_of).transpose();
         let controllers =
-            controllers.map_err(|error| ToolError::Wrong(error.to_string()))?.into_iter().flatten();
+            config.map(controllers_of).transpose().map_err(ToolError::failed)?.into_iter().flatten();
         let spdk = config.map(|config| config.spdk.clone()).unwrap_or_default();
         let uring = match device::probe_uring() {
             Ok(()) => Ok(()),
-            Err(device::DeviceError::NoUring(cause)) => Err(cause.to_string()),
+            Err(device::DeviceError::NoUring(cause)) => Err(Unavailable(cause.to_string())),
             // A shortage says nothing about io_uring, and would spoil the other checks too.
             Err(error) => return Err(ToolError::Wrong(error.to_string())),
         };
         let cause = |error| match error {
-            device::DeviceError::NoShim(cause) => cause,
-            other => other.to_string(),
+            device::DeviceError::NoShim(cause) => Unavailable(cause),
+            other => Unavailable(other.to_string()),
         };
         Ok(Self {
             cpus: cpu::allowed()

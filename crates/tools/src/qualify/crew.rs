@@ -9,10 +9,9 @@ use std::time::Instant;
 
 use super::rig::{Equipment, Rig, Subject};
 use super::tally::Tally;
-use super::worker::{Clock, Job};
-use crate::ToolError;
-use crate::qualify::worker;
+use super::worker::{self, Clock, Job};
 use crate::system::throttle;
+use crate::{NotMeasured, ToolError};
 use nvmerail_device as device;
 use nvmerail_device::{Access, Device, DeviceError, DriveName, Drives, OpenDrive};
 use nvmerail_node::config::Config;
@@ -54,15 +53,11 @@ pub struct Crew {
     refusal: Option<String>,
 }
 
-fn failed(error: impl std::fmt::Display) -> ToolError {
-    ToolError::Wrong(error.to_string())
-}
-
 /// The usual fixes speak of a config, and here there is none.
 fn unopened(error: DeviceError) -> ToolError {
     match error {
         DeviceError::Missing(name) => {
-            failed(format!("drive {name} was not found; put it back, or correct its name"))
+            ToolError::failed(format!("drive {name} was not found; put it back, or correct its name"))
         }
         DeviceError::WrongKind(name) => {
             ToolError::Usage(format!("drive {name} is neither a block device nor a regular file; name one"))
@@ -70,10 +65,10 @@ fn unopened(error: DeviceError) -> ToolError {
         DeviceError::Twice(one, other) => {
             ToolError::Usage(format!("{one} and {other} are the same drive; name it once"))
         }
-        DeviceError::NoNamespace(name) => failed(format!(
+        DeviceError::NoNamespace(name) => ToolError::failed(format!(
             "drive {name} is not a whole NVMe namespace, which the passthru backend needs; use --backend uring"
         )),
-        other => failed(other),
+        other => ToolError::failed(other),
     }
 }
 
@@ -88,11 +83,11 @@ impl Crew {
     /// Opens the drives of the config's one shard. A worker needs `bytes_for_a_drive` for each of its drives.
     pub fn open(config: &Config, access: Access, bytes_for_a_drive: usize) -> Result<Self, ToolError> {
         let (names, mut notes) = (&config.shards[0].drives, Vec::new());
-        names.iter().try_for_each(refuse_if_in_use).map_err(failed)?;
+        names.iter().try_for_each(refuse_if_in_use).map_err(ToolError::failed)?;
         let (drives, absences) =
             Drives::open_present(&config.device(), &[names], access, &mut notes).map_err(unopened)?.remove(0);
         absences.into_iter().next().map_or(Ok(()), |(_, error)| Err(unopened(error)))?;
-        let (topology, allowed) = (Topology::of_this_machine(), cpu::allowed().map_err(failed)?);
+        let (topology, allowed) = (Topology::of_this_machine(), cpu::allowed().map_err(ToolError::failed)?);
         let subjects: Vec<_> = names
             .iter()
             .zip(drives.held())
@@ -116,7 +111,7 @@ impl Crew {
         })
     }
 
-    fn start(&mut self, cpu: usize) -> Result<Hand, String> {
+    fn start(&mut self, cpu: usize) -> Result<Hand, ToolError> {
         let (drives, pages, bytes, node) =
             (Arc::clone(&self.drives), self.pages, self.arena_bytes, self.topology.cpu(cpu).numa_node);
         let ((jobs, inbox), (outbox, tallies), (report, ready)) =
@@ -129,7 +124,7 @@ impl Crew {
                 Ok((drives.device(&arena, &mut notes)?, arena))
             };
             match equip() {
-                Err(error) => drop(report.send(Err(error.to_string()))),
+                Err(error) => drop(report.send(Err(ToolError::failed(error)))),
                 Ok((mut device, arena)) => {
                     let io = format!("{}, on {}", device.describe(), arena.region().pages().describe());
                     let _ = report.send(Ok((io, notes)));
@@ -139,11 +134,9 @@ impl Crew {
                 }
             }
         };
-        let thread = std::thread::Builder::new()
-            .name(format!("qualify-{cpu}"))
-            .spawn(work)
-            .map_err(|cause| cause.to_string())?;
-        let (io, notes) = match ready.recv().unwrap_or_else(|_| Err(PANICKED.to_owned())) {
+        let builder = std::thread::Builder::new().name(format!("qualify-{cpu}"));
+        let thread = builder.spawn(work).map_err(ToolError::failed)?;
+        let (io, notes) = match ready.recv().unwrap_or_else(|_| Err(panicked())) {
             Ok(started) => started,
             Err(why) => {
                 // Until it has ended it holds the drives, which could then not go back to their driver.
@@ -169,7 +162,9 @@ impl Crew {
     }
 }
 
-const PANICKED: &str = "a worker has panicked";
+fn panicked() -> ToolError {
+    ToolError::failed("a worker has panicked")
+}
 
 fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[usize]) -> Subject {
     let (attachment, path) = (drive.attachment(), device::kernel_path(name));
@@ -189,7 +184,7 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
     Subject {
         name: name.clone(),
         pages: drive.pages(),
-        admin: drive.admin(),
+        admin: drive.admin().map_err(NotMeasured::because),
         address: cards.first().copied().filter(|_| cards.len() == 1),
         is_file: path.as_ref().is_some_and(|path| path.is_file()),
         path,
@@ -226,38 +221,38 @@ impl Rig for Crew {
         self.most_workers
     }
 
-    fn hire(&mut self, cpu: usize) -> Result<(), String> {
+    fn hire(&mut self, cpu: usize) -> Result<(), ToolError> {
         if self.hands.contains_key(&cpu) {
             return Ok(());
         }
-        match self.refusal.clone().map_or_else(|| self.start(cpu), Err) {
-            Ok(hand) => drop(self.hands.insert(cpu, hand)),
-            Err(why) if self.hands.is_empty() => return Err(why),
-            Err(why) => {
-                self.note(format!("no more than {} workers could start: {why}", self.hands.len()));
-                return Err(self.refusal.insert(why).clone());
-            }
+        if let Some(why) = &self.refusal {
+            return Err(ToolError::failed(why));
         }
+        let hand = self.start(cpu).inspect_err(|why| {
+            if !self.hands.is_empty() {
+                self.note(format!("no more than {} workers could start: {why}", self.hands.len()));
+                self.refusal = Some(why.to_string());
+            }
+        })?;
+        self.hands.insert(cpu, hand);
         Ok(())
     }
 
-    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, String> {
+    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, ToolError> {
         let sent = jobs.into_iter().map(|(cpu, job)| self.hands[&cpu].jobs.send(job).map(|()| cpu));
         let mut tallies = Vec::new();
-        for cpu in sent.collect::<Result<Vec<_>, _>>().map_err(|_| PANICKED)? {
-            tallies.extend(self.hands[&cpu].tallies.recv().map_err(|_| PANICKED)?);
+        for cpu in sent.collect::<Result<Vec<_>, _>>().map_err(|_| panicked())? {
+            tallies.extend(self.hands[&cpu].tallies.recv().map_err(|_| panicked())?);
         }
-        let lost: Vec<_> = tallies
-            .iter()
-            .filter(|tally| tally.faults.abandoned.is_some())
-            .map(|tally| tally.drive)
-            .collect();
+        let abandoned = tallies.iter().filter(|tally| tally.faults.abandoned.is_some());
+        let lost: Vec<_> = abandoned.map(|tally| tally.drive).collect();
         if !lost.is_empty() {
             // The next workers start with fresh memory, and without those drives.
             self.dismiss_all();
             self.drives.retain(|id| !lost.contains(&id.0));
-            lost.into_iter()
-                .for_each(|drive| self.subjects[drive].admin = Err("it has stopped working".to_owned()));
+            for drive in lost {
+                self.subjects[drive].admin = Err(NotMeasured::because("it has stopped working"));
+            }
         }
         Ok(tallies)
     }

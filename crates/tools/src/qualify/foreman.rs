@@ -83,7 +83,7 @@ impl<'a> Foreman<'a> {
             let shared = || wanted.iter().copied().filter(|cpu| taken.contains(cpu)).min_by_key(drives_on);
             match own.or_else(|| shared().filter(|_| round == 0)) {
                 Some(cpu) => assignments[place].push(cpu),
-                None if round == 0 => return Err(ToolError::Wrong(refusal.unwrap_or_default())),
+                None if round == 0 => return Err(refusal.unwrap_or_else(|| ToolError::failed(""))),
                 None => {}
             }
             taken.extend(own);
@@ -108,7 +108,7 @@ impl<'a> Foreman<'a> {
             }
         }
         let job = |(cpu, shares)| (cpu, Job { shares, controls: self.controls.clone(), blocks });
-        for tally in self.rig.run(shares.into_iter().map(job).collect()).map_err(ToolError::Wrong)? {
+        for tally in self.rig.run(shares.into_iter().map(job).collect())? {
             self.faults[tally.drive].merge(tally.faults.clone());
             totals.iter_mut().find(|total| total.drive == tally.drive).expect("it had a task").merge(tally);
         }

@@ -9,7 +9,6 @@ use super::judge;
 use super::profile::Order;
 use super::report::{Cause, Check, DriveRecord, Report};
 use super::rig::Subject;
-use super::stamp::Audit;
 use super::task::{Action, Task, Walk};
 use crate::{ToolError, progress};
 use nvmerail_proto::limits::PAGE;
@@ -204,14 +203,10 @@ pub fn checks(
 }
 
 fn acknowledged_writes(drive: &DriveRecord) -> Check {
-    let Some(audit @ Audit { pages: 1.., .. }) = drive.audits.first() else {
-        let reason = if drive.audits.is_empty() {
-            drive.gap()
-        } else {
-            "no acknowledged write could be read".to_owned()
-        };
-        return Check::skipped("acknowledged_writes", reason);
-    };
+    let Some(audit) = drive.audits.first() else { return Check::skipped("acknowledged_writes", drive.gap()) };
+    if audit.pages == 0 {
+        return Check::skipped("acknowledged_writes", "no acknowledged write could be read");
+    }
     let well = || format!("all {} that it flushed are there", count(audit.pages, "page"));
     let detail =
         audit.example().map_or_else(well, |example| format!("it lost what it had flushed: {example}"));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::tally::Tally;
 use super::worker::Job;
+use crate::{NotMeasured, ToolError};
 use nvmerail_device::DriveName;
 use nvmerail_device::admin::Admin;
 use nvmerail_proto::config::Backend;
@@ -15,8 +16,7 @@ use nvmerail_sys::host::topology::Topology;
 pub struct Subject {
     pub name: DriveName,
     pub pages: u64,
-    /// The error says why it has none.
-    pub admin: Result<Arc<dyn Admin>, String>,
+    pub admin: Result<Arc<dyn Admin>, NotMeasured>,
     pub address: Option<PciAddress>,
     /// Its file or block device.
     pub path: Option<PathBuf>,
@@ -51,8 +51,8 @@ pub trait Rig {
     fn most_workers(&self) -> usize;
 
     /// Starts a worker on the CPU, unless it has one.
-    fn hire(&mut self, cpu: usize) -> Result<(), String>;
+    fn hire(&mut self, cpu: usize) -> Result<(), ToolError>;
 
     /// Runs the jobs at once, each on the worker of its CPU.
-    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, String>;
+    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, ToolError>;
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
-use super::{GREETING, MARK, Order};
+use super::{GREETING, MARK, Order, RemoteError};
 use crate::ToolError;
 use nvmerail_proto::text::shell_word;
 
@@ -115,8 +115,10 @@ impl Agent {
                 Err(_) => {}
             }
         };
-        let garbled = |cause| Err(format!("{} gave an answer that makes no sense ({cause})", self.name));
-        serde_json::from_str::<Result<T, String>>(&line).unwrap_or_else(garbled).map_err(ToolError::Wrong)
+        let answer: Result<T, RemoteError> = serde_json::from_str(&line).map_err(|cause| {
+            ToolError::Wrong(format!("{} gave an answer that makes no sense ({cause})", self.name))
+        })?;
+        answer.map_err(|RemoteError(message)| ToolError::Wrong(message))
     }
 
     fn post_mortem(&mut self, what: &str) -> ToolError {

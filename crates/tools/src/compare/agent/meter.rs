@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, Instant};
 
+use crate::NotMeasured;
 use crate::compare::readings::{Metric, Reading, Readings};
 use crate::system::events::{CpuEvents, Events};
 use crate::system::usage;
@@ -62,7 +63,7 @@ impl Meter {
                     true => format!("they cannot be counted {}", explain(&cause, &[])),
                     false => format!("counting them needs root, and a kernel with tracing ({cause})"),
                 };
-                let calls = calls.and_then(|mut calls| calls.total()).map_err(refused);
+                let calls = calls.and_then(|mut calls| calls.total()).map_err(refused).map_err(NotMeasured);
                 Readings([(Metric::Syscalls, calls.map(|calls| calls / ops))].into())
             }
             Self::Costs(before, events) => {
@@ -77,28 +78,36 @@ impl Meter {
         for reading in
             readings.0.values_mut().filter(|reading| reading.as_ref().is_ok_and(|figure| !figure.is_finite()))
         {
-            *reading = Err("the run was too short; raise --time".to_owned());
+            *reading = Err(NotMeasured::because("the run was too short; raise --time"));
         }
         readings
     }
 }
 
-fn hardware(events: io::Result<CpuEvents>, ops: f64) -> [(Metric, Reading); 2] {
-    let why = |cause: &io::Error| match cause.kind() {
+fn counter_error(cause: &io::Error) -> NotMeasured {
+    NotMeasured::because(match cause.kind() {
         io::ErrorKind::PermissionDenied => {
-            "the CPU's counters need root, or kernel.perf_event_paranoid at 2 or less".to_owned()
+            "the CPU's counters need root, or kernel.perf_event_paranoid at 2 or less"
         }
         io::ErrorKind::NotFound | io::ErrorKind::Unsupported => {
-            "the CPU has no such counter, as in most virtual machines".to_owned()
+            "the CPU has no such counter, as in most virtual machines"
         }
-        _ => format!("the CPU's counters cannot be read ({cause})"),
-    };
+        _ => return NotMeasured(format!("the CPU's counters cannot be read ({cause})")),
+    })
+}
+
+fn hardware(events: io::Result<CpuEvents>, ops: f64) -> [(Metric, Reading); 2] {
     let (misses, ipc) = match events {
         Ok(CpuEvents { mut cycles, mut instructions, dtlb_misses, .. }) => (
-            dtlb_misses.and_then(|mut misses| Ok(misses.total()? / ops)).map_err(|cause| why(&cause)),
-            instructions.total().and_then(|done| Ok(done / cycles.total()?)).map_err(|cause| why(&cause)),
+            dtlb_misses
+                .and_then(|mut misses| Ok(misses.total()? / ops))
+                .map_err(|cause| counter_error(&cause)),
+            instructions
+                .total()
+                .and_then(|done| Ok(done / cycles.total()?))
+                .map_err(|cause| counter_error(&cause)),
         ),
-        Err(cause) => (Err(why(&cause)), Err(why(&cause))),
+        Err(cause) => (Err(counter_error(&cause)), Err(counter_error(&cause))),
     };
     [(Metric::DtlbMisses, misses), (Metric::Ipc, ipc)]
 }
@@ -157,7 +166,7 @@ impl Snapshot {
         let per_op = |count: fn(&Self) -> Option<u64>, missing: &str| {
             let counted =
                 count(self).zip(count(before)).map(|(now, then)| now.saturating_sub(then) as f64 / ops);
-            counted.ok_or_else(|| missing.to_owned())
+            counted.ok_or_else(|| NotMeasured::because(missing))
         };
         let waits = |snapshot: &Self| {
             let workers = snapshot.status.workers().map(|worker| &worker.activity);
@@ -165,29 +174,23 @@ impl Snapshot {
         };
         let process_cpu_us = |snapshot: &Self| snapshot.process_cpu?.as_micros().try_into().ok();
         let uncounted = "the kernel keeps no count for the device under the drives";
-        let block_requests =
-            match (self.status.backend, per_op(|snapshot| snapshot.block_requests, uncounted)) {
-                (Backend::Spdk, _) => Err("SPDK does not use the block layer".to_owned()),
-                (Backend::Passthru, _) => {
-                    Err("the block layer does not count passthrough commands".to_owned())
-                }
-                // Not once since the boot, although the node has recovered its drives.
-                _ if self.block_requests == Some(0) => Err(uncounted.to_owned()),
-                (_, counted) => counted,
-            };
+        let block_requests = match self.status.backend {
+            Backend::Spdk => Err(NotMeasured::because("SPDK does not use the block layer")),
+            Backend::Passthru => {
+                Err(NotMeasured::because("the block layer does not count passthrough commands"))
+            }
+            // Recovery has read the drives, so zero means that the device keeps no statistics.
+            _ if self.block_requests == Some(0) => Err(NotMeasured::because(uncounted)),
+            _ => per_op(|snapshot| snapshot.block_requests, uncounted),
+        };
+        let iowq_threads = usage::iowq_threads().map(|count| count as f64);
         let no_proc = "/proc cannot be read";
         [
             (Metric::TotalCpu, per_op(process_cpu_us, "the process's clock cannot be read")),
-            (
-                Metric::PagesPinned,
-                per_op(|snapshot| snapshot.pages_pinned, "/proc/vmstat does not count them"),
-            ),
+            (Metric::PagesPinned, per_op(|at| at.pages_pinned, "/proc/vmstat does not count them")),
             (Metric::PageFaults, per_op(|snapshot| snapshot.page_faults, no_proc)),
             (Metric::BlockRequests, block_requests),
-            (
-                Metric::IowqThreads,
-                usage::iowq_threads().map(|count| count as f64).ok_or_else(|| no_proc.to_owned()),
-            ),
+            (Metric::IowqThreads, iowq_threads.ok_or_else(|| NotMeasured::because(no_proc))),
             (Metric::MemoryWaits, per_op(waits, "")),
         ]
     }

@@ -24,6 +24,11 @@ const MARK: &str = "nvmerail-agent ";
 /// The first answer. Both ends must be of one release.
 const GREETING: &str = env!("CARGO_PKG_VERSION");
 
+/// The message of a `ToolError` in an agent's process.
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+struct RemoteError(String);
+
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// Starts the node of the agent's config, with one listener for each shard or with local load.

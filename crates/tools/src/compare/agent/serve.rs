@@ -8,15 +8,14 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::meter::Meter;
-use super::{Connection, GREETING, MARK, Order, Started};
+use super::meter::{self, Meter};
+use super::{Connection, GREETING, MARK, Order, RemoteError, Started};
 use crate::ToolError;
 use crate::bench::{self, Local, Outcome, Remote, Target, WorkingSet};
-use crate::compare::agent::meter;
 use crate::compare::settings::Settings;
 use nvmerail_client::Options;
+use nvmerail_node::Node;
 use nvmerail_node::config::Config;
-use nvmerail_node::{Node, NodeError};
 use nvmerail_proto::config::{Address, RdmaConfig, Token};
 use nvmerail_sys::host::{boot_id, cpu};
 
@@ -48,10 +47,10 @@ pub fn serve(config_path: Option<&Path>) -> io::Result<()> {
         std::thread::sleep(ORPHAN_LIMIT);
         signal_hook::low_level::exit(1);
     })?;
-    let answer = |answer: Result<Value, String>| writeln!(io::stdout(), "\n{MARK}{}", json!(answer));
+    let answer = |answer: Result<Value, RemoteError>| writeln!(io::stdout(), "\n{MARK}{}", json!(answer));
     answer(Ok(json!(GREETING)))?;
     orders.into_iter().try_for_each(|line| {
-        answer(service.obey(serde_json::from_str(&line)?).map_err(|error| error.to_string()))
+        answer(service.obey(serde_json::from_str(&line)?).map_err(|error| RemoteError(error.to_string())))
     })
 }
 
@@ -104,17 +103,14 @@ impl Service<'_> {
     }
 
     fn start(&mut self, settings: &Settings, listen: Option<Vec<Address>>) -> Result<Started, ToolError> {
-        let config = Config::load(self.config_path.ok_or_else(out_of_turn)?);
-        let mut config = config.and_then(|config| settings.applied_to(&config)).map_err(NodeError::from)?;
+        let mut config = settings.applied_to(&Config::load(self.config_path.ok_or_else(out_of_turn)?)?)?;
         // The scrub's reads would count as the load's.
         (config.times_stages, config.scrub.rate, config.metrics) = (true, Some(0), None);
         self.role = match listen {
             Some(listen) => {
-                config
-                    .shards
-                    .iter_mut()
-                    .zip(listen)
-                    .for_each(|(shard, address)| shard.listen = vec![address]);
+                for (shard, address) in config.shards.iter_mut().zip(listen) {
+                    shard.listen = vec![address];
+                }
                 Role::Server(Node::start(&config)?)
             }
             None => Role::Local(Local::start(&config)?),
@@ -143,8 +139,7 @@ impl Service<'_> {
         }
         let mut rdma = RdmaConfig::default();
         (rdma.traffic_class, rdma.relaxed_ordering) = (traffic_class, relaxed_ordering);
-        let options = Options::new().rdma(rdma);
-        let options = options.token(token.map(Token::new));
+        let options = Options::new().rdma(rdma).token(token.map(Token::new));
         self.role = Role::Client(Remote::connect(&url, &options, &nics, threads)?);
         Ok(notes)
     }

@@ -214,7 +214,7 @@ impl Report {
             self.arms.iter().flat_map(|arm| &arm.runs).flat_map(|run| &run.summary.readings.0)
         {
             let Err(reason) = reading else { continue };
-            let labels = reasons.entry(reason).or_default();
+            let labels = reasons.entry(&reason.0).or_default();
             if !labels.contains(&metric.label().trim()) {
                 labels.push(metric.label().trim());
             }

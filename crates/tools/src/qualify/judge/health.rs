@@ -1,5 +1,6 @@
 //! A drive's SMART log and its PCIe link, before and after.
 
+use crate::NotMeasured;
 use crate::qualify::profile::Health;
 use crate::qualify::report::{Bound, Cause, Check, DriveRecord, Unit};
 use nvmerail_device::admin::Smart;
@@ -69,7 +70,7 @@ fn smart(limits: &Health, before: &Smart, after: &Smart, hottest: Option<f64>) -
             .with_detail(format!("new ones; it had {} before", before.media_errors)),
         Check::compare(
             "smart_temperature",
-            hottest.ok_or("it reports no temperature".to_owned()),
+            hottest.ok_or(NotMeasured::because("it reports no temperature")),
             warmest,
             Cause::Heat,
         )

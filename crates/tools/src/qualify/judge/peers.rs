@@ -1,5 +1,6 @@
 //! A drive against the others of its model, and all drives at once against their sum.
 
+use crate::NotMeasured;
 use crate::qualify::foreman::FULL_LINK;
 use crate::qualify::measurement::{GIB, Measurement};
 use crate::qualify::profile::{Load, Profile};
@@ -66,7 +67,7 @@ pub fn groups(profile: &Profile, report: &Report) -> Vec<Check> {
 fn group_check(group: &Group, drives: &[DriveRecord], least: f64) -> Check {
     let share = (group.sum_gib_per_s > 0.0)
         .then(|| 100.0 * group.gib_per_s / group.sum_gib_per_s)
-        .ok_or("no drive moved anything alone".to_owned());
+        .ok_or(NotMeasured::because("no drive moved anything alone"));
     let [together, sum] = [group.gib_per_s, group.sum_gib_per_s].map(|rate| Unit::GibPerS.show(rate));
     let check =
         Check::compare("group", share, (Bound::AtLeast, least, Unit::Percent), Cause::GroupFallsShort);

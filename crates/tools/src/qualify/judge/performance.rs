@@ -1,5 +1,6 @@
 //! A drive against the limits of its profile.
 
+use crate::NotMeasured;
 use crate::qualify::measurement::{Measurement, Percentiles, describe_absence, samples_for};
 use crate::qualify::profile::{Profile, SteadyState, Workload};
 use crate::qualify::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Status, Unit};
@@ -85,20 +86,15 @@ fn limits(workload: &Workload, drive: &DriveRecord) -> Vec<Check> {
 
 fn latency(
     name: &'static str,
-    run: Result<&Measurement, String>,
+    run: Result<&Measurement, NotMeasured>,
     quantile: f64,
     written: &Quantity,
 ) -> Check {
     let limit = written.amount;
     let measured = run.clone().and_then(|run| {
-        let too_few = || {
-            format!(
-                "it needs {} samples and has {}; raise the workload's `time`",
-                samples_for(quantile),
-                run.ops
-            )
-        };
-        run.latency_us.at(quantile).ok_or_else(too_few)
+        let (needs, has) = (samples_for(quantile), run.ops);
+        let too_few = format!("it needs {needs} samples and has {has}; raise the workload's `time`");
+        run.latency_us.at(quantile).ok_or(NotMeasured(too_few))
     });
     let at = |percentiles: fn(&Measurement) -> &Percentiles, quantile| {
         percentiles(run.as_ref().ok()?).at(quantile)

@@ -1,6 +1,7 @@
 //! A shard's network, its whole path, and the stage that falls short.
 
 use super::health;
+use crate::NotMeasured;
 use crate::qualify::foreman::SATURATED;
 use crate::qualify::measurement::GIB;
 use crate::qualify::profile::Network;
@@ -111,7 +112,7 @@ fn path(limits: &Network, shard: &ShardRecord) -> Check {
 fn port_errors(limits: &Network, shard: &ShardRecord) -> Check {
     let counters = shard.port_errors.values().flat_map(|counters| counters.values());
     let why = if shard.from_memory.is_some() { "no port has error counters" } else { NOT_REACHED };
-    let total = (!shard.port_errors.is_empty()).then(|| counters.sum()).ok_or(why.to_owned());
+    let total = (!shard.port_errors.is_empty()).then(|| counters.sum()).ok_or(NotMeasured::because(why));
     let each = shard.port_errors.iter().map(|(port, counters)| {
         format!("{port}: {}", if counters.is_empty() { "none".to_owned() } else { describe(counters) })
     });

@@ -1,7 +1,7 @@
 use super::*;
 
-fn parse(text: &str) -> Result<Profile, String> {
-    Profile::parse(text.to_owned(), Path::new("p.toml")).map_err(|error| error.to_string())
+fn parse(text: &str) -> Result<Profile, ToolError> {
+    Profile::parse(text.to_owned(), Path::new("p.toml"))
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn a_wrong_profile_is_refused_with_the_fix() {
         ("[steady_state]".to_owned(), "list some"),
         ("[peers]\nmin_percent_of_sum = nan".to_owned(), "from 0 up"),
     ] {
-        let error = parse(&text).err().unwrap();
+        let error = parse(&text).err().unwrap().to_string();
         assert!(error.contains(said), "{error}");
     }
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Deserializer};
 use nvmerail_proto::config::settings::{scalar, time};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::text::{
-    Quantity, count_in, parse_bandwidth, parse_block_size, parse_capacity, parse_celsius, parse_percent,
-    parse_rate, parse_time_with_unit,
+    ParseError, Quantity, count_in, parse_bandwidth, parse_block_size, parse_capacity, parse_celsius,
+    parse_percent, parse_rate, parse_time_with_unit,
 };
 
 const MAX_DEPTH: u64 = 4096;
@@ -24,8 +24,9 @@ pub fn words<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error
 pub fn block<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
     scalar(from, "a size such as \"128KiB\"", |text| {
         let fits = |bytes: &u64| (1..=CHUNK as u64).contains(bytes) && bytes.is_multiple_of(PAGE as u64);
-        let bytes = Some(parse_block_size(text)?).filter(fits);
-        Ok(narrow(bytes.ok_or("give a multiple of 4 KiB up to 1 MiB, such as \"128KiB\"")?))
+        let fix =
+            || ParseError::Unsuitable("give a multiple of 4 KiB up to 1 MiB, such as \"128KiB\"".to_owned());
+        Some(parse_block_size(text)?).filter(fits).map(narrow).ok_or_else(fix)
     })
 }
 
@@ -68,9 +69,9 @@ pub fn latency<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Quantity>, D
 
 pub fn capacity<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Quantity>, D::Error> {
     scalar(from, "a size such as \"7.68TB\"", |text| match parse_capacity(text)? {
-        least if least.amount < 1e6 => {
-            Err(format!("every drive holds {least}; give the unit that you mean, such as \"7680GB\""))
-        }
+        least if least.amount < 1e6 => Err(ParseError::Unsuitable(format!(
+            "every drive holds {least}; give the unit that you mean, such as \"7680GB\""
+        ))),
         least => Ok(Some(least)),
     })
 }
@@ -92,8 +93,11 @@ pub fn link_rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Quantity>,
     .map(Some)
 }
 
-fn above_zero(text: &str) -> Result<Quantity, String> {
-    Some(parse_bandwidth(text)?)
-        .filter(|rate| rate.amount > 0.0)
-        .ok_or_else(|| "give a rate above zero".to_owned())
+fn above_zero(text: &str) -> Result<Quantity, ParseError> {
+    let rate = parse_bandwidth(text)?;
+    if rate.amount > 0.0 {
+        Ok(rate)
+    } else {
+        Err(ParseError::Unsuitable("give a rate above zero".to_owned()))
+    }
 }

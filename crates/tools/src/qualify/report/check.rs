@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
+use crate::NotMeasured;
 use crate::qualify::cause::Cause;
 use crate::qualify::measurement::{GIB, describe_absence};
 use nvmerail_proto::text::{Bandwidth, Quantity, Size, three_digits};
@@ -130,14 +131,13 @@ impl Check {
         }
     }
 
-    pub fn skipped(name: &'static str, reason: impl Into<String>) -> Self {
+    pub fn skipped(name: &'static str, reason: impl ToString) -> Self {
         Self::passed(name).skip(reason)
     }
 
-    /// The error says why there is no figure.
     pub fn compare(
         name: &'static str,
-        measured: Result<f64, String>,
+        measured: Result<f64, NotMeasured>,
         (bound, limit, unit): (Bound, f64, Unit),
         cause: Cause,
     ) -> Self {
@@ -158,7 +158,7 @@ impl Check {
     /// The same, with a limit from the profile.
     pub fn compare_to_written(
         name: &'static str,
-        measured: Result<f64, String>,
+        measured: Result<f64, NotMeasured>,
         (bound, limit, unit): (Bound, &Quantity, Unit),
         cause: Cause,
     ) -> Self {
@@ -166,7 +166,7 @@ impl Check {
         Self { limit_as_written: Some(limit.clone()), ..check }
     }
 
-    pub fn at_most(name: &'static str, count: Result<u64, String>, limit: u32, cause: Cause) -> Self {
+    pub fn at_most(name: &'static str, count: Result<u64, NotMeasured>, limit: u32, cause: Cause) -> Self {
         Self::compare(
             name,
             count.map(|count| count as f64),
@@ -175,8 +175,8 @@ impl Check {
         )
     }
 
-    pub fn skip(self, reason: impl Into<String>) -> Self {
-        Self { status: Status::Skip, cause: None, detail: reason.into(), ..self }
+    pub fn skip(self, reason: impl ToString) -> Self {
+        Self { status: Status::Skip, cause: None, detail: reason.to_string(), ..self }
     }
 
     /// A failure that the host may have caused is no judgement of the drive.

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::NotMeasured;
 use crate::qualify::measurement::Measurement;
 use crate::qualify::profile::Load;
 use crate::qualify::rig::Subject;
@@ -22,14 +23,14 @@ pub struct Snapshot {
     pub smart: Option<Smart>,
     pub error_log: Option<Vec<LoggedError>>,
     /// Why one of those two is missing.
-    pub unread: Option<String>,
+    pub unread: Option<NotMeasured>,
     pub pcie: Option<Route>,
 }
 
-fn explain(error: IoError) -> String {
+fn explain(error: IoError) -> NotMeasured {
     match error {
-        IoError::Os(libc::EACCES | libc::EPERM) => "admin commands need root".to_owned(),
-        other => format!("an admin command failed: {other}"),
+        IoError::Os(libc::EACCES | libc::EPERM) => NotMeasured::because("admin commands need root"),
+        other => NotMeasured(format!("an admin command failed: {other}")),
     }
 }
 
@@ -37,7 +38,7 @@ fn explain(error: IoError) -> String {
 #[serde(rename_all = "lowercase")]
 pub enum Purge {
     Done,
-    Impossible(String),
+    Impossible(NotMeasured),
     Failed(String),
 }
 
@@ -47,7 +48,7 @@ pub struct DriveRecord {
     pub capacity_bytes: u64,
     pub identity: Option<Identity>,
     /// Why it has no identity.
-    pub unidentified: Option<String>,
+    pub unidentified: Option<NotMeasured>,
     pub before: Snapshot,
     pub after: Snapshot,
     /// These two are the worst that was seen between any two steps.
@@ -93,7 +94,7 @@ impl DriveRecord {
             Ok((smart, identity.and_then(|known| known.error_log(&*admin).map_err(explain))))
         };
         let (smart, error_log) =
-            ask().map_or_else(|why: String| (None, Err(why)), |(smart, log)| (Some(smart), log));
+            ask().map_or_else(|why: NotMeasured| (None, Err(why)), |(smart, log)| (Some(smart), log));
         let pcie = subject.address.and_then(|address| Route::of(topology, address));
         self.hottest_celsius =
             self.hottest_celsius.into_iter().chain(smart.as_ref().and_then(Smart::celsius)).reduce(f64::max);
@@ -104,7 +105,7 @@ impl DriveRecord {
     }
 
     pub fn purge(&mut self, subject: &Subject) {
-        let impossible = |why: &str| Purge::Impossible(why.to_owned());
+        let impossible = |why: &str| Purge::Impossible(NotMeasured::because(why));
         self.purge = Some(match (&subject.admin, &self.identity) {
             _ if subject.is_partition => impossible("it is a partition, and a purge would erase the others"),
             (Ok(admin), Some(identity)) if identity.can_purge => match identity.purge(&**admin) {
@@ -113,7 +114,7 @@ impl DriveRecord {
                 Err(error) => Purge::Failed(format!("FORMAT NVM failed: {error}")),
             },
             (_, Some(_)) => impossible("it does not have the FORMAT NVM command"),
-            (_, None) => impossible(self.unidentified.as_deref().unwrap_or_default()),
+            (_, None) => Purge::Impossible(self.unidentified.clone().unwrap_or_default()),
         });
     }
 
@@ -133,10 +134,10 @@ impl DriveRecord {
     }
 
     /// Why a step has left no evidence.
-    pub fn gap(&self) -> String {
+    pub fn gap(&self) -> NotMeasured {
         match self.faults.abandoned {
-            Some(_) => "the drive stopped working before this".to_owned(),
-            None => "the run did not get this far".to_owned(),
+            Some(_) => NotMeasured::because("the drive stopped working before this"),
+            None => NotMeasured::because("the run did not get this far"),
         }
     }
 }

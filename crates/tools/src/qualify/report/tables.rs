@@ -39,7 +39,7 @@ pub fn inventory(report: &Report) -> Table {
         let link = route.and_then(|route| route.own_link()).map(|link| format!(", {}", link.speed));
         [
             drive.name.clone(),
-            or_dash(known.map(|known| known.model.clone()).or(drive.unidentified.clone())),
+            or_dash(known.map(|known| known.model.clone()).or(drive.unidentified.clone().map(|why| why.0))),
             or_dash(known.map(|known| known.serial.clone())),
             or_dash(known.map(|known| known.firmware.clone())),
             Size(drive.capacity_bytes).to_string(),

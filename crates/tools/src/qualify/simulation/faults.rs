@@ -279,7 +279,7 @@ fn what_has_not_been_proven_is_incomplete() {
         &qualify(&mut simulator, &format!("{reads}max_p99_99 = '1s'")),
         "it needs 100000 samples",
     );
-    simulator.subjects[0].admin = Err("it is no NVMe drive".to_owned());
+    simulator.subjects[0].admin = Err(crate::NotMeasured::because("it is no NVMe drive"));
     assert_incomplete(&qualify(&mut simulator, &limited), "smart (skipped): it is no NVMe drive");
     assert_eq!(qualify(&mut simulator, &format!("optional = ['smart']\n{limited}")).verdict, Verdict::Pass);
     assert_eq!(simulator.drive(0).writes, 0);

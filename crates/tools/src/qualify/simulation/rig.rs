@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::drive::{AdminQueue, Drive, PAGES};
+use crate::ToolError;
 use crate::qualify::rig::{Equipment, Rig, Subject};
 use crate::qualify::tally::Tally;
 use crate::qualify::worker::{self, Clock, Job};
@@ -133,11 +134,11 @@ impl Rig for Simulator {
         self.workers
     }
 
-    fn hire(&mut self, _: usize) -> Result<(), String> {
+    fn hire(&mut self, _: usize) -> Result<(), ToolError> {
         Ok(())
     }
 
-    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, String> {
+    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, ToolError> {
         (self.meddle)(&self.board, self.rounds);
         self.rounds += 1;
         let slowdowns = self.slowdowns(&jobs);
