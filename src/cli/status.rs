@@ -9,6 +9,8 @@ use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::stats::{DriveStatus, MemoryStatus, NodeStatus, ShardStatus};
 use nvmerail_proto::text::{Size, count, one_line};
 use nvmerail_tools::bench::describe_nodes;
+use nvmerail_tools::cells;
+use nvmerail_tools::report::table::{TEXT, Table, left, or_dash, right};
 
 /// Show the backend, workers and drives of a node, and of the rest of its cluster
 #[derive(clap::Args)]
@@ -63,9 +65,7 @@ fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Re
     if cluster.degraded {
         writeln!(f, "DEGRADED   the keys of a node or a drive that is not ok may be unavailable")?;
     }
-    let width = cluster.nodes.iter().map(|node| node.name.len()).fold("node".len(), usize::max);
-    writeln!(f, "\n{:width$} state            keys       free   capacity  slots", "node")?;
-    for NodeReport { name, slots, status, error, .. } in &cluster.nodes {
+    let rows = cluster.nodes.iter().map(|NodeReport { name, slots, status, error, .. }| {
         let state = match (status, error) {
             (None, _) => "no report",
             (Some(status), _) if status.halted.is_some() => "halted",
@@ -74,11 +74,13 @@ fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Re
         };
         let sum =
             |of: fn(&DriveStatus) -> u64| status.as_ref().map(|status| status.drives().map(of).sum::<u64>());
-        let keys = sum(|drive| drive.keys).map_or("-".to_owned(), |keys| keys.to_string());
-        let [free, capacity] = [sum(|drive| drive.free_bytes), sum(|drive| drive.capacity_bytes)]
-            .map(|bytes| bytes.map_or("-".to_owned(), |bytes| Size(bytes).to_string()));
-        writeln!(f, "{:width$} {state:9} {keys:>11} {free:>10} {capacity:>10}  {slots}", one_line(name))?;
-    }
+        let size = |of| or_dash(sum(of).map(Size));
+        let (free, capacity) = (size(|drive| drive.free_bytes), size(|drive| drive.capacity_bytes));
+        cells![name, state, or_dash(sum(|drive| drive.keys)), free, capacity, slots]
+    });
+    writeln!(f)?;
+    Table::new(["node", "state", "keys", "free", "capacity", "slots"], rows)
+        .write(f, &[left(0), left(9), right(11), right(10), right(10), TEXT])?;
     let mut errors = cluster.nodes.iter().filter_map(|node| node.error.as_ref());
     errors.try_for_each(|error| writeln!(f, "{}", one_line(error)))
 }
@@ -161,28 +163,28 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let down = shard.listener_error(address).map(|why| format!(" is DOWN: {}", one_line(why)));
         writeln!(f, "listen     {address}{}", down.unwrap_or_default())?;
     }
-    writeln!(
-        f,
-        "\nworker  cpu     arena clients        gets        puts     deletes       sent   received crc errors"
-    )?;
-    for (index, worker) in shard.workers.iter().enumerate() {
+    let workers = shard.workers.iter().enumerate().map(|(index, worker)| {
         let done = &worker.activity;
-        write!(f, "{index:6} {:4} {:>9} {:7} ", worker.cpu, Size(worker.arena_bytes), done.connections)?;
-        write!(f, "{:11} {:11} {:11} ", done.gets, done.puts, done.deletes)?;
-        writeln!(f, "{:>10} {:>10} {:10}", Size(done.bytes_out), Size(done.bytes_in), done.checksum_errors)?;
-    }
-    writeln!(f, "\nposition state          keys    max keys       free   capacity scrubs damaged  drive")?;
-    for drive in &shard.drives {
-        let state = drive.state.name();
-        let (free, capacity, name) =
-            (Size(drive.free_bytes), Size(drive.capacity_bytes), one_line(&drive.name));
-        write!(f, "{:8} {state:7} {:11} {:11} ", drive.position, drive.keys, drive.max_keys)?;
-        writeln!(
-            f,
-            "{free:>10} {capacity:>10} {:6} {:7}  {name}",
-            drive.scrub_passes, drive.damaged_key_count
-        )?;
-    }
+        let mut row = cells![index, worker.cpu, Size(worker.arena_bytes), done.connections];
+        row.extend(cells![done.gets, done.puts, done.deletes]);
+        row.extend(cells![Size(done.bytes_out), Size(done.bytes_in), done.checksum_errors]);
+        row
+    });
+    let head =
+        ["worker", "cpu", "arena", "clients", "gets", "puts", "deletes", "sent", "received", "crc errors"];
+    writeln!(f)?;
+    Table::new(head, workers).write(f, &[6, 4, 9, 7, 11, 11, 11, 10].map(right))?;
+
+    let drives = shard.drives.iter().map(|drive| {
+        let mut row = cells![drive.position, drive.state.name(), drive.keys, drive.max_keys];
+        row.extend(cells![Size(drive.free_bytes), Size(drive.capacity_bytes)]);
+        row.extend(cells![drive.scrub_passes, drive.damaged_key_count, drive.name]);
+        row
+    });
+    let head = ["position", "state", "keys", "max keys", "free", "capacity", "scrubs", "damaged", "drive"];
+    let layout = [right(8), left(7), right(11), right(11), right(10), right(10), right(6), right(7), TEXT];
+    writeln!(f)?;
+    Table::new(head, drives).write(f, &layout)?;
     shard.drives.iter().try_for_each(|drive| write_troubles(drive, f))
 }
 

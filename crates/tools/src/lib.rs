@@ -11,7 +11,7 @@ pub mod host;
 pub mod progress;
 pub mod qualify;
 pub mod rates;
-mod report;
+pub mod report;
 mod system;
 
 use nvmerail_client as client;

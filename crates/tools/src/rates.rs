@@ -5,6 +5,8 @@ use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
 
+use crate::cells;
+use crate::report::table::{Column, TEXT, Table, left, right};
 use nvmerail_client::Client;
 use nvmerail_client::NodeReport;
 use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, NodeStatus, ShardStatus};
@@ -89,12 +91,8 @@ impl Snapshot {
             let is_same = |old: &&NodeStatus| {
                 old.name == node.name && old.uptime_s <= node.uptime_s && threads(old) == threads(node)
             };
-            let pairs = before
-                .nodes
-                .iter()
-                .find(is_same)
-                .into_iter()
-                .flat_map(|old| old.shards.iter().zip(&node.shards));
+            let Some(earlier) = before.nodes.iter().find(is_same) else { continue };
+            let pairs = earlier.shards.iter().zip(&node.shards);
             shards.extend(pairs.map(|(old, new)| ShardRates::between(node.name.clone(), old, new, seconds)));
         }
         let halts = self.nodes.iter().filter_map(|node| node.halted.clone());
@@ -163,45 +161,52 @@ impl fmt::Display for Rates {
 impl fmt::Display for ShardRates {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.node.iter().try_for_each(|name| writeln!(f, "node {}", one_line(name)))?;
-        writeln!(
-            f,
-            "            clients    gets/s    puts/s deletes/s        sent    received  busy  on drives  on network"
-        )?;
-        writeln!(f, "shard {:<5}{}", self.number, self.all)?;
-        self.workers
-            .iter()
-            .enumerate()
-            .try_for_each(|(index, worker)| writeln!(f, " worker {index:<3}{worker}"))?;
-        writeln!(f, "              state   reads/s  writes/s      free        read     written scrub")?;
-        for drive in &self.drives {
-            let (read, written) = (Bandwidth(drive.read_bytes_per_s), Bandwidth(drive.written_bytes_per_s));
-            write!(
-                f,
-                " drive {:<4} {:>7} {:9.0} {:9.0} ",
-                drive.position,
-                drive.state.name(),
-                drive.reads_per_s,
-                drive.writes_per_s
-            )?;
-            let (free, scrub) = (Size(drive.free_bytes), 100.0 * drive.scrub_progress);
-            writeln!(f, "{free:>9} {read:>11} {written:>11} {scrub:4.0}%  {}", one_line(&drive.name))?;
-        }
-        Ok(())
+        let shard = self.all.row(format!("shard {}", self.number));
+        let workers = self.workers.iter().enumerate().map(|(index, own)| own.row(format!(" worker {index}")));
+        let head = [
+            "",
+            "clients",
+            "gets/s",
+            "puts/s",
+            "deletes/s",
+            "sent",
+            "received",
+            "busy",
+            "on drives",
+            "on network",
+        ];
+        Table::new(head, [shard].into_iter().chain(workers)).write(f, &layout([right(10), right(11)]))?;
+        let head = ["", "state", "reads/s", "writes/s", "free", "read", "written", "scrub", ""];
+        Table::new(head, self.drives.iter().map(DriveRates::row)).write(f, &layout([TEXT; 2]))
     }
 }
 
-impl fmt::Display for WorkRates {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{:8} {:9.0} {:9.0} {:9.0} ",
-            self.connections, self.gets_per_s, self.puts_per_s, self.deletes_per_s
-        )?;
-        write!(f, "{:>11} {:>11} ", Bandwidth(self.sent_bytes_per_s), Bandwidth(self.received_bytes_per_s))?;
-        let [busy, drives, network] =
-            [self.busy_share, self.awaiting_drives_share, self.awaiting_network_share]
-                .map(|share| 100.0 * share);
-        write!(f, "{busy:4.0}% {drives:9.0}% {network:10.0}%")
+/// Workers and drives line up in all but their last columns.
+fn layout([a, b]: [Column; 2]) -> [Column; 10] {
+    [left(11), right(7), right(9), right(9), right(9), right(11), right(11), right(5), a, b]
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+impl WorkRates {
+    fn row(&self, label: String) -> Vec<String> {
+        let mut row = cells![label, self.connections];
+        row.extend([self.gets_per_s, self.puts_per_s, self.deletes_per_s].map(|rate| format!("{rate:.0}")));
+        row.extend(cells![Bandwidth(self.sent_bytes_per_s), Bandwidth(self.received_bytes_per_s)]);
+        row.extend([self.busy_share, self.awaiting_drives_share, self.awaiting_network_share].map(percent));
+        row
+    }
+}
+
+impl DriveRates {
+    fn row(&self) -> Vec<String> {
+        let mut row = cells![format!(" drive {}", self.position), self.state.name()];
+        row.extend([self.reads_per_s, self.writes_per_s].map(|rate| format!("{rate:.0}")));
+        let (read, written) = (Bandwidth(self.read_bytes_per_s), Bandwidth(self.written_bytes_per_s));
+        row.extend(cells![Size(self.free_bytes), read, written, percent(self.scrub_progress), self.name]);
+        row
     }
 }
 

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::tally::{Count, Tally};
 use super::{Setup, Workload};
-use nvmerail_proto::text::{Size, count, one_line};
+use crate::report::table::{Table, left, or_dash, right};
+use crate::report::word;
+use nvmerail_proto::text::{Size, count};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -115,20 +117,19 @@ impl Figures {
             latency_us: (ops > 0).then(latency),
         }
     }
+
+    fn row(&self, label: String) -> Vec<String> {
+        let mut row = vec![label, format!("{:.0}", self.ops_per_s), format!("{:.3}", self.gib_per_s)];
+        let latencies =
+            self.latency_us.map_or([None; 5], |us| [us.mean, us.p50, us.p90, us.p99, us.p99_9].map(Some));
+        row.extend(latencies.map(microseconds));
+        row.push(self.errors.to_string());
+        row
+    }
 }
 
-/// The columns from ops/s on.
-impl fmt::Display for Figures {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:9.0} {:7.3}", self.ops_per_s, self.gib_per_s)?;
-        match &self.latency_us {
-            Some(us) => [us.mean, us.p50, us.p90, us.p99, us.p99_9]
-                .iter()
-                .try_for_each(|us| write!(f, " {us:9.1}"))?,
-            None => (0..5).try_for_each(|_| write!(f, " {:>9}", "-"))?,
-        }
-        write!(f, " {:6}", self.errors)
-    }
+fn microseconds(us: Option<f64>) -> String {
+    or_dash(us.map(|us| format!("{us:.1}")))
 }
 
 impl Run {
@@ -156,26 +157,38 @@ impl Run {
                 .collect(),
         }
     }
+
+    /// Its row, and below that one for each shard and NIC where there are several.
+    fn rows(&self) -> Vec<Vec<String>> {
+        let Workload { op, depth, .. } = self.workload;
+        let label = format!("{:5} {depth:5} {:8.1}", word(op), self.outcome.achieved_depth);
+        let mut rows = vec![self.outcome.figures.row(label)];
+        rows[0].push(microseconds(self.busy_cpu_us_per_op));
+        for ShardPart { shard, node, figures } in self.shards.iter().filter(|_| self.shards.len() > 1) {
+            rows.push(figures.row(format!("  shard {shard} {}", node.as_deref().unwrap_or_default())));
+        }
+        let nics = self.nics.iter().filter(|_| self.nics.len() > 1);
+        rows.extend(nics.map(|NicPart { nic, figures }| figures.row(format!("  NIC {nic}"))));
+        rows
+    }
 }
 
-/// Its row, and below that one for each shard and NIC where there are several.
-impl fmt::Display for Run {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Workload { op, depth, .. }, Outcome { achieved_depth, figures, unsent, .. }) =
-            (self.workload, &self.outcome);
-        let busy = self.busy_cpu_us_per_op.map_or("-".to_owned(), |us| format!("{us:.1}"));
-        writeln!(f, "{:5} {depth:5} {achieved_depth:8.1} {figures} {busy:>8}", op.name())?;
-        if !self.workload.is_met_by(figures.ops_per_s) {
+fn write_runs(f: &mut fmt::Formatter<'_>, runs: &[Run]) -> fmt::Result {
+    let head =
+        ["op    depth achieved", "ops/s", "GiB/s", "mean", "p50", "p90", "p99", "p99.9", "errors", "busy µs"];
+    let layout = [&[left(20), right(9), right(7)][..], &[right(9); 5], &[right(6), right(8)]].concat();
+    let mut lines = Table::new(head, runs.iter().flat_map(Run::rows)).lines(&layout).into_iter();
+    writeln!(f, "{}", lines.next().unwrap_or_default())?;
+    for run in runs {
+        let (mut own, Outcome { figures, unsent, .. }) =
+            (lines.by_ref().take(run.rows().len()), &run.outcome);
+        writeln!(f, "{}", own.next().unwrap_or_default())?;
+        if !run.workload.is_met_by(figures.ops_per_s) {
             writeln!(f, "  it fell behind the rate, so latency grows with --time; {unsent} were never sent")?;
         }
-        let shards =
-            self.shards.iter().filter(|_| self.shards.len() > 1).map(|ShardPart { shard, node, figures }| {
-                (format!("shard {shard} {}", node.as_deref().unwrap_or_default()), figures)
-            });
-        let nics = self.nics.iter().filter(|_| self.nics.len() > 1);
-        let mut parts = shards.chain(nics.map(|NicPart { nic, figures }| (format!("NIC {nic}"), figures)));
-        parts.try_for_each(|(name, figures)| writeln!(f, "  {:18} {figures}", one_line(&name)))
+        own.try_for_each(|line| writeln!(f, "{line}"))?;
     }
+    Ok(())
 }
 
 impl Report {
@@ -194,10 +207,7 @@ impl Report {
                     "open loop at {rate} ops/s; latency counts from each operation's scheduled start"
                 )?;
             }
-            write!(f, "{:5} {:>5} {:>8} {:>9} {:>7}", "op", "depth", "achieved", "ops/s", "GiB/s")?;
-            ["mean", "p50", "p90", "p99", "p99.9"].iter().try_for_each(|name| write!(f, " {name:>9}"))?;
-            writeln!(f, " errors  busy µs")?;
-            runs.iter().try_for_each(|run| write!(f, "{run}"))?;
+            write_runs(f, runs)?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::report::word;
 use nvmerail_proto::text::Size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -13,16 +14,6 @@ pub enum Mix {
     Put,
     /// 70% GET and 30% PUT
     Mixed,
-}
-
-impl Mix {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Get => "get",
-            Self::Put => "put",
-            Self::Mixed => "mixed",
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,7 +35,7 @@ impl Workload {
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} at depth {}", self.op.name(), Size::of(self.size_bytes), self.depth)?;
+        write!(f, "{} {} at depth {}", word(self.op), Size::of(self.size_bytes), self.depth)?;
         self.rate.map_or(Ok(()), |rate| write!(f, " and {rate} ops/s"))
     }
 }

@@ -32,11 +32,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// In JSON and CSV.
-    pub fn name(self) -> String {
-        serde_json::json!(self).as_str().expect("a kind is a word").to_owned()
-    }
-
     pub fn label(self) -> &'static str {
         match self {
             Self::Drive => "drive",

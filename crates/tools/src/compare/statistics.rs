@@ -16,16 +16,6 @@ pub enum Verdict {
     Inconclusive,
 }
 
-impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Higher => "higher",
-            Self::Lower => "lower",
-            Self::Inconclusive => "inconclusive",
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Estimate {
     /// b over a: the geometric mean over the pairs.

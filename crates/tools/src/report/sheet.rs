@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::table::Table;
 use nvmerail_proto::text::one_line;
 
 /// One that was not measured is an empty cell.
@@ -15,12 +16,9 @@ pub fn text(text: &str) -> String {
     format!("{guard}{}", one_line(text))
 }
 
-pub fn sheet<'a>(
-    head: impl Iterator<Item = &'a str>,
-    rows: impl Iterator<Item = Vec<String>>,
-) -> io::Result<Vec<u8>> {
+pub fn sheet(table: &Table) -> io::Result<Vec<u8>> {
     let mut sheet = csv::Writer::from_writer(Vec::new());
-    sheet.write_record(head.map(|name| name.replace('.', "_")))?;
-    rows.into_iter().try_for_each(|row| sheet.write_record(row))?;
+    sheet.write_record(table.head.iter().map(|name| name.replace('.', "_")))?;
+    table.rows.iter().try_for_each(|row| sheet.write_record(row))?;
     sheet.into_inner().map_err(csv::IntoInnerError::into_error)
 }

@@ -5,6 +5,7 @@ use super::summary::{Ratio, Summary, throughput_of};
 use crate::compare::limit::Kind;
 use crate::compare::readings::Metric;
 use crate::compare::statistics::Verdict;
+use crate::report::word;
 
 /// The counts that can explain a difference in CPU time, each with the least change worth a word.
 const CAUSES: [(Metric, f64); 6] = [
@@ -20,7 +21,7 @@ const CAUSES: [(Metric, f64); 6] = [
 pub fn explain(a: &Summary, b: &Summary, ratios: &[Ratio]) -> Option<String> {
     let of = |metric| ratios.iter().find(|ratio| ratio.metric == metric);
     let verdict = |what: &str, Ratio { estimate, .. }: &Ratio| {
-        format!("{what} {}, {}", interval(estimate), estimate.verdict.name())
+        format!("{what} {}, {}", interval(estimate), word(estimate.verdict))
     };
     let is_paced = [a, b].iter().all(|arm| {
         arm.workload.rate.is_some()

@@ -7,8 +7,9 @@ use super::summary::{is_same_but_for_depth, throughput_of};
 use super::{Report, plots};
 use crate::bench::Workload;
 use crate::compare::readings::Metric;
-use crate::report::page::{chart, document, facts, legend};
+use crate::report::page::{chart, document, facts, legend, table};
 use crate::report::plots::lines;
+use crate::report::word;
 use nvmerail_proto::limits::BLOCK;
 use nvmerail_proto::text::Size;
 
@@ -38,15 +39,11 @@ fn section(report: &Report, sweep: &[Workload]) -> Markup {
         let curve = |arm: &super::ArmResult| {
             sweep.iter().map(|workload| arm.at(workload)?.summary.readings.get(metric)).collect()
         };
-        lines(
-            ("depth", &depths),
-            &report.arms.iter().map(curve).collect::<Vec<_>>(),
-            metric.label(),
-            logarithmic,
-        )
+        let series: Vec<_> = report.arms.iter().map(curve).collect();
+        lines(("depth", &depths), &series, metric.label(), logarithmic)
     };
     html! {
-        h2 { (first.op.name().to_uppercase()) " of " (Size::of(first.size_bytes)) small { (report.working_set(first)) } }
+        h2 { (word(first.op).to_uppercase()) " of " (Size::of(first.size_bytes)) small { (report.working_set(first)) } }
         (legend(report.arms.iter().map(|arm| arm.name.as_str())))
         div.pair {
             (chart("Throughput against depth", curves(plotted, false)))
@@ -90,12 +87,8 @@ fn breakdown(report: &Report, sweep: &[Workload]) -> Markup {
 }
 
 fn figures(report: &Report, workload: &Workload) -> Markup {
-    let rows = report.figures(workload);
     html! {
-        div.scroll { table {
-            tr { @for name in &rows[0] { th { (name) } } }
-            @for row in &rows[1..] { tr { @for cell in row { td { (cell) } } } }
-        } }
+        (table(&report.figures(workload), None))
         ul { @for (name, summary) in report.at(workload) {
             li { b { (name) } ": " (summary.limit.kind.label()) ": " (summary.limit.reason) }
         } }

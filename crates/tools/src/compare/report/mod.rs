@@ -8,7 +8,6 @@ mod html;
 mod json;
 mod plots;
 mod recommendation;
-mod sheet;
 mod summary;
 mod table;
 

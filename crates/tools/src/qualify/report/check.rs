@@ -7,6 +7,7 @@ use serde::{Serialize, Serializer};
 use crate::NotMeasured;
 use crate::qualify::cause::Cause;
 use crate::qualify::measurement::{GIB, describe_absence};
+use crate::report::word;
 use nvmerail_proto::text::{Bandwidth, Quantity, Size, three_digits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -24,11 +25,6 @@ pub enum Verdict {
     Fail,
     Incomplete,
     Error,
-}
-
-/// The word that stands for it in JSON.
-pub fn word(of: impl Serialize) -> String {
-    serde_json::json!(of).as_str().unwrap_or_default().to_owned()
 }
 
 impl Verdict {
@@ -217,6 +213,11 @@ impl Check {
             Some(limit) => limit.show(figure * self.unit.amount()),
             None => self.unit.show(figure),
         }
+    }
+
+    /// Its name, and its workload if it has one.
+    pub fn title(&self, separator: &str) -> String {
+        self.workload.iter().fold(self.name.to_owned(), |name, workload| name + separator + workload)
     }
 
     pub fn measured_text(&self) -> String {

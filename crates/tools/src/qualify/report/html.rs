@@ -1,13 +1,14 @@
 //! The report as one page for a vendor: the verdict, and then the evidence.
 
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
 use maud::{Markup, html};
 
-use super::tables::Table;
-use super::{DriveRecord, Report, word};
+use super::{DriveRecord, Report, tables, word};
 use crate::qualify::measurement::{Measurement, QUANTILES};
 use crate::qualify::profile::Load;
-use crate::qualify::report::tables;
-use crate::report::page::{self, chart, legend};
+use crate::report::page::{self, chart, legend, table};
 use crate::report::plots::lines;
 use nvmerail_proto::limits::BLOCK;
 use nvmerail_proto::text::one_line;
@@ -26,16 +27,16 @@ pub fn page(report: &Report) -> Markup {
         }
         h2 { "Inventory" }
         (page::facts(tables::preamble(report)))
-        (table(&tables::inventory(report), "words"))
-        (table(&tables::ports(report), "words"))
+        (table(&tables::inventory(report), Some("words")))
+        (table(&tables::ports(report), Some("words")))
         (convergence(report))
         (throughput(report))
         (tails(report))
-        (section("Network and whole path", table(&tables::shards(report), "words")))
-        (section("Against the baseline", table(&tables::baseline(report), "words")))
+        (section("Network and whole path", table(&tables::shards(report), Some("words"))))
+        (section("Against the baseline", table(&tables::baseline(report), Some("words"))))
         (section("SMART changes", html! { div.pair { @for drive in &report.drives { (smart(drive)) } } }))
         h2 { "All checks" }
-        @for (subject, checks) in tables::by_subject(report) { h3 { (subject) } (table(&tables::checks(checks.iter()), "words checks")) }
+        @for (subject, checks) in tables::by_subject(report) { h3 { (subject) } (table(&tables::checks(checks), Some("words checks"))) }
         h2 { "Method" }
         p { code { (one_line(&report.command_line)) } }
         @if let Some(text) = &report.profile_text {
@@ -47,20 +48,15 @@ pub fn page(report: &Report) -> Markup {
 }
 
 fn subjects(report: &Report) -> String {
-    let mut kinds: Vec<(String, usize)> = Vec::new();
-    for drive in &report.drives {
-        let kind = drive
-            .identity
-            .as_ref()
-            .map_or(drive.name.clone(), |known| format!("{}, firmware {}", known.model, known.firmware));
-        match kinds.iter_mut().find(|(known, _)| *known == kind) {
-            Some((_, count)) => *count += 1,
-            None => kinds.push((kind, 1)),
-        }
-    }
+    let kind = |drive: &DriveRecord| match &drive.identity {
+        Some(known) => format!("{}, firmware {}", known.model, known.firmware),
+        None => drive.name.clone(),
+    };
+    let counts = report.drives.iter().map(kind).counts();
+    let kinds = report.drives.iter().map(kind).unique();
     let drives =
-        kinds.into_iter().map(|(kind, count)| if count > 1 { format!("{count} × {kind}") } else { kind });
-    drives.chain(report.server.clone()).collect::<Vec<_>>().join("; ")
+        kinds.map(|kind| if counts[&kind] > 1 { format!("{} × {kind}", counts[&kind]) } else { kind });
+    drives.chain(report.server.clone()).join("; ")
 }
 
 /// One with no table or chart in it is left out.
@@ -68,20 +64,11 @@ fn section(title: &str, body: Markup) -> Markup {
     html! { @if body.0.contains("<table") || body.0.contains("<svg") { h2 { (title) } (body) } }
 }
 
-fn table(rows: &Table, class: &str) -> Markup {
-    html! { @if rows.len() > 1 { div.scroll { table class=(class) {
-        tr { @for name in &rows[0] { th { (name) } } }
-        @for row in &rows[1..] {
-            tr data-status=[class.contains("checks").then_some(&row[0])] { @for cell in row { td { (one_line(cell)) } } }
-        }
-    } } } }
-}
-
 fn drive_legend(report: &Report) -> Markup {
     html! { @if report.drives.len() > 1 { (legend(report.drives.iter().map(|drive| drive.name.as_str()))) } }
 }
 
-/// Small blocks are counted, and large ones weighed.
+/// IOPS for small blocks, and bandwidth for large ones.
 fn rate_unit(load: Load) -> (&'static str, fn(&Measurement) -> f64) {
     if load.size < BLOCK {
         ("thousand IOPS", |run| run.ops_per_s / 1000.0)
@@ -91,26 +78,16 @@ fn rate_unit(load: Load) -> (&'static str, fn(&Measurement) -> f64) {
 }
 
 fn convergence(report: &Report) -> Markup {
-    let longest = report
-        .drives
-        .iter()
-        .map(|drive| &drive.steady_state)
-        .max_by_key(|tracks| tracks.first().map(|track| track.ops_per_s.len()));
+    let tracks = report.drives.iter().map(|drive| &drive.steady_state);
+    let longest = tracks.max_by_key(|tracks| tracks.first().map(|track| track.ops_per_s.len()));
     let charts = longest.into_iter().flatten().enumerate().map(|(place, track)| {
         let rounds: Vec<_> = (1..=track.ops_per_s.len()).map(|round| round.to_string()).collect();
-        let curve = |drive: &DriveRecord| {
-            drive
-                .steady_state
-                .iter()
-                .skip(place)
-                .take(1)
-                .flat_map(|own| own.ops_per_s.iter().copied().map(Some))
-                .collect()
+        let curve = |drive: &DriveRecord| match drive.steady_state.get(place) {
+            Some(own) => own.ops_per_s.iter().copied().map(Some).collect(),
+            None => Vec::new(),
         };
-        chart(
-            &track.workload,
-            lines(("round", &rounds), &report.drives.iter().map(curve).collect::<Vec<_>>(), "IOPS", false),
-        )
+        let curves: Vec<_> = report.drives.iter().map(curve).collect();
+        chart(&track.workload, lines(("round", &rounds), &curves, "IOPS", false))
     });
     section("Convergence", html! { (drive_legend(report)) div.pair { @for chart in charts { (chart) } } })
 }
@@ -122,42 +99,28 @@ fn loads(report: &Report) -> Vec<Load> {
 }
 
 fn throughput(report: &Report) -> Markup {
-    fn alike(drive: &DriveRecord, load: Load) -> impl Iterator<Item = &Measurement> {
-        drive
-            .measurements
-            .iter()
-            .chain(&drive.sweeps)
-            .filter(move |run| Load { depth: load.depth, ..run.load } == load)
-    }
-    let (mut charts, mut drawn) = (Vec::new(), Vec::new());
-    for load in loads(report) {
-        let depths = std::collections::BTreeSet::from_iter(
-            report.drives.iter().flat_map(|drive| alike(drive, load)).map(|run| run.load.depth),
-        );
-        if depths.len() > 1 && !drawn.contains(&load.kind()) {
-            let ((unit, rate), ticks) =
-                (rate_unit(load), depths.iter().map(usize::to_string).collect::<Vec<_>>());
-            let curve = |drive| {
-                depths
-                    .iter()
-                    .map(|&depth| alike(drive, load).find(|run| run.load.depth == depth).map(rate))
-                    .collect()
-            };
-            charts.push(chart(
-                &load.kind(),
-                lines(("depth", &ticks), &report.drives.iter().map(curve).collect::<Vec<_>>(), unit, false),
-            ));
-            drawn.push(load.kind());
-        }
-    }
+    let chart_of = |load: Load| {
+        let is_alike = |run: &&Measurement| Load { depth: load.depth, ..run.load } == load;
+        let runs = report.drives.iter().flat_map(DriveRecord::runs).filter(is_alike);
+        let depths = BTreeSet::from_iter(runs.map(|run| run.load.depth));
+        let (unit, rate) = rate_unit(load);
+        let curve = |drive: &DriveRecord| {
+            let at = |&depth: &usize| drive.runs().find(|run| run.load == Load { depth, ..load }).map(rate);
+            depths.iter().map(at).collect()
+        };
+        let ticks = depths.iter().map(usize::to_string).collect_vec();
+        let curves = report.drives.iter().map(curve).collect_vec();
+        (depths.len() > 1).then(|| chart(&load.kind(), lines(("depth", &ticks), &curves, unit, false)))
+    };
+    let charts = loads(report).into_iter().unique_by(Load::kind).filter_map(chart_of).collect_vec();
     section(
         "Throughput against depth",
         html! {
             @if !charts.is_empty() { (drive_legend(report)) div.pair { @for chart in charts { (chart) } } }
             @for drive in report.drives.iter().filter(|drive| !drive.measurements.is_empty()) {
-                h3 { (drive.name) } (table(&tables::measurements(&drive.measurements), ""))
+                h3 { (drive.name) } (table(&tables::measurements(&drive.measurements), None))
             }
-            @if !report.groups.is_empty() { h3 { "All drives at once" } (table(&tables::groups(report), "")) }
+            @if !report.groups.is_empty() { h3 { "All drives at once" } (table(&tables::groups(report), None)) }
         },
     )
 }
@@ -179,7 +142,7 @@ fn tails(report: &Report) -> Markup {
 fn smart(drive: &DriveRecord) -> Markup {
     html! { @if drive.before.smart.is_some() { div {
         h3 { (drive.name) }
-        (table(&tables::smart(drive), ""))
-        (table(&tables::error_log(drive), ""))
+        (table(&tables::smart(drive), None))
+        (table(&tables::error_log(drive), None))
     } } }
 }

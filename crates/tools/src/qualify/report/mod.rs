@@ -15,7 +15,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-pub use self::check::{Bound, Check, Status, Unit, Verdict, word};
+pub use self::check::{Bound, Check, Status, Unit, Verdict};
 pub use self::comparison::{Change, Comparison};
 pub use self::folder::Folder;
 pub use self::path::{ShardRecord, Stage};
@@ -24,6 +24,7 @@ pub use super::cause::Cause;
 use super::foreman::Foreman;
 use super::rig::{Equipment, Rig};
 use crate::ToolError;
+use crate::report::word;
 use crate::system::machine::Machine;
 use nvmerail_proto::text::{count, shell_word};
 

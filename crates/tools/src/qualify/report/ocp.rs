@@ -103,7 +103,7 @@ fn figures(report: &Report, drive: &DriveRecord, id: &str) -> Vec<Value> {
         }));
         artifacts.push(json!({ "measurementSeriesEnd": { "measurementSeriesId": series, "totalCount": track.ops_per_s.len() } }));
     }
-    for run in drive.measurements.iter().chain(&drive.sweeps) {
+    for run in drive.runs() {
         let latencies =
             QUANTILES.iter().zip(run.latency_us.0).filter_map(|((name, _), us)| Some((*name, "us", us?)));
         let figures = [("rate", "ops_per_s", run.ops_per_s), ("bandwidth", "gib_per_s", run.gib_per_s)]
@@ -117,10 +117,7 @@ fn figures(report: &Report, drive: &DriveRecord, id: &str) -> Vec<Value> {
 }
 
 fn judgement(check: &Check, hardware: Option<&String>) -> impl Iterator<Item = Value> {
-    let name = check
-        .workload
-        .as_ref()
-        .map_or(check.name.to_owned(), |workload| format!("{}: {workload}", check.name));
+    let name = check.title(": ");
     let comparison =
         if check.bound == Bound::AtLeast { "GREATER_THAN_OR_EQUAL" } else { "LESS_THAN_OR_EQUAL" };
     // A reader applies a validator by itself, and would fail what was skipped.

@@ -122,6 +122,11 @@ impl DriveRecord {
         self.measurements.iter().find(|measurement| measurement.load == load)
     }
 
+    /// With those of the sweeps.
+    pub fn runs(&self) -> impl Iterator<Item = &Measurement> {
+        self.measurements.iter().chain(&self.sweeps)
+    }
+
     pub fn looks_unwritten(&self) -> bool {
         self.blank_percent > Some(BLANK_PERCENT)
     }

@@ -2,47 +2,36 @@
 
 use std::fmt;
 
-use super::tables::Table;
-use super::{DriveRecord, Report, Unit, word};
+use super::{DriveRecord, Report, Unit, tables, word};
 use crate::qualify::measurement::Measurement;
-use crate::qualify::report::tables;
+use crate::report::table::{TEXT, Table, write_facts};
 use nvmerail_proto::text::one_line;
 
 fn write_table(f: &mut fmt::Formatter<'_>, title: &str, table: &Table) -> fmt::Result {
-    if table.len() < 2 {
+    if table.rows.is_empty() {
         return Ok(());
     }
     writeln!(f, "\n{}", one_line(title))?;
-    let width = |column: usize| table.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    table.iter().try_for_each(|row| {
-        let cells = row.iter().enumerate().map(|(column, cell)| {
-            format!("  {}{}", one_line(cell), " ".repeat(width(column) - cell.chars().count()))
-        });
-        writeln!(f, "{}", cells.collect::<String>().trim_end())
-    })
+    table.lines(&[TEXT]).iter().try_for_each(|line| writeln!(f, "  {line}"))
 }
 
 /// The drive's highest rate and throughput, and its lowest median latency.
 fn best_figures(drive: &DriveRecord) -> Option<String> {
-    let runs = || drive.measurements.iter().chain(&drive.sweeps);
-    let most = |figure: fn(&Measurement) -> f64| runs().map(figure).reduce(f64::max);
+    let most = |figure: fn(&Measurement) -> f64| drive.runs().map(figure).reduce(f64::max);
     let (rate, throughput) = (most(|run| run.ops_per_s)?, most(|run| run.gib_per_s)?);
-    let median = runs().filter_map(|run| run.latency_us.at(0.5)).reduce(f64::min);
+    let median = drive.runs().filter_map(|run| run.latency_us.at(0.5)).reduce(f64::min);
+    let median = median.map(|us| format!(", and had a median latency from {}", Unit::Us.show(us)));
+    let (rate, throughput) = (Unit::OpsPerS.show(rate), Unit::GibPerS.show(throughput));
     Some(format!(
-        "{} did up to {} and {}{}, with no I/O error.",
+        "{} did up to {rate} and {throughput}{}, with no I/O error.",
         drive.name,
-        Unit::OpsPerS.show(rate),
-        Unit::GibPerS.show(throughput),
-        median
-            .map_or_else(String::new, |us| format!(", and had a median latency from {}", Unit::Us.show(us)))
+        median.unwrap_or_default()
     ))
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        tables::preamble(self)
-            .iter()
-            .try_for_each(|(heading, line)| writeln!(f, "{heading:9}{}", one_line(line)))?;
+        write_facts(f, tables::preamble(self))?;
         write_table(f, "drives", &tables::inventory(self))?;
         for drive in &self.drives {
             write_table(f, &format!("{} alone", drive.name), &tables::measurements(&drive.measurements))?;
@@ -52,15 +41,14 @@ impl fmt::Display for Report {
         write_table(f, "network", &tables::shards(self))?;
         write_table(f, "against the baseline", &tables::baseline(self))?;
         for (subject, checks) in tables::by_subject(self) {
-            write_table(f, &format!("checks of {subject}"), &tables::checks(checks.iter()))?;
+            write_table(f, &format!("checks of {subject}"), &tables::checks(checks))?;
         }
         writeln!(f, "\nverdict: {} ({})", word(self.verdict).to_uppercase(), self.summary())?;
         if self.is_only_unproven() {
             writeln!(f, "Nothing failed.")?;
-            self.drives
-                .iter()
-                .filter_map(best_figures)
-                .try_for_each(|line| writeln!(f, "  {}", one_line(&line)))?;
+            for line in self.drives.iter().filter_map(best_figures) {
+                writeln!(f, "  {}", one_line(&line))?;
+            }
             writeln!(f, "Why that is not yet a pass:")?;
         }
         self.reasons.iter().try_for_each(|reason| writeln!(f, "  - {}", one_line(reason)))?;
