@@ -4,9 +4,8 @@ use serde_json::json;
 
 use super::output::{Failure, Output};
 use nvmerail_device::DriveName;
-use nvmerail_node as node;
-use nvmerail_node::Formatted;
 use nvmerail_node::config::Config;
+use nvmerail_node::{self as node, Formatted};
 use nvmerail_proto::text::Size;
 
 /// Make an empty store on a config's drives. A drive that holds data is refused unless named

@@ -53,6 +53,6 @@ pub fn run(command: &Command, output: &mut Output) -> Result<(), Failure> {
     }
     outcome.map_err(|error| match error {
         HostError::Node(error) => error.into(),
-        other => ToolError::Wrong(other.to_string()).into(),
+        other => ToolError::failed(other).into(),
     })
 }

@@ -20,8 +20,7 @@ use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use super::log_queue::Queue;
-use crate::cli::log_queue;
+use super::log_queue::{self, Queue};
 use nvmerail_proto::text::{count, one_line};
 
 /// Each place in the code may warn this often at once, which is once for each drive of a shard.

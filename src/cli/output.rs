@@ -9,8 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use nvmerail_client as client;
-use nvmerail_client::{ErrorKind, Version};
+use nvmerail_client::{self as client, ErrorKind, Version};
 use nvmerail_node::NodeError;
 use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::os_error::{explain, spawning};

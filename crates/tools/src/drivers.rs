@@ -4,14 +4,12 @@ use std::time::{Duration, Instant};
 
 use crate::system::binding::{self, Binding, KERNEL, USERSPACE};
 use crate::{ToolError, host};
-use nvmerail_device as device;
-use nvmerail_device::DriveName;
+use nvmerail_device::{self as device, DriveName};
 use nvmerail_node::config::Config;
 use nvmerail_proto::config::{Backend, Pages};
-use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::hugepages::Pool;
 use nvmerail_sys::host::nvme::Controller;
-use nvmerail_sys::host::vfio;
+use nvmerail_sys::host::{PciAddress, vfio};
 use nvmerail_sys::memory::{HUGE_1G, HUGE_2M};
 
 /// A process that has ended keeps a drive until its last I/O has, and udev opens new ones in passing.
@@ -82,7 +80,7 @@ impl Drive {
 impl Drivers {
     /// Refuses a drive that is in use.
     pub fn survey(config: &Config) -> Result<Self, ToolError> {
-        let found = host::controllers_of(config).map_err(|error| ToolError::Wrong(error.to_string()))?;
+        let found = host::controllers_of(config).map_err(ToolError::failed)?;
         let drive = |(name, found): (_, Controller)| Drive {
             name,
             address: found.address,
@@ -102,7 +100,7 @@ impl Drivers {
                     "SPDK cannot use the path {path}; name NVMe drives by pci: or serial:"
                 ));
             }
-            device::probe_shim(&config.spdk).map_err(|error| ToolError::Wrong(error.to_string()))?;
+            device::probe_shim(&config.spdk).map_err(ToolError::failed)?;
         }
         let ours: Vec<_> = self.drives.iter().map(|drive| drive.address).collect();
         for Drive { name, address, .. } in

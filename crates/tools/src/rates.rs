@@ -7,8 +7,7 @@ use serde::Serialize;
 
 use crate::cells;
 use crate::report::table::{Column, TEXT, Table, left, right};
-use nvmerail_client::Client;
-use nvmerail_client::NodeReport;
+use nvmerail_client::{Client, NodeReport};
 use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, NodeStatus, ShardStatus};
 use nvmerail_proto::text::{Bandwidth, Size, one_line};
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use nvmerail_client::ClusterStatus;
@@ -47,10 +48,8 @@ impl Setup {
     /// In the order of their numbers, each with the name of its node.
     pub fn shards(&self) -> Vec<(&ShardStatus, Option<&str>)> {
         let nodes = self.nodes().into_iter();
-        let mut shards: Vec<_> =
-            nodes.flat_map(|node| node.shards.iter().map(|shard| (shard, node.name.as_deref()))).collect();
-        shards.sort_by_key(|(shard, _)| shard.number);
-        shards
+        let shards = nodes.flat_map(|node| node.shards.iter().map(|shard| (shard, node.name.as_deref())));
+        shards.sorted_by_key(|(shard, _)| shard.number).collect()
     }
 }
 
@@ -67,9 +66,7 @@ impl fmt::Display for Setup {
 
 /// The lines that say what nodes run on, and what they fell back to.
 pub fn describe_nodes(nodes: &[&NodeStatus], f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let distinct = |words: &mut dyn Iterator<Item = String>| {
-        one_line(&Vec::from_iter(std::collections::BTreeSet::from_iter(words)).join("; "))
-    };
+    let distinct = |words: &mut dyn Iterator<Item = String>| one_line(&words.sorted().dedup().join("; "));
     let workers = || nodes.iter().flat_map(|node| node.workers());
     let backends = distinct(&mut nodes.iter().map(|node| node.backend.to_string()));
     writeln!(f, "backend    {backends} ({})", distinct(&mut workers().map(|worker| worker.io.clone())))?;
@@ -86,14 +83,10 @@ pub fn describe_nodes(nodes: &[&NodeStatus], f: &mut fmt::Formatter<'_>) -> fmt:
     let verify = distinct(&mut nodes.iter().map(|node| node.verify.to_string()));
     writeln!(f, "{}, {drives}, verify = {verify}", count(workers().count(), "worker"))?;
     for node in nodes {
-        let name = node
-            .name
-            .as_ref()
-            .filter(|_| nodes.len() > 1)
-            .map_or_else(String::new, |name| format!("{name}: "));
-        node.notes
-            .iter()
-            .try_for_each(|note| writeln!(f, "note       {}", one_line(&format!("{name}{note}"))))?;
+        let name = node.name.as_ref().filter(|_| nodes.len() > 1);
+        for note in &node.notes {
+            writeln!(f, "note       {}", one_line(&name.into_iter().chain([note]).join(": ")))?;
+        }
     }
     Ok(())
 }

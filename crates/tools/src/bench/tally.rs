@@ -45,6 +45,7 @@ impl Count {
 
 /// It counts the operations that ended after the warm-up. Those in flight at the end run out, so
 /// that the slowest are not lost from the percentiles.
+#[derive(Default)]
 pub struct Tally {
     pub total: Count,
     /// By number. They end with the last that had an operation.
@@ -60,18 +61,9 @@ pub struct Tally {
     pub client_busy: Option<f64>,
 }
 
-impl Default for Tally {
+impl Default for Count {
     fn default() -> Self {
-        Self {
-            total: Count::with_digits(3),
-            shards: Vec::new(),
-            nics: Vec::new(),
-            first_error: None,
-            in_flight: Duration::ZERO,
-            elapsed: Duration::ZERO,
-            unsent: 0,
-            client_busy: None,
-        }
+        Self::with_digits(3)
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::report::word;
 use nvmerail_proto::text::Size;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mix {
     Get,

@@ -1,5 +1,7 @@
 //! The arms of an experiment, and which arm each is held against.
 
+use itertools::Itertools;
+
 use super::settings::{Setting, Settings, Variation};
 use crate::ToolError;
 use nvmerail_device::DriveName;
@@ -44,8 +46,7 @@ pub fn combinations(variations: &[Variation]) -> Result<Vec<Arm>, ToolError> {
                 baselines: baselines.iter().map(|place| place * values.len()).collect(),
             }
         };
-        let extended =
-            arms.iter().enumerate().flat_map(|arm| values.iter().enumerate().map(move |value| (arm, value)));
+        let extended = arms.iter().enumerate().cartesian_product(values.iter().enumerate());
         arms = extended.map(|(arm, value)| extend(arm, value)).collect();
     }
     Ok(arms)

@@ -70,8 +70,10 @@ impl Experiment<'_> {
         keeper: &Arm,
         candidates: Option<Candidates>,
     ) -> Result<(), ToolError> {
-        let mut chore =
-            self.site.start_chore(&keeper.settings, &self.plan.interrupted).map_err(blame(&keeper.name))?;
+        let mut chore = self
+            .site
+            .start_node(&keeper.settings, None, &self.plan.interrupted)
+            .map_err(blame(&keeper.name))?;
         let shards = chore.started.status.shards.iter();
         let keys =
             self.plan.keys.unwrap_or_else(|| bench::default_keys(shards, 2 * self.plan.overwrites(), size));
@@ -85,7 +87,7 @@ impl Experiment<'_> {
         let measured = stored.and_then(|()| self.run_rounds(&sitting, candidates));
 
         tracing::info!("removing them");
-        let removal = self.site.start_chore(&keeper.settings, &Arc::default());
+        let removal = self.site.start_node(&keeper.settings, None, &Arc::default());
         let removed = removal.and_then(|mut chore| chore.node.ask(&Order::Remove(sitting.recipe.clone())));
         let (prefix, count) = (sitting.recipe.prefix(), keys);
         ToolError::both(
@@ -151,15 +153,12 @@ impl Experiment<'_> {
             for settings in choices.iter().filter(|_| obstacle.is_none()).map(|choice| reached.with(choice)) {
                 match self.site.start(&settings) {
                     Ok(run) => {
-                        self.samples.add_notes(
-                            reasons.iter().map(|why| format!("{name}: took the next best, since {why}")),
-                        );
+                        let notes =
+                            reasons.iter().map(|why| format!("{name}: took the next best, since {why}"));
+                        self.samples.add_notes(notes);
                         let baselines = Vec::from_iter(self.samples.series.len().checked_sub(1));
-                        self.enter(
-                            Arm { name: name.to_owned(), settings: settings.clone(), baselines },
-                            run,
-                            sitting,
-                        )?;
+                        let arm = Arm { name: name.to_owned(), settings: settings.clone(), baselines };
+                        self.enter(arm, run, sitting)?;
                         reached = settings;
                         continue 'steps;
                     }

@@ -57,14 +57,14 @@ pub struct Evidence<'a> {
     pub backend: Backend,
     pub verify: Verify,
     pub readings: &'a Readings,
-    pub deeper: Option<Deeper<'a>>,
+    pub deeper: Option<Deeper>,
     /// The limit at the next lower depth.
     pub shallower: Option<Kind>,
 }
 
-pub struct Deeper<'a> {
+pub struct Deeper {
     pub depth: usize,
-    pub readings: &'a Readings,
+    pub readings: Readings,
     /// Of its rate over the evidence's own.
     pub gain: Estimate,
 }
@@ -204,7 +204,7 @@ mod tests {
         let readings = QUIET.iter().chain(own).copied().collect();
         let deeper = QUIET.iter().chain(&[(AchievedDepth, 32.0)]).chain(deeper).copied().collect();
         let gain = Estimate::of(gains.map(|gain| (1.0, gain))).unwrap();
-        let deeper = Some(Deeper { depth: 32, readings: &deeper, gain });
+        let deeper = Some(Deeper { depth: 32, readings: deeper, gain });
         let (backend, verify) = (Backend::Uring, Verify::Crc);
         Evidence { workload, backend, verify, readings: &readings, deeper, shallower: None }.judge().kind
     }

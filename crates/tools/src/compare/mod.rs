@@ -25,6 +25,8 @@ pub use report::Report;
 pub use route::{Transport, Wishes};
 pub use settings::Variation;
 
+use itertools::Itertools;
+
 use self::experiment::{Candidates, Experiment};
 use self::report::Method;
 use self::run::Site;
@@ -88,16 +90,9 @@ impl Comparison {
 
     /// Depths go upwards, and a workload that is named twice is run once.
     fn tidy_plan(&mut self) {
-        fn once_each<T: PartialEq + Copy>(items: &[T]) -> Vec<T> {
-            items
-                .iter()
-                .enumerate()
-                .filter(|&(place, item)| !items[..place].contains(item))
-                .map(|(_, item)| *item)
-                .collect()
-        }
         let Plan { mixes, sizes, depths, .. } = &mut self.plan;
-        depths.sort_unstable();
-        (*mixes, *sizes, *depths) = (once_each(mixes), once_each(sizes), once_each(depths));
+        *mixes = mixes.iter().copied().unique().collect();
+        *sizes = sizes.iter().copied().unique().collect();
+        *depths = depths.iter().copied().sorted().dedup().collect();
     }
 }

@@ -42,7 +42,8 @@ impl Site {
         self.drivers.check(&config).map(|()| config)
     }
 
-    fn start_node(
+    /// With no `listen`, the node makes its own load.
+    pub fn start_node(
         &mut self,
         settings: &Settings,
         listen: Option<Vec<Address>>,
@@ -53,15 +54,6 @@ impl Site {
         let mut node = Agent::here(Some(&self.config_path), interrupted)?;
         let started = node.ask(&Order::Start { settings: settings.clone(), listen })?;
         Ok(Run { client: None, node, started })
-    }
-
-    /// A node with local load, to store or to remove the working set.
-    pub fn start_chore(
-        &mut self,
-        settings: &Settings,
-        interrupted: &Arc<AtomicBool>,
-    ) -> Result<Run, ToolError> {
-        self.start_node(settings, None, interrupted)
     }
 
     pub fn start(&mut self, settings: &Settings) -> Result<Run, ToolError> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::arms::Arm;
@@ -61,11 +62,7 @@ pub struct Samples {
 
 impl Samples {
     pub fn add_notes(&mut self, notes: impl IntoIterator<Item = String>) {
-        for note in notes {
-            if !self.notes.contains(&note) {
-                self.notes.push(note);
-            }
-        }
+        self.notes = self.notes.drain(..).chain(notes).unique().collect();
     }
 }
 
@@ -90,10 +87,8 @@ impl Series {
 
 /// What a node really runs on.
 pub fn describe(node: &NodeStatus) -> String {
-    let mut kinds: Vec<_> =
-        node.workers().map(|worker| format!("{}, {}", worker.io, worker.pages.describe())).collect();
-    let workers = nvmerail_proto::text::count(kinds.len(), "worker");
-    kinds.sort();
-    kinds.dedup();
-    format!("{}: {}, verify = {}, {workers}", node.backend, kinds.join(" or "), node.verify)
+    let kinds = node.workers().map(|worker| format!("{}, {}", worker.io, worker.pages.describe()));
+    let kinds = kinds.sorted().dedup().join(" or ");
+    let workers = nvmerail_proto::text::count(node.workers().count(), "worker");
+    format!("{}: {kinds}, verify = {}, {workers}", node.backend, node.verify)
 }

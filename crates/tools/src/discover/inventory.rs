@@ -8,17 +8,15 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use crate::system::binding;
-use nvmerail_device as device;
-use nvmerail_device::{DriveName, SpdkConfig};
+use nvmerail_device::{self as device, DriveName, SpdkConfig};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::os_error::{DENIED, explain};
 use nvmerail_store::is_blank;
-use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::nic::Interface;
 use nvmerail_sys::host::nvme::{self, BlockDevice, Controller};
 use nvmerail_sys::host::port::Port;
 use nvmerail_sys::host::topology::{Attachment, Topology};
-use nvmerail_sys::host::{cpu, vfio};
+use nvmerail_sys::host::{PciAddress, cpu, vfio};
 
 /// Partition tables, file systems, RAID, LVM and our own store all leave their marks this near an end.
 const EDGE: u64 = CHUNK as u64;

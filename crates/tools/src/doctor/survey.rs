@@ -3,15 +3,14 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::this_process::Process;
 use crate::system::binding::USERSPACE;
-use nvmerail_device as device;
-use nvmerail_device::DriveName;
-use nvmerail_node as node;
+use nvmerail_device::{self as device, DriveName};
 use nvmerail_node::config::{Config, ShardConfig};
-use nvmerail_node::{Home, NodeError};
+use nvmerail_node::{self as node, Home, NodeError};
 use nvmerail_proto::config::Backend;
 use nvmerail_proto::text::{count, shell_word};
 use nvmerail_sys::host::PciAddress;
@@ -171,12 +170,8 @@ impl<'a> Survey<'a> {
         let shard = |(number, numa_node)| {
             let drives = self.all_drives.iter().filter(|drive| drive.numa_node.or(first) == numa_node);
             let ports = ports.clone().filter(|port| port.numa_node.or(first) == numa_node);
-            Shard::new(
-                number,
-                Home { numa_node, cpus: Vec::new() },
-                drives.cloned().collect(),
-                ports.cloned().collect(),
-            )
+            let home = Home { numa_node, cpus: Vec::new() };
+            Shard::new(number, home, drives.cloned().collect(), ports.cloned().collect())
         };
         nodes.into_iter().enumerate().map(shard).collect()
     }
@@ -243,16 +238,12 @@ impl<'a> Survey<'a> {
 
     /// Those of the shards, each piece of hardware once.
     pub fn drives(&self) -> Vec<&Drive> {
-        let mut seen = BTreeSet::new();
-        let is_new = |drive: &&Drive| {
-            seen.insert((drive.address().map(|at| at.to_string()), drive.block_devices.clone()))
-        };
-        self.shards.iter().flat_map(|shard| &shard.drives).filter(is_new).collect()
+        let drives = self.shards.iter().flat_map(|shard| &shard.drives);
+        drives.unique_by(|drive| (drive.address(), &drive.block_devices)).collect()
     }
 
     pub fn ports(&self) -> Vec<&Port> {
-        let mut seen = BTreeSet::new();
-        self.shards.iter().flat_map(|shard| &shard.ports).filter(|port| seen.insert(&port.name)).collect()
+        self.shards.iter().flat_map(|shard| &shard.ports).unique_by(|port| &port.name).collect()
     }
 
     /// Each with the name of its drive or NIC.

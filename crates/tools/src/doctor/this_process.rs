@@ -2,12 +2,10 @@
 
 use crate::ToolError;
 use crate::host::controllers_of;
-use nvmerail_device as device;
 use nvmerail_device::admin::Smart;
-use nvmerail_device::{DriveName, KernelAdmin};
+use nvmerail_device::{self as device, DriveName, KernelAdmin};
 use nvmerail_node::config::Config;
-use nvmerail_sys::host::PciAddress;
-use nvmerail_sys::host::{self, cpu, vfio};
+use nvmerail_sys::host::{self, PciAddress, cpu, vfio};
 
 /// Why a backend cannot be used.
 #[derive(Debug)]

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use itertools::Itertools;
+
 use super::check::{Check, Finding, conclude, seen};
 use super::survey::{Shard, Survey};
 use crate::host::hugepages_for;
@@ -136,11 +138,9 @@ fn hyperthreads(survey: &Survey<'_>) -> Vec<Check> {
 
 fn governor(survey: &Survey<'_>) -> Vec<Check> {
     let own = workers(survey).into_iter().map(|cpu| cpu.id).collect();
-    let mut governors = BTreeMap::<_, usize>::new();
-    for id in if survey.config.is_some() { own } else { survey.process.cpus.clone() } {
-        let governor = survey.topology.read(&format!("devices/system/cpu/cpu{id}/cpufreq/scaling_governor"));
-        governor.into_iter().for_each(|name| *governors.entry(name).or_default() += 1);
-    }
+    let cpus: Vec<_> = if survey.config.is_some() { own } else { survey.process.cpus.clone() };
+    let read = |id| survey.topology.read(&format!("devices/system/cpu/cpu{id}/cpufreq/scaling_governor"));
+    let governors = BTreeMap::from_iter(cpus.iter().filter_map(read).counts());
     let findings = governors.iter().filter(|(name, _)| *name != "performance").map(|(name, &cpus)| {
         let fix = "echo performance | tee /sys/devices/system/cpu/cpu*/cpufreq/scaling_governor".to_owned();
         Finding::warn(format!("the governor of {} is {name}", count(cpus, "CPU")), fix)

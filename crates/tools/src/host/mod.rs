@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use itertools::Itertools;
 use serde::Serialize;
 
 pub use self::needs::{SPDK_BYTES, pages as hugepages_for};
@@ -17,8 +18,7 @@ use self::change::Change;
 use self::needs::Needs;
 use self::record::{Grown, Moved, Record, RecordError, Turn};
 use crate::system::binding::{self, Binding, USERSPACE};
-use nvmerail_device as device;
-use nvmerail_device::DriveName;
+use nvmerail_device::{self as device, DriveName};
 use nvmerail_node::NodeError;
 use nvmerail_node::config::Config;
 use nvmerail_proto::text::{Size, one_line};
@@ -89,13 +89,9 @@ impl fmt::Display for Report {
 
 /// The controllers of the config's `pci:` and `serial:` drives that are there, each once.
 pub fn controllers_of(config: &Config) -> Result<Vec<(DriveName, Controller)>, HostError> {
-    let (record, mut found) = (Record::load()?, Vec::<(_, Controller)>::new());
-    for name in config.drives() {
-        let controller = needs::find(name, &record, &mut Vec::new());
-        let is_new = |new: &Controller| found.iter().all(|(_, known)| known.address != new.address);
-        found.extend(controller.filter(is_new).map(|controller| (name.clone(), controller)));
-    }
-    Ok(found)
+    let record = Record::load()?;
+    let find = |name: &DriveName| Some((name.clone(), needs::find(name, &record, &mut Vec::new())?));
+    Ok(config.drives().filter_map(find).unique_by(|(_, controller)| controller.address).collect())
 }
 
 /// Waits until the kernel has found all of the config's drives, as it does only some time into a boot.

@@ -4,11 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::record::Record;
 use crate::system::binding::{KERNEL, USERSPACE};
-use nvmerail_device as device;
-use nvmerail_device::DriveName;
-use nvmerail_node as node;
-use nvmerail_node::NodeError;
+use nvmerail_device::{self as device, DriveName};
 use nvmerail_node::config::Config;
+use nvmerail_node::{self as node, NodeError};
 use nvmerail_proto::config::{Backend, Pages};
 use nvmerail_sys::host::hugepages::Pool;
 use nvmerail_sys::host::nvme::{self, Controller};

@@ -11,9 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::system::binding::Binding;
 use nvmerail_proto::os_error::writing;
-use nvmerail_sys::host::PciAddress;
-use nvmerail_sys::host::files;
 use nvmerail_sys::host::hugepages::Pool;
+use nvmerail_sys::host::{PciAddress, files};
 
 const FOLDER: &str = "/run/nvmerail-host";
 const PATH: &str = "/run/nvmerail-host/before.json";

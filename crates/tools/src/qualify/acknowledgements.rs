@@ -2,7 +2,7 @@
 //!
 //! It may lag behind the drives, and its last line may be torn. It never claims more than they did.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -50,10 +50,9 @@ pub struct Log {
 impl Log {
     /// Takes a new file, or a pipe to another machine.
     pub fn check_unused(path: &Path) -> Result<(), ToolError> {
-        if path
-            .metadata()
-            .is_ok_and(|found| !found.file_type().is_fifo() && (!found.is_file() || found.len() > 0))
-        {
+        let is_taken =
+            |found: Metadata| !found.file_type().is_fifo() && (!found.is_file() || found.len() > 0);
+        if path.metadata().is_ok_and(is_taken) {
             return Err(ToolError::Usage(format!(
                 "nothing was written: {path:?} is there already; give --log a new file, or a pipe"
             )));
@@ -75,7 +74,7 @@ impl Log {
 
     /// That of its file system. A pipe has none.
     pub fn device_number(&self) -> Option<u64> {
-        self.file.metadata().ok().filter(std::fs::Metadata::is_file).map(|found| found.dev())
+        self.file.metadata().ok().filter(Metadata::is_file).map(|found| found.dev())
     }
 
     pub fn append(&mut self, line: &Line) -> Result<(), ToolError> {

@@ -1,7 +1,7 @@
 //! Holding a run against an earlier report, as after a firmware update.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -9,8 +9,9 @@ use serde::Deserialize;
 use super::foreman::SATURATED;
 use super::measurement::{NOTABLE_ABSENCE, describe_absence};
 use super::profile::Profile;
-use super::report::{BLANK_PERCENT, Change, Comparison, DriveRecord, Report, Unit};
+use super::report::{BLANK_PERCENT, Change, Comparison, DriveRecord, Report, ShardRecord, Stage, Unit};
 use crate::ToolError;
+use crate::report::table::or_dash;
 use nvmerail_device::admin::Identity;
 use nvmerail_proto::config::file::decode;
 use nvmerail_proto::os_error::reading;
@@ -63,17 +64,15 @@ impl Baseline {
     pub fn load(path: &Path) -> Result<Self, ToolError> {
         let read = || -> std::io::Result<Self> {
             let mut bytes = Vec::new();
-            BufReader::new(File::open(path)?).take(LARGEST_REPORT).read_to_end(&mut bytes)?;
+            File::open(path)?.take(LARGEST_REPORT).read_to_end(&mut bytes)?;
             let text = decode(bytes).ok_or_else(|| std::io::Error::other("it is not text"))?;
             Ok(serde_json::from_str(&text)?)
         };
-        let refusal = |cause| {
-            ToolError::Usage(format!(
-                "cannot use {path:?} as a baseline {}",
-                reading(&cause, "give the report.json of an earlier run")
-            ))
-        };
-        Ok(Self { file: path.to_string_lossy().into_owned(), ..read().map_err(refusal)? })
+        let baseline = read().map_err(|cause| {
+            let why = reading(&cause, "give the report.json of an earlier run");
+            ToolError::Usage(format!("cannot use {path:?} as a baseline {why}"))
+        })?;
+        Ok(Self { file: path.to_string_lossy().into_owned(), ..baseline })
     }
 
     /// The same drive, or else another of its model. Without an identity, only the name can tell.
@@ -110,78 +109,55 @@ impl Baseline {
     }
 
     pub fn compare(&self, report: &Report) -> Comparison {
-        let mut changes = Vec::new();
-        let mut add = |about: (&String, [String; 2], &str),
-                       figure,
-                       unit,
-                       (before, now): (f64, f64),
-                       excuse: Option<String>| {
-            let (subject, firmware, workload) = (about.0.clone(), about.1, about.2.to_owned());
-            changes.extend((before > 0.0).then(|| Change {
-                subject,
-                firmware,
-                workload,
-                figure,
-                unit,
-                before,
-                now,
-                ratio: now / before,
-                excuse,
-            }));
-        };
-        for (drive, old) in report.drives.iter().filter_map(|drive| Some((drive, self.counterpart(drive)?))) {
-            let firmware = [&old.identity, &drive.identity]
-                .map(|known| known.as_ref().map_or("-".to_owned(), |known| known.firmware.clone()));
-            let was_unwritten = (old.blank_percent > Some(BLANK_PERCENT) && !drive.looks_unwritten())
-                .then(|| "the drive was unwritten then".to_owned());
-            for run in &drive.measurements {
-                let Some(then) = old.measurements.iter().find(|then| then.workload == run.workload) else {
-                    continue;
-                };
-                let excuse = run
-                    .host_bound
-                    .as_ref()
-                    .map(|why| format!("the host was the limit: {why}"))
-                    .or(was_unwritten.clone());
-                let about = || (&drive.name, firmware.clone(), run.workload.as_str());
-                let absence = (run.away_share >= NOTABLE_ABSENCE
-                    && run.ops_per_s >= then.ops_per_s * (1.0 - run.away_share - NOTABLE_ABSENCE))
-                    .then(|| describe_absence(run.away_share));
-                add(
-                    about(),
-                    "rate",
-                    Unit::OpsPerS,
-                    (then.ops_per_s, run.ops_per_s),
-                    excuse.clone().or(absence),
-                );
-                if let Some((before, now)) = then.latency_us.p99.zip(run.latency_us.at(0.99)) {
-                    let was_away = (run.witnessed_latency_us.at(0.99) <= Some(before))
-                        .then(|| "the worker was away for part of the time".to_owned());
-                    add(about(), "p99", Unit::Us, (before, now), excuse.or(was_away));
-                }
-            }
-        }
-        for (shard, old) in report
+        let drives = report.drives.iter().filter_map(|drive| Some(self.counterpart(drive)?.changes(drive)));
+        let shards = report
             .shards
             .iter()
-            .filter_map(|shard| Some((shard, self.shards.iter().find(|old| old.name == shard.name)?)))
-        {
-            for (name, then, now) in [
-                ("from memory", &old.from_memory, &shard.from_memory),
-                ("from drives", &old.from_drives, &shard.from_drives),
-            ] {
-                let Some((then, now)) = then.as_ref().zip(now.as_ref()) else { continue };
-                let excuse =
-                    (now.client_busy_share >= SATURATED).then(|| "the client was the limit".to_owned());
-                add(
-                    (&shard.name, ["-", "-"].map(str::to_owned), name),
-                    "rate",
-                    Unit::GibPerS,
-                    (then.gib_per_s, now.gib_per_s),
-                    excuse,
-                );
+            .filter_map(|shard| Some(self.shards.iter().find(|old| old.name == shard.name)?.changes(shard)));
+        let changes = drives.chain(shards).flatten().filter(|change| change.before > 0.0).collect();
+        Comparison { file: self.file.clone(), started: self.started.clone(), changes }
+    }
+}
+
+impl OldDrive {
+    fn changes(&self, drive: &DriveRecord) -> Vec<Change> {
+        let firmware = [&self.identity, &drive.identity]
+            .map(|known| or_dash(known.as_ref().map(|known| &known.firmware)));
+        let was_unwritten = (self.blank_percent > Some(BLANK_PERCENT) && !drive.looks_unwritten())
+            .then(|| "the drive was unwritten then".to_owned());
+        let mut changes = Vec::new();
+        for run in &drive.measurements {
+            let Some(then) = self.measurements.iter().find(|then| then.workload == run.workload) else {
+                continue;
+            };
+            let host_bound = run.host_bound.as_ref().map(|why| format!("the host was the limit: {why}"));
+            let excuse = host_bound.or(was_unwritten.clone());
+            let change = |unit, figures, own_excuse| Change {
+                firmware: firmware.clone(),
+                ..Change::new(&drive.name, &run.workload, unit, figures, excuse.clone().or(own_excuse))
+            };
+            let absence = (run.away_share >= NOTABLE_ABSENCE
+                && run.ops_per_s >= then.ops_per_s * (1.0 - run.away_share - NOTABLE_ABSENCE))
+                .then(|| describe_absence(run.away_share));
+            changes.push(change(Unit::OpsPerS, (then.ops_per_s, run.ops_per_s), absence));
+            if let Some((before, now)) = then.latency_us.p99.zip(run.latency_us.at(0.99)) {
+                let was_away = (run.witnessed_latency_us.at(0.99) <= Some(before))
+                    .then(|| "the worker was away for part of the time".to_owned());
+                changes.push(change(Unit::Us, (before, now), was_away));
             }
         }
-        Comparison { file: self.file.clone(), started: self.started.clone(), changes }
+        changes
+    }
+}
+
+impl OldShard {
+    fn changes(&self, shard: &ShardRecord) -> Vec<Change> {
+        let change = |name, then: &Option<OldStage>, now: &Option<Stage>| {
+            let (then, now) = then.as_ref().zip(now.as_ref())?;
+            let excuse = (now.client_busy_share >= SATURATED).then(|| "the client was the limit".to_owned());
+            Some(Change::new(&shard.name, name, Unit::GibPerS, (then.gib_per_s, now.gib_per_s), excuse))
+        };
+        let from_memory = change("from memory", &self.from_memory, &shard.from_memory);
+        from_memory.into_iter().chain(change("from drives", &self.from_drives, &shard.from_drives)).collect()
     }
 }

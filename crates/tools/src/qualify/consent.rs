@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use itertools::Itertools;
+
 use super::rig::Subject;
 use crate::ToolError;
 use nvmerail_device::admin::Identity;
@@ -9,6 +11,7 @@ use nvmerail_device::{DriveName, identity};
 use nvmerail_proto::text::shell_word;
 
 /// A drive under test, or another namespace that its purge reaches.
+#[derive(Clone, Copy)]
 struct Victim<'a> {
     subject: &'a Subject,
     serial: Option<&'a str>,
@@ -17,15 +20,16 @@ struct Victim<'a> {
 }
 
 impl Victim<'_> {
+    /// Another namespace of its controller.
+    fn neighbour(self, id: u32) -> Self {
+        Self { namespace: Some(id), is_under_test: false, ..self }
+    }
+
     fn path(&self) -> Option<&Path> {
-        let neighbour = || {
-            self.subject
-                .neighbours
-                .iter()
-                .find(|(id, _)| Some(*id) == self.namespace)
-                .map(|(_, path)| &**path)
-        };
-        if self.is_under_test { self.subject.path.as_deref() } else { neighbour() }
+        if self.is_under_test {
+            return self.subject.path.as_deref();
+        }
+        self.subject.neighbours.iter().find(|(id, _)| Some(*id) == self.namespace).map(|(_, path)| &**path)
     }
 
     /// A controller's name alone stands only for namespaces that are under test.
@@ -66,12 +70,9 @@ pub fn missing(
     let mut victims = Vec::new();
     for &(subject, known) in drives {
         let serial = known.map(|known| known.serial.as_str()).filter(|serial| !serial.is_empty());
-        victims.push(Victim {
-            subject,
-            serial,
-            namespace: known.map(|known| known.namespace),
-            is_under_test: true,
-        });
+        let own =
+            Victim { subject, serial, namespace: known.map(|known| known.namespace), is_under_test: true };
+        victims.push(own);
         let is_under_test = |id: u32| {
             let is_it = |other: &Identity| {
                 other.namespace == id && Some(&other.serial) == known.map(|known| &known.serial)
@@ -84,40 +85,20 @@ pub fn missing(
             .filter(|known| purges && known.can_purge && !subject.is_partition)
             .map_or(&[][..], |known| &known.purge_reaches);
         let others = reached.iter().filter(|&&id| !is_under_test(id));
-        victims.extend(others.map(|&id| Victim {
-            subject,
-            serial,
-            namespace: Some(id),
-            is_under_test: false,
-        }));
+        victims.extend(others.map(|&id| own.neighbour(id)));
     }
-    let is_of_a_controller = |word: &str| {
-        let mut namespaces = victims.iter().flat_map(|victim| {
-            victim.subject.neighbours.iter().map(move |(id, _)| Victim {
-                namespace: Some(*id),
-                is_under_test: false,
-                ..*victim
-            })
-        });
-        namespaces.any(|neighbour| neighbour.is_named_by(word))
+    let names = |victim: &Victim<'_>, word: &str| {
+        let mut neighbours = victim.subject.neighbours.iter().map(|(id, _)| victim.neighbour(*id));
+        victim.is_named_by(word) || neighbours.any(|neighbour| neighbour.is_named_by(word))
     };
-    if let Some(stray) = destroy
-        .iter()
-        .find(|word| !victims.iter().any(|victim| victim.is_named_by(word)) && !is_of_a_controller(word))
-    {
-        let flags: Vec<_> = victims.iter().map(Victim::flag).collect();
+    if let Some(stray) = destroy.iter().find(|word| !victims.iter().any(|victim| names(victim, word))) {
+        let flags = victims.iter().map(Victim::flag).join(" ");
         return Err(ToolError::Usage(format!(
-            "nothing was written: --destroy {stray:?} names none of the drives; for them it is {}",
-            flags.join(" ")
+            "nothing was written: --destroy {stray:?} names none of the drives; for them it is {flags}"
         )));
     }
-    let mut flags = Vec::new();
-    for flag in
-        victims.iter().filter(|victim| !destroy.iter().any(|word| victim.is_named_by(word))).map(Victim::flag)
-    {
-        flags.extend((!flags.contains(&flag)).then_some(flag));
-    }
-    Ok(flags)
+    let unnamed = victims.iter().filter(|victim| !destroy.iter().any(|word| victim.is_named_by(word)));
+    Ok(unnamed.map(Victim::flag).unique().collect())
 }
 
 pub fn refusal(missing: &[String], drives: &[(&Subject, Option<&Identity>)], purges: bool) -> ToolError {

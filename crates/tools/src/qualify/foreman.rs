@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::measurement::Measurement;
 use super::profile::{Load, Profile};
 use super::rig::Rig;
@@ -16,6 +18,7 @@ use nvmerail_device::DRIVE_DEPTH;
 use nvmerail_proto::config::Backend;
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_proto::text::{Bandwidth, count};
+use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::pci::Route;
 use nvmerail_sys::memory::Arena;
 
@@ -70,9 +73,7 @@ impl<'a> Foreman<'a> {
     /// Up to `each` CPUs for each drive. Drives share one only where there are too few to go round.
     fn assignment(&mut self, drives: &[usize], each: usize) -> Result<Assignments, ToolError> {
         let (mut assignments, mut taken) = (vec![Vec::new(); drives.len()], Vec::<usize>::new());
-        for (round, place) in (0..each.min(self.rig.most_workers()))
-            .flat_map(|round| (0..drives.len()).map(move |place| (round, place)))
-        {
+        for (round, place) in (0..each.min(self.rig.most_workers())).cartesian_product(0..drives.len()) {
             let wanted = self.rig.subjects()[drives[place]].cpus.clone();
             let has_room = taken.len() < self.rig.most_workers();
             let mut refusal = None;
@@ -173,55 +174,41 @@ impl<'a> Foreman<'a> {
                 }
             }
             if !std::mem::take(&mut is_trial) {
-                return Ok(Some(
-                    tallies
-                        .iter()
-                        .zip(&assignments)
-                        .map(|(tally, own)| self.sum_up(load, tally, own, &assignments))
-                        .collect(),
-                ));
+                let sum_up = |(tally, own): (&Tally, &Vec<_>)| self.sum_up(load, tally, own, &assignments);
+                return Ok(Some(tallies.iter().zip(&assignments).map(sum_up).collect()));
             }
         }
     }
 
     fn sum_up(&self, load: Load, tally: &Tally, own: &[usize], assignments: &Assignments) -> Measurement {
-        let (workers, mut measurement) =
-            (count(own.len(), "worker"), Measurement::new(load, tally, own.len(), None));
+        let (subject, workers) = (&self.rig.subjects()[tally.drive], count(own.len(), "worker"));
+        let measurement = Measurement::new(load, tally, own.len());
         let is_shared = assignments.iter().filter(|cpus| cpus.contains(&own[0])).count() > 1;
-        let route = self.rig.subjects()[tally.drive]
-            .address
-            .and_then(|address| Route::of(self.rig.topology(), address));
-        let narrowed = route.and_then(|route| {
-            route
-                .bytes_per_s()
-                .filter(|&carried| Some(carried) < route.own_link().map(|link| link.device_can.bytes_per_s()))
-        });
-        measurement.host_bound = if own.len() * self.depth_of_a_worker() < load.depth
-            || tally.was_starved
-            || (self.blocks() && is_shared)
-        {
+        let is_too_shallow = own.len() * self.depth_of_a_worker() < load.depth;
+        let host_bound = if is_too_shallow || tally.was_starved || (self.blocks() && is_shared) {
             Some(format!("{workers} could not keep {} operations in flight", load.depth))
-        } else if let Some(throttle) = &self.rig.subjects()[tally.drive].throttle {
-            Some(throttle.clone())
+        } else if subject.throttle.is_some() {
+            subject.throttle.clone()
         } else if self.blocks() {
             Some(
                 "the sync backend cannot tell the host's delays from the drive's; use another --backend"
-                    .to_owned(),
+                    .into(),
             )
         } else if tally.busy_share >= SATURATED {
-            Some(format!(
-                "with {workers}, and no more to be had, one was busy {:.0}% of the time",
-                100.0 * tally.busy_share
-            ))
+            let busy = 100.0 * tally.busy_share;
+            Some(format!("with {workers}, and no more to be had, one was busy {busy:.0}% of the time"))
         } else {
-            let full = narrowed.filter(|carried| measurement.bytes_per_s() >= FULL_LINK * carried);
-            full.map(|carried| {
-                format!(
-                    "its way to the CPU is slower than the drive's own link could be, and carries only {}",
-                    Bandwidth(carried)
-                )
-            })
+            subject.address.and_then(|address| self.full_uplink(address, &measurement))
         };
-        measurement
+        Measurement { host_bound, ..measurement }
+    }
+
+    /// Says so if the load filled a PCIe route that is narrower than the drive's own link.
+    fn full_uplink(&self, address: PciAddress, measurement: &Measurement) -> Option<String> {
+        let route = Route::of(self.rig.topology(), address)?;
+        let (carried, own) = (route.bytes_per_s()?, route.own_link()?.device_can.bytes_per_s());
+        let problem = "its way to the CPU is slower than the drive's own link could be";
+        (carried < own && measurement.bytes_per_s() >= FULL_LINK * carried)
+            .then(|| format!("{problem}, and carries only {}", Bandwidth(carried)))
     }
 }

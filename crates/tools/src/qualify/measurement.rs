@@ -77,7 +77,7 @@ pub struct Measurement {
 }
 
 impl Measurement {
-    pub fn new(load: Load, tally: &Tally, workers: usize, host_bound: Option<String>) -> Self {
+    pub fn new(load: Load, tally: &Tally, workers: usize) -> Self {
         let (ops, seconds) = (tally.latency_ns.len(), tally.elapsed.as_secs_f64());
         let ops_per_s = if seconds > 0.0 { ops as f64 / seconds } else { 0.0 };
         Self {
@@ -92,7 +92,7 @@ impl Measurement {
             workers,
             busy_share: tally.busy_share,
             away_share: if seconds > 0.0 { (tally.away.as_secs_f64() / seconds).min(1.0) } else { 0.0 },
-            host_bound,
+            host_bound: None,
         }
     }
 

@@ -173,8 +173,9 @@ impl Qualification {
                 let testimony = Testimony::read(log)?;
                 let (places, boot) = (power_cut::match_drives(&testimony, &report.drives)?, boot_id());
                 if self.dry_run {
+                    let step = "read back every write that the log has";
                     return Ok(Outcome::Rehearsed(Rehearsal::of_power_cut(
-                        "read back every write that the log has",
+                        step,
                         report.drives,
                         false,
                         needs,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::foreman::trial_time;
 use super::measurement::GIB;
 use super::profile::{Load, Pattern, Profile, Verification};
@@ -63,12 +65,9 @@ impl<'a> Plan<'a> {
             (0..subjects.len()).for_each(|drive| steps.extend(alone(profile, drive)));
             let together =
                 profile.workloads.iter().filter(|workload| workload.together && subjects.len() > 1);
-            steps.extend(
-                together.map(|workload| Step::Together {
-                    load: workload.load(),
-                    time: profile.time_of(workload),
-                }),
-            );
+            for workload in together {
+                steps.push(Step::Together { load: workload.load(), time: profile.time_of(workload) });
+            }
             steps.extend(profile.verifications.iter().copied().map(Step::Verify));
         }
         steps.extend((shards > 0).then_some(Step::Network));
@@ -169,9 +168,7 @@ fn alone(profile: &Profile, drive: usize) -> Vec<Step> {
     for workload in &profile.workloads {
         let (load, time) = (workload.load(), profile.time_of(workload));
         steps.push(Step::Measure { drive, load, time });
-        let depths = std::collections::BTreeSet::from_iter(workload.sweep.iter().copied())
-            .into_iter()
-            .filter(|&depth| depth != load.depth);
+        let depths = workload.sweep.iter().copied().sorted().dedup().filter(|&depth| depth != load.depth);
         steps.extend(depths.map(|depth| Step::Sweep { drive, load: Load { depth, ..load }, time: time / 5 }));
     }
     steps

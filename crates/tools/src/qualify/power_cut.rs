@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use itertools::Itertools;
+
 use super::acknowledgements::{Line, Log, Opening, Testimony, Witness};
 use super::foreman::Foreman;
 use super::judge;
@@ -26,12 +28,8 @@ fn walk(pages: u64) -> Walk {
 
 fn power_counters(drive: &DriveRecord) -> Option<[u64; 2]> {
     // One that claims never to have been switched on does not count.
-    drive
-        .before
-        .smart
-        .as_ref()
-        .filter(|smart| smart.power_cycles > 0)
-        .map(|smart| [smart.power_cycles, smart.unsafe_shutdowns])
+    let smart = drive.before.smart.as_ref()?;
+    (smart.power_cycles > 0).then_some([smart.power_cycles, smart.unsafe_shutdowns])
 }
 
 fn serial(drive: &DriveRecord) -> Option<(String, u32)> {
@@ -48,10 +46,8 @@ pub fn pending() -> Vec<Check> {
 
 /// Returns once every drive has stopped answering, or after an interruption.
 pub fn write(foreman: &mut Foreman<'_>, drives: &[DriveRecord], mut log: Log) -> Result<(), ToolError> {
-    let (run, log_disk) = (
-        fastrand::u64(..),
-        log.device_number().map(|number| BlockDevice::new(number).number().unwrap_or(number)),
-    );
+    let run = fastrand::u64(..);
+    let log_disk = log.device_number().map(|number| BlockDevice::new(number).number().unwrap_or(number));
     let witness = |(drive, subject): (&DriveRecord, &Subject)| Witness {
         name: drive.name.clone(),
         serial: serial(drive),
@@ -69,19 +65,13 @@ pub fn write(foreman: &mut Foreman<'_>, drives: &[DriveRecord], mut log: Log) ->
     let (mut acknowledged, moved) = (vec![0; drives.len()], Arc::clone(&foreman.controls.moved));
     // After an error nothing more is known about what a drive holds.
     let sound = |foreman: &Foreman<'_>| {
-        foreman
-            .working_drives()
-            .into_iter()
-            .filter(|&drive| foreman.faults[drive].errors == 0)
-            .collect::<Vec<_>>()
+        foreman.working_drives().into_iter().filter(|&drive| foreman.faults[drive].errors == 0).collect_vec()
     };
     let mut batch = |foreman: &mut Foreman<'_>, log: &mut Log| {
         let steps = |drive: usize| acknowledged[drive]..acknowledged[drive] + BATCH;
         let write = |drive: usize| {
-            (
-                drive,
-                Task::steps(Action::Write, walk(witnesses[drive].pages), steps(drive), run).for_drive(drive),
-            )
+            let task = Task::steps(Action::Write, walk(witnesses[drive].pages), steps(drive), run);
+            (drive, task.for_drive(drive))
         };
         foreman.complete(sound(foreman).into_iter().map(write))?;
         foreman.complete(sound(foreman).into_iter().map(|drive| (drive, Task::flush())))?;
@@ -121,10 +111,8 @@ pub fn match_drives(testimony: &Testimony, drives: &[DriveRecord]) -> Result<Vec
         let name = |old: &Witness| {
             old.serial.as_ref().map_or(old.name.clone(), |(serial, _)| format!("serial:{serial}"))
         };
-        ToolError::Usage(format!(
-            "the log is about other drives; name exactly {}",
-            witnesses.iter().map(name).collect::<Vec<_>>().join(" ")
-        ))
+        let names = witnesses.iter().map(name).join(" ");
+        ToolError::Usage(format!("the log is about other drives; name exactly {names}"))
     })
 }
 
@@ -142,10 +130,8 @@ pub fn verify(
         let (walk, steps) = steps(place);
         Task::steps(Action::CheckAfterCut, walk, steps, testimony.run).for_drive(place)
     });
-    let (moved, blocks) = (
-        Arc::clone(&foreman.controls.moved),
-        places.iter().map(|&place| steps(place).1).map(|steps| steps.end - steps.start).sum::<u64>(),
-    );
+    let moved = Arc::clone(&foreman.controls.moved);
+    let blocks: u64 = places.iter().map(|&place| steps(place).1).map(|steps| steps.end - steps.start).sum();
     let measure = || {
         let read = moved.load(Ordering::Relaxed);
         (

@@ -7,6 +7,8 @@ use serde::Serialize;
 
 use super::plan::Plan;
 use super::report::{Check, DriveRecord, Verdict};
+use crate::report::table::or_dash;
+use nvmerail_device::admin::Identity;
 use nvmerail_proto::text::{Bandwidth, Size, one_line, roughly};
 
 #[derive(Serialize)]
@@ -16,7 +18,7 @@ struct PlannedStep {
     likely_seconds: Option<f64>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Rehearsal {
     dry_run: bool,
     /// These two are as in a report, where nothing has been checked.
@@ -34,17 +36,7 @@ pub struct Rehearsal {
 impl Rehearsal {
     fn new(drives: Vec<DriveRecord>, writes: bool, needs: Vec<String>, steps: Vec<PlannedStep>) -> Self {
         let likely_seconds = steps.iter().map(|step| step.likely_seconds).sum();
-        Self {
-            dry_run: true,
-            verdict: Verdict::Incomplete,
-            checks: [],
-            drives,
-            writes,
-            needs,
-            steps,
-            likely_seconds,
-            assumptions: Vec::new(),
-        }
+        Self { dry_run: true, drives, writes, needs, steps, likely_seconds, ..Self::default() }
     }
 
     pub fn of_plan(plan: &Plan<'_>, drives: Vec<DriveRecord>, needs: Vec<String>) -> Self {
@@ -71,32 +63,22 @@ impl Rehearsal {
 impl fmt::Display for Rehearsal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for drive in &self.drives {
-            let known = drive.identity.iter().map(|known| {
+            let identity = |known: &Identity| {
                 format!(", {}, serial {}, firmware {}", known.model, known.serial, known.firmware)
-            });
+            };
+            let identity = drive.identity.as_ref().map(identity).unwrap_or_default();
             let fate = if self.writes { "WOULD BE ERASED" } else { "would only be read" };
-            writeln!(
-                f,
-                "{} ({}{}) {fate}",
-                drive.name,
-                Size(drive.capacity_bytes),
-                known.collect::<String>()
-            )?;
+            writeln!(f, "{} ({}{identity}) {fate}", drive.name, Size(drive.capacity_bytes))?;
         }
-        let time = |seconds: Option<f64>| {
-            seconds.map_or("-".to_owned(), |seconds| roughly(Duration::from_secs_f64(seconds)))
-        };
+        let time = |seconds: Option<f64>| or_dash(seconds.map(Duration::from_secs_f64).map(roughly));
         writeln!(f)?;
         for (number, step) in self.steps.iter().enumerate() {
             writeln!(f, "{:3}. {:>8}  {}", number + 1, time(step.likely_seconds), step.step)?;
         }
         if self.likely_seconds.is_some() {
-            let assumed = if self.assumptions.is_empty() {
-                String::new()
-            } else {
-                format!(", if {}", self.assumptions.join(" and "))
-            };
-            writeln!(f, "\nprojected: about {}{assumed}", time(self.likely_seconds))?;
+            let lead = if self.assumptions.is_empty() { "" } else { ", if " };
+            let assumed = self.assumptions.join(" and ");
+            writeln!(f, "\nprojected: about {}{lead}{assumed}", time(self.likely_seconds))?;
         }
         if self.needs.is_empty() {
             Ok(())

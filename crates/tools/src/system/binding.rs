@@ -7,9 +7,8 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::nvme::{Controller, Kind, folder_of};
-use nvmerail_sys::host::{attribute, in_use, vfio};
+use nvmerail_sys::host::{PciAddress, attribute, in_use, vfio};
 
 pub const KERNEL: &str = "nvme";
 pub const USERSPACE: &str = "vfio-pci";

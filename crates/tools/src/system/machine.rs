@@ -7,7 +7,7 @@ use serde::Serialize;
 use nvmerail_proto::text::count;
 use nvmerail_sys::host::{attribute, cpu};
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Machine {
     cpu: String,
     /// Those that this process may use.

@@ -13,6 +13,7 @@ mod table;
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use self::carry_over::CarryOver;
@@ -21,11 +22,10 @@ use self::summary::{Ratio, Summary, is_same_but_for_depth, throughput_of};
 use super::limit::{Deeper, Evidence};
 use super::order;
 use super::readings::{Metric, Readings};
-use super::samples::{Samples, Series, Skipped};
+use super::samples::{self, Samples, Series, Skipped};
 use super::settings::Settings;
 use super::statistics::Estimate;
 use crate::bench::Workload;
-use crate::compare::samples;
 use crate::system::machine::Machine;
 use nvmerail_proto::stats::NodeStatus;
 
@@ -97,29 +97,16 @@ impl ArmResult {
                 is_same_but_for_depth(other, &workload) && 2 * other.depth >= 3 * workload.depth
             };
             let deeper =
-                points.iter().find(|(other, _)| is_deeper(&other.workload)).and_then(|(other, deeper)| {
-                    Some((
-                        other.workload.depth,
-                        Readings::summary(deeper),
-                        paired(samples, deeper, Metric::OpsPerS)?,
-                    ))
+                points.iter().find(|(other, _)| is_deeper(&other.workload)).and_then(|(other, runs)| {
+                    let gain = paired(samples, runs, Metric::OpsPerS)?;
+                    Some(Deeper { depth: other.workload.depth, readings: Readings::summary(runs), gain })
                 });
-            let before = runs
-                .last()
-                .map(|run| &run.summary)
-                .filter(|run| is_same_but_for_depth(&run.workload, &workload));
-            let evidence = Evidence {
-                workload,
-                backend: node.backend,
-                verify: node.verify,
-                readings: &readings,
-                deeper: deeper.as_ref().map(|(depth, readings, gain)| Deeper {
-                    depth: *depth,
-                    readings,
-                    gain: *gain,
-                }),
-                shallower: before.map(|run| run.limit.kind),
-            };
+            let previous = runs.last().map(|run| &run.summary);
+            let shallower = previous
+                .filter(|run| is_same_but_for_depth(&run.workload, &workload))
+                .map(|run| run.limit.kind);
+            let (backend, verify) = (node.backend, node.verify);
+            let evidence = Evidence { workload, backend, verify, readings: &readings, deeper, shallower };
             let summary = Summary { workload, keys: point.keys, limit: evidence.judge(), readings };
             runs.push(Measured { summary, samples: samples.clone() });
         }
@@ -149,8 +136,7 @@ impl Report {
         let arms: Vec<_> = samples.series.iter().map_while(ArmResult::new).collect();
         let (mut comparisons, mut findings) = (Vec::new(), Vec::new());
         for (b, series) in arms.iter().zip(&samples.series) {
-            for (a, own) in series.arm.baselines.iter().flat_map(|&a| b.runs.iter().map(move |own| (a, own)))
-            {
+            for (&a, own) in series.arm.baselines.iter().cartesian_product(&b.runs) {
                 let (a, workload) = (&arms[a], own.summary.workload);
                 let Some(other) = a.at(&workload) else { continue };
                 let ratio = |metric| {
@@ -208,16 +194,13 @@ impl Report {
 
     /// Each reason, with the figures that it kept from being measured.
     fn unmeasured(&self) -> Vec<(String, &str)> {
-        let mut reasons: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-        for (metric, reading) in
-            self.arms.iter().flat_map(|arm| &arm.runs).flat_map(|run| &run.summary.readings.0)
-        {
-            let Err(reason) = reading else { continue };
-            let labels = reasons.entry(&reason.0).or_default();
-            if !labels.contains(&metric.label().trim()) {
-                labels.push(metric.label().trim());
+        let mut labels: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        let runs = self.arms.iter().flat_map(|arm| &arm.runs);
+        for (metric, reading) in runs.flat_map(|run| &run.summary.readings.0) {
+            if let Err(reason) = reading {
+                labels.entry(&reason.0).or_default().push(metric.label().trim());
             }
         }
-        reasons.into_iter().map(|(reason, labels)| (labels.join(", "), reason)).collect()
+        labels.into_iter().map(|(reason, labels)| (labels.iter().unique().join(", "), reason)).collect()
     }
 }

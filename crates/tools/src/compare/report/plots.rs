@@ -8,6 +8,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::compare::statistics::{Estimate, Verdict};
 use crate::report::plots::{AXIS_HEIGHT, Drawn, FONT, GRID, colour, extent, svg, tick};
+use nvmerail_proto::limits::narrow;
 
 const UNSURE: RGBColor = RGBColor(150, 155, 162);
 const ROW_HEIGHT: u32 = 22;
@@ -24,10 +25,7 @@ fn rows(
     draw: impl FnOnce(&mut Rows<'_, '_>) -> Drawn,
 ) -> String {
     let widest = labels.iter().map(|label| label.chars().count()).max().unwrap_or(0);
-    let (margin, count): (u32, u32) = (
-        nvmerail_proto::limits::narrow(widest * CHARACTER_WIDTH + 16),
-        nvmerail_proto::limits::narrow(labels.len()),
-    );
+    let (margin, count): (u32, u32) = (narrow(widest * CHARACTER_WIDTH + 16), narrow(labels.len()));
     svg((1060, count * ROW_HEIGHT + AXIS_HEIGHT + 8), |area| {
         let mut chart = ChartBuilder::on(area);
         chart.margin_left(margin).margin_right(24).margin_top(8).x_label_area_size(AXIS_HEIGHT);

@@ -104,27 +104,21 @@ impl Recommendation {
         // Busy CPU leaves out the kernel's threads, which SQPOLL moves work to.
         let best = unbeaten(&fastest, |a, b| a.beats(b, Metric::Cpu) && !b.beats(a, Metric::TotalCpu));
         let names: Vec<_> = best.iter().map(|arm| arm.name.to_owned()).collect();
-        let (winner, loser) = match (
-            best.first(),
-            arms.iter().find(|arm| !names.iter().any(|name| name == arm.name)),
-        ) {
-            (Some(winner), Some(loser)) => (winner, loser),
-            _ => {
-                let reason = format!(
-                    "No arm is surely better in {what} or in CPU time. Raise --pairs or --time to find a smaller difference."
-                );
-                return Self { arms: names, ..Self::none(&reason) };
-            }
+        let loser = arms.iter().find(|arm| !names.iter().any(|name| name == arm.name));
+        let (Some(winner), Some(loser)) = (best.first(), loser) else {
+            let reason = format!(
+                "No arm is surely better in {what} or in CPU time. Raise --pairs or --time to find a smaller difference."
+            );
+            return Self { arms: names, ..Self::none(&reason) };
         };
         let ratios = [(lead, what), (Metric::Cpu, "busy CPU per operation")].into_iter().filter_map(
             |(metric, what)| Some(format!("{} the {what}", interval(&winner.over(loser, metric)?))),
         );
         let mut reason =
             format!("{} has {} of {}.", winner.name, ratios.collect::<Vec<_>>().join(" and "), loser.name);
-        if let [_, tied @ ..] = &names[..]
-            && !tied.is_empty()
-        {
-            reason += &format!(" It ties with {}, so only what they share is recommended.", tied.join(", "));
+        if names.len() > 1 {
+            reason +=
+                &format!(" It ties with {}, so only what they share is recommended.", names[1..].join(", "));
         }
         let backend = winner.setting(Setting::Backend).filter(|_| best.len() == 1);
         let is_recommended = |&(&setting, value): &(&Setting, &String)| {

@@ -27,15 +27,11 @@ pub fn link(route: Option<&Route>, downtrained: Option<&Link>) -> Check {
             if route.is_some() { "it does not report the speed of a PCIe link" } else { "it is not on PCIe" },
         );
     };
-    let slot = if own.is_held_back_by_its_slot() {
-        format!("; in another slot it could do {}", own.device_can)
-    } else {
-        String::new()
-    };
-    let detail = format!(
-        "the link of {} is at {}, and both ends can do {}{slot}",
-        own.device, own.speed, own.capability
-    );
+    let Link { device, speed, capability, device_can, .. } = own;
+    let mut detail = format!("the link of {device} is at {speed}, and both ends can do {capability}");
+    if own.is_held_back_by_its_slot() {
+        detail += &format!("; in another slot it could do {device_can}");
+    }
     let share = 100.0 * own.speed.bytes_per_s() / own.capability.bytes_per_s();
     Check::compare("link", Ok(share), (Bound::AtLeast, 100.0, Unit::Percent), Cause::DowntrainedLink)
         .with_detail(detail)
@@ -59,22 +55,16 @@ fn smart(limits: &Health, before: &Smart, after: &Smart, hottest: Option<f64>) -
     let either =
         Smart { critical_warning: before.critical_warning | after.critical_warning, ..Smart::default() };
     let risen = |field: fn(&Smart) -> u64| Ok(field(after).saturating_sub(field(before)));
-    let (warmest, spare) = (
-        (Bound::AtMost, limits.max_celsius, Unit::Celsius),
-        (Bound::AtLeast, limits.min_spare_percent.into(), Unit::Percent),
-    );
+    let warmest = (Bound::AtMost, limits.max_celsius, Unit::Celsius);
+    let spare = (Bound::AtLeast, limits.min_spare_percent.into(), Unit::Percent);
+    let hottest = hottest.ok_or(NotMeasured::because("it reports no temperature"));
     [
         Check::at_most("smart_warning", Ok(either.critical_warning), 0, Cause::SmartWarning)
             .with_detail(either.warnings().join("; ")),
         Check::at_most("smart_media_errors", risen(|smart| smart.media_errors), 0, Cause::MediaError)
             .with_detail(format!("new ones; it had {} before", before.media_errors)),
-        Check::compare(
-            "smart_temperature",
-            hottest.ok_or(NotMeasured::because("it reports no temperature")),
-            warmest,
-            Cause::Heat,
-        )
-        .with_detail("the highest after any step"),
+        Check::compare("smart_temperature", hottest, warmest, Cause::Heat)
+            .with_detail("the highest after any step"),
         Check::compare("smart_spare", Ok(after.available_spare_percent as f64), spare, Cause::LowSpare),
         Check::at_most("smart_throttling", risen(Smart::heat_events), limits.max_throttlings, Cause::Heat)
             .with_detail("new thermal throttlings, and minutes above its warning temperature"),

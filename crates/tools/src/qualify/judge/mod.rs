@@ -5,6 +5,8 @@ mod peers;
 mod performance;
 mod stages;
 
+use itertools::Itertools;
+
 use super::profile::{Profile, Workload};
 use super::report::{Bound, Cause, Check, DriveRecord, Purge, Report, Unit};
 use super::stamp::Audit;
@@ -35,23 +37,17 @@ pub fn checks(profile: &Profile, report: &Report) -> Vec<Check> {
         let own = stages::checks(&profile.network, shard).into_iter().chain(against_baseline(&shard.name));
         checks.extend(own.map(|check| check.of_subject(&shard.name)));
     }
+    checks.iter_mut().for_each(|check| check.required &= profile.requires(check.name));
     checks
-        .into_iter()
-        .map(|check| Check { required: check.required && profile.requires(check.name), ..check })
-        .collect()
 }
 
 fn integrity(profile: &Profile, drive: &DriveRecord) -> Vec<Check> {
     let mut checks = vec![io_errors(drive)];
     checks.extend((!profile.verifications.is_empty()).then(|| data(drive, profile.verifications.len())));
-    checks.extend(profile.min_capacity.as_ref().map(|least| {
-        Check::compare_to_written(
-            "capacity",
-            Ok(drive.capacity_bytes as f64),
-            (Bound::AtLeast, least, Unit::Bytes),
-            Cause::TooSmall,
-        )
-    }));
+    if let Some(least) = &profile.min_capacity {
+        let (capacity, limit) = (drive.capacity_bytes as f64, (Bound::AtLeast, least, Unit::Bytes));
+        checks.push(Check::compare_to_written("capacity", Ok(capacity), limit, Cause::TooSmall));
+    }
     checks.extend(profile.purge.then(|| match &drive.purge {
         Some(Purge::Done) => Check::passed("purge").with_detail("FORMAT NVM, with user data erased"),
         Some(Purge::Failed(why)) => Check::at_most("purge", Ok(1), 0, Cause::IoError).with_detail(why),
@@ -67,27 +63,18 @@ pub fn io_errors(drive: &DriveRecord) -> Check {
         faults.cause.unwrap_or(if faults.abandoned.is_some() { Cause::DriveLost } else { Cause::IoError });
     // A drive that falls silent has failed an operation too.
     let errors = faults.errors.max(faults.abandoned.is_some().into());
-    let details = faults
-        .first
-        .iter()
-        .cloned()
-        .chain(faults.abandoned.iter().map(|why| format!("it was given up, since {why}")));
-    Check::at_most("io_errors", Ok(errors), 0, cause).with_detail(details.collect::<Vec<_>>().join("; "))
+    let abandoned = faults.abandoned.as_ref().map(|why| format!("it was given up, since {why}"));
+    let detail = faults.first.iter().chain(&abandoned).join("; ");
+    Check::at_most("io_errors", Ok(errors), 0, cause).with_detail(detail)
 }
 
 fn data(drive: &DriveRecord, passes: usize) -> Check {
     let pages = drive.capacity_bytes / PAGE as u64;
-    let (wrong, read) = (
-        drive.audits.iter().map(Audit::wrong).sum(),
-        drive.audits.iter().map(|audit| audit.pages).sum::<u64>(),
-    );
+    let wrong = drive.audits.iter().map(Audit::wrong).sum();
+    let read: u64 = drive.audits.iter().map(|audit| audit.pages).sum();
     // In one order a misdirected write is overwritten, and only looks lost.
-    let diagnosis = drive
-        .audits
-        .iter()
-        .filter_map(|audit| audit.diagnose(pages))
-        .min_by_key(|(cause, _)| *cause == Cause::LostWrite);
-    match diagnosis {
+    let diagnoses = drive.audits.iter().filter_map(|audit| audit.diagnose(pages));
+    match diagnoses.min_by_key(|(cause, _)| *cause == Cause::LostWrite) {
         // A write that was refused explains a page that is not there.
         Some((Cause::LostWrite, detail)) if drive.faults.errors > 0 => {
             Check::skipped("data", format!("some operations failed, and {detail}"))

@@ -1,10 +1,12 @@
 //! A drive against the others of its model, and all drives at once against their sum.
 
+use itertools::Itertools;
+
 use crate::NotMeasured;
 use crate::qualify::foreman::FULL_LINK;
-use crate::qualify::measurement::{GIB, Measurement};
+use crate::qualify::measurement::GIB;
 use crate::qualify::profile::{Load, Profile};
-use crate::qualify::report::{Bound, Cause, Check, DriveRecord, Group, Report, Status, Unit};
+use crate::qualify::report::{Bound, Cause, Check, DriveRecord, Group, Member, Report, Status, Unit};
 use nvmerail_sys::host::ceiling::{Bottleneck, Source, bottlenecks};
 
 fn are_siblings(a: &DriveRecord, b: &DriveRecord) -> bool {
@@ -17,9 +19,7 @@ fn are_siblings(a: &DriveRecord, b: &DriveRecord) -> bool {
 pub fn siblings(profile: &Profile, drive: &DriveRecord, all: &[DriveRecord]) -> Vec<Check> {
     if !all.iter().any(|other| are_siblings(drive, other)) {
         let reason = "no other drive has its model and size, on hardware of its own";
-        return Vec::from_iter(
-            (all.len() > 1).then(|| Check { required: false, ..Check::skipped("siblings", reason) }),
-        );
+        return Vec::from_iter((all.len() > 1).then(|| Check::not_applicable("siblings", reason)));
     }
     // An unwritten drive would set a pace that no written one can keep.
     let is_rival = |other: &&DriveRecord| {
@@ -44,24 +44,16 @@ pub fn siblings(profile: &Profile, drive: &DriveRecord, all: &[DriveRecord]) -> 
 
 pub fn groups(profile: &Profile, report: &Report) -> Vec<Check> {
     let drives = &report.drives;
-    let shares_hardware = drives
-        .iter()
-        .enumerate()
-        .any(|(place, drive)| drives[..place].iter().any(|other| other.hardware == drive.hardware));
+    let shares_hardware = !drives.iter().map(|drive| &drive.hardware).all_unique();
     let check = |load: Load| match report.groups.iter().find(|group| group.load == load) {
-        _ if shares_hardware => Check {
-            required: false,
-            ..Check::skipped("group", "some of them are parts of one disk, so they cannot add up")
-        },
+        _ if shares_hardware => {
+            Check::not_applicable("group", "some of them are parts of one disk, so they cannot add up")
+        }
         Some(group) => group_check(group, drives, profile.peers.min_percent_of_sum),
         None => Check::skipped("group", "the run did not get this far, or a drive stopped working"),
     };
-    let loads = profile
-        .workloads
-        .iter()
-        .filter(|workload| workload.together && drives.len() > 1)
-        .map(|workload| workload.load());
-    loads.map(|load| check(load).of_workload(load)).collect()
+    let together = profile.workloads.iter().filter(|workload| workload.together && drives.len() > 1);
+    together.map(|workload| check(workload.load()).of_workload(workload.load())).collect()
 }
 
 fn group_check(group: &Group, drives: &[DriveRecord], least: f64) -> Check {
@@ -72,22 +64,16 @@ fn group_check(group: &Group, drives: &[DriveRecord], least: f64) -> Check {
     let check =
         Check::compare("group", share, (Bound::AtLeast, least, Unit::Percent), Cause::GroupFallsShort);
     let detail = format!("{together} together, and {sum} one by one");
-    let sources = group.members.iter().map(|member| {
+    let source = |member: &Member| {
         let drive = &drives[member.drive];
-        Source {
-            bytes_per_s: drive.measured(group.load).map(Measurement::bytes_per_s),
-            ..Source::drive(&drive.name, drive.after.pcie.as_ref())
-        }
-    });
-    // What they moved alone had headers too, which the link's rate must also carry.
-    let sources: Vec<_> = sources
-        .map(|source| Source { bytes_per_s: source.bytes_per_s.map(|rate| rate / FULL_LINK), ..source })
-        .collect();
+        // The link must also carry the headers of what the drive moved alone.
+        let bytes_per_s = drive.measured(group.load).map(|alone| alone.bytes_per_s() / FULL_LINK);
+        Source { bytes_per_s, ..Source::drive(&drive.name, drive.after.pcie.as_ref()) }
+    };
+    let sources = group.members.iter().map(source).collect_vec();
     let is_full = |found: &Bottleneck| {
-        let below = group
-            .members
-            .iter()
-            .filter(|member| found.names.contains(&Source::drive(&member.name, None).name));
+        let is_below = |member: &&Member| found.names.contains(&Source::drive(&member.name, None).name);
+        let below = group.members.iter().filter(is_below);
         below.map(|member| member.measurement.gib_per_s).sum::<f64>() * GIB
             >= FULL_LINK * found.link.speed.bytes_per_s()
     };

@@ -1,9 +1,9 @@
 //! A drive against the limits of its profile.
 
 use crate::NotMeasured;
-use crate::qualify::measurement::{Measurement, Percentiles, describe_absence, samples_for};
+use crate::qualify::measurement::{Measurement, describe_absence, samples_for};
 use crate::qualify::profile::{Profile, SteadyState, Workload};
-use crate::qualify::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Status, Unit};
+use crate::qualify::report::{BLANK_PERCENT, Bound, Cause, Check, DriveRecord, Unit};
 use crate::qualify::steady::Track;
 use nvmerail_proto::text::Quantity;
 
@@ -26,27 +26,17 @@ fn written(drive: &DriveRecord) -> Check {
 
 fn steady_state(rule: &SteadyState, drive: &DriveRecord) -> Vec<Check> {
     let check = |(place, load)| {
-        let track = drive
-            .steady_state
-            .get(place)
-            .filter(|track: &&Track| track.is_steady(rule) || track.ops_per_s.len() == rule.max_rounds);
+        let is_over = |track: &&Track| track.is_steady(rule) || track.ops_per_s.len() == rule.max_rounds;
+        let track = drive.steady_state.get(place).filter(is_over);
         let Some((track, spread)) = track.and_then(|track| Some((track, track.spread(rule.window)?))) else {
             return Check::skipped("steady_state", drive.gap()).of_workload(load);
         };
-        let of = |figure, limit| {
-            Check::compare(
-                "steady_state",
-                Ok(figure),
-                (Bound::AtMost, limit, Unit::Percent),
-                Cause::NeverSettles,
-            )
+        let (figure, limit) = match spread.range <= rule.max_range_percent && !track.is_steady(rule) {
+            true => (spread.slope, rule.max_slope_percent),
+            false => (spread.range, rule.max_range_percent),
         };
-        let range = of(spread.range, rule.max_range_percent);
-        let check = if range.status == Status::Pass && !track.is_steady(rule) {
-            of(spread.slope, rule.max_slope_percent)
-        } else {
-            range
-        };
+        let limit = (Bound::AtMost, limit, Unit::Percent);
+        let check = Check::compare("steady_state", Ok(figure), limit, Cause::NeverSettles);
         let (window, rounds) = (rule.window, track.ops_per_s.len());
         let detail = format!(
             "over the last {window} of {rounds} rounds, the range is {:.1}% of the mean and the fitted line moves {:.1}%",
@@ -59,29 +49,18 @@ fn steady_state(rule: &SteadyState, drive: &DriveRecord) -> Vec<Check> {
 
 fn limits(workload: &Workload, drive: &DriveRecord) -> Vec<Check> {
     let run = drive.measured(workload.load()).ok_or_else(|| drive.gap());
-    let at_least = |name, figure: fn(&Measurement) -> f64, limit, unit| {
-        Check::compare_to_written(
-            name,
-            run.clone().map(figure),
-            (Bound::AtLeast, limit, unit),
-            Cause::TooSlow,
-        )
-        .unless_away(run.as_ref().map_or(0.0, |run| run.away_share))
+    let at_least = |name, figure: fn(&Measurement) -> f64, limit: &Option<Quantity>, unit| {
+        let limit = (Bound::AtLeast, limit.as_ref()?, unit);
+        let check = Check::compare_to_written(name, run.clone().map(figure), limit, Cause::TooSlow);
+        Some(check.unless_away(run.as_ref().map_or(0.0, |run| run.away_share)))
     };
-    let mut checks = Vec::from_iter(
-        workload.min_iops.as_ref().map(|limit| at_least("iops", |run| run.ops_per_s, limit, Unit::OpsPerS)),
-    );
-    checks.extend(
-        workload
-            .min_throughput
-            .as_ref()
-            .map(|limit| at_least("throughput", |run| run.gib_per_s, limit, Unit::GibPerS)),
-    );
-    checks.extend(
-        workload.latency_limits().map(|(name, quantile, limit)| latency(name, run.clone(), quantile, limit)),
-    );
-    let host_bound = run.ok().and_then(|run| run.host_bound.as_ref());
-    checks.into_iter().map(|check| check.unless_host_bound(host_bound).of_workload(workload.load())).collect()
+    let iops = at_least("iops", |run| run.ops_per_s, &workload.min_iops, Unit::OpsPerS);
+    let throughput = at_least("throughput", |run| run.gib_per_s, &workload.min_throughput, Unit::GibPerS);
+    let latencies =
+        workload.latency_limits().map(|(name, quantile, limit)| latency(name, run.clone(), quantile, limit));
+    let host_bound = run.as_ref().ok().and_then(|run| run.host_bound.as_ref());
+    let checks = iops.into_iter().chain(throughput).chain(latencies);
+    checks.map(|check| check.unless_host_bound(host_bound).of_workload(workload.load())).collect()
 }
 
 fn latency(
@@ -96,18 +75,12 @@ fn latency(
         let too_few = format!("it needs {needs} samples and has {has}; raise the workload's `time`");
         run.latency_us.at(quantile).ok_or(NotMeasured(too_few))
     });
-    let at = |percentiles: fn(&Measurement) -> &Percentiles, quantile| {
-        percentiles(run.as_ref().ok()?).at(quantile)
-    };
-    let is_spiky = at(|run| &run.latency_us, 0.5).is_some_and(|median| median <= limit);
-    let check = Check::compare_to_written(
-        name,
-        measured,
-        (Bound::AtMost, written, Unit::Us),
-        if is_spiky { Cause::LatencySpikes } else { Cause::HighLatency },
-    );
-    let witnessed = at(|run| &run.witnessed_latency_us, quantile);
-    let excuse = witnessed.zip(run.ok()).and_then(|(us, run)| {
+    let run = run.ok();
+    let is_spiky = run.and_then(|run| run.latency_us.at(0.5)).is_some_and(|median| median <= limit);
+    let cause = if is_spiky { Cause::LatencySpikes } else { Cause::HighLatency };
+    let check = Check::compare_to_written(name, measured, (Bound::AtMost, written, Unit::Us), cause);
+    let excuse = run.and_then(|run| {
+        let us = run.witnessed_latency_us.at(quantile)?;
         if us <= limit {
             let seen = check.show(us);
             Some(format!("the worker was away for part of the time, and saw the drive take only {seen}"))
@@ -123,6 +96,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::qualify::report::Status;
     use crate::qualify::tally::Tally;
 
     /// In 10 s, `slow` of 2,000 operations take `slow_ms` while the worker looks on. The limit is 1 ms.
@@ -135,7 +109,7 @@ mod tests {
         }
         let load = toml::from_str("size = '4KiB'\ndepth = 1").unwrap();
         let (_, limit) = nvmerail_proto::text::parse_time_with_unit("1ms", "us").unwrap();
-        latency("latency", Ok(&Measurement::new(load, &tally, 1, None)), quantile, &limit).status
+        latency("latency", Ok(&Measurement::new(load, &tally, 1)), quantile, &limit).status
     }
 
     #[test]

@@ -21,18 +21,13 @@ pub fn checks(limits: &Network, shard: &ShardRecord) -> Vec<Check> {
     };
     let [network, path] = [network(limits, shard), path(limits, shard)].map(in_unit_of_profile);
     let mut checks = vec![network, port_errors(limits, shard), path];
-    checks.extend(
-        shard
-            .first_error
-            .iter()
-            .map(|error| Check::at_most("io_errors", Ok(shard.errors), 0, Cause::IoError).with_detail(error)),
-    );
+    if let Some(error) = &shard.first_error {
+        checks.push(Check::at_most("io_errors", Ok(shard.errors), 0, Cause::IoError).with_detail(error));
+    }
     for port in shard.node_ports.iter().chain(&shard.client_ports) {
-        let route = port.route.as_ref().filter(|route| !route.links.is_empty());
-        let downtrained = route.and_then(|route| route.links.iter().find(|link| link.is_downtrained()));
-        checks.extend(
-            route.map(|_| health::link(route, downtrained).of_workload(format!("NIC {}", port.name))),
-        );
+        let Some(route) = port.route.as_ref().filter(|route| !route.links.is_empty()) else { continue };
+        let downtrained = route.links.iter().find(|link| link.is_downtrained());
+        checks.push(health::link(Some(route), downtrained).of_workload(format!("NIC {}", port.name)));
     }
     checks
 }
@@ -44,24 +39,14 @@ fn against(
     percent: f64,
     (cause, blame): (Cause, String),
 ) -> Check {
-    let (Some(stage), Some(ceiling)) = (stage, ceiling) else {
-        let reason = if stage.is_some() {
-            "no port reports a real rate; give it as `network.gbit_per_s` in the profile"
-        } else {
-            NOT_REACHED
-        };
-        return Check {
-            measured: stage.map(|stage| stage.gib_per_s),
-            unit: Unit::GibPerS,
-            ..Check::skipped(name, reason)
-        };
+    let skipped = |reason| Check { unit: Unit::GibPerS, ..Check::skipped(name, reason) };
+    let Some(stage) = stage else { return skipped(NOT_REACHED) };
+    let Some(ceiling) = ceiling else {
+        let reason = "no port reports a real rate; give it as `network.gbit_per_s` in the profile";
+        return Check { measured: Some(stage.gib_per_s), ..skipped(reason) };
     };
-    let check = Check::compare(
-        name,
-        Ok(stage.gib_per_s),
-        (Bound::AtLeast, ceiling.bytes_per_s / GIB * percent / 100.0, Unit::GibPerS),
-        cause,
-    );
+    let limit = (Bound::AtLeast, ceiling.bytes_per_s / GIB * percent / 100.0, Unit::GibPerS);
+    let check = Check::compare(name, Ok(stage.gib_per_s), limit, cause);
     let share = format!("{:.0}% of {ceiling}", 100.0 * stage.gib_per_s * GIB / ceiling.bytes_per_s);
     let client = (stage.client_busy_share >= SATURATED)
         .then(|| format!("the client's threads were saturated, at {share}"));

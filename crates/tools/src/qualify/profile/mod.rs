@@ -8,6 +8,7 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use self::values::{
@@ -99,6 +100,7 @@ impl Default for Profile {
 }
 
 choice! {
+    #[derive(Hash)]
     Pattern, "a pattern":
     #[default] Random = "random" | "rand",
     Sequential = "sequential" | "seq",
@@ -116,7 +118,7 @@ serde_as_text!(Pattern);
 serde_as_text!(Order);
 
 /// What a drive is given to do for a while.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Load {
     #[serde(rename(serialize = "size_bytes"), deserialize_with = "block")]
@@ -341,14 +343,13 @@ impl Profile {
     /// Takes `quick`, `full` or a path.
     pub fn load(name: &Path) -> Result<Self, ToolError> {
         let built_in = BUILT_IN.iter().find(|(known, _)| name.as_os_str().eq_ignore_ascii_case(known));
-        let text = built_in.map_or_else(|| read_text(name), |(_, text)| Ok((*text).to_owned())).map_err(
-            |cause| {
-                ToolError::Usage(format!(
-                    "cannot read the profile {name:?} {}",
-                    reading(&cause, "give quick, full or the path of a TOML file")
-                ))
-            },
-        )?;
+        let text = match built_in {
+            Some((_, text)) => (*text).to_owned(),
+            None => read_text(name).map_err(|cause| {
+                let why = reading(&cause, "give quick, full or the path of a TOML file");
+                ToolError::Usage(format!("cannot read the profile {name:?} {why}"))
+            })?,
+        };
         Self::parse(text, name)
     }
 
@@ -357,8 +358,7 @@ impl Profile {
     }
 
     pub fn parse(text: String, name: &Path) -> Result<Self, ToolError> {
-        let parsed: Self =
-            from_toml(&text, name, &TOP_LEVEL).map_err(|error| ToolError::Usage(error.to_string()))?;
+        let parsed: Self = from_toml(&text, name, &TOP_LEVEL).map_err(ToolError::usage)?;
         match parsed.flaw() {
             Some(flaw) => Err(ToolError::Usage(format!("the profile {name:?} {flaw}"))),
             None => Ok(Self { name: name.to_string_lossy().into_owned(), text, ..parsed }),
@@ -366,26 +366,21 @@ impl Profile {
     }
 
     fn flaw(&self) -> Option<String> {
-        let loads: Vec<_> = self.workloads.iter().map(Workload::load).collect();
-        Some(
-            if let Some(name) = self.optional.iter().find(|name| !MAY_BE_OPTIONAL.contains(&name.as_str())) {
-                format!("has {name:?} in `optional`, which takes only {}", MAY_BE_OPTIONAL.join(", "))
-            } else if let Some((_, twice)) =
-                loads.iter().enumerate().find(|&(place, load)| loads[..place].contains(load))
-            {
-                format!("has the workload {twice} twice; put all of its limits in one table")
-            } else if self.steady_state.as_ref().is_some_and(|steady| steady.track.is_empty()) {
-                "has no loads in `steady_state.track`; list some, or remove the table".to_owned()
-            } else if self.steady_state.as_ref().is_some_and(|steady| {
-                !(2..=steady.max_rounds).contains(&steady.window) || steady.max_rounds > 1000
-            }) {
-                "needs a `steady_state.window` of at least 2, and `max_rounds` from that to 1000".to_owned()
-            } else if !(1..=3600).contains(&self.io_timeout.as_secs()) {
-                "needs an `io_timeout` of \"1s\" to \"1h\"".to_owned()
-            } else {
-                return None;
-            },
-        )
+        let has_bad_window =
+            |rule: &SteadyState| !(2..=rule.max_rounds).contains(&rule.window) || rule.max_rounds > 1000;
+        if let Some(name) = self.optional.iter().find(|name| !MAY_BE_OPTIONAL.contains(&name.as_str())) {
+            Some(format!("has {name:?} in `optional`, which takes only {}", MAY_BE_OPTIONAL.join(", ")))
+        } else if let Some(twice) = self.workloads.iter().map(Workload::load).duplicates().next() {
+            Some(format!("has the workload {twice} twice; put all of its limits in one table"))
+        } else if self.steady_state.as_ref().is_some_and(|rule| rule.track.is_empty()) {
+            Some("has no loads in `steady_state.track`; list some, or remove the table".to_owned())
+        } else if self.steady_state.as_ref().is_some_and(has_bad_window) {
+            Some("needs a `steady_state.window` of at least 2, and `max_rounds` from that to 1000".to_owned())
+        } else if !(1..=3600).contains(&self.io_timeout.as_secs()) {
+            Some("needs an `io_timeout` of \"1s\" to \"1h\"".to_owned())
+        } else {
+            None
+        }
     }
 
     /// With each depth of a sweep.

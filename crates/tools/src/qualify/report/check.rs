@@ -10,19 +10,21 @@ use crate::qualify::measurement::{GIB, describe_absence};
 use crate::report::word;
 use nvmerail_proto::text::{Bandwidth, Quantity, Size, three_digits};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Fail,
+    #[default]
     Skip,
     Pass,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Pass,
     Fail,
+    #[default]
     Incomplete,
     Error,
 }
@@ -82,7 +84,7 @@ impl Unit {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Check {
     pub name: &'static str,
     /// A drive, a shard, or nothing for the run as a whole.
@@ -110,21 +112,7 @@ fn as_text<S: Serializer>(limit: &Option<Quantity>, to: S) -> Result<S::Ok, S::E
 
 impl Check {
     pub fn passed(name: &'static str) -> Self {
-        let (bound, unit, detail) = Default::default();
-        Self {
-            name,
-            subject: None,
-            workload: None,
-            status: Status::Pass,
-            measured: None,
-            bound,
-            limit: None,
-            unit,
-            limit_as_written: None,
-            cause: None,
-            detail,
-            required: true,
-        }
+        Self { name, status: Status::Pass, required: true, ..Self::default() }
     }
 
     pub fn skipped(name: &'static str, reason: impl ToString) -> Self {
@@ -137,18 +125,14 @@ impl Check {
         (bound, limit, unit): (Bound, f64, Unit),
         cause: Cause,
     ) -> Self {
-        let check = Self {
-            measured: measured.as_ref().ok().copied(),
-            bound,
-            limit: Some(limit),
-            unit,
-            ..Self::passed(name)
+        let check = Self { bound, limit: Some(limit), unit, ..Self::passed(name) };
+        let figure = match measured {
+            Ok(figure) => figure,
+            Err(reason) => return check.skip(reason),
         };
-        match measured {
-            Err(reason) => check.skip(reason),
-            Ok(figure) if if bound == Bound::AtLeast { figure >= limit } else { figure <= limit } => check,
-            Ok(_) => Self { status: Status::Fail, cause: Some(cause), ..check },
-        }
+        let is_met = if bound == Bound::AtLeast { figure >= limit } else { figure <= limit };
+        let check = Self { measured: Some(figure), ..check };
+        if is_met { check } else { Self { status: Status::Fail, cause: Some(cause), ..check } }
     }
 
     /// The same, with a limit from the profile.
@@ -163,12 +147,13 @@ impl Check {
     }
 
     pub fn at_most(name: &'static str, count: Result<u64, NotMeasured>, limit: u32, cause: Cause) -> Self {
-        Self::compare(
-            name,
-            count.map(|count| count as f64),
-            (Bound::AtMost, limit.into(), Unit::Count),
-            cause,
-        )
+        let limit = (Bound::AtMost, limit.into(), Unit::Count);
+        Self::compare(name, count.map(|count| count as f64), limit, cause)
+    }
+
+    /// A skip that does not keep the verdict from being a pass.
+    pub fn not_applicable(name: &'static str, reason: &str) -> Self {
+        Self { required: false, ..Self::skipped(name, reason) }
     }
 
     pub fn skip(self, reason: impl ToString) -> Self {
@@ -238,12 +223,8 @@ impl fmt::Display for Check {
         self.subject.iter().try_for_each(|subject| write!(f, "{subject}: "))?;
         match self.cause {
             Some(cause) => write!(f, "{} ({}", word(cause).replace('_', " "), self.name)?,
-            None => write!(
-                f,
-                "{} ({}",
-                self.name,
-                if self.status == Status::Skip { "skipped" } else { "passed" }
-            )?,
+            None if self.status == Status::Skip => write!(f, "{} (skipped", self.name)?,
+            None => write!(f, "{} (passed", self.name)?,
         }
         self.workload.iter().try_for_each(|workload| write!(f, ", {workload}"))?;
         if self.measured.and(self.limit).is_some() {

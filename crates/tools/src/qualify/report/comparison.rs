@@ -21,6 +21,21 @@ pub struct Change {
     pub excuse: Option<String>,
 }
 
+impl Change {
+    pub fn new(
+        subject: &str,
+        workload: &str,
+        unit: Unit,
+        (before, now): (f64, f64),
+        excuse: Option<String>,
+    ) -> Self {
+        let (subject, workload, firmware) =
+            (subject.to_owned(), workload.to_owned(), ["-"; 2].map(String::from));
+        let figure = if unit == Unit::Us { "p99" } else { "rate" };
+        Self { subject, firmware, workload, figure, unit, before, now, ratio: now / before, excuse }
+    }
+}
+
 #[derive(Serialize)]
 pub struct Comparison {
     pub file: String,
@@ -35,22 +50,18 @@ impl Comparison {
                 Unit::Us => ("baseline_p99", Bound::AtMost, limits.max_percent_of_baseline_p99),
                 _ => ("baseline", Bound::AtLeast, limits.min_percent_of_baseline),
             };
+            let [now, before] = [change.now, change.before].map(|figure| change.unit.show(figure));
             let check = Check::compare(
                 name,
                 Ok(100.0 * change.ratio),
                 (bound, limit, Unit::Percent),
                 Cause::Regression,
-            );
-            let check = check.with_detail(format!(
-                "{}, and {} in the baseline",
-                change.unit.show(change.now),
-                change.unit.show(change.before)
-            ));
-            match change.excuse.as_ref().filter(|_| check.cause.is_some()) {
-                Some(excuse) => check.skip(format!("it got worse, but {excuse}")),
-                None => check,
+            )
+            .of_workload(&change.workload);
+            match &change.excuse {
+                Some(excuse) if check.cause.is_some() => check.skip(format!("it got worse, but {excuse}")),
+                _ => check.with_detail(format!("{now}, and {before} in the baseline")),
             }
-            .of_workload(&change.workload)
         };
         let checks: Vec<_> =
             self.changes.iter().filter(|change| change.subject == subject).map(check).collect();

@@ -13,13 +13,14 @@ mod terminal;
 
 use std::time::SystemTime;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 pub use self::check::{Bound, Check, Status, Unit, Verdict};
 pub use self::comparison::{Change, Comparison};
 pub use self::folder::Folder;
 pub use self::path::{ShardRecord, Stage};
-pub use self::record::{BLANK_PERCENT, DriveRecord, Group, Purge};
+pub use self::record::{BLANK_PERCENT, DriveRecord, Group, Member, Purge};
 pub use super::cause::Cause;
 use super::foreman::Foreman;
 use super::rig::{Equipment, Rig};
@@ -28,7 +29,7 @@ use crate::report::word;
 use crate::system::machine::Machine;
 use nvmerail_proto::text::{count, shell_word};
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Report {
     pub verdict: Verdict,
     /// Each check that keeps the verdict from being a pass, as a sentence.
@@ -63,31 +64,19 @@ fn now() -> String {
 
 impl Report {
     pub fn new(profile: &str, rig: Option<&dyn Rig>) -> Self {
-        let words: Vec<_> =
-            std::env::args_os().skip(1).map(|word| shell_word(&word.to_string_lossy())).collect();
+        let mut words = std::env::args_os().skip(1).map(|word| shell_word(&word.to_string_lossy()));
         let drives = rig
             .iter()
             .flat_map(|rig| rig.subjects().iter().map(|subject| DriveRecord::new(subject, rig.topology())));
         Self {
-            verdict: Verdict::Incomplete,
-            reasons: Vec::new(),
-            next_steps: Vec::new(),
-            finished: false,
-            stopped_by: None,
-            has_error: false,
             profile: profile.to_owned(),
-            profile_text: None,
             command_line: format!("nvmerail {}", words.join(" ")),
             started: now(),
             updated: now(),
             machine: Machine::this(),
             equipment: rig.map(Rig::equipment).unwrap_or_default(),
-            checks: Vec::new(),
             drives: drives.collect(),
-            groups: Vec::new(),
-            server: None,
-            shards: Vec::new(),
-            baseline: None,
+            ..Self::default()
         }
     }
 
@@ -112,31 +101,21 @@ impl Report {
             (!self.finished).then(|| Check::skipped("finished", format!("the run has not ended: {why}")));
         self.checks = unfinished.into_iter().chain(checks).collect();
         self.verdict = Verdict::of(&self.checks, self.has_error);
-        self.reasons = self
-            .obstacles()
-            .iter()
-            .map(|(check, alike)| match alike {
-                0 => check.to_string(),
-                more => format!("{check}. The same goes for {}", count(*more, "more check")),
-            })
-            .collect();
+        self.reasons = self.reasons();
         self.updated = now();
     }
 
-    /// Failures first. Skips for one reason stand once, with the number of the others.
-    fn obstacles(&self) -> Vec<(&Check, usize)> {
-        let mut obstacles: Vec<(&Check, usize)> = Vec::new();
-        for check in self.checks.iter().filter(|check| check.stands_in_the_way()) {
-            let is_alike = |other: &Check| {
-                [check.status, other.status] == [Status::Skip; 2] && other.detail == check.detail
-            };
-            match obstacles.iter_mut().find(|(other, _)| is_alike(other)) {
-                Some((_, alike)) => *alike += 1,
-                None => obstacles.push((check, 0)),
-            }
-        }
-        obstacles.sort_by_key(|(check, _)| check.status == Status::Skip);
-        obstacles
+    /// Failures come first. Skips for one reason are listed once, with the number of the others.
+    fn reasons(&self) -> Vec<String> {
+        let blocking = self.checks.iter().filter(|check| check.stands_in_the_way());
+        let (failures, skips): (Vec<_>, Vec<_>) = blocking.partition(|check| check.status == Status::Fail);
+        let alike = skips.iter().counts_by(|check| &check.detail);
+        let skips =
+            skips.iter().unique_by(|check| &check.detail).map(|check| match alike[&check.detail] - 1 {
+                0 => check.to_string(),
+                more => format!("{check}. The same goes for {}", count(more, "more check")),
+            });
+        failures.iter().map(ToString::to_string).chain(skips).collect()
     }
 
     pub fn summary(&self) -> String {

@@ -1,6 +1,7 @@
 //! The report as OCP Test & Validation 2.0 lines: a step for each drive or shard, with a measurement
 //! and a diagnosis for each check.
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{Bound, Check, DriveRecord, Report, Status, Verdict, word};
@@ -23,23 +24,18 @@ pub fn lines(report: &Report) -> String {
         json!({ "schemaVersion": { "major": 2, "minor": 0 } }),
         json!({ "testRunArtifact": start(report) }),
     ];
-    let mut subjects: Vec<_> = report.drives.iter().map(|drive| Some(&drive.name)).collect();
-    for subject in report.checks.iter().map(|check| check.subject.as_ref()) {
-        subjects.extend((!subjects.contains(&subject)).then_some(subject));
-    }
-    for (id, subject) in subjects.into_iter().enumerate() {
+    let drives = report.drives.iter().map(|drive| Some(&drive.name));
+    let subjects = drives.chain(report.checks.iter().map(|check| check.subject.as_ref())).unique();
+    for (id, subject) in subjects.enumerate() {
         artifacts.extend(step(report, id, subject).into_iter().map(|mut artifact| {
             artifact["testStepId"] = json!(id.to_string());
             json!({ "testStepArtifact": artifact })
         }));
     }
     let run = |artifact| json!({ "testRunArtifact": artifact });
-    artifacts.extend(
-        report
-            .stopped_by
-            .iter()
-            .map(|why| run(json!({ "error": { "symptom": "run-stopped", "message": why } }))),
-    );
+    if let Some(why) = &report.stopped_by {
+        artifacts.push(run(json!({ "error": { "symptom": "run-stopped", "message": why } })));
+    }
     let (status, result) = match report.verdict {
         Verdict::Pass => ("COMPLETE", "PASS"),
         Verdict::Fail => ("COMPLETE", "FAIL"),
