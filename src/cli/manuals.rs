@@ -41,10 +41,8 @@ pub fn man(Man { dir }: &Man, parser: clap::Command, output: &mut Output) -> Res
     let mut parser = parser.disable_help_subcommand(true);
     parser.build();
     fs::create_dir_all(dir).and_then(|()| write_pages(&parser, dir)).map_err(|cause| {
-        Failure::io(format!(
-            "cannot write to {dir:?} {}",
-            writing(&cause, "check the folder and its permissions")
-        ))
+        let why = writing(&cause, "check the folder and its permissions");
+        Failure::io(format!("cannot write to {dir:?} {why}"))
     })?;
     output.report(&json!({ "dir": dir.to_string_lossy() }), "")
 }

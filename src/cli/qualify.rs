@@ -102,13 +102,9 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Some((PowerCut::Verify, log)) => Trial::VerifyAfterCut(log),
         None => {
             let baseline = args.baseline.as_deref().map(Baseline::load).transpose()?;
-            let reach = |url| {
-                Ok::<_, Failure>(Server::reach(
-                    url,
-                    args.connection.options()?,
-                    args.connection.nics.clone(),
-                    Arc::clone(&interrupted),
-                )?)
+            let reach = |url| -> Result<_, Failure> {
+                let (options, nics) = (args.connection.options()?, args.connection.nics.clone());
+                Ok(Server::reach(url, options, nics, Arc::clone(&interrupted))?)
             };
             Trial::Profile { baseline, server: args.server.as_ref().map(reach).transpose()?.map(Box::new) }
         }

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::output::{Failure, Output};
-use super::{log, signals};
-use crate::cli::systemd;
+use super::status::{describe_memory, describe_shard};
+use super::{log, signals, systemd};
 use nvmerail_node::Node;
 use nvmerail_node::config::Config;
 use nvmerail_proto::stats::NodeStatus;
@@ -98,12 +98,7 @@ fn announce(status: &NodeStatus, took: Duration) {
         }
     }
     for shard in &status.shards {
-        tracing::info!(
-            shard = shard.number,
-            "shard {}: {}",
-            shard.number,
-            super::status::describe_shard(shard)
-        );
+        tracing::info!(shard = shard.number, "shard {}: {}", shard.number, describe_shard(shard));
         for (index, worker) in shard.workers.iter().enumerate() {
             let (arena, pages) = (Size(worker.arena_bytes), worker.pages.describe());
             tracing::info!(
@@ -116,10 +111,7 @@ fn announce(status: &NodeStatus, took: Duration) {
             );
         }
     }
-    status
-        .memory
-        .iter()
-        .for_each(|memory| tracing::info!("memory: {}", super::status::describe_memory(memory)));
+    status.memory.iter().for_each(|memory| tracing::info!("memory: {}", describe_memory(memory)));
     status.notes.iter().for_each(|note| tracing::warn!("{note}"));
     status.metrics.iter().for_each(|address| tracing::info!("metrics are on http://{address}/metrics"));
     let addresses: Vec<_> =

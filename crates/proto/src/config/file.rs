@@ -80,6 +80,7 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
                 the right file"
             .to_owned();
     }
+    let excerpt: String = line.chars().take(100).collect();
     if let Some((found, _rust_name)) = message.split_once(", expected struct").filter(|_| line != "[shard]") {
         let fix = match line.split('=').next().unwrap_or_default().trim() {
             table @ ("scrub" | "deallocate") => {
@@ -87,10 +88,7 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
             }
             _ => "its name in [brackets] and its keys below".to_owned(),
         };
-        return format!(
-            "{found}; this is a table, so write {fix} (in `{}`)",
-            line.chars().take(100).collect::<String>()
-        );
+        return format!("{found}; this is a table, so write {fix} (in `{excerpt}`)");
     }
     let hint = match line {
         "[shard]" => "; write [[shard]]",
@@ -99,5 +97,5 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
         _ if line.contains(['\u{a0}', '\u{202f}']) => "; the line has a no-break space, so type it again",
         _ => "",
     };
-    format!("{message}{hint} (in `{}`)", line.chars().take(100).collect::<String>())
+    format!("{message}{hint} (in `{excerpt}`)")
 }

@@ -8,7 +8,6 @@ mod report;
 mod schedule;
 mod setup;
 mod tally;
-mod target;
 mod working_set;
 mod workload;
 
@@ -21,10 +20,11 @@ pub use pattern::Recipe;
 pub use remote::Remote;
 pub use report::{Latency, Outcome, Report, Run};
 pub use setup::{Setup, describe_nodes};
-pub use target::Target;
 pub use working_set::WorkingSet;
 pub use workload::{Mix, Workload};
 
+use self::load::Job;
+use self::tally::Tally;
 use crate::ToolError;
 use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::stats::{DriveStatus, NodeStatus, ShardStatus};
@@ -32,7 +32,21 @@ use nvmerail_proto::text::count;
 
 const DEFAULT_WORKING_SET: u64 = 1 << 30;
 const MAX_DEFAULT_KEYS: u64 = 65_536;
+/// The busy share at which a thread has no time to spare. Its empty polls take the rest.
+pub const SATURATED: f64 = 0.8;
 pub const MAX_WARM_UP: Duration = Duration::from_millis(500);
+
+/// What the benchmark runs against: a node in this process, or one over the network.
+pub trait Target {
+    fn setup(&mut self) -> Result<Setup, ToolError>;
+
+    /// A hash tag for each shard, if each must be given only its own keys.
+    fn tags(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn run(&mut self, job: &Job) -> Result<Tally, ToolError>;
+}
 
 #[derive(Clone)]
 pub struct Plan {

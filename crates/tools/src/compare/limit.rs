@@ -7,12 +7,10 @@ use serde::Serialize;
 
 use super::readings::{Metric, Readings};
 use super::statistics::Estimate;
-use crate::bench::{Mix, Workload};
+use crate::bench::{Mix, SATURATED, Workload};
 use nvmerail_proto::config::{Backend, Verify};
 use nvmerail_proto::wire::MAX_INLINE;
 
-/// The busy share of a thread that has no time to spare. Its empty polls take the rest.
-const SATURATED: f64 = 0.8;
 /// What more depth must gain to count, and what it must be sure not to gain for the curve to be flat.
 const GAIN: f64 = 1.1;
 const FLAT: f64 = 1.3;

@@ -31,7 +31,7 @@ pub struct Route {
 }
 
 fn usage<T>(problem: &str) -> Result<T, ToolError> {
-    Err(ToolError::Usage(problem.to_owned()))
+    Err(ToolError::usage(problem))
 }
 
 impl Wishes {

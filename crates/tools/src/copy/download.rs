@@ -46,10 +46,8 @@ impl TreeCopy<'_> {
 
         let directory = self.directory;
         let unwritable = |cause| {
-            ToolError::Wrong(format!(
-                "cannot write to the folder {directory:?} {}",
-                writing(&cause, "check it and its permissions")
-            ))
+            let why = writing(&cause, "check it and its permissions");
+            ToolError::Wrong(format!("cannot write to the folder {directory:?} {why}"))
         };
         let (root, prefix_len) = (Folder::create(directory).map_err(unwritable)?, self.prefix.len());
         let clashes = case_clashes(items.iter().map(|item| &item.key[..]));

@@ -20,10 +20,8 @@ impl TreeCopy<'_> {
     pub fn upload(&mut self, condition: Condition) -> Result<Report, ToolError> {
         let (mut report, root) = (Report::about(&self.prefix), self.directory);
         fs::read_dir(root).map_err(|cause| {
-            ToolError::Wrong(format!(
-                "cannot read the folder {root:?} {}",
-                reading(&cause, "give DIR first, and then PREFIX")
-            ))
+            let why = reading(&cause, "give DIR first, and then PREFIX");
+            ToolError::Wrong(format!("cannot read the folder {root:?} {why}"))
         })?;
         let item = |(path, size): (PathBuf, u64)| {
             let inner = path.strip_prefix(root).expect("the walk began there");
@@ -48,11 +46,8 @@ fn files_under(root: &Path, failures: &mut Vec<String>) -> Vec<(PathBuf, u64)> {
     let (mut folders, mut files) = (vec![root.to_owned()], Vec::new());
     while let Some(folder) = folders.pop() {
         let entries = fs::read_dir(&folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        for entry in entries
-            .inspect_err(|cause| failures.push(format!("cannot read {folder:?} ({cause})")))
-            .into_iter()
-            .flatten()
-        {
+        let failed = |cause: &io::Error| failures.push(format!("cannot read {folder:?} ({cause})"));
+        for entry in entries.inspect_err(failed).unwrap_or_default() {
             let path = entry.path();
             match path.metadata() {
                 Ok(_) if entry.file_type().is_ok_and(|kind| kind.is_dir()) => folders.push(path),

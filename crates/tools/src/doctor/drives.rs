@@ -193,10 +193,9 @@ fn warnings(survey: &Survey<'_>) -> Vec<Check> {
         survey.drives().into_iter().filter_map(|drive| Some((drive, smart(survey, drive)?))).collect();
     let findings = logs.iter().filter_map(|(drive, (command, smart))| {
         let mut faults: Vec<_> = smart.warnings().into_iter().map(str::to_owned).collect();
-        faults.extend(
-            (smart.media_errors > 0)
-                .then(|| format!("it has had {}", count(smart.media_errors, "media error"))),
-        );
+        if smart.media_errors > 0 {
+            faults.push(format!("it has had {}", count(smart.media_errors, "media error")));
+        }
         let finding = Finding::warn(
             format!("drive {} warns that {}", drive.name, faults.join(", and ")),
             format!("{command}  # send that to the vendor, and replace the drive"),

@@ -34,13 +34,10 @@ fn rate(survey: &Survey<'_>) -> Vec<Check> {
         let (rate, best) = (port.gbit_per_s?, best_of_its_kind(survey, port)?);
         if rate < best {
             let found = format!("NIC {name} runs at {rate} Gb/s, and another of its model at {best}");
-            return Some(Finding::warn(
-                found,
-                format!(
-                    "ethtool -s {word} speed {:.0}  # if it stays, check the cable and the switch",
-                    best * 1000.0
-                ),
-            ));
+            let speed = best * 1000.0;
+            let fix =
+                format!("ethtool -s {word} speed {speed:.0}  # if it stays, check the cable and the switch");
+            return Some(Finding::warn(found, fix));
         }
         let carried =
             port.route.as_ref()?.bytes_per_s().filter(|&carried| Some(carried) < port.bytes_per_s())?;
@@ -96,19 +93,11 @@ fn counted(survey: &Survey<'_>, name: &'static str, of: fn(&Port) -> &Counters, 
 }
 
 fn congestion(survey: &Survey<'_>) -> Vec<Check> {
-    counted(
-        survey,
-        "nic_congestion",
-        |port| &port.congestion,
-        "set rdma.traffic_class to the switch's lossless class, or spread the clients",
-    )
+    let advice = "set rdma.traffic_class to the switch's lossless class, or spread the clients";
+    counted(survey, "nic_congestion", |port| &port.congestion, advice)
 }
 
 fn errors(survey: &Survey<'_>) -> Vec<Check> {
-    counted(
-        survey,
-        "nic_errors",
-        |port| &port.errors,
-        "replace the cable or the transceiver, and check the switch's flow control",
-    )
+    let advice = "replace the cable or the transceiver, and check the switch's flow control";
+    counted(survey, "nic_errors", |port| &port.errors, advice)
 }

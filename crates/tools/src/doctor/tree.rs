@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::survey::{Drive, Survey};
@@ -57,14 +58,8 @@ impl Branch {
     /// Puts a device below the switches on its route, which it adds where they are new.
     fn hang(&mut self, leaf: Self, route: Option<&Route>) {
         let (own, mut parent) = (route.and_then(Route::own_link), self);
-        for link in route
-            .iter()
-            .flat_map(|route| &route.links)
-            .skip(own.iter().len())
-            .collect::<Vec<_>>()
-            .into_iter()
-            .rev()
-        {
+        let links = route.map_or(&[][..], |route| &route.links);
+        for link in links.iter().skip(own.iter().len()).rev() {
             let known = parent.children.iter().position(|child| child.link.as_ref() == Some(link));
             if known.is_none() {
                 let switch = Self::new("switch", String::new(), []);
@@ -87,22 +82,14 @@ impl Branch {
             .filter(|address| !self.name.contains(&address.to_string()))
             .map(|address| format!("at {address}"));
         let link = self.link.iter().map(|link| {
-            let of = if link.speed == link.device_can {
-                String::new()
-            } else {
-                format!(" of {}", link.device_can)
-            };
+            let of = (link.speed != link.device_can).then(|| format!(" of {}", link.device_can));
+            let of = of.unwrap_or_default();
             format!("PCIe {}{of} ({})", link.speed, Bandwidth(link.speed.bytes_per_s()))
         });
-        let head: Vec<_> =
-            [kind, &self.name].into_iter().chain(place.as_deref()).filter(|word| !word.is_empty()).collect();
-        let details: Vec<_> = self.details.iter().cloned().chain(link).collect();
-        one_line(&format!(
-            "{}{}{}",
-            head.join(" "),
-            if details.is_empty() { "" } else { ": " },
-            details.join(", ")
-        ))
+        let head =
+            [kind, &self.name].into_iter().chain(place.as_deref()).filter(|word| !word.is_empty()).join(" ");
+        let details = self.details.iter().cloned().chain(link).join(", ");
+        one_line(&if details.is_empty() { head } else { format!("{head}: {details}") })
     }
 
     fn draw(&self, indent: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -88,10 +88,8 @@ impl Log {
 }
 
 fn unwritable(path: &Path, cause: &io::Error) -> ToolError {
-    ToolError::Wrong(format!(
-        "cannot write the log {path:?} {}",
-        writing(cause, "name another place with --log")
-    ))
+    let why = writing(cause, "name another place with --log");
+    ToolError::Wrong(format!("cannot write the log {path:?} {why}"))
 }
 
 pub struct Testimony {
@@ -104,10 +102,8 @@ pub struct Testimony {
 impl Testimony {
     pub fn read(path: &Path) -> Result<Self, ToolError> {
         Self::parse(path).map_err(|cause| {
-            ToolError::Usage(format!(
-                "cannot use the log {path:?} {}",
-                reading(&cause, "give the one that `--power-cut write` wrote")
-            ))
+            let why = reading(&cause, "give the one that `--power-cut write` wrote");
+            ToolError::Usage(format!("cannot use the log {path:?} {why}"))
         })
     }
 

@@ -6,11 +6,11 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::foreman::SATURATED;
 use super::measurement::{NOTABLE_ABSENCE, describe_absence};
 use super::profile::Profile;
 use super::report::{BLANK_PERCENT, Change, Comparison, DriveRecord, Report, ShardRecord, Stage, Unit};
 use crate::ToolError;
+use crate::bench::SATURATED;
 use crate::report::table::or_dash;
 use nvmerail_device::admin::Identity;
 use nvmerail_proto::config::file::decode;

@@ -7,6 +7,8 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use itertools::Itertools;
+
 use super::rig::{Equipment, Rig, Subject};
 use super::tally::Tally;
 use super::worker::{self, Clock, Job};
@@ -144,14 +146,8 @@ impl Crew {
             }
         };
         self.equipment.io.get_or_insert(io);
-        notes.into_iter().for_each(|note| self.note(note));
+        self.equipment.notes.extend(notes);
         Ok(Hand { jobs, tallies, thread })
-    }
-
-    fn note(&mut self, note: String) {
-        if !self.equipment.notes.contains(&note) {
-            self.equipment.notes.push(note);
-        }
     }
 
     fn dismiss_all(&mut self) {
@@ -170,10 +166,8 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
     let cards = attachment.iter().flat_map(|place| topology.pci_devices(place)).collect::<Vec<_>>();
     let nodes = attachment.as_ref().map(|place| topology.numa_nodes(place)).unwrap_or_default();
     let own_number = device::block_device_under(name);
-    let is_block = path
-        .as_ref()
-        .and_then(|path| path.metadata().ok())
-        .is_some_and(|found| found.file_type().is_block_device());
+    let is_block =
+        path.iter().flat_map(|path| path.metadata()).any(|found| found.file_type().is_block_device());
     let disk = own_number.map(BlockDevice::new);
     let device_number = disk.as_ref().and_then(BlockDevice::number).or(own_number);
     let mut cpus: Vec<_> = allowed.iter().map(|&id| topology.cpu(id)).collect();
@@ -213,7 +207,9 @@ impl Rig for Crew {
     }
 
     fn equipment(&self) -> Equipment {
-        self.equipment.clone()
+        // Every worker reports the same fallbacks.
+        let notes = self.equipment.notes.iter().unique().cloned().collect();
+        Equipment { notes, ..self.equipment.clone() }
     }
 
     fn most_workers(&self) -> usize {
@@ -229,7 +225,9 @@ impl Rig for Crew {
         }
         let hand = self.start(cpu).inspect_err(|why| {
             if !self.hands.is_empty() {
-                self.note(format!("no more than {} workers could start: {why}", self.hands.len()));
+                self.equipment
+                    .notes
+                    .push(format!("no more than {} workers could start: {why}", self.hands.len()));
                 self.refusal = Some(why.to_string());
             }
         })?;

@@ -14,6 +14,7 @@ use super::tally::{Faults, Tally};
 use super::task::Task;
 use super::worker::{Controls, Job, Share};
 use crate::ToolError;
+use crate::bench::SATURATED;
 use nvmerail_device::DRIVE_DEPTH;
 use nvmerail_proto::config::Backend;
 use nvmerail_proto::limits::CHUNK;
@@ -22,8 +23,6 @@ use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::pci::Route;
 use nvmerail_sys::memory::Arena;
 
-/// The busy share of a thread that has no time to spare. Its empty polls take the rest.
-pub const SATURATED: f64 = 0.8;
 /// The share of a link's rate that the headers of packets leave, at least.
 pub const FULL_LINK: f64 = 0.8;
 /// For a task of fixed length, whose speed is not judged.

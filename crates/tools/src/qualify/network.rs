@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::foreman::{SATURATED, trial_time};
+use super::foreman::trial_time;
 use super::profile::Profile;
 use super::report::{Checkpoint, Report, ShardRecord, Stage};
 use crate::ToolError;
-use crate::bench::{self, Mix, Outcome, Recipe, Remote, WorkingSet, Workload};
+use crate::bench::{self, Mix, Outcome, Recipe, Remote, SATURATED, WorkingSet, Workload};
 use nvmerail_client::{Client, Options, ShardStatus};
 use nvmerail_proto::config::Address;
 use nvmerail_proto::limits::CHUNK;
@@ -32,7 +32,7 @@ struct Trial<'a> {
     profile: &'a Profile,
     shard: usize,
     control: Client,
-    record: ShardRecord,
+    record: &'a mut ShardRecord,
 }
 
 impl Server {
@@ -68,16 +68,8 @@ impl Server {
         checkpoint: Checkpoint<'_>,
     ) -> Result<(), ToolError> {
         for shard in 0..self.shards {
-            let mut trial = Trial {
-                server: self,
-                profile,
-                shard,
-                control: self.connect()?,
-                record: report.shards[shard].clone(),
-            };
-            let outcome = trial.run();
-            report.shards[shard] = trial.record;
-            outcome?;
+            let record = &mut report.shards[shard];
+            Trial { server: self, profile, shard, control: self.connect()?, record }.run()?;
             checkpoint(report);
         }
         Ok(())
@@ -121,7 +113,7 @@ impl Trial<'_> {
 
     fn count_port_errors(&mut self) -> Result<(), ToolError> {
         let (of_node, of_client) = (self.control.hardware(self.shard)?.ports, self.client_ports()?);
-        let ShardRecord { node_ports, client_ports, port_errors, port_congestion, .. } = &mut self.record;
+        let ShardRecord { node_ports, client_ports, port_errors, port_congestion, .. } = &mut *self.record;
         for (end, before, after) in [("node", node_ports, of_node), ("client", client_ports, of_client)] {
             for (before, after) in before.iter().zip(after).filter(|(before, _)| !before.errors.is_empty()) {
                 let name = format!("the {end}'s {}", before.name);
@@ -169,12 +161,7 @@ impl Trial<'_> {
         self.load(set, threads, time)
     }
 
-    fn load(
-        &mut self,
-        set: &WorkingSet,
-        threads: usize,
-        time: std::time::Duration,
-    ) -> Result<Stage, ToolError> {
+    fn load(&mut self, set: &WorkingSet, threads: usize, time: Duration) -> Result<Stage, ToolError> {
         let workload =
             Workload { op: Mix::Get, size_bytes: CHUNK, depth: self.profile.network.depth, rate: None };
         let (mut remote, before, started) = (self.remote(threads)?, self.status()?, Instant::now());
@@ -187,11 +174,8 @@ impl Trial<'_> {
             return Err(ToolError::Interrupted);
         }
         let after = self.status()?;
-        let busy = after
-            .workers
-            .iter()
-            .zip(&before.workers)
-            .map(|(after, before)| after.activity.busy_ns.saturating_sub(before.activity.busy_ns));
+        let workers = after.workers.iter().zip(&before.workers);
+        let busy = workers.map(|(now, then)| now.activity.busy_ns.saturating_sub(then.activity.busy_ns));
         Ok(Stage {
             gib_per_s: outcome.figures.gib_per_s,
             latency_us: outcome.figures.latency_us,

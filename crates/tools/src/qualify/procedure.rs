@@ -155,10 +155,8 @@ impl OnDrives<'_, '_> {
         if !self.foreman.working_drives().contains(&drive) {
             return Ok(None);
         }
-        Ok(self
-            .foreman
-            .measure(&[drive], load, self.warm_up.min(time), time)?
-            .and_then(|mut measured| measured.pop()))
+        let measured = self.foreman.measure(&[drive], load, self.warm_up.min(time), time)?;
+        Ok(measured.and_then(|mut measured| measured.pop()))
     }
 
     fn settle(

@@ -74,9 +74,8 @@ impl Meter {
                 readings
             }
         };
-        for reading in
-            readings.0.values_mut().filter(|reading| reading.as_ref().is_ok_and(|figure| !figure.is_finite()))
-        {
+        let is_infinite = |reading: &&mut Reading| reading.as_ref().is_ok_and(|figure| !figure.is_finite());
+        for reading in readings.0.values_mut().filter(is_infinite) {
             *reading = Err(NotMeasured::because("the run was too short; raise --time"));
         }
         readings

@@ -5,7 +5,6 @@ mod figures;
 mod files;
 mod findings;
 mod html;
-mod json;
 mod plots;
 mod recommendation;
 mod summary;
@@ -74,7 +73,7 @@ struct Measured {
     #[serde(flatten)]
     summary: Summary,
     /// Round by round.
-    #[serde(serialize_with = "json::each_readings")]
+    #[serde(serialize_with = "summary::each_readings")]
     samples: Vec<Readings>,
 }
 

@@ -1,8 +1,8 @@
 //! What an arm did under one workload, and how two arms compare.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
 
-use super::json;
 use crate::bench::Workload;
 use crate::compare::limit::Limit;
 use crate::compare::readings::{Metric, Readings};
@@ -13,7 +13,7 @@ pub struct Summary {
     #[serde(flatten)]
     pub workload: Workload,
     pub keys: u64,
-    #[serde(flatten, serialize_with = "json::readings")]
+    #[serde(flatten, serialize_with = "readings")]
     pub readings: Readings,
     #[serde(flatten)]
     pub limit: Limit,
@@ -37,4 +37,25 @@ pub fn is_same_but_for_depth(a: &Workload, b: &Workload) -> bool {
 /// Values of no bytes have no bytes per second.
 pub fn throughput_of(workload: &Workload) -> Metric {
     if workload.size_bytes == 0 { Metric::OpsPerS } else { Metric::GibPerS }
+}
+
+/// In JSON, a figure that was not measured is null, and `unmeasured` says why.
+fn object(readings: &Readings) -> Value {
+    let mut object = json!({ "unmeasured": {} });
+    for (metric, reading) in &readings.0 {
+        *metric.name().split('.').fold(&mut object, |outer, name| &mut outer[name]) =
+            json!(reading.as_ref().ok());
+        if let Err(reason) = reading {
+            object["unmeasured"][metric.name()] = json!(reason);
+        }
+    }
+    object
+}
+
+fn readings<S: Serializer>(readings: &Readings, to: S) -> Result<S::Ok, S::Error> {
+    object(readings).serialize(to)
+}
+
+pub fn each_readings<S: Serializer>(all: &[Readings], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(all.iter().map(object))
 }

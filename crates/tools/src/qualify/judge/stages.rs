@@ -2,7 +2,7 @@
 
 use super::health;
 use crate::NotMeasured;
-use crate::qualify::foreman::SATURATED;
+use crate::bench::SATURATED;
 use crate::qualify::measurement::GIB;
 use crate::qualify::profile::Network;
 use crate::qualify::report::{Bound, Cause, Check, ShardRecord, Stage, Unit};

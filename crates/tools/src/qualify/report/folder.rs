@@ -14,10 +14,8 @@ const FILES: [&str; 5] = ["report.json", "report.html", "report.ocp.jsonl", "che
 pub struct Folder(PathBuf);
 
 fn unwritable(path: &Path, cause: &io::Error) -> ToolError {
-    ToolError::Wrong(format!(
-        "cannot write the report to {path:?} {}",
-        writing(cause, "name another folder with --out")
-    ))
+    let why = writing(cause, "name another folder with --out");
+    ToolError::Wrong(format!("cannot write the report to {path:?} {why}"))
 }
 
 impl Folder {

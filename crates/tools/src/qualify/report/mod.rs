@@ -65,9 +65,9 @@ fn now() -> String {
 impl Report {
     pub fn new(profile: &str, rig: Option<&dyn Rig>) -> Self {
         let mut words = std::env::args_os().skip(1).map(|word| shell_word(&word.to_string_lossy()));
-        let drives = rig
-            .iter()
-            .flat_map(|rig| rig.subjects().iter().map(|subject| DriveRecord::new(subject, rig.topology())));
+        let records = |rig: &dyn Rig| {
+            rig.subjects().iter().map(|subject| DriveRecord::new(subject, rig.topology())).collect()
+        };
         Self {
             profile: profile.to_owned(),
             command_line: format!("nvmerail {}", words.join(" ")),
@@ -75,7 +75,7 @@ impl Report {
             updated: now(),
             machine: Machine::this(),
             equipment: rig.map(Rig::equipment).unwrap_or_default(),
-            drives: drives.collect(),
+            drives: rig.map(records).unwrap_or_default(),
             ..Self::default()
         }
     }

@@ -117,10 +117,8 @@ fn judgement(check: &Check, hardware: Option<&String>) -> impl Iterator<Item = V
     let comparison =
         if check.bound == Bound::AtLeast { "GREATER_THAN_OR_EQUAL" } else { "LESS_THAN_OR_EQUAL" };
     // A reader applies a validator by itself, and would fail what was skipped.
-    let validators = check
-        .limit
-        .filter(|_| check.status != Status::Skip)
-        .map(|limit| json!([{ "type": comparison, "value": limit }]));
+    let limit = check.limit.filter(|_| check.status != Status::Skip);
+    let validators = limit.map(|limit| json!([{ "type": comparison, "value": limit }]));
     let measurement = check.measured.map(|value| {
         json!({ "measurement": { "name": name, "value": value, "unit": check.unit, "validators": validators, "hardwareInfoId": hardware } })
     });
