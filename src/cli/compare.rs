@@ -7,7 +7,7 @@ use super::workload::Workload;
 use nvmerail_proto::config::Address;
 use nvmerail_proto::os_error::writing;
 use nvmerail_proto::text::count_in;
-use nvmerail_tools::compare::{self, Comparison, Transport, Variation, Wishes};
+use nvmerail_tools::compare::{self, Comparison, RouteOptions, Transport, Variation};
 
 /// Find out which setting or backend is faster on this machine, and why. The node must be stopped
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         tracing::warn!("--dir is not used, since the config has its own drives");
     }
     let plan = workload.plan(time, signals::patient_interruption()?);
-    let route = Wishes { transport, listen, client, nics, threads };
+    let route = RouteOptions { transport, listen, client, nics, threads };
     let (report, outcome) =
         Comparison { config, scratch: dir, variations: vary, pairs, plan, route }.run()?;
     if !report.is_empty() {

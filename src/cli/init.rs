@@ -7,7 +7,7 @@ use super::signals;
 use nvmerail_node::Scaffold;
 use nvmerail_proto::config::{Address, WhenFull};
 use nvmerail_proto::text::{count, one_line, parse_count, parse_size, shell_word};
-use nvmerail_tools::discover::{self, Wishes};
+use nvmerail_tools::discover::{self, DiscoverOptions};
 
 /// Write DIR/node.toml: for new drive files beside it, or for this machine's NVMe drives and NICs
 #[derive(clap::Args)]
@@ -79,8 +79,12 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
 
 fn propose(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let Args { with_data, workers, max_keys, when_full, .. } = *args;
-    let proposal =
-        discover::propose(&Wishes { takes_drives_with_data: with_data, workers, max_keys, when_full })?;
+    let proposal = discover::propose(&DiscoverOptions {
+        takes_drives_with_data: with_data,
+        workers,
+        max_keys,
+        when_full,
+    })?;
     let [config, token] =
         discover::save(&proposal, &args.dir)?.map(|path| path.to_string_lossy().into_owned());
     let mut lines = vec![format!("backend {}", proposal.backend)];

@@ -127,7 +127,7 @@ fn log_panic(panic: &std::panic::PanicHookInfo<'_>) {
 }
 
 /// Says why the command failed.
-pub fn last_words(message: &str) {
+pub fn report_failure(message: &str) {
     if FORMAT.get() == Some(&Format::Json) {
         Line { level: Level::ERROR, message: message.to_owned(), fields: Map::new() }.write();
     } else {

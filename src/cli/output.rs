@@ -152,7 +152,7 @@ impl Output {
         let sealed = self.seal();
         let Err(failure) = outcome.and(sealed) else { return ExitCode::SUCCESS };
         if !failure.is_in_the_report {
-            super::log::last_words(&failure.message);
+            super::log::report_failure(&failure.message);
         }
         ExitCode::from(failure.status)
     }

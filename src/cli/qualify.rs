@@ -12,7 +12,7 @@ use nvmerail_node::config::{Config, ShardConfig};
 use nvmerail_proto::config::{Address, Backend, Pages};
 use nvmerail_proto::limits::{MAX_DRIVES, MAX_WORKERS};
 use nvmerail_proto::text::count_in;
-use nvmerail_tools::qualify::{Baseline, Destination, Outcome, Profile, Qualification, Server, Trial};
+use nvmerail_tools::qualify::{Baseline, Destination, Mode, Outcome, Profile, Qualification, Server};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum PowerCut {
@@ -97,29 +97,29 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
     } else {
         signals::patient_interruption()
     }?;
-    let trial = match args.power_cut.zip(args.log) {
-        Some((PowerCut::Write, log)) => Trial::WriteUntilCut(log),
-        Some((PowerCut::Verify, log)) => Trial::VerifyAfterCut(log),
+    let mode = match args.power_cut.zip(args.log) {
+        Some((PowerCut::Write, log)) => Mode::WriteUntilCut(log),
+        Some((PowerCut::Verify, log)) => Mode::VerifyAfterCut(log),
         None => {
             let baseline = args.baseline.as_deref().map(Baseline::load).transpose()?;
             let reach = |url| -> Result<_, Failure> {
                 let (options, nics) = (args.connection.options()?, args.connection.nics.clone());
                 Ok(Server::reach(url, options, nics, Arc::clone(&interrupted))?)
             };
-            Trial::Profile { baseline, server: args.server.as_ref().map(reach).transpose()?.map(Box::new) }
+            Mode::Profile { baseline, server: args.server.as_ref().map(reach).transpose()?.map(Box::new) }
         }
     };
     let (mut config, mut shard) = (Config::default(), ShardConfig::default());
     (shard.drives, shard.workers) = (args.drives, args.workers);
     (config.backend, config.memory.pages, config.shards) = (args.backend, args.pages, vec![shard]);
     let out = args.out.map_or_else(|| Destination::Usual(usual_folder()), Destination::Named);
-    match (Qualification { profile, trial, destroy: args.destroy, out, dry_run: args.dry_run, interrupted })
+    match (Qualification { profile, mode, destroy: args.destroy, out, dry_run: args.dry_run, interrupted })
         .run(&config)?
     {
-        Outcome::Rehearsed(plan) => output.report(&plan, &plan),
-        Outcome::Ran(report, aftermath) => {
+        Outcome::DryRun(plan) => output.report(&plan, &plan),
+        Outcome::Ran(report, clean_up) => {
             output.report(&report, &report)?;
-            aftermath?;
+            clean_up?;
             let outcome = report.outcome().map_err(Failure::from);
             if report.is_only_unproven() { outcome.map_err(Failure::in_the_report) } else { outcome }
         }

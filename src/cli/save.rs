@@ -44,7 +44,7 @@ pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
     if let Some(draft) = twin {
         return fill(draft, bytes);
     }
-    // It must change in place, so the room for all of it comes first.
+    // It must change in place, so allocate all of its space first.
     let len = bytes.len() as u64;
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
         return Err(Errno::FBIG.into());

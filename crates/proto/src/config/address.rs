@@ -96,7 +96,7 @@ impl Address {
         self.place.known_ips().is_some_and(|ips| ips.iter().all(IpAddr::is_unspecified))
     }
 
-    /// Where a client that reached the node at `seed` finds this listener. A zone holds only on its own machine.
+    /// Where a client that reached the node at `seed` finds this listener. An IPv6 zone is local, so the seed's wins.
     #[doc(hidden)]
     pub fn seen_from(&self, seed: &Self) -> Self {
         let host = if self.is_wildcard() { seed.host() } else { self.host() }.to_owned();

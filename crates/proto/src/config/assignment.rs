@@ -19,7 +19,7 @@ impl ShardAssignment {
         (0..map.shards().len()).map(|number| Self { map: Arc::clone(&map), number }).collect()
     }
 
-    /// That of the only shard there is.
+    /// The assignment of a cluster with one shard.
     #[cfg(any(test, feature = "testing"))]
     pub fn alone() -> Self {
         static ASSIGNMENT: std::sync::LazyLock<ShardAssignment> =

@@ -45,7 +45,7 @@ fn may_hold_a_secret(line: &str) -> bool {
     names_one || line.split("://").skip(1).any(|url| url.contains('@'))
 }
 
-/// As in a token file that was given in place of the config.
+/// Recognises a token file that was given in place of the config.
 fn is_a_lone_word(line: &str) -> bool {
     let word = line.trim_end_matches('=');
     !word.is_empty() && !word.contains([' ', '\t', '=', '"', '\'', '[', ']'])

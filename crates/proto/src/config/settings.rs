@@ -90,7 +90,7 @@ choice! {
 }
 
 choice! {
-    /// What a node does about a value that a drive has no room for.
+    /// What a node does about a value that a drive has no free space for.
     WhenFull, "a policy for full drives":
     /// The write fails, and nothing changes.
     #[default] Refuse = "refuse",

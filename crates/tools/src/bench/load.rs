@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Mix;
 use super::pattern::Pattern;
 use super::schedule::Schedule;
-use super::tally::{Tally, Way};
+use super::tally::{DataPath, Tally};
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{Op, Status};
 
@@ -39,7 +39,7 @@ pub struct Job {
     pub rate: Option<f64>,
     /// What a read asks for: the key's value, or as many bytes from the memory of its shard.
     pub read: Op,
-    /// Of the choice of keys.
+    /// Seeds the choice of keys.
     pub seed: u64,
     pub pattern: Arc<Pattern>,
     /// Which of the pattern's groups of keys it works on.
@@ -141,16 +141,16 @@ impl Load {
         Some(Task { op, key, due, sent })
     }
 
-    pub fn end(&mut self, task: Task, way: Way, outcome: Result<(), OpError>, now: Instant) {
+    pub fn end(&mut self, task: Task, path: DataPath, outcome: Result<(), OpError>, now: Instant) {
         self.unreported += 1;
         if self.unreported == 16 {
             self.job.done.fetch_add(std::mem::take(&mut self.unreported), Ordering::Relaxed);
         }
         let tally = &mut self.tally;
         if let Err(error) = outcome {
-            tally.note_error(way, error.to_string());
+            tally.note_error(path, error.to_string());
         } else if now >= self.measured_from {
-            tally.note_success(way, now - task.due);
+            tally.note_success(path, now - task.due);
             tally.in_flight += now - task.sent.max(self.measured_from);
             tally.elapsed = now - self.measured_from;
         }
@@ -205,7 +205,7 @@ mod tests {
             now = now.max(due);
             if let Some(task) = load.next(now) {
                 now += service(load.tally.total.ops());
-                load.end(task, Way { shard: 0, nic: None }, Ok(()), now);
+                load.end(task, DataPath { shard: 0, nic: None }, Ok(()), now);
             }
         }
         load.finish()

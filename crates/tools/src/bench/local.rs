@@ -13,7 +13,7 @@ use slab::Slab;
 
 use super::load::{Job, Load, OpError, Task};
 use super::pattern::Pattern;
-use super::tally::{Tally, Way};
+use super::tally::{DataPath, Tally};
 use super::{Setup, Target};
 use crate::ToolError;
 use nvmerail_node::Node;
@@ -27,44 +27,44 @@ use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::Slice;
 
 /// A worker's part of a job.
-struct Order {
+struct WorkerJob {
     job: Job,
     /// What a client would send with each key's PUT, worked out beforehand, as it is not the node's work.
     digests: Arc<Vec<[u8; 4]>>,
     report: Sender<Tally>,
 }
 
-struct Desk {
+struct WorkerQueue {
     assignment: ShardAssignment,
-    orders: Arc<ArrayQueue<Order>>,
+    jobs: Arc<ArrayQueue<WorkerJob>>,
     waker: Arc<Waker>,
 }
 
 pub struct Local {
     node: Node,
-    /// Shard by shard.
-    desks: Vec<Desk>,
+    /// One for each worker, ordered by shard.
+    queues: Vec<WorkerQueue>,
     digests: Arc<Vec<[u8; 4]>>,
-    /// The prefix of their pattern.
+    /// The key prefix of the pattern that `digests` belongs to.
     digests_of: String,
 }
 
 impl Local {
     pub fn start(config: &Config) -> Result<Self, ToolError> {
-        let desks = Arc::new(Mutex::new(Vec::new()));
-        let known = Arc::clone(&desks);
+        let queues = Arc::new(Mutex::new(Vec::new()));
+        let known = Arc::clone(&queues);
         let node = nvmerail_node::start_local(
             config,
             Arc::new(move |assignment: &ShardAssignment, waker| -> Vec<Box<dyn Transport>> {
-                let orders = Arc::new(ArrayQueue::new(1));
-                known.lock().push(Desk {
+                let jobs = Arc::new(ArrayQueue::new(1));
+                known.lock().push(WorkerQueue {
                     assignment: assignment.clone(),
-                    orders: Arc::clone(&orders),
+                    jobs: Arc::clone(&jobs),
                     waker,
                 });
                 vec![Box::new(Generator {
-                    way: Way { shard: assignment.number, nic: None },
-                    orders,
+                    path: DataPath { shard: assignment.number, nic: None },
+                    jobs,
                     client: None,
                     running: None,
                     fetches: Vec::new(),
@@ -73,8 +73,8 @@ impl Local {
                 })]
             }),
         )?;
-        let desks = std::mem::take(&mut *desks.lock());
-        Ok(Self { node, desks, digests: Arc::default(), digests_of: String::new() })
+        let queues = std::mem::take(&mut *queues.lock());
+        Ok(Self { node, queues, digests: Arc::default(), digests_of: String::new() })
     }
 
     pub fn node(&self) -> &Node {
@@ -82,9 +82,9 @@ impl Local {
     }
 
     fn digests_for(&self, pattern: &Pattern) -> Result<Arc<Vec<[u8; 4]>>, ToolError> {
-        let room = super::room_for(&self.node.status(), pattern.size());
-        if pattern.keys > room {
-            return Err(ToolError::Fill(format!("the drives have room for {room} such values at most")));
+        let capacity = super::capacity_for(&self.node.status(), pattern.size());
+        if pattern.keys > capacity {
+            return Err(ToolError::Fill(format!("the drives have room for {capacity} such values at most")));
         }
         let (mut value, mut digests) = (vec![0; pattern.size()], Vec::new());
         pattern.fill(0, 0, &mut value);
@@ -95,8 +95,8 @@ impl Local {
         Ok(Arc::new(digests))
     }
 
-    fn shards(&self) -> impl Iterator<Item = &[Desk]> {
-        self.desks.chunk_by(|a, b| a.assignment.number == b.assignment.number)
+    fn shards(&self) -> impl Iterator<Item = &[WorkerQueue]> {
+        self.queues.chunk_by(|a, b| a.assignment.number == b.assignment.number)
     }
 }
 
@@ -107,7 +107,7 @@ impl Target for Local {
     }
 
     fn tags(&self) -> Vec<String> {
-        self.shards().map(|desks| desks[0].assignment.map.tag_for(desks[0].assignment.number)).collect()
+        self.shards().map(|queues| queues[0].assignment.map.tag_for(queues[0].assignment.number)).collect()
     }
 
     fn run(&mut self, job: &Job) -> Result<Tally, ToolError> {
@@ -116,24 +116,27 @@ impl Target for Local {
         }
         let (report, reports) = mpsc::channel();
         let groups = self.shards().count();
-        let parts = self.shards().enumerate().flat_map(|(group, desks)| {
+        let parts = self.shards().enumerate().flat_map(|(group, queues)| {
             // A shard with nothing in flight would leave its keys out.
             let depth = ((job.depth + group) / groups).max(1);
-            desks.iter().enumerate().map(move |(index, desk)| (desk, group, (depth + index) / desks.len()))
+            queues
+                .iter()
+                .enumerate()
+                .map(move |(index, queue)| (queue, group, (depth + index) / queues.len()))
         });
         let parts: Vec<_> = parts.collect();
         let total = parts.iter().map(|(.., depth)| depth).sum();
-        for (number, (desk, group, depth)) in parts.into_iter().enumerate() {
-            let order = Order {
+        for (number, (queue, group, depth)) in parts.into_iter().enumerate() {
+            let worker_job = WorkerJob {
                 job: Job { group, ..job.part(number, depth, total) },
                 digests: Arc::clone(&self.digests),
                 report: report.clone(),
             };
-            // The slot is free unless the worker has died, which the wait below finds out.
-            let _ = desk.orders.push(order);
-            desk.waker.wake();
+            // The queue is empty unless the worker has died, which the wait below finds out.
+            let _ = queue.jobs.push(worker_job);
+            queue.waker.wake();
         }
-        let (mut total, mut missing) = (Tally::default(), self.desks.len());
+        let (mut total, mut missing) = (Tally::default(), self.queues.len());
         while missing > 0 {
             match reports.recv_timeout(Duration::from_millis(200)) {
                 Ok(tally) => {
@@ -148,24 +151,24 @@ impl Target for Local {
     }
 }
 
-struct Flight {
+struct InFlight {
     task: Task,
     received: usize,
     is_wrong: bool,
 }
 
 struct Running {
-    way: Way,
+    path: DataPath,
     load: Load,
     digests: Arc<Vec<[u8; 4]>>,
     report: Sender<Tally>,
-    flights: Slab<Flight>,
+    in_flight: Slab<InFlight>,
     ended: Vec<(Task, Result<(), OpError>)>,
 }
 
 struct Generator {
-    way: Way,
-    orders: Arc<ArrayQueue<Order>>,
+    path: DataPath,
+    jobs: Arc<ArrayQueue<WorkerJob>>,
     client: Option<ClientId>,
     running: Option<Running>,
     fetches: Vec<Fetch>,
@@ -177,24 +180,30 @@ impl Transport for Generator {
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         let client = *self.client.get_or_insert_with(|| sink.opened(ConnectionId(0)));
         if self.running.is_none() {
-            let Some(Order { job, digests, report }) = self.orders.pop() else { return false };
-            let (flights, ended) = (Slab::with_capacity(job.depth), Vec::with_capacity(job.depth));
-            self.running =
-                Some(Running { way: self.way, load: Load::new(job, now), digests, report, flights, ended });
+            let Some(WorkerJob { job, digests, report }) = self.jobs.pop() else { return false };
+            let (in_flight, ended) = (Slab::with_capacity(job.depth), Vec::with_capacity(job.depth));
+            self.running = Some(Running {
+                path: self.path,
+                load: Load::new(job, now),
+                digests,
+                report,
+                in_flight,
+                ended,
+            });
         }
         let mut busy = !self.fetches.is_empty() | self.running.as_mut().is_some_and(Running::tally_ended);
-        let Some(Running { load, digests, flights, .. }) = &mut self.running else { return false };
+        let Some(Running { load, digests, in_flight, .. }) = &mut self.running else { return false };
         for Fetch { tag, id, offset, mut into, .. } in self.fetches.drain(..) {
-            load.job.pattern.fill(flights[id.index()].task.key, offset, into.bytes_mut());
+            load.job.pattern.fill(in_flight[id.index()].task.key, offset, into.bytes_mut());
             sink.fetched(tag, Some(into));
         }
 
         let mut started = None;
-        while flights.len() < load.job.depth
+        while in_flight.len() < load.job.depth
             && let Some(task) = load.next(*started.get_or_insert_with(Instant::now))
         {
             let (pattern, id) =
-                (&load.job.pattern, flights.insert(Flight { task, received: 0, is_wrong: false }));
+                (&load.job.pattern, in_flight.insert(InFlight { task, received: 0, is_wrong: false }));
             let (size, chunks) = (pattern.size(), pattern.size().div_ceil(CHUNK));
             let request = Request {
                 id: RequestId(narrow(id)),
@@ -215,7 +224,7 @@ impl Transport for Generator {
             busy = true;
         }
         if let Some(finished) =
-            self.running.take_if(|running| running.flights.is_empty() && running.load.due().is_none())
+            self.running.take_if(|running| running.in_flight.is_empty() && running.load.due().is_none())
         {
             // The benchmark has given up if no one listens.
             let _ = finished.report.send(finished.load.finish());
@@ -224,16 +233,16 @@ impl Transport for Generator {
     }
 
     fn send(&mut self, _: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, _: Remote) {
-        let Some(Running { load, flights, ended, .. }) = &mut self.running else { return };
-        let (pattern, flight) = (&load.job.pattern, &mut flights[reply.id.index()]);
+        let Some(Running { load, in_flight, ended, .. }) = &mut self.running else { return };
+        let (pattern, sent) = (&load.job.pattern, &mut in_flight[reply.id.index()]);
         if let Some(payload) = payload {
-            flight.is_wrong |= !pattern.matches(flight.task.key, flight.received, payload.bytes());
-            flight.received += payload.size();
+            sent.is_wrong |= !pattern.matches(sent.task.key, sent.received, payload.bytes());
+            sent.received += payload.size();
         }
         if reply.more {
             return;
         }
-        let Flight { task, received, is_wrong } = flights.remove(reply.id.index());
+        let InFlight { task, received, is_wrong } = in_flight.remove(reply.id.index());
         let outcome = match (reply.status, task.op) {
             (Status::Ok, Op::Get) if is_wrong || received != pattern.size() => {
                 Err(OpError::WrongBytes(pattern.name(task.key, &mut self.name).to_vec()))
@@ -267,7 +276,7 @@ impl Running {
             return false;
         }
         let now = Instant::now();
-        self.ended.drain(..).for_each(|(task, outcome)| self.load.end(task, self.way, outcome, now));
+        self.ended.drain(..).for_each(|(task, outcome)| self.load.end(task, self.path, outcome, now));
         true
     }
 }

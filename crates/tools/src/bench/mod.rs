@@ -68,7 +68,7 @@ impl Plan {
         self.mixes.iter().flat_map(of_op)
     }
 
-    /// The values in flight beside the working set: an overwrite needs room for the old and the new.
+    /// The values in flight beside the working set: an overwrite needs space for the old and the new.
     pub fn overwrites(&self) -> u64 {
         let writes = self.mixes.iter().any(|&mix| mix != Mix::Get);
         self.depths.iter().max().filter(|_| writes).map_or(0, |&depth| depth as u64)
@@ -122,8 +122,8 @@ pub fn footprint(size: usize) -> u64 {
     (size.next_multiple_of(PAGE) + size.div_ceil(nvmerail_proto::limits::CHUNK).max(1) * PAGE) as u64
 }
 
-/// More values of this size than this cannot be on the node's drives.
-pub fn room_for(node: &NodeStatus, size: usize) -> u64 {
+/// An upper bound on the number of values of this size that the node's drives can hold.
+pub fn capacity_for(node: &NodeStatus, size: usize) -> u64 {
     node.drives().map(|drive| drive.max_keys.min(drive.capacity_bytes / size.max(1) as u64)).sum()
 }
 
@@ -137,11 +137,12 @@ pub fn default_keys<'a>(
     overwrites: u64,
     size: usize,
 ) -> u64 {
-    let room = |drive: &DriveStatus| {
+    let capacity = |drive: &DriveStatus| {
         (drive.free_bytes / footprint(size)).saturating_sub(overwrites).min(drive.max_keys - drive.keys) / 2
     };
-    let in_shard =
-        |shard: &ShardStatus| shard.drives.iter().map(room).min().unwrap_or(0) * shard.drives.len() as u64;
+    let in_shard = |shard: &ShardStatus| {
+        shard.drives.iter().map(capacity).min().unwrap_or(0) * shard.drives.len() as u64
+    };
     let count = shards.len() as u64;
     (shards.map(in_shard).min().unwrap_or(0) * count).clamp(1, most_default_keys(size))
 }

@@ -23,7 +23,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// `tags` has a hash tag for each group, or nothing where keys may lie in any slot.
+    /// `tags` has a hash tag for each group, or nothing where keys may lie in any hash slot.
     pub fn new(size: usize, keys: u64, tags: Vec<String>) -> Self {
         Self { size, keys, tags, seed: u64::from_le_bytes(random()) }
     }

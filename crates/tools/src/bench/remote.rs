@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::load::{Job, Load, OpError, Work};
-use super::tally::{Tally, Way};
+use super::tally::{DataPath, Tally};
 use super::{Setup, Target};
 use crate::ToolError;
 use nvmerail_client::{Client, Completion, ErrorKind, Operation, Options};
@@ -26,7 +26,7 @@ pub struct Remote {
 /// What one thread works with.
 struct Driver {
     client: Client,
-    /// For each of its client's NICs, the place among all.
+    /// The index in `Remote::nics` of each of its NICs.
     nics: Vec<usize>,
     /// Those near its NICs, so that its buffers are near them too.
     cpus: Vec<usize>,
@@ -41,7 +41,7 @@ impl Remote {
             let own: Vec<_> = (0..nics.len()).filter(|nic| nic % threads == thread % nics.len()).collect();
             let client = Client::connect_with(url, options.clone().nics(own.iter().map(|&nic| &nics[nic])))?;
             let cpus = cpus_near(own.iter().map(|&nic| &interfaces[nic]));
-            // A figure from a part of the machinery would pass for that of the whole.
+            // With a shard or NIC missing, the result would be mistaken for that of the whole cluster.
             match client.connection_errors().into_iter().next() {
                 Some(error) => {
                     Err(ToolError::Wrong(format!("a benchmark needs every shard and NIC: {error}")))
@@ -154,7 +154,7 @@ impl Driver {
                 }
                 _ => Ok(()),
             };
-            load.end(task, Way { shard, nic: nic.map(|own| self.nics[own]) }, outcome, Instant::now());
+            load.end(task, DataPath { shard, nic: nic.map(|own| self.nics[own]) }, outcome, Instant::now());
             buffers.extend(buffer);
         }
     }

@@ -18,7 +18,7 @@ pub struct Setup {
     pub nics: Vec<String>,
     /// The one at that URL.
     pub node: NodeStatus,
-    /// Where there are more.
+    /// Present if the cluster has more than one node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterStatus>,
 }

@@ -6,9 +6,9 @@ use hdrhistogram::Histogram;
 
 const HOUR_NS: u64 = 3_600_000_000_000;
 
-/// What carried an operation.
+/// The shard and NIC that served an operation.
 #[derive(Clone, Copy)]
-pub struct Way {
+pub struct DataPath {
     pub shard: usize,
     pub nic: Option<usize>,
 }
@@ -48,7 +48,7 @@ impl Count {
 #[derive(Default)]
 pub struct Tally {
     pub total: Count,
-    /// By number. They end with the last that had an operation.
+    /// Indexed by number, up to the highest that has served an operation.
     pub shards: Vec<Count>,
     pub nics: Vec<Count>,
     pub first_error: Option<String>,
@@ -75,19 +75,19 @@ fn part(parts: &mut Vec<Count>, number: usize) -> &mut Count {
 }
 
 impl Tally {
-    fn counts(&mut self, Way { shard, nic }: Way) -> impl Iterator<Item = &mut Count> {
+    fn counts(&mut self, DataPath { shard, nic }: DataPath) -> impl Iterator<Item = &mut Count> {
         [&mut self.total, part(&mut self.shards, shard)]
             .into_iter()
             .chain(nic.map(|nic| part(&mut self.nics, nic)))
     }
 
-    pub fn note_success(&mut self, way: Way, latency: Duration) {
+    pub fn note_success(&mut self, path: DataPath, latency: Duration) {
         let nanoseconds = u64::try_from(latency.as_nanos()).unwrap_or(u64::MAX);
-        self.counts(way).for_each(|count| count.latency_ns.saturating_record(nanoseconds));
+        self.counts(path).for_each(|count| count.latency_ns.saturating_record(nanoseconds));
     }
 
-    pub fn note_error(&mut self, way: Way, error: String) {
-        self.counts(way).for_each(|count| count.errors += 1);
+    pub fn note_error(&mut self, path: DataPath, error: String) {
+        self.counts(path).for_each(|count| count.errors += 1);
         self.first_error.get_or_insert(error);
     }
 

@@ -14,8 +14,8 @@ use nvmerail_proto::text::{Size, count};
 use nvmerail_proto::wire::Op;
 
 /// What storing and removing keep in flight.
-const CHORE_BYTES: usize = 16 << 20;
-const MAX_CHORE_DEPTH: usize = 128;
+const BULK_BYTES: usize = 16 << 20;
+const MAX_BULK_DEPTH: usize = 128;
 
 pub struct WorkingSet {
     pattern: Arc<Pattern>,
@@ -52,7 +52,7 @@ impl WorkingSet {
     pub fn store(&mut self, target: &mut dyn Target) -> Result<(), ToolError> {
         let size = self.pattern.size();
         let label = format!("storing {} of {}", count(self.keys(), "value"), Size::of(size));
-        let job = self.job(target, Work::Store, (CHORE_BYTES / size.max(1)).clamp(1, MAX_CHORE_DEPTH));
+        let job = self.job(target, Work::Store, (BULK_BYTES / size.max(1)).clamp(1, MAX_BULK_DEPTH));
         let tally = self.perform(target, &label, &job);
         let furthest = job.cursors.iter().map(|cursor| cursor.load(Ordering::Relaxed)).max().unwrap_or(0);
         self.reached = self.keys().min(furthest * job.cursors.len() as u64);
@@ -74,7 +74,7 @@ impl WorkingSet {
 
     /// Removes the first `keys`, also after an interruption.
     pub fn remove(&self, target: &mut dyn Target, keys: u64) -> Result<(), ToolError> {
-        let job = self.job(target, Work::Remove { keys }, MAX_CHORE_DEPTH);
+        let job = self.job(target, Work::Remove { keys }, MAX_BULK_DEPTH);
         let tally = self.perform(target, "removing them", &job)?;
         let (count, prefix) = (keys - tally.total.ops(), self.pattern.prefix.clone());
         tally.first_error.map_or(Ok(()), |cause| Err(ToolError::Leftovers { count, prefix, cause }))

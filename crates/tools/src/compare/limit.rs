@@ -72,7 +72,7 @@ fn limit(kind: Kind, reason: String) -> Option<Limit> {
 }
 
 impl Evidence<'_> {
-    pub fn judge(&self) -> Limit {
+    pub fn evaluate(&self) -> Limit {
         let found = self
             .rate_is_met()
             .or_else(|| self.saturation())
@@ -198,40 +198,48 @@ mod tests {
     ];
 
     /// Each list has what differs from a quiet run. `gains` are those of two pairs at twice the depth.
-    fn judge(workload: Workload, own: &[(Metric, f64)], gains: [f64; 2], deeper: &[(Metric, f64)]) -> Kind {
+    fn evaluate(
+        workload: Workload,
+        own: &[(Metric, f64)],
+        gains: [f64; 2],
+        deeper: &[(Metric, f64)],
+    ) -> Kind {
         let readings = QUIET.iter().chain(own).copied().collect();
         let deeper = QUIET.iter().chain(&[(AchievedDepth, 32.0)]).chain(deeper).copied().collect();
         let gain = Estimate::of(gains.map(|gain| (1.0, gain))).unwrap();
         let deeper = Some(Deeper { depth: 32, readings: deeper, gain });
         let (backend, verify) = (Backend::Uring, Verify::Crc);
-        Evidence { workload, backend, verify, readings: &readings, deeper, shallower: None }.judge().kind
+        Evidence { workload, backend, verify, readings: &readings, deeper, shallower: None }.evaluate().kind
     }
 
     #[test]
     fn each_planted_limit_is_named() {
         let (flat, at_drives) = ([1.0, 1.01], [(AtDrives, 24.0), (InWorkers, 24.0)]);
-        assert_eq!(judge(WORKLOAD, &[], flat, &at_drives), Kind::Drive);
-        assert_eq!(judge(WORKLOAD, &[], flat, &[]), Kind::Network);
-        assert_eq!(judge(WORKLOAD, &[], [1.8, 1.82], &at_drives), Kind::QueueDepth);
-        assert_eq!(judge(WORKLOAD, &[(WorkerBusy, 0.95), (Submit, 60.0)], flat, &at_drives), Kind::Cpu);
-        assert_eq!(judge(WORKLOAD, &[(WorkerBusy, 0.95), (Cpu, 35.0)], flat, &at_drives), Kind::Cpu);
-        assert_eq!(judge(WORKLOAD, &[(ClientBusy, 0.95)], flat, &[]), Kind::Cpu);
-        assert_eq!(judge(WORKLOAD, &[(WorkerBusy, 0.95), (Crc, 80.0)], flat, &at_drives), Kind::Memory);
-        assert_eq!(judge(WORKLOAD, &[(MemoryWaits, 0.9)], flat, &[]), Kind::Memory);
+        assert_eq!(evaluate(WORKLOAD, &[], flat, &at_drives), Kind::Drive);
+        assert_eq!(evaluate(WORKLOAD, &[], flat, &[]), Kind::Network);
+        assert_eq!(evaluate(WORKLOAD, &[], [1.8, 1.82], &at_drives), Kind::QueueDepth);
+        assert_eq!(evaluate(WORKLOAD, &[(WorkerBusy, 0.95), (Submit, 60.0)], flat, &at_drives), Kind::Cpu);
+        assert_eq!(evaluate(WORKLOAD, &[(WorkerBusy, 0.95), (Cpu, 35.0)], flat, &at_drives), Kind::Cpu);
+        assert_eq!(evaluate(WORKLOAD, &[(ClientBusy, 0.95)], flat, &[]), Kind::Cpu);
+        assert_eq!(evaluate(WORKLOAD, &[(WorkerBusy, 0.95), (Crc, 80.0)], flat, &at_drives), Kind::Memory);
+        assert_eq!(evaluate(WORKLOAD, &[(MemoryWaits, 0.9)], flat, &[]), Kind::Memory);
         let put = Workload { op: Mix::Put, size_bytes: 4096, ..WORKLOAD };
-        assert_eq!(judge(put, &[], flat, &[(InWorkers, 24.0)]), Kind::Drive);
+        assert_eq!(evaluate(put, &[], flat, &[(InWorkers, 24.0)]), Kind::Drive);
     }
 
     #[test]
     fn weak_evidence_names_no_limit() {
         let (flat, at_drives) = ([1.0, 1.01], [(AtDrives, 24.0), (InWorkers, 24.0)]);
-        assert_eq!(judge(WORKLOAD, &[], [0.8, 1.3], &at_drives), Kind::Unknown);
-        assert_eq!(judge(WORKLOAD, &[], flat, &[(AchievedDepth, 16.5)]), Kind::Unknown);
-        assert_eq!(judge(WORKLOAD, &[], flat, &[(AtDrives, 16.0), (InWorkers, 16.0)]), Kind::Unknown);
+        assert_eq!(evaluate(WORKLOAD, &[], [0.8, 1.3], &at_drives), Kind::Unknown);
+        assert_eq!(evaluate(WORKLOAD, &[], flat, &[(AchievedDepth, 16.5)]), Kind::Unknown);
+        assert_eq!(evaluate(WORKLOAD, &[], flat, &[(AtDrives, 16.0), (InWorkers, 16.0)]), Kind::Unknown);
         assert_eq!(
-            judge(Workload { op: Mix::Put, ..WORKLOAD }, &[], flat, &[(InWorkers, 24.0)]),
+            evaluate(Workload { op: Mix::Put, ..WORKLOAD }, &[], flat, &[(InWorkers, 24.0)]),
             Kind::Unknown
         );
-        assert_eq!(judge(Workload { rate: Some(1000.0), ..WORKLOAD }, &[], flat, &at_drives), Kind::Unknown);
+        assert_eq!(
+            evaluate(Workload { rate: Some(1000.0), ..WORKLOAD }, &[], flat, &at_drives),
+            Kind::Unknown
+        );
     }
 }

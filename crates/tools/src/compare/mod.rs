@@ -13,25 +13,25 @@ mod report;
 mod route;
 mod run;
 mod samples;
+mod schedule;
 mod scratch;
 mod settings;
 mod statistics;
-mod timetable;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use report::Report;
-pub use route::{Transport, Wishes};
+pub use route::{RouteOptions, Transport};
 pub use settings::Variation;
 
 use itertools::Itertools;
 
 use self::experiment::{Candidates, Experiment};
 use self::report::Method;
-use self::run::Site;
+use self::run::Environment;
 use self::samples::Samples;
-use self::timetable::Timetable;
+use self::schedule::Schedule;
 use crate::ToolError;
 use crate::bench::Plan;
 use crate::drivers::Drivers;
@@ -47,7 +47,7 @@ pub struct Comparison {
     /// With none, as many as balance the order.
     pub pairs: Option<usize>,
     pub plan: Plan,
-    pub route: Wishes,
+    pub route: RouteOptions,
 }
 
 impl Comparison {
@@ -60,8 +60,8 @@ impl Comparison {
         let given = self.config.as_ref().map(Config::load).transpose()?;
         let candidates =
             arms.map_or_else(|| Candidates::Ladder(arms::ladder(given.as_ref())), Candidates::Arms);
-        let timetable = Timetable { arms: candidates.count(), pairs: self.pairs };
-        timetable.announce(&self.plan);
+        let schedule = Schedule { arms: candidates.count(), pairs: self.pairs };
+        schedule.announce(&self.plan);
         let (_folder, config_path) = match &self.config {
             Some(path) => (None, path.clone()),
             None => scratch::create(self.scratch.as_deref(), &self.plan, self.route.listen.as_ref())
@@ -76,16 +76,22 @@ impl Comparison {
                 .as_ref()
                 .map_or("local".to_owned(), |route| route.listen[0].scheme().to_string()),
             client: self.route.client.clone(),
-            pairs: timetable.rounds(),
+            pairs: schedule.rounds(),
             seconds_per_run: self.plan.time.as_secs_f64(),
         };
-        let site =
-            Site { config_path, config, drivers, route, interrupted: Arc::clone(&self.plan.interrupted) };
-        let mut experiment = Experiment { site, plan: &self.plan, timetable, samples: Samples::default() };
+        let environment = Environment {
+            config_path,
+            config,
+            drivers,
+            route,
+            interrupted: Arc::clone(&self.plan.interrupted),
+        };
+        let mut experiment =
+            Experiment { environment, plan: &self.plan, schedule, samples: Samples::default() };
         let measured = experiment.run(candidates);
-        let method = Method { pairs: experiment.timetable.rounds(), ..method };
+        let method = Method { pairs: experiment.schedule.rounds(), ..method };
         let report = Report::new(method, &experiment.samples, measured.is_ok());
-        Ok((report, ToolError::both(measured, experiment.site.drivers.restore())))
+        Ok((report, ToolError::both(measured, experiment.environment.drivers.restore())))
     }
 
     /// Depths go upwards, and a workload that is named twice is run once.

@@ -14,7 +14,7 @@ pub enum Transport {
 }
 
 /// What the user asked for.
-pub struct Wishes {
+pub struct RouteOptions {
     pub transport: Option<Transport>,
     pub listen: Option<Address>,
     /// A shell command that runs its arguments where the client is to be.
@@ -34,7 +34,7 @@ fn usage<T>(problem: &str) -> Result<T, ToolError> {
     Err(ToolError::usage(problem))
 }
 
-impl Wishes {
+impl RouteOptions {
     fn is_local(&self) -> Result<bool, ToolError> {
         let needs_client =
             self.listen.is_some() || self.client.is_some() || self.threads.is_some() || !self.nics.is_empty();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use super::agent::{Agent, Connection, Order, Started};
+use super::agent::{Agent, AgentRequest, Connection, Started};
 use super::readings::Readings;
 use super::route::Route;
 use super::settings::Settings;
@@ -16,7 +16,7 @@ use nvmerail_node::config::Config;
 use nvmerail_proto::config::Address;
 
 /// What all runs share.
-pub struct Site {
+pub struct Environment {
     pub config_path: PathBuf,
     pub config: Config,
     pub drivers: Drivers,
@@ -35,7 +35,7 @@ pub fn warm_up(time: Duration) -> Duration {
     MAX_WARM_UP.min(time / 5)
 }
 
-impl Site {
+impl Environment {
     /// Finds what would keep an arm from starting, as far as that shows without trying.
     pub fn check(&self, settings: &Settings) -> Result<Config, ToolError> {
         let config = settings.applied_to(&self.config)?;
@@ -52,7 +52,7 @@ impl Site {
         let backend = self.check(settings)?.backend;
         self.drivers.give_to(backend)?;
         let mut node = Agent::here(Some(&self.config_path), interrupted)?;
-        let started = node.ask(&Order::Start { settings: settings.clone(), listen })?;
+        let started = node.ask(&AgentRequest::Start { settings: settings.clone(), listen })?;
         Ok(Run { client: None, node, started })
     }
 
@@ -64,11 +64,11 @@ impl Site {
 
 impl Run {
     /// Starts the client, if the route has one.
-    pub fn connect(&mut self, site: &Site) -> Result<(), ToolError> {
-        let Some(route) = &site.route else { return Ok(()) };
+    pub fn connect(&mut self, environment: &Environment) -> Result<(), ToolError> {
+        let Some(route) = &environment.route else { return Ok(()) };
         let client = self.client.insert(match &route.client {
-            Some(wrapper) => Agent::through(wrapper, &site.interrupted)?,
-            None => Agent::here(None, &site.interrupted)?,
+            Some(wrapper) => Agent::through(wrapper, &environment.interrupted)?,
+            None => Agent::here(None, &environment.interrupted)?,
         });
         let status = &self.started.status;
         let connection = Connection {
@@ -76,7 +76,7 @@ impl Run {
             taken_cpus: status.workers().map(|worker| worker.cpu).collect(),
             ..route.connection.clone()
         };
-        self.started.notes.extend(client.ask::<Vec<String>>(&Order::Connect(connection))?);
+        self.started.notes.extend(client.ask::<Vec<String>>(&AgentRequest::Connect(connection))?);
         Ok(())
     }
 
@@ -87,7 +87,7 @@ impl Run {
         time: Duration,
         seed: u64,
     ) -> Result<Readings, ToolError> {
-        let load = |time, seed| Order::Load { recipe: recipe.clone(), workload, time, seed };
+        let load = |time, seed| AgentRequest::Load { recipe: recipe.clone(), workload, time, seed };
         let (_, system_calls) = self.watch(&load(warm_up(time), !seed), true)?;
         let (outcome, costs) = self.watch(&load(time, seed), false)?;
         if outcome.figures.ops == 0 {
@@ -99,13 +99,14 @@ impl Run {
     }
 
     /// The load starts and ends with nothing in flight, so the counts belong to exactly its operations.
-    fn watch(&mut self, load: &Order, system_calls: bool) -> Result<(Outcome, Readings), ToolError> {
-        self.node.ask::<()>(&Order::Watch { system_calls })?;
+    fn watch(&mut self, load: &AgentRequest, system_calls: bool) -> Result<(Outcome, Readings), ToolError> {
+        self.node.ask::<()>(&AgentRequest::Watch { system_calls })?;
         let outcome: Outcome = self.client.as_mut().unwrap_or(&mut self.node).ask(load)?;
         if let Some(error) = outcome.first_error {
             return Err(ToolError::Wrong(format!("an operation failed: {error}")));
         }
-        let readings = self.node.ask(&Order::Read { ops: outcome.figures.ops, seconds: outcome.seconds })?;
+        let readings =
+            self.node.ask(&AgentRequest::Read { ops: outcome.figures.ops, seconds: outcome.seconds })?;
         Ok((outcome, readings))
     }
 }

@@ -15,7 +15,7 @@ use nvmerail_proto::stats::NodeStatus;
 pub struct Point {
     pub workload: Workload,
     pub keys: u64,
-    /// No one asked for it. It only tells whether depth limits the others.
+    /// An extra, deeper run that only shows whether queue depth is the limit.
     pub is_probe: bool,
 }
 

@@ -16,7 +16,7 @@ use nvmerail_sys::host::is_in_ram;
 const METADATA: u64 = 32 << 20;
 const METADATA_PER_KEY: u64 = 2048;
 
-/// Makes a node with one drive that has room for `plan`. Returns its folder and its config's path.
+/// Makes a node with one drive that is large enough for `plan`. Returns its folder and its config's path.
 pub fn create(
     parent: Option<&Path>,
     plan: &Plan,

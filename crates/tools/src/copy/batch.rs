@@ -20,7 +20,7 @@ use nvmerail_proto::limits::narrow;
 use nvmerail_sys::host::draft::Draft;
 
 const MOST_FILES: u64 = 4096;
-/// The old files keep their room until the batch is committed.
+/// The old files keep their space until the batch is committed.
 const MOST_BYTES: usize = 256 << 20;
 const CLOSERS: usize = 32;
 const FUSE: rustix::fs::FsWord = 0x6573_5546;
@@ -59,13 +59,13 @@ impl<T> Batch<T> {
         }
     }
 
-    /// Whether old files may still take up room.
-    pub fn holds_room(&self) -> bool {
+    /// Whether old files may still take up space.
+    pub fn holds_space(&self) -> bool {
         !(self.drafts.is_empty() && self.closers.is_empty())
     }
 
     /// Whether it can take one more file, after this many that are on their way.
-    pub fn has_room(&self, coming: usize) -> bool {
+    pub fn has_capacity(&self, coming: usize) -> bool {
         self.drafts.len() + coming < self.most_files && self.bytes < MOST_BYTES
     }
 

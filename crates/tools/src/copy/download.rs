@@ -104,15 +104,15 @@ fn case_clashes<'a>(keys: impl Iterator<Item = &'a [u8]>) -> HashSet<Vec<u8>> {
     keys.filter(clashes).map(<[u8]>::to_vec).collect()
 }
 
-fn is_out_of_room(cause: &io::Error) -> bool {
+fn is_out_of_space(cause: &io::Error) -> bool {
     matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 fn end_of(((path, len), outcome): (Written, io::Result<()>)) -> End {
     let Err(cause) = outcome else { return End::Copied(len as u64) };
     let text = format!("cannot write {:?} ({cause})", OsStr::from_bytes(&path));
-    let would_repeat = is_out_of_room(&cause) || cause.kind() == io::ErrorKind::ReadOnlyFilesystem;
-    if would_repeat { End::Hopeless(text) } else { End::Failed(text) }
+    let would_repeat = is_out_of_space(&cause) || cause.kind() == io::ErrorKind::ReadOnlyFilesystem;
+    if would_repeat { End::Fatal(text) } else { End::Failed(text) }
 }
 
 impl Download {
@@ -122,8 +122,8 @@ impl Download {
         match self.root.descend(folders).and_then(|folder| self.batch.add(&folder, name, bytes, written())) {
             Ok(None) => End::Deferred,
             Ok(Some(written)) => end_of((written, Ok(()))),
-            // The files that the batch replaces give their room back.
-            Err(cause) if is_out_of_room(&cause) && self.batch.holds_room() => {
+            // The files that the batch replaces give their space back.
+            Err(cause) if is_out_of_space(&cause) && self.batch.holds_space() => {
                 self.ends = self.commit();
                 self.batch.await_closers();
                 self.write(names, bytes)
@@ -159,8 +159,8 @@ impl Direction for Download {
         self.write(&names, &bytes[..len])
     }
 
-    fn has_room(&self, in_flight: usize) -> bool {
-        self.batch.has_room(in_flight)
+    fn has_capacity(&self, in_flight: usize) -> bool {
+        self.batch.has_capacity(in_flight)
     }
 
     fn commit(&mut self) -> Vec<End> {

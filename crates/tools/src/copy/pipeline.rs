@@ -31,21 +31,21 @@ pub enum End {
     Grown(u64),
     Failed(String),
     /// The others would fail in the same way.
-    Hopeless(String),
+    Fatal(String),
 }
 
 impl End {
     pub fn of_error(subject: impl std::fmt::Display, error: &Error) -> Self {
         use ErrorKind::{Corrupt, Invalid, Io};
         let text = format!("{subject}: {error}");
-        if matches!(error.kind(), Corrupt | Invalid | Io) { Self::Failed(text) } else { Self::Hopeless(text) }
+        if matches!(error.kind(), Corrupt | Invalid | Io) { Self::Failed(text) } else { Self::Fatal(text) }
     }
 }
 
 pub trait Direction {
     type Place;
 
-    /// `buffer` has room for the item. On an error it is handed back.
+    /// `buffer` has space for the item. On an error it is handed back.
     fn begin<'k>(
         &mut self,
         item: &'k Item<Self::Place>,
@@ -55,7 +55,7 @@ pub trait Direction {
     fn end(&mut self, item: &Item<Self::Place>, result: Result<Outcome, Error>, bytes: &[u8]) -> End;
 
     /// Whether another item may begin before the next commit.
-    fn has_room(&self, _in_flight: usize) -> bool {
+    fn has_capacity(&self, _in_flight: usize) -> bool {
         true
     }
 
@@ -120,10 +120,10 @@ impl<D: Direction> Pipeline<'_, D> {
                 self.buffers.give_back(buffer);
                 end
             }),
-            Ok(None) => Err(End::Hopeless(
-                "the NIC has kept the buffers of a broken connection; try again".to_owned(),
-            )),
-            Err(error) => Err(End::Hopeless(error.to_string())),
+            Ok(None) => {
+                Err(End::Fatal("the NIC has kept the buffers of a broken connection; try again".to_owned()))
+            }
+            Err(error) => Err(End::Fatal(error.to_string())),
         };
         match begun {
             Ok(operation) => {
@@ -146,7 +146,7 @@ impl<D: Direction> Pipeline<'_, D> {
     }
 
     fn count(&mut self, end: End) {
-        let is_an_echo = matches!(end, End::Hopeless(_)) && std::mem::replace(&mut self.is_hopeless, true);
+        let is_an_echo = matches!(end, End::Fatal(_)) && std::mem::replace(&mut self.is_hopeless, true);
         match end {
             _ if is_an_echo => self.report.unfinished += 1,
             End::Grown(_) | End::Deferred => {}
@@ -154,7 +154,7 @@ impl<D: Direction> Pipeline<'_, D> {
                 (self.report.copied, self.report.bytes) = (self.report.copied + 1, self.report.bytes + bytes)
             }
             End::Skipped => self.report.skipped += 1,
-            End::Failed(why) | End::Hopeless(why) => self.report.failures.push(one_line(&why)),
+            End::Failed(why) | End::Fatal(why) => self.report.failures.push(one_line(&why)),
         }
     }
 
@@ -193,7 +193,7 @@ impl TreeCopy<'_> {
             || {
                 loop {
                     while pipeline.flights.len() < DEPTH
-                        && pipeline.direction.has_room(pipeline.flights.len())
+                        && pipeline.direction.has_capacity(pipeline.flights.len())
                         && !pipeline.is_hopeless
                         && !self.interrupted.load(Ordering::Relaxed)
                         && pipeline.begin_next(self.client)

@@ -6,7 +6,7 @@ mod proposal;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub use self::proposal::{Proposal, Wishes};
+pub use self::proposal::{DiscoverOptions, Proposal};
 
 use self::inventory::Inventory;
 use crate::ToolError;
@@ -14,8 +14,8 @@ use nvmerail_node::config::Config;
 use nvmerail_node::{NodeError, Scaffold, TOKEN};
 use nvmerail_sys::host::files;
 
-pub fn propose(wishes: &Wishes) -> Result<Proposal, ToolError> {
-    Proposal::for_machine(&Inventory::of_this_machine(wishes.takes_drives_with_data), wishes)
+pub fn propose(options: &DiscoverOptions) -> Result<Proposal, ToolError> {
+    Proposal::for_machine(&Inventory::of_this_machine(options.takes_drives_with_data), options)
 }
 
 /// Writes the config and a fresh token, or neither. Returns their paths.

@@ -20,7 +20,7 @@ const METRICS: &str = "127.0.0.1:7409";
 const MOST_WORKERS: usize = 8;
 
 #[derive(Default)]
-pub struct Wishes {
+pub struct DiscoverOptions {
     pub takes_drives_with_data: bool,
     pub workers: Option<usize>,
     pub max_keys: Option<u64>,
@@ -49,7 +49,7 @@ pub struct Proposal {
 }
 
 impl Proposal {
-    pub(super) fn for_machine(machine: &Inventory, wishes: &Wishes) -> Result<Self, ToolError> {
+    pub(super) fn for_machine(machine: &Inventory, options: &DiscoverOptions) -> Result<Self, ToolError> {
         if machine.drives.is_empty() {
             let found = if machine.left_out.is_empty() {
                 "it has none".to_owned()
@@ -86,11 +86,11 @@ impl Proposal {
                 machine.cores.get(&numa_node).copied().unwrap_or_else(|| machine.cores.values().sum());
             // One core stays for the rest of the machine.
             let workers =
-                wishes.workers.unwrap_or(drives.len().min(MOST_WORKERS).min(cores.saturating_sub(1)).max(1));
+                options.workers.unwrap_or(drives.len().min(MOST_WORKERS).min(cores.saturating_sub(1)).max(1));
             shards.push(Shard { numa_node, listen: listen_on(&near, &shards), workers, drives });
         }
         let backend = if machine.why_not_spdk.is_none() { Backend::Spdk } else { Backend::Auto };
-        Ok(Self { backend, shards, notes, when_full: wishes.when_full, max_keys: wishes.max_keys })
+        Ok(Self { backend, shards, notes, when_full: options.when_full, max_keys: options.max_keys })
     }
 }
 
@@ -178,7 +178,7 @@ mod tests {
 
     /// Each shard's drives, workers and TCP addresses, as the text reads back.
     fn shape(machine: &Inventory) -> Vec<(usize, usize, String)> {
-        let text = Proposal::for_machine(machine, &Wishes::default()).unwrap().to_string();
+        let text = Proposal::for_machine(machine, &DiscoverOptions::default()).unwrap().to_string();
         let shard = |shard: &nvmerail_node::config::ShardConfig| {
             let tcp = shard.listen.iter().filter(|address| address.scheme() == Scheme::Tcp);
             let hosts: Vec<_> = tcp.map(|address| format!("{}:{}", address.host(), address.port())).collect();
@@ -204,7 +204,8 @@ mod tests {
 
     #[test]
     fn with_no_free_drive_it_says_why_each_was_left_out() {
-        let said = Proposal::for_machine(&machine(&[], &[]), &Wishes::default()).err().unwrap().to_string();
+        let said =
+            Proposal::for_machine(&machine(&[], &[]), &DiscoverOptions::default()).err().unwrap().to_string();
         assert!(said.contains("no free NVMe drive: a note"), "{said}");
     }
 }

@@ -5,7 +5,7 @@ use super::survey::Survey;
 use nvmerail_proto::text::{Bandwidth, shell_word};
 use nvmerail_sys::host::port::{Counters, Port, describe};
 
-/// RoCE's largest payload of 4,096 bytes, with room for its headers.
+/// RoCE's largest payload of 4,096 bytes, plus its headers.
 const ROCE_MTU: u32 = 4200;
 
 pub fn checks(survey: &Survey<'_>) -> Vec<Check> {

@@ -16,7 +16,7 @@ pub use self::needs::{SPDK_BYTES, pages as hugepages_for};
 
 use self::change::Change;
 use self::needs::Needs;
-use self::record::{Grown, Moved, Record, RecordError, Turn};
+use self::record::{Grown, HostLock, Moved, Record, RecordError};
 use crate::system::binding::{self, Binding, USERSPACE};
 use nvmerail_device::{self as device, DriveName};
 use nvmerail_node::NodeError;
@@ -57,14 +57,14 @@ impl Report {
         self.changes.is_empty() && self.notes.is_empty()
     }
 
-    /// Returns the turn, unless this is a dry run.
-    fn begin(&mut self, dry_run: bool) -> Result<Option<Turn>, HostError> {
+    /// Returns the lock, unless this is a dry run.
+    fn begin(&mut self, dry_run: bool) -> Result<Option<HostLock>, HostError> {
         self.dry_run = dry_run;
         if !rustix::process::geteuid().is_root() {
             dry_run.then_some(()).ok_or(HostError::NotRoot)?;
             self.notes.push("without root, it cannot be seen whether a drive is in use".to_owned());
         }
-        Ok((!dry_run).then(Turn::take).transpose()?)
+        Ok((!dry_run).then(HostLock::take).transpose()?)
     }
 
     fn carry_out(&mut self, changes: Vec<Change>) -> Result<(), HostError> {
@@ -111,7 +111,7 @@ pub fn await_drives(config: &Config, limit: Duration, interrupted: &AtomicBool) 
 }
 
 pub fn setup(config: &Config, dry_run: bool, report: &mut Report) -> Result<(), HostError> {
-    let (turn, mut record) = (report.begin(dry_run)?, Record::load()?);
+    let (lock, mut record) = (report.begin(dry_run)?, Record::load()?);
     let needs = Needs::of(config, &record, &mut report.notes)?;
     // Memory first: if there is too little, the drives are still where they were.
     let mut changes = reserve(&needs, config.file().unwrap_or_default(), &mut record)?;
@@ -120,7 +120,7 @@ pub fn setup(config: &Config, dry_run: bool, report: &mut Report) -> Result<(), 
         changes.push(Change::Mount);
     }
     changes.extend(bind(&needs, &mut record)?);
-    turn.as_ref().map_or(Ok(()), |turn| turn.save(&record))?;
+    lock.as_ref().map_or(Ok(()), |lock| lock.save(&record))?;
     report.carry_out(changes)
 }
 
@@ -186,7 +186,7 @@ fn rebind(name: impl fmt::Display, controller: &Controller, to: Binding) -> Resu
 
 /// Undoes every setup since the boot.
 pub fn reset(dry_run: bool, report: &mut Report) -> Result<(), HostError> {
-    let (turn, record) = (report.begin(dry_run)?, Record::load()?);
+    let (lock, record) = (report.begin(dry_run)?, Record::load()?);
     let mut changes = Vec::new();
     for Moved { address, before, .. } in record.controllers {
         match Controller::at(address) {
@@ -207,5 +207,5 @@ pub fn reset(dry_run: bool, report: &mut Report) -> Result<(), HostError> {
         }));
     }
     report.carry_out(changes)?;
-    turn.map_or(Ok(()), |turn| Ok(turn.save(&Record::default())?))
+    lock.map_or(Ok(()), |lock| Ok(lock.save(&Record::default())?))
 }

@@ -55,12 +55,12 @@ impl Grown {
     }
 }
 
-/// The right to change the machine and its record. Another process waits for it.
-pub struct Turn {
+/// An exclusive lock on changing the machine and its record.
+pub struct HostLock {
     _locked: File,
 }
 
-impl Turn {
+impl HostLock {
     pub fn take() -> Result<Self, RecordError> {
         let folder = fs::create_dir_all(FOLDER).and_then(|()| File::open(FOLDER));
         let locked = folder.and_then(|folder| folder.lock().map(|()| folder));

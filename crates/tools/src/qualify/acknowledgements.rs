@@ -15,7 +15,7 @@ use nvmerail_proto::os_error::{reading, writing};
 const LONGEST_LINE: u64 = 1 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Witness {
+pub struct LoggedDrive {
     pub name: String,
     pub serial: Option<(String, u32)>,
     pub pages: u64,
@@ -25,17 +25,17 @@ pub struct Witness {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Opening {
+pub struct Header {
     /// A string, since many JSON tools round numbers this large.
     pub run: String,
     pub boot_id: Option<String>,
-    pub drives: Vec<Witness>,
+    pub drives: Vec<LoggedDrive>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Line {
-    PowerCutCheck(Opening),
+    PowerCutCheck(Header),
     /// For each drive, how many blocks have been written and then flushed.
     Acknowledged(Vec<u64>),
     /// The drives that still had power when the writing was stopped.
@@ -92,14 +92,14 @@ fn unwritable(path: &Path, cause: &io::Error) -> ToolError {
     ToolError::Wrong(format!("cannot write the log {path:?} {why}"))
 }
 
-pub struct Testimony {
-    pub opening: Opening,
+pub struct LoggedRun {
+    pub header: Header,
     pub run: u64,
     pub acknowledged: Vec<u64>,
     pub stopped: Vec<usize>,
 }
 
-impl Testimony {
+impl LoggedRun {
     pub fn read(path: &Path) -> Result<Self, ToolError> {
         Self::parse(path).map_err(|cause| {
             let why = reading(&cause, "give the one that `--power-cut write` wrote");
@@ -114,25 +114,25 @@ impl Testimony {
             let len = (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut bytes)?;
             io::Result::Ok((len > 0).then(|| serde_json::from_slice::<Line>(&bytes).ok()))
         };
-        let Some(Some(Line::PowerCutCheck(opening))) = next()? else {
+        let Some(Some(Line::PowerCutCheck(header))) = next()? else {
             return Err(io::Error::other("it does not start as one"));
         };
-        let run = opening.run.parse().map_err(io::Error::other)?;
-        let mut testimony =
-            Self { acknowledged: vec![0; opening.drives.len()], opening, run, stopped: Vec::new() };
+        let run = header.run.parse().map_err(io::Error::other)?;
+        let mut logged =
+            Self { acknowledged: vec![0; header.drives.len()], header, run, stopped: Vec::new() };
         let is_plausible = |blocks: &[u64]| blocks.iter().all(|&count| count < 1 << 60);
         while let Some(line) = next()? {
             match line {
                 Some(Line::Acknowledged(blocks))
-                    if blocks.len() == testimony.acknowledged.len() && is_plausible(&blocks) =>
+                    if blocks.len() == logged.acknowledged.len() && is_plausible(&blocks) =>
                 {
-                    testimony.acknowledged = blocks
+                    logged.acknowledged = blocks
                 }
-                Some(Line::Stopped(drives)) => testimony.stopped = drives,
+                Some(Line::Stopped(drives)) => logged.stopped = drives,
                 _ if next()?.is_none() => break,
                 _ => return Err(io::Error::other("it is damaged before its last line")),
             }
         }
-        Ok(testimony)
+        Ok(logged)
     }
 }

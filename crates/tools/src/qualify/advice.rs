@@ -13,7 +13,7 @@ pub fn next_steps(profile: &Profile, report: &Report, checks: &[Check]) -> Vec<S
     if !report.finished || checks.iter().any(|check| check.status == Status::Fail) {
         return Vec::new();
     }
-    let skipped: Vec<_> = checks.iter().filter(|check| check.stands_in_the_way()).collect();
+    let skipped: Vec<_> = checks.iter().filter(|check| check.blocks_a_pass()).collect();
     let is_skipped = |name| skipped.iter().any(|check| check.name == name);
     let drives: Vec<_> = report.drives.iter().map(|drive| shell_word(&drive.name)).collect();
     let mut steps = Vec::new();

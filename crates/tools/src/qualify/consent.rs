@@ -4,7 +4,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-use super::rig::Subject;
+use super::testbed::Subject;
 use crate::ToolError;
 use nvmerail_device::admin::Identity;
 use nvmerail_device::{DriveName, identity};
@@ -12,14 +12,14 @@ use nvmerail_proto::text::shell_word;
 
 /// A drive under test, or another namespace that its purge reaches.
 #[derive(Clone, Copy)]
-struct Victim<'a> {
+struct EraseTarget<'a> {
     subject: &'a Subject,
     serial: Option<&'a str>,
     namespace: Option<u32>,
     is_under_test: bool,
 }
 
-impl Victim<'_> {
+impl EraseTarget<'_> {
     /// Another namespace of its controller.
     fn neighbour(self, id: u32) -> Self {
         Self { namespace: Some(id), is_under_test: false, ..self }
@@ -67,12 +67,16 @@ pub fn missing(
     purges: bool,
     destroy: &[String],
 ) -> Result<Vec<String>, ToolError> {
-    let mut victims = Vec::new();
+    let mut targets = Vec::new();
     for &(subject, known) in drives {
         let serial = known.map(|known| known.serial.as_str()).filter(|serial| !serial.is_empty());
-        let own =
-            Victim { subject, serial, namespace: known.map(|known| known.namespace), is_under_test: true };
-        victims.push(own);
+        let own = EraseTarget {
+            subject,
+            serial,
+            namespace: known.map(|known| known.namespace),
+            is_under_test: true,
+        };
+        targets.push(own);
         let is_under_test = |id: u32| {
             let is_it = |other: &Identity| {
                 other.namespace == id && Some(&other.serial) == known.map(|known| &known.serial)
@@ -85,20 +89,20 @@ pub fn missing(
             .filter(|known| purges && known.can_purge && !subject.is_partition)
             .map_or(&[][..], |known| &known.purge_reaches);
         let others = reached.iter().filter(|&&id| !is_under_test(id));
-        victims.extend(others.map(|&id| own.neighbour(id)));
+        targets.extend(others.map(|&id| own.neighbour(id)));
     }
-    let names = |victim: &Victim<'_>, word: &str| {
-        let mut neighbours = victim.subject.neighbours.iter().map(|(id, _)| victim.neighbour(*id));
-        victim.is_named_by(word) || neighbours.any(|neighbour| neighbour.is_named_by(word))
+    let names = |target: &EraseTarget<'_>, word: &str| {
+        let mut neighbours = target.subject.neighbours.iter().map(|(id, _)| target.neighbour(*id));
+        target.is_named_by(word) || neighbours.any(|neighbour| neighbour.is_named_by(word))
     };
-    if let Some(stray) = destroy.iter().find(|word| !victims.iter().any(|victim| names(victim, word))) {
-        let flags = victims.iter().map(Victim::flag).join(" ");
+    if let Some(stray) = destroy.iter().find(|word| !targets.iter().any(|target| names(target, word))) {
+        let flags = targets.iter().map(EraseTarget::flag).join(" ");
         return Err(ToolError::Usage(format!(
             "nothing was written: --destroy {stray:?} names none of the drives; for them it is {flags}"
         )));
     }
-    let unnamed = victims.iter().filter(|victim| !destroy.iter().any(|word| victim.is_named_by(word)));
-    Ok(unnamed.map(Victim::flag).unique().collect())
+    let unnamed = targets.iter().filter(|target| !destroy.iter().any(|word| target.is_named_by(word)));
+    Ok(unnamed.map(EraseTarget::flag).unique().collect())
 }
 
 pub fn refusal(missing: &[String], drives: &[(&Subject, Option<&Identity>)], purges: bool) -> ToolError {

@@ -1,7 +1,7 @@
 //! `qualify`: from unknown hardware to a verdict with evidence.
 //!
-//! A `plan` lists the steps. The `procedure` carries them out on a `rig` and leaves the evidence in
-//! the `report`, from which `judge` derives every check anew after each step.
+//! A `plan` lists the steps. The `procedure` carries them out on a `testbed` and leaves the evidence in
+//! the `report`, from which `evaluate` derives every check anew after each step.
 //!
 //! - Nothing is written until `consent` has found every namespace that would be erased named.
 //! - A report says "pass" only once the run has ended, with no required check skipped.
@@ -12,44 +12,44 @@ mod advice;
 mod baseline;
 mod cause;
 mod consent;
-mod crew;
-mod foreman;
-mod judge;
+mod dry_run;
+mod evaluate;
 mod measurement;
 mod network;
 mod plan;
 mod power_cut;
 mod procedure;
 mod profile;
-mod rehearsal;
 mod report;
-mod rig;
+mod scheduler;
 #[cfg(test)]
 mod simulation;
 mod stamp;
 mod steady;
 mod tally;
 mod task;
+mod testbed;
 mod worker;
+mod worker_pool;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use self::baseline::Baseline;
+pub use self::dry_run::DryRun;
 pub use self::network::Server;
 pub use self::profile::Profile;
-pub use self::rehearsal::Rehearsal;
 pub use self::report::Report;
 
-use self::acknowledgements::{Log, Testimony};
-use self::crew::Crew;
-use self::foreman::Foreman;
+use self::acknowledgements::{Log, LoggedRun};
 use self::plan::Plan;
 use self::procedure::Procedure;
 use self::report::{Check, Folder};
-use self::rig::Rig;
+use self::scheduler::LoadScheduler;
+use self::testbed::Testbed;
 use self::worker::Controls;
+use self::worker_pool::WorkerPool;
 use crate::ToolError;
 use crate::drivers::Drivers;
 use nvmerail_device::Access;
@@ -57,7 +57,7 @@ use nvmerail_node::config::Config;
 use nvmerail_proto::config::Backend;
 use nvmerail_sys::host::boot_id;
 
-pub enum Trial {
+pub enum Mode {
     Profile {
         server: Option<Box<Server>>,
         baseline: Option<Baseline>,
@@ -75,7 +75,7 @@ pub enum Destination {
 
 pub struct Qualification {
     pub profile: Profile,
-    pub trial: Trial,
+    pub mode: Mode,
     pub destroy: Vec<String>,
     pub out: Destination,
     pub dry_run: bool,
@@ -83,7 +83,7 @@ pub struct Qualification {
 }
 
 pub enum Outcome {
-    Rehearsed(Rehearsal),
+    DryRun(DryRun),
     /// With the failure, if any, that came after the evidence was in.
     Ran(Box<Report>, Result<(), ToolError>),
 }
@@ -92,7 +92,7 @@ impl Qualification {
     /// The drives are those of the config's one shard, which may have none.
     pub fn run(&self, config: &Config) -> Result<Outcome, ToolError> {
         if let Destination::Named(path) = &self.out {
-            Folder::rehearse(path)?;
+            Folder::check_writable(path)?;
         }
         if config.drives().next().is_none() {
             return self.run_on(None);
@@ -109,29 +109,30 @@ impl Qualification {
         };
         let mut config = config.clone();
         (config.backend, config.io_timeout) = (backend, self.profile.io_timeout);
-        let outcome = Crew::open(&config, access, foreman::bytes_for_a_drive(&self.profile))
-            .and_then(|mut crew| self.run_on(Some(&mut crew)));
+        let outcome = WorkerPool::open(&config, access, scheduler::bytes_for_a_drive(&self.profile))
+            .and_then(|mut worker_pool| self.run_on(Some(&mut worker_pool)));
         match (outcome, drivers.restore()) {
             (Ok(Outcome::Ran(report, saved)), restored) => {
                 Ok(Outcome::Ran(report, ToolError::both(saved, restored)))
             }
             (Err(error), restored) => Err(ToolError::both(Err(error), restored).expect_err("one has failed")),
-            (rehearsed, _) => rehearsed,
+            (dry_run, _) => dry_run,
         }
     }
 
     fn writes(&self) -> bool {
-        match self.trial {
-            Trial::Profile { .. } => self.profile.writes(),
-            Trial::WriteUntilCut(_) => true,
-            Trial::VerifyAfterCut(_) => false,
+        match self.mode {
+            Mode::Profile { .. } => self.profile.writes(),
+            Mode::WriteUntilCut(_) => true,
+            Mode::VerifyAfterCut(_) => false,
         }
     }
 
-    fn run_on(&self, rig: Option<&mut dyn Rig>) -> Result<Outcome, ToolError> {
-        let is_profile = matches!(self.trial, Trial::Profile { .. });
-        let report = Report::new(if is_profile { &self.profile.name } else { "power-cut" }, rig.as_deref());
-        let subjects = rig.as_ref().map_or(&[][..], |rig| rig.subjects());
+    fn run_on(&self, testbed: Option<&mut dyn Testbed>) -> Result<Outcome, ToolError> {
+        let is_profile = matches!(self.mode, Mode::Profile { .. });
+        let report =
+            Report::new(if is_profile { &self.profile.name } else { "power-cut" }, testbed.as_deref());
+        let subjects = testbed.as_ref().map_or(&[][..], |testbed| testbed.subjects());
         let drives: Vec<_> = subjects
             .iter()
             .zip(&report.drives)
@@ -151,40 +152,35 @@ impl Qualification {
             interrupted: Arc::clone(&self.interrupted),
             moved: Arc::default(),
         };
-        match (&self.trial, rig.map(|rig| Foreman::new(rig, controls))) {
-            (Trial::Profile { server, baseline }, foreman) => {
-                self.follow_profile(foreman, server.as_deref(), baseline.as_ref(), report, needs)
+        match (&self.mode, testbed.map(|testbed| LoadScheduler::new(testbed, controls))) {
+            (Mode::Profile { server, baseline }, scheduler) => {
+                self.follow_profile(scheduler, server.as_deref(), baseline.as_ref(), report, needs)
             }
             (_, None) => Err(ToolError::Usage("a power-cut check needs a drive; name one".to_owned())),
-            (Trial::WriteUntilCut(log), _) if self.dry_run => {
+            (Mode::WriteUntilCut(log), _) if self.dry_run => {
                 Log::check_unused(log)?;
                 let step = "write and flush until the power is pulled, and log each acknowledgement";
-                Ok(Outcome::Rehearsed(Rehearsal::of_power_cut(step, report.drives, true, needs)))
+                Ok(Outcome::DryRun(DryRun::of_power_cut(step, report.drives, true, needs)))
             }
-            (Trial::WriteUntilCut(log), Some(mut foreman)) => {
+            (Mode::WriteUntilCut(log), Some(mut scheduler)) => {
                 let log = Log::create(log)?;
                 self.record(
                     report,
                     |_| power_cut::pending(),
-                    |report, _| power_cut::write(&mut foreman, &report.drives, log),
+                    |report, _| power_cut::write(&mut scheduler, &report.drives, log),
                 )
             }
-            (Trial::VerifyAfterCut(log), Some(mut foreman)) => {
-                let testimony = Testimony::read(log)?;
-                let (places, boot) = (power_cut::match_drives(&testimony, &report.drives)?, boot_id());
+            (Mode::VerifyAfterCut(log), Some(mut scheduler)) => {
+                let logged = LoggedRun::read(log)?;
+                let (places, boot) = (power_cut::match_drives(&logged, &report.drives)?, boot_id());
                 if self.dry_run {
                     let step = "read back every write that the log has";
-                    return Ok(Outcome::Rehearsed(Rehearsal::of_power_cut(
-                        step,
-                        report.drives,
-                        false,
-                        needs,
-                    )));
+                    return Ok(Outcome::DryRun(DryRun::of_power_cut(step, report.drives, false, needs)));
                 }
-                let judge =
-                    |report: &mut Report| power_cut::checks(&testimony, &places, report, boot.as_deref());
-                self.record(report, judge, |report, _| {
-                    power_cut::verify(&mut foreman, &testimony, &places, report)
+                let evaluate =
+                    |report: &mut Report| power_cut::checks(&logged, &places, report, boot.as_deref());
+                self.record(report, evaluate, |report, _| {
+                    power_cut::verify(&mut scheduler, &logged, &places, report)
                 })
             }
         }
@@ -192,38 +188,38 @@ impl Qualification {
 
     fn follow_profile(
         &self,
-        mut foreman: Option<Foreman<'_>>,
+        mut scheduler: Option<LoadScheduler<'_>>,
         server: Option<&Server>,
         baseline: Option<&Baseline>,
         mut report: Report,
         needs: Vec<String>,
     ) -> Result<Outcome, ToolError> {
-        let subjects = foreman.as_ref().map_or(&[][..], |foreman| foreman.rig.subjects());
+        let subjects = scheduler.as_ref().map_or(&[][..], |scheduler| scheduler.testbed.subjects());
         let plan = Plan::new(&self.profile, subjects, server.map_or(0, |server| server.shards));
         baseline.inspect(|baseline| baseline.warn_of_gaps(&report.drives, &self.profile, server.is_some()));
         if self.dry_run {
-            return Ok(Outcome::Rehearsed(Rehearsal::of_plan(&plan, report.drives, needs)));
+            return Ok(Outcome::DryRun(DryRun::of_plan(&plan, report.drives, needs)));
         }
-        // A purge must not come before the news that no worker can start.
-        foreman.as_mut().map_or(Ok(()), Foreman::get_ready)?;
+        // Find out that no worker can start before a purge erases anything.
+        scheduler.as_mut().map_or(Ok(()), LoadScheduler::get_ready)?;
         report.profile_text = Some(self.profile.text.clone());
-        server.inspect(|server| server.enter_in(&mut report));
-        let judge = |report: &mut Report| {
+        server.inspect(|server| server.add_to(&mut report));
+        let evaluate = |report: &mut Report| {
             report.baseline = baseline.map(|baseline| baseline.compare(report));
-            let checks = judge::checks(&self.profile, report);
+            let checks = evaluate::checks(&self.profile, report);
             report.next_steps = advice::next_steps(&self.profile, report, &checks);
             checks
         };
-        self.record(report, judge, |report, checkpoint| {
-            Procedure { plan, foreman: foreman.as_mut(), server, report, checkpoint }.run()
+        self.record(report, evaluate, |report, checkpoint| {
+            Procedure { plan, scheduler: scheduler.as_mut(), server, report, checkpoint }.run()
         })
     }
 
-    /// Does `work`, with the report judged and saved before it, whenever it asks, and after it.
+    /// Does `work`, with the report evaluated and saved before it, whenever it asks, and after it.
     fn record(
         &self,
         mut report: Report,
-        judge: impl Fn(&mut Report) -> Vec<Check>,
+        evaluate: impl Fn(&mut Report) -> Vec<Check>,
         work: impl FnOnce(&mut Report, report::Checkpoint<'_>) -> Result<(), ToolError>,
     ) -> Result<Outcome, ToolError> {
         let folder = match &self.out {
@@ -236,7 +232,7 @@ impl Qualification {
             .iter()
             .for_each(|folder| tracing::info!("the report is kept up to date in {:?}", folder.path()));
         let save = |report: &mut Report| {
-            let checks = judge(report);
+            let checks = evaluate(report);
             report.conclude(checks);
             folder.as_ref().map_or(Ok(()), |folder| folder.save(report))
         };

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::foreman::trial_time;
 use super::profile::Profile;
 use super::report::{Checkpoint, Report, ShardRecord, Stage};
+use super::scheduler::trial_time;
 use crate::ToolError;
 use crate::bench::{self, Mix, Outcome, Recipe, Remote, SATURATED, WorkingSet, Workload};
 use nvmerail_client::{Client, Options, ShardStatus};
@@ -27,7 +27,7 @@ pub struct Server {
 }
 
 /// One shard, while it is measured.
-struct Trial<'a> {
+struct ShardTest<'a> {
     server: &'a Server,
     profile: &'a Profile,
     shard: usize,
@@ -54,7 +54,7 @@ impl Server {
         Ok(Client::connect_with(&self.url, self.options.clone().single_connection())?)
     }
 
-    pub fn enter_in(&self, report: &mut Report) {
+    pub fn add_to(&self, report: &mut Report) {
         report.server = Some(self.url.clone());
         report.shards = (0..self.shards)
             .map(|shard| ShardRecord { name: format!("shard {shard}"), ..ShardRecord::default() })
@@ -69,14 +69,14 @@ impl Server {
     ) -> Result<(), ToolError> {
         for shard in 0..self.shards {
             let record = &mut report.shards[shard];
-            Trial { server: self, profile, shard, control: self.connect()?, record }.run()?;
+            ShardTest { server: self, profile, shard, control: self.connect()?, record }.run()?;
             checkpoint(report);
         }
         Ok(())
     }
 }
 
-impl Trial<'_> {
+impl ShardTest<'_> {
     fn run(&mut self) -> Result<(), ToolError> {
         let Hardware { ports, drives } = self.control.hardware(self.shard)?;
         (self.record.node_ports, self.record.client_ports) = (ports, self.client_ports()?);

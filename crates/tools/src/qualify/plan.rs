@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::foreman::trial_time;
 use super::measurement::GIB;
 use super::profile::{Load, Pattern, Profile, Verification};
-use super::rig::Subject;
+use super::scheduler::trial_time;
+use super::testbed::Subject;
 use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::text::{Size, count};
 

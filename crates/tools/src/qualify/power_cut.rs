@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering;
 
 use itertools::Itertools;
 
-use super::acknowledgements::{Line, Log, Opening, Testimony, Witness};
-use super::foreman::Foreman;
-use super::judge;
+use super::acknowledgements::{Header, Line, Log, LoggedDrive, LoggedRun};
+use super::evaluate;
 use super::profile::Order;
 use super::report::{Cause, Check, DriveRecord, Report};
-use super::rig::Subject;
+use super::scheduler::LoadScheduler;
 use super::task::{Action, Task, Walk};
+use super::testbed::Subject;
 use crate::{ToolError, progress};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::text::{Size, count};
@@ -45,57 +45,65 @@ pub fn pending() -> Vec<Check> {
 }
 
 /// Returns once every drive has stopped answering, or after an interruption.
-pub fn write(foreman: &mut Foreman<'_>, drives: &[DriveRecord], mut log: Log) -> Result<(), ToolError> {
+pub fn write(
+    scheduler: &mut LoadScheduler<'_>,
+    drives: &[DriveRecord],
+    mut log: Log,
+) -> Result<(), ToolError> {
     let run = fastrand::u64(..);
     let log_disk = log.device_number().map(|number| BlockDevice::new(number).number().unwrap_or(number));
-    let witness = |(drive, subject): (&DriveRecord, &Subject)| Witness {
+    let logged_drive = |(drive, subject): (&DriveRecord, &Subject)| LoggedDrive {
         name: drive.name.clone(),
         serial: serial(drive),
         pages: subject.pages,
         power_counters: power_counters(drive),
         shares_a_disk_with_the_log: log_disk.is_some() && log_disk == subject.device_number,
     };
-    let witnesses: Vec<_> = drives.iter().zip(foreman.rig.subjects()).map(witness).collect();
-    log.append(&Line::PowerCutCheck(Opening {
+    let logged_drives: Vec<_> = drives.iter().zip(scheduler.testbed.subjects()).map(logged_drive).collect();
+    log.append(&Line::PowerCutCheck(Header {
         run: run.to_string(),
         boot_id: boot_id(),
-        drives: witnesses.clone(),
+        drives: logged_drives.clone(),
     }))?;
 
-    let (mut acknowledged, moved) = (vec![0; drives.len()], Arc::clone(&foreman.controls.moved));
+    let (mut acknowledged, moved) = (vec![0; drives.len()], Arc::clone(&scheduler.controls.moved));
     // After an error nothing more is known about what a drive holds.
-    let sound = |foreman: &Foreman<'_>| {
-        foreman.working_drives().into_iter().filter(|&drive| foreman.faults[drive].errors == 0).collect_vec()
+    let sound = |scheduler: &LoadScheduler<'_>| {
+        scheduler
+            .working_drives()
+            .into_iter()
+            .filter(|&drive| scheduler.faults[drive].errors == 0)
+            .collect_vec()
     };
-    let mut batch = |foreman: &mut Foreman<'_>, log: &mut Log| {
+    let mut batch = |scheduler: &mut LoadScheduler<'_>, log: &mut Log| {
         let steps = |drive: usize| acknowledged[drive]..acknowledged[drive] + BATCH;
         let write = |drive: usize| {
-            let task = Task::steps(Action::Write, walk(witnesses[drive].pages), steps(drive), run);
+            let task = Task::steps(Action::Write, walk(logged_drives[drive].pages), steps(drive), run);
             (drive, task.for_drive(drive))
         };
-        foreman.complete(sound(foreman).into_iter().map(write))?;
-        foreman.complete(sound(foreman).into_iter().map(|drive| (drive, Task::flush())))?;
-        sound(foreman).into_iter().for_each(|drive| acknowledged[drive] += BATCH);
+        scheduler.complete(sound(scheduler).into_iter().map(write))?;
+        scheduler.complete(sound(scheduler).into_iter().map(|drive| (drive, Task::flush())))?;
+        sound(scheduler).into_iter().for_each(|drive| acknowledged[drive] += BATCH);
         log.append(&Line::Acknowledged(acknowledged.clone()))
     };
     let remark = || (0, format!("{} written", Size(moved.load(Ordering::Relaxed))));
-    let outcome = batch(foreman, &mut log).and_then(|()| {
+    let outcome = batch(scheduler, &mut log).and_then(|()| {
         progress::show_with_remark("writing: pull the power now", remark, || {
-            while !sound(foreman).is_empty() {
-                batch(foreman, &mut log)?;
+            while !sound(scheduler).is_empty() {
+                batch(scheduler, &mut log)?;
             }
             Ok(())
         })
     });
-    let closing = outcome.as_ref().err().map_or(Ok(()), |_| log.append(&Line::Stopped(sound(foreman))));
+    let closing = outcome.as_ref().err().map_or(Ok(()), |_| log.append(&Line::Stopped(sound(scheduler))));
     outcome.and(closing)
 }
 
 /// For each drive under test, its place in the log.
-pub fn match_drives(testimony: &Testimony, drives: &[DriveRecord]) -> Result<Vec<usize>, ToolError> {
-    let witnesses = &testimony.opening.drives;
+pub fn match_drives(logged: &LoggedRun, drives: &[DriveRecord]) -> Result<Vec<usize>, ToolError> {
+    let logged_drives = &logged.header.drives;
     let place = |drive: &DriveRecord| {
-        let alike = witnesses.iter().enumerate().filter(|(_, old)| {
+        let alike = logged_drives.iter().enumerate().filter(|(_, old)| {
             old.serial == serial(drive) && old.pages == drive.capacity_bytes / PAGE as u64
         });
         // A serial number outlasts the reboot. A name may not, so it only breaks ties.
@@ -107,30 +115,30 @@ pub fn match_drives(testimony: &Testimony, drives: &[DriveRecord]) -> Result<Vec
             .map(|(place, _)| place)
     };
     let places: Option<Vec<_>> = drives.iter().map(place).collect();
-    places.filter(|places| (0..witnesses.len()).all(|place| places.contains(&place))).ok_or_else(|| {
-        let name = |old: &Witness| {
+    places.filter(|places| (0..logged_drives.len()).all(|place| places.contains(&place))).ok_or_else(|| {
+        let name = |old: &LoggedDrive| {
             old.serial.as_ref().map_or(old.name.clone(), |(serial, _)| format!("serial:{serial}"))
         };
-        let names = witnesses.iter().map(name).join(" ");
+        let names = logged_drives.iter().map(name).join(" ");
         ToolError::Usage(format!("the log is about other drives; name exactly {names}"))
     })
 }
 
 pub fn verify(
-    foreman: &mut Foreman<'_>,
-    testimony: &Testimony,
+    scheduler: &mut LoadScheduler<'_>,
+    logged: &LoggedRun,
     places: &[usize],
     report: &mut Report,
 ) -> Result<(), ToolError> {
     let steps = |place: usize| {
-        let (walk, last) = (walk(testimony.opening.drives[place].pages), testimony.acknowledged[place]);
+        let (walk, last) = (walk(logged.header.drives[place].pages), logged.acknowledged[place]);
         (walk, last.saturating_sub(walk.blocks())..last)
     };
     let tasks = places.iter().map(|&place| {
         let (walk, steps) = steps(place);
-        Task::steps(Action::CheckAfterCut, walk, steps, testimony.run).for_drive(place)
+        Task::steps(Action::CheckAfterCut, walk, steps, logged.run).for_drive(place)
     });
-    let moved = Arc::clone(&foreman.controls.moved);
+    let moved = Arc::clone(&scheduler.controls.moved);
     let blocks: u64 = places.iter().map(|&place| steps(place).1).map(|steps| steps.end - steps.start).sum();
     let measure = || {
         let read = moved.load(Ordering::Relaxed);
@@ -140,25 +148,20 @@ pub fn verify(
         )
     };
     let tallies = progress::show_with_remark("verifying the acknowledged writes", measure, || {
-        foreman.complete(tasks.enumerate())
+        scheduler.complete(tasks.enumerate())
     });
-    report.observe(foreman);
+    report.observe(scheduler);
     tallies?.into_iter().for_each(|tally| report.drives[tally.drive].audits.push(tally.audit));
     Ok(())
 }
 
-pub fn checks(
-    testimony: &Testimony,
-    places: &[usize],
-    report: &Report,
-    boot_now: Option<&str>,
-) -> Vec<Check> {
+pub fn checks(logged: &LoggedRun, places: &[usize], report: &Report, boot_now: Option<&str>) -> Vec<Check> {
     let of_drive = |(drive, &place): (&DriveRecord, &usize)| {
-        let old = &testimony.opening.drives[place];
+        let old = &logged.header.drives[place];
         let has_rebooted =
-            testimony.opening.boot_id.as_deref().zip(boot_now).is_some_and(|(then, now)| then != now);
+            logged.header.boot_id.as_deref().zip(boot_now).is_some_and(|(then, now)| then != now);
         let cut = match old.power_counters.zip(power_counters(drive)) {
-            _ if testimony.stopped.contains(&place) => {
+            _ if logged.stopped.contains(&place) => {
                 Err("the writing was stopped while the drive still had power")
             }
             Some((then, now)) if then == now => Err("its SMART log counts no new power cycle"),
@@ -182,7 +185,7 @@ pub fn checks(
             ),
             false => Check::passed("log_elsewhere"),
         };
-        [acknowledged_writes(drive), judge::io_errors(drive), cut, apart]
+        [acknowledged_writes(drive), evaluate::io_errors(drive), cut, apart]
             .map(|check| check.of_subject(&drive.name))
     };
     report.drives.iter().zip(places).flat_map(of_drive).collect()

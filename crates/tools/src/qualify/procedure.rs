@@ -1,15 +1,15 @@
-//! Carrying a plan out. Each step leaves its evidence in the report, which is then judged and saved.
+//! Carrying a plan out. Each step leaves its evidence in the report, which is then evaluated and saved.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::foreman::Foreman;
 use super::measurement::{Measurement, describe_absence};
 use super::network::Server;
 use super::plan::{Plan, Step};
 use super::profile::{Load, Order, SteadyState, Verification};
 use super::report::{Checkpoint, DriveRecord, Group, Report};
+use super::scheduler::LoadScheduler;
 use super::stamp::Audit;
 use super::steady::Track;
 use super::task::{Action, Task, Walk};
@@ -23,7 +23,7 @@ const SAMPLES: u64 = 1024;
 pub struct Procedure<'a, 'b> {
     pub plan: Plan<'a>,
     /// `None` where there are no drives.
-    pub foreman: Option<&'a mut Foreman<'b>>,
+    pub scheduler: Option<&'a mut LoadScheduler<'b>>,
     pub server: Option<&'a Server>,
     pub report: &'a mut Report,
     pub checkpoint: Checkpoint<'a>,
@@ -36,8 +36,8 @@ impl Procedure<'_, '_> {
             let outcome = self.show_progress(number, |procedure| procedure.carry_out(step));
             self.plan.learn(step, started.elapsed());
             // Also after a step that failed, so that the report has the drives' last state.
-            if let Some(foreman) = &self.foreman {
-                self.report.observe(foreman);
+            if let Some(scheduler) = &self.scheduler {
+                self.report.observe(scheduler);
             }
             outcome?;
             (self.checkpoint)(self.report);
@@ -49,8 +49,11 @@ impl Procedure<'_, '_> {
         let (plan, step, started) = (&self.plan, self.plan.steps[number], Instant::now());
         let (likely, afterwards, bytes) =
             (plan.likely_time(step), plan.time_from(number + 1), plan.bytes(step));
-        let moved =
-            self.foreman.as_ref().map(|foreman| Arc::clone(&foreman.controls.moved)).unwrap_or_default();
+        let moved = self
+            .scheduler
+            .as_ref()
+            .map(|scheduler| Arc::clone(&scheduler.controls.moved))
+            .unwrap_or_default();
         moved.store(0, Ordering::Relaxed);
         let label = format!("step {} of {}: {}", number + 1, plan.steps.len(), plan.describe(step));
         let measure = || {
@@ -68,10 +71,10 @@ impl Procedure<'_, '_> {
 
     fn carry_out(&mut self, step: Step) -> Result<(), ToolError> {
         let (profile, report, checkpoint) = (self.plan.profile, &mut *self.report, &mut *self.checkpoint);
-        let Some(foreman) = self.foreman.as_deref_mut().filter(|_| !matches!(step, Step::Network)) else {
+        let Some(scheduler) = self.scheduler.as_deref_mut().filter(|_| !matches!(step, Step::Network)) else {
             return self.server.map_or(Ok(()), |server| server.qualify(profile, report, checkpoint));
         };
-        let mut on_drives = OnDrives { foreman, report, warm_up: profile.warm_up };
+        let mut on_drives = OnDrives { scheduler, report, warm_up: profile.warm_up };
         match step {
             Step::Purge => on_drives.purge()?,
             Step::Precondition => on_drives.precondition(profile.precondition.into())?,
@@ -96,15 +99,15 @@ impl Procedure<'_, '_> {
 }
 
 struct OnDrives<'a, 'b> {
-    foreman: &'a mut Foreman<'b>,
+    scheduler: &'a mut LoadScheduler<'b>,
     report: &'a mut Report,
     warm_up: Duration,
 }
 
 impl OnDrives<'_, '_> {
     fn purge(&mut self) -> Result<(), ToolError> {
-        for (subject, record) in self.foreman.rig.subjects().iter().zip(&mut self.report.drives) {
-            if self.foreman.controls.interrupted.load(Ordering::Relaxed) {
+        for (subject, record) in self.scheduler.testbed.subjects().iter().zip(&mut self.report.drives) {
+            if self.scheduler.controls.interrupted.load(Ordering::Relaxed) {
                 return Err(ToolError::Interrupted);
             }
             record.purge(subject);
@@ -118,10 +121,10 @@ impl OnDrives<'_, '_> {
         task: impl Fn(u64) -> Task,
         keep: impl Fn(&mut DriveRecord, Audit),
     ) -> Result<(), ToolError> {
-        let subjects = self.foreman.rig.subjects().iter().enumerate();
+        let subjects = self.scheduler.testbed.subjects().iter().enumerate();
         let tasks: Vec<_> =
             subjects.map(|(drive, subject)| (drive, task(subject.pages).for_drive(drive))).collect();
-        for tally in self.foreman.complete(tasks)? {
+        for tally in self.scheduler.complete(tasks)? {
             keep(&mut self.report.drives[tally.drive], tally.audit);
         }
         Ok(())
@@ -152,10 +155,10 @@ impl OnDrives<'_, '_> {
     }
 
     fn alone(&mut self, drive: usize, load: Load, time: Duration) -> Result<Option<Measurement>, ToolError> {
-        if !self.foreman.working_drives().contains(&drive) {
+        if !self.scheduler.working_drives().contains(&drive) {
             return Ok(None);
         }
-        let measured = self.foreman.measure(&[drive], load, self.warm_up.min(time), time)?;
+        let measured = self.scheduler.measure(&[drive], load, self.warm_up.min(time), time)?;
         Ok(measured.and_then(|mut measured| measured.pop()))
     }
 
@@ -181,7 +184,7 @@ impl OnDrives<'_, '_> {
                     host_bound.or(track.host_bound.take()).filter(|_| round - *last < rule.window);
             }
             self.report.drives[drive].steady_state.clone_from(&tracks);
-            self.report.observe(self.foreman);
+            self.report.observe(self.scheduler);
             checkpoint(self.report);
             if tracks.iter().all(|track| track.is_steady(rule)) {
                 break;
@@ -191,9 +194,9 @@ impl OnDrives<'_, '_> {
     }
 
     fn together(&mut self, load: Load, time: Duration) -> Result<(), ToolError> {
-        let drives = self.foreman.working_drives();
+        let drives = self.scheduler.working_drives();
         if drives.len() > 1
-            && let Some(members) = self.foreman.measure(&drives, load, self.warm_up.min(time), time)?
+            && let Some(members) = self.scheduler.measure(&drives, load, self.warm_up.min(time), time)?
         {
             let group = Group::new(load, drives.into_iter().zip(members), &self.report.drives);
             self.report.groups.push(group);

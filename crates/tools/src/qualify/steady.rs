@@ -9,7 +9,7 @@ use super::profile::SteadyState;
 pub struct Track {
     pub workload: String,
     pub ops_per_s: Vec<f64>,
-    /// Why, if a round in the last window was.
+    /// Why the host was the limit, if it was in any round of the last window.
     pub host_bound: Option<String>,
 }
 

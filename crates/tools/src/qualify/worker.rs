@@ -15,7 +15,7 @@ use nvmerail_device::{Command, Completion, Device, DriveId, Io, PageNo};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_sys::memory::{Arena, Slice};
 
-/// More would leave the drive idle while they are looked at.
+/// Reaping more completions before the next submit would let the drive's queue drain.
 const REAPS_IN_A_TURN: usize = 8;
 /// Writes leave once this many new bytes are made, or the drive's queue would drain meanwhile.
 const WRITE_BATCH: usize = 128 << 10;
@@ -54,23 +54,23 @@ pub struct Job {
     pub blocks: bool,
 }
 
-struct Lane<'a> {
+struct DriveQueue<'a> {
     share: &'a Share,
     tally: Tally,
     in_flight: usize,
     errors_in_a_row: u32,
-    /// One that found no room.
+    /// An operation that waits for arena memory or a queue entry.
     held: Option<Operation>,
     /// The buffers of a timed load's finished writes. They hold random bytes already.
     written: Vec<Slice>,
     is_over: bool,
 }
 
-struct Flight {
-    lane: usize,
+struct InFlight {
+    queue: usize,
     operation: Operation,
     started: Instant,
-    /// By the clock that stands still during stalls: when the drive surely had it.
+    /// When the drive surely had it, with host stalls subtracted.
     handed_over: Instant,
 }
 
@@ -79,20 +79,20 @@ struct Loop<'a> {
     arena: &'a Arena,
     clock: &'a dyn Clock,
     job: &'a Job,
-    lanes: Vec<Lane<'a>>,
-    flights: Slab<Flight>,
+    queues: Vec<DriveQueue<'a>>,
+    operations: Slab<InFlight>,
     fresh: Vec<usize>,
     random: fastrand::Rng,
     began: Instant,
     measured_from: Instant,
     stalled: Duration,
-    /// By the clock that stands still during stalls: when the device last had nothing to hand back.
+    /// When a poll last found no completion, with host stalls subtracted.
     last_empty: Instant,
 }
 
 /// After a drive has been abandoned, `device` may still hold its operations and must not be used again.
 pub fn run(device: &mut dyn Device, arena: &Arena, clock: &dyn Clock, job: &Job) -> Vec<Tally> {
-    let lane = |share| Lane {
+    let queue = |share| DriveQueue {
         share,
         tally: Tally::new(share.drive),
         in_flight: 0,
@@ -101,16 +101,16 @@ pub fn run(device: &mut dyn Device, arena: &Arena, clock: &dyn Clock, job: &Job)
         written: Vec::new(),
         is_over: false,
     };
-    let (lanes, began) = (job.shares.iter().map(lane).collect(), clock.now());
+    let (queues, began) = (job.shares.iter().map(queue).collect(), clock.now());
     let measured_from = began + job.shares.iter().map(|share| share.task.warm_up()).max().unwrap_or_default();
-    let (flights, fresh, random) = (Slab::new(), Vec::new(), fastrand::Rng::new());
+    let (operations, fresh, random) = (Slab::new(), Vec::new(), fastrand::Rng::new());
     Loop {
         device,
         arena,
         clock,
         job,
-        lanes,
-        flights,
+        queues,
+        operations,
         fresh,
         random,
         began,
@@ -124,11 +124,11 @@ pub fn run(device: &mut dyn Device, arena: &Arena, clock: &dyn Clock, job: &Job)
 impl Loop<'_> {
     fn run(mut self) -> Vec<Tally> {
         let (mut now, mut busy, mut watched) = (self.began, Duration::ZERO, self.began);
-        while self.lanes.iter().any(|lane| !lane.is_over || lane.in_flight > 0) {
+        while self.queues.iter().any(|queue| !queue.is_over || queue.in_flight > 0) {
             let (turn, has_issued) = (now, self.issue(now));
             let looked = self.clock.now();
             self.note_stall(turn, looked);
-            self.fresh.drain(..).for_each(|key| self.flights[key].handed_over = looked - self.stalled);
+            self.fresh.drain(..).for_each(|key| self.operations[key].handed_over = looked - self.stalled);
             let has_reaped = self.reap(looked);
             if !has_issued && !has_reaped {
                 self.clock.idle(self.device);
@@ -144,32 +144,33 @@ impl Loop<'_> {
             }
         }
         let busy_share = busy.as_secs_f64() / (now - self.measured_from).as_secs_f64().max(1e-9);
-        self.lanes.into_iter().map(|lane| Tally { busy_share, ..lane.tally }).collect()
+        self.queues.into_iter().map(|queue| Tally { busy_share, ..queue.tally }).collect()
     }
 
     fn note_stall(&mut self, from: Instant, until: Instant) {
         if until - from > STALL && !self.job.blocks {
             self.stalled += until - from;
             let measured = until.saturating_duration_since(from.max(self.measured_from));
-            self.lanes.iter_mut().for_each(|lane| lane.tally.away += measured);
+            self.queues.iter_mut().for_each(|queue| queue.tally.away += measured);
         }
     }
 
     fn issue(&mut self, now: Instant) -> bool {
         let is_interrupted = self.job.controls.interrupted.load(Ordering::Relaxed);
         let (mut made, mut rung) = (0, 0);
-        for number in 0..self.lanes.len() {
-            self.lanes[number].is_over |= is_interrupted;
-            while let lane @ Lane { is_over: false, .. } = &mut self.lanes[number]
-                && lane.in_flight < lane.share.depth
+        for number in 0..self.queues.len() {
+            self.queues[number].is_over |= is_interrupted;
+            while let queue @ DriveQueue { is_over: false, .. } = &mut self.queues[number]
+                && queue.in_flight < queue.share.depth
             {
                 let next =
-                    lane.held.take().or_else(|| lane.share.task.next(now - self.began, &mut self.random));
-                lane.is_over = next.is_none();
-                let is_new = |next: &&Operation| next.action == Action::Write && lane.written.is_empty();
+                    queue.held.take().or_else(|| queue.share.task.next(now - self.began, &mut self.random));
+                queue.is_over = next.is_none();
+                let is_new = |next: &&Operation| next.action == Action::Write && queue.written.is_empty();
                 made += next.as_ref().filter(is_new).map_or(0, |write| write.len);
                 if let Some(Err(operation)) = next.map(|operation| self.submit(number, operation)) {
-                    (self.lanes[number].held, self.lanes[number].tally.was_starved) = (Some(operation), true);
+                    (self.queues[number].held, self.queues[number].tally.was_starved) =
+                        (Some(operation), true);
                     break;
                 }
                 if made >= WRITE_BATCH {
@@ -186,19 +187,19 @@ impl Loop<'_> {
     fn ring(&mut self, first: usize) {
         if first < self.fresh.len() {
             let started = self.clock.now();
-            self.fresh[first..].iter().for_each(|&key| self.flights[key].started = started);
+            self.fresh[first..].iter().for_each(|&key| self.operations[key].started = started);
         }
         self.device.ring();
     }
 
-    /// `None` if the arena has no room.
-    fn prepare(&mut self, lane: usize, &Operation { action, stamp, len }: &Operation) -> Option<Slice> {
-        if let (Action::Write, Some(slice)) = (action, self.lanes[lane].written.last_mut()) {
+    /// `None` if the arena has no free space.
+    fn prepare(&mut self, queue: usize, &Operation { action, stamp, len }: &Operation) -> Option<Slice> {
+        if let (Action::Write, Some(slice)) = (action, self.queues[queue].written.last_mut()) {
             stamp.refresh(slice.bytes_mut());
-            return self.lanes[lane].written.pop();
+            return self.queues[queue].written.pop();
         }
         let buf = self.arena.take(len).or_else(|| {
-            self.lanes.iter_mut().for_each(|lane| lane.written.clear());
+            self.queues.iter_mut().for_each(|queue| queue.written.clear());
             self.arena.take(len)
         });
         let mut slice = buf?.slice(0..len);
@@ -213,8 +214,8 @@ impl Loop<'_> {
         Some(slice)
     }
 
-    fn submit(&mut self, lane: usize, operation: Operation) -> Result<(), Operation> {
-        let Some(slice) = self.prepare(lane, &operation) else { return Err(operation) };
+    fn submit(&mut self, queue: usize, operation: Operation) -> Result<(), Operation> {
+        let Some(slice) = self.prepare(queue, &operation) else { return Err(operation) };
         let Operation { action, stamp, .. } = operation;
         let command = match action {
             Action::Write => Command::Write(PageNo(stamp.page), slice),
@@ -222,20 +223,20 @@ impl Loop<'_> {
             _ => Command::Read(PageNo(stamp.page), slice),
         };
         let io = Io {
-            drive: DriveId(self.lanes[lane].share.drive),
-            tag: self.flights.vacant_key() as u64,
+            drive: DriveId(self.queues[queue].share.drive),
+            tag: self.operations.vacant_key() as u64,
             command,
         };
         if self.device.submit(io).is_err() {
             return Err(operation);
         }
-        self.fresh.push(self.flights.insert(Flight {
-            lane,
+        self.fresh.push(self.operations.insert(InFlight {
+            queue,
             operation,
             started: self.began,
             handed_over: self.began,
         }));
-        self.lanes[lane].in_flight += 1;
+        self.queues[queue].in_flight += 1;
         Ok(())
     }
 
@@ -252,29 +253,30 @@ impl Loop<'_> {
 
     fn finish(&mut self, Completion { io, result }: Completion) {
         let now = self.clock.now();
-        let Flight { lane: number, operation, started, handed_over } = self.flights.remove(narrow(io.tag));
-        let lane = &mut self.lanes[number];
-        if lane.tally.faults.abandoned.is_some() {
+        let InFlight { queue: number, operation, started, handed_over } =
+            self.operations.remove(narrow(io.tag));
+        let queue = &mut self.queues[number];
+        if queue.tally.faults.abandoned.is_some() {
             return;
         }
-        lane.in_flight -= 1;
-        if matches!(lane.share.task.work, Work::Steps { .. }) {
+        queue.in_flight -= 1;
+        if matches!(queue.share.task.work, Work::Steps { .. }) {
             self.job.controls.moved.fetch_add(io.size() as u64, Ordering::Relaxed);
         }
         if let Err(error) = result {
-            lane.tally.faults.note(&operation, error, lane.share.is_file);
-            lane.is_over |= lane.tally.faults.of_the_host.is_some();
-            lane.errors_in_a_row += 1;
-            if lane.errors_in_a_row == MOST_ERRORS_IN_A_ROW {
+            queue.tally.faults.note(&operation, error, queue.share.is_file);
+            queue.is_over |= queue.tally.faults.of_the_host.is_some();
+            queue.errors_in_a_row += 1;
+            if queue.errors_in_a_row == MOST_ERRORS_IN_A_ROW {
                 self.abandon(number, format!("{MOST_ERRORS_IN_A_ROW} operations failed in a row"));
             }
             return;
         }
-        lane.errors_in_a_row = 0;
+        queue.errors_in_a_row = 0;
         if let (Action::Check | Action::CheckAfterCut, Command::Read(_, slice)) =
             (operation.action, &io.command)
         {
-            lane.tally.audit.inspect(
+            queue.tally.audit.inspect(
                 operation.stamp,
                 slice.bytes(),
                 operation.action == Action::CheckAfterCut,
@@ -282,27 +284,26 @@ impl Loop<'_> {
         }
         if now >= self.measured_from {
             let witnessed = if self.job.blocks { now - started } else { self.last_empty - handed_over };
-            lane.tally.record(now - started, witnessed);
-            lane.tally.elapsed = now - self.measured_from;
+            queue.tally.record(now - started, witnessed);
+            queue.tally.elapsed = now - self.measured_from;
         }
-        if let (Work::Timed { .. }, Command::Write(_, slice)) = (&lane.share.task.work, io.command) {
-            lane.written.push(slice);
+        if let (Work::Timed { .. }, Command::Write(_, slice)) = (&queue.share.task.work, io.command) {
+            queue.written.push(slice);
         }
     }
 
-    /// It goes by the clock that stands still, so a worker that was away does not blame the drive.
+    /// Host stalls are subtracted, so that a descheduled worker does not time a drive out.
     fn watch_for_lost_drives(&mut self, now: Instant) {
         let limit = self.job.controls.io_timeout;
-        for number in 0..self.lanes.len() {
-            let mut own =
-                self.flights.iter().map(|(_, flight)| flight).filter(|flight| flight.lane == number);
-            let is_late = own.any(|flight| (now - self.stalled) - flight.handed_over > limit);
+        for number in 0..self.queues.len() {
+            let mut own = self.operations.iter().map(|(_, sent)| sent).filter(|sent| sent.queue == number);
+            let is_late = own.any(|sent| (now - self.stalled) - sent.handed_over > limit);
             let silence =
                 is_late.then(|| format!("it did not answer within {}", humantime::format_duration(limit)));
-            let lane = &self.lanes[number];
-            if lane.tally.faults.abandoned.is_none()
+            let queue = &self.queues[number];
+            if queue.tally.faults.abandoned.is_none()
                 && let Some(why) =
-                    self.device.fault(DriveId(lane.share.drive)).map(|fault| fault.to_string()).or(silence)
+                    self.device.fault(DriveId(queue.share.drive)).map(|fault| fault.to_string()).or(silence)
             {
                 self.abandon(number, why);
             }
@@ -310,8 +311,8 @@ impl Loop<'_> {
     }
 
     fn abandon(&mut self, number: usize, why: String) {
-        let lane = &mut self.lanes[number];
-        (lane.tally.faults.abandoned, lane.is_over, lane.in_flight) = (Some(why), true, 0);
-        self.device.detach(DriveId(lane.share.drive));
+        let queue = &mut self.queues[number];
+        (queue.tally.faults.abandoned, queue.is_over, queue.in_flight) = (Some(why), true, 0);
+        self.device.detach(DriveId(queue.share.drive));
     }
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
-use super::{GREETING, MARK, Order, RemoteError};
+use super::{AgentRequest, GREETING, MARK, RemoteError};
 use crate::ToolError;
 use nvmerail_proto::text::shell_word;
 
@@ -94,11 +94,15 @@ impl Agent {
         }
     }
 
-    pub fn ask<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T, ToolError> {
-        let line = serde_json::to_string(order).expect("an order is plain data") + "\n";
+    pub fn ask<T: DeserializeOwned>(&mut self, request: &AgentRequest) -> Result<T, ToolError> {
+        let line = serde_json::to_string(request).expect("an order is plain data") + "\n";
         // If it has ended, the wait for its answer says how.
         let _ = self.child.stdin.as_mut().map(|input| input.write_all(line.as_bytes()));
-        self.answer(if let Order::Load { time, .. } = order { Some(*time + LOAD_SLACK) } else { None })
+        self.answer(if let AgentRequest::Load { time, .. } = request {
+            Some(*time + LOAD_SLACK)
+        } else {
+            None
+        })
     }
 
     fn answer<T: DeserializeOwned>(&mut self, limit: Option<Duration>) -> Result<T, ToolError> {
@@ -108,9 +112,9 @@ impl Agent {
             match received {
                 _ if self.interrupted.load(Ordering::Relaxed) => return Err(ToolError::Interrupted),
                 Ok(line) => break line,
-                Err(RecvTimeoutError::Disconnected) => return Err(self.post_mortem("ended")),
+                Err(RecvTimeoutError::Disconnected) => return Err(self.exit_error("ended")),
                 Err(_) if limit.is_some_and(|limit| asked.elapsed() > limit) => {
-                    return Err(self.post_mortem("did not answer in time"));
+                    return Err(self.exit_error("did not answer in time"));
                 }
                 Err(_) => {}
             }
@@ -121,13 +125,13 @@ impl Agent {
         answer.map_err(|RemoteError(message)| ToolError::Wrong(message))
     }
 
-    fn post_mortem(&mut self, what: &str) -> ToolError {
+    fn exit_error(&mut self, what: &str) -> ToolError {
         let (status, mut log) = (self.stop(), Vec::new());
         let _ = self.log.rewind().and_then(|()| self.log.read_to_end(&mut log));
         let log = String::from_utf8_lossy(&log);
         let lines: Vec<_> = log.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-        let last_words = lines[lines.len().saturating_sub(3)..].iter().map(|line| format!("; {line}"));
-        ToolError::Wrong(format!("{} {what} ({status}{})", self.name, last_words.collect::<String>()))
+        let tail = lines[lines.len().saturating_sub(3)..].iter().map(|line| format!("; {line}"));
+        ToolError::Wrong(format!("{} {what} ({status}{})", self.name, tail.collect::<String>()))
     }
 
     /// Returns how it ended.

@@ -1,6 +1,6 @@
 //! The processes that a comparison starts: a fresh node for every run, and a client beside it.
 //!
-//! Each is this program's `compare-agent`. It takes one order as a line of JSON on standard input,
+//! Each is this program's `compare-agent`. It takes one request as a line of JSON on standard input,
 //! answers on standard output, and stops what it is doing when its input ends.
 
 mod handle;
@@ -30,7 +30,7 @@ const GREETING: &str = env!("CARGO_PKG_VERSION");
 struct RemoteError(String);
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum AgentRequest {
     /// Starts the node of the agent's config, with one listener for each shard or with local load.
     /// The answer is [`Started`].
     Start {
@@ -62,7 +62,7 @@ pub enum Order {
 pub struct Started {
     pub status: NodeStatus,
     pub tags: Vec<String>,
-    /// On what can be measured.
+    /// Caveats about what can be measured.
     pub notes: Vec<String>,
 }
 

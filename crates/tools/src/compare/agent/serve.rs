@@ -1,4 +1,4 @@
-//! An agent's own side: carrying out the orders.
+//! An agent's own side: carrying out the requests.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::meter::{self, Meter};
-use super::{Connection, GREETING, MARK, Order, RemoteError, Started};
+use super::{AgentRequest, Connection, GREETING, MARK, RemoteError, Started};
 use crate::ToolError;
 use crate::bench::{self, Local, Outcome, Remote, Target, WorkingSet};
 use crate::compare::settings::Settings;
@@ -38,7 +38,7 @@ struct Service<'a> {
 
 /// Runs until standard input ends.
 pub fn serve(config_path: Option<&Path>) -> io::Result<()> {
-    let (interrupted, (lines, orders)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+    let (interrupted, (lines, requests)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
     let mut service =
         Service { config_path, role: Role::Undecided, meter: None, interrupted: Arc::clone(&interrupted) };
     std::thread::Builder::new().name("orders".to_owned()).spawn(move || {
@@ -49,12 +49,12 @@ pub fn serve(config_path: Option<&Path>) -> io::Result<()> {
     })?;
     let answer = |answer: Result<Value, RemoteError>| writeln!(io::stdout(), "\n{MARK}{}", json!(answer));
     answer(Ok(json!(GREETING)))?;
-    orders.into_iter().try_for_each(|line| {
-        answer(service.obey(serde_json::from_str(&line)?).map_err(|error| RemoteError(error.to_string())))
+    requests.into_iter().try_for_each(|line| {
+        answer(service.handle(serde_json::from_str(&line)?).map_err(|error| RemoteError(error.to_string())))
     })
 }
 
-fn out_of_turn() -> ToolError {
+fn out_of_sequence() -> ToolError {
     ToolError::Wrong("an order came out of turn; only `nvmerail compare` should run this".to_owned())
 }
 
@@ -63,7 +63,7 @@ impl Role {
         match self {
             Self::Local(local) => Ok(local.node()),
             Self::Server(node) => Ok(node),
-            _ => Err(out_of_turn()),
+            _ => Err(out_of_sequence()),
         }
     }
 
@@ -71,31 +71,33 @@ impl Role {
         match self {
             Self::Local(local) => Ok(local),
             Self::Client(remote) => Ok(remote),
-            _ => Err(out_of_turn()),
+            _ => Err(out_of_sequence()),
         }
     }
 }
 
 impl Service<'_> {
-    fn obey(&mut self, order: Order) -> Result<Value, ToolError> {
+    fn handle(&mut self, request: AgentRequest) -> Result<Value, ToolError> {
         let set = |recipe| WorkingSet::new(recipe, &self.interrupted);
-        match order {
-            Order::Start { settings, listen } => return Ok(json!(self.start(&settings, listen)?)),
-            Order::Connect(connection) => return Ok(json!(self.connect(connection)?)),
-            Order::Store(recipe) => set(&recipe).store(self.role.target()?)?,
-            Order::Remove(recipe) => {
-                // Where there is no room for all, none was stored.
-                if recipe.keys <= bench::room_for(&self.role.node()?.status(), recipe.size) {
+        match request {
+            AgentRequest::Start { settings, listen } => return Ok(json!(self.start(&settings, listen)?)),
+            AgentRequest::Connect(connection) => return Ok(json!(self.connect(connection)?)),
+            AgentRequest::Store(recipe) => set(&recipe).store(self.role.target()?)?,
+            AgentRequest::Remove(recipe) => {
+                // A set that exceeds the capacity was never stored.
+                if recipe.keys <= bench::capacity_for(&self.role.node()?.status(), recipe.size) {
                     set(&recipe).remove(self.role.target()?, recipe.keys)?;
                 }
             }
-            Order::Load { recipe, workload, time, seed } => {
+            AgentRequest::Load { recipe, workload, time, seed } => {
                 let tally = set(&recipe).load(self.role.target()?, workload, Duration::ZERO, time, seed)?;
                 return Ok(json!(Outcome::new(&tally, recipe.size)));
             }
-            Order::Watch { system_calls } => self.meter = Some(Meter::start(self.role.node()?, system_calls)),
-            Order::Read { ops, seconds } => {
-                let meter = self.meter.take().ok_or_else(out_of_turn)?;
+            AgentRequest::Watch { system_calls } => {
+                self.meter = Some(Meter::start(self.role.node()?, system_calls))
+            }
+            AgentRequest::Read { ops, seconds } => {
+                let meter = self.meter.take().ok_or_else(out_of_sequence)?;
                 return Ok(json!(meter.stop(self.role.node()?, ops, seconds)));
             }
         }
@@ -103,7 +105,8 @@ impl Service<'_> {
     }
 
     fn start(&mut self, settings: &Settings, listen: Option<Vec<Address>>) -> Result<Started, ToolError> {
-        let mut config = settings.applied_to(&Config::load(self.config_path.ok_or_else(out_of_turn)?)?)?;
+        let mut config =
+            settings.applied_to(&Config::load(self.config_path.ok_or_else(out_of_sequence)?)?)?;
         // The scrub's reads would count as the load's.
         (config.times_stages, config.scrub.rate, config.metrics) = (true, Some(0), None);
         self.role = match listen {

@@ -106,7 +106,7 @@ impl ArmResult {
                 .map(|run| run.limit.kind);
             let (backend, verify) = (node.backend, node.verify);
             let evidence = Evidence { workload, backend, verify, readings: &readings, deeper, shallower };
-            let summary = Summary { workload, keys: point.keys, limit: evidence.judge(), readings };
+            let summary = Summary { workload, keys: point.keys, limit: evidence.evaluate(), readings };
             runs.push(Measured { summary, samples: samples.clone() });
         }
         let first = runs.first()?.summary.workload;

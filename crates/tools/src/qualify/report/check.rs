@@ -1,4 +1,4 @@
-//! One judgement in a report, and the verdict that follows from all of them.
+//! One finding in a report, and the verdict that follows from all of them.
 
 use std::fmt;
 
@@ -36,7 +36,7 @@ impl Verdict {
             Self::Fail
         } else if has_error {
             Self::Error
-        } else if checks.is_empty() || checks.iter().any(Check::stands_in_the_way) {
+        } else if checks.is_empty() || checks.iter().any(Check::blocks_a_pass) {
             Self::Incomplete
         } else {
             Self::Pass
@@ -160,7 +160,7 @@ impl Check {
         Self { status: Status::Skip, cause: None, detail: reason.to_string(), ..self }
     }
 
-    /// A failure that the host may have caused is no judgement of the drive.
+    /// A failure that the host may have caused does not count against the drive.
     pub fn unless_host_bound(self, why: Option<&String>) -> Self {
         match why.filter(|_| self.status == Status::Fail) {
             Some(why) => self.skip(format!("it fell short, but the host was the limit: {why}")),
@@ -188,7 +188,7 @@ impl Check {
         Self { subject: Some(subject.to_string()), ..self }
     }
 
-    pub fn stands_in_the_way(&self) -> bool {
+    pub fn blocks_a_pass(&self) -> bool {
         self.status == Status::Fail || (self.status == Status::Skip && self.required)
     }
 

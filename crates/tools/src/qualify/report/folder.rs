@@ -39,7 +39,7 @@ impl Folder {
     }
 
     /// Whether [`Self::prepare`] would work. It leaves nothing behind.
-    pub fn rehearse(path: &Path) -> Result<(), ToolError> {
+    pub fn check_writable(path: &Path) -> Result<(), ToolError> {
         let nearest = path.ancestors().find(|place| place.symlink_metadata().is_ok());
         tempfile::tempfile_in(nearest.unwrap_or(Path::new(".")))
             .map(drop)

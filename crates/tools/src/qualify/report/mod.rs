@@ -22,8 +22,8 @@ pub use self::folder::Folder;
 pub use self::path::{ShardRecord, Stage};
 pub use self::record::{BLANK_PERCENT, DriveRecord, Group, Member, Purge};
 pub use super::cause::Cause;
-use super::foreman::Foreman;
-use super::rig::{Equipment, Rig};
+use super::scheduler::LoadScheduler;
+use super::testbed::{IoSetup, Testbed};
 use crate::ToolError;
 use crate::report::word;
 use crate::system::machine::Machine;
@@ -49,7 +49,7 @@ pub struct Report {
     pub updated: String,
     pub machine: Machine,
     #[serde(flatten)]
-    pub equipment: Equipment,
+    pub io_setup: IoSetup,
     pub checks: Vec<Check>,
     pub drives: Vec<DriveRecord>,
     pub groups: Vec<Group>,
@@ -63,10 +63,10 @@ fn now() -> String {
 }
 
 impl Report {
-    pub fn new(profile: &str, rig: Option<&dyn Rig>) -> Self {
+    pub fn new(profile: &str, testbed: Option<&dyn Testbed>) -> Self {
         let mut words = std::env::args_os().skip(1).map(|word| shell_word(&word.to_string_lossy()));
-        let records = |rig: &dyn Rig| {
-            rig.subjects().iter().map(|subject| DriveRecord::new(subject, rig.topology())).collect()
+        let records = |testbed: &dyn Testbed| {
+            testbed.subjects().iter().map(|subject| DriveRecord::new(subject, testbed.topology())).collect()
         };
         Self {
             profile: profile.to_owned(),
@@ -74,17 +74,17 @@ impl Report {
             started: now(),
             updated: now(),
             machine: Machine::this(),
-            equipment: rig.map(Rig::equipment).unwrap_or_default(),
-            drives: rig.map(records).unwrap_or_default(),
+            io_setup: testbed.map(Testbed::io_setup).unwrap_or_default(),
+            drives: testbed.map(records).unwrap_or_default(),
             ..Self::default()
         }
     }
 
     /// Takes down the state of every drive.
-    pub fn observe(&mut self, Foreman { rig, faults, .. }: &Foreman<'_>) {
-        self.equipment = rig.equipment();
-        for ((record, subject), faults) in self.drives.iter_mut().zip(rig.subjects()).zip(faults) {
-            record.observe(subject, rig.topology());
+    pub fn observe(&mut self, LoadScheduler { testbed, faults, .. }: &LoadScheduler<'_>) {
+        self.io_setup = testbed.io_setup();
+        for ((record, subject), faults) in self.drives.iter_mut().zip(testbed.subjects()).zip(faults) {
+            record.observe(subject, testbed.topology());
             record.faults.clone_from(faults);
         }
     }
@@ -107,7 +107,7 @@ impl Report {
 
     /// Failures come first. Skips for one reason are listed once, with the number of the others.
     fn reasons(&self) -> Vec<String> {
-        let blocking = self.checks.iter().filter(|check| check.stands_in_the_way());
+        let blocking = self.checks.iter().filter(|check| check.blocks_a_pass());
         let (failures, skips): (Vec<_>, Vec<_>) = blocking.partition(|check| check.status == Status::Fail);
         let alike = skips.iter().counts_by(|check| &check.detail);
         let skips =
@@ -138,5 +138,5 @@ impl Report {
     }
 }
 
-/// Judges the report as it stands, and saves it.
+/// Evaluates the report as it stands, and saves it.
 pub type Checkpoint<'a> = &'a mut dyn FnMut(&mut Report);

@@ -68,7 +68,7 @@ fn start(report: &Report) -> Value {
         "name": "nvmerail-qualify",
         "version": env!("CARGO_PKG_VERSION"),
         "commandLine": report.command_line,
-        "parameters": { "profile": report.profile, "backend": report.equipment.backend, "server": report.server },
+        "parameters": { "profile": report.profile, "backend": report.io_setup.backend, "server": report.server },
         "dutInfo": {
             "dutInfoId": rustix::system::uname().nodename().to_string_lossy(),
             "platformInfos": [{ "info": report.machine.to_string() }],
@@ -83,7 +83,7 @@ fn step(report: &Report, id: usize, subject: Option<&String>) -> Vec<Value> {
     let hardware = drive.map(|_| id.to_string());
     let mut artifacts = vec![json!({ "testStepStart": { "name": subject.map_or("run", String::as_str) } })];
     artifacts.extend(drive.iter().flat_map(|drive| figures(report, drive, &id.to_string())));
-    artifacts.extend(checks.clone().flat_map(|check| judgement(check, hardware.as_ref())));
+    artifacts.extend(checks.clone().flat_map(|check| check_artifacts(check, hardware.as_ref())));
     let is_skipped = checks.clone().all(|check| check.status == Status::Skip);
     artifacts.push(json!({ "testStepEnd": { "status": if is_skipped { "SKIP" } else { "COMPLETE" } } }));
     artifacts
@@ -112,7 +112,7 @@ fn figures(report: &Report, drive: &DriveRecord, id: &str) -> Vec<Value> {
     artifacts
 }
 
-fn judgement(check: &Check, hardware: Option<&String>) -> impl Iterator<Item = Value> {
+fn check_artifacts(check: &Check, hardware: Option<&String>) -> impl Iterator<Item = Value> {
     let name = check.title(": ");
     let comparison =
         if check.bound == Bound::AtLeast { "GREATER_THAN_OR_EQUAL" } else { "LESS_THAN_OR_EQUAL" };

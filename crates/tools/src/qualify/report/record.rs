@@ -5,10 +5,10 @@ use serde::Serialize;
 use crate::NotMeasured;
 use crate::qualify::measurement::Measurement;
 use crate::qualify::profile::Load;
-use crate::qualify::rig::Subject;
 use crate::qualify::stamp::Audit;
 use crate::qualify::steady::Track;
 use crate::qualify::tally::Faults;
+use crate::qualify::testbed::Subject;
 use nvmerail_device::IoError;
 use nvmerail_device::admin::{Identity, LoggedError, Smart};
 use nvmerail_proto::limits::PAGE;
@@ -138,7 +138,7 @@ impl DriveRecord {
         self.after.error_log.iter().flatten().filter(is_new)
     }
 
-    /// Why a step has left no evidence.
+    /// Why a step has no result for this drive.
     pub fn gap(&self) -> NotMeasured {
         match self.faults.abandoned {
             Some(_) => NotMeasured::because("the drive stopped working before this"),

@@ -12,13 +12,13 @@ use nvmerail_sys::host::port::describe;
 /// What was run on what, as pairs of a heading and a line.
 pub fn preamble(report: &Report) -> Vec<(&'static str, String)> {
     let mut lines = vec![("machine", report.machine.to_string()), ("profile", report.profile.clone())];
-    let io = report.equipment.io.as_ref().map_or_else(String::new, |io| format!(" ({io})"));
-    lines.extend(report.equipment.backend.map(|backend| ("backend", format!("{backend}{io}"))));
+    let io = report.io_setup.io.as_ref().map_or_else(String::new, |io| format!(" ({io})"));
+    lines.extend(report.io_setup.backend.map(|backend| ("backend", format!("{backend}{io}"))));
     lines.extend(report.server.clone().map(|server| ("server", server)));
     lines.push(("time", format!("{} to {}", report.started, report.updated)));
     let baseline = report.baseline.as_ref().map(|old| format!("{}, of {}", old.file, old.started));
     lines.extend(baseline.map(|baseline| ("baseline", baseline)));
-    lines.extend(report.equipment.notes.iter().map(|note| ("note", note.clone())));
+    lines.extend(report.io_setup.notes.iter().map(|note| ("note", note.clone())));
     lines
 }
 

@@ -4,15 +4,15 @@ mod drive;
 mod faults;
 mod power;
 mod reports;
-mod rig;
+mod testbed;
 
 use std::path::Path;
 
 use tempfile::TempDir;
 
-use self::rig::Simulator;
+use self::testbed::Simulator;
 use super::report::{Cause, Check, Status, Verdict};
-use super::{Destination, Outcome, Profile, Qualification, Report, Trial};
+use super::{Destination, Mode, Outcome, Profile, Qualification, Report};
 use crate::ToolError;
 
 /// The steps of `full`, with limits that a sound simulated drive meets.
@@ -71,7 +71,7 @@ impl Run {
         let folder = tempfile::tempdir().unwrap();
         let qualification = Qualification {
             profile: Profile::parse(profile.to_owned(), Path::new("test.toml")).unwrap(),
-            trial: Trial::Profile { server: None, baseline: None },
+            mode: Mode::Profile { server: None, baseline: None },
             destroy: simulator.drives.iter().map(|drive| drive.lock().serial.clone()).collect(),
             out: Destination::Named(folder.path().to_owned()),
             dry_run: false,

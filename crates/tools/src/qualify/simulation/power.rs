@@ -21,9 +21,9 @@ impl Check {
             .for_each(|(drive, &count)| simulator.drive(drive).flushes_until_the_cut = Some(count));
         prepare(&mut simulator);
         let mut run = Run::new(&simulator, "");
-        run.qualification.trial = Trial::WriteUntilCut(run.folder.path().join("log"));
+        run.qualification.mode = Mode::WriteUntilCut(run.folder.path().join("log"));
         assert_incomplete(&run.try_on(&mut simulator).unwrap(), "--power-cut verify");
-        run.qualification.trial = Trial::VerifyAfterCut(run.folder.path().join("log"));
+        run.qualification.mode = Mode::VerifyAfterCut(run.folder.path().join("log"));
         Self { simulator, run }
     }
 

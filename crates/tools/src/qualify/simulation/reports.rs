@@ -134,7 +134,7 @@ fn a_firmware_update_that_slows_a_drive_fails_against_its_baseline_which_is_kept
     run.try_on(&mut simulator).unwrap();
     let (first, baseline) =
         (run.file("report.json"), Baseline::load(&run.folder.path().join("report.json")).unwrap());
-    run.qualification.trial = Trial::Profile { server: None, baseline: Some(baseline) };
+    run.qualification.mode = Mode::Profile { server: None, baseline: Some(baseline) };
     assert_eq!(run.try_on(&mut simulator).unwrap().verdict, Verdict::Pass);
 
     simulator.drive(0).firmware = "2.0";

@@ -12,13 +12,13 @@ use nvmerail_proto::text::{count, roughly};
 const START: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
-pub struct Timetable {
+pub struct Schedule {
     pub arms: usize,
     /// What `--pairs` asks for.
     pub pairs: Option<usize>,
 }
 
-impl Timetable {
+impl Schedule {
     pub fn rounds(self) -> usize {
         self.pairs.unwrap_or(order::default_rounds(self.arms))
     }
@@ -71,12 +71,12 @@ mod tests {
             interrupted: std::sync::Arc::default(),
         };
         // Two sizes, each with 35 runs of 1.2 + 1.2 + 0.6 + 0.25 s.
-        assert_eq!(Timetable { arms: 4, pairs: None }.likely_time(&plan), Duration::from_millis(227_500));
+        assert_eq!(Schedule { arms: 4, pairs: None }.likely_time(&plan), Duration::from_millis(227_500));
     }
 
     #[test]
     fn rounds_that_cannot_be_balanced_get_a_note() {
-        let note = |pairs| Timetable { arms: 4, pairs }.imbalance();
+        let note = |pairs| Schedule { arms: 4, pairs }.imbalance();
         assert!(note(Some(6)).unwrap().contains("a multiple of 4") && note(Some(4)).or(note(None)).is_none());
     }
 }

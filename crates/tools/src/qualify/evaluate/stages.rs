@@ -111,7 +111,7 @@ mod tests {
     use crate::qualify::report::Status;
 
     /// Each stage as its GiB/s and the busy shares of the node and the client, under a ceiling of 40.
-    fn judge(memory: [f64; 3], drives: [f64; 3]) -> [(Status, Option<Cause>); 2] {
+    fn evaluate(memory: [f64; 3], drives: [f64; 3]) -> [(Status, Option<Cause>); 2] {
         let stage = |[gib_per_s, node_busy_share, client_busy_share]: [f64; 3]| {
             Some(Stage { gib_per_s, node_busy_share, client_busy_share, threads: 1, latency_us: None })
         };
@@ -133,12 +133,12 @@ mod tests {
         let (pass, skip, fail) =
             ((Status::Pass, None), (Status::Skip, None), |cause| (Status::Fail, Some(cause)));
         let (fast, slow) = ([38.0, 0.5, 0.5], [20.0, 0.5, 0.5]);
-        assert_eq!(judge(fast, fast), [pass, pass]);
-        assert_eq!(judge(slow, slow), [fail(Cause::SlowNetwork); 2]);
-        assert_eq!(judge(slow, [14.0, 0.5, 0.5]), [fail(Cause::SlowNetwork), skip]);
-        assert_eq!(judge(fast, slow), [pass, fail(Cause::SlowDrives)]);
-        assert_eq!(judge(fast, [20.0, 0.95, 0.5]), [pass, fail(Cause::SlowCrc)]);
-        assert_eq!(judge([20.0, 0.95, 0.5], [20.0, 0.5, 0.95]), [skip, skip]);
+        assert_eq!(evaluate(fast, fast), [pass, pass]);
+        assert_eq!(evaluate(slow, slow), [fail(Cause::SlowNetwork); 2]);
+        assert_eq!(evaluate(slow, [14.0, 0.5, 0.5]), [fail(Cause::SlowNetwork), skip]);
+        assert_eq!(evaluate(fast, slow), [pass, fail(Cause::SlowDrives)]);
+        assert_eq!(evaluate(fast, [20.0, 0.95, 0.5]), [pass, fail(Cause::SlowCrc)]);
+        assert_eq!(evaluate([20.0, 0.95, 0.5], [20.0, 0.5, 0.95]), [skip, skip]);
     }
 
     #[test]

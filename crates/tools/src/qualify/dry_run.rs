@@ -19,7 +19,7 @@ struct PlannedStep {
 }
 
 #[derive(Default, Serialize)]
-pub struct Rehearsal {
+pub struct DryRun {
     dry_run: bool,
     /// These two are as in a report, where nothing has been checked.
     verdict: Verdict,
@@ -33,7 +33,7 @@ pub struct Rehearsal {
     assumptions: Vec<String>,
 }
 
-impl Rehearsal {
+impl DryRun {
     fn new(drives: Vec<DriveRecord>, writes: bool, needs: Vec<String>, steps: Vec<PlannedStep>) -> Self {
         let likely_seconds = steps.iter().map(|step| step.likely_seconds).sum();
         Self { dry_run: true, drives, writes, needs, steps, likely_seconds, ..Self::default() }
@@ -60,7 +60,7 @@ impl Rehearsal {
     }
 }
 
-impl fmt::Display for Rehearsal {
+impl fmt::Display for DryRun {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for drive in &self.drives {
             let identity = |known: &Identity| {

@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use itertools::Itertools;
 
-use super::rig::{Equipment, Rig, Subject};
 use super::tally::Tally;
+use super::testbed::{IoSetup, Subject, Testbed};
 use super::worker::{self, Clock, Job};
 use crate::system::throttle;
 use crate::{NotMeasured, ToolError};
@@ -35,21 +35,21 @@ impl Clock for WallClock {
     }
 }
 
-struct Hand {
+struct WorkerThread {
     jobs: Sender<Job>,
     tallies: Receiver<Vec<Tally>>,
     thread: JoinHandle<()>,
 }
 
-pub struct Crew {
+pub struct WorkerPool {
     drives: Arc<Drives>,
     subjects: Vec<Subject>,
     topology: Topology,
-    equipment: Equipment,
+    io_setup: IoSetup,
     pages: Pages,
     arena_bytes: usize,
     most_workers: usize,
-    hands: BTreeMap<usize, Hand>,
+    threads: BTreeMap<usize, WorkerThread>,
     /// Why no more can start.
     refusal: Option<String>,
 }
@@ -80,7 +80,7 @@ fn refuse_if_in_use(name: &DriveName) -> Result<(), DeviceError> {
     user.map_or(Ok(()), |user| Err(DeviceError::InUse { drive: name.clone(), user }))
 }
 
-impl Crew {
+impl WorkerPool {
     /// Opens the drives of the config's one shard. A worker needs `bytes_for_a_drive` for each of its drives.
     pub fn open(config: &Config, access: Access, bytes_for_a_drive: usize) -> Result<Self, ToolError> {
         let (names, mut notes) = (&config.shards[0].drives, Vec::new());
@@ -100,31 +100,31 @@ impl Crew {
         }
         let most_workers = config.shards[0].workers.unwrap_or(usize::MAX).min(allowed.len());
         Ok(Self {
-            equipment: Equipment { backend: Some(drives.backend()), io: None, notes },
+            io_setup: IoSetup { backend: Some(drives.backend()), io: None, notes },
             drives: Arc::new(drives),
             arena_bytes: bytes_for_a_drive * subjects.len().div_ceil(most_workers),
             subjects,
             topology,
             pages: config.memory.pages,
             most_workers,
-            hands: BTreeMap::new(),
+            threads: BTreeMap::new(),
             refusal: None,
         })
     }
 
-    fn start(&mut self, cpu: usize) -> Result<Hand, ToolError> {
+    fn start(&mut self, cpu: usize) -> Result<WorkerThread, ToolError> {
         let (drives, pages, bytes, node) =
             (Arc::clone(&self.drives), self.pages, self.arena_bytes, self.topology.cpu(cpu).numa_node);
         let ((jobs, inbox), (outbox, tallies), (report, ready)) =
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
         let work = move || {
             let mut notes = Vec::new();
-            let mut equip = || -> Result<_, Box<dyn std::error::Error>> {
+            let mut set_up = || -> Result<_, Box<dyn std::error::Error>> {
                 cpu::pin(&[cpu])?;
                 let arena = Arena::new(Region::map(bytes, pages, node, &mut notes)?);
                 Ok((drives.device(&arena, &mut notes)?, arena))
             };
-            match equip() {
+            match set_up() {
                 Err(error) => drop(report.send(Err(ToolError::failed(error)))),
                 Ok((mut device, arena)) => {
                     let io = format!("{}, on {}", device.describe(), arena.region().pages().describe());
@@ -145,13 +145,14 @@ impl Crew {
                 return Err(why);
             }
         };
-        self.equipment.io.get_or_insert(io);
-        self.equipment.notes.extend(notes);
-        Ok(Hand { jobs, tallies, thread })
+        self.io_setup.io.get_or_insert(io);
+        self.io_setup.notes.extend(notes);
+        Ok(WorkerThread { jobs, tallies, thread })
     }
 
-    fn dismiss_all(&mut self) {
-        let threads: Vec<_> = std::mem::take(&mut self.hands).into_values().map(|hand| hand.thread).collect();
+    fn stop_all(&mut self) {
+        let threads: Vec<_> =
+            std::mem::take(&mut self.threads).into_values().map(|worker| worker.thread).collect();
         threads.into_iter().for_each(|thread| drop(thread.join()));
         self.refusal = None;
     }
@@ -197,7 +198,7 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
     }
 }
 
-impl Rig for Crew {
+impl Testbed for WorkerPool {
     fn subjects(&self) -> &[Subject] {
         &self.subjects
     }
@@ -206,46 +207,46 @@ impl Rig for Crew {
         &self.topology
     }
 
-    fn equipment(&self) -> Equipment {
+    fn io_setup(&self) -> IoSetup {
         // Every worker reports the same fallbacks.
-        let notes = self.equipment.notes.iter().unique().cloned().collect();
-        Equipment { notes, ..self.equipment.clone() }
+        let notes = self.io_setup.notes.iter().unique().cloned().collect();
+        IoSetup { notes, ..self.io_setup.clone() }
     }
 
     fn most_workers(&self) -> usize {
         self.most_workers
     }
 
-    fn hire(&mut self, cpu: usize) -> Result<(), ToolError> {
-        if self.hands.contains_key(&cpu) {
+    fn spawn(&mut self, cpu: usize) -> Result<(), ToolError> {
+        if self.threads.contains_key(&cpu) {
             return Ok(());
         }
         if let Some(why) = &self.refusal {
             return Err(ToolError::failed(why));
         }
-        let hand = self.start(cpu).inspect_err(|why| {
-            if !self.hands.is_empty() {
-                self.equipment
+        let worker = self.start(cpu).inspect_err(|why| {
+            if !self.threads.is_empty() {
+                self.io_setup
                     .notes
-                    .push(format!("no more than {} workers could start: {why}", self.hands.len()));
+                    .push(format!("no more than {} workers could start: {why}", self.threads.len()));
                 self.refusal = Some(why.to_string());
             }
         })?;
-        self.hands.insert(cpu, hand);
+        self.threads.insert(cpu, worker);
         Ok(())
     }
 
     fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, ToolError> {
-        let sent = jobs.into_iter().map(|(cpu, job)| self.hands[&cpu].jobs.send(job).map(|()| cpu));
+        let sent = jobs.into_iter().map(|(cpu, job)| self.threads[&cpu].jobs.send(job).map(|()| cpu));
         let mut tallies = Vec::new();
         for cpu in sent.collect::<Result<Vec<_>, _>>().map_err(|_| panicked())? {
-            tallies.extend(self.hands[&cpu].tallies.recv().map_err(|_| panicked())?);
+            tallies.extend(self.threads[&cpu].tallies.recv().map_err(|_| panicked())?);
         }
         let abandoned = tallies.iter().filter(|tally| tally.faults.abandoned.is_some());
         let lost: Vec<_> = abandoned.map(|tally| tally.drive).collect();
         if !lost.is_empty() {
             // The next workers start with fresh memory, and without those drives.
-            self.dismiss_all();
+            self.stop_all();
             self.drives.retain(|id| !lost.contains(&id.0));
             for drive in lost {
                 self.subjects[drive].admin = Err(NotMeasured::because("it has stopped working"));
@@ -255,8 +256,8 @@ impl Rig for Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for WorkerPool {
     fn drop(&mut self) {
-        self.dismiss_all();
+        self.stop_all();
     }
 }

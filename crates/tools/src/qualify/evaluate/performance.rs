@@ -13,7 +13,7 @@ pub fn checks(profile: &Profile, drive: &DriveRecord) -> Vec<Check> {
     [written(drive)].into_iter().chain(steady).chain(limits).collect()
 }
 
-/// That it is not written is no fault of the drive's.
+/// An unwritten drive is a skip, since that is no defect.
 fn written(drive: &DriveRecord) -> Check {
     let limit = (Bound::AtMost, BLANK_PERCENT, Unit::Percent);
     let check =
@@ -100,7 +100,7 @@ mod tests {
     use crate::qualify::tally::Tally;
 
     /// In 10 s, `slow` of 2,000 operations take `slow_ms` while the worker looks on. The limit is 1 ms.
-    fn judge(quantile: f64, (slow, slow_ms): (u32, u64), away_ms: u64) -> Status {
+    fn evaluate(quantile: f64, (slow, slow_ms): (u32, u64), away_ms: u64) -> Status {
         let (elapsed, away) = (Duration::from_secs(10), Duration::from_millis(away_ms));
         let mut tally = Tally { elapsed, away, ..Tally::new(0) };
         for number in 0..2000 {
@@ -114,10 +114,10 @@ mod tests {
 
     #[test]
     fn a_crowded_host_excuses_only_the_latency_that_it_can_have_caused() {
-        assert_eq!(judge(1.0, (1, 16), 7000), Status::Skip);
-        assert_eq!(judge(0.99, (100, 16), 200), Status::Skip);
-        assert_eq!(judge(1.0, (1, 16), 50), Status::Fail, "the host was all but quiet");
-        assert_eq!(judge(1.0, (1, 900), 200), Status::Fail, "it is longer than all absences together");
-        assert_eq!(judge(0.5, (1500, 2), 2000), Status::Fail, "most operations met no absence");
+        assert_eq!(evaluate(1.0, (1, 16), 7000), Status::Skip);
+        assert_eq!(evaluate(0.99, (100, 16), 200), Status::Skip);
+        assert_eq!(evaluate(1.0, (1, 16), 50), Status::Fail, "the host was all but quiet");
+        assert_eq!(evaluate(1.0, (1, 900), 200), Status::Fail, "it is longer than all absences together");
+        assert_eq!(evaluate(0.5, (1500, 2), 2000), Status::Fail, "most operations met no absence");
     }
 }

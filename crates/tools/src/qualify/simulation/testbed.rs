@@ -11,8 +11,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::drive::{AdminQueue, Drive, PAGES};
 use crate::ToolError;
-use crate::qualify::rig::{Equipment, Rig, Subject};
 use crate::qualify::tally::Tally;
+use crate::qualify::testbed::{IoSetup, Subject, Testbed};
 use crate::qualify::worker::{self, Clock, Job};
 use nvmerail_device::{Completion, Device, DeviceError, DriveId, Io, OpenDrive};
 use nvmerail_proto::config::{Backend, Pages};
@@ -117,7 +117,7 @@ impl Simulator {
     }
 }
 
-impl Rig for Simulator {
+impl Testbed for Simulator {
     fn subjects(&self) -> &[Subject] {
         &self.subjects
     }
@@ -126,15 +126,15 @@ impl Rig for Simulator {
         &self.topology
     }
 
-    fn equipment(&self) -> Equipment {
-        Equipment { backend: Some(Backend::Uring), io: Some("simulated".to_owned()), notes: Vec::new() }
+    fn io_setup(&self) -> IoSetup {
+        IoSetup { backend: Some(Backend::Uring), io: Some("simulated".to_owned()), notes: Vec::new() }
     }
 
     fn most_workers(&self) -> usize {
         self.workers
     }
 
-    fn hire(&mut self, _: usize) -> Result<(), ToolError> {
+    fn spawn(&mut self, _: usize) -> Result<(), ToolError> {
         Ok(())
     }
 
@@ -144,14 +144,14 @@ impl Rig for Simulator {
         let slowdowns = self.slowdowns(&jobs);
         let run = |(_, job): &(usize, Job)| {
             let now = Cell::new(Instant::now());
-            let assignment = ShardAssignment {
+            let simulated = SimulatedWorker {
                 simulator: self,
                 slowdowns: &slowdowns,
                 now,
                 polls: Cell::new(0),
                 queues: RefCell::default(),
             };
-            worker::run(&mut &assignment, &self.arena, &assignment, job)
+            worker::run(&mut &simulated, &self.arena, &simulated, job)
         };
         Ok(jobs.iter().flat_map(run).collect())
     }
@@ -165,7 +165,7 @@ struct Queues {
 }
 
 /// One worker's view of the drives and of time.
-struct ShardAssignment<'a> {
+struct SimulatedWorker<'a> {
     simulator: &'a Simulator,
     slowdowns: &'a BTreeMap<usize, f64>,
     now: Cell<Instant>,
@@ -173,7 +173,7 @@ struct ShardAssignment<'a> {
     queues: RefCell<Queues>,
 }
 
-impl Clock for ShardAssignment<'_> {
+impl Clock for SimulatedWorker<'_> {
     fn now(&self) -> Instant {
         self.now.get()
     }
@@ -192,7 +192,7 @@ impl Clock for ShardAssignment<'_> {
     }
 }
 
-impl Device for &ShardAssignment<'_> {
+impl Device for &SimulatedWorker<'_> {
     fn attach(&mut self, _: DriveId, _: &OpenDrive) -> Result<(), DeviceError> {
         unreachable!("its drives are there from the start")
     }

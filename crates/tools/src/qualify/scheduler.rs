@@ -9,9 +9,9 @@ use itertools::Itertools;
 
 use super::measurement::Measurement;
 use super::profile::{Load, Profile};
-use super::rig::Rig;
 use super::tally::{Faults, Tally};
 use super::task::Task;
+use super::testbed::Testbed;
 use super::worker::{Controls, Job, Share};
 use crate::ToolError;
 use crate::bench::SATURATED;
@@ -23,17 +23,17 @@ use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::pci::Route;
 use nvmerail_sys::memory::Arena;
 
-/// The share of a link's rate that the headers of packets leave, at least.
+/// The share of a PCIe link's rate that is left for payload after packet headers.
 pub const FULL_LINK: f64 = 0.8;
-/// For a task of fixed length, whose speed is not judged.
+/// For a task of fixed length, whose speed is not evaluated.
 const STEPS_DEPTH: usize = 32;
 const STEPS_WORKERS: usize = 4;
 
 /// The CPUs that work on each of some drives.
 type Assignments = Vec<Vec<usize>>;
 
-pub struct Foreman<'a> {
-    pub rig: &'a mut dyn Rig,
+pub struct LoadScheduler<'a> {
+    pub testbed: &'a mut dyn Testbed,
     pub controls: Controls,
     /// For each drive, over the whole run.
     pub faults: Vec<Faults>,
@@ -51,9 +51,9 @@ pub fn trial_time(time: Duration) -> Duration {
     (time / 10).min(Duration::from_millis(250))
 }
 
-impl<'a> Foreman<'a> {
-    pub fn new(rig: &'a mut dyn Rig, controls: Controls) -> Self {
-        Self { faults: vec![Faults::default(); rig.subjects().len()], rig, controls }
+impl<'a> LoadScheduler<'a> {
+    pub fn new(testbed: &'a mut dyn Testbed, controls: Controls) -> Self {
+        Self { faults: vec![Faults::default(); testbed.subjects().len()], testbed, controls }
     }
 
     /// Starts the first worker.
@@ -66,18 +66,18 @@ impl<'a> Foreman<'a> {
     }
 
     fn blocks(&self) -> bool {
-        self.rig.equipment().backend == Some(Backend::Sync)
+        self.testbed.io_setup().backend == Some(Backend::Sync)
     }
 
     /// Up to `each` CPUs for each drive. Drives share one only where there are too few to go round.
     fn assignment(&mut self, drives: &[usize], each: usize) -> Result<Assignments, ToolError> {
         let (mut assignments, mut taken) = (vec![Vec::new(); drives.len()], Vec::<usize>::new());
-        for (round, place) in (0..each.min(self.rig.most_workers())).cartesian_product(0..drives.len()) {
-            let wanted = self.rig.subjects()[drives[place]].cpus.clone();
-            let has_room = taken.len() < self.rig.most_workers();
+        for (round, place) in (0..each.min(self.testbed.most_workers())).cartesian_product(0..drives.len()) {
+            let wanted = self.testbed.subjects()[drives[place]].cpus.clone();
+            let may_add_worker = taken.len() < self.testbed.most_workers();
             let mut refusal = None;
-            let mut free = wanted.iter().copied().filter(|cpu| has_room && !taken.contains(cpu));
-            let own = free.find(|&cpu| self.rig.hire(cpu).map_err(|why| refusal = Some(why)).is_ok());
+            let mut free = wanted.iter().copied().filter(|cpu| may_add_worker && !taken.contains(cpu));
+            let own = free.find(|&cpu| self.testbed.spawn(cpu).map_err(|why| refusal = Some(why)).is_ok());
             let drives_on =
                 |cpu: &usize| assignments.iter().filter(|own: &&Vec<_>| own.contains(cpu)).count();
             let shared = || wanted.iter().copied().filter(|cpu| taken.contains(cpu)).min_by_key(drives_on);
@@ -101,21 +101,21 @@ impl<'a> Foreman<'a> {
         let (blocks, mut shares) = (self.blocks(), BTreeMap::<usize, Vec<Share>>::new());
         let mut totals: Vec<_> = tasks.iter().map(|(drive, _)| Tally::new(*drive)).collect();
         for ((drive, task), cpus) in tasks.into_iter().zip(assignments) {
-            let (task, is_file) = (Arc::new(task), self.rig.subjects()[drive].is_file);
+            let (task, is_file) = (Arc::new(task), self.testbed.subjects()[drive].is_file);
             for (number, &cpu) in cpus.iter().enumerate() {
                 let depth = ((depth + number) / cpus.len()).min(self.depth_of_a_worker());
                 shares.entry(cpu).or_default().push(Share { drive, is_file, depth, task: Arc::clone(&task) });
             }
         }
         let job = |(cpu, shares)| (cpu, Job { shares, controls: self.controls.clone(), blocks });
-        for tally in self.rig.run(shares.into_iter().map(job).collect())? {
+        for tally in self.testbed.run(shares.into_iter().map(job).collect())? {
             self.faults[tally.drive].merge(tally.faults.clone());
             totals.iter_mut().find(|total| total.drive == tally.drive).expect("it had a task").merge(tally);
         }
         if let Some((tally, problem)) =
             totals.iter().find_map(|tally| Some((tally, tally.faults.of_the_host.as_ref()?)))
         {
-            let name = &self.rig.subjects()[tally.drive].name;
+            let name = &self.testbed.subjects()[tally.drive].name;
             return Err(ToolError::Wrong(format!(
                 "on {name}, {problem}. That is not the drive's doing; check the free space and this user's limits"
             )));
@@ -140,7 +140,7 @@ impl<'a> Foreman<'a> {
             tasks.into_iter().filter(|(drive, _)| self.faults[*drive].abandoned.is_none()).collect();
         let drives: Vec<_> = tasks.iter().map(|(drive, _)| *drive).collect();
         // A file system and the kernel's interrupts need a CPU too.
-        let each = ((self.rig.most_workers() - 1) / drives.len().max(1)).clamp(1, STEPS_WORKERS);
+        let each = ((self.testbed.most_workers() - 1) / drives.len().max(1)).clamp(1, STEPS_WORKERS);
         let assignments = self.assignment(&drives, each)?;
         self.run(tasks, &assignments, STEPS_DEPTH)
     }
@@ -158,8 +158,9 @@ impl<'a> Foreman<'a> {
         loop {
             let (warm_up, time) =
                 if is_trial { (trial_time(time) / 4, trial_time(time)) } else { (warm_up, time) };
-            let task =
-                |&drive: &usize| (drive, Task::timed(load, self.rig.subjects()[drive].pages, warm_up, time));
+            let task = |&drive: &usize| {
+                (drive, Task::timed(load, self.testbed.subjects()[drive].pages, warm_up, time))
+            };
             let tallies = self.run(drives.iter().map(task).collect(), &assignments, load.depth)?;
             if tallies.iter().any(|tally| tally.faults.abandoned.is_some()) {
                 return Ok(None);
@@ -180,7 +181,7 @@ impl<'a> Foreman<'a> {
     }
 
     fn sum_up(&self, load: Load, tally: &Tally, own: &[usize], assignments: &Assignments) -> Measurement {
-        let (subject, workers) = (&self.rig.subjects()[tally.drive], count(own.len(), "worker"));
+        let (subject, workers) = (&self.testbed.subjects()[tally.drive], count(own.len(), "worker"));
         let measurement = Measurement::new(load, tally, own.len());
         let is_shared = assignments.iter().filter(|cpus| cpus.contains(&own[0])).count() > 1;
         let is_too_shallow = own.len() * self.depth_of_a_worker() < load.depth;
@@ -204,7 +205,7 @@ impl<'a> Foreman<'a> {
 
     /// Says so if the load filled a PCIe route that is narrower than the drive's own link.
     fn full_uplink(&self, address: PciAddress, measurement: &Measurement) -> Option<String> {
-        let route = Route::of(self.rig.topology(), address)?;
+        let route = Route::of(self.testbed.topology(), address)?;
         let (carried, own) = (route.bytes_per_s()?, route.own_link()?.device_can.bytes_per_s());
         let problem = "its way to the CPU is slower than the drive's own link could be";
         (carried < own && measurement.bytes_per_s() >= FULL_LINK * carried)

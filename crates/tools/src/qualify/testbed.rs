@@ -34,24 +34,24 @@ pub struct Subject {
 
 /// What the workers have turned out to run on.
 #[derive(Clone, Default, serde::Serialize)]
-pub struct Equipment {
+pub struct IoSetup {
     pub backend: Option<Backend>,
     /// In words, once a worker has started.
     pub io: Option<String>,
     pub notes: Vec<String>,
 }
 
-pub trait Rig {
+pub trait Testbed {
     fn subjects(&self) -> &[Subject];
 
     fn topology(&self) -> &Topology;
 
-    fn equipment(&self) -> Equipment;
+    fn io_setup(&self) -> IoSetup;
 
     fn most_workers(&self) -> usize;
 
     /// Starts a worker on the CPU, unless it has one.
-    fn hire(&mut self, cpu: usize) -> Result<(), ToolError>;
+    fn spawn(&mut self, cpu: usize) -> Result<(), ToolError>;
 
     /// Runs the jobs at once, each on the worker of its CPU.
     fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, ToolError>;

@@ -3,10 +3,10 @@
 use itertools::Itertools;
 
 use crate::NotMeasured;
-use crate::qualify::foreman::FULL_LINK;
 use crate::qualify::measurement::GIB;
 use crate::qualify::profile::{Load, Profile};
 use crate::qualify::report::{Bound, Cause, Check, DriveRecord, Group, Member, Report, Status, Unit};
+use crate::qualify::scheduler::FULL_LINK;
 use nvmerail_sys::host::ceiling::{Bottleneck, Source, bottlenecks};
 
 fn are_siblings(a: &DriveRecord, b: &DriveRecord) -> bool {
@@ -22,13 +22,13 @@ pub fn siblings(profile: &Profile, drive: &DriveRecord, all: &[DriveRecord]) -> 
         return Vec::from_iter((all.len() > 1).then(|| Check::not_applicable("siblings", reason)));
     }
     // An unwritten drive would set a pace that no written one can keep.
-    let is_rival = |other: &&DriveRecord| {
+    let is_comparable = |other: &&DriveRecord| {
         are_siblings(drive, other) && (drive.looks_unwritten() || !other.looks_unwritten())
     };
     let check = |load: Load| {
         let Some(own) = drive.measured(load) else { return Check::skipped("siblings", drive.gap()) };
-        let rivals = all.iter().filter(is_rival).filter_map(|other| Some((other, other.measured(load)?)));
-        let Some((best, run)) = rivals.max_by(|a, b| a.1.ops_per_s.total_cmp(&b.1.ops_per_s)) else {
+        let peers = all.iter().filter(is_comparable).filter_map(|other| Some((other, other.measured(load)?)));
+        let Some((best, run)) = peers.max_by(|a, b| a.1.ops_per_s.total_cmp(&b.1.ops_per_s)) else {
             return Check::skipped("siblings", "no written sibling has been measured");
         };
         let limit = (Bound::AtLeast, profile.peers.min_percent_of_best_sibling, Unit::Percent);
