@@ -46,7 +46,7 @@ impl Finding {
     }
 }
 
-/// A check for each finding. With none there is one, which says what is well or why nothing could be seen.
+/// A check for each finding. With none there is one: `otherwise` says what is well, or why it was skipped.
 pub fn conclude(
     name: &'static str,
     findings: impl IntoIterator<Item = Finding>,

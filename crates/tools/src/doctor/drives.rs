@@ -66,11 +66,8 @@ fn presence(survey: &Survey<'_>) -> Vec<Check> {
             Some(Finding::fail(format!("drive {} has no driver", drive.name), fix))
         });
     let found = survey.shards.iter().map(|shard| shard.drives.len()).sum::<usize>();
-    conclude(
-        "drives",
-        missing.chain(unbound),
-        seen(found > 0, count(found, "drive"), "this machine has no NVMe drive"),
-    )
+    let otherwise = seen(found > 0, count(found, "drive"), "this machine has no NVMe drive");
+    conclude("drives", missing.chain(unbound), otherwise)
 }
 
 fn splitting(survey: &Survey<'_>) -> Vec<Check> {
@@ -121,11 +118,9 @@ fn polling(survey: &Survey<'_>) -> Vec<Check> {
         let is_required = survey.config.is_some_and(|config| config.uring.iopoll == Switch::On);
         Finding::warn(found, boot_with(&format!("nvme.poll_queues={workers}"))).fails_if(is_required)
     });
-    conclude(
-        "poll_queues",
-        finding,
-        seen(!nvme.is_empty(), "every drive has some", "the kernel's NVMe driver serves none of the drives"),
-    )
+    let otherwise =
+        seen(!nvme.is_empty(), "every drive has some", "the kernel's NVMe driver serves none of the drives");
+    conclude("poll_queues", finding, otherwise)
 }
 
 fn scheduler(survey: &Survey<'_>) -> Vec<Check> {
@@ -145,11 +140,8 @@ fn quota(survey: &Survey<'_>) -> Vec<Check> {
         Finding::warn(limit.to_string(), fix)
     });
     let has_cgroups = survey.topology.resolve("fs/cgroup").is_some();
-    conclude(
-        "io_quota",
-        findings,
-        seen(has_cgroups, "no io.max limits this process", "no cgroup file system is mounted"),
-    )
+    let otherwise = seen(has_cgroups, "no io.max limits this process", "no cgroup file system is mounted");
+    conclude("io_quota", findings, otherwise)
 }
 
 fn smart(survey: &Survey<'_>, drive: &Drive) -> Option<(String, Smart)> {
@@ -181,11 +173,9 @@ fn heat(survey: &Survey<'_>) -> Vec<Check> {
         }
     }
     let well = hottest.map(|celsius| format!("the hottest drive is at {celsius:.0} °C"));
-    conclude(
-        "temperature",
-        findings,
-        well.ok_or("the kernel's NVMe driver shows none; `nvmerail qualify` reads it through SPDK"),
-    )
+    let otherwise =
+        well.ok_or("the kernel's NVMe driver shows none; `nvmerail qualify` reads it through SPDK");
+    conclude("temperature", findings, otherwise)
 }
 
 fn warnings(survey: &Survey<'_>) -> Vec<Check> {

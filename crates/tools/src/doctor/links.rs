@@ -42,11 +42,9 @@ fn training(survey: &Survey<'_>) -> Vec<Check> {
             }
         }
     }
-    conclude(
-        "pcie_link",
-        findings,
-        seen(!met.is_empty(), format!("{} at full speed and width", count(met.len(), "link")), NO_SPEEDS),
-    )
+    let otherwise =
+        seen(!met.is_empty(), format!("{} at full speed and width", count(met.len(), "link")), NO_SPEEDS);
+    conclude("pcie_link", findings, otherwise)
 }
 
 /// Over all shards together, since one switch may serve several.
@@ -62,11 +60,8 @@ fn uplinks(survey: &Survey<'_>) -> Vec<Check> {
     };
     let has_links = drives.iter().chain(&ports).any(|source| !source.links.is_empty());
     let findings = [drives, ports].into_iter().flat_map(|sources| bottlenecks(&sources)).map(finding);
-    conclude(
-        "shared_uplink",
-        findings,
-        seen(has_links, "every uplink carries all that hangs below it", NO_SPEEDS),
-    )
+    let otherwise = seen(has_links, "every uplink carries all that hangs below it", NO_SPEEDS);
+    conclude("shared_uplink", findings, otherwise)
 }
 
 fn errors(survey: &Survey<'_>) -> Vec<Check> {
@@ -88,18 +83,13 @@ fn translation(survey: &Survey<'_>) -> Vec<Check> {
         let kind = survey.topology.read(&format!("bus/pci/devices/{address}/iommu_group/type"));
         kind.is_some_and(|kind| kind.starts_with("DMA"))
     };
-    let names: Vec<_> = routes
-        .iter()
-        .filter(|(_, route)| is_translated(route.address))
-        .map(|(name, _)| name.as_str())
-        .collect();
+    let translated = routes.iter().filter(|(_, route)| is_translated(route.address));
+    let names: Vec<_> = translated.map(|(name, _)| name.as_str()).collect();
     let found = format!("the kernel maps and unmaps every I/O of {} in the IOMMU", names.join(", "));
     let finding = (!names.is_empty()).then(|| Finding::warn(found, boot_with("iommu=pt")));
-    conclude(
-        "iommu_translation",
-        finding,
-        seen(!routes.is_empty(), "the kernel's I/O is not translated", "no drive or NIC is on PCIe"),
-    )
+    let otherwise =
+        seen(!routes.is_empty(), "the kernel's I/O is not translated", "no drive or NIC is on PCIe");
+    conclude("iommu_translation", finding, otherwise)
 }
 
 fn groups(survey: &Survey<'_>) -> Vec<Check> {
@@ -113,13 +103,10 @@ fn groups(survey: &Survey<'_>) -> Vec<Check> {
             ).fails_if(survey.wants_spdk()));
         }
     }
-    conclude(
-        "iommu_group",
-        findings,
-        seen(
-            has_groups,
-            "no drive shares a group with another kind of device",
-            "no NVMe drive is behind an IOMMU",
-        ),
-    )
+    let otherwise = seen(
+        has_groups,
+        "no drive shares a group with another kind of device",
+        "no NVMe drive is behind an IOMMU",
+    );
+    conclude("iommu_group", findings, otherwise)
 }

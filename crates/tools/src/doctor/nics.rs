@@ -49,11 +49,8 @@ fn rate(survey: &Survey<'_>) -> Vec<Check> {
     };
     let rates: Vec<_> =
         ports.iter().filter_map(|port| Some(format!("{} at {} Gb/s", port.name, port.gbit_per_s?))).collect();
-    conclude(
-        "nic_rate",
-        ports.iter().filter_map(finding),
-        seen(!rates.is_empty(), rates.join(", "), "no NIC of a shard reports a real rate"),
-    )
+    let otherwise = seen(!rates.is_empty(), rates.join(", "), "no NIC of a shard reports a real rate");
+    conclude("nic_rate", ports.iter().filter_map(finding), otherwise)
 }
 
 fn mtu(survey: &Survey<'_>) -> Vec<Check> {
@@ -72,11 +69,8 @@ fn mtu(survey: &Survey<'_>) -> Vec<Check> {
             ),
         )
     });
-    conclude(
-        "nic_mtu",
-        findings,
-        seen(!roce.is_empty(), "RoCE can use packets of 4 KiB", "no shard has a RoCE NIC"),
-    )
+    let otherwise = seen(!roce.is_empty(), "RoCE can use packets of 4 KiB", "no shard has a RoCE NIC");
+    conclude("nic_mtu", findings, otherwise)
 }
 
 fn counted(survey: &Survey<'_>, name: &'static str, of: fn(&Port) -> &Counters, advice: &str) -> Vec<Check> {

@@ -1,7 +1,7 @@
 //! What this process may do, as opposed to what sysfs shows, and the checks of that.
 
 use super::check::{Check, Finding, boot_with, conclude, seen};
-use super::survey::{Drive, Survey};
+use super::survey::Survey;
 use super::this_process::Unavailable;
 use crate::host::SPDK_BYTES;
 use crate::system::binding::USERSPACE;
@@ -29,11 +29,8 @@ fn memlock(survey: &Survey<'_>) -> Vec<Check> {
         let fix = "sudo prlimit --pid $$ --memlock=unlimited  # for this shell; for a service, LimitMEMLOCK=infinity";
         Finding::warn(found, fix.to_owned()).fails_if(has_rdma || survey.wants_spdk())
     });
-    conclude(
-        "memlock",
-        finding,
-        Ok(limit.map_or("no limit applies".to_owned(), |limit| Size(limit).to_string())),
-    )
+    let otherwise = Ok(limit.map_or("no limit applies".to_owned(), |limit| Size(limit).to_string()));
+    conclude("memlock", finding, otherwise)
 }
 
 fn uring(survey: &Survey<'_>) -> Vec<Check> {
@@ -53,11 +50,8 @@ fn shim(survey: &Survey<'_>) -> Vec<Check> {
         let fix = "make -C spdk && export NVMERAIL_SPDK_SHIM=$PWD/spdk/libnvmerail_spdk.so  # in nvmerail's source, with SPDK installed";
         Finding::warn(format!("the spdk backend cannot load its shim ({cause})"), fix.to_owned()).fails_if(survey.wants_spdk())
     });
-    conclude(
-        "spdk_shim",
-        finding,
-        Ok(format!("it loads, with {}", survey.process.shim.as_deref().unwrap_or_default())),
-    )
+    let otherwise = Ok(format!("it loads, with {}", survey.process.shim.as_deref().unwrap_or_default()));
+    conclude("spdk_shim", finding, otherwise)
 }
 
 fn vfio(survey: &Survey<'_>) -> Vec<Check> {
@@ -77,31 +71,20 @@ fn vfio(survey: &Survey<'_>) -> Vec<Check> {
             format!("modprobe {USERSPACE}"),
         )
     });
-    let is_elsewhere = |drive: &&Drive| (drive.driver.as_deref() == Some(USERSPACE)) != survey.wants_spdk();
-    let binding = drives
-        .iter()
-        .map(|(drive, _)| *drive)
-        .filter(|_| survey.config.is_some())
-        .filter(is_elsewhere)
-        .filter_map(|drive| {
-            let found = format!(
-                "drive {} is bound to {}, which the config's backend cannot use",
-                drive.name,
-                drive.driver.as_ref()?
-            );
-            Some(Finding::fail(found, format!("nvmerail host setup -c {}", survey.config_file())))
-        });
+    let binding = drives.iter().filter(|_| survey.config.is_some()).filter_map(|(drive, _)| {
+        let driver = drive.driver.as_ref().filter(|&driver| (driver == USERSPACE) != survey.wants_spdk())?;
+        let found =
+            format!("drive {} is bound to {driver}, which the config's backend cannot use", drive.name);
+        Some(Finding::fail(found, format!("nvmerail host setup -c {}", survey.config_file())))
+    });
     let findings =
         hardware.or(module).map(|finding| finding.fails_if(survey.wants_spdk())).into_iter().chain(binding);
-    conclude(
-        "vfio",
-        findings,
-        seen(
-            !drives.is_empty(),
-            "the IOMMU is on, and vfio-pci is loaded",
-            "there is no NVMe drive to hand to it",
-        ),
-    )
+    let otherwise = seen(
+        !drives.is_empty(),
+        "the IOMMU is on, and vfio-pci is loaded",
+        "there is no NVMe drive to hand to it",
+    );
+    conclude("vfio", findings, otherwise)
 }
 
 fn crc(survey: &Survey<'_>) -> Vec<Check> {
@@ -113,9 +96,6 @@ fn crc(survey: &Survey<'_>) -> Vec<Check> {
         let fix = "virt-xml GUEST --edit --cpu host-passthrough  # on the hypervisor; a real CPU this old needs replacing";
         Finding::fail(format!("the CPU lacks {lacking}, so the CRC runs from tables, many times slower"), fix.to_owned())
     });
-    conclude(
-        "crc_instructions",
-        finding,
-        seen(!survey.process.crc.is_empty(), names(true), "none are used on this kind of CPU"),
-    )
+    let otherwise = seen(!survey.process.crc.is_empty(), names(true), "none are used on this kind of CPU");
+    conclude("crc_instructions", finding, otherwise)
 }

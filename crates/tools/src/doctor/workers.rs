@@ -102,11 +102,8 @@ fn hugepages(survey: &Survey<'_>) -> Vec<Check> {
         Finding::warn(found, survey.edit_config("set memory.pages = \"auto\"")).fails_if(survey.wants_spdk())
     });
     let bytes = wanted.keys().map(|&pool| total(pool) * pool.page_bytes as u64).sum();
-    conclude(
-        "hugepages",
-        short.chain(chosen),
-        Ok(format!("{} are reserved where the workers need them", Size(bytes))),
-    )
+    let otherwise = Ok(format!("{} are reserved where the workers need them", Size(bytes)));
+    conclude("hugepages", short.chain(chosen), otherwise)
 }
 
 fn cpu_0(survey: &Survey<'_>) -> Vec<Check> {
@@ -129,11 +126,8 @@ fn hyperthreads(survey: &Survey<'_>) -> Vec<Check> {
             survey.edit_config("name one CPU of each core in `cpus` (see lscpu -e), or lower `workers`"),
         )
     });
-    conclude(
-        "hyperthreads",
-        finding,
-        seen(survey.config.is_some(), "each worker has a core of its own", NO_WORKERS),
-    )
+    let otherwise = seen(survey.config.is_some(), "each worker has a core of its own", NO_WORKERS);
+    conclude("hyperthreads", finding, otherwise)
 }
 
 fn governor(survey: &Survey<'_>) -> Vec<Check> {
@@ -145,11 +139,9 @@ fn governor(survey: &Survey<'_>) -> Vec<Check> {
         let fix = "echo performance | tee /sys/devices/system/cpu/cpu*/cpufreq/scaling_governor".to_owned();
         Finding::warn(format!("the governor of {} is {name}", count(cpus, "CPU")), fix)
     });
-    conclude(
-        "governor",
-        findings,
-        seen(!governors.is_empty(), "performance", "the kernel does not set this CPU's frequency"),
-    )
+    let otherwise =
+        seen(!governors.is_empty(), "performance", "the kernel does not set this CPU's frequency");
+    conclude("governor", findings, otherwise)
 }
 
 /// A quota on any cgroup above this one counts too.
@@ -182,9 +174,6 @@ fn quota(survey: &Survey<'_>) -> Vec<Check> {
             Some(Finding::warn(found, fix).fails_if(survey.config.is_some() && cpus < wanted as f64))
         }));
     }
-    conclude(
-        "cpu_quota",
-        findings,
-        seen(has_cgroups, "this process's cgroup has none", "no cgroup file system is mounted"),
-    )
+    let otherwise = seen(has_cgroups, "this process's cgroup has none", "no cgroup file system is mounted");
+    conclude("cpu_quota", findings, otherwise)
 }

@@ -50,11 +50,11 @@ impl EraseTarget<'_> {
     }
 
     fn flag(&self) -> String {
-        let word = match (self.serial, self.namespace, self.subject.address) {
+        let word = match (self.serial, self.namespace) {
             _ if self.is_under_test => {
                 self.serial.map_or_else(|| self.subject.name.to_string(), str::to_owned)
             }
-            (Some(serial), Some(id), _) => format!("{serial}/{id}"),
+            (Some(serial), Some(id)) => format!("{serial}/{id}"),
             _ => format!("SERIAL/{}", self.namespace.unwrap_or(0)),
         };
         format!("--destroy {}", shell_word(&word))
@@ -70,12 +70,8 @@ pub fn missing(
     let mut targets = Vec::new();
     for &(subject, known) in drives {
         let serial = known.map(|known| known.serial.as_str()).filter(|serial| !serial.is_empty());
-        let own = EraseTarget {
-            subject,
-            serial,
-            namespace: known.map(|known| known.namespace),
-            is_under_test: true,
-        };
+        let namespace = known.map(|known| known.namespace);
+        let own = EraseTarget { subject, serial, namespace, is_under_test: true };
         targets.push(own);
         let is_under_test = |id: u32| {
             let is_it = |other: &Identity| {

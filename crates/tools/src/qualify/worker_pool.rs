@@ -226,9 +226,8 @@ impl Testbed for WorkerPool {
         }
         let worker = self.start(cpu).inspect_err(|why| {
             if !self.threads.is_empty() {
-                self.io_setup
-                    .notes
-                    .push(format!("no more than {} workers could start: {why}", self.threads.len()));
+                let note = format!("no more than {} workers could start: {why}", self.threads.len());
+                self.io_setup.notes.push(note);
                 self.refusal = Some(why.to_string());
             }
         })?;

@@ -76,3 +76,15 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 pub fn write_facts(f: &mut fmt::Formatter<'_>, facts: Vec<(&str, String)>) -> fmt::Result {
     facts.iter().try_for_each(|(heading, line)| writeln!(f, "{heading:8} {}", one_line(line)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_keep_their_minimum_width_and_no_line_ends_in_a_space() {
+        let table = Table::new(["op", "µs", "drive"], [cells!["get", 1.5, "a"], cells!["mixed", 20]]);
+        let expected = ["op        µs  drive", "get      1.5  a", "mixed     20"];
+        assert_eq!(table.lines(&[left(4), right(6), TEXT]), expected);
+    }
+}

@@ -1,7 +1,6 @@
 //! How two arms differ, in a few sentences.
 
-use super::figures::{figure, interval};
-use super::summary::{Ratio, Summary, throughput_of};
+use super::summary::{Ratio, Summary, figure, interval, throughput_of};
 use crate::compare::limit::Kind;
 use crate::compare::readings::Metric;
 use crate::compare::statistics::Verdict;

@@ -2,8 +2,7 @@
 
 use maud::{Markup, PreEscaped, html};
 
-use super::figures::interval;
-use super::summary::{is_same_but_for_depth, throughput_of};
+use super::summary::{interval, is_same_but_for_depth, throughput_of};
 use super::{Report, plots};
 use crate::bench::Workload;
 use crate::compare::readings::Metric;

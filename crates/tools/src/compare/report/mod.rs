@@ -1,7 +1,6 @@
 //! The result of a comparison: summaries, ratios and limits, and the forms in which it is shown.
 
 mod carry_over;
-mod figures;
 mod files;
 mod findings;
 mod html;

@@ -9,7 +9,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::figures::interval;
+use super::summary::interval;
 use crate::bench::Workload;
 use crate::compare::readings::{Metric, Readings};
 use crate::compare::settings::{Setting, Settings};

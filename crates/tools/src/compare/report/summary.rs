@@ -59,3 +59,22 @@ fn readings<S: Serializer>(readings: &Readings, to: S) -> Result<S::Ok, S::Error
 pub fn each_readings<S: Serializer>(all: &[Readings], to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(all.iter().map(object))
 }
+
+/// Three or four digits, in a form that never rounds a small count to 0.
+pub fn figure(number: f64) -> String {
+    match number.abs() {
+        0.0 => "0".to_owned(),
+        ..0.005 => "<0.01".to_owned(),
+        ..10.0 => format!("{number:.2}"),
+        ..1000.0 => format!("{number:.1}"),
+        _ => format!("{number:.0}"),
+    }
+}
+
+pub fn cell(readings: &Readings, metric: Metric) -> String {
+    readings.get(metric).map_or_else(|| "n/a".to_owned(), figure)
+}
+
+pub fn interval(Estimate { ratio, low, high, .. }: &Estimate) -> String {
+    format!("{ratio:.2}x ({low:.2} to {high:.2})")
+}

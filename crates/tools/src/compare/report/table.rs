@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::figures::{cell, interval};
+use super::summary::{cell, interval};
 use super::{Method, Ratio, Report, Summary};
 use crate::bench::Workload;
 use crate::cells;
