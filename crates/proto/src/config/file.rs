@@ -30,16 +30,10 @@ pub fn from_toml<T: DeserializeOwned>(text: &str, path: &Path, top_level: &[&str
     })
 }
 
-/// UTF-8, or the UTF-16 with a byte order mark that Windows tools write.
+/// UTF-8, or UTF-16 with a byte order mark, as Windows tools write it. The mark is dropped.
 pub fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (units, odd) = bytes.as_chunks::<2>();
-    odd.is_empty().then_some(())?;
-    char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    (!is_malformed).then(|| text.into_owned())
 }
 
 /// An error goes to the log, where no secret may be.
@@ -51,7 +45,7 @@ fn may_hold_a_secret(line: &str) -> bool {
     names_one || line.split("://").skip(1).any(|url| url.contains('@'))
 }
 
-/// As in a token file that was given in place of the config.
+/// Recognises a token file that was given in place of the config.
 fn is_a_lone_word(line: &str) -> bool {
     let word = line.trim_end_matches('=');
     !word.is_empty() && !word.contains([' ', '\t', '=', '"', '\'', '[', ']'])
@@ -86,6 +80,7 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
                 the right file"
             .to_owned();
     }
+    let excerpt: String = line.chars().take(100).collect();
     if let Some((found, _rust_name)) = message.split_once(", expected struct").filter(|_| line != "[shard]") {
         let fix = match line.split('=').next().unwrap_or_default().trim() {
             table @ ("scrub" | "deallocate") => {
@@ -93,10 +88,7 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
             }
             _ => "its name in [brackets] and its keys below".to_owned(),
         };
-        return format!(
-            "{found}; this is a table, so write {fix} (in `{}`)",
-            line.chars().take(100).collect::<String>()
-        );
+        return format!("{found}; this is a table, so write {fix} (in `{excerpt}`)");
     }
     let hint = match line {
         "[shard]" => "; write [[shard]]",
@@ -105,5 +97,5 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
         _ if line.contains(['\u{a0}', '\u{202f}']) => "; the line has a no-break space, so type it again",
         _ => "",
     };
-    format!("{message}{hint} (in `{}`)", line.chars().take(100).collect::<String>())
+    format!("{message}{hint} (in `{excerpt}`)")
 }

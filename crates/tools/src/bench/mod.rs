@@ -8,7 +8,6 @@ mod report;
 mod schedule;
 mod setup;
 mod tally;
-mod target;
 mod working_set;
 mod workload;
 
@@ -21,10 +20,11 @@ pub use pattern::Recipe;
 pub use remote::Remote;
 pub use report::{Latency, Outcome, Report, Run};
 pub use setup::{Setup, describe_nodes};
-pub use target::Target;
 pub use working_set::WorkingSet;
 pub use workload::{Mix, Workload};
 
+use self::load::Job;
+use self::tally::Tally;
 use crate::ToolError;
 use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::stats::{DriveStatus, NodeStatus, ShardStatus};
@@ -32,7 +32,21 @@ use nvmerail_proto::text::count;
 
 const DEFAULT_WORKING_SET: u64 = 1 << 30;
 const MAX_DEFAULT_KEYS: u64 = 65_536;
+/// The busy share at which a thread has no time to spare. Its empty polls take the rest.
+pub const SATURATED: f64 = 0.8;
 pub const MAX_WARM_UP: Duration = Duration::from_millis(500);
+
+/// What the benchmark runs against: a node in this process, or one over the network.
+pub trait Target {
+    fn setup(&mut self) -> Result<Setup, ToolError>;
+
+    /// A hash tag for each shard, if each must be given only its own keys.
+    fn tags(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn run(&mut self, job: &Job) -> Result<Tally, ToolError>;
+}
 
 #[derive(Clone)]
 pub struct Plan {
@@ -54,7 +68,7 @@ impl Plan {
         self.mixes.iter().flat_map(of_op)
     }
 
-    /// The values in flight beside the working set: an overwrite needs room for the old and the new.
+    /// The values in flight beside the working set: an overwrite needs space for the old and the new.
     pub fn overwrites(&self) -> u64 {
         let writes = self.mixes.iter().any(|&mix| mix != Mix::Get);
         self.depths.iter().max().filter(|_| writes).map_or(0, |&depth| depth as u64)
@@ -108,8 +122,8 @@ pub fn footprint(size: usize) -> u64 {
     (size.next_multiple_of(PAGE) + size.div_ceil(nvmerail_proto::limits::CHUNK).max(1) * PAGE) as u64
 }
 
-/// More values of this size than this cannot be on the node's drives.
-pub fn room_for(node: &NodeStatus, size: usize) -> u64 {
+/// An upper bound on the number of values of this size that the node's drives can hold.
+pub fn capacity_for(node: &NodeStatus, size: usize) -> u64 {
     node.drives().map(|drive| drive.max_keys.min(drive.capacity_bytes / size.max(1) as u64)).sum()
 }
 
@@ -123,11 +137,12 @@ pub fn default_keys<'a>(
     overwrites: u64,
     size: usize,
 ) -> u64 {
-    let room = |drive: &DriveStatus| {
+    let capacity = |drive: &DriveStatus| {
         (drive.free_bytes / footprint(size)).saturating_sub(overwrites).min(drive.max_keys - drive.keys) / 2
     };
-    let in_shard =
-        |shard: &ShardStatus| shard.drives.iter().map(room).min().unwrap_or(0) * shard.drives.len() as u64;
+    let in_shard = |shard: &ShardStatus| {
+        shard.drives.iter().map(capacity).min().unwrap_or(0) * shard.drives.len() as u64
+    };
     let count = shards.len() as u64;
     (shards.map(in_shard).min().unwrap_or(0) * count).clamp(1, most_default_keys(size))
 }

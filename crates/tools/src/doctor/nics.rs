@@ -5,7 +5,7 @@ use super::survey::Survey;
 use nvmerail_proto::text::{Bandwidth, shell_word};
 use nvmerail_sys::host::port::{Counters, Port, describe};
 
-/// RoCE's largest payload of 4,096 bytes, with room for its headers.
+/// RoCE's largest payload of 4,096 bytes, plus its headers.
 const ROCE_MTU: u32 = 4200;
 
 pub fn checks(survey: &Survey<'_>) -> Vec<Check> {
@@ -34,13 +34,10 @@ fn rate(survey: &Survey<'_>) -> Vec<Check> {
         let (rate, best) = (port.gbit_per_s?, best_of_its_kind(survey, port)?);
         if rate < best {
             let found = format!("NIC {name} runs at {rate} Gb/s, and another of its model at {best}");
-            return Some(Finding::warn(
-                found,
-                format!(
-                    "ethtool -s {word} speed {:.0}  # if it stays, check the cable and the switch",
-                    best * 1000.0
-                ),
-            ));
+            let speed = best * 1000.0;
+            let fix =
+                format!("ethtool -s {word} speed {speed:.0}  # if it stays, check the cable and the switch");
+            return Some(Finding::warn(found, fix));
         }
         let carried =
             port.route.as_ref()?.bytes_per_s().filter(|&carried| Some(carried) < port.bytes_per_s())?;
@@ -52,11 +49,8 @@ fn rate(survey: &Survey<'_>) -> Vec<Check> {
     };
     let rates: Vec<_> =
         ports.iter().filter_map(|port| Some(format!("{} at {} Gb/s", port.name, port.gbit_per_s?))).collect();
-    conclude(
-        "nic_rate",
-        ports.iter().filter_map(finding),
-        seen(!rates.is_empty(), rates.join(", "), "no NIC of a shard reports a real rate"),
-    )
+    let otherwise = seen(!rates.is_empty(), rates.join(", "), "no NIC of a shard reports a real rate");
+    conclude("nic_rate", ports.iter().filter_map(finding), otherwise)
 }
 
 fn mtu(survey: &Survey<'_>) -> Vec<Check> {
@@ -75,11 +69,8 @@ fn mtu(survey: &Survey<'_>) -> Vec<Check> {
             ),
         )
     });
-    conclude(
-        "nic_mtu",
-        findings,
-        seen(!roce.is_empty(), "RoCE can use packets of 4 KiB", "no shard has a RoCE NIC"),
-    )
+    let otherwise = seen(!roce.is_empty(), "RoCE can use packets of 4 KiB", "no shard has a RoCE NIC");
+    conclude("nic_mtu", findings, otherwise)
 }
 
 fn counted(survey: &Survey<'_>, name: &'static str, of: fn(&Port) -> &Counters, advice: &str) -> Vec<Check> {
@@ -96,19 +87,11 @@ fn counted(survey: &Survey<'_>, name: &'static str, of: fn(&Port) -> &Counters, 
 }
 
 fn congestion(survey: &Survey<'_>) -> Vec<Check> {
-    counted(
-        survey,
-        "nic_congestion",
-        |port| &port.congestion,
-        "set rdma.traffic_class to the switch's lossless class, or spread the clients",
-    )
+    let advice = "set rdma.traffic_class to the switch's lossless class, or spread the clients";
+    counted(survey, "nic_congestion", |port| &port.congestion, advice)
 }
 
 fn errors(survey: &Survey<'_>) -> Vec<Check> {
-    counted(
-        survey,
-        "nic_errors",
-        |port| &port.errors,
-        "replace the cable or the transceiver, and check the switch's flow control",
-    )
+    let advice = "replace the cable or the transceiver, and check the switch's flow control";
+    counted(survey, "nic_errors", |port| &port.errors, advice)
 }

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use itertools::Itertools;
+
 use super::check::{Check, Finding, conclude, seen};
 use super::survey::{Shard, Survey};
 use crate::host::hugepages_for;
@@ -100,11 +102,8 @@ fn hugepages(survey: &Survey<'_>) -> Vec<Check> {
         Finding::warn(found, survey.edit_config("set memory.pages = \"auto\"")).fails_if(survey.wants_spdk())
     });
     let bytes = wanted.keys().map(|&pool| total(pool) * pool.page_bytes as u64).sum();
-    conclude(
-        "hugepages",
-        short.chain(chosen),
-        Ok(format!("{} are reserved where the workers need them", Size(bytes))),
-    )
+    let otherwise = Ok(format!("{} are reserved where the workers need them", Size(bytes)));
+    conclude("hugepages", short.chain(chosen), otherwise)
 }
 
 fn cpu_0(survey: &Survey<'_>) -> Vec<Check> {
@@ -127,29 +126,22 @@ fn hyperthreads(survey: &Survey<'_>) -> Vec<Check> {
             survey.edit_config("name one CPU of each core in `cpus` (see lscpu -e), or lower `workers`"),
         )
     });
-    conclude(
-        "hyperthreads",
-        finding,
-        seen(survey.config.is_some(), "each worker has a core of its own", NO_WORKERS),
-    )
+    let otherwise = seen(survey.config.is_some(), "each worker has a core of its own", NO_WORKERS);
+    conclude("hyperthreads", finding, otherwise)
 }
 
 fn governor(survey: &Survey<'_>) -> Vec<Check> {
     let own = workers(survey).into_iter().map(|cpu| cpu.id).collect();
-    let mut governors = BTreeMap::<_, usize>::new();
-    for id in if survey.config.is_some() { own } else { survey.process.cpus.clone() } {
-        let governor = survey.topology.read(&format!("devices/system/cpu/cpu{id}/cpufreq/scaling_governor"));
-        governor.into_iter().for_each(|name| *governors.entry(name).or_default() += 1);
-    }
+    let cpus: Vec<_> = if survey.config.is_some() { own } else { survey.process.cpus.clone() };
+    let read = |id| survey.topology.read(&format!("devices/system/cpu/cpu{id}/cpufreq/scaling_governor"));
+    let governors = BTreeMap::from_iter(cpus.iter().filter_map(read).counts());
     let findings = governors.iter().filter(|(name, _)| *name != "performance").map(|(name, &cpus)| {
         let fix = "echo performance | tee /sys/devices/system/cpu/cpu*/cpufreq/scaling_governor".to_owned();
         Finding::warn(format!("the governor of {} is {name}", count(cpus, "CPU")), fix)
     });
-    conclude(
-        "governor",
-        findings,
-        seen(!governors.is_empty(), "performance", "the kernel does not set this CPU's frequency"),
-    )
+    let otherwise =
+        seen(!governors.is_empty(), "performance", "the kernel does not set this CPU's frequency");
+    conclude("governor", findings, otherwise)
 }
 
 /// A quota on any cgroup above this one counts too.
@@ -182,9 +174,6 @@ fn quota(survey: &Survey<'_>) -> Vec<Check> {
             Some(Finding::warn(found, fix).fails_if(survey.config.is_some() && cpus < wanted as f64))
         }));
     }
-    conclude(
-        "cpu_quota",
-        findings,
-        seen(has_cgroups, "this process's cgroup has none", "no cgroup file system is mounted"),
-    )
+    let otherwise = seen(has_cgroups, "this process's cgroup has none", "no cgroup file system is mounted");
+    conclude("cpu_quota", findings, otherwise)
 }

@@ -2,7 +2,7 @@
 //!
 //! It may lag behind the drives, and its last line may be torn. It never claims more than they did.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use nvmerail_proto::os_error::{reading, writing};
 const LONGEST_LINE: u64 = 1 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Witness {
+pub struct LoggedDrive {
     pub name: String,
     pub serial: Option<(String, u32)>,
     pub pages: u64,
@@ -25,17 +25,17 @@ pub struct Witness {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Opening {
+pub struct Header {
     /// A string, since many JSON tools round numbers this large.
     pub run: String,
     pub boot_id: Option<String>,
-    pub drives: Vec<Witness>,
+    pub drives: Vec<LoggedDrive>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Line {
-    PowerCutCheck(Opening),
+    PowerCutCheck(Header),
     /// For each drive, how many blocks have been written and then flushed.
     Acknowledged(Vec<u64>),
     /// The drives that still had power when the writing was stopped.
@@ -50,10 +50,9 @@ pub struct Log {
 impl Log {
     /// Takes a new file, or a pipe to another machine.
     pub fn check_unused(path: &Path) -> Result<(), ToolError> {
-        if path
-            .metadata()
-            .is_ok_and(|found| !found.file_type().is_fifo() && (!found.is_file() || found.len() > 0))
-        {
+        let is_taken =
+            |found: Metadata| !found.file_type().is_fifo() && (!found.is_file() || found.len() > 0);
+        if path.metadata().is_ok_and(is_taken) {
             return Err(ToolError::Usage(format!(
                 "nothing was written: {path:?} is there already; give --log a new file, or a pipe"
             )));
@@ -75,7 +74,7 @@ impl Log {
 
     /// That of its file system. A pipe has none.
     pub fn device_number(&self) -> Option<u64> {
-        self.file.metadata().ok().filter(std::fs::Metadata::is_file).map(|found| found.dev())
+        self.file.metadata().ok().filter(Metadata::is_file).map(|found| found.dev())
     }
 
     pub fn append(&mut self, line: &Line) -> Result<(), ToolError> {
@@ -89,26 +88,22 @@ impl Log {
 }
 
 fn unwritable(path: &Path, cause: &io::Error) -> ToolError {
-    ToolError::Wrong(format!(
-        "cannot write the log {path:?} {}",
-        writing(cause, "name another place with --log")
-    ))
+    let why = writing(cause, "name another place with --log");
+    ToolError::Wrong(format!("cannot write the log {path:?} {why}"))
 }
 
-pub struct Testimony {
-    pub opening: Opening,
+pub struct LoggedRun {
+    pub header: Header,
     pub run: u64,
     pub acknowledged: Vec<u64>,
     pub stopped: Vec<usize>,
 }
 
-impl Testimony {
+impl LoggedRun {
     pub fn read(path: &Path) -> Result<Self, ToolError> {
         Self::parse(path).map_err(|cause| {
-            ToolError::Usage(format!(
-                "cannot use the log {path:?} {}",
-                reading(&cause, "give the one that `--power-cut write` wrote")
-            ))
+            let why = reading(&cause, "give the one that `--power-cut write` wrote");
+            ToolError::Usage(format!("cannot use the log {path:?} {why}"))
         })
     }
 
@@ -119,25 +114,25 @@ impl Testimony {
             let len = (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut bytes)?;
             io::Result::Ok((len > 0).then(|| serde_json::from_slice::<Line>(&bytes).ok()))
         };
-        let Some(Some(Line::PowerCutCheck(opening))) = next()? else {
+        let Some(Some(Line::PowerCutCheck(header))) = next()? else {
             return Err(io::Error::other("it does not start as one"));
         };
-        let run = opening.run.parse().map_err(io::Error::other)?;
-        let mut testimony =
-            Self { acknowledged: vec![0; opening.drives.len()], opening, run, stopped: Vec::new() };
+        let run = header.run.parse().map_err(io::Error::other)?;
+        let mut logged =
+            Self { acknowledged: vec![0; header.drives.len()], header, run, stopped: Vec::new() };
         let is_plausible = |blocks: &[u64]| blocks.iter().all(|&count| count < 1 << 60);
         while let Some(line) = next()? {
             match line {
                 Some(Line::Acknowledged(blocks))
-                    if blocks.len() == testimony.acknowledged.len() && is_plausible(&blocks) =>
+                    if blocks.len() == logged.acknowledged.len() && is_plausible(&blocks) =>
                 {
-                    testimony.acknowledged = blocks
+                    logged.acknowledged = blocks
                 }
-                Some(Line::Stopped(drives)) => testimony.stopped = drives,
+                Some(Line::Stopped(drives)) => logged.stopped = drives,
                 _ if next()?.is_none() => break,
                 _ => return Err(io::Error::other("it is damaged before its last line")),
             }
         }
-        Ok(testimony)
+        Ok(logged)
     }
 }

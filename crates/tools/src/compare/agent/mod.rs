@@ -1,6 +1,6 @@
 //! The processes that a comparison starts: a fresh node for every run, and a client beside it.
 //!
-//! Each is this program's `compare-agent`. It takes one order as a line of JSON on standard input,
+//! Each is this program's `compare-agent`. It takes one request as a line of JSON on standard input,
 //! answers on standard output, and stops what it is doing when its input ends.
 
 mod handle;
@@ -24,8 +24,13 @@ const MARK: &str = "nvmerail-agent ";
 /// The first answer. Both ends must be of one release.
 const GREETING: &str = env!("CARGO_PKG_VERSION");
 
+/// The message of a `ToolError` in an agent's process.
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+#[serde(transparent)]
+struct RemoteError(String);
+
+#[derive(Serialize, Deserialize)]
+pub enum AgentRequest {
     /// Starts the node of the agent's config, with one listener for each shard or with local load.
     /// The answer is [`Started`].
     Start {
@@ -57,7 +62,7 @@ pub enum Order {
 pub struct Started {
     pub status: NodeStatus,
     pub tags: Vec<String>,
-    /// On what can be measured.
+    /// Caveats about what can be measured.
     pub notes: Vec<String>,
 }
 

@@ -1,33 +1,32 @@
-//! One judgement in a report, and the verdict that follows from all of them.
+//! One finding in a report, and the verdict that follows from all of them.
 
 use std::fmt;
 
 use serde::{Serialize, Serializer};
 
+use crate::NotMeasured;
 use crate::qualify::cause::Cause;
 use crate::qualify::measurement::{GIB, describe_absence};
+use crate::report::word;
 use nvmerail_proto::text::{Bandwidth, Quantity, Size, three_digits};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Fail,
+    #[default]
     Skip,
     Pass,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Pass,
     Fail,
+    #[default]
     Incomplete,
     Error,
-}
-
-/// The word that stands for it in JSON.
-pub fn word(of: impl Serialize) -> String {
-    serde_json::json!(of).as_str().unwrap_or_default().to_owned()
 }
 
 impl Verdict {
@@ -37,7 +36,7 @@ impl Verdict {
             Self::Fail
         } else if has_error {
             Self::Error
-        } else if checks.is_empty() || checks.iter().any(Check::stands_in_the_way) {
+        } else if checks.is_empty() || checks.iter().any(Check::blocks_a_pass) {
             Self::Incomplete
         } else {
             Self::Pass
@@ -85,7 +84,7 @@ impl Unit {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Check {
     pub name: &'static str,
     /// A drive, a shard, or nothing for the run as a whole.
@@ -113,52 +112,33 @@ fn as_text<S: Serializer>(limit: &Option<Quantity>, to: S) -> Result<S::Ok, S::E
 
 impl Check {
     pub fn passed(name: &'static str) -> Self {
-        let (bound, unit, detail) = Default::default();
-        Self {
-            name,
-            subject: None,
-            workload: None,
-            status: Status::Pass,
-            measured: None,
-            bound,
-            limit: None,
-            unit,
-            limit_as_written: None,
-            cause: None,
-            detail,
-            required: true,
-        }
+        Self { name, status: Status::Pass, required: true, ..Self::default() }
     }
 
-    pub fn skipped(name: &'static str, reason: impl Into<String>) -> Self {
+    pub fn skipped(name: &'static str, reason: impl ToString) -> Self {
         Self::passed(name).skip(reason)
     }
 
-    /// The error says why there is no figure.
     pub fn compare(
         name: &'static str,
-        measured: Result<f64, String>,
+        measured: Result<f64, NotMeasured>,
         (bound, limit, unit): (Bound, f64, Unit),
         cause: Cause,
     ) -> Self {
-        let check = Self {
-            measured: measured.as_ref().ok().copied(),
-            bound,
-            limit: Some(limit),
-            unit,
-            ..Self::passed(name)
+        let check = Self { bound, limit: Some(limit), unit, ..Self::passed(name) };
+        let figure = match measured {
+            Ok(figure) => figure,
+            Err(reason) => return check.skip(reason),
         };
-        match measured {
-            Err(reason) => check.skip(reason),
-            Ok(figure) if if bound == Bound::AtLeast { figure >= limit } else { figure <= limit } => check,
-            Ok(_) => Self { status: Status::Fail, cause: Some(cause), ..check },
-        }
+        let is_met = if bound == Bound::AtLeast { figure >= limit } else { figure <= limit };
+        let check = Self { measured: Some(figure), ..check };
+        if is_met { check } else { Self { status: Status::Fail, cause: Some(cause), ..check } }
     }
 
     /// The same, with a limit from the profile.
     pub fn compare_to_written(
         name: &'static str,
-        measured: Result<f64, String>,
+        measured: Result<f64, NotMeasured>,
         (bound, limit, unit): (Bound, &Quantity, Unit),
         cause: Cause,
     ) -> Self {
@@ -166,20 +146,21 @@ impl Check {
         Self { limit_as_written: Some(limit.clone()), ..check }
     }
 
-    pub fn at_most(name: &'static str, count: Result<u64, String>, limit: u32, cause: Cause) -> Self {
-        Self::compare(
-            name,
-            count.map(|count| count as f64),
-            (Bound::AtMost, limit.into(), Unit::Count),
-            cause,
-        )
+    pub fn at_most(name: &'static str, count: Result<u64, NotMeasured>, limit: u32, cause: Cause) -> Self {
+        let limit = (Bound::AtMost, limit.into(), Unit::Count);
+        Self::compare(name, count.map(|count| count as f64), limit, cause)
     }
 
-    pub fn skip(self, reason: impl Into<String>) -> Self {
-        Self { status: Status::Skip, cause: None, detail: reason.into(), ..self }
+    /// A skip that does not keep the verdict from being a pass.
+    pub fn not_applicable(name: &'static str, reason: &str) -> Self {
+        Self { required: false, ..Self::skipped(name, reason) }
     }
 
-    /// A failure that the host may have caused is no judgement of the drive.
+    pub fn skip(self, reason: impl ToString) -> Self {
+        Self { status: Status::Skip, cause: None, detail: reason.to_string(), ..self }
+    }
+
+    /// A failure that the host may have caused does not count against the drive.
     pub fn unless_host_bound(self, why: Option<&String>) -> Self {
         match why.filter(|_| self.status == Status::Fail) {
             Some(why) => self.skip(format!("it fell short, but the host was the limit: {why}")),
@@ -207,7 +188,7 @@ impl Check {
         Self { subject: Some(subject.to_string()), ..self }
     }
 
-    pub fn stands_in_the_way(&self) -> bool {
+    pub fn blocks_a_pass(&self) -> bool {
         self.status == Status::Fail || (self.status == Status::Skip && self.required)
     }
 
@@ -217,6 +198,11 @@ impl Check {
             Some(limit) => limit.show(figure * self.unit.amount()),
             None => self.unit.show(figure),
         }
+    }
+
+    /// Its name, and its workload if it has one.
+    pub fn title(&self, separator: &str) -> String {
+        self.workload.iter().fold(self.name.to_owned(), |name, workload| name + separator + workload)
     }
 
     pub fn measured_text(&self) -> String {
@@ -237,12 +223,8 @@ impl fmt::Display for Check {
         self.subject.iter().try_for_each(|subject| write!(f, "{subject}: "))?;
         match self.cause {
             Some(cause) => write!(f, "{} ({}", word(cause).replace('_', " "), self.name)?,
-            None => write!(
-                f,
-                "{} ({}",
-                self.name,
-                if self.status == Status::Skip { "skipped" } else { "passed" }
-            )?,
+            None if self.status == Status::Skip => write!(f, "{} (skipped", self.name)?,
+            None => write!(f, "{} (passed", self.name)?,
         }
         self.workload.iter().try_for_each(|workload| write!(f, ", {workload}"))?;
         if self.measured.and(self.limit).is_some() {

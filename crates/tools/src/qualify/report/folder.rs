@@ -14,10 +14,8 @@ const FILES: [&str; 5] = ["report.json", "report.html", "report.ocp.jsonl", "che
 pub struct Folder(PathBuf);
 
 fn unwritable(path: &Path, cause: &io::Error) -> ToolError {
-    ToolError::Wrong(format!(
-        "cannot write the report to {path:?} {}",
-        writing(cause, "name another folder with --out")
-    ))
+    let why = writing(cause, "name another folder with --out");
+    ToolError::Wrong(format!("cannot write the report to {path:?} {why}"))
 }
 
 impl Folder {
@@ -41,7 +39,7 @@ impl Folder {
     }
 
     /// Whether [`Self::prepare`] would work. It leaves nothing behind.
-    pub fn rehearse(path: &Path) -> Result<(), ToolError> {
+    pub fn check_writable(path: &Path) -> Result<(), ToolError> {
         let nearest = path.ancestors().find(|place| place.symlink_metadata().is_ok());
         tempfile::tempfile_in(nearest.unwrap_or(Path::new(".")))
             .map(drop)

@@ -1,6 +1,7 @@
 //! The report as OCP Test & Validation 2.0 lines: a step for each drive or shard, with a measurement
 //! and a diagnosis for each check.
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{Bound, Check, DriveRecord, Report, Status, Verdict, word};
@@ -23,23 +24,18 @@ pub fn lines(report: &Report) -> String {
         json!({ "schemaVersion": { "major": 2, "minor": 0 } }),
         json!({ "testRunArtifact": start(report) }),
     ];
-    let mut subjects: Vec<_> = report.drives.iter().map(|drive| Some(&drive.name)).collect();
-    for subject in report.checks.iter().map(|check| check.subject.as_ref()) {
-        subjects.extend((!subjects.contains(&subject)).then_some(subject));
-    }
-    for (id, subject) in subjects.into_iter().enumerate() {
+    let drives = report.drives.iter().map(|drive| Some(&drive.name));
+    let subjects = drives.chain(report.checks.iter().map(|check| check.subject.as_ref())).unique();
+    for (id, subject) in subjects.enumerate() {
         artifacts.extend(step(report, id, subject).into_iter().map(|mut artifact| {
             artifact["testStepId"] = json!(id.to_string());
             json!({ "testStepArtifact": artifact })
         }));
     }
     let run = |artifact| json!({ "testRunArtifact": artifact });
-    artifacts.extend(
-        report
-            .stopped_by
-            .iter()
-            .map(|why| run(json!({ "error": { "symptom": "run-stopped", "message": why } }))),
-    );
+    if let Some(why) = &report.stopped_by {
+        artifacts.push(run(json!({ "error": { "symptom": "run-stopped", "message": why } })));
+    }
     let (status, result) = match report.verdict {
         Verdict::Pass => ("COMPLETE", "PASS"),
         Verdict::Fail => ("COMPLETE", "FAIL"),
@@ -72,7 +68,7 @@ fn start(report: &Report) -> Value {
         "name": "nvmerail-qualify",
         "version": env!("CARGO_PKG_VERSION"),
         "commandLine": report.command_line,
-        "parameters": { "profile": report.profile, "backend": report.equipment.backend, "server": report.server },
+        "parameters": { "profile": report.profile, "backend": report.io_setup.backend, "server": report.server },
         "dutInfo": {
             "dutInfoId": rustix::system::uname().nodename().to_string_lossy(),
             "platformInfos": [{ "info": report.machine.to_string() }],
@@ -87,7 +83,7 @@ fn step(report: &Report, id: usize, subject: Option<&String>) -> Vec<Value> {
     let hardware = drive.map(|_| id.to_string());
     let mut artifacts = vec![json!({ "testStepStart": { "name": subject.map_or("run", String::as_str) } })];
     artifacts.extend(drive.iter().flat_map(|drive| figures(report, drive, &id.to_string())));
-    artifacts.extend(checks.clone().flat_map(|check| judgement(check, hardware.as_ref())));
+    artifacts.extend(checks.clone().flat_map(|check| check_artifacts(check, hardware.as_ref())));
     let is_skipped = checks.clone().all(|check| check.status == Status::Skip);
     artifacts.push(json!({ "testStepEnd": { "status": if is_skipped { "SKIP" } else { "COMPLETE" } } }));
     artifacts
@@ -103,7 +99,7 @@ fn figures(report: &Report, drive: &DriveRecord, id: &str) -> Vec<Value> {
         }));
         artifacts.push(json!({ "measurementSeriesEnd": { "measurementSeriesId": series, "totalCount": track.ops_per_s.len() } }));
     }
-    for run in drive.measurements.iter().chain(&drive.sweeps) {
+    for run in drive.runs() {
         let latencies =
             QUANTILES.iter().zip(run.latency_us.0).filter_map(|((name, _), us)| Some((*name, "us", us?)));
         let figures = [("rate", "ops_per_s", run.ops_per_s), ("bandwidth", "gib_per_s", run.gib_per_s)]
@@ -116,18 +112,13 @@ fn figures(report: &Report, drive: &DriveRecord, id: &str) -> Vec<Value> {
     artifacts
 }
 
-fn judgement(check: &Check, hardware: Option<&String>) -> impl Iterator<Item = Value> {
-    let name = check
-        .workload
-        .as_ref()
-        .map_or(check.name.to_owned(), |workload| format!("{}: {workload}", check.name));
+fn check_artifacts(check: &Check, hardware: Option<&String>) -> impl Iterator<Item = Value> {
+    let name = check.title(": ");
     let comparison =
         if check.bound == Bound::AtLeast { "GREATER_THAN_OR_EQUAL" } else { "LESS_THAN_OR_EQUAL" };
     // A reader applies a validator by itself, and would fail what was skipped.
-    let validators = check
-        .limit
-        .filter(|_| check.status != Status::Skip)
-        .map(|limit| json!([{ "type": comparison, "value": limit }]));
+    let limit = check.limit.filter(|_| check.status != Status::Skip);
+    let validators = limit.map(|limit| json!([{ "type": comparison, "value": limit }]));
     let measurement = check.measured.map(|value| {
         json!({ "measurement": { "name": name, "value": value, "unit": check.unit, "validators": validators, "hardwareInfoId": hardware } })
     });

@@ -7,14 +7,14 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use super::rig::{Equipment, Rig, Subject};
+use itertools::Itertools;
+
 use super::tally::Tally;
-use super::worker::{Clock, Job};
-use crate::ToolError;
-use crate::qualify::worker;
+use super::testbed::{IoSetup, Subject, Testbed};
+use super::worker::{self, Clock, Job};
 use crate::system::throttle;
-use nvmerail_device as device;
-use nvmerail_device::{Access, Device, DeviceError, DriveName, Drives, OpenDrive};
+use crate::{NotMeasured, ToolError};
+use nvmerail_device::{self as device, Access, Device, DeviceError, DriveName, Drives, OpenDrive};
 use nvmerail_node::config::Config;
 use nvmerail_proto::config::Pages;
 use nvmerail_proto::limits::{CHUNK, PAGE};
@@ -35,34 +35,30 @@ impl Clock for WallClock {
     }
 }
 
-struct Hand {
+struct WorkerThread {
     jobs: Sender<Job>,
     tallies: Receiver<Vec<Tally>>,
     thread: JoinHandle<()>,
 }
 
-pub struct Crew {
+pub struct WorkerPool {
     drives: Arc<Drives>,
     subjects: Vec<Subject>,
     topology: Topology,
-    equipment: Equipment,
+    io_setup: IoSetup,
     pages: Pages,
     arena_bytes: usize,
     most_workers: usize,
-    hands: BTreeMap<usize, Hand>,
+    threads: BTreeMap<usize, WorkerThread>,
     /// Why no more can start.
     refusal: Option<String>,
-}
-
-fn failed(error: impl std::fmt::Display) -> ToolError {
-    ToolError::Wrong(error.to_string())
 }
 
 /// The usual fixes speak of a config, and here there is none.
 fn unopened(error: DeviceError) -> ToolError {
     match error {
         DeviceError::Missing(name) => {
-            failed(format!("drive {name} was not found; put it back, or correct its name"))
+            ToolError::failed(format!("drive {name} was not found; put it back, or correct its name"))
         }
         DeviceError::WrongKind(name) => {
             ToolError::Usage(format!("drive {name} is neither a block device nor a regular file; name one"))
@@ -70,10 +66,10 @@ fn unopened(error: DeviceError) -> ToolError {
         DeviceError::Twice(one, other) => {
             ToolError::Usage(format!("{one} and {other} are the same drive; name it once"))
         }
-        DeviceError::NoNamespace(name) => failed(format!(
+        DeviceError::NoNamespace(name) => ToolError::failed(format!(
             "drive {name} is not a whole NVMe namespace, which the passthru backend needs; use --backend uring"
         )),
-        other => failed(other),
+        other => ToolError::failed(other),
     }
 }
 
@@ -84,15 +80,15 @@ fn refuse_if_in_use(name: &DriveName) -> Result<(), DeviceError> {
     user.map_or(Ok(()), |user| Err(DeviceError::InUse { drive: name.clone(), user }))
 }
 
-impl Crew {
+impl WorkerPool {
     /// Opens the drives of the config's one shard. A worker needs `bytes_for_a_drive` for each of its drives.
     pub fn open(config: &Config, access: Access, bytes_for_a_drive: usize) -> Result<Self, ToolError> {
         let (names, mut notes) = (&config.shards[0].drives, Vec::new());
-        names.iter().try_for_each(refuse_if_in_use).map_err(failed)?;
+        names.iter().try_for_each(refuse_if_in_use).map_err(ToolError::failed)?;
         let (drives, absences) =
             Drives::open_present(&config.device(), &[names], access, &mut notes).map_err(unopened)?.remove(0);
         absences.into_iter().next().map_or(Ok(()), |(_, error)| Err(unopened(error)))?;
-        let (topology, allowed) = (Topology::of_this_machine(), cpu::allowed().map_err(failed)?);
+        let (topology, allowed) = (Topology::of_this_machine(), cpu::allowed().map_err(ToolError::failed)?);
         let subjects: Vec<_> = names
             .iter()
             .zip(drives.held())
@@ -104,32 +100,32 @@ impl Crew {
         }
         let most_workers = config.shards[0].workers.unwrap_or(usize::MAX).min(allowed.len());
         Ok(Self {
-            equipment: Equipment { backend: Some(drives.backend()), io: None, notes },
+            io_setup: IoSetup { backend: Some(drives.backend()), io: None, notes },
             drives: Arc::new(drives),
             arena_bytes: bytes_for_a_drive * subjects.len().div_ceil(most_workers),
             subjects,
             topology,
             pages: config.memory.pages,
             most_workers,
-            hands: BTreeMap::new(),
+            threads: BTreeMap::new(),
             refusal: None,
         })
     }
 
-    fn start(&mut self, cpu: usize) -> Result<Hand, String> {
+    fn start(&mut self, cpu: usize) -> Result<WorkerThread, ToolError> {
         let (drives, pages, bytes, node) =
             (Arc::clone(&self.drives), self.pages, self.arena_bytes, self.topology.cpu(cpu).numa_node);
         let ((jobs, inbox), (outbox, tallies), (report, ready)) =
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
         let work = move || {
             let mut notes = Vec::new();
-            let mut equip = || -> Result<_, Box<dyn std::error::Error>> {
+            let mut set_up = || -> Result<_, Box<dyn std::error::Error>> {
                 cpu::pin(&[cpu])?;
                 let arena = Arena::new(Region::map(bytes, pages, node, &mut notes)?);
                 Ok((drives.device(&arena, &mut notes)?, arena))
             };
-            match equip() {
-                Err(error) => drop(report.send(Err(error.to_string()))),
+            match set_up() {
+                Err(error) => drop(report.send(Err(ToolError::failed(error)))),
                 Ok((mut device, arena)) => {
                     let io = format!("{}, on {}", device.describe(), arena.region().pages().describe());
                     let _ = report.send(Ok((io, notes)));
@@ -139,11 +135,9 @@ impl Crew {
                 }
             }
         };
-        let thread = std::thread::Builder::new()
-            .name(format!("qualify-{cpu}"))
-            .spawn(work)
-            .map_err(|cause| cause.to_string())?;
-        let (io, notes) = match ready.recv().unwrap_or_else(|_| Err(PANICKED.to_owned())) {
+        let builder = std::thread::Builder::new().name(format!("qualify-{cpu}"));
+        let thread = builder.spawn(work).map_err(ToolError::failed)?;
+        let (io, notes) = match ready.recv().unwrap_or_else(|_| Err(panicked())) {
             Ok(started) => started,
             Err(why) => {
                 // Until it has ended it holds the drives, which could then not go back to their driver.
@@ -151,35 +145,30 @@ impl Crew {
                 return Err(why);
             }
         };
-        self.equipment.io.get_or_insert(io);
-        notes.into_iter().for_each(|note| self.note(note));
-        Ok(Hand { jobs, tallies, thread })
+        self.io_setup.io.get_or_insert(io);
+        self.io_setup.notes.extend(notes);
+        Ok(WorkerThread { jobs, tallies, thread })
     }
 
-    fn note(&mut self, note: String) {
-        if !self.equipment.notes.contains(&note) {
-            self.equipment.notes.push(note);
-        }
-    }
-
-    fn dismiss_all(&mut self) {
-        let threads: Vec<_> = std::mem::take(&mut self.hands).into_values().map(|hand| hand.thread).collect();
+    fn stop_all(&mut self) {
+        let threads: Vec<_> =
+            std::mem::take(&mut self.threads).into_values().map(|worker| worker.thread).collect();
         threads.into_iter().for_each(|thread| drop(thread.join()));
         self.refusal = None;
     }
 }
 
-const PANICKED: &str = "a worker has panicked";
+fn panicked() -> ToolError {
+    ToolError::failed("a worker has panicked")
+}
 
 fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[usize]) -> Subject {
     let (attachment, path) = (drive.attachment(), device::kernel_path(name));
     let cards = attachment.iter().flat_map(|place| topology.pci_devices(place)).collect::<Vec<_>>();
     let nodes = attachment.as_ref().map(|place| topology.numa_nodes(place)).unwrap_or_default();
     let own_number = device::block_device_under(name);
-    let is_block = path
-        .as_ref()
-        .and_then(|path| path.metadata().ok())
-        .is_some_and(|found| found.file_type().is_block_device());
+    let is_block =
+        path.iter().flat_map(|path| path.metadata()).any(|found| found.file_type().is_block_device());
     let disk = own_number.map(BlockDevice::new);
     let device_number = disk.as_ref().and_then(BlockDevice::number).or(own_number);
     let mut cpus: Vec<_> = allowed.iter().map(|&id| topology.cpu(id)).collect();
@@ -189,7 +178,7 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
     Subject {
         name: name.clone(),
         pages: drive.pages(),
-        admin: drive.admin(),
+        admin: drive.admin().map_err(NotMeasured::because),
         address: cards.first().copied().filter(|_| cards.len() == 1),
         is_file: path.as_ref().is_some_and(|path| path.is_file()),
         path,
@@ -209,7 +198,7 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
     }
 }
 
-impl Rig for Crew {
+impl Testbed for WorkerPool {
     fn subjects(&self) -> &[Subject] {
         &self.subjects
     }
@@ -218,53 +207,56 @@ impl Rig for Crew {
         &self.topology
     }
 
-    fn equipment(&self) -> Equipment {
-        self.equipment.clone()
+    fn io_setup(&self) -> IoSetup {
+        // Every worker reports the same fallbacks.
+        let notes = self.io_setup.notes.iter().unique().cloned().collect();
+        IoSetup { notes, ..self.io_setup.clone() }
     }
 
     fn most_workers(&self) -> usize {
         self.most_workers
     }
 
-    fn hire(&mut self, cpu: usize) -> Result<(), String> {
-        if self.hands.contains_key(&cpu) {
+    fn spawn(&mut self, cpu: usize) -> Result<(), ToolError> {
+        if self.threads.contains_key(&cpu) {
             return Ok(());
         }
-        match self.refusal.clone().map_or_else(|| self.start(cpu), Err) {
-            Ok(hand) => drop(self.hands.insert(cpu, hand)),
-            Err(why) if self.hands.is_empty() => return Err(why),
-            Err(why) => {
-                self.note(format!("no more than {} workers could start: {why}", self.hands.len()));
-                return Err(self.refusal.insert(why).clone());
-            }
+        if let Some(why) = &self.refusal {
+            return Err(ToolError::failed(why));
         }
+        let worker = self.start(cpu).inspect_err(|why| {
+            if !self.threads.is_empty() {
+                let note = format!("no more than {} workers could start: {why}", self.threads.len());
+                self.io_setup.notes.push(note);
+                self.refusal = Some(why.to_string());
+            }
+        })?;
+        self.threads.insert(cpu, worker);
         Ok(())
     }
 
-    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, String> {
-        let sent = jobs.into_iter().map(|(cpu, job)| self.hands[&cpu].jobs.send(job).map(|()| cpu));
+    fn run(&mut self, jobs: Vec<(usize, Job)>) -> Result<Vec<Tally>, ToolError> {
+        let sent = jobs.into_iter().map(|(cpu, job)| self.threads[&cpu].jobs.send(job).map(|()| cpu));
         let mut tallies = Vec::new();
-        for cpu in sent.collect::<Result<Vec<_>, _>>().map_err(|_| PANICKED)? {
-            tallies.extend(self.hands[&cpu].tallies.recv().map_err(|_| PANICKED)?);
+        for cpu in sent.collect::<Result<Vec<_>, _>>().map_err(|_| panicked())? {
+            tallies.extend(self.threads[&cpu].tallies.recv().map_err(|_| panicked())?);
         }
-        let lost: Vec<_> = tallies
-            .iter()
-            .filter(|tally| tally.faults.abandoned.is_some())
-            .map(|tally| tally.drive)
-            .collect();
+        let abandoned = tallies.iter().filter(|tally| tally.faults.abandoned.is_some());
+        let lost: Vec<_> = abandoned.map(|tally| tally.drive).collect();
         if !lost.is_empty() {
             // The next workers start with fresh memory, and without those drives.
-            self.dismiss_all();
+            self.stop_all();
             self.drives.retain(|id| !lost.contains(&id.0));
-            lost.into_iter()
-                .for_each(|drive| self.subjects[drive].admin = Err("it has stopped working".to_owned()));
+            for drive in lost {
+                self.subjects[drive].admin = Err(NotMeasured::because("it has stopped working"));
+            }
         }
         Ok(tallies)
     }
 }
 
-impl Drop for Crew {
+impl Drop for WorkerPool {
     fn drop(&mut self) {
-        self.dismiss_all();
+        self.stop_all();
     }
 }

@@ -1,7 +1,8 @@
 //! A shard's network, its whole path, and the stage that falls short.
 
 use super::health;
-use crate::qualify::foreman::SATURATED;
+use crate::NotMeasured;
+use crate::bench::SATURATED;
 use crate::qualify::measurement::GIB;
 use crate::qualify::profile::Network;
 use crate::qualify::report::{Bound, Cause, Check, ShardRecord, Stage, Unit};
@@ -20,18 +21,13 @@ pub fn checks(limits: &Network, shard: &ShardRecord) -> Vec<Check> {
     };
     let [network, path] = [network(limits, shard), path(limits, shard)].map(in_unit_of_profile);
     let mut checks = vec![network, port_errors(limits, shard), path];
-    checks.extend(
-        shard
-            .first_error
-            .iter()
-            .map(|error| Check::at_most("io_errors", Ok(shard.errors), 0, Cause::IoError).with_detail(error)),
-    );
+    if let Some(error) = &shard.first_error {
+        checks.push(Check::at_most("io_errors", Ok(shard.errors), 0, Cause::IoError).with_detail(error));
+    }
     for port in shard.node_ports.iter().chain(&shard.client_ports) {
-        let route = port.route.as_ref().filter(|route| !route.links.is_empty());
-        let downtrained = route.and_then(|route| route.links.iter().find(|link| link.is_downtrained()));
-        checks.extend(
-            route.map(|_| health::link(route, downtrained).of_workload(format!("NIC {}", port.name))),
-        );
+        let Some(route) = port.route.as_ref().filter(|route| !route.links.is_empty()) else { continue };
+        let downtrained = route.links.iter().find(|link| link.is_downtrained());
+        checks.push(health::link(Some(route), downtrained).of_workload(format!("NIC {}", port.name)));
     }
     checks
 }
@@ -43,24 +39,14 @@ fn against(
     percent: f64,
     (cause, blame): (Cause, String),
 ) -> Check {
-    let (Some(stage), Some(ceiling)) = (stage, ceiling) else {
-        let reason = if stage.is_some() {
-            "no port reports a real rate; give it as `network.gbit_per_s` in the profile"
-        } else {
-            NOT_REACHED
-        };
-        return Check {
-            measured: stage.map(|stage| stage.gib_per_s),
-            unit: Unit::GibPerS,
-            ..Check::skipped(name, reason)
-        };
+    let skipped = |reason| Check { unit: Unit::GibPerS, ..Check::skipped(name, reason) };
+    let Some(stage) = stage else { return skipped(NOT_REACHED) };
+    let Some(ceiling) = ceiling else {
+        let reason = "no port reports a real rate; give it as `network.gbit_per_s` in the profile";
+        return Check { measured: Some(stage.gib_per_s), ..skipped(reason) };
     };
-    let check = Check::compare(
-        name,
-        Ok(stage.gib_per_s),
-        (Bound::AtLeast, ceiling.bytes_per_s / GIB * percent / 100.0, Unit::GibPerS),
-        cause,
-    );
+    let limit = (Bound::AtLeast, ceiling.bytes_per_s / GIB * percent / 100.0, Unit::GibPerS);
+    let check = Check::compare(name, Ok(stage.gib_per_s), limit, cause);
     let share = format!("{:.0}% of {ceiling}", 100.0 * stage.gib_per_s * GIB / ceiling.bytes_per_s);
     let client = (stage.client_busy_share >= SATURATED)
         .then(|| format!("the client's threads were saturated, at {share}"));
@@ -111,7 +97,7 @@ fn path(limits: &Network, shard: &ShardRecord) -> Check {
 fn port_errors(limits: &Network, shard: &ShardRecord) -> Check {
     let counters = shard.port_errors.values().flat_map(|counters| counters.values());
     let why = if shard.from_memory.is_some() { "no port has error counters" } else { NOT_REACHED };
-    let total = (!shard.port_errors.is_empty()).then(|| counters.sum()).ok_or(why.to_owned());
+    let total = (!shard.port_errors.is_empty()).then(|| counters.sum()).ok_or(NotMeasured::because(why));
     let each = shard.port_errors.iter().map(|(port, counters)| {
         format!("{port}: {}", if counters.is_empty() { "none".to_owned() } else { describe(counters) })
     });
@@ -125,7 +111,7 @@ mod tests {
     use crate::qualify::report::Status;
 
     /// Each stage as its GiB/s and the busy shares of the node and the client, under a ceiling of 40.
-    fn judge(memory: [f64; 3], drives: [f64; 3]) -> [(Status, Option<Cause>); 2] {
+    fn evaluate(memory: [f64; 3], drives: [f64; 3]) -> [(Status, Option<Cause>); 2] {
         let stage = |[gib_per_s, node_busy_share, client_busy_share]: [f64; 3]| {
             Some(Stage { gib_per_s, node_busy_share, client_busy_share, threads: 1, latency_us: None })
         };
@@ -147,12 +133,12 @@ mod tests {
         let (pass, skip, fail) =
             ((Status::Pass, None), (Status::Skip, None), |cause| (Status::Fail, Some(cause)));
         let (fast, slow) = ([38.0, 0.5, 0.5], [20.0, 0.5, 0.5]);
-        assert_eq!(judge(fast, fast), [pass, pass]);
-        assert_eq!(judge(slow, slow), [fail(Cause::SlowNetwork); 2]);
-        assert_eq!(judge(slow, [14.0, 0.5, 0.5]), [fail(Cause::SlowNetwork), skip]);
-        assert_eq!(judge(fast, slow), [pass, fail(Cause::SlowDrives)]);
-        assert_eq!(judge(fast, [20.0, 0.95, 0.5]), [pass, fail(Cause::SlowCrc)]);
-        assert_eq!(judge([20.0, 0.95, 0.5], [20.0, 0.5, 0.95]), [skip, skip]);
+        assert_eq!(evaluate(fast, fast), [pass, pass]);
+        assert_eq!(evaluate(slow, slow), [fail(Cause::SlowNetwork); 2]);
+        assert_eq!(evaluate(slow, [14.0, 0.5, 0.5]), [fail(Cause::SlowNetwork), skip]);
+        assert_eq!(evaluate(fast, slow), [pass, fail(Cause::SlowDrives)]);
+        assert_eq!(evaluate(fast, [20.0, 0.95, 0.5]), [pass, fail(Cause::SlowCrc)]);
+        assert_eq!(evaluate([20.0, 0.95, 0.5], [20.0, 0.5, 0.95]), [skip, skip]);
     }
 
     #[test]
