@@ -305,7 +305,7 @@ impl Routes {
                 remote
                     .parked
                     .push_back((Job { repeats: job.repeats + 1, failed_nic: Some(nic), ..job }, now));
-                self.parked += 1;
+                (remote.is_wanted, self.parked) = (true, self.parked + 1);
             } else if let Some(until) = lease_end {
                 let error = Error::in_doubt(&job.key, &error);
                 self.in_doubt.push(InDoubt { until, job, error, shard, nic: named_nic });

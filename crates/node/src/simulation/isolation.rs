@@ -77,12 +77,16 @@ impl<'a> Bench<'a> {
         client
     }
 
-    /// A new client that has asked twice for the first MiB of a value, which is more than the network buffers.
-    fn reading_a_mib_of(&self, position: usize) -> Client {
-        let mut client = self.machine.connect(FOREVER);
-        for buffer in Buffer::allocate(2, CHUNK).unwrap() {
-            client.submit(Operation::get_range(&self.keys[position], 0, CHUNK as u64, buffer));
-        }
+    /// A new client whose network buffers are full, and that has asked for the first MiB of a value.
+    fn stalled_on(&self, position: usize) -> Client {
+        let (mut client, key) = (self.machine.connect(FOREVER), &self.keys[position]);
+        client.submit(Operation::stat(key));
+        client.submit(Operation::get_range(
+            key,
+            0,
+            CHUNK as u64,
+            Buffer::allocate(1, CHUNK).unwrap().remove(0),
+        ));
         client
     }
 
@@ -162,14 +166,14 @@ fn a_good_client_s_records_do_not_queue_at_the_drive_behind_an_arena_of_stalled_
     let (mut good, size) = (bench.machine.connect(FOREVER), 8 * CHUNK);
     good.submit(Operation::put(&bench.keys[0], Buffer::allocate(1, size).unwrap().remove(0), size));
     let buffer = bench.next(&mut good, Duration::from_secs(1)).unwrap().buffer.unwrap();
-    let _stalled: Vec<_> = (0..500).map(|_| bench.reading_a_mib_of(0)).collect();
-    bench.idle(Duration::from_millis(200));
-    let bytes_out = |bench: &Bench<'_>| bench.machine.shared().counters(WorkerId(0)).bytes_out.get();
-    let before = bytes_out(&bench);
+    let _stalled: Vec<_> = (0..500).map(|_| bench.stalled_on(0)).collect();
+    bench.idle(Duration::from_millis(300));
+    let mib_read = |bench: &Bench<'_>| bench.machine.shared().counters(WorkerId(0)).bytes_out.get() >> 20;
+    let before = mib_read(&bench);
     good.submit(Operation::get(&bench.keys[0], buffer));
     bench.next(&mut good, Duration::from_secs(1)).unwrap().result.unwrap();
-    let (served_meanwhile, in_all) = ((bytes_out(&bench) - before) >> 20, bytes_out(&bench) >> 20);
-    assert!(served_meanwhile < 160 && in_all < 500 && false, "{served_meanwhile} MiB of {in_all}");
+    let after = mib_read(&bench);
+    assert!(after - before < 160 && after < 500 && false, "from {before} MiB to {after}");
 }
 
 #[test]

@@ -5,7 +5,6 @@ use std::io::Read;
 use std::path::Path;
 
 use super::ConfigError;
-use super::file::decode;
 use crate::os_error::reading;
 
 const MAX_TOKEN: usize = 4096;
@@ -32,9 +31,7 @@ impl Token {
         if bytes.len() > MAX_TOKEN {
             return Err(unusable(format!("is longer than {MAX_TOKEN} bytes; {fix}")));
         }
-        // A token need not be text.
-        let secret = decode(bytes.clone()).map_or(bytes, String::into_bytes);
-        match secret.trim_ascii() {
+        match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
             [] => Err(unusable(format!("is empty; {fix}"))),
             secret => Ok(Self::new(secret)),
         }

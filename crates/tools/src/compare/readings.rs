@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::statistics::{mean, median};
 use crate::NotMeasured;
 use crate::bench::{Latency, Outcome};
-use nvmerail_node::Stage;
+use nvmerail_node::LoopPhase;
 
 macro_rules! metrics {
     ($($variant:ident $name:literal $label:literal,)+) => {
@@ -66,19 +66,19 @@ metrics! {
 }
 
 impl Metric {
-    pub fn of_stage(stage: Stage) -> Self {
+    pub fn of_stage(stage: LoopPhase) -> Self {
         match stage {
-            Stage::Submit => Self::Submit,
-            Stage::Reap => Self::Reap,
-            Stage::Crc => Self::Crc,
-            Stage::Send => Self::Send,
-            Stage::Receive => Self::Receive,
-            Stage::Other => Self::Other,
+            LoopPhase::Submit => Self::Submit,
+            LoopPhase::Reap => Self::Reap,
+            LoopPhase::Crc => Self::Crc,
+            LoopPhase::Send => Self::Send,
+            LoopPhase::Receive => Self::Receive,
+            LoopPhase::Other => Self::Other,
         }
     }
 
-    pub fn stages() -> [Self; Stage::ALL.len()] {
-        Stage::ALL.map(Self::of_stage)
+    pub fn stages() -> [Self; LoopPhase::ALL.len()] {
+        LoopPhase::ALL.map(Self::of_stage)
     }
 }
 

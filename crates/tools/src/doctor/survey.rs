@@ -10,7 +10,7 @@ use super::this_process::Process;
 use crate::system::binding::USERSPACE;
 use nvmerail_device::{self as device, DriveName};
 use nvmerail_node::config::{Config, ShardConfig};
-use nvmerail_node::{self as node, Home, NodeError};
+use nvmerail_node::{self as node, NodeError, Placement};
 use nvmerail_proto::config::Backend;
 use nvmerail_proto::text::{count, shell_word};
 use nvmerail_sys::host::PciAddress;
@@ -94,7 +94,12 @@ fn cpu_ids<S: serde::Serializer>(cpus: &[Cpu], to: S) -> Result<S::Ok, S::Error>
 }
 
 impl Shard {
-    fn new(number: usize, Home { numa_node, cpus }: Home, drives: Vec<Drive>, ports: Vec<Port>) -> Self {
+    fn new(
+        number: usize,
+        Placement { numa_node, cpus }: Placement,
+        drives: Vec<Drive>,
+        ports: Vec<Port>,
+    ) -> Self {
         let of_drives = Ceiling::of(&drives.iter().map(Drive::source).collect::<Vec<_>>());
         let of_ports = Ceiling::of(&ports.iter().map(Source::port).collect::<Vec<_>>());
         let sides = [("drives", &of_drives), ("NICs", &of_ports)].into_iter();
@@ -170,8 +175,8 @@ impl<'a> Survey<'a> {
         let shard = |(number, numa_node)| {
             let drives = self.all_drives.iter().filter(|drive| drive.numa_node.or(first) == numa_node);
             let ports = ports.clone().filter(|port| port.numa_node.or(first) == numa_node);
-            let home = Home { numa_node, cpus: Vec::new() };
-            Shard::new(number, home, drives.cloned().collect(), ports.cloned().collect())
+            let placement = Placement { numa_node, cpus: Vec::new() };
+            Shard::new(number, placement, drives.cloned().collect(), ports.cloned().collect())
         };
         nodes.into_iter().enumerate().map(shard).collect()
     }
@@ -192,11 +197,17 @@ impl<'a> Survey<'a> {
             drives.push(own);
             attachments.push(places);
         }
-        let homes = node::homes(config, (self.topology, &self.process.cpus), attachments, &mut Vec::new())?;
-        let parts = config.shard_numbers()?.into_iter().zip(&config.shards).zip(homes).zip(drives);
-        let shards = parts.map(|(((number, shard), home), drives): (((_, &ShardConfig), _), _)| {
+        let placements =
+            node::placements(config, (self.topology, &self.process.cpus), attachments, &mut Vec::new())?;
+        let parts = config.shard_numbers()?.into_iter().zip(&config.shards).zip(placements).zip(drives);
+        let shards = parts.map(|(((number, shard), placement), drives): (((_, &ShardConfig), _), _)| {
             let nics = node::carriers(&shard.listen).into_iter();
-            Shard::new(number, home, drives, nics.map(|nic| Port::of(self.topology, &nic.name)).collect())
+            Shard::new(
+                number,
+                placement,
+                drives,
+                nics.map(|nic| Port::of(self.topology, &nic.name)).collect(),
+            )
         });
         Ok(shards.collect())
     }

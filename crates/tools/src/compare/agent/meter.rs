@@ -9,7 +9,7 @@ use crate::compare::readings::{Metric, Reading, Readings};
 use crate::system::events::{CpuEvents, Events};
 use crate::system::usage;
 use nvmerail_device as device;
-use nvmerail_node::{Node, Stage, StageTimes};
+use nvmerail_node::{LoopPhase, Node, PhaseTimes};
 use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::config::Backend;
 use nvmerail_proto::limits::BLOCK;
@@ -26,7 +26,7 @@ pub enum Meter {
 pub struct Snapshot {
     status: NodeStatus,
     /// These two by worker.
-    stages: Vec<StageTimes>,
+    stages: Vec<PhaseTimes>,
     worker_cpu: Vec<Option<Duration>>,
     process_cpu: Option<Duration>,
     page_faults: Option<u64>,
@@ -140,10 +140,12 @@ impl Snapshot {
     }
 
     fn time_since(&self, before: &Self, ops: f64, seconds: f64) -> Readings {
-        let (mut stages, mut busiest, mut at_drives, mut in_workers) = ([0.0; Stage::ALL.len()], 0.0, 0, 0);
+        let (mut stages, mut busiest, mut at_drives, mut in_workers) =
+            ([0.0; LoopPhase::ALL.len()], 0.0, 0, 0);
         for (worker, (now, then)) in self.stages.iter().zip(&before.stages).enumerate() {
             let ran = self.worker_cpu[worker].zip(before.worker_cpu[worker]).map(|(now, then)| now - then);
-            let spent = Stage::ALL.map(|stage| (now.busy[stage as usize] - then.busy[stage as usize]) as f64);
+            let spent =
+                LoopPhase::ALL.map(|stage| (now.busy[stage as usize] - then.busy[stage as usize]) as f64);
             let blocks = self.status.backend == Backend::Sync;
             let spent = on_cpu(spent, (now.stepping - then.stepping) as f64, ran, blocks);
             stages.iter_mut().zip(spent).for_each(|(sum, time)| *sum += time / 1e3 / ops);
@@ -204,7 +206,7 @@ fn on_cpu<const N: usize>(
 ) -> [f64; N] {
     let away = ran.map_or(0.0, |ran| (stepping - ran.as_nanos() as f64).max(0.0));
     if blocks {
-        stages[Stage::Reap as usize] = (stages[Stage::Reap as usize] - away).max(0.0);
+        stages[LoopPhase::Reap as usize] = (stages[LoopPhase::Reap as usize] - away).max(0.0);
     } else if away > 0.0 {
         stages.iter_mut().for_each(|time| *time *= 1.0 - away / stepping);
     }
