@@ -173,7 +173,7 @@ fn a_full_queue_hands_the_operation_back_and_each_other_completes_once(queue: &m
 }
 
 fn a_read_past_the_end_fails_and_the_queue_lives_on(queue: &mut Queue, drives: &Drives) {
-    let end = drives.disk(DriveId(0)).unwrap().pages();
+    let end = drives.disk(DriveId(0)).unwrap().pages().0;
     for page in [end - 1, end, end + 1000] {
         let done = queue.run(0, queue.reading(page, 2 * PAGE));
         assert!(done.result.is_err() && done.io.into_buf().is_some(), "at page {page} of {end}");

@@ -15,7 +15,7 @@ const STEP: Duration = Duration::from_millis(1);
 const IO_TIMEOUT: Duration = Duration::from_secs(20);
 const FOREVER: Duration = Duration::from_secs(100_000);
 
-/// One worker and three drives, each with a value of 1 MiB under `keys[position]`.
+/// One worker and usually three drives, each with a value of 1 MiB under `keys[position]`.
 struct Bench<'a> {
     machine: Machine<'a>,
     keys: [[u8; 1]; 3],
@@ -23,14 +23,14 @@ struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     fn new(hardware: &'a Hardware, scrub_rate: u64) -> Self {
-        Self::with_spare_slabs(hardware, scrub_rate, 16)
+        Self::sized(hardware, scrub_rate, 3, 16)
     }
 
-    fn with_spare_slabs(hardware: &'a Hardware, scrub_rate: u64, spare_slabs: usize) -> Self {
+    fn sized(hardware: &'a Hardware, scrub_rate: u64, drives: usize, spare_slabs: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(0);
         let scenario = Scenario {
             workers: 1,
-            layouts: vec![layout(4096, 3, 64); 3],
+            layouts: vec![layout(4096, 3, 64); drives],
             spare_slabs,
             quota: u64::MAX,
             index_limit: u64::MAX,
@@ -45,8 +45,9 @@ impl<'a> Bench<'a> {
         let mut machine = Machine::new(scenario, random, hardware);
         assert!(machine.boot(usize::MAX));
         let shard = &machine.shared().shard;
-        let key_at =
-            |position| (0..=255).map(|key| [key]).find(|key| shard.position_of(KeyHash::of(key)) == position);
+        let key_at = |position| {
+            (0..=255).map(|key| [key]).find(|key| shard.position_of(KeyHash::of(key)) == position % drives)
+        };
         let mut bench = Self { keys: [0, 1, 2].map(|position| key_at(position).unwrap()), machine };
         let mut client = bench.machine.connect(FOREVER);
         for (key, buffer) in bench.keys.into_iter().zip(Buffer::allocate(3, CHUNK).unwrap()) {
@@ -162,7 +163,7 @@ fn however_many_clients_stall_a_good_one_waits_under_a_second() {
 #[test]
 fn a_good_client_s_records_do_not_queue_at_the_drive_behind_an_arena_of_stalled_clients() {
     let hardware = Hardware::with_spare_slabs(128);
-    let mut bench = Bench::with_spare_slabs(&hardware, 0, 128);
+    let mut bench = Bench::sized(&hardware, 0, 1, 128);
     let (mut good, size) = (bench.machine.connect(FOREVER), 8 * CHUNK);
     good.submit(Operation::put(&bench.keys[0], Buffer::allocate(1, size).unwrap().remove(0), size));
     let buffer = bench.next(&mut good, Duration::from_secs(1)).unwrap().buffer.unwrap();
@@ -173,7 +174,7 @@ fn a_good_client_s_records_do_not_queue_at_the_drive_behind_an_arena_of_stalled_
     good.submit(Operation::get(&bench.keys[0], buffer));
     bench.next(&mut good, Duration::from_secs(1)).unwrap().result.unwrap();
     let after = mib_read(&bench);
-    assert!(after - before < 160 && after < 500 && false, "from {before} MiB to {after}");
+    assert!(after - before < 100 && after < 500, "from {before} MiB to {after}");
 }
 
 #[test]

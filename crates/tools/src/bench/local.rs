@@ -194,7 +194,7 @@ impl Transport for Generator {
         let mut busy = !self.fetches.is_empty() | self.running.as_mut().is_some_and(Running::tally_ended);
         let Some(Running { load, digests, in_flight, .. }) = &mut self.running else { return false };
         for Fetch { tag, id, offset, mut into, .. } in self.fetches.drain(..) {
-            load.job.pattern.fill(in_flight[id.index()].task.key, offset, into.bytes_mut());
+            load.job.pattern.fill(in_flight[id.index()].task.key, offset.0, into.bytes_mut());
             sink.fetched(tag, Some(into));
         }
 

@@ -177,7 +177,7 @@ fn subject(name: &DriveName, drive: &OpenDrive, topology: &Topology, allowed: &[
     });
     Subject {
         name: name.clone(),
-        pages: drive.pages(),
+        pages: drive.pages().0,
         admin: drive.admin().map_err(NotMeasured::because),
         address: cards.first().copied().filter(|_| cards.len() == 1),
         is_file: path.as_ref().is_some_and(|path| path.is_file()),
