@@ -86,7 +86,7 @@ impl Context {
     /// Fails once the client has gone or the drive has failed.
     #[inline]
     pub fn check_alive(&self, caller: &Caller, drive: DriveId) -> Result<(), Abort> {
-        self.clients.get(caller.client).connection.ok_or(Abort::ClientGone)?;
+        self.clients.get(caller.client).connection.ok_or(Abort::Cancelled)?;
         Ok(self.drive(drive).check_available()?)
     }
 
@@ -118,7 +118,8 @@ impl Context {
 
     pub fn abort(&mut self, caller: &Caller, abort: Abort) -> Progress {
         match abort {
-            Abort::ClientGone => Progress::Done,
+            // A Redis connection that cancels a SET stays open, and waits for this reply.
+Abort::Cancelled => self.answer(caller, &Status::Io.because("").into()),
             Abort::Failed(failure) => self.answer(caller, &failure.into()),
         }
     }

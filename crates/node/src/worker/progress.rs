@@ -38,8 +38,8 @@ pub struct Caller {
 
 /// Why a request ends early.
 pub enum Abort {
-    /// No one is left to answer.
-    ClientGone,
+    /// The connection has closed, or its transport has cancelled the upload.
+    Cancelled,
     Failed(Failure),
 }
 

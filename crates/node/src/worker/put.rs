@@ -259,14 +259,14 @@ impl Upload {
         Ok(())
     }
 
-    /// `None` means that the connection has ended.
+    /// `None` means that the transport has cancelled the fetch.
     pub fn on_fetched(&mut self, lane: usize, buf: Option<Buf>) {
         let ChunkState::Fetching(offset) = std::mem::take(&mut self.lanes[lane]) else {
             unreachable!("a lane outlives its fetch")
         };
         match buf {
             Some(buf) => self.lanes[lane] = ChunkState::Fetched(offset, buf),
-            None => drop(self.abort.get_or_insert(Abort::ClientGone)),
+            None => drop(self.abort.get_or_insert(Abort::Cancelled)),
         }
     }
 
