@@ -119,7 +119,7 @@ impl Context {
     pub fn abort(&mut self, caller: &Caller, abort: Abort) -> Progress {
         match abort {
             // A Redis connection that cancels a SET stays open, and waits for this reply.
-Abort::Cancelled => self.answer(caller, &Status::Io.because("").into()),
+            Abort::Cancelled => self.answer(caller, &Status::Io.because("").into()),
             Abort::Failed(failure) => self.answer(caller, &failure.into()),
         }
     }

@@ -222,7 +222,8 @@ mod tests {
         );
         for file in ["config/monitoring/alerts.yml", "config/monitoring/dashboard.json", "docs/monitoring.md"]
         {
-            let file = std::fs::read_to_string(format!("{}/{file}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+            let file =
+                std::fs::read_to_string(format!("{}/../../{file}", env!("CARGO_MANIFEST_DIR"))).unwrap();
             let words = file.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
             let named: Vec<_> = words.filter(|word| word.starts_with("nvmerail_smart_")).collect();
             assert!(
