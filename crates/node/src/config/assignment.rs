@@ -17,10 +17,8 @@ impl Config {
     /// The number of each of its shards, as `status` shows it.
     #[doc(hidden)]
     pub fn shard_numbers(&self) -> Result<Vec<usize>, ConfigError> {
-        let numbers = |assignments: Vec<ShardAssignment>| {
-            assignments.iter().map(|assignment| assignment.number).collect()
-        };
-        Ok(self.assignments()?.map_or_else(|| (0..self.shards.len()).collect(), numbers))
+        let Some(assignments) = self.assignments()? else { return Ok((0..self.shards.len()).collect()) };
+        Ok(assignments.iter().map(|assignment| assignment.number).collect())
     }
 
     /// One for each shard, or `None` if the node has no map file.
@@ -29,10 +27,8 @@ impl Config {
         let Some(path) = &self.cluster.map else { return Ok(None) };
         self.validate()?;
         let map = Arc::new(ClusterMap::load(path)?);
-        let numbers = self.find_in(&map)?;
-        Ok(Some(
-            numbers.into_iter().map(|number| ShardAssignment { map: Arc::clone(&map), number }).collect(),
-        ))
+        let assign = |number| ShardAssignment { map: Arc::clone(&map), number };
+        Ok(Some(self.find_in(&map)?.into_iter().map(assign).collect()))
     }
 
     fn find_in(&self, map: &ClusterMap) -> Result<Vec<usize>, ConfigError> {

@@ -5,9 +5,8 @@ use std::path::Path;
 
 use super::{Config, ShardConfig};
 use nvmerail_device::DriveName;
-use nvmerail_proto::config::ConfigError;
-use nvmerail_proto::config::Token;
 use nvmerail_proto::config::file::{from_toml, read_text};
+use nvmerail_proto::config::{ConfigError, Token};
 use nvmerail_proto::limits::{MAX_DRIVES, MAX_NODE_SHARDS, MAX_WORKERS};
 use nvmerail_proto::text::Size;
 
@@ -66,10 +65,8 @@ impl Config {
             return Err(ConfigError::setting("[[shard]]", problem));
         }
         if self.cluster.node.is_some() && self.cluster.map.is_none() {
-            return Err(ConfigError::setting(
-                "cluster.node",
-                "needs `cluster.map`; name the map's file there",
-            ));
+            let problem = "needs `cluster.map`; name the map's file there";
+            return Err(ConfigError::setting("cluster.node", problem));
         }
         self.shards.iter().try_for_each(ShardConfig::validate)?;
 
@@ -122,10 +119,8 @@ impl Config {
             }
             read => read.transpose()?,
         };
-        if password
-            .as_ref()
-            .zip(self.token()?)
-            .is_some_and(|(password, token)| password.secret() == token.secret())
+        if let (Some(password), Some(token)) = (&password, self.token()?)
+            && password.secret() == token.secret()
         {
             return Err(unusable(
                 "holds the token, which would then cross the wire in clear; give it a secret of its own"

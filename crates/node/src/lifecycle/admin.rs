@@ -1,12 +1,9 @@
 //! The admin thread: it closes failed drives, and carries out the requests that would block a worker.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
-use super::control::{Control, spawn};
+use super::control::Control;
 use super::error::Cause;
 use super::hardware;
 use super::replace::{DriveReplacer, listed_as, nothing_to_join, reread_config};
@@ -15,7 +12,7 @@ use crate::worker::{AdminReply, AdminRequest, ShardState};
 use nvmerail_device::Drives;
 use nvmerail_proto::wire::{Replacement, Status};
 
-const TICK: Duration = Duration::from_millis(250);
+pub(super) const TICK: Duration = Duration::from_millis(250);
 
 pub(super) struct AdminThread {
     config: Config,
@@ -37,15 +34,8 @@ impl AdminThread {
         self.shards.push((shared, replacer));
     }
 
-    pub fn spawn(admin: Arc<Mutex<Self>>, control: &Arc<Control>) -> Result<JoinHandle<()>, Cause> {
-        let waker = control.new_waker()?;
-        spawn("admin".to_owned(), control, move |control| {
-            control.repeat(&waker, TICK, || admin.lock().tick())
-        })
-    }
-
     /// A request may come through any shard, whichever the drive belongs to.
-    fn tick(&mut self) {
+    pub fn tick(&mut self) {
         for shard in 0..self.shards.len() {
             while let Some((request, requester)) = self.shards[shard].0.next_admin_request() {
                 let reply = self.carry_out(request, shard);
@@ -73,9 +63,7 @@ impl AdminThread {
     pub fn replace(&mut self, config: &Config, request: &Replacement) -> Result<usize, Cause> {
         let listed = listed_as(config, request)?;
         let (shared, replacer) = &mut self.shards[listed.0];
-        replacer
-            .as_mut()
-            .ok_or_else(|| nothing_to_join(shared.assignment.number))?
-            .replace(config, listed, request)
+        let replacer = replacer.as_mut().ok_or_else(|| nothing_to_join(shared.assignment.number))?;
+        replacer.replace(config, listed, request)
     }
 }

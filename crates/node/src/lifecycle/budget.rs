@@ -48,13 +48,10 @@ impl Budget {
             weight: shard.weight(at),
             used: shard.drive_at(at).map_or(0, |id| shard.drive(id).memory()),
         }));
-        let quotas = shards.iter().flat_map(|shared| shared.quotas());
-        let (workers, used) =
-            (shards.iter().map(|shared| shared.quotas().count() as u64).sum::<u64>(), used_by(&positions));
-        let tables = shards
-            .iter()
-            .flat_map(|shared| shared.shard.drives())
-            .map(|(_, drive)| drive.index.base_memory());
+        let quotas = || shards.iter().flat_map(|shared| shared.quotas());
+        let (workers, used) = (quotas().count() as u64, used_by(&positions));
+        let drives = shards.iter().flat_map(|shared| shared.shard.drives());
+        let tables = drives.map(|(_, drive)| drive.index.base_memory());
         let fixed = arenas + PROGRAM + workers * EACH_WORKER + tables.sum::<u64>();
 
         let (headroom, least) =
@@ -79,7 +76,7 @@ impl Budget {
             Some(total) => (total, "`memory.budget`".to_owned()),
         };
         let quota = quota_of_a_worker(total - fixed, used, workers);
-        quotas.for_each(|own| own.set_limit(quota));
+        quotas().for_each(|own| own.set_limit(quota));
         let shares = index_shares(total - fixed - workers * quota, &positions);
         places.zip(shares).for_each(|((shard, at), share)| shard.limit_index(at, share));
         Ok(Self { total, fixed, source })

@@ -4,9 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::NodeError;
 use super::error::Cause;
-use super::mount::{Opened, Parallel, in_parallel};
+use super::mount::{self, Opened, Parallel, in_parallel};
 use crate::config::Config;
-use crate::lifecycle::mount;
 use nvmerail_device::Access;
 use nvmerail_store::{Disks, ShardScan, inspect};
 

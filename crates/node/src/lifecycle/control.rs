@@ -48,14 +48,6 @@ impl Control {
             .map_err(Cause::Descriptor)
     }
 
-    /// Does `work` now, and again after each pause, until the stop.
-    pub fn repeat(&self, waker: &Waker, pause: Duration, mut work: impl FnMut()) {
-        while !self.is_stopping() {
-            work();
-            self.pause(waker, pause);
-        }
-    }
-
     /// A stop cuts it short.
     pub fn pause(&self, waker: &Waker, pause: Duration) {
         waker.prepare();
@@ -72,4 +64,20 @@ pub(super) fn spawn(
 ) -> Result<JoinHandle<()>, Cause> {
     let guard = control.stop_on_drop();
     std::thread::Builder::new().name(name).spawn(move || run(&{ guard }.0)).map_err(Cause::Thread)
+}
+
+/// Does `work` at once, and again after each pause, until the stop.
+pub(super) fn spawn_periodic(
+    name: &str,
+    control: &Arc<Control>,
+    pause: Duration,
+    mut work: impl FnMut() + Send + 'static,
+) -> Result<JoinHandle<()>, Cause> {
+    let waker = control.new_waker()?;
+    spawn(name.to_owned(), control, move |control| {
+        while !control.is_stopping() {
+            work();
+            control.pause(&waker, pause);
+        }
+    })
 }

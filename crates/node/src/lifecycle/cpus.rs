@@ -92,10 +92,9 @@ impl<'a> ShardDevices<'a> {
     fn numa_node(&self, topology: &Topology, notes: &mut Vec<String>) -> Option<usize> {
         let mut found: BTreeMap<usize, Vec<&str>> = BTreeMap::new();
         for (name, attachment) in self.nics.iter().chain(&self.drives) {
-            topology
-                .numa_nodes(attachment)
-                .into_iter()
-                .for_each(|node| found.entry(node).or_default().push(name));
+            for node in topology.numa_nodes(attachment) {
+                found.entry(node).or_default().push(name);
+            }
         }
         if found.len() > 1 {
             let places = found.iter().map(|(node, names)| format!("{} on node {node}", names.join(", ")));
@@ -243,12 +242,8 @@ impl Pool {
     }
 
     fn warn_of_crowding(&self, notes: &mut Vec<String>) {
-        let ids = |has_space_waiters: &dyn Fn(Cpu, usize) -> bool| -> Vec<usize> {
-            self.cpus
-                .iter()
-                .filter(|(cpu, workers)| has_space_waiters(*cpu, *workers))
-                .map(|(cpu, _)| cpu.id)
-                .collect()
+        let ids = |matches: &dyn Fn(Cpu, usize) -> bool| -> Vec<usize> {
+            self.cpus.iter().filter(|(cpu, workers)| matches(*cpu, *workers)).map(|(cpu, _)| cpu.id).collect()
         };
         let shared = ids(&|_, workers| workers > 1);
         let siblings = ids(&|cpu, workers| workers > 0 && self.cores[&cpu.core] > workers);

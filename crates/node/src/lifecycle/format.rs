@@ -1,14 +1,12 @@
 //! Formatting a config's drives: all of them, or none.
 
 use super::error::Cause;
-use super::mount::{Opened, Parallel, in_parallel};
+use super::mount::{self, Opened, Parallel, in_parallel};
 use super::{NodeError, reserve};
 use crate::config::{Config, ShardConfig};
-use crate::lifecycle::mount;
 use nvmerail_device::{Access, Disk, DriveId, DriveName};
 use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::text::Size;
-use nvmerail_store as store;
 use nvmerail_store::{Disks, INDEX_BYTES_PER_KEY, Layout, StoreError, Superblock, first_data, plan_shard};
 use nvmerail_sys::host::random;
 
@@ -68,14 +66,10 @@ fn plan(opened: &Opened, shard: &ShardConfig, destroy: &[DriveName]) -> Result<V
 
 fn write(opened: &Opened, layouts: &[Layout]) -> Result<Vec<Formatted>, Cause> {
     on_each(opened, plan_shard(layouts, random), |disk, name, superblock| {
-        store::format(disk, &superblock)?;
+        nvmerail_store::format(disk, &superblock)?;
         let (capacity_bytes, max_keys) = (superblock.layout.data_bytes(), superblock.layout.max_keys);
-        Ok(Formatted {
-            name: name.to_owned(),
-            capacity_bytes,
-            max_keys,
-            index_bytes: max_keys * INDEX_BYTES_PER_KEY,
-        })
+        let index_bytes = max_keys * INDEX_BYTES_PER_KEY;
+        Ok(Formatted { name: name.to_owned(), capacity_bytes, max_keys, index_bytes })
     })
 }
 

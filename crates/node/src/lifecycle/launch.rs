@@ -5,23 +5,23 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::admin::AdminThread;
+use super::admin::{self, AdminThread};
+use super::control::spawn_periodic;
 use super::cpus::{Placement, ShardDevices};
 use super::error::Cause;
-use super::listener::RunningListener;
+use super::listener::spawn_acceptor;
 use super::monitor::Monitor;
 use super::mount::Parallel;
 use super::peers::{Dispute, Peers};
 use super::report::StatusSource;
 use super::threads::WorkerPlan;
-use super::{Control, IoOverrides, Node, NodeError, membership, reserve};
+use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, threads};
 use crate::config::{Config, ShardConfig};
-use crate::lifecycle::{cpus, mount, threads};
 use crate::worker::ShardState;
 use nvmerail_device::{Access, Drives};
 use nvmerail_proto::config::{Address, ConfigError, ShardAssignment, Token};
 use nvmerail_proto::stats::ShardStatus;
-use nvmerail_server::{Acceptor, Binding, Frontend, HandshakeConfig};
+use nvmerail_server::{Acceptor, Binding, Frontend};
 use nvmerail_store::{Journals, Refused, Shard};
 use nvmerail_sys::host::cpu;
 use nvmerail_sys::host::topology::Topology;
@@ -115,13 +115,18 @@ fn launch(config: &Config, local: Option<Arc<dyn IoOverrides>>) -> Result<Node, 
         launch.start_workers(&mut node, bound, mounted, assignment)?;
     }
     node.source.set_budget(config)?;
-    node.threads.push(AdminThread::spawn(Arc::clone(&node.admin), &node.control)?);
+    let admin = Arc::clone(&node.admin);
+    node.threads.push(spawn_periodic("admin", &node.control, admin::TICK, move || admin.lock().tick())?);
     let halt =
         peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
     node.source.set_dispute(Dispute { notes: Vec::new(), halt });
     for (address, acceptor) in node.addresses.iter().zip(acceptors) {
-        let listener = RunningListener::new(address.clone(), acceptor, Arc::clone(&node.source));
-        node.threads.push(threads::spawn_acceptor(listener, &node.control)?);
+        node.threads.push(spawn_acceptor(
+            address.clone(),
+            acceptor,
+            Arc::clone(&node.source),
+            &node.control,
+        )?);
     }
     if let Some(mut peers) = peers {
         node.source.set_dispute(peers.check_once_listening()?);
@@ -193,13 +198,8 @@ impl Launch<'_> {
             let (store, journals) = scan.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;
             threads::check_arena(config, store.positions().div_ceil(placement.cpus.len()))?;
             drives.retain(|id| store.drives().any(|(own, _)| own == id));
-            mounted_shards.push(MountedShard {
-                placement,
-                pollers: pollers.next().unwrap_or_default(),
-                drives,
-                store,
-                journals,
-            });
+            let pollers = pollers.next().unwrap_or_default();
+            mounted_shards.push(MountedShard { placement, pollers, drives, store, journals });
         }
         if mounted_shards.iter().all(|mounted| mounted.store.has_no_drive()) {
             let drives = mounted_shards.iter().flat_map(|mounted| mounted.store.status());
@@ -233,18 +233,10 @@ impl Launch<'_> {
         let mut starting = Vec::new();
         for (worker, (cpu, waker)) in shared.workers().zip(placement.cpus.iter().zip(bound.wakers)) {
             let plan = WorkerPlan {
-                name: format!("worker-{}", node.threads.len()),
                 cpu: cpu.id,
                 poller_cpu: pollers.get(worker.0).copied(),
                 numa_node: placement.arena_node(cpu),
-                handshake: HandshakeConfig {
-                    token: self.token.clone(),
-                    worker,
-                    workers: placement.cpus.len(),
-                    assignment: assignment.clone(),
-                    quota: Arc::clone(shared.quota(worker)),
-                    epoch: shared.epoch,
-                },
+                handshake: shared.handshake(worker, self.token.clone()),
                 config: self.config.clone(),
                 shared: Arc::clone(&shared),
                 drives: Arc::clone(&drives),
@@ -252,7 +244,8 @@ impl Launch<'_> {
                 local: self.local.clone().map(|local| (local, waker)),
                 journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == worker).collect(),
             };
-            let (thread, ready) = threads::spawn_worker(plan, &node.control)?;
+            let name = format!("worker-{}", node.threads.len());
+            let (thread, ready) = threads::spawn_worker(name, plan, &node.control)?;
             node.threads.push(thread);
             starting.push(ready);
         }

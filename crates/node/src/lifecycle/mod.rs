@@ -35,8 +35,7 @@ pub use format::{Formatted, format};
 pub use launch::start_local;
 pub use offline::replace_offline;
 pub use overrides::IoOverrides;
-pub use scaffold::Scaffold;
-pub use scaffold::TOKEN;
+pub use scaffold::{Scaffold, TOKEN};
 
 use self::admin::AdminThread;
 use self::control::Control;
@@ -71,7 +70,7 @@ impl Node {
     /// One for each worker, in the order of the status.
     #[doc(hidden)]
     pub fn stage_times(&self) -> Vec<PhaseTimes> {
-        self.source.stage_times()
+        self.source.shards().iter().flat_map(|shared| shared.stage_times()).collect()
     }
 
     /// A time at which, or after which, every worker has made progress.
@@ -93,11 +92,8 @@ impl Node {
     fn join(&mut self) -> Result<(), NodeError> {
         self.control.stop();
         let panics = self.threads.drain(..).filter_map(|thread| thread.join().err()).count();
-        if !self.monitor.as_mut().is_some_and(Monitor::stop) && panics == 0 {
-            Ok(())
-        } else {
-            Err(Cause::Panicked.into())
-        }
+        let has_monitor_panicked = self.monitor.as_mut().is_some_and(Monitor::stop);
+        if has_monitor_panicked || panics > 0 { Err(Cause::Panicked.into()) } else { Ok(()) }
     }
 }
 

@@ -44,6 +44,12 @@ struct Peer {
     asked_at: Instant,
 }
 
+impl Peer {
+    fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), finding: Finding::Down, asked_at: Instant::now() }
+    }
+}
+
 /// What is wrong among the nodes, in words.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(super) struct Dispute {
@@ -77,24 +83,15 @@ pub(super) struct Peers {
 impl Peers {
     pub fn new(config: &Config, token: Option<Token>, assignment: &ShardAssignment) -> Self {
         let name = assignment.shard().node.clone();
-        let peer =
-            |name: &str| Peer { name: name.to_owned(), finding: Finding::Down, asked_at: Instant::now() };
-        let others = assignment.map.nodes().into_iter().filter(|&node| node != name).map(peer).collect();
+        let others = assignment.map.nodes().into_iter().filter(|&node| node != name).map(Peer::new).collect();
         let options = Options::new().single_connection().timeout(PEER_LIMIT).rdma(config.rdma);
-        let options = options.token(token.clone());
-        Self {
-            dialer: Dialer::new(token, config.rdma),
-            options,
-            map: Arc::clone(&assignment.map),
-            name,
-            others,
-        }
+        let (options, dialer) = (options.token(token.clone()), Dialer::new(token, config.rdma));
+        Self { dialer, options, map: Arc::clone(&assignment.map), name, others }
     }
 
     /// Comes before the node listens, so whoever answers at its own address is another process.
     pub fn check_before_listening(&mut self) -> Result<(), Cause> {
-        let own = self.name.clone();
-        self.others.push(Peer { name: own, finding: Finding::Down, asked_at: Instant::now() });
+        self.others.push(Peer::new(&self.name));
         self.ask(|_| true, false)?;
         if self.others.pop().is_some_and(|own| own.finding == Finding::Agrees) {
             return Err(Cause::Membership(format!(

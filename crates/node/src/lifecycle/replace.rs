@@ -18,7 +18,6 @@ use crate::worker::ShardState;
 use nvmerail_device::{Disk, DriveId, DriveName, Drives, OpenDrive, PageCount};
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::Replacement;
-use nvmerail_store as store;
 use nvmerail_store::{Drive, Journal, Layout, StoreError, Superblock, plan_replacement, recover};
 use nvmerail_sys::host::random;
 
@@ -129,7 +128,7 @@ impl DriveReplacer {
         }
         self.newest = plan_replacement(&self.newest, position, layout, random());
         self.record_generation()?;
-        let mounted = store::format(&mut disk, &self.newest).and_then(|()| {
+        let mounted = nvmerail_store::format(&mut disk, &self.newest).and_then(|()| {
             recover(&mut disk, self.newest.clone())?.mount(&mut disk, name.clone(), self.newest.epoch + 1)
         });
         drop(disk);

@@ -11,11 +11,9 @@ use super::budget::Budget;
 use super::error::Cause;
 use super::peers::Dispute;
 use crate::config::Config;
-use crate::worker::{PhaseTimes, ShardState};
+use crate::worker::ShardState;
 use nvmerail_proto::config::{Address, Backend, ShardAssignment};
-use nvmerail_proto::stats::{
-    DROPPED_LOG_LINES, Distribution, ListenerDown, NodeStatus, ShardStatus, TimedOp,
-};
+use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, NodeStatus, ShardStatus};
 
 pub(super) struct StatusSource {
     started: Instant,
@@ -85,17 +83,8 @@ impl StatusSource {
         std::mem::replace(&mut self.dispute.lock(), dispute)
     }
 
-    fn shards(&self) -> Vec<Arc<ShardState>> {
+    pub fn shards(&self) -> Vec<Arc<ShardState>> {
         self.settled.lock().1.iter().filter_map(Weak::upgrade).collect()
-    }
-
-    pub fn stage_times(&self) -> Vec<PhaseTimes> {
-        self.shards().iter().flat_map(|shared| shared.stage_times()).collect()
-    }
-
-    /// By shard, and by [`TimedOp`].
-    pub fn latencies(&self) -> Vec<[Distribution; TimedOp::NAMES.len()]> {
-        self.shards().iter().map(|shared| shared.latency_distributions()).collect()
     }
 
     pub fn oldest_tick(&self) -> Option<Instant> {

@@ -104,11 +104,8 @@ impl Scaffold {
         interrupted: &AtomicBool,
     ) -> Result<(Config, Vec<Formatted>), NodeError> {
         if !(1..=MAX_DRIVES).contains(&self.drives) {
-            return Err(ConfigError::setting(
-                "drives",
-                format!("would have {} entries; ask for 1 to {MAX_DRIVES}", self.drives),
-            )
-            .into());
+            let problem = format!("would have {} entries; ask for 1 to {MAX_DRIVES}", self.drives);
+            return Err(ConfigError::setting("drives", problem).into());
         }
         if !(1..=MAX_NODE_SHARDS).contains(&self.shards) {
             let problem = format!("is {}; ask for 1 to {MAX_NODE_SHARDS}", self.shards);
@@ -172,15 +169,10 @@ impl Scaffold {
 
     fn shard_text(&self, shard: usize) -> Result<String, ConfigError> {
         let list = |items: Vec<String>| format!("[\"{}\"]", items.join("\", \"")).replace("[\"\"]", "[]");
-        let own = |first: &Address| match (
-            first.port(),
-            first.port().checked_add(narrow(shard * self.port_stride())),
-        ) {
-            (0, _) => Ok(first.to_string()),
-            (_, Some(port)) => Ok(first.with_port(port).to_string()),
-            (_, None) => {
-                Err(ConfigError::setting("listen", "leaves no port for each shard; give a lower one"))
-            }
+        let own = |first: &Address| match first.port().checked_add(narrow(shard * self.port_stride())) {
+            _ if first.port() == 0 => Ok(first.to_string()),
+            Some(port) => Ok(first.with_port(port).to_string()),
+            None => Err(ConfigError::setting("listen", "leaves no port for each shard; give a lower one")),
         };
         Ok(format!(
             "\n[[shard]]\nlisten = {}\nworkers = {}\ndrives = {}\n{}",
@@ -207,12 +199,8 @@ impl Scaffold {
             .collect();
         let config_path = Self::config_path(directory);
         let secrets = || config.token_file.iter().chain(&config.redis.password_file);
-        if let Some(taken) = [&config_path]
-            .into_iter()
-            .chain(&drives)
-            .chain(secrets())
-            .find(|path| path.symlink_metadata().is_ok())
-        {
+        let mut new_files = [&config_path].into_iter().chain(&drives).chain(secrets());
+        if let Some(taken) = new_files.find(|path| path.symlink_metadata().is_ok()) {
             return Err(Cause::Exists(taken.clone()).into());
         }
         let needed = self.drive_size.saturating_mul(drives.len() as u64);

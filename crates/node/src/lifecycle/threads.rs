@@ -1,14 +1,12 @@
-//! The threads of a node: how a worker is built on its own CPU and run, the acceptors, and the watch on peers.
+//! The threads of a node: how a worker is built on its own CPU and run, and the watch on peers.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use super::IoOverrides;
 use super::control::{Control, spawn};
 use super::error::Cause;
-use super::listener::RunningListener;
 use super::peers::{self, Peers};
 use super::report::StatusSource;
 use crate::config::Config;
@@ -21,14 +19,10 @@ use nvmerail_proto::text::{Size, count};
 use nvmerail_server::{Frontend, HandshakeConfig};
 use nvmerail_store::Journal;
 use nvmerail_sys::host::cpu;
-use nvmerail_sys::host::wake::{Waker, Watch};
+use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::{Arena, Region};
 
-const ACCEPT_TICK: Duration = Duration::from_millis(500);
-
 pub(super) struct WorkerPlan {
-    /// Of its thread.
-    pub name: String,
     pub cpu: usize,
     /// For the kernel's SQPOLL thread.
     pub poller_cpu: Option<usize>,
@@ -60,12 +54,13 @@ pub(super) fn check_arena(config: &Config, journals: usize) -> Result<(), Config
 }
 
 pub(super) fn spawn_worker(
+    name: String,
     plan: WorkerPlan,
     control: &Arc<Control>,
 ) -> Result<(JoinHandle<()>, Receiver<Started>), Cause> {
     let (report, ready) = mpsc::channel();
-    let thread = spawn(plan.name.clone(), control, move |control| {
-        let (idle, index, shared, mut notes) =
+    let thread = spawn(name, control, move |control| {
+        let (idle, id, shared, mut notes) =
             (plan.config.idle, plan.handshake.worker, Arc::clone(&plan.shared), Vec::new());
         match build(plan, &mut notes) {
             Ok((mut worker, status)) => {
@@ -73,7 +68,7 @@ pub(super) fn spawn_worker(
                 worker.run(idle, || control.is_stopping());
             }
             Err(error) => {
-                shared.note_drained(index);
+                shared.note_drained(id);
                 let _ = report.send(Err(error));
             }
         }
@@ -83,31 +78,23 @@ pub(super) fn spawn_worker(
 
 /// Pinning comes first, so that all that the worker allocates is on its own NUMA node.
 fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerStatus), Cause> {
-    let WorkerPlan {
-        cpu,
-        poller_cpu,
-        numa_node,
-        handshake,
-        config,
-        shared,
-        drives,
-        frontend,
-        local,
-        journals,
-        ..
-    } = plan;
+    let WorkerPlan { cpu, handshake, config, .. } = plan;
     cpu::pin(&[cpu]).map_err(Cause::Affinity)?;
-    let arena =
-        Arena::new(Region::map(narrow(config.memory.per_worker), config.memory.pages, numa_node, notes)?);
+    let arena = Arena::new(Region::map(
+        narrow(config.memory.per_worker),
+        config.memory.pages,
+        plan.numa_node,
+        notes,
+    )?);
     // The NICs go first: they cannot do without locked memory, and io_uring can.
-    let transports = match &local {
+    let transports = match &plan.local {
         Some((overrides, waker)) => overrides.transports(&handshake.assignment, Arc::clone(waker)),
-        None => frontend.transports(&handshake, &arena)?,
+        None => plan.frontend.transports(&handshake, &arena)?,
     };
-    let device =
-        local.iter().fold(drives.device_polled_from(poller_cpu, &arena, notes)?, |real, (overrides, _)| {
-            overrides.device(real)
-        });
+    let mut device = plan.drives.device_polled_from(plan.poller_cpu, &arena, notes)?;
+    if let Some((overrides, _)) = &plan.local {
+        device = overrides.device(device);
+    }
     let region = arena.region();
     let mut status = WorkerStatus::default();
     status.cpu = cpu;
@@ -118,7 +105,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     status.io = device.describe();
     let parts = Parts {
         worker: handshake.worker,
-        shared,
+        shared: plan.shared,
         verify: config.verify,
         io_timeout: config.io_timeout,
         scrub: config.scrub.pace(config.drives()),
@@ -127,7 +114,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         arena,
         device,
         transports,
-        journals,
+        journals: plan.journals,
     };
     Ok((Worker::new(parts), status))
 }
@@ -148,25 +135,6 @@ pub(super) fn spawn_peer_watch(
                 Ok(dispute) => dispute.log_news(&source.set_dispute(dispute.clone())),
                 Err(error) => tracing::warn!("the peers' maps were not compared: {error}"),
             }
-        }
-    })
-}
-
-pub(super) fn spawn_acceptor(
-    mut listener: RunningListener,
-    control: &Arc<Control>,
-) -> Result<JoinHandle<()>, Cause> {
-    let waker = control.new_waker()?;
-    spawn(format!("accept-{}", listener.address.scheme()), control, move |control| {
-        loop {
-            waker.prepare();
-            if control.is_stopping() {
-                return;
-            }
-            listener.turn(Instant::now());
-            let mut watch = Watch::default();
-            listener.acceptor.watch(&mut watch);
-            waker.sleep(watch, ACCEPT_TICK);
         }
     })
 }

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use nvmerail_device::{Disk, IoError, PageCount, PageNo};
 use nvmerail_proto::limits::PAGE;
-use nvmerail_store as store;
 use nvmerail_store::{Layout, Superblock, plan_shard, recover};
 
 #[derive(Default)]
@@ -42,7 +41,7 @@ fn recovery_reads_no_more_of_a_64_tib_drive_than_of_a_64_gib_one() {
     let pages_read = |bytes: u64| {
         let mut disk = Sparse { size: PageCount::within(bytes), ..Sparse::default() };
         let layout = Layout::plan(disk.size, None).unwrap();
-        store::format(&mut disk, &plan_shard(&[layout], || [1; 16])[0]).unwrap();
+        nvmerail_store::format(&mut disk, &plan_shard(&[layout], || [1; 16])[0]).unwrap();
         let superblock = Superblock::read(&mut disk).unwrap();
         recover(&mut disk, superblock).unwrap().mount(&mut disk, String::new(), 1).unwrap();
         disk.pages_read

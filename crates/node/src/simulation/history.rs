@@ -45,6 +45,13 @@ pub struct Event {
     pub action: Action,
 }
 
+impl Event {
+    /// One whose outcome its client learnt.
+    pub fn new(began: u64, ended: u64, action: Action) -> Self {
+        Self { began, reported: ended, ended, action }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Stored {
     id: WriteId,
@@ -180,8 +187,7 @@ mod tests {
     }
 
     fn holds<const N: usize>(events: [(u64, u64, Action); N]) -> bool {
-        check(&events.map(|(began, ended, action)| Event { began, reported: ended, ended, action }), false)
-            .is_ok()
+        check(&events.map(|(began, ended, action)| Event::new(began, ended, action)), false).is_ok()
     }
 
     #[test]
@@ -223,7 +229,7 @@ mod tests {
     #[test]
     fn a_write_in_doubt_may_not_follow_a_write_that_began_after_its_report() {
         let holds = |reported, later: Action| {
-            let event = |began, action| Event { began, reported: began + 1, ended: began + 1, action };
+            let event = |began, action| Event::new(began, began + 1, action);
             let in_doubt = Event { began: 0, reported, ended: u64::MAX, action: put(1, false) };
             check(&[in_doubt, event(2, later), event(6, saw(1))], false).is_ok()
         };

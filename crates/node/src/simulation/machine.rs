@@ -15,7 +15,6 @@ use nvmerail_device::DriveId;
 use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_proto::stats::DriveState;
-use nvmerail_store as store;
 use nvmerail_store::{Absent, Disks, ShardScan, plan_shard};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::{Arena, Buf, Region};
@@ -68,8 +67,9 @@ impl<'a> Machine<'a> {
         let media: Media = Rc::new(scenario.layouts.iter().map(medium).collect());
         let superblocks = plan_shard(&scenario.layouts, || random.u128(..).to_le_bytes());
         let mut disks = SimulatedDisks { media: Rc::clone(&media), fuse: usize::MAX };
-        let formatted = disks
-            .on_each((0..).map(DriveId).zip(superblocks).collect(), |disk, own| store::format(disk, &own));
+        let formatted = disks.on_each((0..).map(DriveId).zip(superblocks).collect(), |disk, own| {
+            nvmerail_store::format(disk, &own)
+        });
         assert!(formatted.unwrap().iter().all(|(_, outcome)| outcome.is_ok()));
 
         let slabs = min_arena(media.len().div_ceil(scenario.workers)) / MAX_RECORD + scenario.spare_slabs;
@@ -81,18 +81,17 @@ impl<'a> Machine<'a> {
             // A read that moves nothing shows what was there, which must not depend on other seeds.
             all.iter_mut().for_each(|buf| buf.fill(0));
         }
-        let (network, workers, idle_free_bytes) = (SimulatedNetwork::new(), Vec::new(), Vec::new());
         Self {
             scenario,
             record,
             media,
-            network,
+            network: SimulatedNetwork::new(),
             random,
-            workers,
+            workers: Vec::new(),
             shared: None,
             hardware,
             _ballast: ballast,
-            idle_free_bytes,
+            idle_free_bytes: Vec::new(),
         }
     }
 

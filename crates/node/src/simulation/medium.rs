@@ -101,6 +101,10 @@ impl Medium {
         }
     }
 
+    fn check_present(&self) -> Result<(), IoError> {
+        if self.presence == Presence::Gone { Err(IoError::Gone) } else { Ok(()) }
+    }
+
     fn happens(&mut self, odds: u32) -> bool {
         odds > 0 && self.random.u32(..odds) == 0
     }
@@ -118,9 +122,7 @@ impl Medium {
 
     pub fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {
         let place = bytes_at(at, into.len());
-        if self.presence == Presence::Gone {
-            return Err(IoError::Gone);
-        }
+        self.check_present()?;
         let is_fragile = self.fragile.contains(&place.start);
         let part = self.random.usize(..into.len() / SECTOR) * SECTOR;
         let (len, result, fault) = match self.random.bool() {
@@ -151,9 +153,7 @@ impl Medium {
 
     pub fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError> {
         let (place, is_data) = (bytes_at(at, from.len()), self.layout.data().contains(&at));
-        if self.presence == Presence::Gone {
-            return Err(IoError::Gone);
-        }
+        self.check_present()?;
         match &from[..4] {
             b"NVRR" if is_data => self.owners[pages_of(&place)].fill(Some(from[KEY_OFFSET])),
             b"NVRC" => self.is_in_checkpoint = true,
@@ -195,9 +195,7 @@ impl Medium {
     pub fn deallocate(&mut self, at: PageNo, pages: PageCount) -> Result<(), IoError> {
         let data = self.layout.data();
         assert!(data.start <= at && at + pages <= data.end, "metadata was deallocated");
-        if self.presence == Presence::Gone {
-            return Err(IoError::Gone);
-        }
+        self.check_present()?;
         let place = bytes_at(at, pages.buffer_len());
         self.platter[place.clone()].fill(0xde);
         self.cache.push_back((place.start, vec![0xde; place.len()]));
@@ -218,9 +216,7 @@ impl Medium {
     }
 
     pub fn flush(&mut self, covered: u64) -> Result<(), IoError> {
-        if self.presence == Presence::Gone {
-            return Err(IoError::Gone);
-        }
+        self.check_present()?;
         // What a failed flush dropped is gone, and the next flush succeeds without it.
         let fails = self.happens(self.odds.errors * 8);
         if fails {

@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::simulation::transport::{AcceptQueue, SharedPipe, SimulatedTransport, dial};
+use super::transport::{AcceptQueue, SharedPipe, SimulatedTransport, dial};
 use crate::worker::ShardState;
 use nvmerail_client::network::{Dialed, Network};
 use nvmerail_net::{Call, ConnectionError};
-use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::wire::{CREDITS, Frame, Timestamp, Welcome, WorkerId};
 use nvmerail_server::HandshakeConfig;
 
@@ -25,11 +24,8 @@ pub struct SimulatedNetwork(Arc<Mutex<State>>);
 
 impl SimulatedNetwork {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(State {
-            now: Instant::now(),
-            accept_queues: Vec::new(),
-            pipes: Vec::new(),
-        })))
+        let state = State { now: Instant::now(), accept_queues: Vec::new(), pipes: Vec::new() };
+        Self(Arc::new(Mutex::new(state)))
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -39,15 +35,7 @@ impl SimulatedNetwork {
 
 impl State {
     pub fn listen(&mut self, shared: &ShardState, worker: WorkerId) -> SimulatedTransport {
-        let (workers, quota) = (shared.quotas().count(), Arc::clone(shared.quota(worker)));
-        let handshake = HandshakeConfig {
-            token: None,
-            worker,
-            workers,
-            assignment: ShardAssignment::alone(),
-            quota,
-            epoch: shared.epoch,
-        };
+        let handshake = shared.handshake(worker, None);
         let accept_queue = AcceptQueue::default();
         self.accept_queues.push((handshake.clone(), Arc::clone(&accept_queue)));
         SimulatedTransport::new(handshake, accept_queue)

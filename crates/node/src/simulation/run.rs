@@ -45,13 +45,7 @@ impl Simulator {
         let mut machine = Machine::new(scenario, random.fork(), &self.hardware);
         assert!(machine.boot(usize::MAX));
         let timeout = Duration::from_secs(if machine.scenario.has_network_faults { 4 } else { 100_000 });
-        let user = |_| User {
-            client: machine.connect(timeout),
-            flights: Slab::new(),
-            parked: Vec::new(),
-            stalled_until: 0,
-        };
-        let users = (0..machine.scenario.users).map(user).collect();
+        let users = (0..machine.scenario.users).map(|_| User::new(machine.connect(timeout))).collect();
         let positions =
             workload.names().map(|name| machine.shared().shard.position_of(KeyHash::of(name))).collect();
         let (buffers, trace) = (&mut self.buffers, DefaultHasher::new());
@@ -73,6 +67,12 @@ struct User {
     /// The flights that may still be waiting for a connection.
     parked: Vec<usize>,
     stalled_until: u64,
+}
+
+impl User {
+    fn new(client: Client) -> Self {
+        Self { client, flights: Slab::new(), parked: Vec::new(), stalled_until: 0 }
+    }
 }
 
 struct Run<'a> {
@@ -285,12 +285,7 @@ impl Run<'_> {
             assert!(self.machine.boot(usize::MAX));
         }
         // A new client, for which no fault excuses anything but a damaged record.
-        self.users = vec![User {
-            client: self.machine.connect(Duration::from_secs(100_000)),
-            flights: Slab::new(),
-            parked: Vec::new(),
-            stalled_until: 0,
-        }];
+        self.users = vec![User::new(self.machine.connect(Duration::from_secs(100_000)))];
         (self.machine.scenario.has_network_faults, self.machine.scenario.crashes) = (false, 0);
         self.machine.step();
         self.for_each_key(Kind::Get { offset: 0, length: u64::MAX });

@@ -2,8 +2,7 @@
 
 use std::sync::LazyLock;
 
-use super::history::{Action, Event, WriteId};
-use crate::simulation::history;
+use super::history::{self, Action, Event, WriteId};
 use nvmerail_client::{Buffer, Completion, Condition, Error, ErrorKind, Operation, Version};
 use nvmerail_proto::limits::{CHUNK, narrow};
 use nvmerail_proto::wire::{Listed, Op};
@@ -67,6 +66,11 @@ pub struct Workload {
     /// Of those in doubt: they left their client only after the node had restarted.
     pub writes_that_waited_through_a_recovery: u64,
     pub asks_if_present: bool,
+}
+
+/// A reply that shows a version but none of its bytes.
+fn saw(version: Version, size: u64) -> Action {
+    Action::Saw { version, size, among: None }
 }
 
 impl Workload {
@@ -169,7 +173,7 @@ impl Workload {
                         let among = key.writes.iter().filter(could_be).map(|(id, _)| *id).collect();
                         Action::Saw { version, size, among: Some(among) }
                     }
-                    _ => Action::Saw { version, size, among: None },
+                    _ => saw(version, size),
                 }
             }
             (Err(error), _) => match (error.kind(), error.found()) {
@@ -186,10 +190,8 @@ impl Workload {
                         u64::from(key.recoveries.iter().any(has_waited));
                     key.in_doubt += usize::from(settled.is_none());
                     key.events.push(Event {
-                        began,
-                        reported: ended,
                         ended: settled.unwrap_or(u64::MAX),
-                        action,
+                        ..Event::new(began, ended, action)
                     });
                     return Some(error);
                 }
@@ -198,16 +200,12 @@ impl Workload {
                 (ErrorKind::ConditionFailed | ErrorKind::OutOfRange, found) => {
                     let holds = condition.holds_for(found.map(|found| found.version));
                     assert_eq!(holds, error.kind() == ErrorKind::OutOfRange, "{intent:?}: {error}");
-                    found.map_or(Action::SawNothing, |found| Action::Saw {
-                        version: found.version,
-                        size: found.size,
-                        among: None,
-                    })
+                    found.map_or(Action::SawNothing, |found| saw(found.version, found.size))
                 }
                 _ => return Some(error),
             },
         };
-        key.events.push(Event { began, reported: ended, ended, action });
+        key.events.push(Event::new(began, ended, action));
         None
     }
 
@@ -216,17 +214,8 @@ impl Workload {
         for key in &mut self.keys {
             let found =
                 listed.iter().position(|entry| entry.key == key.name).map(|at| listed.swap_remove(at));
-            let saw = |entry: Listed<'_>| Action::Saw {
-                version: entry.version,
-                size: entry.size.into(),
-                among: None,
-            };
-            key.events.push(Event {
-                began,
-                reported: ended,
-                ended,
-                action: found.map_or(Action::SawNothing, saw),
-            });
+            let action = found.map_or(Action::SawNothing, |entry| saw(entry.version, entry.size.into()));
+            key.events.push(Event::new(began, ended, action));
         }
         assert_eq!(listed, [], "listed twice, or never stored");
     }

@@ -7,13 +7,13 @@
 
 use std::sync::Arc;
 
+use super::clients::Clients;
 use super::progress::{RequestIndex, Resource};
 use super::waiting::Waiting;
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::MAX_RECORD;
-use nvmerail_proto::stats::Counters;
 use nvmerail_server::ClientId;
-use nvmerail_sys::memory::{Account, Arena, Buf, Quota};
+use nvmerail_sys::memory::{Arena, Buf, Quota};
 
 /// A connection may hold this many times what is free: alone, three quarters of the arena.
 const CLIENT_SHARE: usize = 3;
@@ -21,29 +21,15 @@ const CLIENT_SHARE: usize = 3;
 /// It serves in order, so a healthy client would otherwise wait behind a full arena for every record.
 const SHORT_DRIVE_QUEUE: usize = 8 * MAX_RECORD;
 
-/// A request for a buffer, with what its shares depend on.
-pub struct Demand<'a> {
-    pub len: usize,
-    pub client: ClientId,
-    pub account: &'a Account,
-    pub active_clients: usize,
-    /// With the bytes that requests have queued at it.
-    pub drive: Option<(DriveId, usize)>,
-    pub has_other_drives: bool,
-}
-
 pub struct ArenaScheduler {
     pub arena: Arena,
     /// For the heap, where the buffers of slow clients are spilled.
     pub quota: Arc<Quota>,
     pub waiting: Waiting,
+    pub has_several_drives: bool,
 }
 
 impl ArenaScheduler {
-    pub fn new(arena: Arena, quota: Arc<Quota>) -> Self {
-        Self { arena, quota, waiting: Waiting::default() }
-    }
-
     /// Whether requests wait for memory, or would if some had not been spilled.
     pub fn is_contended(&self) -> bool {
         self.waiting.is_contended() || self.arena.has_spilled()
@@ -54,14 +40,21 @@ impl ArenaScheduler {
         self.arena.has_spilled() || self.quota.is_short()
     }
 
+    /// `drive` comes with the bytes that requests have queued at it.
     #[inline(always)]
-    pub fn take(&mut self, demand: &Demand<'_>) -> Result<Buf, Resource> {
-        let (&Demand { len, client, account, .. }, free) = (demand, self.arena.free_bytes());
+    pub fn take(
+        &mut self,
+        len: usize,
+        client: ClientId,
+        clients: &Clients,
+        drive: Option<(DriveId, usize)>,
+    ) -> Result<Buf, Resource> {
+        let (account, free) = (&clients.get(client).account, self.arena.free_bytes());
         let mut client_share = CLIENT_SHARE * free;
-        let mut drive_share = if demand.has_other_drives { free } else { usize::MAX };
+        let mut drive_share = if self.has_several_drives { free } else { usize::MAX };
         if self.is_contended() {
             // Stalled clients then hold little each, so that many are detected at once.
-            client_share = client_share.min(self.arena.region().size() / demand.active_clients);
+            client_share = client_share.min(self.arena.region().size() / clients.active());
             if self.has_slow_clients() {
                 drive_share = drive_share.min(SHORT_DRIVE_QUEUE);
             }
@@ -75,7 +68,7 @@ impl ArenaScheduler {
             if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
         };
         check(Resource::ClientShare(client), exceeds(account.held(), client_share) || account.has_spilled())?;
-        if let Some((drive, load)) = demand.drive.filter(|_| !has_caught_up) {
+        if let Some((drive, load)) = drive.filter(|_| !has_caught_up) {
             check(Resource::DriveShare(drive), exceeds(load, drive_share))?;
         }
         check(Resource::Arena, false)?;
@@ -89,18 +82,7 @@ impl ArenaScheduler {
     }
 
     /// While stalled clients fill the queues, a request that is midway through its value goes first.
-    pub fn wait_for(
-        &mut self,
-        resource: Resource,
-        index: RequestIndex,
-        is_midway: bool,
-        counters: &Counters,
-    ) {
-        match resource {
-            Resource::Arena => counters.memory_waits.add(1),
-            Resource::ClientShare(_) => counters.connection_waits.add(1),
-            Resource::DriveShare(_) => counters.drive_waits.add(1),
-        }
+    pub fn wait_for(&mut self, resource: Resource, index: RequestIndex, is_midway: bool) {
         self.waiting.push(resource, index, is_midway && self.has_slow_clients());
     }
 }

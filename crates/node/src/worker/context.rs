@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::arena_scheduler::{ArenaScheduler, Demand};
+use super::arena_scheduler::ArenaScheduler;
 use super::clients::Clients;
 use super::latency::Timer;
 use super::message::{Answer, Message, Requester};
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource};
+use super::put::Committing;
 use super::queues::{Queues, Tag};
 use super::stopwatch::{LoopPhase, Stopwatch};
 use super::{Parts, ShardState};
@@ -41,7 +42,12 @@ impl Context {
         let queues = Queues::new(parts.device, parts.shared.shard.drives().map(|(id, _)| id));
         Self {
             worker: parts.worker,
-            memory: ArenaScheduler::new(parts.arena, Arc::clone(parts.shared.quota(parts.worker))),
+            memory: ArenaScheduler {
+                arena: parts.arena,
+                quota: Arc::clone(parts.shared.quota(parts.worker)),
+                waiting: Default::default(),
+                has_several_drives: parts.shared.shard.positions() > 1,
+            },
             now: parts.shared.epoch,
             shared: parts.shared,
             verify: parts.verify,
@@ -73,14 +79,12 @@ impl Context {
     /// Takes a buffer for a request, or names what it has to wait for.
     #[inline(always)]
     pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
-        self.memory.take(&Demand {
+        self.memory.take(
             len,
-            client: caller.client,
-            account: &self.clients.get(caller.client).account,
-            active_clients: self.clients.active(),
-            drive: drive.map(|drive| (drive, self.queues.load(drive))),
-            has_other_drives: self.shared.shard.positions() > 1,
-        })
+            caller.client,
+            &self.clients,
+            drive.map(|drive| (drive, self.queues.load(drive))),
+        )
     }
 
     /// Fails once the client has gone or the drive has failed.
@@ -134,11 +138,8 @@ impl Context {
     pub fn fetch(&mut self, caller: &Caller, tag: u64, offset: ValueOffset, into: Slice) {
         let client = self.clients.get(caller.client);
         let connection = client.connection.expect("a request checks its connection before it fetches");
-        self.transports[client.transport].fetch(
-            connection,
-            Fetch { tag, id: caller.id, offset, into },
-            caller.remote,
-        );
+        let fetch = Fetch { tag, id: caller.id, offset, into };
+        self.transports[client.transport].fetch(connection, fetch, caller.remote);
     }
 
     pub fn post(&mut self, worker: WorkerId, message: Message) {
@@ -150,14 +151,14 @@ impl Context {
     }
 
     /// Tells a PUT that waits for space what it got.
-    pub fn grant(&mut self, Requester { worker, index }: Requester, space: Result<Extents, Failure>) {
-        self.post(worker, Message::Granted(index, space));
+    pub fn grant(&mut self, Requester { worker, index }: Requester, outcome: Result<Extents, Failure>) {
+        self.post(worker, Message::Granted(index, outcome));
     }
 
     /// Tells a write what became of its change. An eviction has no requester.
     pub fn decide(&mut self, requester: Option<Requester>, answer: impl Into<Answer>) {
         if let Some(Requester { worker, index }) = requester {
-            self.post(worker, Message::Decided(index, answer.into()));
+            self.post(worker, Message::Returned(index, Committing::Decided(answer.into())));
         }
     }
 

@@ -22,8 +22,7 @@ use crate::config::{DeallocateConfig, ScrubPace};
 use nvmerail_device::{Command, DriveId, IoError};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::PAGE;
-use nvmerail_store::{BATCH_PAGES, Drive, Journal};
-use nvmerail_sys::memory::Arena;
+use nvmerail_store::{BATCH_PAGES, Journal};
 
 /// What an owner keeps of the arena: two each for the journal and the checkpoint, and one for repairs.
 pub const BUFFERS: usize = 5;
@@ -33,7 +32,6 @@ pub const BUFFERS: usize = 5;
 pub struct BackgroundConfig {
     pub scrub: ScrubPace,
     pub deallocate: DeallocateConfig,
-    pub when_full: WhenFull,
 }
 
 pub struct DriveOwner {
@@ -56,12 +54,12 @@ impl DriveOwner {
     /// Hands the journal back if the arena is too full.
     pub fn new(
         id: DriveId,
-        drive: &Drive,
         journal: Journal,
         config: BackgroundConfig,
-        arena: &Arena,
+        cx: &Context,
     ) -> Result<Self, Journal> {
-        let bufs: [_; BUFFERS] = std::array::from_fn(|_| arena.take(BATCH_PAGES * PAGE));
+        let drive = cx.drive(id);
+        let bufs: [_; BUFFERS] = std::array::from_fn(|_| cx.memory.arena.take(BATCH_PAGES * PAGE));
         let [Some(a), Some(b), Some(c), Some(d), Some(for_repairs)] = bufs else { return Err(journal) };
         Ok(Self {
             drive: id,
@@ -72,7 +70,7 @@ impl DriveOwner {
             scrubber: Scrubber::new(id, config.scrub),
             deallocator: Deallocator::new(id, config.deallocate.rate),
             space_queue: SpaceQueue::new(id),
-            evictor: (config.when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
+            evictor: (cx.shared.when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
             is_retry_due: false,
         })
     }

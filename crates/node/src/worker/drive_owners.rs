@@ -7,11 +7,11 @@ use std::time::Instant;
 use super::context::Context;
 use super::drive_owner::{BackgroundConfig, DriveOwner};
 use super::message::{Change, Commit, Message, Requester, SpaceRequest};
+use super::put::Committing;
 use super::queues::Done;
 use nvmerail_device::DriveId;
 use nvmerail_proto::wire::Timestamp;
-use nvmerail_store::{Drive, Journal, Superblock};
-use nvmerail_sys::memory::Arena;
+use nvmerail_store::{Journal, Superblock};
 
 pub struct DriveOwners {
     owners: Vec<DriveOwner>,
@@ -32,14 +32,8 @@ impl DriveOwners {
     }
 
     /// Hands the journal back if the arena is too full for its buffers.
-    pub fn adopt(
-        &mut self,
-        id: DriveId,
-        drive: &Drive,
-        journal: Journal,
-        arena: &Arena,
-    ) -> Result<(), Journal> {
-        self.owners.push(DriveOwner::new(id, drive, journal, self.background, arena)?);
+    pub fn adopt(&mut self, id: DriveId, journal: Journal, cx: &Context) -> Result<(), Journal> {
+        self.owners.push(DriveOwner::new(id, journal, self.background, cx)?);
         Ok(())
     }
 
@@ -50,7 +44,7 @@ impl DriveOwners {
     /// Call it before requests get their turn at the arena.
     pub fn adopt_arrivals(&mut self, cx: &Context) {
         let Some((id, journal, on_adopted)) = self.arriving.pop() else { return };
-        match self.adopt(id, cx.drive(id), journal, &cx.memory.arena) {
+        match self.adopt(id, journal, cx) {
             Ok(()) => _ = on_adopted.send(()),
             Err(journal) => self.arriving.push((id, journal, on_adopted)),
         }
@@ -74,7 +68,7 @@ impl DriveOwners {
         let any = !self.unordered.is_empty();
         while let Some((requester, change, deadline)) = self.unordered.pop_front() {
             if deadline.is_some_and(|deadline| cx.clock() >= deadline) {
-                cx.post(requester.worker, Message::Late(requester.index, change));
+                cx.post(requester.worker, Message::Returned(requester.index, Committing::Late(change)));
             } else {
                 self.commit(Commit { requester: Some(requester), change }, cx);
             }
@@ -93,13 +87,13 @@ impl DriveOwners {
 
     pub fn request_space(
         &mut self,
-        drive: DriveId,
+        id: DriveId,
         requester: Requester,
-        request: SpaceRequest,
+        space: SpaceRequest,
         cx: &mut Context,
     ) {
-        match (self.find(drive), cx.drive(drive).check_available()) {
-            (Some(owner), _) => owner.request_space(requester, request),
+        match (self.find(id), cx.drive(id).check_available()) {
+            (Some(owner), _) => owner.request_space(requester, space),
             (None, Err(failure)) => cx.grant(requester, Err(failure)),
             (None, Ok(())) => unreachable!("only a drive's owner is asked for space"),
         }

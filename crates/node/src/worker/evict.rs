@@ -65,8 +65,6 @@ struct Waiter {
 
 pub struct Evictor {
     drive: DriveId,
-    capacity: PageCount,
-    headroom: PageCount,
     victims: Victims,
     /// The pages of each version whose eviction is not durable yet, and their sum.
     under_way: BTreeMap<u64, PageCount>,
@@ -91,8 +89,6 @@ impl Evictor {
         drive.clock.tick();
         Self {
             drive: id,
-            capacity: drive.capacity_pages(),
-            headroom: headroom(drive),
             victims: Victims::default(),
             under_way: BTreeMap::new(),
             freeing: PageCount(0),
@@ -202,18 +198,19 @@ impl Evictor {
     /// The pages to evict, beyond those that are under way.
     fn shortfall(&self, drive: &Drive) -> PageCount {
         let (free, in_transfer) = (drive.free_pages(), drive.pages_in_transfer());
+        let (capacity, headroom) = (drive.capacity_pages(), headroom(drive));
         let first = self.waiters.front();
         let may_wait = self.stuck_ticks < PATIENT_TICKS && !first.is_some_and(|first| first.is_claimed);
         let goal = match first.map(|first| first.need.pages()) {
-            _ if in_transfer >= self.capacity / TRANSFER_PART && may_wait => PageCount(0),
+            _ if in_transfer >= capacity / TRANSFER_PART && may_wait => PageCount(0),
             // It must wait for those transfers, however much is evicted.
-            Some(pages) if pages + in_transfer > self.capacity => PageCount(0),
+            Some(pages) if pages + in_transfer > capacity => PageCount(0),
             // There is enough, but in holes too small for a record.
             Some(pages) if pages <= free && self.under_way.is_empty() => free + pages,
-            Some(pages) => pages + self.headroom,
+            Some(pages) => pages + headroom,
             // Evictions that go together share a flush.
-            None if (free + self.freeing).0 >= self.headroom.0 * 3 / 4 => PageCount(0),
-            None => self.headroom,
+            None if (free + self.freeing).0 >= headroom.0 * 3 / 4 => PageCount(0),
+            None => headroom,
         };
         goal - goal.min(free + self.freeing)
     }
@@ -230,11 +227,8 @@ impl Evictor {
         if self.under_way.insert(version.0, pages).is_none() {
             self.freeing += pages;
         }
-        let condition = Condition::IfVersion(version);
-        Commit {
-            requester: None,
-            change: Change { drive: self.drive, hash, condition, entry: Entry::Delete(key) },
-        }
+        let (condition, entry) = (Condition::IfVersion(version), Entry::Delete(key));
+        Commit { requester: None, change: Change { drive: self.drive, hash, condition, entry } }
     }
 
     /// For each commit of a durable batch, before the index changes.
@@ -249,7 +243,7 @@ impl Evictor {
             let (values, pages) = (self.stored.0 + 1, self.stored.1 + value.pages());
             self.stored = (values, pages);
             if values * TICKS_IN_A_FILL >= drive.layout().max_keys
-                || pages.0 * TICKS_IN_A_FILL >= self.capacity.0
+                || pages.0 * TICKS_IN_A_FILL >= drive.capacity_pages().0
             {
                 drive.clock.tick();
                 self.stored = Default::default();

@@ -48,7 +48,7 @@ impl Worker {
         // Another worker's requests may still need this one's journals, so all leave together.
         let deadline = Instant::now() + DRAIN_LIMIT;
         self.is_draining = true;
-        while !self.is_shared_drained() && Instant::now() < deadline {
+        while !self.is_shard_drained() && Instant::now() < deadline {
             if !self.step(Instant::now()) {
                 std::thread::sleep(SPIN);
             }
@@ -70,7 +70,7 @@ impl Worker {
     /// Returns whether it found work instead.
     fn sleep(&mut self, is_called_off: impl Fn() -> bool) -> bool {
         let shared = Arc::clone(&self.cx.shared);
-        let waker = shared.waker(self.cx.worker);
+        let waker = &shared.worker(self.cx.worker).waker;
         if self.longest_sleep(&mut Watch::default()).is_none() {
             return false;
         }
@@ -106,7 +106,7 @@ impl Worker {
     }
 
     /// Whether every worker has answered its last request, and that answer's payload has left.
-    fn is_shared_drained(&self) -> bool {
+    fn is_shard_drained(&self) -> bool {
         if self.requests.is_empty() && self.cx.clients.hold_nothing() {
             self.cx.shared.note_drained(self.cx.worker);
         }

@@ -3,6 +3,7 @@
 use std::sync::mpsc::Sender;
 
 use super::progress::RequestIndex;
+use super::put::Committing;
 use nvmerail_device::{DeviceError, DriveId, OpenDrive, PageCount};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version, WorkerId};
@@ -73,9 +74,8 @@ pub enum SpaceRequest {
 
 pub(super) enum Message {
     Commit(Requester, Change, Option<Timestamp>),
-    /// The change came after its deadline, and has not been ordered.
-    Late(RequestIndex, Change),
-    Decided(RequestIndex, Answer),
+    /// The owner's answer to a commit: `Late` or `Decided`.
+    Returned(RequestIndex, Committing),
     SpaceRequest(DriveId, Requester, SpaceRequest),
     /// With the space, unless a claim was requested.
     Granted(RequestIndex, Result<Extents, Failure>),

@@ -60,13 +60,12 @@ pub struct MetadataScrubber {
 
 impl MetadataScrubber {
     pub fn new(id: DriveId, drive: &Drive, buf: Buf) -> Self {
-        let superblock = drive.superblock.clone();
         Self {
             drive: id,
             buf: Some(buf),
             state: RepairState::Idle,
             walk: None,
-            superblock,
+            superblock: drive.superblock.clone(),
             rereads: None,
             on_amended: None,
         }
@@ -225,10 +224,10 @@ impl MetadataScrubber {
             drive.health.repaired_pages.add(1);
             // A sector that stays bad is rewritten at every probe, and must not fill the log.
             if drive.health.repaired_pages.get().is_power_of_two() {
+                let name = &drive.name;
                 tracing::warn!(
-                    drive = drive.name,
-                    "drive {}: rewriting a page of metadata from its other copy",
-                    drive.name
+                    drive = name,
+                    "drive {name}: rewriting a page of metadata from its other copy"
                 );
             }
         }

@@ -59,7 +59,7 @@ use self::get::Lookups;
 use self::intake::Intake;
 use self::message::Message;
 use self::progress::{Progress, RequestIndex, Resource};
-use self::put::{Committing, Put};
+use self::put::Put;
 use self::queues::{Done, Tag};
 use self::request::{InFlight, State};
 use self::times::{CONTENDED_STALL_LIMIT, RECLAIM_INTERVAL, STALL_LIMIT, TICK};
@@ -101,17 +101,17 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(mut parts: Parts) -> Self {
-        let Parts { scrub, deallocate, .. } = parts;
-        let mut owners =
-            DriveOwners::new(BackgroundConfig { scrub, deallocate, when_full: parts.shared.when_full });
-        for (id, journal) in std::mem::take(&mut parts.journals) {
-            let adopted = owners.adopt(id, parts.shared.shard.drive(id), journal, &parts.arena);
-            assert!(adopted.is_ok(), "the arena is at least `min_arena`");
+        let Parts { scrub, deallocate, io_timeout, .. } = parts;
+        let journals = std::mem::take(&mut parts.journals);
+        let cx = Context::new(parts);
+        let mut owners = DriveOwners::new(BackgroundConfig { scrub, deallocate });
+        for (id, journal) in journals {
+            assert!(owners.adopt(id, journal, &cx).is_ok(), "the arena is at least `min_arena`");
         }
         Self {
-            io_timeout: parts.io_timeout,
-            tables: Charge::empty(parts.shared.quota(parts.worker), Use::Basic),
-            cx: Context::new(parts),
+            io_timeout,
+            tables: Charge::empty(&cx.memory.quota, Use::Basic),
+            cx,
             requests: Slab::new(),
             lookups: Lookups::new(),
             arrived: VecDeque::new(),
@@ -130,7 +130,7 @@ impl Worker {
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.now = now;
         self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
-        self.cx.timer.begin_step(now, self.cx.shared.latencies(self.cx.worker));
+        self.cx.timer.begin_step(now, &self.cx.shared.worker(self.cx.worker).latencies);
         self.has_served = false;
         let mut busy = self.reap();
         self.has_served |= self.owners.order_changes(&mut self.cx);
@@ -150,7 +150,7 @@ impl Worker {
             self.has_served |= stopwatch.time_if(LoopPhase::Send, || transport.flush(now), |&any| any);
         }
         busy |= self.has_served;
-        self.cx.stopwatch.end_step(busy, self.cx.shared.phase_counters(self.cx.worker));
+        self.cx.stopwatch.end_step(busy, &self.cx.shared.worker(self.cx.worker).phases);
         busy
     }
 
@@ -176,7 +176,7 @@ impl Worker {
             && bytes < REAP_BYTES
             && let Some(done) = self.cx.stopwatch.time_if(
                 LoopPhase::Reap,
-                || self.cx.queues.reap(self.cx.shared.traffic(self.cx.worker)),
+                || self.cx.queues.reap(&self.cx.shared.worker(self.cx.worker).traffic[..]),
                 Option::is_some,
             )
         {
@@ -201,10 +201,6 @@ impl Worker {
                 Message::Commit(requester, change, deadline) => {
                     self.owners.receive(requester, change, deadline)
                 }
-                Message::Late(index, change) => {
-                    self.requests[index.0].committing().on_returned(Committing::Late(change));
-                    self.advance(index);
-                }
                 Message::SpaceRequest(drive, requester, request) => {
                     self.owners.request_space(drive, requester, request, &mut self.cx)
                 }
@@ -219,8 +215,8 @@ impl Worker {
                     self.requests[index.0].state = State::Admin(Admin::of_reply(reply));
                     self.advance(index);
                 }
-                Message::Decided(index, answer) => {
-                    self.requests[index.0].committing().on_returned(Committing::Decided(answer));
+                Message::Returned(index, state) => {
+                    self.requests[index.0].committing().on_returned(state);
                     self.advance(index);
                 }
             }
@@ -306,8 +302,12 @@ impl Worker {
     }
 
     fn wait_for(&mut self, resource: Resource, index: RequestIndex) {
-        let Context { memory, shared, worker, .. } = &mut self.cx;
-        memory.wait_for(resource, index, self.requests[index.0].is_midway(), shared.counters(*worker));
+        match resource {
+            Resource::Arena => self.cx.counters().memory_waits.add(1),
+            Resource::ClientShare(_) => self.cx.counters().connection_waits.add(1),
+            Resource::DriveShare(_) => self.cx.counters().drive_waits.add(1),
+        }
+        self.cx.memory.wait_for(resource, index, self.requests[index.0].is_midway());
     }
 
     fn try_advance(&mut self, index: RequestIndex) -> Option<Resource> {

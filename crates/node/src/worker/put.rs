@@ -173,10 +173,8 @@ impl Upload {
         };
         if let Some(request) = request {
             self.space_request = Some((request, 0));
-            cx.post(
-                cx.shared.owner_of(self.drive),
-                Message::SpaceRequest(self.drive, cx.requester(index), request),
-            );
+            let owner = cx.shared.owner_of(self.drive);
+            cx.post(owner, Message::SpaceRequest(self.drive, cx.requester(index), request));
         }
         request.is_none()
     }
@@ -366,21 +364,14 @@ impl Upload {
     fn fail_writing(&mut self, error: IoError, cx: &Context) {
         let (drive, key) = (cx.drive(self.drive), Escaped(self.draft.key()));
         drive.health.note_io_error();
-        self.abort.get_or_insert_with(|| {
-            drive
-                .check_available()
-                .err()
-                .unwrap_or_else(|| {
-                    let text = format!(
-                        "drive {} failed ({error}) to write key \"{key}\", which is unchanged{}",
-                        drive.name,
-                        error.advice()
-                    );
-                    tracing::error!(drive = drive.name, %key, "{text}");
-                    Status::Io.because(text)
-                })
-                .into()
-        });
+        let report = || {
+            let (name, advice) = (&drive.name, error.advice());
+            let text =
+                format!("drive {name} failed ({error}) to write key \"{key}\", which is unchanged{advice}");
+            tracing::error!(drive = name, %key, "{text}");
+            Status::Io.because(text)
+        };
+        self.abort.get_or_insert_with(|| drive.check_available().err().unwrap_or_else(report).into());
     }
 
     /// The change to commit; or why there is none, with the space given back.

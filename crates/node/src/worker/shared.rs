@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 use super::message::{AdminReply, AdminRequest, Answer, Message, Requester};
 use super::stopwatch::{PhaseCounters, PhaseTimes};
 use nvmerail_device::{DeviceError, DriveId, OpenDrive};
-use nvmerail_proto::config::{ShardAssignment, WhenFull};
+use nvmerail_proto::config::{ShardAssignment, Token, WhenFull};
 use nvmerail_proto::limits::{MAX_MOUNTS, narrow};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::stats::{
     Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic,
 };
 use nvmerail_proto::wire::{Failure, Request, Status, WorkerId};
+use nvmerail_server::HandshakeConfig;
 use nvmerail_store::{Drive, Journal, Shard, Superblock, Value};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Quota;
@@ -27,16 +28,16 @@ use nvmerail_sys::memory::Quota;
 pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
 
 /// The part of one worker that other threads can reach.
-struct Member {
+pub(super) struct Member {
     /// Bounded by the requests in flight, each of which has at most one message on its way.
     inbox: SegQueue<Message>,
-    waker: Arc<Waker>,
+    pub waker: Arc<Waker>,
     quota: Arc<Quota>,
     counters: CachePadded<Counters>,
-    phases: CachePadded<PhaseCounters>,
-    latencies: CachePadded<Latencies>,
+    pub phases: CachePadded<PhaseCounters>,
+    pub latencies: CachePadded<Latencies>,
     /// By drive.
-    traffic: CachePadded<[Traffic; MAX_MOUNTS]>,
+    pub traffic: CachePadded<[Traffic; MAX_MOUNTS]>,
     /// When its loop last ticked, in nanoseconds since the epoch.
     ticked_ns: Counter,
     is_drained: AtomicBool,
@@ -183,6 +184,12 @@ impl ShardState {
         answer
     }
 
+    /// What a worker tells the clients that connect to it.
+    pub fn handshake(&self, worker: WorkerId, token: Option<Token>) -> HandshakeConfig {
+        let (assignment, quota) = (self.assignment.clone(), Arc::clone(self.quota(worker)));
+        HandshakeConfig { token, worker, workers: self.members.len(), assignment, quota, epoch: self.epoch }
+    }
+
     pub fn counters(&self, worker: WorkerId) -> &Counters {
         &self.members[worker.0].counters
     }
@@ -195,22 +202,14 @@ impl ShardState {
         self.members.iter().map(|member| &member.quota)
     }
 
-    pub(super) fn latencies(&self, worker: WorkerId) -> &Latencies {
-        &self.members[worker.0].latencies
+    pub(super) fn worker(&self, worker: WorkerId) -> &Member {
+        &self.members[worker.0]
     }
 
     /// Of all workers together, by [`TimedOp`].
     pub fn latency_distributions(&self) -> [Distribution; TimedOp::NAMES.len()] {
-        std::array::from_fn(|op| {
-            self.members
-                .iter()
-                .map(|member| &member.latencies[op])
-                .fold(Distribution::default(), Distribution::with)
-        })
-    }
-
-    pub(super) fn traffic(&self, worker: WorkerId) -> &[Traffic] {
-        &self.members[worker.0].traffic[..]
+        let of_op = |op: usize| self.members.iter().map(move |member| &member.latencies[op]);
+        std::array::from_fn(|op| of_op(op).fold(Distribution::default(), Distribution::with))
     }
 
     /// By position, with the traffic of all workers.
@@ -237,17 +236,9 @@ impl ShardState {
         self.members.iter().map(|member| self.epoch + Duration::from_nanos(member.ticked_ns.get()))
     }
 
-    pub(super) fn phase_counters(&self, worker: WorkerId) -> &PhaseCounters {
-        &self.members[worker.0].phases
-    }
-
     /// One for each worker. They stay at 0 unless the workers time their phases.
     pub fn stage_times(&self) -> impl Iterator<Item = PhaseTimes> {
         self.members.iter().map(|member| member.phases.read())
-    }
-
-    pub fn waker(&self, worker: WorkerId) -> &Waker {
-        &self.members[worker.0].waker
     }
 
     pub fn wake_all(&self) {

@@ -17,13 +17,13 @@ pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&StatusSource, 
     let Some((source, smart)) = serving else { return sheet.into_text() };
     let status = source.status();
     node(&mut sheet, &status);
-    for (shard, latencies) in status.shards.iter().zip(source.latencies()) {
+    for (shard, shared) in status.shards.iter().zip(source.shards()) {
         let labels = none.and("shard", shard.number);
         for address in &shard.listen {
             let (labels, is_up) = (labels.and("address", address), shard.listener_error(address).is_none());
             sheet.count("listener_up", "Whether a listener takes clients.", &labels, is_up);
         }
-        for (op, seconds) in TimedOp::NAMES.iter().zip(&latencies) {
+        for (op, seconds) in TimedOp::NAMES.iter().zip(&shared.latency_distributions()) {
             let help = "From a request's arrival until its last reply was handed to the network.";
             sheet.histogram("operation_duration_seconds", help, &labels.and("op", op), seconds);
         }
@@ -49,12 +49,8 @@ fn node(sheet: &mut Sheet, status: &NodeStatus) {
         .and("when_full", status.when_full);
     sheet.count("info", "The node's release and settings.", &about, true);
     sheet.count("uptime_seconds", "The time since the node started.", none, status.uptime_s);
-    sheet.count(
-        "degraded",
-        "Whether some drive does not serve, some listener is down, or the node is halted.",
-        none,
-        status.degraded,
-    );
+    let help = "Whether some drive does not serve, some listener is down, or the node is halted.";
+    sheet.count("degraded", help, none, status.degraded);
     let help = "Lines of the log that standard error did not take.";
     sheet.count("log_dropped_lines_total", help, none, status.dropped_log_lines);
     sheet.count("notes", "The fallbacks and warnings that status lists.", none, status.notes.len() as u64);
@@ -99,12 +95,8 @@ fn worker(sheet: &mut Sheet, labels: &Labels, done: &Activity) {
         sheet.count("operations_total", "Requests for the shard's keys.", &labels.and("op", op), requests);
     }
     let seconds = |nanoseconds: u64| nanoseconds as f64 / 1e9;
-    sheet.number(
-        "worker_busy_seconds_total",
-        "Time with work. Its rate is the busy share.",
-        labels,
-        seconds(done.busy_ns),
-    );
+    let help = "Time with work. Its rate is the busy share.";
+    sheet.number("worker_busy_seconds_total", help, labels, seconds(done.busy_ns));
     for (awaited, time) in [
         ("drives", done.awaiting_drives_ns),
         ("network", done.awaiting_network_ns),
@@ -127,12 +119,8 @@ fn worker(sheet: &mut Sheet, labels: &Labels, done: &Activity) {
 
 fn drive(sheet: &mut Sheet, labels: &Labels, drive: &DriveStatus) {
     for state in DriveState::ALL {
-        sheet.count(
-            "drive_state",
-            "1 for the state that a drive is in.",
-            &labels.and("state", state.name()),
-            drive.state == state,
-        );
+        let help = "1 for the state that a drive is in.";
+        sheet.count("drive_state", help, &labels.and("state", state.name()), drive.state == state);
     }
     for (name, help, value) in [
         ("capacity_bytes", "The size of a drive's data area.", drive.capacity_bytes),
@@ -161,21 +149,13 @@ fn drive(sheet: &mut Sheet, labels: &Labels, drive: &DriveStatus) {
     ] {
         sheet.count(&format!("drive_{name}"), help, labels, value);
     }
-    sheet.number(
-        "drive_scrub_progress_ratio",
-        "How far the scrub's pass has come.",
-        labels,
-        drive.scrub_progress,
-    );
+    let help = "How far the scrub's pass has come.";
+    sheet.number("drive_scrub_progress_ratio", help, labels, drive.scrub_progress);
 }
 
 fn smart_log(sheet: &mut Sheet, labels: &Labels, log: Option<Smart>) {
-    sheet.count(
-        "smart_readable",
-        "Whether an NVMe drive gave its SMART log when last asked.",
-        labels,
-        log.is_some(),
-    );
+    let help = "Whether an NVMe drive gave its SMART log when last asked.";
+    sheet.count("smart_readable", help, labels, log.is_some());
     let Some(log) = log else { return };
     let temperature =
         log.celsius().map(|celsius| ("temperature_celsius", "The composite temperature.", celsius));
@@ -210,11 +190,8 @@ mod tests {
     #[test]
     fn the_alerts_the_dashboard_and_the_manual_name_only_smart_metrics_that_exist() {
         let mut sheet = Sheet::default();
-        smart_log(
-            &mut sheet,
-            &Labels::default(),
-            Some(Smart { temperature_kelvin: 310, used_percent: 50, ..Smart::default() }),
-        );
+        let log = Smart { temperature_kelvin: 310, used_percent: 50, ..Smart::default() };
+        smart_log(&mut sheet, &Labels::default(), Some(log));
         let text = sheet.into_text();
         assert!(
             text.contains("temperature_celsius 37\n") && text.contains("endurance_used_ratio 0.5\n"),

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use self::http::Response;
 use self::smart::SmartLogs;
-use super::control::{Control, spawn};
+use super::control::{Control, spawn, spawn_periodic};
 use super::error::Cause;
 use super::report::StatusSource;
 use nvmerail_device::Drives;
@@ -49,6 +49,7 @@ enum Unavailable {
     ListenersDown(String),
 }
 
+#[derive(Default)]
 struct Endpoints {
     node: Arc<Control>,
     /// Set once the node has recovered.
@@ -59,19 +60,15 @@ struct Endpoints {
 impl Monitor {
     pub fn start(binding: &Binding, node: &Arc<Control>) -> Result<Self, Cause> {
         let listener = Listener::bind(binding)?;
-        let bound = listener.local;
-        let endpoints = Arc::new(Endpoints {
-            node: Arc::clone(node),
-            source: OnceLock::new(),
-            smart: SmartLogs::default(),
-        });
+        let address = listener.local;
+        let endpoints = Arc::new(Endpoints { node: Arc::clone(node), ..Endpoints::default() });
         let (control, served) = (Arc::<Control>::default(), Arc::clone(&endpoints));
         let waker = control.new_waker()?;
         let thread = spawn("metrics".to_owned(), &control, move |control| {
             let _stops_the_node = served.node.stop_on_drop();
             http::serve(listener, &waker, || control.is_stopping(), |path| served.get(path));
         })?;
-        Ok(Self { address: bound, endpoints, control, thread: Some(thread) })
+        Ok(Self { address, endpoints, control, thread: Some(thread) })
     }
 
     /// Takes the drives of each shard. Returns the thread that reads their SMART logs.
@@ -81,9 +78,9 @@ impl Monitor {
         shards: Vec<Weak<Drives>>,
     ) -> Result<JoinHandle<()>, Cause> {
         self.endpoints.source.get_or_init(|| source);
-        let (endpoints, waker) = (Arc::clone(&self.endpoints), self.endpoints.node.new_waker()?);
-        spawn("smart".to_owned(), &self.endpoints.node, move |control| {
-            control.repeat(&waker, smart::INTERVAL, || endpoints.smart.refresh(&shards));
+        let endpoints = Arc::clone(&self.endpoints);
+        spawn_periodic("smart", &self.endpoints.node, smart::INTERVAL, move || {
+            endpoints.smart.refresh(&shards)
         })
     }
 
@@ -108,13 +105,8 @@ impl Endpoints {
         };
         match path {
             "/metrics" => {
-                let (is_healthy, is_ready) = (self.health().is_ok(), self.readiness().is_ok());
-                let source = self.source.get().filter(|_| !self.node.is_stopping());
-                Response::metrics(metrics::render(
-                    is_healthy,
-                    is_ready,
-                    source.map(|source| (&**source, &self.smart)),
-                ))
+                let serving = self.serving().map(|source| (source, &self.smart));
+                Response::metrics(metrics::render(self.health().is_ok(), self.readiness().is_ok(), serving))
             }
             "/health" | "/healthz" => verdict(self.health()),
             "/ready" | "/readyz" => verdict(self.readiness()),
@@ -122,11 +114,15 @@ impl Endpoints {
         }
     }
 
+    /// `None` during recovery and shutdown.
+    fn serving(&self) -> Option<&StatusSource> {
+        self.source.get().filter(|_| !self.node.is_stopping()).map(Arc::as_ref)
+    }
+
     /// Only what a restart would cure counts against it.
     fn health(&self) -> Result<String, Unavailable> {
-        let silence =
-            self.source.get().filter(|_| !self.node.is_stopping()).and_then(|source| source.oldest_tick());
-        match silence.map(|tick| tick.elapsed()).filter(|silence| *silence > SILENCE_LIMIT) {
+        let silence = self.serving().and_then(StatusSource::oldest_tick).map(|tick| tick.elapsed());
+        match silence.filter(|silence| *silence > SILENCE_LIMIT) {
             Some(silence) => Err(Unavailable::Stuck(silence.as_secs())),
             None => Ok("ok".to_owned()),
         }
