@@ -72,7 +72,7 @@ impl Config {
     }
 }
 
-/// A host name gets the benefit of the doubt: what it means here need not be what it means to clients.
+/// A host name always passes, since clients may resolve it differently.
 fn may_serve(listen: &Address, public: &Address) -> bool {
     (listen.scheme(), listen.port()) == (public.scheme(), public.port())
         && (listen.is_wildcard() || listen.ip().zip(public.ip()).is_none_or(|(own, other)| own == other))

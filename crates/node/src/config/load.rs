@@ -27,12 +27,12 @@ impl Config {
     pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let mut config: Self = from_toml(text, path, &TOP_LEVEL)?;
-        config.anchor(path.parent().unwrap_or(Path::new("")));
+        config.resolve_paths(path.parent().unwrap_or(Path::new("")));
         config.validate()?;
         Ok(config)
     }
 
-    fn anchor(&mut self, directory: &Path) {
+    fn resolve_paths(&mut self, directory: &Path) {
         let drives = self.shards.iter_mut().flat_map(|shard| &mut shard.drives);
         let drives = drives.filter_map(|drive| match drive {
             DriveName::Path(path) => Some(path),

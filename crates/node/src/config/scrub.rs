@@ -9,7 +9,7 @@ use nvmerail_proto::config::settings;
 
 /// What `auto` reads from all drives together, so that a node with many idles as cheaply as one with few.
 const NODE_RATE: u64 = 32 << 20;
-const MOST_FOR_A_DRIVE: u64 = 4 << 20;
+const MAX_DRIVE_RATE: u64 = 4 << 20;
 /// How many local drives an NVMe/TCP drive counts as, since the CPU copies each byte that it sends.
 const FABRIC_WEIGHT: u64 = 4;
 
@@ -44,7 +44,7 @@ impl ScrubConfig {
     pub(crate) fn pace<'a>(self, drives: impl Iterator<Item = &'a DriveName>) -> ScrubPace {
         let weight = |drive| if matches!(drive, &DriveName::Fabric { .. }) { FABRIC_WEIGHT } else { 1 };
         let shares: u64 = drives.map(weight).sum();
-        let auto = (NODE_RATE / shares.max(1)).min(MOST_FOR_A_DRIVE);
+        let auto = (NODE_RATE / shares.max(1)).min(MAX_DRIVE_RATE);
         ScrubPace { rate: self.rate.unwrap_or(auto), interval: self.interval }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::control::Control;
 use super::error::Cause;
 use super::hardware;
-use super::replace::{DriveReplacer, listed_as, nothing_to_join, reread_config};
+use super::replace::{DriveReplacer, find_in_config, no_other_drive, reread_config};
 use crate::config::Config;
 use crate::worker::{AdminReply, AdminRequest, ShardState};
 use nvmerail_device::Drives;
@@ -26,12 +26,16 @@ impl AdminThread {
     }
 
     /// In the order of the config.
-    pub fn add_shard(&mut self, shared: Arc<ShardState>, drives: Arc<Drives>) {
-        let newest = shared.shard.drives().next().map(|(_, drive)| drive.superblock.clone());
+    pub fn add_shard(&mut self, shard_state: Arc<ShardState>, drives: Arc<Drives>) {
+        let newest = shard_state.shard.drives().next().map(|(_, drive)| drive.superblock.clone());
         let control = Arc::clone(&self.control);
-        let replacer =
-            newest.map(|newest| DriveReplacer { shared: Arc::clone(&shared), drives, control, newest });
-        self.shards.push((shared, replacer));
+        let replacer = newest.map(|newest| DriveReplacer {
+            shard_state: Arc::clone(&shard_state),
+            drives,
+            control,
+            newest,
+        });
+        self.shards.push((shard_state, replacer));
     }
 
     /// A request may come through any shard, whichever the drive belongs to.
@@ -61,9 +65,9 @@ impl AdminThread {
 
     /// Returns the position that the drive took.
     pub fn replace(&mut self, config: &Config, request: &Replacement) -> Result<usize, Cause> {
-        let listed = listed_as(config, request)?;
-        let (shared, replacer) = &mut self.shards[listed.0];
-        let replacer = replacer.as_mut().ok_or_else(|| nothing_to_join(shared.assignment.number))?;
+        let listed = find_in_config(config, request)?;
+        let (shard_state, replacer) = &mut self.shards[listed.0];
+        let replacer = replacer.as_mut().ok_or_else(|| no_other_drive(shard_state.assignment.number))?;
         replacer.replace(config, listed, request)
     }
 }

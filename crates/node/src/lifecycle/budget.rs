@@ -22,14 +22,14 @@ const MIB: u64 = 1 << 20;
 const PROGRAM: u64 = 16 * MIB;
 const EACH_WORKER: u64 = 4 * MIB;
 /// A worker's quota for its clients: the least, what is ample unless memory is scarce, and the most.
-const LEAST_QUOTA: u64 = 4 * MIB;
+const MIN_QUOTA: u64 = 4 * MIB;
 const AMPLE_QUOTA: u64 = 256 * MIB;
-const MOST_QUOTA: u64 = 1024 * MIB;
+const MAX_QUOTA: u64 = 1024 * MIB;
 
 pub(super) struct Budget {
     total: u64,
     fixed: u64,
-    source: String,
+    origin: String,
 }
 
 /// A drive's position, or one that is missing.
@@ -41,22 +41,23 @@ struct Position {
 
 impl Budget {
     /// Call it once the drives are recovered and the arenas mapped, and before any client is let in.
-    pub fn settle(config: &Config, shards: &[Arc<ShardState>], arenas: u64) -> Result<Self, Cause> {
-        let places =
-            shards.iter().flat_map(|shared| (0..shared.shard.positions()).map(|at| (&shared.shard, at)));
+    pub fn divide(config: &Config, shards: &[Arc<ShardState>], arenas: u64) -> Result<Self, Cause> {
+        let places = shards
+            .iter()
+            .flat_map(|shard_state| (0..shard_state.shard.positions()).map(|at| (&shard_state.shard, at)));
         let positions = Vec::from_iter(places.clone().map(|(shard, at)| Position {
             weight: shard.weight(at),
             used: shard.drive_at(at).map_or(0, |id| shard.drive(id).memory()),
         }));
-        let quotas = || shards.iter().flat_map(|shared| shared.quotas());
+        let quotas = || shards.iter().flat_map(|shard_state| shard_state.quotas());
         let (workers, used) = (quotas().count() as u64, used_by(&positions));
-        let drives = shards.iter().flat_map(|shared| shared.shard.drives());
+        let drives = shards.iter().flat_map(|shard_state| shard_state.shard.drives());
         let tables = drives.map(|(_, drive)| drive.index.base_memory());
         let fixed = arenas + PROGRAM + workers * EACH_WORKER + tables.sum::<u64>();
 
         let (headroom, least) =
-            (Headroom::now().map_err(Cause::MemoryLimits)?, fixed + 2 * workers * LEAST_QUOTA);
-        let (total, source) = match config.memory.budget {
+            (Headroom::now().map_err(Cause::MemoryLimits)?, fixed + 2 * workers * MIN_QUOTA);
+        let (total, origin) = match config.memory.budget {
             // A fifth is left to the kernel's socket buffers, and to gaps in the heap.
             None => (least.max(fixed + (headroom.bytes + used) / 5 * 4), headroom.to_string()),
             Some(total) if total < least => {
@@ -79,15 +80,15 @@ impl Budget {
         quotas().for_each(|own| own.set_limit(quota));
         let shares = index_shares(total - fixed - workers * quota, &positions);
         places.zip(shares).for_each(|((shard, at), share)| shard.limit_index(at, share));
-        Ok(Self { total, fixed, source })
+        Ok(Self { total, fixed, origin })
     }
 
     pub fn status(&self, node: &NodeStatus, shards: &[Arc<ShardState>]) -> MemoryStatus {
-        let quotas = || shards.iter().flat_map(|shared| shared.quotas());
+        let quotas = || shards.iter().flat_map(|shard_state| shard_state.quotas());
         let longest_key = INDEX_BYTES_PER_KEY + MAX_KEY as u64;
         let mut status = MemoryStatus::default();
         status.budget_bytes = self.total;
-        status.source = self.source.clone();
+        status.source = self.origin.clone();
         status.fixed_bytes = self.fixed;
         status.index_bytes = node.drives().map(|drive| drive.index_bytes).sum();
         status.index_limit_bytes = node.drives().map(|drive| drive.index_limit_bytes).sum();
@@ -107,8 +108,8 @@ fn used_by(positions: &[Position]) -> u64 {
 
 /// `rest` is what the clients and the index share, and the index has `used` of it already.
 fn quota_of_a_worker(rest: u64, used: u64, workers: u64) -> u64 {
-    let usual = (rest / 8 / workers).clamp(AMPLE_QUOTA, MOST_QUOTA).min(rest / 2 / workers);
-    usual.min(rest.saturating_sub(used) / workers).max(LEAST_QUOTA)
+    let usual = (rest / 8 / workers).clamp(AMPLE_QUOTA, MAX_QUOTA).min(rest / 2 / workers);
+    usual.min(rest.saturating_sub(used) / workers).max(MIN_QUOTA)
 }
 
 /// Each drive keeps what it uses, and what is left goes by weight. Where nothing is, all must shrink alike.

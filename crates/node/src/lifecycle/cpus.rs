@@ -19,6 +19,7 @@ pub(super) struct ShardDevices<'a> {
     pub drives: Vec<(String, Attachment)>,
 }
 
+/// Where one shard runs.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Placement {
     /// That of its NIC, or else of most of its drives.
@@ -134,7 +135,7 @@ pub(super) fn place_pollers(
     Ok(placements.iter().map(|placement| placement.cpus.iter().map(&mut beside).collect()).collect())
 }
 
-/// Places all shards together, so that none takes a CPU that is another's by right.
+/// Places all shards together, so that none takes a CPU on another's NUMA node that the other needs.
 pub(super) fn place(
     topology: &Topology,
     allowed: &[usize],
@@ -151,72 +152,72 @@ pub(super) fn place(
         let cpus = named.iter().map(|&id| topology.cpu(id)).collect();
         placements.push(Placement { numa_node: devices.numa_node(topology, notes), cpus });
     }
-    let mut pool = Pool::new(topology, allowed, placements.iter().flat_map(|placement| &placement.cpus));
-    let anchors = anchors(&pool, shards, &placements);
+    let mut pool = CpuPool::new(topology, allowed, placements.iter().flat_map(|placement| &placement.cpus));
+    let homes = home_nodes(&pool, shards, &placements);
 
     // Shards take turns, and none leaves its NUMA node until all have had what theirs can give.
     for stays_home in [true, false] {
         for _ in 0..shards.iter().map(|devices| devices.config.worker_count()).max().unwrap_or(0) {
-            for ((devices, placement), &anchor) in shards.iter().zip(&mut placements).zip(&anchors) {
+            for ((devices, placement), &home) in shards.iter().zip(&mut placements).zip(&homes) {
                 if placement.cpus.len() < devices.config.worker_count() {
-                    placement.cpus.extend(pool.take(anchor, stays_home));
+                    placement.cpus.extend(pool.take(home, stays_home));
                 }
             }
         }
     }
-    for ((devices, placement), anchor) in shards.iter().zip(&placements).zip(anchors) {
-        warn_of_strays(devices, placement, anchor, notes);
+    for ((devices, placement), home) in shards.iter().zip(&placements).zip(homes) {
+        warn_of_remote_cpus(devices, placement, home, notes);
     }
-    pool.warn_of_crowding(notes);
+    pool.warn_of_sharing(notes);
     Ok(placements)
 }
 
 /// The NUMA node for each shard's workers. A shard with no place of its own takes the emptiest.
-fn anchors(pool: &Pool, shards: &[ShardDevices<'_>], placements: &[Placement]) -> Vec<Option<usize>> {
-    let mut room: BTreeMap<Option<usize>, usize> = BTreeMap::new();
-    pool.cpus.iter().for_each(|(cpu, _)| *room.entry(cpu.numa_node).or_default() += 1);
-    let claim = |room: &mut BTreeMap<_, usize>, node, devices: &ShardDevices<'_>| {
-        room.entry(node).and_modify(|left| *left = left.saturating_sub(devices.config.worker_count()));
+fn home_nodes(pool: &CpuPool, shards: &[ShardDevices<'_>], placements: &[Placement]) -> Vec<Option<usize>> {
+    let mut free_cpus: BTreeMap<Option<usize>, usize> = BTreeMap::new();
+    pool.cpus.iter().for_each(|(cpu, _)| *free_cpus.entry(cpu.numa_node).or_default() += 1);
+    let claim = |free_cpus: &mut BTreeMap<_, usize>, node, devices: &ShardDevices<'_>| {
+        free_cpus.entry(node).and_modify(|left| *left = left.saturating_sub(devices.config.worker_count()));
         node
     };
     let settled = shards.iter().zip(placements).map(|(devices, placement)| {
         let node = placement.numa_node.or_else(|| placement.cpus.first()?.numa_node)?;
-        claim(&mut room, Some(node), devices)
+        claim(&mut free_cpus, Some(node), devices)
     });
     let settled: Vec<_> = settled.collect();
-    let anchor = |(devices, settled): (_, Option<usize>)| {
-        let emptiest = *room.iter().rev().max_by_key(|(_, left)| **left)?.0;
-        settled.or_else(|| claim(&mut room, emptiest, devices))
+    let home = |(devices, settled): (_, Option<usize>)| {
+        let emptiest = *free_cpus.iter().rev().max_by_key(|(_, left)| **left)?.0;
+        settled.or_else(|| claim(&mut free_cpus, emptiest, devices))
     };
-    shards.iter().zip(settled).map(anchor).collect()
+    shards.iter().zip(settled).map(home).collect()
 }
 
-fn warn_of_strays(
+fn warn_of_remote_cpus(
     devices: &ShardDevices<'_>,
     placement: &Placement,
-    anchor: Option<usize>,
+    home: Option<usize>,
     notes: &mut Vec<String>,
 ) {
-    let strays: BTreeSet<_> =
-        placement.cpus.iter().filter(|cpu| cpu.numa_node != anchor).map(|cpu| cpu.id).collect();
-    if let (Some(node), false) = (anchor, strays.is_empty()) {
+    let remote: BTreeSet<_> =
+        placement.cpus.iter().filter(|cpu| cpu.numa_node != home).map(|cpu| cpu.id).collect();
+    if let (Some(node), false) = (home, remote.is_empty()) {
         let fix = if devices.config.cpus.is_some() { "choose `cpus` there" } else { "use fewer workers" };
         notes.push(format!(
             "shard {} is split across NUMA nodes: it belongs on node {node}, but has workers on CPUs {:?}; {fix}",
             devices.number,
-            Vec::from_iter(strays)
+            Vec::from_iter(remote)
         ));
     }
 }
 
 /// The CPUs that the process may use, each with the number of workers on it.
-struct Pool {
+struct CpuPool {
     cpus: Vec<(Cpu, usize)>,
     /// The workers on each core.
     cores: BTreeMap<usize, usize>,
 }
 
-impl Pool {
+impl CpuPool {
     fn new<'a>(topology: &Topology, allowed: &[usize], taken: impl Iterator<Item = &'a Cpu>) -> Self {
         let mut pool =
             Self { cpus: allowed.iter().map(|&id| (topology.cpu(id), 0)).collect(), cores: BTreeMap::new() };
@@ -229,27 +230,27 @@ impl Pool {
         *self.cores.entry(taken.core).or_default() += 1;
     }
 
-    /// With `stays_home`, only a CPU of `anchor` that has no worker yet will do.
-    fn take(&mut self, anchor: Option<usize>, stays_home: bool) -> Option<Cpu> {
+    /// With `stays_home`, only a CPU of `home` that has no worker yet will do.
+    fn take(&mut self, home: Option<usize>, stays_home: bool) -> Option<Cpu> {
         // CPU 0 takes most of the kernel's own work, which its hyperthread feels too.
         let drawbacks = |(cpu, workers): &&(Cpu, usize)| {
             let on_core = self.cores.get(&cpu.core).copied().unwrap_or(0);
-            (*workers, cpu.numa_node != anchor, cpu.id == 0, on_core, cpu.core == 0)
+            (*workers, cpu.numa_node != home, cpu.id == 0, on_core, cpu.core == 0)
         };
         let (best, workers) = *self.cpus.iter().min_by_key(drawbacks)?;
-        (!stays_home || (workers == 0 && best.numa_node == anchor)).then(|| self.occupy(best))?;
+        (!stays_home || (workers == 0 && best.numa_node == home)).then(|| self.occupy(best))?;
         Some(best)
     }
 
-    fn warn_of_crowding(&self, notes: &mut Vec<String>) {
+    fn warn_of_sharing(&self, notes: &mut Vec<String>) {
         let ids = |matches: &dyn Fn(Cpu, usize) -> bool| -> Vec<usize> {
             self.cpus.iter().filter(|(cpu, workers)| matches(*cpu, *workers)).map(|(cpu, _)| cpu.id).collect()
         };
-        let shared = ids(&|_, workers| workers > 1);
+        let overloaded = ids(&|_, workers| workers > 1);
         let siblings = ids(&|cpu, workers| workers > 0 && self.cores[&cpu.core] > workers);
-        if !shared.is_empty() {
+        if !overloaded.is_empty() {
             notes.push(format!(
-                "some workers share a CPU ({shared:?}), which slows them all; use fewer workers"
+                "some workers share a CPU ({overloaded:?}), which slows them all; use fewer workers"
             ));
         } else if !siblings.is_empty() {
             notes.push(format!(

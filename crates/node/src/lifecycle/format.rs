@@ -53,15 +53,15 @@ pub fn format(config: &Config, destroy: &[DriveName]) -> Result<Vec<Formatted>, 
 
 /// Fails if a drive holds data that it may not erase.
 fn plan(opened: &Opened, shard: &ShardConfig, destroy: &[DriveName]) -> Result<Vec<Layout>, Cause> {
-    let surveyed = on_each(opened, &shard.drives, |disk, name, drive| {
+    let inspected = on_each(opened, &shard.drives, |disk, name, drive| {
         let layout = Layout::plan(disk.pages(), shard.max_keys)?;
-        let is_doomed = destroy.iter().any(|named| is_same(drive, named));
-        Ok((layout, if is_doomed { None } else { contents(disk, name)? }))
+        let may_erase = destroy.iter().any(|named| is_same(drive, named));
+        Ok((layout, if may_erase { None } else { contents(disk, name)? }))
     })?;
     let unless_used = |((layout, contents), drive): ((_, Option<String>), &String)| {
         contents.map_or(Ok(layout), |what| Err(Cause::HoldsData { drive: drive.clone(), what }))
     };
-    surveyed.into_iter().zip(&opened.names).map(unless_used).collect()
+    inspected.into_iter().zip(&opened.names).map(unless_used).collect()
 }
 
 fn write(opened: &Opened, layouts: &[Layout]) -> Result<Vec<Formatted>, Cause> {

@@ -12,8 +12,8 @@ use super::error::Cause;
 use super::listener::spawn_acceptor;
 use super::monitor::Monitor;
 use super::mount::Parallel;
-use super::peers::{Dispute, Peers};
-use super::report::StatusSource;
+use super::peers::{MapConflict, Peers};
+use super::status::StatusReporter;
 use super::threads::WorkerPlan;
 use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, threads};
 use crate::config::{Config, ShardConfig};
@@ -28,7 +28,7 @@ use nvmerail_sys::host::topology::Topology;
 use nvmerail_sys::host::wake::Waker;
 
 /// A shard's listeners, bound but not accepting yet.
-struct BoundShard {
+struct ShardListeners {
     wakers: Vec<Arc<Waker>>,
     frontend: Frontend,
     acceptors: Vec<Box<dyn Acceptor>>,
@@ -49,7 +49,7 @@ struct Launch<'a> {
     config: &'a Config,
     token: Option<Token>,
     password: Option<Token>,
-    /// Takes the place of the listeners.
+    /// A benchmark's substitute for the listeners.
     local: Option<Arc<dyn IoOverrides>>,
     control: Arc<Control>,
     notes: Vec<String>,
@@ -88,52 +88,52 @@ fn launch(config: &Config, local: Option<Arc<dyn IoOverrides>>) -> Result<Node, 
         None => Binding::plan(config.shards.iter().flat_map(|shard| &shard.listen), config.metrics.as_ref())?,
     }
     .into_iter();
-    let mut bound_shards =
+    let mut all_listeners =
         config.shards.iter().map(|shard| launch.bind(shard, &mut bindings)).collect::<Result<Vec<_>, _>>()?;
     let assignments = assignments.unwrap_or_else(|| {
-        ShardAssignment::without_map(bound_shards.iter().map(|bound| bound.addresses.clone()))
+        ShardAssignment::without_map(all_listeners.iter().map(|listeners| listeners.addresses.clone()))
     });
     let monitor = bindings.next().map(|binding| Monitor::start(&binding, &launch.control)).transpose()?;
-    let mounted_shards = launch.recover(&bound_shards, &assignments)?;
-    let drives = mounted_shards.iter().map(|mounted| Arc::downgrade(&mounted.drives)).collect();
+    let mounted_shards = launch.recover(&all_listeners, &assignments)?;
+    let drives = mounted_shards.iter().map(|shard| Arc::downgrade(&shard.drives)).collect();
 
     let metrics = monitor.as_ref().map(|monitor| monitor.address);
-    let source =
-        Arc::new(StatusSource::new(config, &assignments[0], mounted_shards[0].drives.backend(), metrics));
-    source.add_notes(std::mem::take(&mut launch.notes));
+    let reporter =
+        Arc::new(StatusReporter::new(config, &assignments[0], mounted_shards[0].drives.backend(), metrics));
+    reporter.add_notes(std::mem::take(&mut launch.notes));
     let mut node = Node {
-        source,
-        addresses: bound_shards.iter().flat_map(|bound| bound.addresses.clone()).collect(),
+        reporter,
+        addresses: all_listeners.iter().flat_map(|listeners| listeners.addresses.clone()).collect(),
         admin: Arc::new(Mutex::new(AdminThread::new(config.clone(), Arc::clone(&launch.control)))),
         control: Arc::clone(&launch.control),
         threads: Vec::new(),
         monitor,
     };
     let acceptors: Vec<_> =
-        bound_shards.iter_mut().flat_map(|bound| std::mem::take(&mut bound.acceptors)).collect();
-    for ((bound, mounted), assignment) in bound_shards.into_iter().zip(mounted_shards).zip(assignments) {
-        launch.start_workers(&mut node, bound, mounted, assignment)?;
+        all_listeners.iter_mut().flat_map(|listeners| std::mem::take(&mut listeners.acceptors)).collect();
+    for ((listeners, shard), assignment) in all_listeners.into_iter().zip(mounted_shards).zip(assignments) {
+        launch.start_workers(&mut node, listeners, shard, assignment)?;
     }
-    node.source.set_budget(config)?;
+    node.reporter.set_budget(config)?;
     let admin = Arc::clone(&node.admin);
     node.threads.push(spawn_periodic("admin", &node.control, admin::TICK, move || admin.lock().tick())?);
     let halt =
         peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
-    node.source.set_dispute(Dispute { notes: Vec::new(), halt });
+    node.reporter.set_conflict(MapConflict { notes: Vec::new(), halt });
     for (address, acceptor) in node.addresses.iter().zip(acceptors) {
         node.threads.push(spawn_acceptor(
             address.clone(),
             acceptor,
-            Arc::clone(&node.source),
+            Arc::clone(&node.reporter),
             &node.control,
         )?);
     }
     if let Some(mut peers) = peers {
-        node.source.set_dispute(peers.check_once_listening()?);
-        node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.source), &node.control)?);
+        node.reporter.set_conflict(peers.check_once_listening()?);
+        node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.reporter), &node.control)?);
     }
     if let Some(monitor) = &node.monitor {
-        node.threads.push(monitor.open(Arc::clone(&node.source), drives)?);
+        node.threads.push(monitor.open(Arc::clone(&node.reporter), drives)?);
     }
     Ok(node)
 }
@@ -143,23 +143,23 @@ impl Launch<'_> {
         &self,
         shard: &ShardConfig,
         bindings: impl Iterator<Item = Binding>,
-    ) -> Result<BoundShard, Cause> {
+    ) -> Result<ShardListeners, Cause> {
         let workers = shard.worker_count();
         let wakers = (0..workers).map(|_| self.control.new_waker()).collect::<Result<Vec<_>, _>>()?;
         let listen = if self.local.is_some() { &[][..] } else { &shard.listen };
         let (frontend, acceptors) =
             Frontend::bind(listen, bindings, self.config.rdma, self.password.as_ref(), &wakers)?;
         threads::check_arena(self.config, shard.drives.len().div_ceil(workers))?;
-        let bound =
+        let actual =
             |(asked, local): (&Address, _)| Address::at(asked.scheme(), asked.place().bound_to(local));
         let addresses =
-            listen.iter().zip(acceptors.iter().map(|acceptor| acceptor.local())).map(bound).collect();
-        Ok(BoundShard { wakers, frontend, acceptors, addresses })
+            listen.iter().zip(acceptors.iter().map(|acceptor| acceptor.local())).map(actual).collect();
+        Ok(ShardListeners { wakers, frontend, acceptors, addresses })
     }
 
     fn recover(
         &mut self,
-        bound_shards: &[BoundShard],
+        all_listeners: &[ShardListeners],
         assignments: &[ShardAssignment],
     ) -> Result<Vec<MountedShard>, Cause> {
         let (config, topology) = (self.config, Topology::of_this_machine());
@@ -167,7 +167,7 @@ impl Launch<'_> {
         let devices = |index: usize| {
             let shard = &config.shards[index];
             // With no listeners, a benchmark still runs where the node would.
-            let listen = if self.local.is_some() { &shard.listen } else { &bound_shards[index].addresses };
+            let listen = if self.local.is_some() { &shard.listen } else { &all_listeners[index].addresses };
             ShardDevices::new(assignments[index].number, shard, listen, opened[index].drives.attachments())
         };
         let shards: Vec<_> = (0..opened.len()).map(devices).collect();
@@ -201,8 +201,8 @@ impl Launch<'_> {
             let pollers = pollers.next().unwrap_or_default();
             mounted_shards.push(MountedShard { placement, pollers, drives, store, journals });
         }
-        if mounted_shards.iter().all(|mounted| mounted.store.has_no_drive()) {
-            let drives = mounted_shards.iter().flat_map(|mounted| mounted.store.status());
+        if mounted_shards.iter().all(|shard| shard.store.has_no_drive()) {
+            let drives = mounted_shards.iter().flat_map(|shard| shard.store.status());
             let reasons: Vec<_> = drives.filter_map(|drive| drive.error).collect();
             return Err(Refused(format!("no drive can serve: {}", reasons.join(". "))).into());
         }
@@ -213,36 +213,38 @@ impl Launch<'_> {
     fn start_workers(
         &self,
         node: &mut Node,
-        bound: BoundShard,
-        mounted: MountedShard,
+        listeners: ShardListeners,
+        shard: MountedShard,
         assignment: ShardAssignment,
     ) -> Result<(), Cause> {
-        let MountedShard { placement, pollers, drives, store, mut journals } = mounted;
-        let source = Arc::clone(&node.source);
-        let shared = Arc::new(ShardState::new(
+        let MountedShard { placement, pollers, drives, store, mut journals } = shard;
+        let reporter = Arc::clone(&node.reporter);
+        let shard_state = Arc::new(ShardState::new(
             store,
             assignment.clone(),
             self.config.when_full,
-            &bound.wakers,
-            Box::new(move || source.status()),
+            &listeners.wakers,
+            Box::new(move || reporter.status()),
             Instant::now(),
         ));
-        let frontend = Arc::new(bound.frontend);
-        node.admin.lock().add_shard(Arc::clone(&shared), Arc::clone(&drives));
+        let frontend = Arc::new(listeners.frontend);
+        node.admin.lock().add_shard(Arc::clone(&shard_state), Arc::clone(&drives));
 
         let mut starting = Vec::new();
-        for (worker, (cpu, waker)) in shared.workers().zip(placement.cpus.iter().zip(bound.wakers)) {
+        for (worker, (cpu, waker)) in shard_state.workers().zip(placement.cpus.iter().zip(listeners.wakers)) {
             let plan = WorkerPlan {
                 cpu: cpu.id,
                 poller_cpu: pollers.get(worker.0).copied(),
                 numa_node: placement.arena_node(cpu),
-                handshake: shared.handshake(worker, self.token.clone()),
+                handshake: shard_state.handshake(worker, self.token.clone()),
                 config: self.config.clone(),
-                shared: Arc::clone(&shared),
+                shard_state: Arc::clone(&shard_state),
                 drives: Arc::clone(&drives),
                 frontend: Arc::clone(&frontend),
                 local: self.local.clone().map(|local| (local, waker)),
-                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == worker).collect(),
+                journals: journals
+                    .extract_if(.., |(drive, _)| shard_state.owner_of(*drive) == worker)
+                    .collect(),
             };
             let name = format!("worker-{}", node.threads.len());
             let (thread, ready) = threads::spawn_worker(name, plan, &node.control)?;
@@ -253,13 +255,13 @@ impl Launch<'_> {
         status.number = assignment.number;
         status.slots = assignment.slots().to_string();
         status.numa_node = placement.numa_node;
-        status.listen = bound.addresses;
+        status.listen = listeners.addresses;
         for ready in starting {
             let (worker, notes) = ready.recv().map_err(|_| Cause::Panicked)??;
             status.workers.push(worker);
-            node.source.add_notes(notes);
+            node.reporter.add_notes(notes);
         }
-        node.source.add_shard(status, &shared);
+        node.reporter.add_shard(status, &shard_state);
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::control::{Control, spawn};
 use super::error::Cause;
-use super::report::StatusSource;
+use super::status::StatusReporter;
 use nvmerail_proto::config::{Address, Scheme};
 use nvmerail_proto::os_error::check_descriptors;
 use nvmerail_server::Acceptor;
@@ -21,7 +21,7 @@ const NETWORK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) fn spawn_acceptor(
     address: Address,
     mut acceptor: Box<dyn Acceptor>,
-    source: Arc<StatusSource>,
+    reporter: Arc<StatusReporter>,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let waker = control.new_waker()?;
@@ -44,7 +44,7 @@ pub(super) fn spawn_acceptor(
                     Some(why) => tracing::error!("listener {address} is down: {why}"),
                     None => tracing::warn!("listening on {address} again"),
                 }
-                source.set_listener_fault(&address, fault.clone());
+                reporter.set_listener_fault(&address, fault.clone());
                 reported = fault;
             }
             let mut watch = Watch::default();

@@ -16,20 +16,20 @@ pub(super) fn check_slots(
     assignments: &[ShardAssignment],
     scans: &[ShardScan],
 ) -> Result<(), Cause> {
-    let (source, hint) = match config.cluster.map {
+    let (origin, hint) = match config.cluster.map {
         Some(_) => ("the cluster map", ""),
         None => (
             "with no `cluster.map`, the even split of the slots among this node's shards",
             ". If the node is part of a cluster, put `cluster.map` back",
         ),
     };
-    let refuse = |what: String| Err(Cause::Membership(format!("{source} {what}{hint}")));
+    let refuse = |what: String| Err(Cause::Membership(format!("{origin} {what}{hint}")));
     if let Some(loss) = assignments.iter().zip(scans).find_map(|(own, scan)| stranded_keys(own, scan)) {
         return refuse(loss);
     }
-    match doubt(assignments, scans).filter(|_| !config.cluster.accept_new_slots) {
-        Some(doubt) => refuse(format!(
-            "{doubt}. If no keys are at stake, or they are lost, start once with `nvmerail serve \
+    match unverifiable_risk(assignments, scans).filter(|_| !config.cluster.accept_new_slots) {
+        Some(risk) => refuse(format!(
+            "{risk}. If no keys are at stake, or they are lost, start once with `nvmerail serve \
              --accept-new-slots`"
         )),
         None => Ok(()),
@@ -58,7 +58,7 @@ fn stranded_keys(assignment: &ShardAssignment, scan: &ShardScan) -> Option<Strin
 }
 
 /// What could strand keys that lie elsewhere, so that only the operator can vouch for it.
-fn doubt(assignments: &[ShardAssignment], scans: &[ShardScan]) -> Option<String> {
+fn unverifiable_risk(assignments: &[ShardAssignment], scans: &[ShardScan]) -> Option<String> {
     let (shards, division) = (|| assignments.iter().zip(scans), assignments[0].division());
     let recorded: Vec<_> =
         shards().filter_map(|(assignment, scan)| Some((assignment, scan.recorded()?))).collect();

@@ -17,9 +17,9 @@ mod offline;
 mod overrides;
 mod peers;
 mod replace;
-mod report;
 mod reserve;
 mod scaffold;
+mod status;
 mod threads;
 
 use std::sync::Arc;
@@ -41,14 +41,14 @@ use self::admin::AdminThread;
 use self::control::Control;
 use self::error::Cause;
 use self::monitor::Monitor;
-use self::report::StatusSource;
+use self::status::StatusReporter;
 use crate::worker::PhaseTimes;
 use nvmerail_proto::config::Address;
 use nvmerail_proto::stats::NodeStatus;
 
 /// A running node. Dropping it stops it.
 pub struct Node {
-    source: Arc<StatusSource>,
+    reporter: Arc<StatusReporter>,
     addresses: Vec<Address>,
     control: Arc<Control>,
     admin: Arc<Mutex<AdminThread>>,
@@ -64,19 +64,19 @@ impl Node {
 
     /// The same report that clients get.
     pub fn status(&self) -> NodeStatus {
-        self.source.status()
+        self.reporter.status()
     }
 
     /// One for each worker, in the order of the status.
     #[doc(hidden)]
     pub fn stage_times(&self) -> Vec<PhaseTimes> {
-        self.source.shards().iter().flat_map(|shared| shared.stage_times()).collect()
+        self.reporter.shards().iter().flat_map(|shard_state| shard_state.stage_times()).collect()
     }
 
     /// A time at which, or after which, every worker has made progress.
     #[doc(hidden)]
     pub fn oldest_tick(&self) -> Option<Instant> {
-        self.source.oldest_tick()
+        self.reporter.oldest_tick()
     }
 
     /// `false` once one of its threads has died, which stops the others.
@@ -123,9 +123,9 @@ mod tests {
     use nvmerail_sys::memory::Slice;
 
     /// Panics once, on whichever worker polls it first after the flag is set.
-    struct Mine(Arc<AtomicBool>);
+    struct Panicking(Arc<AtomicBool>);
 
-    impl Transport for Mine {
+    impl Transport for Panicking {
         fn poll(&mut self, _: Instant, _: &mut dyn Sink) -> bool {
             assert!(!self.0.swap(false, Ordering::Relaxed), "a planted panic");
             false
@@ -151,11 +151,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let config = Scaffold::new().drive_size(16 << 20).shards(2).create(folder.path()).unwrap();
         let trigger = Arc::new(AtomicBool::new(false));
-        let shared = Arc::clone(&trigger);
+        let flag = Arc::clone(&trigger);
         let node = start_local(
             &config,
             Arc::new(move |_: &ShardAssignment, _| {
-                vec![Box::new(Mine(Arc::clone(&shared))) as Box<dyn Transport>]
+                vec![Box::new(Panicking(Arc::clone(&flag))) as Box<dyn Transport>]
             }),
         )
         .unwrap();

@@ -21,7 +21,7 @@ impl Disks for Parallel<'_> {
     }
 }
 
-/// The drives of one shard that are there.
+/// The drives of one shard that could be opened, and why the others could not.
 pub(super) struct Opened {
     pub drives: Drives,
     pub names: Vec<String>,
@@ -52,7 +52,7 @@ impl Opened {
     }
 }
 
-/// Surveys all shards at once, each on its own set of CPUs.
+/// Scans all shards at once, each on its own set of CPUs.
 pub(super) fn scan_all(
     shards: &[Opened],
     cpus: impl Iterator<Item = Vec<usize>>,

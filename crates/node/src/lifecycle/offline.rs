@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::error::Cause;
-use super::replace::{listed_as, nothing_to_join};
+use super::replace::{find_in_config, no_other_drive};
 use super::{NodeError, mount};
 use crate::config::Config;
 use nvmerail_device::Access;
@@ -11,8 +11,8 @@ use nvmerail_proto::text::count;
 use nvmerail_proto::wire::Replacement;
 
 /// It runs the node for that long, with no listeners.
-pub fn replace_offline(config: &Config, request: &Replacement) -> Result<usize, NodeError> {
-    let (shard, new) = listed_as(config, request)?;
+pub fn replace_offline(config: &Config, replacement: &Replacement) -> Result<usize, NodeError> {
+    let (shard, new) = find_in_config(config, replacement)?;
     if let Ok(scan) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].scan())
         && let Some((_, found)) =
             scan.recovered.iter().find(|(id, _)| config.shards[shard].drives[id.0] == *new)
@@ -27,9 +27,9 @@ pub fn replace_offline(config: &Config, request: &Replacement) -> Result<usize, 
     let mut others = config.clone();
     others.shards[shard].drives.retain(|drive| drive != new);
     if others.shards[shard].drives.is_empty() {
-        return Err(nothing_to_join(config.shard_numbers()?[shard]).into());
+        return Err(no_other_drive(config.shard_numbers()?[shard]).into());
     }
     let node = super::launch::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
-    let position = node.admin.lock().replace(config, request)?;
+    let position = node.admin.lock().replace(config, replacement)?;
     node.stop().map(|()| position)
 }

@@ -1,4 +1,4 @@
-//! For work that makes up its own requests, in a node with no listeners.
+//! For benchmarks that generate their own requests, in a node with no listeners.
 
 use std::sync::Arc;
 

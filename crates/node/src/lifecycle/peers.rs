@@ -1,8 +1,7 @@
 //! Comparing this node's map with those of the other nodes, at the start and for as long as it runs.
 //!
-//! At the start, any other map is a refusal. Later the node gives way to one that holds keys under
-//! another map, since serving would hide those. Empty ones are only counted, so that a misconfigured
-//! new node stops no cluster.
+//! A node refuses to start beside one with another map. Later it halts if such a node holds keys, since
+//! serving would hide those. Empty nodes must outnumber it, so that one misconfigured new node stops no cluster.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,14 +16,14 @@ use nvmerail_proto::stats::NodeStatus;
 
 /// A peer that takes longer counts as down.
 const PEER_LIMIT: Duration = Duration::from_secs(3);
-pub(super) const ROUND: Duration = Duration::from_secs(2);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// A connection costs the peer's worker time, so one that has agreed is left alone for this long.
-const TRUST: Duration = Duration::from_secs(60);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 const SAME_MAP: &str = "give every node the same map, and stop them all to change it";
 
 #[derive(PartialEq, Eq)]
-struct Dissent {
+struct OtherMap {
     how: String,
     has_map: bool,
     holds_keys: bool,
@@ -33,7 +32,7 @@ struct Dissent {
 #[derive(PartialEq, Eq)]
 enum Finding {
     Agrees,
-    Differs(Dissent),
+    Differs(OtherMap),
     Denies,
     Down,
 }
@@ -50,16 +49,16 @@ impl Peer {
     }
 }
 
-/// What is wrong among the nodes, in words.
+/// How the nodes' maps and tokens disagree, in words.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub(super) struct Dispute {
+pub(super) struct MapConflict {
     pub notes: Vec<String>,
     /// Why this node must serve no key.
     pub halt: Option<String>,
 }
 
-impl Dispute {
-    pub fn log_news(&self, before: &Self) {
+impl MapConflict {
+    pub fn log_changes(&self, before: &Self) {
         self.notes
             .iter()
             .filter(|note| !before.notes.contains(note))
@@ -103,29 +102,32 @@ impl Peers {
     }
 
     /// Of two nodes that start together, at least one finds the other here.
-    pub fn check_once_listening(&mut self) -> Result<Dispute, Cause> {
+    pub fn check_once_listening(&mut self) -> Result<MapConflict, Cause> {
         self.ask(|peer| peer.finding == Finding::Down, false)?;
-        self.refuse_any_other_map().map(|()| self.dispute())
+        self.refuse_any_other_map().map(|()| self.conflict())
     }
 
-    pub fn review(&mut self, own: &NodeStatus) -> Result<Dispute, Cause> {
+    pub fn review(&mut self, own: &NodeStatus) -> Result<MapConflict, Cause> {
         // An empty node loses nothing by staying halted, and would answer for the keys of one that is down.
-        let is_patient = !holds_keys(own);
-        self.ask(|peer| peer.finding != Finding::Agrees || peer.asked_at.elapsed() > TRUST, is_patient)?;
-        if self.dissenters().next().is_some() {
+        let remembers = !holds_keys(own);
+        self.ask(
+            |peer| peer.finding != Finding::Agrees || peer.asked_at.elapsed() > RECHECK_INTERVAL,
+            remembers,
+        )?;
+        if self.with_other_maps().next().is_some() {
             // The count must not rest on old answers.
-            self.ask(|peer| peer.finding == Finding::Agrees, is_patient)?;
+            self.ask(|peer| peer.finding == Finding::Agrees, remembers)?;
         }
-        Ok(self.dispute())
+        Ok(self.conflict())
     }
 
-    /// With `is_patient`, the dissent of a node that holds keys stands while that node is down.
-    fn ask(&mut self, is_due: impl Fn(&Peer) -> bool, is_patient: bool) -> Result<(), Cause> {
+    /// With `remembers`, a node that holds keys under another map still counts while it is down.
+    fn ask(&mut self, is_due: impl Fn(&Peer) -> bool, remembers: bool) -> Result<(), Cause> {
         let (dialer, options, map) = (&self.dialer, &self.options, &*self.map);
         let ask = |peer: &mut Peer| {
             let finding = compare(dialer, options, map, &peer.name);
             let stands =
-                is_patient && matches!(peer.finding, Finding::Differs(Dissent { holds_keys: true, .. }));
+                remembers && matches!(peer.finding, Finding::Differs(OtherMap { holds_keys: true, .. }));
             if !(stands && finding == Finding::Down) {
                 (peer.finding, peer.asked_at) = (finding, Instant::now());
             }
@@ -135,25 +137,25 @@ impl Peers {
     }
 
     /// Each node that has another map, with what to say of it.
-    fn dissenters(&self) -> impl Iterator<Item = (String, &Dissent)> {
+    fn with_other_maps(&self) -> impl Iterator<Item = (String, &OtherMap)> {
         self.others.iter().filter_map(|Peer { name, finding, .. }| match finding {
-            Finding::Differs(dissent) => Some((
-                format!("node {name} is running with another cluster map ({}); {SAME_MAP}", dissent.how),
-                dissent,
+            Finding::Differs(other) => Some((
+                format!("node {name} is running with another cluster map ({}); {SAME_MAP}", other.how),
+                other,
             )),
             _ => None,
         })
     }
 
     fn refuse_any_other_map(&self) -> Result<(), Cause> {
-        self.dissenters().next().map_or(Ok(()), |(said, _)| Err(Cause::Membership(said)))
+        self.with_other_maps().next().map_or(Ok(()), |(said, _)| Err(Cause::Membership(said)))
     }
 
-    fn dispute(&self) -> Dispute {
+    fn conflict(&self) -> MapConflict {
         let with = |wanted: Finding| self.others.iter().filter(move |peer| peer.finding == wanted);
-        let against: Vec<_> = self.dissenters().filter(|(_, dissent)| dissent.has_map).collect();
+        let against: Vec<_> = self.with_other_maps().filter(|(_, other)| other.has_map).collect();
         let outvoted = (against.len() > with(Finding::Agrees).count()).then(|| against[0].0.clone());
-        let with_keys = self.dissenters().find(|(_, dissent)| dissent.holds_keys).map(|(said, _)| said);
+        let with_keys = self.with_other_maps().find(|(_, other)| other.holds_keys).map(|(said, _)| said);
         let halt =
             with_keys.or(outvoted).map(|said| format!("node {} serves no keys while {said}", self.name));
         let denying = with(Finding::Denies).map(|Peer { name, .. }| {
@@ -161,7 +163,7 @@ impl Peers {
                 "node {name} does not have this node's token, so no client can use both; give all the same"
             )
         });
-        Dispute { notes: self.dissenters().map(|(said, _)| said).chain(denying).collect(), halt }
+        MapConflict { notes: self.with_other_maps().map(|(said, _)| said).chain(denying).collect(), halt }
     }
 }
 
@@ -180,7 +182,7 @@ fn compare(dialer: &Dialer, options: &Options, map: &ClusterMap, node: &str) -> 
             Ok(None) => Some(Finding::Agrees),
             Ok(Some(theirs)) => {
                 let mut client = Client::connect_with(&call.address.to_string(), options.clone()).ok()?;
-                Some(Finding::Differs(Dissent {
+                Some(Finding::Differs(OtherMap {
                     how: map.difference(&theirs),
                     has_map: !theirs.nodes()[0].is_empty(),
                     holds_keys: holds_keys(&client.status().ok()?),

@@ -21,13 +21,13 @@ use nvmerail_proto::wire::Replacement;
 use nvmerail_store::{Drive, Journal, Layout, StoreError, Superblock, plan_replacement, recover};
 use nvmerail_sys::host::random;
 
-const PATIENCE: Duration = Duration::from_millis(100);
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Long enough for every worker to notice a failure and let go of the drive.
 const RELEASE_WAIT: Duration = Duration::from_millis(600);
 
 /// A running shard that has a drive, and so can take another.
 pub(super) struct DriveReplacer {
-    pub shared: Arc<ShardState>,
+    pub shard_state: Arc<ShardState>,
     pub drives: Arc<Drives>,
     pub control: Arc<Control>,
     /// Of whichever drive has the newest members and epoch.
@@ -48,11 +48,11 @@ pub(super) fn reread_config(running: &Config) -> Result<Config, Cause> {
 }
 
 /// The config's drive that the user means, and the place of its shard.
-pub(super) fn listed_as<'a>(
+pub(super) fn find_in_config<'a>(
     config: &'a Config,
-    request: &Replacement,
+    replacement: &Replacement,
 ) -> Result<(usize, &'a DriveName), Cause> {
-    let named: DriveName = request.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
+    let named: DriveName = replacement.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
     let shards = config.shards.iter().enumerate();
     let drives = shards.flat_map(|(index, shard)| shard.drives.iter().map(move |drive| (index, drive)));
     let ends_with_it = |(_, drive): &(_, &DriveName)| matches!((drive, &named), (DriveName::Path(whole), DriveName::Path(end)) if whole.ends_with(end));
@@ -65,7 +65,7 @@ pub(super) fn listed_as<'a>(
     })
 }
 
-pub(super) fn nothing_to_join(shard: usize) -> Cause {
+pub(super) fn no_other_drive(shard: usize) -> Cause {
     Cause::Replace(format!(
         "the shard has no other drive; make it anew with `nvmerail format --shard {shard}`, and restart the node"
     ))
@@ -74,9 +74,10 @@ pub(super) fn nothing_to_join(shard: usize) -> Cause {
 impl DriveReplacer {
     pub fn close_failed_drives(&self) {
         for id in self.drives.unlinked() {
-            self.shared.shard.drive(id).fail("its file was deleted or replaced".to_owned());
+            self.shard_state.shard.drive(id).fail("its file was deleted or replaced".to_owned());
         }
-        let serving = |id| self.shared.shard.drives().any(|(own, drive)| own == id && !drive.has_failed());
+        let serving =
+            |id| self.shard_state.shard.drives().any(|(own, drive)| own == id && !drive.has_failed());
         self.drives.retain(serving);
     }
 
@@ -85,31 +86,31 @@ impl DriveReplacer {
         &mut self,
         config: &Config,
         (place, name): (usize, &DriveName),
-        request: &Replacement,
+        replacement: &Replacement,
     ) -> Result<usize, Cause> {
         let shard = &config.shards[place];
         let serves = |(_, drive): (_, &Drive)| !drive.has_failed() && drive.name == name.to_string();
-        if self.shared.shard.drives().any(serves) {
+        if self.shard_state.shard.drives().any(serves) {
             return Err(Cause::Replace(format!(
                 "drive {name} is serving, so there is nothing to replace; name the new drive"
             )));
         }
-        let position = self.choose_position(&name.to_string(), request.position)?;
-        if shard.drives.len() > self.shared.shard.positions() {
+        let position = self.choose_position(&name.to_string(), replacement.position)?;
+        if shard.drives.len() > self.shard_state.shard.positions() {
             return Err(Cause::Replace(
                 "`drives` lists one too many; take the failed drive out of it".to_owned(),
             ));
         }
         self.close_failed_drives();
-        self.shared.wake_all();
+        self.shard_state.wake_all();
         std::thread::sleep(RELEASE_WAIT);
         let opened =
             self.drives.open_one(name, &Vec::from_iter(config.drives().cloned()), &mut Vec::new())?;
         let (mut disk, name) = (self.drives.disk_of(&opened)?, name.to_string());
         let on_drive = |error: StoreError| Cause::Store { drive: name.clone(), error };
         let layout = Layout::plan(disk.pages(), shard.max_keys).map_err(on_drive)?;
-        self.refuse_member(&mut disk, &name, position, request.destroy)?;
-        if !request.destroy
+        self.refuse_member(&mut disk, &name, position, replacement.destroy)?;
+        if !replacement.destroy
             && let Some(what) = contents(&mut disk, &name).map_err(on_drive)?
         {
             return Err(Cause::Replace(format!(
@@ -164,7 +165,7 @@ impl DriveReplacer {
     }
 
     fn choose_position(&self, name: &str, asked: Option<usize>) -> Result<usize, Cause> {
-        let shard = &self.shared.shard;
+        let shard = &self.shard_state.shard;
         let failed: Vec<_> = shard.status().into_iter().filter(|drive| drive.error.is_some()).collect();
         let is_certain = |position| !shard.drive_at(position).is_err_and(|vacancy| vacancy.is_guess);
         let chosen = match (asked, &failed[..]) {
@@ -188,33 +189,33 @@ impl DriveReplacer {
     /// A drive that fails meanwhile learns it from the others when it is next mounted.
     fn record_generation(&self) -> Result<(), Cause> {
         let asked: Vec<_> =
-            self.shared.shard.drives().map(|(id, _)| self.shared.amend(id, &self.newest)).collect();
+            self.shard_state.shard.drives().map(|(id, _)| self.shard_state.amend(id, &self.newest)).collect();
         asked.iter().try_for_each(|answer| self.wait(answer).map(drop))
     }
 
     fn install(&self, opened: OpenDrive, drive: Drive, journal: Journal) -> Result<(), Cause> {
         let id = self.drives.add(opened.clone());
-        self.shared.shard.add(id, drive);
+        self.shard_state.shard.add(id, drive);
         let outcome = self.start_workers_on(id, &opened, journal);
         match &outcome {
-            Ok(()) => self.shared.shard.open(id),
-            Err(error) => self.shared.shard.drive(id).fail(error.to_string()),
+            Ok(()) => self.shard_state.shard.open(id),
+            Err(error) => self.shard_state.shard.drive(id).fail(error.to_string()),
         }
         outcome
     }
 
     fn start_workers_on(&self, id: DriveId, opened: &OpenDrive, journal: Journal) -> Result<(), Cause> {
-        let attached = self.shared.attach(id, opened);
+        let attached = self.shard_state.attach(id, opened);
         while let Some(outcome) = self.wait(&attached)? {
             outcome?;
         }
-        self.wait(&self.shared.adopt(id, journal))?.ok_or(Cause::Panicked)
+        self.wait(&self.shard_state.adopt(id, journal))?.ok_or(Cause::Panicked)
     }
 
     /// `None` once no one is left to answer.
     fn wait<T>(&self, answers: &Receiver<T>) -> Result<Option<T>, Cause> {
         while !self.control.is_stopping() {
-            match answers.recv_timeout(PATIENCE) {
+            match answers.recv_timeout(STOP_CHECK_INTERVAL) {
                 Err(RecvTimeoutError::Timeout) => {}
                 answer => return Ok(answer.ok()),
             }

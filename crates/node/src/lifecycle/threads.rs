@@ -8,7 +8,7 @@ use super::IoOverrides;
 use super::control::{Control, spawn};
 use super::error::Cause;
 use super::peers::{self, Peers};
-use super::report::StatusSource;
+use super::status::StatusReporter;
 use crate::config::Config;
 use crate::worker::{Parts, ShardState, Worker, min_arena};
 use nvmerail_device::{DriveId, Drives};
@@ -30,7 +30,7 @@ pub(super) struct WorkerPlan {
     pub numa_node: Option<usize>,
     pub handshake: HandshakeConfig,
     pub config: Config,
-    pub shared: Arc<ShardState>,
+    pub shard_state: Arc<ShardState>,
     pub drives: Arc<Drives>,
     pub frontend: Arc<Frontend>,
     pub local: Option<(Arc<dyn IoOverrides>, Arc<Waker>)>,
@@ -60,15 +60,15 @@ pub(super) fn spawn_worker(
 ) -> Result<(JoinHandle<()>, Receiver<Started>), Cause> {
     let (report, ready) = mpsc::channel();
     let thread = spawn(name, control, move |control| {
-        let (idle, id, shared, mut notes) =
-            (plan.config.idle, plan.handshake.worker, Arc::clone(&plan.shared), Vec::new());
+        let (idle, id, shard_state, mut notes) =
+            (plan.config.idle, plan.handshake.worker, Arc::clone(&plan.shard_state), Vec::new());
         match build(plan, &mut notes) {
             Ok((mut worker, status)) => {
                 let _ = report.send(Ok((status, notes)));
                 worker.run(idle, || control.is_stopping());
             }
             Err(error) => {
-                shared.note_drained(id);
+                shard_state.note_drained(id);
                 let _ = report.send(Err(error));
             }
         }
@@ -105,7 +105,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     status.io = device.describe();
     let parts = Parts {
         worker: handshake.worker,
-        shared: plan.shared,
+        shard_state: plan.shard_state,
         verify: config.verify,
         io_timeout: config.io_timeout,
         scrub: config.scrub.pace(config.drives()),
@@ -121,18 +121,18 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
 
 pub(super) fn spawn_peer_watch(
     mut peers: Peers,
-    source: Arc<StatusSource>,
+    reporter: Arc<StatusReporter>,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let waker = control.new_waker()?;
     spawn("peers".to_owned(), control, move |control| {
         loop {
-            control.pause(&waker, peers::ROUND);
+            control.pause(&waker, peers::POLL_INTERVAL);
             if control.is_stopping() {
                 return;
             }
-            match peers.review(&source.status()) {
-                Ok(dispute) => dispute.log_news(&source.set_dispute(dispute.clone())),
+            match peers.review(&reporter.status()) {
+                Ok(conflict) => conflict.log_changes(&reporter.set_conflict(conflict.clone())),
                 Err(error) => tracing::warn!("the peers' maps were not compared: {error}"),
             }
         }

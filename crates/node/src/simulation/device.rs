@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::medium::{Medium, Presence, Record};
+use super::medium::{Medium, Presence, RunLog};
 use nvmerail_device::{
     Command, Completion, Device, DeviceError, Disk, DriveId, Io, IoError, OpenDrive, PageCount, PageNo,
 };
@@ -24,7 +24,7 @@ pub struct Pending {
 
 pub struct SimulatedDevice {
     pub media: Media,
-    pub record: Rc<Record>,
+    pub record: Rc<RunLog>,
     pub random: fastrand::Rng,
     /// Of each drive's queue.
     pub depth: usize,
@@ -108,21 +108,21 @@ impl Drop for SimulatedDevice {
     }
 }
 
-/// Recovery, which a crash ends after `fuse` more calls.
+/// Recovery, which a crash ends after `ios_until_crash` more calls.
 pub struct SimulatedDisks {
     pub media: Media,
-    pub fuse: usize,
+    pub ios_until_crash: usize,
 }
 
 pub struct SimulatedDisk<'a> {
     medium: &'a mut Medium,
-    fuse: &'a mut usize,
+    ios_until_crash: &'a mut usize,
 }
 
 impl SimulatedDisk<'_> {
-    fn burn(&mut self) -> Result<(), IoError> {
-        *self.fuse = self.fuse.saturating_sub(1);
-        if *self.fuse == 0 { Err(IoError::TimedOut) } else { Ok(()) }
+    fn count_io(&mut self) -> Result<(), IoError> {
+        *self.ios_until_crash = self.ios_until_crash.saturating_sub(1);
+        if *self.ios_until_crash == 0 { Err(IoError::TimedOut) } else { Ok(()) }
     }
 }
 
@@ -132,18 +132,18 @@ impl Disk for SimulatedDisk<'_> {
     }
 
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {
-        self.burn()?;
+        self.count_io()?;
         // As the real one does.
         into.fill(0);
         self.medium.read(at, into)
     }
 
     fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError> {
-        self.burn().and_then(|()| self.medium.write(at, from))
+        self.count_io().and_then(|()| self.medium.write(at, from))
     }
 
     fn flush(&mut self) -> Result<(), IoError> {
-        self.burn().and_then(|()| self.medium.flush(self.medium.completed_writes()))
+        self.count_io().and_then(|()| self.medium.flush(self.medium.completed_writes()))
     }
 }
 
@@ -157,7 +157,7 @@ impl Disks for SimulatedDisks {
     ) -> Result<Outcomes<O>, Refused> {
         let run = |(id, input): (DriveId, I)| {
             let medium = &mut *self.media[id.0].borrow_mut();
-            (id, work(&mut SimulatedDisk { medium, fuse: &mut self.fuse }, input))
+            (id, work(&mut SimulatedDisk { medium, ios_until_crash: &mut self.ios_until_crash }, input))
         };
         Ok(inputs.into_iter().map(run).collect())
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::device::{Media, SimulatedDevice, SimulatedDisks};
-use super::medium::{Medium, Presence, Record};
+use super::medium::{Medium, Presence, RunLog};
 use super::network::SimulatedNetwork;
 use super::scenario::{MAX_DRIVES, MAX_WORKERS, Scenario};
 use crate::worker::{Parts, ShardState, Worker, min_arena};
@@ -46,15 +46,15 @@ impl Hardware {
 
 pub struct Machine<'a> {
     pub scenario: Scenario,
-    pub record: Rc<Record>,
+    pub record: Rc<RunLog>,
     pub media: Media,
     pub network: SimulatedNetwork,
     pub random: fastrand::Rng,
     pub workers: Vec<Worker>,
-    pub shared: Option<Arc<ShardState>>,
+    pub shard_state: Option<Arc<ShardState>>,
     hardware: &'a Hardware,
     /// Makes each arena as small as the scenario says.
-    _ballast: Vec<Buf>,
+    _withheld: Vec<Buf>,
     /// Of each arena, when its worker had just started.
     idle_free_bytes: Vec<usize>,
 }
@@ -62,22 +62,22 @@ pub struct Machine<'a> {
 impl<'a> Machine<'a> {
     /// The drives are formatted and sound.
     pub fn new(scenario: Scenario, mut random: fastrand::Rng, hardware: &'a Hardware) -> Self {
-        let record = Rc::new(Record::default());
+        let record = Rc::new(RunLog::default());
         let medium = |&layout| RefCell::new(Medium::new(layout, random.fork(), Rc::clone(&record)));
         let media: Media = Rc::new(scenario.layouts.iter().map(medium).collect());
         let superblocks = plan_shard(&scenario.layouts, || random.u128(..).to_le_bytes());
-        let mut disks = SimulatedDisks { media: Rc::clone(&media), fuse: usize::MAX };
+        let mut disks = SimulatedDisks { media: Rc::clone(&media), ios_until_crash: usize::MAX };
         let formatted = disks.on_each((0..).map(DriveId).zip(superblocks).collect(), |disk, own| {
             nvmerail_store::format(disk, &own)
         });
         assert!(formatted.unwrap().iter().all(|(_, outcome)| outcome.is_ok()));
 
         let slabs = min_arena(media.len().div_ceil(scenario.workers)) / MAX_RECORD + scenario.spare_slabs;
-        let mut ballast = Vec::new();
+        let mut withheld = Vec::new();
         for arena in &hardware.arenas[..scenario.workers] {
             let mut all: Vec<_> = std::iter::from_fn(|| arena.take(MAX_RECORD)).collect();
             assert_eq!(all.len(), arena.region().size() / MAX_RECORD, "a buffer was leaked");
-            ballast.extend(all.drain(slabs..));
+            withheld.extend(all.drain(slabs..));
             // A read that moves nothing shows what was there, which must not depend on other seeds.
             all.iter_mut().for_each(|buf| buf.fill(0));
         }
@@ -88,15 +88,15 @@ impl<'a> Machine<'a> {
             network: SimulatedNetwork::new(),
             random,
             workers: Vec::new(),
-            shared: None,
+            shard_state: None,
             hardware,
-            _ballast: ballast,
+            _withheld: withheld,
             idle_free_bytes: Vec::new(),
         }
     }
 
-    /// Recovers the drives, in at most `fuse` I/Os. Returns whether the node is up.
-    pub fn boot(&mut self, fuse: usize) -> bool {
+    /// Recovers the drives, in at most `ios_until_crash` I/Os. Returns whether the node is up.
+    pub fn boot(&mut self, ios_until_crash: usize) -> bool {
         let (mut absent, now) = (Vec::new(), self.record.step.get());
         for (index, medium) in self.media.iter().enumerate() {
             let mut medium = medium.borrow_mut();
@@ -112,14 +112,14 @@ impl<'a> Machine<'a> {
                 });
             }
         }
-        let mut disks = SimulatedDisks { media: Rc::clone(&self.media), fuse };
+        let mut disks = SimulatedDisks { media: Rc::clone(&self.media), ios_until_crash };
         let assignment = ShardAssignment::alone();
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
         let mounted = ShardScan::take(&mut disks, names, absent)
             .and_then(|scan| scan.mount(&mut disks, &assignment.recorded_slots()));
         let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
         let (shard, mut journals) = match mounted {
-            _ if disks.fuse == 0 => return false,
+            _ if disks.ios_until_crash == 0 => return false,
             mounted => mounted.unwrap(),
         };
         for drive in shard.status() {
@@ -131,7 +131,7 @@ impl<'a> Machine<'a> {
 
         let Scenario { workers, verify, io_timeout, scrub, deallocate, queue_depth: depth, tail, .. } =
             self.scenario;
-        let shared = Arc::new(ShardState::new(
+        let shard_state = Arc::new(ShardState::new(
             shard,
             assignment,
             self.scenario.when_full,
@@ -139,15 +139,15 @@ impl<'a> Machine<'a> {
             Box::new(|| unreachable!()),
             self.network.state().now,
         ));
-        shared.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
+        shard_state.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
         (0..self.media.len())
-            .for_each(|position| shared.shard.limit_index(position, self.scenario.index_limit));
-        for (worker, arena) in shared.workers().zip(self.hardware.arenas.iter().cloned()) {
+            .for_each(|position| shard_state.shard.limit_index(position, self.scenario.index_limit));
+        for (worker, arena) in shard_state.workers().zip(self.hardware.arenas.iter().cloned()) {
             let (media, record, random) =
                 (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
             self.workers.push(Worker::new(Parts {
                 worker,
-                shared: Arc::clone(&shared),
+                shard_state: Arc::clone(&shard_state),
                 verify,
                 io_timeout,
                 scrub,
@@ -155,20 +155,22 @@ impl<'a> Machine<'a> {
                 times_stages: false,
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
-                transports: vec![Box::new(self.network.state().listen(&shared, worker))],
-                journals: journals.extract_if(.., |(drive, _)| shared.owner_of(*drive) == worker).collect(),
+                transports: vec![Box::new(self.network.state().listen(&shard_state, worker))],
+                journals: journals
+                    .extract_if(.., |(drive, _)| shard_state.owner_of(*drive) == worker)
+                    .collect(),
             }));
         }
         self.idle_free_bytes = self.hardware.arenas.iter().map(Arena::free_bytes).collect();
-        self.shared = Some(shared);
+        self.shard_state = Some(shard_state);
         true
     }
 
     /// Kills the process. The drives keep their caches unless `cuts_power`.
     pub fn crash(&mut self, cuts_power: bool) {
-        self.note_what_was_going_on();
+        self.count_crash_conditions();
         self.workers.clear();
-        self.shared = None;
+        self.shard_state = None;
         self.network.state().shut_down(&mut self.random);
         self.record.count("crashes");
         if self.media.iter().any(|medium| medium.borrow().is_in_checkpoint) {
@@ -179,21 +181,21 @@ impl<'a> Machine<'a> {
         }
     }
 
-    fn note_what_was_going_on(&self) {
-        let Some(shared) = &self.shared else { return };
-        if shared.shard.status().iter().any(|drive| drive.evictions > 0) {
+    fn count_crash_conditions(&self) {
+        let Some(shard_state) = &self.shard_state else { return };
+        if shard_state.shard.status().iter().any(|drive| drive.evictions > 0) {
             self.record.count("crashes after evictions");
         }
-        if shared.workers().any(|worker| shared.counters(worker).deallocation_waits.get() > 0) {
+        if shard_state.workers().any(|worker| shard_state.counters(worker).deallocation_waits.get() > 0) {
             self.record.count("crashes after writes waited for a deallocation");
         }
-        if shared.workers().any(|worker| shared.counters(worker).late_writes.get() > 0) {
+        if shard_state.workers().any(|worker| shard_state.counters(worker).late_writes.get() > 0) {
             self.record.count("crashes after late writes");
         }
         if self.hardware.arenas.iter().any(Arena::has_spilled) {
             self.record.count("crashes while buffers were spilled");
         }
-        if shared.shard.drives().any(|(_, drive)| drive.has_space_waiters()) {
+        if shard_state.shard.drives().any(|(_, drive)| drive.has_space_waiters()) {
             self.record.count("crashes while writes waited for evictions");
         }
     }
@@ -213,7 +215,7 @@ impl<'a> Machine<'a> {
     }
 
     pub fn shared(&self) -> &ShardState {
-        self.shared.as_ref().expect("the node is up")
+        self.shard_state.as_ref().expect("the node is up")
     }
 
     pub fn has_all_buffers_back(&self) -> bool {

@@ -19,7 +19,7 @@ const EIO: IoError = IoError::Os(libc::EIO);
 
 /// What the parts of one run share.
 #[derive(Default)]
-pub struct Record {
+pub struct RunLog {
     pub step: Cell<u64>,
     /// For each key, the last step at which a fault touched an I/O of it.
     pub excused_at: RefCell<BTreeMap<usize, u64>>,
@@ -27,7 +27,7 @@ pub struct Record {
     pub tally: RefCell<BTreeMap<&'static str, u64>>,
 }
 
-impl Record {
+impl RunLog {
     pub fn count(&self, what: &'static str) {
         *self.tally.borrow_mut().entry(what).or_default() += 1;
     }
@@ -61,13 +61,13 @@ pub struct Medium {
     /// Writes that have completed and are not durable, oldest first, and how many came before them.
     cache: VecDeque<(usize, Vec<u8>)>,
     flushed: u64,
-    /// The data and one copy of the metadata.
+    /// The bytes that faults may destroy: the data and one copy of the metadata.
     fragile: Range<usize>,
     /// By page.
     is_damaged: Vec<bool>,
     owners: Vec<Option<u8>>,
     random: fastrand::Rng,
-    record: Rc<Record>,
+    record: Rc<RunLog>,
 }
 
 fn bytes_at(at: PageNo, len: usize) -> Range<usize> {
@@ -80,7 +80,7 @@ fn pages_of(bytes: &Range<usize>) -> Range<usize> {
 }
 
 impl Medium {
-    pub fn new(layout: Layout, mut random: fastrand::Rng, record: Rc<Record>) -> Self {
+    pub fn new(layout: Layout, mut random: fastrand::Rng, record: Rc<RunLog>) -> Self {
         let pages = narrow(layout.total_pages.0);
         let fragile =
             if random.bool() { 0..layout.data().end.0 } else { layout.data().start.0..layout.total_pages.0 };
@@ -142,10 +142,10 @@ impl Medium {
         fault.into_iter().for_each(|fault| self.excuse(&place, fault));
         into[..len].copy_from_slice(&self.platter[place.start..][..len]);
         for (start, bytes) in &self.cache {
-            let shared = place.start.max(*start)..(place.start + len).min(start + bytes.len());
-            if !shared.is_empty() {
-                into[shared.start - place.start..][..shared.len()]
-                    .copy_from_slice(&bytes[shared.start - start..][..shared.len()]);
+            let overlap = place.start.max(*start)..(place.start + len).min(start + bytes.len());
+            if !overlap.is_empty() {
+                into[overlap.start - place.start..][..overlap.len()]
+                    .copy_from_slice(&bytes[overlap.start - start..][..overlap.len()]);
             }
         }
         result

@@ -34,8 +34,8 @@ impl SimulatedNetwork {
 }
 
 impl State {
-    pub fn listen(&mut self, shared: &ShardState, worker: WorkerId) -> SimulatedTransport {
-        let handshake = shared.handshake(worker, None);
+    pub fn listen(&mut self, shard_state: &ShardState, worker: WorkerId) -> SimulatedTransport {
+        let handshake = shard_state.handshake(worker, None);
         let accept_queue = AcceptQueue::default();
         self.accept_queues.push((handshake.clone(), Arc::clone(&accept_queue)));
         SimulatedTransport::new(handshake, accept_queue)

@@ -1,4 +1,4 @@
-//! One seed: clients race while the machine fails and crashes, and then all must be well.
+//! One seed: clients race while the machine fails and crashes, and then every invariant must hold.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -16,7 +16,7 @@ use nvmerail_proto::limits::narrow;
 use nvmerail_proto::placement::KeyHash;
 
 /// With no more faults, whatever is under way must end within this many steps.
-const PATIENCE: u64 = 400_000;
+const STEP_LIMIT: u64 = 400_000;
 
 pub type Tally = BTreeMap<&'static str, u64>;
 
@@ -50,7 +50,7 @@ impl Simulator {
             workload.names().map(|name| machine.shared().shard.position_of(KeyHash::of(name))).collect();
         let (buffers, trace) = (&mut self.buffers, DefaultHasher::new());
         let mut run = Run { machine, workload, users, positions, buffers, random, trace, garbled_at: None };
-        run.suffer();
+        run.run_with_faults();
         run.settle();
         run.workload.check();
         for _ in 0..run.workload.writes_that_waited_through_a_recovery {
@@ -63,15 +63,15 @@ impl Simulator {
 struct User {
     client: Client,
     /// Each with the step at which it began.
-    flights: Slab<(Intent, u64)>,
-    /// The flights that may still be waiting for a connection.
+    in_flight: Slab<(Intent, u64)>,
+    /// The operations that may still be waiting for a connection.
     parked: Vec<usize>,
     stalled_until: u64,
 }
 
 impl User {
     fn new(client: Client) -> Self {
-        Self { client, flights: Slab::new(), parked: Vec::new(), stalled_until: 0 }
+        Self { client, in_flight: Slab::new(), parked: Vec::new(), stalled_until: 0 }
     }
 }
 
@@ -84,7 +84,7 @@ struct Run<'a> {
     buffers: &'a mut Vec<Buffer>,
     random: fastrand::Rng,
     trace: DefaultHasher,
-    /// The last step at which a payload was.
+    /// The last step at which a payload was garbled.
     garbled_at: Option<u64>,
 }
 
@@ -97,7 +97,7 @@ impl Run<'_> {
         self.random.u32(..odds) == 0
     }
 
-    fn suffer(&mut self) {
+    fn run_with_faults(&mut self) {
         let Scenario { crashes, life, odds, .. } = self.machine.scenario;
         self.machine.media.iter().for_each(|medium| medium.borrow_mut().odds = odds);
         for _ in 0..crashes {
@@ -122,9 +122,9 @@ impl Run<'_> {
                 medium.borrow_mut().presence = Presence::Present;
             }
             let crashes_again = self.one_in(3);
-            let fuse =
+            let ios_until_crash =
                 if crashes_again { self.random.usize(1..28 * self.machine.media.len()) } else { usize::MAX };
-            if self.machine.boot(fuse) {
+            if self.machine.boot(ios_until_crash) {
                 break;
             }
             if crashes_again {
@@ -141,21 +141,21 @@ impl Run<'_> {
     fn step(&mut self) {
         self.machine.step();
         if self.one_in(40) {
-            self.do_harm();
+            self.inject_fault();
         }
         let user = self.random.usize(..self.users.len());
         if self.users[user].stalled_until > self.now() {
             return;
         }
         self.collect(user);
-        if self.users[user].flights.len() < self.machine.scenario.user_depth
+        if self.users[user].in_flight.len() < self.machine.scenario.user_depth
             && let Some(intent) = self.workload.choose(&mut self.random)
         {
             self.submit(user, intent);
         }
     }
 
-    fn do_harm(&mut self) {
+    fn inject_fault(&mut self) {
         let Scenario { has_rot, has_outages, has_network_faults, .. } = self.machine.scenario;
         let (now, drive) = (self.now(), self.random.usize(..self.machine.media.len()));
         let mut medium = self.machine.media[drive].borrow_mut();
@@ -190,25 +190,25 @@ impl Run<'_> {
 
     fn submit(&mut self, user: usize, intent: Intent) {
         self.note_parked(user);
-        let (now, User { client, flights, parked, .. }) = (self.now(), &mut self.users[user]);
+        let (now, User { client, in_flight, parked, .. }) = (self.now(), &mut self.users[user]);
         let name = self.workload.names().nth(intent.key).expect("an intent names a key");
-        let flight = flights.insert((intent, now));
-        client.submit(Workload::operation(&intent, name, self.buffers).tag(flight as u64));
-        parked.push(flight);
+        let tag = in_flight.insert((intent, now));
+        client.submit(Workload::operation(&intent, name, self.buffers).tag(tag as u64));
+        parked.push(tag);
         parked.retain(|_| client.has_parked());
     }
 
     /// Comes before each call that could send them.
     fn note_parked(&mut self, user: usize) {
-        let User { client, flights, parked, .. } = &mut self.users[user];
-        parked.retain(|&flight| client.has_parked() && flights.contains(flight));
-        parked.iter().for_each(|&flight| self.workload.note_unsent(&mut flights[flight].0));
+        let User { client, in_flight, parked, .. } = &mut self.users[user];
+        parked.retain(|&tag| client.has_parked() && in_flight.contains(tag));
+        parked.iter().for_each(|&tag| self.workload.note_unsent(&mut in_flight[tag].0));
     }
 
     fn collect(&mut self, user: usize) {
         self.note_parked(user);
         while let Some(done) = self.users[user].client.poll() {
-            let (intent, began) = self.users[user].flights.remove(narrow(done.tag));
+            let (intent, began) = self.users[user].in_flight.remove(narrow(done.tag));
             let result = done.result.as_ref().map(|outcome| (outcome.version, outcome.len));
             (self.now(), user, intent.key, result.map_err(|error| error.kind() as u8)).hash(&mut self.trace);
             match self.workload.end(intent, &done) {
@@ -252,7 +252,7 @@ impl Run<'_> {
     }
 
     fn run_until(&mut self, what: &str, is_reached: impl Fn(&Self) -> bool) {
-        let deadline = self.now() + PATIENCE;
+        let deadline = self.now() + STEP_LIMIT;
         while !is_reached(self) {
             assert!(self.now() < deadline, "gave up waiting for {what}");
             self.machine.step();
@@ -261,7 +261,9 @@ impl Run<'_> {
     }
 
     fn finish_operations(&mut self) {
-        self.run_until("every operation to end", |run| run.users.iter().all(|user| user.flights.is_empty()));
+        self.run_until("every operation to end", |run| {
+            run.users.iter().all(|user| user.in_flight.is_empty())
+        });
     }
 
     /// Ends the faults. Then everything must finish, every key must read as its history says, and
@@ -271,7 +273,7 @@ impl Run<'_> {
             for medium in run.machine.media.iter() {
                 let mut medium = medium.borrow_mut();
                 medium.odds = Odds::default();
-                if medium.presence == Presence::Frozen || run.machine.shared.is_none() {
+                if medium.presence == Presence::Frozen || run.machine.shard_state.is_none() {
                     medium.presence = Presence::Present;
                 }
             }
@@ -299,7 +301,7 @@ impl Run<'_> {
 
     fn for_each_key(&mut self, kind: Kind) {
         for key in 0..self.positions.len() {
-            self.run_until("a free buffer", |run| run.users[0].flights.len() < MAX_DEPTH);
+            self.run_until("a free buffer", |run| run.users[0].in_flight.len() < MAX_DEPTH);
             let intent = self.workload.begin(key, kind);
             self.submit(0, intent);
         }

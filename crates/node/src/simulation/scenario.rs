@@ -19,7 +19,7 @@ pub const MAX_DEPTH: usize = 6;
 pub struct Scenario {
     pub workers: usize,
     pub layouts: Vec<Layout>,
-    /// The slots of each arena beyond the least that a node accepts.
+    /// The slabs of each arena beyond the least that a node accepts.
     pub spare_slabs: usize,
     /// The memory budget's share for each worker's clients, and for each drive's keys.
     pub quota: u64,

@@ -14,22 +14,22 @@ const DEPTH: usize = 3;
 fn race(url: &str, workload: &Mutex<Workload>, seed: u64) {
     let (mut client, mut random) = (Client::connect(url).unwrap(), fastrand::Rng::with_seed(seed));
     let names: Vec<_> = workload.lock().names().map(<[u8]>::to_vec).collect();
-    let (mut buffers, mut flights, mut left) =
+    let (mut buffers, mut in_flight, mut left) =
         (client.buffers(DEPTH, LARGEST).unwrap(), Slab::new(), OPERATIONS);
-    while left > 0 || !flights.is_empty() {
+    while left > 0 || !in_flight.is_empty() {
         while left > 0
-            && flights.len() < DEPTH
+            && in_flight.len() < DEPTH
             && let Some(intent) = { workload.lock().choose(&mut random) }
         {
             let operation = Workload::operation(&intent, &names[intent.key], &mut buffers);
-            client.submit(operation.tag(flights.insert(intent) as u64));
+            client.submit(operation.tag(in_flight.insert(intent) as u64));
             left -= 1;
         }
         let Some(done) = client.wait() else {
             std::thread::yield_now();
             continue;
         };
-        let error = workload.lock().end(flights.remove(narrow(done.tag)), &done);
+        let error = workload.lock().end(in_flight.remove(narrow(done.tag)), &done);
         assert!(error.is_none(), "{error:?}");
         buffers.extend(done.buffer);
     }

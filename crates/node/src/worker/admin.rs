@@ -16,7 +16,7 @@ pub enum Admin {
     /// With the bytes that the reply may have.
     Replying(Payload, usize),
     Forwarding(AdminRequest),
-    /// For the admin thread.
+    /// For the admin thread's reply.
     Waiting,
     Answered(Answer),
 }
@@ -31,7 +31,7 @@ pub enum Payload {
     Map,
     /// Made by the admin thread.
     Document(Vec<u8>),
-    /// Whole blocks of one byte.
+    /// Filler bytes, in whole blocks.
     Probe,
 }
 
@@ -67,7 +67,7 @@ impl Admin {
                 Err(resource) => Progress::Blocked(resource),
             },
             Self::Forwarding(request) => {
-                cx.shared.forward(request.clone(), cx.requester(index));
+                cx.shard_state.forward(request.clone(), cx.requester(index));
                 *self = Self::Waiting;
                 Progress::Pending
             }
@@ -91,12 +91,12 @@ impl Payload {
         let bytes = match self {
             Self::List { prefix, cursor, keys } => {
                 let (limits, mut page) = (ListLimits { keys: *keys, bytes: buf.len() }, Vec::new());
-                next_cursor = Some(cx.shared.shard.list(prefix, *cursor, limits, &mut page)?);
+                next_cursor = Some(cx.shard_state.shard.list(prefix, *cursor, limits, &mut page)?);
                 page
             }
-            Self::Status => serde_json::to_vec(&cx.shared.status())
+            Self::Status => serde_json::to_vec(&cx.shard_state.status())
                 .map_err(|error| Status::Io.because(error.to_string()))?,
-            Self::Map => cx.shared.assignment.map.encode(),
+            Self::Map => cx.shard_state.assignment.map.encode(),
             Self::Document(bytes) => std::mem::take(bytes),
             Self::Probe => return Ok(send_probe(buf, caller, cx)),
         };

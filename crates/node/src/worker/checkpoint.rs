@@ -1,4 +1,4 @@
-//! Carrying a checkpoint to its drive: the body, a flush, the head, a flush.
+//! Writing a checkpoint to its drive: the body, a flush, the head, a flush.
 //!
 //! It shares the journal's flushes. With one flush at a time, no success can hide another's failure.
 
@@ -51,8 +51,8 @@ impl Checkpointer {
 
     pub fn advance(&mut self, journal: &mut Journal, cx: &mut Context) -> bool {
         let Some(running) = self.running.as_mut().filter(|_| self.mirror.is_idle()) else { return false };
-        let shared = Arc::clone(&cx.shared);
-        let drive = shared.shard.drive(self.drive);
+        let shard_state = Arc::clone(&cx.shard_state);
+        let drive = shard_state.shard.drive(self.drive);
         let area = running.writer.area(drive);
         match (running.state, running.is_at_head) {
             (CheckpointState::Writing, false) => {

@@ -104,8 +104,8 @@ impl Clients {
         }
     }
 
-    /// Starts every account anew, since a failed drive may keep buffers for as long as it likes.
-    pub fn forgive(&mut self) {
+    /// A failed drive may never return its buffers, so they must stop counting against clients.
+    pub fn reset_accounts(&mut self) {
         self.all.iter_mut().for_each(|(_, client)| client.account = Account::default());
     }
 

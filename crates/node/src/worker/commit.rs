@@ -121,7 +121,7 @@ impl Committer {
                 self.waiting.push_back(commit);
                 continue;
             }
-            commit.change.abandon(&cx.shared.shard);
+            commit.change.abandon(&cx.shard_state.shard);
             cx.decide(commit.requester, status.because(&text));
         }
         self.covered = 0;
@@ -143,11 +143,11 @@ impl Committer {
         if self.covered == 0 {
             return false;
         }
-        let shared = Arc::clone(&cx.shared);
-        let drive = shared.shard.drive(self.drive);
+        let shard_state = Arc::clone(&cx.shard_state);
+        let drive = shard_state.shard.drive(self.drive);
         let (capacity, mut usage) = (journal.free_bytes(drive), drive.usage());
         let memory =
-            shared.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
+            shard_state.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
         while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= capacity
         {
             let answer = self.validate(drive, &self.waiting[0].change, &mut usage, memory);
@@ -183,9 +183,7 @@ impl Committer {
         let Self { latest, batch, waiting, .. } = self;
         let is_changing = |hash: KeyHash, value: &Value| {
             value.key() == waiting[0].change.entry.key()
-                || latest
-                    .find(hash.0, |&index| batch[index].commit.change.entry.key() == value.key())
-                    .is_some()
+                || latest.find(hash.0, |&at| batch[at].commit.change.entry.key() == value.key()).is_some()
         };
         let Some(eviction) = evictor.evict_any_but(drive, is_changing) else { return false };
         waiting.push_front(eviction);
@@ -211,9 +209,9 @@ impl Committer {
                 Answer::about(Status::Ok, new.or(old))
             }
         };
-        let entry_at = |index: usize| &self.batch[index].commit.change.entry;
-        match self.latest.find(change.hash.0, |&index| entry_at(index).key() == key) {
-            Some(&index) => decide(entry_at(index).value()),
+        let entry_at = |at: usize| &self.batch[at].commit.change.entry;
+        match self.latest.find(change.hash.0, |&at| entry_at(at).key() == key) {
+            Some(&at) => decide(entry_at(at).value()),
             None => {
                 drive.index.with(change.hash, key, |old| decide(Some(old))).unwrap_or_else(|| decide(None))
             }
@@ -223,9 +221,9 @@ impl Committer {
     /// Notes a change that is about to join the batch.
     fn accept(&mut self, change: &Change) {
         change.entry.encode(&mut self.entries);
-        let change_at = |&index: &usize| &self.batch[index].commit.change;
-        let same_key = |index: &usize| change_at(index).entry.key() == change.entry.key();
-        self.latest.entry(change.hash.0, same_key, |index| change_at(index).hash.0).insert(self.batch.len());
+        let change_at = |&at: &usize| &self.batch[at].commit.change;
+        let same_key = |at: &usize| change_at(at).entry.key() == change.entry.key();
+        self.latest.entry(change.hash.0, same_key, |at| change_at(at).hash.0).insert(self.batch.len());
     }
 
     /// The versions of the values in the batch.
@@ -239,12 +237,12 @@ impl Committer {
             let (is_accepted, drive) = (validated.is_accepted(), cx.drive(self.drive));
             evictor
                 .iter_mut()
-                .for_each(|evictor| evictor.note_concluded(drive, &validated.commit, &validated.answer));
+                .for_each(|evictor| evictor.note_committed(drive, &validated.commit, &validated.answer));
             let Commit { requester, change } = validated.commit;
             if is_accepted {
                 drive.apply(change.hash, change.entry)
             } else {
-                change.abandon(&cx.shared.shard)
+                change.abandon(&cx.shard_state.shard)
             }
             cx.decide(requester, validated.answer);
         }

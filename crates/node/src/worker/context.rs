@@ -24,7 +24,7 @@ use nvmerail_sys::memory::{Buf, Slice};
 
 pub struct Context {
     pub worker: WorkerId,
-    pub shared: Arc<ShardState>,
+    pub shard_state: Arc<ShardState>,
     pub verify: Verify,
     pub queues: Queues,
     pub transports: Vec<Box<dyn Transport>>,
@@ -39,17 +39,17 @@ pub struct Context {
 
 impl Context {
     pub fn new(parts: Parts) -> Self {
-        let queues = Queues::new(parts.device, parts.shared.shard.drives().map(|(id, _)| id));
+        let queues = Queues::new(parts.device, parts.shard_state.shard.drives().map(|(id, _)| id));
         Self {
             worker: parts.worker,
             memory: ArenaScheduler {
                 arena: parts.arena,
-                quota: Arc::clone(parts.shared.quota(parts.worker)),
+                quota: Arc::clone(parts.shard_state.quota(parts.worker)),
                 waiting: Default::default(),
-                has_several_drives: parts.shared.shard.positions() > 1,
+                has_several_drives: parts.shard_state.shard.positions() > 1,
             },
-            now: parts.shared.epoch,
-            shared: parts.shared,
+            now: parts.shard_state.epoch,
+            shard_state: parts.shard_state,
             verify: parts.verify,
             queues,
             transports: parts.transports,
@@ -61,15 +61,15 @@ impl Context {
     }
 
     pub fn drive(&self, drive: DriveId) -> &Drive {
-        self.shared.shard.drive(drive)
+        self.shard_state.shard.drive(drive)
     }
 
     pub fn counters(&self) -> &Counters {
-        self.shared.counters(self.worker)
+        self.shard_state.counters(self.worker)
     }
 
     pub fn clock(&self) -> Timestamp {
-        Timestamp::at(self.shared.epoch, self.now)
+        Timestamp::at(self.shard_state.epoch, self.now)
     }
 
     pub fn requester(&self, index: RequestIndex) -> Requester {
@@ -146,7 +146,7 @@ impl Context {
         if worker == self.worker {
             self.own_messages.push_back(message)
         } else {
-            self.shared.post(worker, message)
+            self.shard_state.post(worker, message)
         }
     }
 
@@ -163,6 +163,6 @@ impl Context {
     }
 
     pub fn next_message(&mut self) -> Option<Message> {
-        self.own_messages.pop_front().or_else(|| self.shared.next_message(self.worker))
+        self.own_messages.pop_front().or_else(|| self.shard_state.next_message(self.worker))
     }
 }

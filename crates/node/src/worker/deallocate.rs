@@ -12,10 +12,10 @@ use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::limits::CHUNK;
 
 /// A longer command would hold reads up on many drives.
-const MOST_BYTES: usize = 64 * CHUNK;
+const MAX_BYTES: usize = 64 * CHUNK;
 /// A short range counts as this much, so that the rate also bounds the commands per second.
-const LEAST_CHARGE: usize = CHUNK;
-const MOST_ERRORS_IN_A_ROW: u8 = 8;
+const MIN_CHARGE: usize = CHUNK;
+const MAX_ERRORS_IN_A_ROW: u8 = 8;
 
 pub struct Deallocator {
     drive: DriveId,
@@ -40,7 +40,7 @@ impl Deallocator {
     pub fn tick(&mut self, cx: &Context) {
         self.limiter.tick();
         self.is_due = !self.limiter.is_off()
-            && self.errors_in_a_row < MOST_ERRORS_IN_A_ROW
+            && self.errors_in_a_row < MAX_ERRORS_IN_A_ROW
             && cx.queues.can_deallocate(self.drive);
         cx.drive(self.drive).space().set_deallocating(self.is_due);
     }
@@ -53,12 +53,12 @@ impl Deallocator {
 
     fn send_next(&mut self, cx: &mut Context) -> bool {
         let drive = cx.drive(self.drive);
-        let most = PageCount::holding(self.limiter.left().clamp(LEAST_CHARGE, MOST_BYTES));
+        let most = PageCount::holding(self.limiter.left().clamp(MIN_CHARGE, MAX_BYTES));
         // Where PUTs wait for space, what is freed is written again at once.
         let range = (self.limiter.left() > 0 && !drive.has_space_waiters())
             .then(|| drive.space().begin_deallocation(most));
         if let Some(Some(range)) = range {
-            self.limiter.spend(LEAST_CHARGE.max(range.pages.buffer_len()));
+            self.limiter.spend(MIN_CHARGE.max(range.pages.buffer_len()));
             cx.submit(self.drive, Tag::Deallocate, Command::Deallocate(range.start, range.pages));
             self.is_in_flight = true;
         }
@@ -74,7 +74,7 @@ impl Deallocator {
         let Err(error) = result else { return self.errors_in_a_row = 0 };
         // The next try waits for a tick, so that a passing fault does not use them all up.
         (self.errors_in_a_row, self.is_due) = (self.errors_in_a_row + 1, false);
-        if self.errors_in_a_row == MOST_ERRORS_IN_A_ROW {
+        if self.errors_in_a_row == MAX_ERRORS_IN_A_ROW {
             tracing::warn!(
                 drive = drive.name,
                 "drive {} keeps refusing to deallocate ({error}), so it is not asked again until the next \

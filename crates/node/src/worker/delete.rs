@@ -2,7 +2,7 @@
 
 use super::message::{Answer, Change};
 use super::put::Committing;
-use super::shared::Route;
+use super::shard_state::Route;
 use nvmerail_proto::wire::Request;
 use nvmerail_store::Entry;
 

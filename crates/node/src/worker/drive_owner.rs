@@ -70,7 +70,7 @@ impl DriveOwner {
             scrubber: Scrubber::new(id, config.scrub),
             deallocator: Deallocator::new(id, config.deallocate.rate),
             space_queue: SpaceQueue::new(id),
-            evictor: (cx.shared.when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
+            evictor: (cx.shard_state.when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
             is_retry_due: false,
         })
     }

@@ -1,11 +1,11 @@
 //! Freeing space on one drive of a cache, by the worker that owns its journal.
 //!
-//! An eviction is a DELETE of one version, journalled like any other, so space is reused under the
-//! same rules. Some space is kept free ahead of need. PUTs that find none wait here, first come first served.
-//!
-//! A PUT takes space only for bytes that have arrived, so a large one holds some while it asks for more.
-//! Several of them could fill the drive with halves of values. Each therefore first claims all that it may
-//! come to, and claims never add up to more than the drive. A claim evicts nothing.
+//! Invariants:
+//! - An eviction is a journalled DELETE of one version, so its space is reused under the same rules.
+//! - Some space is kept free ahead of need. PUTs that find none wait here, first come first served.
+//! - A large PUT first claims the most that it can need, and claims never add up to more than the drive.
+//!   It takes space only as its bytes arrive, so several could otherwise fill the drive with partial values.
+//! - A claim evicts nothing.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -20,26 +20,26 @@ use nvmerail_store::{Drive, Entry, Extents, Need, Value, Victim, Victims};
 
 /// One part in this many of a drive is kept free, up to the most.
 const HEADROOM_PART: u64 = 16;
-const MOST_HEADROOM: PageCount = PageCount::holding(2 << 30);
+const MAX_HEADROOM: PageCount = PageCount::holding(2 << 30);
 /// While transfers hold one part in this many, evicting more would only let them push the whole cache out.
 const TRANSFER_PART: u64 = 4;
 /// After this long, those transfers seem stuck, and no longer hold evictions up.
-const PATIENT_TICKS: u128 = 4;
+const STUCK_TRANSFER_TICKS: u128 = 4;
 /// Smaller claims may pass one that does not fit yet, until it has waited this long.
 const PASSING_TICKS: u128 = 2 * CONTENDED_STALL_LIMIT.as_millis() / TICK.as_millis();
 /// Longer than a stalled client can last.
-const HOPELESS_TICKS: u128 = 2 * STALL_LIMIT.as_millis() / TICK.as_millis();
+const GIVE_UP_TICKS: u128 = 2 * STALL_LIMIT.as_millis() / TICK.as_millis();
 const EVICTIONS_IN_A_STEP: usize = 128;
-const MOST_UNDER_WAY: usize = 4096;
-/// Besides going with the time, the clock ticks this often while writes fill the drive or its index once.
+const MAX_UNDER_WAY: usize = 4096;
+/// The recency clock ticks with time, and also this often while writes fill the drive or its index once.
 const TICKS_IN_A_FILL: u64 = 1024;
 
 fn headroom(drive: &Drive) -> PageCount {
-    (drive.capacity_pages() / HEADROOM_PART).min(MOST_HEADROOM)
+    (drive.capacity_pages() / HEADROOM_PART).min(MAX_HEADROOM)
 }
 
 /// What one value may take with its headers. The rest lets small values be written beside it.
-pub fn most_pages_of_a_value(drive: &Drive) -> PageCount {
+pub fn max_value_pages(drive: &Drive) -> PageCount {
     drive.capacity_pages() - headroom(drive) / 2
 }
 
@@ -136,7 +136,7 @@ impl Evictor {
         let goal = self.freeing + self.shortfall(drive);
         while self.freeing < goal
             && commits.len() < before + EVICTIONS_IN_A_STEP
-            && self.under_way.len() < MOST_UNDER_WAY
+            && self.under_way.len() < MAX_UNDER_WAY
             && (self.under_way.len() as u64) < drive.usage().keys
             && let Some(victim) =
                 self.victims.next(&drive.index, |_, value| self.under_way.contains_key(&value.version().0))
@@ -170,9 +170,9 @@ impl Evictor {
 
     fn answer_waiters(&mut self, cx: &mut Context) -> bool {
         let waiting = self.waiters.len();
-        while let Some(space) = self.space_for_the_first(cx.drive(self.drive)) {
+        while let Some(outcome) = self.space_for_the_first(cx.drive(self.drive)) {
             let Waiter { requester, .. } = self.waiters.pop_front().expect("there was a first");
-            cx.grant(requester, space);
+            cx.grant(requester, outcome);
             (self.refused_at, self.stuck_ticks) = (None, 0);
         }
         self.waiters.len() < waiting
@@ -187,7 +187,7 @@ impl Evictor {
             return Some(Ok(extents));
         }
         self.refused_at = free;
-        (self.stuck_ticks >= HOPELESS_TICKS).then(|| {
+        (self.stuck_ticks >= GIVE_UP_TICKS).then(|| {
             Err(Status::Full.because(format!(
                 "drive {} cannot make room: transfers that do not end hold its space; try again, or use larger drives",
                 drive.name
@@ -200,7 +200,8 @@ impl Evictor {
         let (free, in_transfer) = (drive.free_pages(), drive.pages_in_transfer());
         let (capacity, headroom) = (drive.capacity_pages(), headroom(drive));
         let first = self.waiters.front();
-        let may_wait = self.stuck_ticks < PATIENT_TICKS && !first.is_some_and(|first| first.is_claimed);
+        let may_wait =
+            self.stuck_ticks < STUCK_TRANSFER_TICKS && !first.is_some_and(|first| first.is_claimed);
         let goal = match first.map(|first| first.need.pages()) {
             _ if in_transfer >= capacity / TRANSFER_PART && may_wait => PageCount(0),
             // It must wait for those transfers, however much is evicted.
@@ -232,7 +233,7 @@ impl Evictor {
     }
 
     /// For each commit of a durable batch, before the index changes.
-    pub fn note_concluded(&mut self, drive: &Drive, commit: &Commit, answer: &Answer) {
+    pub fn note_committed(&mut self, drive: &Drive, commit: &Commit, answer: &Answer) {
         (self.refused_at, self.stuck_ticks, self.is_due) = (None, 0, true);
         if let (None, Condition::IfVersion(version)) = (&commit.requester, commit.change.condition) {
             self.freeing -= self.under_way.remove(&version.0).unwrap_or_default();

@@ -14,7 +14,7 @@ use super::context::Context;
 use super::message::Answer;
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
-use super::shared::Route;
+use super::shard_state::Route;
 use super::stopwatch::LoopPhase;
 use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::checksum::{block_crcs, crc32c, touch};

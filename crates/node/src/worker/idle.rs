@@ -1,4 +1,4 @@
-//! Turning the loop on a real clock: when a worker spins, when it sleeps, and what its time goes to.
+//! Running the loop on a real clock: when a worker spins, when it sleeps, and what its time goes to.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,13 +15,13 @@ use nvmerail_sys::host::wake::Watch;
 const SPIN: Duration = Duration::from_micros(200);
 const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
 /// How often a drive that must be polled is, while it has only background work.
-const NAP: Duration = Duration::from_millis(1);
+const BACKGROUND_POLL: Duration = Duration::from_millis(1);
 /// For a worker with no background work, so that hundreds of them cost an idle node little.
 const QUIET_SLEEP: Duration = Duration::from_secs(1);
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Picks the counter that some time goes to.
-type Purpose = fn(&Counters) -> &Counter;
+type TimeCounter = fn(&Counters) -> &Counter;
 
 impl Worker {
     /// Serves until `is_stopping`, and then for as long as the shard needs to finish its requests.
@@ -42,8 +42,8 @@ impl Worker {
             }
             // It changes only when there is work, and finding it looks at every connection.
             awaited = (!is_busy).then(|| awaited.unwrap_or_else(|| self.awaited()));
-            let purpose = awaited.unwrap_or(|counters| &counters.busy_ns);
-            purpose(self.cx.counters()).add(narrow((now - began).as_nanos()));
+            let counter = awaited.unwrap_or(|counters| &counters.busy_ns);
+            counter(self.cx.counters()).add(narrow((now - began).as_nanos()));
         }
         // Another worker's requests may still need this one's journals, so all leave together.
         let deadline = Instant::now() + DRAIN_LIMIT;
@@ -55,7 +55,7 @@ impl Worker {
         }
     }
 
-    fn awaited(&self) -> Purpose {
+    fn awaited(&self) -> TimeCounter {
         let has_io = self.cx.queues.has_awaited();
         if !has_io && !self.cx.clients.hold_nothing() {
             |counters| &counters.awaiting_network_ns
@@ -68,9 +68,9 @@ impl Worker {
 
     /// Sleeps until a client, a drive, another worker or the next tick needs this worker.
     /// Returns whether it found work instead.
-    fn sleep(&mut self, is_called_off: impl Fn() -> bool) -> bool {
-        let shared = Arc::clone(&self.cx.shared);
-        let waker = &shared.worker(self.cx.worker).waker;
+    fn sleep(&mut self, is_stopping: impl Fn() -> bool) -> bool {
+        let shard_state = Arc::clone(&self.cx.shard_state);
+        let waker = &shard_state.worker(self.cx.worker).waker;
         if self.longest_sleep(&mut Watch::default()).is_none() {
             return false;
         }
@@ -78,7 +78,7 @@ impl Worker {
         self.cx.transports.iter_mut().for_each(|transport| transport.arm());
         let (is_busy, mut watch) = (self.step(Instant::now()), Watch::default());
         match self.longest_sleep(&mut watch) {
-            Some(limit) if !is_busy && !is_called_off() => waker.sleep(watch, limit),
+            Some(limit) if !is_busy && !is_stopping() => waker.sleep(watch, limit),
             _ => waker.cancel(),
         }
         is_busy
@@ -90,26 +90,26 @@ impl Worker {
             true if self.cx.memory.waiting.is_arena_wanted() => RECLAIM_INTERVAL,
             true => TICK,
             false if self.cx.queues.has_awaited() => return None,
-            false => NAP,
+            false => BACKGROUND_POLL,
         };
         self.cx.transports.iter().all(|transport| transport.watch(watch)).then_some(limit)
     }
 
     /// Whether it has no scrub to pace, no I/O or transfer to time, and no failed drive to let go of.
     fn can_miss_ticks(&self) -> bool {
-        let Context { queues, clients, shared, .. } = &self.cx;
+        let Context { queues, clients, shard_state, .. } = &self.cx;
         self.owners.is_empty()
             && self.requests.is_empty()
             && queues.outstanding() == 0
             && clients.hold_nothing()
-            && !queues.open_drives().any(|drive| shared.shard.drive(drive).has_failed())
+            && !queues.open_drives().any(|drive| shard_state.shard.drive(drive).has_failed())
     }
 
     /// Whether every worker has answered its last request, and that answer's payload has left.
     fn is_shard_drained(&self) -> bool {
         if self.requests.is_empty() && self.cx.clients.hold_nothing() {
-            self.cx.shared.note_drained(self.cx.worker);
+            self.cx.shard_state.note_drained(self.cx.worker);
         }
-        self.cx.shared.is_drained()
+        self.cx.shard_state.is_drained()
     }
 }

@@ -13,7 +13,7 @@ use super::message::Answer;
 use super::progress::{Caller, RequestIndex};
 use super::put::Put;
 use super::request::{InFlight, State};
-use super::shared::ShardState;
+use super::shard_state::ShardState;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::slots::Slot;
@@ -23,15 +23,15 @@ use nvmerail_proto::wire::{CREDITS, Condition, Failure, Malformed, Op, Renewal, 
 use nvmerail_server::{ClientId, ConnectionId, Dialect, Sink};
 use nvmerail_sys::memory::{Charge, Slice, Use};
 
-/// Connections do not bound them: the requests of one that has closed may still wait for a drive.
+/// Credits alone are no limit, since a closed connection's requests may still wait for a drive.
 const MAX_REQUESTS: usize = 65_536;
-/// What a request takes in the worker's tables: its own place, and one in each queue.
+/// What a request takes in the worker's tables: its own entry, and one in each queue.
 const BYTES_PER_REQUEST: usize = size_of::<InFlight>() + 40;
 
 pub struct Intake<'a> {
     pub transport: usize,
     pub dialect: Dialect,
-    pub shared: &'a ShardState,
+    pub shard_state: &'a ShardState,
     pub counters: &'a Counters,
     pub timer: &'a mut Timer,
     pub is_draining: bool,
@@ -60,10 +60,10 @@ impl Sink for Intake<'_> {
     fn request(&mut self, client: ClientId, request: &Request<'_>, inline: &[u8]) {
         self.clients.request_began(client);
         if request.op != Op::Get || request.key.len() > MAX_KEY {
-            self.look_up();
+            self.admit_gets();
             self.admit(client, request, KeyHash::of(request.key), inline);
         } else if !self.lookups.push(client, request) {
-            self.look_up();
+            self.admit_gets();
         }
     }
 
@@ -93,26 +93,28 @@ impl Sink for Intake<'_> {
 
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
         validate(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
-        self.shared.halt.check()?;
+        self.shard_state.halt.check()?;
         self.check_shard(key).map_err(|moved| moved.status.because(moved.text))?;
-        self.shared.route(KeyHash::of(key)).map(drop)
+        self.shard_state.route(KeyHash::of(key)).map(drop)
     }
 
     fn key_count(&self) -> Result<u64, Failure> {
-        self.shared.halt.check().and_then(|()| self.shared.shard.key_count())
+        self.shard_state.halt.check().and_then(|()| self.shard_state.shard.key_count())
     }
 
     fn status(&self) -> NodeStatus {
-        self.shared.status()
+        self.shard_state.status()
     }
 }
 
 impl Intake<'_> {
     /// Admits the GETs that have gathered. Call it after each poll.
-    pub fn look_up(&mut self) {
+    pub fn admit_gets(&mut self) {
         if !self.lookups.is_empty() {
             let mut lookups = std::mem::take(self.lookups);
-            lookups.drain(&self.shared.shard, |client, request, hash| self.admit(client, request, hash, &[]));
+            lookups.drain(&self.shard_state.shard, |client, request, hash| {
+                self.admit(client, request, hash, &[])
+            });
             *self.lookups = lookups;
         }
     }
@@ -157,7 +159,7 @@ impl Intake<'_> {
         }
         validate(request, self.dialect)?;
         if request.op.is_on_key() || request.op == Op::List {
-            self.shared.halt.check()?;
+            self.shard_state.halt.check()?;
         }
         let bytes = match request.op {
             Op::Get | Op::Stat | Op::Status => return Ok(None),
@@ -179,12 +181,12 @@ impl Intake<'_> {
             return Ok(State::Admin(Admin::begin(request)));
         }
         self.check_shard(request.key)?;
-        let route = self.shared.route(hash)?;
+        let route = self.shard_state.route(hash)?;
         match request.op {
             Op::Get => Get::look_up(route, request, self.dialect, self.counters).map(State::Get),
             Op::Put => {
                 self.counters.puts.add(1);
-                Put::begin(route, request, inline, self.shared.when_full).map(State::Put)
+                Put::begin(route, request, inline, self.shard_state.when_full).map(State::Put)
             }
             Op::Delete => {
                 self.counters.deletes.add(1);
@@ -200,14 +202,17 @@ impl Intake<'_> {
     /// Redirects a key that belongs to another shard.
     #[inline(always)]
     fn check_shard(&self, key: &[u8]) -> Result<(), Answer> {
-        let owner = self.shared.assignment.map.shard_of(key);
-        if owner == self.shared.assignment.number { Ok(()) } else { Err(self.redirect(key, owner)) }
+        let owner = self.shard_state.assignment.map.shard_of(key);
+        if owner == self.shard_state.assignment.number { Ok(()) } else { Err(self.redirect(key, owner)) }
     }
 
     fn redirect(&self, key: &[u8], owner: usize) -> Answer {
         self.counters.redirects.add(1);
-        let addresses: Vec<_> =
-            self.shared.assignment.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
+        let addresses: Vec<_> = self.shard_state.assignment.map.shards()[owner]
+            .addresses
+            .iter()
+            .map(ToString::to_string)
+            .collect();
         let text = format!("slot {} is served by shard {owner}, at {}", Slot::of(key), addresses.join(" "));
         Answer { status: Status::Moved, version: None, size: owner, text }
     }

@@ -62,7 +62,7 @@ pub struct Commit {
 /// What a PUT asks of its drive's owner.
 #[derive(Clone, Copy)]
 pub enum SpaceRequest {
-    /// Permission to grow to this size in a cache. See [`evict`](super::evict).
+    /// The right to take up to this much of a cache. See [`evict`](super::evict).
     Claim {
         pages: PageCount,
     },
@@ -77,7 +77,7 @@ pub(super) enum Message {
     /// The owner's answer to a commit: `Late` or `Decided`.
     Returned(RequestIndex, Committing),
     SpaceRequest(DriveId, Requester, SpaceRequest),
-    /// With the space, unless a claim was requested.
+    /// With the extents, which are empty for a claim.
     Granted(RequestIndex, Result<Extents, Failure>),
     AdminReply(RequestIndex, AdminReply),
     Amend(DriveId, Box<Superblock>, Sender<()>),

@@ -29,7 +29,7 @@ struct Run {
 #[derive(Clone, Copy)]
 enum RepairState {
     Idle,
-    /// With the copy.
+    /// With which of the two copies.
     Reading(Run, usize),
     Read(Run),
     Writing,
@@ -37,7 +37,7 @@ enum RepairState {
     Flushing,
 }
 
-/// The scrub's way through the checkpoint and then the journal.
+/// The scrub's progress through the checkpoint and then the journal.
 struct Walk {
     area: Area,
     left: std::ops::Range<u64>,
@@ -161,11 +161,11 @@ impl MetadataScrubber {
         let verdict_on = |page: usize| {
             let copies =
                 [0, 1].map(|copy| run.is_readable[copy].then(|| &buf[(copy * RUN + page) * PAGE..][..PAGE]));
-            let index = run.first + page as u64;
+            let page_number = run.first + page as u64;
             match run.area {
                 Area::Superblock => self.superblock.audit(copies, cx.drive(self.drive).superblock.epoch),
-                area if journal.live_pages(area).contains(&index) => {
-                    journal.audit(&self.superblock, area, index, copies)
+                area if journal.live_pages(area).contains(&page_number) => {
+                    journal.audit(&self.superblock, area, page_number, copies)
                 }
                 _ => Verdict::Intact,
             }
@@ -218,8 +218,8 @@ impl MetadataScrubber {
 
     /// Writes the first page of one half of the buffer over one copy.
     fn rewrite(&mut self, run: Run, copy: usize, half: usize, cx: &mut Context) {
-        let shared = Arc::clone(&cx.shared);
-        let drive = shared.shard.drive(self.drive);
+        let shard_state = Arc::clone(&cx.shard_state);
+        let drive = shard_state.shard.drive(self.drive);
         if self.on_amended.is_none() {
             drive.health.repaired_pages.add(1);
             // A sector that stays bad is rewritten at every probe, and must not fill the log.

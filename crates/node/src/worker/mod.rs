@@ -35,7 +35,7 @@ mod queues;
 mod rate_limiter;
 mod request;
 mod scrub;
-mod shared;
+mod shard_state;
 mod space_queue;
 mod stopwatch;
 mod times;
@@ -48,7 +48,7 @@ use slab::Slab;
 
 pub use message::{AdminReply, AdminRequest};
 pub use parts::Parts;
-pub use shared::ShardState;
+pub use shard_state::ShardState;
 pub use stopwatch::{LoopPhase, PhaseTimes};
 
 use self::admin::Admin;
@@ -74,9 +74,9 @@ const REAP_BYTES: usize = CHUNK;
 /// What one step spills at most, so that the copying itself does not hold up the healthy clients.
 const SPILL_BYTES: usize = 8 * CHUNK;
 /// Requests that move as one batch keep the client, the worker and the drives waiting for each other
-/// in turn. So a step splits them into this many batches, though none smaller than the least.
+/// in turn. So a step splits them into this many batches, though none smaller than `MIN_BATCH`.
 const BATCHES: usize = 3;
-const LEAST_BATCH: usize = 10;
+const MIN_BATCH: usize = 10;
 
 /// The smallest arena for a worker that owns this many journals.
 pub fn min_arena(journals: usize) -> usize {
@@ -130,7 +130,7 @@ impl Worker {
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.now = now;
         self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
-        self.cx.timer.begin_step(now, &self.cx.shared.worker(self.cx.worker).latencies);
+        self.cx.timer.begin_step(now, &self.cx.shard_state.worker(self.cx.worker).latencies);
         self.has_served = false;
         let mut busy = self.reap();
         self.has_served |= self.owners.order_changes(&mut self.cx);
@@ -150,12 +150,12 @@ impl Worker {
             self.has_served |= stopwatch.time_if(LoopPhase::Send, || transport.flush(now), |&any| any);
         }
         busy |= self.has_served;
-        self.cx.stopwatch.end_step(busy, &self.cx.shared.worker(self.cx.worker).phases);
+        self.cx.stopwatch.end_step(busy, &self.cx.shard_state.worker(self.cx.worker).phases);
         busy
     }
 
     fn batch(&self) -> usize {
-        LEAST_BATCH.max(self.requests.len() / BATCHES)
+        MIN_BATCH.max(self.requests.len() / BATCHES)
     }
 
     fn start_arrivals(&mut self) {
@@ -176,7 +176,7 @@ impl Worker {
             && bytes < REAP_BYTES
             && let Some(done) = self.cx.stopwatch.time_if(
                 LoopPhase::Reap,
-                || self.cx.queues.reap(&self.cx.shared.worker(self.cx.worker).traffic[..]),
+                || self.cx.queues.reap(&self.cx.shard_state.worker(self.cx.worker).traffic[..]),
                 Option::is_some,
             )
         {
@@ -226,13 +226,13 @@ impl Worker {
 
     fn poll_transports(&mut self, now: Instant) -> bool {
         let mut busy = false;
-        let Context { transports, clients, shared, worker, stopwatch, timer, .. } = &mut self.cx;
+        let Context { transports, clients, shard_state, worker, stopwatch, timer, .. } = &mut self.cx;
         for (transport, polled) in transports.iter_mut().enumerate() {
             let mut intake = Intake {
                 transport,
                 dialect: polled.dialect(),
-                shared,
-                counters: shared.counters(*worker),
+                shard_state,
+                counters: shard_state.counters(*worker),
                 timer,
                 is_draining: self.is_draining,
                 clients,
@@ -244,7 +244,7 @@ impl Worker {
             };
             let receive = || {
                 let any = polled.poll(now, &mut intake);
-                intake.look_up();
+                intake.admit_gets();
                 any
             };
             busy |= stopwatch.time_if(LoopPhase::Receive, receive, |&any| any);
@@ -329,10 +329,11 @@ impl Worker {
 
     fn tick(&mut self, now: Instant) {
         self.next_tick = Some(now + TICK);
-        self.cx.shared.note_tick(self.cx.worker, now);
+        self.cx.shard_state.note_tick(self.cx.worker, now);
         self.close_failed_drives();
         self.owners.tick(now, &self.cx);
-        let has_space_waiters = self.cx.shared.shard.drives().any(|(_, drive)| drive.has_space_waiters());
+        let has_space_waiters =
+            self.cx.shard_state.shard.drives().any(|(_, drive)| drive.has_space_waiters());
         let is_contended =
             has_space_waiters || self.cx.memory.is_contended() || self.cx.memory.quota.is_short();
         let limit = if is_contended { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
@@ -351,19 +352,19 @@ impl Worker {
     }
 
     fn close_failed_drives(&mut self) {
-        let Context { queues, shared, clients, .. } = &mut self.cx;
+        let Context { queues, shard_state, clients, .. } = &mut self.cx;
         let limit = narrow(self.io_timeout.as_millis().div_ceil(TICK.as_millis()));
         queues.tick(limit, |drive, fault| {
-            shared.shard.drive(drive).fail(match fault {
+            shard_state.shard.drive(drive).fail(match fault {
                 IoError::TimedOut => format!("an I/O took more than {:?}, the `io_timeout`", self.io_timeout),
                 _ => fault.to_string(),
             });
         });
         while let Some(failed) =
-            { queues.open_drives().find(|&drive| shared.shard.drive(drive).has_failed()) }
+            { queues.open_drives().find(|&drive| shard_state.shard.drive(drive).has_failed()) }
         {
             queues.close(failed);
-            clients.forgive();
+            clients.reset_accounts();
         }
     }
 }
@@ -371,6 +372,6 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         // After a panic, the others must not wait for this one.
-        self.cx.shared.note_drained(self.cx.worker);
+        self.cx.shard_state.note_drained(self.cx.worker);
     }
 }

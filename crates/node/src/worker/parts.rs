@@ -1,4 +1,4 @@
-//! What a worker is made of.
+//! Everything that a worker is built from.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use nvmerail_sys::memory::Arena;
 
 pub struct Parts {
     pub worker: WorkerId,
-    pub shared: Arc<ShardState>,
+    pub shard_state: Arc<ShardState>,
     pub verify: Verify,
     pub io_timeout: Duration,
     pub scrub: ScrubPace,

@@ -30,7 +30,7 @@ pub struct Caller {
     pub id: RequestId,
     pub remote: Remote,
     pub dialect: Dialect,
-    /// Of a write.
+    /// Only a write has one.
     pub deadline: Option<Timestamp>,
     /// Whether it is still in its client's [line](super::clients::ClientState) for memory.
     pub is_in_line: bool,

@@ -17,7 +17,7 @@ use super::evict;
 use super::message::{Answer, Change, Message, SpaceRequest};
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
-use super::shared::Route;
+use super::shard_state::Route;
 use super::stopwatch::LoopPhase;
 use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::checksum::BlockCrcs;
@@ -138,7 +138,7 @@ impl Upload {
         if self.abort.is_none() {
             self.abort = cx.check_alive(caller, self.drive).err();
         }
-        let is_store = cx.shared.when_full == WhenFull::Refuse;
+        let is_store = cx.shard_state.when_full == WhenFull::Refuse;
         let may_fetch = !is_store || self.draft.placed().0 == self.draft.size() || self.reserve(index, cx);
         let mut blocked_on = None;
         loop {
@@ -167,13 +167,13 @@ impl Upload {
         if self.space_request.is_some() || self.abort.is_some() {
             return false;
         }
-        let request = match cx.shared.when_full {
+        let request = match cx.shard_state.when_full {
             WhenFull::Refuse => self.reserve_in_a_store(cx),
             WhenFull::Evict => self.reserve_in_a_cache(cx),
         };
         if let Some(request) = request {
             self.space_request = Some((request, 0));
-            let owner = cx.shared.owner_of(self.drive);
+            let owner = cx.shard_state.owner_of(self.drive);
             cx.post(owner, Message::SpaceRequest(self.drive, cx.requester(index), request));
         }
         request.is_none()
@@ -191,13 +191,13 @@ impl Upload {
     fn reserve_in_a_cache(&mut self, cx: &Context) -> Option<SpaceRequest> {
         let drive = cx.drive(self.drive);
         if self.draft.size() > CHUNK && self.claim.is_none() {
-            let pages = self.draft.most_pages(evict::most_pages_of_a_value(drive));
+            let pages = self.draft.most_pages(evict::max_value_pages(drive));
             if drive.has_space_waiters() || !drive.try_claim(pages) {
                 return Some(SpaceRequest::Claim { pages });
             }
             self.claim = Some(pages);
         }
-        let need = self.draft.need_for_a_chunk(evict::most_pages_of_a_value(drive));
+        let need = self.draft.need_for_a_chunk(evict::max_value_pages(drive));
         (drive.has_space_waiters() || self.allocate(need, cx).is_err()).then(|| {
             cx.counters().eviction_waits.add(1);
             SpaceRequest::Space { need, is_claimed: self.claim.is_some() }
@@ -403,7 +403,7 @@ pub enum Committing {
 
 impl Committing {
     fn send(change: Change, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
-        let owner = cx.shared.owner_of(change.drive);
+        let owner = cx.shard_state.owner_of(change.drive);
         cx.post(owner, Message::Commit(cx.requester(index), change, caller.deadline));
         Progress::Pending
     }
@@ -421,7 +421,7 @@ impl Committing {
             }
             // One that awaits a renewal is advanced only when its connection closes.
             Self::Late(change) | Self::AwaitingRenewal(_, Some(change)) => {
-                change.abandon(&cx.shared.shard);
+                change.abandon(&cx.shard_state.shard);
                 Progress::Done
             }
             Self::AwaitingRenewal(_, None) => Progress::Done,
@@ -448,7 +448,7 @@ impl Committing {
         if let Self::AwaitingRenewal(since, change) = self
             && let Some(change) = change.take_if(|_| cx.now.saturating_duration_since(*since) > limit)
         {
-            change.abandon(&cx.shared.shard);
+            change.abandon(&cx.shard_state.shard);
         }
     }
 }

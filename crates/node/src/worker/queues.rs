@@ -1,7 +1,7 @@
-//! The worker's side of the drive queues: whose each I/O is, how old, and what a full queue handed back.
+//! The worker's side of the drive queues: who waits for each I/O, its age, and what did not fit a queue.
 //!
-//! When a drive is closed, everyone who waits for it is answered at once, but gets no buffer back:
-//! that stays with the device until the hardware is done with it.
+//! Invariant: closing a drive fails all of its I/O at once, but returns no buffer. That stays with the
+//! device until the hardware is done with it.
 
 use std::collections::VecDeque;
 
@@ -21,7 +21,7 @@ use nvmerail_sys::memory::Buf;
 pub enum Tag {
     /// With the lane of the request's window.
     Request(RequestIndex, usize),
-    /// With the copy.
+    /// With which of the two copies it writes.
     Journal(usize),
     Checkpoint(usize),
     Flush,
@@ -46,7 +46,7 @@ pub struct Done {
     pub result: Result<(), IoError>,
 }
 
-struct Flight {
+struct TrackedIo {
     drive: DriveId,
     /// `None` once its waiter has been answered.
     tag: Option<Tag>,
@@ -67,7 +67,7 @@ struct Queue {
 pub struct Queues {
     device: Box<dyn Device>,
     queues: Vec<Queue>,
-    flights: Slab<Flight>,
+    ios: Slab<TrackedIo>,
     /// How many of them are background work, or have been given up on.
     unawaited: usize,
     backlogged: usize,
@@ -80,8 +80,8 @@ pub struct Queues {
 impl Queues {
     /// The device has `drives` attached already.
     pub fn new(device: Box<dyn Device>, drives: impl Iterator<Item = DriveId>) -> Self {
-        let (queues, flights, refused) = (Vec::new(), Slab::new(), VecDeque::new());
-        let mut all = Self { device, queues, flights, unawaited: 0, backlogged: 0, refused, ticks: 0 };
+        let (queues, ios, refused) = (Vec::new(), Slab::new(), VecDeque::new());
+        let mut all = Self { device, queues, ios, unawaited: 0, backlogged: 0, refused, ticks: 0 };
         drives.for_each(|drive| all.open(drive));
         all
     }
@@ -90,7 +90,7 @@ impl Queues {
         self.queues.resize_with(self.queues.len().max(drive.0 + 1), Queue::default);
         self.queues[drive.0] =
             Queue { is_open: true, backlog: VecDeque::with_capacity(DRIVE_DEPTH), load: 0 };
-        self.flights.reserve(DRIVE_DEPTH * self.queues.len());
+        self.ios.reserve(DRIVE_DEPTH * self.queues.len());
     }
 
     pub fn attach(&mut self, id: DriveId, drive: &OpenDrive) -> Result<(), DeviceError> {
@@ -99,7 +99,7 @@ impl Queues {
 
     #[inline(always)]
     pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
-        let io = Io { drive, tag: self.flights.vacant_key() as u64, command };
+        let io = Io { drive, tag: self.ios.vacant_key() as u64, command };
         let (size, queue) = (io.size(), &mut self.queues[drive.0]);
         if !queue.is_open {
             return self.refused.push_back(Done { drive, tag, size, buf: None, result: Err(IoError::Gone) });
@@ -108,7 +108,7 @@ impl Queues {
         self.unawaited += usize::from(tag.is_background());
         queue.load += if is_request { size } else { 0 };
         let refused = if queue.backlog.is_empty() { self.device.submit(io).err() } else { Some(io) };
-        self.flights.insert(Flight {
+        self.ios.insert(TrackedIo {
             drive,
             tag: Some(tag),
             size,
@@ -130,7 +130,7 @@ impl Queues {
                         backlog.push_front(io);
                         break;
                     }
-                    self.flights[key].sent_at = Some(self.ticks);
+                    self.ios[key].sent_at = Some(self.ticks);
                     self.backlogged -= 1;
                 }
             }
@@ -146,7 +146,7 @@ impl Queues {
         }
         loop {
             let Completion { io, result } = self.device.reap()?;
-            let Flight { drive, tag, size, .. } = self.flights.remove(narrow(io.tag));
+            let TrackedIo { drive, tag, size, .. } = self.ios.remove(narrow(io.tag));
             self.unawaited -= usize::from(tag.is_none_or(Tag::is_background));
             let Some(tag) = tag else { continue };
             if result.is_ok() {
@@ -160,9 +160,9 @@ impl Queues {
     /// Counts a tick, and reports each open drive that is gone or has had an I/O for `limit` ticks.
     pub fn tick(&mut self, limit: u64, mut report: impl FnMut(DriveId, IoError)) {
         self.ticks += 1;
-        for (_, flight) in &self.flights {
-            if flight.tag.is_some() && flight.sent_at.is_some_and(|sent| self.ticks - sent > limit) {
-                report(flight.drive, IoError::TimedOut);
+        for (_, io) in &self.ios {
+            if io.tag.is_some() && io.sent_at.is_some_and(|sent| self.ticks - sent > limit) {
+                report(io.drive, IoError::TimedOut);
             }
         }
         for drive in self.open_drives() {
@@ -171,32 +171,31 @@ impl Queues {
     }
 
     pub fn open_drives(&self) -> impl Iterator<Item = DriveId> {
-        (0..self.queues.len()).filter(|&index| self.queues[index].is_open).map(DriveId)
+        (0..self.queues.len()).filter(|&id| self.queues[id].is_open).map(DriveId)
     }
 
     /// Stops using a drive for good.
     pub fn close(&mut self, drive: DriveId) {
         self.backlogged -= std::mem::take(&mut self.queues[drive.0]).backlog.len();
-        self.flights.retain(|_, flight| {
-            if let Some(tag) = flight.tag.take_if(|_| flight.drive == drive) {
-                let size = flight.size;
+        self.ios.retain(|_, io| {
+            if let Some(tag) = io.tag.take_if(|_| io.drive == drive) {
+                let size = io.size;
                 self.refused.push_back(Done { drive, tag, size, buf: None, result: Err(IoError::Gone) });
             }
-            flight.drive != drive || flight.sent_at.is_some()
+            io.drive != drive || io.sent_at.is_some()
         });
-        self.unawaited =
-            self.flights.iter().filter(|(_, flight)| flight.tag.is_none_or(Tag::is_background)).count();
+        self.unawaited = self.ios.iter().filter(|(_, io)| io.tag.is_none_or(Tag::is_background)).count();
         self.device.detach(drive);
     }
 
     /// The I/Os that have been asked for and have not been reaped.
     pub fn outstanding(&self) -> usize {
-        self.flights.len()
+        self.ios.len()
     }
 
     /// Whether a request may be waiting for one of them.
     pub fn has_awaited(&self) -> bool {
-        self.flights.len() > self.unawaited || !self.refused.is_empty()
+        self.ios.len() > self.unawaited || !self.refused.is_empty()
     }
 
     pub fn can_deallocate(&self, drive: DriveId) -> bool {

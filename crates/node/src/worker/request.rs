@@ -23,9 +23,9 @@ pub enum State {
 pub struct InFlight {
     pub caller: Caller,
     pub state: State,
-    /// By the worker's timer, for a request whose latency counts.
+    /// When it arrived, by the worker's timer. `None` if its latency is not measured.
     pub arrival: Option<(TimedOp, u64)>,
-    /// For what it keeps on the heap.
+    /// What it keeps on the heap, charged to the worker's quota.
     pub _charge: Option<Charge>,
 }
 

@@ -19,7 +19,7 @@ use nvmerail_sys::memory::Buf;
 /// How often the superblocks are read, which is how an idle node notices a pulled drive.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// A small read counts as this much, so that the rate also bounds the wake-ups of an idle node.
-const LEAST_CHARGE: usize = CHUNK / 2;
+const MIN_CHARGE: usize = CHUNK / 2;
 /// Twice what a partition of a full index holds.
 const EXPECTED_KEYS: usize = 4096;
 
@@ -103,7 +103,7 @@ impl Scrubber {
                 cx.submit(self.drive, Tag::Scrub, Command::Read(record.extent.start, buf.slice(0..len)));
                 self.reading = Some((value, record));
                 self.next_record += 1;
-                Some(len.max(LEAST_CHARGE))
+                Some(len.max(MIN_CHARGE))
             }
             (held, record, _) => {
                 held.into_iter().for_each(|value| cx.drive(self.drive).release(value));

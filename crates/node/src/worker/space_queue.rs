@@ -11,7 +11,7 @@ use nvmerail_proto::wire::Status;
 use nvmerail_store::{Need, NoSpace};
 
 /// Long enough for a client that has stalled to be cut off.
-const PATIENT_TICKS: u128 = (CONTENDED_STALL_LIMIT.as_millis() + 1000) / TICK.as_millis();
+const MAX_WAIT_TICKS: u128 = (CONTENDED_STALL_LIMIT.as_millis() + 1000) / TICK.as_millis();
 
 struct Waiter {
     requester: Requester,
@@ -63,7 +63,7 @@ impl SpaceQueue {
             let (drive, need) = (cx.drive(self.drive), waiter.need);
             let may_fit_soon = in_transfer > PageCount(0)
                 && need.pages() <= free + in_transfer
-                && waiter.ticks < PATIENT_TICKS;
+                && waiter.ticks < MAX_WAIT_TICKS;
             let outcome = drive.space().allocate(need);
             match outcome {
                 Err(no_space) if no_space == NoSpace::Withheld || may_fit_soon => self.waiters.push(waiter),

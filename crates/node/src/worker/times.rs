@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// How often a worker looks at timeouts and gives its background tasks their allowances.
+/// How often a worker looks at timeouts and refills the rate limiters of its background tasks.
 pub const TICK: Duration = Duration::from_millis(250);
 /// How long a client may hold arena memory without moving data, and how long while others wait.
 pub const STALL_LIMIT: Duration = Duration::from_secs(120);

@@ -1,4 +1,4 @@
-//! A first-come queue for each thing that a request can run short of.
+//! A first-come queue for each resource that a request can wait for.
 
 use std::collections::VecDeque;
 
@@ -22,15 +22,15 @@ pub struct Waiting {
 
 impl Waiting {
     fn queue(&mut self, resource: Resource) -> &mut VecDeque<RequestIndex> {
-        let (queues, index) = match resource {
+        let (queues, id) = match resource {
             Resource::Arena => return &mut self.arena,
             Resource::ClientShare(client) => (&mut self.clients, client.0),
             Resource::DriveShare(drive) => (&mut self.drives, drive.0),
         };
-        if queues.len() <= index {
-            queues.resize_with(index + 1, VecDeque::new);
+        if queues.len() <= id {
+            queues.resize_with(id + 1, VecDeque::new);
         }
-        &mut queues[index]
+        &mut queues[id]
     }
 
     pub fn push(&mut self, resource: Resource, index: RequestIndex, goes_first: bool) {
@@ -44,8 +44,8 @@ impl Waiting {
         }
     }
 
-    pub fn resource(&self, index: usize) -> Option<Resource> {
-        self.wanted.get(index).copied()
+    pub fn resource(&self, nth: usize) -> Option<Resource> {
+        self.wanted.get(nth).copied()
     }
 
     pub fn first(&mut self, resource: Resource) -> Option<RequestIndex> {

@@ -13,8 +13,8 @@ use nvmerail_server::Listener;
 use nvmerail_sys::host::wake::{Waker, Watch};
 
 /// One more displaces the oldest.
-const MOST_CLIENTS: usize = 32;
-const LONGEST_REQUEST: usize = 16 << 10;
+const MAX_CLIENTS: usize = 32;
+const MAX_REQUEST: usize = 16 << 10;
 const TIME_LIMIT: Duration = Duration::from_secs(15);
 const TICK: Duration = Duration::from_secs(1);
 
@@ -87,7 +87,7 @@ fn respond(bytes: &[u8], get: &impl Fn(&str) -> Response) -> Option<Vec<u8>> {
     let mut headers = [httparse::EMPTY_HEADER; 100];
     let mut request = httparse::Request::new(&mut headers);
     let response = match (request.parse(bytes), request.method, request.path) {
-        (Ok(httparse::Status::Partial), ..) if bytes.len() < LONGEST_REQUEST => return None,
+        (Ok(httparse::Status::Partial), ..) if bytes.len() < MAX_REQUEST => return None,
         (Ok(httparse::Status::Complete(_)), Some("GET" | "HEAD"), Some(target)) => {
             get(target.split_once('?').map_or(target, |(path, _query)| path))
         }
@@ -127,7 +127,7 @@ pub fn serve(
             now < exchange.deadline
                 && exchange.advance(&get).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         });
-        exchanges.drain(..exchanges.len().saturating_sub(MOST_CLIENTS));
+        exchanges.drain(..exchanges.len().saturating_sub(MAX_CLIENTS));
         // Before another listener takes it.
         spare = spare.or_else(|| File::open("/").ok());
         let mut watch = Watch::default();

@@ -2,7 +2,7 @@
 
 use super::sheet::{Labels, Sheet};
 use super::smart::SmartLogs;
-use crate::lifecycle::report::StatusSource;
+use crate::lifecycle::status::StatusReporter;
 use nvmerail_device::admin::Smart;
 use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, MemoryStatus, NodeStatus, TimedOp};
 
@@ -10,20 +10,20 @@ use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, MemoryStatus, Nod
 const DATA_UNIT: f64 = 512_000.0;
 
 /// `serving` is `None` during recovery and shutdown.
-pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&StatusSource, &SmartLogs)>) -> String {
+pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&StatusReporter, &SmartLogs)>) -> String {
     let (mut sheet, none) = (Sheet::default(), Labels::default());
     sheet.count("healthy", "Whether every worker makes progress.", &none, is_healthy);
     sheet.count("ready", "Whether the node serves keys.", &none, is_ready);
-    let Some((source, smart)) = serving else { return sheet.into_text() };
-    let status = source.status();
+    let Some((reporter, smart)) = serving else { return sheet.into_text() };
+    let status = reporter.status();
     node(&mut sheet, &status);
-    for (shard, shared) in status.shards.iter().zip(source.shards()) {
+    for (shard, shard_state) in status.shards.iter().zip(reporter.shards()) {
         let labels = none.and("shard", shard.number);
         for address in &shard.listen {
             let (labels, is_up) = (labels.and("address", address), shard.listener_error(address).is_none());
             sheet.count("listener_up", "Whether a listener takes clients.", &labels, is_up);
         }
-        for (op, seconds) in TimedOp::NAMES.iter().zip(&shared.latency_distributions()) {
+        for (op, seconds) in TimedOp::NAMES.iter().zip(&shard_state.latency_distributions()) {
             let help = "From a request's arrival until its last reply was handed to the network.";
             sheet.histogram("operation_duration_seconds", help, &labels.and("op", op), seconds);
         }

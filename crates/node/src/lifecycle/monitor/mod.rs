@@ -14,7 +14,7 @@ use self::http::Response;
 use self::smart::SmartLogs;
 use super::control::{Control, spawn, spawn_periodic};
 use super::error::Cause;
-use super::report::StatusSource;
+use super::status::StatusReporter;
 use nvmerail_device::Drives;
 use nvmerail_proto::config::Address;
 use nvmerail_proto::stats::{ListenerDown, ShardStatus};
@@ -53,7 +53,7 @@ enum Unavailable {
 struct Endpoints {
     node: Arc<Control>,
     /// Set once the node has recovered.
-    source: OnceLock<Arc<StatusSource>>,
+    reporter: OnceLock<Arc<StatusReporter>>,
     smart: SmartLogs,
 }
 
@@ -74,10 +74,10 @@ impl Monitor {
     /// Takes the drives of each shard. Returns the thread that reads their SMART logs.
     pub fn open(
         &self,
-        source: Arc<StatusSource>,
+        reporter: Arc<StatusReporter>,
         shards: Vec<Weak<Drives>>,
     ) -> Result<JoinHandle<()>, Cause> {
-        self.endpoints.source.get_or_init(|| source);
+        self.endpoints.reporter.get_or_init(|| reporter);
         let endpoints = Arc::clone(&self.endpoints);
         spawn_periodic("smart", &self.endpoints.node, smart::INTERVAL, move || {
             endpoints.smart.refresh(&shards)
@@ -105,7 +105,7 @@ impl Endpoints {
         };
         match path {
             "/metrics" => {
-                let serving = self.serving().map(|source| (source, &self.smart));
+                let serving = self.serving().map(|reporter| (reporter, &self.smart));
                 Response::metrics(metrics::render(self.health().is_ok(), self.readiness().is_ok(), serving))
             }
             "/health" | "/healthz" => verdict(self.health()),
@@ -115,13 +115,13 @@ impl Endpoints {
     }
 
     /// `None` during recovery and shutdown.
-    fn serving(&self) -> Option<&StatusSource> {
-        self.source.get().filter(|_| !self.node.is_stopping()).map(Arc::as_ref)
+    fn serving(&self) -> Option<&StatusReporter> {
+        self.reporter.get().filter(|_| !self.node.is_stopping()).map(Arc::as_ref)
     }
 
     /// Only what a restart would cure counts against it.
     fn health(&self) -> Result<String, Unavailable> {
-        let silence = self.serving().and_then(StatusSource::oldest_tick).map(|tick| tick.elapsed());
+        let silence = self.serving().and_then(StatusReporter::oldest_tick).map(|tick| tick.elapsed());
         match silence.filter(|silence| *silence > SILENCE_LIMIT) {
             Some(silence) => Err(Unavailable::Stuck(silence.as_secs())),
             None => Ok("ok".to_owned()),
@@ -132,7 +132,7 @@ impl Endpoints {
         if self.node.is_stopping() {
             return Err(Unavailable::Stopping);
         }
-        let status = self.source.get().ok_or(Unavailable::Recovering)?.status();
+        let status = self.reporter.get().ok_or(Unavailable::Recovering)?.status();
         self.health()?;
         let describe = |down: &ListenerDown| format!("listener {} is down: {}", down.address, down.error);
         let down = status.listeners_down().map(describe).collect::<Vec<_>>().join(". ");
@@ -149,11 +149,11 @@ impl Endpoints {
 /// A client keeps to one transport, so it then reaches none of the shard's keys.
 fn has_lost_a_transport(shard: &ShardStatus) -> bool {
     shard.listeners_down.iter().any(|down| {
-        let stands_in = |other: &Address| {
+        let can_replace = |other: &Address| {
             other.scheme() == down.address.scheme()
                 && (!other.is_loopback() || down.address.is_loopback())
                 && shard.listener_error(other).is_none()
         };
-        !shard.listen.iter().any(stands_in)
+        !shard.listen.iter().any(can_replace)
     })
 }

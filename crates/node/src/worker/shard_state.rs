@@ -25,10 +25,10 @@ use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Quota;
 
 /// Describes the whole node, for a STATUS request.
-pub type Reporter = Box<dyn Fn() -> NodeStatus + Send + Sync>;
+pub type StatusFn = Box<dyn Fn() -> NodeStatus + Send + Sync>;
 
 /// The part of one worker that other threads can reach.
-pub(super) struct Member {
+pub(super) struct WorkerHandle {
     /// Bounded by the requests in flight, each of which has at most one message on its way.
     inbox: SegQueue<Message>,
     pub waker: Arc<Waker>,
@@ -91,13 +91,14 @@ impl Route<'_> {
 
 pub struct ShardState {
     pub shard: Shard,
+    /// The cluster map, and which of its shards this is.
     pub assignment: ShardAssignment,
     pub when_full: WhenFull,
     pub halt: Halt,
     /// Where the shard's clock starts.
     pub epoch: Instant,
-    members: Vec<Member>,
-    reporter: Reporter,
+    workers: Vec<WorkerHandle>,
+    node_status: StatusFn,
     admin_requests: SegQueue<(AdminRequest, Requester)>,
 }
 
@@ -108,10 +109,10 @@ impl ShardState {
         assignment: ShardAssignment,
         when_full: WhenFull,
         wakers: &[Arc<Waker>],
-        reporter: Reporter,
+        node_status: StatusFn,
         epoch: Instant,
     ) -> Self {
-        let member = |waker| Member {
+        let handle = |waker| WorkerHandle {
             inbox: SegQueue::new(),
             waker: Arc::clone(waker),
             quota: Quota::unlimited(),
@@ -122,22 +123,22 @@ impl ShardState {
             ticked_ns: Counter::default(),
             is_drained: AtomicBool::new(false),
         };
-        let members = wakers.iter().map(member).collect();
+        let workers = wakers.iter().map(handle).collect();
         Self {
             shard,
             assignment,
             when_full,
             halt: Halt::default(),
             epoch,
-            members,
-            reporter,
+            workers,
+            node_status,
             admin_requests: SegQueue::new(),
         }
     }
 
     /// The one worker that writes a drive's journal and index.
     pub fn owner_of(&self, drive: DriveId) -> WorkerId {
-        WorkerId(self.shard.drive(drive).superblock.position % self.members.len())
+        WorkerId(self.shard.drive(drive).superblock.position % self.workers.len())
     }
 
     /// Fails if the drive of that key does not serve.
@@ -159,7 +160,7 @@ impl ShardState {
     }
 
     pub fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
-        (0..self.members.len()).map(WorkerId)
+        (0..self.workers.len()).map(WorkerId)
     }
 
     /// Has a drive record the members and epoch of `newest`. No answer comes if it has failed.
@@ -187,28 +188,28 @@ impl ShardState {
     /// What a worker tells the clients that connect to it.
     pub fn handshake(&self, worker: WorkerId, token: Option<Token>) -> HandshakeConfig {
         let (assignment, quota) = (self.assignment.clone(), Arc::clone(self.quota(worker)));
-        HandshakeConfig { token, worker, workers: self.members.len(), assignment, quota, epoch: self.epoch }
+        HandshakeConfig { token, worker, workers: self.workers.len(), assignment, quota, epoch: self.epoch }
     }
 
     pub fn counters(&self, worker: WorkerId) -> &Counters {
-        &self.members[worker.0].counters
+        &self.workers[worker.0].counters
     }
 
     pub fn quota(&self, worker: WorkerId) -> &Arc<Quota> {
-        &self.members[worker.0].quota
+        &self.workers[worker.0].quota
     }
 
     pub fn quotas(&self) -> impl Iterator<Item = &Arc<Quota>> {
-        self.members.iter().map(|member| &member.quota)
+        self.workers.iter().map(|handle| &handle.quota)
     }
 
-    pub(super) fn worker(&self, worker: WorkerId) -> &Member {
-        &self.members[worker.0]
+    pub(super) fn worker(&self, worker: WorkerId) -> &WorkerHandle {
+        &self.workers[worker.0]
     }
 
     /// Of all workers together, by [`TimedOp`].
     pub fn latency_distributions(&self) -> [Distribution; TimedOp::NAMES.len()] {
-        let of_op = |op: usize| self.members.iter().map(move |member| &member.latencies[op]);
+        let of_op = |op: usize| self.workers.iter().map(move |handle| &handle.latencies[op]);
         std::array::from_fn(|op| of_op(op).fold(Distribution::default(), Distribution::with))
     }
 
@@ -217,7 +218,7 @@ impl ShardState {
         let mut drives = self.shard.status();
         for (id, drive) in self.shard.drives() {
             let status = &mut drives[drive.superblock.position];
-            for traffic in self.members.iter().map(|member| &member.traffic[id.0]) {
+            for traffic in self.workers.iter().map(|handle| &handle.traffic[id.0]) {
                 status.reads += traffic.reads.get();
                 status.read_bytes += traffic.read_bytes.get();
                 status.writes += traffic.writes.get();
@@ -228,42 +229,42 @@ impl ShardState {
     }
 
     pub(super) fn note_tick(&self, worker: WorkerId, now: Instant) {
-        self.members[worker.0].ticked_ns.set(narrow(now.saturating_duration_since(self.epoch).as_nanos()));
+        self.workers[worker.0].ticked_ns.set(narrow(now.saturating_duration_since(self.epoch).as_nanos()));
     }
 
-    /// When each worker's loop was last seen to turn. Even an idle one does several times a second.
+    /// When each worker's loop last ticked. Even an idle one does several times a second.
     pub fn last_ticks(&self) -> impl Iterator<Item = Instant> {
-        self.members.iter().map(|member| self.epoch + Duration::from_nanos(member.ticked_ns.get()))
+        self.workers.iter().map(|handle| self.epoch + Duration::from_nanos(handle.ticked_ns.get()))
     }
 
     /// One for each worker. They stay at 0 unless the workers time their phases.
     pub fn stage_times(&self) -> impl Iterator<Item = PhaseTimes> {
-        self.members.iter().map(|member| member.phases.read())
+        self.workers.iter().map(|handle| handle.phases.read())
     }
 
     pub fn wake_all(&self) {
-        self.members.iter().for_each(|member| member.waker.wake());
+        self.workers.iter().for_each(|handle| handle.waker.wake());
     }
 
     pub fn status(&self) -> NodeStatus {
-        (self.reporter)()
+        (self.node_status)()
     }
 
     pub fn note_drained(&self, worker: WorkerId) {
-        self.members[worker.0].is_drained.store(true, Ordering::Release);
+        self.workers[worker.0].is_drained.store(true, Ordering::Release);
     }
 
     pub(super) fn is_drained(&self) -> bool {
-        self.members.iter().all(|member| member.is_drained.load(Ordering::Acquire))
+        self.workers.iter().all(|handle| handle.is_drained.load(Ordering::Acquire))
     }
 
     pub(super) fn post(&self, worker: WorkerId, message: Message) {
-        self.members[worker.0].inbox.push(message);
-        self.members[worker.0].waker.wake();
+        self.workers[worker.0].inbox.push(message);
+        self.workers[worker.0].waker.wake();
     }
 
     pub(super) fn next_message(&self, worker: WorkerId) -> Option<Message> {
-        let inbox = &self.members[worker.0].inbox;
+        let inbox = &self.workers[worker.0].inbox;
         if inbox.is_empty() { None } else { inbox.pop() }
     }
 }

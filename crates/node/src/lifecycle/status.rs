@@ -1,4 +1,4 @@
-//! The node's status: what was settled at the start, and what its shards count now.
+//! The node's status: what was fixed at the start, and what its shards count now.
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
@@ -9,21 +9,21 @@ use parking_lot::Mutex;
 
 use super::budget::Budget;
 use super::error::Cause;
-use super::peers::Dispute;
+use super::peers::MapConflict;
 use crate::config::Config;
 use crate::worker::ShardState;
 use nvmerail_proto::config::{Address, Backend, ShardAssignment};
 use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, NodeStatus, ShardStatus};
 
-pub(super) struct StatusSource {
+pub(super) struct StatusReporter {
     started: Instant,
-    /// The shards are weak, since each of them holds this source.
-    settled: Mutex<(NodeStatus, Vec<Weak<ShardState>>)>,
-    dispute: Mutex<Dispute>,
+    /// The shards are weak, since each of them holds this reporter.
+    fixed: Mutex<(NodeStatus, Vec<Weak<ShardState>>)>,
+    conflict: Mutex<MapConflict>,
     budget: OnceLock<Budget>,
 }
 
-impl StatusSource {
+impl StatusReporter {
     pub fn new(
         config: &Config,
         assignment: &ShardAssignment,
@@ -41,20 +41,20 @@ impl StatusSource {
         status.metrics = metrics;
         Self {
             started: Instant::now(),
-            settled: Mutex::new((status, Vec::new())),
-            dispute: Mutex::default(),
+            fixed: Mutex::new((status, Vec::new())),
+            conflict: Mutex::default(),
             budget: OnceLock::new(),
         }
     }
 
-    pub fn add_shard(&self, shard: ShardStatus, shared: &Arc<ShardState>) {
-        let (status, shards) = &mut *self.settled.lock();
+    pub fn add_shard(&self, shard: ShardStatus, shard_state: &Arc<ShardState>) {
+        let (status, shards) = &mut *self.fixed.lock();
         status.shards.push(shard);
-        shards.push(Arc::downgrade(shared));
+        shards.push(Arc::downgrade(shard_state));
     }
 
     pub fn add_notes(&self, notes: Vec<String>) {
-        let known = &mut self.settled.lock().0.notes;
+        let known = &mut self.fixed.lock().0.notes;
         for note in notes {
             if !known.contains(&note) {
                 known.push(note);
@@ -64,7 +64,7 @@ impl StatusSource {
 
     /// `None` means that it takes clients.
     pub fn set_listener_fault(&self, address: &Address, fault: Option<String>) {
-        let shards = &mut self.settled.lock().0.shards;
+        let shards = &mut self.fixed.lock().0.shards;
         if let Some(shard) = shards.iter_mut().find(|shard| shard.listen.contains(address)) {
             shard.listeners_down.retain(|down| down.address != *address);
             shard.listeners_down.extend(fault.map(|error| ListenerDown::new(address.clone(), error)));
@@ -74,36 +74,36 @@ impl StatusSource {
     /// All shards must have been added.
     pub fn set_budget(&self, config: &Config) -> Result<(), Cause> {
         let arenas = self.status().workers().map(|worker| worker.arena_bytes).sum();
-        Budget::settle(config, &self.shards(), arenas).map(|budget| _ = self.budget.set(budget))
+        Budget::divide(config, &self.shards(), arenas).map(|budget| _ = self.budget.set(budget))
     }
 
-    /// Halts the shards or lets them serve, as `dispute` says. Returns the one before.
-    pub fn set_dispute(&self, dispute: Dispute) -> Dispute {
-        self.shards().iter().for_each(|shared| shared.halt.set(dispute.halt.clone()));
-        std::mem::replace(&mut self.dispute.lock(), dispute)
+    /// Halts the shards or lets them serve, as `conflict` says. Returns the one before.
+    pub fn set_conflict(&self, conflict: MapConflict) -> MapConflict {
+        self.shards().iter().for_each(|shard_state| shard_state.halt.set(conflict.halt.clone()));
+        std::mem::replace(&mut self.conflict.lock(), conflict)
     }
 
     pub fn shards(&self) -> Vec<Arc<ShardState>> {
-        self.settled.lock().1.iter().filter_map(Weak::upgrade).collect()
+        self.fixed.lock().1.iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn oldest_tick(&self) -> Option<Instant> {
-        self.shards().iter().flat_map(|shared| shared.last_ticks()).min()
+        self.shards().iter().flat_map(|shard_state| shard_state.last_ticks()).min()
     }
 
     pub fn status(&self) -> NodeStatus {
-        let (mut status, shards) = self.settled.lock().clone();
+        let (mut status, shards) = self.fixed.lock().clone();
         status.uptime_s = self.started.elapsed().as_secs();
         status.dropped_log_lines = DROPPED_LOG_LINES.load(Ordering::Relaxed);
-        for (shard, shared) in status.shards.iter_mut().zip(shards.iter().map(Weak::upgrade)) {
-            let Some(shared) = shared else { continue };
-            shard.drives = shared.drive_status();
-            for (id, worker) in shared.workers().zip(&mut shard.workers) {
-                worker.activity = shared.counters(id).read();
+        for (shard, shard_state) in status.shards.iter_mut().zip(shards.iter().map(Weak::upgrade)) {
+            let Some(shard_state) = shard_state else { continue };
+            shard.drives = shard_state.drive_status();
+            for (id, worker) in shard_state.workers().zip(&mut shard.workers) {
+                worker.activity = shard_state.counters(id).read();
             }
         }
         status.memory = self.budget.get().map(|budget| budget.status(&status, &self.shards()));
-        let Dispute { notes, halt } = self.dispute.lock().clone();
+        let MapConflict { notes, halt } = self.conflict.lock().clone();
         status.notes.extend(notes);
         status.degraded = halt.is_some()
             || status.drives().any(|drive| drive.error.is_some())
