@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::ShardState;
 use super::arena_scheduler::ArenaScheduler;
 use super::clients::Clients;
 use super::latency::Timer;
@@ -12,15 +13,32 @@ use super::progress::{Abort, Caller, Progress, RequestIndex, Resource};
 use super::put::Committing;
 use super::queues::{Queues, Tag};
 use super::stopwatch::{LoopPhase, Stopwatch};
-use super::{Parts, ShardState};
-use nvmerail_device::{Command, DriveId};
+use crate::config::{DeallocateConfig, ScrubPace};
+use nvmerail_device::{Command, Device, DriveId};
 use nvmerail_proto::config::Verify;
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Failure, Reply, Status, Timestamp, WorkerId};
 use nvmerail_server::{Fetch, Transport};
-use nvmerail_store::{Drive, Extents};
-use nvmerail_sys::memory::{Buf, Slice};
+use nvmerail_store::{Drive, Extents, Journal};
+use nvmerail_sys::memory::{Arena, Buf, Slice};
+
+/// Everything that a worker is built from.
+pub struct Parts {
+    pub worker: WorkerId,
+    pub shard_state: Arc<ShardState>,
+    pub verify: Verify,
+    pub io_timeout: Duration,
+    pub scrub: ScrubPace,
+    pub deallocate: DeallocateConfig,
+    pub times_stages: bool,
+    /// At least [`min_arena`](super::min_arena) large.
+    pub arena: Arena,
+    pub device: Box<dyn Device>,
+    pub transports: Vec<Box<dyn Transport>>,
+    /// Of the drives that [`ShardState::owner_of`] gives to this worker.
+    pub journals: Vec<(DriveId, Journal)>,
+}
 
 pub struct Context {
     pub worker: WorkerId,

@@ -89,11 +89,11 @@ impl DriveOwners {
         &mut self,
         id: DriveId,
         requester: Requester,
-        asked: SpaceRequest,
+        request: SpaceRequest,
         cx: &mut Context,
     ) {
         match (self.find(id), cx.drive(id).check_available()) {
-            (Some(owner), _) => owner.request_space(requester, asked),
+            (Some(owner), _) => owner.request_space(requester, request),
             (None, Err(failure)) => cx.grant(requester, Err(failure)),
             (None, Ok(())) => unreachable!("only a drive's owner is asked for space"),
         }

@@ -1,4 +1,6 @@
 //! Where requests come in: each is validated, routed to its drive, and dispatched to its operation.
+//!
+//! Invariant: requests are looked up in the order of their arrival, though GETs gather in batches.
 
 use std::collections::VecDeque;
 
@@ -153,9 +155,8 @@ impl Intake<'_> {
             return Err(Status::Unavailable.because("the node is shutting down; try again when it is back"));
         }
         if self.requests.len() >= MAX_REQUESTS {
-            return Err(
-                Status::Unavailable.because("the worker has all the requests that it takes; try again")
-            );
+            let problem = "the worker has all the requests that it takes; try again";
+            return Err(Status::Unavailable.because(problem));
         }
         validate(request, self.dialect)?;
         if request.op.is_on_key() || request.op == Op::List {
@@ -208,11 +209,8 @@ impl Intake<'_> {
 
     fn redirect(&self, key: &[u8], owner: usize) -> Answer {
         self.counters.redirects.add(1);
-        let addresses: Vec<_> = self.shard_state.assignment.map.shards()[owner]
-            .addresses
-            .iter()
-            .map(ToString::to_string)
-            .collect();
+        let shard = &self.shard_state.assignment.map.shards()[owner];
+        let addresses: Vec<_> = shard.addresses.iter().map(ToString::to_string).collect();
         let text = format!("slot {} is served by shard {owner}, at {}", Slot::of(key), addresses.join(" "));
         Answer { status: Status::Moved, version: None, size: owner, text }
     }

@@ -28,7 +28,6 @@ mod latency;
 mod message;
 mod metadata_scrub;
 mod mirror;
-mod parts;
 mod progress;
 mod put;
 mod queues;
@@ -46,8 +45,8 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+pub use context::Parts;
 pub use message::{AdminReply, AdminRequest};
-pub use parts::Parts;
 pub use shard_state::ShardState;
 pub use stopwatch::{LoopPhase, PhaseTimes};
 

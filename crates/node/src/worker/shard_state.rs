@@ -1,4 +1,6 @@
 //! What the workers of a shard share: the store, and a message queue for each worker.
+//!
+//! Invariant: each drive's journal and index have one writer, its owner. Other workers send it messages.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
