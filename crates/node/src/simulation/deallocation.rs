@@ -54,7 +54,7 @@ fn put(machine: &mut Machine<'_>, client: &mut Client, key: u8) {
 }
 
 fn drive(machine: &Machine<'_>) -> DriveStatus {
-    machine.shared().shard.status().remove(0)
+    machine.shard_state().shard.status().remove(0)
 }
 
 /// A deallocation begins at a tick, which a PUT would rarely meet by chance.
@@ -62,7 +62,7 @@ fn step_until_space_is_withheld(machine: &mut Machine<'_>) {
     let has_begun = (0..1000).any(|_| {
         machine.step();
         let more_than_fits = CHUNK * usize::from(VALUES);
-        machine.shared().shard.drive(DriveId(0)).space().allocate(Need::whole(more_than_fits, 1))
+        machine.shard_state().shard.drive(DriveId(0)).space().allocate(Need::whole(more_than_fits, 1))
             == Err(NoSpace::Withheld)
     });
     assert!(has_begun, "no deallocation began");
@@ -98,8 +98,9 @@ fn on_a_full_drive_the_room_of_a_deleted_value_takes_the_next_one_at_any_rate() 
             }
             put(&mut machine, &mut client, key);
         }
-        let waits: u64 =
-            (0..2).map(|worker| machine.shared().counters(WorkerId(worker)).deallocation_waits.get()).sum();
+        let waits: u64 = (0..2)
+            .map(|worker| machine.shard_state().counters(WorkerId(worker)).deallocation_waits.get())
+            .sum();
         assert!(rate == 1 || waits > 0, "no PUT met a deallocation");
     }
 }

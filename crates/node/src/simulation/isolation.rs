@@ -44,7 +44,7 @@ impl<'a> Bench<'a> {
         };
         let mut machine = Machine::new(scenario, random, hardware);
         assert!(machine.boot(usize::MAX));
-        let shard = &machine.shared().shard;
+        let shard = &machine.shard_state().shard;
         let key_at = |position| {
             (0..=255).map(|key| [key]).find(|key| shard.position_of(KeyHash::of(key)) == position % drives)
         };
@@ -131,7 +131,7 @@ fn a_pulled_drive_ends_each_request_once_and_returns_every_buffer() {
     bench.set(0, Presence::Gone);
     let ends: Vec<_> = std::iter::from_fn(|| bench.next(&mut client, Duration::from_secs(1))).collect();
     assert!(ends.len() == 39 && ends.iter().all(|done| done.buffer.is_some()) && ends[38].result.is_err());
-    assert!(bench.machine.shared().shard.serving(0).is_err() && bench.machine.has_all_buffers_back());
+    assert!(bench.machine.shard_state().shard.serving(0).is_err() && bench.machine.has_all_buffers_back());
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn an_idle_node_notices_a_pulled_drive() {
     bench.set(1, Presence::Gone);
     bench.idle(Duration::from_secs(6));
     assert_eq!(
-        [0, 1, 2].map(|position| bench.machine.shared().shard.serving(position).is_ok()),
+        [0, 1, 2].map(|position| bench.machine.shard_state().shard.serving(position).is_ok()),
         [true, false, true]
     );
 }
@@ -151,7 +151,7 @@ fn however_many_clients_stall_a_good_one_waits_under_a_second() {
     let hardware = Hardware::new();
     for (stalled, quota) in [(2, u64::MAX), (160, u64::MAX), (160, 32 << 20), (160, 8 << 20)] {
         let mut bench = Bench::new(&hardware, 0);
-        bench.machine.shared().quota(WorkerId(0)).set_limit(quota);
+        bench.machine.shard_state().quota(WorkerId(0)).set_limit(quota);
         let _stalled: Vec<_> = (0..stalled).map(|number| bench.reading(number % 3, 3)).collect();
         bench.idle(Duration::from_millis(300));
         let mut good = bench.reading(0, 1);
@@ -169,7 +169,8 @@ fn a_good_client_s_records_do_not_queue_at_the_drive_behind_an_arena_of_stalled_
     let buffer = bench.next(&mut good, Duration::from_secs(1)).unwrap().buffer.unwrap();
     let _stalled: Vec<_> = (0..500).map(|_| bench.stalled_on(0)).collect();
     bench.idle(Duration::from_millis(300));
-    let mib_read = |bench: &Bench<'_>| bench.machine.shared().counters(WorkerId(0)).bytes_out.get() >> 20;
+    let mib_read =
+        |bench: &Bench<'_>| bench.machine.shard_state().counters(WorkerId(0)).bytes_out.get() >> 20;
     let before = mib_read(&bench);
     good.submit(Operation::get(&bench.keys[0], buffer));
     bench.next(&mut good, Duration::from_secs(1)).unwrap().result.unwrap();
@@ -195,7 +196,7 @@ fn a_client_whose_buffers_were_spilled_gets_its_values_once_it_reads_again() {
     let mut bench = Bench::new(&hardware, 0);
     let mut paused: Vec<_> = (0..12).map(|number| bench.reading(number % 3, 6)).collect();
     bench.idle(Duration::from_secs(1));
-    assert!(bench.machine.shared().quota(WorkerId(0)).used() > CHUNK as u64, "nothing was spilled");
+    assert!(bench.machine.shard_state().quota(WorkerId(0)).used() > CHUNK as u64, "nothing was spilled");
     for client in &mut paused {
         (0..6).for_each(|_| assert!(bench.next(client, Duration::from_secs(1)).unwrap().result.is_ok()));
     }
@@ -207,7 +208,7 @@ fn a_late_write_waits_for_its_client_but_not_for_ever() {
     let hardware = Hardware::new();
     for (away, is_stored) in [(60, true), (130, false)] {
         let mut bench = Bench::new(&hardware, 0);
-        let free = |bench: &Bench<'_>| bench.machine.shared().shard.status()[0].free_bytes;
+        let free = |bench: &Bench<'_>| bench.machine.shard_state().shard.status()[0].free_bytes;
         let (mut client, before) = (bench.machine.connect(Duration::from_secs(30)), free(&bench));
         bench.set(0, Presence::Frozen);
         client.submit(Operation::put(&bench.keys[0], Buffer::allocate(1, 1).unwrap().remove(0), 1));
@@ -225,7 +226,7 @@ fn the_scrub_keeps_to_its_rate() {
     let hardware = Hardware::new();
     let mut bench = Bench::new(&hardware, 4 << 20);
     bench.idle(Duration::from_secs(20));
-    for drive in bench.machine.shared().shard.status() {
+    for drive in bench.machine.shard_state().shard.status() {
         assert!((40 << 20..82 << 20).contains(&drive.scrubbed_bytes), "{drive:?}");
     }
 }

@@ -214,7 +214,7 @@ impl<'a> Machine<'a> {
         Client::connect_over(network, address, &Options::new().timeout(timeout)).unwrap()
     }
 
-    pub fn shared(&self) -> &ShardState {
+    pub fn shard_state(&self) -> &ShardState {
         self.shard_state.as_ref().expect("the node is up")
     }
 

@@ -47,7 +47,7 @@ impl Simulator {
         let timeout = Duration::from_secs(if machine.scenario.has_network_faults { 4 } else { 100_000 });
         let users = (0..machine.scenario.users).map(|_| User::new(machine.connect(timeout))).collect();
         let positions =
-            workload.names().map(|name| machine.shared().shard.position_of(KeyHash::of(name))).collect();
+            workload.names().map(|name| machine.shard_state().shard.position_of(KeyHash::of(name))).collect();
         let (buffers, trace) = (&mut self.buffers, DefaultHasher::new());
         let mut run = Run { machine, workload, users, positions, buffers, random, trace, garbled_at: None };
         run.run_with_faults();
@@ -132,7 +132,7 @@ impl Run<'_> {
             }
         }
         for (key, &position) in self.positions.iter().enumerate() {
-            if self.machine.shared().shard.serving(position).is_ok() {
+            if self.machine.shard_state().shard.serving(position).is_ok() {
                 self.workload.note_recovery(key);
             }
         }
@@ -294,7 +294,7 @@ impl Run<'_> {
         // A write whose client has gone may hold its space until the node hears of that.
         self.for_each_key(Kind::Delete);
         self.run_until("all space to come back", |run| {
-            let drives = run.machine.shared().shard.status();
+            let drives = run.machine.shard_state().shard.status();
             drives.iter().all(|drive| drive.keys == 0 && drive.free_bytes == drive.capacity_bytes)
         });
     }
