@@ -16,6 +16,7 @@ use nvmerail_sys::host::PciAddress;
 /// Each name of a controller may end in `/N` to pick namespace `N`, which is needed only where
 /// the controller has several.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum DriveName {
     /// A block device or a file.
     Path(PathBuf),

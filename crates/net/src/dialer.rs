@@ -42,11 +42,11 @@ impl Dialer {
             };
             outcome = match call.address.scheme() {
                 Scheme::Tcp => tcp::dial(socket, &handshake),
-                Scheme::Redis => Err(ConnectionError::NotNative),
                 #[cfg(feature = "rdma")]
                 Scheme::Rdma => self.rdma.dial(socket, &handshake),
                 #[cfg(not(feature = "rdma"))]
                 Scheme::Rdma => Err(ConnectionError::NotBuilt),
+                _ => Err(ConnectionError::NotNative),
             };
             if !matches!(outcome, Err(ConnectionError::Io(_))) {
                 break;

@@ -59,8 +59,7 @@ impl Frontend {
                     Scheme::Redis => ListenerGroup::Redis(AcceptQueues::new(wakers), redis_password.cloned()),
                     #[cfg(feature = "rdma")]
                     Scheme::Rdma => ListenerGroup::Rdma(RdmaListeners::new(settings, wakers)),
-                    #[cfg(not(feature = "rdma"))]
-                    Scheme::Rdma => return Err(ListenError::NotBuilt(address.clone())),
+                    _ => return Err(ListenError::NotBuilt(address.clone())),
                 };
                 groups.push((address.scheme(), group));
             }

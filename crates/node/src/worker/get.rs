@@ -297,9 +297,9 @@ impl Get {
             wrong.map_or(Ok(()), |(start, _)| Err(Damage::Block(record.offset + start)))
         };
         match mode {
-            Verify::Crc => check(&blocks)?,
             Verify::Touch => touch(&buf[in_buf(&wanted)]),
             Verify::Off => {}
+            _ => check(&blocks)?,
         }
         for start in blocks.clone().step_by(BLOCK) {
             let block = start..blocks.end.min(start + BLOCK);

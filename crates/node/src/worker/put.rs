@@ -168,8 +168,8 @@ impl Upload {
             return false;
         }
         let request = match cx.shard_state.when_full {
-            WhenFull::Refuse => self.reserve_in_a_store(cx),
             WhenFull::Evict => self.reserve_in_a_cache(cx),
+            _ => self.reserve_in_a_store(cx),
         };
         if let Some(request) = request {
             self.space_request = Some((request, 0));

@@ -15,6 +15,7 @@ const DEFAULT_REDIS_PORT: u16 = 6379;
 
 /// A transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Scheme {
     /// `rdma://`: verbs and rdma_cm.
     Rdma,

@@ -16,6 +16,7 @@ macro_rules! choice {
      $($(#[$meta:meta])* $variant:ident = $word:literal $(| $alias:literal)*,)+) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
         pub enum $name {
             $($(#[$meta])* $variant,)+
         }
