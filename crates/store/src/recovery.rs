@@ -39,6 +39,8 @@ pub struct Recovered {
     /// Pages to copy from the intact copy to the other.
     repairs: Vec<Repair>,
     has_damaged_superblock: bool,
+    /// A page of the journal could not be read, so another recovery might find one more batch.
+    may_have_missed_a_batch: bool,
     /// What the index took when the free memory was last checked.
     checked_memory: u64,
 }
@@ -108,6 +110,7 @@ fn read(
         epoch: superblock.epoch.max(checkpoint.epoch),
         repairs: Vec::from_iter(repair),
         has_damaged_superblock: false,
+        may_have_missed_a_batch: false,
         checked_memory: 0,
         superblock,
     };
@@ -137,9 +140,9 @@ fn check_memory(wanted: u64) -> Result<(), StoreError> {
 }
 
 impl Recovered {
-    /// The ranges of the data area that hold no value.
+    /// The ranges of the data area that are certain to hold no value, even before the drive is mounted.
     pub fn free_ranges(&self) -> impl Iterator<Item = Range<PageNo>> {
-        self.allocator.holes()
+        self.allocator.holes().filter(|_| !self.may_have_missed_a_batch)
     }
 
     /// The pages of metadata that have only one intact copy.
@@ -216,6 +219,7 @@ impl Recovered {
         let mut end = head.replay_from;
         let mut batch = Vec::new();
         walk(disk, ring, end.sequence, ring.pages.0, |sequence, copies| {
+            self.may_have_missed_a_batch |= copies.has_read_error;
             let pages = copies.bytes.map(|bytes| Page::open(PageKind::Journal, drive, bytes));
             let continues = |page: &Page<'_>| {
                 let header = &page.header;
@@ -277,6 +281,7 @@ fn write_unless_full(disk: &mut dyn Disk, at: PageNo, page: &[u8]) -> Result<boo
 struct Copies<'a> {
     places: [PageNo; 2],
     bytes: [&'a [u8]; 2],
+    has_read_error: bool,
 }
 
 impl Copies<'_> {
@@ -308,9 +313,9 @@ fn walk(
                 return Err(error.into());
             }
             let bytes = buffers.each_ref().map(|buffer| &buffer[page * PAGE..][..PAGE]);
-            if visit(next, &Copies { places: starts.map(|start| start + PageCount(page as u64)), bytes })?
-                .is_break()
-            {
+            let places = starts.map(|start| start + PageCount(page as u64));
+            let has_read_error = first_errors.contains_key(&page) || second_errors.contains_key(&page);
+            if visit(next, &Copies { places, bytes, has_read_error })?.is_break() {
                 return Ok(());
             }
             next += 1;

@@ -62,3 +62,11 @@ fn a_page_of_the_last_possible_epoch_is_refused_without_a_panic() {
     let epoch = recovered.epoch.saturating_add(1);
     assert_eq!(recovered.mount(&mut disk, String::new(), epoch).err(), Some(StoreError::EpochsExhausted));
 }
+
+#[test]
+fn no_space_counts_as_free_before_the_mount_if_a_read_error_may_hide_a_batch() {
+    let (mut disk, superblock) = with_one_batch(0, &delete(b"key"));
+    assert_eq!(recover(&mut disk, superblock.clone()).unwrap().free_ranges().count(), 1);
+    disk.spoil(superblock.layout.journal().copies[0] + PageCount(1));
+    assert_eq!(recover(&mut disk, superblock).unwrap().free_ranges().count(), 0);
+}
