@@ -89,6 +89,7 @@ impl Committer {
     }
 
     pub fn flush_sent(&mut self) {
+        assert!(self.needs_flush(true), "a flush overlaps another, or the batch that it should cover");
         self.state = CommitState::Flushing(self.waiting.len());
     }
 
@@ -136,6 +137,7 @@ impl Committer {
         mut evictor: Option<&mut Evictor>,
         cx: &mut Context,
     ) -> bool {
+        assert!(self.is_idle() && self.batch.is_empty(), "one batch is in flight at a time");
         let has_no_data = |commit: &Commit| commit.change.entry.value().is_none_or(|value| value.size() == 0);
         while self.waiting.get(self.covered).is_some_and(has_no_data) {
             self.covered += 1;
@@ -233,6 +235,7 @@ impl Committer {
 
     /// The batch is durable: the index changes, and only then is anyone answered.
     pub fn finish_batch(&mut self, mut evictor: Option<&mut Evictor>, cx: &mut Context) {
+        assert!(self.is_idle() && self.mirror.is_idle(), "a batch is answered only once it is durable");
         for validated in self.batch.drain(..) {
             let (is_accepted, drive) = (validated.is_accepted(), cx.drive(self.drive));
             evictor

@@ -141,7 +141,7 @@ impl Context {
     pub fn abort(&mut self, caller: &Caller, abort: Abort) -> Progress {
         match abort {
             // A Redis connection that cancels a SET stays open, and waits for this reply.
-            Abort::Cancelled => self.answer(caller, &Status::Io.because("").into()),
+            Abort::Cancelled => self.answer(caller, &Answer::about(Status::Io, None)),
             Abort::Failed(failure) => self.answer(caller, &failure.into()),
         }
     }

@@ -70,7 +70,7 @@ impl Deallocator {
     pub fn on_io(&mut self, result: Result<(), IoError>, cx: &Context) {
         let drive = cx.drive(self.drive);
         drive.space().end_deallocation(result.is_ok());
-        self.is_in_flight = false;
+        assert!(std::mem::take(&mut self.is_in_flight), "one deallocation is in flight at a time");
         let Err(error) = result else { return self.errors_in_a_row = 0 };
         // The next try waits for a tick, so that a passing fault does not use them all up.
         (self.errors_in_a_row, self.is_due) = (self.errors_in_a_row + 1, false);

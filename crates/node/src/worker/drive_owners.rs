@@ -33,6 +33,7 @@ impl DriveOwners {
 
     /// Hands the journal back if the arena is too full for its buffers.
     pub fn adopt(&mut self, id: DriveId, journal: Journal, cx: &Context) -> Result<(), Journal> {
+        assert!(self.find(id).is_none(), "a drive has one owner");
         self.owners.push(DriveOwner::new(id, journal, self.background, cx)?);
         Ok(())
     }

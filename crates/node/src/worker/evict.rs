@@ -237,6 +237,7 @@ impl Evictor {
         (self.refused_at, self.stuck_ticks, self.is_due) = (None, 0, true);
         if let (None, Condition::IfVersion(version)) = (&commit.requester, commit.change.condition) {
             self.freeing -= self.under_way.remove(&version.0).unwrap_or_default();
+            assert!(!self.under_way.is_empty() || self.freeing == PageCount(0), "an eviction was lost");
             if answer.status == Status::Ok {
                 drive.note_evicted(answer.size);
             }

@@ -315,6 +315,7 @@ impl Get {
 
     #[inline(always)]
     pub fn release(self, cx: &Context) {
+        assert!(self.retired == self.started, "a value is held until its last read has completed");
         cx.drive(self.drive).release(self.value);
     }
 }

@@ -1,13 +1,13 @@
-//! PUT, from top to bottom: check the condition, reserve space, fetch each MiB into the arena, verify
+//! PUT, from top to bottom: check the condition, reserve space, fetch each chunk into the arena, verify
 //! it against the client's digest, write those bytes, commit, and reply.
 //!
 //! Invariants:
 //! - A store reserves space for the whole value first, so it refuses before any byte has moved. A cache
-//!   reserves it for each MiB that has arrived, so it evicts nothing for bytes that never come.
+//!   reserves it for each chunk that has arrived, so it evicts nothing for bytes that never come.
 //! - The commit is requested only once every write of the value has completed.
 //! - A write that misses its deadline is committed only if its client renews the deadline.
 //!
-//! A MiB is normally one record. On a fragmented drive it is several, written in turn from the same
+//! A chunk is one MiB of the value, or its end. It is normally one record. On a fragmented drive it is several, written in turn from the same
 //! buffer: each takes its header page from the end of the payload that has just been written.
 
 use std::time::{Duration, Instant};
@@ -67,7 +67,7 @@ impl Put {
         })))
     }
 
-    /// The heap that the PUT of this request takes, with a digest and an extent for each MiB.
+    /// The heap that the PUT of this request takes, with a digest and an extent for each chunk.
     pub fn memory_for(request: &Request<'_>) -> usize {
         let chunks = narrow::<usize, _>(request.length).div_ceil(CHUNK);
         size_of::<Upload>() + request.key.len() + request.inline_len() + 20 * chunks
@@ -89,7 +89,7 @@ impl Put {
     }
 }
 
-/// One MiB of the value, in the window.
+/// One chunk, in the window.
 #[derive(Default)]
 enum ChunkState {
     #[default]
@@ -108,12 +108,12 @@ pub struct Upload {
     drive: DriveId,
     hash: KeyHash,
     pub condition: Condition,
-    /// One for each MiB. A Redis client sends none.
+    /// One for each chunk. A Redis client sends none.
     digests: smallvec::SmallVec<[[u8; 4]; 4]>,
     /// A value that came with its request.
     inline: Box<[u8]>,
     draft: Draft,
-    /// The offset of the next MiB to fetch, and the first record of the MiB that was last placed.
+    /// The offset of the next chunk to fetch, and the first record of the chunk that was last placed.
     next_fetch: ValueOffset,
     last_placed: Option<Record>,
     lanes: [ChunkState; WINDOW],
@@ -315,7 +315,7 @@ impl Upload {
         )))
     }
 
-    /// The first record of the MiB at `offset`. `None` while it, or the MiB before it, waits for space.
+    /// The first record of the chunk at `offset`. `None` while it, or the chunk before it, waits for space.
     fn place(&mut self, offset: ValueOffset, index: RequestIndex, cx: &mut Context) -> Option<Record> {
         if offset != self.last_placed.map_or(ValueOffset(0), |record| record.offset + CHUNK)
             || (offset == self.draft.placed() && !self.reserve(index, cx))
@@ -376,6 +376,7 @@ impl Upload {
 
     /// The change to commit; or why there is none, with the space given back.
     fn finish(self, cx: &Context) -> Result<Change, Abort> {
+        assert!(self.lanes.iter().all(|lane| matches!(lane, ChunkState::Free)), "a chunk is still in flight");
         let Self { drive, hash, condition, draft, claim, abort, .. } = self;
         if let Some(claim) = claim {
             cx.drive(drive).end_claim(claim);

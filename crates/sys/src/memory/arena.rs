@@ -1,4 +1,8 @@
 //! One worker's DMA memory, and the move-only buffers cut from it.
+//!
+//! Invariants:
+//! - No two buffers overlap, and a range is free again only when its buffer is dropped or spilled.
+//! - A spilled buffer has no address for DMA until it is restored.
 
 use std::cell::{Cell, RefCell};
 use std::ops::{Deref, DerefMut, Range};
