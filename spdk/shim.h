@@ -1,5 +1,5 @@
 /*
- * The whole interface between nvmerail and SPDK. src/device/spdk/shim.rs mirrors it.
+ * The whole interface between nvmerail and SPDK. crates/device/src/spdk/shim.rs mirrors it.
  *
  * It keeps SPDK's structs, which change between releases, on the C side. It holds no policy:
  * retries, timeouts and queueing are the caller's. Errors are negative errno values.

@@ -7,7 +7,7 @@ use super::workload::Workload;
 use nvmerail_proto::config::Address;
 use nvmerail_proto::os_error::writing;
 use nvmerail_proto::text::count_in;
-use nvmerail_tools::compare::{self, Comparison, RouteOptions, Transport, Variation};
+use nvmerail_tools::compare::{self, Comparison, NetworkOptions, Transport, Variation};
 
 /// Find out which setting or backend is faster on this machine, and why. The node must be stopped
 #[derive(clap::Args)]
@@ -76,9 +76,9 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         tracing::warn!("--dir is not used, since the config has its own drives");
     }
     let plan = workload.plan(time, signals::patient_interruption()?);
-    let route = RouteOptions { transport, listen, client, nics, threads };
+    let network = NetworkOptions { transport, listen, client, nics, threads };
     let (report, outcome) =
-        Comparison { config, scratch: dir, variations: vary, pairs, plan, route }.run()?;
+        Comparison { config, scratch: dir, variations: vary, pairs, plan, network }.run()?;
     if !report.is_empty() {
         let saved = out.map(|folder| report.save(&folder)).transpose();
         output.report(&report, &report)?;

@@ -63,7 +63,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let value = value.ok_or_else(|| Error::not_found(key))?;
     match file {
         Some(path) => {
-            // So that Ctrl-C leaves no draft behind.
+            // So that Ctrl-C leaves no pending file behind.
             signals::interruption()?;
             save(path, &value.bytes)
                 .map_err(|cause| Failure::io(format!("cannot write {path:?} ({cause})")))?;

@@ -10,7 +10,7 @@ use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use nvmerail_sys::host::draft::Draft;
+use nvmerail_sys::host::pending_file::PendingFile;
 
 /// As many as the kernel follows.
 const MOST_LINKS: usize = 40;
@@ -31,18 +31,18 @@ pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
         found => found.ok(),
     };
     let path = &behind_links(path);
-    let Some(found) = found else { return fill(Draft::of_path(path)?, bytes) };
+    let Some(found) = found else { return fill(PendingFile::of_path(path)?, bytes) };
     let mut file = OpenOptions::new().write(true).open(path)?;
-    let draft = match (found.nlink() == 1).then(|| Draft::of_path(path)).transpose() {
+    let pending_file = match (found.nlink() == 1).then(|| PendingFile::of_path(path)).transpose() {
         Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => None,
-        draft => draft?,
+        pending_file => pending_file?,
     };
-    let twin = draft.filter(|draft| {
-        fchown(&draft.file, Some(found.uid()), Some(found.gid())).is_ok()
-            && draft.file.set_permissions(found.permissions()).is_ok()
+    let twin = pending_file.filter(|pending_file| {
+        fchown(&pending_file.file, Some(found.uid()), Some(found.gid())).is_ok()
+            && pending_file.file.set_permissions(found.permissions()).is_ok()
     });
-    if let Some(draft) = twin {
-        return fill(draft, bytes);
+    if let Some(pending_file) = twin {
+        return fill(pending_file, bytes);
     }
     // It must change in place, so allocate all of its space first.
     let len = bytes.len() as u64;
@@ -63,6 +63,6 @@ fn behind_links(path: &Path) -> PathBuf {
     std::iter::successors(Some(path.to_owned()), target).take(MOST_LINKS).last().expect("it starts with one")
 }
 
-fn fill(mut draft: Draft, bytes: &[u8]) -> io::Result<()> {
-    draft.file.write_all(bytes).and_then(|()| draft.finish())
+fn fill(mut pending_file: PendingFile, bytes: &[u8]) -> io::Result<()> {
+    pending_file.file.write_all(bytes).and_then(|()| pending_file.finish())
 }

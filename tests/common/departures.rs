@@ -24,7 +24,7 @@ fn total(client: &mut Client, count: impl Fn(&nvmerail::client::Activity) -> u64
 }
 
 /// How many uploads of a MiB a worker's arena takes before one has to wait.
-fn arena_room(site: &Site, tcp: &str, worker: u16) -> usize {
+fn arena_capacity(site: &Site, tcp: &str, worker: u16) -> usize {
     // A status report needs arena memory too, so it must come from the other worker.
     let mut observer = connect(tcp, &site.config, Options::new().worker(1 - worker));
     let mut waits = || total(&mut observer, |did| did.memory_waits + did.connection_waits + did.drive_waits);
@@ -77,9 +77,9 @@ pub fn check(
         });
     };
     let rooms =
-        |observer: &mut Client| [0, 1].map(|worker| (arena_room(site, &tcp, worker), settle(observer)).0);
-    let rooms_before = rooms(&mut observer);
-    assert!(rooms_before.iter().all(|&room| room > 1), "{rooms_before:?}");
+        |observer: &mut Client| [0, 1].map(|worker| (arena_capacity(site, &tcp, worker), settle(observer)).0);
+    let capacities_before = rooms(&mut observer);
+    assert!(capacities_before.iter().all(|&capacity| capacity > 1), "{capacities_before:?}");
 
     let (mut bystander, mut ledger) = (server.client(Options::new()), Ledger::new(24, MIB / 16));
     for cycle in 0..cycles {
@@ -103,5 +103,5 @@ pub fn check(
     assert_eq!(ledger.verify(&mut bystander), 0);
     drop((bystander, ledger));
     settle(&mut observer);
-    assert_eq!(rooms(&mut observer), rooms_before);
+    assert_eq!(rooms(&mut observer), capacities_before);
 }

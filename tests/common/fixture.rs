@@ -46,7 +46,6 @@ impl Site {
     }
 
     /// A stopped node that holds one value.
-    #[allow(dead_code, reason = "only the host's tests use it")]
     pub fn holding(scaffold: &Scaffold, key: &str, value: &[u8]) -> Self {
         let site = Self::new(scaffold);
         site.start().1.put(key, value).unwrap();

@@ -36,13 +36,11 @@ impl Ledger {
     }
 
     /// Also writes what it learns to a new file, at once, for a load that dies with the node.
-    #[allow(dead_code, reason = "only the lab kills a whole machine")]
     pub fn logging_to(self, path: &Path) -> Self {
         Self { log: Some(File::create_new(path).unwrap()), ..self }
     }
 
     /// Takes over from a ledger of the same shape that was [logging](Self::logging_to) there.
-    #[allow(dead_code, reason = "only the lab kills a whole machine")]
     pub fn resumed_from(mut self, path: &Path) -> Self {
         let text = std::fs::read_to_string(path).unwrap();
         for line in text.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
@@ -103,7 +101,6 @@ impl Ledger {
     }
 
     /// Expects no value from now on of each key whose drive has failed. Returns how many had one.
-    #[allow(dead_code, reason = "only the lab replaces a drive that holds some of its keys")]
     pub fn write_off_unavailable(&mut self, client: &mut Client) -> usize {
         let mut had_one = 0;
         for (key, states) in self.possible.iter_mut().enumerate() {

@@ -166,7 +166,7 @@ impl Raw {
 
     /// Checks that the connection ends with a goodbye that has these words.
     #[track_caller]
-    pub fn assert_dismissed(&self, words: &str) {
+    pub fn assert_disconnected(&self, words: &str) {
         let last = self.rest().pop().unwrap_or_else(|| panic!("no frame said {words:?}"));
         assert!(last.kind == kind::GOODBYE && last.text().contains(words), "no {words:?} in {}", last.text());
     }

@@ -150,7 +150,7 @@ fn format_erases_only_drives_that_are_all_named() {
 }
 
 #[test]
-fn format_refuses_one_stranger_s_byte_anywhere() {
+fn format_refuses_one_foreign_byte_anywhere() {
     let site = Site::new(&scaffold().drives(1));
     let file = File::create(site.folder.path().join("used.img")).unwrap();
     file.set_len(9 << 30).and_then(|()| file.write_all_at(b"x", 2_148_600_001)).unwrap();

@@ -30,8 +30,8 @@ fn overfill(node: &Node, client: &mut Client, mut store: impl FnMut(&mut Client,
     }
     assert!(client.get("cold").unwrap().is_none());
     wait_for("room ahead of need, and every key to be counted", || {
-        let has_room = node.status().drives().all(|drive| drive.free_bytes >= drive.capacity_bytes / 24);
-        (has_room && total(node, |drive| drive.keys + drive.evictions) == stored).then_some(())
+        let has_space = node.status().drives().all(|drive| drive.free_bytes >= drive.capacity_bytes / 24);
+        (has_space && total(node, |drive| drive.keys + drive.evictions) == stored).then_some(())
     });
     assert!(total(node, |drive| drive.free_bytes) < capacity / 3, "far more was evicted than needed");
 }
@@ -116,7 +116,7 @@ fn a_full_index_evicts_too_whether_by_count_or_by_the_length_of_its_keys() {
 }
 
 #[test]
-fn a_large_value_finds_room_among_scattered_pages_and_one_that_could_never_fit_evicts_nothing() {
+fn a_large_value_finds_space_among_scattered_pages_and_one_that_could_never_fit_evicts_nothing() {
     let site = Site::new(&cache().drives(1).drive_size(16 << 20));
     let (node, mut client) = site.start();
     let mut redis = Redis::to(&node);

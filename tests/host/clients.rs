@@ -118,7 +118,7 @@ fn a_client_backs_off_from_a_dead_port() {
         }
         is_over.store(true, Ordering::SeqCst);
         drop(Raw::silent(&format!("tcp://{address}")));
-        // Pauses that double from 20 ms leave room for seven tries. A slow machine makes fewer.
+        // Pauses that double from 20 ms leave space for seven tries. A slow machine makes fewer.
         let tries = node.join().unwrap();
         assert!((2..=8).contains(&tries), "{tries} tries");
         assert!(kinds.iter().all(|kind| *kind == Err(ErrorKind::Connection)), "{kinds:?}");

@@ -47,7 +47,7 @@ fn a_broken_rule_ends_the_connection_with_its_reason() {
     ] {
         let raw = Raw::open(&url, 0);
         raw.send(&bytes);
-        raw.assert_dismissed(reason);
+        raw.assert_disconnected(reason);
         server.process.wait_for_log(&format!("{} away", raw.socket.local_addr().unwrap()));
         server.process.wait_for_log(reason);
     }
@@ -80,12 +80,13 @@ fn a_full_worker_prefers_clients_with_the_token_and_a_flood_fills_neither_log_no
     };
     let (memory_before, lines_before) = (resident(), server.process.log().lines().count());
     let mut members: Vec<_> = (1..MAX_CONNECTIONS).map(|_| Raw::open(&url, 0)).collect();
-    let mut stranger = Raw::greeted(&url, 0);
+    let mut unauthenticated = Raw::greeted(&url, 0);
     for _ in 0..1000 {
-        std::mem::replace(&mut stranger, Raw::greeted(&url, 0)).assert_dismissed("the worker is full");
+        std::mem::replace(&mut unauthenticated, Raw::greeted(&url, 0))
+            .assert_disconnected("the worker is full");
     }
     let mut client = server.client(Options::new());
-    stranger.assert_dismissed("the worker is full");
+    unauthenticated.assert_disconnected("the worker is full");
 
     let refused = Client::connect_with(&url, Options::new().token(Token::new(TOKEN))).unwrap_err();
     assert!(refused.to_string().contains("no room for another connection"), "{refused}");
@@ -110,7 +111,7 @@ fn a_slow_handshake_is_cut_short_and_an_idle_client_is_not() {
     late_hello.send(&raw::hello(0)[..47]);
     late_proof.send(&late_proof.proof(TOKEN)[..47]);
     assert_eq!((late_hello.take(48).unwrap()[REFUSAL], late_hello.take(1)), (4, None));
-    late_proof.assert_dismissed("handshake took over 5s");
+    late_proof.assert_disconnected("handshake took over 5s");
     idle.send(&request(0, op::STAT, b"good", 0));
     assert_eq!(idle.expect(kind::REPLY).status(), 0);
 }
@@ -141,8 +142,8 @@ fn uploads_that_stall_or_drip_lose_their_memory_to_a_good_client() {
         });
         served.join().unwrap();
     });
-    dripping.assert_dismissed("moved under 1 MiB in 5s");
-    stalled[0].assert_dismissed("moved under 1 MiB in 5s");
+    dripping.assert_disconnected("moved under 1 MiB in 5s");
+    stalled[0].assert_disconnected("moved under 1 MiB in 5s");
     let error = forgetful.wait().unwrap().result.unwrap_err();
     assert!(
         error.kind() == ErrorKind::OutcomeUnknown && error.to_string().contains("poll the client"),

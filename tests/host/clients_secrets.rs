@@ -32,7 +32,7 @@ fn without_the_token_nothing_is_read_written_or_listed() {
         &|raw| head(kind::PROOF, &signature(TOKEN, &raw.greetings, "client")[..1], 0),
         &|_| head(kind::PROOF, &[], 0),
     ];
-    for wish in [
+    for asked in [
         request(0, op::GET, b"guarded", MIB),
         request(0, op::STAT, b"guarded", 0),
         request(0, op::PUT, b"guarded", 0),
@@ -42,7 +42,7 @@ fn without_the_token_nothing_is_read_written_or_listed() {
     ] {
         for way_in in ways_in {
             let raw = Raw::greeted(&url, 0);
-            raw.send(&[way_in(&raw), wish.clone(), raw.proof(TOKEN), wish.clone()].concat());
+            raw.send(&[way_in(&raw), asked.clone(), raw.proof(TOKEN), asked.clone()].concat());
             let answers = raw.rest();
             assert!(
                 matches!(&answers[..], [only] if only.kind == kind::DENIED && only.message.is_empty()),
@@ -50,9 +50,9 @@ fn without_the_token_nothing_is_read_written_or_listed() {
             );
         }
         let (no_hello, no_such_worker) = (Raw::silent(&url), Raw::greeted(&url, 9));
-        no_hello.send(&wish);
+        no_hello.send(&asked);
         assert_eq!((no_hello.take(48).unwrap()[10], no_hello.take(1)), (1, None));
-        no_such_worker.send(&[no_such_worker.proof(TOKEN), wish].concat());
+        no_such_worker.send(&[no_such_worker.proof(TOKEN), asked].concat());
         assert_eq!((no_such_worker.greetings[48 + 10], no_such_worker.take(1)), (2, None));
     }
     let did = client.status().unwrap().workers().next().unwrap().activity.clone();
@@ -95,9 +95,9 @@ fn no_byte_of_another_request_reaches_the_wire_or_a_drive() {
         let (key, value) = (format!("plain/{size}"), vec![1; size]);
         fill_arena_with_secrets(&mut owner, size);
         writer.put(&key, &value).unwrap();
-        for wish in [op::GET, op::LIST, op::STATUS] {
+        for asked in [op::GET, op::LIST, op::STATUS] {
             fill_arena_with_secrets(&mut owner, size);
-            reader.send(&request(0, wish, if wish == op::STATUS { b"" } else { key.as_bytes() }, 2 * MIB));
+            reader.send(&request(0, asked, if asked == op::STATUS { b"" } else { key.as_bytes() }, 2 * MIB));
             // Every byte on the wire is parsed as part of a frame, so none can hide between them.
             let mut payload = Vec::new();
             loop {
@@ -112,7 +112,7 @@ fn no_byte_of_another_request_reaches_the_wire_or_a_drive() {
                     break;
                 }
             }
-            match wish {
+            match asked {
                 op::GET => assert!(payload == value),
                 op::LIST => assert_eq!(&payload[14..], key.as_bytes()),
                 _ => assert!(serde_json::from_slice::<serde_json::Value>(&payload).is_ok()),

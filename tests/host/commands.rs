@@ -71,7 +71,7 @@ fn an_interrupted_init_leaves_nothing() {
 }
 
 #[test]
-fn bench_s_default_working_set_leaves_room_for_the_overwrites_in_flight() {
+fn bench_s_default_working_set_leaves_space_for_the_overwrites_in_flight() {
     let site = Site::new(&scaffold().drive_size(64 << 20));
     let arguments =
         ["bench", "--local", "-c", "node.toml", "--op", "put", "--depth", "32", "--time", "300ms"];

@@ -9,7 +9,7 @@ use nvmerail::client::{Client, ErrorKind, MAX_KEY, MemoryStatus, Operation, Opti
 use nvmerail::config::WhenFull;
 use nvmerail::node::{Node, Scaffold};
 
-/// Its index has room for more of the longest keys than the memory in these tests has.
+/// Its index has space for more of the longest keys than the memory in these tests has.
 fn roomy() -> Scaffold {
     with_redis().workers(1).drives(1).drive_size(1 << 30).max_keys(2_000_000)
 }

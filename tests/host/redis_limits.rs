@@ -19,12 +19,12 @@ fn serve() -> (Site, Server) {
     (site, server)
 }
 
-fn stranger(server: &Server) -> Redis {
+fn unauthenticated(server: &Server) -> Redis {
     Redis::among(&server.status.shards[0].listen)
 }
 
 fn member(server: &Server) -> Redis {
-    let mut redis = stranger(server);
+    let mut redis = unauthenticated(server);
     assert_eq!(redis.ask(&format!("AUTH {PASSWORD}")), Reply::ok());
     redis
 }
@@ -36,9 +36,9 @@ fn assert_closed_with(mut redis: Redis, words: &str) {
 }
 
 #[test]
-fn a_stranger_gets_nothing_done_and_has_few_tries_and_little_time() {
+fn an_unauthenticated_client_gets_nothing_done_and_has_few_tries_and_little_time() {
     let (_site, server) = serve();
-    let (mut idle, mut guesser, late) = (member(&server), stranger(&server), stranger(&server));
+    let (mut idle, mut guesser, late) = (member(&server), unauthenticated(&server), unauthenticated(&server));
     for line in ["GET a", "SET a b", "INFO", "CLUSTER SLOTS", "HELLO 3"] {
         guesser.ask(line).assert_error("NOAUTH");
     }
@@ -46,7 +46,7 @@ fn a_stranger_gets_nothing_done_and_has_few_tries_and_little_time() {
         guesser.ask(line).assert_error("WRONGPASS");
     }
     assert_eq!(guesser.rest(), b"");
-    let bulky = stranger(&server);
+    let bulky = unauthenticated(&server);
     bulky.send(&encode(&[&b"SET"[..], b"a", &vec![0; MIB]]));
     assert_closed_with(bulky, "send the password first");
     late.send(b"*2\r\n$4\r\nAUTH\r\n");
@@ -75,11 +75,11 @@ fn a_broken_frame_or_a_browser_gets_its_reason_after_the_replies_that_were_due()
 fn a_full_worker_prefers_clients_with_the_password() {
     let (_site, server) = serve();
     let mut members: Vec<_> = (1..MAX_CONNECTIONS).map(|_| member(&server)).collect();
-    let mut displaced = stranger(&server);
+    let mut displaced = unauthenticated(&server);
     displaced.ask("PING").assert_error("NOAUTH");
     members.push(member(&server));
     assert_closed_with(displaced, "the worker is full");
-    assert_closed_with(stranger(&server), "max number of clients reached");
+    assert_closed_with(unauthenticated(&server), "max number of clients reached");
     let mut client = server.client(Options::new());
     drop(members);
     wait_for("the connections to end", || {

@@ -1,4 +1,4 @@
-//! Damage on a drive: finding it with `check` and the scrub, and mending the metadata.
+//! Damage on a drive: finding it with `check` and the scrub, and repairing the metadata.
 
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::FileExt;

@@ -134,7 +134,7 @@ fn a_get_that_cannot_write_all_of_a_value_leaves_the_old_file_or_none() {
 
 #[test]
 #[ignore = "it needs strace, so scripts/test runs it"]
-fn a_get_that_is_killed_or_cannot_reserve_room_leaves_nothing_that_a_restore_would_take() {
+fn a_get_that_is_killed_or_cannot_reserve_space_leaves_nothing_that_a_restore_would_take() {
     let site = Site::new(&scaffold());
     let (node, mut client) = site.start();
     client.put("key", &vec![1; MIB]).unwrap();

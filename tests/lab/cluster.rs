@@ -92,11 +92,11 @@ fn every_nic_and_worker_carries_traffic(cluster: &Cluster, client: &mut Client) 
 }
 
 /// Writes until 40 have ended after `fault`.
-fn write_through(ledger: &mut Ledger, client: &mut Client, fault: impl FnOnce(), judge: impl Fn(&Error)) {
+fn write_through(ledger: &mut Ledger, client: &mut Client, fault: impl FnOnce(), validate: impl Fn(&Error)) {
     let (mut fault, mut ended) = (Some(fault), 0);
     ledger.write(client, |error| {
         assert!(error.is_none() || fault.is_none(), "{error:?}");
-        error.into_iter().for_each(&judge);
+        error.into_iter().for_each(&validate);
         ended += 1;
         fault.take_if(|_| ended == 20).into_iter().for_each(|fault| fault());
         ended < 60

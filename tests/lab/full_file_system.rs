@@ -39,7 +39,7 @@ fn notes(server: &Server, words: &str) -> usize {
 }
 
 #[test]
-fn a_file_s_room_is_reserved_at_format_and_again_at_the_start() {
+fn a_file_s_space_is_reserved_at_format_and_again_at_the_start() {
     for is_sparse_again in [false, true] {
         let (site, _mount) = sparse_site("ext4", "16M");
         run_on(&site, "format").succeeded();
@@ -68,7 +68,7 @@ fn with_only_the_metadata_reserved_puts_get_full_while_reads_and_deletes_work() 
         assert!(run_on(&site, "format").succeeded().stderr.contains("cannot be reserved"), "{kind}");
         let ((server, mut client), value) = (serve(&site), random_bytes(2, 100 * KIB));
         assert_eq!(notes(&server, "is a sparse file"), 2, "{kind}");
-        // More deletes than a journal has room for before a checkpoint.
+        // More deletes than a journal has space for before a checkpoint.
         (0..300).for_each(|key| _ = client.put(key.to_string(), b"").unwrap());
         client.put("kept", &value).unwrap();
         fill_the_file_system();
@@ -92,7 +92,7 @@ fn with_only_the_metadata_reserved_puts_get_full_while_reads_and_deletes_work() 
 }
 
 #[test]
-fn on_a_full_file_system_the_room_of_deleted_values_goes_to_the_journal() {
+fn on_a_full_file_system_the_space_of_deleted_values_goes_to_the_journal() {
     for kind in ["ext4", "tmpfs"] {
         let (site, _mount) = sparse_site(kind, "16M");
         run_on(&site, "format").succeeded();
@@ -115,7 +115,7 @@ fn on_a_full_file_system_the_room_of_deleted_values_goes_to_the_journal() {
 }
 
 #[test]
-fn with_no_room_even_for_the_journal_a_node_starts_reads_and_writes_again_once_there_is_some() {
+fn with_no_space_even_for_the_journal_a_node_starts_reads_and_writes_again_once_there_is_some() {
     let (site, _mount) = sparse_site("tmpfs", "16M");
     run_on(&site, "format").succeeded();
     let (server, mut client) = serve(&site);

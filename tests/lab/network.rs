@@ -192,7 +192,7 @@ fn spdk_keeps_nothing_of_killed_clients() {
 }
 
 #[test]
-fn a_full_completion_queue_refuses_clients_and_gets_its_room_back() {
+fn a_full_completion_queue_refuses_clients_and_gets_its_space_back() {
     let (site, server, _) = serve(Backend::Uring, RDMA);
     let options = Options::new().token(site.config.token().unwrap().unwrap()).worker(0);
     let (dial, before) = (|| Client::connect_with(&server.url(), options.clone()), verbs_objects());

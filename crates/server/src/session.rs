@@ -75,7 +75,7 @@ impl Session {
             State::Proving(transcript) if transcript.accepts(frame) => {
                 let clock = Timestamp::at(config.epoch, self.pace.progressed);
                 let head =
-                    transcript.welcome(config.worker.0, config.workers, CREDITS, &config.assignment, clock);
+                    transcript.welcome(config.worker, config.workers, CREDITS, &config.assignment, clock);
                 self.state = State::Open(sink.opened(connection));
                 Ok(Some(head))
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use nvmerail_device::DriveName;
 use nvmerail_sys::host::ceiling::{Ceiling, Hardware, Source};
 use nvmerail_sys::host::nic::Interface;
-use nvmerail_sys::host::pci::Route;
+use nvmerail_sys::host::pci::PciePath;
 use nvmerail_sys::host::port::Port;
 use nvmerail_sys::host::topology::{Attachment, Topology};
 
@@ -15,7 +15,7 @@ pub(super) fn describe(hosts: &str, drives: impl Iterator<Item = (DriveName, Att
     let nics = hosts.split(' ').filter_map(|host| Interface::with_address(host.parse().ok()?));
     let names = BTreeSet::from_iter(nics.map(|nic| nic.name));
     let route = |(name, place)| match topology.pci_devices(&place)[..] {
-        [card] => (name, Route::of(&topology, card)),
+        [card] => (name, PciePath::of(&topology, card)),
         _ => (name, None),
     };
     let routes: Vec<_> = drives.map(route).collect();

@@ -91,7 +91,7 @@ impl Network for SimulatedNetwork {
         let (handshake, accept_queue) =
             state.accept_queues.get(usize::from(call.worker.unwrap_or(0))).ok_or(ConnectionError::Closed)?;
         let (worker, workers, map) =
-            (handshake.worker.0, handshake.workers, handshake.assignment.map.fingerprint());
+            (handshake.worker, handshake.workers, handshake.assignment.map.fingerprint());
         let clock = Some(Timestamp::at(handshake.epoch, state.now));
         let welcome = Welcome { worker, workers, credits: CREDITS, shard: 0, is_alone: true, map, clock };
         let (connection, pipe) = dial(handshake, accept_queue, state.now);

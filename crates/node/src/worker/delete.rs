@@ -2,13 +2,13 @@
 
 use super::message::{Answer, Change};
 use super::put::Committing;
-use super::shard_state::Route;
+use super::shard_state::KeyDrive;
 use nvmerail_proto::wire::Request;
 use nvmerail_store::Entry;
 
 /// A key that is not there still goes to the drive's owner, since a PUT of it may be ahead of us there.
-pub fn begin(route: Route<'_>, request: &Request<'_>) -> Result<Committing, Answer> {
+pub fn begin(route: KeyDrive<'_>, request: &Request<'_>) -> Result<Committing, Answer> {
     route.look_up(request, |_| ())?;
-    let (Route { id: drive, hash, .. }, entry) = (route, Entry::Delete(request.key.into()));
+    let (KeyDrive { id: drive, hash, .. }, entry) = (route, Entry::Delete(request.key.into()));
     Ok(Committing::Ready(Change { drive, hash, condition: request.condition, entry }))
 }

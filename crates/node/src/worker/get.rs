@@ -14,7 +14,7 @@ use super::context::Context;
 use super::message::Answer;
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
-use super::shard_state::Route;
+use super::shard_state::KeyDrive;
 use super::stopwatch::LoopPhase;
 use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::checksum::{block_crcs, crc32c, touch};
@@ -111,7 +111,7 @@ impl Get {
     /// Returns the answer instead where no drive is needed for it.
     #[inline(always)]
     pub fn look_up(
-        route: Route<'_>,
+        route: KeyDrive<'_>,
         request: &Request<'_>,
         dialect: Dialect,
         counters: &Counters,

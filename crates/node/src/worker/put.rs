@@ -17,7 +17,7 @@ use super::evict;
 use super::message::{Answer, Change, Message, SpaceRequest};
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
-use super::shard_state::Route;
+use super::shard_state::KeyDrive;
 use super::stopwatch::LoopPhase;
 use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::checksum::BlockCrcs;
@@ -39,7 +39,7 @@ pub enum Put {
 impl Put {
     /// Returns the answer instead if the PUT can be refused already. The commit checks the condition again.
     pub fn begin(
-        route: Route<'_>,
+        route: KeyDrive<'_>,
         request: &Request<'_>,
         inline: &[u8],
         when_full: WhenFull,

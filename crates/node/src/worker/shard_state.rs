@@ -69,13 +69,13 @@ impl Halt {
 
 /// The drive that a key belongs to.
 #[derive(Clone, Copy)]
-pub struct Route<'a> {
+pub struct KeyDrive<'a> {
     pub id: DriveId,
     pub drive: &'a Drive,
     pub hash: KeyHash,
 }
 
-impl Route<'_> {
+impl KeyDrive<'_> {
     /// Shows `inspect` the value of the request's key, if it has one. Fails if that breaks the request's condition.
     #[inline(always)]
     pub fn look_up<T>(
@@ -145,8 +145,8 @@ impl ShardState {
 
     /// Fails if the drive of that key does not serve.
     #[inline(always)]
-    pub(super) fn route(&self, hash: KeyHash) -> Result<Route<'_>, Failure> {
-        self.shard.serving(self.shard.position_of(hash)).map(|(id, drive)| Route { id, drive, hash })
+    pub(super) fn route(&self, hash: KeyHash) -> Result<KeyDrive<'_>, Failure> {
+        self.shard.serving(self.shard.position_of(hash)).map(|(id, drive)| KeyDrive { id, drive, hash })
     }
 
     pub(super) fn forward(&self, request: AdminRequest, requester: Requester) {

@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::{
     Challenge, Frame, GREETING, Head, Hello, Kind, Listed, MAX_HEAD, MAX_INLINE, Op, Renewal, Reply, Request,
-    Status, Timestamp, Transcript, Transfer,
+    Status, Timestamp, Transcript, Transfer, WorkerId,
 };
 use crate::checksum::crc32c;
 use crate::config::ShardAssignment;
@@ -47,7 +47,8 @@ fn push_frame(input: &mut Input<'_>, stream: &mut Vec<u8>) {
     let kind: u16 = narrow(if input.one_in(16) { input.number(16) } else { 1 + input.below(10) as u64 });
     let mut message = match input.below(8) {
         0 => transcript().proof().bytes()[PREFIX..].to_vec(),
-        1 => transcript().welcome(0, 1, 1, &ShardAssignment::alone(), any_time()).bytes()[PREFIX..].to_vec(),
+        1 => transcript().welcome(WorkerId(0), 1, 1, &ShardAssignment::alone(), any_time()).bytes()[PREFIX..]
+            .to_vec(),
         2 => vec![0; 12],
         3 => vec![0; input.below(MAX_HEAD + 1)],
         4 | 5 => vec![0; input.below(128)],
@@ -151,7 +152,7 @@ fn check_proof(frame: &Frame<'_>) -> Option<&'static str> {
 fn check_welcome(frame: &Frame<'_>) -> Option<&'static str> {
     let transcript = transcript();
     let welcome = transcript.read_welcome(frame).ok()?;
-    assert!(frame.kind == Kind::Welcome && welcome.worker < welcome.workers && welcome.credits > 0);
+    assert!(frame.kind == Kind::Welcome && welcome.worker.0 < welcome.workers && welcome.credits > 0);
     let again = transcript.welcome(
         welcome.worker,
         welcome.workers,

@@ -143,7 +143,7 @@ impl Transcript {
 
     pub fn welcome(
         &self,
-        worker: usize,
+        WorkerId(worker): WorkerId,
         workers: usize,
         credits: usize,
         assignment: &ShardAssignment,
@@ -176,7 +176,7 @@ impl Transcript {
         let proven = self.signed_by("node").verify_slice(proof);
         proven.map_err(|_| Malformed("the node could not prove that it has the token"))?;
         Ok(Welcome {
-            worker,
+            worker: WorkerId(worker),
             workers,
             credits,
             shard,
@@ -190,7 +190,7 @@ impl Transcript {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Welcome {
     /// The worker that serves this connection.
-    pub worker: usize,
+    pub worker: WorkerId,
     pub workers: usize,
     /// The requests that the client may have in flight.
     pub credits: usize,

@@ -94,7 +94,7 @@ prop_compose! {
         workers in 1..=0xffff_usize, credits in 1..=0xffff_usize, [worker, shard] in any::<[Index; 2]>(), shards in 1..5_usize,
     ) -> (Welcome, ShardAssignment) {
         let assignment = ShardAssignment::without_map(vec![Vec::new(); shards]).remove(shard.index(shards));
-        let (worker, is_alone, map) = (worker.index(workers), shards == 1, assignment.map.fingerprint());
+        let (worker, is_alone, map) = (WorkerId(worker.index(workers)), shards == 1, assignment.map.fingerprint());
         (Welcome { worker, workers, credits, shard: assignment.number, is_alone, map, clock: Some(fuzzing::any_time()) }, assignment)
     }
 }
@@ -284,7 +284,7 @@ proptest! {
     #[test]
     fn a_proof_serves_no_other_token_nonce_or_role(token in bytes(40), nonces: [[u8; 32]; 2]) {
         let own = transcript(&token, nonces);
-        let (proof, welcome) = (own.proof(), own.welcome(0, 1, 1, &ShardAssignment::alone(), fuzzing::any_time()));
+        let (proof, welcome) = (own.proof(), own.welcome(WorkerId(0), 1, 1, &ShardAssignment::alone(), fuzzing::any_time()));
         let (proof, welcome) = (parsed(proof.bytes()), parsed(welcome.bytes()));
         let [hello, challenge] = nonces;
         for other in [
@@ -313,7 +313,9 @@ fn the_largest_map_fits_in_a_welcome() {
     let assignment = ShardAssignment::without_map(vec![Vec::new(); MAX_SLOT_RANGES]).remove(511);
     let transcript = transcript(b"", [[0; 32]; 2]);
     let welcome = transcript
-        .read_welcome(&parsed(transcript.welcome(0, 1, 1, &assignment, fuzzing::any_time()).bytes()))
+        .read_welcome(&parsed(
+            transcript.welcome(WorkerId(0), 1, 1, &assignment, fuzzing::any_time()).bytes(),
+        ))
         .unwrap();
     assert_eq!((welcome.shard, welcome.map), (511, assignment.map.fingerprint()));
 }

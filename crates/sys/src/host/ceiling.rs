@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::pci::{Link, Route};
+use super::pci::{Link, PciePath};
 use super::port::Port;
 use nvmerail_proto::text::Bandwidth;
 
@@ -19,7 +19,7 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn drive(name: impl std::fmt::Display, route: Option<&'a Route>) -> Self {
+    pub fn drive(name: impl std::fmt::Display, route: Option<&'a PciePath>) -> Self {
         let links = route.map_or(&[][..], |route| &route.links);
         Self { name: format!("drive {name}"), bytes_per_s: None, links }
     }
@@ -139,7 +139,7 @@ mod tests {
         let mut board = Board::new();
         let switch = board.switch(0, GEN4_X16);
         let drives: Vec<_> = (0..count).map(|_| board.drive_under(&switch, GEN4_X4)).collect();
-        let routes: Vec<_> = drives.iter().map(|&drive| Route::of(&board.topology(), drive)).collect();
+        let routes: Vec<_> = drives.iter().map(|&drive| PciePath::of(&board.topology(), drive)).collect();
         let sources: Vec<_> =
             routes.iter().enumerate().map(|(name, route)| Source::drive(name, route.as_ref())).collect();
         (Ceiling::of(&sources).unwrap(), bottlenecks(&sources).len())

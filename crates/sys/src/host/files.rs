@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use super::draft::{Draft, folder_of};
+use super::pending_file::{PendingFile, folder_of};
 use super::random;
 use nvmerail_proto::text::hex;
 
@@ -23,9 +23,9 @@ pub fn create_text(path: &Path, text: &str) -> io::Result<()> {
 
 /// Readers find the old bytes or the new, also after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut draft = Draft::of_path(path)?;
-    draft.file.write_all(bytes).and_then(|()| draft.file.sync_data())?;
-    draft.finish().and_then(|()| File::open(folder_of(path))?.sync_all())
+    let mut pending_file = PendingFile::of_path(path)?;
+    pending_file.file.write_all(bytes).and_then(|()| pending_file.file.sync_data())?;
+    pending_file.finish().and_then(|()| File::open(folder_of(path))?.sync_all())
 }
 
 /// A fresh secret that only its owner can read.

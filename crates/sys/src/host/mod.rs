@@ -3,7 +3,6 @@
 pub mod block_queue;
 pub mod ceiling;
 pub mod cpu;
-pub mod draft;
 #[cfg(any(test, feature = "testing"))]
 pub mod fake;
 pub mod files;
@@ -14,6 +13,7 @@ pub mod nic;
 pub mod nvme;
 pub mod pci;
 mod pci_address;
+pub mod pending_file;
 pub mod port;
 pub mod topology;
 pub mod vfio;

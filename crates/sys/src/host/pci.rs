@@ -75,7 +75,7 @@ pub struct Errors {
 
 /// A device's way to its CPU.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Route {
+pub struct PciePath {
     pub address: PciAddress,
     /// Upwards, without those that report no speed.
     pub links: Vec<Link>,
@@ -83,7 +83,7 @@ pub struct Route {
     pub errors: Option<Errors>,
 }
 
-impl Route {
+impl PciePath {
     /// `None` if no such device is on the bus.
     pub fn of(topology: &Topology, address: PciAddress) -> Option<Self> {
         let directory = topology.resolve(&format!("bus/pci/devices/{address}"))?;
@@ -147,7 +147,7 @@ mod tests {
         let drive = board.drive_under(&switch, GEN4_X4);
         board.count_errors(drive, 3, 0);
         board.count_errors(switch.address, 4, 1);
-        let route = Route::of(&board.topology(), drive).unwrap();
+        let route = PciePath::of(&board.topology(), drive).unwrap();
         let links: Vec<_> = route.links.iter().map(|link| (link.device, link.speed)).collect();
         assert_eq!(links, [(drive, GEN4_X4), (switch.address, GEN4_X16)]);
         assert_eq!(route.errors, Some(Errors { correctable: 7, uncorrectable: 1 }));
@@ -159,7 +159,7 @@ mod tests {
         let drive = board.drive(0, GEN4_X4);
         board.set_speed(drive, "max", GEN5_X4);
         let verdict = |board: &Board| {
-            let link = Route::of(&board.topology(), drive).unwrap().links.remove(0);
+            let link = PciePath::of(&board.topology(), drive).unwrap().links.remove(0);
             (link.is_downtrained(), link.is_held_back_by_its_slot())
         };
         assert_eq!(verdict(&board), (false, true));

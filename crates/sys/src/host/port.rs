@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::pci::Route;
+use super::pci::PciePath;
 use super::topology::{Attachment, Topology};
 
 /// Of the interface, of InfiniBand's standard set, and of the mlx5 and Soft-RoCE drivers.
@@ -43,7 +43,7 @@ pub struct Port {
     pub rdma_device: Option<String>,
     pub numa_node: Option<usize>,
     /// `None` for a bond over several cards, and for a port that is only software.
-    pub route: Option<Route>,
+    pub route: Option<PciePath>,
     pub is_up: bool,
     /// `None` for a port that is only software, since its rate is made up.
     pub gbit_per_s: Option<f64>,
@@ -98,7 +98,7 @@ impl Port {
             name: name.to_owned(),
             rdma_device: rdma.map(|port| port.device.clone()),
             numa_node: nodes.first().copied().filter(|_| nodes.len() == 1),
-            route: cards.first().filter(|_| cards.len() == 1).and_then(|&card| Route::of(topology, card)),
+            route: cards.first().filter(|_| cards.len() == 1).and_then(|&card| PciePath::of(topology, card)),
             is_up: of_rdma("state").map_or_else(
                 || of_interface("carrier").is_some_and(|carrier| carrier == "1"),
                 |state| state.ends_with("ACTIVE"),

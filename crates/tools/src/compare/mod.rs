@@ -7,10 +7,10 @@ pub mod agent;
 mod arms;
 mod experiment;
 mod limit;
+mod network;
 mod order;
 mod readings;
 mod report;
-mod route;
 mod run;
 mod samples;
 mod schedule;
@@ -21,8 +21,8 @@ mod statistics;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use network::{NetworkOptions, Transport};
 pub use report::Report;
-pub use route::{RouteOptions, Transport};
 pub use settings::Variation;
 
 use itertools::Itertools;
@@ -47,7 +47,7 @@ pub struct Comparison {
     /// With none, as many as balance the order.
     pub pairs: Option<usize>,
     pub plan: Plan,
-    pub route: RouteOptions,
+    pub network: NetworkOptions,
 }
 
 impl Comparison {
@@ -56,7 +56,7 @@ impl Comparison {
         self.tidy_plan();
         let arms = (!self.variations.is_empty()).then(|| arms::combinations(&self.variations));
         let arms = arms.transpose()?;
-        self.route.check(self.config.is_some())?;
+        self.network.check(self.config.is_some())?;
         let given = self.config.as_ref().map(Config::load).transpose()?;
         let candidates =
             arms.map_or_else(|| Candidates::Ladder(arms::ladder(given.as_ref())), Candidates::Arms);
@@ -64,18 +64,18 @@ impl Comparison {
         schedule.announce(&self.plan);
         let (_folder, config_path) = match &self.config {
             Some(path) => (None, path.clone()),
-            None => scratch::create(self.scratch.as_deref(), &self.plan, self.route.listen.as_ref())
+            None => scratch::create(self.scratch.as_deref(), &self.plan, self.network.listen.as_ref())
                 .map(|(folder, path)| (Some(folder), path))?,
         };
         let config = given.map_or_else(|| Config::load(&config_path), Ok)?;
-        let (route, drivers) = (self.route.route(&config)?, Drivers::survey(&config)?);
+        let (network, drivers) = (self.network.network(&config)?, Drivers::survey(&config)?);
         let method = Method {
             machine: Machine::this(),
             drives: config.drives().map(ToString::to_string).collect(),
-            transport: route
+            transport: network
                 .as_ref()
-                .map_or("local".to_owned(), |route| route.listen[0].scheme().to_string()),
-            client: self.route.client.clone(),
+                .map_or("local".to_owned(), |network| network.listen[0].scheme().to_string()),
+            client: self.network.client.clone(),
             pairs: schedule.rounds(),
             seconds_per_run: self.plan.time.as_secs_f64(),
         };
@@ -83,7 +83,7 @@ impl Comparison {
             config_path,
             config,
             drivers,
-            route,
+            network,
             interrupted: Arc::clone(&self.plan.interrupted),
         };
         let mut experiment =

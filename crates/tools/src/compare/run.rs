@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::agent::{Agent, AgentRequest, Connection, Started};
+use super::network::Network;
 use super::readings::Readings;
-use super::route::Route;
 use super::settings::Settings;
 use crate::ToolError;
 use crate::bench::{MAX_WARM_UP, Outcome, Recipe, Workload};
@@ -20,7 +20,7 @@ pub struct Environment {
     pub config_path: PathBuf,
     pub config: Config,
     pub drivers: Drivers,
-    pub route: Option<Route>,
+    pub network: Option<Network>,
     pub interrupted: Arc<AtomicBool>,
 }
 
@@ -57,7 +57,7 @@ impl Environment {
     }
 
     pub fn start(&mut self, settings: &Settings) -> Result<Run, ToolError> {
-        let listen = self.route.as_ref().map(|route| route.listen.clone());
+        let listen = self.network.as_ref().map(|network| network.listen.clone());
         self.start_node(settings, listen, &Arc::clone(&self.interrupted))
     }
 }
@@ -65,8 +65,8 @@ impl Environment {
 impl Run {
     /// Starts the client, if the route has one.
     pub fn connect(&mut self, environment: &Environment) -> Result<(), ToolError> {
-        let Some(route) = &environment.route else { return Ok(()) };
-        let client = self.client.insert(match &route.client {
+        let Some(network) = &environment.network else { return Ok(()) };
+        let client = self.client.insert(match &network.client {
             Some(wrapper) => Agent::through(wrapper, &environment.interrupted)?,
             None => Agent::here(None, &environment.interrupted)?,
         });
@@ -74,7 +74,7 @@ impl Run {
         let connection = Connection {
             url: status.shards[0].listen[0].to_string(),
             taken_cpus: status.workers().map(|worker| worker.cpu).collect(),
-            ..route.connection.clone()
+            ..network.connection.clone()
         };
         self.started.notes.extend(client.ask::<Vec<String>>(&AgentRequest::Connect(connection))?);
         Ok(())

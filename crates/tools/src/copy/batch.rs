@@ -17,7 +17,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::folder::Folder;
 use nvmerail_proto::limits::narrow;
-use nvmerail_sys::host::draft::Draft;
+use nvmerail_sys::host::pending_file::PendingFile;
 
 const MOST_FILES: u64 = 4096;
 /// The old files keep their space until the batch is committed.
@@ -34,8 +34,8 @@ struct FileSystem {
 
 /// Each file has a tag of the caller's.
 pub struct Batch<T> {
-    drafts: Vec<(Draft, T)>,
-    /// Those that the drafts will replace.
+    pending_files: Vec<(PendingFile, T)>,
+    /// Those that the pending files will replace.
     old_files: Vec<OwnedFd>,
     closers: Vec<JoinHandle<()>>,
     bytes: usize,
@@ -50,7 +50,7 @@ impl<T> Batch<T> {
         let most_files =
             narrow((getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 8).clamp(1, MOST_FILES));
         Self {
-            drafts: Vec::new(),
+            pending_files: Vec::new(),
             old_files: Vec::new(),
             closers: Vec::new(),
             bytes: 0,
@@ -61,18 +61,18 @@ impl<T> Batch<T> {
 
     /// Whether old files may still take up space.
     pub fn holds_space(&self) -> bool {
-        !(self.drafts.is_empty() && self.closers.is_empty())
+        !(self.pending_files.is_empty() && self.closers.is_empty())
     }
 
     /// Whether it can take one more file, after this many that are on their way.
     pub fn has_capacity(&self, coming: usize) -> bool {
-        self.drafts.len() + coming < self.most_files && self.bytes < MOST_BYTES
+        self.pending_files.len() + coming < self.most_files && self.bytes < MOST_BYTES
     }
 
     /// The tag comes back if the file could not wait, and has its name already.
     pub fn add(&mut self, folder: &Folder, name: &[u8], bytes: &[u8], tag: T) -> io::Result<Option<T>> {
-        let mut draft = folder.draft(name)?;
-        let file_system = match self.file_systems.entry(draft.file.metadata()?.dev()) {
+        let mut pending_file = folder.pending_file(name)?;
+        let file_system = match self.file_systems.entry(pending_file.file.metadata()?.dev()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let folder = folder.descriptor()?;
@@ -82,25 +82,29 @@ impl<T> Batch<T> {
                 })
             }
         };
-        draft.file.write_all(bytes)?;
-        // A kill would leave thousands of named drafts behind.
-        if file_system.ignores_syncfs || !draft.is_nameless() {
-            return draft.file.sync_data().and_then(|()| draft.finish_synced()).map(|()| Some(tag));
+        pending_file.file.write_all(bytes)?;
+        // A kill would leave thousands of named pending files behind.
+        if file_system.ignores_syncfs || !pending_file.is_nameless() {
+            return pending_file
+                .file
+                .sync_data()
+                .and_then(|()| pending_file.finish_synced())
+                .map(|()| Some(tag));
         }
         self.bytes += bytes.len();
         self.old_files.extend(folder.hold(name));
-        self.drafts.push((draft, tag));
+        self.pending_files.push((pending_file, tag));
         Ok(None)
     }
 
     /// Gives each file its name. If the sync fails, none gets it.
     pub fn commit(&mut self) -> Vec<(T, io::Result<()>)> {
-        let synced = if self.drafts.is_empty() { Ok(()) } else { self.sync() };
+        let synced = if self.pending_files.is_empty() { Ok(()) } else { self.sync() };
         self.bytes = 0;
-        let finish = |(draft, tag): (Draft, T)| {
-            (tag, synced.map_err(io::Error::from).and_then(|()| draft.finish_synced()))
+        let finish = |(pending_file, tag): (PendingFile, T)| {
+            (tag, synced.map_err(io::Error::from).and_then(|()| pending_file.finish_synced()))
         };
-        let outcomes = self.drafts.drain(..).map(finish).collect();
+        let outcomes = self.pending_files.drain(..).map(finish).collect();
         self.await_closers();
         let each = self.old_files.len().div_ceil(CLOSERS);
         while !self.old_files.is_empty() {

@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use nvmerail_sys::host::draft::{DRAFT_MARK, Draft};
+use nvmerail_sys::host::pending_file::{PENDING_MARK, PendingFile};
 
 pub struct Folder(OwnedFd);
 
@@ -38,15 +38,17 @@ impl Folder {
     }
 
     /// It has the mode of the file that it is to replace.
-    pub fn draft(&self, name: &[u8]) -> io::Result<Draft> {
+    pub fn pending_file(&self, name: &[u8]) -> io::Result<PendingFile> {
         let old = rustix::fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW).ok();
-        let draft = Draft::in_folder(self.descriptor()?, name)?;
+        let pending_file = PendingFile::in_folder(self.descriptor()?, name)?;
         match old.map(|old| (FileType::from_raw_mode(old.st_mode), old.st_mode)) {
             Some((FileType::Directory, _)) => return Err(explain(Errno::ISDIR)),
-            Some((FileType::RegularFile, mode)) => rustix::fs::fchmod(&draft.file, Mode::from(mode & 0o777))?,
+            Some((FileType::RegularFile, mode)) => {
+                rustix::fs::fchmod(&pending_file.file, Mode::from(mode & 0o777))?
+            }
             _ => {}
         }
-        Ok(draft)
+        Ok(pending_file)
     }
 
     /// Whatever has this name, held so that its blocks stay until the descriptor is closed.
@@ -57,8 +59,8 @@ impl Folder {
 
     /// Whether names that differ only in letter case are one name here, as on exFAT and SMB.
     pub fn ignores_case(&self) -> io::Result<bool> {
-        let name = format!("{DRAFT_MARK}{:x}", fastrand::u64(..));
-        Draft::in_folder(self.descriptor()?, name.as_bytes())?.finish()?;
+        let name = format!("{PENDING_MARK}{:x}", fastrand::u64(..));
+        PendingFile::in_folder(self.descriptor()?, name.as_bytes())?.finish()?;
         let is_found = rustix::fs::statat(&self.0, name.to_uppercase(), AtFlags::SYMLINK_NOFOLLOW).is_ok();
         rustix::fs::unlinkat(&self.0, &name, AtFlags::empty())?;
         Ok(is_found)

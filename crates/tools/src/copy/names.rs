@@ -80,7 +80,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use nvmerail_sys::host::draft::DRAFT_MARK;
+    use nvmerail_sys::host::pending_file::PENDING_MARK;
 
     fn shown(key: &str, is_also_a_folder: bool) -> String {
         String::from_utf8(path_of(key.as_bytes(), is_also_a_folder).join(&b'/')).unwrap()
@@ -99,9 +99,9 @@ mod tests {
         }
         assert_eq!(shown("a", true), "%=a");
         assert!(
-            [DRAFT_MARK, &DRAFT_MARK[FILE.len()..]]
+            [PENDING_MARK, &PENDING_MARK[FILE.len()..]]
                 .iter()
-                .all(|key| !shown(key, true).starts_with(DRAFT_MARK))
+                .all(|key| !shown(key, true).starts_with(PENDING_MARK))
         );
         assert_eq!(shown(&"x".repeat(256), false), format!("%+{}/%=xxx", "x".repeat(253)));
         assert_eq!(key_of(&[b"%-plain", b"%=%zz"]), b"%-plain/%=%zz");

@@ -11,7 +11,7 @@ use crate::ToolError;
 use nvmerail_client::{Buffer, Condition, Error, ErrorKind, Operation, Outcome, check_value_size};
 use nvmerail_proto::os_error::reading;
 use nvmerail_proto::text::Escaped;
-use nvmerail_sys::host::draft::DRAFT_MARK;
+use nvmerail_sys::host::pending_file::PENDING_MARK;
 
 struct Upload(Condition);
 
@@ -51,7 +51,7 @@ fn files_under(root: &Path, failures: &mut Vec<String>) -> Vec<(PathBuf, u64)> {
             let path = entry.path();
             match path.metadata() {
                 Ok(_) if entry.file_type().is_ok_and(|kind| kind.is_dir()) => folders.push(path),
-                Ok(_) if entry.file_name().as_bytes().starts_with(DRAFT_MARK.as_bytes()) => {
+                Ok(_) if entry.file_name().as_bytes().starts_with(PENDING_MARK.as_bytes()) => {
                     failures.push(format!("{path:?} is left from a get that was killed; remove it"))
                 }
                 Ok(found) if found.is_file() => match check_value_size(found.len()) {

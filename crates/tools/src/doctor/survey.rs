@@ -16,7 +16,7 @@ use nvmerail_proto::text::{count, shell_word};
 use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::ceiling::{Ceiling, Source};
 use nvmerail_sys::host::nvme::{self, block_device_of};
-use nvmerail_sys::host::pci::Route;
+use nvmerail_sys::host::pci::PciePath;
 use nvmerail_sys::host::port::Port;
 use nvmerail_sys::host::topology::{Attachment, Cpu, Topology};
 use nvmerail_sys::host::vfio::Unfit;
@@ -25,7 +25,7 @@ use nvmerail_sys::host::vfio::Unfit;
 #[derive(Clone, Default)]
 pub struct Drive {
     pub name: String,
-    pub route: Option<Route>,
+    pub route: Option<PciePath>,
     pub numa_node: Option<usize>,
     pub driver: Option<String>,
     pub is_nvme: bool,
@@ -45,7 +45,7 @@ impl Drive {
         let is_namespace = |name: &String| block_device_of(name).is_some();
         Self {
             name: format!("pci:{address}"),
-            route: Route::of(topology, address),
+            route: PciePath::of(topology, address),
             numa_node: topology.numa_nodes(&Attachment::Pci(address)).first().copied(),
             driver: topology.target(&format!("{device}/driver")),
             is_nvme: topology.read(&format!("{device}/class")).is_some_and(|class| class == nvme::CLASS),
@@ -258,7 +258,7 @@ impl<'a> Survey<'a> {
     }
 
     /// Each with the name of its drive or NIC.
-    pub fn routes(&self) -> Vec<(String, &Route)> {
+    pub fn routes(&self) -> Vec<(String, &PciePath)> {
         let drives = self.drives().into_iter().map(|drive| (drive.source().name, &drive.route));
         let ports = self.ports().into_iter().map(|port| (Source::port(port).name, &port.route));
         drives.chain(ports).filter_map(|(name, route)| Some((name, route.as_ref()?))).collect()

@@ -10,7 +10,7 @@ use super::survey::{Drive, Survey};
 use nvmerail_proto::text::{Bandwidth, Size, one_line};
 use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::hugepages::Pool;
-use nvmerail_sys::host::pci::{Link, Route};
+use nvmerail_sys::host::pci::{Link, PciePath};
 use nvmerail_sys::host::port::Port;
 use nvmerail_sys::memory::{HUGE_1G, HUGE_2M};
 
@@ -56,8 +56,8 @@ impl Branch {
     }
 
     /// Puts a device below the switches on its route, which it adds where they are new.
-    fn hang(&mut self, leaf: Self, route: Option<&Route>) {
-        let (own, mut parent) = (route.and_then(Route::own_link), self);
+    fn hang(&mut self, leaf: Self, route: Option<&PciePath>) {
+        let (own, mut parent) = (route.and_then(PciePath::own_link), self);
         let links = route.map_or(&[][..], |route| &route.links);
         for link in links.iter().skip(own.iter().len()).rev() {
             let known = parent.children.iter().position(|child| child.link.as_ref() == Some(link));

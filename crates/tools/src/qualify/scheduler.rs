@@ -20,7 +20,7 @@ use nvmerail_proto::config::Backend;
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_proto::text::{Bandwidth, count};
 use nvmerail_sys::host::PciAddress;
-use nvmerail_sys::host::pci::Route;
+use nvmerail_sys::host::pci::PciePath;
 use nvmerail_sys::memory::Arena;
 
 /// The share of a PCIe link's rate that is left for payload after packet headers.
@@ -205,7 +205,7 @@ impl<'a> LoadScheduler<'a> {
 
     /// Says so if the load filled a PCIe route that is narrower than the drive's own link.
     fn full_uplink(&self, address: PciAddress, measurement: &Measurement) -> Option<String> {
-        let route = Route::of(self.testbed.topology(), address)?;
+        let route = PciePath::of(self.testbed.topology(), address)?;
         let (carried, own) = (route.bytes_per_s()?, route.own_link()?.device_can.bytes_per_s());
         let problem = "its way to the CPU is slower than the drive's own link could be";
         (carried < own && measurement.bytes_per_s() >= FULL_LINK * carried)

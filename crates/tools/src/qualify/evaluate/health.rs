@@ -4,7 +4,7 @@ use crate::NotMeasured;
 use crate::qualify::profile::Health;
 use crate::qualify::report::{Bound, Cause, Check, DriveRecord, Unit};
 use nvmerail_device::admin::Smart;
-use nvmerail_sys::host::pci::{Errors, Link, Route};
+use nvmerail_sys::host::pci::{Errors, Link, PciePath};
 
 pub fn checks(limits: &Health, drive: &DriveRecord) -> Vec<Check> {
     let (before, after) = (drive.before.pcie.as_ref(), drive.after.pcie.as_ref());
@@ -20,7 +20,7 @@ pub fn checks(limits: &Health, drive: &DriveRecord) -> Vec<Check> {
     checks
 }
 
-pub fn link(route: Option<&Route>, downtrained: Option<&Link>) -> Check {
+pub fn link(route: Option<&PciePath>, downtrained: Option<&Link>) -> Check {
     let Some(own) = downtrained.or(route.and_then(|route| route.links.first())) else {
         return Check::skipped(
             "link",
@@ -37,7 +37,7 @@ pub fn link(route: Option<&Route>, downtrained: Option<&Link>) -> Check {
         .with_detail(detail)
 }
 
-pub fn pcie_errors(before: Option<&Route>, after: Option<&Route>, most: u32) -> Check {
+pub fn pcie_errors(before: Option<&PciePath>, after: Option<&PciePath>, most: u32) -> Check {
     let Some((before, after)) =
         before.and_then(|route| route.errors).zip(after.and_then(|route| route.errors))
     else {

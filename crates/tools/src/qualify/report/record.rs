@@ -12,7 +12,7 @@ use crate::qualify::testbed::Subject;
 use nvmerail_device::IoError;
 use nvmerail_device::admin::{Identity, LoggedError, Smart};
 use nvmerail_proto::limits::PAGE;
-use nvmerail_sys::host::pci::{Link, Route};
+use nvmerail_sys::host::pci::{Link, PciePath};
 use nvmerail_sys::host::topology::Topology;
 
 /// More than this share of blank pages makes reads look faster than they are.
@@ -24,7 +24,7 @@ pub struct Snapshot {
     pub error_log: Option<Vec<LoggedError>>,
     /// Why one of those two is missing.
     pub unread: Option<NotMeasured>,
-    pub pcie: Option<Route>,
+    pub pcie: Option<PciePath>,
 }
 
 fn explain(error: IoError) -> NotMeasured {
@@ -95,7 +95,7 @@ impl DriveRecord {
         };
         let (smart, error_log) =
             ask().map_or_else(|why: NotMeasured| (None, Err(why)), |(smart, log)| (Some(smart), log));
-        let pcie = subject.address.and_then(|address| Route::of(topology, address));
+        let pcie = subject.address.and_then(|address| PciePath::of(topology, address));
         self.hottest_celsius =
             self.hottest_celsius.into_iter().chain(smart.as_ref().and_then(Smart::celsius)).reduce(f64::max);
         let downtrained = pcie.iter().flat_map(|route| &route.links).find(|link| link.is_downtrained());

@@ -18,7 +18,7 @@ use nvmerail_device::{Completion, Device, DeviceError, DriveId, Io, OpenDrive};
 use nvmerail_proto::config::{Backend, Pages};
 use nvmerail_sys::host::PciAddress;
 use nvmerail_sys::host::fake::{Board, GEN4_X4};
-use nvmerail_sys::host::pci::{Route, Speed};
+use nvmerail_sys::host::pci::{PciePath, Speed};
 use nvmerail_sys::host::topology::Topology;
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Arena, Region};
@@ -104,7 +104,7 @@ impl Simulator {
             .flat_map(|(_, job)| &job.shares)
             .for_each(|share| *workers.entry(share.drive).or_insert(0.0) += 1.0);
         let wanted: f64 = workers.keys().map(|&drive| self.drive(drive).bytes_per_s).sum();
-        let uplink = Route::of(&self.topology, self.address(0))
+        let uplink = PciePath::of(&self.topology, self.address(0))
             .unwrap()
             .links
             .get(1)

@@ -14,7 +14,7 @@ pub enum Transport {
 }
 
 /// What the user asked for.
-pub struct RouteOptions {
+pub struct NetworkOptions {
     pub transport: Option<Transport>,
     pub listen: Option<Address>,
     /// A shell command that runs its arguments where the client is to be.
@@ -23,7 +23,7 @@ pub struct RouteOptions {
     pub threads: Option<usize>,
 }
 
-pub struct Route {
+pub struct Network {
     /// One for each shard.
     pub listen: Vec<Address>,
     pub client: Option<String>,
@@ -34,7 +34,7 @@ fn usage<T>(problem: &str) -> Result<T, ToolError> {
     Err(ToolError::usage(problem))
 }
 
-impl RouteOptions {
+impl NetworkOptions {
     fn is_local(&self) -> Result<bool, ToolError> {
         let needs_client =
             self.listen.is_some() || self.client.is_some() || self.threads.is_some() || !self.nics.is_empty();
@@ -73,7 +73,7 @@ impl RouteOptions {
     }
 
     /// `None` is a local run.
-    pub fn route(&self, config: &Config) -> Result<Option<Route>, ToolError> {
+    pub fn network(&self, config: &Config) -> Result<Option<Network>, ToolError> {
         if self.is_local()? {
             return Ok(None);
         }
@@ -112,6 +112,6 @@ impl RouteOptions {
             machine: nvmerail_sys::host::boot_id(),
             ..Connection::default()
         };
-        Ok(Some(Route { listen, client: self.client.clone(), connection }))
+        Ok(Some(Network { listen, client: self.client.clone(), connection }))
     }
 }

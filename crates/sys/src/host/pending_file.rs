@@ -11,12 +11,12 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat, renameat, statat, u
 use super::random;
 use nvmerail_proto::text::hex;
 
-/// How a draft's own name starts. A copy of a tree gives no key such a name.
-pub const DRAFT_MARK: &str = "%=%nvmerail-draft-";
+/// How a pending file's own name starts. A copy of a tree gives no key such a name.
+pub const PENDING_MARK: &str = "%=%nvmerail-draft-";
 
 /// Where the file system allows, it has no name at all while it is written, so that even a killed process
 /// leaves no part of it.
-pub struct Draft {
+pub struct PendingFile {
     pub file: File,
     folder: OwnedFd,
     final_name: Vec<u8>,
@@ -25,14 +25,14 @@ pub struct Draft {
 }
 
 fn draft_name() -> String {
-    format!("{DRAFT_MARK}{}", hex(random::<8>()))
+    format!("{PENDING_MARK}{}", hex(random::<8>()))
 }
 
 pub(super) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-impl Draft {
+impl PendingFile {
     pub fn of_path(path: &Path) -> io::Result<Self> {
         // `Path` would take `new/` for the file `new`.
         let name = path.file_name().filter(|name| path.as_os_str().as_bytes().ends_with(name.as_bytes()));
@@ -86,7 +86,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for PendingFile {
     fn drop(&mut self) {
         self.own_name.iter().for_each(|name| _ = unlinkat(&self.folder, name, AtFlags::empty()));
     }
