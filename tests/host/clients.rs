@@ -5,11 +5,12 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use common::fixture::{MIB, Site, scaffold};
-use common::program::Server;
+use common::fixture::{MIB, Site, assert_holds, connect, scaffold};
+use common::program::{Server, wait_for};
 use common::raw::{self, Raw, TOKEN, head, kind, op, request, signature};
 use common::{departures, stalled_node};
-use nvmerail::client::{Client, ErrorKind};
+use nvmerail::client::{Client, ErrorKind, Options};
+use nvmerail::node::Node;
 
 /// A node that wants the token of [`Raw`].
 pub fn guarded_site(workers: usize) -> Site {
@@ -43,6 +44,18 @@ fn killed_clients_leave_nothing_behind() {
 fn a_buffer_that_came_back_after_a_timeout_is_left_alone() {
     let site = guarded_site(2);
     stalled_node::check(&Server::start(site.folder.path()), Duration::from_secs(1));
+}
+
+#[test]
+fn a_single_connection_with_two_nics_reconnects_to_repeat_a_read() {
+    let mut site = Site::holding(&scaffold(), "key", b"value");
+    let node = Node::start(&site.config).unwrap();
+    let options = Options::new().single_connection().nics(["127.0.0.1", "127.0.0.2"]);
+    let mut client = connect(&node.addresses()[0].to_string(), &site.config, options);
+    site.config.shards[0].listen = node.addresses().to_vec();
+    node.stop().unwrap();
+    let _node = wait_for("the port to come free", || Node::start(&site.config).ok());
+    assert_holds(&mut client, "key", b"value");
 }
 
 /// Plays a node with one worker and no token, up to the welcome.
