@@ -5,12 +5,12 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use common::fixture::{MIB, Site, assert_holds, connect, scaffold};
+use common::fixture::{MIB, Site, scaffold};
 use common::program::{Server, wait_for};
 use common::raw::{self, Raw, TOKEN, head, kind, op, request, signature};
 use common::{departures, stalled_node};
-use nvmerail::client::{Client, ErrorKind, Options};
-use nvmerail::node::Node;
+use nvmerail::client::{Client, ErrorKind, Operation, Options};
+use rustix::process::Signal;
 
 /// A node that wants the token of [`Raw`].
 pub fn guarded_site(workers: usize) -> Site {
@@ -47,15 +47,17 @@ fn a_buffer_that_came_back_after_a_timeout_is_left_alone() {
 }
 
 #[test]
-fn a_single_connection_with_two_nics_reconnects_to_repeat_a_read() {
-    let mut site = Site::holding(&scaffold(), "key", b"value");
-    let node = Node::start(&site.config).unwrap();
-    let options = Options::new().single_connection().nics(["127.0.0.1", "127.0.0.2"]);
-    let mut client = connect(&node.addresses()[0].to_string(), &site.config, options);
-    site.config.shards[0].listen = node.addresses().to_vec();
-    node.stop().unwrap();
-    let _node = wait_for("the port to come free", || Node::start(&site.config).ok());
-    assert_holds(&mut client, "key", b"value");
+fn a_single_connection_with_two_nics_dials_again_to_repeat_a_read() {
+    let site = Site::new(&scaffold());
+    let server = Server::start(site.folder.path());
+    let mut client = server.client(Options::new().single_connection().nics(["127.0.0.2", "127.0.0.3"]));
+    server.process.signal(Signal::STOP);
+    let buffer = client.buffers(1, MIB).unwrap().remove(0);
+    client.submit(Operation::get(b"key", buffer));
+    assert!(client.poll().is_none());
+    drop(server);
+    let error = wait_for("the read to end", || client.poll()).result.unwrap_err();
+    assert!(error.kind() == ErrorKind::Connection && error.to_string().contains("refused"), "{error}");
 }
 
 /// Plays a node with one worker and no token, up to the welcome.
