@@ -1,15 +1,16 @@
 //! The reference deployment in small: 4 nodes of 2 shards, each on a NIC of its own, and a client
-//! with two more.
+//! with two more. Other tests that pull a cable share this guest.
 
 use std::fs;
 
 use common::cluster::Cluster;
-use common::fixture::{KIB, assert_holds, random_bytes};
+use common::fixture::{KIB, MIB, assert_holds, random_bytes};
 use common::ledger::{Ledger, key_name};
-use common::program::wait_for;
+use common::program::{Server, wait_for};
 use nvmerail::client::{Client, Error, ErrorKind, Operation, Options};
+use rustix::process::Signal;
 
-use crate::guest::{Undo, shell};
+use crate::guest::{Undo, run_on, shell, site_on};
 use crate::nics::{self, address, objects};
 
 const NODES: usize = 4;
@@ -165,4 +166,36 @@ fn a_client_with_two_nics_uses_all_of_four_nodes_and_outlives_a_node_and_a_nic()
     let values = every_nic_and_worker_carries_traffic(&cluster, &mut client);
     a_dead_node_costs_only_its_keys(&mut cluster, &mut client, &values);
     the_client_carries_on_without_a_nic(&cluster, &mut client, &values.concat());
+}
+
+#[test]
+fn a_cache_evicts_nothing_for_an_rdma_put_whose_bytes_never_arrive() {
+    shell("truncate -s 16M /tmp/cache.img");
+    let site = site_on(&["/tmp/cache.img"], 1, "when_full = \"evict\"");
+    run_on(&site, "format").succeeded();
+    let server = Server::start(site.folder.path());
+    let [mut local, mut remote] = [0, 1].map(|nic| server.client(Options::new().nics([address(nic)])));
+    let (value, size) = (random_bytes(0, MIB), 8 * MIB);
+    (0..8).for_each(|key| _ = local.put(key.to_string(), &value).unwrap());
+    let before = local.status().unwrap().shards.remove(0).drives.remove(0);
+    assert!(before.evictions == 0 && before.free_bytes < size as u64, "{before:?}");
+
+    // The request reaches the node's NIC, but the cable is gone before the node can read the value.
+    let buffer = remote.buffers(1, size).unwrap().remove(0);
+    server.process.signal(Signal::STOP);
+    shell(&format!("while grep -qv ') T ' /proc/{}/task/*/stat; do sleep 0.1; done", server.process.id()));
+    remote.submit(Operation::put(b"large", buffer, size));
+    remote.flush();
+    shell("sleep 1; ip link set port1 down");
+    let _cable = Undo("ip link set port1 up".to_owned());
+    server.process.signal(Signal::CONT);
+
+    let status = wait_for("the PUT to begin, and its connection to fail", || {
+        let status = local.status().unwrap();
+        let work = &status.shards[0].workers[0].activity;
+        ((work.puts, work.connections) == (9, 1)).then_some(status)
+    });
+    assert_eq!(status.shards[0].drives[0].evictions, 0);
+    (0..8).for_each(|key| assert_holds(&mut local, &key.to_string(), &value));
+    server.stop();
 }
