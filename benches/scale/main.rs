@@ -1,10 +1,11 @@
 //! How a node holds up with size and with time. `docs/performance.md` gives the method.
 //!
 //! ```text
-//! cargo bench --bench scale -- [churn] [idle] [recovery] [soak[=MINUTES]]
+//! cargo bench --bench scale -- [churn] [crowd] [idle] [recovery] [soak[=MINUTES]]
 //! ```
 
 mod churn;
+mod crowd;
 mod idle;
 mod recovery;
 mod server;
@@ -26,17 +27,18 @@ fn mixed_size(random: &mut fastrand::Rng) -> usize {
 fn run(part: &str) -> Outcome {
     match part.split_once('=').unwrap_or((part, "20")) {
         ("churn", _) => churn::run(),
+        ("crowd", _) => crowd::run(),
         ("idle", _) => idle::run(),
         ("recovery", _) => recovery::run(),
         ("soak", minutes) => soak::run(minutes.parse()?),
-        _ => Err(format!("{part:?} is not churn, idle, recovery, soak or soak=MINUTES").into()),
+        _ => Err(format!("{part:?} is not churn, crowd, idle, recovery, soak or soak=MINUTES").into()),
     }
 }
 
 fn main() -> ExitCode {
     let mut parts: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     if parts.is_empty() {
-        parts = vec!["churn".to_owned(), "idle".to_owned(), "recovery".to_owned()];
+        parts = ["churn", "crowd", "idle", "recovery"].map(str::to_owned).into();
     }
     parts.iter().try_for_each(|part| run(part)).map_or_else(
         |error| {

@@ -1,5 +1,6 @@
 //! The real program on temporary files, as seen from outside.
 
+use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -14,7 +15,7 @@ use super::Outcome;
 /// Under the build's own folder, since the system's temporary one may be in RAM.
 pub fn folder_with(scaffold: Scaffold) -> Outcome<TempDir> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    scaffold.listen(["tcp://127.0.0.1:0".parse()?]).create(folder.path())?;
+    scaffold.listen(["tcp://127.0.0.1:0".parse()?, "redis://127.0.0.1:0".parse()?]).create(folder.path())?;
     Ok(folder)
 }
 
@@ -30,7 +31,7 @@ impl Drop for Process {
 
 pub struct Server {
     process: Process,
-    url: String,
+    urls: Vec<String>,
 }
 
 impl Server {
@@ -41,11 +42,15 @@ impl Server {
         let stdout = std::io::BufReader::new(process.0.stdout.take().ok_or("no pipe")?);
         let said = serde_json::Value::deserialize(&mut serde_json::Deserializer::from_reader(stdout))?;
         let status = NodeStatus::deserialize(&said).map_err(|_| said["error"]["message"].to_string())?;
-        Ok(Self { process, url: status.shards[0].listen[0].to_string() })
+        Ok(Self { process, urls: status.shards[0].listen.iter().map(ToString::to_string).collect() })
     }
 
     pub fn client(&self) -> Outcome<Client> {
-        Ok(Client::connect(&self.url)?)
+        Ok(Client::connect(&self.urls[0])?)
+    }
+
+    pub fn redis(&self) -> std::io::Result<TcpStream> {
+        TcpStream::connect(self.urls[1].trim_start_matches("redis://"))
     }
 
     /// The memory that it has of its own, in bytes.

@@ -10,7 +10,7 @@ use nvmerail_sys::memory::{Buf, Quota, Slice};
 
 /// While others wait for the arena, a client that takes longer over a MiB has its buffers spilled to the heap.
 const SPILL_AFTER: Duration = Duration::from_millis(10);
-/// If the heap has no free space for them, it is disconnected once it has moved nothing at all for this long.
+/// If the heap has no free space left, it is disconnected once it has moved nothing at all for this long.
 /// That outlasts two retransmissions by TCP, and keeps the wait of the others under a second.
 const CUT_OFF_AFTER: Duration = Duration::from_millis(700);
 
@@ -69,7 +69,7 @@ impl Pace {
         quota: &Arc<Quota>,
         slices: impl Iterator<Item = &'a mut Slice>,
     ) -> Option<CloseReason> {
-        let needs_the_heap = quota.is_nearly_used_up();
+        let needs_the_heap = quota.is_nearly_used_up() || quota.is_too_full_to_spill();
         let mut wanted =
             slices.map(Slice::buf_mut).filter(|buf| needs_the_heap || !buf.is_spilled()).peekable();
         wanted.peek()?;

@@ -179,6 +179,20 @@ fn a_good_client_s_records_do_not_queue_at_the_drive_behind_an_arena_of_stalled_
 }
 
 #[test]
+fn a_client_that_has_been_served_does_not_wait_in_the_middle_of_a_burst_of_new_ones_that_stall() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::sized(&hardware, 0, 1, 16);
+    let mut good = bench.reading(0, 1);
+    let buffer = bench.next(&mut good, Duration::from_secs(1)).unwrap().buffer.unwrap();
+    let _before: Vec<_> = (0..200).map(|_| bench.reading(0, 3)).collect();
+    bench.idle(Duration::from_millis(50));
+    good.submit(Operation::get(&bench.keys[0], buffer));
+    bench.idle(5 * STEP);
+    let _after: Vec<_> = (0..200).map(|_| bench.reading(0, 3)).collect();
+    bench.next(&mut good, Duration::from_millis(200)).unwrap().result.unwrap();
+}
+
+#[test]
 fn a_put_that_never_sends_its_bytes_does_not_make_a_store_full() {
     let hardware = Hardware::new();
     let mut bench = Bench::new(&hardware, 0);

@@ -3,13 +3,13 @@
 //! Invariants:
 //! - Shares are measured against what is free, so each stalled client or frozen drive gets less than the one before.
 //! - The first buffer is always within a share, however small the arena.
-//! - Background work takes only memory that no request could need, but for one buffer for an overdue scrub.
+//! - Background work takes only memory that no request could need, but for the little that overdue scrubs claim.
 
 use std::sync::Arc;
 
 use super::clients::Clients;
-use super::progress::{RequestIndex, Resource};
-use super::waiting::Waiting;
+use super::progress::Resource;
+use super::waiting::{Waiter, Waiting};
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_server::ClientId;
@@ -82,7 +82,7 @@ impl ArenaScheduler {
     }
 
     /// While stalled clients fill the queues, a request that is midway through its value goes first.
-    pub fn wait_for(&mut self, resource: Resource, index: RequestIndex, is_midway: bool) {
-        self.waiting.push(resource, index, is_midway && self.has_slow_clients());
+    pub fn wait_for(&mut self, resource: Resource, waiter: Waiter, is_midway: bool) {
+        self.waiting.push(resource, waiter, is_midway && self.has_slow_clients());
     }
 }

@@ -15,9 +15,18 @@ pub struct ClientState {
     pub connection: Option<ConnectionId>,
     pub account: Account,
     requests: usize,
+    has_been_answered: bool,
     /// Where replies leave in order: the requests that still need memory, of which only the first runs.
     /// A later one could otherwise hold, until its turn, what an earlier one needs to finish.
     line: VecDeque<RequestIndex>,
+}
+
+impl ClientState {
+    /// With whom it [waits](super::waiting). A worker that falls behind takes in the backlog of each transport,
+    /// and of new connections, at its own pace, so only within a group does it know who came last.
+    pub fn group(&self) -> usize {
+        2 * self.transport + usize::from(self.has_been_answered)
+    }
 }
 
 #[derive(Default)]
@@ -38,6 +47,7 @@ impl Clients {
             connection: Some(connection),
             account: self.group.sibling(),
             requests: 0,
+            has_been_answered: false,
             line: VecDeque::new(),
         }))
     }
@@ -73,6 +83,7 @@ impl Clients {
 
     pub fn request_ended(&mut self, client: ClientId) {
         self.all[client.0].requests -= 1;
+        self.all[client.0].has_been_answered = true;
         self.active -= usize::from(self.get(client).requests == 0);
         self.forget_if_done(client);
     }

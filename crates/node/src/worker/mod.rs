@@ -62,6 +62,7 @@ use self::put::Put;
 use self::queues::{Done, Tag};
 use self::request::{InFlight, State};
 use self::times::{CONTENDED_STALL_LIMIT, RECLAIM_INTERVAL, STALL_LIMIT, TICK};
+use self::waiting::Waiter;
 use nvmerail_device::IoError;
 use nvmerail_proto::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
 use nvmerail_store::BATCH_PAGES;
@@ -282,22 +283,22 @@ impl Worker {
     fn wake_waiters(&mut self) -> bool {
         let (mut next, mut moves, waiters) = (0, 0, self.requests.len());
         while let Some(resource) = self.cx.memory.waiting.resource(next) {
-            while let Some(index) = self.cx.memory.waiting.first(resource) {
+            while let Some(waiter) = self.cx.memory.waiting.first(resource) {
                 self.cx.memory.waiting.turn = Some(resource);
-                let blocked_on = self.try_advance(index);
+                let blocked_on = self.try_advance(waiter.index);
                 self.cx.memory.waiting.turn = None;
                 if blocked_on == Some(resource) {
                     next += 1;
                     break;
                 }
-                self.cx.memory.waiting.remove_first(resource);
-                blocked_on.into_iter().for_each(|other| self.wait_for(other, index));
-                moves += 1;
-                // Many stalled clients may be ahead of a healthy one.
-                if !matches!(resource, Resource::ClientShare(_)) && self.cx.memory.has_slow_clients() {
-                    let arrival = |index: RequestIndex| self.requests[index.0].arrival.map(|(_, time)| time);
-                    self.cx.memory.waiting.alternate_with_the_newest(resource, arrival);
+                let has_slow_clients = self.cx.memory.has_slow_clients();
+                self.cx.memory.waiting.remove_first(resource, has_slow_clients);
+                if let Some(other) = blocked_on {
+                    // The time behind its own connection's requests gives it no claim on the others.
+                    let waiter = if resource.is_shared() { waiter } else { self.newest_waiter(waiter.index) };
+                    self.wait_for(other, waiter);
                 }
+                moves += 1;
                 debug_assert!(moves <= 8 * waiters * waiters, "requests go round the queues in a circle");
             }
         }
@@ -306,17 +307,23 @@ impl Worker {
 
     fn advance(&mut self, index: RequestIndex) {
         if let Some(resource) = self.try_advance(index) {
-            self.wait_for(resource, index);
+            let waiter = self.newest_waiter(index);
+            self.wait_for(resource, waiter);
         }
     }
 
-    fn wait_for(&mut self, resource: Resource, index: RequestIndex) {
+    fn newest_waiter(&mut self, index: RequestIndex) -> Waiter {
+        let group = self.cx.clients.get(self.requests[index.0].caller.client).group();
+        self.cx.memory.waiting.newest(index, group)
+    }
+
+    fn wait_for(&mut self, resource: Resource, waiter: Waiter) {
         match resource {
             Resource::Arena => self.cx.counters().memory_waits.add(1),
             Resource::ClientShare(_) => self.cx.counters().connection_waits.add(1),
             Resource::DriveShare(_) => self.cx.counters().drive_waits.add(1),
         }
-        self.cx.memory.wait_for(resource, index, self.requests[index.0].is_midway());
+        self.cx.memory.wait_for(resource, waiter, self.requests[waiter.index.0].is_midway());
     }
 
     fn try_advance(&mut self, index: RequestIndex) -> Option<Resource> {

@@ -66,3 +66,10 @@ pub enum Resource {
     /// The part of the arena that may wait for one drive.
     DriveShare(DriveId),
 }
+
+impl Resource {
+    /// Whether several connections compete for it.
+    pub fn is_shared(self) -> bool {
+        !matches!(self, Self::ClientShare(_))
+    }
+}

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use nvmerail_proto::limits::narrow;
+use nvmerail_proto::limits::{MAX_RECORD, narrow};
 use nvmerail_proto::stats::Counter;
 
 /// One part in this many of a quota is kept for new connections and requests.
@@ -72,6 +72,11 @@ impl Quota {
     #[inline]
     pub fn is_nearly_used_up(&self) -> bool {
         self.used_in_bulk.get() > 0 && (self.available(Use::Basic) as u64) < self.limit() / RESERVE_PART
+    }
+
+    /// Whether bulk uses leave too little for one more record.
+    pub fn is_too_full_to_spill(&self) -> bool {
+        self.used_in_bulk.get() > 0 && self.available(Use::Bulk) < MAX_RECORD
     }
 
     pub fn charge(self: &Arc<Self>, purpose: Use, bytes: usize) -> Option<Charge> {
