@@ -11,6 +11,8 @@ use nvmerail_proto::limits::{CHUNK, narrow};
 /// What `auto` plans for a pass. That is half of the two weeks that a pass should take at most, since a mix
 /// of sizes can cost half as much again as planned, and the scrub gives way to requests.
 const PASS_TIME: Duration = Duration::from_secs(7 * 86_400);
+/// How much longer than planned a pass may take by giving way to requests. That is 12¼ days.
+const GIVING_WAY: f64 = 1.75;
 /// What `auto` reads from all drives together while they hold little, so that a node with many idles as
 /// cheaply as one with few.
 const NODE_RATE: u64 = 32 << 20;
@@ -19,7 +21,6 @@ const MAX_DRIVE_RATE: u64 = 4 << 20;
 const FABRIC_WEIGHT: u64 = 4;
 /// An idle worker polls a drive once a millisecond, so one read at a time manages at most four times this.
 const READS_PER_LANE: u64 = 250;
-const MAX_DEPTH: u64 = 64;
 
 /// The `[scrub]` table.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -69,13 +70,21 @@ impl ScrubWork {
 }
 
 impl ScrubPace {
+    pub const MAX_DEPTH: usize = 64;
+
+    /// Whether a pass of this age, with this many records read, must stop giving way to end in time.
+    pub fn is_behind(self, work: ScrubWork, age: Duration, records_read: u64) -> bool {
+        let due = |time: Duration| work.records as f64 * age.div_duration_f64(time.mul_f64(GIVING_WAY));
+        self.pass_time.is_some_and(|time| (records_read + 1) as f64 <= due(time))
+    }
+
     pub fn rate_for(self, work: ScrubWork) -> u64 {
         self.rate.max(self.per_second(work.cost()))
     }
 
     /// The reads to keep in flight.
     pub fn depth_for(self, work: ScrubWork) -> usize {
-        narrow(self.per_second(work.records).div_ceil(READS_PER_LANE).clamp(1, MAX_DEPTH))
+        narrow::<usize, _>(self.per_second(work.records).div_ceil(READS_PER_LANE)).clamp(1, Self::MAX_DEPTH)
     }
 
     fn per_second(self, per_pass: u64) -> u64 {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::sparse::{NO_SCRUB, Sparse, SparseNode, key};
 use crate::config::ScrubPace;
+use nvmerail_client::Operation;
 use nvmerail_device::PageCount;
 use nvmerail_proto::limits::{BLOCK, CHUNK, PAGE};
 use nvmerail_store::Layout;
@@ -39,6 +40,34 @@ fn a_pass_reads_every_record_in_the_time_that_was_planned_and_that_status_shows(
         assert!(took >= planned * 3 / 4, "{took:?} for {keys} keys");
         assert_eq!(records_read(&node).len(), keys as usize);
         assert!(node.status().scrub_pass_s.unwrap().abs_diff(seconds) <= 1, "{:?}", node.status());
+    }
+}
+
+#[test]
+fn behind_a_saturated_drive_a_pass_gives_way_to_clients_and_still_ends_in_twice_the_planned_time() {
+    // The first load fills only the drive's queue, and the second the arena as well.
+    for (keys, size, clients, speed) in [(2000, PAGE, 8, 4), (300, 2 * BLOCK, 24, 1)] {
+        let planned = Duration::from_secs(4);
+        let mut node = SparseNode::boot(holding(keys, size), auto(planned));
+        node.drive().speed = Some(speed);
+        let (mut clients, mut served) = (Vec::from_iter((0..clients).map(|_| node.connect())), 0);
+        for client in &mut clients {
+            for buffer in client.buffers(16, size).unwrap() {
+                client.submit(Operation::get(&key(0), buffer));
+            }
+        }
+        let took = node.idle_until(2 * planned, |node| {
+            for client in &mut clients {
+                while let Some(done) = client.poll() {
+                    done.result.unwrap();
+                    served += 1;
+                    client.submit(Operation::get(&key(0), done.buffer.unwrap()));
+                }
+            }
+            node.status().scrub_passes == 1
+        });
+        assert_eq!(records_read(&node).len(), keys as usize);
+        assert!(took > planned * 3 / 2 && served > 10 * keys, "{served} GETs in {took:?}");
     }
 }
 

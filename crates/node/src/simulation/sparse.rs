@@ -37,7 +37,9 @@ pub struct Sparse {
     pub pages_written: u64,
     /// The first page of each read.
     pub read_at: BTreeSet<u64>,
-    /// What the drive has been given since the last poll, and what that poll found.
+    /// The most operations that it carries out between two polls.
+    pub speed: Option<usize>,
+    /// What the drive has yet to do, and what the last poll found.
     submitted: VecDeque<Io>,
     completed: VecDeque<Io>,
 }
@@ -50,7 +52,8 @@ impl Sparse {
     }
 
     fn poll(&mut self) {
-        while let Some(mut io) = self.submitted.pop_front() {
+        for _ in 0..self.speed.unwrap_or(usize::MAX) {
+            let Some(mut io) = self.submitted.pop_front() else { break };
             match &mut io.command {
                 Command::Read(at, slice) => self.read(*at, slice.bytes_mut()).unwrap(),
                 Command::Write(at, slice) => self.write(*at, slice.bytes()).unwrap(),
@@ -148,6 +151,11 @@ pub struct SparseNode {
     drive: Shared,
 }
 
+fn connect(network: &SimulatedNetwork) -> Client {
+    let (address, options) = ("tcp://simulated".parse().unwrap(), Options::new().timeout(FOREVER));
+    Client::connect_over(Arc::new(network.clone()), address, &options).unwrap()
+}
+
 impl SparseNode {
     /// The drive's counts start from 0.
     pub fn boot(drive: Sparse, scrub: ScrubPace) -> Self {
@@ -160,7 +168,7 @@ impl SparseNode {
         let shard_state =
             Arc::new(ShardState::new(shard, assignment, WhenFull::Refuse, &wakers, status, now));
         shard_state.quotas().for_each(|quota| quota.set_limit(u64::MAX));
-        let region = Region::map(min_arena(1) + 8 * MAX_RECORD, Pages::Auto, None, &mut Vec::new());
+        let region = Region::map(min_arena(1) + 32 * MAX_RECORD, Pages::Auto, None, &mut Vec::new());
         let worker = Worker::new(Parts {
             worker: WorkerId(0),
             shard_state: Arc::clone(&shard_state),
@@ -174,9 +182,11 @@ impl SparseNode {
             transports: vec![Box::new(network.state().listen(&shard_state, WorkerId(0)))],
             journals,
         });
-        let (address, options) = ("tcp://simulated".parse().unwrap(), Options::new().timeout(FOREVER));
-        let client = Client::connect_over(Arc::new(network.clone()), address, &options).unwrap();
-        Self { worker, client, shard_state, network, drive }
+        Self { worker, client: connect(&network), shard_state, network, drive }
+    }
+
+    pub fn connect(&self) -> Client {
+        connect(&self.network)
     }
 
     /// What the drive has not done by now, it never does.
@@ -206,7 +216,7 @@ impl SparseNode {
     }
 
     /// Returns how long that took. It panics after `limit`.
-    pub fn idle_until(&mut self, limit: Duration, is_done: impl Fn(&Self) -> bool) -> Duration {
+    pub fn idle_until(&mut self, limit: Duration, mut is_done: impl FnMut(&Self) -> bool) -> Duration {
         let began = self.now();
         while !is_done(self) {
             assert!(self.now() - began <= limit, "not done after {limit:?}: {:?}", self.status());

@@ -9,9 +9,14 @@ use super::drive_owner::{BackgroundConfig, DriveOwner};
 use super::message::{Change, Commit, Message, Requester, SpaceRequest};
 use super::put::Committing;
 use super::queues::Done;
+use super::scrub::Scrubber;
 use nvmerail_device::DriveId;
+use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_proto::wire::Timestamp;
 use nvmerail_store::{Journal, Superblock};
+
+/// Scrubs that are behind take at most one part in this many of the arena ahead of the requests.
+const SCRUB_PART: usize = 8;
 
 pub struct DriveOwners {
     owners: Vec<DriveOwner>,
@@ -143,11 +148,16 @@ impl DriveOwners {
     }
 
     /// Call it before requests get their turn at the arena. The scrubs take one buffer at a time between
-    /// them, so even the smallest arena has one left.
+    /// them, so even the smallest arena has one left. While one is behind, they may take a share of it.
     #[inline]
     pub fn serve_overdue_scrubs(&mut self, cx: &mut Context) {
         let Some(turn) = self.scrub_turn else { return };
-        if self.owners.iter().any(|owner| owner.scrubber.has_claim()) {
+        let scrubbers = || self.owners.iter().map(|owner| &owner.scrubber);
+        let share = match scrubbers().any(Scrubber::is_behind) {
+            true => cx.memory.arena.region().size() / SCRUB_PART,
+            false => 0,
+        };
+        if scrubbers().map(Scrubber::claimed).sum::<usize>() > share.saturating_sub(MAX_RECORD) {
             return;
         }
         let count = self.owners.len();

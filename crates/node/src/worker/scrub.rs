@@ -4,10 +4,10 @@
 //!
 //! It gives way to requests: while this worker has any at the drive it keeps one read in flight, and it takes
 //! only spare memory. After a tick in which there was too little of that, it is overdue and goes first.
+//! A pass that has fallen behind gives way only by keeping to its rate, until it has caught up.
 
 use std::time::{Duration, Instant};
 
-use super::arena_scheduler::ArenaScheduler;
 use super::context::Context;
 use super::metadata_scrub::MetadataScrubber;
 use super::queues::Tag;
@@ -47,14 +47,23 @@ pub struct Scrubber {
     /// Whether a read has found no memory in this tick.
     has_lacked_memory: bool,
     is_overdue: bool,
-    /// The lane whose buffer was taken ahead of the requests.
-    claim: Option<usize>,
+    is_behind: bool,
+    /// The bytes of the buffers that it has taken ahead of the requests.
+    claimed: usize,
 }
 
 struct Pass {
     began: Instant,
     /// The partitions of the index that it has not begun.
     partitions_left: usize,
+    records_read: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Memory {
+    Spare,
+    /// Any that is free, though requests wait for it.
+    Claimed,
 }
 
 /// Reads one value, a record at a time.
@@ -64,6 +73,8 @@ struct Lane {
     next_record: usize,
     has_found_fault: bool,
     reading: Option<(Value, Record)>,
+    /// Its part of the scrubber's.
+    claimed: usize,
 }
 
 impl Scrubber {
@@ -82,7 +93,8 @@ impl Scrubber {
             depth: 1,
             has_lacked_memory: false,
             is_overdue: false,
-            claim: None,
+            is_behind: false,
+            claimed: 0,
         }
     }
 
@@ -94,12 +106,13 @@ impl Scrubber {
         if self.limiter.is_off() {
             return;
         }
-        self.is_overdue = std::mem::take(&mut self.has_lacked_memory) && self.is_due();
         self.set_pace(now, drive);
+        self.is_overdue = (std::mem::take(&mut self.has_lacked_memory) && self.is_due()) || self.is_behind;
         self.limiter.tick();
         if self.limiter.left() > 0 && self.pass.is_none() && now >= *self.next_pass.get_or_insert(now) {
             self.next_pass = Some(now + self.pace.interval);
-            self.pass = Some(Pass { began: now, partitions_left: drive.index.partition_count() });
+            self.pass =
+                Some(Pass { began: now, partitions_left: drive.index.partition_count(), records_read: 0 });
             metadata.begin_walk(journal);
         }
     }
@@ -118,7 +131,9 @@ impl Scrubber {
             let since = self.last_tick.replace(now).map_or(TICK, |last| now - last);
             self.limiter.set_rate(rate, since.clamp(TICK, 2 * TICK));
         }
-        self.depth = self.pace.depth_for(work);
+        self.is_behind = (self.pass.as_ref())
+            .is_some_and(|pass| self.pace.is_behind(work, now - pass.began, pass.records_read));
+        self.depth = if self.is_behind { ScrubPace::MAX_DEPTH } else { self.pace.depth_for(work) };
         self.lanes.resize_with(self.lanes.len().max(self.depth), Lane::default);
 
         let planned = Duration::from_secs(work.cost() / rate);
@@ -143,7 +158,7 @@ impl Scrubber {
     ) -> bool {
         let is_due = self.is_due() && self.in_flight < self.depth;
         let spent = match metadata.advance(journal, is_due, cx) {
-            None if is_due && !metadata.is_walking() => self.read_next(ArenaScheduler::take_if_spare, cx),
+            None if is_due && !metadata.is_walking() => self.read_next(Memory::Spare, cx),
             spent => spent,
         };
         self.limiter.spend(spent.unwrap_or(0));
@@ -154,8 +169,12 @@ impl Scrubber {
         self.is_overdue && self.is_due()
     }
 
-    pub fn has_claim(&self) -> bool {
-        self.claim.is_some()
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
+    }
+
+    pub fn claimed(&self) -> usize {
+        self.claimed
     }
 
     pub fn is_reading(&self) -> bool {
@@ -164,21 +183,17 @@ impl Scrubber {
 
     /// Reads with any buffer that is free, though requests wait for it.
     pub fn claim_memory(&mut self, cx: &mut Context) {
-        if !self.is_reading()
-            && let Some(bytes) = self.read_next(|memory, len| memory.arena.take(len), cx)
+        let depth = if self.is_behind { self.depth } else { 1 };
+        if self.in_flight < depth
+            && let Some(bytes) = self.read_next(Memory::Claimed, cx)
         {
             self.limiter.spend(bytes);
-            self.claim = self.lanes.iter().position(|lane| lane.reading.is_some());
         }
     }
 
     /// Returns what that cost, or `None` if it has to wait.
-    fn read_next(
-        &mut self,
-        take: fn(&ArenaScheduler, usize) -> Option<Buf>,
-        cx: &mut Context,
-    ) -> Option<usize> {
-        if self.is_reading() && cx.queues.load(self.drive) > 0 {
+    fn read_next(&mut self, memory: Memory, cx: &mut Context) -> Option<usize> {
+        if self.is_reading() && cx.queues.load(self.drive) > 0 && !self.is_behind {
             return None;
         }
         let is_begun = |lane: &Lane| lane.value.is_some() && lane.reading.is_none();
@@ -190,7 +205,11 @@ impl Scrubber {
         let held = cx.drive(self.drive).index.hold_version(hash, version);
         let record = held.as_ref().and_then(|value| value.records().nth(lane.next_record));
         let len = record.map_or(0, |record| record.extent.pages.buffer_len());
-        match (held, record, record.and_then(|_| take(&cx.memory, len))) {
+        let buf = record.and_then(|_| match memory {
+            Memory::Spare => cx.memory.take_if_spare(len),
+            Memory::Claimed => cx.memory.arena.take(len),
+        });
+        match (held, record, buf) {
             (Some(value), Some(record), Some(mut buf)) => {
                 // The buffer may hold this very record, and a read that moved nothing would pass.
                 buf[..8].fill(0);
@@ -198,6 +217,8 @@ impl Scrubber {
                 cx.submit(self.drive, Tag::Scrub(number), read);
                 lane.reading = Some((value, record));
                 lane.next_record += 1;
+                lane.claimed = if memory == Memory::Claimed { len } else { 0 };
+                self.claimed += lane.claimed;
                 self.in_flight += 1;
                 Some(len.max(ScrubWork::MIN_CHARGE))
             }
@@ -235,7 +256,8 @@ impl Scrubber {
         let lane = &mut self.lanes[number];
         let (value, record) = lane.reading.take().expect("a value is held for its read");
         self.in_flight -= 1;
-        self.claim.take_if(|lane| *lane == number);
+        self.claimed -= lane.claimed;
+        self.pass.iter_mut().for_each(|pass| pass.records_read += 1);
         let checked = result.and_then(|()| buf.ok_or(IoError::Gone)).map(|buf| {
             drive.health.scrubbed_bytes.add(buf.len() as u64);
             drive.header(&value, &record).check_whole(&buf)
