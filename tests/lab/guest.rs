@@ -54,8 +54,11 @@ pub fn bind(backend: Backend) {
 /// A folder with a config for these drives. `settings` are further top-level lines.
 pub fn site_on(drives: &[&str], workers: usize, settings: &str) -> Site {
     let folder = tempfile::tempdir().unwrap();
+    // That is what `auto` takes on a real NIC, though not on Soft-RoCE.
+    let shared =
+        if settings.contains("shared_receive_queue") { "" } else { "rdma.shared_receive_queue = true" };
     let text = format!(
-        "token_file = \"token\"\nmemory.per_worker = \"32MiB\"\n{settings}\n\
+        "token_file = \"token\"\nmemory.per_worker = \"32MiB\"\n{shared}\n{settings}\n\
          [[shard]]\nlisten = [\"{RDMA}\"]\nworkers = {workers}\ndrives = {drives:?}\nmax_keys = 4096\n"
     );
     fs::write(folder.path().join("node.toml"), text).unwrap();

@@ -12,7 +12,6 @@ use rustix::process::Signal;
 use crate::guest::{formatted_site, shell};
 use crate::network::verbs_objects;
 
-const UNSHARED: &str = "rdma.shared_receive_queue = false";
 /// `IBV_ACCESS_RELAXED_ORDERING`.
 const RELAXED: i64 = 1 << 20;
 
@@ -102,8 +101,8 @@ fn a_worker_fills_its_one_completion_queue_with_small_connections_that_another_t
 }
 
 #[test]
-fn without_a_shared_receive_queue_a_worker_fills_up_the_same_way() {
-    let (count, each) = fill_a_worker(UNSHARED);
+fn on_soft_roce_auto_shares_no_receives_and_a_worker_fills_up_the_same_way() {
+    let (count, each) = fill_a_worker("rdma.shared_receive_queue = 'auto'");
     assert!(count == 170 && each < 700 * KIB, "{count} of {each} bytes");
 }
 
@@ -156,7 +155,7 @@ fn a_shared_receive_queue_that_runs_empty_loses_no_request_and_no_connection() {
 
 #[test]
 fn a_connection_s_own_receives_never_run_out() {
-    assert!(!burst(UNSHARED));
+    assert!(!burst("rdma.shared_receive_queue = false"));
 }
 
 #[test]

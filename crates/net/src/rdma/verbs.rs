@@ -18,6 +18,7 @@ use nvmerail_sys::memory::Region;
 
 /// From `infiniband/verbs.h`. It is an optional flag, which only `ibv_reg_mr_iova2` passes on.
 const RELAXED_ORDERING: u32 = 1 << 20;
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 const MAX_READS: i32 = 16;
 pub const POLL_BATCH: usize = 64;
 
@@ -34,6 +35,8 @@ pub struct Domain {
     pub max_completions: usize,
     /// 0 if it cannot share receives. On iWARP it must not: a send that finds none ends the connection.
     pub max_shared_receives: usize,
+    /// Soft-RoCE never completes a shared receive whose sender dies in the middle of a message.
+    pub loses_shared_receives: bool,
     is_iwarp: bool,
     relaxed_ordering: bool,
 }
@@ -62,6 +65,7 @@ impl Domain {
             reads_in: narrow(limits.max_qp_rd_atom.clamp(0, MAX_READS)),
             max_completions: narrow(limits.max_cqe.max(0)),
             max_shared_receives: if can_share { narrow(limits.max_srq_wr.max(0)) } else { 0 },
+            loses_shared_receives: limits.vendor_id == SOFT_ROCE_VENDOR,
             is_iwarp,
             relaxed_ordering: settings.relaxed_ordering,
         }))

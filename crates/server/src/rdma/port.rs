@@ -78,8 +78,12 @@ impl Port {
         if shared == Switch::On && !can_share {
             return Err(ListenError::NoSharedReceives(domain.nic.name()));
         }
-        let queues = match Queues::new(&domain, can_share && shared != Switch::Off, plan, notes) {
-            Err(error) if can_share && shared == Switch::Auto => {
+        let shares = match shared {
+            Switch::Auto => can_share && !domain.loses_shared_receives,
+            asked => asked == Switch::On,
+        };
+        let queues = match Queues::new(&domain, shares, plan, notes) {
+            Err(error) if shares && shared == Switch::Auto => {
                 let queues = Queues::new(&domain, false, plan, notes);
                 notes.extend(queues.is_ok().then(|| {
                     format!(
