@@ -37,5 +37,6 @@ mod redis;
 mod remount;
 mod reservations;
 mod setup;
+mod shim_calls;
 mod target;
 mod threads;
