@@ -149,13 +149,12 @@ fn with_keys_on_two_drives() -> Site {
 #[test]
 fn a_drive_that_comes_back_gives_up_the_memory_of_its_old_index() {
     let site = with_keys_on_two_drives();
-    let server = Server::start(site.folder.path());
+    let mut serve = nvmerail(site.folder.path(), &["serve", "--json", "-c", "node.toml"]);
+    // Or glibc may keep the top of a thread's heap, up to 64 MiB, which would hide an index this small.
+    serve.env("GLIBC_TUNABLES", "glibc.malloc.trim_threshold=131072:glibc.malloc.mxfast=0");
+    let server = Server::of(site.folder.path(), &mut serve);
     let mut client = server.client(Options::new());
-    let resident = || {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-        kib.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
-    };
+    let resident = || server.process.memory("RssAnon") as u64;
     let (before, index) = (resident(), memory(&mut client).index_bytes);
     for times in 1..=2 {
         let swap = "for drive in drive-?.img; do cp $drive next && mv next $drive; done";
@@ -164,7 +163,7 @@ fn a_drive_that_comes_back_gives_up_the_memory_of_its_old_index() {
             client.status().unwrap().drives().all(|drive| drive.remounts == times).then_some(())
         });
         assert_eq!(memory(&mut client).index_bytes, index);
-        assert!(resident() < before + index / 2, "{} after {before}, with an index of {index}", resident());
+        assert!(resident() < before + index / 4, "{} after {before}, with an index of {index}", resident());
     }
 }
 
