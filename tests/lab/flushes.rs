@@ -6,9 +6,11 @@ use common::program::Server;
 use nvmerail::client::Options;
 use nvmerail::config::Backend;
 
-use crate::guest::{DRIVES, Trace, Undo, bind, block_device, format, formatted_site, shell, site_on};
+use crate::guest::{
+    DRIVES, Trace, Undo, asking_for, bind, block_device, format, formatted_site, shell, site_on,
+};
 use crate::load::{Witnesses, write_some};
-use crate::target::Target;
+use crate::target::{KernelHost, Target};
 
 fn flushes(device: &str) -> u64 {
     let counters = std::fs::read_to_string(format!("/sys/block/{device}/stat")).unwrap();
@@ -91,4 +93,30 @@ fn spdk_flushes_the_drive_before_it_acknowledges() {
     let site = site_on(&Target::DRIVES, 2, "");
     format(&site);
     assert_every_write_is_flushed(&site, Backend::Spdk);
+}
+
+/// Whether the writes of a node on these drives force unit access: all of them, or none.
+fn writes_with_fua(backend: Backend, drives: &[&str]) -> bool {
+    let site = site_on(drives, 1, asking_for(backend));
+    let _trace = Trace::of("nvme/nvme_setup_cmd", "qid != 0 && opcode == 1");
+    format(&site);
+    let server = Server::start(site.folder.path());
+    write_some(&mut Ledger::new(24, 64 * KIB), &mut server.client(Options::new()), 20);
+    server.stop();
+    let (with, without): (Vec<_>, Vec<_>) =
+        Trace::lines().into_iter().partition(|line| line.contains("ctrl=0x4000"));
+    assert!(with.is_empty() != without.is_empty(), "{backend}: {with:#?} {without:#?}");
+    without.is_empty()
+}
+
+#[test]
+fn the_kernel_s_backends_write_past_the_cache_of_a_target_and_only_of_a_target() {
+    bind(Backend::Uring);
+    let (_target, host) = (Target::on_files(), KernelHost::connect());
+    for backend in [Backend::Uring, Backend::Passthru, Backend::Sync] {
+        assert!(writes_with_fua(backend, &host.drives()) && !writes_with_fua(backend, &DRIVES));
+    }
+    shell(&format!("dmsetup create part --noudevsync --table '0 32768 linear {} 0'", host.drives()[0]));
+    let _volume = Undo("dmsetup remove part --noudevsync".to_owned());
+    assert!(writes_with_fua(Backend::Uring, &["/dev/dm-0"]));
 }

@@ -1,13 +1,14 @@
 //! Two nodes on the same NVMe-oF namespaces.
 
-use common::fixture::{KIB, Site};
+use common::fixture::{KIB, Site, states};
 use common::ledger::Ledger;
 use common::program::{Server, nvmerail, run, wait_for};
-use nvmerail::client::{DriveState, DriveStatus, Operation, Options};
+use nvmerail::client::{DriveState, DriveStatus, ErrorKind, Operation, Options};
+use nvmerail::config::Backend;
 use rustix::process::Signal;
 
 use crate::guest::{format, shell, site_on};
-use crate::load::{under_load, write_some};
+use crate::load::{Witnesses, under_load, write_some};
 use crate::target::{KernelHost, SpdkTarget, Target};
 
 fn only_one_serves(first: &Site, second: &Site) {
@@ -32,13 +33,17 @@ fn only_one_serves(first: &Site, second: &Site) {
     let successor = Server::start(second.folder.path());
     let mut client = successor.client(Options::new());
     write_some(&mut ledger, &mut client, 40);
+    client.put("newer", b"").unwrap();
     // Its reservations must outlast it, or the target would take the paused node's writes again.
     successor.stop();
     let buffer = of_the_paused.buffers(1, KIB).unwrap().remove(0);
     of_the_paused.submit(Operation::put(b"late", buffer, KIB));
+    of_the_paused.submit(Operation::stat(b"newer"));
     of_the_paused.flush();
     paused.process.signal(Signal::CONT);
-    of_the_paused.wait().unwrap().result.unwrap_err();
+    for _ in 0..2 {
+        assert_eq!(of_the_paused.wait().unwrap().result.unwrap_err().kind(), ErrorKind::Unavailable);
+    }
     wait_for("it to take the drives back", || {
         let is_back = |drive: &DriveStatus| drive.state == DriveState::Ok && drive.remounts == 1;
         of_the_paused.status().unwrap().drives().all(is_back).then_some(())
@@ -66,6 +71,46 @@ fn a_node_on_the_kernel_s_driver_reserves_its_namespaces_of_an_spdk_target_too()
         nvme resv-release {drive} --rrela=1 --crkey=1"
     ));
     assert!(shell(&format!("nvme resv-report {drive} --eds | tr -s ' '")).contains("rtype : 0"));
+    drop(host);
+}
+
+/// Returns how often its drives were recovered.
+fn refuses_keys_while_its_target_is_silent(target: &SpdkTarget, site: &Site) -> Vec<u64> {
+    format(site);
+    let server = Server::start(site.folder.path());
+    let mut client = server.client(Options::new());
+    let witnesses = Witnesses::store(&mut client);
+    target.process.signal(Signal::STOP);
+    for key in &witnesses.keys {
+        let error = wait_for("the lease to end", || client.stat(key).err());
+        assert!(
+            error.kind() == ErrorKind::Unavailable && error.to_string().contains("reservation"),
+            "{error}"
+        );
+    }
+    if server.status.backend != Backend::Spdk {
+        wait_for("the drives to fail", || (states(&mut client) == [DriveState::Failed; 2]).then_some(()));
+    }
+    target.process.signal(Signal::CONT);
+    for (drive, key) in witnesses.keys.iter().enumerate() {
+        wait_for("it to serve again", || client.stat(key).ok());
+        witnesses.assert_serves(&mut client, drive);
+    }
+    let remounts = client.status().unwrap().drives().map(|drive| drive.remounts).collect();
+    server.stop();
+    remounts
+}
+
+#[test]
+fn spdk_serves_on_once_a_lease_that_ran_out_is_renewed() {
+    let site = site_on(&Target::DRIVES, 1, "io_timeout = '5m'");
+    assert_eq!(refuses_keys_while_its_target_is_silent(&SpdkTarget::start(), &site), [0, 0]);
+}
+
+#[test]
+fn uring_recovers_its_drives_if_an_spdk_target_was_silent_for_long_enough_to_lose_its_cache() {
+    let (target, host) = (SpdkTarget::start(), KernelHost::connect());
+    assert_eq!(refuses_keys_while_its_target_is_silent(&target, &site_on(&host.drives(), 1, "")), [1, 1]);
     drop(host);
 }
 

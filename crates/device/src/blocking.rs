@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use crate::admin::Geometry;
-use crate::{Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, OpenDrive, PageCount, PageNo};
+use crate::{
+    Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, Lease, OpenDrive, PageCount, PageNo,
+};
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Arena, Buf, Slice};
@@ -18,6 +20,11 @@ pub trait Disk {
     /// See [`Geometry::write_unit`]. It is a page for a drive that does not say.
     fn write_unit(&self) -> PageCount {
         PageCount(1)
+    }
+
+    /// Only a drive that is reserved against other nodes has one.
+    fn lease(&self) -> Option<Lease> {
+        None
     }
 }
 
@@ -92,6 +99,10 @@ impl Disk for Blocking {
     fn write_unit(&self) -> PageCount {
         let geometry = self.drive.admin().ok().and_then(|admin| Geometry::read(&*admin).ok());
         geometry.unwrap_or_default().write_unit()
+    }
+
+    fn lease(&self) -> Option<Lease> {
+        self.drive.lease()
     }
 
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {

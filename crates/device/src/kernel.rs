@@ -29,6 +29,9 @@ pub struct KernelDrive {
     /// A file always has, since its file system has metadata to write.
     pub has_volatile_cache: bool,
     pub is_on_a_fabric: bool,
+    /// Linux reconnects unseen to a target that has lost its cache, and the next flush then succeeds
+    /// without the writes before it. So each write must bypass that cache.
+    pub needs_fua: bool,
     pub reservation: OnceLock<Reservation>,
     /// Those of the thread that opened it. Its slow work runs there, and not on a worker's.
     pub cpus: Vec<usize>,
@@ -71,9 +74,11 @@ impl KernelDrive {
             block.iter().flat_map(BlockDevice::siblings).map(|other| other.device).collect();
         siblings.retain(|sibling| ours.iter().all(|own| identity(own) != identity(sibling)));
 
+        let needs_fua = block.as_ref().is_some_and(BlockDevice::has_a_remote_cache);
+        let flags = if needs_fua { libc::O_DSYNC } else { 0 };
         let deadline = Instant::now() + RELEASE_WAIT;
         let (mut file, direct) = loop {
-            match claim(path, &metadata, &siblings, access).map_err(failed)? {
+            match claim(path, &metadata, &siblings, access, flags).map_err(failed)? {
                 Claim::Ours { file, direct } => break (file, direct),
                 Claim::Taken(user) if Instant::now() > deadline => {
                     return Err(DeviceError::InUse { drive: name.clone(), user });
@@ -114,6 +119,7 @@ impl KernelDrive {
             can_deallocate: block.as_ref().is_some_and(BlockDevice::can_deallocate),
             has_volatile_cache: block.as_ref().is_none_or(BlockDevice::has_volatile_cache),
             is_on_a_fabric: block.as_ref().is_some_and(BlockDevice::is_on_a_fabric),
+            needs_fua,
             reservation: OnceLock::new(),
             cpus: cpu::allowed().unwrap_or_default(),
             identity: identity(path),
@@ -147,7 +153,13 @@ enum Claim {
     Taken(String),
 }
 
-fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf], access: Access) -> io::Result<Claim> {
+fn claim(
+    path: &Path,
+    metadata: &Metadata,
+    siblings: &[PathBuf],
+    access: Access,
+    flags: i32,
+) -> io::Result<Claim> {
     let is_block = !metadata.is_file();
     if is_block && let Some(user) = in_use::user_of(path) {
         return Ok(Claim::Taken(user));
@@ -158,11 +170,11 @@ fn claim(path: &Path, metadata: &Metadata, siblings: &[PathBuf], access: Access)
         }
     }
     let exclusive = if is_block { libc::O_EXCL } else { 0 };
-    let open = |flags| {
+    let open = |direct| {
         OpenOptions::new()
             .read(true)
             .write(access == Access::Write)
-            .custom_flags(flags | exclusive)
+            .custom_flags(flags | direct | exclusive)
             .open(path)
     };
     let (file, direct) = match open(libc::O_DIRECT) {

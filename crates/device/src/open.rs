@@ -10,7 +10,7 @@ use crate::kernel::KernelDrive;
 use crate::reservation::{Reservation, ReservationError};
 use crate::reserve::DriveFile;
 use crate::spdk::{QueuePair, SpdkDrive};
-use crate::{DeviceError, DriveName, NoAdmin, PageCount};
+use crate::{DeviceError, DriveName, Lease, NoAdmin, PageCount};
 use nvmerail_sys::host::topology::Attachment;
 
 /// A drive stays open, and locked, for as long as one of these or a queue to it exists.
@@ -92,10 +92,19 @@ impl OpenDrive {
         }
     }
 
+    pub(super) fn lease(&self) -> Option<Lease> {
+        self.reservation().map(|reservation| reservation.lease.clone())
+    }
+
     /// Why it must not be used any more, although its I/O may go on working.
     pub(super) fn loss(&self) -> Option<&'static str> {
         if self.reservation().is_some_and(Reservation::is_lost) {
             return Some("its reservation is gone: another node has taken it, or the target has restarted");
+        }
+        // Some targets ignore FUA, but none is back from a power cut within a lease.
+        let needs_fua = matches!(&self.0, Handle::Kernel(drive) if drive.needs_fua);
+        if needs_fua && self.lease().is_some_and(|lease| lease.is_over()) {
+            return Some("its reservation was not renewed in time, so its target may have lost its cache");
         }
         let is_unlinked = |file: DriveFile<'_>| file.0.metadata().is_ok_and(|found| found.nlink() == 0);
         self.file().is_some_and(is_unlinked).then_some("its file was deleted or replaced")

@@ -30,6 +30,7 @@ const NVME_URING_CMD_IO: u32 = 0xc048_4e80;
 const FLUSH: u8 = 0;
 const WRITE: u8 = 1;
 const READ: u8 = 2;
+const FORCE_UNIT_ACCESS: u32 = 1 << 30;
 const MAX_RETRIES: u16 = 512;
 /// The driver's answer, without sending the command, while the controller is being reset.
 const HOST_PATH_ERROR: i32 = 0x370;
@@ -159,7 +160,8 @@ impl PassthruDevice {
 
     fn entry(&self, piece: Piece) -> squeue::Entry128 {
         let io = &self.in_flight.operations[usize::from(piece.operation)].io;
-        let (file, GenericDevice { namespace, sector, .. }) = self.in_flight.drive(io.drive).command_path();
+        let drive = self.in_flight.drive(io.drive);
+        let (file, GenericDevice { namespace, sector, .. }) = drive.command_path();
         let mut command = NvmeCommand { opcode: FLUSH, namespace: *namespace, ..NvmeCommand::default() };
         let (slot, mut buffer) = (self.in_flight.slot(io.drive), None);
         if let Command::Read(at, slice) | Command::Write(at, slice) = &io.command {
@@ -170,7 +172,8 @@ impl PassthruDevice {
             command.opcode = if matches!(io.command, Command::Read(..)) { READ } else { WRITE };
             (command.address, command.len) = ((slice.address().addr() + skipped) as u64, narrow(len));
             let (low, high) = (narrow(first & u64::from(u32::MAX)), narrow(first >> 32));
-            command.words_10_to_15 = [low, high, narrow(len / sector - 1), 0, 0, 0];
+            let flags = if command.opcode == WRITE && drive.needs_fua { FORCE_UNIT_ACCESS } else { 0 };
+            command.words_10_to_15 = [low, high, flags | narrow::<u32, _>(len / sector - 1), 0, 0, 0];
             buffer = self.ring.fixed_buffer_of(slice);
         }
         let entry = match self.ring.mode.fixed_files {

@@ -2,9 +2,11 @@
 //!
 //! A reservation outlives a holder that crashes. So the holder keeps changing its key, and a key that
 //! stands still is preempted. The target then aborts the old holder's commands and refuses its later
-//! ones, so a holder that was only paused can do no harm.
+//! ones, so a holder that was only paused can do no harm. Its index would be stale, though, so each
+//! change of its key also extends a [`Lease`].
 //!
 //! Invariants:
+//! - A holder's lease is over before another node takes the namespace, even if the target has restarted.
 //! - A reservation that another program has made is never preempted.
 //! - Once a holder has been preempted, the namespace stays reserved, if only under a key that any node
 //!   may take at once. With no reservation, the target would take that holder's writes again.
@@ -12,11 +14,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::IoError;
+use crate::{IoError, Lease};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_proto::os_error::{DENIED, spawning};
 use nvmerail_sys::host::random;
@@ -24,6 +26,8 @@ use nvmerail_sys::host::random;
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
 /// A holder that misses this many renewals counts as dead.
 const MISSED_RENEWALS: u32 = 10;
+/// One interval less, which allows for clocks that run at different speeds.
+const LEASE_TIME: Duration = RENEWAL_INTERVAL.saturating_mul(MISSED_RENEWALS - 1);
 /// How long closing a drive waits for its reservation to be released.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
@@ -104,16 +108,23 @@ impl Key {
     }
 }
 
+struct Report {
+    holder: Option<Key>,
+    /// Its generation is 0, so no host has registered since the target started.
+    is_fresh: bool,
+}
+
 /// One host's side of the protocol.
 struct Registrant<R> {
     namespace: R,
     key: Key,
     has_preempted: bool,
+    lease: Lease,
 }
 
 impl<R: Reservations> Registrant<R> {
     fn new(namespace: R, holder: u32) -> Self {
-        Self { namespace, key: Key::new(holder), has_preempted: false }
+        Self { namespace, key: Key::new(holder), has_preempted: false, lease: Lease::new() }
     }
 
     fn send(&mut self, opcode: u8, word_10: u32, other: Key) -> Result<(), IoError> {
@@ -123,6 +134,10 @@ impl<R: Reservations> Registrant<R> {
 
     /// The key of whoever holds the reservation.
     fn holder(&mut self) -> Result<Option<Key>, IoError> {
+        self.report().map(|report| report.holder)
+    }
+
+    fn report(&mut self) -> Result<Report, IoError> {
         let mut report = [0; PAGE];
         let word_10 = narrow(PAGE / 4 - 1);
         self.namespace
@@ -130,17 +145,23 @@ impl<R: Reservations> Registrant<R> {
         let (is_reserved, registrants) = (report[4] != 0, u16::from_le_bytes([report[5], report[6]]));
         let mut entries = report.as_chunks::<REPORT_ENTRY>().0[1..].iter().take(registrants.into());
         let key = entries.find(|entry| entry[2] & 1 == 1).map(|entry| entry.as_chunks().0[1]);
-        Ok(is_reserved.then(|| Key(key.map_or(0, u64::from_le_bytes))))
+        let holder = is_reserved.then(|| Key(key.map_or(0, u64::from_le_bytes)));
+        Ok(Report { holder, is_fresh: report[..4] == [0; 4] })
     }
 
     /// The key to preempt, if there is one.
     fn dead_holder(&mut self, mut pause: impl FnMut()) -> Result<Option<Key>, ReservationError> {
-        let held = match self.holder() {
-            Ok(None) => return Ok(None),
-            Ok(Some(held)) if !held.is_of_a_node() => return Err(ReservationError::HeldByAProgram(held.0)),
+        let mut held = match self.report().map(|Report { holder, is_fresh }| (holder, is_fresh)) {
+            Ok((None, false)) => return Ok(None),
+            Ok((Some(held), _)) if !held.is_of_a_node() => {
+                return Err(ReservationError::HeldByAProgram(held.0));
+            }
             // Our own is from a connection that has broken.
-            Ok(Some(held)) if held == Key::VACANT || held.has_same_holder(self.key) => return Ok(Some(held)),
-            Ok(Some(held)) => held,
+            Ok((Some(held), _)) if held == Key::VACANT || held.has_same_holder(self.key) => {
+                return Ok(Some(held));
+            }
+            // A target that has just started may have forgotten a holder whose lease still runs.
+            Ok((held, _)) => held,
             Err(INVALID_OPCODE | INVALID_FIELD) => {
                 return Err(ReservationError::Impossible("its target has no reservations"));
             }
@@ -151,17 +172,19 @@ impl<R: Reservations> Registrant<R> {
         };
         for _ in 0..MISSED_RENEWALS {
             pause();
-            match self.holder()? {
-                released @ (None | Some(Key::VACANT)) => return Ok(released),
-                Some(now) if now != held => return Err(ReservationError::HeldByANode),
-                Some(_) => {}
+            let report = self.report()?;
+            match report.holder {
+                None if !report.is_fresh => return Ok(None),
+                Some(Key::VACANT) => return Ok(Some(Key::VACANT)),
+                Some(now) if Some(now) != held => return Err(ReservationError::HeldByANode),
+                now => held = now,
             }
         }
-        Ok(Some(held))
+        Ok(held)
     }
 
     fn acquire(&mut self, pause: impl FnMut()) -> Result<(), ReservationError> {
-        let dead = self.dead_holder(pause)?;
+        let (dead, began) = (self.dead_holder(pause)?, Instant::now());
         match self.send(REGISTER, REGISTER_KEY, self.key) {
             // The kernel's driver has one id for the whole machine, so we inherit what a dead process left.
             Err(CONFLICT) => self.send(REGISTER, REPLACE_KEY | IGNORE_EXISTING_KEY, self.key),
@@ -177,6 +200,7 @@ impl<R: Reservations> Registrant<R> {
         // Preempting a key that has just been renewed succeeds, and takes nothing.
         if self.holder()? == Some(self.key) {
             self.has_preempted = dead.is_some();
+            self.lease.set_end(began + LEASE_TIME);
             return Ok(());
         }
         self.release();
@@ -188,17 +212,19 @@ impl<R: Reservations> Registrant<R> {
 
     /// `false` once the reservation is known to be lost.
     fn renew(&mut self) -> bool {
-        let next = self.key.next();
-        if self.send(REGISTER, REPLACE_KEY, next).is_ok() {
-            self.key = next;
-            return true;
-        }
-        match self.holder() {
-            // The renewal may have been carried out, and only its reply lost.
-            Ok(Some(held)) if held == self.key || held == next => self.key = held,
-            Ok(_) => return false,
-            // A target that cannot be reached takes no I/O either.
-            Err(_) => {}
+        let (next, began) = (self.key.next(), Instant::now());
+        match self.send(REGISTER, REPLACE_KEY, next).map(|()| Some(next)).or_else(|_| self.holder()) {
+            // Perhaps only its reply was lost.
+            Ok(Some(held)) if held == next => {
+                self.key = next;
+                self.lease.set_end(began + LEASE_TIME);
+            }
+            Ok(held) if held != Some(self.key) => {
+                self.lease.set_end(began);
+                return false;
+            }
+            // The lease runs out if this goes on.
+            _ => {}
         }
         true
     }
@@ -212,6 +238,7 @@ impl<R: Reservations> Registrant<R> {
 
 /// A thread renews it until it is dropped.
 pub struct Reservation {
+    pub lease: Lease,
     is_lost: Arc<AtomicBool>,
     stop: Sender<()>,
     /// Disconnects when that thread ends.
@@ -224,7 +251,8 @@ impl Reservation {
         let mut registrant = Registrant::new(namespace, holder);
         registrant.acquire(|| std::thread::sleep(RENEWAL_INTERVAL))?;
         let ((stop, stopped), (running, ended)) = (mpsc::channel(), mpsc::channel());
-        let reservation = Self { is_lost: Arc::default(), stop, ended: Mutex::new(ended) };
+        let reservation =
+            Self { lease: registrant.lease.clone(), is_lost: Arc::default(), stop, ended: Mutex::new(ended) };
         let is_lost = Arc::clone(&reservation.is_lost);
         let renew = move || {
             let (_running, mut registrant): (Sender<()>, _) = (running, registrant);
@@ -271,6 +299,7 @@ mod tests {
         /// By host.
         keys: BTreeMap<u8, u64>,
         holder: Option<u8>,
+        generation: u8,
         loses_a_reply: bool,
     }
 
@@ -283,6 +312,7 @@ mod tests {
             let own = target.keys.get(&host).copied();
             match (command.opcode, command.word_10 & 0xf) {
                 (REPORT, _) => {
+                    data[0] = target.generation;
                     (data[4], data[5]) = (2 * u8::from(target.holder.is_some()), narrow(target.keys.len()));
                     for (entry, (host, key)) in data.chunks_mut(REPORT_ENTRY).skip(1).zip(&target.keys) {
                         entry[2] = u8::from(target.holder == Some(*host));
@@ -307,6 +337,7 @@ mod tests {
                 }
                 _ => return Err(CONFLICT),
             }
+            target.generation = target.generation.saturating_add((command.opcode == REGISTER).into());
             if std::mem::take(&mut target.loses_a_reply) { Err(IoError::TimedOut) } else { Ok(()) }
         }
     }
@@ -316,7 +347,7 @@ mod tests {
     }
 
     fn reserved() -> (Arc<Mutex<Target>>, Registrant<Host>) {
-        let target = Arc::default();
+        let target = Arc::new(Mutex::new(Target { generation: 1, ..Target::default() }));
         let mut first = registrant(&target, 1, 1);
         first.acquire(|| panic!("it waited for a free namespace")).unwrap();
         (target, first)
@@ -340,6 +371,7 @@ mod tests {
             let mut second = registrant(&target, host, 2);
             second.acquire(|| pauses += 1).unwrap();
             assert!(pauses == MISSED_RENEWALS && !first.renew());
+            assert!(first.lease.is_over() && !second.lease.is_over());
             first.release();
             assert!(second.renew() && target.lock().holder == Some(host));
         }
@@ -363,6 +395,14 @@ mod tests {
         let mut again = Registrant { key: first.key.next().next(), ..registrant(&target, 2, 1) };
         again.acquire(|| panic!("it waited")).unwrap();
         assert_eq!(target.lock().holder, Some(2));
+    }
+
+    #[test]
+    fn a_lease_that_a_restarted_target_has_forgotten_is_waited_out() {
+        let ((target, _first), mut pauses) = (reserved(), 0);
+        *target.lock() = Target::default();
+        registrant(&target, 2, 2).acquire(|| pauses += 1).unwrap();
+        assert!(RENEWAL_INTERVAL * pauses > LEASE_TIME);
     }
 
     #[test]

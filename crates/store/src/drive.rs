@@ -14,7 +14,7 @@ use crate::index::{Index, memory_of};
 use crate::recency::Clock;
 use crate::value::Extent;
 use crate::{Damage, Draft, Entry, Journal, Layout, Record, RecordHeader, Superblock, Value};
-use nvmerail_device::{IoError, PageCount};
+use nvmerail_device::{IoError, Lease, PageCount};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
 use nvmerail_proto::text::{Escaped, Size};
@@ -79,6 +79,7 @@ pub struct Drive {
     pub index: Index,
     pub health: Health,
     pub clock: Clock,
+    lease: Option<Lease>,
     unloaded: Once,
     /// Apart, so that writes do not take the cache lines that reads need.
     written: CachePadded<Written>,
@@ -112,6 +113,7 @@ impl Drive {
         index: Index,
         allocator: Allocator,
         usage: Usage,
+        lease: Option<Lease>,
     ) -> Self {
         let next_version = AtomicU64::new(u64::from(superblock.epoch) << COUNTER_BITS);
         let written = Written { allocator: Mutex::new(allocator), next_version, ..Written::default() }.into();
@@ -121,6 +123,7 @@ impl Drive {
             index,
             health: Health::default(),
             clock: Clock::default(),
+            lease,
             unloaded: Once::new(),
             written,
         };
@@ -335,6 +338,19 @@ impl Drive {
             let text = format!("drive {} has failed ({reason}); `nvmerail status` shows whether it is coming back, and `nvmerail drive replace` puts in another", self.name);
             Err(Status::Unavailable.because(text))
         })
+    }
+
+    /// Fails if another node may have written to the drive, which the index would not show.
+    #[inline]
+    pub(super) fn check_lease(&self) -> Result<(), Failure> {
+        if self.lease.as_ref().is_some_and(Lease::is_over) {
+            let text = format!(
+                "the reservation of drive {} has not been renewed in time, so another node may have it; try again, and check its target",
+                self.name
+            );
+            return Err(Status::Unavailable.because(text));
+        }
+        Ok(())
     }
 
     /// Records that a value cannot be read back, and returns the failure for its reader.

@@ -186,7 +186,7 @@ impl Recovered {
         self.superblock.epoch = epoch;
         self.superblock.write(disk)?;
         self.allocator.set_write_unit(disk.write_unit());
-        let drive = Drive::new(name, self.superblock, self.index, self.allocator, self.usage);
+        let drive = Drive::new(name, self.superblock, self.index, self.allocator, self.usage, disk.lease());
         drive.note_checkpoint(self.journal.checkpoint.number);
         drive.health.repaired_pages.set(repaired);
 

@@ -203,6 +203,14 @@ impl BlockDevice {
         self.namespace().is_some() && transports.any(|transport| transport != "pcie")
     }
 
+    /// Whether it is, or is a volume on top of, an NVMe-oF namespace with a volatile cache.
+    pub fn has_a_remote_cache(&self) -> bool {
+        let below = self.0.join("slaves");
+        let mut numbers = names_in(&below).into_iter().filter_map(|name| device_number(below.join(name)));
+        (self.is_on_a_fabric() && self.has_volatile_cache())
+            || numbers.any(|number| Self::new(number).has_a_remote_cache())
+    }
+
     pub fn is_zoned(&self) -> bool {
         attribute(self.0.join("queue/zoned")).as_deref() == Some("host-managed")
     }
