@@ -103,8 +103,11 @@ fn clients_that_stall_inside_large_commands_cost_only_themselves() {
     let (most, end) = mget.split_at(mget.len() - 10);
     let mut stalled: Vec<_> = (0..200).map(|_| connect()).inspect(|redis| redis.send(most)).collect();
 
-    let memory = memory(&mut client);
-    assert!(memory.client_refusals > 0 && memory.client_bytes <= memory.client_limit_bytes, "{memory:?}");
+    wait_for("the node to have read that much", || {
+        let memory = memory(&mut client);
+        assert!(memory.client_bytes <= memory.client_limit_bytes, "{memory:?}");
+        (memory.client_refusals > 0).then_some(())
+    });
     assert_holds(&mut client, "good", &value);
     assert_eq!(connect().ask("GET good"), Reply::Bulk(value));
     let is_refused = |redis: &mut Redis| {
