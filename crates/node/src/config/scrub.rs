@@ -11,8 +11,10 @@ use nvmerail_proto::limits::{CHUNK, narrow};
 /// What `auto` plans for a pass. That is half of the two weeks that a pass should take at most, since a mix
 /// of sizes can cost half as much again as planned, and the scrub gives way to requests.
 const PASS_TIME: Duration = Duration::from_secs(7 * 86_400);
-/// How much longer than planned a pass may take by giving way to requests. That is 12¼ days.
-const GIVING_WAY: f64 = 1.75;
+/// In multiples of the planned time: how long a pass may take over the metadata, and then over the records,
+/// before it stops giving way to requests. Together that is 12¼ days.
+const METADATA_ALLOWANCE: f64 = 0.15;
+const RECORDS_ALLOWANCE: f64 = 1.6;
 /// What `auto` reads from all drives together while they hold little, so that a node with many idles as
 /// cheaply as one with few.
 const NODE_RATE: u64 = 32 << 20;
@@ -74,7 +76,9 @@ impl ScrubPace {
 
     /// Whether a pass of this age, with this many records read, must stop giving way to end in time.
     pub fn is_behind(self, work: ScrubWork, age: Duration, records_read: u64) -> bool {
-        let due = |time: Duration| work.records as f64 * age.div_duration_f64(time.mul_f64(GIVING_WAY));
+        let due = |time| {
+            work.records as f64 * (age.div_duration_f64(time) - METADATA_ALLOWANCE) / RECORDS_ALLOWANCE
+        };
         self.pass_time.is_some_and(|time| (records_read + 1) as f64 <= due(time))
     }
 

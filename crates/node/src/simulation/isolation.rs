@@ -27,6 +27,15 @@ impl<'a> Bench<'a> {
     }
 
     fn sized(hardware: &'a Hardware, scrub_rate: u64, drives: usize, spare_slabs: usize) -> Self {
+        Self::scrubbing(
+            hardware,
+            ScrubPace { rate: scrub_rate, interval: STEP, pass_time: None },
+            drives,
+            spare_slabs,
+        )
+    }
+
+    fn scrubbing(hardware: &'a Hardware, scrub: ScrubPace, drives: usize, spare_slabs: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(0);
         let scenario = Scenario {
             workers: 1,
@@ -38,7 +47,7 @@ impl<'a> Bench<'a> {
             tail: 6,
             step_time: STEP,
             io_timeout: IO_TIMEOUT,
-            scrub: ScrubPace { rate: scrub_rate, interval: STEP, pass_time: None },
+            scrub,
             odds: Odds::default(),
             ..Scenario::from(&mut random)
         };
@@ -243,6 +252,27 @@ fn the_scrub_keeps_to_its_rate() {
     for drive in bench.machine.shard_state().shard.status() {
         assert!((40 << 20..82 << 20).contains(&drive.scrubbed_bytes), "{drive:?}");
     }
+}
+
+#[test]
+fn a_scrub_that_falls_behind_on_a_frozen_drive_holds_an_eighth_of_the_arena_at_most() {
+    let hardware = Hardware::with_spare_slabs(40);
+    let pace = ScrubPace { rate: 64 << 20, interval: STEP, pass_time: Some(Duration::from_secs(2)) };
+    let mut bench = Bench::scrubbing(&hardware, pace, 1, 40);
+    let mut client = bench.machine.connect(FOREVER);
+    for key in 10..22 {
+        client.submit(Operation::put(&[key], Buffer::allocate(1, CHUNK).unwrap().remove(0), CHUNK));
+        bench.next(&mut client, Duration::from_secs(1)).unwrap().result.unwrap();
+    }
+    let free = hardware.free_bytes();
+    let is_reading_records = |_| {
+        bench.machine.step();
+        hardware.free_bytes() < free
+    };
+    assert!((0..5000).any(is_reading_records));
+    bench.set(0, Presence::Frozen);
+    bench.idle(Duration::from_secs(10));
+    assert!((2..=7).contains(&((free - hardware.free_bytes()) / CHUNK)), "{}", free - hardware.free_bytes());
 }
 
 #[test]

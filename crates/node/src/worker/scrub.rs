@@ -41,7 +41,7 @@ pub struct Scrubber {
     /// What is left of the current partition.
     values: Vec<(KeyHash, Version)>,
     lanes: Vec<Lane>,
-    /// The reads that it has in flight, and the most that it may have.
+    /// The reads that it has in flight, and the most that it may have with spare memory.
     in_flight: usize,
     depth: usize,
     /// Whether a read has found no memory in this tick.
@@ -133,8 +133,8 @@ impl Scrubber {
         }
         self.is_behind = (self.pass.as_ref())
             .is_some_and(|pass| self.pace.is_behind(work, now - pass.began, pass.records_read));
-        self.depth = if self.is_behind { ScrubPace::MAX_DEPTH } else { self.pace.depth_for(work) };
-        self.lanes.resize_with(self.lanes.len().max(self.depth), Lane::default);
+        self.depth = self.pace.depth_for(work);
+        self.lanes.resize_with(self.lanes.len().max(self.depth).max(self.claim_depth()), Lane::default);
 
         let planned = Duration::from_secs(work.cost() / rate);
         let projected = self.pass.as_ref().map_or(Duration::ZERO, |pass| {
@@ -181,10 +181,13 @@ impl Scrubber {
         self.in_flight > 0
     }
 
+    fn claim_depth(&self) -> usize {
+        if self.is_behind { ScrubPace::MAX_DEPTH } else { 1 }
+    }
+
     /// Reads with any buffer that is free, though requests wait for it.
     pub fn claim_memory(&mut self, cx: &mut Context) {
-        let depth = if self.is_behind { self.depth } else { 1 };
-        if self.in_flight < depth
+        if self.in_flight < self.claim_depth()
             && let Some(bytes) = self.read_next(Memory::Claimed, cx)
         {
             self.limiter.spend(bytes);
@@ -193,7 +196,7 @@ impl Scrubber {
 
     /// Returns what that cost, or `None` if it has to wait.
     fn read_next(&mut self, memory: Memory, cx: &mut Context) -> Option<usize> {
-        if self.is_reading() && cx.queues.load(self.drive) > 0 && !self.is_behind {
+        if self.is_reading() && cx.queues.load(self.drive) > 0 && memory == Memory::Spare {
             return None;
         }
         let is_begun = |lane: &Lane| lane.value.is_some() && lane.reading.is_none();
