@@ -12,6 +12,7 @@ use rustix::process::Signal;
 use crate::guest::{formatted_site, shell};
 use crate::network::verbs_objects;
 
+const AUTO: &str = "rdma.shared_receive_queue = 'auto'";
 /// `IBV_ACCESS_RELAXED_ORDERING`.
 const RELAXED: i64 = 1 << 20;
 
@@ -97,12 +98,12 @@ fn fill_a_worker(settings: &str) -> (usize, usize) {
 
 #[test]
 fn a_worker_fills_its_one_completion_queue_with_small_connections_that_another_thread_sets_up() {
-    assert_eq!(fill_a_worker(""), (511, 8 * KIB));
+    assert_eq!(fill_a_worker(AUTO), (511, 8 * KIB));
 }
 
 #[test]
-fn on_soft_roce_auto_shares_no_receives_and_a_worker_fills_up_the_same_way() {
-    let (count, each) = fill_a_worker("rdma.shared_receive_queue = 'auto'");
+fn without_a_shared_receive_queue_a_worker_fills_up_the_same_way() {
+    let (count, each) = fill_a_worker("rdma.shared_receive_queue = false");
     assert!(count == 170 && each < 700 * KIB, "{count} of {each} bytes");
 }
 
@@ -154,8 +155,8 @@ fn a_shared_receive_queue_that_runs_empty_loses_no_request_and_no_connection() {
 }
 
 #[test]
-fn a_connection_s_own_receives_never_run_out() {
-    assert!(!burst("rdma.shared_receive_queue = false"));
+fn on_soft_roce_auto_gives_each_connection_its_own_receives_which_never_run_out() {
+    assert!(!burst(AUTO));
 }
 
 #[test]

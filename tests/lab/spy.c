@@ -29,6 +29,18 @@ static long ack_timeout(long qp)
 	return ((unsigned char *)attributes)[OFFSET_OF_TIMEOUT];
 }
 
+static int (*query_device)(long context, unsigned *attributes);
+
+// Passes Soft-RoCE off as another vendor's NIC.
+static int query_disguised_device(long context, unsigned *attributes)
+{
+	enum { OFFSET_OF_VENDOR_ID = 96 };
+	int result = query_device(context, attributes);
+
+	attributes[OFFSET_OF_VENDOR_ID / sizeof(unsigned)] = 1;
+	return result;
+}
+
 #define CALLS(EACH)                          \
 	EACH(ibv_reg_mr_iova2, (unsigned)e)  \
 	EACH(ibv_dereg_mr, 0)                \
@@ -64,6 +76,10 @@ void *dlsym(void *library, const char *symbol)
 
 	if (!strcmp(symbol, "ibv_query_qp"))
 		query_qp = found;
+	if (!strcmp(symbol, "ibv_query_device")) {
+		query_device = found;
+		return query_disguised_device;
+	}
 	CALLS(REPLACE)
 	return found;
 }

@@ -85,3 +85,24 @@ impl Pace {
         (is_in_the_way && silent >= CUT_OFF_AFTER).then_some(CloseReason::StalledAtBudget)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use nvmerail_proto::config::Pages;
+    use nvmerail_sys::memory::{Arena, Region};
+
+    #[test]
+    fn a_silent_client_keeps_its_spilled_buffer_only_while_the_heap_has_space_for_more() {
+        let arena = Arena::new(Region::map(2 * CHUNK, Pages::Small, None, &mut Vec::new()).unwrap());
+        for (limit, is_cut_off) in [(8 << 20, false), (3 << 20, true)] {
+            let (quota, began) = (Quota::unlimited(), Instant::now());
+            quota.set_limit(limit);
+            let (mut pace, mut slice) = (Pace::new(began), arena.take(CHUNK).unwrap().slice(0..CHUNK));
+            let verdicts = [Duration::ZERO, SPILL_AFTER, CUT_OFF_AFTER].map(|age| {
+                pace.reclaim(began + age, &mut { CHUNK }, &quota, [&mut slice].into_iter()).is_some()
+            });
+            assert!(verdicts == [false, false, is_cut_off] && slice.buf().is_spilled());
+        }
+    }
+}
