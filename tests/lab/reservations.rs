@@ -1,10 +1,9 @@
 //! Two nodes on the same NVMe-oF namespaces.
 
-use common::fixture::{KIB, Site, states};
+use common::fixture::{KIB, Site};
 use common::ledger::Ledger;
 use common::program::{Server, nvmerail, run, wait_for};
 use nvmerail::client::{DriveState, DriveStatus, ErrorKind, Operation, Options};
-use nvmerail::config::Backend;
 use rustix::process::Signal;
 
 use crate::guest::{format, shell, site_on};
@@ -74,43 +73,39 @@ fn a_node_on_the_kernel_s_driver_reserves_its_namespaces_of_an_spdk_target_too()
     drop(host);
 }
 
-/// Returns how often its drives were recovered.
-fn refuses_keys_while_its_target_is_silent(target: &SpdkTarget, site: &Site) -> Vec<u64> {
+/// More often than a faulty drive may fail.
+fn recovers_after_each_silence(target: &SpdkTarget, site: &Site) {
     format(site);
     let server = Server::start(site.folder.path());
     let mut client = server.client(Options::new());
     let witnesses = Witnesses::store(&mut client);
-    target.process.signal(Signal::STOP);
-    for key in &witnesses.keys {
-        let error = wait_for("the lease to end", || client.stat(key).err());
-        assert!(
-            error.kind() == ErrorKind::Unavailable && error.to_string().contains("reservation"),
-            "{error}"
-        );
+    for times in 1..=5 {
+        target.process.signal(Signal::STOP);
+        for key in &witnesses.keys {
+            let error = wait_for("the lease to end", || client.stat(key).err());
+            assert!(
+                error.kind() == ErrorKind::Unavailable && error.to_string().contains("reservation"),
+                "{error}"
+            );
+        }
+        target.process.signal(Signal::CONT);
+        wait_for("both to come back", || {
+            client.status().unwrap().drives().all(|drive| drive.remounts == times).then_some(())
+        });
+        (0..2).for_each(|drive| witnesses.assert_serves(&mut client, drive));
     }
-    if server.status.backend != Backend::Spdk {
-        wait_for("the drives to fail", || (states(&mut client) == [DriveState::Failed; 2]).then_some(()));
-    }
-    target.process.signal(Signal::CONT);
-    for (drive, key) in witnesses.keys.iter().enumerate() {
-        wait_for("it to serve again", || client.stat(key).ok());
-        witnesses.assert_serves(&mut client, drive);
-    }
-    let remounts = client.status().unwrap().drives().map(|drive| drive.remounts).collect();
     server.stop();
-    remounts
 }
 
 #[test]
-fn spdk_serves_on_once_a_lease_that_ran_out_is_renewed() {
-    let site = site_on(&Target::DRIVES, 1, "io_timeout = '5m'");
-    assert_eq!(refuses_keys_while_its_target_is_silent(&SpdkTarget::start(), &site), [0, 0]);
+fn spdk_recovers_its_drives_whenever_their_leases_have_run_out() {
+    recovers_after_each_silence(&SpdkTarget::start(), &site_on(&Target::DRIVES, 1, "io_timeout = '5m'"));
 }
 
 #[test]
-fn uring_recovers_its_drives_if_an_spdk_target_was_silent_for_long_enough_to_lose_its_cache() {
+fn uring_recovers_the_drives_of_an_spdk_target_whenever_their_leases_have_run_out() {
     let (target, host) = (SpdkTarget::start(), KernelHost::connect());
-    assert_eq!(refuses_keys_while_its_target_is_silent(&target, &site_on(&host.drives(), 1, "")), [1, 1]);
+    recovers_after_each_silence(&target, &site_on(&host.drives(), 1, ""));
     drop(host);
 }
 

@@ -92,19 +92,14 @@ impl OpenDrive {
         }
     }
 
-    pub(super) fn lease(&self) -> Option<Lease> {
+    pub fn lease(&self) -> Option<Lease> {
         self.reservation().map(|reservation| reservation.lease.clone())
     }
 
     /// Why it must not be used any more, although its I/O may go on working.
     pub(super) fn loss(&self) -> Option<&'static str> {
-        if self.reservation().is_some_and(Reservation::is_lost) {
-            return Some("its reservation is gone: another node has taken it, or the target has restarted");
-        }
-        // Some targets ignore FUA, but none is back from a power cut within a lease.
-        let needs_fua = matches!(&self.0, Handle::Kernel(drive) if drive.needs_fua);
-        if needs_fua && self.lease().is_some_and(|lease| lease.is_over()) {
-            return Some("its reservation was not renewed in time, so its target may have lost its cache");
+        if self.lease().is_some_and(|lease| lease.is_over()) {
+            return Some(Lease::LOSS);
         }
         let is_unlinked = |file: DriveFile<'_>| file.0.metadata().is_ok_and(|found| found.nlink() == 0);
         self.file().is_some_and(is_unlinked).then_some("its file was deleted or replaced")

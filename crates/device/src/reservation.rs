@@ -11,13 +11,12 @@
 //! - Once a holder has been preempted, the namespace stays reserved, if only under a key that any node
 //!   may take at once. With no reservation, the target would take that holder's writes again.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::lease::since_boot;
 use crate::{IoError, Lease};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_proto::os_error::{DENIED, spawning};
@@ -124,7 +123,7 @@ struct Registrant<R> {
 
 impl<R: Reservations> Registrant<R> {
     fn new(namespace: R, holder: u32) -> Self {
-        Self { namespace, key: Key::new(holder), has_preempted: false, lease: Lease::new() }
+        Self { namespace, key: Key::new(holder), has_preempted: false, lease: Lease::default() }
     }
 
     fn send(&mut self, opcode: u8, word_10: u32, other: Key) -> Result<(), IoError> {
@@ -184,7 +183,7 @@ impl<R: Reservations> Registrant<R> {
     }
 
     fn acquire(&mut self, pause: impl FnMut()) -> Result<(), ReservationError> {
-        let (dead, began) = (self.dead_holder(pause)?, Instant::now());
+        let (dead, began) = (self.dead_holder(pause)?, since_boot());
         match self.send(REGISTER, REGISTER_KEY, self.key) {
             // The kernel's driver has one id for the whole machine, so we inherit what a dead process left.
             Err(CONFLICT) => self.send(REGISTER, REPLACE_KEY | IGNORE_EXISTING_KEY, self.key),
@@ -199,8 +198,7 @@ impl<R: Reservations> Registrant<R> {
         };
         // Preempting a key that has just been renewed succeeds, and takes nothing.
         if self.holder()? == Some(self.key) {
-            self.has_preempted = dead.is_some();
-            self.lease.set_end(began + LEASE_TIME);
+            (self.has_preempted, self.lease) = (dead.is_some(), Lease::until(began + LEASE_TIME));
             return Ok(());
         }
         self.release();
@@ -212,19 +210,21 @@ impl<R: Reservations> Registrant<R> {
 
     /// `false` once the reservation is known to be lost.
     fn renew(&mut self) -> bool {
-        let (next, began) = (self.key.next(), Instant::now());
-        match self.send(REGISTER, REPLACE_KEY, next).map(|()| Some(next)).or_else(|_| self.holder()) {
-            // Perhaps only its reply was lost.
-            Ok(Some(held)) if held == next => {
-                self.key = next;
-                self.lease.set_end(began + LEASE_TIME);
-            }
-            Ok(held) if held != Some(self.key) => {
-                self.lease.set_end(began);
+        let (next, began) = (self.key.next(), since_boot());
+        if self.send(REGISTER, REPLACE_KEY, next).is_ok() {
+            self.key = next;
+            self.lease.move_end(began + LEASE_TIME);
+            return true;
+        }
+        match self.holder() {
+            // This renewal, or an earlier one, may have been carried out and only its reply lost.
+            Ok(Some(held)) if held == self.key || held == next => self.key = held,
+            Ok(_) => {
+                self.lease.move_end(Duration::ZERO);
                 return false;
             }
             // The lease runs out if this goes on.
-            _ => {}
+            Err(_) => {}
         }
         true
     }
@@ -239,7 +239,6 @@ impl<R: Reservations> Registrant<R> {
 /// A thread renews it until it is dropped.
 pub struct Reservation {
     pub lease: Lease,
-    is_lost: Arc<AtomicBool>,
     stop: Sender<()>,
     /// Disconnects when that thread ends.
     ended: Mutex<Receiver<()>>,
@@ -251,14 +250,12 @@ impl Reservation {
         let mut registrant = Registrant::new(namespace, holder);
         registrant.acquire(|| std::thread::sleep(RENEWAL_INTERVAL))?;
         let ((stop, stopped), (running, ended)) = (mpsc::channel(), mpsc::channel());
-        let reservation =
-            Self { lease: registrant.lease.clone(), is_lost: Arc::default(), stop, ended: Mutex::new(ended) };
-        let is_lost = Arc::clone(&reservation.is_lost);
+        let reservation = Self { lease: registrant.lease.clone(), stop, ended: Mutex::new(ended) };
         let renew = move || {
             let (_running, mut registrant): (Sender<()>, _) = (running, registrant);
             while stopped.recv_timeout(RENEWAL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 if !registrant.renew() {
-                    return is_lost.store(true, Ordering::Relaxed);
+                    return;
                 }
             }
             registrant.release();
@@ -268,10 +265,6 @@ impl Reservation {
             .spawn(renew)
             .map_err(ReservationError::Thread)?;
         Ok(reservation)
-    }
-
-    pub fn is_lost(&self) -> bool {
-        self.is_lost.load(Ordering::Relaxed)
     }
 
     /// Returns whether it is over. If not, the target does not answer.
@@ -290,6 +283,7 @@ impl Drop for Reservation {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
+    use std::sync::Arc;
 
     use super::*;
 

@@ -334,23 +334,14 @@ impl Drive {
 
     #[inline]
     pub fn check_available(&self) -> Result<(), Failure> {
+        // Here, so that a node which was paused neither answers from its index nor writes.
+        if self.lease.as_ref().is_some_and(Lease::is_over) {
+            self.fail(Lease::LOSS.to_owned());
+        }
         self.health.failure.get().map_or(Ok(()), |reason| {
             let text = format!("drive {} has failed ({reason}); `nvmerail status` shows whether it is coming back, and `nvmerail drive replace` puts in another", self.name);
             Err(Status::Unavailable.because(text))
         })
-    }
-
-    /// Fails if another node may have written to the drive, which the index would not show.
-    #[inline]
-    pub(super) fn check_lease(&self) -> Result<(), Failure> {
-        if self.lease.as_ref().is_some_and(Lease::is_over) {
-            let text = format!(
-                "the reservation of drive {} has not been renewed in time, so another node may have it; try again, and check its target",
-                self.name
-            );
-            return Err(Status::Unavailable.because(text));
-        }
-        Ok(())
     }
 
     /// Records that a value cannot be read back, and returns the failure for its reader.

@@ -119,7 +119,7 @@ impl Shard {
     pub fn serving(&self, position: usize) -> Result<(DriveId, &Drive), Failure> {
         let id = self.drive_at(position).map_err(|missing| Status::Unavailable.because(&missing.reason))?;
         let drive = self.drive(id);
-        drive.check_available().and_then(|()| drive.check_lease()).map(|()| (id, drive))
+        drive.check_available().map(|()| (id, drive))
     }
 
     #[inline]

@@ -54,7 +54,9 @@ impl Remount {
 
     /// Closes the failed drive first.
     pub fn run_after_failure(self, claim: Claim, id: DriveId, drive: OpenDrive) -> Result<(), Cause> {
-        self.note_failure();
+        if !drive.lease().is_some_and(|lease| lease.is_over()) {
+            self.note_failure();
+        }
         self.show(format!("drive {} has not ended the I/O that it was given", self.name));
         wait(&self.shard.mounter.shard_state.release(id).drained, || self.shard.pause())?;
         let window = self.shard.note_closing(&drive);
