@@ -80,5 +80,5 @@ pub mod config {
 pub mod node {
     //! Running a node inside your own process.
 
-    pub use nvmerail_node::{Formatted, Node, NodeError, Scaffold, format};
+    pub use nvmerail_node::{Formatted, Node, NodeError, Scaffold, format, make_cache};
 }

@@ -13,13 +13,13 @@ use nvmerail_server::{ClientId, ConnectionId, Fetch, Sink, Transport};
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::Slice;
 
-use crate::{DEPTH, KEYS, VALUE, key};
+use crate::{DEPTH, KEYS, MARK, VALUE, key};
 
 const PAGE: usize = 4096;
-/// Holds a record's header, its key and its value. The loop reads nothing of the page beyond.
+/// A value. The loop reads nothing of its page beyond.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-struct Record([u8; 192]);
+struct Record([u8; VALUE]);
 
 #[derive(Clone)]
 pub struct Free {
@@ -51,13 +51,14 @@ impl IoOverrides for Free {
 struct FreeDrive {
     records: Arc<Vec<Record>>,
     sent: VecDeque<Io>,
-    /// For the superblocks, which a node reads every few seconds.
+    /// For the metadata: a node reads its superblocks every few seconds, and may write a checkpoint.
     real: Box<dyn Device>,
 }
 
-fn record_for<'a>(records: &'a [Record], io: &Io) -> &'a Record {
-    let Command::Read(at, _) = &io.command else { unreachable!("nothing is written") };
-    &records[usize::try_from(at.0).unwrap()]
+/// `None` for anything but a read.
+fn record_for<'a>(records: &'a [Record], io: &Io) -> Option<&'a Record> {
+    let Command::Read(at, _) = &io.command else { return None };
+    Some(&records[usize::try_from(at.0).unwrap()])
 }
 
 /// As a drive would, it fetches the record while the loop goes on.
@@ -80,7 +81,8 @@ impl Device for FreeDrive {
     fn detach(&mut self, _: DriveId) {}
 
     fn submit(&mut self, io: Io) -> Result<(), Io> {
-        prefetch(record_for(&self.records, &io));
+        let Some(record) = record_for(&self.records, &io) else { return self.real.submit(io) };
+        prefetch(record);
         self.sent.push_back(io);
         Ok(())
     }
@@ -91,8 +93,8 @@ impl Device for FreeDrive {
 
     fn reap(&mut self) -> Option<Completion> {
         while let Some(mut io) = self.sent.pop_front() {
-            let Record(record) = record_for(&self.records, &io);
-            if let (true, Command::Read(_, slice)) = (record.starts_with(b"NVRR"), &mut io.command) {
+            let Record(record) = record_for(&self.records, &io).expect("it is a read");
+            if let (true, Command::Read(_, slice)) = (record.starts_with(MARK), &mut io.command) {
                 slice.bytes_mut()[..record.len()].copy_from_slice(record);
                 return Some(Completion::first_try(io, Ok(())));
             }

@@ -22,6 +22,8 @@ use self::free::Free;
 /// As many as `nvmerail bench` takes for small values.
 const KEYS: u64 = 65_536;
 const VALUE: usize = 64;
+/// Each value starts with it, which tells it from metadata.
+const MARK: &[u8] = b"loop";
 const DEPTH: usize = 32;
 const MIB: usize = 1 << 20;
 
@@ -59,6 +61,7 @@ fn fill(config: &Config) {
     let node = Node::start(config).unwrap();
     let mut client = Client::connect(&node.addresses()[0].to_string()).unwrap();
     let mut buffers = client.buffers(128, VALUE).unwrap();
+    buffers.iter_mut().for_each(|buffer| buffer[..MARK.len()].copy_from_slice(MARK));
     for number in 0..KEYS {
         let buffer = buffers
             .pop()

@@ -37,7 +37,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
             return output.report(&json!({ "keys": keys }), "");
         }
         let line = |Entry { key, version, size, .. }: &Entry| match args.long {
-            true => format!("{size:>9} {version:>15} {}\n", Escaped(key)),
+            true => format!("{size:>9} {version:>19} {}\n", Escaped(key)),
             false => format!("{}\n", Escaped(key)),
         };
         output.write(entries.iter().map(line).collect::<String>().as_bytes())?;

@@ -13,6 +13,7 @@ mod init;
 mod log;
 mod log_queue;
 mod ls;
+mod make_cache;
 mod manuals;
 mod map;
 mod output;
@@ -67,6 +68,7 @@ enum Command {
     Map(map::Args),
     Serve(serve::Args),
     Check(check::Args),
+    MakeCache(make_cache::Args),
     #[command(subcommand)]
     Drive(drive::Command),
     #[command(subcommand)]
@@ -104,6 +106,7 @@ pub fn main() -> ExitCode {
         Command::Map(args) => map::run(&args, &mut output),
         Command::Serve(args) => serve::run(&args, &mut output),
         Command::Check(args) => check::run(&args, &mut output),
+        Command::MakeCache(args) => make_cache::run(&args, &mut output),
         Command::Drive(command) => drive::run(&command, &mut output),
         Command::Host(command) => host::run(&command, &mut output),
         Command::Put(args) => put::run(&args, &mut output),

@@ -207,12 +207,28 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
 
     let drives = shard.drives.iter().map(|drive| {
         let mut row = cells![drive.position, drive.state.name(), drive.keys, drive.max_keys];
-        row.extend(cells![Size(drive.free_bytes), Size(drive.capacity_bytes)]);
+        row.extend(cells![
+            Size(drive.free_bytes),
+            Size(drive.free_bytes_for_large_values),
+            Size(drive.capacity_bytes)
+        ]);
         row.extend(cells![drive.scrub_passes, drive.damaged_key_count, drive.name]);
         row
     });
-    let head = ["position", "state", "keys", "max keys", "free", "capacity", "scrubs", "damaged", "drive"];
-    let layout = [right(8), left(7), right(11), right(11), right(10), right(10), right(6), right(7), TEXT];
+    let head = [
+        "position",
+        "state",
+        "keys",
+        "max keys",
+        "free",
+        "for large",
+        "capacity",
+        "scrubs",
+        "damaged",
+        "drive",
+    ];
+    let layout =
+        [right(8), left(7), right(11), right(11), right(10), right(10), right(10), right(6), right(7), TEXT];
     writeln!(f)?;
     Table::new(head, drives).write(f, &layout)?;
     shard.drives.iter().try_for_each(|drive| write_troubles(drive, f))

@@ -6,7 +6,7 @@ use common::raw::{Raw, TOKEN, kind, op, request};
 use common::resp::{Redis, Reply, encode, with_redis};
 use nvmerail::client::{Client, DriveStatus, ErrorKind, Operation};
 use nvmerail::config::WhenFull;
-use nvmerail::node::{Node, Scaffold};
+use nvmerail::node::{Node, Scaffold, make_cache};
 
 fn cache() -> Scaffold {
     with_redis().when_full(WhenFull::Evict)
@@ -62,6 +62,80 @@ fn five_times_the_capacity_in_mixed_sizes_is_never_refused_and_keys_that_are_rea
     let before = listed(&mut client);
     drop(node);
     assert_eq!(listed(&mut site.start().1), before, "an evicted key has come back, or a kept one has gone");
+}
+
+#[test]
+fn only_a_command_that_says_so_turns_a_store_with_keys_into_a_cache() {
+    let mut site = Site::new(&with_redis().drives(2));
+    let command = |site: &Site, name| run(&mut nvmerail(site.folder.path(), &[name, "-c", "node.toml"]));
+    let become_a = |site: &mut Site, from: &str, to: &str| site.edit(|text| text.replace(from, to));
+    // With no key there is nothing to lose.
+    drop(site.start());
+    become_a(&mut site, "\"refuse", "\"evict");
+    drop(site.start());
+
+    become_a(&mut site, "\"evict", "\"refuse");
+    let (node, mut client) = site.start();
+    let stored =
+        (0..).take_while(|key: &u64| client.put(key.to_string(), &[1; 200 * KIB]).is_ok()).count() as u64;
+    drop(node);
+    command(&site, "make-cache").failed(2, &["when_full", "evict"]);
+    become_a(&mut site, "\"refuse", "\"evict");
+    let images = |site: &Site| {
+        [0, 1].map(|drive| std::fs::read(site.folder.path().join(format!("drive-{drive}.img"))).unwrap())
+    };
+    let before = images(&site);
+    command(&site, "serve").failed(1, &["keys of a store", "nvmerail make-cache"]);
+    assert!(images(&site) == before);
+
+    command(&site, "make-cache").succeeded();
+    let (node, _) = site.start();
+    wait_for("evictions", || (total(&node, |drive| drive.keys) < stored).then_some(()));
+}
+
+#[test]
+fn a_store_s_drive_that_was_missing_when_the_others_became_a_cache_joins_only_by_that_command() {
+    let mut site = Site::new(&with_redis().drives(2));
+    let (node, mut client) = site.start();
+    (0..40).for_each(|key| _ = client.put(key.to_string(), b"x").unwrap());
+    drop(node);
+    let [drive, away] = ["drive-1.img", "away"].map(|name| site.folder.path().join(name));
+    std::fs::rename(&drive, &away).unwrap();
+    site.config.when_full = WhenFull::Evict;
+    make_cache(&site.config).unwrap();
+
+    let (node, _) = site.start();
+    std::fs::rename(&away, &drive).unwrap();
+    let is_refused =
+        |drive: &DriveStatus| drive.remount_error.as_ref().is_some_and(|why| why.contains("make-cache"));
+    wait_for("the refusal", || node.status().drives().any(is_refused).then_some(()));
+    drop(node);
+    assert!(Node::start(&site.config).err().unwrap().to_string().contains("drive-1.img holds"));
+    make_cache(&site.config).unwrap();
+    assert_eq!(total(&site.start().0, |drive| drive.keys), 40);
+}
+
+#[test]
+fn what_was_read_before_a_checkpoint_is_still_the_last_to_go_after_a_restart() {
+    let site = Site::new(&cache().drives(1).max_keys(400));
+    let (node, mut client) = site.start();
+    (0..300).for_each(|key| _ = client.put(format!("old/{key}"), b"x").unwrap());
+    let write_two_checkpoints = |client: &mut Client| {
+        let before = total(&node, |drive| drive.checkpoints);
+        while total(&node, |drive| drive.checkpoints) < before + 2 {
+            client.put("filler", b"x").unwrap();
+        }
+    };
+    write_two_checkpoints(&mut client);
+    (0..20).for_each(|key| assert_holds(&mut client, &format!("old/{key}"), b"x"));
+    write_two_checkpoints(&mut client);
+    drop(node);
+    let (_node, mut client) = site.start();
+    (0..300).for_each(|key| _ = client.put(format!("new/{key}"), b"x").unwrap());
+    let kept = |client: &mut Client, keys: std::ops::Range<u32>| {
+        keys.filter(|key| client.stat(format!("old/{key}")).unwrap().is_some()).count()
+    };
+    assert_eq!((kept(&mut client, 0..20), kept(&mut client, 20..200)), (20, 0));
 }
 
 #[test]

@@ -29,6 +29,7 @@ mod redis_limits;
 mod released_formats;
 mod repair;
 mod shards;
+mod small_values;
 mod steady;
 mod stopping;
 mod store;

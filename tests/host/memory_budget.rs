@@ -171,6 +171,17 @@ fn a_drive_that_comes_back_gives_up_the_memory_of_its_old_index() {
 }
 
 #[test]
+fn a_few_new_keys_after_a_restart_leave_no_second_copy_of_the_index_in_memory() {
+    let site = with_keys_on_two_drives();
+    let server = Server::start(site.folder.path());
+    let mut client = server.client(Options::new());
+    let (before, index) = (server.process.memory("RssAnon") as u64, memory(&mut client).index_bytes);
+    assert!((40..44).all(|thousands| store_keys(&mut client, thousands * 1000) == 0));
+    let growth = (server.process.memory("RssAnon") as u64).saturating_sub(before);
+    assert!(growth < index / 2, "a tenth more keys took {growth} bytes, beside an index of {index}");
+}
+
+#[test]
 fn a_drive_that_is_missing_at_the_start_keeps_its_share_of_the_budget() {
     let site = with_keys_on_two_drives();
     let shares = || Vec::from_iter(site.start().0.status().drives().map(|drive| drive.index_limit_bytes));

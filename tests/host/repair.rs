@@ -132,13 +132,13 @@ fn a_gap_in_both_copies_of_the_journal_fails_the_drive_instead_of_hiding_writes(
 fn damage_two_values(site: &Site) {
     let (large, (node, mut client)) = (random_bytes(1, 3 * MIB), site.start());
     for (key, value) in
-        [("large\n", &large[..]), ("the small one", b"small"), ("fine", b"yes"), ("empty", b"")]
+        [("large\n", &large[..]), ("the small one", &large[..MIB / 8]), ("fine", b"yes"), ("empty", b"")]
     {
         client.put(key, value).unwrap();
     }
     node.stop().unwrap();
     flip_bit(site, 0, &large[2 * MIB + 5..][..16]);
-    flip_bit(site, 0, b"the small onesmall");
+    flip_bit(site, 0, b"the small one\0\0");
 }
 
 #[test]
@@ -176,7 +176,7 @@ fn the_scrub_lists_exactly_the_damaged_keys_until_they_read_back() {
     assert_eq!(client.get("large\n").unwrap_err().kind(), ErrorKind::Corrupt);
     client.put("large\n", b"anew").unwrap();
     // The damage passes.
-    flip_bit(&site, 0, b"phe small onesmall");
+    flip_bit(&site, 0, b"phe small one\0\0");
     assert_eq!(after_a_whole_pass(&node).damaged_key_count, 0);
     assert_holds(&mut client, "fine", b"yes");
 }

@@ -5,8 +5,6 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use crc_fast::CrcAlgorithm;
-
 use crate::limits::narrow;
 
 pub const SLOTS: usize = 16_384;
@@ -20,8 +18,7 @@ impl Slot {
 
     #[inline]
     pub fn of(key: &[u8]) -> Self {
-        let crc = crc_fast::checksum(CrcAlgorithm::Crc16Xmodem, hash_tag(key).unwrap_or(key));
-        Self(narrow(crc % SLOTS as u64))
+        Self(crc16(hash_tag(key).unwrap_or(key)) & Self::LAST.0)
     }
 }
 
@@ -29,6 +26,33 @@ impl fmt::Display for Slot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
+}
+
+/// For each byte, its CRC16/XMODEM when 0 to 7 zeros follow it.
+const CRC16_TABLES: [[u16; 256]; 8] = {
+    let (mut tables, mut byte) = ([[0; 256]; 8], 0_u16);
+    while byte < 256 {
+        let (mut crc, mut bits) = (byte << 8, 0);
+        while bits < 64 {
+            crc = crc << 1 ^ if crc >> 15 == 1 { 0x1021 } else { 0 };
+            tables[bits / 8][byte as usize] = crc;
+            bits += 1;
+        }
+        byte += 1;
+    }
+    tables
+};
+
+/// Every request needs it, and for the length of a key tables are several times as fast as SIMD.
+#[inline]
+fn crc16(bytes: &[u8]) -> u16 {
+    let entry = |zeros: usize, byte: u8| CRC16_TABLES[zeros][usize::from(byte)];
+    let (words, rest) = bytes.as_chunks();
+    let crc = words.iter().fold(0_u16, |crc, &word| {
+        let word = (u64::from_be_bytes(word) ^ u64::from(crc) << 48).to_le_bytes();
+        (0..8).fold(0, |crc, zeros| crc ^ entry(zeros, word[zeros]))
+    });
+    rest.iter().fold(crc, |crc, &byte| crc << 8 ^ entry(0, crc.to_be_bytes()[0] ^ byte))
 }
 
 /// What lies between the first `{` and the next `}`, unless that is nothing.
@@ -129,6 +153,15 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn the_crc_of_every_length_is_xmodem_s() {
+        let bytes = Vec::from_iter((0..=255_u8).map(|byte| byte.wrapping_mul(37)));
+        for len in 0..=bytes.len() {
+            let expected = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc16Xmodem, &bytes[..len]);
+            assert_eq!(u64::from(crc16(&bytes[..len])), expected);
+        }
+    }
 
     #[test]
     fn slots_are_those_of_redis_cluster() {

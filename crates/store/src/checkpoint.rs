@@ -6,26 +6,22 @@
 //! - Checkpoints alternate between two areas, so the newest durable one is never overwritten.
 //! - The head is written only once the whole body is durable.
 
-use std::collections::HashSet;
-
 use crate::checkpoint_head::CheckpointHead;
 use crate::entry::encode_put;
 use crate::page::{PAGE_BODY, PageKind};
-use crate::{Drive, Journal, Mirrored};
+use crate::{Drive, Journal, Mirrored, SortKey};
 use nvmerail_proto::limits::PAGE;
-use nvmerail_proto::wire::Version;
 
 /// The most partitions that one call looks at. Those of a large drive may be many, and nearly all empty.
 const PARTITIONS_AT_ONCE: usize = 1024;
 
 pub struct CheckpointWriter {
     head: CheckpointHead,
-    next_partition: usize,
+    /// Where it goes on in the index. `None` once it has been through.
+    next: Option<SortKey>,
     unwritten: Vec<u8>,
-    /// Values from this version on were begun after the checkpoint, so they need no list.
-    first_new_version: Version,
-    /// The lower versions that were committed after it began. They were in flight then.
-    newer: HashSet<Version>,
+    /// The drive's clock when it began.
+    time: u32,
 }
 
 impl CheckpointWriter {
@@ -34,39 +30,39 @@ impl CheckpointWriter {
         journal.is_checkpoint_demanded = false;
         let head = CheckpointHead {
             number: journal.checkpoint.number + 1,
-            epoch: drive.page_epoch(),
+            epoch: drive.superblock.epoch,
             body_pages: 0,
             replay_from: journal.end,
             replay_until: journal.end.sequence,
         };
-        let first_new_version = drive.next_version();
-        Self { head, next_partition: 0, unwritten: Vec::new(), first_new_version, newer: HashSet::new() }
+        Self { head, next: Some(SortKey::default()), unwritten: Vec::new(), time: drive.clock.now() }
     }
 
     pub fn area(&self, drive: &Drive) -> Mirrored {
         drive.layout().checkpoint(self.head.number)
     }
 
-    /// Notes a batch that has become durable, with the versions that it puts in the index.
-    pub fn note_batch(&mut self, journal: &Journal, versions: impl Iterator<Item = Version>) {
+    /// Notes a batch that has become durable.
+    pub fn note_batch(&mut self, journal: &Journal) {
         self.head.replay_until = journal.end.sequence;
-        self.newer.extend(versions.filter(|version| version.0 < self.first_new_version.0));
+    }
+
+    pub(super) fn has_yet_to_reach(&self, sort_key: SortKey) -> bool {
+        self.next.is_some_and(|next| next <= sort_key)
     }
 
     /// Encodes more of the index. Returns whether that fills `pages`, or is all that is left.
     pub fn gather(&mut self, drive: &Drive, pages: usize) -> bool {
-        let (wanted, partitions) = (pages * PAGE_BODY, drive.index.partition_count());
-        let is_older =
-            |version: Version| version.0 < self.first_new_version.0 && !self.newer.contains(&version);
-        let end = partitions.min(self.next_partition + PARTITIONS_AT_ONCE);
-        while self.unwritten.len() < wanted && self.next_partition < end {
-            drive.index.scan(self.next_partition, |values| {
-                let older = values.filter(|value| is_older(value.version()));
-                older.for_each(|value| encode_put(value, &mut self.unwritten));
+        let wanted = pages * PAGE_BODY;
+        for _ in 0..PARTITIONS_AT_ONCE {
+            let Some(from) = self.next.filter(|_| self.unwritten.len() < wanted) else { break };
+            self.next = drive.index.scan(from, |mut value| {
+                if !value.take_checkpoint_skip() {
+                    encode_put(&value, self.time.saturating_sub(value.last_used()), &mut self.unwritten);
+                }
             });
-            self.next_partition += 1;
         }
-        self.unwritten.len() >= wanted || self.next_partition == partitions
+        self.unwritten.len() >= wanted || self.next.is_none()
     }
 
     /// Fills `out` with the next pages of the body, once [`gather`](Self::gather) has them. Returns the
@@ -74,7 +70,7 @@ impl CheckpointWriter {
     pub fn next_pages(&mut self, drive: &Drive, out: &mut [u8]) -> Option<(u64, usize)> {
         let wanted = out.len() / PAGE * PAGE_BODY;
         assert!(
-            self.unwritten.len() >= wanted || self.next_partition == drive.index.partition_count(),
+            self.unwritten.len() >= wanted || self.next.is_none(),
             "a checkpoint would end before its index does"
         );
         let (first, taken) = (1 + self.head.body_pages, wanted.min(self.unwritten.len()));

@@ -6,10 +6,12 @@
 
 use smallvec::SmallVec;
 
-use crate::value::{Extent, MAX_RECORDS, inline_capacity, record_after};
-use crate::{Record, Value};
+use crate::extent::{Extent, MAX_RECORDS, inline_capacity, payload_start, record_after};
+use crate::record::Checksum;
+use crate::{Attributes, Record, SortKey, Summary, ValueBuf};
 use nvmerail_device::PageCount;
-use nvmerail_proto::limits::{CHUNK, narrow};
+use nvmerail_proto::checksum::BlockCrcs;
+use nvmerail_proto::limits::{BLOCK, CHUNK, narrow};
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::wire::Version;
 
@@ -19,23 +21,25 @@ pub struct Need {
     pub bytes: usize,
     pub key_len: usize,
     pub most_records: usize,
+    pub has_headers: bool,
 }
 
 impl Need {
+    /// A value of one block gets no header page, which would double the space and the reads of a small one.
     pub fn whole(bytes: usize, key_len: usize) -> Self {
-        Self { bytes, key_len, most_records: MAX_RECORDS }
+        Self { bytes, key_len, most_records: MAX_RECORDS, has_headers: bytes > BLOCK }
     }
 
-    /// With a header for each MiB.
+    /// With a header for each MiB, if it has any.
     pub fn pages(&self) -> PageCount {
-        PageCount::holding(self.bytes) + PageCount(self.bytes.div_ceil(CHUNK) as u64)
+        PageCount::holding(self.bytes)
+            + PageCount(u64::from(self.has_headers) * self.bytes.div_ceil(CHUNK) as u64)
     }
 }
 
 pub struct Draft {
-    pub(super) version: Version,
-    size: usize,
-    key_len: usize,
+    pub(super) summary: Summary,
+    has_headers: bool,
     /// The key, then the packed extents so far.
     tail: SmallVec<[u8; 128]>,
     /// The value has space up to here.
@@ -43,16 +47,28 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub(super) fn new(key: &[u8], version: Version, size: usize) -> Self {
-        Self { version, size, key_len: key.len(), tail: SmallVec::from_slice(key), placed: ValueOffset(0) }
+    pub(super) fn new(
+        sort_key: SortKey,
+        key: &[u8],
+        version: Version,
+        size: usize,
+        has_headers: bool,
+    ) -> Self {
+        let summary =
+            Summary { sort_key, version, size: narrow(size), key_len: narrow(key.len()), checksum: None };
+        Self { summary, has_headers, tail: SmallVec::from_slice(key), placed: ValueOffset(0) }
     }
 
     pub fn key(&self) -> &[u8] {
-        &self.tail[..self.key_len]
+        &self.tail[..self.summary.key_len.into()]
+    }
+
+    pub fn sort_key(&self) -> SortKey {
+        self.summary.sort_key
     }
 
     pub fn size(&self) -> usize {
-        self.size
+        self.summary.size()
     }
 
     pub fn placed(&self) -> ValueOffset {
@@ -61,32 +77,39 @@ impl Draft {
 
     /// The bytes of the MiB that starts at `offset`.
     pub fn chunk_len(&self, offset: ValueOffset) -> usize {
-        CHUNK.min(self.size - offset.0)
+        CHUNK.min(self.size() - offset.0)
     }
 
-    /// Whether that MiB is so short that it lies in its header page.
-    pub fn is_inline(&self, offset: ValueOffset) -> bool {
-        self.chunk_len(offset) <= inline_capacity(self.key_len)
+    /// Where that MiB lies in its buffer, which also has to hold its header.
+    pub fn payload_at(&self, offset: ValueOffset) -> std::ops::Range<usize> {
+        let (len, key_len) = (self.chunk_len(offset), self.key().len());
+        let start = payload_start(self.has_headers, len <= inline_capacity(key_len), key_len);
+        start..start + len
+    }
+
+    /// Call it for each MiB that has arrived.
+    pub fn note_chunk(&mut self, crcs: &BlockCrcs, payload: &[u8]) {
+        self.summary.checksum = (!self.has_headers).then(|| Checksum::new(crcs.as_slice()[0], payload));
     }
 
     pub fn need_for_all(&self) -> Need {
-        Need::whole(self.size, self.key_len)
+        Need { has_headers: self.has_headers, ..Need::whole(self.size(), self.key().len()) }
     }
 
     /// For the next MiB. It gets an even share of the records that the value may still have.
     pub fn need_for_a_chunk(&self, page_limit: PageCount) -> Need {
         let records_left = self.most_records(page_limit) - self.packed_extents().len();
-        let most_records = records_left / (self.size - self.placed.0).div_ceil(CHUNK);
-        Need { bytes: self.chunk_len(self.placed), key_len: self.key_len, most_records }
+        let most_records = records_left / (self.size() - self.placed.0).div_ceil(CHUNK);
+        Need { bytes: self.chunk_len(self.placed), most_records, ..self.need_for_all() }
     }
 
     /// The worst case if it is placed a MiB at a time on a fragmented drive. At most `page_limit`.
     pub fn most_pages(&self, page_limit: PageCount) -> PageCount {
-        PageCount::holding(self.size) + PageCount(self.most_records(page_limit) as u64)
+        PageCount::holding(self.size()) + PageCount(self.most_records(page_limit) as u64)
     }
 
     fn most_records(&self, page_limit: PageCount) -> usize {
-        let payload = PageCount::holding(self.size);
+        let payload = PageCount::holding(self.size());
         // Each record has one header page, and at least one page of payload.
         MAX_RECORDS.min(narrow(payload.min(page_limit - payload).0))
     }
@@ -95,11 +118,11 @@ impl Draft {
     pub fn extend(&mut self, need: Need, extents: &[Extent]) {
         extents.iter().for_each(|extent| self.tail.extend_from_slice(&extent.pack()));
         self.placed = self.placed + need.bytes;
-        assert!(self.placed.0 <= self.size, "a draft got more space than its size");
+        assert!(self.placed.0 <= self.size(), "a draft got more space than its size");
     }
 
     fn packed_extents(&self) -> &[[u8; 8]] {
-        self.tail[self.key_len..].as_chunks().0
+        self.tail[self.key().len()..].as_chunks().0
     }
 
     pub(super) fn extents(&self) -> impl Iterator<Item = Extent> {
@@ -108,12 +131,21 @@ impl Draft {
 
     /// The record that follows `before`, or the first. `None` if it has no space yet.
     pub fn record_after(&self, before: Option<&Record>) -> Option<Record> {
-        record_after(self.packed_extents(), self.size, before)
+        record_after(self.packed_extents(), self.size(), self.has_headers, before)
     }
 
     /// All of it must have been placed.
-    pub fn finish(self) -> Value {
-        Value::from_parts(self.version, self.size, self.key_len, &self.tail)
-            .expect("the allocator fits extents to the size")
+    pub fn finish(self) -> ValueBuf {
+        let Summary { version, checksum, .. } = self.summary;
+        let value = ValueBuf::new(
+            self.key(),
+            version,
+            self.size(),
+            self.packed_extents(),
+            checksum,
+            Attributes::default(),
+        );
+        assert!(value.is_sound(), "the allocator fits extents to the size");
+        value
     }
 }

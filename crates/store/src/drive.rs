@@ -9,21 +9,22 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::allocator::Allocator;
 use crate::entry::encoded_len;
+use crate::extent::Extent;
 use crate::health::Health;
-use crate::index::{Index, memory_of};
+use crate::index::{Cell, CellHead, Index, SLACK, memory_of};
 use crate::recency::Clock;
-use crate::value::Extent;
-use crate::{Damage, Draft, Entry, Journal, Layout, Record, RecordHeader, Superblock, Value};
+use crate::{
+    CheckpointWriter, Damage, Draft, Entry, Hold, Journal, Layout, Record, RecordCheck, SortKey, Summary,
+    Superblock, Value,
+};
 use nvmerail_device::{IoError, Lease, PageCount};
-use nvmerail_proto::placement::KeyHash;
+use nvmerail_proto::limits::{BLOCK, PAGE};
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
 use nvmerail_proto::text::{Escaped, Size};
 use nvmerail_proto::wire::{Failure, Status, Version};
 use nvmerail_sys::memory::trim_heap;
 
-/// A version is an epoch above a counter of this many bits.
-pub const COUNTER_BITS: u32 = 40;
-pub const MAX_EPOCH: u32 = (1 << (64 - COUNTER_BITS)) - 16;
+pub const MAX_EPOCH: u32 = u32::MAX - 1;
 
 /// How much of a status one drive may fill with the names of damaged keys.
 const NAMED_DAMAGE_BYTES: usize = 4096;
@@ -113,16 +114,16 @@ impl Drive {
         index: Index,
         allocator: Allocator,
         usage: Usage,
+        clock: Clock,
         lease: Option<Lease>,
     ) -> Self {
-        let next_version = AtomicU64::new(u64::from(superblock.epoch) << COUNTER_BITS);
-        let written = Written { allocator: Mutex::new(allocator), next_version, ..Written::default() }.into();
+        let written = Written { allocator: Mutex::new(allocator), ..Written::default() }.into();
         let drive = Self {
             name,
             superblock,
             index,
             health: Health::default(),
-            clock: Clock::default(),
+            clock,
             lease,
             unloaded: Once::new(),
             written,
@@ -135,22 +136,38 @@ impl Drive {
         &self.superblock.layout
     }
 
-    pub fn header<'a>(&self, value: &'a Value, record: &'a Record) -> RecordHeader<'a> {
-        RecordHeader::of(self.superblock.drive, value, record)
+    #[inline]
+    pub fn check_of<'a>(&self, value: &'a Summary, record: &'a Record) -> RecordCheck<'a> {
+        RecordCheck { drive: self.superblock.drive, value, record }
     }
 
-    pub fn header_in_draft<'a>(&self, draft: &'a Draft, record: &'a Record) -> RecordHeader<'a> {
-        RecordHeader::of_draft(self.superblock.drive, draft, record)
+    pub fn check_of_draft<'a>(&self, draft: &'a Draft, record: &'a Record) -> RecordCheck<'a> {
+        self.check_of(&draft.summary, record)
+    }
+
+    /// They count up from there, and so never wrap to 0. A key repeats one that it has had, on any drive,
+    /// only by a chance of 2^-63.
+    pub(super) fn start_versions(&self, random: u64) {
+        self.written.next_version.store(1 + (random >> 1), Ordering::Relaxed);
     }
 
     /// Takes a version for a value that is about to be written.
-    pub fn draft(&self, key: &[u8], size: usize) -> Draft {
-        Draft::new(key, Version(self.written.next_version.fetch_add(1, Ordering::Relaxed)), size)
+    pub fn draft(&self, sort_key: SortKey, key: &[u8], size: usize) -> Draft {
+        let version = Version(self.written.next_version.fetch_add(1, Ordering::Relaxed));
+        // An entry is longer without a header, which must not keep a value of format 1 from being overwritten.
+        let capacity = self.layout().checkpoint_capacity();
+        let is_index_full = self.written.entry_bytes.get() + (capacity / 16).min(PAGE as u64) > capacity;
+        Draft::new(sort_key, key, version, size, size > BLOCK || is_index_full)
     }
 
     /// Frees the space of a value that will not be stored. No I/O of ours may still touch it.
     pub fn discard(&self, draft: Draft) {
         self.free(draft.extents());
+    }
+
+    /// The same for one that was finished.
+    pub fn discard_value(&self, value: &Value) {
+        self.free(value.extents());
     }
 
     fn free(&self, extents: impl Iterator<Item = Extent>) {
@@ -225,23 +242,33 @@ impl Drive {
         self.written.evicted_bytes.add(size as u64);
     }
 
-    /// Drops a reference to a value. The last one frees its space, so no I/O of ours may still touch it.
+    /// The last hold on a value that is out of the index frees its space, so no I/O of ours may still touch it.
     #[inline]
-    pub fn release(&self, value: Value) {
-        if let Some(last) = value.release() {
-            self.free(last.extents());
+    pub fn release(&self, hold: Hold) {
+        // The index may be gone, or be that of the next mount.
+        if !self.has_failed() {
+            self.index.release(hold, |value| self.free(value.extents()));
         }
     }
 
     /// Changes the index. Only the journal's owner calls this, and only for a durable entry.
-    pub fn apply(&self, hash: KeyHash, entry: Entry) {
-        entry.value().into_iter().for_each(|value| self.clock.stamp(value));
-        let mut usage = self.usage();
-        let old = apply(&self.index, &mut usage, hash, entry);
-        self.set_usage(usage);
-        if let Some(old) = old {
-            self.release(old);
+    pub fn apply(&self, sort_key: SortKey, entry: &Entry, checkpoint: Option<&CheckpointWriter>) {
+        let mut displaced = Usage::default();
+        let on_displaced = |old: &Value, is_held: bool| {
+            displaced = Usage::of(Some(old));
+            if !is_held {
+                self.free(old.extents());
+            }
+        };
+        match entry {
+            Entry::Put(value) => {
+                let skips_checkpoint = checkpoint.is_some_and(|writer| writer.has_yet_to_reach(sort_key));
+                let head = CellHead::new(self.clock.now(), skips_checkpoint);
+                self.index.insert(sort_key, &head, value, SLACK, on_displaced);
+            }
+            Entry::Delete(key) => self.index.remove(sort_key, key, on_displaced),
         }
+        self.set_usage(self.usage().replacing(displaced, Usage::of(entry.value())));
     }
 
     pub fn usage(&self) -> Usage {
@@ -286,18 +313,6 @@ impl Drive {
         self.written.scrub_pass_s.set(pass.as_secs().max(1));
     }
 
-    /// No value has this version yet, or a higher one.
-    pub(super) fn next_version(&self) -> Version {
-        Version(self.written.next_version.load(Ordering::Relaxed))
-    }
-
-    /// The epoch for a page written now. It runs half an epoch ahead of the versions, so that a
-    /// counter which carries into the next epoch is still below every later mount.
-    pub(super) fn page_epoch(&self) -> u32 {
-        let ahead = self.next_version().0 + (1 << (COUNTER_BITS - 1));
-        (ahead >> COUNTER_BITS) as u32
-    }
-
     /// Stops the drive from serving until it is recovered again.
     pub fn fail(&self, reason: String) {
         if self.health.failure.set(reason.clone()).is_ok() {
@@ -308,7 +323,7 @@ impl Drive {
     /// Frees the memory of a failed drive. Every worker must have seen it fail, or one might miss a key.
     pub fn unload(&self) {
         assert!(self.has_failed(), "a drive that serves keeps its index");
-        // Only once, since the next drive in its position takes the index's partitions over.
+        // Only once, since the next drive in its position takes the index's groups over.
         self.unloaded.call_once(|| {
             self.index.clear();
             *self.space() = Allocator::default();
@@ -321,7 +336,7 @@ impl Drive {
     /// Takes over from the failed drive that had its position.
     pub(super) fn succeed(&mut self, failed: &Self) {
         failed.unload();
-        self.index.take_partitions_of(&failed.index);
+        self.index.take_groups_of(&failed.index);
         if self.superblock.drive == failed.superblock.drive {
             self.health.remounts = failed.health.remounts + 1;
             *self.health.io_errors.get_mut() = failed.health.io_errors.load(Ordering::Relaxed);
@@ -345,26 +360,45 @@ impl Drive {
     }
 
     /// Records that a value cannot be read back, and returns the failure for its reader.
-    pub fn report_damage(&self, value: &Value, damage: Damage) -> Failure {
-        let (drive, key) = (&self.name, Escaped(value.key()));
-        self.report(value, Status::Corrupt.because(format!(
+    pub fn report_damage(&self, value: &Hold, damage: Damage) -> Failure {
+        let drive = &self.name;
+        self.report(value, |key| Status::Corrupt.because(format!(
             "drive {drive} holds a damaged record ({damage}) of key \"{key}\"; store the value again, or delete it"
         )))
     }
 
     /// As [`report_damage`](Self::report_damage), where the drive gave an error instead of bytes.
-    pub fn report_unreadable(&self, value: &Value, error: IoError) -> Failure {
+    pub fn report_unreadable(&self, value: &Hold, error: IoError) -> Failure {
         self.health.note_io_error();
-        let (drive, key) = (&self.name, Escaped(value.key()));
-        let text = format!("drive {drive} failed ({error}) to read key \"{key}\"; check the drive");
-        self.check_available().err().unwrap_or_else(|| self.report(value, Status::Io.because(text)))
+        let drive = &self.name;
+        self.report(value, |key| {
+            Status::Io
+                .because(format!("drive {drive} failed ({error}) to read key \"{key}\"; check the drive"))
+        })
     }
 
-    fn report(&self, value: &Value, failure: Failure) -> Failure {
-        if self.health.note_damaged(value.key(), value.version()) {
-            tracing::error!(drive = self.name, key = %Escaped(value.key()), "{}", failure.text);
+    fn report(&self, value: &Hold, about: impl FnOnce(Escaped<'_>) -> Failure) -> Failure {
+        if let Err(failure) = self.check_available() {
+            return failure;
+        }
+        let key = self.held(value, |value| value.key().to_vec());
+        let failure = about(Escaped(&key));
+        if self.health.note_damaged(&key, value.version) {
+            tracing::error!(drive = self.name, key = %Escaped(&key), "{}", failure.text);
         }
         failure
+    }
+
+    /// The whole value has been read back, so an earlier error was transient.
+    pub fn note_sound(&self, value: &Hold) {
+        if self.health.has_damaged() {
+            self.health.note_sound(&self.held(value, |value| value.key().to_vec()));
+        }
+    }
+
+    /// The caller must have found the drive available in this step of its worker, so that the index is still there.
+    pub fn held<T>(&self, hold: &Hold, read: impl FnOnce(&Value) -> T) -> T {
+        self.index.with_held(hold, read)
     }
 
     pub fn free_pages(&self) -> PageCount {
@@ -376,7 +410,8 @@ impl Drive {
         let error = self.health.failure.get().cloned();
         // Once the drive has failed, its read errors say nothing about single keys.
         let damaged = self.health.damaged(|key, version| {
-            error.is_none() && self.index.with(KeyHash::of(key), key, Value::version) == Some(version)
+            error.is_none()
+                && self.index.with(SortKey::of(key), key, |value: Cell<'_>| value.version()) == Some(version)
         });
         let mut budget = NAMED_DAMAGE_BYTES;
         let fits = |name: &String| budget.checked_sub(name.len()).inspect(|left| budget = *left).is_some();
@@ -392,6 +427,7 @@ impl Drive {
         status.capacity_bytes = self.layout().data_bytes();
         let space = self.space();
         status.free_bytes = space.free_pages().bytes();
+        status.free_bytes_for_large_values = space.free_pages_for_large_values().bytes();
         status.deallocates = space.is_deallocating();
         status.deallocation_backlog_bytes = space.backlog_pages().bytes();
         status.deallocated_bytes = space.deallocated_pages().bytes();
@@ -406,23 +442,11 @@ impl Drive {
         status.io_errors = self.health.io_errors.load(Ordering::Relaxed);
         status.remounts = self.health.remounts;
         status.scrub_passes = self.health.scrub_passes.get();
-        status.scrub_progress =
-            self.health.scrubbed_partitions.get() as f64 / self.index.partition_count() as f64;
+        status.scrub_progress = f64::from_bits(self.health.scrub_progress.get());
         status.scrubbed_bytes = self.health.scrubbed_bytes.get();
         status.repaired_pages = self.health.repaired_pages.get();
         status.damaged_key_count = damaged.len() as u64;
         status.damaged_keys = damaged.iter().map(|key| Escaped(key).to_string()).take_while(fits).collect();
         status
     }
-}
-
-/// Returns the value that the entry displaces. Applying an entry twice changes nothing.
-pub(super) fn apply(index: &Index, usage: &mut Usage, hash: KeyHash, entry: Entry) -> Option<Value> {
-    let new = Usage::of(entry.value());
-    let old = match entry {
-        Entry::Put(value) => index.insert(hash, value),
-        Entry::Delete(key) => index.remove(hash, &key),
-    };
-    *usage = usage.replacing(Usage::of(old.as_ref()), new);
-    old
 }

@@ -1,54 +1,50 @@
-//! One change to the index, as journals and checkpoints store it.
+//! One change to the index, as journals and checkpoints store it: two bytes, and then a [`Value`].
+//!
+//! An entry of format 1 is one of format 2 with no flags and no idle time.
 
-use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::IntoBytes;
 
-use crate::value::MAX_RECORDS;
-use crate::{StoreError, Value};
-use nvmerail_proto::limits::{MAX_KEY, narrow};
-use nvmerail_proto::wire::Version;
+use crate::value::MAX_ENCODED;
+use crate::{StoreError, Value, ValueBuf};
+use nvmerail_proto::limits::narrow;
 
-pub const MAX_ENTRY: usize = size_of::<Encoded>() + MAX_KEY + 8 * MAX_RECORDS;
+pub const MAX_ENTRY: usize = size_of::<u16>() + MAX_ENCODED;
 
+/// The first two bytes have the kind in their low bits, and above it the idle time as a small float.
+const KIND_BITS: u32 = 2;
 const PUT: u16 = 1;
 const DELETE: u16 = 2;
+const MANTISSA_BITS: u32 = 9;
 
 pub enum Entry {
-    Put(Value),
+    Put(ValueBuf),
     Delete(Box<[u8]>),
 }
 
-/// The key and the packed extents follow.
-#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
-#[repr(C)]
-struct Encoded {
-    kind: U16,
-    key_len: U16,
-    records: U16,
-    size: U32,
-    version: U64,
+/// An entry in the bytes that a drive returned.
+#[derive(Clone, Copy)]
+pub enum Decoded<'a> {
+    /// With the ticks for which a checkpoint found it unused.
+    Put(&'a Value, u32),
+    Delete(&'a [u8]),
 }
 
 /// The bytes that a value takes in a checkpoint.
 pub fn encoded_len(value: &Value) -> usize {
-    size_of::<Encoded>() + value.tail().len()
+    size_of::<u16>() + size_of_val(value)
 }
 
-pub fn encode_put(value: &Value, out: &mut Vec<u8>) {
-    encode(PUT, value.version(), value.size(), value.key().len(), value.tail(), out);
+/// `idle` is rounded down by less than one part in 512.
+pub fn encode_put(value: &Value, idle: u32, out: &mut Vec<u8>) {
+    let exponent = (idle | 1).ilog2().saturating_sub(MANTISSA_BITS);
+    let float: u16 = narrow((exponent << MANTISSA_BITS) + (idle >> exponent));
+    out.extend_from_slice(&(float << KIND_BITS | PUT).to_le_bytes());
+    out.extend_from_slice(value.as_bytes());
 }
 
-/// `tail` is the key, then the packed extents.
-fn encode(kind: u16, version: Version, size: usize, key_len: usize, tail: &[u8], out: &mut Vec<u8>) {
-    let encoded = Encoded {
-        kind: kind.into(),
-        key_len: U16::new(narrow(key_len)),
-        records: U16::new(narrow((tail.len() - key_len) / 8)),
-        size: U32::new(narrow(size)),
-        version: version.0.into(),
-    };
-    out.extend_from_slice(encoded.as_bytes());
-    out.extend_from_slice(tail);
+fn idle_of(float: u16) -> u32 {
+    let exponent = u32::from(float >> MANTISSA_BITS).saturating_sub(1);
+    (u32::from(float) - (exponent << MANTISSA_BITS)).saturating_mul(1 << exponent)
 }
 
 impl Entry {
@@ -68,13 +64,18 @@ impl Entry {
     }
 
     pub fn encoded_len(&self) -> usize {
-        self.value().map_or(size_of::<Encoded>() + self.key().len(), encoded_len)
+        match self {
+            Self::Put(value) => encoded_len(value),
+            Self::Delete(key) => size_of::<u16>() + Value::before(key).len() + key.len(),
+        }
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
         match self {
-            Self::Put(value) => encode_put(value, out),
-            Self::Delete(key) => encode(DELETE, Version(0), 0, key.len(), key, out),
+            Self::Put(value) => encode_put(value, 0, out),
+            Self::Delete(key) => {
+                out.extend(DELETE.to_le_bytes().iter().chain(&Value::before(key)).chain(key))
+            }
         }
     }
 
@@ -84,22 +85,27 @@ impl Entry {
         self.encode(&mut bytes);
         bytes
     }
+}
 
+impl<'a> Decoded<'a> {
     /// Takes the first entry off `bytes`; `None` if it is not all there.
-    pub fn decode(bytes: &mut &[u8]) -> Result<Option<Self>, StoreError> {
-        let Ok((encoded, rest)) = Encoded::ref_from_prefix(bytes) else { return Ok(None) };
-        let key_len = usize::from(encoded.key_len.get());
-        let tail_len = key_len + 8 * usize::from(encoded.records.get());
-        let Some((tail, rest)) = rest.split_at_checked(tail_len) else { return Ok(None) };
-        let (version, size) = (Version(encoded.version.get()), encoded.size.get() as usize);
-        let entry = match encoded.kind.get() {
-            PUT => Value::from_parts(version, size, key_len, tail).map(Self::Put),
-            DELETE if (tail_len, size, version.0) == (key_len, 0, 0) => {
-                (1..=MAX_KEY).contains(&key_len).then(|| Self::Delete(tail.into()))
-            }
-            _ => None,
-        };
+    #[inline]
+    pub fn take(bytes: &mut &'a [u8]) -> Result<Option<Self>, StoreError> {
+        let Some((&first, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+        let Some((value, rest)) = Value::split_off(rest) else { return Ok(None) };
         *bytes = rest;
-        entry.map(Some).ok_or(StoreError::Damaged("its metadata holds an entry that makes no sense"))
+        let first = u16::from_le_bytes(first);
+        match first % (1 << KIND_BITS) {
+            PUT if value.is_sound() => Ok(Some(Self::Put(value, idle_of(first >> KIND_BITS)))),
+            _ if first == DELETE && value.is_only_a_key() => Ok(Some(Self::Delete(value.key()))),
+            _ => Err(StoreError::Damaged("its metadata holds an entry that makes no sense")),
+        }
+    }
+
+    pub fn key(self) -> &'a [u8] {
+        match self {
+            Self::Put(value, _) => value.key(),
+            Self::Delete(key) => key,
+        }
     }
 }

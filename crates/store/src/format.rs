@@ -2,15 +2,11 @@
 
 use crate::checkpoint_head::CheckpointHead;
 use crate::page::Uuid;
-use crate::superblock::Member;
+use crate::superblock::{FORMAT_VERSION, Member};
 use crate::{Layout, StoreError, Superblock};
 use nvmerail_device::Disk;
-use nvmerail_proto::limits::{MAX_MOUNTS, PAGE, narrow};
+use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::slots::RecordedSlots;
-
-/// Keeps a replacement from reusing the versions of mounts that only the old drive saw: those of a
-/// running node, and of the starts at which the other drives were absent.
-const EPOCH_MARGIN: usize = MAX_MOUNTS + 1024;
 
 /// The superblocks of a new shard. A drive's weight is the size of its data area.
 pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) -> Vec<Superblock> {
@@ -18,6 +14,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
     let member = |layout: &Layout| Member { weight: layout.data_pages().0, generation: 0 };
     let members: Vec<_> = layouts.iter().map(member).collect();
     let superblock = |(position, &layout)| Superblock {
+        version: FORMAT_VERSION,
         drive: Uuid(new_uuid()),
         shard,
         position,
@@ -25,6 +22,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
         epoch: 0,
         layout,
         recorded_slots: RecordedSlots::default(),
+        when_full: None,
     };
     layouts.iter().enumerate().map(superblock).collect()
 }
@@ -33,8 +31,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
 pub fn plan_replacement(newest: &Superblock, position: usize, layout: Layout, uuid: [u8; 16]) -> Superblock {
     let mut members = newest.members.clone();
     members[position].generation += 1;
-    let epoch = newest.epoch.saturating_add(narrow(EPOCH_MARGIN));
-    Superblock { drive: Uuid(uuid), position, members, epoch, layout, ..newest.clone() }
+    Superblock { drive: Uuid(uuid), position, members, layout, ..newest.clone() }
 }
 
 /// Whatever else the drive holds is void, because it lacks the new UUID.

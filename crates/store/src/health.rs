@@ -23,8 +23,8 @@ pub struct Health {
     damaged: Mutex<BTreeMap<Box<[u8]>, Version>>,
     // Only the journal's owner writes these.
     pub scrub_passes: Counter,
-    /// Of the index, in the current or last pass.
-    pub scrubbed_partitions: Counter,
+    /// The bits of the share that the current or last pass has read.
+    pub scrub_progress: Counter,
     pub scrubbed_bytes: Counter,
     pub repaired_pages: Counter,
 }
@@ -47,8 +47,11 @@ impl Health {
             && damaged.insert(key.into(), version) != Some(version)
     }
 
-    /// The whole value has been read back, so an earlier error was transient.
-    pub fn note_sound(&self, key: &[u8]) {
+    pub(super) fn has_damaged(&self) -> bool {
+        !self.damaged.lock().is_empty()
+    }
+
+    pub(super) fn note_sound(&self, key: &[u8]) {
         self.damaged.lock().remove(key);
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::recovery::Recovered;
-use crate::{Record, RecordHeader, StoreError, Value};
+use crate::{Record, RecordCheck, SortKey, StoreError, Summary, ValueBuf};
 use nvmerail_device::{Disk, IoError};
 use nvmerail_proto::limits::MAX_RECORD;
 
@@ -16,11 +16,35 @@ pub fn inspect(
     found: &Recovered,
     progress: impl Fn(usize),
 ) -> Result<Damaged, StoreError> {
-    let mut records: Vec<(Record, Value)> = Vec::new();
-    found.index.for_each(|value| records.extend(value.records().map(|record| (record, value.hold()))));
+    let (mut records, mut scattered) = (Vec::<(Record, Summary)>::new(), Vec::new());
+    found.index.for_each(|value| {
+        let summary = value.summary(SortKey::of(value.key()));
+        match value.is_headerless() && value.extents().len() > 1 {
+            true => scattered.push((ValueBuf::from(&*value), summary)),
+            false => records.extend(value.records().map(|record| (record, summary))),
+        }
+    });
     records.sort_unstable_by_key(|(record, _)| record.extent.start);
 
-    let (mut damaged, mut bytes, mut rest) = (Damaged::new(), vec![0; MAX_RECORD], &records[..]);
+    let mut damaged = Damaged::new();
+    let mut judge = |value: &Summary, record: &Record, read: Result<(), IoError>, bytes: &[u8]| {
+        progress(bytes.len());
+        let problem = match read {
+            Ok(()) => match (RecordCheck { drive: found.superblock.drive, value, record }).check_whole(bytes)
+            {
+                Ok(()) => return Ok(()),
+                Err(damage) => damage.to_string(),
+            },
+            Err(IoError::TimedOut) => return Err(IoError::TimedOut),
+            Err(error) => format!("it cannot be read: {error}"),
+        };
+        found.index.with_version(value.sort_key, value.version, |value| {
+            _ = damaged.entry(value.key().into()).or_insert(problem)
+        });
+        Ok(())
+    };
+
+    let (mut bytes, mut rest) = (vec![0; MAX_RECORD], &records[..]);
     while let Some((first, _)) = rest.first() {
         let place = |record: &Record| {
             let start = (record.extent.start - first.extent.start).buffer_len();
@@ -32,17 +56,15 @@ pub fn inspect(
         for (record, value) in run {
             let bytes = &mut bytes[place(record)];
             // One bad sector must not cost its neighbours.
-            let problem = match together.or_else(|_| disk.read(record.extent.start, bytes)) {
-                Ok(()) => {
-                    let header = RecordHeader::of(found.superblock.drive, value, record);
-                    header.check_whole(bytes).err().map(|damage| damage.to_string())
-                }
-                Err(IoError::TimedOut) => return Err(IoError::TimedOut.into()),
-                Err(error) => Some(format!("it cannot be read: {error}")),
-            };
-            problem.into_iter().for_each(|problem| _ = damaged.entry(value.key().into()).or_insert(problem));
-            progress(bytes.len());
+            judge(value, record, together.or_else(|_| disk.read(record.extent.start, bytes)), bytes)?;
         }
+    }
+    for (value, summary) in scattered {
+        let bytes = &mut bytes[..value.pages().buffer_len()];
+        let read = value.records().try_for_each(|record| {
+            disk.read(record.extent.start, &mut bytes[record.offset.0..][..record.extent.pages.buffer_len()])
+        });
+        judge(&summary, &value.record_after(None).expect("it has several"), read, bytes)?;
     }
     Ok(damaged)
 }

@@ -63,7 +63,7 @@ impl Journal {
         let (group, count) = (self.end.sequence, entries.len().div_ceil(PAGE_BODY).max(1));
         assert!(count * PAGE <= out.len(), "a batch outgrew its buffer");
         let bodies = entries.chunks(PAGE_BODY).chain([&[][..]]).take(count);
-        let epoch = drive.page_epoch();
+        let epoch = drive.superblock.epoch;
         for (index, (body, page)) in bodies.zip(out.chunks_mut(PAGE)).enumerate() {
             let Position { sequence, previous_crc, .. } = self.end;
             let header = PageHeader { sequence, group, epoch, previous_crc, ends_group: index + 1 == count };

@@ -7,14 +7,15 @@
 
 use std::ops::Range;
 
-use crate::StoreError;
 use crate::entry::MAX_ENTRY;
 use crate::page::PAGE_BODY;
+use crate::{INDEX_BYTES_PER_KEY, StoreError};
 use nvmerail_device::{PageCount, PageNo};
-use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_RECORD, PAGE, narrow};
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_RECORD, narrow};
 
 /// The checkpoint space for each key: an entry with one record and a key of 70 bytes.
-const CHECKPOINT_BYTES_PER_KEY: u64 = 96;
+const CHECKPOINT_BYTES_PER_KEY: u64 = 102;
+const SHORT_KEY: u64 = 16;
 const MIN_JOURNAL_PAGES: PageCount = PageCount(256);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,11 +43,16 @@ impl Mirrored {
 }
 
 impl Layout {
-    /// By default the index can hold a drive full of 64 KiB values, and up to a million smaller ones.
+    /// Enough for a drive full of 64 KiB values, and for as many of 4 KiB as `memory` holds short keys of.
+    pub fn default_max_keys(total_pages: PageCount, memory: u64) -> u64 {
+        let in_memory = (memory / (INDEX_BYTES_PER_KEY + SHORT_KEY)).max(1_000_000);
+        (total_pages.0 / PageCount::holding(BLOCK).0).max(total_pages.0.min(in_memory))
+    }
+
+    /// Without `max_keys`, it takes the default for little memory.
     pub fn plan(total_pages: PageCount, max_keys: Option<u64>) -> Result<Self, StoreError> {
-        let how_many_fit = |bytes| total_pages.0 / PageCount::holding(bytes).0;
-        let max_keys = max_keys.unwrap_or(how_many_fit(BLOCK).max(how_many_fit(PAGE).min(1_000_000)));
-        let further_records = how_many_fit(CHUNK) * 8;
+        let max_keys = max_keys.unwrap_or(Self::default_max_keys(total_pages, 0));
+        let further_records = total_pages.0 / PageCount::holding(CHUNK).0 * 8;
         let bytes = max_keys * CHECKPOINT_BYTES_PER_KEY + further_records + MAX_ENTRY as u64;
         let checkpoint_pages = PageCount(1 + bytes.div_ceil(PAGE_BODY as u64));
         // A journal that grows with the checkpoint bounds the cost of checkpoints per write.
@@ -142,6 +148,15 @@ mod tests {
     fn the_default_fits_64_kib_values_and_a_million_small_ones() {
         let keys = |bytes: u64| Layout::plan(PageCount::within(bytes), None).unwrap().max_keys;
         assert_eq!([keys(1 << 30), keys(16 << 30), keys(1 << 40)], [1 << 18, 1_000_000, 1 << 24]);
+    }
+
+    #[test]
+    fn with_enough_memory_the_default_lets_4_kib_values_fill_over_80_percent() {
+        for pages in [1 << 18, 1 << 30].map(PageCount) {
+            let layout = Layout::plan(pages, Some(Layout::default_max_keys(pages, 128 << 30))).unwrap();
+            assert!(layout.max_keys.min(layout.data_pages().0) * 100 / pages.0 >= 85, "{layout:?}");
+        }
+        assert_eq!(Layout::default_max_keys(PageCount(1 << 30), 74 << 27), 1 << 27);
     }
 
     #[test]

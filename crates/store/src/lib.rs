@@ -7,7 +7,7 @@
 //! Invariants:
 //! - The index holds only what the journal or a checkpoint holds durably.
 //! - A value's space is free again only once it is out of the index and its last reader is done.
-//! - No version is handed out twice, even across a crash.
+//! - A key never gets the same version twice, on any drive. Two keys may share one.
 
 mod allocator;
 mod audit;
@@ -17,6 +17,7 @@ mod draft;
 mod drive;
 mod entry;
 mod error;
+mod extent;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -25,6 +26,7 @@ mod index;
 mod inspect;
 mod journal;
 mod layout;
+mod loader;
 mod mount;
 mod page;
 #[cfg(test)]
@@ -33,6 +35,7 @@ mod recency;
 mod record;
 mod recovery;
 mod shard;
+mod sort_key;
 mod superblock;
 mod value;
 
@@ -43,15 +46,17 @@ pub use draft::{Draft, Need};
 pub use drive::{Drive, Usage};
 pub use entry::Entry;
 pub use error::StoreError;
+pub use extent::Record;
 pub use format::{format, plan_replacement, plan_shard};
-pub use index::{INDEX_BYTES_PER_KEY, PRELOADS};
+pub use index::{Cell, Hold, INDEX_BYTES_PER_KEY, PRELOADS};
 pub use inspect::inspect;
 pub use journal::Journal;
 pub use layout::{BATCH_PAGES, Layout, Mirrored};
 pub use mount::{Absent, Disks, Journals, Outcomes, Refused, ShardScan};
 pub use recency::{Victim, Victims};
-pub use record::{Damage, RecordHeader, payload_start};
+pub use record::{Damage, RecordCheck};
 pub use recovery::{Recovered, recover};
 pub use shard::{ListLimits, Shard};
+pub use sort_key::SortKey;
 pub use superblock::Superblock;
-pub use value::{Record, Value};
+pub use value::{Attributes, Summary, Value, ValueBuf};

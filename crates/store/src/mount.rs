@@ -9,6 +9,7 @@ use crate::shard::MissingDrive;
 use crate::superblock::Member;
 use crate::{Journal, Recovered, Shard, StoreError, Superblock, recover};
 use nvmerail_device::{Disk, DriveId};
+use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
 use nvmerail_proto::stats::DriveState;
 use nvmerail_proto::text::count;
@@ -25,6 +26,11 @@ pub trait Disks {
         inputs: Vec<(DriveId, I)>,
         work: impl Fn(&mut dyn Disk, I) -> Result<O, StoreError> + Sync,
     ) -> Result<Outcomes<O>, Self::Error>;
+
+    /// The CPUs that the work on all drives may use together.
+    fn cpus(&self) -> usize;
+
+    fn random(&mut self) -> u64;
 }
 
 /// Why there can be no shard. The text names the drive.
@@ -62,7 +68,9 @@ impl ShardScan {
         let superblocks = scan.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?)?;
         scan.check_membership(&superblocks)?;
         scan.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
-        scan.recovered = scan.keep_successes(disks.on_each(superblocks, recover)?)?;
+        let threads = disks.cpus().div_ceil(superblocks.len().max(1));
+        let outcomes = disks.on_each(superblocks, |disk, own| recover(disk, own, threads))?;
+        scan.recovered = scan.keep_successes(outcomes)?;
         Ok(scan)
     }
 
@@ -183,29 +191,34 @@ impl ShardScan {
         outside
     }
 
-    /// Repairs the drives, records the hash slots on them and opens them for writing. All of them may fail.
+    /// Repairs the drives, records the hash slots and the policy on them, and opens them for writing. All of them may fail.
     pub fn mount<D: Disks>(
         mut self,
         disks: &mut D,
         recorded_slots: &RecordedSlots,
+        when_full: WhenFull,
     ) -> Result<(Shard, Journals), D::Error> {
         let recovered = std::mem::take(&mut self.recovered);
-        // One epoch for the shard, so that a drive which joins later cannot reuse a version.
+        // One epoch for the shard, so that the highest shows which drive has the newest records.
         let epoch = recovered.iter().map(|(_, found)| found.epoch).max().unwrap_or(0).saturating_add(1);
-        let named =
-            recovered.into_iter().map(|(id, found)| (id, (self.names[id.0].clone(), found))).collect();
-        let outcomes = disks.on_each(named, |disk, (name, mut found): (String, Recovered)| {
-            if found.pages_to_repair() > 0 {
-                let pages = count(found.pages_to_repair(), "page");
-                tracing::warn!(
-                    drive = name,
-                    "drive {name}: rewriting {pages} of metadata from the other copy"
-                );
-            }
-            found.superblock.members.clone_from(&self.members);
-            found.superblock.recorded_slots.clone_from(recorded_slots);
-            found.mount(disk, name, epoch)
-        })?;
+        let named = recovered
+            .into_iter()
+            .map(|(id, found)| (id, (self.names[id.0].clone(), found, disks.random())))
+            .collect();
+        let outcomes =
+            disks.on_each(named, |disk, (name, mut found, random): (String, Recovered, u64)| {
+                if found.pages_to_repair() > 0 {
+                    let pages = count(found.pages_to_repair(), "page");
+                    tracing::warn!(
+                        drive = name,
+                        "drive {name}: rewriting {pages} of metadata from the other copy"
+                    );
+                }
+                found.superblock.members.clone_from(&self.members);
+                found.superblock.recorded_slots.clone_from(recorded_slots);
+                found.superblock.when_full = Some(when_full);
+                found.mount(disk, name, epoch, random)
+            })?;
         let mounted = self.keep_successes(outcomes)?;
         let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
         let (drives, journals) =

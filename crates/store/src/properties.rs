@@ -7,12 +7,17 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use crate::checkpoint_head::{CheckpointHead, Position};
+use crate::entry::{Decoded, encode_put};
+use crate::extent::{Extent, MAX_RECORDS, inline_capacity};
 use crate::page::{PAGE_BODY, Page, PageHeader, PageKind, Uuid};
+use crate::record::Checksum;
 use crate::superblock::Member;
-use crate::value::{Extent, MAX_RECORDS, inline_capacity};
-use crate::{Damage, Entry, Layout, RecordHeader, Superblock, Value, fuzzing, plan_shard};
+use crate::{
+    Attributes, Damage, Entry, Layout, RecordCheck, SortKey, Superblock, Value, ValueBuf, fuzzing, plan_shard,
+};
 use nvmerail_device::{PageCount, PageNo};
-use nvmerail_proto::checksum::BlockCrcs;
+use nvmerail_proto::checksum::{BlockCrcs, crc32c};
+use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::fuzz_input::assert_reaches;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_DRIVES, MAX_KEY, MAX_VALUE, PAGE};
 use nvmerail_proto::slots::{RecordedSlots, Slot};
@@ -42,13 +47,14 @@ prop_compose! {
         members in vec((1..=u64::MAX, any::<u64>()), 1..=MAX_DRIVES),
         total_pages in prop_oneof![2048..1_u64 << 20, 2048..1_u64 << 47],
         max_keys in proptest::option::of(1..10_000_u64),
+        when_full in select(&[None, Some(WhenFull::Refuse), Some(WhenFull::Evict)][..]), version in 1..=2_u32,
         (slots, division) in (vec(0..=Slot::LAST.0, 0..20), any::<u64>()),
     ) -> Superblock {
         let mut superblock = plan_shard(&[Layout::plan(PageCount(total_pages), max_keys).unwrap()], || drive.0).remove(0);
         (superblock.shard, superblock.position, superblock.epoch) = (shard, position.index(members.len()), epoch);
         superblock.members = members.into_iter().map(|(weight, generation)| Member { weight, generation }).collect();
         superblock.recorded_slots = RecordedSlots { slots: slots.into_iter().map(Slot).collect(), division };
-        superblock
+        Superblock { when_full, version, ..superblock }
     }
 }
 
@@ -70,7 +76,7 @@ prop_compose! {
     }
 }
 
-/// What a [`Value`] is made from, which unlike one can be cloned and shown.
+/// What a [`Value`] with headers is made from.
 #[derive(Clone, Debug, PartialEq)]
 struct Parts {
     key: Vec<u8>,
@@ -85,8 +91,8 @@ impl Parts {
         Self { key, version: value.version(), size: value.size(), extents }
     }
 
-    fn value(&self) -> Value {
-        Value::new(&self.key, self.version, self.size, &self.extents)
+    fn value(&self) -> ValueBuf {
+        ValueBuf::plain(&self.key, self.version.0, self.size, &self.extents)
     }
 }
 
@@ -135,14 +141,14 @@ fn with_record<T>(
     drive: Uuid,
     parts: &Parts,
     which: Index,
-    check: impl FnOnce(&RecordHeader<'_>, BlockCrcs, &[u8]) -> T,
+    check: impl FnOnce(&RecordCheck<'_>, BlockCrcs, &[u8]) -> T,
 ) -> T {
     let value = parts.value();
     let record = value.records().nth(which.index(parts.extents.len())).unwrap();
-    let header = RecordHeader::of(drive, &value, &record);
+    let header = RecordCheck { drive, value: &value.summary(SortKey::of(&parts.key)), record: &record };
     let crcs = (0x0101_0101..).take(record.len.div_ceil(BLOCK)).collect();
     let mut bytes = vec![0xaa; record.extent.pages.buffer_len()];
-    header.seal(&crcs, &mut bytes);
+    header.seal(&parts.key, |_| crcs, &mut bytes);
     check(&header, crcs, &bytes)
 }
 
@@ -197,9 +203,24 @@ proptest! {
         prop_assert_eq!(entries.each_ref().map(Entry::encoded_len), bytes.each_ref().map(Vec::len));
         let run = bytes.concat();
         let mut rest = run.as_slice();
-        let [put, delete] = [(); 2].map(|()| Entry::decode(&mut rest).unwrap().unwrap());
-        prop_assert_eq!(put.value().map(Parts::of), Some(parts));
-        prop_assert!(delete.key() == key && delete.value().is_none() && rest.is_empty());
+        let [put, delete] = [(); 2].map(|()| Decoded::take(&mut rest).unwrap().unwrap());
+        prop_assert!(matches!(put, Decoded::Put(value, 0) if Parts::of(value) == parts));
+        prop_assert!(matches!(delete, Decoded::Delete(found) if found == key) && rest.is_empty());
+    }
+
+    #[test]
+    fn attributes_read_back_and_so_does_an_idle_time_to_one_part_in_512(
+        key in key(), (expires_at, is_pinned, whole_size) in any::<(Option<u64>, bool, Option<u64>)>(),
+        is_headerless: bool, (idle, shift) in (any::<u32>(), 0..32_u32),
+    ) {
+        let (attributes, idle) = (Attributes { expires_at, is_pinned, whole_size }, idle >> shift);
+        let (extent, checksum) = (Extent { start: PageNo(9), pages: PageCount(1) }, Checksum::new(7, b"x"));
+        let value = ValueBuf::new(&key, Version(1), 1, &[extent.pack()], is_headerless.then_some(checksum), attributes);
+        let mut bytes = Vec::new();
+        encode_put(&value, idle, &mut bytes);
+        let Ok(Some(Decoded::Put(found, found_idle))) = Decoded::take(&mut &bytes[..]) else { panic!("{bytes:?}") };
+        prop_assert_eq!((found.key(), found.attributes(), found.is_headerless()), (&key[..], attributes, is_headerless));
+        prop_assert!((idle - idle / 512..=idle).contains(&found_idle) && found.extents().eq([extent]));
     }
 
     #[test]
@@ -207,20 +228,17 @@ proptest! {
         for bytes in [Entry::Put(parts.value()), Entry::Delete(key.into())].iter().map(Entry::to_bytes) {
             for cut in 0..bytes.len() {
                 let mut rest = &bytes[..cut];
-                prop_assert!(matches!(Entry::decode(&mut rest), Ok(None)) && rest.len() == cut, "cut at {cut}");
+                prop_assert!(matches!(Decoded::take(&mut rest), Ok(None)) && rest.len() == cut, "cut at {cut}");
             }
         }
     }
 
     #[test]
     fn a_put_whose_extents_do_not_fit_its_size_is_refused(parts in parts(1), which: Index) {
-        let with = |extents: &[Extent]| {
-            let tail = parts.key.iter().copied().chain(extents.iter().flat_map(|extent| extent.pack()));
-            Value::from_parts(parts.version, parts.size, parts.key.len(), &tail.collect::<Vec<_>>())
-        };
+        let with = |extents: &[Extent]| ValueBuf::plain(&parts.key, parts.version.0, parts.size, extents).is_sound();
         let (mut fewer, mut more) = (parts.extents.clone(), parts.extents.clone());
         more.push(fewer.remove(which.index(fewer.len())));
-        prop_assert!(with(&parts.extents).is_some() && with(&fewer).is_none() && with(&more).is_none());
+        prop_assert!(with(&parts.extents) && !with(&fewer) && !with(&more));
     }
 
     #[test]
@@ -228,7 +246,7 @@ proptest! {
         drive in uuid(), parts in parts(1), which: Index,
     ) {
         with_record(drive, &parts, which, |header, crcs, bytes| {
-            let stored = header.check(&bytes[..PAGE]).map(|stored| stored.iter().map(|crc| crc.get()).collect());
+            let stored = header.stored_crcs(&bytes[..PAGE]).map(|stored| stored.iter().map(|crc| crc.get()).collect());
             prop_assert_eq!(stored, Ok(crcs));
             let (before, rest) = bytes.split_at(header.payload_start());
             let (payload, after) = rest.split_at(header.record.len);
@@ -245,11 +263,11 @@ proptest! {
         other_key.key[which.index(parts.key.len())] ^= 1;
         other_version.version.0 = parts.version.0 % u64::MAX + 1;
         for (drive, parts) in [(other_than(drive), &parts), (drive, &other_key), (drive, &other_version)] {
-            let checked = with_record(drive, parts, which, |header, _, _| header.check(&page));
+            let checked = with_record(drive, parts, which, |header, _, _| header.stored_crcs(&page).map(drop));
             prop_assert_eq!(checked, Err(Damage::WrongRecord));
         }
         let value = parts.value();
-        let passes = |record| RecordHeader::of(drive, &value, &record).check(&page).is_ok();
+        let passes = |record| RecordCheck { drive, value: &value.summary(SortKey::of(&parts.key)), record: &record }.stored_crcs(&page).is_ok();
         prop_assert_eq!(value.records().map(passes).filter(|&passed| passed).count(), 1);
     }
 }
@@ -288,8 +306,8 @@ proptest! {
     fn a_record_header_flipped_or_cut_anywhere_is_damaged(drive in uuid(), parts in parts(1), which: Index) {
         with_record(drive, &parts, which, |header, _, bytes| {
             let (page, key_end) = (*bytes.first_chunk().unwrap(), 128 + parts.key.len());
-            prop_assert_eq!(unchecked_bit(page, 0..key_end, |page| header.check(page) != Err(Damage::Header)), None);
-            prop_assert!((0..key_end).all(|cut| header.check(&page[..cut]) == Err(Damage::Header)));
+            prop_assert_eq!(unchecked_bit(page, 0..key_end, |page| header.stored_crcs(page) != Err(Damage::Header)), None);
+            prop_assert!((0..key_end).all(|cut| header.stored_crcs(&page[..cut]) == Err(Damage::Header)));
             Ok(())
         })?;
     }
@@ -312,6 +330,27 @@ proptest! {
     fn any_header_that_is_accepted_encodes_back(input in vec(any::<u8>(), 0..128)) {
         fuzzing::header(&input);
     }
+}
+
+#[test]
+fn a_lost_write_of_a_headerless_value_is_noticed_even_if_old_and_new_end_in_their_own_crc() {
+    let page_of = |number: u32| {
+        let body = [&number.to_le_bytes()[..], &[7; PAGE - 8]].concat();
+        [&body[..], &crc32c(&body).to_le_bytes()].concat()
+    };
+    let (new, extent) = (page_of(0), Extent { start: PageNo(9), pages: PageCount(1) });
+    let checksum = Some(Checksum::new(crc32c(&new), &new));
+    let value = ValueBuf::new(b"k", Version(1), PAGE, &[extent.pack()], checksum, Attributes::default());
+    let (summary, record) = (value.summary(SortKey::of(b"k")), value.record_after(None).unwrap());
+    let check = RecordCheck { drive: Uuid([7; 16]), value: &summary, record: &record };
+    assert_eq!(check.check_whole(&new), Ok(()));
+    for old in (1..1000).map(page_of) {
+        assert_eq!((crc32c(&old), check.check_whole(&old)), (crc32c(&new), Err(Damage::WrongRecord)));
+    }
+    assert_eq!(
+        unchecked_bit(*new.first_chunk().unwrap(), 0..PAGE, |page| check.check_whole(page).is_ok()),
+        None
+    );
 }
 
 #[test]

@@ -1,15 +1,15 @@
-//! The header page of a record. It says whose payload follows and carries that payload's CRCs.
+//! What shows that a record is the right one, and whole: its header page, or for a headerless value the
+//! checksum in its entry.
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::extent::HEADER_FIELDS;
 use crate::page::{Uuid, has_valid_crc, stamp_crc};
-use crate::value::HEADER_FIELDS;
-use crate::{Draft, Record, Value};
+use crate::{Record, SortKey, Summary};
 use nvmerail_proto::checksum::{BlockCrcs, MAX_BLOCKS};
-use nvmerail_proto::limits::{BLOCK, PAGE, narrow};
+use nvmerail_proto::limits::{BLOCK, narrow};
 use nvmerail_proto::offset::ValueOffset;
-use nvmerail_proto::wire::Version;
 
 const MAGIC: [u8; 4] = *b"NVRR";
 
@@ -49,80 +49,108 @@ pub enum Damage {
     Block(ValueOffset),
 }
 
-/// The header that one record of one value must have.
-pub struct RecordHeader<'a> {
-    drive: Uuid,
-    key: &'a [u8],
-    version: Version,
-    value_size: usize,
+/// Of a headerless value, which is one block.
+///
+/// All data that ends in its own CRC32C has the same CRC32C, so that alone would let the old contents of
+/// a page pass for the new after a lost write. A sum has carries, which no CRC can cancel.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Checksum {
+    crc: U32,
+    sum: U16,
+}
+
+impl Checksum {
+    pub fn new(crc: u32, payload: &[u8]) -> Self {
+        Self { crc: crc.into(), sum: folded_sum(payload).into() }
+    }
+}
+
+#[inline]
+fn folded_sum(payload: &[u8]) -> u16 {
+    let (words, rest) = payload.as_chunks();
+    let last = rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+    let sum = words.iter().fold(last, |sum, &word| sum.wrapping_add(u64::from_le_bytes(word)));
+    (sum.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as u16
+}
+
+/// What one record of one value must hold. A headerless value is checked as a whole.
+pub struct RecordCheck<'a> {
+    pub(super) drive: Uuid,
+    pub(super) value: &'a Summary,
     pub(super) record: &'a Record,
 }
 
-/// Where a record's payload starts, from the start of the record.
-pub fn payload_start(key: &[u8], is_inline: bool) -> usize {
-    if is_inline { HEADER_FIELDS + key.len() } else { PAGE }
-}
-
-impl<'a> RecordHeader<'a> {
-    #[inline(always)]
-    pub(super) fn of(drive: Uuid, value: &'a Value, record: &'a Record) -> Self {
-        Self { drive, key: value.key(), version: value.version(), value_size: value.size(), record }
-    }
-
-    pub(super) fn of_draft(drive: Uuid, draft: &'a Draft, record: &'a Record) -> Self {
-        Self { drive, key: draft.key(), version: draft.version, value_size: draft.size(), record }
-    }
-
+impl<'a> RecordCheck<'a> {
     fn identity(&self) -> Identity {
         Identity {
             drive: self.drive.0,
-            version: self.version.0.into(),
-            value_size: U32::new(narrow(self.value_size)),
+            version: self.value.version.0.into(),
+            value_size: self.value.size.into(),
             offset: U32::new(narrow(self.record.offset.0)),
             len: U32::new(narrow(self.record.len)),
-            key_len: U16::new(narrow(self.key.len())),
+            key_len: self.value.key_len.into(),
             reserved: [0; 18],
         }
     }
 
-    fn key_end(&self) -> usize {
-        size_of::<Encoded>() + self.key.len()
-    }
-
+    #[inline]
     pub fn payload_start(&self) -> usize {
-        payload_start(self.key, self.record.is_inline())
+        self.record.payload_start(self.value.key_len.into())
     }
 
     /// Completes a record whose payload is in place. The padding is zeroed, since the buffer last
     /// held another request's bytes.
-    pub fn seal(&self, crcs: &BlockCrcs, record: &mut [u8]) {
-        let mut block_crcs = [U32::ZERO; MAX_BLOCKS];
-        block_crcs.iter_mut().zip(crcs.as_slice()).for_each(|(to, &crc)| to.set(crc));
-        let encoded = Encoded { magic: MAGIC, crc: 0.into(), identity: self.identity(), block_crcs };
-        record[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
-        record[size_of::<Encoded>()..self.key_end()].copy_from_slice(self.key);
-        record[self.key_end()..self.payload_start()].fill(0);
-        record[self.payload_start() + self.record.len..].fill(0);
-        stamp_crc(&mut record[..self.key_end()]);
+    pub fn seal(&self, key: &[u8], crcs: impl FnOnce(&[u8]) -> BlockCrcs, record: &mut [u8]) {
+        let (header, rest) = record.split_at_mut(self.payload_start());
+        let (payload, padding) = rest.split_at_mut(self.record.len);
+        padding.fill(0);
+        if self.record.has_header {
+            let mut block_crcs = [U32::ZERO; MAX_BLOCKS];
+            block_crcs.iter_mut().zip(crcs(payload).as_slice()).for_each(|(to, &crc)| to.set(crc));
+            let encoded = Encoded { magic: MAGIC, crc: 0.into(), identity: self.identity(), block_crcs };
+            let (used, padding) = header.split_at_mut(HEADER_FIELDS + key.len());
+            used[..HEADER_FIELDS].copy_from_slice(encoded.as_bytes());
+            used[HEADER_FIELDS..].copy_from_slice(key);
+            padding.fill(0);
+            stamp_crc(used);
+        }
     }
 
-    /// Checks a whole record: its header and every block.
+    /// Checks all of a record.
     pub fn check_whole(&self, record: &[u8]) -> Result<(), Damage> {
-        let stored = self.check(&record[..PAGE])?;
-        let found = BlockCrcs::of(&record[self.payload_start()..][..self.record.len]);
+        let stored = self.stored_crcs(record)?;
+        let (offset, len) = match self.record.has_header {
+            true => (self.record.offset, self.record.len),
+            false => (ValueOffset(0), self.value.size()),
+        };
+        let payload = &record[self.payload_start()..][..len];
+        let found = BlockCrcs::of(payload);
         let wrong = found.as_slice().iter().zip(stored).position(|(&found, stored)| found != stored.get());
-        wrong.map_or(Ok(()), |block| Err(Damage::Block(self.record.offset + block * BLOCK)))
+        wrong.map_or_else(|| self.check_sum(payload), |block| Err(Damage::Block(offset + block * BLOCK)))
     }
 
-    /// Checks a header page against the index, and returns the payload's CRCs.
+    /// For a payload whose CRCs are checked as well, if only by the client.
+    #[inline]
+    pub fn check_sum(&self, payload: &[u8]) -> Result<(), Damage> {
+        let is_wrong = self.value.checksum.is_some_and(|checksum| checksum.sum != folded_sum(payload));
+        if is_wrong { Err(Damage::WrongRecord) } else { Ok(()) }
+    }
+
+    /// Checks the header at the start of `record`, if it has one, and returns the payload's CRCs.
     #[inline(always)]
-    pub fn check<'p>(&self, page: &'p [u8]) -> Result<&'p [U32], Damage> {
-        let (encoded, rest) = Encoded::ref_from_prefix(page).map_err(|_| Damage::Header)?;
+    pub fn stored_crcs(&self, record: &'a [u8]) -> Result<&'a [U32], Damage> {
+        if let Some(checksum) = &self.value.checksum {
+            return Ok(std::slice::from_ref(&checksum.crc));
+        }
+        let (encoded, rest) = Encoded::ref_from_prefix(record).map_err(|_| Damage::Header)?;
         let key = rest.get(..encoded.identity.key_len.get().into()).ok_or(Damage::Header)?;
-        if encoded.magic != MAGIC || !has_valid_crc(&page[..size_of::<Encoded>() + key.len()]) {
+        if encoded.magic != MAGIC || !has_valid_crc(&record[..HEADER_FIELDS + key.len()]) {
             return Err(Damage::Header);
         }
-        if encoded.identity.as_bytes() != self.identity().as_bytes() || key != self.key {
+        if encoded.identity.as_bytes() != self.identity().as_bytes()
+            || SortKey::hash_part_of(key) != self.value.sort_key.hash_part()
+        {
             return Err(Damage::WrongRecord);
         }
         Ok(&encoded.block_crcs[..self.record.len.div_ceil(BLOCK)])

@@ -8,24 +8,27 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{ControlFlow, Range};
 
+use itertools::Itertools;
+
 use crate::allocator::Allocator;
 use crate::checkpoint_head::{CheckpointHead, Position};
-use crate::drive::{MAX_EPOCH, apply};
+use crate::drive::MAX_EPOCH;
+use crate::entry::Decoded;
+use crate::extent::Extent;
 use crate::index::Index;
+use crate::loader::Loader;
 use crate::page::{Page, PageKind};
-use crate::value::Extent;
-use crate::{Drive, Entry, Journal, Mirrored, StoreError, Superblock, Usage};
+use crate::recency::Clock;
+use crate::superblock::FORMAT_VERSION;
+use crate::{Drive, Journal, Mirrored, StoreError, Superblock, Usage};
 use nvmerail_device::{Disk, IoError, PageCount, PageNo};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
-use nvmerail_proto::placement::KeyHash;
-use nvmerail_sys::host::headroom::Headroom;
+use nvmerail_sys::memory::trim_heap;
 
 /// How far past the journal's apparent end to look for proof that the end is really a gap.
 const LOOKAHEAD_PAGES: u64 = 2048;
-/// The index grows by this much between two checks of the free memory.
-const MEMORY_STEP: u64 = 512 << 10;
-/// For what the other drives' recoveries take before their next check.
-const MEMORY_MARGIN: u64 = 32 << 20;
+/// An index of this size leaves enough gaps in the heap to be worth returning.
+const TRIMMED_FROM: u64 = 1 << 20;
 /// A whole copy of a large drive's metadata would not fit in RAM. Beyond this, a checkpoint repairs it.
 const MAX_REPAIRS: usize = 4096;
 
@@ -38,14 +41,20 @@ pub struct Recovered {
     journal: Journal,
     /// The highest epoch that anything on the drive has used.
     pub epoch: u32,
+    /// Where its clock goes on.
+    time: u32,
+    flaws: Flaws,
+}
+
+/// What was wrong with the metadata, though not too wrong to read it.
+#[derive(Default)]
+struct Flaws {
     /// The newest pages to copy from the intact copy to the other, and how many came before them.
     repairs: VecDeque<Repair>,
     dropped_repairs: usize,
     has_damaged_superblock: bool,
     /// A page of the journal could not be read, so another recovery might find one more batch.
     may_have_missed_a_batch: bool,
-    /// What the index took when the free memory was last checked.
-    checked_memory: u64,
 }
 
 /// It keeps the bytes that were checked, since a second read might return others.
@@ -55,13 +64,14 @@ struct Repair {
     to: PageNo,
 }
 
-pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered, StoreError> {
+/// It builds the index on up to `threads` threads, besides the one that reads.
+pub fn recover(disk: &mut dyn Disk, superblock: Superblock, threads: usize) -> Result<Recovered, StoreError> {
     let heads = checkpoint_heads(disk, &superblock)?;
     let newest = heads.first().ok_or(StoreError::Damaged("no copy of its checkpoint is intact"))?.0;
     // The checkpoint before serves as well, while the journal still leads from it past the newest.
     let mut read_from = |(head, repair): &(CheckpointHead, Option<Repair>)| {
         let head = CheckpointHead { replay_until: head.replay_until.max(newest.replay_until), ..*head };
-        read(disk, superblock.clone(), head, repair.clone())
+        read(disk, superblock.clone(), head, repair.clone(), threads)
     };
     let mut found = read_from(&heads[0]).or_else(|error| match heads.get(1) {
         Some(older) if !matches!(error, StoreError::Io(IoError::TimedOut) | StoreError::OutOfMemory(_)) => {
@@ -74,7 +84,7 @@ pub fn recover(disk: &mut dyn Disk, superblock: Superblock) -> Result<Recovered,
         found.journal.demand_checkpoint();
     }
     found.epoch = found.epoch.max(newest.epoch);
-    found.has_damaged_superblock = !superblock.has_two_copies(disk);
+    found.flaws.has_damaged_superblock = !superblock.has_two_copies(disk);
     Ok(found)
 }
 
@@ -104,56 +114,51 @@ fn read(
     superblock: Superblock,
     checkpoint: CheckpointHead,
     repair: Option<Repair>,
+    threads: usize,
 ) -> Result<Recovered, StoreError> {
-    let mut found = Recovered {
-        index: Index::new(superblock.layout.max_keys),
-        usage: Usage::default(),
-        allocator: Allocator::default(),
-        journal: Journal::new(checkpoint, checkpoint.replay_from),
-        epoch: superblock.epoch.max(checkpoint.epoch),
-        repairs: VecDeque::from_iter(repair),
-        dropped_repairs: 0,
-        has_damaged_superblock: false,
-        may_have_missed_a_batch: false,
-        checked_memory: 0,
-        superblock,
-    };
-    found.load(disk, &checkpoint)?;
-    let end = found.replay(disk, &checkpoint)?;
-    found.journal = Journal::new(checkpoint, end);
-    if found.dropped_repairs > 0 {
-        found.journal.demand_checkpoint();
+    let index = Index::new(superblock.layout.max_keys);
+    let mut flaws = Flaws { repairs: VecDeque::from_iter(repair), ..Flaws::default() };
+    let (end, parts) = std::thread::scope(|scope| {
+        let mut reader = Reader {
+            superblock: &superblock,
+            loader: Loader::new(scope, &index, threads),
+            flaws: &mut flaws,
+        };
+        reader.load(disk, &checkpoint)?;
+        Ok::<_, StoreError>((reader.replay(disk, &checkpoint)?, reader.loader.finish()?))
+    })?;
+    let mut journal = Journal::new(checkpoint, end);
+    if flaws.dropped_repairs > 0 {
+        journal.demand_checkpoint();
     }
-    found.epoch = found.epoch.max(end.epoch);
-
-    let records: usize = narrow(found.usage.records);
-    if found.usage.memory > MEMORY_STEP {
-        check_memory((records * size_of::<Extent>()) as u64)?;
-    }
-    let mut used = Vec::with_capacity(records);
-    found.index.for_each(|value| used.extend(value.extents()));
-    found.allocator = Allocator::new(found.superblock.layout.data(), used)
-        .filter(|_| found.usage.fits(&found.superblock.layout))
+    let usage = parts.iter().fold(Usage::default(), |sum, part| sum.replacing(Usage::default(), part.usage));
+    let used = parts
+        .into_iter()
+        .map(|part| part.extents)
+        .kmerge()
+        .map(|packed| Extent::unpack(packed.to_le_bytes()));
+    let allocator = Allocator::new(superblock.layout.data(), used)
+        .filter(|_| usage.fits(&superblock.layout))
         .ok_or(StoreError::Damaged("its metadata claims space that it cannot have"))?;
-    Ok(found)
-}
-
-/// An allocation that fails would abort the process, and a cgroup would kill it, both without a word.
-fn check_memory(wanted: u64) -> Result<(), StoreError> {
-    // Where the limits cannot be read, the node says so as it settles its budget.
-    let too_little = Headroom::now().ok().filter(|headroom| headroom.bytes < wanted + MEMORY_MARGIN);
-    too_little.map_or(Ok(()), |headroom| Err(StoreError::OutOfMemory(headroom)))
+    if usage.memory >= TRIMMED_FROM {
+        trim_heap();
+    }
+    let (epoch, time) = (
+        superblock.epoch.max(checkpoint.epoch).max(end.epoch),
+        Clock::time_of_page(end.sequence - checkpoint.replay_from.sequence),
+    );
+    Ok(Recovered { superblock, index, usage, allocator, journal, epoch, time, flaws })
 }
 
 impl Recovered {
     /// The ranges of the data area that are certain to hold no value, even before the drive is mounted.
     pub fn free_ranges(&self) -> impl Iterator<Item = Range<PageNo>> {
-        self.allocator.holes().filter(|_| !self.may_have_missed_a_batch)
+        self.allocator.holes().filter(|_| !self.flaws.may_have_missed_a_batch)
     }
 
     /// The pages of metadata that have only one intact copy.
     pub fn pages_to_repair(&self) -> usize {
-        self.repairs.len() + self.dropped_repairs + usize::from(self.has_damaged_superblock)
+        self.flaws.repairs.len() + self.flaws.dropped_repairs + usize::from(self.flaws.has_damaged_superblock)
     }
 
     /// The bytes that its records take.
@@ -166,27 +171,44 @@ impl Recovered {
         self.journal.end.sequence >= earlier.durable_until()
     }
 
-    /// Repairs the metadata and makes `epoch` durable. After that the drive may be written.
+    /// Repairs the metadata, and makes `epoch` and the current format durable. After that the drive may be
+    /// written. Its versions start from `random`.
     pub fn mount(
         mut self,
         disk: &mut dyn Disk,
         name: String,
         epoch: u32,
+        random: u64,
     ) -> Result<(Drive, Journal), StoreError> {
         if epoch > MAX_EPOCH {
             return Err(StoreError::EpochsExhausted);
         }
-        assert!(epoch > self.epoch, "a mount would reuse versions");
+        assert!(epoch > self.epoch, "the pages of an earlier mount could pass for this one's");
         // After a process crash, what we read may still be only in the drive's cache.
         disk.flush()?;
-        for repair in &self.repairs {
+        for repair in &self.flaws.repairs {
             write_unless_full(disk, repair.to, &repair.page[..])?;
         }
         let repaired = self.pages_to_repair() as u64;
-        self.superblock.epoch = epoch;
+        if self.superblock.version < FORMAT_VERSION {
+            tracing::warn!(
+                drive = name,
+                "drive {name}: upgrading to disk format {FORMAT_VERSION}, which earlier releases cannot read"
+            );
+        }
+        (self.superblock.epoch, self.superblock.version) = (epoch, FORMAT_VERSION);
         self.superblock.write(disk)?;
         self.allocator.set_write_unit(disk.write_unit());
-        let drive = Drive::new(name, self.superblock, self.index, self.allocator, self.usage, disk.lease());
+        let drive = Drive::new(
+            name,
+            self.superblock,
+            self.index,
+            self.allocator,
+            self.usage,
+            Clock::starting_at(self.time),
+            disk.lease(),
+        );
+        drive.start_versions(random);
         drive.note_checkpoint(self.journal.checkpoint.number);
         drive.health.repaired_pages.set(repaired);
 
@@ -206,7 +228,16 @@ impl Recovered {
         drive.note_durable(&self.journal);
         Ok((drive, self.journal))
     }
+}
 
+/// Follows the checkpoint and the journal, and hands their entries on.
+struct Reader<'a, 'scope, 'env> {
+    superblock: &'a Superblock,
+    loader: Loader<'scope, 'env>,
+    flaws: &'a mut Flaws,
+}
+
+impl Reader<'_, '_, '_> {
     fn load(&mut self, disk: &mut dyn Disk, head: &CheckpointHead) -> Result<(), StoreError> {
         let lost = || StoreError::Damaged("a page of its checkpoint is lost in both copies");
         let (drive, area) = (self.superblock.drive, self.superblock.layout.checkpoint(head.number));
@@ -219,7 +250,7 @@ impl Recovered {
             let (copy, page) = intact(0).or_else(|| intact(1)).ok_or_else(lost)?;
             self.note_repair(copies.repair_from(copy));
             entries.extend_from_slice(page.body);
-            self.apply_whole_entries(&mut entries)?;
+            self.take_whole_entries(&mut entries, Clock::CHECKPOINT)?;
             Ok(ControlFlow::Continue(()))
         })?;
         if entries.is_empty() { Ok(()) } else { Err(lost()) }
@@ -232,7 +263,7 @@ impl Recovered {
         let mut end = head.replay_from;
         let mut batch = Vec::new();
         walk(disk, ring, end.sequence, ring.pages.0, |sequence, copies| {
-            self.may_have_missed_a_batch |= copies.has_read_error;
+            self.flaws.may_have_missed_a_batch |= copies.has_read_error;
             let pages = copies.bytes.map(|bytes| Page::open(PageKind::Journal, drive, bytes));
             let continues = |page: &Page<'_>| {
                 let header = &page.header;
@@ -256,7 +287,10 @@ impl Recovered {
             }
             batch.extend_from_slice(page.body);
             if page.header.ends_group {
-                self.apply_whole_entries(&mut batch)?;
+                self.take_whole_entries(
+                    &mut batch,
+                    Clock::time_of_page(sequence - head.replay_from.sequence),
+                )?;
                 if !batch.is_empty() {
                     return Err(StoreError::Damaged("a batch of its journal ends inside an entry"));
                 }
@@ -268,24 +302,20 @@ impl Recovered {
     }
 
     fn note_repair(&mut self, repair: Option<Repair>) {
-        self.repairs.extend(repair);
-        if self.repairs.len() > MAX_REPAIRS {
-            self.repairs.pop_front();
-            self.dropped_repairs += 1;
+        self.flaws.repairs.extend(repair);
+        if self.flaws.repairs.len() > MAX_REPAIRS {
+            self.flaws.repairs.pop_front();
+            self.flaws.dropped_repairs += 1;
         }
     }
 
     /// Leaves in `bytes` the start of an entry whose end is on a later page.
-    fn apply_whole_entries(&mut self, bytes: &mut Vec<u8>) -> Result<(), StoreError> {
+    fn take_whole_entries(&mut self, bytes: &mut Vec<u8>, time: u32) -> Result<(), StoreError> {
         let mut rest = bytes.as_slice();
-        while let Some(entry) = Entry::decode(&mut rest)? {
-            apply(&self.index, &mut self.usage, KeyHash::of(entry.key()), entry);
+        while let Some(entry) = Decoded::take(&mut rest)? {
+            self.loader.push(entry, time)?;
         }
         bytes.drain(..bytes.len() - rest.len());
-        if self.usage.memory > self.checked_memory + MEMORY_STEP {
-            self.checked_memory = self.usage.memory;
-            check_memory(MEMORY_STEP)?;
-        }
         Ok(())
     }
 }

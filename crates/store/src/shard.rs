@@ -3,18 +3,15 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::Drive;
 use crate::index::Index;
 use crate::superblock::Member;
+use crate::{Drive, SortKey};
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::{MAX_MOUNTS, narrow};
 use nvmerail_proto::placement::{KeyHash, Placement};
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
 use nvmerail_proto::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
 
-/// A cursor is a drive position above this many top bits of a key's hash. Its lowest bit is always 0,
-/// so that half of it is exact as a double, which is what many Redis clients make of it.
-const CURSOR_HASH_BITS: u32 = 48;
 /// One LIST looks at about this many keys, so that a rare prefix cannot hold up the loop.
 const LIST_EFFORT: usize = 4096;
 
@@ -141,9 +138,9 @@ impl Shard {
     }
 
     /// Speeds up the look-ups of these keys, if they follow at once.
-    pub fn preload(&self, keys: impl Iterator<Item = KeyHash>) {
-        let with_index = |hash| Some((&self.drive(self.drive_at(self.position_of(hash)).ok()?).index, hash));
-        Index::preload(keys.filter_map(with_index));
+    pub fn preload(&self, keys: impl Iterator<Item = (KeyHash, SortKey)>) {
+        let index_of = |hash| Some(&self.drive(self.drive_at(self.position_of(hash)).ok()?).index);
+        Index::preload(keys.filter_map(|(hash, sort_key)| Some((index_of(hash)?, sort_key))));
     }
 
     pub fn status(&self) -> Vec<DriveStatus> {
@@ -181,11 +178,12 @@ impl Shard {
 
     /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or 0 at the end.
     ///
-    /// Keys come in the order of drive and hash, so one that exists throughout is listed once.
+    /// Keys come in the order of their sort keys, whatever their drives, so one that exists throughout is
+    /// listed once.
     pub fn list(
         &self,
         prefix: &[u8],
-        mut cursor: u64,
+        cursor: u64,
         mut limits: ListLimits,
         out: &mut Vec<u8>,
     ) -> Result<u64, Failure> {
@@ -193,46 +191,41 @@ impl Shard {
             |Failure { status, text }| status.because(format!("a listing needs every drive, but {text}"));
         let drives = (0..self.positions()).map(|position| self.serving(position).map_err(incomplete));
         let may_have_gaps = cursor & LIST_WHAT_IS_LEFT != 0;
-        let drives = drives.map(|drive| if may_have_gaps { Ok(drive.ok()) } else { drive.map(Some) });
-        let drives = drives.collect::<Result<Vec<_>, _>>()?;
-        cursor &= !LIST_WHAT_IS_LEFT & !1;
-        let hash_bits = |hash: KeyHash| hash.0 >> (64 - CURSOR_HASH_BITS) & !1;
-        let mut effort = 0;
-        while let Some(serving) = drives.get(narrow::<usize, _>(cursor >> CURSOR_HASH_BITS)) {
+        let drives = drives.filter(|drive| drive.is_ok() || !may_have_gaps).collect::<Result<Vec<_>, _>>()?;
+        let (mut next, mut effort) = (SortKey::at_cursor(cursor & !LIST_WHAT_IS_LEFT), 0);
+        // The cursor of each matching key, and where in `encoded` it lies.
+        let (mut found, mut encoded) = (Vec::new(), Vec::new());
+        while let Some(from) = next {
             if effort >= LIST_EFFORT {
-                return Ok(cursor);
+                return Ok(from.cursor());
             }
-            let base = cursor >> CURSOR_HASH_BITS << CURSOR_HASH_BITS;
-            let Some((_, Drive { index, .. })) = serving else {
-                cursor = base + (1 << CURSOR_HASH_BITS);
-                continue;
-            };
-            let partition = index.partition_of(KeyHash(cursor << (64 - CURSOR_HASH_BITS)));
-            let stopped_at = index.scan(partition, |values| {
-                effort += 1 + values.len();
-                let matching = values.filter(|value| value.key().starts_with(prefix));
-                let placed = matching.map(|value| (base + hash_bits(KeyHash::of(value.key())), value));
-                let mut found: Vec<_> = placed.filter(|(place, _)| *place >= cursor).collect();
-                found.sort_unstable_by_key(|(place, _)| *place);
-                // Keys that share a place go together, or the cursor could not tell them apart.
-                for group in found.chunk_by(|a, b| a.0 == b.0) {
-                    let bytes = group.iter().map(|(_, value)| Listed::encoded_len(value.key().len())).sum();
-                    if limits.keys == 0 || limits.bytes < bytes {
-                        return Some(group[0].0);
-                    }
-                    limits.keys = limits.keys.saturating_sub(group.len());
-                    limits.bytes -= bytes;
-                    for (_, value) in group {
+            let scan = |(_, drive): &(_, &Drive)| {
+                effort += 1;
+                drive.index.scan(from, |value| {
+                    effort += 1;
+                    if value.key().starts_with(prefix) {
+                        let start = encoded.len();
                         Listed { key: value.key(), version: value.version(), size: narrow(value.size()) }
-                            .encode(out);
+                            .encode(&mut encoded);
+                        found.push((SortKey::of(value.key()).cursor(), start..encoded.len()));
                     }
+                })
+            };
+            next = drives.iter().filter_map(scan).min();
+            found.retain(|(cursor, _)| next.is_none_or(|end| *cursor < end.cursor()));
+            found.sort_unstable_by_key(|(cursor, _)| *cursor);
+            // Keys that share a cursor go together, or it could not tell them apart.
+            for group in found.chunk_by(|a, b| a.0 == b.0) {
+                let bytes = group.iter().map(|(_, place)| place.len()).sum();
+                if limits.keys == 0 || limits.bytes < bytes {
+                    return Ok(group[0].0);
                 }
-                None
-            });
-            if let Some(place) = stopped_at {
-                return Ok(place);
+                limits.keys = limits.keys.saturating_sub(group.len());
+                limits.bytes -= bytes;
+                group.iter().for_each(|(_, place)| out.extend_from_slice(&encoded[place.clone()]));
             }
-            cursor = base + index.end_of(partition).map_or(1 << CURSOR_HASH_BITS, hash_bits);
+            found.clear();
+            encoded.clear();
         }
         Ok(0)
     }

@@ -6,11 +6,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::page::{Uuid, has_valid_crc, stamp_crc};
 use crate::{Layout, StoreError};
 use nvmerail_device::{Disk, PageCount, PageNo};
+use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{MAX_DRIVES, PAGE, narrow};
 use nvmerail_proto::slots::{RecordedSlots, SLOT_WORDS, SlotSet};
 
 const MAGIC: [u8; 4] = *b"NVRS";
-const FORMAT_VERSION: u32 = 1;
+/// Everything on a drive of format 1 is also valid in format 2, so a mount upgrades it by this number alone.
+pub const FORMAT_VERSION: u32 = 2;
+const POLICIES: [Option<WhenFull>; 3] = [None, Some(WhenFull::Refuse), Some(WhenFull::Evict)];
 
 /// One position in a shard. Every drive records all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +25,8 @@ pub struct Member {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Superblock {
+    /// Of the disk format.
+    pub version: u32,
     /// New at every format, so that nothing written before can pass for ours.
     pub drive: Uuid,
     pub shard: Uuid,
@@ -32,6 +37,8 @@ pub struct Superblock {
     pub layout: Layout,
     /// As of the last mount. It has no slots before the first.
     pub recorded_slots: RecordedSlots,
+    /// Whether the last mount was of a store or of a cache. `None` before the first, and in format 1.
+    pub when_full: Option<WhenFull>,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -56,6 +63,8 @@ struct Encoded {
     members: [[U64; 2]; MAX_DRIVES],
     slots: [U64; SLOT_WORDS],
     division: U64,
+    /// Its place in [`POLICIES`].
+    when_full: U32,
 }
 
 impl Superblock {
@@ -67,7 +76,7 @@ impl Superblock {
         let encoded = Encoded {
             magic: MAGIC,
             crc: 0.into(),
-            version: FORMAT_VERSION.into(),
+            version: self.version.into(),
             allocation_unit: U32::new(narrow(PAGE)),
             features: 0.into(),
             drive: self.drive.0,
@@ -83,6 +92,9 @@ impl Superblock {
             members,
             slots: self.recorded_slots.slots.0.map(U64::new),
             division: self.recorded_slots.division.into(),
+            when_full: U32::new(narrow(
+                POLICIES.iter().position(|known| *known == self.when_full).expect("each policy has a number"),
+            )),
         };
         let mut page = [0; PAGE];
         page[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
@@ -99,11 +111,17 @@ impl Superblock {
             return Err(damaged);
         }
         let (version, features) = (encoded.version.get(), encoded.features.get());
-        if version != FORMAT_VERSION || features != 0 || encoded.allocation_unit.get() as usize != PAGE {
+        if !(1..=FORMAT_VERSION).contains(&version)
+            || features != 0
+            || encoded.allocation_unit.get() as usize != PAGE
+        {
             return Err(StoreError::NewerFormat { version, features });
         }
+        let Some(&when_full) = POLICIES.get(encoded.when_full.get() as usize) else { return Err(damaged) };
         let members = encoded.members.iter().take(encoded.member_count.get() as usize);
         let superblock = Self {
+            version,
+            when_full,
             drive: Uuid(encoded.drive),
             shard: Uuid(encoded.shard),
             position: encoded.position.get() as usize,

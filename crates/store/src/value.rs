@@ -1,132 +1,171 @@
-//! What the index knows of a stored value: its key, version and size, and where its records lie.
+//! What is known of a stored value: its key, version and size, and where its records lie.
 //!
-//! Records follow each other in the value. None crosses a multiple of 1 MiB, and all but the last
-//! hold a whole number of pages, so their extents alone give each one's offset and length.
+//! It has the same bytes in the index as in the journal and in a checkpoint.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ops::Deref;
 
-use triomphe::ThinArc;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use nvmerail_device::{PageCount, PageNo};
-use nvmerail_proto::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
+use crate::SortKey;
+use crate::extent::{Extent, MAX_RECORDS, Record, inline_capacity, record_after};
+use crate::record::Checksum;
+use nvmerail_device::PageCount;
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, narrow};
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::wire::Version;
 
-/// The most records of one value, which bounds its journal entry.
-pub const MAX_RECORDS: usize = 8192;
+/// The longest encoding of a value.
+pub const MAX_ENCODED: usize = size_of::<Fixed>() + MAX_KEY + 8 * MAX_RECORDS + 16;
 
-/// Every record starts with a header.
-pub const HEADER: PageCount = PageCount(1);
+/// The key's length shares a field with the flags.
+const KEY_LEN: u16 = (1 << 11) - 1;
+const HEADERLESS: u16 = 1 << 11;
+const EXPIRES: u16 = 1 << 12;
+const PINNED: u16 = 1 << 13;
+const LISTS_PARTS: u16 = 1 << 14;
+const UNKNOWN_FLAGS: u16 = 1 << 15;
 
-/// The bytes of a header page that come before the key.
-pub const HEADER_FIELDS: usize = 128;
-
-/// The pages of one record: its header, then its payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Extent {
-    pub start: PageNo,
-    pub pages: PageCount,
-}
-
-impl Extent {
-    pub fn between(start: PageNo, end: PageNo) -> Self {
-        Self { start, pages: end - start }
-    }
-
-    pub fn end(self) -> PageNo {
-        self.start + self.pages
-    }
-
-    pub fn pack(self) -> [u8; 8] {
-        (self.start.0 << 16 | self.pages.0).to_le_bytes()
-    }
-
-    pub fn unpack(bytes: [u8; 8]) -> Self {
-        let packed = u64::from_le_bytes(bytes);
-        Self { start: PageNo(packed >> 16), pages: PageCount(packed & 0xffff) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Record {
-    pub index: usize,
-    pub extent: Extent,
-    /// Where its payload starts in the value.
-    pub offset: ValueOffset,
-    pub len: usize,
-}
-
-impl Record {
-    /// Whether its payload lies in its header page.
-    pub fn is_inline(&self) -> bool {
-        self.extent.pages == HEADER
-    }
-
-    pub fn end(&self) -> ValueOffset {
-        self.offset + self.len
-    }
-}
-
+#[derive(Default, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
 struct Fixed {
-    version: Version,
-    size: u32,
-    key_len: u16,
-    /// The `Arc`'s own count cannot tell exactly one thread that its reference was the last.
-    references: AtomicU32,
-    /// By its drive's clock. It lies in what would be padding, beside the count that a read changes anyway.
-    last_used: AtomicU32,
+    key_len_and_flags: U16,
+    records: U16,
+    size: U32,
+    version: U64,
 }
 
-/// One allocation, shared by the index and the reads in flight. Holding it keeps its space from
-/// being reused; hand it to [`Drive::release`](super::Drive::release) when done.
-pub struct Value(ThinArc<Fixed, u8>);
+impl Fixed {
+    #[inline]
+    fn key_len(&self) -> usize {
+        (self.key_len_and_flags.get() & KEY_LEN).into()
+    }
+
+    #[inline]
+    fn has(&self, flag: u16) -> bool {
+        self.key_len_and_flags.get() & flag != 0
+    }
+
+    #[inline]
+    fn extents_end(&self) -> usize {
+        self.key_len() + 8 * usize::from(self.records.get())
+    }
+
+    #[inline]
+    fn checksum_end(&self) -> usize {
+        self.extents_end() + usize::from(self.has(HEADERLESS)) * size_of::<Checksum>()
+    }
+
+    #[inline]
+    fn tail_len(&self) -> usize {
+        self.checksum_end() + 8 * (usize::from(self.has(EXPIRES)) + usize::from(self.has(LISTS_PARTS)))
+    }
+}
+
+/// What an entry may say of a value besides where it lies. A later entry can change it with no new version.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Attributes {
+    /// In milliseconds since 1970.
+    pub expires_at: Option<u64>,
+    /// Against eviction.
+    pub is_pinned: bool,
+    /// If the value is a list of the parts of a file, the size of that file.
+    pub whole_size: Option<u64>,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Value {
+    fixed: Fixed,
+    /// The key, the packed extents, and then the fields that the flags announce.
+    tail: [u8],
+}
 
 impl Value {
-    /// `tail` is the key, then the packed extents. `None` unless they fit `size` exactly.
-    pub fn from_parts(version: Version, size: usize, key_len: usize, tail: &[u8]) -> Option<Self> {
-        let records = tail.len().checked_sub(key_len)? / 8;
-        if !(1..=MAX_KEY).contains(&key_len) || size > MAX_VALUE || records > MAX_RECORDS || version.0 == 0 {
-            return None;
-        }
-        let fixed = Fixed {
-            version,
-            size: narrow(size),
-            key_len: narrow(key_len),
-            references: AtomicU32::new(1),
-            last_used: AtomicU32::new(0),
-        };
-        let value = Self(ThinArc::from_header_and_slice(fixed, tail));
+    /// Takes one off the front of `bytes`, without checking its fields. `None` if it is not all there.
+    #[inline]
+    pub(super) fn split_off(bytes: &[u8]) -> Option<(&Self, &[u8])> {
+        let (fixed, _) = Fixed::ref_from_prefix(bytes).ok()?;
+        let (own, rest) = bytes.split_at_checked(size_of::<Fixed>() + fixed.tail_len())?;
+        Some((Self::ref_from_bytes(own).ok()?, rest))
+    }
+
+    /// Whether its fields are within the limits, and its extents fit its size exactly.
+    pub(super) fn is_sound(&self) -> bool {
+        let (key_len, size) = (self.key().len(), self.size());
+        let sizes = if self.is_headerless() { 1..=BLOCK } else { 0..=MAX_VALUE };
         let mut covered = ValueOffset(0);
-        for record in value.records() {
-            let fits = match record.extent.pages {
-                HEADER => record.offset.within_chunk() == 0 && record.len <= inline_capacity(key_len),
-                pages => pages == HEADER + PageCount::holding(record.len),
+        let fits = |record: Record| {
+            let fills_its_extent = match record.is_inline() {
+                true => record.offset.within_chunk() == 0 && record.len <= inline_capacity(key_len),
+                false => {
+                    record.extent.pages == PageCount::holding(record.payload_start(key_len) + record.len)
+                }
             };
-            if !fits || record.len == 0 || record.offset.within_chunk() + record.len > CHUNK {
-                return None;
-            }
             covered = record.end();
-        }
-        (covered.0 == size).then_some(value)
+            fills_its_extent && record.len > 0 && record.offset.within_chunk() + record.len <= CHUNK
+        };
+        (1..=MAX_KEY).contains(&key_len)
+            && sizes.contains(&size)
+            && self.extents().len() <= MAX_RECORDS
+            && self.version().0 != 0
+            && !self.fixed.has(UNKNOWN_FLAGS)
+            && self.records().all(fits)
+            && covered.0 == size
     }
 
-    #[cfg(any(test, fuzzing))]
-    pub fn new(key: &[u8], version: Version, size: usize, extents: &[Extent]) -> Self {
-        let mut tail = smallvec::SmallVec::<[u8; 128]>::from_slice(key);
-        extents.iter().for_each(|extent| tail.extend_from_slice(&extent.pack()));
-        Self::from_parts(version, size, key.len(), &tail).expect("the allocator fits extents to the size")
+    /// A DELETE is encoded as a value with nothing but a key.
+    pub(super) fn is_only_a_key(&self) -> bool {
+        (1..=MAX_KEY).contains(&self.key().len()) && self.fixed.as_bytes() == Self::before(self.key())
     }
 
+    /// What comes before the key of such a value.
+    pub(super) fn before(key: &[u8]) -> [u8; size_of::<Fixed>()] {
+        zerocopy::transmute!(Fixed { key_len_and_flags: U16::new(narrow(key.len())), ..Fixed::default() })
+    }
+
+    #[inline]
     pub fn key(&self) -> &[u8] {
-        &self.0.slice[..usize::from(self.0.header.header.key_len)]
+        &self.tail[..self.fixed.key_len()]
     }
 
+    #[inline]
     pub fn version(&self) -> Version {
-        self.0.header.header.version
+        Version(self.fixed.version.get())
     }
 
+    #[inline]
     pub fn size(&self) -> usize {
-        self.0.header.header.size as usize
+        self.fixed.size.get() as usize
+    }
+
+    #[inline]
+    pub fn is_headerless(&self) -> bool {
+        self.fixed.has(HEADERLESS)
+    }
+
+    pub fn attributes(&self) -> Attributes {
+        let mut numbers = self.tail[self.fixed.checksum_end()..].as_chunks().0.iter();
+        let mut next_if =
+            |flag| self.fixed.has(flag).then(|| numbers.next().copied().map(u64::from_le_bytes))?;
+        Attributes {
+            expires_at: next_if(EXPIRES),
+            is_pinned: self.fixed.has(PINNED),
+            whole_size: next_if(LISTS_PARTS),
+        }
+    }
+
+    /// `sort_key` is that of its key.
+    #[inline]
+    pub fn summary(&self, sort_key: SortKey) -> Summary {
+        let checksum = Checksum::ref_from_prefix(&self.tail[self.fixed.extents_end()..]).ok();
+        Summary {
+            sort_key,
+            version: self.version(),
+            size: self.fixed.size.get(),
+            key_len: narrow(self.fixed.key_len()),
+            checksum: checksum.filter(|_| self.is_headerless()).map(|(checksum, _)| *checksum),
+        }
     }
 
     /// The space that it takes on its drive, headers included.
@@ -134,56 +173,107 @@ impl Value {
         self.extents().map(|extent| extent.pages).sum()
     }
 
-    pub(super) fn last_used(&self) -> &AtomicU32 {
-        &self.0.header.header.last_used
-    }
-
-    /// The key, then the packed extents.
-    pub fn tail(&self) -> &[u8] {
-        &self.0.slice
-    }
-
     pub fn extents(&self) -> impl ExactSizeIterator<Item = Extent> {
         self.packed_extents().iter().copied().map(Extent::unpack)
     }
 
-    fn packed_extents(&self) -> &[[u8; 8]] {
-        self.0.slice[self.key().len()..].as_chunks().0
+    #[inline]
+    pub(super) fn packed_extents(&self) -> &[[u8; 8]] {
+        self.tail[self.fixed.key_len()..self.fixed.extents_end()].as_chunks().0
     }
 
-    pub fn record_after(&self, record: &Record) -> Option<Record> {
-        record_after(self.packed_extents(), self.size(), Some(record))
+    /// The record that follows `before`, or the first.
+    #[inline]
+    pub fn record_after(&self, before: Option<&Record>) -> Option<Record> {
+        record_after(self.packed_extents(), self.size(), !self.is_headerless(), before)
+    }
+
+    /// The extent in which the byte at `offset` lies.
+    pub fn extent_from(&self, offset: usize) -> Extent {
+        self.records().find(|record| record.end().0 > offset).expect("the offset is within the value").extent
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record> {
-        std::iter::successors(record_after(self.packed_extents(), self.size(), None), |it| {
-            self.record_after(it)
-        })
+        std::iter::successors(self.record_after(None), |record| self.record_after(Some(record)))
     }
+}
 
-    /// Drops a reference. Returns the value if that was the last one, so that its space can be freed.
+/// Enough of a value to find it in its index, and to check the records that are read for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    pub sort_key: SortKey,
+    pub version: Version,
+    pub(super) size: u32,
+    pub(super) key_len: u16,
+    /// Only a headerless value has one.
+    pub(super) checksum: Option<Checksum>,
+}
+
+impl Summary {
     #[inline]
-    pub(super) fn release(self) -> Option<Self> {
-        (self.0.header.header.references.fetch_sub(1, Ordering::AcqRel) == 1).then_some(self)
-    }
-
-    /// Another reference, which must be released too.
-    pub fn hold(&self) -> Self {
-        self.0.header.header.references.fetch_add(1, Ordering::Relaxed);
-        Self(self.0.clone())
+    pub fn size(&self) -> usize {
+        self.size as usize
     }
 }
 
-/// The record that follows `before`, or the first, in a value of `size` bytes.
-#[inline]
-pub(super) fn record_after(extents: &[[u8; 8]], size: usize, before: Option<&Record>) -> Option<Record> {
-    let (index, offset) = before.map_or((0, ValueOffset(0)), |before| (before.index + 1, before.end()));
-    let extent = Extent::unpack(*extents.get(index)?);
-    let capacity = if extent.pages > HEADER { (extent.pages - HEADER).buffer_len() } else { PAGE };
-    Some(Record { index, extent, offset, len: capacity.min(size - offset.0) })
+/// A value outside an index.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ValueBuf(Box<[u8]>);
+
+impl ValueBuf {
+    /// With a `checksum` it is headerless. It is not checked.
+    pub(super) fn new(
+        key: &[u8],
+        version: Version,
+        size: usize,
+        extents: &[[u8; 8]],
+        checksum: Option<Checksum>,
+        Attributes { expires_at, is_pinned, whole_size }: Attributes,
+    ) -> Self {
+        let flags = [
+            (HEADERLESS, checksum.is_some()),
+            (EXPIRES, expires_at.is_some()),
+            (PINNED, is_pinned),
+            (LISTS_PARTS, whole_size.is_some()),
+        ];
+        let flags: u16 = flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)).sum();
+        let fixed = Fixed {
+            key_len_and_flags: U16::new(narrow::<u16, _>(key.len()) | flags),
+            records: U16::new(narrow(extents.len())),
+            size: U32::new(narrow(size)),
+            version: version.0.into(),
+        };
+        let numbers = [expires_at, whole_size].map(|number| number.map(U64::new));
+        let optional = [
+            checksum.as_slice().as_bytes(),
+            numbers[0].as_slice().as_bytes(),
+            numbers[1].as_slice().as_bytes(),
+        ];
+        Self(
+            [fixed.as_bytes(), key, extents.as_flattened(), optional[0], optional[1], optional[2]]
+                .concat()
+                .into(),
+        )
+    }
+
+    /// One with headers and no attributes.
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn plain(key: &[u8], version: u64, size: usize, extents: &[Extent]) -> Self {
+        let packed = Vec::from_iter(extents.iter().map(|extent| extent.pack()));
+        Self::new(key, Version(version), size, &packed, None, Attributes::default())
+    }
 }
 
-/// The most payload that fits in the header page beside a key.
-pub fn inline_capacity(key_len: usize) -> usize {
-    PAGE - HEADER_FIELDS - key_len
+impl From<&Value> for ValueBuf {
+    fn from(value: &Value) -> Self {
+        Self(value.as_bytes().into())
+    }
+}
+
+impl Deref for ValueBuf {
+    type Target = Value;
+
+    fn deref(&self) -> &Value {
+        Value::ref_from_bytes(&self.0).expect("it has at least the fixed fields")
+    }
 }

@@ -92,7 +92,7 @@ impl Budget {
 
     pub fn status(&self, node: &NodeStatus, shards: &[Arc<ShardState>]) -> MemoryStatus {
         let quotas = || shards.iter().flat_map(|shard_state| shard_state.quotas());
-        let longest_key = INDEX_BYTES_PER_KEY + MAX_KEY as u64;
+        let longest_key = INDEX_BYTES_PER_KEY + MAX_KEY as u64 * 9 / 8;
         let mut status = MemoryStatus::default();
         status.budget_bytes = self.total;
         status.source = self.origin.clone();
@@ -109,6 +109,16 @@ impl Budget {
     }
 }
 
+/// What keys could take at most if the node were started now.
+pub(super) fn most_for_keys(config: &Config) -> Result<u64, Cause> {
+    let arenas =
+        config.memory.per_worker * config.shards.iter().map(|shard| shard.worker_count() as u64).sum::<u64>();
+    Ok(match config.memory.budget {
+        Some(total) => total.saturating_sub(arenas),
+        None => Headroom::now().map_err(Cause::MemoryLimits)?.bytes.saturating_sub(arenas) / 5 * 4,
+    })
+}
+
 /// What a position's drive takes. One that is missing may come back, with as much as the others for its weight.
 fn expected(shard: &Shard, position: usize, bytes_of: fn(&Drive) -> u64) -> u64 {
     if let Ok(id) = shard.drive_at(position) {
@@ -119,7 +129,7 @@ fn expected(shard: &Shard, position: usize, bytes_of: fn(&Drive) -> u64) -> u64 
     part(bytes, shard.weight(position), weights.max(1))
 }
 
-fn part(whole: u64, own: u64, all: u64) -> u64 {
+pub(super) fn part(whole: u64, own: u64, all: u64) -> u64 {
     narrow(u128::from(whole) * u128::from(own) / u128::from(all))
 }
 

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::contents::contents;
 use super::error::Cause;
 use super::mount::{self, Opened, Parallel, in_parallel};
-use super::{NodeError, reserve};
+use super::{NodeError, budget, reserve};
 use crate::config::{Config, ShardConfig};
-use nvmerail_device::{Access, DriveId, DriveName, Drives, OpenDrive};
+use nvmerail_device::{Access, DriveId, DriveName, Drives, OpenDrive, PageCount};
 use nvmerail_proto::config::ConfigError;
 use nvmerail_store::{Disks, INDEX_BYTES_PER_KEY, Layout, plan_shard};
 use nvmerail_sys::host::random;
@@ -51,10 +51,17 @@ pub fn format_unless(
     if let Some((_, error)) = opened.iter_mut().find_map(|shard| shard.absences.drain(..).next()) {
         return Err(Cause::Device(error).into());
     }
+    let memory = budget::most_for_keys(config)?;
+    let pages: PageCount =
+        opened.iter().flat_map(|shard| shard.drives.held()).map(|(_, drive)| drive.pages()).sum();
     let plan = |(opened, shard): (&Opened, &ShardConfig)| {
         let layout = |(_, drive): (_, OpenDrive)| {
-            Layout::plan(drive.pages(), shard.max_keys)
-                .map_err(|error| Cause::Store { drive: drive.name().to_string(), error })
+            let share = budget::part(memory, drive.pages().0, pages.0.max(1));
+            Layout::plan(
+                drive.pages(),
+                shard.max_keys.or(Some(Layout::default_max_keys(drive.pages(), share))),
+            )
+            .map_err(|error| Cause::Store { drive: drive.name().to_string(), error })
         };
         opened.drives.held().into_iter().map(layout).collect::<Result<Vec<_>, _>>()
     };

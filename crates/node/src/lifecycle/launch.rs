@@ -11,15 +11,17 @@ use super::cpus::{Placement, ShardDevices};
 use super::error::Cause;
 use super::listener::spawn_acceptor;
 use super::monitor::Monitor;
+use super::mount::Opened;
 use super::mount::Parallel;
 use super::peers::{MapConflict, Peers};
+use super::policy::check_may_evict;
 use super::status::StatusReporter;
 use super::threads::WorkerPlan;
 use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, threads};
 use crate::config::{Config, ShardConfig};
 use crate::worker::ShardState;
 use nvmerail_device::{Access, Drives};
-use nvmerail_proto::config::{Address, ConfigError, ShardAssignment, Token};
+use nvmerail_proto::config::{Address, ConfigError, ShardAssignment, Token, WhenFull};
 use nvmerail_proto::stats::ShardStatus;
 use nvmerail_server::{Acceptor, Binding, Frontend};
 use nvmerail_store::{Journals, Refused, Shard};
@@ -45,6 +47,13 @@ struct MountedShard {
     journals: Journals,
 }
 
+/// What to do about the drives of a store if the config is that of a cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum StoreToCache {
+    Refuse,
+    Allow,
+}
+
 struct Launch<'a> {
     config: &'a Config,
     token: Option<Token>,
@@ -64,11 +73,15 @@ impl Node {
             let problem = "is missing; give each shard an address such as [\"tcp://127.0.0.1:7400\"]";
             return Err(ConfigError::setting("listen", problem).into());
         }
-        Ok(launch(config, None)?)
+        Ok(launch(config, None, StoreToCache::Refuse)?)
     }
 }
 
-fn launch(config: &Config, local: Option<Arc<dyn IoOverrides>>) -> Result<Node, Cause> {
+pub(super) fn launch(
+    config: &Config,
+    local: Option<Arc<dyn IoOverrides>>,
+    store_to_cache: StoreToCache,
+) -> Result<Node, Cause> {
     config.validate()?;
     let mut launch = Launch {
         config,
@@ -94,7 +107,7 @@ fn launch(config: &Config, local: Option<Arc<dyn IoOverrides>>) -> Result<Node, 
         ShardAssignment::without_map(all_listeners.iter().map(|listeners| listeners.addresses.clone()))
     });
     let monitor = bindings.next().map(|binding| Monitor::start(&binding, &launch.control)).transpose()?;
-    let mounted_shards = launch.recover(&all_listeners, &assignments)?;
+    let mounted_shards = launch.recover(&all_listeners, &assignments, store_to_cache)?;
     let drives = mounted_shards.iter().map(|shard| Arc::downgrade(&shard.drives)).collect();
 
     let metrics = monitor.as_ref().map(|monitor| monitor.address);
@@ -169,6 +182,7 @@ impl Launch<'_> {
         &mut self,
         all_listeners: &[ShardListeners],
         assignments: &[ShardAssignment],
+        store_to_cache: StoreToCache,
     ) -> Result<Vec<MountedShard>, Cause> {
         let (config, topology) = (self.config, Topology::of_this_machine());
         let opened = mount::open(config, Access::Write, &mut self.notes)?;
@@ -193,6 +207,11 @@ impl Launch<'_> {
         };
         let scans = mount::scan_all(&opened, placements.iter().map(near))?;
         membership::check_slots(config, assignments, &scans)?;
+        if config.when_full == WhenFull::Evict && store_to_cache == StoreToCache::Refuse {
+            for (Opened { names, .. }, scan) in opened.iter().zip(&scans) {
+                scan.recovered.iter().try_for_each(|(id, found)| check_may_evict(&names[id.0], found))?;
+            }
+        }
         let recovered = opened.iter().zip(&scans).flat_map(|(opened, scan)| {
             reserve::opened_with(&opened.drives, scan.recovered.iter().map(|(id, found)| (*id, found)))
         });
@@ -203,7 +222,8 @@ impl Launch<'_> {
             opened.into_iter().zip(scans).zip(placements).zip(assignments)
         {
             let drives = Arc::new(opened.drives);
-            let (store, journals) = scan.mount(&mut Parallel(&drives), &assignment.recorded_slots())?;
+            let (store, journals) =
+                scan.mount(&mut Parallel(&drives), &assignment.recorded_slots(), config.when_full)?;
             threads::check_arena(config, store.positions().div_ceil(placement.cpus.len()))?;
             drives.retain(|id| store.drives().any(|(own, _)| own == id));
             let pollers = pollers.next().unwrap_or_default();
@@ -278,5 +298,5 @@ impl Launch<'_> {
 
 /// Starts with no listeners, and with `local` in their place.
 pub fn start_local(config: &Config, local: Arc<dyn IoOverrides>) -> Result<Node, NodeError> {
-    Ok(launch(config, Some(local))?)
+    Ok(launch(config, Some(local), StoreToCache::Refuse)?)
 }

@@ -18,6 +18,7 @@ mod mounter;
 mod offline;
 mod overrides;
 mod peers;
+mod policy;
 mod remount;
 mod replace;
 mod reserve;
@@ -38,7 +39,7 @@ pub(crate) use error::Cause;
 pub use error::NodeError;
 pub use format::{Formatted, format, format_unless};
 pub use launch::start_local;
-pub use offline::replace_offline;
+pub use offline::{make_cache, replace_offline};
 pub use overrides::IoOverrides;
 pub use scaffold::{Scaffold, TOKEN};
 

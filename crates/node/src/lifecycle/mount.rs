@@ -5,7 +5,7 @@ use crate::config::Config;
 use nvmerail_device::{Absences, Access, Disk, DriveId, DriveName, Drives};
 use nvmerail_proto::stats::DriveState;
 use nvmerail_store::{Absent, Disks, Outcomes, ShardScan, StoreError};
-use nvmerail_sys::host::cpu;
+use nvmerail_sys::host::{cpu, random};
 
 pub(super) struct Parallel<'a>(pub &'a Drives);
 
@@ -18,6 +18,14 @@ impl Disks for Parallel<'_> {
         work: impl Fn(&mut dyn Disk, I) -> Result<O, StoreError> + Sync,
     ) -> Result<Outcomes<O>, Cause> {
         in_parallel(inputs, |(id, input)| Ok((id, work(&mut self.0.disk(id)?, input))))
+    }
+
+    fn cpus(&self) -> usize {
+        std::thread::available_parallelism().map_or(1, usize::from)
+    }
+
+    fn random(&mut self) -> u64 {
+        u64::from_le_bytes(random())
     }
 }
 

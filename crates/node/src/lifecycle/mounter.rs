@@ -14,8 +14,10 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use parking_lot::Mutex;
 
 use super::error::Cause;
+use super::policy::check_may_evict;
 use crate::worker::ShardState;
 use nvmerail_device::{Disk, DriveId, DriveQueue};
+use nvmerail_proto::config::WhenFull;
 use nvmerail_store::{Drive, Journal, Layout, Recovered, StoreError, Superblock, plan_replacement, recover};
 use nvmerail_sys::host::random;
 
@@ -32,6 +34,10 @@ pub(crate) trait Incoming {
     fn register(&mut self) -> Result<DriveId, Cause>;
 
     fn open_queue(&self) -> Result<DriveQueue, Cause>;
+
+    fn random(&mut self) -> u64 {
+        u64::from_le_bytes(random())
+    }
 
     /// Gives the workers a moment. It fails once the node stops.
     fn pause(&mut self) -> Result<(), Cause>;
@@ -125,9 +131,13 @@ impl Mounter {
             // The memory budget has no room for two indexes of one drive.
             shard.drive(id).unload();
         }
-        let mut found = recover(drive.disk(), own).map_err(|error| on_drive(drive, error))?;
+        // Most CPUs are busy serving.
+        let mut found = recover(drive.disk(), own, 1).map_err(|error| on_drive(drive, error))?;
         if earlier.is_some_and(|id| !found.continues(shard.drive(id))) {
             return Err(on_drive(drive, StoreError::RolledBack));
+        }
+        if self.shard_state.when_full == WhenFull::Evict {
+            check_may_evict(&drive.name(), &found)?;
         }
         drive.reserve_space(&found);
 
@@ -137,9 +147,11 @@ impl Mounter {
         }
         found.superblock.members.clone_from(&newest.members);
         found.superblock.recorded_slots.clone_from(&newest.recorded_slots);
-        let (name, epoch) = (drive.name(), found.epoch.saturating_add(1));
+        found.superblock.when_full = newest.when_full;
+        let (name, epoch, random) = (drive.name(), found.epoch.saturating_add(1), drive.random());
         newest.epoch = newest.epoch.max(epoch);
-        let mounted = found.mount(drive.disk(), name, epoch).map_err(|error| on_drive(drive, error))?;
+        let mounted =
+            found.mount(drive.disk(), name, epoch, random).map_err(|error| on_drive(drive, error))?;
         self.install(drive, mounted)
     }
 
@@ -155,11 +167,11 @@ impl Mounter {
         for answer in Vec::from_iter(others.map(|(id, _)| self.shard_state.amend(id, &newest))) {
             wait(&answer, || drive.pause())?;
         }
-        let (own, name) = (newest.clone(), drive.name());
+        let (own, name, random) = (newest.clone(), drive.name(), drive.random());
         newest.epoch = newest.epoch.saturating_add(1);
         let mounted = nvmerail_store::format(drive.disk(), &own)
-            .and_then(|()| recover(drive.disk(), own))
-            .and_then(|found| found.mount(drive.disk(), name, newest.epoch));
+            .and_then(|()| recover(drive.disk(), own, 1))
+            .and_then(|found| found.mount(drive.disk(), name, newest.epoch, random));
         let mounted = mounted.map_err(|error| on_drive(drive, error))?;
         self.install(drive, mounted)
     }

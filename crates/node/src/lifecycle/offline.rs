@@ -1,16 +1,26 @@
-//! Replacing a drive of a node that is not running.
+//! Changes to a node that is not running. Each runs it for that long, with no listeners.
 
 use std::sync::Arc;
 
 use super::error::Cause;
+use super::launch::{StoreToCache, launch, start_local};
 use super::replace::{find_in_config, no_other_drive};
 use super::{NodeError, mount};
 use crate::config::Config;
 use nvmerail_device::Access;
+use nvmerail_proto::config::{ConfigError, WhenFull};
 use nvmerail_proto::text::count;
 use nvmerail_proto::wire::Replacement;
 
-/// It runs the node for that long, with no listeners.
+/// Records on a stopped node's drives that they are a cache's, so that it starts with `when_full = "evict"`.
+/// From then on its values may be evicted.
+pub fn make_cache(config: &Config) -> Result<(), NodeError> {
+    if config.when_full != WhenFull::Evict {
+        return Err(ConfigError::setting("when_full", "is not \"evict\"; set it to that first").into());
+    }
+    launch(config, Some(Arc::new(|_: &_, _| Vec::new())), StoreToCache::Allow)?.stop()
+}
+
 pub fn replace_offline(config: &Config, replacement: &Replacement) -> Result<usize, NodeError> {
     let (shard, new) = find_in_config(config, replacement)?;
     if let Ok(scan) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].scan())
@@ -29,7 +39,7 @@ pub fn replace_offline(config: &Config, replacement: &Replacement) -> Result<usi
     if others.shards[shard].drives.is_empty() {
         return Err(no_other_drive(config.shard_numbers()?[shard]).into());
     }
-    let node = super::launch::start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
+    let node = start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
     let position = node.admin.lock().replace(config, replacement)?;
     node.stop().map(|()| position)
 }

@@ -97,7 +97,7 @@ impl Remount {
                     match error {
                         Cause::Store { error: StoreError::Replaced, .. } => return Ok(()),
                         // The try may have been a whole recovery, which must not run all the time.
-                        Cause::Store { .. } => pause = pause.max(4 * began.elapsed()),
+                        Cause::Store { .. } | Cause::Membership(_) => pause = pause.max(4 * began.elapsed()),
                         _ => {}
                     }
                 }

@@ -82,7 +82,9 @@ impl ShardDrives {
         let mut opened = self.open(&claim, &Vec::from_iter(config.drives().cloned()))?;
         let (drive, name, newest) = (opened.drive.clone(), name.to_string(), self.mounter.newest());
         let on_drive = |error: StoreError| Cause::Store { drive: name.clone(), error };
-        let layout = Layout::plan(drive.pages(), shard.max_keys).map_err(on_drive)?;
+        let default = || Layout::default_max_keys(drive.pages(), self.shard().index_limit(position));
+        let layout =
+            Layout::plan(drive.pages(), Some(shard.max_keys.unwrap_or_else(default))).map_err(on_drive)?;
         refuse_member(&newest, opened.disk(), &name, position, replacement.destroy)?;
         if !replacement.destroy
             && let Some(what) = contents(&self.drives, &drive, opened.disk(), || self.control.is_stopping())?

@@ -124,6 +124,7 @@ impl Drop for SimulatedDevice {
 /// Recovery, which a crash ends after `ios_until_crash` more calls.
 pub struct SimulatedDisks {
     pub media: Media,
+    pub random: fastrand::Rng,
     pub ios_until_crash: usize,
 }
 
@@ -185,5 +186,13 @@ impl Disks for SimulatedDisks {
             (id, outcome)
         };
         Ok(inputs.into_iter().map(run).collect())
+    }
+
+    fn cpus(&self) -> usize {
+        4
+    }
+
+    fn random(&mut self) -> u64 {
+        self.random.u64(..)
     }
 }

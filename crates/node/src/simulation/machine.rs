@@ -66,8 +66,11 @@ impl<'a> Machine<'a> {
         let medium = |&layout| RefCell::new(Medium::new(layout, random.fork(), Rc::clone(&record)));
         let media: Media = Rc::new(scenario.layouts.iter().map(medium).collect());
         media.iter().for_each(|medium| medium.borrow_mut().has_volatile_cache = scenario.has_volatile_cache);
-        let superblocks = plan_shard(&scenario.layouts, || random.u128(..).to_le_bytes());
-        let mut disks = SimulatedDisks { media: Rc::clone(&media), ios_until_crash: usize::MAX };
+        let mut superblocks = plan_shard(&scenario.layouts, || random.u128(..).to_le_bytes());
+        // An empty drive of format 1 differs only in that number.
+        superblocks.iter_mut().for_each(|own| own.version = random.u32(1..=own.version));
+        let mut disks =
+            SimulatedDisks { media: Rc::clone(&media), random: random.fork(), ios_until_crash: usize::MAX };
         let formatted = disks.on_each((0..).map(DriveId).zip(superblocks).collect(), |disk, own| {
             nvmerail_store::format(disk, &own)
         });
@@ -113,11 +116,12 @@ impl<'a> Machine<'a> {
                 });
             }
         }
-        let mut disks = SimulatedDisks { media: Rc::clone(&self.media), ios_until_crash };
+        let mut disks =
+            SimulatedDisks { media: Rc::clone(&self.media), random: self.random.fork(), ios_until_crash };
         let assignment = ShardAssignment::alone();
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
         let mounted = ShardScan::take(&mut disks, names, absent)
-            .and_then(|scan| scan.mount(&mut disks, &assignment.recorded_slots()));
+            .and_then(|scan| scan.mount(&mut disks, &assignment.recorded_slots(), self.scenario.when_full));
         let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
         let (shard, mut journals) = match mounted {
             _ if disks.ios_until_crash == 0 => return false,

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use nvmerail_device::{IoError, PageCount, PageNo};
-use nvmerail_proto::limits::{PAGE, narrow};
+use nvmerail_proto::limits::{BLOCK, PAGE, narrow};
 use nvmerail_store::Layout;
 
 const SECTOR: usize = 512;
@@ -17,17 +17,31 @@ const SECTOR: usize = 512;
 const KEY_OFFSET: usize = 128;
 const EIO: IoError = IoError::Os(libc::EIO);
 
+/// A bit for each key.
+type KeySet = u64;
+
 /// What the parts of one run share.
 #[derive(Default)]
 pub struct RunLog {
     pub step: Cell<u64>,
     /// For each key, the last step at which a fault touched an I/O of it.
     pub excused_at: RefCell<BTreeMap<usize, u64>>,
+    /// By the first bytes of each page of a headerless value: the keys that it may be of, and whether it is
+    /// that value's first page.
+    headerless_pages: RefCell<BTreeMap<[u8; 8], (KeySet, bool)>>,
     /// How often each thing happened.
     pub tally: RefCell<BTreeMap<&'static str, u64>>,
 }
 
 impl RunLog {
+    /// Only its bytes can tell a drive whose value it is given, if that has no header.
+    pub fn note_put(&self, key: usize, value: &[u8]) {
+        for (nth, page) in value.chunks(PAGE).enumerate().filter(|_| value.len() <= BLOCK) {
+            let first = std::array::from_fn(|at| page.get(at).copied().unwrap_or(0));
+            self.headerless_pages.borrow_mut().entry(first).or_insert((0, nth == 0)).0 |= 1 << key;
+        }
+    }
+
     pub fn count(&self, what: &'static str) {
         *self.tally.borrow_mut().entry(what).or_default() += 1;
     }
@@ -66,7 +80,7 @@ pub struct Medium {
     fragile: Range<usize>,
     /// By page.
     is_damaged: Vec<bool>,
-    owners: Vec<Option<u8>>,
+    owners: Vec<KeySet>,
     random: fastrand::Rng,
     record: Rc<RunLog>,
 }
@@ -97,7 +111,7 @@ impl Medium {
             flushed: 0,
             fragile: bytes_at(PageNo(fragile.start), narrow::<usize, _>(fragile.end - fragile.start) * PAGE),
             is_damaged: vec![false; pages],
-            owners: vec![None; pages],
+            owners: vec![0; pages],
             random,
             record,
         }
@@ -113,8 +127,9 @@ impl Medium {
 
     fn excuse(&self, bytes: &Range<usize>, fault: &'static str) {
         self.record.count(fault);
-        let keys = self.owners[pages_of(bytes)].iter().flatten();
-        self.record.excused_at.borrow_mut().extend(keys.map(|&key| (key.into(), self.record.step.get())));
+        let owners = self.owners[pages_of(bytes)].iter().fold(0, |all, keys| all | keys);
+        let keys = (0..KeySet::BITS as usize).filter(|key| owners >> key & 1 == 1);
+        self.record.excused_at.borrow_mut().extend(keys.map(|key| (key, self.record.step.get())));
     }
 
     pub fn trouble(&mut self, fault: &'static str) {
@@ -157,7 +172,17 @@ impl Medium {
         let (place, is_data) = (bytes_at(at, from.len()), self.layout.data().contains(&at));
         self.check_present()?;
         match &from[..4] {
-            b"NVRR" if is_data => self.owners[pages_of(&place)].fill(Some(from[KEY_OFFSET])),
+            b"NVRR" if is_data => {
+                self.owners[pages_of(&place)].fill(1 << (u32::from(from[KEY_OFFSET]) % KeySet::BITS))
+            }
+            _ if is_data => {
+                let known = self.record.headerless_pages.borrow().get(&from[..8]).copied();
+                let (keys, is_first) = known.unwrap_or((0, true));
+                self.owners[pages_of(&place)].fill(keys);
+                if !is_first {
+                    self.record.count("scattered values with no header");
+                }
+            }
             b"NVRC" => self.is_in_checkpoint = true,
             b"NVRH" => self.is_in_checkpoint = false,
             b"NVRJ" if at == self.layout.journal().copies[0] => self.record.count("laps of a journal"),

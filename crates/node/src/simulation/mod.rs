@@ -19,6 +19,7 @@ mod scrub;
 mod sparse;
 mod threads;
 mod transport;
+mod upgrade;
 mod workload;
 
 use std::io::Write;
@@ -37,7 +38,7 @@ const SEEDS: &str = "NVMERAIL_SEEDS";
 const USUAL_SEEDS: Range<u64> = 0..2000;
 
 /// Each of these must happen, or the simulation proves less than it claims.
-const EXPECTED: [&str; 32] = [
+const EXPECTED: [&str; 33] = [
     "crashes during a checkpoint",
     "crashes during recovery",
     "power cuts with unflushed writes",
@@ -45,6 +46,7 @@ const EXPECTED: [&str; 32] = [
     "full drives",
     "full indexes",
     "full queues",
+    "scattered values with no header",
     "torn writes",
     "lost writes",
     "misdirected writes",
@@ -223,7 +225,7 @@ fn tally_of(seeds: Range<u64>, alter: fn(Scenario) -> Scenario) -> Tally {
 
 #[test]
 fn a_write_that_waits_for_a_connection_through_a_recovery_may_still_happen() {
-    let (_, tally) = Simulator::new().run(377);
+    let (_, tally) = Simulator::new().run(568);
     assert!(tally.contains_key("writes that waited through a recovery"), "pin another seed: {tally:?}");
 }
 

@@ -43,6 +43,10 @@ impl Incoming for Returning<'_, '_> {
         Ok(ANY_DRIVE.open_queue()?)
     }
 
+    fn random(&mut self) -> u64 {
+        self.run.machine.random.u64(..)
+    }
+
     fn pause(&mut self) -> Result<(), Cause> {
         self.run.step();
         Ok(())
@@ -65,7 +69,10 @@ pub fn try_to_bring_back(run: &mut Run<'_>, position: usize) {
     }
     let disk = SimulatedDisk { media, id: DriveId(position), ios_until_crash: usize::MAX };
     let mut drive = Returning { run, disk };
-    record.count(match mounter.identify(&mut drive).and_then(|own| mounter.remount(&mut drive, own)) {
+    let outcome = mounter.identify(&mut drive).and_then(|own| mounter.remount(&mut drive, own));
+    let serving = run.machine.shard_state().shard.serving(position);
+    assert!(serving.is_err() || serving.is_ok_and(|(_, drive)| drive.superblock.version == 2));
+    record.count(match outcome {
         Ok(()) if presence == Presence::Frozen => "remounts that waited for stuck I/O",
         Ok(()) if presence == Presence::Gone => "remounts of pulled drives",
         Ok(()) => "remounts",

@@ -195,6 +195,9 @@ impl Run<'_> {
 
     fn submit(&mut self, user: usize, intent: Intent) {
         self.note_parked(user);
+        if let Kind::Put { id, size } = intent.kind {
+            self.machine.record.note_put(intent.key, super::workload::bytes_of(id, size));
+        }
         let (now, User { client, in_flight, parked, .. }) = (self.now(), &mut self.users[user]);
         let name = self.workload.names().nth(intent.key).expect("an intent names a key");
         let tag = in_flight.insert((intent, now));

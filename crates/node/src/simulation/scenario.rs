@@ -71,7 +71,7 @@ impl Scenario {
         });
         let layouts = layouts.collect();
         let largest = if is_large { LARGEST } else { one_of(random, &[PAGE, 5 * PAGE, BLOCK, 3 * BLOCK]) };
-        let edges = [0, 1, 3000, PAGE, PAGE + 1, BLOCK + 1, CHUNK, CHUNK + 1];
+        let edges = [0, 1, 3000, PAGE, PAGE + 1, BLOCK, BLOCK + 1, CHUNK, CHUNK + 1];
         // Few sizes, so that a value often lands exactly where an older one of its key was.
         let sizes = (0..random.usize(1..6)).map(|_| match random.bool() {
             true => random.usize(..=largest),
@@ -118,7 +118,7 @@ impl Scenario {
         Self {
             // A small quota cuts slow clients off, which only these seeds may see.
             quota: if drawn.has_network_faults && random.bool() { 3 << 20 } else { u64::MAX },
-            index_limit: one_of(random, &[8 << 10, u64::MAX, u64::MAX]),
+            index_limit: one_of(random, &[6 << 10, u64::MAX, u64::MAX]),
             ..drawn
         }
     }

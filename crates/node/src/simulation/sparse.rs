@@ -110,6 +110,14 @@ impl Disks for Shared {
     ) -> Result<Outcomes<O>, Refused> {
         Ok(inputs.into_iter().map(|(id, input)| (id, work(&mut *self.0.borrow_mut(), input))).collect())
     }
+
+    fn cpus(&self) -> usize {
+        3
+    }
+
+    fn random(&mut self) -> u64 {
+        fastrand::u64(..)
+    }
 }
 
 impl Device for Shared {
@@ -162,7 +170,8 @@ impl SparseNode {
         let drive = Sparse { size: drive.size, written: drive.written, ..Sparse::default() };
         let (mut drive, assignment) = (Shared(Rc::new(drive.into())), ShardAssignment::alone());
         let scan = ShardScan::take(&mut drive, vec!["sparse".to_owned()], Vec::new()).unwrap();
-        let (shard, journals) = scan.mount(&mut drive, &assignment.recorded_slots()).unwrap();
+        let (shard, journals) =
+            scan.mount(&mut drive, &assignment.recorded_slots(), WhenFull::Refuse).unwrap();
         let (network, wakers) = (SimulatedNetwork::new(), [Arc::new(Waker::new().unwrap())]);
         let (status, now) = (Box::new(|| unreachable!()), network.state().now);
         let shard_state =

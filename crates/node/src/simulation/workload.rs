@@ -18,6 +18,10 @@ static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
     bytes
 });
 
+pub fn bytes_of(id: WriteId, size: usize) -> &'static [u8] {
+    &BYTES[id..][..size]
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
     Put {
@@ -134,7 +138,7 @@ impl Workload {
         let operation = match intent.kind {
             Kind::Put { id, size } => {
                 let mut buffer = buffer();
-                buffer[..size].copy_from_slice(&BYTES[id..][..size]);
+                buffer[..size].copy_from_slice(bytes_of(id, size));
                 Operation::put(name, buffer, size)
             }
             Kind::Get { offset, length } => Operation::get_range(name, offset as u64, length, buffer()),

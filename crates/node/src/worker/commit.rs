@@ -21,9 +21,8 @@ use super::message::{Answer, Change, Commit};
 use super::mirror::Mirror;
 use super::queues::Tag;
 use nvmerail_device::DriveId;
-use nvmerail_proto::placement::KeyHash;
-use nvmerail_proto::wire::{Condition, Failure, Status, Version};
-use nvmerail_store::{Drive, Journal, Usage, Value};
+use nvmerail_proto::wire::{Condition, Failure, Status};
+use nvmerail_store::{CheckpointWriter, Drive, Journal, SortKey, Usage, Value};
 use nvmerail_sys::memory::Buf;
 
 /// A commit with its answer, which is sent only once the whole batch is durable: even a refusal
@@ -190,9 +189,11 @@ impl Committer {
     /// Frees an entry of a cache's index for the first waiting commit, within the same batch.
     fn put_an_eviction_first(&mut self, drive: &Drive, evictor: &mut Evictor) -> bool {
         let Self { latest, batch, waiting, .. } = self;
-        let is_changing = |hash: KeyHash, value: &Value| {
+        let is_changing = |sort_key: SortKey, value: &Value| {
             value.key() == waiting[0].change.entry.key()
-                || latest.find(hash.0, |&at| batch[at].commit.change.entry.key() == value.key()).is_some()
+                || latest
+                    .find(sort_key.table_hash(), |&at| batch[at].commit.change.entry.key() == value.key())
+                    .is_some()
         };
         let Some(eviction) = evictor.evict_any_but(drive, is_changing) else { return false };
         waiting.push_front(eviction);
@@ -219,11 +220,12 @@ impl Committer {
             }
         };
         let entry_at = |at: usize| &self.batch[at].commit.change.entry;
-        match self.latest.find(change.hash.0, |&at| entry_at(at).key() == key) {
+        match self.latest.find(change.sort_key.table_hash(), |&at| entry_at(at).key() == key) {
             Some(&at) => decide(entry_at(at).value()),
-            None => {
-                drive.index.with(change.hash, key, |old| decide(Some(old))).unwrap_or_else(|| decide(None))
-            }
+            None => drive
+                .index
+                .with(change.sort_key, key, |old| decide(Some(&old)))
+                .unwrap_or_else(|| decide(None)),
         }
     }
 
@@ -232,16 +234,18 @@ impl Committer {
         change.entry.encode(&mut self.entries);
         let change_at = |&at: &usize| &self.batch[at].commit.change;
         let same_key = |at: &usize| change_at(at).entry.key() == change.entry.key();
-        self.latest.entry(change.hash.0, same_key, |at| change_at(at).hash.0).insert(self.batch.len());
-    }
-
-    /// The versions of the values in the batch.
-    pub fn versions(&self) -> impl Iterator<Item = Version> {
-        self.batch.iter().filter_map(|validated| validated.commit.change.entry.value()).map(Value::version)
+        self.latest
+            .entry(change.sort_key.table_hash(), same_key, |at| change_at(at).sort_key.table_hash())
+            .insert(self.batch.len());
     }
 
     /// The batch is durable: the index changes, and only then is anyone answered.
-    pub fn finish_batch(&mut self, mut evictor: Option<&mut Evictor>, cx: &mut Context) {
+    pub fn finish_batch(
+        &mut self,
+        mut evictor: Option<&mut Evictor>,
+        checkpoint: Option<&CheckpointWriter>,
+        cx: &mut Context,
+    ) {
         assert!(self.is_idle() && self.mirror.is_idle(), "a batch is answered only once it is durable");
         for validated in self.batch.drain(..) {
             let (is_accepted, drive) = (validated.is_accepted(), cx.drive(self.drive));
@@ -250,7 +254,7 @@ impl Committer {
                 .for_each(|evictor| evictor.note_committed(drive, &validated.commit, &validated.answer));
             let Commit { requester, change } = validated.commit;
             if is_accepted {
-                drive.apply(change.hash, change.entry)
+                drive.apply(change.sort_key, &change.entry, checkpoint)
             } else {
                 change.abandon(&cx.shard_state.shard)
             }

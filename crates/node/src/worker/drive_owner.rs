@@ -70,14 +70,15 @@ impl DriveOwner {
             scrubber: Scrubber::new(id, config.scrub),
             deallocator: Deallocator::new(id, config.deallocate.rate),
             space_queue: SpaceQueue::new(id),
-            evictor: (cx.shard_state.when_full == WhenFull::Evict).then(|| Evictor::new(id, drive)),
+            evictor: (cx.shard_state.when_full == WhenFull::Evict).then(|| Evictor::new(id)),
             is_retry_due: false,
         })
     }
 
     pub fn tick(&mut self, now: Instant, cx: &Context) {
         self.scrubber.tick(now, cx.drive(self.drive), &self.journal, &mut self.metadata);
-        self.evictor.iter_mut().for_each(|evictor| evictor.tick(cx.drive(self.drive)));
+        cx.drive(self.drive).clock.tick();
+        self.evictor.iter_mut().for_each(Evictor::tick);
         self.space_queue.tick();
         self.deallocator.tick(cx);
         self.is_retry_due = true;
@@ -145,7 +146,7 @@ impl DriveOwner {
         }
         match tag {
             _ if drive.has_failed() => {}
-            Tag::Scrub(lane) => self.scrubber.on_read(lane, buf, result, drive),
+            Tag::Scrub(lane) => self.scrubber.on_read(lane, buf, result, cx),
             Tag::Deallocate => {
                 self.deallocator.on_io(result, cx);
                 self.space_queue.note_deallocated();
@@ -167,10 +168,9 @@ impl DriveOwner {
     }
 
     fn finish_batch(&mut self, cx: &mut Context) {
-        if let Some(writer) = self.checkpointer.writer() {
-            writer.note_batch(&self.journal, self.committer.versions());
-        }
-        self.committer.finish_batch(self.evictor.as_mut(), cx);
+        let mut checkpoint = self.checkpointer.writer();
+        checkpoint.iter_mut().for_each(|writer| writer.note_batch(&self.journal));
+        self.committer.finish_batch(self.evictor.as_mut(), checkpoint.as_deref(), cx);
     }
 
     /// Answers everyone once the drive has failed.

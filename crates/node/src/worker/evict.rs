@@ -13,10 +13,9 @@ use super::context::Context;
 use super::message::{Answer, Change, Commit, Requester, SpaceRequest};
 use super::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
 use nvmerail_device::{DriveId, PageCount};
-use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{Condition, Failure, Status};
-use nvmerail_store::{Drive, Entry, Extents, Need, Value, Victim, Victims};
+use nvmerail_store::{Drive, Entry, Extents, Need, SortKey, Value, Victim, Victims};
 
 /// One part in this many of a drive is kept free, up to the most.
 const HEADROOM_PART: u64 = 16;
@@ -34,18 +33,23 @@ const MAX_UNDER_WAY: usize = 4096;
 /// The recency clock ticks with time, and also this often while writes fill the drive or its index once.
 const TICKS_IN_A_FILL: u64 = 1024;
 
-fn headroom(drive: &Drive) -> PageCount {
-    (drive.capacity_pages() / HEADROOM_PART).min(MAX_HEADROOM)
+fn headroom(capacity: PageCount) -> PageCount {
+    (capacity / HEADROOM_PART).min(MAX_HEADROOM)
+}
+
+/// With less free, a cache evicts until it has its headroom again. Evictions that go together share a flush.
+pub fn least_free_pages(capacity: PageCount) -> PageCount {
+    PageCount(headroom(capacity).0 * 3 / 4)
 }
 
 /// What one value may take with its headers. The rest lets small values be written beside it.
 pub fn max_value_pages(drive: &Drive) -> PageCount {
-    drive.capacity_pages() - headroom(drive) / 2
+    drive.capacity_pages() - headroom(drive.capacity_pages()) / 2
 }
 
 /// Fails if no eviction could free enough space for a value of this size.
 pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
-    let usable = drive.capacity_pages() - headroom(drive);
+    let usable = drive.capacity_pages() - headroom(drive.capacity_pages());
     if Need::whole(size, 0).pages() <= usable {
         return Ok(());
     }
@@ -66,8 +70,8 @@ struct Waiter {
 pub struct Evictor {
     drive: DriveId,
     victims: Victims,
-    /// The pages of each version whose eviction is not durable yet, and their sum.
-    under_way: BTreeMap<u64, PageCount>,
+    /// The pages of each key and version whose eviction is not durable yet, and their sum.
+    under_way: BTreeMap<(SortKey, u64), PageCount>,
     freeing: PageCount,
     /// Those with a claim come first, since the others may need what they hold.
     waiters: VecDeque<Waiter>,
@@ -85,8 +89,7 @@ pub struct Evictor {
 }
 
 impl Evictor {
-    pub fn new(id: DriveId, drive: &Drive) -> Self {
-        drive.clock.tick();
+    pub fn new(id: DriveId) -> Self {
         Self {
             drive: id,
             victims: Victims::default(),
@@ -113,8 +116,7 @@ impl Evictor {
         }
     }
 
-    pub fn tick(&mut self, drive: &Drive) {
-        drive.clock.tick();
+    pub fn tick(&mut self) {
         self.stuck_ticks += u128::from(!self.waiters.is_empty() && self.under_way.is_empty());
         self.claim_ticks += u128::from(!self.claims.is_empty());
         (self.refused_at, self.is_due) = (None, true);
@@ -138,8 +140,9 @@ impl Evictor {
             && commits.len() < before + EVICTIONS_IN_A_STEP
             && self.under_way.len() < MAX_UNDER_WAY
             && (self.under_way.len() as u64) < drive.usage().keys
-            && let Some(victim) =
-                self.victims.next(&drive.index, |_, value| self.under_way.contains_key(&value.version().0))
+            && let Some(victim) = self
+                .victims
+                .next(drive, |sort_key, value| self.under_way.contains_key(&(sort_key, value.version().0)))
         {
             commits.push_back(self.begin(victim));
         }
@@ -198,7 +201,7 @@ impl Evictor {
     /// The pages to evict, beyond those that are under way.
     fn shortfall(&self, drive: &Drive) -> PageCount {
         let (free, in_transfer) = (drive.free_pages(), drive.pages_in_transfer());
-        let (capacity, headroom) = (drive.capacity_pages(), headroom(drive));
+        let (capacity, headroom) = (drive.capacity_pages(), headroom(drive.capacity_pages()));
         let first = self.waiters.front();
         let may_wait =
             self.stuck_ticks < STUCK_TRANSFER_TICKS && !first.is_some_and(|first| first.is_claimed);
@@ -209,8 +212,7 @@ impl Evictor {
             // There is enough, but in holes too small for a record.
             Some(pages) if pages <= free && self.under_way.is_empty() => free + pages,
             Some(pages) => pages + headroom,
-            // Evictions that go together share a flush.
-            None if (free + self.freeing).0 >= headroom.0 * 3 / 4 => PageCount(0),
+            None if free + self.freeing >= least_free_pages(capacity) => PageCount(0),
             None => headroom,
         };
         goal - goal.min(free + self.freeing)
@@ -219,24 +221,24 @@ impl Evictor {
     pub fn evict_any_but(
         &mut self,
         drive: &Drive,
-        is_spared: impl Fn(KeyHash, &Value) -> bool,
+        is_spared: impl Fn(SortKey, &Value) -> bool,
     ) -> Option<Commit> {
-        self.victims.next(&drive.index, is_spared).map(|victim| self.begin(victim))
+        self.victims.next(drive, is_spared).map(|victim| self.begin(victim))
     }
 
-    fn begin(&mut self, Victim { hash, key, version, pages }: Victim) -> Commit {
-        if self.under_way.insert(version.0, pages).is_none() {
+    fn begin(&mut self, Victim { sort_key, key, version, pages }: Victim) -> Commit {
+        if self.under_way.insert((sort_key, version.0), pages).is_none() {
             self.freeing += pages;
         }
         let (condition, entry) = (Condition::IfVersion(version), Entry::Delete(key));
-        Commit { requester: None, change: Change { drive: self.drive, hash, condition, entry } }
+        Commit { requester: None, change: Change { drive: self.drive, sort_key, condition, entry } }
     }
 
     /// For each commit of a durable batch, before the index changes.
     pub fn note_committed(&mut self, drive: &Drive, commit: &Commit, answer: &Answer) {
         (self.refused_at, self.stuck_ticks, self.is_due) = (None, 0, true);
         if let (None, Condition::IfVersion(version)) = (&commit.requester, commit.change.condition) {
-            self.freeing -= self.under_way.remove(&version.0).unwrap_or_default();
+            self.freeing -= self.under_way.remove(&(commit.change.sort_key, version.0)).unwrap_or_default();
             assert!(!self.under_way.is_empty() || self.freeing == PageCount(0), "an eviction was lost");
             if answer.status == Status::Ok {
                 drive.note_evicted(answer.size);

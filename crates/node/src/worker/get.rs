@@ -2,7 +2,7 @@
 //! same bytes, and release the value.
 //!
 //! Invariants:
-//! - The lookup is the moment at which the read happens. The request holds its [`Value`] from then on,
+//! - The lookup is the moment at which the read happens. The request holds its value from then on,
 //!   so it returns one version whatever is written meanwhile.
 //! - A few records are read at once, and they are sent in order.
 //! - Nothing here allocates unless the request fails.
@@ -14,26 +14,25 @@ use super::context::Context;
 use super::message::Answer;
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
-use super::shard_state::KeyDrive;
+use super::shard_state::{KeyDrive, KeyHashes};
 use super::stopwatch::LoopPhase;
 use nvmerail_device::{Command, DriveId, IoError, PageCount};
 use nvmerail_proto::checksum::{block_crcs, crc32c, touch};
 use nvmerail_proto::config::Verify;
 use nvmerail_proto::limits::{BLOCK, MAX_KEY, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
-use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Piece, Reply, Request, Status};
 use nvmerail_server::{ClientId, Dialect, Span};
-use nvmerail_store::{Damage, PRELOADS, Record, Shard, Value};
-use nvmerail_sys::memory::{Buf, Slice};
+use nvmerail_store::{Damage, Hold, PRELOADS, Record, Shard, Value};
+use nvmerail_sys::memory::Buf;
 
 struct Lookup {
     client: ClientId,
     /// Its key lies in `keys`, since the transport reuses the memory that it came in.
     request: Request<'static>,
     key: Range<usize>,
-    hash: KeyHash,
+    hashes: KeyHashes,
 }
 
 /// GETs that arrived together. In an index that no CPU cache holds, a lookup is two or three trips to
@@ -54,13 +53,14 @@ impl Lookups {
 
     /// Returns whether another fits.
     pub fn push(&mut self, client: ClientId, request: &Request<'_>) -> bool {
-        let (key, hash) = (self.keys.len()..self.keys.len() + request.key.len(), KeyHash::of(request.key));
+        let (key, hashes) =
+            (self.keys.len()..self.keys.len() + request.key.len(), KeyHashes::of(request.key));
         self.keys.extend_from_slice(request.key);
         self.pending.push(Lookup {
             client,
             request: Request { key: &[], digests: &[], ..*request },
             key,
-            hash,
+            hashes,
         });
         self.pending.len() < PRELOADS
     }
@@ -70,12 +70,12 @@ impl Lookups {
     }
 
     /// Hands each to `begin`, in order, with what it will read of the index in cache.
-    pub fn drain(&mut self, shard: &Shard, mut begin: impl FnMut(ClientId, &Request<'_>, KeyHash)) {
+    pub fn drain(&mut self, shard: &Shard, mut begin: impl FnMut(ClientId, &Request<'_>, KeyHashes)) {
         if self.pending.len() > 1 {
-            shard.preload(self.pending.iter().map(|lookup| lookup.hash));
+            shard.preload(self.pending.iter().map(|Lookup { hashes, .. }| (hashes.hash, hashes.sort_key())));
         }
-        for Lookup { client, request, key, hash } in &self.pending {
-            begin(*client, &Request { key: &self.keys[key.clone()], ..*request }, *hash);
+        for Lookup { client, request, key, hashes } in &self.pending {
+            begin(*client, &Request { key: &self.keys[key.clone()], ..*request }, *hashes);
         }
         self.pending.clear();
         self.keys.clear();
@@ -83,19 +83,27 @@ impl Lookups {
 }
 
 /// One record in the window. Its buffer holds the header page, then the blocks that are needed.
+/// A headerless value counts as one record, however many extents it has.
 enum RecordState {
     Free,
-    /// The range starts past the first block, so the header is a read of its own.
-    ReadingHeader,
-    HeaderRead(Buf),
+    /// It takes more reads after this one, which fills so many bytes of the buffer. The range starts past the
+    /// first block, so that the header is a read of its own, or a headerless value is scattered.
+    ReadingPart(usize),
+    PartRead(Buf, usize),
     Reading,
     Read(Buf),
     Failed,
 }
 
+impl RecordState {
+    fn reading_until(filled: usize, len: usize) -> Self {
+        if filled < len { Self::ReadingPart(filled) } else { Self::Reading }
+    }
+}
+
 pub struct Get {
     drive: DriveId,
-    value: Value,
+    value: Hold,
     range: Range<ValueOffset>,
     /// The next record to read, and the next to leave the window.
     next: Option<Record>,
@@ -117,18 +125,22 @@ impl Get {
         counters: &Counters,
     ) -> Result<Self, Answer> {
         counters.gets.add(1);
-        let found = route.look_up(request, |value| {
-            route.drive.clock.stamp(value);
-            let range = Self::range_of(value, request, dialect)
-                .map_err(|status| Answer::about(status, Some(value)))?;
-            Ok((value.hold(), range))
+        let found = route.look_up(request, |mut value| {
+            route.drive.clock.stamp(&mut value);
+            let range = Self::range_of(&value, request, dialect)
+                .map_err(|status| Answer::about(status, Some(&value)))?;
+            let range = ValueOffset(range.start)..ValueOffset(range.end);
+            let next = match value.is_headerless() {
+                true => value.record_after(None).map(|first| Record { len: value.size(), ..first }),
+                false => value.records().find(|record| record.end() > range.start),
+            };
+            let (drive, value, lanes) =
+                (route.id, value.hold(route.sort_key), [const { RecordState::Free }; WINDOW]);
+            Ok(Self { drive, value, range, next, oldest: next, lanes, started: 0, retired: 0, abort: None })
         })?;
-        let Some(found) = found else {
+        found.unwrap_or_else(|| {
             counters.misses.add(1);
-            return Err(Answer::about(Status::NotFound, None));
-        };
-        found.map(|(value, range)| {
-            Self::begin(route.id, value, ValueOffset(range.start)..ValueOffset(range.end))
+            Err(Answer::about(Status::NotFound, None))
         })
     }
 
@@ -148,19 +160,12 @@ impl Get {
         }
     }
 
-    #[inline(always)]
-    fn begin(drive: DriveId, value: Value, range: Range<ValueOffset>) -> Self {
-        let next = value.records().find(|record| record.end() > range.start);
-        let lanes = [const { RecordState::Free }; WINDOW];
-        Self { drive, value, range, next, oldest: next, lanes, started: 0, retired: 0, abort: None }
-    }
-
     pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
         if self.abort.is_none() {
             self.abort = cx.check_alive(caller, self.drive).err();
         }
+        self.read_next_part(index, cx);
         self.send_in_order(caller, cx);
-        self.read_blocks_after_header(index, cx);
         let blocked_on = self.read_ahead(index, caller, cx).err();
         if self.retired < self.started {
             return Progress::Pending;
@@ -187,8 +192,11 @@ impl Get {
         (wanted, blocks)
     }
 
-    fn record_after(&self, record: &Record) -> Option<Record> {
-        (record.end() < self.range.end).then(|| self.value.record_after(record)).flatten()
+    #[inline]
+    fn record_after(&self, record: &Record, cx: &Context) -> Option<Record> {
+        let from_the_index =
+            || cx.drive(self.drive).held(&self.value, |value| value.record_after(Some(record)));
+        (record.end() < self.range.end).then(from_the_index).flatten()
     }
 
     fn read_ahead(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
@@ -197,19 +205,16 @@ impl Get {
             && let Some(record) = self.next
         {
             let (_, blocks) = self.parts_of(&record);
-            let len = if record.is_inline() { PAGE } else { PAGE + blocks.len().next_multiple_of(PAGE) };
+            let len = (cx.drive(self.drive).check_of(&self.value, &record).payload_start() + blocks.len())
+                .next_multiple_of(PAGE);
             let buf = cx.take(caller, Some(self.drive), len)?;
-            let (state, first_read) = if blocks.start == 0 {
-                (RecordState::Reading, len)
-            } else {
-                (RecordState::ReadingHeader, PAGE)
-            };
+            let first_read = if blocks.start == 0 { len.min(record.extent.pages.buffer_len()) } else { PAGE };
             let lane = self.started % WINDOW;
             let read = Command::Read(record.extent.start, buf.slice(0..first_read));
             cx.submit(self.drive, Tag::Request(index, lane), read);
-            self.lanes[lane] = state;
+            self.lanes[lane] = RecordState::reading_until(first_read, len);
             self.started += 1;
-            self.next = self.record_after(&record);
+            self.next = self.record_after(&record, cx);
         }
         Ok(())
     }
@@ -217,7 +222,7 @@ impl Get {
     #[inline(always)]
     pub fn on_read(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
         self.lanes[lane] = match (&self.lanes[lane], outcome) {
-            (RecordState::ReadingHeader, Ok(buf)) => RecordState::HeaderRead(buf),
+            (&RecordState::ReadingPart(filled), Ok(buf)) => RecordState::PartRead(buf, filled),
             (_, Ok(buf)) => RecordState::Read(buf),
             (_, Err(error)) => {
                 self.abort.get_or_insert(cx.drive(self.drive).report_unreadable(&self.value, error).into());
@@ -226,39 +231,46 @@ impl Get {
         };
     }
 
-    /// Only a range's first record can start past its first block.
-    fn read_blocks_after_header(&mut self, index: RequestIndex, cx: &mut Context) {
-        if let (RecordState::HeaderRead(_), Some(record)) = (&self.lanes[0], &self.oldest)
-            && let RecordState::HeaderRead(buf) = replace(&mut self.lanes[0], RecordState::Reading)
+    /// Only a range's first record can take several reads.
+    fn read_next_part(&mut self, index: RequestIndex, cx: &mut Context) {
+        if let RecordState::PartRead(..) = self.lanes[0]
+            && let RecordState::PartRead(buf, filled) = replace(&mut self.lanes[0], RecordState::Failed)
+            && let (Some(record), None) = (&self.oldest, &self.abort)
         {
-            let at = record.extent.start + PageCount::holding(PAGE + self.parts_of(record).1.start);
-            let rest = PAGE..buf.len();
-            cx.submit(self.drive, Tag::Request(index, 0), Command::Read(at, buf.slice(rest)));
+            let (at, end) = if record.has_header {
+                (record.extent.start + PageCount::holding(PAGE + self.parts_of(record).1.start), buf.len())
+            } else {
+                let extent = cx.drive(self.drive).held(&self.value, |value| value.extent_from(filled));
+                (extent.start, filled + extent.pages.buffer_len())
+            };
+            self.lanes[0] = RecordState::reading_until(end, buf.len());
+            cx.submit(self.drive, Tag::Request(index, 0), Command::Read(at, buf.slice(filled..end)));
         }
     }
 
     fn send_in_order(&mut self, caller: &Caller, cx: &mut Context) {
         while let back @ (RecordState::Read(_) | RecordState::Failed) = &mut self.lanes[self.retired % WINDOW]
         {
-            let (back, record) =
-                (replace(back, RecordState::Free), self.oldest.expect("a lane has a record"));
-            (self.retired, self.oldest) = (self.retired + 1, self.record_after(&record));
+            let back = replace(back, RecordState::Free);
+            self.retired += 1;
             let (RecordState::Read(buf), None) = (back, &self.abort) else { continue };
+            let record = self.oldest.expect("a lane has a record");
+            self.oldest = self.record_after(&record, cx);
             // A Redis client gets no CRCs, so it cannot check anything itself.
             let mode = if caller.dialect == Dialect::Redis { Verify::Crc } else { cx.verify };
-            match cx.stopwatch.time(LoopPhase::Crc, || self.verify(&record, buf, mode, cx)) {
-                Ok((piece, payload)) => {
-                    cx.counters().bytes_out.add(piece.len as u64);
-                    let reply = Reply {
-                        id: caller.id,
-                        more: record.end() < self.range.end,
-                        version: Some(self.value.version()),
-                        size: self.value.size() as u64,
-                        piece,
-                        drive: cx.drive(self.drive).superblock.position,
-                        ..Reply::default()
-                    };
-                    cx.send(caller, &reply, Some(payload));
+            let mut reply = Reply {
+                id: caller.id,
+                more: record.end() < self.range.end,
+                version: Some(self.value.version),
+                size: self.value.size() as u64,
+                drive: cx.drive(self.drive).superblock.position,
+                ..Reply::default()
+            };
+            match cx.stopwatch.time(LoopPhase::Crc, || self.verify(&record, &buf, mode, &mut reply.piece, cx))
+            {
+                Ok(payload) => {
+                    cx.counters().bytes_out.add(reply.piece.len as u64);
+                    cx.send(caller, &reply, Some(buf.slice(payload)));
                 }
                 Err(damage) => {
                     cx.counters().checksum_errors.add(1);
@@ -268,30 +280,32 @@ impl Get {
         }
     }
 
-    /// Checks a record against the index and its CRCs, and returns the wanted bytes with theirs.
+    /// Checks a record against the index and its CRCs, and returns where the wanted bytes lie. It
+    /// describes them in `piece`, which is empty.
     #[inline(always)]
     fn verify(
         &self,
         record: &Record,
-        buf: Buf,
+        buf: &[u8],
         mode: Verify,
+        piece: &mut Piece,
         cx: &Context,
-    ) -> Result<(Piece, Slice), Damage> {
-        let header = cx.drive(self.drive).header(&self.value, record);
-        let stored = header.check(&buf[..PAGE])?;
+    ) -> Result<Range<usize>, Damage> {
+        let expected = cx.drive(self.drive).check_of(&self.value, record);
+        let stored = expected.stored_crcs(buf)?;
         let (wanted, blocks) = self.parts_of(record);
         let in_buf = |range: &Range<usize>| {
-            let shift = |offset| header.payload_start() + offset - blocks.start;
+            let shift = |offset| expected.payload_start() + offset - blocks.start;
             shift(range.start)..shift(range.end)
         };
-        let mut piece = Piece {
-            offset: record.offset + wanted.start - self.range.start,
-            len: wanted.len(),
-            first_block: wanted.end.min(blocks.start + BLOCK) - wanted.start,
-            ..Piece::default()
-        };
+        piece.offset = record.offset + wanted.start - self.range.start;
+        piece.len = wanted.len();
+        piece.first_block = wanted.end.min(blocks.start + BLOCK) - wanted.start;
         let stored = |start: usize| stored[start / BLOCK].get();
         let check = |blocks: &Range<usize>| {
+            if blocks.len() <= BLOCK && crc32c(&buf[in_buf(blocks)]) == stored(blocks.start) {
+                return Ok(());
+            }
             let mut found = blocks.clone().step_by(BLOCK).zip(block_crcs(&buf[in_buf(blocks)]));
             let wrong = found.find(|&(start, crc)| crc != stored(start));
             wrong.map_or(Ok(()), |(start, _)| Err(Damage::Block(record.offset + start)))
@@ -301,6 +315,7 @@ impl Get {
             Verify::Off => {}
             _ => check(&blocks)?,
         }
+        expected.check_sum(&buf[in_buf(&blocks)])?;
         for start in blocks.clone().step_by(BLOCK) {
             let block = start..blocks.end.min(start + BLOCK);
             let sent = block.start.max(wanted.start)..block.end.min(wanted.end);
@@ -310,7 +325,7 @@ impl Get {
             }
             piece.crcs.push(if sent == block { stored(start) } else { crc32c(&buf[in_buf(&sent)]) });
         }
-        Ok((piece, buf.slice(in_buf(&wanted))))
+        Ok(in_buf(&wanted))
     }
 
     #[inline(always)]

@@ -15,9 +15,8 @@ use super::message::Answer;
 use super::progress::{Caller, RequestIndex};
 use super::put::Put;
 use super::request::{InFlight, State};
-use super::shard_state::ShardState;
+use super::shard_state::{KeyHashes, ShardState};
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
-use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::stats::{Counters, NodeStatus, TimedOp};
 use nvmerail_proto::text::Size;
@@ -63,7 +62,7 @@ impl Sink for Intake<'_> {
         self.clients.request_began(client);
         if request.op != Op::Get || request.key.len() > MAX_KEY {
             self.admit_gets();
-            self.admit(client, request, KeyHash::of(request.key), inline);
+            self.admit(client, request, KeyHashes::of(request.key), inline);
         } else if !self.lookups.push(client, request) {
             self.admit_gets();
         }
@@ -96,8 +95,9 @@ impl Sink for Intake<'_> {
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
         validate(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
         self.shard_state.halt.check()?;
-        self.check_shard(key).map_err(|moved| moved.status.because(moved.text))?;
-        self.shard_state.route(KeyHash::of(key)).map(drop)
+        let hashes = KeyHashes::of(key);
+        self.check_shard(hashes.slot).map_err(|moved| moved.status.because(moved.text))?;
+        self.shard_state.route(hashes).map(drop)
     }
 
     fn key_count(&self) -> Result<u64, Failure> {
@@ -114,18 +114,18 @@ impl Intake<'_> {
     pub fn admit_gets(&mut self) {
         if !self.lookups.is_empty() {
             let mut lookups = std::mem::take(self.lookups);
-            lookups.drain(&self.shard_state.shard, |client, request, hash| {
-                self.admit(client, request, hash, &[])
+            lookups.drain(&self.shard_state.shard, |client, request, hashes| {
+                self.admit(client, request, hashes, &[])
             });
             *self.lookups = lookups;
         }
     }
 
-    fn admit(&mut self, client: ClientId, request: &Request<'_>, hash: KeyHash, inline: &[u8]) {
+    fn admit(&mut self, client: ClientId, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
         let (state, _charge) = self
             .check_admission(request)
             .map_err(Answer::from)
-            .and_then(|charge| Ok((self.dispatch(request, hash, inline)?, charge)))
+            .and_then(|charge| Ok((self.dispatch(request, hashes, inline)?, charge)))
             .unwrap_or_else(|answer| (State::Answered(answer), None));
         let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
         let caller = Caller {
@@ -177,12 +177,12 @@ impl Intake<'_> {
 
     /// Returns the answer instead if it is known already.
     #[inline(always)]
-    fn dispatch(&self, request: &Request<'_>, hash: KeyHash, inline: &[u8]) -> Result<State, Answer> {
+    fn dispatch(&self, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) -> Result<State, Answer> {
         if !request.op.is_on_key() {
             return Ok(State::Admin(Admin::begin(request)));
         }
-        self.check_shard(request.key)?;
-        let route = self.shard_state.route(hash)?;
+        self.check_shard(hashes.slot)?;
+        let route = self.shard_state.route(hashes)?;
         match request.op {
             Op::Get => Get::look_up(route, request, self.dialect, self.counters).map(State::Get),
             Op::Put => {
@@ -194,7 +194,7 @@ impl Intake<'_> {
                 delete::begin(route, request).map(State::Delete)
             }
             _ => {
-                let stat = route.look_up(request, |value| Answer::about(Status::Ok, Some(value)))?;
+                let stat = route.look_up(request, |value| Answer::about(Status::Ok, Some(&value)))?;
                 Err(stat.unwrap_or_else(|| Answer::about(Status::NotFound, None)))
             }
         }
@@ -202,16 +202,16 @@ impl Intake<'_> {
 
     /// Redirects a key that belongs to another shard.
     #[inline(always)]
-    fn check_shard(&self, key: &[u8]) -> Result<(), Answer> {
-        let owner = self.shard_state.assignment.map.shard_of(key);
-        if owner == self.shard_state.assignment.number { Ok(()) } else { Err(self.redirect(key, owner)) }
+    fn check_shard(&self, slot: Slot) -> Result<(), Answer> {
+        let owner = self.shard_state.assignment.map.owner_of(slot);
+        if owner == self.shard_state.assignment.number { Ok(()) } else { Err(self.redirect(slot, owner)) }
     }
 
-    fn redirect(&self, key: &[u8], owner: usize) -> Answer {
+    fn redirect(&self, slot: Slot, owner: usize) -> Answer {
         self.counters.redirects.add(1);
         let shard = &self.shard_state.assignment.map.shards()[owner];
         let addresses: Vec<_> = shard.addresses.iter().map(ToString::to_string).collect();
-        let text = format!("slot {} is served by shard {owner}, at {}", Slot::of(key), addresses.join(" "));
+        let text = format!("slot {slot} is served by shard {owner}, at {}", addresses.join(" "));
         Answer { status: Status::Moved, version: None, size: owner, text }
     }
 }

@@ -5,9 +5,8 @@ use std::sync::mpsc::Sender;
 use super::progress::RequestIndex;
 use super::put::Committing;
 use nvmerail_device::{DeviceError, DriveId, DriveQueue, PageCount};
-use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version, WorkerId};
-use nvmerail_store::{Entry, Extents, Journal, Need, Shard, Superblock, Value};
+use nvmerail_store::{Entry, Extents, Journal, Need, Shard, SortKey, Superblock, Value};
 
 /// A last reply that has no payload.
 #[derive(Debug, Default)]
@@ -39,7 +38,7 @@ impl From<Failure> for Answer {
 /// A PUT whose data is on the drive, or a DELETE.
 pub struct Change {
     pub drive: DriveId,
-    pub hash: KeyHash,
+    pub sort_key: SortKey,
     pub condition: Condition,
     pub entry: Entry,
 }
@@ -48,7 +47,7 @@ impl Change {
     /// Gives a PUT's space back.
     pub fn abandon(self, shard: &Shard) {
         if let Entry::Put(value) = self.entry {
-            shard.drive(self.drive).release(value);
+            shard.drive(self.drive).discard_value(&value);
         }
     }
 }

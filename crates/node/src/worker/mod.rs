@@ -46,6 +46,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 pub use context::Parts;
+pub use evict::least_free_pages;
 pub use message::{AdminReply, AdminRequest, Requester};
 pub use shard_state::ShardState;
 pub use stopwatch::{LoopPhase, PhaseTimes};

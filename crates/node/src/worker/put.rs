@@ -8,7 +8,7 @@
 //! - A write that misses its deadline is committed only if its client renews the deadline.
 //!
 //! A chunk is one MiB of the value, or its end. It is normally one record. On a fragmented drive it is several, written in turn from the same
-//! buffer: each takes its header page from the end of the payload that has just been written.
+//! buffer: each takes its header page, if it has one, from the end of the payload that has just been written.
 
 use std::time::{Duration, Instant};
 
@@ -24,10 +24,9 @@ use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
-use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{Condition, Failure, Request, Status};
-use nvmerail_store::{Draft, Entry, Extents, Need, NoSpace, Record, payload_start};
+use nvmerail_store::{Draft, Entry, Extents, Need, NoSpace, Record};
 use nvmerail_sys::memory::Buf;
 
 pub enum Put {
@@ -53,11 +52,10 @@ impl Put {
         }
         Ok(Self::Uploading(Box::new(Upload {
             drive: route.id,
-            hash: route.hash,
             condition: request.condition,
             digests: request.digests.into(),
             inline: inline.into(),
-            draft: route.drive.draft(request.key, size),
+            draft: route.drive.draft(route.sort_key, request.key, size),
             next_fetch: ValueOffset(0),
             last_placed: None,
             lanes: Default::default(),
@@ -106,7 +104,6 @@ enum ChunkState {
 /// A value on its way from the client to the drive.
 pub struct Upload {
     drive: DriveId,
-    hash: KeyHash,
     pub condition: Condition,
     /// One for each chunk. A Redis client sends none.
     digests: smallvec::SmallVec<[[u8; 4]; 4]>,
@@ -232,11 +229,6 @@ impl Upload {
         }
     }
 
-    fn payload_at(&self, offset: ValueOffset) -> std::ops::Range<usize> {
-        let start = payload_start(self.draft.key(), self.draft.is_inline(offset));
-        start..start + self.draft.chunk_len(offset)
-    }
-
     fn fetch(
         &mut self,
         index: RequestIndex,
@@ -244,7 +236,7 @@ impl Upload {
         caller: &Caller,
         cx: &mut Context,
     ) -> Result<(), Resource> {
-        let (offset, payload) = (self.next_fetch, self.payload_at(self.next_fetch));
+        let (offset, payload) = (self.next_fetch, self.draft.payload_at(self.next_fetch));
         let mut slice = cx.take(caller, Some(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
         self.lanes[lane] = if self.inline.is_empty() {
             cx.fetch(caller, index.fetch_tag(lane), offset, slice);
@@ -301,11 +293,12 @@ impl Upload {
         has_moved
     }
 
-    fn verify(&self, offset: ValueOffset, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
-        let payload = &buf[self.payload_at(offset)];
+    fn verify(&mut self, offset: ValueOffset, buf: &[u8], cx: &Context) -> Result<BlockCrcs, Failure> {
+        let payload = &buf[self.draft.payload_at(offset)];
         let crcs = cx.stopwatch.time(LoopPhase::Crc, || BlockCrcs::of(payload));
         cx.counters().bytes_in.add(payload.len() as u64);
         if self.digests.is_empty() || crcs.digest().to_le_bytes() == self.digests[offset.chunk()] {
+            self.draft.note_chunk(&crcs, payload);
             return Ok(crcs);
         }
         cx.counters().checksum_errors.add(1);
@@ -338,9 +331,12 @@ impl Upload {
     ) -> ChunkState {
         let start = record.offset.within_chunk();
         let place = start..start + record.extent.pages.buffer_len();
-        let bytes = &mut buf[place.clone()];
-        let crcs = crcs.unwrap_or_else(|| BlockCrcs::of(&bytes[PAGE..][..record.len]));
-        cx.drive(self.drive).header_in_draft(&self.draft, &record).seal(&crcs, bytes);
+        let crcs_of = |payload: &[u8]| crcs.unwrap_or_else(|| BlockCrcs::of(payload));
+        cx.drive(self.drive).check_of_draft(&self.draft, &record).seal(
+            self.draft.key(),
+            crcs_of,
+            &mut buf[place.clone()],
+        );
         cx.submit(self.drive, tag, Command::Write(record.extent.start, buf.slice(place)));
         ChunkState::Writing(record)
     }
@@ -377,12 +373,14 @@ impl Upload {
     /// The change to commit; or why there is none, with the space given back.
     fn finish(self, cx: &Context) -> Result<Change, Abort> {
         assert!(self.lanes.iter().all(|lane| matches!(lane, ChunkState::Free)), "a chunk is still in flight");
-        let Self { drive, hash, condition, draft, claim, abort, .. } = self;
+        let Self { drive, condition, draft, claim, abort, .. } = self;
         if let Some(claim) = claim {
             cx.drive(drive).end_claim(claim);
         }
         match abort {
-            None => Ok(Change { drive, hash, condition, entry: Entry::Put(draft.finish()) }),
+            None => {
+                Ok(Change { drive, sort_key: draft.sort_key(), condition, entry: Entry::Put(draft.finish()) })
+            }
             Some(abort) => {
                 cx.drive(drive).discard(draft);
                 Err(abort)

@@ -16,19 +16,18 @@ use super::times::TICK;
 use crate::config::{ScrubPace, ScrubWork};
 use nvmerail_device::{Command, DriveId, IoError};
 use nvmerail_proto::limits::PAGE;
-use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::Version;
-use nvmerail_store::{Drive, Journal, Record, Value};
+use nvmerail_store::{Drive, Hold, Journal, Record, SortKey};
 use nvmerail_sys::memory::Buf;
 
 /// How often the superblocks are read, which is how an idle node notices a pulled drive.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
-/// Twice what a partition of a full index holds.
-const EXPECTED_KEYS: usize = 4096;
+/// More than a partition of the index holds.
+const EXPECTED_KEYS: usize = 1024;
 /// A pass is judged by its own speed once it has done one part in this many, or should have.
 const TELLING_SHARE: f64 = 16.0;
-/// 2^64 divided by the golden ratio. Its first n multiples leave no gap wider than 1.9 / n of the whole.
-const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+/// 2^32 divided by the golden ratio. Its first n multiples leave no gap wider than 1.9 / n of the whole.
+const GOLDEN: u32 = 0x9e37_79b9;
 
 pub struct Scrubber {
     drive: DriveId,
@@ -39,7 +38,7 @@ pub struct Scrubber {
     limiter: RateLimiter,
     pass: Option<Pass>,
     /// What is left of the current partition.
-    values: Vec<(KeyHash, Version)>,
+    values: Vec<(SortKey, Version)>,
     lanes: Vec<Lane>,
     /// The reads that it has in flight, and the most that it may have with spare memory.
     in_flight: usize,
@@ -54,9 +53,24 @@ pub struct Scrubber {
 
 struct Pass {
     began: Instant,
-    /// The partitions of the index that it has not begun.
-    partitions_left: usize,
+    /// It goes from `start` to the end of the index, and then from the beginning back to there.
+    start: SortKey,
+    next: Option<SortKey>,
+    has_wrapped: bool,
     records_read: u64,
+}
+
+impl Pass {
+    fn begin(now: Instant, drive: &Drive) -> Self {
+        // Each mount starts in a wide gap between the earlier starts, so short runs add up to a pass.
+        let start =
+            drive.index.spread(1, GOLDEN.wrapping_mul(drive.superblock.epoch)).next().unwrap_or_default();
+        Self { began: now, start, next: Some(start), has_wrapped: false, records_read: 0 }
+    }
+
+    fn share_done(&self, drive: &Drive) -> f64 {
+        (self.records_read as f64 / drive.usage().records.max(1) as f64).min(1.0)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,10 +83,11 @@ enum Memory {
 /// Reads one value, a record at a time.
 #[derive(Default)]
 struct Lane {
-    value: Option<(KeyHash, Version)>,
-    next_record: usize,
+    value: Option<(SortKey, Version)>,
+    last_read: Option<Record>,
     has_found_fault: bool,
-    reading: Option<(Value, Record)>,
+    /// With how much of the buffer is full after this read. A scattered value takes several.
+    reading: Option<(Hold, Record, usize)>,
     /// Its part of the scrubber's.
     claimed: usize,
 }
@@ -111,8 +126,7 @@ impl Scrubber {
         self.limiter.tick();
         if self.limiter.left() > 0 && self.pass.is_none() && now >= *self.next_pass.get_or_insert(now) {
             self.next_pass = Some(now + self.pace.interval);
-            self.pass =
-                Some(Pass { began: now, partitions_left: drive.index.partition_count(), records_read: 0 });
+            self.pass = Some(Pass::begin(now, drive));
             metadata.begin_walk(journal);
         }
     }
@@ -122,8 +136,8 @@ impl Scrubber {
         let work = ScrubWork {
             records: usage.records,
             record_bytes: usage.pages.bytes(),
-            // Both copies of the checkpoint, and a page for each partition.
-            other_bytes: 2 * usage.bytes + (drive.index.partition_count() * PAGE) as u64,
+            // Both copies of the checkpoint, and a page for each group of the index.
+            other_bytes: 2 * usage.bytes + (drive.index.group_count() * PAGE) as u64,
         };
         let rate = self.pace.rate_for(work);
         if self.pace.pass_time.is_some() {
@@ -138,7 +152,7 @@ impl Scrubber {
 
         let planned = Duration::from_secs(work.cost() / rate);
         let projected = self.pass.as_ref().map_or(Duration::ZERO, |pass| {
-            let done = 1.0 - pass.partitions_left as f64 / drive.index.partition_count() as f64;
+            let done = pass.share_done(drive);
             (now - pass.began).div_f64(done.max(1.0 / TELLING_SHARE))
         });
         drive.note_scrub_pace(rate, planned.max(projected));
@@ -204,76 +218,96 @@ impl Scrubber {
         let number = self.lanes.iter().position(is_begun).or_else(free)?;
         let lane = &mut self.lanes[number];
         lane.value = lane.value.or_else(|| self.values.pop());
-        let Some((hash, version)) = lane.value else { return self.next_partition(cx.drive(self.drive)) };
-        let held = cx.drive(self.drive).index.hold_version(hash, version);
-        let record = held.as_ref().and_then(|value| value.records().nth(lane.next_record));
-        let len = record.map_or(0, |record| record.extent.pages.buffer_len());
-        let buf = record.and_then(|_| match memory {
+        let drive = cx.drive(self.drive);
+        let Some((sort_key, version)) = lane.value else { return self.next_partition(drive) };
+        let next = drive.index.with_version(sort_key, version, |mut value| {
+            let record = value.record_after(lane.last_read.as_ref())?;
+            let pages = if record.has_header { record.extent.pages } else { value.pages() };
+            Some((value.hold(sort_key), record, pages.buffer_len()))
+        });
+        let Some((value, record, len)) = next.flatten() else {
+            *lane = Lane::default();
+            return Some(0);
+        };
+        let buf = match memory {
             Memory::Spare => cx.memory.take_if_spare(len),
             Memory::Claimed => cx.memory.arena.take(len),
-        });
-        match (held, record, buf) {
-            (Some(value), Some(record), Some(mut buf)) => {
-                // The buffer may hold this very record, and a read that moved nothing would pass.
-                buf[..8].fill(0);
-                let read = Command::Read(record.extent.start, buf.slice(0..len));
-                cx.submit(self.drive, Tag::Scrub(number), read);
-                lane.reading = Some((value, record));
-                lane.next_record += 1;
-                lane.claimed = if memory == Memory::Claimed { len } else { 0 };
-                self.claimed += lane.claimed;
-                self.in_flight += 1;
-                Some(len.max(ScrubWork::MIN_CHARGE))
-            }
-            (held, record, _) => {
-                held.into_iter().for_each(|value| cx.drive(self.drive).release(value));
-                self.has_lacked_memory |= record.is_some();
-                record.is_none().then(|| {
-                    *lane = Lane::default();
-                    0
-                })
-            }
-        }
+        };
+        let Some(buf) = buf else {
+            drive.release(value);
+            self.has_lacked_memory = true;
+            return None;
+        };
+        lane.claimed = if memory == Memory::Claimed { len } else { 0 };
+        self.claimed += lane.claimed;
+        self.in_flight += 1;
+        self.read(number, value, record, buf, cx);
+        Some(len.max(ScrubWork::MIN_CHARGE))
+    }
+
+    fn read(&mut self, number: usize, value: Hold, record: Record, buf: Buf, cx: &mut Context) {
+        let start = if record.has_header { 0 } else { record.offset.0 };
+        let filled = start + record.extent.pages.buffer_len();
+        let mut slice = buf.slice(start..filled);
+        // The buffer may hold this very record, and a read that moved nothing would pass.
+        slice.bytes_mut()[..8].fill(0xa5);
+        cx.submit(self.drive, Tag::Scrub(number), Command::Read(record.extent.start, slice));
+        self.lanes[number].reading = Some((value, record, filled));
     }
 
     /// After the last one it ends the pass, once the reads are back.
     fn next_partition(&mut self, drive: &Drive) -> Option<usize> {
-        let pass = self.pass.as_mut().filter(|pass| pass.partitions_left > 0 || self.in_flight == 0)?;
-        let partitions = drive.index.partition_count();
-        drive.health.scrubbed_partitions.set((partitions - pass.partitions_left) as u64);
-        if pass.partitions_left == 0 {
-            self.pass = None;
-            drive.health.scrub_passes.add(1);
-            return Some(PAGE);
+        let pass = self.pass.as_mut()?;
+        if pass.next.is_none() && !std::mem::replace(&mut pass.has_wrapped, true) {
+            pass.next = Some(SortKey::default());
         }
-        pass.partitions_left -= 1;
-        // Each mount starts in a wide gap between the earlier starts, so short runs add up to a pass.
-        let start = KeyHash(GOLDEN.wrapping_mul(drive.superblock.epoch.into()));
-        drive.index.scan((drive.index.partition_of(start) + pass.partitions_left) % partitions, |values| {
-            self.values.extend(values.map(|value| (KeyHash::of(value.key()), value.version())));
-        });
+        if let Some(from) = pass.next.filter(|&next| !pass.has_wrapped || next < pass.start) {
+            drive.health.scrub_progress.set(pass.share_done(drive).to_bits());
+            pass.next =
+                drive.index.scan(from, |value| self.values.push((SortKey::of(value.key()), value.version())));
+        } else if self.in_flight == 0 {
+            self.pass = None;
+            drive.health.scrub_progress.set(1_f64.to_bits());
+            drive.health.scrub_passes.add(1);
+        } else {
+            return None;
+        }
         Some(PAGE)
     }
 
-    pub fn on_read(&mut self, number: usize, buf: Option<Buf>, result: Result<(), IoError>, drive: &Drive) {
-        let lane = &mut self.lanes[number];
-        let (value, record) = lane.reading.take().expect("a value is held for its read");
+    pub fn on_read(
+        &mut self,
+        number: usize,
+        buf: Option<Buf>,
+        result: Result<(), IoError>,
+        cx: &mut Context,
+    ) {
+        let (lane, drive) = (&mut self.lanes[number], cx.drive(self.drive));
+        let (value, record, filled) = lane.reading.take().expect("a value is held for its read");
+        self.pass.iter_mut().for_each(|pass| pass.records_read += 1);
+        let buf = match result.and_then(|()| buf.ok_or(IoError::Gone)) {
+            Ok(buf) if filled < buf.len() => {
+                let next = drive.held(&value, |value| value.record_after(Some(&record)));
+                return self.read(number, value, next.expect("its extents fill the buffer"), buf, cx);
+            }
+            done => done,
+        };
         self.in_flight -= 1;
         self.claimed -= lane.claimed;
-        self.pass.iter_mut().for_each(|pass| pass.records_read += 1);
-        let checked = result.and_then(|()| buf.ok_or(IoError::Gone)).map(|buf| {
+        let checked = buf.map(|buf| {
             drive.health.scrubbed_bytes.add(buf.len() as u64);
-            drive.header(&value, &record).check_whole(&buf)
+            drive.check_of(&value, &record).check_whole(&buf)
         });
         lane.has_found_fault |= checked != Ok(Ok(()));
+        let is_last = !record.has_header || record.end().0 == value.size();
         match checked {
-            Ok(Ok(())) if !lane.has_found_fault && record.end().0 == value.size() => {
-                drive.health.note_sound(value.key())
-            }
+            Ok(Ok(())) if !lane.has_found_fault && is_last => drive.note_sound(&value),
             Ok(Ok(())) => {}
             Ok(Err(damage)) => drop(drive.report_damage(&value, damage)),
             Err(error) => drop(drive.report_unreadable(&value, error)),
         }
         drive.release(value);
+        *lane =
+            if is_last { Lane::default() } else { Lane { last_read: Some(record), ..std::mem::take(lane) } };
     }
 }

@@ -18,12 +18,13 @@ use nvmerail_device::{DeviceError, DriveId, DriveQueue};
 use nvmerail_proto::config::{ShardAssignment, Token, WhenFull};
 use nvmerail_proto::limits::{MAX_DRIVES, narrow};
 use nvmerail_proto::placement::KeyHash;
+use nvmerail_proto::slots::Slot;
 use nvmerail_proto::stats::{
     Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic,
 };
 use nvmerail_proto::wire::{Failure, Request, Status, WorkerId};
 use nvmerail_server::HandshakeConfig;
-use nvmerail_store::{Drive, Journal, Shard, Superblock, Value};
+use nvmerail_store::{Cell, Drive, Journal, Shard, SortKey, Superblock};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Quota;
 
@@ -68,12 +69,31 @@ impl Halt {
     }
 }
 
+/// The slot of a key, which picks its shard, and the hash, which picks its drive.
+#[derive(Clone, Copy)]
+pub struct KeyHashes {
+    pub slot: Slot,
+    pub hash: KeyHash,
+}
+
+impl KeyHashes {
+    #[inline]
+    pub fn of(key: &[u8]) -> Self {
+        Self { slot: Slot::of(key), hash: KeyHash::of(key) }
+    }
+
+    #[inline]
+    pub fn sort_key(self) -> SortKey {
+        SortKey::new(self.slot, self.hash)
+    }
+}
+
 /// The drive that a key belongs to.
 #[derive(Clone, Copy)]
 pub struct KeyDrive<'a> {
     pub id: DriveId,
     pub drive: &'a Drive,
-    pub hash: KeyHash,
+    pub sort_key: SortKey,
 }
 
 impl KeyDrive<'_> {
@@ -82,13 +102,13 @@ impl KeyDrive<'_> {
     pub fn look_up<T>(
         &self,
         request: &Request<'_>,
-        inspect: impl FnOnce(&Value) -> T,
+        inspect: impl FnOnce(Cell<'_>) -> T,
     ) -> Result<Option<T>, Answer> {
-        let check = |value: &Value| match request.condition.holds_for(Some(value.version())) {
+        let check = |value: Cell<'_>| match request.condition.holds_for(Some(value.version())) {
             true => Ok(inspect(value)),
-            false => Err(Answer::about(Status::ConditionFailed, Some(value))),
+            false => Err(Answer::about(Status::ConditionFailed, Some(&value))),
         };
-        self.drive.index.with(self.hash, request.key, check).transpose()
+        self.drive.index.with(self.sort_key, request.key, check).transpose()
     }
 }
 
@@ -157,8 +177,9 @@ impl ShardState {
 
     /// Fails if the drive of that key does not serve.
     #[inline(always)]
-    pub(super) fn route(&self, hash: KeyHash) -> Result<KeyDrive<'_>, Failure> {
-        self.shard.serving(self.shard.position_of(hash)).map(|(id, drive)| KeyDrive { id, drive, hash })
+    pub(super) fn route(&self, hashes: KeyHashes) -> Result<KeyDrive<'_>, Failure> {
+        let serving = self.shard.serving(self.shard.position_of(hashes.hash));
+        serving.map(|(id, drive)| KeyDrive { id, drive, sort_key: hashes.sort_key() })
     }
 
     pub(super) fn forward(&self, request: AdminRequest, requester: Requester) {

@@ -209,6 +209,8 @@ pub struct DriveStatus {
     pub capacity_bytes: u64,
     /// The part of that which is free.
     pub free_bytes: u64,
+    /// The part of that which values over 64 KiB can use. A free page with no free neighbour is of no use to them.
+    pub free_bytes_for_large_values: u64,
     /// The unit that it prefers to be written in, or 4 KiB if it names none.
     pub write_unit_bytes: u64,
     /// Whether freed space is deallocated on it.

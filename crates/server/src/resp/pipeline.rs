@@ -12,10 +12,6 @@ use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::{CREDITS, Failure, Listed, Reply, RequestId, Status};
 use nvmerail_sys::memory::Slice;
 
-/// A listing's cursors are multiples of this. SCAN divides them by it, to stay below 2^53: JavaScript
-/// and Lua round anything larger, and would then pass keys over.
-pub const CURSOR_STEP: u64 = 2;
-
 /// Which keys a SCAN shows.
 #[derive(Clone)]
 pub struct Filter {
@@ -237,7 +233,7 @@ impl Part {
                 let mut listed = Listed::decode_all(page).expect("the worker has just encoded it");
                 listed.retain(|entry| *wants_strings && glob::matches(pattern, entry.key));
                 output.array(2);
-                output.bulk((self.size / CURSOR_STEP).to_string()).array(listed.len());
+                output.bulk(self.size.to_string()).array(listed.len());
                 listed.iter().for_each(|entry| _ = output.bulk(entry.key));
             }
             Role::Counted { .. } | Role::Muted => unreachable!("they have no reply of their own"),

@@ -6,7 +6,7 @@ use super::arguments::Arguments;
 use super::catalogue::{Local, Spec, Verb, no_expiry};
 use super::cluster::View;
 use super::parser::integer;
-use super::pipeline::{CURSOR_STEP, Filter, refusal_for};
+use super::pipeline::{Filter, refusal_for};
 use super::{Refusal, Span, is};
 use crate::Sink;
 use nvmerail_proto::limits::MAX_KEY;
@@ -95,7 +95,7 @@ pub fn condition(arguments: &Arguments) -> Result<Condition, Refusal> {
 fn scan(arguments: &Arguments) -> Result<Plan, Refusal> {
     let cursor = str::from_utf8(&arguments[1]).ok().and_then(|text| text.parse::<u64>().ok());
     let cursor = cursor.filter(|&cursor| cursor < 1 << f64::MANTISSA_DIGITS);
-    let cursor = cursor.ok_or(Refusal::new("ERR invalid cursor"))? * CURSOR_STEP;
+    let cursor = cursor.ok_or(Refusal::new("ERR invalid cursor"))?;
     let (mut options, mut count, mut filter) =
         (arguments.from(2), USUAL_PAGE, Filter { pattern: b"*"[..].into(), wants_strings: true });
     while let Some(option) = options.next() {

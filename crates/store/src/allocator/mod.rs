@@ -24,7 +24,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::draft::Need;
-use crate::value::{Extent, HEADER, inline_capacity};
+use crate::extent::{Extent, HEADER, inline_capacity};
 use nvmerail_device::{PageCount, PageNo};
 use nvmerail_proto::limits::{BLOCK, CHUNK};
 use ranges::Ranges;
@@ -36,8 +36,8 @@ const LONG_BACKLOG_SHARE: u64 = 64;
 /// The ranges that one record tries, so that a scattered backlog does not hold the loop up.
 const USUAL_RECLAIMS: usize = 8;
 const RANGES_DRAINED_AT_ONCE: usize = 1024;
-/// The RAM of one free range in its two trees, and in the list that recovery builds them from.
-const BYTES_PER_RANGE: u64 = 112;
+/// The RAM of one free range in its two trees, which is no more than the key that left it counted for.
+const BYTES_PER_RANGE: u64 = 60;
 
 pub type Extents = SmallVec<[Extent; 4]>;
 
@@ -67,9 +67,8 @@ pub enum NoSpace {
 }
 
 impl Allocator {
-    /// `None` if the extents overlap or leave the data area.
-    pub fn new(data: Range<PageNo>, mut used: Vec<Extent>) -> Option<Self> {
-        used.sort_unstable();
+    /// `used` is in order. `None` if the extents overlap or leave the data area.
+    pub fn new(data: Range<PageNo>, used: impl IntoIterator<Item = Extent>) -> Option<Self> {
         let mut holes = Vec::new();
         let mut next = data.start;
         for extent in used.into_iter().chain([Extent::between(data.end, data.end)]) {
@@ -83,10 +82,25 @@ impl Allocator {
         // The largest hole is most likely the one between the two zones.
         let frontier = holes.iter().max_by_key(|hole| hole.pages).map_or(data.end, |hole| hole.end());
         let long_backlog_pages = (data.end - data.start) / LONG_BACKLOG_SHARE;
-        let mut allocator =
-            Self { frontier, write_unit: PageCount(1), long_backlog_pages, ..Self::default() };
-        holes.into_iter().for_each(|hole| allocator.zone_of(hole.start).insert(hole));
-        Some(allocator)
+        let (large, small) = holes.split_at(holes.partition_point(|hole| hole.start < frontier));
+        let (large_zone, small_zone) = (Ranges::of(large), Ranges::of(small));
+        Some(Self {
+            large_zone,
+            small_zone,
+            frontier,
+            write_unit: PageCount(1),
+            long_backlog_pages,
+            ..Self::default()
+        })
+    }
+
+    /// The free pages that can hold the payload of a large value, which needs a header in each range.
+    pub fn free_pages_for_large_values(&self) -> PageCount {
+        self.free_pages() - PageCount(self.range_count())
+    }
+
+    fn range_count(&self) -> u64 {
+        (self.large_zone.count() + self.small_zone.count() + self.backlog.count()) as u64
     }
 
     pub fn free_pages(&self) -> PageCount {
@@ -105,7 +119,7 @@ impl Allocator {
 
     /// The RAM that it takes, which grows with fragmentation.
     pub fn memory(&self) -> u64 {
-        (self.large_zone.count() + self.small_zone.count() + self.backlog.count()) as u64 * BYTES_PER_RANGE
+        self.range_count() * BYTES_PER_RANGE
     }
 
     pub fn deallocated_pages(&self) -> PageCount {
@@ -178,19 +192,20 @@ impl Allocator {
 
     /// One record if any hole fits it, and otherwise the longest holes until the rest fits.
     fn allocate_chunk(&mut self, len: usize, need: Need, reclaims: usize, out: &mut Extents) -> Option<()> {
-        let mut payload_pages =
-            PageCount::holding(if len <= inline_capacity(need.key_len) { 0 } else { len });
+        let header = if need.has_headers { HEADER } else { PageCount(0) };
+        let is_inline = need.has_headers && len <= inline_capacity(need.key_len);
+        let mut payload_pages = PageCount::holding(if is_inline { 0 } else { len });
         while out.len() < need.most_records {
-            if let Some(extent) = self.take_or_reclaim(HEADER + payload_pages, reclaims) {
+            if let Some(extent) = self.take_or_reclaim(header + payload_pages, reclaims) {
                 out.push(extent);
                 return Some(());
             }
             let (pages, start) = self.large_zone.longest().max(self.small_zone.longest())?;
-            if pages <= HEADER {
+            if pages <= header {
                 return None;
             }
             out.push(self.zone_of(start).remove(start));
-            payload_pages -= pages - HEADER;
+            payload_pages -= pages - header;
         }
         None
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::value::Extent;
+use crate::extent::Extent;
 use nvmerail_device::{PageCount, PageNo};
 
 #[derive(Default)]
@@ -13,6 +13,15 @@ pub struct Ranges {
 }
 
 impl Ranges {
+    /// No two of them touch.
+    pub fn of(ranges: &[Extent]) -> Self {
+        Self {
+            by_start: ranges.iter().map(|range| (range.start, range.pages)).collect(),
+            by_length: ranges.iter().map(|range| (range.pages, range.start)).collect(),
+            pages: ranges.iter().map(|range| range.pages).sum(),
+        }
+    }
+
     pub fn pages(&self) -> PageCount {
         self.pages
     }

@@ -1,5 +1,6 @@
 use super::*;
-use crate::Value;
+use crate::SortKey;
+use crate::draft::Draft;
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_proto::wire::Version;
 
@@ -20,8 +21,21 @@ fn small_and_large_records_start_from_opposite_ends() {
     let mut allocator = over(10..1010, Vec::new()).unwrap();
     assert_eq!(put(&mut allocator, CHUNK).unwrap()[..], [extent(10, 257)]);
     assert_eq!(put(&mut allocator, 100).unwrap()[..], [extent(1009, 1)]);
-    assert_eq!(put(&mut allocator, PAGE).unwrap()[..], [extent(1007, 2)]);
-    assert_eq!(put(&mut allocator, CHUNK + 1).unwrap()[..], [extent(267, 257), extent(1006, 1)]);
+    assert_eq!(put(&mut allocator, PAGE).unwrap()[..], [extent(1008, 1)]);
+    assert_eq!(put(&mut allocator, BLOCK).unwrap()[..], [extent(992, 16)]);
+    assert_eq!(put(&mut allocator, CHUNK + 1).unwrap()[..], [extent(267, 257), extent(991, 1)]);
+}
+
+#[test]
+fn single_free_pages_serve_values_of_up_to_a_block_to_the_last_page_and_no_larger_ones() {
+    for is_deallocating in [false, true] {
+        let mut allocator = with_a_scattered_backlog(49, 1);
+        allocator.set_deallocating(is_deallocating);
+        assert_eq!(allocator.free_pages_for_large_values(), PageCount(0));
+        assert_eq!(put(&mut allocator, BLOCK + 1), Err(NoSpace::Full));
+        (0..3).for_each(|_| assert_eq!(put(&mut allocator, BLOCK).unwrap().len(), 16));
+        assert!(put(&mut allocator, PAGE).is_ok() && allocator.free_pages() == PageCount(0));
+    }
 }
 
 #[test]
@@ -103,10 +117,13 @@ fn churn(is_deallocating: bool, write_unit: PageCount) {
             }
             allocator.begin_deallocation(PageCount(64)).into_iter().for_each(|range| mark(range, true));
         }
-        let size = random.usize(..3 * CHUNK) >> random.u32(..12);
+        let size = 1 + (random.usize(..3 * CHUNK) >> random.u32(..12));
         if let Ok(extents) = put(&mut allocator, size) {
             extents.iter().for_each(|&extent| mark(extent, true));
-            values.push(Value::new(b"k", Version(1), size, &extents));
+            let mut draft = Draft::new(SortKey::default(), b"k", Version(1), size, size > BLOCK);
+            draft.note_chunk(&[0].into_iter().collect(), &[]);
+            draft.extend(draft.need_for_all(), &extents);
+            values.push(draft.finish());
             continue;
         }
         for extent in values.swap_remove(random.usize(..values.len())).extents() {
@@ -114,7 +131,7 @@ fn churn(is_deallocating: bool, write_unit: PageCount) {
             allocator.free(extent);
         }
     }
-    values.iter().flat_map(Value::extents).for_each(|extent| allocator.free(extent));
+    values.iter().flat_map(|value| value.extents()).for_each(|extent| allocator.free(extent));
     if allocator.withheld.is_some() {
         allocator.end_deallocation(true);
     }
@@ -154,7 +171,8 @@ fn no_value_is_refused_that_would_fit_once_the_backlog_has_gone() {
     allocator.set_deallocating(true);
     // The only two free pages in a row are the hole and the range that is tried last.
     (2..1000).chain([0]).for_each(|index| allocator.free(extent(2 * index, 1)));
-    assert_eq!(put(&mut allocator, PAGE).unwrap()[..], [extent(0, 2)]);
+    let need = Need { has_headers: true, ..Need::whole(PAGE, 1) };
+    assert_eq!(allocator.allocate(need).unwrap()[..], [extent(0, 2)]);
 }
 
 #[test]
@@ -203,7 +221,7 @@ fn a_write_unit_never_refuses_a_value_or_leaves_other_holes_or_touches_more_unit
         for _ in 0..random.usize(1..8) {
             used.push(extent(used[used.len() - 1].end().0 + random.u64(..400), random.u64(1..40)));
         }
-        let (end, size) = (used[used.len() - 1].end().0, random.usize(BLOCK..=CHUNK));
+        let (end, size) = (used[used.len() - 1].end().0, random.usize(BLOCK + 1..=CHUNK));
         let [plain, aligned] = [PageCount(1), UNIT].map(|unit| {
             let mut allocator = over(0..end, used.clone()).unwrap();
             allocator.set_write_unit(unit);

@@ -3,7 +3,7 @@
 use super::disk::SparseDisk;
 use super::entries;
 use crate::page::{Uuid, stamp_crc};
-use crate::{Damage, Layout, RecordHeader, Superblock, plan_shard};
+use crate::{Damage, Layout, RecordCheck, SortKey, Superblock, plan_shard};
 use nvmerail_device::{Disk, PageCount, PageNo};
 use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::fuzz_input::Input;
@@ -22,11 +22,12 @@ pub fn header(bytes: &[u8]) -> Vec<&'static str> {
 
 fn record(input: &mut Input<'_>) -> Option<&'static str> {
     let value = entries::value(input, &mut PageNo(1));
-    let record = value.records().take(1 + input.below(8)).last()?;
-    let header = RecordHeader::of(Uuid([7; 16]), &value, &record);
+    let record = value.records().take(1 + input.below(8)).last().filter(|record| record.has_header)?;
+    let summary = value.summary(SortKey::of(value.key()));
+    let header = RecordCheck { drive: Uuid([7; 16]), value: &summary, record: &record };
     let seal = |crcs: &BlockCrcs| {
         let mut bytes = vec![0; record.extent.pages.buffer_len()];
-        header.seal(crcs, &mut bytes);
+        header.seal(value.key(), |_| *crcs, &mut bytes);
         bytes.truncate(PAGE);
         bytes
     };
@@ -41,7 +42,7 @@ fn record(input: &mut Input<'_>) -> Option<&'static str> {
         stamp_crc(&mut page[..claimed_end.min(PAGE)]);
     }
     let is_same_record = page[8..64] == sealed[8..64] && page[128..key_end] == sealed[128..key_end];
-    match header.check(&page) {
+    match header.stored_crcs(&page) {
         Ok(crcs) => {
             let crcs: BlockCrcs = crcs.iter().map(|crc| crc.get()).collect();
             assert!(is_same_record && page.starts_with(b"NVRR"), "another record passed for this one");
@@ -92,7 +93,7 @@ fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     // Only reserved bytes and the rows of unused positions may be lost.
     page[68..72].fill(0);
     page[104 + 16 * superblock.members.len()..SLOTS_AT].fill(0);
-    page[SLOTS_AT + SLOTS / 8 + 8..].fill(0);
+    page[SLOTS_AT + SLOTS / 8 + 12..].fill(0);
     assert_eq!(superblock.encode()[8..], page[8..]);
 
     // What a mount goes on to work out from it must be in bounds.

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use super::disk::SparseDisk;
 use crate::drive::MAX_EPOCH;
-use crate::value::{Extent, MAX_RECORDS};
+use crate::entry::{Decoded, encode_put};
+use crate::extent::{Extent, MAX_RECORDS};
 use crate::{Drive, Entry, Layout, StoreError, Superblock, Value, recover};
 use nvmerail_device::PageCount;
-use nvmerail_proto::limits::{CHUNK, MAX_KEY, MAX_VALUE, PAGE};
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
 
-/// Each key's PUT entry, as encoded.
+/// Each key's PUT entry, as encoded with no idle time.
 pub type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 
 pub enum Expected {
@@ -23,11 +24,11 @@ impl Expected {
     /// Notes a run of entries that recovery must apply.
     pub fn apply(&mut self, mut run: &[u8]) {
         while !run.is_empty() {
-            let Some((entry, bytes)) = take_entry(&mut run) else { return self.refuse() };
+            let Some(entry) = take_entry(&mut run) else { return self.refuse() };
             if let Self::Holds(contents) = self {
-                match entry {
-                    Entry::Put(value) => contents.insert(value.key().to_vec(), bytes.to_vec()),
-                    Entry::Delete(key) => contents.remove(&*key),
+                match &entry {
+                    Entry::Put(value) => contents.insert(value.key().to_vec(), entry.to_bytes()),
+                    Entry::Delete(key) => contents.remove(&**key),
                 };
             }
         }
@@ -41,32 +42,49 @@ impl Expected {
 }
 
 /// Decodes one entry, which must be within the format's limits and encode back to its bytes.
-fn take_entry<'a>(run: &mut &'a [u8]) -> Option<(Entry, &'a [u8])> {
+fn take_entry(run: &mut &[u8]) -> Option<Entry> {
     let before = *run;
-    let entry = Entry::decode(run).ok()??;
-    let bytes = &before[..before.len() - run.len()];
-    assert_eq!(entry.to_bytes(), bytes);
-    assert_eq!(entry.encoded_len(), bytes.len());
+    let decoded = Decoded::take(run).ok()??;
+    let (bytes, mut encoded) = (&before[..before.len() - run.len()], Vec::new());
+    let entry = match decoded {
+        Decoded::Put(value, _) => Entry::Put(value.into()),
+        Decoded::Delete(key) => Entry::Delete(key.into()),
+    };
+    match decoded {
+        // All larger floats stand for that one.
+        Decoded::Put(_, u32::MAX) => encoded = [&bytes[..2], &entry.to_bytes()[2..]].concat(),
+        Decoded::Put(value, idle) => encode_put(value, idle, &mut encoded),
+        Decoded::Delete(_) => entry.encode(&mut encoded),
+    }
+    assert_eq!((&encoded[..], entry.encoded_len()), (bytes, bytes.len()));
     assert!((1..=MAX_KEY).contains(&entry.key().len()));
     entry.value().into_iter().for_each(check_value);
-    Some((entry, bytes))
+    Some(entry)
 }
 
 fn check_value(value: &Value) {
     assert!(value.version().0 != 0 && value.size() <= MAX_VALUE && value.extents().len() <= MAX_RECORDS);
     let mut covered = 0;
     for record in value.records() {
-        let start = if record.is_inline() { 128 + value.key().len() } else { PAGE };
+        let after_a_header = if record.extent.pages.0 == 1 { 128 + value.key().len() } else { PAGE };
+        let start = if value.is_headerless() { 0 } else { after_a_header };
         assert_eq!(record.extent.pages, PageCount::holding(start + record.len));
         assert!(record.offset.0 == covered && (1..=CHUNK - covered % CHUNK).contains(&record.len));
         covered += record.len;
     }
     assert_eq!(covered, value.size());
+    assert!(!value.is_headerless() || (1..=BLOCK).contains(&covered));
+    let attributes = value.attributes();
+    let optional = 6 * usize::from(value.is_headerless())
+        + 8 * attributes.expires_at.iter().chain(&attributes.whole_size).count();
+    assert_eq!(size_of_val(value), 16 + value.key().len() + 8 * value.extents().len() + optional);
 }
 
 /// The free pages that these contents leave; `None` if no drive of this layout can hold them.
 fn free_pages(contents: &Contents, layout: &Layout) -> Option<PageCount> {
-    let packed = contents.iter().flat_map(|(key, entry)| entry[18 + key.len()..].as_chunks().0);
+    let packed = contents.iter().flat_map(|(key, entry)| {
+        &entry[18 + key.len()..].as_chunks().0[..u16::from_le_bytes([entry[4], entry[5]]).into()]
+    });
     let extents = packed.copied().map(Extent::unpack);
     let mut spans: Vec<_> = extents.map(|extent| (extent.start, extent.end())).collect();
     spans.sort_unstable();
@@ -81,7 +99,7 @@ fn free_pages(contents: &Contents, layout: &Layout) -> Option<PageCount> {
 fn contents_of(drive: &Drive) -> Contents {
     let mut contents = Contents::new();
     drive.index.for_each(|value| {
-        let entry = Entry::Put(value.hold()).to_bytes();
+        let entry = Entry::Put((&*value).into()).to_bytes();
         assert!(contents.insert(value.key().to_vec(), entry).is_none(), "a key is indexed twice");
     });
     contents
@@ -90,9 +108,9 @@ fn contents_of(drive: &Drive) -> Contents {
 /// Starts the drive as a node does. Also returns the number of pages that it repaired.
 fn start(disk: &mut SparseDisk) -> Result<(Drive, usize), StoreError> {
     let superblock = Superblock::read(disk)?;
-    let recovered = recover(disk, superblock)?;
+    let recovered = recover(disk, superblock, 2)?;
     let (epoch, repairs) = (recovered.epoch.saturating_add(1), recovered.pages_to_repair());
-    Ok((recovered.mount(disk, String::new(), epoch)?.0, repairs))
+    Ok((recovered.mount(disk, String::new(), epoch, 0)?.0, repairs))
 }
 
 pub fn check_recovery(disk: &mut SparseDisk, layout: &Layout, expected: &Expected) -> Vec<&'static str> {

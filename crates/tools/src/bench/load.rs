@@ -11,7 +11,6 @@ use super::tally::{DataPath, Tally};
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{Op, Status};
 
-const MIXED_GET_PERCENT: u8 = 70;
 /// A run that fails this often is not measuring anything.
 const MAX_ERRORS: u64 = 16;
 
@@ -133,8 +132,7 @@ impl Load {
             Work::Store => (Op::Put, in_turn(pattern.keys)?),
             Work::Random { time, .. } if due >= self.measured_from + time => return None,
             Work::Random { mix, .. } => {
-                let reads =
-                    mix == Mix::Get || (mix == Mix::Mixed && self.random.u8(..100) < MIXED_GET_PERCENT);
+                let reads = self.random.u8(..100) < mix.get_percent();
                 (if reads { self.job.read } else { Op::Put }, first + stride * self.random.u64(..own_keys))
             }
         };

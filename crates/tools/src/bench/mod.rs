@@ -26,7 +26,7 @@ pub use workload::{Mix, Workload};
 use self::load::Job;
 use self::tally::Tally;
 use crate::ToolError;
-use nvmerail_proto::limits::PAGE;
+use nvmerail_proto::limits::{BLOCK, CHUNK, PAGE};
 use nvmerail_proto::stats::{DriveStatus, NodeStatus, ShardStatus};
 use nvmerail_proto::text::count;
 
@@ -119,7 +119,8 @@ fn measure(
 
 /// What a value takes of a drive, at most.
 pub fn footprint(size: usize) -> u64 {
-    (size.next_multiple_of(PAGE) + size.div_ceil(nvmerail_proto::limits::CHUNK).max(1) * PAGE) as u64
+    let headers = if size > BLOCK { size.div_ceil(CHUNK) } else { 0 };
+    (size.max(1).next_multiple_of(PAGE) + headers * PAGE) as u64
 }
 
 /// An upper bound on the number of values of this size that the node's drives can hold.

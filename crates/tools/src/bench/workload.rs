@@ -14,6 +14,19 @@ pub enum Mix {
     Put,
     /// 70% GET and 30% PUT
     Mixed,
+    /// 75% GET and 25% PUT
+    Mixed75,
+}
+
+impl Mix {
+    pub(super) fn get_percent(self) -> u8 {
+        match self {
+            Self::Get => 100,
+            Self::Put => 0,
+            Self::Mixed => 70,
+            Self::Mixed75 => 75,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -139,6 +139,11 @@ fn drive(sheet: &mut Sheet, labels: &Labels, drive: &DriveStatus) {
     for (name, help, value) in [
         ("capacity_bytes", "The size of a drive's data area.", drive.capacity_bytes),
         ("free_bytes", "The part of a drive's data area that is free.", drive.free_bytes),
+        (
+            "free_for_large_values_bytes",
+            "The part of that which values over 64 KiB can use.",
+            drive.free_bytes_for_large_values,
+        ),
         ("keys", "The keys that a drive holds.", drive.keys),
         ("max_keys", "The keys that a drive has room for.", drive.max_keys),
         ("free_keys", "How many more keys of the same lengths a drive has room for.", drive.free_keys),

@@ -1,0 +1,280 @@
+//! One drive's keys in memory, in the order of their [`SortKey`]s, and in many groups so that workers rarely
+//! meet at a lock.
+//!
+//! Invariants:
+//! - Any worker reads and holds. Only the journal's owner inserts and removes, and only what is durable.
+//! - A call works on one small partition, however many keys there are.
+//! - A value that is held can be found by its [`Hold`], even once it has been replaced or deleted.
+
+mod group;
+mod partition;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+pub use self::group::SLACK;
+pub use self::partition::{Cell, CellHead};
+
+use self::group::{Group, has_key};
+use self::partition::{Partition, Slot, len_of_cell};
+use crate::value::Summary;
+use crate::{SortKey, Value};
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::slots::SLOTS;
+use nvmerail_proto::stats::Counter;
+use nvmerail_proto::wire::Version;
+
+/// What a key counts for in the memory budget beyond its own bytes and an eighth of them, if its value is
+/// headerless and in one extent.
+pub const INDEX_BYTES_PER_KEY: u64 = 58;
+/// A key's slots in its partition's table, and its part of the partition itself.
+const TABLE_BYTES: u64 = 6;
+/// Recovery sorts a copy of every extent.
+const SORTED_EXTENT_BYTES: u64 = 8;
+
+const KEYS_PER_GROUP: u64 = 1024;
+
+/// About as many loads as a core can have on their way.
+pub const PRELOADS: usize = 16;
+
+/// What a value counts for in the memory budget, with the most spare room and garbage that it can have.
+pub fn memory_of(value: &Value) -> u64 {
+    let packed = len_of_cell(value) as u64 + TABLE_BYTES;
+    packed + (2 * packed).div_ceil(SLACK as u64) + SORTED_EXTENT_BYTES * value.extents().len() as u64
+}
+
+/// It keeps a value's space from being reused. Hand it to [`Drive::release`](crate::Drive::release) when done.
+#[must_use]
+pub struct Hold {
+    summary: Summary,
+    slot: Slot,
+}
+
+impl Deref for Hold {
+    type Target = Summary;
+
+    #[inline]
+    fn deref(&self) -> &Summary {
+        &self.summary
+    }
+}
+
+pub struct Index {
+    groups: Arc<[CachePadded<Mutex<Group>>]>,
+    /// How many keys each group has. They lie together, so that adding them up is quick.
+    keys: Arc<[Counter]>,
+    shift: u32,
+}
+
+impl Index {
+    pub fn new(max_keys: u64) -> Self {
+        let count = (max_keys / KEYS_PER_GROUP).clamp(64, SLOTS as u64).next_power_of_two();
+        let shift = 64 - count.ilog2();
+        let groups = (0..count).map(|number| Mutex::new(Group::new(SortKey(number << shift))).into());
+        Self { groups: groups.collect(), keys: (0..count).map(|_| Counter::default()).collect(), shift }
+    }
+
+    pub fn group_count(&self) -> usize {
+        self.groups.len()
+    }
+
+    /// The RAM that it takes with no key in it.
+    pub fn base_memory(&self) -> u64 {
+        (size_of_val(&*self.groups) + size_of_val(&*self.keys)) as u64
+    }
+
+    #[inline]
+    pub(super) fn group_of(&self, sort_key: SortKey) -> usize {
+        narrow(sort_key.0 >> self.shift)
+    }
+
+    #[inline]
+    fn lock(&self, sort_key: SortKey) -> MutexGuard<'_, Group> {
+        self.groups[self.group_of(sort_key)].lock()
+    }
+
+    #[inline(always)]
+    fn find<T>(
+        &self,
+        sort_key: SortKey,
+        is_it: impl Fn(&Cell<'_>) -> bool,
+        then: impl FnOnce(&mut Partition, Slot) -> T,
+    ) -> Option<T> {
+        let mut group = self.lock(sort_key);
+        let partition = group.partition(sort_key);
+        partition.find(sort_key, is_it).map(|slot| then(partition, slot))
+    }
+
+    #[inline(always)]
+    pub fn with<T>(&self, sort_key: SortKey, key: &[u8], read: impl FnOnce(Cell<'_>) -> T) -> Option<T> {
+        self.find(sort_key, has_key(key), |partition, slot| read(partition.cell(slot)))
+    }
+
+    /// `None` unless its key still has that version.
+    pub fn with_version<T>(
+        &self,
+        sort_key: SortKey,
+        version: Version,
+        read: impl FnOnce(Cell<'_>) -> T,
+    ) -> Option<T> {
+        let is_it = |cell: &Cell<'_>| cell.is_current() && is_version(cell, sort_key, version);
+        self.find(sort_key, is_it, |partition, slot| read(partition.cell(slot)))
+    }
+
+    #[inline(always)]
+    fn find_held<T>(&self, hold: &Hold, then: impl FnOnce(&mut Partition, Slot) -> T) -> T {
+        let mut group = self.lock(hold.sort_key);
+        let partition = group.partition(hold.sort_key);
+        let is_it = |cell: &Cell<'_>| cell.is_held() && is_version(cell, hold.sort_key, hold.version);
+        let slot =
+            partition.find_again(hold.sort_key, hold.slot, is_it).expect("a held value stays in the index");
+        then(partition, slot)
+    }
+
+    /// The index must not have been cleared since.
+    pub(super) fn with_held<T>(&self, hold: &Hold, read: impl FnOnce(&Value) -> T) -> T {
+        self.find_held(hold, |partition, slot| read(&partition.cell(slot)))
+    }
+
+    /// `on_last` gets the value if it is out of the index, and this was its last hold.
+    #[inline]
+    pub(super) fn release(&self, hold: Hold, on_last: impl FnOnce(&Value)) {
+        self.find_held(&hold, |partition, slot| {
+            if partition.release(slot) {
+                on_last(&partition.cell(slot));
+            }
+        });
+    }
+
+    /// Draws what up to [`PRELOADS`] look-ups will read into the cache. Each pass is a loop whose loads
+    /// do not depend on each other, and no lock is taken between them, since that would wait for them.
+    pub fn preload<'a>(keys: impl Iterator<Item = (&'a Self, SortKey)>) {
+        // It never waits for a lock, so holding several cannot deadlock.
+        let lock = |(index, key): (&'a Self, _)| Some((index.groups[index.group_of(key)].try_lock()?, key));
+        let mut groups: SmallVec<[_; PRELOADS]> = keys.filter_map(lock).collect();
+        let partitions: SmallVec<[_; PRELOADS]> =
+            groups.iter_mut().map(|(group, key)| (&*group.partition(*key), *key)).collect();
+        std::hint::black_box(
+            partitions.iter().fold(0, |all, (partition, key)| all | partition.first_slot(*key)),
+        );
+        std::hint::black_box(
+            partitions.iter().fold(0, |all, (partition, key)| all | partition.touch_cell(*key)),
+        );
+    }
+
+    /// `on_replaced` gets the old value, and whether it is held. A partition that has to grow gets spare room
+    /// for one part in `slack`.
+    pub(super) fn insert(
+        &self,
+        sort_key: SortKey,
+        head: &CellHead,
+        value: &Value,
+        slack: usize,
+        on_replaced: impl FnOnce(&Value, bool),
+    ) {
+        debug_assert_eq!(sort_key, SortKey::of(value.key()));
+        let mut added = 1;
+        self.lock(sort_key).insert(sort_key, head, value, slack, |old, is_held| {
+            added = 0;
+            on_replaced(old, is_held);
+        });
+        self.keys[self.group_of(sort_key)].add(added);
+    }
+
+    pub(super) fn remove(&self, sort_key: SortKey, key: &[u8], on_removed: impl FnOnce(&Value, bool)) {
+        self.lock(sort_key).remove(sort_key, key, |old, is_held| {
+            let keys = &self.keys[self.group_of(sort_key)];
+            keys.set(keys.get() - 1);
+            on_removed(old, is_held);
+        });
+    }
+
+    /// Frees a group's spare room, and visits its values.
+    pub(super) fn shrink(&self, group: usize, mut visit: impl FnMut(&Value)) {
+        for partition in self.groups[group].lock().partitions() {
+            // A copy fills a gap in the heap. Shrinking it in place would leave one, too small to use.
+            let old = std::mem::replace(partition, Partition::new(partition.start));
+            partition.rebuild(|| true, old.packed(), 0, usize::MAX);
+            partition.for_each(|cell| visit(&cell));
+        }
+    }
+
+    pub(super) fn clear(&self) {
+        self.groups.iter().for_each(|group| group.lock().clear());
+        self.keys.iter().for_each(|keys| keys.set(0));
+    }
+
+    /// Moves into the groups of an index that has been cleared, but that can never be dropped.
+    pub(super) fn take_groups_of(&mut self, unused: &Self) {
+        if self.shift == unused.shift {
+            let pairs = self.groups.iter().zip(unused.groups.iter());
+            pairs.for_each(|(own, kept)| std::mem::swap(&mut *own.lock(), &mut *kept.lock()));
+            self.keys.iter().zip(unused.keys.iter()).for_each(|(own, kept)| kept.set(own.get()));
+            (self.groups, self.keys) = (Arc::clone(&unused.groups), Arc::clone(&unused.keys));
+        }
+    }
+
+    /// Visits a few hundred values at most, in no order: all from `from` up to the sort key that it returns,
+    /// or to the end if that is `None`. So the keys of one slot can be listed without a look at the others.
+    pub fn scan(&self, from: SortKey, mut visit: impl FnMut(Cell<'_>)) -> Option<SortKey> {
+        let mut group = self.lock(from);
+        let partition = group.partition(from);
+        let is_whole = partition.start == from;
+        partition.for_each(|cell| {
+            if is_whole || SortKey::of(cell.key()) >= from {
+                visit(cell);
+            }
+        });
+        let next_group = || (self.group_of(from) as u64 + 1).checked_mul(1 << self.shift).map(SortKey);
+        group.end_of_partition(from).or_else(next_group)
+    }
+
+    /// Visits every value, locking one partition at a time.
+    pub(super) fn for_each(&self, mut visit: impl FnMut(Cell<'_>)) {
+        let mut next = Some(SortKey::default());
+        while let Some(from) = next {
+            next = self.scan(from, &mut visit);
+        }
+    }
+
+    /// The starts of `count` partitions at even distances among the keys, the first `phase` / 2^32 of such a
+    /// distance from the lowest.
+    pub fn spread(&self, count: u32, phase: u32) -> impl Iterator<Item = SortKey> {
+        let total: u64 = self.keys.iter().map(Counter::get).sum();
+        let (mut group, mut before) = (0, 0);
+        (0..count).map_while(move |nth| {
+            let rank =
+                (u128::from(nth) << 32 | u128::from(phase)) * u128::from(total) / (u128::from(count) << 32);
+            let rank: u64 = narrow(rank);
+            let keys = loop {
+                let keys = self.keys.get(group)?.get();
+                if rank < before + keys {
+                    break keys;
+                }
+                (group, before) = (group + 1, before + keys);
+            };
+            let mut locked = self.groups[group].lock();
+            let partitions = locked.partitions();
+            Some(partitions[narrow::<usize, _>((rank - before) * partitions.len() as u64 / keys)].start)
+        })
+    }
+
+    /// Visits up to `each` values from each of `places` partitions that are [spread](Self::spread) out.
+    pub(super) fn sample(&self, places: u32, each: usize, random: u32, mut visit: impl FnMut(Cell<'_>)) {
+        for (nth, start) in (1..).zip(self.spread(places, random)) {
+            self.lock(start).partition(start).sample(random.wrapping_mul(nth), each, &mut visit);
+        }
+    }
+}
+
+/// Two keys may share a version.
+#[inline]
+fn is_version(value: &Value, sort_key: SortKey, version: Version) -> bool {
+    value.version() == version && SortKey::hash_part_of(value.key()) == sort_key.hash_part()
+}
