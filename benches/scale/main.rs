@@ -1,7 +1,7 @@
 //! How a node holds up with size and with time. `docs/performance.md` gives the method.
 //!
 //! ```text
-//! cargo bench --bench scale -- [churn] [crowd] [idle] [recovery] [soak[=MINUTES]]
+//! cargo bench --bench scale -- [churn] [crowd] [idle] [recovery[=MILLIONS]] [soak[=MINUTES]]
 //! ```
 
 mod churn;
@@ -25,13 +25,15 @@ fn mixed_size(random: &mut fastrand::Rng) -> usize {
 }
 
 fn run(part: &str) -> Outcome {
-    match part.split_once('=').unwrap_or((part, "20")) {
+    match part.split_once('=').map_or((part, None), |(name, number)| (name, Some(number))) {
         ("churn", _) => churn::run(),
         ("crowd", _) => crowd::run(),
         ("idle", _) => idle::run(),
-        ("recovery", _) => recovery::run(),
-        ("soak", minutes) => soak::run(minutes.parse()?),
-        _ => Err(format!("{part:?} is not churn, crowd, idle, recovery, soak or soak=MINUTES").into()),
+        ("recovery", millions) => {
+            recovery::run(1_000_000 * millions.map_or(Ok(1), str::parse::<u64>)?.max(1))
+        }
+        ("soak", minutes) => soak::run(minutes.map_or(Ok(20), str::parse)?),
+        _ => Err(format!("{part:?} is not churn, crowd, idle, recovery[=MILLIONS] or soak[=MINUTES]").into()),
     }
 }
 

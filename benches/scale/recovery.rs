@@ -31,13 +31,14 @@ fn store(client: &mut Client, numbers: std::ops::Range<u64>) -> Outcome {
     Ok(std::iter::from_fn(|| client.wait()).try_for_each(|done| done.result.map(drop))?)
 }
 
-pub fn run() -> Outcome {
-    let folder = folder_with(Scaffold::new().drives(1).drive_size(4608 << 20).max_keys(1_100_000))?;
+pub fn run(most: u64) -> Outcome {
+    let folder =
+        folder_with(Scaffold::new().drives(1).drive_size(most / 10 * 52_000).max_keys(most / 10 * 11))?;
     let mut server = Server::start(folder.path())?;
     let (mut stored, mut empty) = (0, 0);
     println!("recovery: one drive, keys of {KEY_LEN} B, {RESTARTS} restarts each");
     println!("{:>9} {:>9} {:>9} {:>26}", "keys", "median s", "worst s", "B per key beyond the key");
-    for keys in [1, 100_000, 1_000_000] {
+    for keys in [1, most / 10, most] {
         store(&mut server.client()?, stored..keys)?;
         stored = keys;
         let mut seconds = Vec::new();
