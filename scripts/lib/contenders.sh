@@ -44,7 +44,7 @@ make_drive() {
 
 # Takes the client's CPUs, the operation, the size, the depth and further options.
 bench() {
-    # A value takes a page more than its size.
+    # A value takes up to a page more than its size.
     limited taskset -c "$1" "$nvmerail" bench --json --op "$2" --size "$3" --depth "$4" --time "$seconds" \
         --keys $((USED_MIB * MIB / ($3 + 4096))) "${@:5}" 2>log >report || die "bench failed: $(<log)"
     jq '.runs[0] | {gib: .gib_per_s, ops: .ops_per_s, p50: .latency_us.p50, cpu: .busy_cpu_us_per_op}' report >figures
@@ -64,7 +64,8 @@ run_fio() {
         --size ${USED_MIB}m --rw "rand$1" --bs 1028k --blockalign 4k --norandommap --direct 1 \
         --iodepth 32 --iomem mmaphuge --hugepage-size 2m --time_based \
         --ramp_time 300ms --runtime "$seconds" --output-format json "${@:2}" >report
-    jq ".jobs[0] | {gib: (.$1.bw_bytes / 1073741824), cpu: ((.usr_cpu + .sys_cpu) * 10000 / .$1.iops)}" report >figures
+    jq '.jobs[0] | {gib: ((.read.bw_bytes + .write.bw_bytes) / 1073741824),
+        cpu: ((.usr_cpu + .sys_cpu) * 10000 / (.read.iops + .write.iops))}' report >figures
 }
 
 fio_reads_and_a_crc() {
@@ -76,6 +77,11 @@ fio_reads_and_a_crc() {
 # Not through io_uring: with fixed buffers, fio 3.33 builds syncs that the kernel refuses, and does not notice.
 fio_writes() {
     run_fio write --ioengine libaio --fdatasync 32
+    format_again
+}
+
+fio_mixed() {
+    run_fio rw --rwmixread 75 --ioengine libaio --fdatasync 32
     format_again
 }
 
@@ -134,7 +140,7 @@ spdk_tcp() {
 redis_sets() {
     local port requests=3000
     port=$(free_port)
-    mkdir redis
+    mkdir -p redis
     start_server "Ready to accept" taskset -c "$server_cpu" redis-server --bind 127.0.0.1 --port "$port" --dir redis \
         --save '' --appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0
     # It takes a count and no time, so a warm-up finds the count.
