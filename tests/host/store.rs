@@ -176,7 +176,9 @@ fn a_flipped_payload_bit_names_the_key_and_the_drive_and_spares_the_rest() {
             let error = client.get(key).unwrap_err();
             let said = error.to_string();
             assert!(error.kind() == ErrorKind::Corrupt && said.contains(&format!("\"{key}\"")), "{said}");
-            assert!(said.contains(drive), "{said}");
+            // The node always checks the sum of a value with no header.
+            let drive = if key == "tiny" { "drive-0.img" } else { drive };
+            assert!(said.contains(drive) && !said.contains("another record"), "{said}");
         }
         let beside_the_bit = client.get_range("large", (MIB + 70_001) as u64, 10);
         assert_eq!(beside_the_bit.unwrap_err().kind(), ErrorKind::Corrupt);

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::extent::HEADER_FIELDS;
 use crate::page::{Uuid, has_valid_crc, stamp_crc};
 use crate::{Record, SortKey, Summary};
-use nvmerail_proto::checksum::{BlockCrcs, MAX_BLOCKS};
+use nvmerail_proto::checksum::{BlockCrcs, MAX_BLOCKS, crc32c};
 use nvmerail_proto::limits::{BLOCK, narrow};
 use nvmerail_proto::offset::ValueOffset;
 
@@ -133,8 +133,11 @@ impl<'a> RecordCheck<'a> {
     /// For a payload whose CRCs are checked as well, if only by the client.
     #[inline]
     pub fn check_sum(&self, payload: &[u8]) -> Result<(), Damage> {
-        let is_wrong = self.value.checksum.is_some_and(|checksum| checksum.sum != folded_sum(payload));
-        if is_wrong { Err(Damage::WrongRecord) } else { Ok(()) }
+        match self.value.checksum.filter(|checksum| checksum.sum != folded_sum(payload)) {
+            None => Ok(()),
+            Some(checksum) if checksum.crc == crc32c(payload) => Err(Damage::WrongRecord),
+            Some(_) => Err(Damage::Block(ValueOffset(0))),
+        }
     }
 
     /// Checks the header at the start of `record`, if it has one, and returns the payload's CRCs.
