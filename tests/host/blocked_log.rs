@@ -104,6 +104,10 @@ fn a_reader_that_comes_back_gets_the_queued_lines_and_the_number_of_the_rest() {
 fn lines_for_a_reader_that_has_gone_are_counted_too() {
     let node = Unheard::start("127.0.5.3", std::io::pipe().unwrap().1);
     let mut client = node.connect("right").unwrap();
-    wait_for("a dropped line", || (client.status().unwrap().dropped_log_lines > 0).then_some(()));
+    // A child that another test has forked holds the reader until its exec, so the first lines may get through.
+    wait_for("a dropped line", || {
+        node.connect("right").unwrap();
+        (client.status().unwrap().dropped_log_lines > 0).then_some(())
+    });
     node.stop();
 }
