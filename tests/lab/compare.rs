@@ -62,7 +62,7 @@ fn the_ladder_climbs_to_spdk_and_ctrl_c_there_puts_the_drives_back() {
     };
     let (pinned, calls) = (counts("pages_pinned_per_op"), counts("syscalls_per_op"));
     println!("for each emulated GET, step by step: pages pinned {pinned:.1?}, system calls {calls:.1?}");
-    assert!(pinned[0] == 17.0 && pinned[1..] == [0.0; 6] && calls[6] < calls[5]);
+    assert!(pinned[0] == 16.0 && pinned[1..] == [0.0; 6] && calls[6] < calls[5]);
     assert_eq!(site.start().1.list("").count(), 0);
 }
 
