@@ -146,8 +146,9 @@ fn a_key_takes_at_most_48_bytes_beyond_its_own_and_no_scan_grows_even_if_all_sha
 #[test]
 fn the_keys_of_one_slot_are_found_without_a_look_at_most_others() {
     let index = Index::new(100_000);
-    let key =
-        |number: u64| format!("{}{number}", if number % 100 == 0 { "{wanted}" } else { "" }).into_bytes();
+    let key = |number: u64| {
+        format!("{}{number}", if number.is_multiple_of(100) { "{wanted}" } else { "" }).into_bytes()
+    };
     (1..=100_000).for_each(|number| _ = insert(&index, &small(&key(number), number)));
     let slot_of = |sort_key: SortKey| sort_key.0 >> 50;
     let (wanted, mut found, mut seen) = (slot_of(SortKey::of(b"wanted")), 0, 0);
