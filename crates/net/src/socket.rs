@@ -9,6 +9,11 @@ use socket2::{SockRef, TcpKeepalive};
 pub fn configure(socket: &TcpStream) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_nodelay(true)?;
+    // Within a host nothing can be congested, and the pacing timers of BBR would take a third of the sender's
+    // CPU. Every kernel has Reno, and lets any user choose it.
+    if socket.peer_addr()?.ip() == socket.local_addr()?.ip() {
+        SockRef::from(socket).set_tcp_congestion(b"reno")?;
+    }
     let probes =
         TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
     SockRef::from(socket).set_tcp_keepalive(&probes)

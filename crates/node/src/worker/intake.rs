@@ -42,7 +42,7 @@ pub struct Intake<'a> {
     pub tables: &'a mut Charge,
     pub lookups: &'a mut Lookups,
     pub arrived: &'a mut VecDeque<RequestIndex>,
-    pub fetched: &'a mut Vec<(u64, Option<Slice>)>,
+    pub fetched: &'a mut VecDeque<(u64, Option<Slice>)>,
 }
 
 impl Sink for Intake<'_> {
@@ -80,7 +80,7 @@ impl Sink for Intake<'_> {
     }
 
     fn fetched(&mut self, tag: u64, slice: Option<Slice>) {
-        self.fetched.push((tag, slice));
+        self.fetched.push_back((tag, slice));
     }
 
     fn closed(&mut self, client: ClientId) {

@@ -69,9 +69,9 @@ use nvmerail_proto::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
 use nvmerail_store::BATCH_PAGES;
 use nvmerail_sys::memory::{Arena, Charge, Slice, Use};
 
-/// A step stops reaping after this much, so that the bytes it has checked leave while they are
-/// in cache and the drives get new work before they run dry.
-const REAP_BYTES: usize = CHUNK;
+/// A step checks about this much of what was read, and of what was uploaded. Those bytes then move on while
+/// they are in cache, and the drives get new work before they run dry.
+const STEP_BYTES: usize = CHUNK;
 /// What one step spills at most, so that the copying itself does not hold up the healthy clients.
 const SPILL_BYTES: usize = 8 * CHUNK;
 /// Requests that move as one batch keep the client, the worker and the drives waiting for each other
@@ -90,7 +90,7 @@ pub struct Worker {
     tables: Charge,
     lookups: Lookups,
     arrived: VecDeque<RequestIndex>,
-    fetched: Vec<(u64, Option<Slice>)>,
+    fetched: VecDeque<(u64, Option<Slice>)>,
     owners: DriveOwners,
     io_timeout: Duration,
     next_tick: Option<Instant>,
@@ -116,7 +116,7 @@ impl Worker {
             requests: Slab::new(),
             lookups: Lookups::new(),
             arrived: VecDeque::new(),
-            fetched: Vec::new(),
+            fetched: VecDeque::new(),
             owners,
             next_tick: None,
             next_reclaim: None,
@@ -175,7 +175,7 @@ impl Worker {
     fn reap(&mut self) -> bool {
         let (batch, mut reaped, mut bytes) = (self.batch(), 0, 0);
         while reaped < batch
-            && bytes < REAP_BYTES
+            && bytes < STEP_BYTES
             && let Some(done) = self.cx.stopwatch.time_if(
                 LoopPhase::Reap,
                 || self.cx.queues.reap(&self.cx.shard_state.worker(self.cx.worker).traffic[..]),
@@ -260,14 +260,20 @@ impl Worker {
             };
             busy |= stopwatch.time_if(LoopPhase::Receive, receive, |&any| any);
         }
-        let mut fetched = std::mem::take(&mut self.fetched);
-        for (tag, slice) in fetched.drain(..) {
+        busy | self.store_fetched()
+    }
+
+    fn store_fetched(&mut self) -> bool {
+        let (any, mut bytes) = (!self.fetched.is_empty(), 0);
+        while bytes < STEP_BYTES
+            && let Some((tag, slice)) = self.fetched.pop_front()
+        {
+            bytes += slice.as_ref().map_or(0, Slice::size);
             let (index, lane) = RequestIndex::of_fetch(tag);
             self.requests[index.0].upload().on_fetched(lane, slice.map(Slice::into_buf));
             self.advance(index);
         }
-        self.fetched = fetched;
-        busy
+        any
     }
 
     fn reclaim_memory(&mut self, now: Instant) {

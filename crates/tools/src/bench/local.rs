@@ -3,6 +3,7 @@
 //! A GET ends where a NIC would take the bytes from the arena. A PUT's bytes are copied into the
 //! arena by the worker's own CPU, which is work that a NIC would do for it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -67,7 +68,7 @@ impl Local {
                     jobs,
                     client: None,
                     running: None,
-                    fetches: Vec::new(),
+                    fetches: VecDeque::new(),
                     name: Vec::new(),
                     inline: Vec::new(),
                 })]
@@ -171,7 +172,7 @@ struct Generator {
     jobs: Arc<ArrayQueue<WorkerJob>>,
     client: Option<ClientId>,
     running: Option<Running>,
-    fetches: Vec<Fetch>,
+    fetches: VecDeque<Fetch>,
     name: Vec<u8>,
     inline: Vec<u8>,
 }
@@ -193,7 +194,12 @@ impl Transport for Generator {
         }
         let mut busy = !self.fetches.is_empty() | self.running.as_mut().is_some_and(Running::tally_ended);
         let Some(Running { load, digests, in_flight, .. }) = &mut self.running else { return false };
-        for Fetch { tag, id, offset, mut into, .. } in self.fetches.drain(..) {
+        // As much as one turn of reading a socket brings.
+        let mut bytes = 0;
+        while bytes < CHUNK
+            && let Some(Fetch { tag, id, offset, mut into, .. }) = self.fetches.pop_front()
+        {
+            bytes += into.size();
             load.job.pattern.fill(in_flight[id.index()].task.key, offset.0, into.bytes_mut());
             sink.fetched(tag, Some(into));
         }
@@ -255,7 +261,7 @@ impl Transport for Generator {
     }
 
     fn fetch(&mut self, _: ConnectionId, fetch: Fetch, _: Remote) {
-        self.fetches.push(fetch);
+        self.fetches.push_back(fetch);
     }
 
     fn flush(&mut self, _: Instant) -> bool {
