@@ -87,7 +87,8 @@ struct shim_api {
 	int (*connect_queue)(struct shim_queue *queue);
 	/* It waits for an unfenced controller, and holds up every other call on it meanwhile. */
 	void (*close_queue)(struct shim_queue *queue);
-	/* `command_id` is below the depth and not in flight. -ENOMEM means poll and try again. */
+	/* `command_id` is below the depth and not in flight. -ENOMEM means poll and try again.
+	 * On a fabric, `buffer` need not be mapped. */
 	int (*submit)(struct shim_queue *queue, uint32_t command_id, uint32_t command, void *buffer,
 		      uint64_t sector, uint32_t sectors);
 	/* As submit, for any I/O command on a fabric. `data` need not be mapped. */

@@ -120,3 +120,21 @@ fn the_kernel_s_backends_write_past_the_cache_of_a_target_and_only_of_a_target()
     let _volume = Undo("dmsetup remove part --noudevsync".to_owned());
     assert!(writes_with_fua(Backend::Uring, &["/dev/dm-0"]));
 }
+
+#[test]
+fn a_drive_file_on_a_target_is_written_past_its_cache_too() {
+    let (_target, host) = (Target::on_files(), KernelHost::connect());
+    shell(&format!("mke2fs -qF -t ext4 {0}; mkdir -p /tmp/remote; mount {0} /tmp/remote", host.drives()[0]));
+    let _mount = Undo("umount /tmp/remote".to_owned());
+    shell("truncate -s 16M /tmp/remote/drive.img");
+    let site = site_on(&["/tmp/remote/drive.img"], 1, "");
+    format(&site);
+    let server = Server::start(site.folder.path());
+    // The file system decides between FUA and a flush, so this looks at how the file was opened.
+    let flags = shell(&format!(
+        "cd /proc/{}; grep flags fdinfo/$(find fd -lname /tmp/remote/drive.img -printf %f -quit) | cut -f2",
+        server.process.id()
+    ));
+    assert_ne!(i32::from_str_radix(flags.trim(), 8).unwrap() & libc::O_DSYNC, 0);
+    server.stop();
+}

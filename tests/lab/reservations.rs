@@ -10,14 +10,17 @@ use crate::guest::{format, shell, site_on};
 use crate::load::{Witnesses, under_load, write_some};
 use crate::target::{KernelHost, SpdkTarget, Target};
 
-fn only_one_serves(first: &Site, second: &Site) {
+fn only_one_serves(first: &Site, second: &Site, owner_pages: usize) {
     format(first);
     let (server, mut ledger) = (Server::start(first.folder.path()), Ledger::new(24, 64 * KIB));
-    assert!(server.status.notes.iter().all(|note| !note.contains("second node")));
+    let says_so = |note: &&String| note.contains("an owner page") && note.contains("no reservations");
+    assert_eq!(server.status.notes.iter().filter(says_so).count(), owner_pages, "{:?}", server.status.notes);
     let destroy = second.config.drives().map(|drive| format!("--destroy={drive}"));
     under_load(&server, &mut ledger, &[], |await_writes| {
         let refusal = ["another node has reserved it"];
-        run(&mut nvmerail(second.folder.path(), &["serve", "-c", "node.toml"])).failed(1, &refusal);
+        for command in ["serve", "check"] {
+            run(&mut nvmerail(second.folder.path(), &[command, "-c", "node.toml"])).failed(1, &refusal);
+        }
         run(nvmerail(second.folder.path(), &["format", "-c", "node.toml"]).args(destroy)).failed(1, &refusal);
         await_writes(20);
     });
@@ -55,13 +58,13 @@ fn only_one_serves(first: &Site, second: &Site) {
 fn a_second_node_is_refused_by_an_spdk_target_and_a_dead_or_paused_one_is_shut_out() {
     let _target = SpdkTarget::start();
     // Its connections outlast the pause, so that only the reservation stops it.
-    only_one_serves(&site_on(&Target::DRIVES, 1, "io_timeout = '5m'"), &site_on(&Target::DRIVES, 1, ""));
+    only_one_serves(&site_on(&Target::DRIVES, 1, "io_timeout = '5m'"), &site_on(&Target::DRIVES, 1, ""), 0);
 }
 
 #[test]
 fn a_node_on_the_kernel_s_driver_reserves_its_namespaces_of_an_spdk_target_too() {
     let (_target, host) = (SpdkTarget::start(), KernelHost::connect());
-    only_one_serves(&site_on(&host.drives(), 1, ""), &site_on(&Target::DRIVES, 1, ""));
+    only_one_serves(&site_on(&host.drives(), 1, ""), &site_on(&Target::DRIVES, 1, ""), 0);
 
     // The commands of docs/faults.md.
     let drive = host.drives()[0];
@@ -110,13 +113,13 @@ fn uring_recovers_the_drives_of_an_spdk_target_whenever_their_leases_have_run_ou
 }
 
 #[test]
-fn a_node_says_that_a_target_has_no_reservations() {
+fn an_owner_page_keeps_a_second_node_off_an_spdk_node_s_target_that_has_no_reservations() {
+    let _target = Target::on_files();
+    only_one_serves(&site_on(&Target::DRIVES, 1, "io_timeout = '5m'"), &site_on(&Target::DRIVES, 1, ""), 2);
+}
+
+#[test]
+fn a_node_on_the_kernel_s_driver_and_one_on_spdk_heed_each_other_s_owner_page() {
     let (_target, host) = (Target::on_files(), KernelHost::connect());
-    let site = site_on(&host.drives(), 1, "");
-    format(&site);
-    let server = Server::start(site.folder.path());
-    let says_so =
-        |note: &&String| note.contains("nothing keeps a second node off") && note.contains("no reservations");
-    assert_eq!(server.status.notes.iter().filter(says_so).count(), 2, "{:?}", server.status.notes);
-    server.stop();
+    only_one_serves(&site_on(&host.drives(), 1, ""), &site_on(&Target::DRIVES, 1, ""), 2);
 }

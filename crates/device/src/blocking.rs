@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::admin::Geometry;
 use crate::{
-    Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, Lease, OpenDrive, PageCount, PageNo,
+    Access, Command, Completion, DRAIN_LIMIT, Device, DriveId, Io, IoError, Lease, OpenDrive, PageCount,
+    PageNo,
 };
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::host::wake::Watch;
@@ -25,6 +26,17 @@ pub trait Disk {
     /// Only a drive that is reserved against other nodes has one.
     fn lease(&self) -> Option<Lease> {
         None
+    }
+
+    /// Whether other nodes can reach it, and it cannot be reserved against them.
+    fn needs_an_owner_page(&self) -> bool {
+        false
+    }
+
+    /// If it needs an owner page, waits until no other node rewrites the one at `_at`. With [`Access::Write`] it then keeps
+    /// rewriting that itself, until the drive is closed. `false` if another node has the drive.
+    fn claim(&mut self, _at: PageNo, _access: Access) -> Result<bool, IoError> {
+        Ok(true)
     }
 }
 
@@ -103,6 +115,14 @@ impl Disk for Blocking {
 
     fn lease(&self) -> Option<Lease> {
         self.drive.lease()
+    }
+
+    fn needs_an_owner_page(&self) -> bool {
+        self.drive.needs_an_owner_page()
+    }
+
+    fn claim(&mut self, at: PageNo, access: Access) -> Result<bool, IoError> {
+        self.drive.claim(at, access)
     }
 
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {

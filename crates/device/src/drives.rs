@@ -33,8 +33,8 @@ struct Pool {
 }
 
 impl Pool {
-    fn reserve(&self, drive: &OpenDrive) -> Result<Option<String>, DeviceError> {
-        drive.reserve(narrow(self.holders.hash_one(drive.name()) >> 32))
+    fn reserve(&self, drive: &OpenDrive, access: Access) -> Result<Option<String>, DeviceError> {
+        drive.reserve(narrow(self.holders.hash_one(drive.name()) >> 32), access)
     }
 
     /// All at once, since a controller may take seconds to shut down.
@@ -128,9 +128,9 @@ impl Drives {
             let mut reserving = Vec::new();
             for (shard, (drives, _)) in shards.iter().enumerate() {
                 for (id, drive) in drives.held().into_iter().filter(|(_, drive)| drive.is_on_a_fabric()) {
-                    let pool = Arc::clone(&drives.pool);
+                    let (pool, access) = (Arc::clone(&drives.pool), drives.access);
                     let thread =
-                        std::thread::Builder::new().spawn_scoped(scope, move || pool.reserve(&drive));
+                        std::thread::Builder::new().spawn_scoped(scope, move || pool.reserve(&drive, access));
                     reserving.push((shard, id, thread.map_err(DeviceError::Thread)?));
                 }
             }
@@ -161,7 +161,7 @@ impl Drives {
     ) -> Result<OpenDrive, DeviceError> {
         let drive = self.open_unreserved(name, ours, notes)?;
         if drive.is_on_a_fabric() {
-            notes.extend(self.pool.reserve(&drive)?);
+            notes.extend(self.pool.reserve(&drive, self.access)?);
         }
         Ok(drive)
     }

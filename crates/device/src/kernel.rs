@@ -4,10 +4,9 @@ use std::fs::{File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::reservation::Reservation;
+use crate::open::Exclusion;
 use crate::{DeviceError, DriveName, IoError, PageCount, sector_metadata};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_sys::host::block_queue::QueueLimits;
@@ -32,7 +31,7 @@ pub struct KernelDrive {
     /// Linux reconnects unseen to a target that has lost its cache, and the next flush then succeeds
     /// without the writes before it. So each write must bypass that cache.
     pub needs_fua: bool,
-    pub reservation: OnceLock<Reservation>,
+    pub exclusion: Exclusion,
     /// Those of the thread that opened it. Its slow work runs there, and not on a worker's.
     pub cpus: Vec<usize>,
     pub identity: Option<(u64, u64)>,
@@ -74,7 +73,8 @@ impl KernelDrive {
             block.iter().flat_map(BlockDevice::siblings).map(|other| other.device).collect();
         siblings.retain(|sibling| ours.iter().all(|own| identity(own) != identity(sibling)));
 
-        let needs_fua = block.as_ref().is_some_and(BlockDevice::has_a_remote_cache);
+        let needs_fua = BlockDevice::new(if block.is_some() { metadata.rdev() } else { metadata.dev() })
+            .has_a_remote_cache();
         let flags = if needs_fua { libc::O_DSYNC } else { 0 };
         let deadline = Instant::now() + RELEASE_WAIT;
         let (mut file, direct) = loop {
@@ -120,7 +120,7 @@ impl KernelDrive {
             has_volatile_cache: block.as_ref().is_none_or(BlockDevice::has_volatile_cache),
             is_on_a_fabric: block.as_ref().is_some_and(BlockDevice::is_on_a_fabric),
             needs_fua,
-            reservation: OnceLock::new(),
+            exclusion: Exclusion::default(),
             cpus: cpu::allowed().unwrap_or_default(),
             identity: identity(path),
             commands: None,

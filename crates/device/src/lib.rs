@@ -19,6 +19,7 @@ mod locate;
 mod name;
 mod nvme_command;
 mod open;
+mod owner_page;
 mod pages;
 mod passthru;
 mod polling;

@@ -1,16 +1,18 @@
 //! One open drive, under either driver.
 
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::admin::Admin;
 use crate::ioctl::{KernelAdmin, KernelReservations};
-use crate::kernel::KernelDrive;
-use crate::reservation::{Reservation, ReservationError};
+use crate::kernel::{Access, KernelDrive};
+use crate::lease::Renewer;
+use crate::owner_page::{Owner, PageIo};
+use crate::reservation::{self, ReservationError};
 use crate::reserve::DriveFile;
 use crate::spdk::{QueuePair, SpdkDrive};
-use crate::{DeviceError, DriveName, Lease, NoAdmin, PageCount};
+use crate::{DeviceError, DriveName, IoError, Lease, NoAdmin, PageCount, PageNo};
 use nvmerail_sys::host::topology::Attachment;
 
 /// A drive stays open, and locked, for as long as one of these or a queue to it exists.
@@ -21,6 +23,14 @@ pub struct OpenDrive(pub(super) Handle);
 pub(super) enum Handle {
     Spdk(Arc<SpdkDrive>),
     Kernel(Arc<KernelDrive>),
+}
+
+/// What keeps other nodes off a drive that they can reach too.
+#[derive(Default)]
+pub struct Exclusion {
+    pub renewer: OnceLock<Renewer>,
+    /// Set if it cannot be reserved: this node's name on its owner page, and whether it may write that.
+    by_owner_page: OnceLock<(u32, Access)>,
 }
 
 /// What one thread needs to send I/O to a drive. Any thread may make it, since that can block.
@@ -63,37 +73,56 @@ impl OpenDrive {
         }
     }
 
-    /// Keeps other nodes off an NVMe-oF namespace while it is open. Returns a note if that cannot be done.
-    pub(super) fn reserve(&self, holder: u32) -> Result<Option<String>, DeviceError> {
-        let (acquired, kept) = match &self.0 {
-            Handle::Spdk(drive) => {
-                (Reservation::acquire(drive.reservation_queue()?, holder), &drive.reservation)
-            }
-            Handle::Kernel(drive) => {
-                let commands = KernelReservations::of_namespace(&drive.file);
-                (commands.and_then(|commands| Reservation::acquire(commands, holder)), &drive.reservation)
-            }
+    /// Keeps other nodes off an NVMe-oF namespace while it is open. Returns a note if that takes an owner page.
+    pub(super) fn reserve(&self, holder: u32, access: Access) -> Result<Option<String>, DeviceError> {
+        let acquired = match &self.0 {
+            Handle::Spdk(drive) => reservation::acquire(drive.reservation_queue()?, holder),
+            Handle::Kernel(drive) => KernelReservations::of_namespace(&drive.file)
+                .and_then(|commands| reservation::acquire(commands, holder)),
         };
         let drive = self.name().clone();
         match acquired {
-            Ok(reservation) => _ = kept.set(reservation),
+            Ok(renewer) => _ = self.exclusion().renewer.set(renewer),
             Err(ReservationError::Impossible(why)) => {
-                return Ok(Some(format!("nothing keeps a second node off drive {drive}: {why}")));
+                _ = self.exclusion().by_owner_page.set((holder, access));
+                return Ok(Some(format!(
+                    "fell back to an owner page to keep a second node off drive {drive}: {why}"
+                )));
             }
             Err(cause) => return Err(DeviceError::Reservation { drive, cause }),
         }
         Ok(None)
     }
 
-    fn reservation(&self) -> Option<&Reservation> {
+    fn exclusion(&self) -> &Exclusion {
         match &self.0 {
-            Handle::Spdk(drive) => drive.reservation.get(),
-            Handle::Kernel(drive) => drive.reservation.get(),
+            Handle::Spdk(drive) => &drive.exclusion,
+            Handle::Kernel(drive) => &drive.exclusion,
         }
     }
 
+    /// See [`Disk::needs_an_owner_page`](crate::Disk::needs_an_owner_page).
+    pub fn needs_an_owner_page(&self) -> bool {
+        self.exclusion().by_owner_page.get().is_some()
+    }
+
+    /// See [`Disk::claim`](crate::Disk::claim).
+    pub(super) fn claim(&self, at: PageNo, access: Access) -> Result<bool, IoError> {
+        let Exclusion { renewer, by_owner_page } = self.exclusion();
+        let (None, Some(&(holder, granted))) = (renewer.get(), by_owner_page.get()) else { return Ok(true) };
+        let drive: Box<dyn PageIo> = match &self.0 {
+            Handle::Spdk(drive) => Box::new(drive.reservation_queue().map_err(|_| IoError::Gone)?),
+            Handle::Kernel(drive) => Box::new(drive.file.try_clone()?),
+        };
+        let owner = Owner::new(drive, at, holder);
+        if [access, granted].contains(&Access::Read) {
+            return Ok(owner.finds_it_free());
+        }
+        Ok(owner.claim()?.is_some_and(|claimed| renewer.set(claimed).is_ok()))
+    }
+
     pub fn lease(&self) -> Option<Lease> {
-        self.reservation().map(|reservation| reservation.lease.clone())
+        self.exclusion().renewer.get().map(|renewer| renewer.lease.clone())
     }
 
     /// Why it must not be used any more, although its I/O may go on working.
@@ -109,7 +138,7 @@ impl OpenDrive {
     pub fn late_write_window(&self) -> Duration {
         match &self.0 {
             // Taking a reservation aborts them.
-            Handle::Spdk(drive) if self.reservation().is_none() => drive.late_write_window(),
+            Handle::Spdk(drive) if self.needs_an_owner_page() => drive.late_write_window(),
             _ => Duration::ZERO,
         }
     }

@@ -11,24 +11,11 @@
 //! - Once a holder has been preempted, the namespace stays reserved, if only under a key that any node
 //!   may take at once. With no reservation, the target would take that holder's writes again.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
-
-use parking_lot::Mutex;
-
-use crate::lease::since_boot;
+use crate::lease::{LEASE_TIME, MISSED_RENEWALS, RENEWAL_INTERVAL, Renewable, Renewer, since_boot};
 use crate::{IoError, Lease};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_proto::os_error::{DENIED, spawning};
 use nvmerail_sys::host::random;
-
-const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
-/// A holder that misses this many renewals counts as dead.
-const MISSED_RENEWALS: u32 = 10;
-/// One interval less, which allows for clocks that run at different speeds.
-const LEASE_TIME: Duration = RENEWAL_INTERVAL.saturating_mul(MISSED_RENEWALS - 1);
-/// How long closing a drive waits for its reservation to be released.
-const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 const REGISTER: u8 = 0x0d;
 const REPORT: u8 = 0x0e;
@@ -207,8 +194,9 @@ impl<R: Reservations> Registrant<R> {
             .filter(|&error| error != CONFLICT)
             .map_or(ReservationError::HeldByANode, Into::into))
     }
+}
 
-    /// `false` once the reservation is known to be lost.
+impl<R: Reservations> Renewable for Registrant<R> {
     fn renew(&mut self) -> bool {
         let (next, began) = (self.key.next(), since_boot());
         if self.send(REGISTER, REPLACE_KEY, next).is_ok() {
@@ -220,7 +208,7 @@ impl<R: Reservations> Registrant<R> {
             // This renewal, or an earlier one, may have been carried out and only its reply lost.
             Ok(Some(held)) if held == self.key || held == next => self.key = held,
             Ok(_) => {
-                self.lease.move_end(Duration::ZERO);
+                self.lease.end();
                 return false;
             }
             // The lease runs out if this goes on.
@@ -229,61 +217,25 @@ impl<R: Reservations> Registrant<R> {
         true
     }
 
-    /// If it fails, the next holder has to wait for the key to stand still.
     fn release(&mut self) {
         let action = if self.has_preempted { REPLACE_KEY } else { UNREGISTER_KEY };
         let _ = self.send(REGISTER, action, Key::VACANT);
     }
 }
 
-/// A thread renews it until it is dropped.
-pub struct Reservation {
-    pub lease: Lease,
-    stop: Sender<()>,
-    /// Disconnects when that thread ends.
-    ended: Mutex<Receiver<()>>,
-}
-
-impl Reservation {
-    /// `holder` stays the same when a node opens a drive again, so that it need not wait for itself.
-    pub fn acquire(namespace: impl Reservations, holder: u32) -> Result<Self, ReservationError> {
-        let mut registrant = Registrant::new(namespace, holder);
-        registrant.acquire(|| std::thread::sleep(RENEWAL_INTERVAL))?;
-        let ((stop, stopped), (running, ended)) = (mpsc::channel(), mpsc::channel());
-        let reservation = Self { lease: registrant.lease.clone(), stop, ended: Mutex::new(ended) };
-        let renew = move || {
-            let (_running, mut registrant): (Sender<()>, _) = (running, registrant);
-            while stopped.recv_timeout(RENEWAL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                if !registrant.renew() {
-                    return;
-                }
-            }
-            registrant.release();
-        };
-        std::thread::Builder::new()
-            .name("reservation".to_owned())
-            .spawn(renew)
-            .map_err(ReservationError::Thread)?;
-        Ok(reservation)
-    }
-
-    /// Returns whether it is over. If not, the target does not answer.
-    pub fn release(&self) -> bool {
-        let _ = self.stop.send(());
-        self.ended.lock().recv_timeout(RELEASE_WAIT) != Err(RecvTimeoutError::Timeout)
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.release();
-    }
+/// `holder` stays the same when a node opens a drive again, so that it need not wait for itself.
+pub fn acquire(namespace: impl Reservations, holder: u32) -> Result<Renewer, ReservationError> {
+    let mut registrant = Registrant::new(namespace, holder);
+    registrant.acquire(|| std::thread::sleep(RENEWAL_INTERVAL))?;
+    Renewer::start(registrant.lease.clone(), registrant).map_err(ReservationError::Thread)
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
     use std::sync::Arc;
+
+    use parking_lot::Mutex;
 
     use super::*;
 

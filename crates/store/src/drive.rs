@@ -189,7 +189,7 @@ impl Drive {
     }
 
     pub fn capacity_pages(&self) -> PageCount {
-        self.layout().data_pages()
+        self.layout().data_pages() - PageCount(self.superblock.owner_page.is_some().into())
     }
 
     /// The pages that are neither free nor in the index: unfinished writes, and old values that are still being read.
@@ -424,7 +424,7 @@ impl Drive {
         status.max_keys = self.layout().max_keys;
         status.free_keys = self.usage().free_keys(self.layout());
         status.index_bytes = self.memory();
-        status.capacity_bytes = self.layout().data_bytes();
+        status.capacity_bytes = self.capacity_pages().bytes();
         let space = self.space();
         status.free_bytes = space.free_pages().bytes();
         status.free_bytes_for_large_values = space.free_pages_for_large_values().bytes();

@@ -14,6 +14,10 @@ pub enum StoreError {
         "has disk format {version} with features {features:#x}, which this release cannot read; upgrade nvmerail"
     )]
     NewerFormat { version: u32, features: u64 },
+    #[error("belongs to {0}, which this release cannot serve; upgrade nvmerail")]
+    NewerState(&'static str),
+    #[error("cannot be used: another node has reserved it; stop that node, or correct `drives`")]
+    Owned,
     #[error("holds {}, but needs at least {}; use a larger drive or a lower `max_keys`", Size(*size), Size(*needed))]
     TooSmall { size: u64, needed: u64 },
     #[error("holds {}, but was formatted at {}; restore its size", Size(*size), Size(*formatted))]
@@ -47,4 +51,11 @@ pub enum StoreError {
     OutOfMemory(Headroom),
     #[error("failed an I/O ({0}){advice}", advice = .0.advice())]
     Io(#[from] IoError),
+}
+
+impl StoreError {
+    /// Whether a later release has written what caused it.
+    pub fn is_newer(&self) -> bool {
+        matches!(self, Self::NewerFormat { .. } | Self::NewerState(_))
+    }
 }

@@ -23,6 +23,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
         layout,
         recorded_slots: RecordedSlots::default(),
         when_full: None,
+        owner_page: None,
     };
     layouts.iter().enumerate().map(superblock).collect()
 }
@@ -31,7 +32,7 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
 pub fn plan_replacement(newest: &Superblock, position: usize, layout: Layout, uuid: [u8; 16]) -> Superblock {
     let mut members = newest.members.clone();
     members[position].generation += 1;
-    Superblock { drive: Uuid(uuid), position, members, layout, ..newest.clone() }
+    Superblock { drive: Uuid(uuid), position, members, layout, owner_page: None, ..newest.clone() }
 }
 
 /// Whatever else the drive holds is void, because it lacks the new UUID.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use crate::shard::MissingDrive;
 use crate::superblock::Member;
 use crate::{Journal, Recovered, Shard, StoreError, Superblock, recover};
-use nvmerail_device::{Disk, DriveId};
+use nvmerail_device::{Access, Disk, DriveId};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
 use nvmerail_proto::stats::DriveState;
@@ -65,7 +65,8 @@ impl ShardScan {
         let is_open = |id: &DriveId| absent.iter().all(|gone| gone.drive != *id);
         let open = (0..names.len()).map(DriveId).filter(is_open).map(|id| (id, ())).collect();
         let mut scan = Self { names, absent, ..Self::default() };
-        let superblocks = scan.keep_successes(disks.on_each(open, |disk, ()| Superblock::read(disk))?)?;
+        let superblocks =
+            scan.keep_successes(disks.on_each(open, |disk, ()| Superblock::claim(disk, Access::Write))?)?;
         scan.check_membership(&superblocks)?;
         scan.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
         let threads = disks.cpus().div_ceil(superblocks.len().max(1));
@@ -80,12 +81,14 @@ impl ShardScan {
 
     /// Returns the successes, and notes the other drives as absent.
     fn keep_successes<T>(&mut self, outcomes: Outcomes<T>) -> Result<Vec<(DriveId, T)>, Refused> {
-        use StoreError::{EpochsExhausted, NewerFormat, OutOfMemory};
+        use StoreError::{EpochsExhausted, OutOfMemory, Owned};
         let mut good = Vec::new();
         for (drive, outcome) in outcomes {
             match outcome {
                 Ok(found) => good.push((drive, found)),
-                Err(error @ (NewerFormat { .. } | EpochsExhausted | OutOfMemory(_))) => {
+                Err(error)
+                    if error.is_newer() || matches!(error, EpochsExhausted | OutOfMemory(_) | Owned) =>
+                {
                     return Err(self.refuse(drive, &error));
                 }
                 Err(error) => self.absent.push(Absent {

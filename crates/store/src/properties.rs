@@ -48,13 +48,15 @@ prop_compose! {
         total_pages in prop_oneof![2048..1_u64 << 20, 2048..1_u64 << 47],
         max_keys in proptest::option::of(1..10_000_u64),
         when_full in select(&[None, Some(WhenFull::Refuse), Some(WhenFull::Evict)][..]), version in 1..=2_u32,
+        owner_page in proptest::option::of(0..257_u64),
         (slots, division) in (vec(0..=Slot::LAST.0, 0..20), any::<u64>()),
     ) -> Superblock {
         let mut superblock = plan_shard(&[Layout::plan(PageCount(total_pages), max_keys).unwrap()], || drive.0).remove(0);
         (superblock.shard, superblock.position, superblock.epoch) = (shard, position.index(members.len()), epoch);
         superblock.members = members.into_iter().map(|(weight, generation)| Member { weight, generation }).collect();
         superblock.recorded_slots = RecordedSlots { slots: slots.into_iter().map(Slot).collect(), division };
-        Superblock { when_full, version, ..superblock }
+        let owner_page = owner_page.map(|nth| superblock.layout.data().start + PageCount(nth));
+        Superblock { when_full, version, owner_page, ..superblock }
     }
 }
 

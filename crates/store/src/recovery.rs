@@ -12,6 +12,7 @@ use itertools::Itertools;
 
 use crate::allocator::Allocator;
 use crate::checkpoint_head::{CheckpointHead, Position};
+use crate::draft::Need;
 use crate::drive::MAX_EPOCH;
 use crate::entry::Decoded;
 use crate::extent::Extent;
@@ -21,7 +22,7 @@ use crate::page::{Page, PageKind};
 use crate::recency::Clock;
 use crate::superblock::FORMAT_VERSION;
 use crate::{Drive, Journal, Mirrored, StoreError, Superblock, Usage};
-use nvmerail_device::{Disk, IoError, PageCount, PageNo};
+use nvmerail_device::{Access, Disk, IoError, PageCount, PageNo};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_sys::memory::trim_heap;
 
@@ -132,9 +133,11 @@ fn read(
         journal.demand_checkpoint();
     }
     let usage = parts.iter().fold(Usage::default(), |sum, part| sum.replacing(Usage::default(), part.usage));
+    let owner_page = superblock.owner_page.map(|start| Extent { start, pages: PageCount(1) });
     let used = parts
         .into_iter()
         .map(|part| part.extents)
+        .chain(owner_page.map(|extent| vec![u64::from_le_bytes(extent.pack())]))
         .kmerge()
         .map(|packed| Extent::unpack(packed.to_le_bytes()));
     let allocator = Allocator::new(superblock.layout.data(), used)
@@ -184,6 +187,9 @@ impl Recovered {
             return Err(StoreError::EpochsExhausted);
         }
         assert!(epoch > self.epoch, "the pages of an earlier mount could pass for this one's");
+        if disk.needs_an_owner_page() && self.superblock.owner_page.is_none() {
+            self.take_an_owner_page(disk, &name)?;
+        }
         // After a process crash, what we read may still be only in the drive's cache.
         disk.flush()?;
         for repair in &self.flaws.repairs {
@@ -227,6 +233,34 @@ impl Recovered {
         }
         drive.note_durable(&self.journal);
         Ok((drive, self.journal))
+    }
+
+    /// Nodes that get here together have recovered the same state, and so compete for the same page.
+    fn take_an_owner_page(&mut self, disk: &mut dyn Disk, name: &str) -> Result<(), StoreError> {
+        let is_certain = !self.flaws.may_have_missed_a_batch;
+        let Some(extents) = is_certain.then(|| self.allocator.allocate(Need::whole(PAGE, 0)).ok()).flatten()
+        else {
+            tracing::warn!(
+                drive = name,
+                "nothing keeps a second node off drive {name}, which has no free page for an owner page; delete a value, and restart"
+            );
+            return Ok(());
+        };
+        let check_unchanged = |disk: &mut dyn Disk| {
+            let now = Superblock::read(disk)?;
+            let is_unchanged =
+                (now.drive, now.owner_page) == (self.superblock.drive, None) && now.epoch <= self.epoch;
+            if is_unchanged { Ok(()) } else { Err(StoreError::Owned) }
+        };
+        check_unchanged(disk)?;
+        // The entry that freed the page may still be only in the drive's cache.
+        disk.flush()?;
+        if !disk.claim(extents[0].start, Access::Write)? {
+            return Err(StoreError::Owned);
+        }
+        check_unchanged(disk)?;
+        self.superblock.owner_page = Some(extents[0].start);
+        Ok(())
     }
 }
 

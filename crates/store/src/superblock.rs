@@ -1,11 +1,11 @@
 //! The page at each end of a drive that says what the drive is.
 
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::page::{Uuid, has_valid_crc, stamp_crc};
 use crate::{Layout, StoreError};
-use nvmerail_device::{Disk, PageCount, PageNo};
+use nvmerail_device::{Access, Disk, PageCount, PageNo};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{MAX_DRIVES, PAGE, narrow};
 use nvmerail_proto::slots::{RecordedSlots, SLOT_WORDS, SlotSet};
@@ -39,6 +39,8 @@ pub struct Superblock {
     pub recorded_slots: RecordedSlots,
     /// Whether the last mount was of a store or of a cache. `None` before the first, and in format 1.
     pub when_full: Option<WhenFull>,
+    /// A page of the data area, once the drive has been mounted where it [needs one](Disk::needs_an_owner_page).
+    pub owner_page: Option<PageNo>,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
@@ -65,6 +67,36 @@ struct Encoded {
     division: U64,
     /// Its place in [`POLICIES`].
     when_full: U32,
+    more_reserved: U32,
+    /// 0 for none.
+    owner_page: U64,
+    resize: Resize,
+    cluster: ClusterRecord,
+}
+
+const _: () = assert!(size_of::<Encoded>() == PAGE);
+
+/// All zeros until a shard's positions or weights change.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Resize {
+    /// The drive with the highest has the shard's current members.
+    epoch: U64,
+    /// While keys move, the weights that they are leaving.
+    previous_weights: [U64; MAX_DRIVES],
+}
+
+/// All zeros until the drive joins a cluster whose map can change.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct ClusterRecord {
+    identity: [u8; 16],
+    map_epoch: U64,
+    map_len: U32,
+    map_crc: U32,
+    /// Which half of `extents` has the map. The next one is written to the other, so it needs no free space.
+    half: U64,
+    extents: [[U64; 21]; 2],
 }
 
 impl Superblock {
@@ -84,7 +116,6 @@ impl Superblock {
             position: U32::new(narrow(self.position)),
             member_count: U32::new(narrow(self.members.len())),
             epoch: self.epoch.into(),
-            reserved: 0.into(),
             total_pages: self.layout.total_pages.0.into(),
             journal_pages: self.layout.journal_pages.0.into(),
             checkpoint_pages: self.layout.checkpoint_pages.0.into(),
@@ -95,9 +126,10 @@ impl Superblock {
             when_full: U32::new(narrow(
                 POLICIES.iter().position(|known| *known == self.when_full).expect("each policy has a number"),
             )),
+            owner_page: self.owner_page.map_or(0, |at| at.0).into(),
+            ..Encoded::new_zeroed()
         };
-        let mut page = [0; PAGE];
-        page[..size_of::<Encoded>()].copy_from_slice(encoded.as_bytes());
+        let mut page: [u8; PAGE] = zerocopy::transmute!(encoded);
         stamp_crc(&mut page);
         page
     }
@@ -117,11 +149,19 @@ impl Superblock {
         {
             return Err(StoreError::NewerFormat { version, features });
         }
+        let is_used = |fields: &[u8]| fields.iter().any(|&byte| byte != 0);
+        if is_used(encoded.resize.as_bytes()) {
+            return Err(StoreError::NewerState("a shard whose drives have been added to or removed"));
+        }
+        if is_used(encoded.cluster.as_bytes()) {
+            return Err(StoreError::NewerState("a cluster whose map can change"));
+        }
         let Some(&when_full) = POLICIES.get(encoded.when_full.get() as usize) else { return Err(damaged) };
         let members = encoded.members.iter().take(encoded.member_count.get() as usize);
         let superblock = Self {
             version,
             when_full,
+            owner_page: Some(PageNo(encoded.owner_page.get())).filter(|at| at.0 != 0),
             drive: Uuid(encoded.drive),
             shard: Uuid(encoded.shard),
             position: encoded.position.get() as usize,
@@ -140,6 +180,7 @@ impl Superblock {
         };
         let sound = superblock.layout.is_sound()
             && encoded.member_count.get() as usize <= MAX_DRIVES
+            && superblock.owner_page.is_none_or(|at| superblock.layout.data().contains(&at))
             && superblock.position < superblock.members.len()
             && superblock.members.iter().all(|member| member.weight > 0);
         if sound { Ok(superblock) } else { Err(damaged) }
@@ -169,11 +210,21 @@ impl Superblock {
             if back.layout.total_pages == formatted { Ok(back) } else { Err(StoreError::NotFormatted) }
         });
         match (front, back) {
-            (Err(newer @ StoreError::NewerFormat { .. }), _)
-            | (_, Err(newer @ StoreError::NewerFormat { .. })) => Err(newer),
+            (Err(newer), _) | (_, Err(newer)) if newer.is_newer() => Err(newer),
             (Ok(front), Ok(back)) if back.drive == front.drive && back.epoch > front.epoch => Ok(back),
             (Ok(intact), _) | (_, Ok(intact)) => Ok(intact),
             (Err(StoreError::NotFormatted), Err(error)) | (Err(error), _) => Err(error),
+        }
+    }
+
+    /// As [`read`](Self::read), but fails if another node has the drive. See [`Disk::claim`].
+    pub fn claim(disk: &mut dyn Disk, access: Access) -> Result<Self, StoreError> {
+        let own = Self::read(disk)?;
+        match own.owner_page.filter(|_| disk.needs_an_owner_page()) {
+            None => Ok(own),
+            // The last owner may have changed it meanwhile.
+            Some(at) if disk.claim(at, access)? => Self::read(disk),
+            Some(_) => Err(StoreError::Owned),
         }
     }
 

@@ -2,9 +2,9 @@
 
 use std::ffi::CString;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use super::shim::{Api, NamespaceInfo, RawController};
 use crate::admin::{Admin, AdminCommand, CONTROLLER, IDENTIFY};
 use crate::locate::choose_namespace;
 use crate::nvme_command::result_of;
-use crate::reservation::Reservation;
+use crate::open::Exclusion;
 use crate::{DeviceError, DriveName, IoError, PageCount};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_sys::host::{PciAddress, cpu};
@@ -184,13 +184,13 @@ pub struct SpdkDrive {
     pub(super) sector_bytes: usize,
     pub(super) can_deallocate: bool,
     pub(super) has_volatile_cache: bool,
-    pub reservation: OnceLock<Reservation>,
+    pub exclusion: Exclusion,
 }
 
 impl Drop for SpdkDrive {
     fn drop(&mut self) {
         // Its thread must be out of SPDK before the process ends.
-        if self.reservation.get().is_some_and(|reservation| !reservation.release()) {
+        if self.exclusion.renewer.get().is_some_and(|renewer| !renewer.release()) {
             self.controller.fence();
         }
     }
@@ -219,7 +219,7 @@ impl SpdkDrive {
             sector_bytes: sector as usize,
             can_deallocate: info.can_deallocate,
             has_volatile_cache: info.has_volatile_cache,
-            reservation: OnceLock::new(),
+            exclusion: Exclusion::default(),
         })
     }
 

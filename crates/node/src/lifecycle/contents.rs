@@ -3,8 +3,10 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use super::NodeError;
 use super::error::Cause;
-use nvmerail_device::{Blankness, Disk, Drives, OpenDrive};
+use super::mount::in_parallel;
+use nvmerail_device::{Access, Blankness, Disk, Drives, OpenDrive};
 use nvmerail_proto::text::{Bandwidth, Size, roughly};
 use nvmerail_store::{StoreError, Superblock};
 
@@ -39,6 +41,20 @@ pub(super) fn contents(
         Blankness::DataAt(page) => Ok(Some(format!("data (at byte {})", page.byte_offset()))),
         Blankness::Unknown => Err(Cause::Cancelled),
     }
+}
+
+/// Fails if another node is rewriting the drive's owner page. A reservation has been checked as it was opened.
+pub(super) fn refuse_if_owned(drive: &OpenDrive, disk: &mut dyn Disk) -> Result<(), Cause> {
+    match disk.needs_an_owner_page().then(|| Superblock::claim(disk, Access::Read)) {
+        Some(Err(error @ StoreError::Owned)) => Err(Cause::Store { drive: drive.name().to_string(), error }),
+        _ => Ok(()),
+    }
+}
+
+/// Fails if another node has one of the drives, as their owner pages show.
+pub fn refuse_owned_drives(drives: &Drives) -> Result<(), NodeError> {
+    let shared = drives.held().into_iter().filter(|(_, drive)| drive.needs_an_owner_page());
+    Ok(in_parallel(shared, |(_, drive)| refuse_if_owned(&drive, &mut drives.disk_of(&drive)?)).map(drop)?)
 }
 
 struct Progress {

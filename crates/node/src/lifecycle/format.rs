@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::contents::contents;
+use super::contents::{contents, refuse_owned_drives};
 use super::error::Cause;
 use super::mount::{self, Opened, Parallel, in_parallel};
 use super::{NodeError, budget, reserve};
@@ -51,6 +51,7 @@ pub fn format_unless(
     if let Some((_, error)) = opened.iter_mut().find_map(|shard| shard.absences.drain(..).next()) {
         return Err(Cause::Device(error).into());
     }
+    opened.iter().try_for_each(|shard| refuse_owned_drives(&shard.drives))?;
     let memory = budget::most_for_keys(config)?;
     let pages: PageCount =
         opened.iter().flat_map(|shard| shard.drives.held()).map(|(_, drive)| drive.pages()).sum();

@@ -34,6 +34,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 pub use check::{Checked, Checker, check};
+pub use contents::refuse_owned_drives;
 pub use cpus::{Placement, arena_places, carriers, placements};
 pub(crate) use error::Cause;
 pub use error::NodeError;

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::error::Cause;
 use super::policy::check_may_evict;
 use crate::worker::ShardState;
-use nvmerail_device::{Disk, DriveId, DriveQueue};
+use nvmerail_device::{Access, Disk, DriveId, DriveQueue};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_store::{Drive, Journal, Layout, Recovered, StoreError, Superblock, plan_replacement, recover};
 use nvmerail_sys::host::random;
@@ -87,7 +87,7 @@ impl Mounter {
 
     /// Reads a drive's superblock, and fails unless it is one that the shard lacks.
     pub fn identify(&self, drive: &mut dyn Incoming) -> Result<Superblock, Cause> {
-        let own = Superblock::read(drive.disk()).map_err(|error| on_drive(drive, error))?;
+        let own = Superblock::claim(drive.disk(), Access::Write).map_err(|error| on_drive(drive, error))?;
         self.check_member(drive, &own, &self.newest.lock())?;
         Ok(own)
     }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::contents::contents;
+use super::contents::{contents, refuse_if_owned};
 use super::error::Cause;
 use super::format::is_same;
 use super::mounter::Incoming;
@@ -85,6 +85,7 @@ impl ShardDrives {
         let default = || Layout::default_max_keys(drive.pages(), self.shard().index_limit(position));
         let layout =
             Layout::plan(drive.pages(), Some(shard.max_keys.unwrap_or_else(default))).map_err(on_drive)?;
+        refuse_if_owned(&drive, opened.disk())?;
         refuse_member(&newest, opened.disk(), &name, position, replacement.destroy)?;
         if !replacement.destroy
             && let Some(what) = contents(&self.drives, &drive, opened.disk(), || self.control.is_stopping())?

@@ -93,7 +93,7 @@ fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     // Only reserved bytes and the rows of unused positions may be lost.
     page[68..72].fill(0);
     page[104 + 16 * superblock.members.len()..SLOTS_AT].fill(0);
-    page[SLOTS_AT + SLOTS / 8 + 12..].fill(0);
+    page[SLOTS_AT + SLOTS / 8 + 12..][..4].fill(0);
     assert_eq!(superblock.encode()[8..], page[8..]);
 
     // What a mount goes on to work out from it must be in bounds.
@@ -104,6 +104,7 @@ fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
         assert!(layout.data().end <= back.start && back.end.0 < layout.total_pages.0);
     }
     assert!(layout.data_bytes() > 0 && layout.checkpoint_capacity() > 0);
+    assert!(superblock.owner_page.is_none_or(|at| layout.data().contains(&at)));
     let placement = Placement::new(superblock.members.iter().map(|member| member.weight).collect());
     let positions = [superblock.position, placement.position_of(KeyHash::of(&page[..104]))];
     assert!(positions.iter().all(|&position| position < superblock.members.len()));

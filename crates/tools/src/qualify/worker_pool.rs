@@ -88,6 +88,7 @@ impl WorkerPool {
         let (drives, absences) =
             Drives::open_present(&config.device(), &[names], access, &mut notes).map_err(unopened)?.remove(0);
         absences.into_iter().next().map_or(Ok(()), |(_, error)| Err(unopened(error)))?;
+        nvmerail_node::refuse_owned_drives(&drives).map_err(ToolError::failed)?;
         let (topology, allowed) = (Topology::of_this_machine(), cpu::allowed().map_err(ToolError::failed)?);
         let subjects: Vec<_> = names
             .iter()
