@@ -40,3 +40,4 @@ mod setup;
 mod shim_calls;
 mod target;
 mod threads;
+mod zero_copy;

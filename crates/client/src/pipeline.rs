@@ -12,11 +12,8 @@ use crate::{Buffer, Completion, Error, ErrorKind, Operation, Options};
 use nvmerail_net::Dialer;
 use nvmerail_proto::config::{Address, ClusterMap};
 
-/// How long a wait polls before it sleeps.
-const SPIN: Duration = Duration::from_micros(100);
-/// With this many in flight the node has other work while the client wakes, and polling gains little.
-const DEEP: usize = 16;
-const SPIN_WHEN_DEEP: Duration = Duration::from_micros(20);
+/// How long a wait polls before it sleeps. Waking it would cost the sender more than a small reply does.
+const SPIN: Duration = Duration::from_micros(200);
 /// How late a sleep may end.
 const OVERSLEEP: Duration = Duration::from_micros(500);
 
@@ -163,10 +160,9 @@ impl Client {
             let now = self.routes.network.now();
             let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
             is_late = left.is_zero();
-            let spin = if self.routes.unfinished() >= DEEP { SPIN_WHEN_DEEP } else { SPIN };
             if self.routes.pump(now) || is_late {
                 self.idle += quiet_since.take().map_or(Duration::ZERO, |since| now - since);
-            } else if now - *quiet_since.get_or_insert(now) > spin && left > OVERSLEEP {
+            } else if now - *quiet_since.get_or_insert(now) > SPIN && left > OVERSLEEP {
                 self.routes.sleep(now, left - OVERSLEEP);
             }
         }

@@ -214,7 +214,7 @@ impl Device for PassthruDevice {
         // The lock is on the block device. In the ring's table it outlives even a killed process,
         // until the last command has completed.
         self.ring.set_file(MAX_OPEN_DRIVES + slot, drive.file.as_raw_fd()).map_err(DeviceError::Ring)?;
-        self.piece_lens[slot] = generic.limits.longest(self.ring.region.is_hugetlb());
+        self.piece_lens[slot] = generic.limits.longest(self.ring.arena.region().is_hugetlb());
         self.in_flight.attach(id, drive, slot);
         Ok(())
     }

@@ -2,16 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use io_uring::{CompletionQueue, IoUring, SubmissionQueue, Submitter, cqueue, squeue};
 
 use crate::{DeviceError, UringConfig};
 use nvmerail_proto::config::Switch;
 use nvmerail_proto::limits::narrow;
-use nvmerail_sys::memory::{Arena, Region, Slice};
+use nvmerail_sys::memory::{Arena, Slice};
 
 const SUBMISSION_ENTRIES: u32 = 256;
 /// How long the kernel's submission thread polls before it sleeps.
@@ -59,7 +58,7 @@ pub struct Ring<S: squeue::EntryMarker = squeue::Entry, C: cqueue::EntryMarker =
     pub mode: Mode,
     pub fixed_buffers: bool,
     /// After `ring`, so that it stays mapped for as long as it is registered.
-    pub region: Arc<Region>,
+    pub arena: Arena,
     in_flight: usize,
 }
 
@@ -90,8 +89,7 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         ring.submitter().register_files(&vec![NO_FILE; files])?;
         // SAFETY: the `Rc` keeps the ring in one place, never lends it mutably, and outlives this field.
         let submitter = unsafe { std::mem::transmute::<Submitter<'_>, Submitter<'static>>(ring.submitter()) };
-        let region = Arc::clone(arena.region());
-        Ok(Self { submitter, ring, mode, fixed_buffers: false, region, in_flight: 0 })
+        Ok(Self { submitter, ring, mode, fixed_buffers: false, arena: arena.clone(), in_flight: 0 })
     }
 
     pub fn set_file(&self, index: usize, file: RawFd) -> io::Result<()> {
@@ -116,12 +114,7 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
         if config.fixed_buffers == Switch::Off {
             return Ok(());
         }
-        let len = self.region.size();
-        let segment = |offset| libc::iovec {
-            iov_base: self.region.base().as_ptr().wrapping_add(offset).cast(),
-            iov_len: Arena::SEGMENT.min(len - offset),
-        };
-        let segments: Vec<_> = (0..len).step_by(Arena::SEGMENT).map(segment).collect();
+        let (len, segments) = (self.arena.region().size(), self.arena.segments());
         // SAFETY: the segments lie in the region, which outlives the ring.
         if let Err(cause) = unsafe { self.submitter.register_buffers(&segments) } {
             let fallback = "plain READ and WRITE, which pin pages for every I/O";
@@ -133,13 +126,12 @@ impl<S: squeue::EntryMarker, C: cqueue::EntryMarker> Ring<S, C> {
 
     /// The index of the fixed buffer that a slice of the arena lies in, if they are in use.
     pub fn fixed_buffer_of(&self, slice: &Slice) -> Option<u16> {
-        assert!(slice.buf().belongs_to(&self.region));
+        assert!(slice.buf().belongs_to(self.arena.region()));
         self.fixed_buffers.then(|| narrow(slice.buf().offset() / Arena::SEGMENT))
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the ring keeps its descriptor open for as long as it is borrowed.
-        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
+        self.ring.as_fd()
     }
 
     fn submissions(&mut self) -> SubmissionQueue<'_, S> {

@@ -1,6 +1,6 @@
 //! Non-blocking TCP sockets, for `tcp://` and `redis://` alike.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -11,12 +11,22 @@ pub fn configure(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     // Within a host nothing can be congested, and the pacing timers of BBR would take a third of the sender's
     // CPU. Every kernel has Reno, and lets any user choose it.
-    if socket.peer_addr()?.ip() == socket.local_addr()?.ip() {
+    if is_within_host(socket)? {
         SockRef::from(socket).set_tcp_congestion(b"reno")?;
     }
     let probes =
         TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
     SockRef::from(socket).set_tcp_keepalive(&probes)
+}
+
+pub fn is_within_host(socket: &TcpStream) -> io::Result<bool> {
+    let peer = socket.peer_addr()?.ip();
+    Ok(peer.to_canonical().is_loopback() || peer == socket.local_addr()?.ip())
+}
+
+/// Sends what fits, and returns how much that was.
+pub fn send(socket: &TcpStream, parts: &[IoSlice<'_>], flags: i32) -> io::Result<usize> {
+    moved(SockRef::from(socket).send_vectored_with_flags(parts, flags | libc::MSG_NOSIGNAL))
 }
 
 /// 0 if the call would have blocked; an error at the end of the stream.

@@ -56,6 +56,7 @@ fn crc16(bytes: &[u8]) -> u16 {
 }
 
 /// What lies between the first `{` and the next `}`, unless that is nothing.
+#[inline]
 fn hash_tag(key: &[u8]) -> Option<&[u8]> {
     let rest = &key[key.iter().position(|&byte| byte == b'{')? + 1..];
     Some(&rest[..rest.iter().position(|&byte| byte == b'}')?]).filter(|tag| !tag.is_empty())

@@ -1,14 +1,16 @@
 //! A shard's listeners: bound once, then split into acceptors and a transport for each worker.
 
 use std::net::TcpStream;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::accept_queues::AcceptQueues;
+use crate::poller::Poller;
 #[cfg(feature = "rdma")]
 use crate::rdma::{RdmaListeners, RdmaTransport};
 use crate::resp::{RespAcceptor, RespTransport};
 use crate::tcp::{TcpAcceptor, TcpTransport};
-use crate::{Acceptor, Binding, HandshakeConfig, ListenError, Listener, RdmaReport, Transport};
+use crate::{Acceptor, Binding, HandshakeConfig, ListenError, Listener, RdmaReport, Transport, ZeroCopy};
 use nvmerail_proto::config::{Address, RdmaConfig, Scheme, Token};
 use nvmerail_proto::wire::Hello;
 use nvmerail_sys::host::wake::Waker;
@@ -84,13 +86,16 @@ impl Frontend {
         &self,
         config: &HandshakeConfig,
         arena: &Arena,
+        zero_copy: Option<ZeroCopy>,
         notes: &mut Vec<String>,
     ) -> Result<Vec<Box<dyn Transport>>, ListenError> {
+        let zero_copy = zero_copy.map(Rc::new);
+        let poller = || Poller::new(zero_copy.clone());
         let mut transport = |group: &ListenerGroup| -> Result<Box<dyn Transport>, ListenError> {
             Ok(match group {
-                ListenerGroup::Tcp(queues) => Box::new(TcpTransport::new(config, queues)?),
+                ListenerGroup::Tcp(queues) => Box::new(TcpTransport::new(config, queues, poller()?)),
                 ListenerGroup::Redis(queues, password) => {
-                    Box::new(RespTransport::new(config, queues, password.clone())?)
+                    Box::new(RespTransport::new(config, queues, password.clone(), poller()?))
                 }
                 #[cfg(feature = "rdma")]
                 ListenerGroup::Rdma(listeners) => {

@@ -18,6 +18,7 @@ mod rdma_report;
 mod resp;
 mod session;
 mod tcp;
+mod zero_copy;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -31,6 +32,7 @@ pub use resp::Span;
 #[cfg(fuzzing)]
 pub use resp::fuzzing::redis;
 pub use session::{HandshakeConfig, Session};
+pub use zero_copy::ZeroCopy;
 
 use nvmerail_proto::limits::MAX_CONNECTIONS;
 use nvmerail_proto::offset::ValueOffset;
@@ -89,6 +91,7 @@ pub trait Sink {
     /// Once for every fetch. `None` means that the connection ended first.
     fn fetched(&mut self, tag: u64, slice: Option<Slice>);
     fn closed(&mut self, client: ClientId);
+    fn sent_without_copy(&mut self, _bytes: u64) {}
 
     /// Gives a PUT a condition that came behind its value. The fetch with this tag must not have ended.
     fn restrict(&mut self, tag: u64, condition: Condition);

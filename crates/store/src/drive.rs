@@ -243,8 +243,8 @@ impl Drive {
     }
 
     /// The last hold on a value that is out of the index frees its space, so no I/O of ours may still touch it.
-    #[inline]
-    pub fn release(&self, hold: Hold) {
+    #[inline(always)]
+    pub fn release(&self, hold: &mut Hold) {
         // The index may be gone, or be that of the next mount.
         if !self.has_failed() {
             self.index.release(hold, |value| self.free(value.extents()));

@@ -156,7 +156,7 @@ impl Value {
     }
 
     /// `sort_key` is that of its key.
-    #[inline]
+    #[inline(always)]
     pub fn summary(&self, sort_key: SortKey) -> Summary {
         let checksum = Checksum::ref_from_prefix(&self.tail[self.fixed.extents_end()..]).ok();
         Summary {
@@ -183,7 +183,7 @@ impl Value {
     }
 
     /// The record that follows `before`, or the first.
-    #[inline]
+    #[inline(always)]
     pub fn record_after(&self, before: Option<&Record>) -> Option<Record> {
         record_after(self.packed_extents(), self.size(), !self.is_headerless(), before)
     }

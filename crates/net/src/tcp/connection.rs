@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::stream::{Inbound, Outbound};
 use crate::connection::{ClientHandshake, OnReply, RequestBuffers};
-use crate::socket::{configure, moved};
+use crate::socket::{self, configure, moved};
 use crate::{ClientConnection, ConnectionError, Dialed};
 use nvmerail_proto::wire::{
     CREDITS, Challenge, GREETING, Head, Hello, Kind, Malformed, Renewal, Reply, Request, Transfer,
@@ -90,8 +90,12 @@ impl TcpConnection {
             return Ok(false);
         }
         let sent = |part: Transfer| self.unsent[part.id.index()] -= 1;
-        let written =
-            self.outbound.write(&self.socket, &self.buffers, |buffers, &part| buffers.payload(part), sent)?;
+        let written = self.outbound.write(
+            |parts| socket::send(&self.socket, parts, 0),
+            &self.buffers,
+            |buffers, &part| buffers.payload(part),
+            sent,
+        )?;
         Ok(written.bytes > 0)
     }
 

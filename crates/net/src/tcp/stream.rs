@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
 
-use socket2::SockRef;
-
 use crate::socket::moved;
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_proto::wire::{Frame, Head, MAX_HEAD, MAX_INLINE, Malformed};
@@ -125,7 +123,7 @@ impl<P> Outbound<P> {
     /// Makes one write, and passes each frame that has left to `sent`.
     pub fn write<C: ?Sized>(
         &mut self,
-        socket: &TcpStream,
+        send: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
         context: &C,
         bytes_of: impl for<'a> Fn(&'a C, &'a P) -> &'a [u8],
         mut sent: impl FnMut(P),
@@ -144,7 +142,7 @@ impl<P> Outbound<P> {
         }
         let mut parts = &mut parts[..used];
         IoSlice::advance_slices(&mut parts, self.written);
-        let count = moved(SockRef::from(socket).send_vectored_with_flags(parts, libc::MSG_NOSIGNAL))?;
+        let count = send(parts)?;
         self.written += count;
         let blocked = self.written < offered;
         while let Some((head, payload)) = self.frames.front() {

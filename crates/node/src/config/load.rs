@@ -12,6 +12,7 @@ use nvmerail_proto::text::Size;
 
 const TOP_LEVEL: [&str; 8] =
     ["backend", "token_file", "insecure", "when_full", "verify", "idle", "io_timeout", "metrics"];
+const MIN_PER_DRIVE: u64 = 1 << 20;
 const MIN_ARENA: u64 = 4 << 20;
 const MAX_ARENA: u64 = 1 << 40;
 
@@ -52,6 +53,11 @@ impl Config {
             let (least, most) = (Size(MIN_ARENA), Size(MAX_ARENA));
             let problem = format!("is {}; give {least} to {most}, such as \"128MiB\"", Size(arena));
             return Err(ConfigError::setting("memory.per_worker", problem));
+        }
+        if !(MIN_PER_DRIVE..=MAX_ARENA).contains(&self.memory.per_drive) {
+            let (own, least, most) = (Size(self.memory.per_drive), Size(MIN_PER_DRIVE), Size(MAX_ARENA));
+            let problem = format!("is {own}; give {least} to {most}, such as \"8MiB\"");
+            return Err(ConfigError::setting("memory.per_drive", problem));
         }
         if !self.io_timeout.is_zero() && !(1..=3600).contains(&self.io_timeout.as_secs()) {
             return Err(ConfigError::setting(
@@ -178,6 +184,7 @@ mod tests {
         for (text, expected) in [
             (String::new(), "`[[shard]]` is missing"),
             (format!("backend = \"dpdk\"\n{SHARD}"), "line 1: \"dpdk\" is not a backend; use one of auto"),
+            (format!("[memory]\nper_drive = 8\n{SHARD}"), "`memory.per_drive` is 8 B"),
             (format!("[memory]\nper_worker = 128\n{SHARD}"), "`memory.per_worker` is 128 B"),
             (format!("{SHARD}io_timeout = \"5s\""), "line 4: `io_timeout` is not a key of this table"),
             (format!("scrub = \"off\"\n{SHARD}"), "this is a table"),

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nvmerail_device::{DeviceConfig, DriveName, SpdkConfig, UringConfig};
 use nvmerail_proto::config::{
-    Address, Backend, HostPort, Idle, Pages, RdmaConfig, Verify, WhenFull, host_port, settings,
+    Address, Backend, HostPort, Idle, Pages, RdmaConfig, Switch, Verify, WhenFull, host_port, settings,
 };
 use serde::Deserialize;
 
@@ -66,6 +66,8 @@ pub struct Config {
     pub uring: UringConfig,
     /// Settings of the `spdk` backend.
     pub spdk: SpdkConfig,
+    /// Settings of the `tcp://` and `redis://` transports.
+    pub tcp: TcpConfig,
     /// Settings of the `rdma://` transport.
     pub rdma: RdmaConfig,
     /// Settings of the `redis://` transport.
@@ -101,6 +103,7 @@ impl Default for Config {
             memory: MemoryConfig::default(),
             uring: UringConfig::default(),
             spdk: SpdkConfig::default(),
+            tcp: TcpConfig::default(),
             rdma: RdmaConfig::default(),
             redis: RedisConfig::default(),
             cluster: ClusterConfig::default(),
@@ -161,6 +164,9 @@ pub struct MemoryConfig {
     /// The size of each worker's arena, in bytes.
     #[serde(deserialize_with = "settings::size")]
     pub per_worker: u64,
+    /// The most of its arena that a worker has at one drive, in bytes.
+    #[serde(deserialize_with = "settings::size")]
+    pub per_drive: u64,
     /// All the memory that the node may take, in bytes. `None` is `auto`.
     #[serde(deserialize_with = "settings::size_or_auto")]
     pub budget: Option<u64>,
@@ -168,8 +174,17 @@ pub struct MemoryConfig {
 
 impl Default for MemoryConfig {
     fn default() -> Self {
-        Self { pages: Pages::Auto, per_worker: 128 << 20, budget: None }
+        Self { pages: Pages::Auto, per_worker: 128 << 20, per_drive: 8 << 20, budget: None }
     }
+}
+
+/// The `[tcp]` table.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TcpConfig {
+    /// Has the NIC take large values straight from the arena.
+    pub zero_copy: Switch,
 }
 
 /// The `[redis]` table.

@@ -96,7 +96,8 @@ prop_compose! {
             "backend = \"{backend}\"\ntoken_file = \"token\"\ninsecure = {insecure}\n\
              verify = \"{verify}\"\nidle = \"{idle}\"\nwhen_full = \"{when_full}\"\n\
              [redis]\npassword_file = \"password\"\n\
-             [memory]\npages = \"{pages}\"\nper_worker = \"{mib}MiB\"\n\
+             [memory]\npages = \"{pages}\"\nper_worker = \"{mib}MiB\"\nper_drive = \"{mib}MiB\"\n\
+             [tcp]\nzero_copy = \"{iopoll}\"\n\
              [uring]\nfixed_buffers = \"{fixed_buffers}\"\niopoll = \"{iopoll}\"\n\
              [spdk]\nshim = \"/lib/shim.so\"\n\
              [rdma]\ntraffic_class = {traffic_class}\nrelaxed_ordering = {relaxed_ordering}\n\
@@ -108,6 +109,7 @@ prop_compose! {
         config.redis.password_file = Some("/etc/password".into());
         (config.token_file, config.spdk.shim) = (Some("/etc/token".into()), Some("/lib/shim.so".into()));
         (config.memory.pages, config.memory.per_worker) = (pages, mib << 20);
+        (config.memory.per_drive, config.tcp.zero_copy) = (mib << 20, iopoll);
         (config.uring.fixed_buffers, config.uring.iopoll) = (fixed_buffers, iopoll);
         (config.rdma.traffic_class, config.rdma.relaxed_ordering) = (Some(traffic_class), relaxed_ordering);
         config.rdma.ack_timeout = Some(std::time::Duration::from_millis(ack_ms));

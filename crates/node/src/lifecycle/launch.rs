@@ -269,6 +269,7 @@ impl Launch<'_> {
                 shard_state: Arc::clone(&shard_state),
                 drives: Arc::clone(&drives),
                 frontend: Arc::clone(&frontend),
+                addresses: listeners.addresses.clone(),
                 local: self.local.clone().map(|local| (local, waker)),
                 journals: journals
                     .extract_if(.., |(drive, _)| shard_state.owner_of(*drive) == worker)

@@ -26,6 +26,7 @@ mod scaffold;
 mod shard_drives;
 mod status;
 mod threads;
+mod zero_copy;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;

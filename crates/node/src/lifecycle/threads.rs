@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 
-use super::IoOverrides;
 use super::control::{Control, spawn};
 use super::error::Cause;
 use super::peers::{self, Peers};
 use super::status::StatusReporter;
+use super::{IoOverrides, zero_copy};
 use crate::config::Config;
 use crate::worker::{Parts, ShardState, Worker, min_arena};
 use nvmerail_device::{DriveId, Drives};
-use nvmerail_proto::config::ConfigError;
+use nvmerail_proto::config::{Address, ConfigError};
 use nvmerail_proto::limits::{CHUNK, narrow};
 use nvmerail_proto::stats::WorkerStatus;
 use nvmerail_proto::text::{Size, count};
@@ -33,6 +33,7 @@ pub(super) struct WorkerPlan {
     pub shard_state: Arc<ShardState>,
     pub drives: Arc<Drives>,
     pub frontend: Arc<Frontend>,
+    pub addresses: Vec<Address>,
     pub local: Option<(Arc<dyn IoOverrides>, Arc<Waker>)>,
     pub journals: Vec<(DriveId, Journal)>,
 }
@@ -89,7 +90,11 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     // The NICs go first: they cannot do without locked memory, and io_uring can.
     let transports = match &plan.local {
         Some((overrides, waker)) => overrides.transports(&handshake.assignment, Arc::clone(waker)),
-        None => plan.frontend.transports(&handshake, &arena, notes)?,
+        None => {
+            let journals = plan.shard_state.shard.positions().div_ceil(handshake.workers);
+            let zero_copy = zero_copy::open(&config, &plan.addresses, &arena, journals, notes)?;
+            plan.frontend.transports(&handshake, &arena, zero_copy, notes)?
+        }
     };
     let full_charge = transports.iter().map(|transport| transport.full_charge() as u64).sum();
     let mut device = plan.drives.device_polled_from(plan.poller_cpu, &arena, notes)?;
@@ -113,6 +118,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         deallocate: config.deallocate,
         times_stages: config.times_stages,
         arena,
+        per_drive: narrow(config.memory.per_drive),
         device,
         transports,
         journals: plan.journals,

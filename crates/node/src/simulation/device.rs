@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use super::medium::{Medium, Presence, RunLog};
 use nvmerail_device::{
-    Command, Completion, Device, DeviceError, Disk, DriveId, DriveQueue, Io, IoError, PageCount, PageNo,
+    Access, Command, Completion, Device, DeviceError, Disk, DriveId, DriveQueue, Io, IoError, PageCount,
+    PageNo,
 };
-use nvmerail_proto::limits::narrow;
+use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_store::{Disks, Outcomes, Refused, StoreError};
 use nvmerail_sys::host::wake::Watch;
 
@@ -167,6 +168,18 @@ impl Disk for SimulatedDisk {
             let covered = medium.completed_writes();
             medium.flush(covered)
         })
+    }
+
+    fn needs_an_owner_page(&self) -> bool {
+        self.medium().needs_an_owner_page
+    }
+
+    /// The write would damage any value that shared the page.
+    fn claim(&mut self, at: PageNo, _: Access) -> Result<bool, IoError> {
+        self.count_io()?;
+        // A drive that fails it is only left out of the mount.
+        let _ = self.medium().write(at, &[0xff; PAGE]);
+        Ok(true)
     }
 }
 

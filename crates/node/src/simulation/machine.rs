@@ -105,6 +105,7 @@ impl<'a> Machine<'a> {
         for (index, medium) in self.media.iter().enumerate() {
             let mut medium = medium.borrow_mut();
             medium.is_in_checkpoint = false;
+            medium.needs_an_owner_page = self.scenario.is_shared_from.is_some_and(|step| now >= step);
             if medium.presence == Presence::Present {
                 medium.troubled_until = medium.troubled_until.min(now);
             } else {
@@ -158,6 +159,8 @@ impl<'a> Machine<'a> {
                 scrub,
                 deallocate,
                 times_stages: false,
+                // The default, and then limits that the small values of most seeds reach too.
+                per_drive: [8 << 20, 256 << 10, 16 << 10][worker.0],
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
                 transports: vec![Box::new(self.network.state().listen(&shard_state, worker))],

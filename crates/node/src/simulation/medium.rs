@@ -68,6 +68,7 @@ pub struct Medium {
     pub odds: Odds,
     pub presence: Presence,
     pub has_volatile_cache: bool,
+    pub needs_an_owner_page: bool,
     /// The last step at which the drive had a reason not to serve.
     pub troubled_until: u64,
     /// Whether a checkpoint's body has been written and its head has not.
@@ -104,6 +105,7 @@ impl Medium {
             odds: Odds::default(),
             presence: Presence::Present,
             has_volatile_cache: true,
+            needs_an_owner_page: false,
             troubled_until: 0,
             is_in_checkpoint: false,
             platter: vec![0; pages * PAGE],

@@ -225,7 +225,7 @@ fn tally_of(seeds: Range<u64>, alter: fn(Scenario) -> Scenario) -> Tally {
 
 #[test]
 fn a_write_that_waits_for_a_connection_through_a_recovery_may_still_happen() {
-    let (_, tally) = Simulator::new().run(568);
+    let (_, tally) = Simulator::new().run(76);
     assert!(tally.contains_key("writes that waited through a recovery"), "pin another seed: {tally:?}");
 }
 

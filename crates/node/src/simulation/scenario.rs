@@ -47,6 +47,8 @@ pub struct Scenario {
     /// Whether failed drives are brought back while the node runs.
     pub remounts: bool,
     pub has_volatile_cache: bool,
+    /// From which step on the drives need owner pages.
+    pub is_shared_from: Option<u64>,
     pub has_network_faults: bool,
 }
 
@@ -113,12 +115,14 @@ impl Scenario {
             has_outages,
             remounts: false,
             has_volatile_cache: true,
+            is_shared_from: None,
             has_network_faults: random.u8(..3) == 0,
         };
         Self {
             // A small quota cuts slow clients off, which only these seeds may see.
             quota: if drawn.has_network_faults && random.bool() { 3 << 20 } else { u64::MAX },
             index_limit: one_of(random, &[6 << 10, u64::MAX, u64::MAX]),
+            is_shared_from: one_of(random, &[None, None, Some(0), Some(drawn.life)]),
             ..drawn
         }
     }

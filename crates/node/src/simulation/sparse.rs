@@ -187,6 +187,7 @@ impl SparseNode {
             deallocate: DeallocateConfig { rate: 1 << 30 },
             times_stages: false,
             arena: Arena::new(region.unwrap()),
+            per_drive: usize::MAX,
             device: Box::new(drive.clone()),
             transports: vec![Box::new(network.state().listen(&shard_state, WorkerId(0)))],
             journals,

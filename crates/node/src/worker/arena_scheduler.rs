@@ -17,9 +17,6 @@ use nvmerail_sys::memory::{Arena, Buf, Quota};
 
 /// A connection may hold this many times what is free: alone, three quarters of the arena.
 const CLIENT_SHARE: usize = 3;
-/// While there are slow clients, a drive is given only this much at a time, which still keeps it busy.
-/// It serves in order, so a healthy client would otherwise wait behind a full arena for every record.
-const SHORT_DRIVE_QUEUE: usize = 8 * MAX_RECORD;
 
 pub struct ArenaScheduler {
     pub arena: Arena,
@@ -27,12 +24,29 @@ pub struct ArenaScheduler {
     pub quota: Arc<Quota>,
     pub waiting: Waiting,
     pub has_several_drives: bool,
+    /// More at a drive would not make it faster. Buffers would leave the cache before their turn, and
+    /// behind slow clients a healthy one would wait for a full arena at every record.
+    pub per_drive: usize,
 }
 
 impl ArenaScheduler {
     /// Whether requests wait for memory, or would if some had not been spilled.
     pub fn is_contended(&self) -> bool {
-        self.waiting.is_contended() || self.arena.has_spilled()
+        self.is_memory_wanted() || self.arena.has_spilled()
+    }
+
+    fn is_memory_wanted(&self) -> bool {
+        !self.waiting.is_empty() && self.waiting.is_contended(self.drives_lack_memory())
+    }
+
+    /// If not, a request that waits for its drive's share only waits for the drive.
+    pub fn drives_lack_memory(&self) -> bool {
+        self.drive_share() < self.per_drive || self.has_slow_clients()
+    }
+
+    #[inline(always)]
+    fn drive_share(&self) -> usize {
+        if self.has_several_drives { self.per_drive.min(self.arena.free_bytes()) } else { self.per_drive }
     }
 
     /// Whether slow clients have had their buffers spilled, or little heap is left for that.
@@ -51,13 +65,10 @@ impl ArenaScheduler {
     ) -> Result<Buf, Resource> {
         let (account, free) = (&clients.get(client).account, self.arena.free_bytes());
         let mut client_share = CLIENT_SHARE * free;
-        let mut drive_share = if self.has_several_drives { free } else { usize::MAX };
+        let drive_share = self.drive_share();
         if self.is_contended() {
             // Stalled clients then hold little each, so that many are detected at once.
             client_share = client_share.min(self.arena.region().size() / clients.active());
-            if self.has_slow_clients() {
-                drive_share = drive_share.min(SHORT_DRIVE_QUEUE);
-            }
         }
         // Waiting for its drive, a client that has just caught up would lose its buffer to a stalled one.
         let has_caught_up = matches!(self.waiting.turn, Some(Resource::ClientShare(_)))
@@ -77,7 +88,7 @@ impl ArenaScheduler {
 
     /// Takes memory for background work, unless a request might have to wait because of it.
     pub fn take_if_spare(&self, len: usize) -> Option<Buf> {
-        let is_spare = !self.waiting.is_contended() && self.arena.free_bytes() >= 2 * MAX_RECORD;
+        let is_spare = !self.is_memory_wanted() && self.arena.free_bytes() >= 2 * MAX_RECORD;
         is_spare.then(|| self.arena.take(len)).flatten()
     }
 

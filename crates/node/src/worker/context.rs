@@ -34,6 +34,8 @@ pub struct Parts {
     pub times_stages: bool,
     /// At least [`min_arena`](super::min_arena) large.
     pub arena: Arena,
+    /// The most of it that requests have at one drive.
+    pub per_drive: usize,
     pub device: Box<dyn Device>,
     pub transports: Vec<Box<dyn Transport>>,
     /// Of the drives that [`ShardState::owner_of`] gives to this worker.
@@ -65,6 +67,7 @@ impl Context {
                 arena: parts.arena,
                 quota: Arc::clone(parts.shard_state.quota(parts.worker)),
                 waiting: Default::default(),
+                per_drive: parts.per_drive,
                 has_several_drives: parts.shard_state.shard.positions() > 1,
             },
             now: parts.shard_state.epoch,
@@ -79,6 +82,7 @@ impl Context {
         }
     }
 
+    #[inline(always)]
     pub fn drive(&self, drive: DriveId) -> &Drive {
         self.shard_state.shard.drive(drive)
     }
@@ -115,7 +119,11 @@ impl Context {
 
     #[inline(always)]
     pub fn submit(&mut self, drive: DriveId, tag: Tag, command: Command) {
-        self.stopwatch.time(LoopPhase::Submit, || self.queues.submit(drive, tag, command));
+        self.stopwatch.time(
+            LoopPhase::Submit,
+            #[inline(always)]
+            || self.queues.submit(drive, tag, command),
+        );
     }
 
     /// A reply to a client that has gone is dropped.

@@ -14,6 +14,7 @@ use super::context::Context;
 use super::message::Answer;
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
+use super::request::State;
 use super::shard_state::{KeyDrive, KeyHashes};
 use super::stopwatch::LoopPhase;
 use nvmerail_device::{Command, DriveId, IoError, PageCount};
@@ -84,7 +85,9 @@ impl Lookups {
 
 /// One record in the window. Its buffer holds the header page, then the blocks that are needed.
 /// A headerless value counts as one record, however many extents it has.
-enum RecordState {
+#[derive(Default)]
+pub enum RecordState {
+    #[default]
     Free,
     /// It takes more reads after this one, which fills so many bytes of the buffer. The range starts past the
     /// first block, so that the header is a read of its own, or a headerless value is scattered.
@@ -94,6 +97,8 @@ enum RecordState {
     Read(Buf),
     Failed,
 }
+
+pub type Lanes = [RecordState; WINDOW];
 
 impl RecordState {
     fn reading_until(filled: usize, len: usize) -> Self {
@@ -108,7 +113,6 @@ pub struct Get {
     /// The next record to read, and the next to leave the window.
     next: Option<Record>,
     oldest: Option<Record>,
-    lanes: [RecordState; WINDOW],
     /// How many records have been started, and how many have left the window.
     started: usize,
     retired: usize,
@@ -116,28 +120,42 @@ pub struct Get {
 }
 
 impl Get {
-    /// Returns the answer instead where no drive is needed for it.
+    /// Builds the GET in `state`, or returns the answer where no drive is needed for it.
     #[inline(always)]
     pub fn look_up(
         route: KeyDrive<'_>,
         request: &Request<'_>,
         dialect: Dialect,
         counters: &Counters,
-    ) -> Result<Self, Answer> {
+        state: &mut State,
+    ) -> Result<(), Answer> {
         counters.gets.add(1);
-        let found = route.look_up(request, |mut value| {
-            route.drive.clock.stamp(&mut value);
-            let range = Self::range_of(&value, request, dialect)
-                .map_err(|status| Answer::about(status, Some(&value)))?;
-            let range = ValueOffset(range.start)..ValueOffset(range.end);
-            let next = match value.is_headerless() {
-                true => value.record_after(None).map(|first| Record { len: value.size(), ..first }),
-                false => value.records().find(|record| record.end() > range.start),
-            };
-            let (drive, value, lanes) =
-                (route.id, value.hold(route.sort_key), [const { RecordState::Free }; WINDOW]);
-            Ok(Self { drive, value, range, next, oldest: next, lanes, started: 0, retired: 0, abort: None })
-        })?;
+        let found = route.look_up(
+            request,
+            #[inline(always)]
+            |mut value| {
+                route.drive.clock.stamp(&mut value);
+                let range = Self::range_of(&value, request, dialect)
+                    .map_err(|status| Answer::about(status, Some(&value)))?;
+                let range = ValueOffset(range.start)..ValueOffset(range.end);
+                let next = match value.is_headerless() {
+                    true => value.record_after(None).map(|first| Record { len: value.size(), ..first }),
+                    false => value.records().find(|record| record.end() > range.start),
+                };
+                let (drive, value) = (route.id, value.hold(route.sort_key));
+                *state = State::Get(Self {
+                    drive,
+                    value,
+                    range,
+                    next,
+                    oldest: next,
+                    started: 0,
+                    retired: 0,
+                    abort: None,
+                });
+                Ok(())
+            },
+        )?;
         found.unwrap_or_else(|| {
             counters.misses.add(1);
             Err(Answer::about(Status::NotFound, None))
@@ -160,13 +178,22 @@ impl Get {
         }
     }
 
-    pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
-        if self.abort.is_none() {
-            self.abort = cx.check_alive(caller, self.drive).err();
+    #[inline(always)]
+    pub fn advance(
+        &mut self,
+        lanes: &mut Lanes,
+        index: RequestIndex,
+        caller: &Caller,
+        cx: &mut Context,
+    ) -> Progress {
+        if let (None, Err(abort)) = (&self.abort, cx.check_alive(caller, self.drive)) {
+            self.abort = Some(abort);
         }
-        self.read_next_part(index, cx);
-        self.send_in_order(caller, cx);
-        let blocked_on = self.read_ahead(index, caller, cx).err();
+        if let RecordState::PartRead(..) = lanes[0] {
+            self.read_next_part(&mut lanes[0], index, cx);
+        }
+        self.send_in_order(lanes, caller, cx);
+        let blocked_on = self.read_ahead(lanes, index, caller, cx).err();
         if self.retired < self.started {
             return Progress::Pending;
         }
@@ -185,6 +212,7 @@ impl Get {
     }
 
     /// The part of a record's payload that the client wants, and the whole blocks around it.
+    #[inline(always)]
     fn parts_of(&self, record: &Record) -> (Range<usize>, Range<usize>) {
         let wanted = self.range.start.max(record.offset) - record.offset
             ..record.len.min(self.range.end - record.offset);
@@ -192,14 +220,22 @@ impl Get {
         (wanted, blocks)
     }
 
-    #[inline]
+    #[inline(always)]
     fn record_after(&self, record: &Record, cx: &Context) -> Option<Record> {
-        let from_the_index =
-            || cx.drive(self.drive).held(&self.value, |value| value.record_after(Some(record)));
-        (record.end() < self.range.end).then(from_the_index).flatten()
+        if record.end() >= self.range.end {
+            return None;
+        }
+        cx.drive(self.drive).held(&self.value, |value| value.record_after(Some(record)))
     }
 
-    fn read_ahead(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Result<(), Resource> {
+    #[inline(always)]
+    fn read_ahead(
+        &mut self,
+        lanes: &mut Lanes,
+        index: RequestIndex,
+        caller: &Caller,
+        cx: &mut Context,
+    ) -> Result<(), Resource> {
         while self.abort.is_none()
             && self.started - self.retired < WINDOW
             && let Some(record) = self.next
@@ -212,7 +248,7 @@ impl Get {
             let lane = self.started % WINDOW;
             let read = Command::Read(record.extent.start, buf.slice(0..first_read));
             cx.submit(self.drive, Tag::Request(index, lane), read);
-            self.lanes[lane] = RecordState::reading_until(first_read, len);
+            lanes[lane] = RecordState::reading_until(first_read, len);
             self.started += 1;
             self.next = self.record_after(&record, cx);
         }
@@ -220,8 +256,8 @@ impl Get {
     }
 
     #[inline(always)]
-    pub fn on_read(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
-        self.lanes[lane] = match (&self.lanes[lane], outcome) {
+    pub fn on_read(&mut self, lane: &mut RecordState, outcome: Result<Buf, IoError>, cx: &Context) {
+        *lane = match (&*lane, outcome) {
             (&RecordState::ReadingPart(filled), Ok(buf)) => RecordState::PartRead(buf, filled),
             (_, Ok(buf)) => RecordState::Read(buf),
             (_, Err(error)) => {
@@ -232,9 +268,8 @@ impl Get {
     }
 
     /// Only a range's first record can take several reads.
-    fn read_next_part(&mut self, index: RequestIndex, cx: &mut Context) {
-        if let RecordState::PartRead(..) = self.lanes[0]
-            && let RecordState::PartRead(buf, filled) = replace(&mut self.lanes[0], RecordState::Failed)
+    fn read_next_part(&mut self, lane: &mut RecordState, index: RequestIndex, cx: &mut Context) {
+        if let RecordState::PartRead(buf, filled) = replace(lane, RecordState::Failed)
             && let (Some(record), None) = (&self.oldest, &self.abort)
         {
             let (at, end) = if record.has_header {
@@ -243,17 +278,19 @@ impl Get {
                 let extent = cx.drive(self.drive).held(&self.value, |value| value.extent_from(filled));
                 (extent.start, filled + extent.pages.buffer_len())
             };
-            self.lanes[0] = RecordState::reading_until(end, buf.len());
+            *lane = RecordState::reading_until(end, buf.len());
             cx.submit(self.drive, Tag::Request(index, 0), Command::Read(at, buf.slice(filled..end)));
         }
     }
 
-    fn send_in_order(&mut self, caller: &Caller, cx: &mut Context) {
-        while let back @ (RecordState::Read(_) | RecordState::Failed) = &mut self.lanes[self.retired % WINDOW]
-        {
-            let back = replace(back, RecordState::Free);
+    #[inline(always)]
+    fn send_in_order(&mut self, lanes: &mut Lanes, caller: &Caller, cx: &mut Context) {
+        while let back @ (RecordState::Read(_) | RecordState::Failed) = &mut lanes[self.retired % WINDOW] {
             self.retired += 1;
-            let (RecordState::Read(buf), None) = (back, &self.abort) else { continue };
+            let RecordState::Read(buf) = replace(back, RecordState::Free) else { continue };
+            if self.abort.is_some() {
+                continue;
+            }
             let record = self.oldest.expect("a lane has a record");
             self.oldest = self.record_after(&record, cx);
             // A Redis client gets no CRCs, so it cannot check anything itself.
@@ -266,8 +303,11 @@ impl Get {
                 drive: cx.drive(self.drive).superblock.position,
                 ..Reply::default()
             };
-            match cx.stopwatch.time(LoopPhase::Crc, || self.verify(&record, &buf, mode, &mut reply.piece, cx))
-            {
+            match cx.stopwatch.time(
+                LoopPhase::Crc,
+                #[inline(always)]
+                || self.verify(&record, &buf, mode, &mut reply.piece, cx),
+            ) {
                 Ok(payload) => {
                     cx.counters().bytes_out.add(reply.piece.len as u64);
                     cx.send(caller, &reply, Some(buf.slice(payload)));
@@ -329,8 +369,8 @@ impl Get {
     }
 
     #[inline(always)]
-    pub fn release(self, cx: &Context) {
+    pub fn release(&mut self, cx: &Context) {
         assert!(self.retired == self.started, "a value is held until its last read has completed");
-        cx.drive(self.drive).release(self.value);
+        cx.drive(self.drive).release(&mut self.value);
     }
 }

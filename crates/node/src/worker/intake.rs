@@ -4,8 +4,6 @@
 
 use std::collections::VecDeque;
 
-use slab::Slab;
-
 use super::admin::Admin;
 use super::clients::Clients;
 use super::delete;
@@ -15,6 +13,7 @@ use super::message::Answer;
 use super::progress::{Caller, RequestIndex};
 use super::put::Put;
 use super::request::{InFlight, State};
+use super::request_table::RequestTable;
 use super::shard_state::{KeyHashes, ShardState};
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
 use nvmerail_proto::slots::Slot;
@@ -27,7 +26,7 @@ use nvmerail_sys::memory::{Charge, Slice, Use};
 /// Credits alone are no limit, since a closed connection's requests may still wait for a drive.
 const MAX_REQUESTS: usize = 65_536;
 /// What a request takes in the worker's tables: its own entry, and one in each queue.
-const BYTES_PER_REQUEST: usize = size_of::<InFlight>() + 40;
+const BYTES_PER_REQUEST: usize = size_of::<InFlight>() + 48;
 
 pub struct Intake<'a> {
     pub transport: usize,
@@ -37,7 +36,7 @@ pub struct Intake<'a> {
     pub timer: &'a mut Timer,
     pub is_draining: bool,
     pub clients: &'a mut Clients,
-    pub requests: &'a mut Slab<InFlight>,
+    pub requests: &'a mut RequestTable,
     /// For the tables of requests, which never shrink.
     pub tables: &'a mut Charge,
     pub lookups: &'a mut Lookups,
@@ -50,10 +49,9 @@ impl Sink for Intake<'_> {
         let client = self.clients.open(self.transport, connection);
         // Capacity for all that the connections may send, so that no request has to allocate its own.
         let capacity = MAX_REQUESTS.min(self.clients.count() * CREDITS);
-        self.requests.reserve_exact(capacity.saturating_sub(self.requests.len()));
         self.arrived.reserve(capacity);
         self.timer.reserve(capacity);
-        self.tables.resize(self.requests.capacity() * BYTES_PER_REQUEST);
+        self.tables.resize(self.requests.reserve(capacity) * BYTES_PER_REQUEST);
         self.counters.connections.add(1);
         client
     }
@@ -73,8 +71,8 @@ impl Sink for Intake<'_> {
             .clients
             .take_renewed(client, id)
             .ok_or(Malformed("a renewal of a write that is not late"))?;
-        self.requests[index.0].caller.deadline = Some(deadline);
-        self.requests[index.0].committing().on_renewed();
+        self.requests[index].caller.deadline = Some(deadline);
+        self.requests[index].committing().on_renewed();
         self.arrived.push_back(index);
         Ok(())
     }
@@ -88,8 +86,12 @@ impl Sink for Intake<'_> {
         self.counters.connections.set(self.counters.connections.get() - 1);
     }
 
+    fn sent_without_copy(&mut self, bytes: u64) {
+        self.counters.zero_copy_bytes.add(bytes);
+    }
+
     fn restrict(&mut self, tag: u64, condition: Condition) {
-        self.requests[RequestIndex::of_fetch(tag).0.0].upload().condition = condition;
+        self.requests[RequestIndex::of_fetch(tag).0].upload().condition = condition;
     }
 
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
@@ -122,13 +124,12 @@ impl Intake<'_> {
     }
 
     fn admit(&mut self, client: ClientId, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
-        let (state, _charge) = self
-            .check_admission(request)
-            .map_err(Answer::from)
-            .and_then(|charge| Ok((self.dispatch(request, hashes, inline)?, charge)))
-            .unwrap_or_else(|answer| (State::Answered(answer), None));
+        let index = self.requests.occupy();
+        if let Err(answer) = self.dispatch(index, request, hashes, inline) {
+            self.requests[index].state = State::Answered(answer);
+        }
         let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
-        let caller = Caller {
+        self.requests[index].caller = Caller {
             client,
             id: request.id,
             remote: request.remote,
@@ -142,19 +143,18 @@ impl Intake<'_> {
             Op::Delete => Some(TimedOp::Delete),
             _ => None,
         };
-        let arrival = timed.map(|op| (op, self.timer.now_ns()));
-        let index = RequestIndex(self.requests.insert(InFlight { caller, state, arrival, _charge }));
+        self.requests[index].arrival = timed.map(|op| (op, self.timer.now_ns()));
         if !is_in_line || self.clients.join_line(client, index) {
             self.arrived.push_back(index);
         }
     }
 
     #[inline(always)]
-    fn check_admission(&self, request: &Request<'_>) -> Result<Option<Charge>, Failure> {
+    fn check_admission(&self, request: &Request<'_>) -> Result<(), Failure> {
         if self.is_draining {
             return Err(Status::Unavailable.because("the node is shutting down; try again when it is back"));
         }
-        if self.requests.len() >= MAX_REQUESTS {
+        if self.requests.len() > MAX_REQUESTS {
             let problem = "the worker has all the requests that it takes; try again";
             return Err(Status::Unavailable.because(problem));
         }
@@ -162,12 +162,12 @@ impl Intake<'_> {
         if request.op.is_on_key() || request.op == Op::List {
             self.shard_state.halt.check()?;
         }
-        let bytes = match request.op {
-            Op::Get | Op::Stat | Op::Status => return Ok(None),
-            Op::Put => Put::memory_for(request),
-            _ => request.key.len(),
-        };
-        self.tables.quota().charge(Use::Basic, bytes).map(Some).ok_or_else(|| {
+        Ok(())
+    }
+
+    fn charge_for(&self, request: &Request<'_>) -> Result<Charge, Failure> {
+        let bytes = if request.op == Op::Put { Put::memory_for(request) } else { request.key.len() };
+        self.tables.quota().charge(Use::Basic, bytes).ok_or_else(|| {
             Status::Unavailable.because(
                 "the clients have used up their share of the node's memory budget; try again, with fewer \
                  requests at once, or give the node more memory (see `memory.budget`)",
@@ -175,23 +175,35 @@ impl Intake<'_> {
         })
     }
 
-    /// Returns the answer instead if it is known already.
+    /// Sets the request's state, or returns its answer if that is known already.
     #[inline(always)]
-    fn dispatch(&self, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) -> Result<State, Answer> {
+    fn dispatch(
+        &mut self,
+        index: RequestIndex,
+        request: &Request<'_>,
+        hashes: KeyHashes,
+        inline: &[u8],
+    ) -> Result<(), Answer> {
+        self.check_admission(request)?;
+        if !matches!(request.op, Op::Get | Op::Stat | Op::Status) {
+            self.requests[index].charge = Some(self.charge_for(request)?);
+        }
         if !request.op.is_on_key() {
-            return Ok(State::Admin(Admin::begin(request)));
+            self.requests[index].state = State::Admin(Admin::begin(request));
+            return Ok(());
         }
         self.check_shard(hashes.slot)?;
-        let route = self.shard_state.route(hashes)?;
+        let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
         match request.op {
-            Op::Get => Get::look_up(route, request, self.dialect, self.counters).map(State::Get),
+            Op::Get => Get::look_up(route, request, self.dialect, self.counters, state),
             Op::Put => {
                 self.counters.puts.add(1);
-                Put::begin(route, request, inline, self.shard_state.when_full).map(State::Put)
+                Put::begin(route, request, inline, self.shard_state.when_full)
+                    .map(|put| *state = State::Put(put))
             }
             Op::Delete => {
                 self.counters.deletes.add(1);
-                delete::begin(route, request).map(State::Delete)
+                delete::begin(route, request).map(|delete| *state = State::Delete(delete))
             }
             _ => {
                 let stat = route.look_up(request, |value| Answer::about(Status::Ok, Some(&value)))?;
@@ -216,6 +228,7 @@ impl Intake<'_> {
     }
 }
 
+#[inline(always)]
 fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
     let Request { op, key, length, .. } = *request;
     let problem = match op {

@@ -33,6 +33,7 @@ mod put;
 mod queues;
 mod rate_limiter;
 mod request;
+mod request_table;
 mod scrub;
 mod shard_state;
 mod space_queue;
@@ -42,8 +43,6 @@ mod waiting;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
-
-use slab::Slab;
 
 pub use context::Parts;
 pub use evict::least_free_pages;
@@ -61,7 +60,8 @@ use self::message::Message;
 use self::progress::{Progress, RequestIndex, Resource};
 use self::put::Put;
 use self::queues::{Done, Tag};
-use self::request::{InFlight, State};
+use self::request::State;
+use self::request_table::RequestTable;
 use self::times::{CONTENDED_STALL_LIMIT, RECLAIM_INTERVAL, STALL_LIMIT, TICK};
 use self::waiting::Waiter;
 use nvmerail_device::IoError;
@@ -76,8 +76,8 @@ const STEP_BYTES: usize = CHUNK;
 const SPILL_BYTES: usize = 8 * CHUNK;
 /// Requests that move as one batch keep the client, the worker and the drives waiting for each other
 /// in turn. So a step splits them into this many batches, though none smaller than `MIN_BATCH`.
-const BATCHES: usize = 3;
-const MIN_BATCH: usize = 10;
+const BATCHES: usize = 4;
+const MIN_BATCH: usize = 8;
 
 /// The smallest arena for a worker that owns this many journals.
 pub fn min_arena(journals: usize) -> usize {
@@ -86,7 +86,7 @@ pub fn min_arena(journals: usize) -> usize {
 
 pub struct Worker {
     cx: Context,
-    requests: Slab<InFlight>,
+    requests: RequestTable,
     tables: Charge,
     lookups: Lookups,
     arrived: VecDeque<RequestIndex>,
@@ -113,7 +113,7 @@ impl Worker {
             io_timeout,
             tables: Charge::empty(&cx.memory.quota, Use::Basic),
             cx,
-            requests: Slab::new(),
+            requests: RequestTable::default(),
             lookups: Lookups::new(),
             arrived: VecDeque::new(),
             fetched: VecDeque::new(),
@@ -130,7 +130,8 @@ impl Worker {
     /// `now` must have been read after the step before had ended.
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.now = now;
-        self.cx.stopwatch.begin_step(self.cx.queues.outstanding(), self.requests.len());
+        let at_drives = self.cx.queues.outstanding() + self.cx.memory.waiting.behind_drives();
+        self.cx.stopwatch.begin_step(at_drives, self.requests.len());
         self.cx.timer.begin_step(now, &self.cx.shard_state.worker(self.cx.worker).latencies);
         self.has_served = false;
         let mut busy = self.reap();
@@ -178,6 +179,7 @@ impl Worker {
             && bytes < STEP_BYTES
             && let Some(done) = self.cx.stopwatch.time_if(
                 LoopPhase::Reap,
+                #[inline(always)]
                 || self.cx.queues.reap(&self.cx.shard_state.worker(self.cx.worker).traffic[..]),
                 Option::is_some,
             )
@@ -186,7 +188,7 @@ impl Worker {
             self.has_served |= !done.tag.is_background();
             if let Done { tag: Tag::Request(index, lane), buf, result, .. } = done {
                 let outcome = result.and_then(|()| buf.ok_or(IoError::Gone));
-                self.requests[index.0].on_io(lane, outcome, &self.cx);
+                self.requests[index].on_io(lane, outcome, &self.cx);
                 self.advance(index);
             } else {
                 self.owners.on_io(done, &mut self.cx);
@@ -207,7 +209,7 @@ impl Worker {
                     self.owners.request_space(drive, requester, request, &mut self.cx)
                 }
                 Message::Granted(index, outcome) => {
-                    self.requests[index.0].upload().on_granted(outcome);
+                    self.requests[index].upload().on_granted(outcome);
                     self.advance(index);
                 }
                 Message::Amend(drive, newest, on_amended) => self.owners.amend(drive, &newest, on_amended),
@@ -223,11 +225,11 @@ impl Worker {
                 }
                 Message::Adopt(id, journal, on_adopted) => self.owners.adopt_soon(id, *journal, on_adopted),
                 Message::AdminReply(index, reply) => {
-                    self.requests[index.0].state = State::Admin(Admin::of_reply(reply));
+                    self.requests[index].state = State::Admin(Admin::of_reply(reply));
                     self.advance(index);
                 }
                 Message::Returned(index, state) => {
-                    self.requests[index.0].committing().on_returned(state);
+                    self.requests[index].committing().on_returned(state);
                     self.advance(index);
                 }
             }
@@ -270,7 +272,7 @@ impl Worker {
         {
             bytes += slice.as_ref().map_or(0, Slice::size);
             let (index, lane) = RequestIndex::of_fetch(tag);
-            self.requests[index.0].upload().on_fetched(lane, slice.map(Slice::into_buf));
+            self.requests[index].upload().on_fetched(lane, slice.map(Slice::into_buf));
             self.advance(index);
         }
         any
@@ -320,7 +322,7 @@ impl Worker {
     }
 
     fn newest_waiter(&mut self, index: RequestIndex) -> Waiter {
-        let group = self.cx.clients.get(self.requests[index.0].caller.client).group();
+        let group = self.cx.clients.get(self.requests[index].caller.client).group();
         self.cx.memory.waiting.newest(index, group)
     }
 
@@ -328,13 +330,15 @@ impl Worker {
         match resource {
             Resource::Arena => self.cx.counters().memory_waits.add(1),
             Resource::ClientShare(_) => self.cx.counters().connection_waits.add(1),
-            Resource::DriveShare(_) => self.cx.counters().drive_waits.add(1),
+            Resource::DriveShare(_) => {
+                self.cx.counters().drive_waits.add(self.cx.memory.drives_lack_memory().into())
+            }
         }
-        self.cx.memory.wait_for(resource, waiter, self.requests[waiter.index.0].is_midway());
+        self.cx.memory.wait_for(resource, waiter, self.requests[waiter.index].is_midway());
     }
 
     fn try_advance(&mut self, index: RequestIndex) -> Option<Resource> {
-        let request = &mut self.requests[index.0];
+        let request = &mut self.requests[index];
         let progress = request.advance(index, &mut self.cx);
         if request.caller.is_in_line && (matches!(progress, Progress::Done) || !request.needs_memory()) {
             request.caller.is_in_line = false;
@@ -344,7 +348,8 @@ impl Worker {
             Progress::Pending => None,
             Progress::Blocked(resource) => Some(resource),
             Progress::Done => {
-                self.requests.remove(index.0).finish(&mut self.cx);
+                request.finish(&mut self.cx);
+                self.requests.vacate(index);
                 None
             }
         }
@@ -364,10 +369,10 @@ impl Worker {
         self.cx.transports.iter_mut().for_each(|transport| transport.expire(now, limit));
         for index in self.cx.clients.late_writes() {
             let limit = if has_space_waiters { CONTENDED_STALL_LIMIT } else { STALL_LIMIT };
-            self.requests[index.0].committing().expire(limit, &self.cx);
+            self.requests[index].committing().expire(limit, &self.cx);
         }
         if has_space_waiters && !self.cx.memory.waiting.is_empty() {
-            for (_, request) in &mut self.requests {
+            for request in self.requests.entries() {
                 if let State::Put(Put::Uploading(upload)) = &mut request.state {
                     upload.yield_memory(&self.cx);
                 }

@@ -2,16 +2,19 @@
 
 use super::admin::Admin;
 use super::context::Context;
-use super::get::Get;
+use super::get::{Get, Lanes};
 use super::message::Answer;
 use super::progress::{Caller, Progress, RequestIndex};
 use super::put::{Committing, Put, Upload};
 use nvmerail_device::IoError;
 use nvmerail_proto::stats::TimedOp;
+use nvmerail_proto::wire::{Remote, RequestId};
+use nvmerail_server::{ClientId, Dialect};
 use nvmerail_sys::memory::{Buf, Charge};
 
-#[allow(clippy::large_enum_variant, reason = "a GET must not allocate")]
 pub enum State {
+    /// There is no request here.
+    Vacant,
     Get(Get),
     Put(Put),
     Delete(Committing),
@@ -23,21 +26,32 @@ pub enum State {
 pub struct InFlight {
     pub caller: Caller,
     pub state: State,
+    /// A GET leaves them all free, so the next one need not set them up.
+    lanes: Lanes,
     /// When it arrived, by the worker's timer. `None` if its latency is not measured.
     pub arrival: Option<(TimedOp, u64)>,
     /// What it keeps on the heap, charged to the worker's quota.
-    pub _charge: Option<Charge>,
+    pub charge: Option<Charge>,
 }
 
 impl InFlight {
+    pub fn vacant() -> Self {
+        let (client, id, remote) = (ClientId(0), RequestId(0), Remote::default());
+        let caller =
+            Caller { client, id, remote, dialect: Dialect::Native, deadline: None, is_in_line: false };
+        Self { caller, state: State::Vacant, lanes: Lanes::default(), arrival: None, charge: None }
+    }
+
+    #[inline(always)]
     pub fn advance(&mut self, index: RequestIndex, cx: &mut Context) -> Progress {
         let caller = &self.caller;
         match &mut self.state {
-            State::Get(get) => get.advance(index, caller, cx),
+            State::Get(get) => get.advance(&mut self.lanes, index, caller, cx),
             State::Put(put) => put.advance(index, caller, cx),
             State::Delete(delete) => delete.advance(index, caller, cx),
             State::Admin(admin) => admin.advance(index, caller, cx),
             State::Answered(answer) => cx.answer(caller, answer),
+            State::Vacant => unreachable!("nothing waits for a request that has ended"),
         }
     }
 
@@ -61,7 +75,7 @@ impl InFlight {
     #[inline(always)]
     pub fn on_io(&mut self, lane: usize, outcome: Result<Buf, IoError>, cx: &Context) {
         match &mut self.state {
-            State::Get(get) => get.on_read(lane, outcome, cx),
+            State::Get(get) => get.on_read(&mut self.lanes[lane], outcome, cx),
             _ => self.upload().on_written(lane, outcome, cx),
         }
     }
@@ -81,10 +95,12 @@ impl InFlight {
     }
 
     #[inline(always)]
-    pub fn finish(self, cx: &mut Context) {
-        if let State::Get(get) = self.state {
+    pub fn finish(&mut self, cx: &mut Context) {
+        if let State::Get(get) = &mut self.state {
             get.release(cx);
         }
+        self.state = State::Vacant;
+        self.charge = None;
         cx.timer.end(self.arrival);
         cx.clients.request_ended(self.caller.client);
     }

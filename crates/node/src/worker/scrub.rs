@@ -234,7 +234,7 @@ impl Scrubber {
             Memory::Claimed => cx.memory.arena.take(len),
         };
         let Some(buf) = buf else {
-            drive.release(value);
+            drive.release(&mut { value });
             self.has_lacked_memory = true;
             return None;
         };
@@ -306,7 +306,7 @@ impl Scrubber {
             Ok(Err(damage)) => drop(drive.report_damage(&value, damage)),
             Err(error) => drop(drive.report_unreadable(&value, error)),
         }
-        drive.release(value);
+        drive.release(&mut { value });
         *lane =
             if is_last { Lane::default() } else { Lane { last_read: Some(record), ..std::mem::take(lane) } };
     }

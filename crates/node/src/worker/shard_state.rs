@@ -104,11 +104,18 @@ impl KeyDrive<'_> {
         request: &Request<'_>,
         inspect: impl FnOnce(Cell<'_>) -> T,
     ) -> Result<Option<T>, Answer> {
-        let check = |value: Cell<'_>| match request.condition.holds_for(Some(value.version())) {
-            true => Ok(inspect(value)),
-            false => Err(Answer::about(Status::ConditionFailed, Some(&value))),
-        };
-        self.drive.index.with(self.sort_key, request.key, check).transpose()
+        self.drive
+            .index
+            .with(
+                self.sort_key,
+                request.key,
+                #[inline(always)]
+                |value| match request.condition.holds_for(Some(value.version())) {
+                    true => Ok(inspect(value)),
+                    false => Err(Answer::about(Status::ConditionFailed, Some(&value))),
+                },
+            )
+            .transpose()
     }
 }
 

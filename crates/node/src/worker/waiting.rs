@@ -129,6 +129,11 @@ impl Waiting {
         self.wanted.is_empty()
     }
 
+    /// How many wait for their drives.
+    pub fn behind_drives(&self) -> usize {
+        if self.is_empty() { 0 } else { self.drives.iter().map(|queue| queue.len).sum() }
+    }
+
     pub fn is_arena_wanted(&self) -> bool {
         self.arena.len > 0
     }
@@ -141,11 +146,11 @@ impl Waiting {
     ///
     /// The one that is being served does not count. It would shrink its own share by waiting, move to
     /// its connection's queue, find the share grown again, and so go round for ever.
-    pub fn is_contended(&self) -> bool {
+    pub fn is_contended(&self, counts_drives: bool) -> bool {
         self.wanted.iter().any(|&resource| {
             let waiters = match resource {
-                Resource::ClientShare(_) => return false,
-                Resource::DriveShare(drive) => self.drives[drive.0].len,
+                Resource::DriveShare(drive) if counts_drives => self.drives[drive.0].len,
+                Resource::ClientShare(_) | Resource::DriveShare(_) => return false,
                 Resource::Arena => self.arena.len,
             };
             waiters > usize::from(self.turn == Some(resource))

@@ -67,6 +67,8 @@ counters! {
     redirects,
     /// Value bytes sent to clients.
     bytes_out,
+    /// Those of them that went over TCP with a zero-copy send.
+    zero_copy_bytes,
     /// Value bytes taken from clients.
     bytes_in,
     /// Records and uploads that failed their checks.

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use socket2::SockRef;
 
 use super::Host;
 use super::client::Client;
@@ -173,12 +172,9 @@ impl Connection {
     }
 
     /// Makes one write.
-    pub fn write(&mut self, now: Instant) -> io::Result<()> {
-        let socket = SockRef::from(&self.socket);
-        let (count, is_all) = self
-            .session
-            .output
-            .write(|parts| moved(socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL)))?;
+    pub fn write(&mut self, poller: &Poller, now: Instant) -> io::Result<()> {
+        let id = self.session.id;
+        let (count, is_all) = self.session.output.write(|parts| poller.send(&self.socket, id, parts))?;
         (self.is_blocked, self.has_written) = (!is_all, self.has_written || count > 0);
         self.note_moved(count, now);
         if self.session.output.is_empty() && !self.session.awaits_an_upload() {

@@ -1,6 +1,5 @@
 //! One worker's Redis connections.
 
-use std::io;
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -52,17 +51,18 @@ impl RespTransport {
         config: &HandshakeConfig,
         accepted: &Arc<AcceptQueues<TcpStream>>,
         password: Option<Token>,
-    ) -> io::Result<Self> {
-        Ok(Self {
+        poller: Poller,
+    ) -> Self {
+        Self {
             host: Host { assignment: config.assignment.clone(), password },
             worker: config.worker,
             accepted: Arc::clone(accepted),
-            poller: Poller::new()?,
+            poller,
             connections: ConnectionTable::new(&config.quota),
             ready: Vec::with_capacity(2 * MAX_CONNECTIONS),
             last_active: Instant::now(),
             next_poll: None,
-        })
+        }
     }
 
     fn open(&mut self, socket: TcpStream, now: Instant, sink: &mut dyn Sink) {
@@ -122,6 +122,7 @@ impl Transport for RespTransport {
 
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         let mut busy = false;
+        self.poller.reap_sends(sink);
         for _ in 0..CHANGES_PER_POLL {
             let Some(socket) = self.accepted.next(self.worker) else { break };
             self.open(socket, now, sink);
@@ -168,10 +169,11 @@ impl Transport for RespTransport {
     }
 
     fn flush(&mut self, now: Instant) -> bool {
-        let busy = self.connections.visit_unflushed(|_, connection| match connection.write(now) {
-            Ok(()) => connection.resume(&self.poller, &mut self.ready),
-            Err(_) => Needs::Close,
-        });
+        let busy =
+            self.connections.visit_unflushed(|_, connection| match connection.write(&self.poller, now) {
+                Ok(()) => connection.resume(&self.poller, &mut self.ready),
+                Err(_) => Needs::Close,
+            });
         if busy {
             (self.last_active, self.next_poll) = (now, None);
         }

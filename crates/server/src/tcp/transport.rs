@@ -65,7 +65,7 @@ impl Connection {
     /// Makes one write.
     fn write(&mut self, id: ConnectionId, poller: &Poller, now: Instant) -> io::Result<Needs> {
         let written = self.outbound.write(
-            &self.socket,
+            |parts| poller.send(&self.socket, id, parts),
             &(),
             |(), outgoing| outgoing.payload.as_ref().map_or(&[], Slice::bytes),
             |outgoing| {
@@ -168,13 +168,14 @@ impl TcpTransport {
     pub fn new(
         config: &HandshakeConfig,
         accepted: &Arc<AcceptQueues<(TcpStream, Hello)>>,
-    ) -> io::Result<Self> {
-        Ok(Self {
+        poller: Poller,
+    ) -> Self {
+        Self {
             config: config.clone(),
             accepted: Arc::clone(accepted),
-            poller: Poller::new()?,
+            poller,
             connections: ConnectionTable::new(&config.quota),
-        })
+        }
     }
 
     fn open(&mut self, socket: TcpStream, hello: &Hello, now: Instant, sink: &mut dyn Sink) {
@@ -240,6 +241,7 @@ impl Transport for TcpTransport {
 
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         let mut busy = false;
+        self.poller.reap_sends(sink);
         for _ in 0..CHANGES_PER_POLL {
             let Some(id) = self.connections.next_to_close() else { break };
             self.close(id, sink);

@@ -26,12 +26,12 @@ impl Group {
         *self = Self::new(self.0[0].start);
     }
 
-    #[inline]
+    #[inline(always)]
     fn place_of(&self, sort_key: SortKey) -> usize {
         self.0[1..].partition_point(|partition| partition.start <= sort_key)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn partition(&mut self, sort_key: SortKey) -> &mut Partition {
         let place = self.place_of(sort_key);
         &mut self.0[place]
@@ -57,7 +57,7 @@ impl Group {
     ) {
         let (partition, len) = (self.partition(sort_key), len_of_cell(value));
         let mut reused = None;
-        if let Some(slot) = partition.find(sort_key, has_key(value.key())) {
+        if let Some(slot) = partition.find(sort_key, has_key(value.key()), |_, slot| slot) {
             let old = partition.cell(slot);
             on_replaced(&old, old.is_held());
             if !old.is_held() && len_of_cell(&old) == len {
@@ -79,7 +79,7 @@ impl Group {
     /// `on_removed` gets the value, and whether it is held.
     pub fn remove(&mut self, sort_key: SortKey, key: &[u8], on_removed: impl FnOnce(&Value, bool)) {
         let partition = self.partition(sort_key);
-        if let Some(slot) = partition.find(sort_key, has_key(key)) {
+        if let Some(slot) = partition.find(sort_key, has_key(key), |_, slot| slot) {
             let old = partition.cell(slot);
             on_removed(&old, old.is_held());
             partition.retire(slot);

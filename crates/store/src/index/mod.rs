@@ -15,20 +15,21 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Mutex, MutexGuard};
-use smallvec::SmallVec;
+use spin::Yield;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 pub use self::group::SLACK;
 pub use self::partition::{Cell, CellHead};
 
 use self::group::{Group, has_key};
-use self::partition::{Partition, Slot, len_of_cell};
+use self::partition::{Partition, Place, len_of_cell};
 use crate::value::Summary;
 use crate::{SortKey, Value};
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::slots::SLOTS;
 use nvmerail_proto::stats::Counter;
 use nvmerail_proto::wire::Version;
+use nvmerail_sys::memory::prefetch;
 
 /// What a key counts for in the memory budget beyond its own bytes and an eighth of them, if its value is
 /// headerless and in one extent.
@@ -38,7 +39,8 @@ const TABLE_BYTES: u64 = 6;
 /// Recovery sorts a copy of every extent.
 const SORTED_EXTENT_BYTES: u64 = 8;
 
-const KEYS_PER_GROUP: u64 = 1024;
+/// Few enough for one partition, which then lies beside its lock.
+const KEYS_PER_GROUP: u64 = 256;
 
 /// About as many loads as a core can have on their way.
 pub const PRELOADS: usize = 16;
@@ -53,7 +55,8 @@ pub fn memory_of(value: &Value) -> u64 {
 #[must_use]
 pub struct Hold {
     summary: Summary,
-    slot: Slot,
+    place: Place,
+    is_released: bool,
 }
 
 impl Deref for Hold {
@@ -66,7 +69,8 @@ impl Deref for Hold {
 }
 
 pub struct Index {
-    groups: Arc<[CachePadded<Mutex<Group>>]>,
+    /// They are held for well under a microsecond, and this lock takes one atomic operation where others take two.
+    groups: Arc<[CachePadded<SpinMutex<Group, Yield>>]>,
     /// How many keys each group has. They lie together, so that adding them up is quick.
     keys: Arc<[Counter]>,
     shift: u32,
@@ -76,7 +80,7 @@ impl Index {
     pub fn new(max_keys: u64) -> Self {
         let count = (max_keys / KEYS_PER_GROUP).clamp(64, SLOTS as u64).next_power_of_two();
         let shift = 64 - count.ilog2();
-        let groups = (0..count).map(|number| Mutex::new(Group::new(SortKey(number << shift))).into());
+        let groups = (0..count).map(|number| SpinMutex::new(Group::new(SortKey(number << shift))).into());
         Self { groups: groups.collect(), keys: (0..count).map(|_| Counter::default()).collect(), shift }
     }
 
@@ -94,26 +98,19 @@ impl Index {
         narrow(sort_key.0 >> self.shift)
     }
 
-    #[inline]
-    fn lock(&self, sort_key: SortKey) -> MutexGuard<'_, Group> {
+    #[inline(always)]
+    fn lock(&self, sort_key: SortKey) -> SpinMutexGuard<'_, Group> {
         self.groups[self.group_of(sort_key)].lock()
     }
 
     #[inline(always)]
-    fn find<T>(
-        &self,
-        sort_key: SortKey,
-        is_it: impl Fn(&Cell<'_>) -> bool,
-        then: impl FnOnce(&mut Partition, Slot) -> T,
-    ) -> Option<T> {
-        let mut group = self.lock(sort_key);
-        let partition = group.partition(sort_key);
-        partition.find(sort_key, is_it).map(|slot| then(partition, slot))
-    }
-
-    #[inline(always)]
     pub fn with<T>(&self, sort_key: SortKey, key: &[u8], read: impl FnOnce(Cell<'_>) -> T) -> Option<T> {
-        self.find(sort_key, has_key(key), |partition, slot| read(partition.cell(slot)))
+        self.lock(sort_key).partition(sort_key).find(
+            sort_key,
+            has_key(key),
+            #[inline(always)]
+            |cell, _| read(cell),
+        )
     }
 
     /// `None` unless its key still has that version.
@@ -124,48 +121,43 @@ impl Index {
         read: impl FnOnce(Cell<'_>) -> T,
     ) -> Option<T> {
         let is_it = |cell: &Cell<'_>| cell.is_current() && is_version(cell, sort_key, version);
-        self.find(sort_key, is_it, |partition, slot| read(partition.cell(slot)))
-    }
-
-    #[inline(always)]
-    fn find_held<T>(&self, hold: &Hold, then: impl FnOnce(&mut Partition, Slot) -> T) -> T {
-        let mut group = self.lock(hold.sort_key);
-        let partition = group.partition(hold.sort_key);
-        let is_it = |cell: &Cell<'_>| cell.is_held() && is_version(cell, hold.sort_key, hold.version);
-        let slot =
-            partition.find_again(hold.sort_key, hold.slot, is_it).expect("a held value stays in the index");
-        then(partition, slot)
+        self.lock(sort_key).partition(sort_key).find(sort_key, is_it, |cell, _| read(cell))
     }
 
     /// The index must not have been cleared since.
     pub(super) fn with_held<T>(&self, hold: &Hold, read: impl FnOnce(&Value) -> T) -> T {
-        self.find_held(hold, |partition, slot| read(&partition.cell(slot)))
+        read(&self.lock(hold.sort_key).partition(hold.sort_key).held(hold))
     }
 
     /// `on_last` gets the value if it is out of the index, and this was its last hold.
-    #[inline]
-    pub(super) fn release(&self, hold: Hold, on_last: impl FnOnce(&Value)) {
-        self.find_held(&hold, |partition, slot| {
-            if partition.release(slot) {
-                on_last(&partition.cell(slot));
-            }
-        });
+    #[inline(always)]
+    pub(super) fn release(&self, hold: &mut Hold, on_last: impl FnOnce(&Value)) {
+        assert!(!std::mem::replace(&mut hold.is_released, true), "a hold was released twice");
+        if let Some(cell) = self.lock(hold.sort_key).partition(hold.sort_key).release(hold) {
+            on_last(&cell);
+        }
     }
 
-    /// Draws what up to [`PRELOADS`] look-ups will read into the cache. Each pass is a loop whose loads
-    /// do not depend on each other, and no lock is taken between them, since that would wait for them.
+    /// Prefetches what up to [`PRELOADS`] look-ups will read. Each pass needs what the one before has fetched.
     pub fn preload<'a>(keys: impl Iterator<Item = (&'a Self, SortKey)>) {
-        // It never waits for a lock, so holding several cannot deadlock.
-        let lock = |(index, key): (&'a Self, _)| Some((index.groups[index.group_of(key)].try_lock()?, key));
-        let mut groups: SmallVec<[_; PRELOADS]> = keys.filter_map(lock).collect();
-        let partitions: SmallVec<[_; PRELOADS]> =
-            groups.iter_mut().map(|(group, key)| (&*group.partition(*key), *key)).collect();
-        std::hint::black_box(
-            partitions.iter().fold(0, |all, (partition, key)| all | partition.first_slot(*key)),
-        );
-        std::hint::black_box(
-            partitions.iter().fold(0, |all, (partition, key)| all | partition.touch_cell(*key)),
-        );
+        let mut groups = [None; PRELOADS];
+        for (place, (index, key)) in groups.iter_mut().zip(keys) {
+            let group = &index.groups[index.group_of(key)];
+            prefetch(group);
+            prefetch(std::ptr::from_ref(group).wrapping_byte_add(64));
+            *place = Some((group, key));
+        }
+        let mut locked = [const { None }; PRELOADS];
+        for (place, (group, key)) in locked.iter_mut().zip(groups.into_iter().flatten()) {
+            // It never waits for a lock, so holding several cannot deadlock.
+            if let Some(mut group) = group.try_lock() {
+                group.partition(key).prefetch_slot(key);
+                *place = Some((group, key));
+            }
+        }
+        for (mut group, key) in locked.iter_mut().filter_map(Option::take) {
+            group.partition(key).prefetch_cell(key);
+        }
     }
 
     /// `on_replaced` gets the old value, and whether it is held. A partition that has to grow gets spare room

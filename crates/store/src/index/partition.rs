@@ -7,14 +7,17 @@
 //! - Every cell that is current or held has a slot, and a key has at most one current cell.
 //! - The table always has an empty slot, which ends each probe.
 
+use std::hint::select_unpredictable;
 use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::Hold;
+use super::{Hold, is_version};
 use crate::{SortKey, Value};
 use nvmerail_proto::limits::narrow;
+use nvmerail_sys::memory::prefetch;
 
 /// The value has been replaced or deleted. Its cell stays for as long as it is held.
 const RETIRED: u32 = 1 << 31;
@@ -46,7 +49,7 @@ impl CellHead {
 pub struct Cell<'a> {
     head: &'a mut CellHead,
     value: &'a Value,
-    slot: Option<Slot>,
+    place: Place,
 }
 
 impl Deref for Cell<'_> {
@@ -69,10 +72,10 @@ impl Cell<'_> {
     }
 
     /// `sort_key` is that of its key.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, sort_key: SortKey) -> Hold {
         self.head.state += 1;
-        Hold { summary: self.summary(sort_key), slot: self.slot.unwrap_or(Slot(0)) }
+        Hold { summary: self.summary(sort_key), place: self.place, is_released: false }
     }
 
     /// Whether the checkpoint that has now reached it must leave it out. The next one need not.
@@ -106,6 +109,16 @@ pub fn len_of_cell(value: &Value) -> usize {
 #[derive(Clone, Copy)]
 pub struct Slot(usize);
 
+/// Where a cell lies, until its partition is rebuilt.
+#[derive(Clone, Copy)]
+pub struct Place {
+    build: u64,
+    offset: usize,
+}
+
+/// Numbers the builds of all partitions, so that a [`Place`] fits only the one that it came from.
+static BUILDS: AtomicU64 = AtomicU64::new(1);
+
 #[derive(Default)]
 pub struct Partition {
     /// The lowest sort key that belongs here.
@@ -114,6 +127,7 @@ pub struct Partition {
     slots: Vec<u32>,
     /// It never grows beyond the capacity that it was last rebuilt with.
     cells: Vec<u8>,
+    build: u64,
     used_slots: usize,
     garbage: usize,
 }
@@ -138,9 +152,10 @@ impl Partition {
         room: usize,
         slack: usize,
     ) {
+        self.build = BUILDS.fetch_add(1, Ordering::Relaxed);
         let (mut offset, mut kept, mut count) = (0, 0, usize::from(room > 0));
         while offset < self.cells.len() {
-            let cell = self.cell_at(offset, None);
+            let cell = self.cell_at(offset);
             let (len, is_kept) = (cell.len(), !cell.head.is_garbage() && keep());
             if is_kept && kept < offset {
                 self.cells.copy_within(offset..offset + len, kept);
@@ -160,7 +175,7 @@ impl Partition {
         self.slots.resize(slots, 0);
         (self.used_slots, self.garbage, offset) = (0, 0, 0);
         while offset < self.cells.len() {
-            let cell = self.cell_at(offset, None);
+            let cell = self.cell_at(offset);
             let (hash_part, len) = (SortKey::hash_part_of(cell.key()), cell.len());
             self.link(hash_part, offset, None);
             offset += len;
@@ -225,10 +240,11 @@ impl Partition {
         self.slots[at] = tag | narrow::<u32, _>(offset + 1);
     }
 
-    #[inline]
-    fn cell_at(&mut self, offset: usize, slot: Option<Slot>) -> Cell<'_> {
+    #[inline(always)]
+    fn cell_at(&mut self, offset: usize) -> Cell<'_> {
+        let place = Place { build: self.build, offset };
         let (head, rest) = CellHead::mut_from_prefix(&mut self.cells[offset..]).expect("a cell is whole");
-        Cell { head, value: Value::split_off(rest).expect("a cell is whole").0, slot }
+        Cell { head, value: Value::split_off(rest).expect("a cell is whole").0, place }
     }
 
     #[inline]
@@ -236,49 +252,66 @@ impl Partition {
         (self.slots[at] & self.offset_mask()) as usize - 1
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cell(&mut self, slot: Slot) -> Cell<'_> {
-        self.cell_at(self.offset_in(slot), Some(slot))
+        self.cell_at(self.offset_in(slot))
     }
 
+    /// Hands the first cell that `is_it` to `then`, with its slot.
     #[inline(always)]
-    pub fn find(&mut self, sort_key: SortKey, is_it: impl Fn(&Cell<'_>) -> bool) -> Option<Slot> {
+    pub fn find<T>(
+        &mut self,
+        sort_key: SortKey,
+        is_it: impl Fn(&Cell<'_>) -> bool,
+        then: impl FnOnce(Cell<'_>, Slot) -> T,
+    ) -> Option<T> {
         let ((mut at, tag), mask) = (self.probe(sort_key.hash_part()), self.offset_mask());
         loop {
             let slot = *self.slots.get(at).filter(|&&slot| slot != 0)?;
-            if slot & !mask == tag && is_it(&self.cell(Slot(at))) {
-                return Some(Slot(at));
+            if slot & !mask == tag {
+                let cell = self.cell_at((slot & mask) as usize - 1);
+                if is_it(&cell) {
+                    return Some(then(cell, Slot(at)));
+                }
             }
             at = if at + 1 == self.slots.len() { 0 } else { at + 1 };
         }
     }
 
-    /// The same, for a cell that was in `slot` unless the partition has been rebuilt since.
-    #[inline]
-    pub fn find_again(
-        &mut self,
-        sort_key: SortKey,
-        slot: Slot,
-        is_it: impl Fn(&Cell<'_>) -> bool,
-    ) -> Option<Slot> {
-        let is_there = self.slots.get(slot.0).is_some_and(|&found| found != 0) && is_it(&self.cell(slot));
-        if is_there { Some(slot) } else { self.find(sort_key, is_it) }
+    #[inline(always)]
+    fn offset_of(&mut self, hold: &Hold) -> usize {
+        if hold.place.build == self.build { hold.place.offset } else { self.find_moved(hold) }
     }
 
-    /// The first slot that a look-up reads. Loading it draws it into the cache.
-    #[inline]
-    pub fn first_slot(&self, sort_key: SortKey) -> u32 {
-        self.slots.get(self.probe(sort_key.hash_part()).0).copied().unwrap_or(0)
+    #[cold]
+    fn find_moved(&mut self, hold: &Hold) -> usize {
+        let is_it = |cell: &Cell<'_>| cell.is_held() && is_version(cell, hold.sort_key, hold.version);
+        self.find(hold.sort_key, is_it, |cell, _| cell.place.offset).expect("a held value stays in the index")
     }
 
-    /// Loads both ends of the cell that a look-up most likely wants, if its key is short.
+    pub fn held(&mut self, hold: &Hold) -> Cell<'_> {
+        let offset = self.offset_of(hold);
+        self.cell_at(offset)
+    }
+
+    /// Prefetches the first slot that a look-up reads.
     #[inline]
-    pub fn touch_cell(&self, sort_key: SortKey) -> u8 {
+    pub fn prefetch_slot(&self, sort_key: SortKey) {
+        prefetch(self.slots.as_ptr().wrapping_add(self.probe(sort_key.hash_part()).0));
+    }
+
+    /// Prefetches both ends of the cell that a look-up most likely wants, if its key is short.
+    #[inline]
+    pub fn prefetch_cell(&self, sort_key: SortKey) {
         let ((first, tag), mask) = (self.probe(sort_key.hash_part()), self.offset_mask());
-        let slot =
-            self.slots[first..].iter().take_while(|&&slot| slot != 0).find(|&&slot| slot & !mask == tag);
-        let byte = |at: usize| self.cells.get(at).copied().unwrap_or(0);
-        slot.map_or(0, |slot| byte((slot & mask) as usize) ^ byte((slot & mask) as usize + 52))
+        // A few slots and no branch, since a loop that ends at the match is mispredicted.
+        let likely = self.slots[first..].first_chunk::<8>().unwrap_or(&[0; 8]);
+        let offset = likely
+            .iter()
+            .fold(0, |found, slot| found | select_unpredictable(slot ^ tag <= mask, slot & mask, 0));
+        let cell = self.cells.as_ptr().wrapping_add(offset as usize);
+        prefetch(cell);
+        prefetch(cell.wrapping_add(52));
     }
 
     /// It must [have room](Self::has_room). `reused` is the slot of a cell of the same key that is garbage.
@@ -300,29 +333,31 @@ impl Partition {
 
     /// Returns whether that has made it garbage.
     pub fn retire(&mut self, slot: Slot) -> bool {
-        self.change_state(slot, |state| state | RETIRED)
+        self.change_state(self.offset_in(slot), |state| state | RETIRED).is_some()
     }
 
-    /// The same.
-    #[inline]
-    pub fn release(&mut self, slot: Slot) -> bool {
-        self.change_state(slot, |state| state - 1)
+    /// Returns the cell if that has made it garbage.
+    #[inline(always)]
+    pub fn release(&mut self, hold: &Hold) -> Option<Cell<'_>> {
+        let offset = self.offset_of(hold);
+        self.change_state(offset, |state| state - 1)
     }
 
-    #[inline]
-    fn change_state(&mut self, slot: Slot, change: fn(u32) -> u32) -> bool {
-        let cell = self.cell(slot);
-        cell.head.state.set(change(cell.head.state.get()));
-        let garbage = if cell.head.is_garbage() { cell.len() } else { 0 };
-        self.garbage += garbage;
-        garbage > 0
+    #[inline(always)]
+    fn change_state(&mut self, offset: usize, change: impl FnOnce(u32) -> u32) -> Option<Cell<'_>> {
+        let (head, _) = CellHead::mut_from_prefix(&mut self.cells[offset..]).expect("a cell is whole");
+        head.state.set(change(head.state.get()));
+        head.is_garbage().then(|| {
+            self.garbage += self.cell_at(offset).len();
+            self.cell_at(offset)
+        })
     }
 
     /// Visits the current cells.
     pub fn for_each(&mut self, mut visit: impl FnMut(Cell<'_>)) {
         let mut offset = 0;
         while offset < self.cells.len() {
-            let cell = self.cell_at(offset, None);
+            let cell = self.cell_at(offset);
             offset += cell.len();
             if cell.is_current() {
                 visit(cell);

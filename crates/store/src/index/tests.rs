@@ -38,7 +38,7 @@ fn scans(index: &Index) -> Vec<Vec<ValueBuf>> {
 
 /// What it has allocated beyond its base.
 fn heap(index: &Index) -> u64 {
-    let of_a_group = |group: &CachePadded<Mutex<Group>>| {
+    let of_a_group = |group: &CachePadded<SpinMutex<Group, Yield>>| {
         let mut group = group.lock();
         let own: usize = group.partitions().iter().map(Partition::heap).sum();
         own + size_of_val(&group.partitions()[1..])
@@ -84,7 +84,7 @@ fn random_operations_agree_with_a_map_and_free_each_value_once_when_its_last_hol
                     let (held, value) = holds.swap_remove(random.usize(..holds.len()));
                     assert_eq!(index.with_held(&held, |found| ValueBuf::from(found)), value);
                     *unfreed.get_mut(&held.version.0).unwrap() -= 1;
-                    index.release(held, |last| displaced = Some((last.version(), false)));
+                    index.release(&mut { held }, |last| displaced = Some((last.version(), false)));
                     let is_last = unfreed[&value.version().0] == 0 && model.get(value.key()) != Some(&value);
                     assert_eq!(displaced.is_some(), is_last);
                 }
@@ -119,7 +119,7 @@ fn two_keys_that_share_a_version_are_told_apart() {
         assert_eq!(insert(&index, &small(key, 8)), Some((Version(7), true)));
         assert!(index.with_version(held.sort_key, Version(7), |_| ()).is_none());
         let mut freed = None;
-        index.release(held, |value| freed = Some(value.key().to_vec()));
+        index.release(&mut { held }, |value| freed = Some(value.key().to_vec()));
         assert_eq!(freed.as_ref(), Some(key));
     }
 }

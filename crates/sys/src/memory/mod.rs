@@ -12,9 +12,24 @@ mod quota;
 mod region;
 mod slabs;
 
-pub use arena::{Account, Arena, Buf, Slice};
+pub use arena::{Account, Arena, Buf, Loan, Slice};
 pub use buffer::Buffer;
 pub use mapping::trim_heap;
 pub use mapping::{HUGE_1G, HUGE_2M};
 pub use quota::{Charge, Quota, Use};
 pub use region::{MemoryError, Region};
+
+/// Starts to load the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch changes nothing and cannot fault, and every x86-64 CPU has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    // SAFETY: the same holds for every 64-bit Arm CPU.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+}

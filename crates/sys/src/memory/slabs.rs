@@ -9,11 +9,16 @@ const SLAB_PAGES: usize = MAX_RECORD / PAGE;
 /// Cell sizes in pages: a header and a power of two, widened where that wastes less of a slab.
 const CLASSES: [usize; 11] = [1, 2, 3, 5, 9, 17, 36, 64, 85, 128, SLAB_PAGES];
 
+/// Only cells of at least this size can be [shared](Slabs::share), so that a slab has few of those.
+pub const MIN_SHARED: usize = 64 << 10;
+
 #[derive(Clone, Default)]
 struct Slab {
     class: usize,
     used: usize,
     taken: [u64; SLAB_PAGES.div_ceil(64)],
+    /// For each cell, how many hold it beyond the first.
+    shares: [u16; MAX_RECORD / MIN_SHARED],
     /// Its index in `open[class]`, while it has a free cell.
     open_at: usize,
 }
@@ -65,12 +70,31 @@ impl Slabs {
         Some(index * MAX_RECORD + (word * 64 + bit) * CLASSES[class] * PAGE)
     }
 
-    pub fn give_back(&mut self, offset: usize) {
+    /// The slab's index and the cell's, for any offset within a cell that is taken.
+    #[inline(always)]
+    fn locate(&self, offset: usize) -> (usize, usize) {
         let index = offset / MAX_RECORD;
+        let slab = &self.slabs[index];
+        let cell = offset % MAX_RECORD / PAGE / CLASSES[slab.class];
+        assert!(slab.taken[cell / 64] & (1 << (cell % 64)) != 0, "the cell is not taken");
+        (index, cell)
+    }
+
+    /// The cell must then be given back once more before it is free.
+    pub fn share(&mut self, offset: usize) {
+        let (index, cell) = self.locate(offset);
+        self.slabs[index].shares[cell] += 1;
+    }
+
+    #[inline(always)]
+    pub fn give_back(&mut self, offset: usize) {
+        let (index, cell) = self.locate(offset);
         let slab = &mut self.slabs[index];
+        if let Some(shares @ 1..) = slab.shares.get_mut(cell) {
+            *shares -= 1;
+            return;
+        }
         let pages = CLASSES[slab.class];
-        let cell = offset % MAX_RECORD / PAGE / pages;
-        assert!(slab.taken[cell / 64] & (1 << (cell % 64)) != 0, "a cell came back twice");
         slab.taken[cell / 64] &= !(1 << (cell % 64));
 
         let open = &mut self.open[slab.class];

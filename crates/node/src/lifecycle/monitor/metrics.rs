@@ -95,6 +95,7 @@ fn worker(sheet: &mut Sheet, labels: &Labels, done: &Activity) {
         ("misses_total", "GETs whose key had no value.", done.misses),
         ("redirects_total", "Requests for keys of another shard.", done.redirects),
         ("sent_bytes_total", "Value bytes sent to clients.", done.bytes_out),
+        ("zero_copy_bytes_total", "Value bytes sent over TCP with a zero-copy send.", done.zero_copy_bytes),
         ("received_bytes_total", "Value bytes taken from clients.", done.bytes_in),
         ("crc_failures_total", "Records and uploads that failed their checks.", done.checksum_errors),
         (
