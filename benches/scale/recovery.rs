@@ -37,10 +37,14 @@ pub fn run(most: u64) -> Outcome {
     let mut server = Server::start(folder.path())?;
     let (mut stored, mut empty) = (0, 0);
     println!("recovery: one drive, keys of {KEY_LEN} B, {RESTARTS} restarts each");
-    println!("{:>9} {:>9} {:>9} {:>26}", "keys", "median s", "worst s", "B per key beyond the key");
+    println!(
+        "{:>9} {:>9} {:>9} {:>26} {:>20}",
+        "keys", "median s", "worst s", "B per key beyond the key", "before the restarts"
+    );
     for keys in [1, most / 10, most] {
         store(&mut server.client()?, stored..keys)?;
         stored = keys;
+        let grown = server.resident_bytes()?;
         let mut seconds = Vec::new();
         for _ in 0..RESTARTS {
             let crashed = Instant::now();
@@ -58,8 +62,8 @@ pub fn run(most: u64) -> Outcome {
             empty = server.resident_bytes()?;
             println!();
         } else {
-            let per_key = (server.resident_bytes()? - empty) as f64 / keys as f64;
-            println!(" {:26.1}", per_key - KEY_LEN as f64);
+            let per_key = |resident: u64| (resident - empty) as f64 / keys as f64 - KEY_LEN as f64;
+            println!(" {:26.1} {:20.1}", per_key(server.resident_bytes()?), per_key(grown));
         }
     }
     Ok(())

@@ -2,7 +2,7 @@
 # One run of nvmerail or of a peer, for scripts/bench-peers. Source it.
 # Each runs in the current folder, and leaves in "figures" a JSON object with some of: gib (a second),
 # ops (a second), p50 (in microseconds) and cpu (microseconds for each operation).
-# shellcheck disable=SC2154 # the script sets nvmerail, loop_bench, seconds, server_cpu and client_cpu
+# shellcheck disable=SC2154 # the script sets nvmerail, loop_bench, bare_bench, seconds, server_cpu and client_cpu
 
 MIB=1048576
 # The drive file, and the part of it that the values fill and the peers use.
@@ -57,6 +57,22 @@ nvmerail_tcp() {
     bench "$client_cpu" "$@" --server "$(jq -r '.shards[0].listen[0]' status)"
     stop_server
 }
+
+# Takes the size, the depth and further options.
+bare() {
+    limited taskset -c "$server_cpu" "$bare_bench" drive-0.img --size "$1" --depth "$2" --seconds "$seconds" "${@:3}" >figures
+}
+
+bare_tcp() { bare "$@" --client-cpu "$client_cpu"; }
+
+# Takes their share of the operations, in percent.
+bare_puts() {
+    bare $MIB 32 --put-percent "$1"
+    format_again
+}
+
+# Takes the name of the variable that has the program's path.
+the_loop() { TMPDIR=$PWD limited taskset -c "$client_cpu,$server_cpu" "${!1}" loop 1 >figures; }
 
 # Takes the direction, and further options.
 run_fio() {
