@@ -6,7 +6,7 @@ use common::program::{Server, nvmerail, run, wait_for};
 use nvmerail::client::{DriveState, DriveStatus, ErrorKind, Operation, Options};
 use rustix::process::Signal;
 
-use crate::guest::{format, shell, site_on};
+use crate::guest::{Undo, format, shell, site_on};
 use crate::load::{Witnesses, under_load, write_some};
 use crate::target::{KernelHost, SpdkTarget, Target};
 
@@ -122,4 +122,18 @@ fn an_owner_page_keeps_a_second_node_off_an_spdk_node_s_target_that_has_no_reser
 fn a_node_on_the_kernel_s_driver_and_one_on_spdk_heed_each_other_s_owner_page() {
     let (_target, host) = (Target::on_files(), KernelHost::connect());
     only_one_serves(&site_on(&host.drives(), 1, ""), &site_on(&Target::DRIVES, 1, ""), 2);
+}
+
+#[test]
+fn a_node_on_a_volume_keeps_an_spdk_node_off_the_namespace_below_it() {
+    let (_target, host) = (Target::on_files(), KernelHost::connect());
+    let table = format!("0 $(blockdev --getsz {0}) linear {0} 0", host.drives()[0]);
+    shell(&format!("dmsetup create whole --noudevsync --table \"{table}\""));
+    let _volume = Undo("dmsetup remove whole --noudevsync".to_owned());
+    let (first, second) = (site_on(&["/dev/dm-0"], 1, ""), site_on(&Target::DRIVES[..1], 1, ""));
+    format(&first);
+    let server = Server::start(first.folder.path());
+    run(&mut nvmerail(second.folder.path(), &["serve", "-c", "node.toml"]))
+        .failed(1, &["another node has reserved it"]);
+    server.stop();
 }

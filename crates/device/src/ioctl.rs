@@ -72,9 +72,10 @@ pub struct KernelReservations(KernelAdmin);
 impl KernelReservations {
     pub fn of_namespace(file: &File) -> Result<Self, ReservationError> {
         let number = file.metadata().map_err(IoError::from)?.rdev();
-        if BlockDevice::new(number).number() != Some(number) {
+        let block = BlockDevice::new(number);
+        if block.number() != Some(number) || block.namespace().is_none() {
             return Err(ReservationError::Impossible(
-                "a partition cannot be reserved; use a whole namespace",
+                "a partition or a volume cannot be reserved; use a whole namespace",
             ));
         }
         KernelAdmin::of_namespace(file).map(Self).map_err(|error| match error {

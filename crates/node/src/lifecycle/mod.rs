@@ -44,6 +44,7 @@ pub use launch::start_local;
 pub use offline::{make_cache, replace_offline};
 pub use overrides::IoOverrides;
 pub use scaffold::{Scaffold, TOKEN};
+pub use zero_copy::zero_copy_shortfall;
 
 #[cfg(test)]
 pub(crate) use self::mounter::{Incoming, Mounter};

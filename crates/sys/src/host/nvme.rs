@@ -194,8 +194,17 @@ impl BlockDevice {
             || attribute(self.0.join("queue/write_cache")).as_deref() != Some("write through")
     }
 
-    /// Whether it is a namespace of an NVMe-oF target, which other machines may reach too.
+    /// Whether it is, or is a volume on top of, an NVMe-oF namespace, which other machines may reach too.
     pub fn is_on_a_fabric(&self) -> bool {
+        self.rests_on(Self::is_remote)
+    }
+
+    /// Whether one of those has a volatile cache.
+    pub fn has_a_remote_cache(&self) -> bool {
+        self.rests_on(|device| device.is_remote() && device.has_volatile_cache())
+    }
+
+    fn is_remote(&self) -> bool {
         // With multipath, `device` is the subsystem, and the controllers lie within it.
         let device = self.0.join("device");
         let controllers = names_in(&device).into_iter().map(|name| device.join(name)).chain([device.clone()]);
@@ -203,12 +212,11 @@ impl BlockDevice {
         self.namespace().is_some() && transports.any(|transport| transport != "pcie")
     }
 
-    /// Whether it is, or is a volume on top of, an NVMe-oF namespace with a volatile cache.
-    pub fn has_a_remote_cache(&self) -> bool {
+    /// Whether it, or any device below it, passes the test.
+    fn rests_on(&self, test: fn(&Self) -> bool) -> bool {
         let below = self.0.join("slaves");
         let mut numbers = names_in(&below).into_iter().filter_map(|name| device_number(below.join(name)));
-        (self.is_on_a_fabric() && self.has_volatile_cache())
-            || numbers.any(|number| Self::new(number).has_a_remote_cache())
+        test(self) || numbers.any(|number| Self::new(number).rests_on(test))
     }
 
     pub fn is_zoned(&self) -> bool {

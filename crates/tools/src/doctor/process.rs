@@ -8,6 +8,7 @@ use super::this_process::Unavailable;
 use crate::host::SPDK_BYTES;
 use crate::system::binding::USERSPACE;
 use nvmerail_node::config::{Config, ShardConfig};
+use nvmerail_node::zero_copy_shortfall;
 use nvmerail_proto::config::{Scheme, Switch};
 use nvmerail_proto::limits::MAX_CONNECTIONS;
 use nvmerail_proto::queue_sizes::QueueSizes;
@@ -31,13 +32,19 @@ fn memlock(survey: &Survey<'_>) -> Vec<Check> {
     let for_clients = ports * sizes.fixed_bytes() as u64
         + ports.min(workers) * (MAX_CONNECTIONS * sizes.connection_bytes()) as u64;
     let limit = survey.process.lockable_bytes;
+    let fix =
+        "sudo prlimit --pid $$ --memlock=unlimited  # for this shell; for a service, LimitMEMLOCK=infinity";
     let finding = limit.filter(|&limit| limit < needed + for_clients).map(|limit| {
-        let mut found = format!("this process may lock {}, and the workers' arenas need {}", Size(limit), Size(needed));
+        let mut found =
+            format!("this process may lock {}, and the workers' arenas need {}", Size(limit), Size(needed));
         if ports > 0 {
             found += &format!(", and all the RDMA connections that they can hold {} more", Size(for_clients));
         }
-        let fix = "sudo prlimit --pid $$ --memlock=unlimited  # for this shell; for a service, LimitMEMLOCK=infinity";
         Finding::warn(found, fix.to_owned()).fails_if(limit < needed && (ports > 0 || survey.wants_spdk()))
+    });
+    let finding = finding.or_else(|| {
+        let shortfall = zero_copy_shortfall(survey.config?, arena, limit?)?;
+        Some(Finding::warn(format!("sends over TCP will copy: {shortfall}"), fix.to_owned()))
     });
     let otherwise = Ok(limit.map_or("no limit applies".to_owned(), |limit| Size(limit).to_string()));
     conclude("memlock", finding, otherwise)

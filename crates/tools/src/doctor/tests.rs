@@ -21,6 +21,7 @@ struct Server {
     process: Process,
     probes: Probes,
     settings: &'static str,
+    listen: &'static str,
     cpus: &'static str,
     drives: usize,
 }
@@ -47,15 +48,25 @@ impl Server {
             pfc: |_| Ok(Priorities(0b1001)),
             subnets: Ok(vec![subnet("lo", [192, 0, 2, 1]), subnet("eth9", [198, 51, 100, 1])]),
         };
-        Self { board, switch, drive, nic, process, probes, settings: "", cpus: "[4, 5]", drives: 4 }
+        Self {
+            board,
+            switch,
+            drive,
+            nic,
+            process,
+            probes,
+            settings: "",
+            listen: "rdma://127.0.0.1:1",
+            cpus: "[4, 5]",
+            drives: 4,
+        }
     }
 
     fn examine(&self, has_config: bool) -> Report {
-        let (Self { settings, cpus, .. }, topology) = (self, self.board.topology());
+        let (Self { settings, listen, cpus, .. }, topology) = (self, self.board.topology());
         let drives: Vec<_> = (0..self.drives).map(|number| format!("serial:S{number}")).collect();
-        let text = format!(
-            "{settings}\n[[shard]]\nlisten = ['rdma://127.0.0.1:1']\ncpus = {cpus}\ndrives = {drives:?}"
-        );
+        let text =
+            format!("{settings}\n[[shard]]\nlisten = ['{listen}']\ncpus = {cpus}\ndrives = {drives:?}");
         let config = Config::parse(&text, "node.toml").unwrap();
         Report::of(
             Survey::take(&topology, &self.process, &self.probes, has_config.then_some(&config)).unwrap(),
@@ -313,6 +324,9 @@ const FAULTS: &[Fault] = &[
         "--memlock=unlimited",
         |s| s.process.lockable_bytes = Some(600 << 20),
     ),
+    ("memlock", Status::Warn, "sends over TCP will copy", "--memlock=unlimited", |s| {
+        (s.settings, s.listen, s.process.lockable_bytes) = ("insecure = true", "tcp://*:1", Some(300 << 20))
+    }),
     ("io_uring", Status::Warn, "forbidden", "kernel.io_uring_disabled=0", |s| {
         s.process.uring = Err(Unavailable("forbidden".to_owned()))
     }),
