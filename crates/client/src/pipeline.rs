@@ -12,8 +12,8 @@ use crate::{Buffer, Completion, Error, ErrorKind, Operation, Options};
 use nvmerail_net::Dialer;
 use nvmerail_proto::config::{Address, ClusterMap};
 
-/// How long a wait polls before it sleeps. Waking it would cost the sender more than a small reply does.
-const SPIN: Duration = Duration::from_micros(200);
+/// How long a wait polls before it sleeps. A drive may finish a whole queue at once, and would stand idle while the client woke.
+const SPIN: Duration = Duration::from_millis(1);
 /// How late a sleep may end.
 const OVERSLEEP: Duration = Duration::from_micros(500);
 
