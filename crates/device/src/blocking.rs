@@ -11,12 +11,17 @@ use nvmerail_proto::limits::CHUNK;
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{Arena, Buf, Slice};
 
+pub const READ_AHEAD: usize = CHUNK / 2;
+
 /// Lengths are whole pages.
 pub trait Disk {
     fn pages(&self) -> PageCount;
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError>;
     fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError>;
     fn flush(&mut self) -> Result<(), IoError>;
+
+    /// May start a read that is about to be asked for. It has room for two of up to [`READ_AHEAD`] bytes.
+    fn read_ahead(&mut self, _at: PageNo, _len: usize) {}
 
     /// See [`Geometry::write_unit`]. It is a page for a drive that does not say.
     fn write_unit(&self) -> PageCount {
@@ -76,11 +81,23 @@ pub struct Blocking {
     limit: Duration,
     timed_out: bool,
     is_cancelled: Option<Box<dyn Fn() -> bool>>,
+    /// The reads ahead that are at the drive, and those that are done. Any other operation discards them.
+    reading_ahead: usize,
+    read_ahead: Vec<Completion>,
 }
 
 impl Blocking {
     pub fn new(device: Box<dyn Device>, arena: Arena, drive: OpenDrive, limit: Duration) -> Self {
-        Self { device, arena, drive, limit, timed_out: false, is_cancelled: None }
+        Self {
+            device,
+            arena,
+            drive,
+            limit,
+            timed_out: false,
+            is_cancelled: None,
+            reading_ahead: 0,
+            read_ahead: Vec::new(),
+        }
     }
 
     /// From when `is_cancelled` says so, every call times out at once.
@@ -93,13 +110,50 @@ impl Blocking {
         Ok(self.arena.take(len).ok_or(IoError::TimedOut)?.slice(0..len))
     }
 
-    fn run(&mut self, command: Command) -> Result<Option<Buf>, IoError> {
-        let io = Io { drive: DriveId(0), tag: 0, command };
+    fn read_command(&self, at: PageNo, len: usize) -> Result<Command, IoError> {
+        let mut slice = self.slice(len)?;
+        // A read that reports success and moves nothing must not return the previous read's bytes.
+        slice.bytes_mut().fill(0);
+        Ok(Command::Read(at, slice))
+    }
+
+    fn wait(
+        &mut self,
+        wait: impl FnOnce(&mut dyn Device, Duration) -> Option<Completion>,
+    ) -> Result<Completion, IoError> {
         self.timed_out |= self.is_cancelled.as_ref().is_some_and(|is_cancelled| is_cancelled());
-        let done = if self.timed_out { None } else { complete(&mut *self.device, io, self.limit) };
+        let done = if self.timed_out { None } else { wait(&mut *self.device, self.limit) };
         self.timed_out = done.is_none();
-        let done = done.ok_or(IoError::TimedOut)?;
-        done.result.map(|()| done.io.into_buf())
+        done.ok_or(IoError::TimedOut)
+    }
+
+    fn await_reads_ahead(&mut self) -> Result<(), IoError> {
+        while self.reading_ahead > 0 {
+            let done = self.wait(|device, limit| next(device, Instant::now() + limit))?;
+            self.read_ahead.push(done);
+            self.reading_ahead -= 1;
+        }
+        Ok(())
+    }
+
+    fn run(
+        &mut self,
+        command: impl FnOnce(&Self) -> Result<Command, IoError>,
+    ) -> Result<Completion, IoError> {
+        self.await_reads_ahead()?;
+        self.read_ahead.clear();
+        let io = Io { drive: DriveId(0), tag: 0, command: command(self)? };
+        self.wait(|device, limit| complete(device, io, limit))
+    }
+
+    fn read_chunk(&mut self, at: PageNo, len: usize) -> Result<Buf, IoError> {
+        self.await_reads_ahead()?;
+        let is_it = |done: &Completion| matches!(&done.io.command, Command::Read(from, slice) if (*from, slice.size()) == (at, len));
+        let done = match self.read_ahead.iter().position(is_it) {
+            Some(place) => self.read_ahead.swap_remove(place),
+            None => self.run(|disk| disk.read_command(at, len))?,
+        };
+        done.result.map(|()| done.io.into_buf().expect("a read returns its buffer"))
     }
 }
 
@@ -127,25 +181,34 @@ impl Disk for Blocking {
 
     fn read(&mut self, at: PageNo, into: &mut [u8]) -> Result<(), IoError> {
         for (index, part) in into.chunks_mut(CHUNK).enumerate() {
-            let mut slice = self.slice(part.len())?;
-            // A read that reports success and moves nothing must not return the previous read's bytes.
-            slice.bytes_mut().fill(0);
-            let command = Command::Read(at + PageCount::holding(index * CHUNK), slice);
-            part.copy_from_slice(&self.run(command)?.expect("a read returns its buffer"));
+            part.copy_from_slice(&self.read_chunk(at + PageCount::holding(index * CHUNK), part.len())?);
         }
         Ok(())
     }
 
+    fn read_ahead(&mut self, at: PageNo, len: usize) {
+        if !self.timed_out
+            && let Ok(command) = self.read_command(at, len)
+            && self.device.submit(Io { drive: DriveId(0), tag: 0, command }).is_ok()
+        {
+            self.device.ring();
+            self.reading_ahead += 1;
+        }
+    }
+
     fn write(&mut self, at: PageNo, from: &[u8]) -> Result<(), IoError> {
         for (index, part) in from.chunks(CHUNK).enumerate() {
-            let mut slice = self.slice(part.len())?;
-            slice.bytes_mut().copy_from_slice(part);
-            self.run(Command::Write(at + PageCount::holding(index * CHUNK), slice))?;
+            let command = |disk: &Self| {
+                let mut slice = disk.slice(part.len())?;
+                slice.bytes_mut().copy_from_slice(part);
+                Ok(Command::Write(at + PageCount::holding(index * CHUNK), slice))
+            };
+            self.run(command)?.result?;
         }
         Ok(())
     }
 
     fn flush(&mut self) -> Result<(), IoError> {
-        self.run(Command::Flush).map(drop)
+        self.run(|_| Ok(Command::Flush))?.result
     }
 }

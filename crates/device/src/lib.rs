@@ -34,7 +34,7 @@ mod uring;
 use std::time::Duration;
 
 pub use blank::{BlankCheck, Blankness, is_blank};
-pub use blocking::{Blocking, Disk};
+pub use blocking::{Blocking, Disk, READ_AHEAD};
 pub use config::{DeviceConfig, SpdkConfig, UringConfig};
 pub use drives::{Absences, Drives};
 pub use error::{DeviceError, IoError, NoAdmin};

@@ -52,6 +52,7 @@ pub use index::{Cell, Hold, INDEX_BYTES_PER_KEY, PRELOADS};
 pub use inspect::inspect;
 pub use journal::Journal;
 pub use layout::{BATCH_PAGES, Layout, Mirrored};
+pub use loader::Resources;
 pub use mount::{Absent, Disks, Journals, Outcomes, Refused, ShardScan};
 pub use recency::{Victim, Victims};
 pub use record::{Damage, RecordCheck};

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use crate::shard::MissingDrive;
 use crate::superblock::Member;
-use crate::{Journal, Recovered, Shard, StoreError, Superblock, recover};
+use crate::{Journal, Recovered, Resources, Shard, StoreError, Superblock, recover};
 use nvmerail_device::{Access, Disk, DriveId};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
@@ -27,8 +27,8 @@ pub trait Disks {
         work: impl Fn(&mut dyn Disk, I) -> Result<O, StoreError> + Sync,
     ) -> Result<Outcomes<O>, Self::Error>;
 
-    /// The CPUs that the work on all drives may use together.
-    fn cpus(&self) -> usize;
+    /// What the recoveries of all drives may use together.
+    fn resources(&mut self) -> Resources;
 
     fn random(&mut self) -> u64;
 }
@@ -69,8 +69,10 @@ impl ShardScan {
             scan.keep_successes(disks.on_each(open, |disk, ()| Superblock::claim(disk, Access::Write))?)?;
         scan.check_membership(&superblocks)?;
         scan.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
-        let threads = disks.cpus().div_ceil(superblocks.len().max(1));
-        let outcomes = disks.on_each(superblocks, |disk, own| recover(disk, own, threads))?;
+        let (all, drives) = (disks.resources(), superblocks.len().max(1));
+        let each =
+            Resources { threads: all.threads.div_ceil(drives), spare_bytes: all.spare_bytes / drives as u64 };
+        let outcomes = disks.on_each(superblocks, |disk, own| recover(disk, own, each))?;
         scan.recovered = scan.keep_successes(outcomes)?;
         Ok(scan)
     }

@@ -17,13 +17,13 @@ use crate::drive::MAX_EPOCH;
 use crate::entry::Decoded;
 use crate::extent::Extent;
 use crate::index::Index;
-use crate::loader::Loader;
+use crate::loader::{Loader, Resources};
 use crate::page::{Page, PageKind};
 use crate::recency::Clock;
 use crate::superblock::FORMAT_VERSION;
 use crate::{Drive, Journal, Mirrored, StoreError, Superblock, Usage};
-use nvmerail_device::{Access, Disk, IoError, PageCount, PageNo};
-use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
+use nvmerail_device::{Access, Disk, IoError, PageCount, PageNo, READ_AHEAD};
+use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_sys::memory::trim_heap;
 
 /// How far past the journal's apparent end to look for proof that the end is really a gap.
@@ -65,14 +65,17 @@ struct Repair {
     to: PageNo,
 }
 
-/// It builds the index on up to `threads` threads, besides the one that reads.
-pub fn recover(disk: &mut dyn Disk, superblock: Superblock, threads: usize) -> Result<Recovered, StoreError> {
+pub fn recover(
+    disk: &mut dyn Disk,
+    superblock: Superblock,
+    resources: Resources,
+) -> Result<Recovered, StoreError> {
     let heads = checkpoint_heads(disk, &superblock)?;
     let newest = heads.first().ok_or(StoreError::Damaged("no copy of its checkpoint is intact"))?.0;
     // The checkpoint before serves as well, while the journal still leads from it past the newest.
     let mut read_from = |(head, repair): &(CheckpointHead, Option<Repair>)| {
         let head = CheckpointHead { replay_until: head.replay_until.max(newest.replay_until), ..*head };
-        read(disk, superblock.clone(), head, repair.clone(), threads)
+        read(disk, superblock.clone(), head, repair.clone(), resources)
     };
     let mut found = read_from(&heads[0]).or_else(|error| match heads.get(1) {
         Some(older) if !matches!(error, StoreError::Io(IoError::TimedOut) | StoreError::OutOfMemory(_)) => {
@@ -115,14 +118,14 @@ fn read(
     superblock: Superblock,
     checkpoint: CheckpointHead,
     repair: Option<Repair>,
-    threads: usize,
+    resources: Resources,
 ) -> Result<Recovered, StoreError> {
     let index = Index::new(superblock.layout.max_keys);
     let mut flaws = Flaws { repairs: VecDeque::from_iter(repair), ..Flaws::default() };
     let (end, parts) = std::thread::scope(|scope| {
         let mut reader = Reader {
             superblock: &superblock,
-            loader: Loader::new(scope, &index, threads),
+            loader: Loader::new(scope, &index, resources),
             flaws: &mut flaws,
         };
         reader.load(disk, &checkpoint)?;
@@ -384,14 +387,18 @@ fn walk(
     count: u64,
     mut visit: impl FnMut(u64, &Copies<'_>) -> Result<ControlFlow<()>, StoreError>,
 ) -> Result<(), StoreError> {
-    let window: usize = narrow(count.min((CHUNK / PAGE) as u64));
+    let window: usize = narrow(count.min((READ_AHEAD / PAGE) as u64));
     let mut buffers = [vec![0; window * PAGE], vec![0; window * PAGE]];
     let mut next = first;
+    let run_from = |index: u64| area.run(index, narrow((first + count - index).min(window as u64)));
     while next < first + count {
-        let (starts, pages) = area.run(next, window.min(narrow(first + count - next)));
+        let (starts, pages) = run_from(next);
         let mut read =
             |copy: usize| read_around_errors(disk, starts[copy], &mut buffers[copy][..pages * PAGE]);
         let (first_errors, second_errors) = (read(0)?, read(1)?);
+        if let (following, pages @ 1..) = run_from(next + pages as u64) {
+            following.into_iter().for_each(|start| disk.read_ahead(start, pages * PAGE));
+        }
         for page in 0..pages {
             // Such a page may hold acknowledged entries, so it must not pass for the journal's end.
             if let (Some(&error), Some(_)) = (first_errors.get(&page), second_errors.get(&page)) {

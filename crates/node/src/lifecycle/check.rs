@@ -63,7 +63,7 @@ impl ShardChecker {
         let mut all: Vec<_> =
             names.iter().map(|name| Checked { name: name.clone(), ..Checked::default() }).collect();
         let inputs = self.scan.recovered.iter().map(|(id, found)| (*id, found)).collect();
-        let outcomes = Parallel(drives).on_each(inputs, |disk, found| {
+        let outcomes = Parallel::new(drives).on_each(inputs, |disk, found| {
             inspect(disk, found, |bytes| _ = done.fetch_add(bytes as u64, Ordering::Relaxed))
         })?;
         for ((id, outcome), (_, found)) in outcomes.into_iter().zip(&self.scan.recovered) {

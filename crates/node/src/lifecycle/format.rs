@@ -98,7 +98,8 @@ fn refuse_data(shards: &[Opened], destroy: &[DriveName], is_interrupted: &Atomic
 
 fn write(Opened { drives, names, .. }: &Opened, layouts: &[Layout]) -> Result<Vec<Formatted>, Cause> {
     let superblocks = (0..).map(DriveId).zip(plan_shard(layouts, random)).collect();
-    let outcomes = Parallel(drives).on_each(superblocks, |disk, own| nvmerail_store::format(disk, &own))?;
+    let outcomes =
+        Parallel::new(drives).on_each(superblocks, |disk, own| nvmerail_store::format(disk, &own))?;
     let describe = |((id, outcome), layout): ((DriveId, Result<(), _>), &Layout)| {
         let (name, max_keys) = (names[id.0].clone(), layout.max_keys);
         outcome.map_err(|error| Cause::Store { drive: name.clone(), error })?;

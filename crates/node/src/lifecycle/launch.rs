@@ -223,7 +223,7 @@ impl Launch<'_> {
         {
             let drives = Arc::new(opened.drives);
             let (store, journals) =
-                scan.mount(&mut Parallel(&drives), &assignment.recorded_slots(), config.when_full)?;
+                scan.mount(&mut Parallel::new(&drives), &assignment.recorded_slots(), config.when_full)?;
             threads::check_arena(config, store.positions().div_ceil(placement.cpus.len()))?;
             drives.retain(|id| store.drives().any(|(own, _)| own == id));
             let pollers = pollers.next().unwrap_or_default();

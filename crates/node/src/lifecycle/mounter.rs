@@ -18,7 +18,9 @@ use super::policy::check_may_evict;
 use crate::worker::ShardState;
 use nvmerail_device::{Access, Disk, DriveId, DriveQueue};
 use nvmerail_proto::config::WhenFull;
-use nvmerail_store::{Drive, Journal, Layout, Recovered, StoreError, Superblock, plan_replacement, recover};
+use nvmerail_store::{
+    Drive, Journal, Layout, Recovered, Resources, StoreError, Superblock, plan_replacement, recover,
+};
 use nvmerail_sys::host::random;
 
 /// An open drive that is to be mounted.
@@ -132,7 +134,7 @@ impl Mounter {
             shard.drive(id).unload();
         }
         // Most CPUs are busy serving.
-        let mut found = recover(drive.disk(), own, 1).map_err(|error| on_drive(drive, error))?;
+        let mut found = recover(drive.disk(), own, Resources::FEW).map_err(|error| on_drive(drive, error))?;
         if earlier.is_some_and(|id| !found.continues(shard.drive(id))) {
             return Err(on_drive(drive, StoreError::RolledBack));
         }
@@ -170,7 +172,7 @@ impl Mounter {
         let (own, name, random) = (newest.clone(), drive.name(), drive.random());
         newest.epoch = newest.epoch.saturating_add(1);
         let mounted = nvmerail_store::format(drive.disk(), &own)
-            .and_then(|()| recover(drive.disk(), own, 1))
+            .and_then(|()| recover(drive.disk(), own, Resources::FEW))
             .and_then(|found| found.mount(drive.disk(), name, newest.epoch, random));
         let mounted = mounted.map_err(|error| on_drive(drive, error))?;
         self.install(drive, mounted)

@@ -9,7 +9,7 @@ use nvmerail_device::{
     PageNo,
 };
 use nvmerail_proto::limits::{PAGE, narrow};
-use nvmerail_store::{Disks, Outcomes, Refused, StoreError};
+use nvmerail_store::{Disks, Outcomes, Refused, Resources, StoreError};
 use nvmerail_sys::host::wake::Watch;
 
 pub type Media = Rc<Vec<RefCell<Medium>>>;
@@ -201,8 +201,9 @@ impl Disks for SimulatedDisks {
         Ok(inputs.into_iter().map(run).collect())
     }
 
-    fn cpus(&self) -> usize {
-        4
+    fn resources(&mut self) -> Resources {
+        // From a pass for each entry to one for all.
+        Resources { threads: 4, spare_bytes: 1 << self.random.u32(..20) }
     }
 
     fn random(&mut self) -> u64 {

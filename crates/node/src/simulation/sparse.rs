@@ -19,7 +19,7 @@ use nvmerail_proto::config::{Pages, ShardAssignment, Verify, WhenFull};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE};
 use nvmerail_proto::stats::DriveStatus;
 use nvmerail_proto::wire::WorkerId;
-use nvmerail_store::{Disks, Layout, Outcomes, Refused, ShardScan, StoreError, plan_shard};
+use nvmerail_store::{Disks, Layout, Outcomes, Refused, Resources, ShardScan, StoreError, plan_shard};
 use nvmerail_sys::host::wake::{Waker, Watch};
 use nvmerail_sys::memory::{Arena, Region};
 
@@ -111,8 +111,8 @@ impl Disks for Shared {
         Ok(inputs.into_iter().map(|(id, input)| (id, work(&mut *self.0.borrow_mut(), input))).collect())
     }
 
-    fn cpus(&self) -> usize {
-        3
+    fn resources(&mut self) -> Resources {
+        Resources { threads: 3, ..Resources::FEW }
     }
 
     fn random(&mut self) -> u64 {

@@ -3,7 +3,7 @@
 use super::disk::SparseDisk;
 use crate::entry::Decoded;
 use crate::page::{PageHeader, PageKind, stamp_crc};
-use crate::{Entry, Layout, StoreError, Superblock, format, plan_shard, recover};
+use crate::{Entry, Layout, Resources, StoreError, Superblock, format, plan_shard, recover};
 use nvmerail_device::PageCount;
 use nvmerail_proto::limits::{MAX_DRIVES, MAX_KEY, PAGE};
 
@@ -51,7 +51,8 @@ fn a_batch_that_ends_inside_an_entry_is_damage() {
     let entry = delete(b"key");
     for len in 1..=entry.len() {
         let (mut disk, superblock) = with_one_batch(1, &entry[..len]);
-        let is_damaged = matches!(recover(&mut disk, superblock, 1), Err(StoreError::Damaged(_)));
+        let is_damaged =
+            matches!(recover(&mut disk, superblock, Resources::FEW), Err(StoreError::Damaged(_)));
         assert_eq!(is_damaged, len < entry.len(), "with {len} bytes");
     }
 }
@@ -59,7 +60,7 @@ fn a_batch_that_ends_inside_an_entry_is_damage() {
 #[test]
 fn a_page_of_the_last_possible_epoch_is_refused_without_a_panic() {
     let (mut disk, superblock) = with_one_batch(u32::MAX, &delete(b"key"));
-    let recovered = recover(&mut disk, superblock, 1).unwrap();
+    let recovered = recover(&mut disk, superblock, Resources::FEW).unwrap();
     let epoch = recovered.epoch.saturating_add(1);
     assert_eq!(recovered.mount(&mut disk, String::new(), epoch, 0).err(), Some(StoreError::EpochsExhausted));
 }
@@ -67,9 +68,9 @@ fn a_page_of_the_last_possible_epoch_is_refused_without_a_panic() {
 #[test]
 fn no_space_counts_as_free_before_the_mount_if_a_read_error_may_hide_a_batch() {
     let (mut disk, superblock) = with_one_batch(0, &delete(b"key"));
-    assert_eq!(recover(&mut disk, superblock.clone(), 1).unwrap().free_ranges().count(), 1);
+    assert_eq!(recover(&mut disk, superblock.clone(), Resources::FEW).unwrap().free_ranges().count(), 1);
     disk.spoil(superblock.layout.journal().copies[0] + PageCount(1));
-    assert_eq!(recover(&mut disk, superblock, 1).unwrap().free_ranges().count(), 0);
+    assert_eq!(recover(&mut disk, superblock, Resources::FEW).unwrap().free_ranges().count(), 0);
 }
 
 #[test]

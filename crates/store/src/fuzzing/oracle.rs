@@ -6,7 +6,7 @@ use super::disk::SparseDisk;
 use crate::drive::MAX_EPOCH;
 use crate::entry::{Decoded, encode_put};
 use crate::extent::{Extent, MAX_RECORDS};
-use crate::{Drive, Entry, Layout, StoreError, Superblock, Value, recover};
+use crate::{Drive, Entry, Layout, Resources, StoreError, Superblock, Value, recover};
 use nvmerail_device::PageCount;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
 
@@ -108,7 +108,7 @@ fn contents_of(drive: &Drive) -> Contents {
 /// Starts the drive as a node does. Also returns the number of pages that it repaired.
 fn start(disk: &mut SparseDisk) -> Result<(Drive, usize), StoreError> {
     let superblock = Superblock::read(disk)?;
-    let recovered = recover(disk, superblock, 2)?;
+    let recovered = recover(disk, superblock, Resources { threads: 2, spare_bytes: 1000 })?;
     let (epoch, repairs) = (recovered.epoch.saturating_add(1), recovered.pages_to_repair());
     Ok((recovered.mount(disk, String::new(), epoch, 0)?.0, repairs))
 }

@@ -7,7 +7,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::partition::{Cell, CellHead, Partition, len_of_cell};
+use super::partition::{Cell, CellHead, Packed, Partition, len_of_cell};
 use crate::{SortKey, Value};
 
 /// A partition with more bytes splits. Rebuilding one then takes some microseconds.
@@ -24,6 +24,27 @@ impl Group {
 
     pub fn clear(&mut self) {
         *self = Self::new(self.0[0].start);
+    }
+
+    /// Replaces all that it has. The cells must be in order, and of different keys.
+    pub fn fill(&mut self, cells: &[(SortKey, Packed<'_>)]) {
+        let start = self.0[0].start;
+        self.0.clear();
+        self.append(start, cells);
+    }
+
+    fn append(&mut self, start: SortKey, cells: &[(SortKey, Packed<'_>)]) {
+        let bytes: usize = cells.iter().map(|(_, (cell, _))| cell.len()).sum();
+        if bytes > MAX_BYTES
+            && let Some(cut) = roundest_between(cells[0].0, cells[cells.len() - 1].0)
+        {
+            let (low, high) = cells.split_at(cells.partition_point(|(key, _)| *key < cut));
+            self.append(start, low);
+            return self.append(cut, high);
+        }
+        let mut partition = Partition::new(start);
+        partition.rebuild(|| true, cells.iter().map(|(_, cell)| *cell), 0, usize::MAX);
+        self.0.push(partition);
     }
 
     #[inline(always)]
@@ -91,7 +112,6 @@ impl Group {
         self.0[place].rebuild(|| true, std::iter::empty(), room, slack);
     }
 
-    /// It cuts at the roundest sort key, so that the partitions of all drives end at the same ones.
     /// `false` if its keys are too alike.
     fn split(&mut self, place: usize, slack: usize) -> bool {
         let old = &self.0[place];
@@ -99,10 +119,7 @@ impl Group {
         let (least, most) = cells
             .iter()
             .fold((u64::MAX, 0), |(least, most), (SortKey(key), _)| (least.min(*key), most.max(*key)));
-        let Some(bit) = (least ^ most).checked_ilog2().filter(|&bit| bit >= SortKey::BELOW_A_CURSOR) else {
-            return false;
-        };
-        let cut = SortKey(most >> bit << bit);
+        let Some(cut) = roundest_between(SortKey(least), SortKey(most)) else { return false };
         let mut high = Partition::new(cut);
         high.rebuild(|| true, cells.iter().filter(|(key, _)| *key >= cut).map(|(_, cell)| *cell), 0, slack);
         let mut are_low = Vec::from_iter(cells.iter().map(|(key, _)| *key < cut)).into_iter();
@@ -128,6 +145,12 @@ impl Group {
             self.0.shrink_to_fit();
         }
     }
+}
+
+/// Where a partition is cut, so that those of all drives end at the same sort keys. `None` if no cursor lies between.
+fn roundest_between(SortKey(least): SortKey, SortKey(most): SortKey) -> Option<SortKey> {
+    let bit = (least ^ most).checked_ilog2().filter(|&bit| bit >= SortKey::BELOW_A_CURSOR)?;
+    Some(SortKey(most >> bit << bit))
 }
 
 #[inline]

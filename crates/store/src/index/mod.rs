@@ -19,7 +19,7 @@ use spin::Yield;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 pub use self::group::SLACK;
-pub use self::partition::{Cell, CellHead};
+pub use self::partition::{Cell, CellHead, Packed};
 
 use self::group::{Group, has_key};
 use self::partition::{Partition, Place, len_of_cell};
@@ -187,12 +187,24 @@ impl Index {
         });
     }
 
+    pub(super) fn is_empty(&self, group: usize) -> bool {
+        self.keys[group].get() == 0
+    }
+
+    /// Gives a group that has no keys and no holds all of its cells at once, in order.
+    pub(super) fn fill(&self, group: usize, cells: &[(SortKey, Packed<'_>)]) {
+        self.groups[group].lock().fill(cells);
+        self.keys[group].set(cells.len() as u64);
+    }
+
     /// Frees a group's spare room, and visits its values.
     pub(super) fn shrink(&self, group: usize, mut visit: impl FnMut(&Value)) {
         for partition in self.groups[group].lock().partitions() {
-            // A copy fills a gap in the heap. Shrinking it in place would leave one, too small to use.
-            let old = std::mem::replace(partition, Partition::new(partition.start));
-            partition.rebuild(|| true, old.packed(), 0, usize::MAX);
+            if !partition.is_tight() {
+                // A copy fills a gap in the heap. Shrinking it in place would leave one, too small to use.
+                let old = std::mem::replace(partition, Partition::new(partition.start));
+                partition.rebuild(|| true, old.packed(), 0, usize::MAX);
+            }
             partition.for_each(|cell| visit(&cell));
         }
     }

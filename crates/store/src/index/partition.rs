@@ -40,6 +40,10 @@ impl CellHead {
         Self { state: U32::new(u32::from(skips_checkpoint) * SKIPS_CHECKPOINT), last_used: last_used.into() }
     }
 
+    pub fn of(cell: &[u8]) -> &Self {
+        Self::ref_from_prefix(cell).expect("a cell is whole").0
+    }
+
     fn is_garbage(&self) -> bool {
         self.state.get() & (RETIRED | HOLDS) == RETIRED
     }
@@ -206,6 +210,11 @@ impl Partition {
     #[cfg(test)]
     pub fn heap(&self) -> usize {
         self.cells.capacity() + size_of_val(&*self.slots)
+    }
+
+    /// Whether it has neither garbage nor spare room.
+    pub fn is_tight(&self) -> bool {
+        self.bytes() == self.cells.capacity()
     }
 
     pub fn has_room(&self, len: usize) -> bool {
