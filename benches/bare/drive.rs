@@ -14,7 +14,7 @@ use nvmerail_proto::limits::{BLOCK, MAX_RECORD, PAGE, narrow};
 use nvmerail_sys::memory::{Arena, Buf, Region};
 
 /// The part of the file that the peers use too.
-const DATA: std::ops::Range<usize> = 100 << 20..1900 << 20;
+const DATA: std::ops::Range<usize> = 120 << 20..1870 << 20;
 const JOURNALS: [usize; 2] = [1 << 20, 2000 << 20];
 const JOURNAL_PAGES: usize = 256;
 /// More at the drive at once was slower.

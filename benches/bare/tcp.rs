@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use socket2::SockRef;
-
 use super::drive::{Done, Drive};
 use super::{Meter, Options, check};
 use nvmerail_proto::limits::CHUNK;
@@ -22,7 +20,6 @@ pub fn run(options: &Options, drive: Drive, meter: Meter, client_cpu: usize) {
     let sockets = [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
     for socket in &sockets {
         socket.set_nonblocking(true).and(socket.set_nodelay(true)).unwrap();
-        SockRef::from(socket).set_tcp_congestion(b"reno").unwrap();
     }
     std::thread::scope(|scope| {
         scope.spawn(|| {

@@ -6,7 +6,7 @@
 
 MIB=1048576
 # The drive file, and the part of it that the values fill and the peers use.
-DRIVE_MIB=2048 USED_MIB=1800 METADATA_MIB=100
+DRIVE_MIB=2048 USED_MIB=1750 METADATA_MIB=120
 server=''
 
 limited() { timeout --kill-after 5 "${limit:-$((seconds + 120))}" "$@"; }
@@ -36,7 +36,7 @@ free_port() {
 }
 
 make_drive() {
-    limited "$nvmerail" init . --drives 1 --size ${DRIVE_MIB}MiB --max-keys 250000 \
+    limited "$nvmerail" init . --drives 1 --size ${DRIVE_MIB}MiB --max-keys 450000 \
         --listen tcp://127.0.0.1:0 --listen redis://127.0.0.1:0 >/dev/null
     sed -i "s/^workers.*/cpus = [$server_cpu]/; s/^pages.*/pages = \"2m\"/; s/^backend.*/backend = \"uring\"/" node.toml
     printf '[uring]\nfixed_buffers = true\n' >>node.toml
@@ -44,9 +44,9 @@ make_drive() {
 
 # Takes the client's CPUs, the operation, the size, the depth and further options.
 bench() {
-    # A value takes up to a page more than its size.
+    # A value over 64 KiB has a header page.
     limited taskset -c "$1" "$nvmerail" bench --json --op "$2" --size "$3" --depth "$4" --time "$seconds" \
-        --keys $((USED_MIB * MIB / ($3 + 4096))) "${@:5}" 2>log >report || die "bench failed: $(<log)"
+        --keys $((USED_MIB * MIB / ($3 > 65536 ? $3 + 4096 : $3))) "${@:5}" 2>log >report || die "bench failed: $(<log)"
     jq '.runs[0] | {gib: .gib_per_s, ops: .ops_per_s, p50: .latency_us.p50, cpu: .busy_cpu_us_per_op}' report >figures
 }
 
@@ -161,7 +161,7 @@ redis_sets() {
         --save '' --appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0
     # It takes a count and no time, so a warm-up finds the count.
     for _ in warm-up measurement; do
-        limited taskset -c "$client_cpu" redis-benchmark -h 127.0.0.1 -p "$port" -t set -d 4096 -c 32 -r 230400 \
+        limited taskset -c "$client_cpu" redis-benchmark -h 127.0.0.1 -p "$port" -t set -d 4096 -c 32 -r $((USED_MIB * MIB / 4096)) \
             -n "$requests" --csv | awk -F '"' '$2 == "SET" { printf "{\"ops\": %f}\n", $4 }' >figures
         requests=$(jq ".ops * $seconds | ceil" figures)
     done

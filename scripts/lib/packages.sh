@@ -41,6 +41,7 @@ declare -A PACKAGES=(
     [cpio]="cpio cpio cpio"
     [xz]="xz-utils xz xz"
     [zstd]="zstd zstd zstd"
+    [ip]="iproute2 iproute iproute2"
     [rdma]="iproute2 iproute iproute2"
     [verbs]="ibverbs-providers,librdmacm1 libibverbs,librdmacm rdma-core"
     [fio]="fio fio fio"

@@ -45,10 +45,11 @@ fn memory(client: &mut Client) -> MemoryStatus {
 
 #[test]
 fn under_an_rlimit_a_store_refuses_new_keys_and_says_so_and_starts_again() {
-    for (option, words) in [("-v", "ulimit -v"), ("-d", "ulimit -d")] {
+    for (option, words, mib) in [("-v", "ulimit -v", 200), ("-d", "ulimit -d", 200), ("-d", "ulimit -d", 64)]
+    {
         let (site, mut next, mut stored) = (Site::new(&roomy()), 0, 0);
         for _ in 0..3 {
-            let server = Server::of(site.folder.path(), &mut limited(&site, option, 200));
+            let server = Server::of(site.folder.path(), &mut limited(&site, option, mib));
             let mut client = server.client(Options::new());
             assert_eq!(server.status.drives().map(|drive| drive.keys).sum::<u64>(), stored as u64);
             let mut refused = 0;
@@ -57,7 +58,10 @@ fn under_an_rlimit_a_store_refuses_new_keys_and_says_so_and_starts_again() {
                 (next, stored) = (next + 1000, stored + 1000 - refused);
             }
             let memory = memory(&mut client);
-            assert!(memory.index_is_full && memory.source.contains(words) && stored > 20_000, "{memory:?}");
+            assert!(
+                memory.index_is_full && memory.source.contains(words) && stored > 100 * mib,
+                "{memory:?}"
+            );
             let status = run(&mut nvmerail(site.folder.path(), &["status", "-s", &server.url()])).succeeded();
             assert!(String::from_utf8_lossy(&status.stdout).contains("new keys are refused"));
             client.put(long_key(0), b"").unwrap();
@@ -65,7 +69,9 @@ fn under_an_rlimit_a_store_refuses_new_keys_and_says_so_and_starts_again() {
             client.put(long_key(1), b"").unwrap();
             server.stop();
         }
-        run(&mut limited(&site, option, 80)).failed(1, &["has more keys than fit in", words]);
+        if mib > 80 {
+            run(&mut limited(&site, option, 80)).failed(1, &["has more keys than fit in", words]);
+        }
     }
 }
 

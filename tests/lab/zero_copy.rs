@@ -128,3 +128,10 @@ fn with_a_low_memlock_limit_auto_copies_and_says_so_and_true_fails() {
     assert_eq!(activity(&mut client).zero_copy_bytes, 0);
     server.stop();
 }
+
+#[test]
+fn true_fails_if_the_arena_is_too_small_to_lend_from() {
+    let mut site = site("tcp.zero_copy = true");
+    site.edit(|text| text.replace("12MiB", "4MiB"));
+    common::program::run(&mut serve(&site, &[])).failed(2, &["tcp.zero_copy", "raise `memory.per_worker`"]);
+}

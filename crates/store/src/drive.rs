@@ -210,7 +210,7 @@ impl Drive {
             bytes => format!(", or try again when the transfers that hold {} have ended", Size(bytes)),
         };
         Status::Full.because(format!(
-            "drive {} is full: a value of {size} and its headers do not fit in the {free} that \
+            "drive {} is full: a value of {size}, with any headers, does not fit in the {free} that \
              is free; delete some values (an overwrite needs room for both){transfers}",
             self.name
         ))

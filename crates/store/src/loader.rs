@@ -224,8 +224,10 @@ impl<'a> Part<'a> {
 
 /// An allocation that fails would abort the process, and a cgroup would kill it, both without a word.
 fn check_memory(wanted: u64) -> Result<(), StoreError> {
+    // The budget leaves more than an eighth spare, so a node that ran under a small limit can start again.
+    let margin = |headroom: &Headroom| MEMORY_MARGIN.min(headroom.limit / 8);
     // Where the limits cannot be read, the node says so as it settles its budget.
-    let too_little = Headroom::now().ok().filter(|headroom| headroom.bytes < wanted + MEMORY_MARGIN);
+    let too_little = Headroom::now().ok().filter(|headroom| headroom.bytes < wanted + margin(headroom));
     too_little.map_or(Ok(()), |headroom| Err(StoreError::OutOfMemory(headroom)))
 }
 

@@ -3,6 +3,7 @@
 use crate::config::{Config, ShardConfig};
 use crate::worker::min_arena;
 use nvmerail_proto::config::{Address, ConfigError, Scheme, Switch};
+use nvmerail_proto::limits::{CHUNK, MAX_RECORD};
 use nvmerail_proto::text::Size;
 use nvmerail_server::ZeroCopy;
 use nvmerail_sys::host::vfio::lockable_bytes;
@@ -43,9 +44,14 @@ pub(super) fn open(
         return Ok(None);
     }
     let size = arena.region().size();
+    let lendable = size.saturating_sub(min_arena(journals)) / 2;
     let problem = match lockable_bytes().and_then(|limit| zero_copy_shortfall(config, size as u64, limit)) {
         Some(shortfall) => shortfall,
-        None => match ZeroCopy::new(arena, size.saturating_sub(min_arena(journals)) / 2) {
+        None if lendable < MAX_RECORD => {
+            let least = (min_arena(journals) + 2 * MAX_RECORD).next_multiple_of(CHUNK);
+            format!("the arena has no memory to spare, so raise `memory.per_worker` to {}", Size::of(least))
+        }
+        None => match ZeroCopy::new(arena, lendable) {
             Ok(zero_copy) => return Ok(Some(zero_copy)),
             Err(cause) => format!("io_uring refuses it ({cause}); allow io_uring, on Linux 6.0 or later"),
         },

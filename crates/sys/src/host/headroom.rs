@@ -21,7 +21,7 @@ enum Source {
 pub struct Headroom {
     pub bytes: u64,
     source: Source,
-    limit: u64,
+    pub limit: u64,
 }
 
 impl Headroom {

@@ -325,7 +325,8 @@ const FAULTS: &[Fault] = &[
         |s| s.process.lockable_bytes = Some(600 << 20),
     ),
     ("memlock", Status::Warn, "sends over TCP will copy", "--memlock=unlimited", |s| {
-        (s.settings, s.listen, s.process.lockable_bytes) = ("insecure = true", "tcp://*:1", Some(300 << 20))
+        (s.settings, s.listen) = ("insecure = true", "rdma://127.0.0.1:1', 'tcp://192.0.2.1:2");
+        s.process.lockable_bytes = Some(1 << 40)
     }),
     ("io_uring", Status::Warn, "forbidden", "kernel.io_uring_disabled=0", |s| {
         s.process.uring = Err(Unavailable("forbidden".to_owned()))
