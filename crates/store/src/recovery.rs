@@ -249,11 +249,14 @@ impl Recovered {
             );
             return Ok(());
         };
-        let check_unchanged = |disk: &mut dyn Disk| {
-            let now = Superblock::read(disk)?;
-            let is_unchanged =
-                (now.drive, now.owner_page) == (self.superblock.drive, None) && now.epoch <= self.epoch;
-            if is_unchanged { Ok(()) } else { Err(StoreError::Owned) }
+        let is_unchanged = |now: &Superblock| {
+            (now.drive, now.owner_page) == (self.superblock.drive, None) && now.epoch <= self.epoch
+        };
+        // A rival that has mounted it has replaced both. One alone may be from a crash, and have been unreadable before.
+        let check_unchanged = |disk: &mut dyn Disk| match self.superblock.copies(disk) {
+            [Err(error), Err(_)] => Err(error),
+            copies if copies.iter().flatten().any(is_unchanged) => Ok(()),
+            _ => Err(StoreError::Owned),
         };
         check_unchanged(disk)?;
         // The entry that freed the page may still be only in the drive's cache.

@@ -186,17 +186,24 @@ impl Superblock {
         if sound { Ok(superblock) } else { Err(damaged) }
     }
 
+    fn read_at(disk: &mut dyn Disk, at: PageNo) -> Result<Self, StoreError> {
+        let mut page = [0; PAGE];
+        disk.read(at, &mut page)?;
+        Self::decode(&page)
+    }
+
+    /// What its two places hold now.
+    pub(super) fn copies(&self, disk: &mut dyn Disk) -> [Result<Self, StoreError>; 2] {
+        Layout::superblocks(self.layout.total_pages).map(|at| Self::read_at(disk, at))
+    }
+
     /// Reads both copies, and takes the newer.
     pub fn read(disk: &mut dyn Disk) -> Result<Self, StoreError> {
         let size = disk.pages();
         if size == PageCount(0) {
             return Err(StoreError::NotFormatted);
         }
-        let mut copy = |at| {
-            let mut page = [0; PAGE];
-            disk.read(at, &mut page)?;
-            Self::decode(&page)
-        };
+        let mut copy = |at| Self::read_at(disk, at);
         let front = copy(Layout::superblocks(size)[0]);
         // A drive that has grown has its second copy where it used to end, and a pointer at its end.
         let formatted = match &front {
@@ -234,8 +241,7 @@ impl Superblock {
     }
 
     fn is_intact_at(&self, disk: &mut dyn Disk, at: PageNo) -> bool {
-        let mut page = [0; PAGE];
-        disk.read(at, &mut page).is_ok() && Self::decode(&page).is_ok_and(|found| found.drive == self.drive)
+        Self::read_at(disk, at).is_ok_and(|found| found.drive == self.drive)
     }
 
     /// Writes one copy at a time, a damaged one first, so that a crash always leaves one whole.
