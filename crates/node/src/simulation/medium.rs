@@ -69,6 +69,8 @@ pub struct Medium {
     pub presence: Presence,
     pub has_volatile_cache: bool,
     pub needs_an_owner_page: bool,
+    /// Whether its fragile bytes can fail. Tearing the other superblock would then hit both copies.
+    pub is_faulty: bool,
     /// The last step at which the drive had a reason not to serve.
     pub troubled_until: u64,
     /// Whether a checkpoint's body has been written and its head has not.
@@ -106,6 +108,7 @@ impl Medium {
             presence: Presence::Present,
             has_volatile_cache: true,
             needs_an_owner_page: false,
+            is_faulty: false,
             troubled_until: 0,
             is_in_checkpoint: false,
             platter: vec![0; pages * PAGE],
@@ -121,6 +124,11 @@ impl Medium {
 
     fn check_present(&self) -> Result<(), IoError> {
         if self.presence == Presence::Gone { Err(IoError::Gone) } else { Ok(()) }
+    }
+
+    /// Where the superblock starts that is written whole or not at all.
+    fn untorn(&self) -> Option<usize> {
+        self.is_faulty.then(|| if self.fragile.start == 0 { self.platter.len() - PAGE } else { 0 })
     }
 
     fn happens(&mut self, odds: u32) -> bool {
@@ -238,6 +246,9 @@ impl Medium {
 
     /// Caches any subset of a write's sectors.
     pub fn tear(&mut self, start: usize, bytes: &[u8]) {
+        if Some(start) == self.untorn() {
+            return;
+        }
         let kept = (start..).step_by(SECTOR).zip(bytes.chunks(SECTOR)).filter(|_| self.random.bool());
         self.cache.extend(kept.map(|(at, sector)| (at, sector.to_vec())));
     }
@@ -268,11 +279,13 @@ impl Medium {
     fn write_back(&mut self, until: u64, is_lossy: bool) {
         let count: usize = narrow(until.saturating_sub(self.flushed));
         self.flushed = self.flushed.max(until);
+        let untorn = self.untorn();
         for (start, bytes) in self.cache.drain(..count) {
             let place = &mut self.platter[start..][..bytes.len()];
             match if is_lossy { self.random.u8(..3) } else { 0 } {
                 0 => place.copy_from_slice(&bytes),
                 1 => {}
+                _ if Some(start) == untorn => {}
                 _ => {
                     let sectors = place.chunks_mut(SECTOR).zip(bytes.chunks(SECTOR));
                     sectors.filter(|_| self.random.bool()).for_each(|(to, from)| to.copy_from_slice(from));

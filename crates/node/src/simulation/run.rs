@@ -99,8 +99,11 @@ impl Run<'_> {
     }
 
     fn run_with_faults(&mut self) {
-        let Scenario { crashes, life, odds, .. } = self.machine.scenario;
-        self.machine.media.iter().for_each(|medium| medium.borrow_mut().odds = odds);
+        let Scenario { crashes, life, odds, has_rot, .. } = self.machine.scenario;
+        for medium in self.machine.media.iter() {
+            let medium = &mut *medium.borrow_mut();
+            (medium.odds, medium.is_faulty) = (odds, has_rot || odds.errors > 0 || odds.lies > 0);
+        }
         for _ in 0..crashes {
             let (mut end, aims_at_checkpoint) = (self.now() + self.random.u64(..life), self.one_in(3));
             while self.now() < end {
