@@ -327,8 +327,7 @@ impl Drives {
     }
 
     pub fn disk_of(&self, drive: &OpenDrive) -> Result<Blocking, DeviceError> {
-        let pages = if self.backend == Backend::Spdk { Pages::Auto } else { Pages::Small };
-        let (device, arena) = self.plain_device(drive, 1, pages)?;
+        let (device, arena) = self.plain_device(drive, 1)?;
         Ok(Blocking::new(device, arena, drive.clone(), self.io_timeout))
     }
 
@@ -339,11 +338,11 @@ impl Drives {
             BlankCheck::SPDK_BUFFERS / self.pool.open.lock().iter().map(Vec::len).sum::<usize>().max(1);
         let depth =
             BlankCheck::DEPTH.min(if self.backend == Backend::Spdk { share.max(1) } else { usize::MAX });
-        let (device, arena) = match self.plain_device(drive, depth, Pages::Auto) {
+        let (device, arena) = match self.plain_device(drive, depth) {
             Err(DeviceError::SpdkPages) => {
                 let name = drive.name();
                 tracing::warn!("too few hugepages are free to read drive {name} at full speed; reserve more");
-                self.plain_device(drive, 1, Pages::Auto)?
+                self.plain_device(drive, 1)?
             }
             opened => opened?,
         };
@@ -355,9 +354,8 @@ impl Drives {
         &self,
         drive: &OpenDrive,
         records: usize,
-        pages: Pages,
     ) -> Result<(Box<dyn Device>, Arena), DeviceError> {
-        let arena = Arena::new(Region::map(records * MAX_RECORD, pages, None, &mut Vec::new())?);
+        let arena = Arena::new(Region::map(records * MAX_RECORD, Pages::Auto, None, &mut Vec::new())?);
         let plain = UringConfig { fixed_buffers: Switch::Off, iopoll: Switch::Off, ..UringConfig::default() };
         Ok((self.device_for(&[(DriveId(0), drive.clone())], &arena, &plain, &mut Vec::new())?, arena))
     }

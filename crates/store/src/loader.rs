@@ -13,12 +13,14 @@ use zerocopy::IntoBytes;
 use crate::entry::Decoded;
 use crate::index::{CellHead, Index, Packed};
 use crate::{SortKey, StoreError, Usage, Value};
-use nvmerail_proto::limits::narrow;
+use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_sys::host::headroom::Headroom;
 use nvmerail_sys::memory::prefetch;
 
-/// A part is handed its entries once they have this many bytes.
-const BATCH_BYTES: usize = 128 << 10;
+/// A part is handed its entries once they have this many bytes. Any more, and malloc would map each batch anew.
+const BATCH_BYTES: usize = 120 << 10;
+/// So that the reader can go on while a part waits for a CPU.
+const QUEUED_BATCHES: usize = 4;
 /// There are then at most 1,024 buckets, whose ends all stay in the cache.
 const GROUPS_PER_BUCKET: usize = 16;
 /// A bucket grows in chunks of up to this size, whose memory the index then takes over.
@@ -45,6 +47,7 @@ impl Resources {
 }
 
 /// An entry as it waits: its sort key, and then its cell. That of a DELETE has nothing but a key.
+#[derive(Clone, Copy)]
 struct Queued<'a> {
     sort_key: SortKey,
     cell: &'a [u8],
@@ -67,6 +70,22 @@ impl<'a> Queued<'a> {
     fn value(&self) -> &'a Value {
         Value::split_off(&self.cell[Self::VALUE_AT..]).expect("a cell is whole").0
     }
+}
+
+/// By sort key and then by key. Of a key's entries, the last stays last.
+fn sorted<'a>(entries: &[Queued<'a>]) -> Vec<Queued<'a>> {
+    // Plain numbers sort several times as fast, so each entry's place stands in for the low bits of its sort key.
+    let places = entries.len().next_power_of_two() as u64 - 1;
+    let mut order =
+        Vec::from_iter(entries.iter().zip(0..).map(|(entry, place)| entry.sort_key.0 & !places | place));
+    order.sort_unstable();
+    let mut sorted = Vec::from_iter(order.iter().map(|number| entries[narrow::<usize, _>(number & places)]));
+    for tied in
+        sorted.chunk_by_mut(|a, b| a.sort_key.0 ^ b.sort_key.0 <= places).filter(|tied| tied.len() > 1)
+    {
+        tied.sort_by_key(|entry| (entry.sort_key, entry.value().key()));
+    }
+    sorted
 }
 
 /// What some of the index's groups hold.
@@ -144,9 +163,7 @@ impl<'a> Part<'a> {
             bytes.iter().step_by(64).for_each(|line| prefetch(line));
             entries.extend(std::iter::from_fn(|| Some(Queued::take(&mut bytes)?.0)));
         }
-        // It is stable, so of a key's entries the last stays last.
-        entries
-            .sort_by(|a, b| a.sort_key.cmp(&b.sort_key).then_with(|| a.value().key().cmp(b.value().key())));
+        let mut entries = sorted(&entries);
         entries.dedup_by(|later, earlier| {
             let is_same = later.sort_key == earlier.sort_key && later.value().key() == earlier.value().key();
             if is_same {
@@ -252,11 +269,28 @@ impl<'scope, 'env> Loader<'scope, 'env> {
         Self { scope, index, resources: Resources { threads, ..resources }, runners }
     }
 
-    /// `time` is by the drive's clock, and the entry's idle time counts back from it.
+    /// `time` is by the drive's clock, and the entries' idle times count back from it.
+    pub fn extend(&mut self, entries: &[Decoded<'_>], time: u32) -> Result<(), StoreError> {
+        // In a pass of their own the hashes overlap. Each copy would otherwise wait for its hash, and hold up the next.
+        let route = |entry: &Decoded<'_>| {
+            let sort_key = SortKey::of(entry.key());
+            (sort_key, bucket_of(self.index, sort_key) % self.runners.len())
+        };
+        let routes = Vec::from_iter(entries.iter().map(route));
+        entries
+            .iter()
+            .zip(routes)
+            .try_for_each(|(&entry, (sort_key, number))| self.push(number, sort_key, entry, time))
+    }
+
     #[inline]
-    pub fn push(&mut self, entry: Decoded<'_>, time: u32) -> Result<(), StoreError> {
-        let sort_key = SortKey::of(entry.key());
-        let number = bucket_of(self.index, sort_key) % self.runners.len();
+    fn push(
+        &mut self,
+        number: usize,
+        sort_key: SortKey,
+        entry: Decoded<'_>,
+        time: u32,
+    ) -> Result<(), StoreError> {
         let (_, batch) = &mut self.runners[number];
         batch.extend(sort_key.0.to_ne_bytes());
         match entry {
@@ -272,10 +306,10 @@ impl<'scope, 'env> Loader<'scope, 'env> {
 
     fn hand_over(&mut self, number: usize) -> Result<(), StoreError> {
         let (runner, batch) = &mut self.runners[number];
-        let batch = std::mem::replace(batch, Vec::with_capacity(batch.len()));
+        let batch = std::mem::replace(batch, Vec::with_capacity(batch.len() + PAGE));
         let start = || {
             let new_part = || Part::new(self.index, number, self.resources);
-            let ((sender, batches), mut part) = (mpsc::sync_channel::<Vec<u8>>(2), new_part());
+            let ((sender, batches), mut part) = (mpsc::sync_channel::<Vec<u8>>(QUEUED_BATCHES), new_part());
             let work = move || {
                 batches.iter().try_for_each(|batch| part.receive(&batch)).and_then(|()| part.finish())
             };
@@ -333,14 +367,14 @@ mod tests {
                 for number in 1..60_000 {
                     let key = format!("{tag}{}", random.u32(..20_000)).into_bytes();
                     if random.u8(..4) == 0 {
-                        loader.push(Decoded::Delete(&key), number).unwrap();
+                        loader.extend(&[Decoded::Delete(&key)], number).unwrap();
                         model.remove(&key);
                         continue;
                     }
                     let extents = [Extent { start: PageNo(number.into()), pages: PageCount(1) }.pack()];
                     let (version, checksum) = (Version(number.into()), Some(Checksum::new(0, &[])));
                     let value = ValueBuf::new(&key, version, 9, &extents, checksum, Attributes::default());
-                    loader.push(Decoded::Put(&value, 0), number).unwrap();
+                    loader.extend(&[Decoded::Put(&value, 0)], number).unwrap();
                     model.insert(key, number);
                 }
                 loader.finish().unwrap()

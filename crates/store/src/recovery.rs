@@ -28,6 +28,8 @@ use nvmerail_sys::memory::trim_heap;
 
 /// How far past the journal's apparent end to look for proof that the end is really a gap.
 const LOOKAHEAD_PAGES: u64 = 2048;
+/// The bytes of an entry with a very short key.
+const SHORT_ENTRY: usize = 32;
 /// An index of this size leaves enough gaps in the heap to be worth returning.
 const TRIMMED_FROM: u64 = 1 << 20;
 /// A whole copy of a large drive's metadata would not fit in RAM. Beyond this, a checkpoint repairs it.
@@ -352,9 +354,11 @@ impl Reader<'_, '_, '_> {
     /// Leaves in `bytes` the start of an entry whose end is on a later page.
     fn take_whole_entries(&mut self, bytes: &mut Vec<u8>, time: u32) -> Result<(), StoreError> {
         let mut rest = bytes.as_slice();
+        let mut entries = Vec::with_capacity(rest.len() / SHORT_ENTRY);
         while let Some(entry) = Decoded::take(&mut rest)? {
-            self.loader.push(entry, time)?;
+            entries.push(entry);
         }
+        self.loader.extend(&entries, time)?;
         bytes.drain(..bytes.len() - rest.len());
         Ok(())
     }
