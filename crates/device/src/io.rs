@@ -28,6 +28,7 @@ pub struct Io {
 }
 
 impl Io {
+    #[inline]
     pub fn size(&self) -> usize {
         match &self.command {
             Command::Read(_, slice) | Command::Write(_, slice) => slice.size(),
@@ -35,6 +36,7 @@ impl Io {
         }
     }
 
+    #[inline(always)]
     pub fn into_buf(self) -> Option<Buf> {
         match self.command {
             Command::Read(_, slice) | Command::Write(_, slice) => Some(slice.into_buf()),

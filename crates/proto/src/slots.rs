@@ -58,6 +58,10 @@ fn crc16(bytes: &[u8]) -> u16 {
 /// What lies between the first `{` and the next `}`, unless that is nothing.
 #[inline]
 fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+    // Most keys have none, and with no early exit the compiler looks at many bytes at once.
+    if !key.iter().fold(false, |any, &byte| any | (byte == b'{')) {
+        return None;
+    }
     let rest = &key[key.iter().position(|&byte| byte == b'{')? + 1..];
     Some(&rest[..rest.iter().position(|&byte| byte == b'}')?]).filter(|tag| !tag.is_empty())
 }

@@ -343,12 +343,17 @@ impl Drive {
         }
     }
 
+    #[inline]
     pub fn has_failed(&self) -> bool {
         self.health.failure.get().is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check_available(&self) -> Result<(), Failure> {
+        if self.lease.is_none() && !self.has_failed() { Ok(()) } else { self.check_lease_and_health() }
+    }
+
+    fn check_lease_and_health(&self) -> Result<(), Failure> {
         // Here, so that a node which was paused neither answers from its index nor writes.
         if self.lease.as_ref().is_some_and(Lease::is_over) {
             self.fail(Lease::LOSS.to_owned());

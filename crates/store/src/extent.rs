@@ -80,7 +80,7 @@ pub(super) fn payload_start(has_header: bool, is_inline: bool, key_len: usize) -
 }
 
 /// The record that follows `before`, or the first, in a value of `size` bytes.
-#[inline]
+#[inline(always)]
 pub(super) fn record_after(
     extents: &[[u8; 8]],
     size: usize,

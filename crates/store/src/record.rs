@@ -96,7 +96,7 @@ impl<'a> RecordCheck<'a> {
 
     #[inline]
     pub fn payload_start(&self) -> usize {
-        self.record.payload_start(self.value.key_len.into())
+        self.value.payload_start(self.record)
     }
 
     /// Completes a record whose payload is in place. The padding is zeroed, since the buffer last

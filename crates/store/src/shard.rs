@@ -77,6 +77,7 @@ impl Shard {
     }
 
     /// `None` while a drive is being mounted under that id.
+    #[inline(always)]
     pub fn try_drive(&self, id: DriveId) -> Option<&Drive> {
         self.drives[id.0].get().map(Box::as_ref)
     }
@@ -89,7 +90,7 @@ impl Shard {
         self.drive_ids.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn drive(&self, id: DriveId) -> &Drive {
         self.try_drive(id).expect("an id comes from the shard")
     }
@@ -137,10 +138,20 @@ impl Shard {
         self.index_limits[position].1.set(bytes);
     }
 
-    /// Speeds up the look-ups of these keys, if they follow at once.
-    pub fn preload(&self, keys: impl Iterator<Item = (KeyHash, SortKey)>) {
-        let index_of = |hash| Some(&self.drive(self.drive_at(self.position_of(hash)).ok()?).index);
-        Index::preload(keys.filter_map(|(hash, sort_key)| Some((index_of(hash)?, sort_key))));
+    #[inline(always)]
+    fn index_at(&self, position: usize) -> Option<&Index> {
+        Some(&self.drive(self.drive_at(position).ok()?).index)
+    }
+
+    /// Call it for each key as it arrives, some time before [`preload`](Self::preload).
+    #[inline]
+    pub fn prefetch(&self, position: usize, sort_key: SortKey) {
+        self.index_at(position).into_iter().for_each(|index| index.prefetch_group(sort_key));
+    }
+
+    /// Speeds up the look-ups of the keys with these positions and sort keys, if they follow at once.
+    pub fn preload(&self, keys: impl Iterator<Item = (usize, SortKey)>) {
+        Index::preload(keys.filter_map(|(position, sort_key)| Some((self.index_at(position)?, sort_key))));
     }
 
     pub fn status(&self) -> Vec<DriveStatus> {

@@ -14,6 +14,7 @@ impl SortKey {
     /// clients make of it.
     pub(super) const BELOW_A_CURSOR: u32 = 12;
 
+    #[inline]
     pub fn of(key: &[u8]) -> Self {
         Self::new(Slot::of(key), KeyHash::of(key))
     }
@@ -21,6 +22,11 @@ impl SortKey {
     #[inline]
     pub fn new(slot: Slot, hash: KeyHash) -> Self {
         Self(u64::from(slot.0) << (64 - SLOT_BITS) | hash.0 >> SLOT_BITS)
+    }
+
+    #[inline]
+    pub fn slot(self) -> Slot {
+        Slot((self.0 >> (64 - SLOT_BITS)) as u16)
     }
 
     /// For hash tables. Unlike the top bits, it is even when all keys share a slot.

@@ -177,7 +177,7 @@ impl Value {
         self.packed_extents().iter().copied().map(Extent::unpack)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn packed_extents(&self) -> &[[u8; 8]] {
         self.tail[self.fixed.key_len()..self.fixed.extents_end()].as_chunks().0
     }
@@ -186,6 +186,19 @@ impl Value {
     #[inline(always)]
     pub fn record_after(&self, before: Option<&Record>) -> Option<Record> {
         record_after(self.packed_extents(), self.size(), !self.is_headerless(), before)
+    }
+
+    /// The record in which the byte at `offset` lies. A headerless value counts as one, however many extents it has.
+    #[inline(always)]
+    pub fn record_to_read(&self, offset: ValueOffset) -> Record {
+        let mut record = self.record_after(None).expect("the offset is within the value");
+        if self.is_headerless() {
+            record.len = self.size();
+        }
+        while record.end() <= offset {
+            record = self.record_after(Some(&record)).expect("the offset is within the value");
+        }
+        record
     }
 
     /// The extent in which the byte at `offset` lies.
@@ -213,6 +226,12 @@ impl Summary {
     #[inline]
     pub fn size(&self) -> usize {
         self.size as usize
+    }
+
+    /// Where the payload of one of its records starts.
+    #[inline]
+    pub fn payload_start(&self, record: &Record) -> usize {
+        record.payload_start(self.key_len.into())
     }
 }
 

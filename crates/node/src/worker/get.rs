@@ -25,7 +25,7 @@ use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Piece, Reply, Request, Status};
 use nvmerail_server::{ClientId, Dialect, Span};
-use nvmerail_store::{Damage, Hold, PRELOADS, Record, Shard, Value};
+use nvmerail_store::{Damage, Drive, Hold, PRELOADS, Record, Shard, Value};
 use nvmerail_sys::memory::Buf;
 
 struct Lookup {
@@ -53,9 +53,11 @@ impl Lookups {
     }
 
     /// Returns whether another fits.
-    pub fn push(&mut self, client: ClientId, request: &Request<'_>) -> bool {
+    #[inline]
+    pub fn push(&mut self, shard: &Shard, client: ClientId, request: &Request<'_>) -> bool {
         let (key, hashes) =
-            (self.keys.len()..self.keys.len() + request.key.len(), KeyHashes::of(request.key));
+            (self.keys.len()..self.keys.len() + request.key.len(), KeyHashes::of(request.key, shard));
+        shard.prefetch(hashes.position, hashes.sort_key);
         self.keys.extend_from_slice(request.key);
         self.pending.push(Lookup {
             client,
@@ -73,7 +75,8 @@ impl Lookups {
     /// Hands each to `begin`, in order, with what it will read of the index in cache.
     pub fn drain(&mut self, shard: &Shard, mut begin: impl FnMut(ClientId, &Request<'_>, KeyHashes)) {
         if self.pending.len() > 1 {
-            shard.preload(self.pending.iter().map(|Lookup { hashes, .. }| (hashes.hash, hashes.sort_key())));
+            shard
+                .preload(self.pending.iter().map(|Lookup { hashes, .. }| (hashes.position, hashes.sort_key)));
         }
         for Lookup { client, request, key, hashes } in &self.pending {
             begin(*client, &Request { key: &self.keys[key.clone()], ..*request }, *hashes);
@@ -110,7 +113,7 @@ pub struct Get {
     drive: DriveId,
     value: Hold,
     range: Range<ValueOffset>,
-    /// The next record to read, and the next to leave the window.
+    /// The next record to read, and the oldest in the window, while that has any.
     next: Option<Record>,
     oldest: Option<Record>,
     /// How many records have been started, and how many have left the window.
@@ -138,17 +141,14 @@ impl Get {
                 let range = Self::range_of(&value, request, dialect)
                     .map_err(|status| Answer::about(status, Some(&value)))?;
                 let range = ValueOffset(range.start)..ValueOffset(range.end);
-                let next = match value.is_headerless() {
-                    true => value.record_after(None).map(|first| Record { len: value.size(), ..first }),
-                    false => value.records().find(|record| record.end() > range.start),
-                };
+                let next = Some(value.record_to_read(range.start));
                 let (drive, value) = (route.id, value.hold(route.sort_key));
                 *state = State::Get(Self {
                     drive,
                     value,
                     range,
                     next,
-                    oldest: next,
+                    oldest: None,
                     started: 0,
                     retired: 0,
                     abort: None,
@@ -163,7 +163,7 @@ impl Get {
     }
 
     /// The bytes of a value that a request wants, or the status of an answer that has none.
-    #[inline]
+    #[inline(always)]
     fn range_of(value: &Value, request: &Request<'_>, dialect: Dialect) -> Result<Range<usize>, Status> {
         if dialect == Dialect::Redis {
             return Some(Span::of(request).within(value.size()))
@@ -220,11 +220,7 @@ impl Get {
         (wanted, blocks)
     }
 
-    #[inline(always)]
     fn record_after(&self, record: &Record, cx: &Context) -> Option<Record> {
-        if record.end() >= self.range.end {
-            return None;
-        }
         cx.drive(self.drive).held(&self.value, |value| value.record_after(Some(record)))
     }
 
@@ -241,16 +237,21 @@ impl Get {
             && let Some(record) = self.next
         {
             let (_, blocks) = self.parts_of(&record);
-            let len = (cx.drive(self.drive).check_of(&self.value, &record).payload_start() + blocks.len())
-                .next_multiple_of(PAGE);
+            let len = (self.value.payload_start(&record) + blocks.len()).next_multiple_of(PAGE);
             let buf = cx.take(caller, Some(self.drive), len)?;
             let first_read = if blocks.start == 0 { len.min(record.extent.pages.buffer_len()) } else { PAGE };
             let lane = self.started % WINDOW;
             let read = Command::Read(record.extent.start, buf.slice(0..first_read));
             cx.submit(self.drive, Tag::Request(index, lane), read);
             lanes[lane] = RecordState::reading_until(first_read, len);
+            if self.started == self.retired {
+                self.oldest = Some(record);
+            }
             self.started += 1;
-            self.next = self.record_after(&record, cx);
+            self.next = None;
+            if record.end() < self.range.end {
+                self.next = self.record_after(&record, cx);
+            }
         }
         Ok(())
     }
@@ -292,7 +293,10 @@ impl Get {
                 continue;
             }
             let record = self.oldest.expect("a lane has a record");
-            self.oldest = self.record_after(&record, cx);
+            let drive = cx.drive(self.drive);
+            if self.retired < self.started {
+                self.oldest = self.record_after(&record, cx);
+            }
             // A Redis client gets no CRCs, so it cannot check anything itself.
             let mode = if caller.dialect == Dialect::Redis { Verify::Crc } else { cx.verify };
             let mut reply = Reply {
@@ -300,13 +304,13 @@ impl Get {
                 more: record.end() < self.range.end,
                 version: Some(self.value.version),
                 size: self.value.size() as u64,
-                drive: cx.drive(self.drive).superblock.position,
+                drive: drive.superblock.position,
                 ..Reply::default()
             };
             match cx.stopwatch.time(
                 LoopPhase::Crc,
                 #[inline(always)]
-                || self.verify(&record, &buf, mode, &mut reply.piece, cx),
+                || self.verify(&record, &buf, mode, &mut reply.piece, drive),
             ) {
                 Ok(payload) => {
                     cx.counters().bytes_out.add(reply.piece.len as u64);
@@ -329,9 +333,9 @@ impl Get {
         buf: &[u8],
         mode: Verify,
         piece: &mut Piece,
-        cx: &Context,
+        drive: &Drive,
     ) -> Result<Range<usize>, Damage> {
-        let expected = cx.drive(self.drive).check_of(&self.value, record);
+        let expected = drive.check_of(&self.value, record);
         let stored = expected.stored_crcs(buf)?;
         let (wanted, blocks) = self.parts_of(record);
         let in_buf = |range: &Range<usize>| {
@@ -343,9 +347,6 @@ impl Get {
         piece.first_block = wanted.end.min(blocks.start + BLOCK) - wanted.start;
         let stored = |start: usize| stored[start / BLOCK].get();
         let check = |blocks: &Range<usize>| {
-            if blocks.len() <= BLOCK && crc32c(&buf[in_buf(blocks)]) == stored(blocks.start) {
-                return Ok(());
-            }
             let mut found = blocks.clone().step_by(BLOCK).zip(block_crcs(&buf[in_buf(blocks)]));
             let wrong = found.find(|&(start, crc)| crc != stored(start));
             wrong.map_or(Ok(()), |(start, _)| Err(Damage::Block(record.offset + start)))
@@ -353,9 +354,15 @@ impl Get {
         match mode {
             Verify::Touch => touch(&buf[in_buf(&wanted)]),
             Verify::Off => {}
+            _ if blocks.len() <= BLOCK && crc32c(&buf[in_buf(&blocks)]) == stored(blocks.start) => {}
             _ => check(&blocks)?,
         }
         expected.check_sum(&buf[in_buf(&blocks)])?;
+        // One whole block, as every small value is.
+        if wanted == blocks && blocks.len() <= BLOCK {
+            piece.crcs.push(stored(blocks.start));
+            return Ok(in_buf(&wanted));
+        }
         for start in blocks.clone().step_by(BLOCK) {
             let block = start..blocks.end.min(start + BLOCK);
             let sent = block.start.max(wanted.start)..block.end.min(wanted.end);

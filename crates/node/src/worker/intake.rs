@@ -60,8 +60,8 @@ impl Sink for Intake<'_> {
         self.clients.request_began(client);
         if request.op != Op::Get || request.key.len() > MAX_KEY {
             self.admit_gets();
-            self.admit(client, request, KeyHashes::of(request.key), inline);
-        } else if !self.lookups.push(client, request) {
+            self.admit(client, request, KeyHashes::of(request.key, &self.shard_state.shard), inline);
+        } else if !self.lookups.push(&self.shard_state.shard, client, request) {
             self.admit_gets();
         }
     }
@@ -97,8 +97,8 @@ impl Sink for Intake<'_> {
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
         validate(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
         self.shard_state.halt.check()?;
-        let hashes = KeyHashes::of(key);
-        self.check_shard(hashes.slot).map_err(|moved| moved.status.because(moved.text))?;
+        let hashes = KeyHashes::of(key, &self.shard_state.shard);
+        self.check_shard(hashes.sort_key.slot()).map_err(|moved| moved.status.because(moved.text))?;
         self.shard_state.route(hashes).map(drop)
     }
 
@@ -192,7 +192,7 @@ impl Intake<'_> {
             self.requests[index].state = State::Admin(Admin::begin(request));
             return Ok(());
         }
-        self.check_shard(hashes.slot)?;
+        self.check_shard(hashes.sort_key.slot())?;
         let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
         match request.op {
             Op::Get => Get::look_up(route, request, self.dialect, self.counters, state),

@@ -186,12 +186,17 @@ impl Worker {
         {
             (reaped, bytes) = (reaped + 1, bytes + done.size);
             self.has_served |= !done.tag.is_background();
-            if let Done { tag: Tag::Request(index, lane), buf, result, .. } = done {
-                let outcome = result.and_then(|()| buf.ok_or(IoError::Gone));
-                self.requests[index].on_io(lane, outcome, &self.cx);
+            let Done { drive, tag, size, buf, result } = done;
+            if let Tag::Request(index, lane) = tag {
+                match (buf, result) {
+                    (Some(buf), Ok(())) => self.requests[index].on_io(lane, Ok(buf), &self.cx),
+                    _ => {
+                        self.requests[index].on_io(lane, Err(result.err().unwrap_or(IoError::Gone)), &self.cx)
+                    }
+                }
                 self.advance(index);
             } else {
-                self.owners.on_io(done, &mut self.cx);
+                self.owners.on_io(Done { drive, tag, size, buf, result }, &mut self.cx);
             }
         }
         reaped > 0

@@ -120,14 +120,10 @@ impl Queues {
         let is_request = matches!(tag, Tag::Request(..));
         self.unawaited += usize::from(tag.is_background());
         queue.load += if is_request { size } else { 0 };
-        let refused = if queue.backlog.is_empty() { self.device.submit(io).err() } else { Some(io) };
-        self.ios.insert(TrackedIo {
-            drive,
-            tag: Some(tag),
-            size,
-            sent_at: refused.is_none().then_some(self.ticks),
-        });
-        if let Some(io) = refused {
+        let key = self.ios.insert(TrackedIo { drive, tag: Some(tag), size, sent_at: Some(self.ticks) });
+        let taken = if queue.backlog.is_empty() { self.device.submit(io) } else { Err(io) };
+        if let Err(io) = taken {
+            self.ios[key].sent_at = None;
             self.backlogged += 1;
             // Every writer waits for the journal, so it does not wait behind reads.
             if is_request { queue.backlog.push_back(io) } else { queue.backlog.push_front(io) }
@@ -159,15 +155,16 @@ impl Queues {
         }
         loop {
             let Completion { io, result, retries } = self.device.reap()?;
-            let TrackedIo { drive, tag, size, .. } = self.ios.remove(narrow(io.tag));
+            let (key, is_write, buf) = (io.tag, matches!(io.command, Command::Write(..)), io.into_buf());
+            let TrackedIo { drive, tag, size, .. } = self.ios.remove(narrow(key));
             self.unawaited -= usize::from(tag.is_none_or(Tag::is_background));
             let Some(tag) = tag else { continue };
             let queue = &mut self.queues[drive.0];
             if result.is_ok() {
-                count(&io.command, retries, &traffic[queue.position]);
+                count(is_write, size, retries, &traffic[queue.position]);
             }
             queue.load -= if matches!(tag, Tag::Request(..)) { size } else { 0 };
-            return Some(Done { drive, tag, size, buf: io.into_buf(), result });
+            return Some(Done { drive, tag, size, buf, result });
         }
     }
 
@@ -241,15 +238,15 @@ impl Queues {
 }
 
 #[inline(always)]
-fn count(command: &Command, retries: u32, traffic: &Traffic) {
+fn count(is_write: bool, size: usize, retries: u32, traffic: &Traffic) {
     if retries > 0 {
         traffic.retries.add(retries.into());
     }
-    let (operations, bytes, slice) = match command {
-        Command::Read(_, slice) => (&traffic.reads, &traffic.read_bytes, slice),
-        Command::Write(_, slice) => (&traffic.writes, &traffic.written_bytes, slice),
-        Command::Flush | Command::Deallocate(..) => return,
+    let (operations, bytes) = match is_write {
+        true => (&traffic.writes, &traffic.written_bytes),
+        false => (&traffic.reads, &traffic.read_bytes),
     };
-    operations.add(1);
-    bytes.add(slice.size() as u64);
+    // A flush or a deallocation moves nothing.
+    operations.add((size > 0).into());
+    bytes.add(size as u64);
 }

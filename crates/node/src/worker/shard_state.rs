@@ -69,22 +69,18 @@ impl Halt {
     }
 }
 
-/// The slot of a key, which picks its shard, and the hash, which picks its drive.
+/// What a key's hashes decide: its place in an index, which has its slot and so its shard, and its drive's position.
 #[derive(Clone, Copy)]
 pub struct KeyHashes {
-    pub slot: Slot,
-    pub hash: KeyHash,
+    pub sort_key: SortKey,
+    pub position: usize,
 }
 
 impl KeyHashes {
     #[inline]
-    pub fn of(key: &[u8]) -> Self {
-        Self { slot: Slot::of(key), hash: KeyHash::of(key) }
-    }
-
-    #[inline]
-    pub fn sort_key(self) -> SortKey {
-        SortKey::new(self.slot, self.hash)
+    pub fn of(key: &[u8], shard: &Shard) -> Self {
+        let hash = KeyHash::of(key);
+        Self { sort_key: SortKey::new(Slot::of(key), hash), position: shard.position_of(hash) }
     }
 }
 
@@ -185,8 +181,8 @@ impl ShardState {
     /// Fails if the drive of that key does not serve.
     #[inline(always)]
     pub(super) fn route(&self, hashes: KeyHashes) -> Result<KeyDrive<'_>, Failure> {
-        let serving = self.shard.serving(self.shard.position_of(hashes.hash));
-        serving.map(|(id, drive)| KeyDrive { id, drive, sort_key: hashes.sort_key() })
+        let serving = self.shard.serving(hashes.position);
+        serving.map(|(id, drive)| KeyDrive { id, drive, sort_key: hashes.sort_key })
     }
 
     pub(super) fn forward(&self, request: AdminRequest, requester: Requester) {

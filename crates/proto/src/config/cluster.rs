@@ -207,7 +207,11 @@ impl ClusterMap {
     }
 
     #[doc(hidden)]
+    #[inline]
     pub fn owner_of(&self, Slot(slot): Slot) -> usize {
+        if self.shards.len() == 1 {
+            return 0;
+        }
         self.ranges[self.ranges.partition_point(|(range, _)| *range.end() < slot)].1
     }
 

@@ -47,15 +47,14 @@ impl Group {
         self.0.push(partition);
     }
 
-    #[inline(always)]
     fn place_of(&self, sort_key: SortKey) -> usize {
         self.0[1..].partition_point(|partition| partition.start <= sort_key)
     }
 
     #[inline(always)]
     pub fn partition(&mut self, sort_key: SortKey) -> &mut Partition {
-        let place = self.place_of(sort_key);
-        &mut self.0[place]
+        let place = if self.0.len() == 1 { 0 } else { self.place_of(sort_key) };
+        &mut self.0.as_mut_slice()[place]
     }
 
     pub fn partitions(&mut self) -> &mut [Partition] {

@@ -138,19 +138,19 @@ impl Index {
         }
     }
 
-    /// Prefetches what up to [`PRELOADS`] look-ups will read. Each pass needs what the one before has fetched.
+    #[inline]
+    pub(super) fn prefetch_group(&self, sort_key: SortKey) {
+        let group = &self.groups[self.group_of(sort_key)];
+        prefetch(group);
+        prefetch(std::ptr::from_ref(group).wrapping_byte_add(64));
+    }
+
+    /// Prefetches what up to [`PRELOADS`] look-ups will read in their groups. The second pass needs what the first has fetched.
     pub fn preload<'a>(keys: impl Iterator<Item = (&'a Self, SortKey)>) {
-        let mut groups = [None; PRELOADS];
-        for (place, (index, key)) in groups.iter_mut().zip(keys) {
-            let group = &index.groups[index.group_of(key)];
-            prefetch(group);
-            prefetch(std::ptr::from_ref(group).wrapping_byte_add(64));
-            *place = Some((group, key));
-        }
         let mut locked = [const { None }; PRELOADS];
-        for (place, (group, key)) in locked.iter_mut().zip(groups.into_iter().flatten()) {
+        for (place, (index, key)) in locked.iter_mut().zip(keys) {
             // It never waits for a lock, so holding several cannot deadlock.
-            if let Some(mut group) = group.try_lock() {
+            if let Some(mut group) = index.groups[index.group_of(key)].try_lock() {
                 group.partition(key).prefetch_slot(key);
                 *place = Some((group, key));
             }

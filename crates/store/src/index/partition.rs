@@ -11,6 +11,7 @@ use std::hint::select_unpredictable;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use smallvec::SmallVec;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -131,6 +132,8 @@ pub struct Partition {
     slots: Vec<u32>,
     /// It never grows beyond the capacity that it was last rebuilt with.
     cells: Vec<u8>,
+    /// The bits of a slot that hold an offset.
+    offset_mask: u32,
     build: u64,
     used_slots: usize,
     garbage: usize,
@@ -171,6 +174,7 @@ impl Partition {
         let (count, bytes) =
             added.clone().fold((count, kept + room), |(count, sum), (cell, _)| (count + 1, sum + cell.len()));
         set_capacity(&mut self.cells, bytes + bytes / slack);
+        self.offset_mask = u32::MAX >> narrow::<u32, _>(self.cells.capacity() | 1).leading_zeros();
         added.for_each(|(cell, _)| self.cells.extend_from_slice(cell));
 
         let slots = ((count + count / slack) * 5).div_ceil(4);
@@ -178,12 +182,14 @@ impl Partition {
         set_capacity(&mut self.slots, slots);
         self.slots.resize(slots, 0);
         (self.used_slots, self.garbage, offset) = (0, 0, 0);
+        // In a pass of their own the hashes overlap.
+        let mut hashes = SmallVec::<[_; 512]>::new();
         while offset < self.cells.len() {
             let cell = self.cell_at(offset);
-            let (hash_part, len) = (SortKey::hash_part_of(cell.key()), cell.len());
-            self.link(hash_part, offset, None);
-            offset += len;
+            hashes.push((SortKey::hash_part_of(cell.key()), offset));
+            offset += cell.len();
         }
+        hashes.iter().for_each(|&(hash_part, offset)| self.link(hash_part, offset, None));
     }
 
     /// Those that are current or held.
@@ -221,31 +227,35 @@ impl Partition {
         self.cells.len() + len <= self.cells.capacity() && (self.used_slots + 1) * 5 <= self.slots.len() * 4
     }
 
-    /// The bits of a slot that its offset needs.
-    #[inline]
-    fn offset_mask(&self) -> u32 {
-        u32::MAX >> narrow::<u32, _>(self.cells.capacity() | 1).leading_zeros()
-    }
-
     /// Where the probe for a hash starts, and the bits that its slot has above the offset.
-    #[inline]
+    #[inline(always)]
     #[allow(clippy::cast_possible_truncation, reason = "the table uses 32 bits of the hash")]
     fn probe(&self, hash_part: u64) -> (usize, u32) {
         // The keys of a partition share the top bits, and more of them the fuller their slot is.
         let low = (hash_part.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
-        (
-            ((u64::from(low) * self.slots.len() as u64) >> 32) as usize,
-            low.rotate_left(16) & !self.offset_mask(),
-        )
+        (((u64::from(low) * self.slots.len() as u64) >> 32) as usize, low.rotate_left(16) & !self.offset_mask)
+    }
+
+    /// Where a probe goes on.
+    #[inline(always)]
+    fn after(&self, at: usize) -> usize {
+        if at + 1 == self.slots.len() { 0 } else { at + 1 }
     }
 
     /// Points a slot at a cell: `reused`, or else an empty one.
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, hash_part: u64, offset: usize, reused: Option<Slot>) {
-        let (first, tag) = self.probe(hash_part);
-        let empty = || (first..self.slots.len()).chain(0..first).find(|&at| self.slots[at] == 0);
-        let at = reused.map(|Slot(at)| at).or_else(empty).expect("a table is never full");
-        self.used_slots += usize::from(reused.is_none());
+        let (mut at, tag) = self.probe(hash_part);
+        match reused {
+            Some(slot) => at = slot.0,
+            None => {
+                self.used_slots += 1;
+                assert!(self.used_slots < self.slots.len(), "a table is never full");
+                while self.slots[at] != 0 {
+                    at = self.after(at);
+                }
+            }
+        }
         self.slots[at] = tag | narrow::<u32, _>(offset + 1);
     }
 
@@ -258,7 +268,7 @@ impl Partition {
 
     #[inline]
     fn offset_in(&self, Slot(at): Slot) -> usize {
-        (self.slots[at] & self.offset_mask()) as usize - 1
+        (self.slots[at] & self.offset_mask) as usize - 1
     }
 
     #[inline(always)]
@@ -274,7 +284,7 @@ impl Partition {
         is_it: impl Fn(&Cell<'_>) -> bool,
         then: impl FnOnce(Cell<'_>, Slot) -> T,
     ) -> Option<T> {
-        let ((mut at, tag), mask) = (self.probe(sort_key.hash_part()), self.offset_mask());
+        let ((mut at, tag), mask) = (self.probe(sort_key.hash_part()), self.offset_mask);
         loop {
             let slot = *self.slots.get(at).filter(|&&slot| slot != 0)?;
             if slot & !mask == tag {
@@ -283,7 +293,7 @@ impl Partition {
                     return Some(then(cell, Slot(at)));
                 }
             }
-            at = if at + 1 == self.slots.len() { 0 } else { at + 1 };
+            at = self.after(at);
         }
     }
 
@@ -312,7 +322,7 @@ impl Partition {
     /// Prefetches both ends of the cell that a look-up most likely wants, if its key is short.
     #[inline]
     pub fn prefetch_cell(&self, sort_key: SortKey) {
-        let ((first, tag), mask) = (self.probe(sort_key.hash_part()), self.offset_mask());
+        let ((first, tag), mask) = (self.probe(sort_key.hash_part()), self.offset_mask);
         // A few slots and no branch, since a loop that ends at the match is mispredicted.
         let likely = self.slots[first..].first_chunk::<8>().unwrap_or(&[0; 8]);
         let offset = likely

@@ -11,7 +11,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::slabs::{MIN_SHARED, Slabs, cell_size};
+use super::slabs::{MIN_SHARED, Slabs, Taken, cell_size};
 use super::{Charge, Quota, Region, Use};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
 
@@ -64,10 +64,8 @@ impl Arena {
     /// `None` unless `bytes` are at least 64 KiB of one of its buffers.
     pub fn lend(&self, bytes: &[u8]) -> Option<Loan> {
         let offset = bytes.as_ptr().addr().wrapping_sub(self.region().base().addr().get());
-        (bytes.len() >= MIN_SHARED && offset < self.region().size()).then(|| {
-            self.0.slabs.borrow_mut().share(offset);
-            Loan { arena: self.clone(), offset }
-        })
+        (bytes.len() >= MIN_SHARED && offset < self.region().size())
+            .then(|| Loan { arena: self.clone(), cell: self.0.slabs.borrow_mut().share(offset) })
     }
 
     /// The bytes in slabs that are wholly free.
@@ -82,9 +80,9 @@ impl Arena {
     /// Takes a page-aligned buffer of at most one record. It holds whatever its last user left.
     #[inline(always)]
     pub fn take(&self, len: usize) -> Option<Buf> {
-        let offset = self.0.slabs.borrow_mut().take(len)?;
+        let cell = self.0.slabs.borrow_mut().take(len)?;
         let mut descriptor = self.0.spare_descriptors.borrow_mut().pop().unwrap_or_default();
-        (descriptor.arena, descriptor.offset, descriptor.len) = (Some(self.clone()), offset, len);
+        (descriptor.arena, descriptor.cell, descriptor.len) = (Some(self.clone()), cell, len);
         Some(Buf(ManuallyDrop::new(descriptor)))
     }
 
@@ -102,19 +100,19 @@ impl Arena {
 /// Keeps a buffer's range from being reused while the kernel still reads it, even if the buffer is dropped or spilled.
 pub struct Loan {
     arena: Arena,
-    offset: usize,
+    cell: Taken,
 }
 
 impl Loan {
     /// Where the bytes that were lent start in the arena.
     pub fn offset(&self) -> usize {
-        self.offset
+        self.cell.offset
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.arena.0.slabs.borrow_mut().give_back(self.offset);
+        self.arena.0.slabs.borrow_mut().give_back(self.cell);
     }
 }
 
@@ -158,7 +156,7 @@ pub struct Buf(ManuallyDrop<Box<Descriptor>>);
 struct Descriptor {
     /// `None` while the descriptor is spare, or it would keep its own arena alive.
     arena: Option<Arena>,
-    offset: usize,
+    cell: Taken,
     len: usize,
     account: Option<Account>,
     spilled: Option<Box<Spilled>>,
@@ -188,7 +186,7 @@ impl Buf {
 
     /// Where it starts in its arena.
     pub fn offset(&self) -> usize {
-        self.0.offset
+        self.0.cell.offset
     }
 
     pub fn belongs_to(&self, region: &Arc<Region>) -> bool {
@@ -208,7 +206,7 @@ impl Buf {
                 (quota.available(Use::Bulk) >= self.0.len).then(|| quota.charge(Use::Bulk, self.0.len));
             let Some(charge) = charge.flatten() else { return false };
             self.0.spilled = Some(Box::new(Spilled { bytes: copy_to_heap(self), _charge: charge }));
-            self.arena().0.slabs.borrow_mut().give_back(self.0.offset);
+            self.arena().0.slabs.borrow_mut().give_back(self.0.cell);
             self.count_spill(|count| count + 1);
         }
         true
@@ -218,8 +216,8 @@ impl Buf {
     #[inline]
     pub fn restore(&mut self) -> bool {
         if self.is_spilled() {
-            let Some(offset) = self.arena().0.slabs.borrow_mut().take(self.0.len) else { return false };
-            self.0.offset = offset;
+            let Some(cell) = self.arena().0.slabs.borrow_mut().take(self.0.len) else { return false };
+            self.0.cell = cell;
             self.0.spilled.take().into_iter().for_each(|spilled| self.copy_from_slice(&spilled.bytes));
             self.count_spill(|count| count - 1);
         }
@@ -252,7 +250,7 @@ impl Buf {
     #[inline(always)]
     fn start(&self) -> *mut u8 {
         assert!(!self.is_spilled(), "a spilled buffer has no place in the arena");
-        self.arena().region().base().as_ptr().wrapping_add(self.0.offset)
+        self.arena().region().base().as_ptr().wrapping_add(self.0.cell.offset)
     }
 }
 
@@ -285,7 +283,7 @@ impl Drop for Buf {
         self.leave_account();
         match self.0.spilled.take() {
             Some(_) => self.count_spill(|count| count - 1),
-            None => self.arena().0.slabs.borrow_mut().give_back(self.0.offset),
+            None => self.arena().0.slabs.borrow_mut().give_back(self.0.cell),
         }
         // SAFETY: `self` is being dropped, so nothing reads the field again.
         let mut descriptor = unsafe { ManuallyDrop::take(&mut self.0) };

@@ -23,6 +23,22 @@ struct Slab {
     open_at: usize,
 }
 
+impl Slab {
+    #[inline(always)]
+    fn is_taken(&self, cell: usize) -> bool {
+        self.taken[cell / 64] & (1 << (cell % 64)) != 0
+    }
+}
+
+/// A cell that is taken. Its numbers are kept, since finding them from the offset takes two divisions.
+#[derive(Clone, Copy, Default)]
+pub struct Taken {
+    /// In bytes.
+    pub offset: usize,
+    slab: usize,
+    cell: usize,
+}
+
 pub struct Slabs {
     slabs: Vec<Slab>,
     /// A stack, so that the slab most likely to be in cache is used next.
@@ -48,9 +64,9 @@ impl Slabs {
         }
     }
 
-    /// Returns the byte offset of a free cell of at least `len` bytes.
+    /// Takes a free cell of at least `len` bytes.
     #[inline(always)]
-    pub fn take(&mut self, len: usize) -> Option<usize> {
+    pub fn take(&mut self, len: usize) -> Option<Taken> {
         let class = class_of(len);
         let open = &mut self.open[class];
         if open.is_empty() {
@@ -67,29 +83,23 @@ impl Slabs {
         if (slab.used + 1) * CLASSES[class] > SLAB_PAGES {
             open.pop();
         }
-        Some(index * MAX_RECORD + (word * 64 + bit) * CLASSES[class] * PAGE)
+        let cell = word * 64 + bit;
+        Some(Taken { offset: index * MAX_RECORD + cell * CLASSES[class] * PAGE, slab: index, cell })
     }
 
-    /// The slab's index and the cell's, for any offset within a cell that is taken.
-    #[inline(always)]
-    fn locate(&self, offset: usize) -> (usize, usize) {
-        let index = offset / MAX_RECORD;
-        let slab = &self.slabs[index];
+    /// The cell in which `offset` lies must then be given back once more before it is free.
+    pub fn share(&mut self, offset: usize) -> Taken {
+        let slab = &mut self.slabs[offset / MAX_RECORD];
         let cell = offset % MAX_RECORD / PAGE / CLASSES[slab.class];
-        assert!(slab.taken[cell / 64] & (1 << (cell % 64)) != 0, "the cell is not taken");
-        (index, cell)
-    }
-
-    /// The cell must then be given back once more before it is free.
-    pub fn share(&mut self, offset: usize) {
-        let (index, cell) = self.locate(offset);
-        self.slabs[index].shares[cell] += 1;
+        assert!(slab.is_taken(cell));
+        slab.shares[cell] += 1;
+        Taken { offset, slab: offset / MAX_RECORD, cell }
     }
 
     #[inline(always)]
-    pub fn give_back(&mut self, offset: usize) {
-        let (index, cell) = self.locate(offset);
+    pub fn give_back(&mut self, Taken { slab: index, cell, .. }: Taken) {
         let slab = &mut self.slabs[index];
+        assert!(slab.is_taken(cell));
         if let Some(shares @ 1..) = slab.shares.get_mut(cell) {
             *shares -= 1;
             return;
@@ -132,20 +142,20 @@ mod tests {
     fn cells_never_overlap_and_every_slab_comes_back() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut slabs = Slabs::new(5);
-        let (mut held, mut taken) = (Vec::<(usize, usize)>::new(), 0);
+        let (mut held, mut taken) = (Vec::<(Taken, usize)>::new(), 0);
         for _ in 0..50_000 {
             let len = 1 + (random.usize(..MAX_RECORD) >> random.u32(..10));
             if random.bool() && !held.is_empty() {
                 slabs.give_back(held.swap_remove(random.usize(..held.len())).0);
-            } else if let Some(start) = slabs.take(len) {
+            } else if let Some(cell @ Taken { offset: start, .. }) = slabs.take(len) {
                 assert_eq!(start / MAX_RECORD, (start + len - 1) / MAX_RECORD);
-                assert!(held.iter().all(|&(at, size)| at + size <= start || start + len <= at));
-                held.push((start, len));
+                assert!(held.iter().all(|&(at, size)| at.offset + size <= start || start + len <= at.offset));
+                held.push((cell, len));
                 taken += 1;
             }
         }
         assert!(taken > 5_000, "only {taken} requests got a cell");
-        held.into_iter().for_each(|(start, _)| slabs.give_back(start));
+        held.into_iter().for_each(|(cell, _)| slabs.give_back(cell));
         assert_eq!(slabs.empty_slabs(), 5);
     }
 }
