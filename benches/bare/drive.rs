@@ -36,7 +36,6 @@ pub struct Drive {
     record: usize,
     journal: Buf,
     next_journal_page: usize,
-    next_write: usize,
 }
 
 const JOURNAL: u64 = u64::MAX;
@@ -66,7 +65,6 @@ impl Drive {
             at_drive: 0,
             record: options.size + if options.size > BLOCK { PAGE } else { 0 },
             next_journal_page: 0,
-            next_write: 0,
         }
     }
 
@@ -83,7 +81,8 @@ impl Drive {
         unsafe { self.ring.submission().push(entry) }.unwrap();
     }
 
-    fn transfer(&mut self, mut buf: Buf, nth: usize, is_read: bool) {
+    fn transfer(&mut self, mut buf: Buf, is_read: bool) {
+        let nth = fastrand::usize(..DATA.len() / self.record);
         let (address, len, offset) =
             (buf.as_mut_ptr(), narrow(self.record), (DATA.start + nth * self.record) as u64);
         let entry = match is_read {
@@ -96,12 +95,12 @@ impl Drive {
     }
 
     pub fn read_at_random(&mut self) {
-        self.transfer(self.buffer(), fastrand::usize(..DATA.len() / self.record), true);
+        self.transfer(self.buffer(), true);
     }
 
-    pub fn append(&mut self, buf: Buf) {
-        self.next_write = (self.next_write + 1) % (DATA.len() / self.record);
-        self.transfer(buf, self.next_write, false);
+    /// On a drive that is nearly full, a value can only go where one that was overwritten lay.
+    pub fn write_at_random(&mut self, buf: Buf) {
+        self.transfer(buf, false);
     }
 
     /// Each of the two copies completes by itself.
@@ -123,6 +122,11 @@ impl Drive {
         if !self.ring.submission().is_empty() {
             self.ring.submit().unwrap();
         }
+    }
+
+    /// Sleeps until something completes.
+    pub fn wait(&mut self) {
+        self.ring.submit_and_wait(1).unwrap();
     }
 
     pub fn reap(&mut self) -> Option<Done> {

@@ -3,6 +3,7 @@
 //! They move the same bytes, check every CRC and make writes durable in the same two steps. They have no index,
 //! no protocol, no limits and no error handling. Each prints a line of JSON.
 
+mod commits;
 mod drive;
 mod local;
 mod tcp;
@@ -30,8 +31,8 @@ struct Options {
     seconds: u64,
     #[arg(long, default_value_t = 0)]
     put_percent: u8,
-    /// Serves GETs over loopback TCP to a client on this CPU.
-    #[arg(long, conflicts_with = "put_percent")]
+    /// Serves a client on this CPU over loopback TCP. It sends only GETs, or only PUTs.
+    #[arg(long)]
     client_cpu: Option<usize>,
 }
 

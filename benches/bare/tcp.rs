@@ -1,9 +1,10 @@
-//! GETs over loopback TCP. Both ends poll, and both check every CRC.
+//! GETs or PUTs over loopback TCP. Both ends check every CRC.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use super::commits::Commits;
 use super::drive::{Done, Drive};
 use super::{Meter, Options, check};
 use nvmerail_proto::limits::CHUNK;
@@ -21,12 +22,18 @@ pub fn run(options: &Options, drive: Drive, meter: Meter, client_cpu: usize) {
     for socket in &sockets {
         socket.set_nonblocking(true).and(socket.set_nodelay(true)).unwrap();
     }
+    assert!([0, 100].contains(&options.put_percent), "a client sends only GETs, or only PUTs");
+    let is_put = options.put_percent == 100;
     std::thread::scope(|scope| {
         scope.spawn(|| {
             cpu::pin(&[client_cpu]).unwrap();
-            request(options, &sockets[0], meter);
+            if is_put { put(options, &sockets[0], meter) } else { get(options, &sockets[0], meter) }
         });
-        serve(options.size, &sockets[1], drive);
+        if is_put {
+            serve_puts(options, &sockets[1], drive)
+        } else {
+            serve_gets(options.size, &sockets[1], drive)
+        }
     });
 }
 
@@ -35,7 +42,7 @@ fn moved(outcome: std::io::Result<usize>) -> usize {
 }
 
 /// Each request has a buffer of its own, as a caller would.
-fn request(options: &Options, mut socket: &TcpStream, mut meter: Meter) {
+fn get(options: &Options, mut socket: &TcpStream, mut meter: Meter) {
     let (reply, requests) = (HEAD + options.size, vec![0; HEAD * options.depth]);
     let mut buffers = Buffer::allocate(1, reply * options.depth).unwrap().remove(0);
     let (mut received, mut checked) = (0, 0);
@@ -55,7 +62,7 @@ fn request(options: &Options, mut socket: &TcpStream, mut meter: Meter) {
     }
 }
 
-fn serve(size: usize, mut socket: &TcpStream, mut drive: Drive) {
+fn serve_gets(size: usize, mut socket: &TcpStream, mut drive: Drive) {
     let (mut replies, mut sent, mut asked_bytes) = (VecDeque::new(), 0, 0);
     let batch = BATCH.min(CHUNK.div_ceil(size));
     loop {
@@ -83,5 +90,47 @@ fn serve(size: usize, mut socket: &TcpStream, mut drive: Drive) {
             replies.drain(..sent / (HEAD + size));
             sent %= HEAD + size;
         }
+    }
+}
+
+/// It sleeps while it waits, since polling was slower.
+fn put(options: &Options, mut socket: &TcpStream, mut meter: Meter) {
+    let (request, mut requests) = (HEAD + options.size, vec![0; (HEAD + options.size) * options.depth]);
+    fastrand::fill(&mut requests);
+    socket.set_nonblocking(false).unwrap();
+    let mut answered_bytes = HEAD * options.depth;
+    loop {
+        let next = &requests[..answered_bytes / HEAD * request];
+        next.chunks(request).for_each(|request| check(&request[HEAD..]));
+        socket.write_all(next).unwrap();
+        meter.count(answered_bytes / HEAD);
+        answered_bytes = answered_bytes % HEAD + socket.read(&mut [0; 64 * HEAD]).unwrap();
+    }
+}
+
+/// Small values are read from the socket in batches, and then copied to where a drive can take them.
+fn serve_puts(options: &Options, mut socket: &TcpStream, mut drive: Drive) {
+    let (request, replies) = (HEAD + options.size, vec![0; HEAD * options.depth]);
+    let (mut staging, mut received, mut commits) = (vec![0; request * options.depth], 0, Commits::default());
+    loop {
+        let mut durable = 0;
+        while let Some(done) = drive.reap() {
+            durable += commits.note(&done, &mut drive);
+        }
+        commits.flush_if_due(&mut drive);
+        drive.submit();
+        socket.write_all(&replies[..HEAD * durable]).unwrap();
+        received += moved(socket.read(&mut staging[received..]));
+        for request in staging[..received].chunks_exact(request) {
+            let mut buf = drive.buffer();
+            buf[..options.size].copy_from_slice(&request[HEAD..]);
+            check(&buf[..options.size]);
+            drive.write_at_random(buf);
+        }
+        drive.submit();
+        staging.copy_within(received - received % request..received, 0);
+        received %= request;
+        // The kernel flushes in a thread.
+        std::thread::yield_now();
     }
 }

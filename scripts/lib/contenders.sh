@@ -65,9 +65,9 @@ bare() {
 
 bare_tcp() { bare "$@" --client-cpu "$client_cpu"; }
 
-# Takes their share of the operations, in percent.
+# Takes their share of the operations in percent, the size and further options.
 bare_puts() {
-    bare $MIB 32 --put-percent "$1"
+    bare "$2" 32 --put-percent "$1" "${@:3}"
     format_again
 }
 

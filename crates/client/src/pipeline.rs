@@ -14,6 +14,8 @@ use nvmerail_proto::config::{Address, ClusterMap};
 
 /// How long a wait polls before it sleeps. A drive may finish a whole queue at once, and would stand idle while the client woke.
 const SPIN: Duration = Duration::from_millis(1);
+/// Writes wait for a commit, beside which a wake-up is short, and whose work may need this CPU.
+const SPIN_FOR_WRITES: Duration = Duration::from_micros(50);
 /// How late a sleep may end.
 const OVERSLEEP: Duration = Duration::from_micros(500);
 
@@ -162,12 +164,16 @@ impl Client {
             is_late = left.is_zero();
             if self.routes.pump(now) || is_late {
                 self.idle += quiet_since.take().map_or(Duration::ZERO, |since| now - since);
-            } else if now - *quiet_since.get_or_insert(now) > SPIN && left > OVERSLEEP {
+            } else if self.has_spun_enough(now - *quiet_since.get_or_insert(now)) && left > OVERSLEEP {
                 self.routes.sleep(now, left - OVERSLEEP);
             }
         }
         // The last look before a sleep may have been the one that found something.
         self.idle += quiet_since.map_or(Duration::ZERO, |since| self.routes.network.now() - since);
+    }
+
+    fn has_spun_enough(&self, quiet: Duration) -> bool {
+        quiet > SPIN || (quiet > SPIN_FOR_WRITES && self.routes.awaits_only_writes())
     }
 }
 

@@ -140,6 +140,10 @@ impl ClientSession {
         self.pending.len()
     }
 
+    pub fn has_only_writes(&self) -> bool {
+        self.pending.iter().all(|(_, pending)| pending.job.is_write())
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.earliest_deadline.filter(|_| !self.pending.is_empty())
     }

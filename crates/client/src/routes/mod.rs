@@ -237,6 +237,10 @@ impl Routes {
         best.map(|(_, key)| key)
     }
 
+    pub fn awaits_only_writes(&self) -> bool {
+        self.busy.iter().all(|&key| self.open[key].session.has_only_writes())
+    }
+
     /// Takes in all that a connection has, and returns whether it is still open.
     pub fn check(&mut self, key: usize, is_thorough: bool, now: Instant) -> bool {
         if is_thorough {

@@ -14,6 +14,9 @@ use nvmerail_sys::host::wake::Watch;
 /// How long a worker polls after it last served a client, and how long if it has requests in flight.
 const SPIN: Duration = Duration::from_micros(200);
 const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
+/// With this many bytes at every drive, polling gains nothing: none runs dry while the worker wakes, and a new request
+/// would wait for longer at its drive. In a virtual machine it also takes the CPU from the host that serves them.
+const LONG_QUEUE: usize = 4 << 20;
 /// How often a drive that must be polled is, while it has only background work.
 const BACKGROUND_POLL: Duration = Duration::from_millis(1);
 /// For a worker with no background work, so that hundreds of them cost an idle node little.
@@ -30,8 +33,7 @@ impl Worker {
         let (mut last_served, mut awaited) = (now, None);
         while !is_stopping() {
             let (began, mut is_busy) = (now, self.step(now));
-            let spin = if self.requests.is_empty() { SPIN } else { SPIN_FOR_REQUESTS };
-            if !is_busy && idle == Idle::Sleep && began - last_served > spin {
+            if !is_busy && idle == Idle::Sleep && began - last_served >= self.spin() {
                 is_busy = self.sleep(&is_stopping);
             } else if !is_busy && self.cx.queues.awaits_a_kernel_thread() {
                 std::thread::yield_now();
@@ -52,6 +54,16 @@ impl Worker {
             if !self.step(Instant::now()) {
                 std::thread::sleep(SPIN);
             }
+        }
+    }
+
+    fn spin(&self) -> Duration {
+        if self.requests.is_empty() {
+            SPIN
+        } else if self.cx.queues.least_load() >= LONG_QUEUE {
+            Duration::ZERO
+        } else {
+            SPIN_FOR_REQUESTS
         }
     }
 

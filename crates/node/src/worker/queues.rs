@@ -228,6 +228,10 @@ impl Queues {
         self.queues[drive.0].load
     }
 
+    pub fn least_load(&self) -> usize {
+        self.open_drives().map(|drive| self.load(drive)).min().unwrap_or(0)
+    }
+
     pub fn awaits_a_kernel_thread(&self) -> bool {
         self.device.awaits_a_kernel_thread()
     }
