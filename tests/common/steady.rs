@@ -75,12 +75,13 @@ pub fn assert_allocates_and_faults_nothing(client: &mut Client, mut read: impl F
     read(client);
     // A timer's first run or the kernel's compaction may fault a page once. A GET's own would recur.
     let allocations = ALLOCATIONS.load(Ordering::Relaxed);
-    let is_clean = (0..3).any(|_| {
+    let mut faults = Vec::new();
+    while faults.last() != Some(&0) {
+        assert!(faults.len() < 3, "every run of GETs faulted pages: {faults:?}");
         let before = page_faults(worker);
         read(client);
-        page_faults(worker) == before
-    });
-    assert!(is_clean, "every run of GETs faulted pages");
+        faults.push(page_faults(worker) - before);
+    }
     assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), allocations, "GETs allocated");
     WATCHED_THREAD.store(0, Ordering::Relaxed);
 }

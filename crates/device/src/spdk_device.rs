@@ -158,6 +158,8 @@ impl Device for SpdkDevice {
 
     fn reap(&mut self) -> Option<Completion> {
         if self.done.is_empty() {
+            // Rewinds the ring, or GETs would fault in each of its pages in turn.
+            self.done.clear();
             self.lift_quarantines();
             for queue in self.queues.iter_mut().filter(|queue| !queue.in_flight.is_empty()) {
                 queue.poll(&mut self.scratch, &mut self.done);
