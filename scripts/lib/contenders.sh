@@ -42,11 +42,13 @@ make_drive() {
     printf '[uring]\nfixed_buffers = true\n' >>node.toml
 }
 
+# Takes their size. A value over 64 KiB has a header page.
+count_of_values() { echo $((USED_MIB * MIB / ($1 > 65536 ? $1 + 4096 : $1))); }
+
 # Takes the client's CPUs, the operation, the size, the depth and further options.
 bench() {
-    # A value over 64 KiB has a header page.
     limited taskset -c "$1" "$nvmerail" bench --json --op "$2" --size "$3" --depth "$4" --time "$seconds" \
-        --keys $((USED_MIB * MIB / ($3 > 65536 ? $3 + 4096 : $3))) "${@:5}" 2>log >report || die "bench failed: $(<log)"
+        --keys "$(count_of_values "$3")" "${@:5}" 2>log >report || die "bench failed: $(<log)"
     jq '.runs[0] | {gib: .gib_per_s, ops: .ops_per_s, p50: .latency_us.p50, cpu: .busy_cpu_us_per_op}' report >figures
 }
 
@@ -62,8 +64,6 @@ nvmerail_tcp() {
 bare() {
     limited taskset -c "$server_cpu" "$bare_bench" drive-0.img --size "$1" --depth "$2" --seconds "$seconds" "${@:3}" >figures
 }
-
-bare_tcp() { bare "$@" --client-cpu "$client_cpu"; }
 
 # Takes their share of the operations in percent, the size and further options.
 bare_puts() {
@@ -129,8 +129,8 @@ fio_raw() {
     jq ".jobs[0].$3 | {ops: .iops, p50: (.lat_ns.percentile[\"50.000000\"] / 1000)}" report >figures
 }
 
-# Takes the size and the depth.
-spdk_tcp() {
+# Takes the size and the depth. Leaves the commands of a target and of its initiator in two arrays.
+prepare_spdk() {
     local port nqn=nqn.2026-01.example:peer memory=(--no-pci --huge-unlink --mem-size 512)
     port=$(free_port)
     jq -n --arg file "$PWD/drive-0.img" --arg port "$port" --arg nqn $nqn '{subsystems: [
@@ -142,11 +142,17 @@ spdk_tcp() {
             {method: "nvmf_subsystem_add_ns", params: {nqn: $nqn, namespace: {bdev_name: "drive"}}},
             {method: "nvmf_subsystem_add_listener", params: {nqn: $nqn,
                 listen_address: {trtype: "TCP", adrfam: "IPv4", traddr: "127.0.0.1", trsvcid: $port}}}]}]}' >target.json
-    start_server "Listening on" nvmf_tgt --cpumask "[$server_cpu]" "${memory[@]}" --rpc-socket "$PWD/rpc" --json target.json
-    limited spdk_nvme_perf --core-mask "[$client_cpu]" --hugemem-size 256 --io-size "$1" --io-depth "$2" \
-        --io-pattern randread --warmup-time 1 --time "$seconds" --enable-tcp-ddgst --enable-sw-latency-tracking \
-        --transport "trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:$port subnqn:$nqn" &>report ||
-        die "spdk_nvme_perf failed: $(<report)"
+    spdk_target=(nvmf_tgt --cpumask "[$server_cpu]" "${memory[@]}" --rpc-socket "$PWD/rpc" --json target.json)
+    spdk_initiator=(spdk_nvme_perf --core-mask "[$client_cpu]" --hugemem-size 256 --io-size "$1" --io-depth "$2"
+        --io-pattern randread --enable-tcp-ddgst --enable-sw-latency-tracking
+        --transport "trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:$port subnqn:$nqn")
+}
+
+# Takes the size and the depth.
+spdk_tcp() {
+    prepare_spdk "$@"
+    start_server "Listening on" "${spdk_target[@]}"
+    limited "${spdk_initiator[@]}" --warmup-time 1 --time "$seconds" &>report || die "spdk_nvme_perf failed: $(<report)"
     stop_server
     awk '$1 == "Total" { ops = $3; gib = $4 / 1024 } $1 == "50.00000%" { p50 = $3 + 0 }
         END { if (!ops || !p50) exit 1; printf "{\"ops\": %f, \"gib\": %f, \"p50\": %f}\n", ops, gib, p50 }' report >figures ||
