@@ -58,7 +58,9 @@ fn every_scattered_free_page_serves_values_of_up_to_64_kib_and_status_shows_that
         (drive(&node).free_bytes, drive(&node).free_bytes_for_large_values),
         (keys.div_ceil(2) * 4096, 0)
     );
-    assert_eq!(client.put("large", &[1; 64 * KIB + 1]).unwrap_err().kind(), ErrorKind::Full);
+    let refusal = client.put("large", &[1; 64 * KIB + 1]).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Full);
+    assert!(refusal.to_string().contains("the 0 B that is free for values over 64 KiB"), "{refusal}");
 
     let mut stored = Vec::new();
     for size in [64 * KIB, 64 * KIB - 1, 4 * KIB + 1, 4 * KIB].into_iter().cycle() {

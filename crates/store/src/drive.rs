@@ -204,14 +204,19 @@ impl Drive {
     }
 
     pub fn no_space_for(&self, size: usize) -> Failure {
-        let (free, size) = (Size(self.free_pages().bytes()), Size::of(size));
+        let (all, in_runs) = (self.free_pages(), self.space().free_pages_for_large_values());
+        let (free, which) = match size > BLOCK && in_runs < all {
+            true => (in_runs, " for values over 64 KiB"),
+            false => (all, ""),
+        };
+        let (free, size) = (Size(free.bytes()), Size::of(size));
         let transfers = match self.pages_in_transfer().bytes() {
             0 => String::new(),
             bytes => format!(", or try again when the transfers that hold {} have ended", Size(bytes)),
         };
         Status::Full.because(format!(
             "drive {} is full: a value of {size}, with any headers, does not fit in the {free} that \
-             is free; delete some values (an overwrite needs room for both){transfers}",
+             is free{which}; delete some values (an overwrite needs room for both){transfers}",
             self.name
         ))
     }

@@ -366,7 +366,15 @@ fn the_fuzz_targets_get_past_the_crcs() {
     ];
     assert_reaches(fuzzing::journal, 2000, &recovery);
     assert_reaches(fuzzing::checkpoint, 2000, &recovery);
-    let headers =
-        ["record", "wrong record", "damaged record", "superblock", "forged superblock", "no superblock"];
+    let headers = [
+        "record",
+        "wrong record",
+        "damaged record",
+        "headerless value",
+        "damaged headerless value",
+        "superblock",
+        "forged superblock",
+        "no superblock",
+    ];
     assert_reaches(fuzzing::header, 2000, &headers);
 }

@@ -3,11 +3,13 @@
 use super::disk::SparseDisk;
 use super::entries;
 use crate::page::{Uuid, stamp_crc};
-use crate::{Damage, Layout, RecordCheck, SortKey, Superblock, plan_shard};
+use crate::record::Checksum;
+use crate::{Damage, Layout, RecordCheck, SortKey, Superblock, Value, ValueBuf, plan_shard};
 use nvmerail_device::{Disk, PageCount, PageNo};
-use nvmerail_proto::checksum::BlockCrcs;
+use nvmerail_proto::checksum::{BlockCrcs, crc32c};
 use nvmerail_proto::fuzz_input::Input;
 use nvmerail_proto::limits::{BLOCK, MAX_DRIVES, PAGE};
+use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::placement::{KeyHash, Placement};
 use nvmerail_proto::slots::SLOTS;
 
@@ -22,7 +24,10 @@ pub fn header(bytes: &[u8]) -> Vec<&'static str> {
 
 fn record(input: &mut Input<'_>) -> Option<&'static str> {
     let value = entries::value(input, &mut PageNo(1));
-    let record = value.records().take(1 + input.below(8)).last().filter(|record| record.has_header)?;
+    let record = value.records().take(1 + input.below(8)).last()?;
+    if !record.has_header {
+        return Some(headerless(input, &value));
+    }
     let summary = value.summary(SortKey::of(value.key()));
     let header = RecordCheck { drive: Uuid([7; 16]), value: &summary, record: &record };
     let seal = |crcs: &BlockCrcs| {
@@ -59,6 +64,21 @@ fn record(input: &mut Input<'_>) -> Option<&'static str> {
             Some("damaged record")
         }
     }
+}
+
+/// Only the checksum in its entry stands between such a value and other bytes.
+fn headerless(input: &mut Input<'_>, like: &Value) -> &'static str {
+    let stored = vec![input.byte(); like.size()];
+    let (checksum, extents) = (Checksum::new(crc32c(&stored), &stored), like.packed_extents());
+    let value =
+        ValueBuf::new(like.key(), like.version(), like.size(), extents, Some(checksum), like.attributes());
+    let (summary, record) = (value.summary(SortKey::of(value.key())), value.record_to_read(ValueOffset(0)));
+    let mut read = stored.clone();
+    input.patch(&mut read);
+    let is_accepted =
+        RecordCheck { drive: Uuid([7; 16]), value: &summary, record: &record }.check_whole(&read).is_ok();
+    assert_eq!(is_accepted, read == stored);
+    if is_accepted { "headerless value" } else { "damaged headerless value" }
 }
 
 fn superblocks(input: &mut Input<'_>) -> Vec<&'static str> {
