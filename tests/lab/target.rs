@@ -128,10 +128,12 @@ impl KernelHost {
         let _disconnection = Undo(format!("nvme disconnect --nqn {NQN} >/dev/null"));
         let list =
             format!("grep -lx {NQN} /sys/block/nvme*/device/subsysnqn | cut -d/ -f4 | grep -v c || true");
-        let devices = wait_for("the namespaces", || {
-            Vec::from_iter(shell(&list).lines().map(|name| format!("/dev/{name}"))).try_into().ok()
+        let mut names: [String; 2] = wait_for("the namespaces", || {
+            Vec::from_iter(shell(&list).lines().map(str::to_owned)).try_into().ok()
         });
-        Self { devices, _disconnection }
+        // The kernel scans them in parallel, and names them in the order in which that ends.
+        names.sort_by_key(|name| std::fs::read_to_string(format!("/sys/block/{name}/nsid")).unwrap());
+        Self { devices: names.map(|name| format!("/dev/{name}")), _disconnection }
     }
 
     pub fn drives(&self) -> [&str; 2] {
