@@ -58,8 +58,9 @@ pub mod client {
 
     pub use nvmerail_client::{
         Activity, Buffer, Client, ClusterStatus, Completion, Condition, DriveState, DriveStatus, Entry,
-        Error, ErrorKind, ListenerDown, Listing, MAX_KEY, MAX_VALUE, MemoryStatus, NodeReport, NodeStatus,
-        Operation, Options, Outcome, Page, RdmaStatus, ShardStatus, Stat, Value, Version, WorkerStatus,
+        Error, ErrorKind, File, FileWriter, ListenerDown, Listing, MAX_BUFFERS, MAX_KEY, MAX_PLAIN_FILE,
+        MAX_VALUE, MemoryStatus, NodeReport, NodeStatus, Operation, Options, Outcome, Page, RdmaStatus,
+        ShardStatus, Stat, Value, Version, WorkerStatus,
     };
 }
 

@@ -115,16 +115,16 @@ impl Output {
         self.write(text.to_string().as_bytes())
     }
 
-    /// A reader that has gone away is no error: it has what it wanted.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         let mut stdout = io::stdout().lock();
-        match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.is_closed = true,
-            written => written.map_err(|cause| {
-                Failure::io(format!("cannot write to standard output {}", explain(&cause, &[])))
-            })?,
-        }
-        Ok(())
+        let Err(cause) = stdout.write_all(bytes).and_then(|()| stdout.flush()) else { return Ok(()) };
+        Self::failure_of_stdout(&cause).map_or(Ok(()), Err).map(|()| self.is_closed = true)
+    }
+
+    /// A reader that has gone away is no failure: it has what it wanted.
+    pub fn failure_of_stdout(cause: &io::Error) -> Option<Failure> {
+        let failure = || Failure::io(format!("cannot write to standard output {}", explain(cause, &[])));
+        (cause.kind() != io::ErrorKind::BrokenPipe).then(failure)
     }
 
     pub fn is_closed(&self) -> bool {

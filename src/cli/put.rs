@@ -1,14 +1,19 @@
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
+
+use rustix::io::Errno;
 
 use super::output::{Described, Failure, Output};
 use super::server::{IfVersion, Server};
 use super::signals;
-use nvmerail_client::{Condition, MAX_VALUE, check_value_size};
-use nvmerail_tools::copy::TreeCopy;
+use nvmerail_client::{Condition, MAX_PLAIN_FILE};
+use nvmerail_tools::copy::{Metered, TreeCopy, start_writer};
+use nvmerail_tools::progress;
 
 /// Store a value, or a tree of files. It is on the drive for good when this returns
 #[derive(clap::Args)]
@@ -19,7 +24,7 @@ use nvmerail_tools::copy::TreeCopy;
 pub struct Args {
     /// 1 to 1,024 bytes
     key: OsString,
-    /// Up to 512 MiB [default: standard input]
+    /// Of any size [default: standard input]
     file: Option<OsString>,
     /// Store every file under DIR, by PREFIX and its path. It restores what `get -r` has saved
     #[arg(long, short, conflicts_with = "if_version")]
@@ -27,6 +32,9 @@ pub struct Args {
     /// With -r, take PREFIX as it is. Otherwise it gets a slash, unless it is empty or ends in one of / : - _ .
     #[arg(long, requires = "recursive", verbatim_doc_comment)]
     literal: bool,
+    /// Store a file of over 64 MiB as one plain value, which Redis clients can read. It takes up to 512 MiB, and as much RAM
+    #[arg(long)]
+    no_parts: bool,
     /// Go ahead only if the key has no value
     #[arg(long, conflicts_with = "if_version")]
     if_absent: bool,
@@ -53,35 +61,62 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         let (mut client, interrupted) = (args.server.connect_fully()?, signals::interruption()?);
         let report =
             TreeCopy::new(&mut client, (prefix.as_bytes(), args.literal), Path::new(&args.key), &interrupted)
-                .upload(condition)?;
+                .upload(condition, !args.no_parts)?;
         output.report(&report, &report)?;
         return Ok(report.outcome()?);
     }
-    let value = read(args.file.as_ref().filter(|path| *path != "-").map(Path::new))?;
-    let version = args.server.connect()?.put_if(args.key.as_bytes(), &value, condition)?;
-    output.report(&Described::new(args.key.as_bytes(), version, value.len() as u64), "")
+    let (key, source) =
+        (args.key.as_bytes(), Source::open(args.file.as_ref().filter(|path| *path != "-").map(Path::new))?);
+    let size = source.size;
+    let mut writer = start_writer(key, condition, !args.no_parts, size.unwrap_or(0))?;
+    // A read from a pipe may never return, so there a signal ends the process, and the node frees the parts.
+    let interrupted = if size.is_some_and(|size| size > MAX_PLAIN_FILE as u64) {
+        signals::interruption()?
+    } else {
+        Arc::default()
+    };
+    let (mut client, is_typed) = (args.server.connect()?, source.file.is_terminal());
+    let store = |note: &dyn Fn(usize)| {
+        let moved = |bytes| {
+            note(bytes);
+            signals::check(&interrupted)
+        };
+        writer.copy_from(&mut client, Metered(source, &moved))?;
+        writer.finish(&mut client)
+    };
+    let stored = if is_typed { store(&drop) } else { progress::show_bytes("storing", size, store) }?;
+    output.report(&Described::new(key, stored.version, stored.size), "")
 }
 
-fn read(path: Option<&Path>) -> Result<Vec<u8>, Failure> {
-    let name = path.map_or("standard input".to_owned(), |path| format!("{path:?}"));
-    let failed = |cause: io::Error| {
-        let hint = if cause.kind() == io::ErrorKind::IsADirectory {
-            "; `put -r DIR PREFIX` stores a tree"
-        } else {
-            ""
-        };
-        Failure::io(format!("cannot read {name} ({cause}){hint}"))
-    };
-    let mut value = Vec::new();
-    let source: Box<dyn Read> = match path {
-        Some(path) => {
-            let file = File::open(path).map_err(failed)?;
-            check_value_size(file.metadata().map_err(failed)?.len())?;
-            Box::new(file)
+/// Its errors name it.
+struct Source {
+    file: File,
+    name: String,
+    /// That of a regular file.
+    size: Option<u64>,
+}
+
+impl Source {
+    fn open(path: Option<&Path>) -> Result<Self, Failure> {
+        let name = path.map_or("standard input".to_owned(), |path| format!("{path:?}"));
+        let opened = path.map_or_else(|| Ok(io::stdin().as_fd().try_clone_to_owned()?.into()), File::open);
+        let (found, file) = opened
+            .and_then(|file| Ok((file.metadata()?, file)))
+            .map_err(|cause| Failure::io(unreadable(&name, &cause)))?;
+        if found.is_dir() {
+            let error = unreadable(&name, &Errno::ISDIR.into());
+            return Err(Failure::io(format!("{error}; `put -r DIR PREFIX` stores a tree")));
         }
-        None => Box::new(io::stdin().lock()),
-    };
-    source.take(MAX_VALUE as u64 + 1).read_to_end(&mut value).map_err(failed)?;
-    check_value_size(value.len() as u64)?;
-    Ok(value)
+        Ok(Self { file, name, size: found.is_file().then_some(found.len()) })
+    }
+}
+
+fn unreadable(name: &str, cause: &io::Error) -> io::Error {
+    io::Error::new(cause.kind(), format!("cannot read {name} ({cause})"))
+}
+
+impl Read for Source {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer).map_err(|cause| unreadable(&self.name, &cause))
+    }
 }

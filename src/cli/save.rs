@@ -1,15 +1,17 @@
 //! Writing a value to the file that the user named, so that a failure leaves the old file or none.
 
-use std::fs::{self, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::io::ErrorKind::{NotFound, PermissionDenied, ReadOnlyFilesystem};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+use tempfile::spooled_tempfile_in;
 
+use nvmerail_client::MAX_PLAIN_FILE;
 use nvmerail_sys::host::pending_file::PendingFile;
 
 /// As many as the kernel follows.
@@ -21,17 +23,17 @@ fn is_inherited(path: &Path) -> bool {
 }
 
 /// Writes where `cp` would, but in one step wherever that keeps the owner, the mode and the links.
-pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
+pub fn save(path: &Path, len: u64, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
     if is_inherited(path) {
-        return OpenOptions::new().append(true).open(path)?.write_all(bytes);
+        return fill(&mut OpenOptions::new().append(true).open(path)?);
     }
     let found = match path.metadata() {
         Err(error) if error.kind() != NotFound => return Err(error),
-        Ok(found) if !found.is_file() => return fs::write(path, bytes),
+        Ok(found) if !found.is_file() => return fill(&mut File::create(path)?),
         found => found.ok(),
     };
     let path = &behind_links(path);
-    let Some(found) = found else { return fill(PendingFile::of_path(path)?, bytes) };
+    let Some(found) = found else { return replace(PendingFile::of_path(path)?, fill) };
     let mut file = OpenOptions::new().write(true).open(path)?;
     let pending_file = match (found.nlink() == 1).then(|| PendingFile::of_path(path)).transpose() {
         Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => None,
@@ -42,10 +44,9 @@ pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
             && pending_file.file.set_permissions(found.permissions()).is_ok()
     });
     if let Some(pending_file) = twin {
-        return fill(pending_file, bytes);
+        return replace(pending_file, fill);
     }
     // It must change in place, so allocate all of its space first.
-    let len = bytes.len() as u64;
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len) {
         return Err(Errno::FBIG.into());
     }
@@ -54,7 +55,14 @@ pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
             "its links, owner or folder keep it from being replaced in one step; remove it, or name another",
         )),
         Err(errno) => Err(errno.into()),
-        Ok(()) => file.write_all(bytes).and_then(|()| file.set_len(len)),
+        Ok(()) => {
+            // All of it must have passed its CRCs before the first byte changes.
+            let beside = path.parent().filter(|folder| tempfile::tempfile_in(folder).is_ok());
+            let mut spool =
+                spooled_tempfile_in(MAX_PLAIN_FILE, beside.map_or_else(std::env::temp_dir, Path::to_owned));
+            fill(&mut spool).and_then(|()| spool.rewind())?;
+            io::copy(&mut spool, &mut file).and_then(|_| file.set_len(len))
+        }
     }
 }
 
@@ -63,6 +71,9 @@ fn behind_links(path: &Path) -> PathBuf {
     std::iter::successors(Some(path.to_owned()), target).take(MOST_LINKS).last().expect("it starts with one")
 }
 
-fn fill(mut pending_file: PendingFile, bytes: &[u8]) -> io::Result<()> {
-    pending_file.file.write_all(bytes).and_then(|()| pending_file.finish())
+fn replace(
+    mut pending_file: PendingFile,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    fill(&mut pending_file.file).and_then(|()| pending_file.finish())
 }

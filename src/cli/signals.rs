@@ -1,7 +1,8 @@
 //! Turning the signals that ask for an end into a flag.
 
+use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
@@ -16,6 +17,11 @@ pub fn interruption() -> Result<Arc<AtomicBool>, Failure> {
 /// The same for a command that must put things back, so that a second signal does not end it either.
 pub fn patient_interruption() -> Result<Arc<AtomicBool>, Failure> {
     flag_on_signals(false)
+}
+
+/// For a loop that can only fail as I/O does.
+pub fn check(interrupted: &AtomicBool) -> io::Result<()> {
+    if interrupted.load(Ordering::Relaxed) { Err(io::Error::other("interrupted")) } else { Ok(()) }
 }
 
 fn flag_on_signals(second_ends: bool) -> Result<Arc<AtomicBool>, Failure> {

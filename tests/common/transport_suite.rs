@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use nvmerail::client::{Client, Condition, ErrorKind, MAX_KEY, Operation, Options, Version};
+use nvmerail::client::{
+    Buffer, Client, Condition, ErrorKind, MAX_BUFFERS, MAX_KEY, Operation, Options, Version,
+};
 use nvmerail::config::Token;
 use nvmerail::node::Node;
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, connect, random_bytes, scaffold};
 use crate::program::wait_for;
@@ -24,6 +27,8 @@ pub fn check(listen: &str) {
         a_small_buffer_is_refused_untouched_with_the_size_needed,
         a_read_leaves_the_rest_of_its_buffer_and_its_neighbours_alone,
         ten_times_the_credits_all_complete_into_their_own_buffers,
+        a_value_moves_between_any_two_sets_of_the_caller_s_buffers,
+        an_event_loop_needs_only_the_descriptor,
     ] {
         case(&mut client);
     }
@@ -162,6 +167,63 @@ fn ten_times_the_credits_all_complete_into_their_own_buffers(client: &mut Client
     assert!(client.wait().is_none());
 }
 
+/// Every other one shares its memory with the next.
+fn buffers_of(bytes: &[u8], each: usize) -> Vec<Buffer> {
+    let pair = |bytes: &[u8]| {
+        let mut first = Buffer::from(bytes.to_vec());
+        let second = first.split_off(each.min(bytes.len()));
+        [first, second]
+    };
+    bytes.chunks(2 * each).flat_map(pair).collect()
+}
+
+fn a_value_moves_between_any_two_sets_of_the_caller_s_buffers(client: &mut Client) {
+    // With the last, one MiB has more pieces than a send queue holds.
+    for (size, gathered, scattered) in
+        [(4000, 999, 17), (3 * MIB + 5, MIB + 1, 64 * KIB), (MIB + 9, 5001, 4500)]
+    {
+        let value = random_bytes(3, size);
+        client.submit(Operation::put_vectored(b"vectored", buffers_of(&value, gathered)));
+        assert_eq!(client.wait().unwrap().result.unwrap().size, size as u64);
+        assert_holds(client, "vectored", &value);
+        for offset in [0, 77] {
+            let read = Operation::get_vectored(b"vectored", buffers_of(&vec![0; size], scattered));
+            client.submit(read.range(offset as u64, u64::MAX));
+            let done = client.wait().unwrap();
+            assert_eq!(done.result.unwrap().len, size - offset);
+            let joined = Vec::from_iter(done.buffers.iter().map(|buffer| &buffer[..])).concat();
+            assert!(joined == [&value[offset..], &vec![0; offset]].concat(), "{size} bytes from {offset}");
+        }
+    }
+    client.submit(Operation::put_vectored(b"vectored", buffers_of(&[0; MAX_BUFFERS + 2], 1)));
+    let done = client.wait().unwrap();
+    assert!(
+        done.result.unwrap_err().to_string().contains("at most 256 buffers") && done.buffers.len() == 258
+    );
+}
+
+fn an_event_loop_needs_only_the_descriptor(client: &mut Client) {
+    let is_ready = |client: &mut Client, tv_sec| {
+        let mut descriptor = [PollFd::from_borrowed_fd(client.descriptor().unwrap(), PollFlags::IN)];
+        rustix::event::poll(&mut descriptor, Some(&Timespec { tv_sec, tv_nsec: 0 })).unwrap() == 1
+    };
+    // It has no connection yet.
+    let (mut client, value) = (client.try_clone().unwrap(), random_bytes(4, 6 * MIB));
+    for operation in [
+        Operation::put(b"polled", value.clone().into(), value.len()),
+        Operation::get(b"polled", vec![0; value.len()].into()),
+    ] {
+        client.submit(operation);
+        let done = std::iter::repeat_with(|| {
+            assert!(is_ready(&mut client, 100));
+            client.poll()
+        });
+        let done = done.flatten().next().unwrap();
+        assert!(done.result.is_ok() && done.buffer.unwrap()[..] == value[..]);
+    }
+    wait_for("an idle client to leave its loop alone", || (!is_ready(&mut client, 0)).then_some(()));
+}
+
 fn only_the_right_token_opens_a_connection(node: &Node) {
     for options in [Options::new(), Options::new().token(Token::new("open barley"))] {
         let refused = Client::connect_with(&node.addresses()[0].to_string(), options).unwrap_err();
@@ -175,6 +237,9 @@ fn a_connection_may_name_its_worker(node: &Node, site: &Site) {
     let before = gets();
     assert_eq!(connect(&url, &site.config, Options::new().worker(1)).get("absent").unwrap(), None);
     assert_eq!(gets(), [before[0], before[1] + 1]);
+    let mut thrifty = connect(&url, &site.config, Options::new().workers(9));
+    (0..2).for_each(|_| assert_eq!(thrifty.get("absent").unwrap(), None));
+    assert_eq!(gets(), [before[0] + 1, before[1] + 2]);
     let options = Options::new().token(site.config.token().unwrap().unwrap()).worker(2);
     assert!(Client::connect_with(&url, options).unwrap_err().to_string().contains("no such worker"));
 }

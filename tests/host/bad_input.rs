@@ -125,7 +125,7 @@ fn a_key_or_value_over_the_limit_or_the_free_space_changes_nothing() {
     let (here, url) = (site.folder.path(), node.addresses()[0].to_string());
     let put = |key: &str, size: u64| {
         File::create(here.join("value")).unwrap().set_len(size).unwrap();
-        run(&mut nvmerail(here, &["put", key, "value", "--server", &url]))
+        run(&mut nvmerail(here, &["put", key, "value", "--no-parts", "--server", &url]))
     };
     put(&"k".repeat(1025), 1).failed(2, &["1024 bytes", "1025"]);
     put("", 1).failed(2, &["1 to 1024"]);

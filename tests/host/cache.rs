@@ -287,3 +287,15 @@ fn smaller_values_pass_large_ones_that_are_slow_or_must_wait() {
     });
     large.iter_mut().for_each(|redis| assert_eq!(redis.reply(), Reply::ok()));
 }
+
+#[test]
+fn a_touch_counts_as_a_use_and_a_stat_does_not() {
+    let site = Site::new(&cache());
+    let (node, mut client) = site.start();
+    ["touched", "only seen"].iter().for_each(|key| _ = client.put(key, &[1; 50 * KIB]).unwrap());
+    for key in 0..3 * total(&node, |drive| drive.capacity_bytes) / MIB as u64 {
+        client.put(key.to_le_bytes(), &vec![2; MIB]).unwrap();
+        client.stat("only seen").and(client.touch("touched")).unwrap();
+    }
+    assert!(client.stat("touched").unwrap().is_some() && client.stat("only seen").unwrap().is_none());
+}

@@ -13,9 +13,10 @@ use nvmerail::node::Node;
 use crate::repair::flip_bit;
 
 /// Runs a script in the site's folder, where `$0` is the program.
-fn shell(site: &Site, node: &Node, script: &str) -> Ended {
+pub fn shell(site: &Site, node: &Node, script: &str) -> Ended {
     let mut command = Command::new("bash");
     command.args(["-ec", script, program_path()]).current_dir(site.folder.path());
+    command.env("XDG_STATE_HOME", site.folder.path().join("state"));
     run(command.env("NVMERAIL_SERVER", node.addresses()[0].to_string()).env("NVMERAIL_TOKEN_FILE", ""))
 }
 
@@ -238,4 +239,43 @@ fn a_terminal_gets_a_progress_bar() {
     let on_a_terminal = "TERM=xterm script -qec \"strace -o /dev/null -e inject=renameat:delay_enter=1s $0 get -r '' out\" /dev/null";
     let shown = String::from_utf8(shell(&site, &node, on_a_terminal).succeeded().stdout).unwrap();
     assert!(shown.contains("copying 1 value, 1 MiB") && shown.contains('\x1b'), "{shown:?}");
+}
+
+#[test]
+fn a_copy_that_was_cut_short_goes_on_and_repeats_only_what_has_changed_since() {
+    let site = Site::new(&scaffold());
+    let (node, mut client) = site.start();
+    let counts = |script, status| {
+        let report = shell(&site, &node, script).failed(status, &[]).json();
+        ["copied", "resumed"].map(|field| report[field].as_u64().unwrap())
+    };
+    shell(&site, &node, "mkdir in; for f in a b c d; do echo 1 >in/$f; done; mkfifo in/pipe").succeeded();
+    assert_eq!(counts("$0 put -r in t --json", 1), [4, 0]);
+    client.put("t/b", b"3\n").unwrap();
+    assert_eq!(counts("rm in/pipe; echo 2 >in/new; mv in/new in/a; $0 put -r in t --json", 0), [2, 2]);
+
+    assert_eq!(counts("mkdir -p out/d; $0 get -r t out --json", 1), [3, 0]);
+    client.put("t/b", b"1\n").unwrap();
+    assert_eq!(counts("rmdir out/d; echo more >>out/a; $0 get -r t out --json", 0), [3, 1]);
+    assert_eq!(shell(&site, &node, "diff -r in out; ls state/nvmerail").succeeded().stdout, b"");
+}
+
+#[test]
+fn rm_takes_several_keys_or_a_prefix_and_every_key_only_when_told_so() {
+    let site = Site::new(&scaffold().shards(2));
+    let (node, mut client) = site.start();
+    let keys =
+        (0..300).map(|number| format!("run/{number}")).chain(["a", "b", "c", "runner"].map(String::from));
+    keys.for_each(|key| _ = client.put(key, b"12").unwrap());
+    let left = |client: &mut Client| {
+        Vec::from_iter(contents(client).into_keys().map(|key| String::from_utf8(key).unwrap()))
+    };
+    shell(&site, &node, "$0 rm -r ''").failed(2, &["--all"]);
+    shell(&site, &node, "$0 rm -r walk").failed(3, &["no key starts with \"walk/\""]);
+    shell(&site, &node, "$0 rm a absent b").failed(3, &["no such key \"absent\""]);
+    let report = shell(&site, &node, "$0 rm -r run --json").succeeded().json();
+    assert_eq!(["removed", "bytes", "outside"].map(|field| report[field].as_u64().unwrap()), [300, 600, 1]);
+    assert_eq!(left(&mut client), ["c", "runner"]);
+    shell(&site, &node, "$0 rm --all").succeeded();
+    assert!(left(&mut client).is_empty());
 }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use crate::operation::check_value_size;
-use crate::{Buffer, Client, Condition, Error, ErrorKind, Operation, Outcome, Stat, Version};
+use crate::{Buffer, Client, Condition, Error, ErrorKind, File, Operation, Outcome, Stat, Version};
 use nvmerail_proto::config::Fingerprint;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_SHARDS, MAX_VALUE, narrow};
+use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{LIST_WHAT_IS_LEFT, Listed, Op, Replacement};
 
 /// A staging buffer larger than this is given back to the system after its call.
@@ -48,7 +49,7 @@ pub struct Page {
 }
 
 /// Turns "not found" into `None`.
-fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+pub(super) fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
@@ -117,6 +118,14 @@ impl Client {
             let read = self.call_staged(operation, |Outcome { version, size, .. }, bytes| {
                 Ok(Value { bytes: bytes.to_vec(), version, size })
             });
+            if read.as_ref().is_err_and(|error| error.kind() == ErrorKind::InParts) {
+                match self.open(&key)? {
+                    Some(file) if file.is_in_parts() => {
+                        return self.get_parts(&file, offset, length, condition).map(Some);
+                    }
+                    _ => continue,
+                }
+            }
             let too_small = read.as_ref().err().filter(|error| error.kind() == ErrorKind::BufferTooSmall);
             match too_small.and_then(Error::found) {
                 Some(found) if capacity < MAX_VALUE => {
@@ -128,6 +137,29 @@ impl Client {
                 _ => return optional(read),
             }
         }
+    }
+
+    fn get_parts(
+        &mut self,
+        file: &File,
+        offset: u64,
+        length: u64,
+        condition: Condition,
+    ) -> Result<Value, Error> {
+        file.check(condition)?;
+        let (range, Stat { version, size }, mut bytes) =
+            (file.range(offset, length)?, file.stat(), Vec::new());
+        bytes.try_reserve_exact(narrow(range.end - range.start)).map_err(|_| {
+            Error::new(
+                ErrorKind::Memory,
+                format!("a file of {} does not fit in memory; read it in pieces", Size(size)),
+            )
+        })?;
+        self.read(file, offset, length, |piece| {
+            bytes.extend_from_slice(piece);
+            Ok::<_, Error>(())
+        })?;
+        Ok(Value { bytes, version, size })
     }
 
     /// Removes a key for good. Returns whether it had a value.
@@ -142,8 +174,12 @@ impl Client {
 
     /// A value's version and size, without reading the drive.
     pub fn stat(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Stat>, Error> {
-        let outcome = optional(self.call(Operation::stat(key.as_ref())).result)?;
-        Ok(outcome.map(|Outcome { version, size, .. }| Stat { version, size }))
+        Ok(optional(self.call(Operation::stat(key.as_ref())).result)?.map(Stat::from))
+    }
+
+    /// The same, and counts as a use, so that a cache keeps the value for a read that is to follow.
+    pub fn touch(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Stat>, Error> {
+        Ok(optional(self.call(Operation::touch(key.as_ref())).result)?.map(Stat::from))
     }
 
     /// The keys of all shards that start with `prefix`, in no particular order.
@@ -180,7 +216,7 @@ impl Client {
         let next_shard = Some(shard + 1).filter(|&next| next < self.map().shards().len()).map(start_of);
         let operation = Operation::new(Op::List, prefix.as_ref(), Some(self.staging(0)?));
         let operation = Operation { shard: Some(shard), offset, length: limit as u64, ..operation };
-        self.call_staged(operation, |outcome, bytes| {
+        let mut page = self.call_staged(operation, |outcome, bytes| {
             let entry = |found: Listed<'_>| Entry {
                 key: found.key.to_vec(),
                 version: found.version,
@@ -192,34 +228,56 @@ impl Client {
                 entries,
                 next: if outcome.size == 0 { next_shard } else { Some(start_of(shard) | outcome.size) },
             })
-        })
+        })?;
+        // A listing has too few bits for the size of a large file.
+        let large = Vec::from_iter(page.entries.extract_if(.., |entry| entry.size == u64::from(u32::MAX)));
+        for (entry, done) in
+            large.iter().zip(self.call_all(large.iter().map(|entry| Operation::stat(&entry.key))))
+        {
+            let found = optional(done.result)?;
+            page.entries.extend(found.map(|Outcome { version, size, .. }| Entry {
+                key: entry.key.clone(),
+                version,
+                size,
+            }));
+        }
+        Ok(page)
     }
 
     /// The keys of the drives and nodes that do serve, and errors that name the others.
     #[doc(hidden)]
     pub fn list_what_is_left(&mut self, prefix: &[u8]) -> (Vec<Entry>, Vec<Error>) {
         let (mut entries, mut gaps) = (Vec::new(), Vec::new());
-        for shard in 0..self.map().shards().len() as u64 {
-            let (mut next, mut leave) = (Some(shard << SHARD_SHIFT), 0);
-            while let Some(cursor) = next.filter(|cursor| cursor >> SHARD_SHIFT == shard) {
-                match self.list_page(prefix, cursor | leave, usize::MAX) {
-                    Ok(page) => {
-                        entries.extend(page.entries);
-                        next = page.next;
-                    }
-                    Err(error) if leave == 0 => {
-                        gaps.push(error);
-                        leave = LIST_WHAT_IS_LEFT;
-                    }
-                    Err(error) => {
-                        let is_news = gaps.last().is_none_or(|first| first.to_string() != error.to_string());
-                        gaps.extend(is_news.then_some(error));
-                        break;
-                    }
+        for shard in 0..self.map().shards().len() {
+            self.list_what_is_left_of(shard, prefix, &mut gaps, |entry| entries.push(entry));
+        }
+        (entries, gaps)
+    }
+
+    pub(super) fn list_what_is_left_of(
+        &mut self,
+        shard: usize,
+        prefix: &[u8],
+        gaps: &mut Vec<Error>,
+        mut each: impl FnMut(Entry),
+    ) {
+        let (mut next, mut leave) = (Some((shard as u64) << SHARD_SHIFT), 0);
+        while let Some(cursor) = next.filter(|cursor| cursor >> SHARD_SHIFT == shard as u64) {
+            match self.list_page(prefix, cursor | leave, usize::MAX) {
+                Ok(page) => {
+                    page.entries.into_iter().for_each(&mut each);
+                    next = page.next;
+                }
+                Err(error) if leave == 0 => {
+                    gaps.push(error);
+                    leave = LIST_WHAT_IS_LEFT;
+                }
+                Err(error) => {
+                    let is_news = gaps.last().is_none_or(|first| first.to_string() != error.to_string());
+                    return gaps.extend(is_news.then_some(error));
                 }
             }
         }
-        (entries, gaps)
     }
 
     /// Has the node put an empty drive in a failed one's position, and returns that position.
@@ -243,7 +301,7 @@ impl Client {
     }
 
     pub(super) fn staging(&mut self, len: usize) -> Result<Buffer, Error> {
-        match self.staging.take().filter(|buffer| buffer.len() >= len) {
+        match self.staging.take().filter(|buffer| buffer.len() >= len.max(1)) {
             Some(buffer) => Ok(buffer),
             None if len > KEPT_STAGING => Ok(self.buffers(1, len)?.remove(0)),
             None => Ok(self.buffers(1, len.max(BLOCK).next_power_of_two())?.remove(0)),

@@ -4,6 +4,7 @@ use crate::{Error, ErrorKind};
 use nvmerail_proto::config::{Address, ClusterMap, Fingerprint};
 use nvmerail_proto::wire::Welcome;
 
+#[derive(Clone)]
 pub struct ClusterView {
     pub map: ClusterMap,
     pub fingerprint: Fingerprint,

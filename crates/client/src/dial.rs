@@ -49,14 +49,15 @@ fn fetch_map(
     capacity: usize,
 ) -> Result<ClusterMap, ConnectionError> {
     let buffer = Buffer::allocate(1, capacity).map_err(io::Error::other)?.remove(0);
-    session.connection.register(buffer.region())?;
-    let now = network.now();
-    let job = Job::new(Operation::new(Op::Map, b"", Some(buffer)), true);
+    let (job, now) = (Job::new(Operation::new(Op::Map, b"", Some(buffer)), true), network.now());
+    session.prepare(&job)?;
     session.submit(job, call.deadline.saturating_duration_since(now), now);
     let mut reply = None;
     let (buffer, result) = loop {
         session.connection.arm();
-        let moved = session.poll(network, network.now(), |job, result| reply = Some((job.buffer, result)))?;
+        let moved = session.poll(network, network.now(), |job, result| {
+            reply = Some((job.buffers.0.into_iter().next(), result))
+        })?;
         if let Some(reply) = reply {
             break reply;
         }

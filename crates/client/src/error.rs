@@ -43,6 +43,10 @@ pub enum ErrorKind {
     Memory,
     /// Two nodes have different cluster maps, or the map changed during a listing.
     MapMismatch,
+    /// The caller gave the operation up.
+    Cancelled,
+    /// The key holds a file in parts, which one operation cannot read. [`Client::open`](crate::Client::open) can.
+    InParts,
 }
 
 /// A failed operation. Its text names the cause and, where there is one, the fix.
@@ -54,6 +58,13 @@ pub struct Error {
     found: Option<Stat>,
     /// The size in the reply, which a report that did not fit has too.
     pub(super) size: u64,
+}
+
+/// [`downcast`](std::io::Error::downcast) gives it back.
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
 }
 
 impl Error {
@@ -77,6 +88,27 @@ impl Error {
         Self::new(ErrorKind::NotFound, format!("no such key \"{}\"", Escaped(key)))
     }
 
+    pub(super) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, ConnectionError::Cancelled.to_string())
+    }
+
+    pub(super) fn condition_failed(key: &[u8], found: Option<Stat>) -> Self {
+        let holds = found.map_or("no value".to_owned(), |found| format!("version {}", found.version));
+        let message = format!("the condition failed: key \"{}\" has {holds}", Escaped(key));
+        Self { found, ..Self::new(ErrorKind::ConditionFailed, message) }
+    }
+
+    pub(super) fn too_small(key: &[u8], found: Option<Stat>, size: u64) -> Self {
+        let message =
+            format!("key \"{}\" holds {size} bytes; give a larger buffer, or read a range", Escaped(key));
+        Self { kind: ErrorKind::BufferTooSmall, message, found, size }
+    }
+
+    pub(super) fn out_of_range(key: &[u8], found: Option<Stat>, size: u64) -> Self {
+        let message = format!("the offset is past the end: key \"{}\" holds {size} bytes", Escaped(key));
+        Self { kind: ErrorKind::OutOfRange, message, found, size }
+    }
+
     pub(super) fn map_changed() -> Self {
         Self::new(ErrorKind::MapMismatch, "the cluster's map has just changed; try again")
     }
@@ -93,7 +125,10 @@ impl Error {
         let kind = match error {
             _ if error.is_denial() => ErrorKind::Denied,
             ConnectionError::TimedOut => ErrorKind::TimedOut,
-            ConnectionError::NotNative | ConnectionError::NoDeadlines => ErrorKind::Invalid,
+            ConnectionError::Cancelled => ErrorKind::Cancelled,
+            ConnectionError::NotNative | ConnectionError::NoDeadlines | ConnectionError::Forked => {
+                ErrorKind::Invalid
+            }
             ConnectionError::Register(_) => ErrorKind::Memory,
             _ => ErrorKind::Connection,
         };
@@ -112,35 +147,24 @@ impl Error {
 
     pub(super) fn from_reply(key: &[u8], is_write: bool, reply: &Reply<'_>) -> Self {
         let found = reply.version.map(|version| Stat { version, size: reply.size });
-        let (name, size) = (Escaped(key), reply.size);
+        let size = reply.size;
         let said = || match reply.text {
             [] => "the node gave no reason; see its log, and upgrade the client if it is older".to_owned(),
             text => one_line(&String::from_utf8_lossy(text)),
         };
-        let (kind, message) = match (reply.status, reply.version) {
-            (Status::NotFound, _) => return Self::not_found(key),
-            (Status::OutcomeUnknown, _) if is_write => return Self::in_doubt(key, said()),
-            (Status::ConditionFailed, None) => {
-                (ErrorKind::ConditionFailed, format!("the condition failed: key \"{name}\" has no value"))
-            }
-            (Status::ConditionFailed, Some(version)) => (
-                ErrorKind::ConditionFailed,
-                format!("the condition failed: key \"{name}\" has version {version}"),
-            ),
-            (Status::BufferTooSmall, _) => (
-                ErrorKind::BufferTooSmall,
-                format!("key \"{name}\" holds {size} bytes; give a larger buffer, or read a range"),
-            ),
-            (Status::OutOfRange, _) => (
-                ErrorKind::OutOfRange,
-                format!("the offset is past the end: key \"{name}\" holds {size} bytes"),
-            ),
-            (Status::Invalid, _) => (ErrorKind::Invalid, said()),
-            (Status::Full, _) => (ErrorKind::Full, said()),
-            (Status::Corrupt, _) => (ErrorKind::Corrupt, said()),
-            (Status::Unavailable, _) => (ErrorKind::Unavailable, said()),
-            (Status::Moved, _) => (ErrorKind::MapMismatch, said()),
-            (Status::Io | Status::OutcomeUnknown | Status::Ok, _) => (ErrorKind::Io, said()),
+        let (kind, message) = match reply.status {
+            Status::NotFound => return Self::not_found(key),
+            Status::OutcomeUnknown if is_write => return Self::in_doubt(key, said()),
+            Status::ConditionFailed => return Self::condition_failed(key, found),
+            Status::BufferTooSmall => return Self::too_small(key, found, size),
+            Status::OutOfRange => return Self::out_of_range(key, found, size),
+            Status::Invalid => (ErrorKind::Invalid, said()),
+            Status::Full => (ErrorKind::Full, said()),
+            Status::Corrupt => (ErrorKind::Corrupt, said()),
+            Status::Unavailable => (ErrorKind::Unavailable, said()),
+            Status::InParts => (ErrorKind::InParts, said()),
+            Status::Moved => (ErrorKind::MapMismatch, said()),
+            Status::Io | Status::OutcomeUnknown | Status::Ok => (ErrorKind::Io, said()),
         };
         Self { kind, message, found, size }
     }

@@ -5,16 +5,18 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 
 use crate::operation::{Completion, Operation, Outcome};
-use crate::{Buffer, Condition, Error};
+use crate::{Condition, Error};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::wire::Op;
+use nvmerail_sys::memory::BufferList;
 
 /// An operation that the client has taken over.
 pub(super) struct Job {
     pub op: Op,
     pub key: SmallVec<[u8; 64]>,
-    /// The connection holds it while the job is in flight.
-    pub buffer: Option<Buffer>,
+    /// The connection holds them while the job is in flight.
+    pub buffers: BufferList,
+    pub is_vectored: bool,
     pub capacity: usize,
     pub offset: u64,
     pub length: u64,
@@ -31,12 +33,13 @@ pub(super) struct Job {
 impl Job {
     pub fn new(operation: Operation<'_>, is_blocking: bool) -> Self {
         let capacity = operation.capacity();
-        let Operation { op, key, buffer, offset, length, condition, tag, shard } = operation;
+        let Operation { op, key, buffers, is_vectored, offset, length, condition, tag, shard } = operation;
         let (key, repeats, failed_nic) = (SmallVec::from_slice(key), 0, None);
         Self {
             op,
             key,
-            buffer,
+            buffers,
+            is_vectored,
             capacity,
             offset,
             length,
@@ -50,12 +53,12 @@ impl Job {
     }
 
     pub fn is_write(&self) -> bool {
-        matches!(self.op, Op::Put | Op::Delete)
+        self.op.is_write()
     }
 
     /// A buffer is missing if its NIC would not let go of it.
     pub fn can_be_repeated(&self) -> bool {
-        self.op.only_reads() && (self.buffer.is_some() || self.op == Op::Stat)
+        self.op.only_reads() && self.buffers.size() >= self.capacity
     }
 
     /// What it counts for in the load of a worker or a NIC: the most that it moves, and its message.
@@ -73,7 +76,10 @@ pub(super) struct Completions {
 
 impl Completions {
     pub fn push(&mut self, job: Job, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
-        let completion = Completion { tag: job.tag, buffer: job.buffer, result, shard, nic };
+        let BufferList(mut all) = job.buffers;
+        let (buffer, buffers) =
+            if job.is_vectored { (None, all.into_vec()) } else { (all.pop(), Vec::new()) };
+        let completion = Completion { tag: job.tag, buffer, buffers, result, shard, nic };
         match job.is_blocking {
             true => self.blocking.push(completion),
             false => self.pipelined.push_back(completion),

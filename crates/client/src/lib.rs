@@ -7,6 +7,7 @@ mod blocking;
 mod cluster_view;
 mod dial;
 mod error;
+mod files;
 mod job;
 #[doc(hidden)]
 pub mod network;
@@ -22,6 +23,7 @@ mod status;
 
 pub use blocking::{Entry, Listing, Page, Value};
 pub use error::{Error, ErrorKind};
+pub use files::{File, FileWriter, MAX_PLAIN_FILE};
 pub use operation::{Completion, Operation, Outcome};
 pub use options::Options;
 pub use pipeline::Client;
@@ -29,7 +31,7 @@ pub use stat::Stat;
 pub use status::{ClusterStatus, NodeReport};
 
 pub use nvmerail_proto::config::{Address, ClusterMap, RdmaConfig, Token};
-pub use nvmerail_proto::limits::{MAX_KEY, MAX_VALUE};
+pub use nvmerail_proto::limits::{MAX_BUFFERS, MAX_KEY, MAX_VALUE};
 pub use nvmerail_proto::stats::{
     Activity, DriveState, DriveStatus, ListenerDown, MemoryStatus, NodeStatus, RdmaStatus, ShardStatus,
     WorkerStatus,
@@ -37,4 +39,4 @@ pub use nvmerail_proto::stats::{
 pub use nvmerail_proto::wire::{Condition, Version};
 pub use nvmerail_sys::memory::Buffer;
 #[doc(hidden)]
-pub use {dial::Known, dial::dial, operation::check_value_size};
+pub use {dial::Known, dial::dial, files::Sweeper, operation::check_value_size};

@@ -1,9 +1,11 @@
 //! What the pipelined interface takes and gives back.
 
 use crate::{Buffer, Condition, Error, ErrorKind, Version};
-use nvmerail_proto::limits::{MAX_KEY, MAX_VALUE};
+use nvmerail_proto::limits::{MAX_KEY, MAX_VALUE, narrow};
+use nvmerail_proto::parts::PartList;
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::Op;
+use nvmerail_proto::wire::{Op, Segment};
+use nvmerail_sys::memory::BufferList;
 
 /// One operation for [`Client::submit`](super::Client::submit).
 #[derive(Debug)]
@@ -11,7 +13,8 @@ use nvmerail_proto::wire::Op;
 pub struct Operation<'a> {
     pub(super) op: Op,
     pub(super) key: &'a [u8],
-    pub(super) buffer: Option<Buffer>,
+    pub(super) buffers: BufferList,
+    pub(super) is_vectored: bool,
     pub(super) offset: u64,
     pub(super) length: u64,
     pub(super) condition: Condition,
@@ -26,7 +29,8 @@ impl<'a> Operation<'a> {
         Self {
             op,
             key,
-            buffer,
+            buffers: buffer.into(),
+            is_vectored: false,
             offset: 0,
             length: u64::MAX,
             condition: Condition::Always,
@@ -42,12 +46,35 @@ impl<'a> Operation<'a> {
 
     /// Reads `length` bytes from `offset` on, or as many as there are, into the start of `buffer`.
     pub fn get_range(key: &'a [u8], offset: u64, length: u64, buffer: Buffer) -> Self {
-        Self { offset, length, ..Self::get(key, buffer) }
+        Self::get(key, buffer).range(offset, length)
+    }
+
+    /// Reads the whole value into these buffers, filling each before the next. They come back in
+    /// [`Completion::buffers`].
+    pub fn get_vectored(key: &'a [u8], buffers: Vec<Buffer>) -> Self {
+        Self { buffers: BufferList(buffers.into()), is_vectored: true, ..Self::new(Op::Get, key, None) }
+    }
+
+    /// Makes a read take only `length` bytes from `offset` on, or as many as there are.
+    pub fn range(self, offset: u64, length: u64) -> Self {
+        if self.op == Op::Get { Self { offset, length, ..self } } else { self }
+    }
+
+    /// Stores all of these buffers, one after another, as one value. They come back in [`Completion::buffers`].
+    pub fn put_vectored(key: &'a [u8], buffers: Vec<Buffer>) -> Self {
+        let gathered = Self::get_vectored(key, buffers);
+        Self { op: Op::Put, length: gathered.buffers.size() as u64, ..gathered }
     }
 
     /// Stores the first `len` bytes of `buffer`.
     pub fn put(key: &'a [u8], buffer: Buffer, len: usize) -> Self {
         Self { length: len as u64, ..Self::new(Op::Put, key, Some(buffer)) }
+    }
+
+    #[doc(hidden)]
+    pub fn put_part_list(key: &'a [u8], list: &PartList) -> Self {
+        let value = list.encode();
+        Self { op: Op::PutPartList, ..Self::put(key, value.to_vec().into(), value.len()) }
     }
 
     /// Fills `buffer` from the memory of a shard.
@@ -66,6 +93,11 @@ impl<'a> Operation<'a> {
         Self::new(Op::Stat, key, None)
     }
 
+    /// The same, and counts as a use, so that a cache keeps the value for a read that is to follow.
+    pub fn touch(key: &'a [u8]) -> Self {
+        Self::new(Op::Touch, key, None)
+    }
+
     /// Makes the operation fail, and change nothing, unless `condition` holds.
     pub fn only(self, condition: Condition) -> Self {
         Self { condition, ..self }
@@ -77,7 +109,7 @@ impl<'a> Operation<'a> {
     }
 
     pub(super) fn capacity(&self) -> usize {
-        self.buffer.as_ref().map_or(0, Buffer::size)
+        self.buffers.size().min(MAX_VALUE)
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
@@ -85,11 +117,24 @@ impl<'a> Operation<'a> {
             let problem = format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", self.key.len());
             return Err(Error::new(ErrorKind::Invalid, problem));
         }
-        if self.op == Op::Put && self.length > self.capacity() as u64 {
-            let problem = format!("cannot store {} bytes from a buffer of {}", self.length, self.capacity());
-            return Err(Error::new(ErrorKind::Invalid, problem));
-        }
-        Ok(())
+        let put_len = if self.op.is_put() { self.length } else { 0 };
+        check_value_size(put_len)?;
+        let buffers = &self.buffers.0;
+        let problem = if buffers.iter().any(|buffer| !buffer.region().is_mapped()) {
+            "this buffer was allocated before the process forked; allocate another".to_owned()
+        } else if put_len > self.capacity() as u64 {
+            format!("cannot store {} bytes from a buffer of {}", self.length, self.capacity())
+        } else if !self.op.is_put() && buffers.iter().any(|buffer| !buffer.region().is_writable()) {
+            "cannot read into a read-only buffer; give one that can be written".to_owned()
+        } else if buffers.len() > 1 && buffers.len() > Segment::most(self.key.len(), narrow(put_len)) {
+            let (most, count) = (Segment::most(self.key.len(), narrow(put_len)), buffers.len());
+            format!(
+                "this value may lie in at most {most} buffers, and it lies in {count}; join some, or use several keys"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Invalid, problem))
     }
 }
 
@@ -127,6 +172,8 @@ pub struct Completion {
     ///
     /// It is withheld only if an RDMA NIC would not release a broken connection.
     pub buffer: Option<Buffer>,
+    /// The same for a vectored operation.
+    pub buffers: Vec<Buffer>,
     /// A key with no value gives [`ErrorKind::NotFound`].
     pub result: Result<Outcome, Error>,
     /// The number of its key's shard.

@@ -9,8 +9,9 @@ use nvmerail_sys::host::nic::Interface;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Spread {
     EveryWorker,
-    /// The one named, or the node's choice.
-    OneWorker(Option<u16>),
+    /// The node's choice, and those that follow it, up to this many.
+    AtMost(usize),
+    OneWorker(u16),
 }
 
 /// Settings for [`Client::connect_with`](super::Client::connect_with).
@@ -57,14 +58,20 @@ impl Options {
     /// Connects to a shard only when it is needed, and to one worker of its choice. It suits a
     /// short-lived client.
     pub fn single_connection(self) -> Self {
-        Self { spread: Spread::OneWorker(None), ..self }
+        self.workers(1)
+    }
+
+    /// Connects to a shard only when it is needed, and to at most `most` of its workers. A worker takes
+    /// only so many connections, so this suits a fleet of many clients.
+    pub fn workers(self, most: usize) -> Self {
+        Self { spread: Spread::AtMost(most.max(1)), ..self }
     }
 
     /// As [`single_connection`](Self::single_connection), but to this worker. Any worker serves any
     /// key of its shard.
     pub fn worker(self, worker: u16) -> Self {
         // The highest number means "any" on the wire, and no node has as many as the next.
-        Self { spread: Spread::OneWorker(Some(worker.min(u16::MAX - 1))), ..self }
+        Self { spread: Spread::OneWorker(worker.min(u16::MAX - 1)), ..self }
     }
 
     /// The NICs of this machine to connect from, each by its IP address, its interface or its RDMA

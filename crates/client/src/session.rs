@@ -13,13 +13,15 @@ use crate::job::Job;
 use crate::network::Network;
 use crate::node_clock::NodeClock;
 use crate::{Error, ErrorKind, Outcome, Version};
+use nvmerail_net::connection::is_copied;
 use nvmerail_net::{ClientConnection, ConnectionError, Delivery};
-use nvmerail_proto::checksum::chunk_digests;
-use nvmerail_proto::limits::narrow;
+use nvmerail_proto::checksum::{BlockCrcs, chunk_digests, for_each_block_crc};
+use nvmerail_proto::limits::{BLOCK, CHUNK, narrow};
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{
     CREDITS, Malformed, Op, Remote, Renewal, Request, RequestId, Status, Timestamp, Welcome,
 };
+use nvmerail_sys::memory::BufferList;
 
 /// The slowest transfer that still counts as progress, in bytes per second.
 const SLOWEST: f64 = 16.0 * 1024.0 * 1024.0;
@@ -96,6 +98,18 @@ impl Pending {
     }
 }
 
+fn digests_of(value: &BufferList, len: usize) -> SmallVec<[[u8; 4]; 16]> {
+    if let [only] = &value.0[..] {
+        return chunk_digests(&only[..len]).collect();
+    }
+    let digest = |start: usize| {
+        let mut crcs = BlockCrcs::default();
+        for_each_block_crc(BLOCK, value.pieces(start..len.min(start + CHUNK)), |crc| crcs.push(crc));
+        crcs.digest().to_le_bytes()
+    };
+    (0..len).step_by(CHUNK).map(digest).collect()
+}
+
 pub(super) struct ClientSession {
     pub connection: Box<dyn ClientConnection>,
     pending: Slab<Pending>,
@@ -129,7 +143,8 @@ impl ClientSession {
         if job.is_write() && self.clock.is_none() {
             return Err(ConnectionError::NoDeadlines);
         }
-        job.buffer.as_ref().map_or(Ok(()), |buffer| self.connection.register(buffer.region()))
+        let mut needed = job.buffers.0.iter().filter(|_| !is_copied(job.capacity));
+        needed.try_for_each(|buffer| self.connection.register(buffer.region()))
     }
 
     pub fn has_credit(&self) -> bool {
@@ -140,8 +155,8 @@ impl ClientSession {
         self.pending.len()
     }
 
-    pub fn has_only_writes(&self) -> bool {
-        self.pending.iter().all(|(_, pending)| pending.job.is_write())
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.pending.iter().map(|(_, pending)| &pending.job)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -152,11 +167,8 @@ impl ClientSession {
     pub fn submit(&mut self, mut job: Job, timeout: Duration, now: Instant) {
         assert!(self.has_credit(), "a request was submitted without a credit");
         let Job { op, offset, length, capacity, condition, .. } = job;
-        let buffer = job.buffer.take();
-        let digests: SmallVec<[[u8; 4]; 16]> = match &buffer {
-            Some(value) if op == Op::Put => chunk_digests(&value[..narrow(length)]).collect(),
-            _ => SmallVec::new(),
-        };
+        let buffers = std::mem::take(&mut job.buffers);
+        let digests = if op.is_put() { digests_of(&buffers, narrow(length)) } else { SmallVec::new() };
         self.bytes_in_flight += capacity;
         let deadline = now + timeout + Duration::from_secs_f64(self.bytes_in_flight as f64 / SLOWEST);
         self.earliest_deadline = Some(self.deadline().map_or(deadline, |earliest| earliest.min(deadline)));
@@ -174,8 +186,19 @@ impl ClientSession {
         });
         let (id, key, remote) = (RequestId(narrow(index)), &self.pending[index].job.key, Remote::default());
         self.connection.submit(
-            Request { id, op, condition, key, offset, length, capacity, remote, digests: &digests },
-            buffer,
+            Request {
+                id,
+                op,
+                condition,
+                key,
+                offset,
+                length,
+                capacity,
+                remote,
+                has_segments: false,
+                digests: &digests,
+            },
+            buffers,
         );
     }
 
@@ -221,7 +244,7 @@ impl ClientSession {
             if let Some(result) = pending.on_reply(&delivery)? {
                 let job = self.pending.remove(reply.id.index()).job;
                 self.bytes_in_flight -= job.capacity;
-                finish(Job { buffer: delivery.into_buffer(), ..job }, result);
+                finish(Job { buffers: delivery.into_buffers(), ..job }, result);
             }
             Ok(())
         })?;
@@ -260,7 +283,7 @@ impl ClientSession {
     pub fn close(self) -> impl Iterator<Item = (Job, Option<Instant>)> {
         let mut buffers = self.connection.close();
         let with_buffer = move |(index, pending): (usize, Pending)| {
-            let job = Job { buffer: buffers.take(RequestId(narrow(index))), ..pending.job };
+            let job = Job { buffers: buffers.take(RequestId(narrow(index))), ..pending.job };
             (job, pending.lease.map(Lease::end))
         };
         self.pending.into_iter().map(with_buffer)

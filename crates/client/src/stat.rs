@@ -1,3 +1,4 @@
+use crate::Outcome;
 use nvmerail_proto::wire::Version;
 
 /// A value's version and size.
@@ -8,4 +9,10 @@ pub struct Stat {
     pub version: Version,
     /// In bytes.
     pub size: u64,
+}
+
+impl From<Outcome> for Stat {
+    fn from(Outcome { version, size, .. }: Outcome) -> Self {
+        Self { version, size }
+    }
 }

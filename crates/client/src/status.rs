@@ -70,13 +70,12 @@ impl Client {
     /// The report of every node. It asks all shards at once, and one that is down is no error.
     pub fn cluster_status(&mut self) -> Result<ClusterStatus, Error> {
         let map = self.map().clone();
-        let ask = |(shard, buffer)| {
-            Operation { shard: Some(shard), ..Operation::new(Op::Status, b"", Some(buffer)) }
-                .tag(shard as u64)
+        let ask = |(shard, buffer)| Operation {
+            shard: Some(shard),
+            ..Operation::new(Op::Status, b"", Some(buffer))
         };
         let questions = self.buffers(map.shards().len(), BLOCK)?.into_iter().enumerate().map(ask);
-        let mut answers = self.call_all(questions);
-        answers.sort_by_key(|answer| answer.tag);
+        let answers = self.call_all(questions);
         let read = |Completion { tag, buffer, result, .. }| match result {
             Err(error) if error.kind() == ErrorKind::BufferTooSmall => self.status_through(Some(narrow(tag))),
             other => other.and_then(|outcome| parse(&buffer.as_deref().unwrap_or_default()[..outcome.len])),

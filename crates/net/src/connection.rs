@@ -8,11 +8,11 @@ use std::time::Instant;
 use crate::ConnectionError;
 use nvmerail_proto::config::{Address, Token};
 use nvmerail_proto::wire::{
-    CREDITS, Challenge, Frame, Hello, Kind, Malformed, Renewal, Reply, Request, RequestId, Transcript,
-    Transfer, Welcome,
+    CREDITS, Challenge, Frame, Hello, Kind, MAX_INLINE, Malformed, Piece, Renewal, Reply, Request, RequestId,
+    Transcript, Transfer, Welcome,
 };
 use nvmerail_sys::host::wake::Watch;
-use nvmerail_sys::memory::{Buffer, Region};
+use nvmerail_sys::memory::{BufferList, Region};
 
 /// One reply, whose payload is already in the request's buffer.
 pub struct Delivery<'a> {
@@ -23,9 +23,9 @@ pub struct Delivery<'a> {
 }
 
 impl Delivery<'_> {
-    /// Takes back the request's buffer, if this is its last reply.
-    pub fn into_buffer(self) -> Option<Buffer> {
-        if self.reply.more { None } else { self.buffers.take(self.reply.id) }
+    /// Takes back the request's buffers, if this is its last reply.
+    pub fn into_buffers(self) -> BufferList {
+        if self.reply.more { BufferList::default() } else { self.buffers.take(self.reply.id) }
     }
 }
 
@@ -39,8 +39,8 @@ pub trait ClientConnection: Send {
         Ok(())
     }
 
-    /// Queues a request under a free id. Its buffer's region has been registered.
-    fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>);
+    /// Queues a request under a free id. Unless its buffers are [small](is_copied), their regions have been registered.
+    fn submit(&mut self, request: Request<'_>, buffers: BufferList);
 
     /// Queues a new deadline for a write that the node has reported as late.
     fn renew(&mut self, renewal: Renewal);
@@ -57,42 +57,63 @@ pub trait ClientConnection: Send {
     fn close(self: Box<Self>) -> RequestBuffers;
 }
 
+/// Whether a request of this capacity moves all its bytes within frames, so that no NIC needs its buffers.
+pub fn is_copied(capacity: usize) -> bool {
+    capacity <= MAX_INLINE
+}
+
 /// The buffers of the requests in flight.
-pub struct RequestBuffers(Vec<Option<Buffer>>);
+pub struct RequestBuffers(Vec<BufferList>);
 
 impl Default for RequestBuffers {
     fn default() -> Self {
-        Self((0..CREDITS).map(|_| None).collect())
+        Self((0..CREDITS).map(|_| BufferList::default()).collect())
     }
 }
 
 impl RequestBuffers {
-    pub fn insert(&mut self, id: RequestId, buffer: Option<Buffer>) {
-        self.0[id.index()] = buffer;
+    pub fn insert(&mut self, id: RequestId, buffers: BufferList) {
+        self.0[id.index()] = buffers;
     }
 
-    pub fn take(&mut self, id: RequestId) -> Option<Buffer> {
-        self.0.get_mut(id.index())?.take()
+    pub fn take(&mut self, id: RequestId) -> BufferList {
+        self.0.get_mut(id.index()).map(std::mem::take).unwrap_or_default()
     }
 
-    /// The bytes to send for a part. Empty if its request has no buffer.
-    pub fn payload(&self, Transfer { id, offset, len }: Transfer) -> &[u8] {
-        self.0[id.index()].as_ref().map_or(&[], |buffer| &buffer[offset..][..len])
+    /// The bytes to send for a part, in as many pieces as it has buffers.
+    pub fn payload(&self, Transfer { id, offset, len }: Transfer) -> impl Iterator<Item = &[u8]> {
+        self.0[id.index()].pieces(offset..offset + len)
     }
 
-    pub fn part(&mut self, id: RequestId, offset: usize, len: usize) -> Result<&mut [u8], Malformed> {
-        let buffer = self.0.get_mut(id.index()).and_then(Option::as_mut);
-        let part = buffer.and_then(|buffer| buffer.part(offset..offset + len));
-        part.ok_or(Malformed("the node named bytes outside the request's buffer"))
+    pub fn check(&self, Transfer { id, offset, len }: Transfer) -> Result<(), Malformed> {
+        let is_inside = self.0.get(id.index()).is_some_and(|buffers| offset + len <= buffers.size());
+        is_inside.then_some(()).ok_or(Malformed("the node named bytes outside the request's buffer"))
     }
 
-    /// `inline` is the payload if it came with the reply and is not in the buffer yet.
-    pub fn deliver<'a>(&'a mut self, reply: Reply<'a>, inline: &[u8]) -> Result<Delivery<'a>, Malformed> {
-        let mut intact = true;
-        if reply.piece.len > 0 {
-            let part = self.part(reply.id, reply.piece.offset, reply.piece.len)?;
-            part[..inline.len()].copy_from_slice(inline);
-            intact = reply.piece.matches(part);
+    /// Where a part that the node sends belongs.
+    pub fn targets(&mut self, part: Transfer) -> Result<impl Iterator<Item = &mut [u8]>, Malformed> {
+        self.check(part)?;
+        let buffers = &mut self.0[part.id.index()];
+        if !buffers.0.iter().all(|buffer| buffer.region().is_writable()) {
+            return Err(Malformed("a write was answered with data"));
+        }
+        Ok(buffers.pieces_mut(part.offset..part.offset + part.len))
+    }
+
+    /// `inline` is the payload if it came with the reply and is not in the buffers yet.
+    pub fn deliver<'a>(&'a mut self, reply: Reply<'a>, mut inline: &[u8]) -> Result<Delivery<'a>, Malformed> {
+        let (Piece { offset, len, .. }, mut intact) = (reply.piece, true);
+        if len > 0 {
+            let mut pieces = self.targets(Transfer { id: reply.id, offset, len })?.map(|target| {
+                let copied = inline.split_off(..target.len()).unwrap_or_default();
+                target[..copied.len()].copy_from_slice(copied);
+                &*target
+            });
+            let first = pieces.next().unwrap_or_default();
+            intact = match first.len() == len {
+                true => reply.piece.matches(first),
+                false => reply.piece.matches_all([first].into_iter().chain(pieces)),
+            };
         }
         Ok(Delivery { reply, intact, buffers: self })
     }

@@ -19,7 +19,8 @@ pub fn without_rdma(cause: &io::Error) -> String {
 pub fn registering(cause: &io::Error, alternative: &str) -> String {
     let fix = format!("raise the memlock limit (now {}){alternative}", memlock_limit());
     // A limit of 0 gives EPERM.
-    explain(cause, &[(&[libc::ENOMEM, libc::EPERM, libc::EAGAIN], &fix)])
+    let mapped_file = "a NIC cannot use a mapped file, so copy it into memory first";
+    explain(cause, &[(&[libc::ENOMEM, libc::EPERM, libc::EAGAIN], &fix), (&[libc::EFAULT], mapped_file)])
 }
 
 fn connecting(cause: &io::Error) -> String {
@@ -43,6 +44,8 @@ pub enum ConnectionError {
     Disconnected(String),
     #[error("the node did not answer in time; check it, or raise the timeout")]
     TimedOut,
+    #[error("the operation was cancelled")]
+    Cancelled,
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error(transparent)]
@@ -63,6 +66,11 @@ pub enum ConnectionError {
     NotNative,
     #[error("{NO_RDMA_BUILD}")]
     NotBuilt,
+    #[error(
+        "this process was forked from one that had used RDMA, and the NIC's library cannot be opened twice; \
+         use tcp:// here, connect only after the fork, or spawn the process instead"
+    )]
+    Forked,
     #[error("RDMA is not available {}", without_rdma(.0))]
     NoRdma(io::Error),
     #[error("cannot register memory with the RDMA NIC {}", registering(.0, ""))]

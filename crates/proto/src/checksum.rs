@@ -1,6 +1,6 @@
 //! CRC32C, alone and per 64 KiB block of a payload.
 
-use crate::limits::{BLOCK, CHUNK};
+use crate::limits::{BLOCK, CHUNK, narrow};
 
 /// The most blocks in one record.
 pub const MAX_BLOCKS: usize = CHUNK / BLOCK;
@@ -55,13 +55,44 @@ fn crcs_in_lockstep(group: &[u8; STREAMS * BLOCK]) -> [u32; STREAMS] {
             crcs[block] = std::arch::x86_64::_mm_crc32_u64(crcs[block], next);
         }
     }
-    crcs.map(|crc| !crate::limits::narrow::<u32, _>(crc))
+    crcs.map(|crc| !narrow::<u32, _>(crc))
 }
 
 /// The CRC of each block, of which the last may be short.
 pub fn block_crcs(bytes: &[u8]) -> impl Iterator<Item = u32> {
     let (groups, rest) = bytes.as_chunks();
     groups.iter().flat_map(crcs_of_group).chain(rest.chunks(BLOCK).map(crc32c))
+}
+
+/// The same for bytes that lie in several places, and whose first block may be short too.
+pub fn for_each_block_crc<'a>(
+    first_block: usize,
+    pieces: impl IntoIterator<Item = &'a [u8]>,
+    mut each: impl FnMut(u32),
+) {
+    let finish = |block: crc_fast::Digest| narrow(block.finalize());
+    let (mut begun, mut left) = (None, first_block);
+    for mut piece in pieces {
+        while !piece.is_empty() {
+            if left == BLOCK && begun.is_none() && piece.len() >= BLOCK {
+                let whole;
+                (whole, piece) = piece.split_at(piece.len() / BLOCK * BLOCK);
+                block_crcs(whole).for_each(&mut each);
+                continue;
+            }
+            let taken;
+            (taken, piece) = piece.split_at(left.min(piece.len()));
+            begun
+                .get_or_insert_with(|| crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi))
+                .update(taken);
+            left -= taken.len();
+            if left == 0 {
+                begun.take().map(finish).into_iter().for_each(&mut each);
+                left = BLOCK;
+            }
+        }
+    }
+    begun.map(finish).into_iter().for_each(each);
 }
 
 /// The CRCs of consecutive blocks of at most one record's payload.
@@ -143,6 +174,17 @@ mod tests {
         // SAFETY: the CPU has SSE 4.2.
         let found = unsafe { crcs_in_lockstep(group.first_chunk().unwrap()) };
         assert!(group.chunks(BLOCK).map(crc32c).eq(found));
+    }
+
+    #[test]
+    fn blocks_get_the_same_crcs_however_their_bytes_are_scattered() {
+        let mut bytes = vec![0; 7 * BLOCK + 9];
+        fastrand::Rng::with_seed(3).fill(&mut bytes);
+        for (first_block, piece) in [(BLOCK, 1000), (BLOCK, BLOCK), (5, 3 * BLOCK), (BLOCK, 5 * BLOCK + 1)] {
+            let (mut found, (first, rest)) = (Vec::new(), bytes.split_at(first_block));
+            for_each_block_crc(first_block, bytes.chunks(piece), |crc| found.push(crc));
+            assert!([first].into_iter().chain(rest.chunks(BLOCK)).map(crc32c).eq(found), "{piece}");
+        }
     }
 
     #[test]

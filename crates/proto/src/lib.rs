@@ -12,6 +12,7 @@ pub mod fuzz_input;
 pub mod limits;
 pub mod offset;
 pub mod os_error;
+pub mod parts;
 pub mod placement;
 pub mod queue_sizes;
 pub mod slots;

@@ -12,6 +12,8 @@ pub const MAX_RECORD: usize = PAGE + CHUNK;
 pub const MAX_KEY: usize = 1024;
 /// The largest value, in bytes.
 pub const MAX_VALUE: usize = 512 * CHUNK;
+/// The most buffers that one value is gathered from, or scattered to.
+pub const MAX_BUFFERS: usize = 256;
 /// The most drives in one shard.
 pub const MAX_DRIVES: usize = 64;
 /// The most drives that one shard has open, counting replaced ones whose I/O has not ended.

@@ -64,7 +64,8 @@ impl Session {
                 if self.in_flight == CREDITS {
                     return Err(Malformed("more requests than credits").into());
                 }
-                sink.request(*client, &Request::decode(frame)?, frame.inline);
+                let request = Request::decode(frame)?;
+                sink.request(*client, &request, &frame.inline[..request.inline_len()]);
                 self.in_flight += 1;
                 Ok(None)
             }
@@ -101,7 +102,7 @@ impl Session {
         }
     }
 
-    fn is_open(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         matches!(self.state, State::Open(_))
     }
 

@@ -135,16 +135,10 @@ impl Draft {
     }
 
     /// All of it must have been placed.
-    pub fn finish(self) -> ValueBuf {
+    pub fn finish(self, attributes: Attributes) -> ValueBuf {
         let Summary { version, checksum, .. } = self.summary;
-        let value = ValueBuf::new(
-            self.key(),
-            version,
-            self.size(),
-            self.packed_extents(),
-            checksum,
-            Attributes::default(),
-        );
+        let value =
+            ValueBuf::new(self.key(), version, self.size(), self.packed_extents(), checksum, attributes);
         assert!(value.is_sound(), "the allocator fits extents to the size");
         value
     }

@@ -7,7 +7,8 @@ use crate::index::Index;
 use crate::superblock::Member;
 use crate::{Drive, SortKey};
 use nvmerail_device::DriveId;
-use nvmerail_proto::limits::{MAX_MOUNTS, narrow};
+use nvmerail_proto::limits::MAX_MOUNTS;
+use nvmerail_proto::parts::UPLOADS;
 use nvmerail_proto::placement::{KeyHash, Placement};
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
 use nvmerail_proto::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
@@ -203,6 +204,7 @@ impl Shard {
         let drives = (0..self.positions()).map(|position| self.serving(position).map_err(incomplete));
         let may_have_gaps = cursor & LIST_WHAT_IS_LEFT != 0;
         let drives = drives.filter(|drive| drive.is_ok() || !may_have_gaps).collect::<Result<Vec<_>, _>>()?;
+        let wants_uploads = prefix.starts_with(UPLOADS);
         let (mut next, mut effort) = (SortKey::at_cursor(cursor & !LIST_WHAT_IS_LEFT), 0);
         // The cursor of each matching key, and where in `encoded` it lies.
         let (mut found, mut encoded) = (Vec::new(), Vec::new());
@@ -214,10 +216,10 @@ impl Shard {
                 effort += 1;
                 drive.index.scan(from, |value| {
                     effort += 1;
-                    if value.key().starts_with(prefix) {
-                        let start = encoded.len();
-                        Listed { key: value.key(), version: value.version(), size: narrow(value.size()) }
-                            .encode(&mut encoded);
+                    if value.key().starts_with(prefix) && value.key().starts_with(UPLOADS) == wants_uploads {
+                        let (start, size) =
+                            (encoded.len(), value.whole_size().try_into().unwrap_or(u32::MAX));
+                        Listed { key: value.key(), version: value.version(), size }.encode(&mut encoded);
                         found.push((SortKey::of(value.key()).cursor(), start..encoded.len()));
                     }
                 })

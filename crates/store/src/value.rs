@@ -140,6 +140,16 @@ impl Value {
     }
 
     #[inline]
+    pub fn lists_parts(&self) -> bool {
+        self.fixed.has(LISTS_PARTS)
+    }
+
+    /// The size that clients see: for a list of parts, that of its file.
+    pub fn whole_size(&self) -> u64 {
+        self.attributes().whole_size.unwrap_or(self.size() as u64)
+    }
+
+    #[inline]
     pub fn is_headerless(&self) -> bool {
         self.fixed.has(HEADERLESS)
     }

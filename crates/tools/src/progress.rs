@@ -1,10 +1,13 @@
 //! Showing on standard error how far a long step has come.
 
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+
+use nvmerail_proto::text::Size;
 
 const STEPS: u64 = 1000;
 const LOG_EVERY: Duration = Duration::from_secs(60);
@@ -28,6 +31,16 @@ pub fn show_on_a_terminal<T>(
         true => with_bar("{prefix:32} [{bar:24}] {msg}", label, measure, work),
         false => work(),
     }
+}
+
+/// The same for work that counts the bytes which it moves, of `size` if that is known.
+pub fn show_bytes<T>(label: &str, size: Option<u64>, work: impl FnOnce(&dyn Fn(usize)) -> T) -> T {
+    let moved = AtomicU64::new(0);
+    let measure = || {
+        let moved = moved.load(Ordering::Relaxed);
+        (size.map_or(0, |size| moved / size.div_ceil(STEPS).max(1)), Size(moved).to_string())
+    };
+    show_on_a_terminal(label, measure, || work(&|bytes| _ = moved.fetch_add(bytes as u64, Ordering::Relaxed)))
 }
 
 /// For work that may take hours. Without a terminal it logs the remark at the start, and then every minute.

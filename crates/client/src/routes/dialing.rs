@@ -20,6 +20,7 @@ use crate::{Error, ErrorKind, Options};
 use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::Address;
 use nvmerail_proto::limits::narrow;
+use nvmerail_sys::host::nic::Interface;
 use nvmerail_sys::host::wake::Waker;
 
 /// How long connecting waits for other nodes from which nothing comes. The dials go on after that.
@@ -63,11 +64,11 @@ impl Dialing {
 impl Routes {
     /// Connects to the seed, through the first NIC that works.
     pub fn connect(network: Arc<dyn Network>, seed: Address, options: &Options) -> Result<Self, Error> {
-        let Options { timeout, spread, .. } = *options;
         let nics = options.interfaces()?;
         let try_from = |nic: usize| {
-            let (from, worker) = (nics.get(nic).map(|nic| nic.address), spread.worker(0));
-            let call = Call { address: seed.clone(), from, worker, deadline: network.now() + timeout };
+            let (from, worker) = (nics.get(nic).map(|nic| nic.address), options.spread.worker(0, 0, 1));
+            let call =
+                Call { address: seed.clone(), from, worker, deadline: network.now() + options.timeout };
             let reached = dial(&*network, &call, Known::Nothing);
             reached
                 .map(|reached| (nic, reached))
@@ -76,25 +77,39 @@ impl Routes {
         let (nic, mut reached) = (1..nics.len())
             .fold(try_from(0), |outcome, nic| outcome.or_else(|first| try_from(nic).map_err(|_| first)))?;
 
-        let waker = Waker::new().map_err(|cause| Error::from_connection(&seed, None, &cause.into()))?;
-        let (reply_to, results) = mpsc::channel();
+        let map = reached.map.take().expect("no map was known");
+        let (cluster, now) = (ClusterView::new(map, seed.clone(), &reached.welcome), network.now());
+        let mut routes = Self::new(network, cluster, nics, options)?;
+        routes.install(nic, 0, seed, reached, now);
+        routes.fan_out()?;
+        Ok(routes)
+    }
+
+    /// With no connection yet.
+    pub fn new(
+        network: Arc<dyn Network>,
+        cluster: ClusterView,
+        nics: Vec<Interface>,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let waker =
+            Waker::new().map_err(|cause| Error::from_connection(&cluster.seed, None, &cause.into()))?;
+        let ((reply_to, results), now) = (mpsc::channel(), network.now());
         let dialing = Dialing {
             waker: Arc::new(waker),
-            due: None,
-            spread,
-            limit: timeout,
+            due: Some(now),
+            spread: options.spread,
+            limit: options.timeout,
             in_flight: 0,
             generation: 0,
             reply_to,
             results,
         };
-        let map = reached.map.take().expect("no map was known");
-        let (cluster, now) = (ClusterView::new(map, seed.clone(), &reached.welcome), network.now());
         let mut routes = Self {
             network,
             nic_loads: vec![0; nics.len().max(1)],
             nics,
-            timeout,
+            timeout: options.timeout,
             cluster,
             shards: Vec::new(),
             open: Slab::new(),
@@ -107,9 +122,6 @@ impl Routes {
             nic_turn: 0,
         };
         routes.reset_shards(now);
-        routes.install(nic, 0, seed, reached, now);
-        routes.dialing.schedule(now);
-        routes.fan_out()?;
         Ok(routes)
     }
 
@@ -144,7 +156,7 @@ impl Routes {
             if !is_waiting {
                 return Ok(());
             }
-            self.sleep(now, Duration::MAX);
+            self.sleep(now, Duration::MAX, |_| false);
         }
     }
 
@@ -178,17 +190,17 @@ impl Routes {
     fn start_dial(&mut self, shard: usize, nic: usize, began: Instant) {
         let remote = &mut self.shards[shard];
         let worker = remote.paths[nic].begin(remote.workers, began);
+        let asked = self.dialing.spread.worker(worker, remote.first_worker, remote.all_workers);
         let addresses = self.cluster.addresses(shard, nic + worker);
         let (from, known) = (self.nics.get(nic).map(|nic| nic.address), Known::Map(self.cluster.fingerprint));
-        let Dialing { spread, limit, generation, .. } = self.dialing;
+        let Dialing { limit, generation, .. } = self.dialing;
         let (network, waker) = (Arc::clone(&self.network), Arc::clone(&self.dialing.waker));
         let reply_to = self.dialing.reply_to.clone();
         self.dialing.in_flight += 1;
         self.network.run_aside(Box::new(move || {
             let mut last = None;
             for address in addresses {
-                let call =
-                    Call { address, from, worker: spread.worker(worker), deadline: network.now() + limit };
+                let call = Call { address, from, worker: asked, deadline: network.now() + limit };
                 let (outcome, _) = last.insert((dial(&*network, &call, known), call.address));
                 if outcome.is_ok() {
                     break;
@@ -263,8 +275,14 @@ impl Routes {
     ) {
         let Reached { session, welcome, .. } = reached;
         let (shard, remote) = (welcome.shard, &mut self.shards[welcome.shard]);
-        if self.dialing.spread == Spread::EveryWorker {
-            remote.workers = welcome.workers;
+        remote.all_workers = welcome.workers;
+        remote.workers = match self.dialing.spread {
+            Spread::EveryWorker => welcome.workers,
+            Spread::AtMost(most) => most.min(welcome.workers),
+            Spread::OneWorker(_) => 1,
+        };
+        if worker == 0 {
+            remote.first_worker = welcome.worker.0;
         }
         // Never shorter, since connections to workers that are no more may not have been closed yet.
         let len = remote.worker_loads.len().max(remote.workers).max(worker + 1);
@@ -283,11 +301,12 @@ impl Routes {
 }
 
 impl Spread {
-    /// What to ask for in the hello of a path's route.
-    fn worker(self, route: usize) -> Option<u16> {
+    /// What to ask for in the hello of a path's route, where the first route has reached worker `first` of `all`.
+    fn worker(self, route: usize, first: usize, all: usize) -> Option<u16> {
         match self {
             Self::EveryWorker => Some(narrow(route)),
-            Self::OneWorker(worker) => worker,
+            Self::AtMost(_) => (route > 0).then(|| narrow((first + route) % all)),
+            Self::OneWorker(worker) => Some(worker),
         }
     }
 }

@@ -49,6 +49,9 @@ pub struct RemoteShard {
     pub paths: Vec<NicPath>,
     /// How many of each path's routes are to be connected.
     pub workers: usize,
+    /// How many workers the shard has, and which of them the first route leads to.
+    pub all_workers: usize,
+    pub first_worker: usize,
     pub worker_loads: Vec<usize>,
     pub is_wanted: bool,
     /// Of all its connections, so 0 if there are none.
@@ -65,6 +68,8 @@ impl RemoteShard {
         Self {
             paths: (0..nics).map(|_| NicPath::new(now)).collect(),
             workers: 1,
+            all_workers: 1,
+            first_worker: 0,
             worker_loads: vec![0],
             is_wanted,
             credits: 0,
@@ -125,8 +130,8 @@ impl Routes {
         }
     }
 
-    pub fn has_capacity_for(&self, job: &Job) -> bool {
-        self.shards.get(self.shard_of(job)).is_none_or(|remote| {
+    pub fn has_capacity_at(&self, shard: usize) -> bool {
+        self.shards.get(shard).is_none_or(|remote| {
             remote.in_flight + remote.parked.len() < if remote.credits > 0 { remote.credits } else { CREDITS }
         })
     }
@@ -238,7 +243,7 @@ impl Routes {
     }
 
     pub fn awaits_only_writes(&self) -> bool {
-        self.busy.iter().all(|&key| self.open[key].session.has_only_writes())
+        self.busy.iter().all(|&key| self.open[key].session.jobs().all(Job::is_write))
     }
 
     /// Takes in all that a connection has, and returns whether it is still open.
@@ -285,13 +290,28 @@ impl Routes {
             self.busy.swap_remove(place);
         }
         polled.unwrap_or_else(|cause| {
-            self.close(key, &cause, now);
+            self.close(key, &cause, now, |_| false);
             true
         })
     }
 
-    /// Fences the connection, and only then hands back its buffers. Reads go on through another NIC.
-    fn close(&mut self, key: usize, cause: &ConnectionError, now: Instant) {
+    /// Ends the jobs that `is_chosen` picks. One that has left can be stopped only by closing its connection.
+    pub fn cancel(&mut self, now: Instant, is_chosen: impl Fn(&Job) -> bool) {
+        for (shard, remote) in self.shards.iter_mut().enumerate() {
+            let (chosen, others): (VecDeque<_>, _) =
+                remote.parked.drain(..).partition(|(job, _)| is_chosen(job));
+            (remote.parked, self.parked) = (others, self.parked - chosen.len());
+            chosen.into_iter().for_each(|(job, _)| self.done.push(job, Err(Error::cancelled()), shard, None));
+        }
+        let has_any = |key: &mut usize| self.open[*key].session.jobs().any(&is_chosen);
+        for key in Vec::from_iter(self.busy.extract_if(.., has_any)) {
+            self.close(key, &ConnectionError::Cancelled, now, |job| !is_chosen(job));
+        }
+    }
+
+    /// Fences the connection, and only then hands back its buffers. Reads go on through another NIC, and so
+    /// do those that `is_spared` picks.
+    fn close(&mut self, key: usize, cause: &ConnectionError, now: Instant, is_spared: impl Fn(&Job) -> bool) {
         let route = self.open.remove(key);
         let (error, named_nic) = (self.error_on(&route, cause), self.named_nic(route.nic));
         let Route { session, shard, nic, worker, .. } = route;
@@ -302,10 +322,9 @@ impl Routes {
             remote.worker_loads[worker] -= job.weight();
             self.nic_loads[nic] -= job.weight();
             (remote.in_flight, self.in_flight) = (remote.in_flight - 1, self.in_flight - 1);
-            if job.can_be_repeated()
-                && job.repeats + 1 < self.nics.len()
-                && error.kind() != ErrorKind::TimedOut
-            {
+            let has_another_nic = job.repeats + 1 < self.nics.len()
+                && !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled);
+            if job.can_be_repeated() && (has_another_nic || is_spared(&job)) {
                 remote
                     .parked
                     .push_back((Job { repeats: job.repeats + 1, failed_nic: Some(nic), ..job }, now));
@@ -342,22 +361,35 @@ impl Routes {
         Ok(())
     }
 
-    /// Sleeps until a connection, a dial or a deadline needs the client, unless one does already.
-    pub fn sleep(&mut self, now: Instant, longest: Duration) {
+    /// Asks for a signal at the next event. Returns `false` instead if there is work already.
+    pub fn arm(&mut self, now: Instant) -> bool {
         self.busy.iter().for_each(|&key| self.open[key].session.connection.arm());
         self.dialing.waker.prepare();
-        if self.pump(now) {
-            return self.dialing.waker.cancel();
-        }
+        !self.pump(now)
+    }
+
+    /// What to wait on once it is armed, besides its waker, and for how long.
+    pub fn watch(&self, now: Instant) -> (Watch<'_>, Duration) {
         let (mut watch, busy) = (Watch::default(), self.busy.iter().map(|&key| &self.open[key].session));
         busy.clone().for_each(|session| session.connection.watch(&mut watch));
         let deadlines = busy
             .filter_map(ClientSession::deadline)
             .chain(self.dialing.due)
             .chain(self.in_doubt.iter().map(|write| write.until));
-        let limit = deadlines
-            .map(|deadline| deadline.saturating_duration_since(now))
-            .fold(LONGEST_SLEEP.min(longest), Duration::min);
-        self.dialing.waker.sleep(watch, limit);
+        (
+            watch,
+            deadlines
+                .map(|deadline| deadline.saturating_duration_since(now))
+                .fold(LONGEST_SLEEP, Duration::min),
+        )
+    }
+
+    /// Sleeps until a connection, a dial or a deadline needs the client, unless one does already or `is_reached`.
+    pub fn sleep(&mut self, now: Instant, longest: Duration, is_reached: impl Fn(&Self) -> bool) {
+        if !self.arm(now) || is_reached(self) {
+            return self.dialing.waker.cancel();
+        }
+        let (watch, limit) = self.watch(now);
+        self.dialing.waker.sleep(watch, limit.min(longest));
     }
 }

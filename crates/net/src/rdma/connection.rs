@@ -4,11 +4,12 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
 use super::REPLY_WINDOW;
@@ -17,21 +18,26 @@ use super::endpoint::{Endpoint, Receives};
 use super::lease::{Lease, Release, lost};
 use super::messages::Work;
 use super::verbs::{CompletionQueue, Domain, Registration, Use, failed_with, note_failure};
-use crate::connection::{ClientHandshake, OnReply, RequestBuffers};
+use crate::connection::{ClientHandshake, OnReply, RequestBuffers, is_copied};
 use crate::{ClientConnection, ConnectionError, Dialed};
 use nvmerail_proto::config::RdmaConfig;
 use nvmerail_proto::os_error::is_out_of_descriptors;
 use nvmerail_proto::queue_sizes::{MESSAGE, SEND_DEPTH};
 use nvmerail_proto::stats::CLIENT_FAILED_COMPLETIONS;
 use nvmerail_proto::wire::{
-    CREDITS, Challenge, Frame, GREETING, Head, Kind, Malformed, Remote, Renewal, Reply, Request, Transfer,
+    CREDITS, Challenge, Frame, GREETING, Head, Kind, Malformed, Remote, Renewal, Reply, Request, Segment,
+    Transfer,
 };
+use nvmerail_sys::host::fork::Creator;
 use nvmerail_sys::host::wake::Watch;
-use nvmerail_sys::memory::{Buffer, Region};
+use nvmerail_sys::memory::{Buffer, BufferList, Region};
 
 const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
 /// A full send queue of the largest frames fits, wherever the ring wraps.
 const RING_BYTES: usize = (SEND_DEPTH + 1) * MESSAGE;
+
+/// librdmacm opens each NIC once, and a child of `fork` inherits those contexts but not their doorbells.
+static FIRST_USER: OnceLock<Creator> = OnceLock::new();
 
 pub struct RdmaDialer {
     settings: RdmaConfig,
@@ -58,6 +64,9 @@ impl RdmaDialer {
 
     /// On RoCE the class of the request is that of both directions, so a client with none takes the node's.
     pub fn dial(&self, node: SocketAddr, handshake: &ClientHandshake<'_>) -> Dialed {
+        if !FIRST_USER.get_or_init(Creator::this_process).is_this_process() {
+            return Err(ConnectionError::Forked);
+        }
         if self.settings.traffic_class.is_some() {
             return self.dial_in(self.settings.traffic_class, node, handshake);
         }
@@ -104,7 +113,7 @@ impl RdmaDialer {
         endpoint.id.connect(handshake.hello.as_bytes(), domain.reads_in)?;
         let transcript = handshake.answer(&next_step(&channel, handshake)?)?;
 
-        endpoint.stage_send(transcript.proof().bytes(), &[]);
+        endpoint.stage_send(&[transcript.proof().bytes()]);
         let signals = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         epoll::add(&signals, completions.fd(), EventData::new_u64(0), EventFlags::IN)
             .map_err(io::Error::from)?;
@@ -189,8 +198,8 @@ struct RdmaConnection {
     signals: OwnedFd,
     channel: Arc<Channel>,
     buffers: RequestBuffers,
-    /// Requests that wait for the send queue, each with its inline value.
-    unsent: VecDeque<(Head, Transfer)>,
+    /// Requests that wait for the send queue, each with its inline value or its segments.
+    unsent: VecDeque<(Head, Transfer, Vec<Segment>)>,
     /// Receives posted again that the node has not been told of.
     to_grant: u32,
     events_due: bool,
@@ -210,14 +219,19 @@ impl RdmaConnection {
     fn send(&mut self) -> io::Result<bool> {
         let endpoint = &mut self.queues.get()?.endpoint;
         while endpoint.has_space(1, 0) {
-            let (mut head, inline) = match self.unsent.pop_front() {
-                Some((head, inline)) => (head, self.buffers.payload(inline)),
+            let (mut head, inline, segments) = match self.unsent.pop_front() {
+                Some((head, inline, segments)) => (head, Some(inline), segments),
                 // At half the window, so that at most two of these are ever on their way.
-                None if self.to_grant >= REPLY_WINDOW / 2 => (Head::new(Kind::Credit, &[], 0), &[][..]),
+                None if self.to_grant >= REPLY_WINDOW / 2 => {
+                    (Head::new(Kind::Credit, &[], 0), None, Vec::new())
+                }
                 None => break,
             };
             head.grant(std::mem::take(&mut self.to_grant));
-            endpoint.stage_send(head.bytes(), inline);
+            let value = inline.into_iter().flat_map(|inline| self.buffers.payload(inline));
+            let frame: SmallVec<[_; 4]> =
+                [head.bytes(), segments.as_bytes()].into_iter().chain(value).collect();
+            endpoint.stage_send(&frame);
         }
         endpoint.post()
     }
@@ -272,12 +286,13 @@ impl RdmaConnection {
 
 impl ClientConnection for RdmaConnection {
     fn register(&mut self, region: &Arc<Region>) -> Result<(), ConnectionError> {
-        if self.remote_key(region).is_some() {
+        if region.size() == 0 || self.remote_key(region).is_some() {
             return Ok(());
         }
         let domain = Arc::clone(&self.queues.get()?.completions.domain);
+        let purpose = if region.is_writable() { Use::ClientBuffers } else { Use::ClientSource };
         // SAFETY: a region drops its attachments before its memory, and a lease ends with its holder.
-        let registration = unsafe { Registration::new(&domain, region, Use::ClientBuffers) };
+        let registration = unsafe { Registration::new(&domain, region, purpose) };
         let registration = registration.map_err(ConnectionError::Register)?;
         let mut attachments = region.attachments();
         let is_stale = |ours: &Attachment| ours.domain.strong_count() == 0;
@@ -290,20 +305,29 @@ impl ClientConnection for RdmaConnection {
         Ok(())
     }
 
-    fn submit(&mut self, mut request: Request<'_>, buffer: Option<Buffer>) {
-        if let Some(buffer) = &buffer {
+    fn submit(&mut self, mut request: Request<'_>, buffers: BufferList) {
+        let remote = |buffer: &Buffer| Remote {
+            address: buffer.address() as u64,
             // It is missing only if the NIC has just gone, and then the request never leaves.
-            let key = self.remote_key(buffer.region()).unwrap_or_default();
-            request.remote = Remote { address: buffer.address() as u64, key };
+            key: self.remote_key(buffer.region()).unwrap_or_default(),
+        };
+        let mut segments = Vec::new();
+        match &buffers.0[..] {
+            _ if is_copied(request.capacity) || request.inline_len() > 0 => {}
+            [only] => request.remote = remote(only),
+            several => {
+                segments.extend(several.iter().map(|buffer| Segment::new(remote(buffer), buffer.size())));
+                Segment::announce(&segments, &mut request);
+            }
         }
-        self.buffers.insert(request.id, buffer);
+        self.buffers.insert(request.id, buffers);
         let inline = Transfer { id: request.id, offset: 0, len: request.inline_len() };
-        self.unsent.push_back((request.encode(), inline));
+        self.unsent.push_back((request.encode(), inline, segments));
     }
 
     /// It uses the receive that the write's request did, which the node has posted again.
     fn renew(&mut self, renewal: Renewal) {
-        self.unsent.push_back((renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 }));
+        self.unsent.push_back((renewal.encode(), Transfer { id: renewal.id, offset: 0, len: 0 }, Vec::new()));
     }
 
     fn poll(&mut self, deliver: &mut OnReply<'_>) -> Result<bool, ConnectionError> {

@@ -125,18 +125,19 @@ impl Endpoint {
         self.issued - self.completed + requests as u64 <= SEND_DEPTH as u64 && self.ring.has_space(len)
     }
 
-    pub fn stage_send(&mut self, head: &[u8], inline: &[u8]) {
-        self.stage_send_with(head, inline, NOTHING, 0);
+    pub fn stage_send(&mut self, pieces: &[&[u8]]) {
+        self.stage_send_with(pieces, NOTHING, 0);
     }
 
-    /// Copies `head` and `inline` to the ring, and has the NIC append `rest` from where it lies.
-    pub(super) fn stage_send_with(&mut self, head: &[u8], inline: &[u8], rest: sys::ibv_sge, flags: u32) {
-        let len = head.len() + inline.len();
+    /// Copies the pieces to the ring, and has the NIC append `rest` from where it lies.
+    pub(super) fn stage_send_with(&mut self, pieces: &[&[u8]], rest: sys::ibv_sge, flags: u32) {
+        let len = pieces.iter().map(|piece| piece.len()).sum();
         let offset = self.ring_start + self.ring.take(len);
         // SAFETY: the ring gives out only bytes whose last work request has completed.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(self.messages.address(offset, len), len) };
-        bytes[..head.len()].copy_from_slice(head);
-        bytes[head.len()..].copy_from_slice(inline);
+        let mut free = unsafe { std::slice::from_raw_parts_mut(self.messages.address(offset, len), len) };
+        for piece in pieces {
+            free.split_off_mut(..piece.len()).expect("it fits them all").copy_from_slice(piece);
+        }
         let is_inline = len <= self.max_inline && rest.length == 0;
         let flags = flags | if is_inline { sys::ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
         let entries = [self.messages.entry(offset, len), rest];

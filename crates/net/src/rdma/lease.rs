@@ -6,6 +6,8 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use nvmerail_sys::host::fork::NotInherited;
+
 pub trait Release: Send + Sized + 'static {
     /// Destroys the objects. `true` means that the NIC can no longer touch memory through them.
     fn release(self) -> bool {
@@ -35,13 +37,19 @@ impl<T: Release> Evict for Mutex<Shared<T>> {
 }
 
 pub struct Lease<T: Release> {
-    shared: Arc<Mutex<Shared<T>>>,
+    shared: NotInherited<Arc<Mutex<Shared<T>>>>,
     evicted: Arc<OwnedFd>,
 }
 
 impl<T: Release> Lease<T> {
     pub fn new(objects: T, evicted: Arc<OwnedFd>) -> Self {
-        Self { shared: Arc::new(Mutex::new(Shared { objects: Some(objects), is_released: false })), evicted }
+        Self {
+            shared: NotInherited::new(Arc::new(Mutex::new(Shared {
+                objects: Some(objects),
+                is_released: false,
+            }))),
+            evicted,
+        }
     }
 
     pub fn handle(&self) -> Weak<dyn Evict> {
@@ -64,7 +72,9 @@ impl<T: Release> Lease<T> {
 
 impl<T: Release> Drop for Lease<T> {
     fn drop(&mut self) {
-        self.end();
+        if !self.shared.is_inherited() {
+            self.end();
+        }
     }
 }
 

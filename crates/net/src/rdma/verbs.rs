@@ -84,16 +84,24 @@ pub enum Use {
     Messages,
     Arena,
     ClientBuffers,
+    /// A client's memory that may only be read.
+    ClientSource,
 }
 
 fn access_flags(purpose: Use, is_iwarp: bool, relaxed_ordering: bool) -> u32 {
-    let remote = match purpose {
+    let (local_write, remote_write, remote_read) = (
+        access::IBV_ACCESS_LOCAL_WRITE.0,
+        access::IBV_ACCESS_REMOTE_WRITE.0,
+        access::IBV_ACCESS_REMOTE_READ.0,
+    );
+    let rights = match purpose {
         // iWARP delivers a READ as a remote write.
-        Use::Arena if is_iwarp => access::IBV_ACCESS_REMOTE_WRITE.0,
-        Use::Messages | Use::Arena => 0,
-        Use::ClientBuffers => access::IBV_ACCESS_REMOTE_WRITE.0 | access::IBV_ACCESS_REMOTE_READ.0,
+        Use::Arena if is_iwarp => local_write | remote_write,
+        Use::Messages | Use::Arena => local_write,
+        Use::ClientBuffers => local_write | remote_write | remote_read,
+        Use::ClientSource => remote_read,
     };
-    access::IBV_ACCESS_LOCAL_WRITE.0 | remote | if relaxed_ordering { RELAXED_ORDERING } else { 0 }
+    rights | if relaxed_ordering { RELAXED_ORDERING } else { 0 }
 }
 
 pub struct Registration {

@@ -1,7 +1,7 @@
 //! A client's TCP connection.
 
 use std::io::{self, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::time::Instant;
 
@@ -16,14 +16,14 @@ use nvmerail_proto::wire::{
     CREDITS, Challenge, GREETING, Head, Hello, Kind, Malformed, Renewal, Reply, Request, Transfer,
 };
 use nvmerail_sys::host::wake::Watch;
-use nvmerail_sys::memory::Buffer;
+use nvmerail_sys::memory::BufferList;
 
 const STAGING: usize = 64 << 10;
 
 struct TcpConnection {
     socket: TcpStream,
     inbound: Inbound,
-    /// Each frame's payload is a part of a request's buffer.
+    /// Each entry's payload lies within one of a request's buffers.
     outbound: Outbound<Transfer>,
     buffers: RequestBuffers,
     /// A reply whose large payload is on its way, and how much of that has come.
@@ -80,9 +80,13 @@ fn closed(error: io::Error) -> ConnectionError {
 }
 
 impl TcpConnection {
-    fn queue(&mut self, head: Head, payload: Transfer) {
-        self.unsent[payload.id.index()] += 1;
-        self.outbound.push(head, payload);
+    fn queue(&mut self, mut head: Head, payload: Transfer) {
+        let (id, mut offset) = (payload.id, payload.offset);
+        for len in self.buffers.payload(payload).map(<[u8]>::len).chain((payload.len == 0).then_some(0)) {
+            self.unsent[id.index()] += 1;
+            self.outbound.push(std::mem::take(&mut head), Transfer { id, offset, len });
+            offset += len;
+        }
     }
 
     fn write(&mut self) -> io::Result<bool> {
@@ -93,7 +97,7 @@ impl TcpConnection {
         let written = self.outbound.write(
             |parts| socket::send(&self.socket, parts, 0),
             &self.buffers,
-            |buffers, &part| buffers.payload(part),
+            |buffers, &part| buffers.payload(part).next().unwrap_or_default(),
             sent,
         )?;
         Ok(written.bytes > 0)
@@ -104,8 +108,13 @@ impl TcpConnection {
         let mut any = false;
         loop {
             if let Some((reply, arrived)) = &mut self.arriving {
-                let rest = &mut self.buffers.part(reply.id, reply.piece.offset, reply.piece.len)?[*arrived..];
-                let count = self.inbound.bulk(&self.socket, rest).map_err(closed)?;
+                let rest = Transfer {
+                    id: reply.id,
+                    offset: reply.piece.offset + *arrived,
+                    len: reply.piece.len - *arrived,
+                };
+                let target = self.buffers.targets(rest)?.next().unwrap_or_default();
+                let count = self.inbound.bulk(&self.socket, target).map_err(closed)?;
                 *arrived += count;
                 if *arrived == reply.piece.len {
                     deliver(self.buffers.deliver(*reply, &[])?)?;
@@ -128,7 +137,7 @@ impl TcpConnection {
                     }
                     Kind::Pull => {
                         let part = Transfer::decode(&frame)?;
-                        self.buffers.part(part.id, part.offset, part.len)?;
+                        self.buffers.check(part)?;
                         self.queue(part.encode(Kind::Data), part);
                     }
                     _ => return Err(ConnectionError::unexpected(&frame)),
@@ -142,8 +151,8 @@ impl TcpConnection {
 }
 
 impl ClientConnection for TcpConnection {
-    fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
-        self.buffers.insert(request.id, buffer);
+    fn submit(&mut self, request: Request<'_>, buffers: BufferList) {
+        self.buffers.insert(request.id, buffers);
         self.queue(request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
     }
 
@@ -165,6 +174,8 @@ impl ClientConnection for TcpConnection {
     }
 
     fn close(self: Box<Self>) -> RequestBuffers {
+        // A child of `fork` may hold the socket open. It fails only if the connection has ended already.
+        let _ = self.socket.shutdown(Shutdown::Both);
         self.buffers
     }
 }

@@ -10,8 +10,17 @@ use nvmerail_proto::config::{ConfigError, Token};
 use nvmerail_proto::limits::{MAX_DRIVES, MAX_NODE_SHARDS, MAX_WORKERS};
 use nvmerail_proto::text::Size;
 
-const TOP_LEVEL: [&str; 8] =
-    ["backend", "token_file", "insecure", "when_full", "verify", "idle", "io_timeout", "metrics"];
+const TOP_LEVEL: [&str; 9] = [
+    "backend",
+    "token_file",
+    "insecure",
+    "when_full",
+    "verify",
+    "idle",
+    "io_timeout",
+    "upload_timeout",
+    "metrics",
+];
 const MIN_PER_DRIVE: u64 = 1 << 20;
 const MIN_ARENA: u64 = 4 << 20;
 const MAX_ARENA: u64 = 1 << 40;
@@ -64,6 +73,9 @@ impl Config {
                 "io_timeout",
                 "is out of range; give \"1s\" to \"1h\", or \"auto\"",
             ));
+        }
+        if !(3..=86_400).contains(&self.upload_timeout.as_secs()) {
+            return Err(ConfigError::setting("upload_timeout", "is out of range; give \"3s\" to \"24h\""));
         }
         if self.shards.is_empty() {
             return Err(ConfigError::setting("[[shard]]", "is missing; add one with `listen` and `drives`"));
@@ -187,6 +199,7 @@ mod tests {
             (format!("[memory]\nper_drive = 8\n{SHARD}"), "`memory.per_drive` is 8 B"),
             (format!("[memory]\nper_worker = 128\n{SHARD}"), "`memory.per_worker` is 128 B"),
             (format!("{SHARD}io_timeout = \"5s\""), "line 4: `io_timeout` is not a key of this table"),
+            (format!("upload_timeout = '1s'\n{SHARD}"), "`upload_timeout` is out of range"),
             (format!("scrub = \"off\"\n{SHARD}"), "this is a table"),
             (format!("{SHARD}workers = 0"), "`workers` gives 0 workers"),
             (format!("{SHARD}workers = 2\ncpus = [1]"), "disagrees with `cpus`"),

@@ -53,6 +53,9 @@ pub struct Config {
     /// How long a drive may take over one operation before it is marked failed. Zero is `auto`.
     #[serde(deserialize_with = "settings::time_or_auto")]
     pub io_timeout: Duration,
+    /// How long the writer of a large file may be silent before the parts that it has stored are freed.
+    #[serde(deserialize_with = "settings::time")]
+    pub upload_timeout: Duration,
     /// Where metrics, health and readiness are served over HTTP.
     #[serde(deserialize_with = "host_port::http_address")]
     pub metrics: Option<HostPort>,
@@ -97,6 +100,7 @@ impl Default for Config {
             verify: Verify::default(),
             idle: Idle::default(),
             io_timeout: Duration::ZERO,
+            upload_timeout: Duration::from_secs(60),
             metrics: None,
             scrub: ScrubConfig::default(),
             deallocate: DeallocateConfig::default(),

@@ -17,7 +17,7 @@ use super::peers::{MapConflict, Peers};
 use super::policy::check_may_evict;
 use super::status::StatusReporter;
 use super::threads::WorkerPlan;
-use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, threads};
+use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, sweeping, threads};
 use crate::config::{Config, ShardConfig};
 use crate::worker::ShardState;
 use nvmerail_device::{Access, Drives};
@@ -146,6 +146,7 @@ pub(super) fn launch(
         node.reporter.set_conflict(peers.check_once_listening()?);
         node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.reporter), &node.control)?);
     }
+    node.threads.extend(sweeping::spawn_sweeper(config, launch.token, &node)?);
     if let Some(monitor) = &node.monitor {
         node.threads.push(monitor.open(Arc::clone(&node.reporter), drives)?);
     }

@@ -25,6 +25,7 @@ mod reserve;
 mod scaffold;
 mod shard_drives;
 mod status;
+mod sweeping;
 mod threads;
 mod zero_copy;
 

@@ -15,7 +15,7 @@ use nvmerail_proto::wire::{
 };
 use nvmerail_server::{ConnectionId, Fetch, HandshakeConfig, Session, Sink, Transport};
 use nvmerail_sys::host::wake::Watch;
-use nvmerail_sys::memory::{Buffer, Slice};
+use nvmerail_sys::memory::{BufferList, Slice};
 
 /// The frames that fit between a node and a client that does not read.
 const WINDOW: usize = 2;
@@ -64,14 +64,16 @@ impl SimulatedConnection {
     fn send(&self, head: &Head, part: Transfer) {
         let mut pipe = self.pipe.lock();
         if !pipe.is_cut {
-            pipe.up.push_back([head.bytes(), self.buffers.payload(part)].concat());
+            pipe.up.push_back(
+                Vec::from_iter([head.bytes()].into_iter().chain(self.buffers.payload(part))).concat(),
+            );
         }
     }
 }
 
 impl ClientConnection for SimulatedConnection {
-    fn submit(&mut self, request: Request<'_>, buffer: Option<Buffer>) {
-        self.buffers.insert(request.id, buffer);
+    fn submit(&mut self, request: Request<'_>, buffers: BufferList) {
+        self.buffers.insert(request.id, buffers);
         self.send(&request.encode(), Transfer { id: request.id, offset: 0, len: request.inline_len() });
     }
 

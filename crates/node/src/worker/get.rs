@@ -23,7 +23,8 @@ use nvmerail_proto::config::Verify;
 use nvmerail_proto::limits::{BLOCK, MAX_KEY, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
-use nvmerail_proto::wire::{Piece, Reply, Request, Status};
+use nvmerail_proto::text::{Escaped, Size};
+use nvmerail_proto::wire::{Op, Piece, Reply, Request, Status};
 use nvmerail_server::{ClientId, Dialect, Span};
 use nvmerail_store::{Damage, Drive, Hold, PRELOADS, Record, Shard, Value};
 use nvmerail_sys::memory::Buf;
@@ -132,12 +133,19 @@ impl Get {
         counters: &Counters,
         state: &mut State,
     ) -> Result<(), Answer> {
-        counters.gets.add(1);
+        let is_a_use = request.op == Op::Get;
+        counters.gets.add(is_a_use.into());
         let found = route.look_up(
             request,
             #[inline(always)]
             |mut value| {
-                route.drive.clock.stamp(&mut value);
+                // The sweeper reads every list of parts, and must not keep them all in a cache.
+                if is_a_use {
+                    route.drive.clock.stamp(&mut value);
+                }
+                if value.lists_parts() == is_a_use {
+                    return Err(Self::of_the_other_kind(&value));
+                }
                 let range = Self::range_of(&value, request, dialect)
                     .map_err(|status| Answer::about(status, Some(&value)))?;
                 let range = ValueOffset(range.start)..ValueOffset(range.end);
@@ -157,9 +165,23 @@ impl Get {
             },
         )?;
         found.unwrap_or_else(|| {
-            counters.misses.add(1);
+            counters.misses.add(is_a_use.into());
             Err(Answer::about(Status::NotFound, None))
         })
+    }
+
+    /// The answer to a GET of a list of parts, or to a request for the list of a value that has none.
+    #[cold]
+    fn of_the_other_kind(value: &Value) -> Answer {
+        if !value.lists_parts() {
+            return Answer::about(Status::Ok, Some(value));
+        }
+        let text = format!(
+            "key \"{}\" holds a file of {} in parts; read it with a current `nvmerail get` or nvmerail client",
+            Escaped(value.key()),
+            Size(value.whole_size())
+        );
+        Answer { text, ..Answer::about(Status::InParts, Some(value)) }
     }
 
     /// The bytes of a value that a request wants, or the status of an answer that has none.

@@ -3,6 +3,7 @@
 //! Invariant: requests are looked up in the order of their arrival, though GETs gather in batches.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 
 use super::admin::Admin;
 use super::clients::Clients;
@@ -16,6 +17,7 @@ use super::request::{InFlight, State};
 use super::request_table::RequestTable;
 use super::shard_state::{KeyHashes, ShardState};
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
+use nvmerail_proto::parts::UPLOADS;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::stats::{Counters, NodeStatus, TimedOp};
 use nvmerail_proto::text::Size;
@@ -139,7 +141,7 @@ impl Intake<'_> {
         };
         let timed = match request.op {
             Op::Get => Some(TimedOp::Get),
-            Op::Put => Some(TimedOp::Put),
+            Op::Put | Op::PutPartList => Some(TimedOp::Put),
             Op::Delete => Some(TimedOp::Delete),
             _ => None,
         };
@@ -166,7 +168,7 @@ impl Intake<'_> {
     }
 
     fn charge_for(&self, request: &Request<'_>) -> Result<Charge, Failure> {
-        let bytes = if request.op == Op::Put { Put::memory_for(request) } else { request.key.len() };
+        let bytes = if request.op.is_put() { Put::memory_for(request) } else { request.key.len() };
         self.tables.quota().charge(Use::Basic, bytes).ok_or_else(|| {
             Status::Unavailable.because(
                 "the clients have used up their share of the node's memory budget; try again, with fewer \
@@ -185,7 +187,7 @@ impl Intake<'_> {
         inline: &[u8],
     ) -> Result<(), Answer> {
         self.check_admission(request)?;
-        if !matches!(request.op, Op::Get | Op::Stat | Op::Status) {
+        if !matches!(request.op, Op::Get | Op::GetPartList | Op::Stat | Op::Touch | Op::Status) {
             self.requests[index].charge = Some(self.charge_for(request)?);
         }
         if !request.op.is_on_key() {
@@ -195,9 +197,12 @@ impl Intake<'_> {
         self.check_shard(hashes.sort_key.slot())?;
         let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
         match request.op {
-            Op::Get => Get::look_up(route, request, self.dialect, self.counters, state),
-            Op::Put => {
+            Op::Get | Op::GetPartList => Get::look_up(route, request, self.dialect, self.counters, state),
+            Op::Put | Op::PutPartList => {
                 self.counters.puts.add(1);
+                if request.key.starts_with(UPLOADS) {
+                    self.shard_state.has_seen_uploads.store(true, Ordering::Relaxed);
+                }
                 Put::begin(route, request, inline, self.shard_state.when_full)
                     .map(|put| *state = State::Put(put))
             }
@@ -206,7 +211,12 @@ impl Intake<'_> {
                 delete::begin(route, request).map(|delete| *state = State::Delete(delete))
             }
             _ => {
-                let stat = route.look_up(request, |value| Answer::about(Status::Ok, Some(&value)))?;
+                let stat = route.look_up(request, |mut value| {
+                    if request.op == Op::Touch {
+                        route.drive.clock.stamp(&mut value);
+                    }
+                    Answer::about(Status::Ok, Some(&value))
+                })?;
                 Err(stat.unwrap_or_else(|| Answer::about(Status::NotFound, None)))
             }
         }
@@ -236,10 +246,10 @@ fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
         _ if !(op.least_key_len()..=MAX_KEY).contains(&key.len()) => {
             format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", key.len())
         }
-        Op::Put if length > MAX_VALUE as u64 => {
+        Op::Put | Op::PutPartList if length > MAX_VALUE as u64 => {
             format!("a value has at most {}, and this one has {length} bytes; split it", Size::of(MAX_VALUE))
         }
-        Op::Put
+        Op::Put | Op::PutPartList
             if dialect == Dialect::Native
                 && request.digests.len() as u64 != length.div_ceil(CHUNK as u64) =>
         {
@@ -249,7 +259,7 @@ fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
         Op::Probe | Op::Hardware if request.capacity < BLOCK => {
             "this operation needs a buffer of at least 64 KiB".to_owned()
         }
-        _ if op != Op::Put && matches!(request.condition, Condition::IfAbsent | Condition::IfPresent) => {
+        _ if !op.is_put() && matches!(request.condition, Condition::IfAbsent | Condition::IfPresent) => {
             "only a PUT takes if-absent or if-present".to_owned()
         }
         _ => return Ok(()),

@@ -5,6 +5,7 @@ use std::sync::mpsc::Sender;
 use super::progress::RequestIndex;
 use super::put::Committing;
 use nvmerail_device::{DeviceError, DriveId, DriveQueue, PageCount};
+use nvmerail_proto::limits::narrow;
 use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version, WorkerId};
 use nvmerail_store::{Entry, Extents, Journal, Need, Shard, SortKey, Superblock, Value};
 
@@ -23,7 +24,7 @@ impl Answer {
         Self {
             status,
             version: value.map(Value::version),
-            size: value.map_or(0, Value::size),
+            size: value.map_or(0, |value| narrow(value.whole_size())),
             text: String::new(),
         }
     }

@@ -24,9 +24,10 @@ use nvmerail_proto::checksum::BlockCrcs;
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
+use nvmerail_proto::parts::PartList;
 use nvmerail_proto::text::Escaped;
-use nvmerail_proto::wire::{Condition, Failure, Request, Status};
-use nvmerail_store::{Draft, Entry, Extents, Need, NoSpace, Record};
+use nvmerail_proto::wire::{Condition, Failure, Op, Request, Status};
+use nvmerail_store::{Attributes, Draft, Entry, Extents, Need, NoSpace, Record};
 use nvmerail_sys::memory::Buf;
 
 pub enum Put {
@@ -46,6 +47,12 @@ impl Put {
         if route.look_up(request, |_| ())?.is_none() && !request.condition.holds_for(None) {
             return Err(Answer::about(Status::ConditionFailed, None));
         }
+        let mut whole_size = None;
+        if request.op == Op::PutPartList {
+            let unreadable =
+                || Status::Invalid.because("this node cannot read that list of parts; upgrade it");
+            whole_size = Some(PartList::decode(inline).ok_or_else(unreadable)?.size);
+        }
         let size = narrow(request.length);
         if when_full == WhenFull::Evict {
             evict::check_size(route.drive, size)?;
@@ -53,6 +60,7 @@ impl Put {
         Ok(Self::Uploading(Box::new(Upload {
             drive: route.id,
             condition: request.condition,
+            whole_size,
             digests: request.digests.into(),
             inline: inline.into(),
             draft: route.drive.draft(route.sort_key, request.key, size),
@@ -105,6 +113,8 @@ enum ChunkState {
 pub struct Upload {
     drive: DriveId,
     pub condition: Condition,
+    /// If the value is a list of parts, the size of its file.
+    whole_size: Option<u64>,
     /// One for each chunk. A Redis client sends none.
     digests: smallvec::SmallVec<[[u8; 4]; 4]>,
     /// A value that came with its request.
@@ -373,13 +383,15 @@ impl Upload {
     /// The change to commit; or why there is none, with the space given back.
     fn finish(self, cx: &Context) -> Result<Change, Abort> {
         assert!(self.lanes.iter().all(|lane| matches!(lane, ChunkState::Free)), "a chunk is still in flight");
-        let Self { drive, condition, draft, claim, abort, .. } = self;
+        let Self { drive, condition, whole_size, draft, claim, abort, .. } = self;
         if let Some(claim) = claim {
             cx.drive(drive).end_claim(claim);
         }
         match abort {
             None => {
-                Ok(Change { drive, sort_key: draft.sort_key(), condition, entry: Entry::Put(draft.finish()) })
+                let (sort_key, attributes) =
+                    (draft.sort_key(), Attributes { whole_size, ..Attributes::default() });
+                Ok(Change { drive, sort_key, condition, entry: Entry::Put(draft.finish(attributes)) })
             }
             Some(abort) => {
                 cx.drive(drive).discard(draft);

@@ -129,6 +129,8 @@ pub struct ShardState {
     pub assignment: ShardAssignment,
     pub when_full: WhenFull,
     pub halt: Halt,
+    /// Whether a record or a part of an upload has been written since the start.
+    pub has_seen_uploads: AtomicBool,
     /// Where the shard's clock starts.
     pub epoch: Instant,
     /// By the name of each drive that is out, why it has not come back.
@@ -165,6 +167,7 @@ impl ShardState {
             assignment,
             when_full,
             halt: Halt::default(),
+            has_seen_uploads: AtomicBool::new(false),
             epoch,
             remount_errors: Mutex::default(),
             workers,

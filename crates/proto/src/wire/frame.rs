@@ -43,7 +43,9 @@ const PREFIX: usize = size_of::<Prefix>();
 const CHECKED_FROM: usize = 8;
 
 /// An encoded prefix and message. A GET's request and replies fit without the heap.
-#[derive(Clone, Debug)]
+///
+/// The default has no bytes, and stands before the further pieces of a payload.
+#[derive(Clone, Debug, Default)]
 pub struct Head(SmallVec<[u8; 160]>);
 
 impl Head {

@@ -98,6 +98,13 @@ fn assert_encodes(head: &Head, message: &[u8], frame: &Frame<'_>) {
 
 fn check_request(frame: &Frame<'_>) -> Option<&'static str> {
     let request = Request::decode(frame).ok()?;
+    if let Ok(segments) = super::Segment::of_request(&request, frame) {
+        let located = super::Segment::locate(segments, request.capacity, MAX_INLINE);
+        assert_eq!(located.map(|(_, len)| len).sum::<usize>(), MAX_INLINE);
+    }
+    if let Some(list) = crate::parts::PartList::decode(frame.inline) {
+        assert!(list.encode() == frame.inline && u64::from(list.parts()) <= list.size);
+    }
     // The decoder may forget only an unknown operation, an unused version and part of a digest.
     let mut expected = frame.message.to_vec();
     if request.op == Op::Unknown {

@@ -11,6 +11,7 @@ mod handshake;
 mod properties;
 mod reply;
 mod request;
+mod segments;
 
 use std::fmt;
 
@@ -19,6 +20,7 @@ pub use frame::{Frame, Head, Kind, Transfer};
 pub use handshake::{Challenge, GREETING, Hello, Refusal, Transcript, Welcome};
 pub use reply::{Failure, Listed, Piece, Reply, Status};
 pub use request::{Condition, Op, Remote, Replacement, Request};
+pub use segments::Segment;
 
 /// In a LIST's cursor, it asks to pass over the drives that do not serve.
 pub const LIST_WHAT_IS_LEFT: u64 = 1 << 54;

@@ -54,7 +54,7 @@ prop_compose! {
     fn request()(
         op in select(&[
             Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List,
-            Op::Status, Op::Replace, Op::Map, Op::Probe, Op::Hardware,
+            Op::Status, Op::Replace, Op::Map, Op::Probe, Op::Hardware, Op::Touch, Op::GetPartList, Op::PutPartList,
         ][..]),
         condition in prop_oneof![
             Just(Condition::Always),
@@ -66,7 +66,7 @@ prop_compose! {
         (id, offset, capacity, address, key) in any::<(u32, u64, u32, u64, u32)>(),
     ) -> Request<'static> {
         let (id, capacity, remote) = (RequestId(id), capacity as usize, Remote { address, key });
-        Request { id, op, condition, key: &[], offset, length, capacity, remote, digests: &[] }
+        Request { id, op, condition, key: &[], offset, length, capacity, remote, has_segments: false, digests: &[] }
     }
 }
 
@@ -76,7 +76,7 @@ prop_compose! {
         status in select(&[
             Status::Ok, Status::NotFound, Status::ConditionFailed, Status::BufferTooSmall,
             Status::OutOfRange, Status::Invalid, Status::Full, Status::Corrupt, Status::Unavailable,
-            Status::Io, Status::OutcomeUnknown, Status::Moved,
+            Status::Io, Status::OutcomeUnknown, Status::Moved, Status::InParts,
         ][..]),
         version in proptest::option::of((1..=u64::MAX).prop_map(Version)),
         (id, more, size, places) in any::<(u32, bool, u64, [u32; 3])>(),

@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::{Frame, Head, Kind, Malformed, RequestId, Version};
-use crate::checksum::{BlockCrcs, MAX_BLOCKS, block_crcs, crc32c};
+use crate::checksum::{BlockCrcs, MAX_BLOCKS, block_crcs, crc32c, for_each_block_crc};
 use crate::limits::{BLOCK, narrow};
 
 const MAX_TEXT: usize = 3000;
@@ -27,6 +27,8 @@ pub enum Status {
     OutcomeUnknown = 10,
     /// The key belongs to the shard whose number is the reply's size.
     Moved = 11,
+    /// The key of a GET holds a file's list of parts.
+    InParts = 12,
 }
 
 impl Status {
@@ -64,6 +66,13 @@ impl Piece {
         let Some((first, rest)) = payload.split_at_checked(cut) else { return false };
         let first = (!first.is_empty()).then(|| crc32c(first));
         first.into_iter().chain(block_crcs(rest)).eq(self.crcs.as_slice().iter().copied())
+    }
+
+    /// The same for a payload that lies in several places.
+    pub fn matches_all<'a>(&self, payload: impl IntoIterator<Item = &'a [u8]>) -> bool {
+        let (mut expected, mut all_match) = (self.crcs.as_slice().iter(), true);
+        for_each_block_crc(self.first_block, payload, |crc| all_match &= expected.next() == Some(&crc));
+        all_match && expected.next().is_none()
     }
 }
 
@@ -147,6 +156,7 @@ impl<'a> Reply<'a> {
 pub struct Listed<'a> {
     pub key: &'a [u8],
     pub version: Version,
+    /// A file that is larger than this can say has [`u32::MAX`].
     pub size: u32,
 }
 

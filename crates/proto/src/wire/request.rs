@@ -3,8 +3,8 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
-use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Timestamp, Version};
-use crate::limits::narrow;
+use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Segment, Timestamp, Version};
+use crate::limits::{MAX_BUFFERS, narrow};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
@@ -23,12 +23,29 @@ pub enum Op {
     /// Bytes from memory, with no drive and no CRC pass behind them.
     Probe = 9,
     Hardware = 10,
+    /// A STAT that counts as a use in a cache.
+    Touch = 11,
+    /// Reads a file's [list of parts](crate::parts::PartList). On any other value it is a STAT.
+    GetPartList = 12,
+    PutPartList = 13,
 }
+
+/// What a GET and a PUT with [segments](super::Segment) have in place of their own codes.
+const GET_SCATTERED: u8 = 14;
+const PUT_GATHERED: u8 = 15;
 
 impl Op {
     /// Whether it is about one key, and so belongs to that key's shard.
     pub fn is_on_key(self) -> bool {
-        matches!(self, Self::Get | Self::Put | Self::Delete | Self::Stat)
+        matches!(self, Self::Get | Self::Stat | Self::Touch | Self::GetPartList) || self.is_write()
+    }
+
+    pub fn is_put(self) -> bool {
+        matches!(self, Self::Put | Self::PutPartList)
+    }
+
+    pub fn is_write(self) -> bool {
+        self.is_put() || self == Self::Delete
     }
 
     pub fn least_key_len(self) -> usize {
@@ -36,10 +53,7 @@ impl Op {
     }
 
     pub fn only_reads(self) -> bool {
-        matches!(
-            self,
-            Self::Get | Self::Stat | Self::List | Self::Status | Self::Map | Self::Probe | Self::Hardware
-        )
+        !self.is_write() && !matches!(self, Self::Unknown | Self::Replace)
     }
 }
 
@@ -91,6 +105,8 @@ pub struct Request<'a> {
     /// The size of the buffer that takes the reply's payload.
     pub capacity: usize,
     pub remote: Remote,
+    /// `remote` then holds the number and the CRC of the [segments](super::Segment).
+    pub has_segments: bool,
     /// PUT: one digest per MiB.
     pub digests: &'a [[u8; 4]],
 }
@@ -134,12 +150,20 @@ struct Fixed {
 impl<'a> Request<'a> {
     /// The bytes of value that travel with the request.
     pub fn inline_len(&self) -> usize {
-        if self.op == Op::Put && self.length <= MAX_INLINE as u64 { narrow(self.length) } else { 0 }
+        if self.op.is_put() && self.length <= MAX_INLINE as u64 { narrow(self.length) } else { 0 }
+    }
+
+    fn payload_len(&self) -> usize {
+        if self.has_segments {
+            narrow::<usize, _>(self.remote.address) * size_of::<Segment>()
+        } else {
+            self.inline_len()
+        }
     }
 
     /// The time after which a write may not be ordered among the commits, if it has one.
     pub fn deadline(&self) -> Option<Timestamp> {
-        Timestamp::from_u64(self.offset).filter(|_| matches!(self.op, Op::Put | Op::Delete))
+        Timestamp::from_u64(self.offset).filter(|_| self.op.is_write())
     }
 
     pub fn encode(&self) -> Head {
@@ -151,7 +175,11 @@ impl<'a> Request<'a> {
         };
         let fixed = Fixed {
             id: self.id.0.into(),
-            op: self.op as u8,
+            op: match self.op {
+                Op::Get if self.has_segments => GET_SCATTERED,
+                Op::Put if self.has_segments => PUT_GATHERED,
+                op => op as u8,
+            },
             condition,
             key_len: U16::new(narrow(self.key.len())),
             version: version.into(),
@@ -162,7 +190,7 @@ impl<'a> Request<'a> {
             remote_address: self.remote.address.into(),
         };
         let message = [fixed.as_bytes(), self.key, self.digests.as_flattened()];
-        Head::new(Kind::Request, &message, self.inline_len())
+        Head::new(Kind::Request, &message, self.payload_len())
     }
 
     pub fn decode(frame: &Frame<'a>) -> Result<Self, Malformed> {
@@ -171,7 +199,12 @@ impl<'a> Request<'a> {
         let (key, digests) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(short)?;
         let request = Self {
             id: RequestId(fixed.id.get()),
-            op: Op::try_read_from_bytes(&[fixed.op]).unwrap_or_default(),
+            op: match fixed.op {
+                GET_SCATTERED => Op::Get,
+                PUT_GATHERED => Op::Put,
+                code => Op::try_read_from_bytes(&[code]).unwrap_or_default(),
+            },
+            has_segments: matches!(fixed.op, GET_SCATTERED | PUT_GATHERED),
             condition: match fixed.condition {
                 0 => Condition::Always,
                 1 => Condition::IfAbsent,
@@ -186,7 +219,10 @@ impl<'a> Request<'a> {
             remote: Remote { address: fixed.remote_address.get(), key: fixed.remote_key.get() },
             digests: digests.as_chunks().0,
         };
-        if frame.payload_len != request.inline_len() {
+        if request.has_segments && (request.remote.address > MAX_BUFFERS as u64 || request.inline_len() > 0) {
+            return Err(Malformed("a request has too many segments, or needs none"));
+        }
+        if frame.payload_len != request.payload_len() {
             return Err(Malformed("a request's payload has the wrong size"));
         }
         Ok(request)

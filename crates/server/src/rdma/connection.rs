@@ -16,7 +16,9 @@ use nvmerail_net::rdma::messages::Work;
 use nvmerail_net::rdma::queue_pair::{Posted, QueuePair};
 use nvmerail_net::rdma::verbs::{WorkCompletion, failed_with};
 use nvmerail_proto::queue_sizes::{QueueSizes, SEND_DEPTH};
-use nvmerail_proto::wire::{CREDITS, Frame, Head, Kind, MAX_INLINE, Malformed, Remote};
+use nvmerail_proto::wire::{
+    CREDITS, Frame, Head, Kind, MAX_INLINE, Malformed, Remote, Request, RequestId, Segment,
+};
 use nvmerail_sys::memory::{Charge, Quota, Slice};
 
 /// How long a last frame may take to arrive.
@@ -30,8 +32,22 @@ const QUEUED: usize = CREDITS;
 const SEND_ENTRY_BYTES: usize = 256;
 
 pub enum Outgoing {
-    Frame { head: Head, payload: Option<(Slice, Remote)>, ends_request: bool },
+    Frame { head: Head, payload: Option<(Slice, Target)>, ends_request: bool },
     Fetch(Fetch, Remote),
+}
+
+/// A place in the client's memory for one request.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub id: RequestId,
+    pub buffer: Remote,
+    pub offset: usize,
+}
+
+impl Target {
+    fn in_buffer(self) -> Remote {
+        Remote { address: self.buffer.address.wrapping_add(self.offset as u64), ..self.buffer }
+    }
 }
 
 impl Outgoing {
@@ -57,6 +73,8 @@ pub struct Connection {
     pub port: Arc<Port>,
     pub session: Session,
     pub outgoing: VecDeque<Outgoing>,
+    /// By the id of each request, the buffers of one that has several. Empty until the client sends such a request.
+    segments: Vec<Vec<Segment>>,
     /// The next transfer was spilled, and the arena has no free space to restore it to.
     awaits_arena: bool,
     /// The receives that the client has posted and we have not used.
@@ -80,6 +98,7 @@ impl Connection {
             heard_at: session.pace.progressed,
             session,
             outgoing: VecDeque::with_capacity(QUEUED),
+            segments: Vec::new(),
             awaits_arena: false,
             sends_left: REPLY_WINDOW,
             state: ConnectionState::Serving,
@@ -102,7 +121,11 @@ impl Connection {
     }
 
     fn is_waiting(&self) -> bool {
-        !self.outgoing.is_empty() || !self.queue_pair.is_idle()
+        self.has_unstaged() || !self.queue_pair.is_idle()
+    }
+
+    fn has_unstaged(&self) -> bool {
+        !self.outgoing.is_empty() || self.queue_pair.is_scattering()
     }
 
     pub fn on_completion(
@@ -121,7 +144,7 @@ impl Connection {
             (Work::Receive { index }, Ok(len)) => self.on_received(own_id, index, len, config, sink),
         };
         match outcome {
-            Ok(()) if self.outgoing.is_empty() => Needs::Nothing,
+            Ok(()) if !self.has_unstaged() => Needs::Nothing,
             Ok(()) => Needs::Flush,
             Err(ConnectionError::Malformed(rule)) => self.disconnect(rule.into(), now),
             Err(ConnectionError::TokenWrong) => self.disconnect(CloseReason::Denied, now),
@@ -157,6 +180,10 @@ impl Connection {
         let frame = Frame::parse(bytes)?.ok_or(Malformed("short frame"))?;
         let granted = self.sends_left.checked_add(frame.receives).filter(|&left| left <= REPLY_WINDOW);
         self.sends_left = granted.ok_or(Malformed("more credit than receives"))?;
+        let may_change_segments = frame.payload_len > 0 || !self.segments.is_empty();
+        if frame.kind == Kind::Request && may_change_segments && self.session.is_open() {
+            note_segments(&mut self.segments, &mut self.charge, &frame)?;
+        }
         if frame.kind != Kind::Credit
             && let Some(head) = self.session.receive(config, own_id, &frame, sink)?
         {
@@ -190,18 +217,39 @@ impl Connection {
 
     pub fn flush(&mut self) -> Needs {
         self.awaits_arena = false;
-        while self.prepare_next()
+        while self.state == ConnectionState::Serving
+            && self.queue_pair.stage_pieces()
+            && self.prepare_next()
             && let Some(next) = self.outgoing.pop_front()
         {
+            let segments_of = |id: RequestId| self.segments.get(id.index()).filter(|found| !found.is_empty());
             match next {
-                Outgoing::Fetch(fetch, from) => {
-                    self.queue_pair.stage_read(fetch.tag, fetch.into, at(from, fetch.offset.0));
-                }
+                Outgoing::Fetch(Fetch { tag, id, offset, into }, buffer) => match segments_of(id) {
+                    Some(segments) => {
+                        let pieces = Segment::locate(segments, offset.0, into.size());
+                        self.queue_pair.scatter(Posted::Read { tag, into }, pieces);
+                    }
+                    None => self.queue_pair.stage_read(
+                        tag,
+                        into,
+                        Target { id, buffer, offset: offset.0 }.in_buffer(),
+                    ),
+                },
                 Outgoing::Frame { head, payload, ends_request } => {
                     match payload {
                         // The queue pair keeps their order, so the reply arrives after the data.
-                        Some((slice, to)) if slice.size() > MAX_INLINE => {
-                            self.queue_pair.stage_write(slice, to);
+                        Some((from, to)) if from.size() > MAX_INLINE => {
+                            if let Some(segments) = segments_of(to.id) {
+                                let pieces = Segment::locate(segments, to.offset, from.size());
+                                self.queue_pair.scatter(Posted::Write { from }, pieces);
+                                self.outgoing.push_front(Outgoing::Frame {
+                                    head,
+                                    payload: None,
+                                    ends_request,
+                                });
+                                continue;
+                            }
+                            self.queue_pair.stage_write(from, to.in_buffer());
                             self.queue_pair.stage_send(head.bytes(), None);
                         }
                         small => self.queue_pair.stage_send(head.bytes(), small.map(|(slice, _)| slice)),
@@ -219,6 +267,30 @@ impl Connection {
             Err(_) => Needs::Close,
         }
     }
+}
+
+/// Replaces the segments under a request's id. The table never shrinks, so that steady requests allocate nothing.
+fn note_segments(
+    table: &mut Vec<Vec<Segment>>,
+    charge: &mut Charge,
+    frame: &Frame<'_>,
+) -> Result<(), Malformed> {
+    let request = Request::decode(frame)?;
+    let segments = Segment::of_request(&request, frame)?;
+    if !segments.is_empty() {
+        table.resize_with(CREDITS, Vec::new);
+    }
+    let Some(own) = table.get_mut(request.id.index()) else {
+        return if segments.is_empty() { Ok(()) } else { Err(Malformed("a request's id is too large")) };
+    };
+    let growth = segments.len().saturating_sub(own.capacity()) * size_of::<Segment>();
+    if growth > 0 && !charge.try_resize(charge.bytes() + growth) {
+        return Err(Malformed("the node's memory budget has no room for more segments"));
+    }
+    own.clear();
+    own.reserve_exact(segments.len());
+    own.extend_from_slice(segments);
+    Ok(())
 }
 
 impl ServerConnection for Connection {
@@ -264,8 +336,4 @@ impl ServerConnection for Connection {
         let slices = self.outgoing.iter_mut().filter_map(Outgoing::slice);
         self.session.pace.reclaim(now, spill_budget, quota, slices)
     }
-}
-
-pub fn at(buffer: Remote, offset: usize) -> Remote {
-    Remote { address: buffer.address.wrapping_add(offset as u64), ..buffer }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::accept::RdmaListeners;
-use super::connection::{Connection, Outgoing, at};
+use super::connection::{Connection, Outgoing, Target};
 use super::port::{Port, PortPlan};
 use super::setup::{Job, News, Offer, SetupThread};
 use crate::connection_table::{ConnectionTable, Needs};
@@ -243,7 +243,8 @@ impl Transport for RdmaTransport {
     }
 
     fn send(&mut self, connection: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, remote: Remote) {
-        let payload = payload.map(|slice| (slice, at(remote, reply.piece.offset)));
+        let payload =
+            payload.map(|slice| (slice, Target { id: reply.id, buffer: remote, offset: reply.piece.offset }));
         self.queue(connection, Outgoing::Frame { head: reply.encode(), payload, ends_request: !reply.more });
     }
 

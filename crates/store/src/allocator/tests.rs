@@ -123,7 +123,7 @@ fn churn(is_deallocating: bool, write_unit: PageCount) {
             let mut draft = Draft::new(SortKey::default(), b"k", Version(1), size, size > BLOCK);
             draft.note_chunk(&[0].into_iter().collect(), &[]);
             draft.extend(draft.need_for_all(), &extents);
-            values.push(draft.finish());
+            values.push(draft.finish(crate::Attributes::default()));
             continue;
         }
         for extent in values.swap_remove(random.usize(..values.len())).extents() {

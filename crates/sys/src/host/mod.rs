@@ -8,6 +8,7 @@ pub mod cpu;
 pub mod fake;
 pub mod files;
 pub mod flow_control;
+pub mod fork;
 pub mod headroom;
 pub mod hugepages;
 pub mod in_use;

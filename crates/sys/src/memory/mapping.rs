@@ -1,9 +1,11 @@
 //! Anonymous mappings, and the system calls that bind and fill them.
 
 use std::alloc::Layout;
+use std::any::Any;
 use std::io;
 use std::ptr::{self, NonNull};
 
+use crate::host::fork::Creator;
 use crate::host::{attribute, kib_field};
 use nvmerail_proto::limits::{PAGE, narrow};
 
@@ -14,14 +16,31 @@ pub struct Mapping {
     pub base: NonNull<u8>,
     pub len: usize,
     origin: Origin,
+    creator: Creator,
 }
 
 enum Origin {
     DefaultHugepages(Layout),
     Mmap { start: *mut libc::c_void, len: usize },
+    Caller { _owner: Box<dyn Any + Send> },
 }
 
 impl Mapping {
+    fn new(base: NonNull<u8>, len: usize, origin: Origin) -> Self {
+        Self { base, len, origin, creator: Creator::this_process() }
+    }
+
+    /// Memory that lives as long as `owner`.
+    pub fn of_caller(base: NonNull<u8>, len: usize, owner: Box<dyn Any + Send>) -> Self {
+        Self::new(base, len, Origin::Caller { _owner: owner })
+    }
+
+    /// A child of `fork` does not get the mappings that we have made.
+    #[inline]
+    pub fn is_mapped(&self) -> bool {
+        self.creator.is_this_process() || matches!(self.origin, Origin::Caller { .. })
+    }
+
     /// Reserves hugetlb pages of the given size.
     pub fn huge(len: usize, page: usize) -> io::Result<Self> {
         let len = len.next_multiple_of(page);
@@ -30,7 +49,7 @@ impl Mapping {
             // SAFETY: callers never ask for an empty mapping, so the layout has a size.
             let base = NonNull::new(unsafe { hugepage_rs::alloc(layout) });
             let base = base.ok_or_else(io::Error::last_os_error)?;
-            return Ok(Self { base, len, origin: Origin::DefaultHugepages(layout) });
+            return Ok(Self::new(base, len, Origin::DefaultHugepages(layout)));
         }
         let size_flag = page.ilog2().cast_signed() << libc::MAP_HUGE_SHIFT;
         Self::mmap(len, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_HUGETLB | size_flag)
@@ -56,9 +75,7 @@ impl Mapping {
         // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
         match NonNull::new(start.cast()) {
-            Some(base) if start != libc::MAP_FAILED => {
-                Ok(Self { base, len, origin: Origin::Mmap { start, len } })
-            }
+            Some(base) if start != libc::MAP_FAILED => Ok(Self::new(base, len, Origin::Mmap { start, len })),
             _ => Err(io::Error::last_os_error()),
         }
     }
@@ -109,6 +126,9 @@ pub enum Advice {
 impl Drop for Mapping {
     fn drop(&mut self) {
         match self.origin {
+            Origin::Caller { .. } => {}
+            // Something else may lie at its address by now.
+            _ if !self.is_mapped() => {}
             // SAFETY: allocated with this layout, and every user of the memory keeps us alive.
             Origin::DefaultHugepages(layout) => unsafe {
                 hugepage_rs::dealloc(self.base.as_ptr(), layout);

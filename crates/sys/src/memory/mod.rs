@@ -7,6 +7,7 @@
 
 mod arena;
 mod buffer;
+mod buffer_list;
 mod mapping;
 mod quota;
 mod region;
@@ -14,6 +15,7 @@ mod slabs;
 
 pub use arena::{Account, Arena, Buf, Loan, Slice};
 pub use buffer::Buffer;
+pub use buffer_list::BufferList;
 pub use mapping::trim_heap;
 pub use mapping::{HUGE_1G, HUGE_2M};
 pub use quota::{Charge, Quota, Use};

@@ -98,6 +98,10 @@ impl Charge {
         Self { quota: Arc::clone(quota), purpose, bytes: 0 }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes as usize
+    }
+
     pub fn quota(&self) -> &Arc<Quota> {
         &self.quota
     }

@@ -1,4 +1,4 @@
-//! A prefaulted mapping on the best pages to be had, or on exactly the pages asked for.
+//! A prefaulted mapping on the best pages to be had or on exactly those asked for, or a caller's own memory.
 
 use std::any::Any;
 use std::io;
@@ -46,6 +46,7 @@ pub struct Region {
     mapping: Mapping,
     pages: Pages,
     numa_node: Option<usize>,
+    is_writable: bool,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread.
@@ -136,7 +137,26 @@ impl Region {
                 return Err(MemoryError::Transparent { len: mapping.len, got });
             }
         }
-        Ok(Self { attachments: Mutex::default(), mapping, pages, numa_node })
+        Ok(Self { attachments: Mutex::default(), mapping, pages, numa_node, is_writable: true })
+    }
+
+    pub(super) fn of_caller(
+        base: NonNull<u8>,
+        len: usize,
+        is_writable: bool,
+        owner: Box<dyn Any + Send>,
+    ) -> Self {
+        let mapping = Mapping::of_caller(base, len, owner);
+        Self { attachments: Mutex::default(), mapping, pages: Pages::Small, numa_node: None, is_writable }
+    }
+
+    #[inline]
+    pub fn is_mapped(&self) -> bool {
+        self.mapping.is_mapped()
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
     }
 
     pub fn base(&self) -> NonNull<u8> {

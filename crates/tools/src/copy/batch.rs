@@ -8,7 +8,8 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::thread::{self, JoinHandle};
@@ -24,6 +25,9 @@ const MOST_FILES: u64 = 4096;
 const MOST_BYTES: usize = 256 << 20;
 const CLOSERS: usize = 32;
 const FUSE: rustix::fs::FsWord = 0x6573_5546;
+
+/// Writes all of a file, and returns its length.
+pub type Fill<'a> = dyn FnMut(&mut File) -> io::Result<usize> + 'a;
 
 struct FileSystem {
     /// Opened before the first write, since `syncfs` reports only the errors that came later.
@@ -70,7 +74,13 @@ impl<T> Batch<T> {
     }
 
     /// The tag comes back if the file could not wait, and has its name already.
-    pub fn add(&mut self, folder: &Folder, name: &[u8], bytes: &[u8], tag: T) -> io::Result<Option<T>> {
+    pub fn add(
+        &mut self,
+        folder: &Folder,
+        name: &[u8],
+        fill: &mut Fill<'_>,
+        tag: T,
+    ) -> io::Result<Option<T>> {
         let mut pending_file = folder.pending_file(name)?;
         let file_system = match self.file_systems.entry(pending_file.file.metadata()?.dev()) {
             Entry::Occupied(known) => known.into_mut(),
@@ -82,7 +92,7 @@ impl<T> Batch<T> {
                 })
             }
         };
-        pending_file.file.write_all(bytes)?;
+        let len = fill(&mut pending_file.file)?;
         // A kill would leave thousands of named pending files behind.
         if file_system.ignores_syncfs || !pending_file.is_nameless() {
             return pending_file
@@ -91,7 +101,7 @@ impl<T> Batch<T> {
                 .and_then(|()| pending_file.finish_synced())
                 .map(|()| Some(tag));
         }
-        self.bytes += bytes.len();
+        self.bytes += len;
         self.old_files.extend(folder.hold(name));
         self.pending_files.push((pending_file, tag));
         Ok(None)

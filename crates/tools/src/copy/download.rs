@@ -2,28 +2,37 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use super::batch::Batch;
+use super::batch::{Batch, Fill};
 use super::folder::Folder;
-use super::pipeline::{Direction, End, Item};
-use super::{Report, TreeCopy, names};
+use super::pipeline::{Direction, End, Item, Moved};
+use super::resume::{FileState, ResumeLog};
+use super::{Report, TreeCopy, names, nothing_under};
 use crate::ToolError;
-use nvmerail_client::{Buffer, Entry, Error, ErrorKind, MAX_VALUE, Operation, Outcome};
+use nvmerail_client::{Buffer, Client, Entry, Error, ErrorKind, Operation, Outcome, Stat, Version};
+use nvmerail_proto::limits::narrow;
 use nvmerail_proto::os_error::writing;
 use nvmerail_proto::text::{Escaped, one_line};
 
-struct Download {
+struct Download<'a> {
+    directory: &'a Path,
     root: Folder,
     prefix_len: usize,
     batch: Batch<Written>,
+    log: ResumeLog,
     /// Of the files that had to be committed early.
     ends: Vec<End>,
 }
 
-/// A file's path and size.
-type Written = (Vec<u8>, usize);
+#[derive(Clone)]
+struct Written {
+    key: Vec<u8>,
+    path: Vec<u8>,
+    stat: Stat,
+}
 
 /// Whether another key goes on from this one with a slash.
 struct IsAlsoAFolder(bool);
@@ -41,17 +50,23 @@ impl TreeCopy<'_> {
             IsAlsoAFolder(next.is_some_and(|other| other.key.starts_with(&folder)))
         };
         let places: Vec<_> = entries.iter().map(is_also_a_folder).collect();
-        let item = |(Entry { key, size, .. }, place)| Item { key, size: size.min(MAX_VALUE as u64), place };
-        let mut items: Vec<_> = entries.into_iter().zip(places).map(item).collect();
-
         let directory = self.directory;
         let unwritable = |cause| {
             let why = writing(&cause, "check it and its permissions");
             ToolError::Wrong(format!("cannot write to the folder {directory:?} {why}"))
         };
         let (root, prefix_len) = (Folder::create(directory).map_err(unwritable)?, self.prefix.len());
+        let (log, batch) = (ResumeLog::open(self, "get"), Batch::new());
+        let mut download = Download { directory, root, prefix_len, batch, log, ends: Vec::new() };
+        let versions = Vec::from_iter(entries.iter().map(|entry| entry.version));
+        let item = |(Entry { key, size, .. }, place)| Item { key, size, place };
+        let mut items: Vec<_> = entries.into_iter().zip(places).map(item).collect();
         let clashes = case_clashes(items.iter().map(|item| &item.key[..]));
-        if !clashes.is_empty() && root.ignores_case().map_err(unwritable)? {
+        let mut versions = versions.into_iter();
+        report.resumed = items
+            .extract_if(.., |item| versions.next().is_some_and(|version| download.is_done(item, version)))
+            .count() as u64;
+        if !clashes.is_empty() && download.root.ignores_case().map_err(unwritable)? {
             report.failures.extend(items.extract_if(.., |item| clashes.contains(&item.key)).map(|item| {
                 format!(
                     "key \"{}\": its path differs from another's only in letter case, which DIR ignores; use \
@@ -60,10 +75,14 @@ impl TreeCopy<'_> {
                 )
             }));
         }
-        let mut download = Download { root, prefix_len, batch: Batch::new(), ends: Vec::new() };
         self.transfer(&mut download, items, &mut report);
         download.batch.await_closers();
         download.batch.sync().map_err(|errno| unwritable(errno.into()))?;
+        if report.resumed > 0 {
+            // A run that was killed has left their names unsynced.
+            download.root.descriptor().and_then(|root| Ok(rustix::fs::syncfs(root)?)).map_err(unwritable)?;
+        }
+        download.log.close(&report);
         Ok(report)
     }
 
@@ -81,11 +100,7 @@ impl TreeCopy<'_> {
         entries.retain(|entry| entry.key.starts_with(&self.prefix));
         report.outside = (listed - entries.len()) as u64;
         if entries.is_empty() && !self.prefix.is_empty() && report.gaps.is_empty() {
-            let hint = report.hint().map_or_else(String::new, |hint| format!(", but {hint}"));
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format!("no key starts with \"{}\"{hint}", report.prefix),
-            ));
+            return Err(nothing_under(&self.prefix, report.outside));
         }
         Ok(entries)
     }
@@ -108,32 +123,63 @@ fn is_out_of_space(cause: &io::Error) -> bool {
     matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-fn end_of(((path, len), outcome): (Written, io::Result<()>)) -> End {
-    let Err(cause) = outcome else { return End::Copied(len as u64) };
-    let text = format!("cannot write {:?} ({cause})", OsStr::from_bytes(&path));
-    let would_repeat = is_out_of_space(&cause) || cause.kind() == io::ErrorKind::ReadOnlyFilesystem;
-    if would_repeat { End::Fatal(text) } else { End::Failed(text) }
-}
+impl Download<'_> {
+    fn names_of(&self, item: &Item<IsAlsoAFolder>) -> Vec<Vec<u8>> {
+        names::path_of(item.key.get(self.prefix_len..).unwrap_or_default(), item.place.0)
+    }
 
-impl Download {
-    fn write(&mut self, names: &[Vec<u8>], bytes: &[u8]) -> End {
+    fn state_of(&self, path: &[u8]) -> Option<FileState> {
+        self.directory.join(OsStr::from_bytes(path)).symlink_metadata().ok().as_ref().map(FileState::of)
+    }
+
+    fn is_done(&self, item: &Item<IsAlsoAFolder>, version: Version) -> bool {
+        !self.log.is_empty()
+            && self
+                .state_of(&self.names_of(item).join(&b'/'))
+                .is_some_and(|state| self.log.has(&item.key, version, state))
+    }
+
+    fn write(&mut self, item: &Item<IsAlsoAFolder>, stat: Stat, fill: &mut Fill<'_>) -> End {
+        let names = self.names_of(item);
         let (name, folders) = names.split_last().expect("a path has a file");
-        let written = || (names.join(&b'/'), bytes.len());
-        match self.root.descend(folders).and_then(|folder| self.batch.add(&folder, name, bytes, written())) {
+        let written = Written { key: item.key.clone(), path: names.join(&b'/'), stat };
+        match self
+            .root
+            .descend(folders)
+            .and_then(|folder| self.batch.add(&folder, name, fill, written.clone()))
+        {
             Ok(None) => End::Deferred,
-            Ok(Some(written)) => end_of((written, Ok(()))),
+            Ok(Some(written)) => self.end_of(&written, Ok(())),
             // The files that the batch replaces give their space back.
             Err(cause) if is_out_of_space(&cause) && self.batch.holds_space() => {
                 self.ends = self.commit();
                 self.batch.await_closers();
-                self.write(names, bytes)
+                self.write(item, stat, fill)
             }
-            Err(cause) => end_of((written(), Err(cause))),
+            Err(cause) => self.end_of(&written, Err(cause)),
         }
+    }
+
+    fn end_of(&mut self, Written { key, path, stat }: &Written, outcome: io::Result<()>) -> End {
+        let cause = match outcome.map_err(io::Error::downcast::<Error>) {
+            Ok(()) => {
+                self.state_of(path).into_iter().for_each(|state| self.log.add(key, stat.version, state));
+                return End::Copied(stat.size);
+            }
+            Err(Ok(error)) => return unreadable(key, &error),
+            Err(Err(cause)) => cause,
+        };
+        let text = format!("cannot write {:?} ({cause})", OsStr::from_bytes(path));
+        let would_repeat = is_out_of_space(&cause) || cause.kind() == io::ErrorKind::ReadOnlyFilesystem;
+        if would_repeat { End::Fatal(text) } else { End::Failed(text) }
     }
 }
 
-impl Direction for Download {
+fn unreadable(key: &[u8], error: &Error) -> End {
+    End::of_error(format_args!("key \"{}\"", Escaped(key)), error)
+}
+
+impl Direction for Download<'_> {
     type Place = IsAlsoAFolder;
 
     fn begin<'k>(
@@ -145,18 +191,33 @@ impl Direction for Download {
     }
 
     fn end(&mut self, item: &Item<IsAlsoAFolder>, result: Result<Outcome, Error>, bytes: &[u8]) -> End {
-        let len = match result.as_ref().map_err(|error| (error.kind(), error.found(), error)) {
-            Ok(outcome) => outcome.len,
-            Err((ErrorKind::NotFound, ..)) => return End::Skipped,
-            Err((ErrorKind::BufferTooSmall, Some(found), _))
-                if (item.size + 1..=MAX_VALUE as u64).contains(&found.size) =>
-            {
-                return End::Grown(found.size);
+        match result.as_ref().map_err(|error| (error.kind(), error.found(), error)) {
+            Ok(&outcome) => {
+                let bytes = &bytes[..outcome.len];
+                self.write(item, outcome.into(), &mut |file| file.write_all(bytes).map(|()| bytes.len()))
             }
-            Err((.., error)) => return End::of_error(format_args!("key \"{}\"", Escaped(&item.key)), error),
+            Err((ErrorKind::NotFound, ..)) => End::Skipped,
+            Err((ErrorKind::BufferTooSmall | ErrorKind::InParts, Some(found), _))
+                if found.size > item.size =>
+            {
+                End::Grown(found.size)
+            }
+            Err((.., error)) => unreadable(&item.key, error),
+        }
+    }
+
+    fn stream(&mut self, client: &mut Client, item: &Item<IsAlsoAFolder>, moved: &Moved<'_>) -> End {
+        let stored = match client.open(&item.key) {
+            Ok(Some(stored)) => stored,
+            Ok(None) => return End::Skipped,
+            Err(error) => return unreadable(&item.key, &error),
         };
-        let names = names::path_of(item.key.get(self.prefix_len..).unwrap_or_default(), item.place.0);
-        self.write(&names, &bytes[..len])
+        self.write(item, stored.stat(), &mut |file| {
+            client.read(&stored, 0, u64::MAX, |bytes| {
+                file.write_all(bytes).and_then(|()| moved(bytes.len()))
+            })?;
+            Ok(narrow(stored.stat().size))
+        })
     }
 
     fn has_capacity(&self, in_flight: usize) -> bool {
@@ -164,7 +225,9 @@ impl Direction for Download {
     }
 
     fn commit(&mut self) -> Vec<End> {
-        self.ends.drain(..).chain(self.batch.commit().into_iter().map(end_of)).collect()
+        let mut ends = std::mem::take(&mut self.ends);
+        ends.extend(self.batch.commit().into_iter().map(|(written, outcome)| self.end_of(&written, outcome)));
+        ends
     }
 }
 

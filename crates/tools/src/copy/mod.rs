@@ -1,11 +1,17 @@
-//! Copying a tree of files to keys, and keys to a tree. It is also how a store is backed up and restored.
+//! Copying a tree of files to keys and keys to a tree, and removing such keys. Copying is also how a store is
+//! backed up and restored.
 
 mod batch;
 mod download;
 mod folder;
 mod names;
 mod pipeline;
+mod remove;
+mod resume;
 mod upload;
+
+pub use remove::Removal;
+pub use upload::{Metered, start_writer};
 
 use std::fmt;
 use std::path::Path;
@@ -14,16 +20,30 @@ use std::sync::atomic::AtomicBool;
 use serde::Serialize;
 
 use crate::ToolError;
-use nvmerail_client::Client;
+use nvmerail_client::{Client, Error, ErrorKind};
 use nvmerail_proto::text::{Escaped, Size, count};
 
 /// A prefix that ends in none of these is taken as a folder's name.
 const SEPARATORS: &[u8] = b"/:-_.";
 
+/// As typed, or with a slash added.
+fn prefix_of((typed, is_literal): (&[u8], bool)) -> Vec<u8> {
+    let is_a_name = !is_literal && typed.last().is_some_and(|last| !SEPARATORS.contains(last));
+    [typed, if is_a_name { b"/" } else { b"" }].concat()
+}
+
+fn hint_at_literal(outside: u64) -> Option<String> {
+    (outside > 0).then(|| format!("--literal would take {} without that slash", count(outside, "key")))
+}
+
+fn nothing_under(prefix: &[u8], outside: u64) -> Error {
+    let hint = hint_at_literal(outside).map_or_else(String::new, |hint| format!(", but {hint}"));
+    Error::new(ErrorKind::NotFound, format!("no key starts with \"{}\"{hint}", Escaped(prefix)))
+}
+
 pub struct TreeCopy<'a> {
     client: &'a mut Client,
     typed: &'a [u8],
-    /// As typed, or with a slash added.
     prefix: Vec<u8>,
     directory: &'a Path,
     interrupted: &'a AtomicBool,
@@ -36,14 +56,7 @@ impl<'a> TreeCopy<'a> {
         directory: &'a Path,
         interrupted: &'a AtomicBool,
     ) -> Self {
-        let is_a_name = !is_literal && typed.last().is_some_and(|last| !SEPARATORS.contains(last));
-        Self {
-            client,
-            typed,
-            prefix: [typed, if is_a_name { b"/" } else { b"" }].concat(),
-            directory,
-            interrupted,
-        }
+        Self { client, typed, prefix: prefix_of((typed, is_literal)), directory, interrupted }
     }
 }
 
@@ -52,6 +65,8 @@ pub struct Report {
     prefix: String,
     copied: u64,
     bytes: u64,
+    /// Those that an earlier run of the same copy had done.
+    resumed: u64,
     /// Keys that were deleted after the listing, or that a condition spared.
     skipped: u64,
     /// Keys that start with the prefix as it was typed, but not with its added slash.
@@ -66,11 +81,6 @@ pub struct Report {
 impl Report {
     fn about(prefix: &[u8]) -> Self {
         Self { prefix: Escaped(prefix).to_string(), ..Self::default() }
-    }
-
-    fn hint(&self) -> Option<String> {
-        (self.outside > 0)
-            .then(|| format!("--literal would take {} without that slash", count(self.outside, "key")))
     }
 
     pub fn outcome(&self) -> Result<(), ToolError> {
@@ -99,6 +109,7 @@ impl fmt::Display for Report {
             Size(self.bytes)
         )?;
         for (number, what) in [
+            (self.resumed, "done before"),
             (self.skipped, "skipped"),
             (self.failures.len() as u64, "failed"),
             (self.unfinished, "unfinished"),
@@ -107,7 +118,7 @@ impl fmt::Display for Report {
                 write!(f, "; {number} {what}")?;
             }
         }
-        self.hint().iter().try_for_each(|hint| write!(f, "; {hint}"))?;
+        hint_at_literal(self.outside).iter().try_for_each(|hint| write!(f, "; {hint}"))?;
         writeln!(f)
     }
 }

@@ -1,19 +1,19 @@
 //! Keeping many values in flight within a bounded amount of memory, in either direction.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use slab::Slab;
 
 use super::{Report, TreeCopy};
 use crate::progress;
-use nvmerail_client::{Buffer, Client, Error, ErrorKind, Operation, Outcome};
+use nvmerail_client::{Buffer, Client, Error, ErrorKind, MAX_PLAIN_FILE, Operation, Outcome};
 use nvmerail_proto::limits::{BLOCK, narrow};
 use nvmerail_proto::text::{Size, count, one_line};
 
 const DEPTH: usize = 64;
-/// A value that needs more goes alone.
-const MEMORY: usize = 256 << 20;
+const MEMORY: usize = 2 * MAX_PLAIN_FILE;
 
 pub struct Item<T> {
     pub key: Vec<u8>,
@@ -36,11 +36,18 @@ pub enum End {
 
 impl End {
     pub fn of_error(subject: impl std::fmt::Display, error: &Error) -> Self {
-        use ErrorKind::{Corrupt, Invalid, Io};
+        use ErrorKind::{ConditionFailed, Corrupt, Invalid, Io};
         let text = format!("{subject}: {error}");
-        if matches!(error.kind(), Corrupt | Invalid | Io) { Self::Failed(text) } else { Self::Fatal(text) }
+        if matches!(error.kind(), ConditionFailed | Corrupt | Invalid | Io) {
+            Self::Failed(text)
+        } else {
+            Self::Fatal(text)
+        }
     }
 }
+
+/// Takes note of so many more bytes, and fails once the copy has been interrupted.
+pub type Moved<'a> = dyn Fn(usize) -> io::Result<()> + 'a;
 
 pub trait Direction {
     type Place;
@@ -53,6 +60,9 @@ pub trait Direction {
     ) -> Result<Operation<'k>, (End, Buffer)>;
 
     fn end(&mut self, item: &Item<Self::Place>, result: Result<Outcome, Error>, bytes: &[u8]) -> End;
+
+    /// Copies an item that is too large for one buffer. It stops if `moved` fails.
+    fn stream(&mut self, client: &mut Client, item: &Item<Self::Place>, moved: &Moved<'_>) -> End;
 
     /// Whether another item may begin before the next commit.
     fn has_capacity(&self, _in_flight: usize) -> bool {
@@ -102,6 +112,7 @@ struct Pipeline<'a, D: Direction> {
     buffers: Buffers,
     report: &'a mut Report,
     is_hopeless: bool,
+    interrupted: &'a AtomicBool,
     /// Items and bytes, for the progress bar.
     done: &'a [AtomicU64; 2],
 }
@@ -110,6 +121,9 @@ impl<D: Direction> Pipeline<'_, D> {
     /// Returns whether an item got its turn.
     fn begin_next(&mut self, client: &mut Client) -> bool {
         let Some(item) = self.waiting.pop_front() else { return false };
+        if item.size > MAX_PLAIN_FILE as u64 {
+            return self.stream(client, item);
+        }
         let begun = match self.buffers.take(client, item.size) {
             // The limit on locked memory may be lower than ours.
             Ok(None) | Err(_) if !self.flights.is_empty() => {
@@ -132,6 +146,25 @@ impl<D: Direction> Pipeline<'_, D> {
                 self.flights.insert(item);
             }
             Err(end) => self.note(item, end),
+        }
+        true
+    }
+
+    /// It goes alone, since it keeps all drives busy and takes all the memory.
+    fn stream(&mut self, client: &mut Client, item: Item<D::Place>) -> bool {
+        if !self.flights.is_empty() {
+            self.waiting.push_front(item);
+            return false;
+        }
+        self.buffers.free.clear();
+        let is_interrupted = || self.interrupted.load(Ordering::Relaxed);
+        let moved = |bytes: usize| {
+            self.done[1].fetch_add(bytes as u64, Ordering::Relaxed);
+            if is_interrupted() { Err(io::Error::other("interrupted")) } else { Ok(()) }
+        };
+        match self.direction.stream(client, &item, &moved) {
+            End::Failed(_) if is_interrupted() => self.report.unfinished += 1,
+            end => self.note(Item { size: 0, ..item }, end),
         }
         true
     }
@@ -168,7 +201,6 @@ impl<D: Direction> Pipeline<'_, D> {
 }
 
 impl TreeCopy<'_> {
-    /// No item may be larger than a value.
     pub(super) fn transfer<D: Direction>(
         &mut self,
         direction: &mut D,
@@ -185,8 +217,16 @@ impl TreeCopy<'_> {
             (effort(values_done, bytes_done) / effort(values, bytes).div_ceil(1000).max(1), remark)
         };
         let (waiting, flights, buffers) = (items.into(), Slab::new(), Buffers::default());
-        let mut pipeline =
-            Pipeline { direction, waiting, flights, buffers, report, is_hopeless: false, done };
+        let mut pipeline = Pipeline {
+            direction,
+            waiting,
+            flights,
+            buffers,
+            report,
+            is_hopeless: false,
+            interrupted: self.interrupted,
+            done,
+        };
         progress::show_on_a_terminal(
             &format!("copying {}, {}", count(values, "value"), Size(bytes)),
             measure,

@@ -1,48 +1,69 @@
 //! `put -r`: every file under a folder becomes a value.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::pipeline::{Direction, End, Item};
+use super::pipeline::{Direction, End, Item, Moved};
+use super::resume::{FileState, ResumeLog};
 use super::{Report, TreeCopy, names};
 use crate::ToolError;
-use nvmerail_client::{Buffer, Condition, Error, ErrorKind, Operation, Outcome, check_value_size};
+use nvmerail_client::{
+    Buffer, Client, Condition, Error, ErrorKind, FileWriter, Operation, Outcome, Stat, check_value_size,
+};
 use nvmerail_proto::os_error::reading;
 use nvmerail_proto::text::Escaped;
 use nvmerail_sys::host::pending_file::PENDING_MARK;
 
-struct Upload(Condition);
+struct Upload {
+    condition: Condition,
+    may_have_parts: bool,
+    log: ResumeLog,
+}
+
+type Source = (PathBuf, FileState);
 
 impl TreeCopy<'_> {
     /// A file that cannot be stored is reported, and does not stop the others.
-    pub fn upload(&mut self, condition: Condition) -> Result<Report, ToolError> {
+    pub fn upload(&mut self, condition: Condition, may_have_parts: bool) -> Result<Report, ToolError> {
         let (mut report, root) = (Report::about(&self.prefix), self.directory);
         fs::read_dir(root).map_err(|cause| {
             let why = reading(&cause, "give DIR first, and then PREFIX");
             ToolError::Wrong(format!("cannot read the folder {root:?} {why}"))
         })?;
-        let item = |(path, size): (PathBuf, u64)| {
+        let item = |((path, state), size): (Source, u64)| {
             let inner = path.strip_prefix(root).expect("the walk began there");
             let key = names::key_of(&inner.iter().map(OsStrExt::as_bytes).collect::<Vec<_>>());
-            Item { key: [&self.prefix[..], &key].concat(), size, place: path }
+            Item { key: [&self.prefix[..], &key].concat(), size, place: (path, state) }
         };
         let mut items: Vec<_> = files_under(root, &mut report.failures).into_iter().map(item).collect();
         items.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         if let Some([a, b]) = items.windows(2).find(|pair| pair[0].key == pair[1].key) {
-            let (a, b, key) = (&a.place, &b.place, Escaped(&a.key));
+            let (a, b, key) = (&a.place.0, &b.place.0, Escaped(&a.key));
             return Err(ToolError::Wrong(format!(
                 "nothing was stored: {a:?} and {b:?} both stand for key \"{key}\"; remove one"
             )));
         }
-        self.transfer(&mut Upload(condition), items, &mut report);
+        let log = ResumeLog::open(self, &format!("put {may_have_parts}"));
+        if !log.is_empty() {
+            let listed = self.client.list_what_is_left(&self.prefix).0.into_iter();
+            let versions = HashMap::<_, _>::from_iter(listed.map(|entry| (entry.key, entry.version)));
+            let is_done = |item: &mut Item<Source>| {
+                versions.get(&item.key).is_some_and(|&version| log.has(&item.key, version, item.place.1))
+            };
+            report.resumed = items.extract_if(.., is_done).count() as u64;
+        }
+        let mut upload = Upload { condition, may_have_parts, log };
+        self.transfer(&mut upload, items, &mut report);
+        upload.log.close(&report);
         Ok(report)
     }
 }
 
 /// Each with its size. A link to a file counts as that file.
-fn files_under(root: &Path, failures: &mut Vec<String>) -> Vec<(PathBuf, u64)> {
+fn files_under(root: &Path, failures: &mut Vec<String>) -> Vec<(Source, u64)> {
     let (mut folders, mut files) = (vec![root.to_owned()], Vec::new());
     while let Some(folder) = folders.pop() {
         let entries = fs::read_dir(&folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
@@ -54,10 +75,7 @@ fn files_under(root: &Path, failures: &mut Vec<String>) -> Vec<(PathBuf, u64)> {
                 Ok(_) if entry.file_name().as_bytes().starts_with(PENDING_MARK.as_bytes()) => {
                     failures.push(format!("{path:?} is left from a get that was killed; remove it"))
                 }
-                Ok(found) if found.is_file() => match check_value_size(found.len()) {
-                    Ok(()) => files.push((path, found.len())),
-                    Err(error) => failures.push(format!("{path:?}: {error}")),
-                },
+                Ok(found) if found.is_file() => files.push(((path, FileState::of(&found)), found.len())),
                 Ok(found) if found.is_dir() => {
                     failures.push(format!("{path:?} is a link to a folder; copy that on its own"))
                 }
@@ -78,25 +96,71 @@ fn read_into(path: &Path, buffer: &mut [u8]) -> io::Result<usize> {
     if file.read(&mut [0])? == 0 { Ok(len) } else { Err(io::Error::other("it grew meanwhile; try again")) }
 }
 
+/// Reports what is read through it.
+pub struct Metered<'a, R>(pub R, pub &'a Moved<'a>);
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).and_then(|count| self.1(count).map(|()| count))
+    }
+}
+
+impl Upload {
+    fn end_of(&mut self, item: &Item<Source>, result: Result<Stat, Error>) -> End {
+        match result {
+            Ok(stored) => {
+                self.log.add(&item.key, stored.version, item.place.1);
+                End::Copied(stored.size)
+            }
+            Err(error) if error.kind() == ErrorKind::ConditionFailed => End::Skipped,
+            Err(error) => End::of_error(format_args!("{:?}", item.place.0), &error),
+        }
+    }
+}
+
+fn unreadable(path: &Path, cause: &io::Error) -> End {
+    End::Failed(format!("cannot read {path:?} ({cause})"))
+}
+
 impl Direction for Upload {
-    type Place = PathBuf;
+    type Place = Source;
 
     fn begin<'k>(
         &mut self,
-        item: &'k Item<PathBuf>,
+        item: &'k Item<Source>,
         mut buffer: Buffer,
     ) -> Result<Operation<'k>, (End, Buffer)> {
-        match read_into(&item.place, &mut buffer) {
-            Ok(len) => Ok(Operation::put(&item.key, buffer, len).only(self.0)),
-            Err(cause) => Err((End::Failed(format!("cannot read {:?} ({cause})", item.place)), buffer)),
+        match read_into(&item.place.0, &mut buffer) {
+            Ok(len) => Ok(Operation::put(&item.key, buffer, len).only(self.condition)),
+            Err(cause) => Err((unreadable(&item.place.0, &cause), buffer)),
         }
     }
 
-    fn end(&mut self, item: &Item<PathBuf>, result: Result<Outcome, Error>, _: &[u8]) -> End {
-        match result {
-            Ok(outcome) => End::Copied(outcome.size),
-            Err(error) if error.kind() == ErrorKind::ConditionFailed => End::Skipped,
-            Err(error) => End::of_error(format_args!("{:?}", item.place), &error),
-        }
+    fn end(&mut self, item: &Item<Source>, result: Result<Outcome, Error>, _: &[u8]) -> End {
+        self.end_of(item, result.map(Stat::from))
     }
+
+    fn stream(&mut self, client: &mut Client, item: &Item<Source>, moved: &Moved<'_>) -> End {
+        let source = match File::open(&item.place.0) {
+            Ok(file) => Metered(file, moved),
+            Err(cause) => return unreadable(&item.place.0, &cause),
+        };
+        let result =
+            start_writer(&item.key, self.condition, self.may_have_parts, item.size).and_then(|mut writer| {
+                writer.copy_from(client, source)?;
+                writer.finish(client)
+            });
+        self.end_of(item, result)
+    }
+}
+
+/// `size` is the least that the file has.
+pub fn start_writer(
+    key: &[u8],
+    condition: Condition,
+    may_have_parts: bool,
+    size: u64,
+) -> Result<FileWriter, Error> {
+    let writer = FileWriter::new(key, condition);
+    if may_have_parts { Ok(writer) } else { check_value_size(size).map(|()| writer.without_parts()) }
 }
