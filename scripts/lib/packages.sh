@@ -121,13 +121,6 @@ provide() {
     fi
 }
 
-# Takes a folder and a list of requirements, and keeps a Python environment with them there.
-provide_python() {
-    ! cmp -s "$2" "$1/requirements.txt" || return 0
-    say "Installing the Python packages of $2 into $1."
-    python3 -m venv --clear "$1" && "$1/bin/pip" install --quiet --requirement "$2" && cp "$2" "$1/requirements.txt"
-}
-
 # Takes a folder, and puts promtool on the PATH from there if it is not installed. Its package would
 # also start a server, so it is only unpacked.
 provide_promtool() {

@@ -31,6 +31,7 @@ mod numa;
 mod odd_drives;
 mod pci;
 mod pulled;
+mod python;
 mod qualify;
 mod queue_pairs;
 mod redis;

@@ -1,6 +1,6 @@
 """Sends what the Redis connectors of LMCache 0.5.7 send, through the same client libraries.
 
-LMCache itself is not run.
+python/tests/engines runs LMCache itself, but only against one shard.
 
 usage: lmcache_commands.py HOST PORT PASSWORD SHARDS
 """
