@@ -12,7 +12,7 @@ launched=()
 launch() {
     # Or what the last round wrote could be read before the child has emptied them.
     rm -f "$1.out" "$1.log"
-    timeout --kill-after 5 $((4 * seconds + 240)) "${@:2}" >"$1.out" 2>"$1.log" &
+    timeout --kill-after 5 $((8 * seconds * rounds + 240)) "${@:2}" >"$1.out" 2>"$1.log" &
     group=$!
     launched+=("$group")
 }
@@ -41,16 +41,34 @@ count_reads() { { read -r; read -r; read -r; read -r; read -r _ read_bytes; } <"
 
 is_reading() { count_reads "$1" && [ "$read_bytes" -gt $((64 * MIB)) ]; }
 
+# Takes the size. Returns once it is reading.
+launch_ceiling() {
+    launch bare taskset -c "$server_cpu" "$bare_bench" drive-0.img --size "$1" --depth 32 --seconds 10000 --client-cpu "$client_cpu"
+    await bare grep -qs . "/proc/$group/task/$group/children"
+    await bare is_reading "$(io_file "$group")"
+}
+
+# Takes the name of its log, and its config. Leaves its address in $url.
+launch_node() {
+    launch "$1" "$nvmerail" serve --json -c "$2"
+    await "$1" grep -qs '^}' "$1.out"
+    url=$(jq -r '.shards[0].listen[0]' "$1.out")
+}
+
+# Takes the size, the depth and the time. Returns once it is reading from $url.
+launch_bench() {
+    launch bench taskset -c "$client_cpu" "$nvmerail" bench --json --op get --size "$1" --depth "$2" \
+        --keys "$(count_of_values "$1")" --time "$3" --server "$url"
+    await bench grep -qs ' at depth ' bench.log
+}
+
 # Takes the size. Leaves the figures of each in "side-0" to "side-2".
 alternate_tcp_gets() {
     local groups=() files=() bytes=(0 0 0) micros=(0 0 0) shares=(1 1 1) url client initiator slice side began before
-    launch node "$nvmerail" serve --json -c node.toml
-    await node grep -qs '^}' node.out
-    files+=("$(io_file "$group")") url=$(jq -r '.shards[0].listen[0]' node.out)
+    launch_node node node.toml
+    files+=("$(io_file "$group")")
     # Its clock runs on while it is stopped. It must outlast the slices, and then says whether every read was right.
-    launch bench taskset -c "$client_cpu" "$nvmerail" bench --json --op get --size "$1" --depth 32 \
-        --keys "$(count_of_values "$1")" --time $((4 * seconds + 5)) --server "$url"
-    await bench grep -qs ' at depth ' bench.log
+    launch_bench "$1" 32 $((4 * seconds + 5))
     groups+=("-${launched[0]} -$group") client=$group
     signal_side STOP 0
 
@@ -63,10 +81,8 @@ alternate_tcp_gets() {
     groups+=("-${launched[2]} -$group") initiator=$group
     signal_side STOP 1
 
-    launch bare taskset -c "$server_cpu" "$bare_bench" drive-0.img --size "$1" --depth 32 --seconds 1000 --client-cpu "$client_cpu"
-    await bare grep -qs . "/proc/$group/task/$group/children"
+    launch_ceiling "$1"
     files+=("$(io_file "$group")") groups+=("-$group")
-    await bare is_reading "${files[2]}"
     signal_side STOP 2
 
     for ((slice = 0; slice < 3 * SLICES_PER_SECOND * seconds; slice++)); do

@@ -42,8 +42,8 @@ make_drive() {
     printf '[uring]\nfixed_buffers = true\n' >>node.toml
 }
 
-# Takes their size. A value over 64 KiB has a header page.
-count_of_values() { echo $((USED_MIB * MIB / ($1 > 65536 ? $1 + 4096 : $1))); }
+# Takes their size. A value over 64 KiB has a header page for each MiB.
+count_of_values() { echo $((USED_MIB * MIB / ($1 > 65536 ? $1 + 4096 * (($1 + MIB - 1) / MIB) : $1))); }
 
 # Takes the client's CPUs, the operation, the size, the depth and further options.
 bench() {
