@@ -19,6 +19,7 @@ const JOURNALS: [usize; 2] = [1 << 20, 2000 << 20];
 const JOURNAL_PAGES: usize = 256;
 /// More at the drive at once was slower.
 const MOST_BYTES: usize = 8 << 20;
+const FIRST_BYTES: usize = 2 << 20;
 
 pub enum Done {
     Read(Buf),
@@ -33,6 +34,8 @@ pub struct Drive {
     /// By the user data of its I/O, with whether that is a read.
     in_flight: Vec<Option<(Buf, bool)>>,
     at_drive: usize,
+    /// Only for batches, each of which finds the drive idle.
+    slow_start: Option<usize>,
     record: usize,
     journal: Buf,
     next_journal_page: usize,
@@ -63,13 +66,14 @@ impl Drive {
             arena,
             in_flight: Vec::from_iter((0..options.depth).map(|_| None)),
             at_drive: 0,
+            slow_start: options.batches.then_some(FIRST_BYTES),
             record: options.size + if options.size > BLOCK { PAGE } else { 0 },
             next_journal_page: 0,
         }
     }
 
     pub fn has_room(&self) -> bool {
-        self.at_drive + self.record <= MOST_BYTES
+        self.at_drive + self.record <= MOST_BYTES && self.slow_start.is_none_or(|most| self.at_drive <= most)
     }
 
     pub fn buffer(&self) -> Buf {
@@ -140,6 +144,8 @@ impl Drive {
             place => {
                 let (buf, is_read) = self.in_flight[narrow::<usize, _>(place)].take().unwrap();
                 self.at_drive -= self.record;
+                let grown = |most| if self.at_drive > 0 { most + self.record / 32 } else { FIRST_BYTES };
+                self.slow_start = self.slow_start.map(grown);
                 (if is_read { Done::Read(buf) } else { Done::Written }, self.record)
             }
         };

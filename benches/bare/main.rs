@@ -34,6 +34,9 @@ struct Options {
     /// Serves a client on this CPU over loopback TCP. It sends only GETs, or only PUTs.
     #[arg(long)]
     client_cpu: Option<usize>,
+    /// That client asks for `depth` values at once, and for the next ones only when all have come.
+    #[arg(long, requires = "client_cpu")]
+    batches: bool,
 }
 
 fn main() {

@@ -52,9 +52,13 @@ fn get(options: &Options, mut socket: &TcpStream, mut meter: Meter) {
         received += moved(socket.read(&mut buffers[received..end]));
         let whole = buffers[checked..received].chunks_exact(reply).map(|reply| check(&reply[HEAD..])).count();
         if whole > 0 {
-            socket.write_all(&requests[..HEAD * whole]).unwrap();
-            meter.count(whole);
             checked += whole * reply;
+            let next = match options.batches {
+                true => options.depth * usize::from(checked == buffers.len()),
+                false => whole,
+            };
+            socket.write_all(&requests[..HEAD * next]).unwrap();
+            meter.count(whole);
         }
         if checked == buffers.len() {
             (received, checked) = (0, 0);

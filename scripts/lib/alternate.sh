@@ -41,9 +41,10 @@ count_reads() { { read -r; read -r; read -r; read -r; read -r _ read_bytes; } <"
 
 is_reading() { count_reads "$1" && [ "$read_bytes" -gt $((64 * MIB)) ]; }
 
-# Takes the size. Returns once it is reading.
+# Takes the size, the depth and further options. Returns once it is reading.
 launch_ceiling() {
-    launch bare taskset -c "$server_cpu" "$bare_bench" drive-0.img --size "$1" --depth 32 --seconds 10000 --client-cpu "$client_cpu"
+    launch bare taskset -c "$server_cpu" "$bare_bench" drive-0.img --size "$1" --depth "$2" --seconds 10000 \
+        --client-cpu "$client_cpu" "${@:3}"
     await bare grep -qs . "/proc/$group/task/$group/children"
     await bare is_reading "$(io_file "$group")"
 }
@@ -81,7 +82,7 @@ alternate_tcp_gets() {
     groups+=("-${launched[2]} -$group") initiator=$group
     signal_side STOP 1
 
-    launch_ceiling "$1"
+    launch_ceiling "$1" 32
     files+=("$(io_file "$group")") groups+=("-$group")
     signal_side STOP 2
 

@@ -7,7 +7,7 @@ export PYTHONPATH=$root/python/benches:$root/python/tests/engines PYTHONDONTWRIT
 
 # Also takes the sides besides the ceiling.
 run_loads() {
-    launch_ceiling "$MIB"
+    launch_ceiling "$MIB" $(($1 * $2 / MIB)) --batches
     kill -STOP -- "-$group"
     limit=$((8 * seconds * rounds + 240)) limited taskset -c "$client_cpu" "$engines/bin/python" -m loads --size "$1" --batch "$2" \
         --values "$(count_of_values "$1")" --rounds "$rounds" --seconds "$seconds" --out results "${@:3}" "bare=stopped=$group" &>log ||

@@ -1,6 +1,7 @@
 """Driving an L2 adapter of LMCache, as its server does."""
 
 import argparse
+import functools
 import json
 import os
 import select
@@ -40,10 +41,9 @@ class L2:
         (config,) = parse_args_to_l2_adapters_config(
             argparse.Namespace(l2_adapter=[json.dumps(recipe)])
         ).adapters
+        # Cached, since a benchmark must not count making them.
+        self.keys = functools.cache(lambda first: data.make_object_keys(count, key_offset=first))
         self.adapter = create_l2_adapter(config, l1_memory_desc=data.create_l1_memory_desc(self.arena))
-
-    def keys(self, first: int) -> Any:
-        return data.make_object_keys(len(self._chunks), key_offset=first)
 
     def store(self, first: int) -> bool:
         task = self.adapter.submit_store_task(self.keys(first), self._chunks)

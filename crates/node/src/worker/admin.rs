@@ -3,6 +3,7 @@
 
 use std::sync::LazyLock;
 
+use super::arena_scheduler::Purpose;
 use super::context::Context;
 use super::message::{AdminReply, AdminRequest, Answer};
 use super::progress::{Caller, Progress, RequestIndex};
@@ -60,7 +61,7 @@ impl Admin {
 
     pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
         match self {
-            Self::Replying(payload, capacity) => match cx.take(caller, None, *capacity) {
+            Self::Replying(payload, capacity) => match cx.take(caller, Purpose::Reply, *capacity) {
                 Ok(buf) => {
                     payload.send(buf, caller, cx).unwrap_or_else(|failure| cx.answer(caller, &failure.into()))
                 }

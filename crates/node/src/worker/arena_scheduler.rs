@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::clients::Clients;
 use super::progress::Resource;
+use super::queues::{Load, Queues};
 use super::waiting::{Waiter, Waiting};
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::MAX_RECORD;
@@ -17,6 +18,21 @@ use nvmerail_sys::memory::{Arena, Buf, Quota};
 
 /// A connection may hold this many times what is free: alone, three quarters of the arena.
 const CLIENT_SHARE: usize = 3;
+
+/// Reads that reach an idle drive together finish together, and the network would wait for all of them.
+/// So they start with a part of the drive's share, which grows as they finish.
+#[inline(always)]
+fn slow_start(per_drive: usize, load: Load) -> usize {
+    per_drive / 4 + load.completed / 32
+}
+
+/// What a buffer is taken for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Read(DriveId),
+    Write(DriveId),
+    Reply,
+}
 
 pub struct ArenaScheduler {
     pub arena: Arena,
@@ -54,14 +70,14 @@ impl ArenaScheduler {
         self.arena.has_spilled() || self.quota.is_short()
     }
 
-    /// `drive` comes with the bytes that requests have queued at it.
     #[inline(always)]
     pub fn take(
         &mut self,
         len: usize,
         client: ClientId,
         clients: &Clients,
-        drive: Option<(DriveId, usize)>,
+        purpose: Purpose,
+        queues: &Queues,
     ) -> Result<Buf, Resource> {
         let (account, free) = (&clients.get(client).account, self.arena.free_bytes());
         let mut client_share = CLIENT_SHARE * free;
@@ -79,8 +95,11 @@ impl ArenaScheduler {
             if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
         };
         check(Resource::ClientShare(client), exceeds(account.held(), client_share) || account.has_spilled())?;
-        if let Some((drive, load)) = drive.filter(|_| !has_caught_up) {
-            check(Resource::DriveShare(drive), exceeds(load, drive_share))?;
+        if let (Purpose::Read(drive) | Purpose::Write(drive), false) = (purpose, has_caught_up) {
+            let load = queues.load(drive);
+            let is_early =
+                matches!(purpose, Purpose::Read(_)) && load.queued > slow_start(self.per_drive, load);
+            check(Resource::DriveShare(drive), is_early || exceeds(load.queued, drive_share))?;
         }
         check(Resource::Arena, false)?;
         self.arena.take_for(len, account).ok_or(Resource::Arena)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ShardState;
-use super::arena_scheduler::ArenaScheduler;
+use super::arena_scheduler::{ArenaScheduler, Purpose};
 use super::clients::Clients;
 use super::latency::Timer;
 use super::message::{Answer, Message, Requester};
@@ -101,13 +101,8 @@ impl Context {
 
     /// Takes a buffer for a request, or names what it has to wait for.
     #[inline(always)]
-    pub fn take(&mut self, caller: &Caller, drive: Option<DriveId>, len: usize) -> Result<Buf, Resource> {
-        self.memory.take(
-            len,
-            caller.client,
-            &self.clients,
-            drive.map(|drive| (drive, self.queues.load(drive))),
-        )
+    pub fn take(&mut self, caller: &Caller, purpose: Purpose, len: usize) -> Result<Buf, Resource> {
+        self.memory.take(len, caller.client, &self.clients, purpose, &self.queues)
     }
 
     /// Fails once the client has gone or the drive has failed.

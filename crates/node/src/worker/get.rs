@@ -10,6 +10,7 @@
 use std::mem::replace;
 use std::ops::Range;
 
+use super::arena_scheduler::Purpose;
 use super::context::Context;
 use super::message::Answer;
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
@@ -260,7 +261,7 @@ impl Get {
         {
             let (_, blocks) = self.parts_of(&record);
             let len = (self.value.payload_start(&record) + blocks.len()).next_multiple_of(PAGE);
-            let buf = cx.take(caller, Some(self.drive), len)?;
+            let buf = cx.take(caller, Purpose::Read(self.drive), len)?;
             let first_read = if blocks.start == 0 { len.min(record.extent.pages.buffer_len()) } else { PAGE };
             let lane = self.started % WINDOW;
             let read = Command::Read(record.extent.start, buf.slice(0..first_read));

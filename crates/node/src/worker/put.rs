@@ -12,6 +12,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::arena_scheduler::Purpose;
 use super::context::Context;
 use super::evict;
 use super::message::{Answer, Change, Message, SpaceRequest};
@@ -247,7 +248,8 @@ impl Upload {
         cx: &mut Context,
     ) -> Result<(), Resource> {
         let (offset, payload) = (self.next_fetch, self.draft.payload_at(self.next_fetch));
-        let mut slice = cx.take(caller, Some(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
+        let mut slice =
+            cx.take(caller, Purpose::Write(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
         self.lanes[lane] = if self.inline.is_empty() {
             cx.fetch(caller, index.fetch_tag(lane), offset, slice);
             ChunkState::Fetching(offset)

@@ -65,8 +65,15 @@ struct Queue {
     position: usize,
     /// Bounded by the arena, since every entry but a drive's one flush and one deallocation holds a buffer.
     backlog: VecDeque<Io>,
-    /// The bytes that requests have at the drive.
-    load: usize,
+    load: Load,
+}
+
+/// What requests ask of one drive, in bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub queued: usize,
+    /// Since nothing was last queued.
+    pub completed: usize,
 }
 
 pub struct Queues {
@@ -97,7 +104,8 @@ impl Queues {
         self.queues.resize_with(self.queues.len().max(drive.0 + 1), Queue::default);
         let (has_volatile_cache, backlog) =
             (self.device.has_volatile_cache(drive), VecDeque::with_capacity(DRIVE_DEPTH));
-        self.queues[drive.0] = Queue { is_open: true, has_volatile_cache, position, backlog, load: 0 };
+        self.queues[drive.0] =
+            Queue { is_open: true, has_volatile_cache, position, backlog, ..Queue::default() };
         let open = self.open_drives().count();
         self.ios.reserve(DRIVE_DEPTH * open);
         self.answered.reserve(open);
@@ -119,7 +127,7 @@ impl Queues {
         }
         let is_request = matches!(tag, Tag::Request(..));
         self.unawaited += usize::from(tag.is_background());
-        queue.load += if is_request { size } else { 0 };
+        queue.load.queued += if is_request { size } else { 0 };
         let key = self.ios.insert(TrackedIo { drive, tag: Some(tag), size, sent_at: Some(self.ticks) });
         let taken = if queue.backlog.is_empty() { self.device.submit(io) } else { Err(io) };
         if let Err(io) = taken {
@@ -163,7 +171,11 @@ impl Queues {
             if result.is_ok() {
                 count(is_write, size, retries, &traffic[queue.position]);
             }
-            queue.load -= if matches!(tag, Tag::Request(..)) { size } else { 0 };
+            if matches!(tag, Tag::Request(..)) {
+                let queued = queue.load.queued - size;
+                queue.load =
+                    Load { queued, completed: if queued > 0 { queue.load.completed + size } else { 0 } };
+            }
             return Some(Done { drive, tag, size, buf, result });
         }
     }
@@ -224,12 +236,12 @@ impl Queues {
         self.device.can_deallocate(drive)
     }
 
-    pub fn load(&self, drive: DriveId) -> usize {
+    pub fn load(&self, drive: DriveId) -> Load {
         self.queues[drive.0].load
     }
 
     pub fn least_load(&self) -> usize {
-        self.open_drives().map(|drive| self.load(drive)).min().unwrap_or(0)
+        self.open_drives().map(|drive| self.load(drive).queued).min().unwrap_or(0)
     }
 
     pub fn awaits_a_kernel_thread(&self) -> bool {

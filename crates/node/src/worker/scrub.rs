@@ -210,7 +210,7 @@ impl Scrubber {
 
     /// Returns what that cost, or `None` if it has to wait.
     fn read_next(&mut self, memory: Memory, cx: &mut Context) -> Option<usize> {
-        if self.is_reading() && cx.queues.load(self.drive) > 0 && memory == Memory::Spare {
+        if self.is_reading() && cx.queues.load(self.drive).queued > 0 && memory == Memory::Spare {
             return None;
         }
         let is_begun = |lane: &Lane| lane.value.is_some() && lane.reading.is_none();
