@@ -118,14 +118,19 @@ def fill(contender: Contender, firsts: range) -> None:
             raise SystemExit(f"{type(contender).__name__} has not returned what was stored")
 
 
-def load_for_a_slice(contender: Contender, firsts: range) -> tuple[int, float]:
-    """Returns the bytes that were moved, and the seconds that it took."""
+def load_for(contender: Contender, firsts: range, seconds: float) -> tuple[int, float]:
     moved, began = 0, time.perf_counter()
-    while time.perf_counter() < began + SLICE:
+    while time.perf_counter() < began + seconds:
         if not contender.load(random.choice(firsts)):
             raise SystemExit(f"{type(contender).__name__} has missed a value")
         moved += contender.memory.nbytes
     return moved, time.perf_counter() - began
+
+
+def load_for_a_slice(contender: Contender, firsts: range) -> tuple[int, float]:
+    """Returns the bytes that were moved, and the seconds that it took."""
+    load_for(contender, firsts, SETTLE)
+    return load_for(contender, firsts, SLICE)
 
 
 def loopback_bytes() -> int:

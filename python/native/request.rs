@@ -27,6 +27,7 @@ pub fn condition(if_absent: bool, if_version: Option<u64>) -> Condition {
 pub struct Request {
     kind: u8,
     pub key: Vec<u8>,
+    pub is_a_registered_read: bool,
     buffers: Vec<Buffer>,
     range: (u64, u64),
     condition: Condition,
@@ -44,6 +45,8 @@ impl Request {
         let (bytes, fresh) = new_len.map(|len| new_bytes(key.py(), len)).transpose()?.unzip();
         buffers.extend(fresh);
         Ok(Self {
+            is_a_registered_read: kind == GET
+                && buffers.iter().all(|buffer| registered.covers(key.py(), buffer).is_some()),
             kind,
             key: key.as_bytes().to_vec(),
             buffers,

@@ -12,10 +12,13 @@ use pyo3::types::PyBytes;
 use crate::errors::{is_interrupted, without_gil};
 use crate::files::File;
 use crate::memory::{Registered, export, new_bytes};
-use crate::request::{Fields, Request, condition};
+use crate::request::{Request, condition};
 use nvmerail_client::{Client, Error, ErrorKind, Options, RdmaConfig, Token};
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+/// So many reads leave while Python still makes the rest of their batch. The GIL is held meanwhile, so they must not
+/// have to wait for room or for a registration.
+const READS_AHEAD: usize = 2;
 
 /// A key, its version and its size.
 type Listed = (Vec<u8>, u64, u64);
@@ -65,7 +68,15 @@ impl Session {
         py: Python<'_>,
         work: impl FnOnce(&mut Client) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let mut client = self.take_client(py)?;
+        self.work_with(py, self.take_client(py)?, work)
+    }
+
+    fn work_with<T: Send>(
+        &self,
+        py: Python<'_>,
+        mut client: Client,
+        work: impl FnOnce(&mut Client) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
         client.interrupt_when(is_interrupted);
         let result = without_gil(py, || work(&mut client));
         if let Some(clients) = &mut *self.clients.lock() {
@@ -122,13 +133,25 @@ impl Session {
         Ok(())
     }
 
-    fn run<'py>(&self, py: Python<'py>, requests: Vec<Fields<'py>>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let mut requests = requests
-            .into_iter()
-            .map(|fields| Request::new(fields, &self.registered))
-            .collect::<PyResult<Vec<_>>>()?;
-        let all =
-            self.with_client(py, |client| Ok(client.call_all(requests.iter_mut().map(Request::operation))))?;
+    fn run<'py>(&self, source: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, mut requests, mut ahead) = (source.py(), Vec::new(), 0);
+        let mut client = self.take_client(py)?;
+        let taken = source.try_iter().and_then(|mut source| {
+            source.try_for_each(|fields| {
+                let mut request = Request::new(fields?.extract()?, &self.registered)?;
+                if ahead == requests.len() && ahead < READS_AHEAD && request.is_a_registered_read {
+                    client.call_ahead(ahead as u64, request.operation());
+                    ahead += 1;
+                }
+                requests.push(request);
+                Ok(())
+            })
+        });
+        // Those that have left must end in any case.
+        let end = if taken.is_ok() { requests.len() } else { ahead };
+        let rest = requests[ahead..end].iter_mut().map(Request::operation);
+        let all = self.work_with(py, client, |client| Ok(client.call_rest(ahead as u64, rest)))?;
+        taken?;
         requests.into_iter().zip(all).map(|(request, done)| request.answer(py, done.result)).collect()
     }
 

@@ -266,7 +266,23 @@ impl Client {
 
     /// Runs operations together, and returns their completions in the same order, each tagged with its place.
     pub fn call_all<'a>(&mut self, operations: impl IntoIterator<Item = Operation<'a>>) -> Vec<Completion> {
-        let mut count = 0;
+        self.call_rest(0, operations)
+    }
+
+    /// Sends the operation at place `tag` of a batch, before the others are known. It waits only if there is no room.
+    #[doc(hidden)]
+    pub fn call_ahead(&mut self, tag: u64, operation: Operation<'_>) {
+        self.start(operation.tag(tag), true);
+        self.flush();
+    }
+
+    /// Ends a batch, of which `count` operations have been [sent ahead](Self::call_ahead).
+    #[doc(hidden)]
+    pub fn call_rest<'a>(
+        &mut self,
+        mut count: u64,
+        operations: impl IntoIterator<Item = Operation<'a>>,
+    ) -> Vec<Completion> {
         for operation in operations {
             // Its CRCs take long enough for the node to start on those before it.
             if operation.op.is_put() && operation.length >= CHUNK as u64 {

@@ -3,10 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+from typing import Any, TypeAlias
 
-from ._arguments import Buffer, views_of
+from ._arguments import Buffer
 from ._blocking import Client
 from ._errors import (
     BufferTooSmallError,
@@ -18,7 +19,8 @@ from ._errors import (
 )
 from ._plans import Kind, Outcome, Request
 
-T = TypeVar("T")
+Views: TypeAlias = Sequence[memoryview]
+"""The memory of one value."""
 
 SETTINGS = ("url", "prefix", "token_file", "timeout", "workers", "nics", "traffic_class")
 TIMEOUT = 5
@@ -72,7 +74,7 @@ class Cache:
             self._next_warning = time.monotonic() + WARNING_INTERVAL
             logger.warning("nvmerail: taking this for a miss: %s", error)
 
-    def _note_outage(self, error: Error, key: str | None) -> None:
+    def _note_outage(self, error: Error, key: bytes | None) -> None:
         self._warn(error)
         with self._lock:
             if self._prober is None:
@@ -81,7 +83,7 @@ class Cache:
                 )
                 self._prober.start()
 
-    def _probe(self, key: str | None) -> None:
+    def _probe(self, key: bytes | None) -> None:
         while not self._closed.wait(RETRY_INTERVAL):
             try:
                 client = self._client or Client(**self._options)
@@ -100,48 +102,50 @@ class Cache:
                 self._prober = None
                 return
 
-    def _ask(
-        self, keys: Sequence[str], call: Callable[[Client, list[str]], Sequence[T | Error]]
-    ) -> Sequence[T | Error | None]:
-        client, names = self._client, [self._prefix + key for key in keys]
+    def _run(self, kind: Kind, keys: Iterable[str], buffers: Iterable[Views]) -> list[Outcome | None]:
+        """It takes each key and its buffers only when it needs them, since the first reads leave meanwhile."""
+        client = self._client
         if client is None or self._prober is not None:
-            return [None] * len(keys)
+            return [None for _ in keys]
+        requests: list[tuple[bytes, int]] = []
+
+        def request(key: str, views: Views) -> Request:
+            name = (self._prefix + key).encode()
+            requests.append((name, sum(view.nbytes for view in views) if kind is Kind.GET else 0))
+            return Request(kind, name, views)
+
         began = time.monotonic()
-        results = call(client, names)
-        failures = [
-            (name, result)
-            for name, result in zip(names, results, strict=True)
-            if isinstance(result, Error) and not isinstance(result, BufferTooSmallError | NotFoundError)
-        ]
-        # A node that refuses costs nothing to ask again. One that hangs would cost every call its timeout.
-        if failures and time.monotonic() - began >= self._options["timeout"]:
-            self._note_outage(failures[0][1], failures[0][0])
-        elif failures:
-            self._warn(failures[0][1])
+        answers = client._session.run(map(request, keys, buffers))
+        results: list[Outcome | None] = []
+        for (name, expected), answer in zip(requests, answers, strict=True):
+            if isinstance(answer, Error):
+                self._note_failure(answer, name, time.monotonic() - began)
+                results.append(None)
+            else:
+                # A value of another size than its buffers is a miss too.
+                results.append(answer if answer[2] == expected else None)
         return results
 
-    def look_up(self, keys: Sequence[str]) -> list[bool]:
-        return [result is True for result in self._ask(keys, Client.exists_many)]
+    def _note_failure(self, error: Error, key: bytes, seconds: float) -> None:
+        if isinstance(error, BufferTooSmallError | NotFoundError):
+            return
+        # A node that refuses costs nothing to ask again. One that hangs would cost every call its timeout.
+        if seconds >= self._options["timeout"]:
+            self._note_outage(error, key)
+        self._warn(error)
 
-    def load(self, keys: Sequence[str], buffers: Sequence[Buffer]) -> list[bool]:
-        """A value of another size than its buffer is a miss too."""
-        views = [views_of(buffer, writable=True) for buffer in buffers]
-        lengths = self._ask(keys, lambda client, names: client.get_many_into(names, views))
-        return [
-            length == sum(view.nbytes for view in own) for length, own in zip(lengths, views, strict=True)
-        ]
+    def look_up(self, keys: Iterable[str]) -> list[bool]:
+        return list(map(bool, self._run(Kind.TOUCH, keys, repeat(()))))
 
-    def store(self, keys: Sequence[str], buffers: Sequence[Buffer]) -> list[bool]:
-        versions = self._ask(keys, lambda client, names: client.put_many(names, buffers))
-        return [isinstance(version, int) for version in versions]
+    def load(self, keys: Iterable[str], buffers: Iterable[Views]) -> list[bool]:
+        return list(map(bool, self._run(Kind.GET, keys, buffers)))
 
-    def delete(self, keys: Sequence[str]) -> list[int | None]:
+    def store(self, keys: Iterable[str], buffers: Iterable[Views]) -> list[bool]:
+        return list(map(bool, self._run(Kind.PUT, keys, buffers)))
+
+    def delete(self, keys: Iterable[str]) -> list[int | None]:
         """Returns the size of each value that it has deleted."""
-
-        def run(client: Client, names: list[str]) -> list[Outcome | Error]:
-            return client._session.run([Request(Kind.DELETE, name.encode()) for name in names])
-
-        return [answer[1] if isinstance(answer, tuple) else None for answer in self._ask(keys, run)]
+        return [None if answer is None else answer[1] for answer in self._run(Kind.DELETE, keys, repeat(()))]
 
     def clear(self, start: str) -> None:
         """Deletes every key that begins with `start`."""

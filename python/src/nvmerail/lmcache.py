@@ -4,8 +4,9 @@ import ctypes
 import itertools
 import logging
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
@@ -15,7 +16,7 @@ from lmcache.v1.distributed.key_codec import encode_storage_key
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
-from ._cache import Cache
+from ._cache import Cache, Views
 
 THREADS = 2
 """For each kind of task, so that one batch begins while another ends."""
@@ -29,10 +30,16 @@ class Tasks:
     def __init__(self, kind: str) -> None:
         self.event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.results: dict[int, Any] = {}
-        self._threads = ThreadPoolExecutor(THREADS, f"nvmerail-{kind}")
+        # Not an executor, whose futures would add a hundredth to the time of a batch.
+        self._queue: SimpleQueue[tuple[int, Callable[[], Any], Any] | None] = SimpleQueue()
+        self._threads = [
+            Thread(target=self._work, name=f"nvmerail-{kind}", daemon=True) for _ in range(THREADS)
+        ]
+        for thread in self._threads:
+            thread.start()
 
-    def submit(self, task: int, work: Callable[[], Any], failure: Any) -> int:
-        def run() -> None:
+    def _work(self) -> None:
+        for task, work, failure in iter(self._queue.get, None):
             try:
                 self.results[task] = work()
             except Exception:
@@ -41,16 +48,24 @@ class Tasks:
                 self.results[task] = failure
             os.eventfd_write(self.event, 1)
 
-        self._threads.submit(run)
+    def submit(self, task: int, work: Callable[[], Any], failure: Any) -> int:
+        self._queue.put((task, work, failure))
         return task
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
         os.close(self.event)
 
 
-def _names(keys: list[ObjectKey]) -> list[str]:
-    return [encode_storage_key(key) for key in keys]
+def _names(keys: list[ObjectKey]) -> Iterator[str]:
+    return map(encode_storage_key, keys)
+
+
+def _views(objects: list[MemoryObj]) -> Iterator[Views]:
+    return ((memoryview(each.byte_array),) for each in objects)
 
 
 def _bitmap(flags: list[bool]) -> Bitmap:
@@ -83,8 +98,8 @@ class Adapter(L2AdapterInterface):
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         def store() -> L2StoreResult:
-            views = [each.byte_array for each in objects]
-            sizes = [memoryview(view).nbytes for view in views]
+            views = list(_views(objects))
+            sizes = [view.nbytes for (view,) in views]
             stored = self._cache.store(_names(keys), views)
             if any(stored):
                 self._notify_keys_stored(
@@ -111,7 +126,7 @@ class Adapter(L2AdapterInterface):
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
         def load() -> Bitmap:
-            loaded = self._cache.load(_names(keys), [each.byte_array for each in objects])
+            loaded = self._cache.load(_names(keys), _views(objects))
             if any(loaded):
                 self._notify_keys_accessed(list(itertools.compress(keys, loaded)))
             return _bitmap(loaded)

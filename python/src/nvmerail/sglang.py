@@ -80,7 +80,9 @@ class Storage(HiCacheStorage):
         return self.batch_exists([key]) == 1
 
     def batch_get(self, keys: list[str], target_locations: Any = None, target_sizes: Any = None) -> list[Any]:
-        loaded = self._cache.load(self._names(keys), target_locations)
+        loaded = self._cache.load(
+            self._names(keys), [[view_of(page, writable=True)] for page in target_locations]
+        )
         return [page if is_hit else None for page, is_hit in zip(target_locations, loaded, strict=True)]
 
     def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
@@ -89,7 +91,11 @@ class Storage(HiCacheStorage):
     def batch_set(
         self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None
     ) -> bool:
-        return all(self._cache.store(self._names(keys), [page.contiguous() for page in values]))
+        return all(
+            self._cache.store(
+                self._names(keys), [[view_of(page.contiguous(), writable=False)] for page in values]
+            )
+        )
 
     def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:
         return self.batch_set([key], [value])

@@ -8,6 +8,7 @@ import select
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from lmcache.cli.commands.bench.l2_adapter_bench import data
 from lmcache.v1.distributed.l2_adapters import create_l2_adapter
@@ -36,7 +37,8 @@ class L2:
     """Each call moves all `count` chunks of `arena`, under the keys that are numbered from `first`."""
 
     def __init__(self, recipe: dict[str, Any], count: int, size: int) -> None:
-        self.arena = torch.empty(count * size, dtype=torch.uint8)
+        # NumPy asks for hugepages, which the other contenders of a benchmark have too.
+        self.arena = torch.from_numpy(np.empty(count * size, np.uint8))
         self._chunks = data.make_memory_objects(self.arena, count, size, 0)
         (config,) = parse_args_to_l2_adapters_config(
             argparse.Namespace(l2_adapter=[json.dumps(recipe)])
