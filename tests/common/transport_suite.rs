@@ -238,8 +238,11 @@ fn a_connection_may_name_its_worker(node: &Node, site: &Site) {
     assert_eq!(connect(&url, &site.config, Options::new().worker(1)).get("absent").unwrap(), None);
     assert_eq!(gets(), [before[0], before[1] + 1]);
     let mut thrifty = connect(&url, &site.config, Options::new().workers(9));
-    (0..2).for_each(|_| assert_eq!(thrifty.get("absent").unwrap(), None));
-    assert_eq!(gets(), [before[0] + 1, before[1] + 2]);
+    let before = gets();
+    wait_for("its second connection", || {
+        assert_eq!(thrifty.get("absent").unwrap(), None);
+        (gets()[0] > before[0] && gets()[1] > before[1]).then_some(())
+    });
     let options = Options::new().token(site.config.token().unwrap().unwrap()).worker(2);
     assert!(Client::connect_with(&url, options).unwrap_err().to_string().contains("no such worker"));
 }

@@ -93,9 +93,12 @@ fn what_cannot_be_copied_is_named_and_leaves_no_file_and_the_rest_is_copied() {
     );
     assert_eq!(shell(&site, &node, "ls -A elsewhere; ls -A out").succeeded().stdout, b"door\ngood\nwindow\n");
 
-    let report =
-        shell(&site, &node, "mkfifo out/pipe; truncate -s 513M out/huge; $0 put -r out again --json")
-            .failed(1, &["lacks 3"]);
+    let report = shell(
+        &site,
+        &node,
+        "mkfifo out/pipe; truncate -s 513M out/huge; $0 put -r out again --no-parts --json",
+    )
+    .failed(1, &["lacks 3"]);
     assert_eq!(report.json()["copied"], 2);
 }
 

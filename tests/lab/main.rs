@@ -14,6 +14,7 @@ mod deployment;
 mod discover;
 mod doctor;
 mod fabric;
+mod files;
 mod flushes;
 mod frozen;
 mod full_file_system;

@@ -52,7 +52,7 @@ pub enum ConnectionError {
     Refused(#[from] Refusal),
     #[error("the node wants RoCE traffic class {0}; give this client that class, or none")]
     OtherClass(u8),
-    #[error("the node wants a token; give its token file (--token-file or NVMERAIL_TOKEN_FILE)")]
+    #[error("the node wants a token; give its token file (--token-file, token_file or NVMERAIL_TOKEN_FILE)")]
     TokenWanted,
     #[error("the node has no token, so it cannot prove who it is; connect without one")]
     TokenUnwanted,

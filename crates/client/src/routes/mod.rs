@@ -142,6 +142,11 @@ impl Routes {
             let problem = format!("the cluster has no shard {shard}; start the listing again from cursor 0");
             return self.done.push(job, Err(Error::new(ErrorKind::Invalid, problem)), shard, None);
         }
+        // The shard of the first connection has not been dialled for its other workers yet.
+        if !self.shards[shard].is_wanted && self.shards[shard].workers > 1 {
+            self.shards[shard].is_wanted = true;
+            self.dialing.schedule(now);
+        }
         match self.pick(shard, job.failed_nic, now) {
             Some(route) => self.submit(route, job, now),
             None => self.park(shard, job, now),

@@ -132,6 +132,18 @@ fn frozen_drives_hold_up_only_their_own_keys_and_only_until_the_timeout() {
 }
 
 #[test]
+fn a_burst_of_reads_starts_with_two_records_whatever_came_before_it() {
+    let hardware = Hardware::new();
+    let mut bench = Bench::new(&hardware, 0);
+    let mut earlier = bench.reading(0, 64);
+    (0..64).for_each(|_| assert!(bench.next(&mut earlier, Duration::from_secs(1)).unwrap().result.is_ok()));
+    let free_bytes = hardware.free_bytes();
+    bench.set(0, Presence::Frozen);
+    assert!(bench.next(&mut bench.reading(0, 24), Duration::from_secs(1)).is_none());
+    assert_eq!((free_bytes - hardware.free_bytes()) / CHUNK, 2);
+}
+
+#[test]
 fn a_pulled_drive_ends_each_request_once_and_returns_every_buffer() {
     let hardware = Hardware::new();
     let mut bench = Bench::new(&hardware, 0);
