@@ -14,6 +14,7 @@ mod session;
 mod _native {
     #[pymodule_export]
     use crate::{
+        errors::Cancellation,
         files::{File, Writer},
         pipeline::Pipeline,
         session::Session,

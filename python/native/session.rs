@@ -9,7 +9,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::errors::{is_interrupted, without_gil};
+use crate::errors::{is_cancelled, is_interrupted, without_gil};
 use crate::files::File;
 use crate::memory::{Registered, export, new_bytes};
 use crate::request::{Request, condition};
@@ -68,6 +68,10 @@ impl Session {
         py: Python<'_>,
         work: impl FnOnce(&mut Client) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
+        // A short call would end before the client has asked.
+        if is_cancelled() {
+            return without_gil(py, || Err(Error::new(ErrorKind::Cancelled, "the call was cancelled")));
+        }
         self.work_with(py, self.take_client(py)?, work)
     }
 

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import pickle
 
 import pytest
 from nodes import MIB, Node
@@ -35,5 +36,19 @@ def test_a_cancelled_read_never_writes_to_its_buffer_and_spares_the_others(node:
                 await asyncio.wait_for(client.get_into("key", buffer), 0.1)
             node.thaw()
             assert await other == b"x" * MIB and buffer == bytes(MIB)
+
+    asyncio.run(main())
+
+
+def test_a_call_that_runs_in_a_thread_is_cancelled_too(node: Node) -> None:
+    async def main() -> None:
+        async with AsyncClient(node.url, timeout=1000) as client:
+            await client.put("key", b"old")
+            node.freeze()
+            for call in (client.list(), client.put("key", bytes(600 * MIB))):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(call, 0.1)
+            node.thaw()
+            assert await pickle.loads(pickle.dumps(client)).get("key") == b"old"
 
     asyncio.run(main())

@@ -23,7 +23,7 @@ def test_reads_that_have_left_end_before_an_error_in_the_rest_of_their_batch_is_
     cache.store(["key"], [[memoryview(b"value")]])
     with pytest.raises(ValueError, match="not contiguous"):
         cache.load(["key", "key"], [[pool], [pool[::2]]])
-    assert pool == b"value" and cache.look_up(["absent"]) == [False]
+    assert bytes(pool) == b"value" and cache.look_up(["absent"]) == [False]
 
 
 def test_a_node_that_hangs_or_is_down_is_a_miss_until_it_returns(node: Node) -> None:

@@ -125,6 +125,8 @@ def test_more_than_a_value_can_hold_is_stored_as_a_file(roomy_node: Node) -> Non
         client.get_into("huge", value[1:])
     copy = np.empty_like(value)
     assert client.get_into("huge", copy) == value.nbytes and (copy == value).all()
+    assert client.get_into("huge", [copy[1:2], copy[:1], copy[2:]], offset=8, length=16) == 16
+    assert list(copy[:3]) == [2, 1, 2]
     client.delete("huge")
     wait_for("the room", lambda: roomy_node.total("drives", "keys") == 0)
 

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from typing import Any
 
 import fsspec
 import pytest
@@ -76,3 +77,54 @@ def test_a_killed_writer_leaves_the_old_file_and_its_room_comes_back(roomy_node:
     assert roomy_node.total("workers", "bytes_in") > LARGE
     wait_for("the room", lambda: roomy_node.total("drives", "keys") == 1)
     assert client.get("file") == b"old"
+
+
+@pytest.mark.parametrize(
+    "source, target, expected",
+    [
+        ("d/a", "d/", "d/a d/s/b"),
+        ("d/a", "d/s", "d/s/a d/s/b"),
+        ("d/*", "d", "d/a d/s/b"),
+        ("d/s", "d", "d/a d/s/b"),
+        ("d", "d/old", "d/old/a d/old/s/b"),
+        ("d", "e", "e/a e/s/b"),
+        (["d/a", "d/s/b"], "e/", "e/a e/b"),
+    ],
+)
+def test_a_move_loses_nothing_wherever_it_goes(node: Node, source: Any, target: str, expected: str) -> None:
+    fs = fsspec.filesystem("nvmerail", address=node.address)
+    fs.pipe({"d/a": b"a", "d/s/b": b"b"})
+    fs.mv(source, target)
+    assert fs.cat(fs.find("")) == {path: path[-1].encode() for path in expected.split()}
+
+
+def test_what_would_lose_or_misplace_a_file_is_refused(node: Node) -> None:
+    fs, files = fsspec.filesystem("nvmerail", address=node.address), {"a": b"1", "b": b"2"}
+    fs.pipe(files)
+    for targets in (["b", "a"], ["b", "b"], ["c", "c"]):
+        with pytest.raises(FileExistsError):
+            fs.mv(["a", "b"], targets)
+    with pytest.raises(FileNotFoundError):
+        fs.mv("absent", "a")
+    for call in (fs.cat, fs.rm, lambda url: fs.cp("b", url), lambda url: fs.open(url, "wb")):
+        with pytest.raises(ValueError, match="not at 127.0.0.1:1;"):
+            call("nvmerail://127.0.0.1:1/a")
+    assert fs.cat(fs.find(f"nvmerail://{node.address}/")) == files
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("compression", [None, "gzip", "xz", "zip"])
+@pytest.mark.parametrize("kind, old, new", [("b", b"old", b"new"), ("t", "old", "new")])
+def test_a_file_is_stored_exactly_if_its_writer_closes_it(
+    node: Node, kind: str, old: Any, new: Any, compression: str | None
+) -> None:
+    fs = fsspec.filesystem("nvmerail", address=node.address)
+    with fs.open("file", "w" + kind, compression=compression) as file:
+        file.write(old)
+    with pytest.raises(KeyError), fs.open("file", "w" + kind, compression=compression) as file:
+        file.write(new)
+        raise KeyError
+    with pytest.warns(RuntimeWarning, match="never closed"):
+        fs.open("file", "w" + kind, compression=compression).write(new)
+    with fs.open("file", "r" + kind, compression=compression) as file:
+        assert file.read() == old

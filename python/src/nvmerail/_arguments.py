@@ -32,6 +32,8 @@ class Settings:
             raise ValueError(f"timeout is a number of seconds above 0, and not {self.timeout!r}")
         if number("workers", self.workers) == 0:
             raise ValueError("workers is at least 1")
+        if self.traffic_class is not None and number("traffic_class", self.traffic_class) > 255:
+            raise ValueError(f"traffic_class is from 0 to 255, and not {self.traffic_class}")
 
     def connect(self) -> _native.Session:
         token_file = self.token_file or os.environ.get("NVMERAIL_TOKEN_FILE") or None
@@ -45,7 +47,7 @@ def number(name: str, value: int) -> int:
         raise TypeError(f"{name} is an int, and not {type(value).__name__}")
     if not 0 <= value <= ALL:
         raise ValueError(f"{name} is from 0 to 2**64 - 1, and not {value}")
-    return value
+    return int(value)
 
 
 def key_bytes(key: Key) -> bytes:

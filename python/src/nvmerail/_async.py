@@ -39,6 +39,9 @@ class AsyncClient:
         self._drivers: dict[asyncio.AbstractEventLoop, Driver] = {}
         self._is_closed = False
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_session": None, "_connecting": None, "_drivers": {}}
+
     async def _connect(self) -> _native.Session:
         if self._session is None and not self._is_closed:
             task = self._connecting

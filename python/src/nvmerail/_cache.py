@@ -148,6 +148,8 @@ class Cache:
         return [None if answer is None else answer[1] for answer in self._run(Kind.DELETE, keys, repeat(()))]
 
     def clear(self, start: str) -> None:
-        """Deletes every key that begins with `start`."""
-        if client := self._client:
-            client.delete_many([entry.key for entry in client.list(self._prefix + start)])
+        """Deletes every key that begins with `start`. It raises an error if it cannot, since those may be stale."""
+        client = self._client or Client(**self._options)
+        for result in client.delete_many([entry.key for entry in client.list(self._prefix + start)]):
+            if isinstance(result, Error):
+                raise result

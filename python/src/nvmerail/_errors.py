@@ -82,7 +82,7 @@ class CancelledError(Error):
 
 
 class InPartsError(Error):
-    """The key holds a file in parts, which cannot be read into a list of buffers."""
+    """The key holds a file in parts where only a plain value will do."""
 
 
 BY_KIND: dict[str, type[Error]] = {

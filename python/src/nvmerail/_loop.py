@@ -26,11 +26,16 @@ async def _outlast(future: asyncio.Future[Any]) -> None:
 
 
 async def in_a_thread(work: Callable[[_native.Session], T], session: _native.Session) -> T:
-    future = asyncio.get_running_loop().run_in_executor(None, work, session)
+    cancellation = _native.Cancellation()
+    future = asyncio.get_running_loop().run_in_executor(None, cancellation.run, lambda: work(session))
     try:
-        return await asyncio.shield(future)
-    finally:
+        await asyncio.wait([future])
+    except asyncio.CancelledError:
+        cancellation.cancel()
         await _outlast(future)
+        future.exception()  # Or asyncio would log it.
+        raise
+    return future.result()
 
 
 @dataclass

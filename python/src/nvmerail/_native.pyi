@@ -1,13 +1,20 @@
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import final
+from typing import TypeVar, final
 
 from ._errors import Error
 from ._plans import Outcome, Request
 
 MAX_PLAIN_FILE: int
 MAX_VALUE: int
+
+_T = TypeVar("_T")
+
+@final
+class Cancellation:
+    def cancel(self) -> None: ...
+    def run(self, work: Callable[[], _T]) -> _T: ...
 
 @final
 class File:

@@ -106,14 +106,17 @@ def put_many(
 
 
 def _get_file_into(request: Request, session: _native.Session) -> int | Error | None:
-    (view,) = request.views
+    capacity = sum(view.nbytes for view in request.views)
     try:
         if (file := session.open(request.key)) is None:
             return None
-        if file.size - request.offset > view.nbytes and request.length > view.nbytes:
+        if file.size - request.offset > capacity and request.length > capacity:
             problem = f"key {request.key!r} holds {file.size} bytes; give a larger buffer, or read a range"
             return make("BufferTooSmall", problem, (file.version, file.size))
-        return session.read_into(file, request.offset, view, request.length)
+        count = 0
+        for view in request.views:
+            count += session.read_into(file, request.offset + count, view, request.length - count)
+        return count
     except Error as error:
         return error
 
@@ -121,13 +124,13 @@ def _get_file_into(request: Request, session: _native.Session) -> int | Error | 
 def get_many_into(
     keys: Sequence[Key], buffers: Sequence[Buffer], offset: int = 0, length: int | None = None
 ) -> Plan[list[int | Error | None]]:
-    number("offset", offset)
+    offset = number("offset", offset)
     length = ALL if length is None else number("length", length)
     pairs = _pairs(keys, buffers, writable=True)
     requests = [Request(Kind.GET, key, views, None, offset, length) for key, views in pairs]
     results = []
     for request, answer in zip(requests, (yield requests), strict=True):
-        if isinstance(answer, InPartsError) and len(request.views) == 1:
+        if isinstance(answer, InPartsError):
             results.append((yield partial(_get_file_into, request)))
         else:
             results.append(_field(answer, lambda outcome: outcome[2]))

@@ -6,19 +6,19 @@ A path is a key. A directory exists while some key begins with its path and a sl
 import errno
 import io
 import os
-import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from fsspec import AbstractFileSystem
+from fsspec.compression import compr
+from fsspec.core import get_compression
 from fsspec.utils import stringify_path
 
 from . import _native
 from . import _plans as plans
-from ._arguments import ALL, Buffer, view_of
 from ._blocking import Client
-from ._errors import ConditionFailedError, Error, NotFoundError
+from ._errors import Error, NotFoundError
+from ._files import CompressingWriter, RawReader, Reader, Writer
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 BLOCK_SIZE = 1 << 20
@@ -55,6 +55,18 @@ class FileSystem(AbstractFileSystem):
         self.address = address
         self.client = Client(f"{self.transport}://{address}", **settings)
         self._session = self.client._session
+        # fsspec calls it on the class to parse a URL, and on the instance to use one.
+        self.__dict__["_strip_protocol"] = self._own_path
+
+    def _own_path(self, url: Any) -> Any:
+        if isinstance(url, list):
+            return [self._own_path(each) for each in url]
+        address, path = self._split(stringify_path(url))
+        if address not in ("", self.address):
+            raise ValueError(
+                f"this file system is at {self.address}, and not at {address}; use one for each address"
+            )
+        return path
 
     @classmethod
     def _split(cls, url: str) -> tuple[str, str]:
@@ -134,12 +146,33 @@ class FileSystem(AbstractFileSystem):
         inside = [info for name, info in found.items() if name != path or info["type"] == "file"]
         return inside if detail else [info["name"] for info in inside]
 
+    def open(
+        self,
+        path: Any,
+        mode: str = "rb",
+        block_size: Any = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        if "r" in mode or "b" not in mode:
+            return super().open(path, mode, block_size, cache_options, compression, **options)
+        compression = get_compression(self._strip_protocol(path), compression)
+        file = super().open(path, mode, **options)
+        return CompressingWriter(file, compr[compression]) if compression else file
+
     def _open(
-        self, path: str, mode: str = "rb", block_size: int | None = None, autocommit: bool = True, **_: Any
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | str | None = None,
+        autocommit: bool = True,
+        **_: Any,
     ) -> io.BufferedIOBase:
         if mode == "rb":
             return Reader(
-                _RawReader(self._session, path, self._existing_file(path)), block_size or BLOCK_SIZE
+                RawReader(self._session, path, self._existing_file(path)),
+                block_size if isinstance(block_size, int) and block_size else BLOCK_SIZE,
             )
         if mode not in ("wb", "xb", "ab"):
             raise ValueError(f"a file cannot be opened in mode {mode!r}; use rb, wb, xb or ab")
@@ -174,20 +207,29 @@ class FileSystem(AbstractFileSystem):
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
     ) -> None:
-        if isinstance(path1, list) or isinstance(path2, list):
-            super().mv(path1, path2, recursive, maxdepth)
-            return
-        source, target = self._strip_protocol(path1), self._strip_protocol(path2)
-        if source == target:
-            return
-        if (
-            (file := self._file(source))
-            and not stringify_path(path2).endswith("/")
-            and not self.isdir(target)
-        ):
+        """Renames each file. fsspec's own version deletes the source whole, even where the copy has landed in it."""
+        if maxdepth is not None:
+            raise ValueError("mv takes no maxdepth; name the files with a glob")
+        if not isinstance(path1, list):
+            path1 = stringify_path(path1)
+            if self._strip_protocol(path1) == self._strip_protocol(path2):
+                return
+            recursive = recursive or self.isdir(path1)
+        plan = _CopyPlan(self)
+        AbstractFileSystem.copy(plan, path1, path2, recursive)
+        moves = [(source, target) for source, target in plan.pairs if source != target]
+        files = [(file, source, target) for source, target in moves if (file := self._file(source))]
+        if not recursive and len(files) < len(moves):
+            raise _missing(next(source for source, _ in moves if not self.isfile(source)))
+        taken = {source for source, _ in plan.pairs}
+        for _file, source, target in files:
+            if target in taken:
+                raise FileExistsError(
+                    errno.EEXIST, f"moving {source!r} would replace another file of this move", target
+                )
+            taken.add(target)
+        for file, _source, target in files:
             self._session.rename(file, _key(target))
-        else:
-            super().mv(path1, path2, recursive, maxdepth)
 
     def rm_file(self, path: str) -> None:
         path = self._strip_protocol(path)
@@ -211,106 +253,20 @@ class FileSystem(AbstractFileSystem):
                 raise result
 
 
+class _CopyPlan:
+    """Stands in for a file system, to learn which files fsspec's rules would copy to where."""
+
+    def __init__(self, real: FileSystem) -> None:
+        self._real = real
+        self.pairs: list[tuple[str, str]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def cp_file(self, source: str, target: str) -> None:
+        self.pairs.append((self._strip_protocol(source), self._strip_protocol(target)))
+
+
 class RdmaFileSystem(FileSystem):
     protocol = "nvmerail+rdma"
     transport = "rdma"
-
-
-class _RawReader(io.RawIOBase):
-    def __init__(self, session: _native.Session, path: str, file: _native.File) -> None:
-        self._session, self._file, self._position = session, file, 0
-        self.name, self.size, self.mode = path, file.size, "rb"
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}[whence]
-        if position < 0:
-            raise ValueError(f"cannot seek to {position}, which is before the start")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Buffer) -> int:
-        view = view_of(buffer, writable=True)
-        count = self._session.read_into(self._file, min(self._position, self.size), view, ALL)
-        self._position += count
-        return count
-
-    def readall(self) -> bytes:
-        rest = self._session.read(self._file, min(self._position, self.size), ALL)
-        self._position += len(rest)
-        return rest
-
-
-class Reader(io.BufferedReader):  # type: ignore[type-arg,unused-ignore]
-    """Reads the version that the file had when it was opened, or raises an error."""
-
-    def __init__(self, raw: _RawReader, block_size: int) -> None:
-        super().__init__(raw, block_size)
-        self.path, self.size = raw.name, raw.size
-
-
-class Writer(io.BufferedIOBase):
-    """The path keeps its old file until this one is closed. It also does if an exception cuts the writing short."""
-
-    def __init__(self, native: _native.Writer, path: str, mode: str, autocommit: bool) -> None:
-        self._native, self._autocommit, self._size = native, autocommit, 0
-        self._exception_at_open, self._process = sys.exception(), os.getpid()
-        self.path, self.name, self.mode = path, path, mode
-
-    def writable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._size
-
-    def write(self, buffer: Buffer) -> int:
-        if self.closed:
-            raise ValueError("the file is closed")
-        view = view_of(buffer, writable=False)
-        self._native.write(view)
-        self._size += view.nbytes
-        return view.nbytes
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        # `fsspec.open` closes a file in the same way whether its block has finished or failed.
-        exception = sys.exception()
-        if exception is not None and exception is not self._exception_at_open:
-            self.discard()
-            exception.add_note(f"{self.path!r} was not stored, since it was closed while this was handled")
-            raise exception
-        super().close()
-        if self._autocommit:
-            self.commit()
-
-    def commit(self) -> None:
-        """Stores the file. A transaction calls this at its end."""
-        super().close()
-        try:
-            self._native.finish()
-        except ConditionFailedError:
-            if self.mode == "xb":
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.path) from None
-            raise
-
-    def discard(self) -> None:
-        """Closes the file, and stores nothing."""
-        super().close()
-        self._native.discard()
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.discard()
-
-    def __del__(self) -> None:
-        if not self.closed and self._process == os.getpid():
-            warnings.warn(f"{self.path!r} was not stored, since it was never closed", RuntimeWarning, 1)
-        self.discard()
