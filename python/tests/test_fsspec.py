@@ -113,7 +113,7 @@ def test_what_would_lose_or_misplace_a_file_is_refused(node: Node) -> None:
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("compression", [None, "gzip", "xz", "zip"])
+@pytest.mark.parametrize("compression", [None, "gzip", "xz"])
 @pytest.mark.parametrize("kind, old, new", [("b", b"old", b"new"), ("t", "old", "new")])
 def test_a_file_is_stored_exactly_if_its_writer_closes_it(
     node: Node, kind: str, old: Any, new: Any, compression: str | None

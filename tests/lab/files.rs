@@ -1,16 +1,20 @@
 //! Files in parts, on a node that has only RDMA.
 
-use common::fixture::{MIB, Site, random_bytes, scaffold};
+use std::time::Duration;
+
+use common::fixture::{MIB, Site, connect, random_bytes, scaffold};
 use common::program::wait_for;
-use nvmerail::client::{Client, Condition, Error, FileWriter, MAX_PLAIN_FILE};
+use nvmerail::client::{Condition, Error, FileWriter, MAX_PLAIN_FILE, Options};
+use nvmerail::node::Node;
 
 #[test]
 fn a_file_moves_over_rdma_and_the_sweeper_reaches_a_wildcard_listener() {
     let mut site = Site::new(&scaffold().drive_size(64 << 20).listen(["rdma://0.0.0.0:0".parse().unwrap()]));
-    (site.config.insecure, site.config.upload_timeout) = (true, std::time::Duration::from_secs(20));
-    let node = nvmerail::node::Node::start(&site.config).unwrap();
+    site.config.upload_timeout = Duration::from_secs(20);
+    let node = Node::start(&site.config).unwrap();
     let url = node.addresses()[0].to_string().replace("0.0.0.0", "192.0.2.1");
-    let (mut client, bytes) = (Client::connect(&url).unwrap(), random_bytes(1, MAX_PLAIN_FILE + MIB));
+    let (mut client, bytes) =
+        (connect(&url, &site.config, Options::new()), random_bytes(1, MAX_PLAIN_FILE + MIB));
 
     let mut writer = FileWriter::new("file", Condition::Always);
     writer.copy_from(&mut client, &bytes[..]).unwrap();

@@ -55,7 +55,9 @@ impl Background {
                 // The receiver outlives this thread.
                 std::iter::from_fn(|| client.poll()).for_each(|done| _ = report.send(Ok(done)));
                 if Instant::now() >= due {
-                    _ = chore(&mut client).map_err(|error| report.send(Err(error)));
+                    if let Err(error) = chore(&mut client) {
+                        _ = report.send(Err(error));
+                    }
                     due = Instant::now() + CHORE_INTERVAL;
                 }
             }

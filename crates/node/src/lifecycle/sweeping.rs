@@ -11,8 +11,9 @@ use super::control::spawn;
 use super::error::Cause;
 use crate::config::Config;
 use crate::worker::ShardState;
-use nvmerail_client::{Client, Options, Sweeper};
-use nvmerail_proto::config::{Address, Scheme, Token};
+use nvmerail_client::{Client, Error, Options, Sweeper};
+use nvmerail_proto::config::{Address, MapShard, Scheme, Token};
+use nvmerail_sys::host::nic::Interface;
 
 const PASSES_PER_TIMEOUT: u32 = 6;
 /// A pass lists every key, so it is followed by a pause of at least this many times its length.
@@ -25,7 +26,10 @@ pub(super) fn spawn_sweeper(
     node: &Node,
 ) -> Result<Option<JoinHandle<()>>, Cause> {
     let (reporter, control) = (Arc::clone(&node.reporter), Arc::clone(&node.control));
-    let Some(address) = own_address(&reporter.shards()[0], &node.addresses) else { return Ok(None) };
+    let addresses = own_addresses(&reporter.shards()[0]);
+    if addresses.is_empty() || node.addresses.is_empty() {
+        return Ok(None);
+    }
     let options = Options::new().single_connection().rdma(config.rdma).token(token);
     let (timeout, waker) = (config.upload_timeout, control.new_waker()?);
     let own_shards = Vec::from_iter(reporter.shards().iter().map(|state| state.assignment.number));
@@ -43,16 +47,16 @@ pub(super) fn spawn_sweeper(
             if !has_seen_uploads && (began_empty || !sweeper.is_needed()) {
                 continue;
             }
-            let (began, stop) = (Instant::now(), Arc::clone(&control));
-            let outcome =
-                Client::connect_with(&address.to_string(), options.clone()).and_then(|mut client| {
-                    client.interrupt_when(move || stop.is_stopping());
-                    sweeper.pass(&mut client, &own_shards)
-                });
+            let stop = Arc::clone(&control);
+            let outcome = connect(&addresses, &options).and_then(|mut client| {
+                let began = Instant::now();
+                client.interrupt_when(move || stop.is_stopping());
+                sweeper.pass(&mut client, &own_shards).map(|()| began.elapsed())
+            });
             pause = timeout / PASSES_PER_TIMEOUT;
             match outcome {
                 // What is slow in a pass that fails is the wait for a node that is down.
-                Ok(()) => (pause, has_warned) = (pause.max(began.elapsed() * REST), false),
+                Ok(took) => (pause, has_warned) = (pause.max(took * REST), false),
                 Err(_) if control.is_stopping() => return,
                 Err(error) if has_seen_uploads && !std::mem::replace(&mut has_warned, true) => {
                     tracing::warn!(
@@ -66,21 +70,26 @@ pub(super) fn spawn_sweeper(
     spawn("sweeper".to_owned(), &node.control, run).map(Some)
 }
 
-/// Of a transport that every shard of the cluster has, and TCP if it can be.
-fn own_address(state: &ShardState, listening: &[Address]) -> Option<Address> {
+/// First those of a transport that every shard of the cluster has, and among those TCP.
+fn own_addresses(state: &ShardState) -> Vec<Address> {
     let is_everywhere = |scheme| {
-        state
-            .assignment
-            .map
-            .shards()
-            .iter()
-            .all(|shard| shard.addresses.iter().any(|other| other.scheme() == scheme))
+        let has_it = |shard: &MapShard| shard.addresses.iter().any(|other| other.scheme() == scheme);
+        state.assignment.map.shards().iter().all(has_it)
     };
-    let own = state
-        .assignment
-        .shard()
-        .addresses
-        .iter()
-        .filter(|address| address.is_native() && !listening.is_empty());
-    own.min_by_key(|address| (!is_everywhere(address.scheme()), address.scheme() != Scheme::Tcp)).cloned()
+    let mut own = state.assignment.shard().addresses.clone();
+    own.retain(Address::is_native);
+    own.sort_by_key(|address| (!is_everywhere(address.scheme()), address.scheme() != Scheme::Tcp));
+    own
+}
+
+/// Through the first address that works. RDMA cannot connect to a wildcard, so there it tries each of the machine's.
+fn connect(addresses: &[Address], options: &Options) -> Result<Client, Error> {
+    let interfaces = Interface::all().unwrap_or_default();
+    let behind_wildcards = addresses.iter().filter(|address| address.is_wildcard()).flat_map(|wildcard| {
+        interfaces.iter().map(|nic| Address::new(wildcard.scheme(), (nic.address, wildcard.port()).into()))
+    });
+    let attempt = |address: &Address| Client::connect_with(&address.to_string(), options.clone());
+    let others = addresses[1..].iter().cloned().chain(behind_wildcards);
+    attempt(&addresses[0])
+        .or_else(|first| others.into_iter().find_map(|other| attempt(&other).ok()).ok_or(first))
 }
