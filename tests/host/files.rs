@@ -55,6 +55,22 @@ fn a_large_file_is_one_key_to_every_command_and_an_error_to_a_redis_client() {
 }
 
 #[test]
+fn no_user_can_store_a_key_that_listings_leave_out() {
+    let site = Site::new(&with_redis());
+    let (node, mut client) = site.start();
+    let (upload, mut redis) = (UploadId([7; 16]), Redis::to(&node));
+    for key in [upload.record_key(), upload.part_key(3)] {
+        assert_eq!(client.put(&key, b"mine").unwrap_err().kind(), ErrorKind::Invalid);
+        redis.call(&[b"SET", &key, b"mine"]).assert_error("reserved for the parts of large files");
+    }
+    assert_eq!(key_count(&node), 0);
+
+    let similar = [UPLOADS, b"mine"].concat();
+    client.put(&similar, b"mine").unwrap();
+    assert_eq!(Vec::from_iter(client.list("").map(|entry| entry.unwrap().key)), [similar]);
+}
+
+#[test]
 fn a_listing_has_the_size_of_a_file_of_any_size() {
     let site = Site::new(&with_redis());
     let (_node, mut client) = site.start();
@@ -127,7 +143,7 @@ fn a_writer_that_is_killed_or_stopped_loses_its_parts_and_one_that_waits_for_its
     let (writer, input) = begin();
     // The sweeper takes as long to give up on a record that no one keeps open.
     let abandoned = UploadId([7; 16]).record_key();
-    client.put(&abandoned, b"\x01").unwrap();
+    client.call(Operation::put_upload(&abandoned, vec![1].into(), 1)).result.unwrap();
     wait_for("the timeout", || client.stat(&abandoned).unwrap().is_none().then_some(()));
     drop(input);
     writer.finish().succeeded();

@@ -77,6 +77,12 @@ impl<'a> Operation<'a> {
         Self { op: Op::PutPartList, ..Self::put(key, value.to_vec().into(), value.len()) }
     }
 
+    /// Stores the record or a part of an upload.
+    #[doc(hidden)]
+    pub fn put_upload(key: &'a [u8], buffer: Buffer, len: usize) -> Self {
+        Self { op: Op::PutUpload, ..Self::put(key, buffer, len) }
+    }
+
     /// Fills `buffer` from the memory of a shard.
     #[doc(hidden)]
     pub fn probe(shard: usize, buffer: Buffer) -> Self {

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::limits::{CHUNK, narrow};
 
 /// How the keys of uploads' records and parts begin. Only a listing that asks for this shows them.
+/// Other keys that begin so are ordinary ones.
 pub const UPLOADS: &[u8] = b"\0nvmerail/uploads/";
 /// The size of each part of a new file, except its last.
 pub const PART_SIZE: usize = 4 * CHUNK;

@@ -8,7 +8,7 @@ use crate::superblock::Member;
 use crate::{Drive, SortKey};
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::MAX_MOUNTS;
-use nvmerail_proto::parts::UPLOADS;
+use nvmerail_proto::parts::{UPLOADS, UploadId};
 use nvmerail_proto::placement::{KeyHash, Placement};
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
 use nvmerail_proto::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
@@ -216,7 +216,9 @@ impl Shard {
                 effort += 1;
                 drive.index.scan(from, |value| {
                     effort += 1;
-                    if value.key().starts_with(prefix) && value.key().starts_with(UPLOADS) == wants_uploads {
+                    if value.key().starts_with(prefix)
+                        && (wants_uploads || UploadId::of_key(value.key()).is_none())
+                    {
                         let (start, size) =
                             (encoded.len(), value.whole_size().try_into().unwrap_or(u32::MAX));
                         Listed { key: value.key(), version: value.version(), size }.encode(&mut encoded);

@@ -20,6 +20,7 @@ use nvmerail_proto::text::{Escaped, hex};
 pub trait Store {
     fn get(&mut self, key: &[u8]) -> Result<Option<(Vec<u8>, Version)>, Error>;
     fn open(&mut self, key: &[u8]) -> Result<Option<File>, Error>;
+    /// Stores an upload's record.
     fn put(&mut self, key: &[u8], value: &[u8], condition: Condition) -> Result<Version, Error>;
     fn put_list(&mut self, key: &[u8], list: &PartList, condition: Condition) -> Result<Version, Error>;
     /// Gives the same value a new version, unless it has been replaced.

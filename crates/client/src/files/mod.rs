@@ -134,7 +134,8 @@ impl Store for Client {
     }
 
     fn put(&mut self, key: &[u8], value: &[u8], condition: Condition) -> Result<Version, Error> {
-        self.put_if(key, value, condition)
+        let put = Operation::put_upload(key, value.to_vec().into(), value.len());
+        Ok(self.call(put.only(condition)).result?.version)
     }
 
     fn put_list(&mut self, key: &[u8], list: &PartList, condition: Condition) -> Result<Version, Error> {

@@ -189,7 +189,7 @@ impl Upload {
         if number == u32::MAX {
             return Err(Error::new(ErrorKind::Invalid, "a file has less than 16 PiB; split this one"));
         }
-        self.background.submit(Operation::put(&self.list.upload.part_key(number), buffer, len));
+        self.background.submit(Operation::put_upload(&self.list.upload.part_key(number), buffer, len));
         (self.list.size, self.in_flight) = (self.list.size + len as u64, self.in_flight + 1);
         Ok(())
     }

@@ -17,7 +17,7 @@ use super::request::{InFlight, State};
 use super::request_table::RequestTable;
 use super::shard_state::{KeyHashes, ShardState};
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
-use nvmerail_proto::parts::UPLOADS;
+use nvmerail_proto::parts::UploadId;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::stats::{Counters, NodeStatus, TimedOp};
 use nvmerail_proto::text::Size;
@@ -141,7 +141,7 @@ impl Intake<'_> {
         };
         let timed = match request.op {
             Op::Get => Some(TimedOp::Get),
-            Op::Put | Op::PutPartList => Some(TimedOp::Put),
+            op if op.is_put() => Some(TimedOp::Put),
             Op::Delete => Some(TimedOp::Delete),
             _ => None,
         };
@@ -198,9 +198,9 @@ impl Intake<'_> {
         let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
         match request.op {
             Op::Get | Op::GetPartList => Get::look_up(route, request, self.dialect, self.counters, state),
-            Op::Put | Op::PutPartList => {
+            op if op.is_put() => {
                 self.counters.puts.add(1);
-                if request.key.starts_with(UPLOADS) {
+                if op == Op::PutUpload {
                     self.shard_state.has_seen_uploads.store(true, Ordering::Relaxed);
                 }
                 Put::begin(route, request, inline, self.shard_state.when_full)
@@ -246,12 +246,15 @@ fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
         _ if !(op.least_key_len()..=MAX_KEY).contains(&key.len()) => {
             format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", key.len())
         }
-        Op::Put | Op::PutPartList if length > MAX_VALUE as u64 => {
+        _ if op.is_put() && length > MAX_VALUE as u64 => {
             format!("a value has at most {}, and this one has {length} bytes; split it", Size::of(MAX_VALUE))
         }
-        Op::Put | Op::PutPartList
-            if dialect == Dialect::Native
-                && request.digests.len() as u64 != length.div_ceil(CHUNK as u64) =>
+        Op::Put | Op::PutPartList if UploadId::of_key(key).is_some() => {
+            "keys of this form are reserved for the parts of large files; choose another".to_owned()
+        }
+        _ if op.is_put()
+            && dialect == Dialect::Native
+            && request.digests.len() as u64 != length.div_ceil(CHUNK as u64) =>
         {
             "a PUT needs one digest for each MiB of its value".to_owned()
         }

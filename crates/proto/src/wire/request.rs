@@ -28,6 +28,8 @@ pub enum Op {
     /// Reads a file's [list of parts](crate::parts::PartList). On any other value it is a STAT.
     GetPartList = 12,
     PutPartList = 13,
+    /// The only PUT that may store an [upload's](crate::parts::UploadId) record or part, which listings leave out.
+    PutUpload = 16,
 }
 
 /// What a GET and a PUT with [segments](super::Segment) have in place of their own codes.
@@ -41,7 +43,7 @@ impl Op {
     }
 
     pub fn is_put(self) -> bool {
-        matches!(self, Self::Put | Self::PutPartList)
+        matches!(self, Self::Put | Self::PutPartList | Self::PutUpload)
     }
 
     pub fn is_write(self) -> bool {
