@@ -15,6 +15,8 @@ use nvmerail_sys::memory::Buffer;
 const HEAD: usize = 64;
 /// Smaller and larger batches of small values were slower.
 const BATCH: usize = 8;
+/// With more, reads would leave the cache before their turn.
+const MOST_UNCHECKED: usize = 5;
 
 pub fn run(options: &Options, drive: Drive, meter: Meter, client_cpu: usize) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -29,11 +31,7 @@ pub fn run(options: &Options, drive: Drive, meter: Meter, client_cpu: usize) {
             cpu::pin(&[client_cpu]).unwrap();
             if is_put { put(options, &sockets[0], meter) } else { get(options, &sockets[0], meter) }
         });
-        if is_put {
-            serve_puts(options, &sockets[1], drive)
-        } else {
-            serve_gets(options.size, &sockets[1], drive)
-        }
+        if is_put { serve_puts(options, &sockets[1], drive) } else { serve_gets(options, &sockets[1], drive) }
     });
 }
 
@@ -66,25 +64,34 @@ fn get(options: &Options, mut socket: &TcpStream, mut meter: Meter) {
     }
 }
 
-fn serve_gets(size: usize, mut socket: &TcpStream, mut drive: Drive) {
-    let (mut replies, mut sent, mut asked_bytes) = (VecDeque::new(), 0, 0);
-    let batch = BATCH.min(CHUNK.div_ceil(size));
+fn start_reads(asked_bytes: &mut usize, unchecked: usize, drive: &mut Drive) {
+    let mut started = 0;
+    while *asked_bytes >= HEAD && drive.has_room() && unchecked < MOST_UNCHECKED {
+        drive.read_at_random();
+        (*asked_bytes, started) = (*asked_bytes - HEAD, started + 1);
+        if started % BATCH == 0 {
+            drive.submit();
+        }
+    }
+    drive.submit();
+}
+
+fn serve_gets(options: &Options, mut socket: &TcpStream, mut drive: Drive) {
+    let (size, mut replies, mut sent, mut asked_bytes) = (options.size, VecDeque::new(), 0, 0);
+    let (batch, mut unchecked) = (BATCH.min(CHUNK.div_ceil(size)), VecDeque::new());
     loop {
+        // The drive gets its next reads before the last ones are checked.
+        if options.batches {
+            unchecked.extend(std::iter::from_fn(|| drive.reap()));
+            start_reads(&mut asked_bytes, unchecked.len(), &mut drive);
+        }
         for _ in 0..batch {
-            let Some(Done::Read(buf)) = drive.reap() else { break };
+            let Some(Done::Read(buf)) = unchecked.pop_front().or_else(|| drive.reap()) else { break };
             check(&buf[..size]);
             replies.push_back(buf);
         }
         asked_bytes += moved(socket.read(&mut [0; 64 * HEAD]));
-        let mut started = 0;
-        while asked_bytes >= HEAD && drive.has_room() {
-            drive.read_at_random();
-            (asked_bytes, started) = (asked_bytes - HEAD, started + 1);
-            if started % BATCH == 0 {
-                drive.submit();
-            }
-        }
-        drive.submit();
+        start_reads(&mut asked_bytes, unchecked.len(), &mut drive);
         if !replies.is_empty() {
             let parts = replies.iter().take(2 * batch).flat_map(|buf| [&[0; HEAD][..], &buf[..size]]);
             let mut parts = Vec::from_iter(parts.map(IoSlice::new));

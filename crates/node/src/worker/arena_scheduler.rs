@@ -97,8 +97,8 @@ impl ArenaScheduler {
         check(Resource::ClientShare(client), exceeds(account.held(), client_share) || account.has_spilled())?;
         if let (Purpose::Read(drive) | Purpose::Write(drive), false) = (purpose, has_caught_up) {
             let load = queues.load(drive);
-            let is_early =
-                matches!(purpose, Purpose::Read(_)) && load.queued > slow_start(self.per_drive, load);
+            let is_early = matches!(purpose, Purpose::Read(_))
+                && load.queued - load.collected > slow_start(self.per_drive, load);
             check(Resource::DriveShare(drive), is_early || exceeds(load.queued, drive_share))?;
         }
         check(Resource::Arena, false)?;

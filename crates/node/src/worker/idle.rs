@@ -11,9 +11,8 @@ use nvmerail_proto::limits::narrow;
 use nvmerail_proto::stats::{Counter, Counters};
 use nvmerail_sys::host::wake::Watch;
 
-/// How long a worker polls after it last served a client, and how long if it has requests in flight.
-const SPIN: Duration = Duration::from_micros(200);
-const SPIN_FOR_REQUESTS: Duration = Duration::from_millis(1);
+/// How long a worker polls after it last served a client. It spans a Python client's pause between two batches.
+const SPIN: Duration = Duration::from_millis(1);
 /// With this many bytes at every drive, polling gains nothing: none runs dry while the worker wakes, and a new request
 /// would wait for longer at its drive. In a virtual machine it also takes the CPU from the host that serves them.
 const LONG_QUEUE: usize = 4 << 20;
@@ -58,12 +57,10 @@ impl Worker {
     }
 
     fn spin(&self) -> Duration {
-        if self.requests.is_empty() {
-            SPIN
-        } else if self.cx.queues.least_load() >= LONG_QUEUE {
+        if !self.requests.is_empty() && self.cx.queues.least_load() >= LONG_QUEUE {
             Duration::ZERO
         } else {
-            SPIN_FOR_REQUESTS
+            SPIN
         }
     }
 

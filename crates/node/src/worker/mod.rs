@@ -134,6 +134,7 @@ impl Worker {
         self.cx.stopwatch.begin_step(at_drives, self.requests.len());
         self.cx.timer.begin_step(now, &self.cx.shard_state.worker(self.cx.worker).latencies);
         self.has_served = false;
+        self.refill_drives();
         let mut busy = self.reap();
         self.has_served |= self.owners.order_changes(&mut self.cx);
         self.has_served |= self.read_messages();
@@ -170,6 +171,19 @@ impl Worker {
             }
             self.advance(index);
             started += 1;
+        }
+    }
+
+    /// Starts the reads that wait for a drive before those that have ended are verified, so that the drive works meanwhile.
+    /// While memory is short, background work must get its turn first.
+    fn refill_drives(&mut self) {
+        let Context { memory, queues, shard_state, worker, .. } = &mut self.cx;
+        if memory.waiting.behind_drives() > 0
+            && !memory.is_contended()
+            && queues.collect(&shard_state.worker(*worker).traffic[..])
+        {
+            self.wake_waiters();
+            self.cx.stopwatch.time(LoopPhase::Submit, || self.cx.queues.ring());
         }
     }
 

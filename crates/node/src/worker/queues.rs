@@ -17,6 +17,9 @@ use nvmerail_proto::stats::Traffic;
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Buf;
 
+/// The most completions that are taken from the device ahead of their turn.
+const MOST_COLLECTED: usize = 8;
+
 /// Who is waiting for an I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
@@ -48,6 +51,12 @@ pub struct Done {
     pub result: Result<(), IoError>,
 }
 
+impl Done {
+    fn load(&self) -> usize {
+        if matches!(self.tag, Tag::Request(..)) { self.size } else { 0 }
+    }
+}
+
 struct TrackedIo {
     drive: DriveId,
     /// `None` once its waiter has been answered.
@@ -72,6 +81,8 @@ struct Queue {
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     pub queued: usize,
+    /// The part of that which has ended, but has not been reaped.
+    pub collected: usize,
     /// Since nothing was last queued.
     pub completed: usize,
 }
@@ -83,7 +94,7 @@ pub struct Queues {
     /// How many of them are background work, or have been given up on.
     unawaited: usize,
     backlogged: usize,
-    /// Answers that do not come from the device.
+    /// Completions that have been collected, and answers that do not come from the device.
     answered: VecDeque<Done>,
     /// Each is dropped once its closed drive has given back every I/O.
     draining: Vec<(DriveId, Sender<()>)>,
@@ -108,7 +119,7 @@ impl Queues {
             Queue { is_open: true, has_volatile_cache, position, backlog, ..Queue::default() };
         let open = self.open_drives().count();
         self.ios.reserve(DRIVE_DEPTH * open);
-        self.answered.reserve(open);
+        self.answered.reserve(open + MOST_COLLECTED);
     }
 
     pub fn attach(&mut self, id: DriveId, position: usize, queue: DriveQueue) -> Result<(), DeviceError> {
@@ -155,26 +166,44 @@ impl Queues {
         self.device.ring();
     }
 
+    /// Takes note of the I/O that has ended, for `reap` to hand out. Returns whether there was any.
+    pub fn collect(&mut self, traffic: &[Traffic]) -> bool {
+        let before = self.answered.len();
+        while self.answered.len() < MOST_COLLECTED
+            && let Some(done) = self.next_completion(traffic)
+        {
+            self.queues[done.drive.0].load.collected += done.load();
+            self.answered.push_back(done);
+        }
+        self.answered.len() > before
+    }
+
     /// `traffic` has an entry for each position.
     #[inline(always)]
     pub fn reap(&mut self, traffic: &[Traffic]) -> Option<Done> {
-        if let Some(done) = self.answered.pop_front() {
-            return Some(done);
+        let (collected, done) = match self.answered.pop_front() {
+            Some(done) => (done.load(), done),
+            None => (0, self.next_completion(traffic)?),
+        };
+        let Queue { load, is_open, .. } = &mut self.queues[done.drive.0];
+        // Closing a drive resets its load.
+        if *is_open {
+            (load.queued, load.collected) = (load.queued - done.load(), load.collected - collected);
+            load.completed = if load.queued > 0 { load.completed + done.load() } else { 0 };
         }
+        Some(done)
+    }
+
+    #[inline(always)]
+    fn next_completion(&mut self, traffic: &[Traffic]) -> Option<Done> {
         loop {
             let Completion { io, result, retries } = self.device.reap()?;
             let (key, is_write, buf) = (io.tag, matches!(io.command, Command::Write(..)), io.into_buf());
             let TrackedIo { drive, tag, size, .. } = self.ios.remove(narrow(key));
             self.unawaited -= usize::from(tag.is_none_or(Tag::is_background));
             let Some(tag) = tag else { continue };
-            let queue = &mut self.queues[drive.0];
             if result.is_ok() {
-                count(is_write, size, retries, &traffic[queue.position]);
-            }
-            if matches!(tag, Tag::Request(..)) {
-                let queued = queue.load.queued - size;
-                queue.load =
-                    Load { queued, completed: if queued > 0 { queue.load.completed + size } else { 0 } };
+                count(is_write, size, retries, &traffic[self.queues[drive.0].position]);
             }
             return Some(Done { drive, tag, size, buf, result });
         }
