@@ -6,9 +6,11 @@ use std::io::Read;
 use common::fixture::{KIB, Site, assert_holds, connect, random_bytes};
 use common::program::{Running, Server, nvmerail, run, wait_for};
 use common::scrape::{get, values};
+use common::stalled_node::freeze;
 use nvmerail::client::{Client, Options, RdmaStatus};
 use nvmerail::config::RdmaConfig;
 use nvmerail_proto::stats::CLIENT_FAILED_COMPLETIONS;
+use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
 
 use crate::guest::{RDMA, Undo, run_on, shell, site_on};
@@ -82,8 +84,11 @@ fn a_cable_pulled_under_load_is_counted_at_both_ends_and_fails_qualify() {
     let before = sent();
     wait_for("the load", || (sent() > before + (2 << 20)).then_some(()));
 
+    // Requests gather at the frozen node, so it is sure to have replies to send once the cable is out.
     let cable = Undo("ip link set port0 up".to_owned());
-    shell("ip link set port0 down");
+    freeze(&server.process);
+    shell("sleep 0.5; ip link set port0 down");
+    server.process.signal(Signal::CONT);
     assert!(bystander.put("key", b"value").is_err());
     assert_eq!(CLIENT_FAILED_COMPLETIONS.read().get("retry_exc_err"), Some(&1));
     wait_for("the node to give up", || rdma_status(&mut observer).failed_completions.remove("retry_exc_err"));
