@@ -69,8 +69,8 @@ pub mod config {
 
     pub use nvmerail_device::{DriveName, SpdkConfig, UringConfig};
     pub use nvmerail_node::config::{
-        ClusterConfig, Config, DeallocateConfig, MemoryConfig, RedisConfig, ScrubConfig, ShardConfig,
-        TcpConfig,
+        ClusterConfig, Config, DeallocateConfig, MemoryConfig, MovesConfig, RedisConfig, ScrubConfig,
+        ShardConfig, TcpConfig,
     };
     pub use nvmerail_proto::config::{
         Address, Backend, BadValue, ClusterMap, ConfigError, HostPort, Idle, MapShard, Pages, RdmaConfig,

@@ -76,13 +76,26 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "Drive {{ $labels.drive }} is over 90% full. Delete values, or grow the cluster."
+          summary: "Drive {{ $labels.drive }} is over 90% full. Delete values, or add a drive or a node."
       - alert: NvmerailKeysRunningOut
         expr: nvmerail_drive_free_keys / nvmerail_drive_max_keys < 0.1 and on (instance) nvmerail_info{when_full="refuse"}
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: "Drive {{ $labels.drive }} has room for few more keys. Delete some, or move to a higher max_keys."
+      - alert: NvmerailEtcdUnusable
+        expr: nvmerail_cluster_etcd_error == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Shard {{ $labels.shard }} cannot follow etcd, so no slot can move. nvmerail cluster status gives the cause."
+      - alert: NvmerailMoveStalled
+        # A source cannot tell a learner that is down from one that is busy, so this also looks at the whole job.
+        expr: nvmerail_move_stalled == 1 or (nvmerail_move_slots_left > 0 unless on (job) (increase(nvmerail_move_copied_bytes_total[5m]) > 0 or increase(nvmerail_move_pauses_total[5m]) > 0))
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "A move of shard {{ $labels.shard }} makes no progress. nvmerail status or nvmerail cluster status gives the cause."
       - alert: NvmerailScrubStalled
         expr: nvmerail_drive_scrub_progress_ratio < 1 and increase(nvmerail_drive_scrubbed_bytes_total[6h]) == 0 and nvmerail_drive_keys > 0
         for: 1h
@@ -93,7 +106,7 @@ groups:
         expr: nvmerail_smart_critical_warning > 0
         labels: { severity: critical }
         annotations:
-          summary: "Drive {{ $labels.drive }} raises a SMART warning. Copy its values while it still serves."
+          summary: "Drive {{ $labels.drive }} raises a SMART warning. Empty it with nvmerail drive remove while it still serves."
       - alert: NvmerailDriveWornOut
         expr: nvmerail_smart_endurance_used_ratio > 0.9
         labels: { severity: warning }

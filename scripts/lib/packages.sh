@@ -51,6 +51,7 @@ declare -A PACKAGES=(
     [redis-cli]="redis-tools redis valkey"
     [venv]="python3-venv python3 python"
     [perf]="linux-perf perf perf"
+    [openssl]="openssl openssl openssl"
     [git]="git git git"
     [script]="bsdutils util-linux-script util-linux"
     [dmsetup]="dmsetup device-mapper device-mapper"
@@ -121,21 +122,25 @@ provide() {
     fi
 }
 
-# Takes a folder, and puts promtool on the PATH from there if it is not installed. Its package would
-# also start a server, so it is only unpacked.
-provide_promtool() {
-    local package
-    PATH=$PATH:$1/usr/bin
-    for package in promtool prometheus; do
-        if ! have promtool && have apt-get && mkdir -p "$1"; then
-            [ "$(id -u)" -ne 0 ] || apt-cache show prometheus &>/dev/null || apt-get update -qq >&2
-            (cd "$1" && apt-get -qq -o APT::Sandbox::User=root download "$package" 2>/dev/null &&
-                say "Unpacking promtool into $1. It is not installed." &&
-                dpkg-deb --fsys-tarfile "$package"_*.deb | tar -x ./usr/bin/promtool && rm "$package"_*.deb) || true
+# Takes a folder, a program and the Debian packages that may have it. It puts the program on the PATH from
+# that folder if it is not installed. Installing such a package would also start a server, so it is only unpacked.
+provide_unpacked() {
+    local folder=$1 program=$2 package
+    [[ :$PATH: == *":$folder/usr/bin:"* ]] || PATH=$PATH:$folder/usr/bin
+    for package in "${@:3}"; do
+        if ! have "$program" && have apt-get && mkdir -p "$folder"; then
+            [ "$(id -u)" -ne 0 ] || apt-cache show "${*: -1}" &>/dev/null || apt-get update -qq >&2
+            (cd "$folder" && apt-get -qq -o APT::Sandbox::User=root download "$package" 2>/dev/null &&
+                say "Unpacking $program into $folder. No service is installed." &&
+                dpkg-deb --fsys-tarfile "$package"_*.deb | tar -x "./usr/bin/$program" && rm "$package"_*.deb) || true
         fi
     done
-    have promtool || { say "promtool is missing; it comes with Prometheus." && return 1; }
+    have "$program" || { say "$program is missing; install your system's match for Debian's ${*: -1}." && return 1; }
 }
+
+provide_promtool() { provide_unpacked "$1" promtool promtool prometheus; }
+
+provide_etcd() { provide_unpacked "$1" etcd etcd-server && provide_unpacked "$1" etcdctl etcd-client; }
 
 require_rust() {
     have cargo || die "Rust is not installed; get it from https://rustup.rs"

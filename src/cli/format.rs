@@ -7,7 +7,7 @@ use super::signals;
 use nvmerail_device::DriveName;
 use nvmerail_node::config::Config;
 use nvmerail_node::{self as node, Formatted};
-use nvmerail_proto::text::Size;
+use nvmerail_proto::text::{Size, count};
 
 /// Make an empty store on a config's drives. A drive that holds data is refused unless named
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub struct Args {
     /// Erase this drive, named as in the config, whatever it holds; may be repeated
     #[arg(long, value_name = "DRIVE")]
     destroy: Vec<DriveName>,
-    /// Format only this shard, by the number that `status` shows
+    /// Format only this shard, by its place in the config, from 0
     #[arg(long, value_name = "N")]
     shard: Option<usize>,
 }
@@ -27,11 +27,11 @@ pub struct Args {
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let mut config = Config::load(&args.config)?;
     if let Some(wanted) = args.shard {
-        let numbers = config.shard_numbers()?;
-        let place = numbers.iter().position(|&number| number == wanted);
-        let place = place
-            .ok_or_else(|| Failure::usage(format!("the node has no shard {wanted}; it has {numbers:?}")))?;
-        config.shards = vec![config.shards.remove(place)];
+        let shards = count(config.shards.len(), "shard");
+        let missing = || {
+            Failure::usage(format!("the node has no shard {wanted}; its config has {shards}, counted from 0"))
+        };
+        config.shards = vec![config.shards.get(wanted).ok_or_else(missing)?.clone()];
     }
     let directory = args.config.parent().unwrap_or(Path::new(""));
     // A path that leads nowhere from here is taken as the config would take it.

@@ -44,6 +44,15 @@ pub struct Args {
     /// refuse, or evict to make the node a cache
     #[arg(long, value_name = "POLICY", default_value = "refuse")]
     when_full: WhenFull,
+    /// Have the node join the cluster in this etcd when it starts; may be a list
+    #[arg(long, value_name = "URL", value_delimiter = ',', requires = "node", conflicts_with = "discover")]
+    etcd: Vec<String>,
+    /// The node's name in that cluster
+    #[arg(long, value_name = "NAME", requires = "etcd")]
+    node: Option<String>,
+    /// The cluster's name, if `cluster init` was given one
+    #[arg(long, value_name = "NAME", requires = "etcd")]
+    name: Option<String>,
 }
 
 pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
@@ -57,6 +66,10 @@ pub fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         .workers(args.workers.unwrap_or(1))
         .when_full(args.when_full)
         .listen(args.listen);
+    let scaffold = args
+        .node
+        .iter()
+        .fold(scaffold, |scaffold, node| scaffold.cluster(&args.etcd, args.name.as_deref(), node));
     let (config, drives) = args
         .max_keys
         .into_iter()

@@ -2,6 +2,8 @@
 
 mod bench;
 mod check;
+mod cluster;
+mod cluster_status;
 mod compare;
 mod demo;
 mod doctor;
@@ -15,7 +17,7 @@ mod log_queue;
 mod ls;
 mod make_cache;
 mod manuals;
-mod map;
+mod moving;
 mod output;
 mod put;
 mod qualify;
@@ -65,12 +67,12 @@ enum Command {
     Demo(demo::Args),
     Init(init::Args),
     Format(format::Args),
-    Map(map::Args),
     Serve(serve::Args),
     Check(check::Args),
     MakeCache(make_cache::Args),
     #[command(subcommand)]
     Drive(drive::Command),
+    Cluster(cluster::Args),
     #[command(subcommand)]
     Host(host::Command),
     Put(put::Args),
@@ -103,11 +105,11 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args, &mut output),
         Command::Init(args) => init::run(args, &mut output),
         Command::Format(args) => format::run(&args, &mut output),
-        Command::Map(args) => map::run(&args, &mut output),
         Command::Serve(args) => serve::run(&args, &mut output),
         Command::Check(args) => check::run(&args, &mut output),
         Command::MakeCache(args) => make_cache::run(&args, &mut output),
         Command::Drive(command) => drive::run(&command, &mut output),
+        Command::Cluster(args) => cluster::run(&args, &mut output),
         Command::Host(command) => host::run(&command, &mut output),
         Command::Put(args) => put::run(&args, &mut output),
         Command::Get(args) => get::run(&args, &mut output),

@@ -23,16 +23,12 @@ pub struct Args {
     /// The node's config
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
-    /// Start although this node's slots have changed. Keys that were stored in them elsewhere are then "not found"
-    #[arg(long)]
-    accept_new_slots: bool,
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     log::IS_HURRIED.store(true, Ordering::Relaxed);
-    let (mut config, interrupted, started) =
+    let (config, interrupted, started) =
         (Config::load(&args.config)?, signals::interruption()?, Instant::now());
-    config.cluster.accept_new_slots = args.accept_new_slots;
     end_in_time(Arc::clone(&interrupted))?;
     systemd::notify("STATUS=Recovering the drives");
     let node = Node::start(&config)?;

@@ -22,10 +22,10 @@ pub struct Server {
 pub struct Connection {
     /// The file with the node's token
     #[arg(long, value_name = "FILE", env = "NVMERAIL_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
     /// How long to wait for the node
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = nvmerail_proto::text::parse_time)]
-    timeout: Duration,
+    pub timeout: Duration,
     /// Connect from this NIC, given by address, interface or RDMA device; may be a list
     #[arg(long = "nic", value_name = "NIC", env = "NVMERAIL_NICS", value_delimiter = ',')]
     pub nics: Vec<String>,

@@ -69,7 +69,6 @@ fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Re
     let rows = cluster.nodes.iter().map(|NodeReport { name, slots, status, error, .. }| {
         let state = match (status, error) {
             (None, _) => "no report",
-            (Some(status), _) if status.halted.is_some() => "halted",
             (Some(status), None) if !status.degraded => "ok",
             _ => "degraded",
         };
@@ -90,9 +89,10 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let uptime = humantime::format_duration(Duration::from_secs(node.uptime_s));
     let name = node.name.as_ref().map_or_else(String::new, |name| format!(", node {name}"));
     writeln!(f, "nvmerail   {}, up {uptime}", one_line(&format!("{}{name}", node.version)))?;
-    if let Some(reason) = &node.halted {
-        writeln!(f, "HALTED     {}", one_line(reason))?;
-    } else if node.drives().any(|drive| drive.error.is_some()) {
+    for error in node.shards.iter().filter_map(|shard| shard.error.as_ref()) {
+        writeln!(f, "DEGRADED   {}", one_line(error))?;
+    }
+    if node.drives().any(|drive| drive.error.is_some()) {
         writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
     }
     if node.listeners_down().next().is_some() {
@@ -163,7 +163,10 @@ fn write_memory(memory: &MemoryStatus, when_full: WhenFull, f: &mut fmt::Formatt
 
 pub fn describe_shard(shard: &ShardStatus) -> String {
     let place = shard.numa_node.map_or_else(String::new, |node| format!(", on NUMA node {node}"));
-    format!("slots {}{place}", one_line(&shard.slots))
+    format!(
+        "slots {}{place}",
+        if shard.slots.is_empty() { "none".to_owned() } else { one_line(&shard.slots) }
+    )
 }
 
 fn write_rdma(rdma: &RdmaStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -187,12 +190,31 @@ fn write_rdma(rdma: &RdmaStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     Ok(())
 }
 
+fn write_moves(ShardStatus { member, moves, .. }: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    if let Some(member) = member {
+        let error =
+            member.etcd_error.as_ref().map_or_else(String::new, |error| format!("; {}", one_line(error)));
+        writeln!(f, "map        epoch {}{error}", member.epoch)?;
+    }
+    for (slots, how) in [
+        (moves.slots_to_give, "to other shards"),
+        (moves.slots_to_take, "from other shards"),
+        (moves.slots_to_resize, "between its drives"),
+    ] {
+        if slots > 0 {
+            writeln!(f, "moving     the keys of {} {how}", count(slots, "slot"))?;
+        }
+    }
+    moves.stalled.iter().try_for_each(|why| writeln!(f, "STALLED    {}", one_line(why)))
+}
+
 fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     for address in &shard.listen {
         let down = shard.listener_error(address).map(|why| format!(" is DOWN: {}", one_line(why)));
         writeln!(f, "listen     {address}{}", down.unwrap_or_default())?;
     }
     shard.rdma.iter().try_for_each(|rdma| write_rdma(rdma, f))?;
+    write_moves(shard, f)?;
     let workers = shard.workers.iter().enumerate().map(|(index, worker)| {
         let done = &worker.activity;
         let mut row = cells![index, worker.cpu, Size(worker.arena_bytes), done.connections];
@@ -206,7 +228,12 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     Table::new(head, workers).write(f, &[6, 4, 9, 7, 11, 11, 11, 10].map(right))?;
 
     let drives = shard.drives.iter().map(|drive| {
-        let mut row = cells![drive.position, drive.state.name(), drive.keys, drive.max_keys];
+        let mut row = cells![
+            drive.position,
+            if drive.is_leaving { "leaving" } else { drive.state.name() },
+            drive.keys,
+            drive.max_keys
+        ];
         row.extend(cells![
             Size(drive.free_bytes),
             Size(drive.free_bytes_for_large_values),

@@ -1,38 +1,42 @@
-//! Several `serve` processes on temporary files, under a map that `nvmerail map` wrote.
+//! Several `serve` processes on temporary files, with a real etcd.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
+use std::process::Command;
 
 use nvmerail::client::{Client, Options};
 use nvmerail::config::{ClusterMap, Config};
 use tempfile::TempDir;
 
+use crate::etcd::{Etcd, own_subnet};
 use crate::fixture::connect;
 use crate::program::{Ended, Server, nvmerail, run};
 use crate::raw::TOKEN;
 
-const NAMES: [&str; 4] = ["ash", "birch", "cedar", "douglas"];
+pub const NAMES: [&str; 4] = ["ash", "birch", "cedar", "douglas"];
 
-/// Each node has a folder of its name, with its own copy of the map.
+/// Each node has a folder of its name.
 pub struct Cluster {
     pub folder: TempDir,
     /// By node and shard. One with several addresses has spaces between them.
     pub urls: Vec<Vec<String>>,
     pub servers: Vec<Option<Server>>,
+    pub etcd: Etcd,
 }
 
 impl Cluster {
     /// Formats it, with two workers and two drives in each shard. No node runs yet.
     pub fn new(urls: Vec<Vec<String>>) -> Self {
         let servers = urls.iter().map(|_| None).collect();
-        let cluster = Self { folder: tempfile::tempdir().unwrap(), urls, servers };
+        let cluster = Self { folder: tempfile::tempdir().unwrap(), urls, servers, etcd: Etcd::start() };
         fs::write(cluster.folder.path().join("token"), TOKEN).unwrap();
         for (node, urls) in cluster.urls.iter().enumerate() {
             let (folder, name) = (cluster.folder_of(node), NAMES[node]);
             fs::create_dir(&folder).unwrap();
             let mut text = format!(
                 "token_file = \"../token\"\nmemory.per_worker = \"8MiB\"\nscrub.rate = \"off\"\n\
-                 cluster = {{ map = \"cluster.toml\", node = \"{name}\" }}\n"
+                 cluster = {{ etcd = [{:?}], node = \"{name}\" }}\n",
+                cluster.etcd.url
             );
             for (shard, url) in urls.iter().enumerate() {
                 let drives = [0, 1].map(|drive| format!("drive-{shard}{drive}.img"));
@@ -48,9 +52,18 @@ impl Cluster {
             let config = cluster.config(node);
             nvmerail::node::format(&config, &Vec::from_iter(config.drives().cloned())).unwrap();
         }
-        let map = cluster.map_of(0..cluster.urls.len());
-        (0..cluster.urls.len()).for_each(|node| cluster.give_map(node, &map));
+        cluster.operate(&["init"]).succeeded();
         cluster
+    }
+
+    /// Each shard has a `tcp://` address, and with `has_redis` a `redis://` one.
+    pub fn on_loopback(nodes: usize, shards: usize, has_redis: bool) -> Self {
+        let net = own_subnet();
+        let url = |node: usize, shard: usize| {
+            let redis = format!(" redis://{net}.{}:{}", node + 1, 17_500 + shard);
+            format!("tcp://{net}.{}:{}{}", node + 1, 17_400 + shard, if has_redis { &redis } else { "" })
+        };
+        Self::new((0..nodes).map(|node| (0..shards).map(|shard| url(node, shard)).collect()).collect())
     }
 
     pub fn folder_of(&self, node: usize) -> PathBuf {
@@ -61,27 +74,42 @@ impl Cluster {
         Config::load(self.folder_of(node).join("node.toml")).unwrap()
     }
 
-    /// The text of a balanced map of these nodes, in this order.
-    pub fn map_of(&self, nodes: impl IntoIterator<Item = usize>) -> String {
-        let configs = nodes.into_iter().map(|node| format!("{}/node.toml", NAMES[node]));
-        String::from_utf8(run(nvmerail(self.folder.path(), &["map"]).args(configs)).succeeded().stdout)
-            .unwrap()
+    pub fn edit_config(&self, node: usize, edit: impl FnOnce(String) -> String) {
+        let path = self.folder_of(node).join("node.toml");
+        fs::write(&path, edit(fs::read_to_string(&path).unwrap())).unwrap();
     }
 
-    pub fn give_map(&self, node: usize, text: &str) {
-        fs::write(self.folder_of(node).join("cluster.toml"), text).unwrap();
+    /// Puts these lines at the top of every node's config.
+    pub fn with(self, lines: &str) -> Self {
+        (0..self.urls.len()).for_each(|node| self.edit_config(node, |text| format!("{lines}\n{text}")));
+        self
     }
 
+    /// As etcd has it.
     pub fn map(&self) -> ClusterMap {
-        self.config(0).cluster_map().unwrap().unwrap()
+        let mut etcd = nvmerail_node::cluster::Etcd::new(&self.config(0).cluster).unwrap();
+        ClusterMap::clone(&etcd.read().unwrap().0.assignment(0).map)
+    }
+
+    pub fn operation(&self, arguments: &[&str]) -> Command {
+        let mut command = nvmerail(self.folder.path(), &["cluster"]);
+        command.args(arguments).args(["--etcd", &self.etcd.url, "--token-file", "token"]);
+        command
+    }
+
+    /// Runs one of the `cluster` commands.
+    pub fn operate(&self, arguments: &[&str]) -> Ended {
+        run(&mut self.operation(arguments))
     }
 
     pub fn start(&mut self, node: usize) {
         self.servers[node] = Some(Server::start(&self.folder_of(node)));
     }
 
+    /// Starts all nodes, and deals out the slots.
     pub fn started(mut self) -> Self {
         (0..self.urls.len()).for_each(|node| self.start(node));
+        self.operate(&["rebalance"]).succeeded();
         self
     }
 
@@ -93,14 +121,19 @@ impl Cluster {
         self.servers[node] = None;
     }
 
-    /// It is given the address of the first shard of the first node, and no other.
+    /// The first address of the first shard of the first node.
+    pub fn url(&self) -> &str {
+        self.urls[0][0].split(' ').next().unwrap()
+    }
+
+    /// It is given that address, and no other.
     pub fn client(&self, options: Options) -> Client {
-        connect(&self.urls[0][0], &self.config(0), options)
+        connect(self.url(), &self.config(0), options)
     }
 
     /// Runs a command that talks to that same address.
     pub fn command(&self, arguments: &[&str]) -> Ended {
-        run(nvmerail(self.folder.path(), arguments).args(["--token-file", "token", "-s", &self.urls[0][0]]))
+        run(nvmerail(self.folder.path(), arguments).args(["--token-file", "token", "-s", self.url()]))
     }
 
     /// Keys with `prefix` that lie on a node.

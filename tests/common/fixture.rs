@@ -82,3 +82,17 @@ pub fn assert_holds(client: &mut Client, key: &str, expected: &[u8]) {
     let found = client.get(key).unwrap().unwrap_or_else(|| panic!("{key} is gone"));
     assert!(found.bytes == expected, "{key} came back changed, with {} bytes", found.bytes.len());
 }
+
+/// Each key is its own value.
+pub fn store(client: &mut Client, keys: &[String]) {
+    keys.iter().for_each(|key| _ = client.put(key, key.as_bytes()).unwrap());
+}
+
+#[track_caller]
+pub fn assert_stored(client: &mut Client, keys: &[String]) {
+    keys.iter().for_each(|key| assert_holds(client, key, key.as_bytes()));
+}
+
+pub fn numbered(prefix: &str, count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("{prefix}{number}")).collect()
+}

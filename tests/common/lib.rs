@@ -3,6 +3,7 @@
 pub mod backend_suite;
 pub mod cluster;
 pub mod departures;
+pub mod etcd;
 pub mod fixture;
 pub mod ledger;
 pub mod program;

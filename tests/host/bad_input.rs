@@ -77,10 +77,9 @@ fn format_needs_every_drive_and_serve_needs_one() {
 }
 
 #[test]
-fn a_foreign_copied_newer_or_surplus_drive_is_refused_by_name() {
+fn a_foreign_copied_or_newer_drive_is_refused_by_name() {
     let (site, other) = (site_with_a_value(), Site::new(&scaffold()));
     let here = site.folder.path();
-    File::create(here.join("blank.img")).unwrap().set_len(32 << 20).unwrap();
     fs::copy(other.folder.path().join("drive-1.img"), here.join("foreign.img")).unwrap();
     fs::copy(here.join("drive-0.img"), here.join("copy.img")).unwrap();
     let mut newer = fs::read(here.join("drive-1.img")).unwrap();
@@ -92,7 +91,6 @@ fn a_foreign_copied_newer_or_surplus_drive_is_refused_by_name() {
         ("foreign.img", ["foreign.img and drive drive-0.img", "another node"]),
         ("copy.img", ["copy.img", "is a copy of"]),
         ("newer.img", ["newer.img has disk format 99", "upgrade"]),
-        ("drive-1.img\", \"blank.img", ["blank.img", "one too many"]),
     ] {
         run_edited(&site, "serve", "drive-1.img", drives).failed(1, &words);
     }

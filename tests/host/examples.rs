@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use nvmerail::config::{ClusterMap, Config};
+use nvmerail::config::Config;
 
 fn example(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("config").join(name)
@@ -25,14 +25,5 @@ fn every_example_loads_and_has_the_shape_that_it_is_named_for() {
     }
     let files =
         std::fs::read_dir(example("")).unwrap().filter(|entry| entry.as_ref().unwrap().path().is_file());
-    // The other one is the map.
-    assert_eq!(files.count(), nodes.len() + 1, "an example has no test");
-}
-
-#[test]
-fn the_reference_node_finds_itself_in_the_reference_map_which_is_balanced() {
-    let map = Config::load(example("reference-node.toml")).unwrap().cluster_map().unwrap().unwrap();
-    assert_eq!((map.nodes().len(), map.shards().len()), (4, 8));
-    let shards = map.shards().iter().map(|shard| (shard.node.clone(), shard.addresses.clone()));
-    assert_eq!(ClusterMap::balanced(shards).unwrap(), map);
+    assert_eq!(files.count(), nodes.len(), "an example has no test");
 }

@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use common::fixture::{Site, connect, scaffold};
 use common::program::{Server, wait_for};
+use common::resp::{Redis, with_redis};
 use common::scrape::{get, values};
 use nvmerail::client::Options;
 use nvmerail::node::Node;
@@ -95,4 +96,14 @@ fn a_listener_that_cannot_accept_shows_in_the_status_in_readiness_and_in_the_met
         (get(metrics, "/ready") == (200, "ready\n".to_owned())).then_some(())
     });
     assert!(!server.client(Options::new()).status().unwrap().degraded);
+}
+
+#[test]
+fn a_lone_node_gives_out_the_addresses_that_it_advertises() {
+    let mut site = Site::new(&with_redis());
+    site.config.shards[0].advertise =
+        ["tcp://outside:17400", "redis://outside:17401"].map(|url| url.parse().unwrap()).into();
+    let (node, _) = site.start();
+    let said = Redis::to(&node).ask("CLUSTER NODES").text();
+    assert!(said.contains(" outside:17401@"), "{said}");
 }

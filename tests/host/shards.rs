@@ -1,13 +1,11 @@
-//! One node with two shards and no map.
+//! One node with two shards, in no cluster.
 
 use std::fs::{self, File};
 
-use common::fixture::{Site, scaffold};
+use common::fixture::{Site, assert_stored, scaffold, store};
 use common::program::{Ended, Server, nvmerail, run};
 use nvmerail::client::{Client, ErrorKind, Options};
 use nvmerail::node::Node;
-
-use crate::cluster::{assert_stored, store};
 
 /// Drives 0 and 1 are the first shard's, 2 and 3 the second's.
 fn site() -> Site {
@@ -78,7 +76,7 @@ fn adding_a_shard_is_refused_while_the_first_has_no_drive_in_sight() {
     ["drive-0.img", "drive-1.img"]
         .iter()
         .for_each(|name| fs::remove_file(site.folder.path().join(name)).unwrap());
-    on_config(&site, &["serve"]).failed(1, &["keys of shard 0 that cannot be seen", "--accept-new-slots"]);
+    on_config(&site, &["serve"]).failed(1, &["keys of shard 0 that cannot be seen", "bring its drives back"]);
 }
 
 #[test]

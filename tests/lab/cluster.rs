@@ -1,6 +1,7 @@
 //! The reference deployment in small: 4 nodes of 2 shards, each on a NIC of its own, and a client
 //! with two more. Other tests that pull a cable share this guest.
 
+mod moves;
 mod wire;
 
 use std::fs;

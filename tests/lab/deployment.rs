@@ -43,11 +43,9 @@ fn the_guide_leads_from_bare_metal_to_a_node_that_serves_its_values_after_a_rebo
     let backend =
         if std::env::var_os("NVMERAIL_SPDK_SHIM").is_some() { Backend::Spdk } else { Backend::Uring };
     let log = if Path::new("/run/kept/etc.tar").exists() {
-        let chores = ["Upgrading", "Changing the token", "Backing up", "Adding drives"].map(|heading| {
-            commands_under(heading).concat().replace("serial:S0", DRIVES[0]).replace("serial:S1", DRIVES[1])
-        });
-        let keeps_copies_private =
-            "[ $(stat -c %a /var/tmp/backup) = 700 ]; [ $(stat -c %a /var/tmp/transfer) = 700 ]\n";
+        let chores = ["Upgrading", "Changing the token", "Backing up", "Adding and removing drives"]
+            .map(|heading| commands_under(heading).concat().replace("serial:S1", DRIVES[1]));
+        let keeps_copies_private = "[ $(stat -c %a /var/tmp/backup) = 700 ]\n";
         let rests_on_a_wrong_config =
             "echo wrong >>/etc/nvmerail/node.toml; ! systemctl restart nvmerail || exit 1
             sleep 7; systemctl is-failed nvmerail; [ $(systemctl show nvmerail -P NRestarts) = 0 ]\n";
@@ -64,7 +62,8 @@ fn the_guide_leads_from_bare_metal_to_a_node_that_serves_its_values_after_a_rebo
             .concat(),
             reboot,
         );
-        assert_eq!(log.matches("copied 1 value").count(), 3, "{log}");
+        assert_eq!(log.matches("copied 1 value").count(), 1, "{log}");
+        assert!(log.contains("has left its shard") && log.contains("its share of the keys"), "{log}");
         assert_eq!(log.matches("\nhello\n").count(), 2, "{log}");
         log
     } else {

@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use common::cluster::Cluster;
-use common::fixture::{MIB, Site, assert_holds, connect, random_bytes};
-use common::program::run;
+use common::fixture::{MIB, Site, assert_holds, random_bytes};
+use common::program::{Running, run};
 use common::resp::with_redis;
 use nvmerail::client::{Client, Options};
 use nvmerail::config::Address;
+use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
 const PASSWORD: &str = "swordfish";
@@ -20,6 +21,14 @@ struct Target {
 }
 
 impl Target {
+    fn of(cluster: &Cluster, shards: usize) -> Self {
+        Self {
+            redis: cluster.config(0).shards[0].listen[1].clone(),
+            native: cluster.client(Options::new()),
+            shards,
+        }
+    }
+
     fn tool(&self, name: &str, words: &str) -> Command {
         let mut command = Command::new(name);
         command.args(["-h", self.redis.host(), "-p", &self.redis.port().to_string(), "-a", PASSWORD]);
@@ -31,12 +40,16 @@ impl Target {
         self.tool("redis-cli", &format!("--no-auth-warning {words}"))
     }
 
-    fn python(&self, script: &str) {
+    fn script(&self, script: &str) -> Command {
         let python = std::env::var_os("NVMERAIL_TEST_PYTHON").expect("run this through `scripts/test host`");
         let mut command = Command::new(python);
         command.arg("-B").arg(format!("{}/tests/redis/{script}", env!("CARGO_MANIFEST_DIR")));
         command.args([self.redis.host(), &self.redis.port().to_string(), PASSWORD, &self.shards.to_string()]);
-        assert_eq!(run(&mut command).succeeded().stdout, b"done\n");
+        command
+    }
+
+    fn python(&self, script: &str) {
+        assert_eq!(run(&mut self.script(script)).succeeded().stdout, b"done\n");
     }
 }
 
@@ -54,22 +67,13 @@ fn against_one_shard_and_a_cluster(check: impl Fn(&mut Target)) {
     let (node, native) = site.start();
     check(&mut Target { redis: node.addresses()[1].clone(), native, shards: 1 });
 
-    let net = format!("127.{}.{}", fastrand::u8(1..), fastrand::u8(..));
-    let url = |scheme, node, port| format!("{scheme}://{net}.{}:{port}", node + 1);
-    let shard =
-        |node, shard| format!("{} {}", url("tcp", node, 17_400 + shard), url("redis", node, 17_500 + shard));
-    let cluster = Cluster::new(Vec::from_iter((0..2).map(|node| vec![shard(node, 0), shard(node, 1)])));
+    let cluster = with_password(Cluster::on_loopback(2, 2, true)).started();
+    check(&mut Target::of(&cluster, 4));
+}
+
+fn with_password(cluster: Cluster) -> Cluster {
     fs::write(cluster.folder.path().join("password"), PASSWORD).unwrap();
-    for path in (0..2).map(|node| cluster.folder_of(node).join("node.toml")) {
-        fs::write(
-            &path,
-            format!("redis.password_file = \"../password\"\n{}", fs::read_to_string(&path).unwrap()),
-        )
-        .unwrap();
-    }
-    let cluster = cluster.started();
-    let native = connect(&url("tcp", 0, 17_400), &cluster.config(0), Options::new());
-    check(&mut Target { redis: url("redis", 0, 17_500).parse().unwrap(), native, shards: 4 });
+    cluster.with("redis.password_file = '../password'")
 }
 
 fn fed(mut command: Command, bytes: &[u8]) -> String {
@@ -142,4 +146,19 @@ fn redis_py() {
 #[test]
 fn what_lmcache_s_connectors_send() {
     against_one_shard_and_a_cluster(|target| target.python("lmcache_commands.py"));
+}
+
+#[test]
+fn redis_py_follows_a_cluster_that_grows_to_four_nodes_and_shrinks_to_two() {
+    let mut cluster = with_password(Cluster::on_loopback(4, 1, true));
+    cluster.start(0);
+    cluster.operate(&["rebalance"]).succeeded();
+    let mut load = Running::spawn(&mut Target::of(&cluster, 1).script("redis_py_load.py"));
+    load.wait_for_log("running");
+    (1..4).for_each(|node| cluster.start(node));
+    for order in [&["rebalance"][..], &["drain", "ash"], &["drain", "cedar"], &["remove", "cedar"]] {
+        cluster.operate(order).succeeded();
+    }
+    load.signal(Signal::TERM);
+    assert_eq!(load.finish().succeeded().stdout, b"done\n");
 }

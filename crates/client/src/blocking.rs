@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use crate::operation::check_value_size;
 use crate::{Buffer, Client, Condition, Error, ErrorKind, File, Operation, Outcome, Stat, Version};
-use nvmerail_proto::config::Fingerprint;
-use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_SHARDS, MAX_VALUE, narrow};
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_VALUE, narrow};
+use nvmerail_proto::slots::Slot;
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{LIST_WHAT_IS_LEFT, Listed, Op, Replacement};
+use nvmerail_proto::wire::{LIST_BY_SLOT, LIST_WHAT_IS_LEFT, Listed, Op, Replacement, Resize, ResizePlan};
 
 /// A staging buffer larger than this is given back to the system after its call.
 const KEPT_STAGING: usize = 16 * CHUNK;
-/// A cursor has the number of its shard above the bits that a shard uses.
-const SHARD_SHIFT: u32 = 64 - MAX_SHARDS.ilog2();
 
 /// What a read returned.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +51,16 @@ pub(super) fn optional<T>(result: Result<T, Error>) -> Result<Option<T>, Error> 
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
+    }
+}
+
+/// For a change to a node's drives, which it may have carried out all the same.
+fn unknown_if_cut(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Connection | ErrorKind::TimedOut => {
+            Error::new(ErrorKind::OutcomeUnknown, format!("outcome unknown ({error}); see `nvmerail status`"))
+        }
+        _ => error,
     }
 }
 
@@ -184,7 +192,7 @@ impl Client {
 
     /// The keys of all shards that start with `prefix`, in no particular order.
     ///
-    /// A key that exists throughout appears exactly once. Others may or may not. A drive or a node
+    /// A key that exists throughout appears exactly once, even while slots move. Others may or may not. A drive or a node
     /// that is down ends the listing with an error.
     ///
     /// ```
@@ -200,7 +208,6 @@ impl Client {
     /// ```
     pub fn list(&mut self, prefix: impl AsRef<[u8]>) -> Listing<'_> {
         Listing {
-            map: self.routes.cluster.fingerprint,
             client: self,
             prefix: prefix.as_ref().to_vec(),
             entries: Vec::new().into_iter(),
@@ -208,26 +215,28 @@ impl Client {
         }
     }
 
-    /// One page of about `limit` keys at most. The first has cursor 0. A cursor outlives a restart,
-    /// but not a change of the cluster map.
+    /// One page of about `limit` keys at most. The first has cursor 0. A cursor outlives restarts and moves.
     pub fn list_page(&mut self, prefix: impl AsRef<[u8]>, cursor: u64, limit: usize) -> Result<Page, Error> {
-        let (shard, offset) = (narrow(cursor >> SHARD_SHIFT), cursor & ((1 << SHARD_SHIFT) - 1));
-        let start_of = |shard: usize| (shard as u64) << SHARD_SHIFT;
-        let next_shard = Some(shard + 1).filter(|&next| next < self.map().shards().len()).map(start_of);
-        let operation = Operation::new(Op::List, prefix.as_ref(), Some(self.staging(0)?));
-        let operation = Operation { shard: Some(shard), offset, length: limit as u64, ..operation };
+        let slot = Slot::at_cursor(cursor & !LIST_WHAT_IS_LEFT).ok_or_else(|| {
+            Error::new(ErrorKind::Invalid, format!("{cursor} is no cursor; start the listing again from 0"))
+        })?;
+        // A member knows best where its slots end. Any other node has the same for as long as it runs.
+        let (flag, last) = match self.routes.cluster.version {
+            Some(_) => (LIST_BY_SLOT, Slot::LAST),
+            None => (0, self.end_of_range(slot)),
+        };
+        let operation = Operation::list(prefix.as_ref(), cursor | flag, self.staging(0)?);
+        let operation = Operation { length: limit as u64, ..operation };
         let mut page = self.call_staged(operation, |outcome, bytes| {
             let entry = |found: Listed<'_>| Entry {
                 key: found.key.to_vec(),
                 version: found.version,
                 size: found.size.into(),
             };
-            let entries =
-                Listed::decode_all(bytes).map_err(Error::unreadable)?.into_iter().map(entry).collect();
-            Ok(Page {
-                entries,
-                next: if outcome.size == 0 { next_shard } else { Some(start_of(shard) | outcome.size) },
-            })
+            let listed = Listed::decode_all(bytes).map_err(Error::unreadable)?.into_iter();
+            let entries = listed.filter(|found| Slot::of(found.key) <= last).map(entry).collect();
+            let next = Some(outcome.size).filter(|&next| next > 0 && Slot::at_cursor(next) <= Some(last));
+            Ok(Page { entries, next: next.or(last.next().map(Slot::cursor)) })
         })?;
         // A listing has too few bits for the size of a large file.
         let large = Vec::from_iter(page.entries.extract_if(.., |entry| entry.size == u64::from(u32::MAX)));
@@ -248,36 +257,54 @@ impl Client {
     #[doc(hidden)]
     pub fn list_what_is_left(&mut self, prefix: &[u8]) -> (Vec<Entry>, Vec<Error>) {
         let (mut entries, mut gaps) = (Vec::new(), Vec::new());
-        for shard in 0..self.map().shards().len() {
-            self.list_what_is_left_of(shard, prefix, &mut gaps, |entry| entries.push(entry));
-        }
+        self.list_what_is_left_of(|_| true, prefix, &mut gaps, |entry| entries.push(entry));
         (entries, gaps)
     }
 
+    fn end_of_range(&self, slot: Slot) -> Slot {
+        let unassigned = || self.map().unassigned().run_from(slot).map_or(slot.0, |run| *run.end());
+        Slot(self.map().range_of(slot).map_or_else(unassigned, |(range, _)| *range.end()))
+    }
+
+    /// The same for the slots of the shards that `is_wanted` picks.
     pub(super) fn list_what_is_left_of(
         &mut self,
-        shard: usize,
+        is_wanted: impl Fn(usize) -> bool,
         prefix: &[u8],
         gaps: &mut Vec<Error>,
         mut each: impl FnMut(Entry),
     ) {
-        let (mut next, mut leave) = (Some((shard as u64) << SHARD_SHIFT), 0);
-        while let Some(cursor) = next.filter(|cursor| cursor >> SHARD_SHIFT == shard as u64) {
-            match self.list_page(prefix, cursor | leave, usize::MAX) {
-                Ok(page) => {
+        let (mut next, mut has_gaps) = (Some(0), Vec::new());
+        while let Some((cursor, slot)) = next.zip(next.and_then(Slot::at_cursor)) {
+            let (shard, after) =
+                (self.map().shard_for(slot), self.end_of_range(slot).next().map(Slot::cursor));
+            let leave = if has_gaps.contains(&shard) { LIST_WHAT_IS_LEFT } else { 0 };
+            next = match is_wanted(shard).then(|| self.list_page(prefix, cursor | leave, usize::MAX)) {
+                None => after,
+                Some(Ok(page)) => {
                     page.entries.into_iter().for_each(&mut each);
-                    next = page.next;
+                    page.next
                 }
-                Err(error) if leave == 0 => {
-                    gaps.push(error);
-                    leave = LIST_WHAT_IS_LEFT;
+                Some(Err(error)) => {
+                    let is_news = gaps.iter().all(|known| known.to_string() != error.to_string());
+                    gaps.extend(is_news.then_some(error));
+                    has_gaps.push(shard);
+                    if leave == 0 { next } else { after }
                 }
-                Err(error) => {
-                    let is_news = gaps.last().is_none_or(|first| first.to_string() != error.to_string());
-                    return gaps.extend(is_news.then_some(error));
-                }
-            }
+            };
         }
+    }
+
+    /// Has the node begin to add or remove a drive.
+    #[doc(hidden)]
+    pub fn resize(&mut self, order: &Resize, limit: Duration) -> Result<ResizePlan, Error> {
+        let (order, buffer) = (serde_json::json!(order).to_string(), self.staging(0)?);
+        let usual = std::mem::replace(&mut self.routes.timeout, limit);
+        let operation = Operation::new(Op::Resize, order.as_bytes(), Some(buffer));
+        let plan =
+            self.call_staged(operation, |_, bytes| serde_json::from_slice(bytes).map_err(Error::unreadable));
+        self.routes.timeout = usual;
+        plan.map_err(unknown_if_cut)
     }
 
     /// Has the node put an empty drive in a failed one's position, and returns that position.
@@ -291,13 +318,7 @@ impl Client {
             ..Operation::new(Op::Replace, replacement.drive.as_bytes(), None)
         });
         self.routes.timeout = usual;
-        done.result.map(|outcome| narrow(outcome.size)).map_err(|error| match error.kind() {
-            ErrorKind::Connection | ErrorKind::TimedOut => Error::new(
-                ErrorKind::OutcomeUnknown,
-                format!("outcome unknown ({error}); see `nvmerail status`"),
-            ),
-            _ => error,
-        })
+        done.result.map(|outcome| narrow(outcome.size)).map_err(unknown_if_cut)
     }
 
     pub(super) fn staging(&mut self, len: usize) -> Result<Buffer, Error> {
@@ -325,7 +346,6 @@ impl Client {
 #[derive(Debug)]
 pub struct Listing<'a> {
     client: &'a mut Client,
-    map: Fingerprint,
     prefix: Vec<u8>,
     entries: std::vec::IntoIter<Entry>,
     next: Option<u64>,
@@ -339,11 +359,7 @@ impl Iterator for Listing<'_> {
             if let Some(entry) = self.entries.next() {
                 return Some(Ok(entry));
             }
-            let page = self.client.list_page(&self.prefix, self.next.take()?, usize::MAX);
-            let has_changed =
-                self.client.routes.cluster.fingerprint != self.map && self.client.map().shards().len() > 1;
-            match page {
-                Ok(_) if has_changed => return Some(Err(Error::map_changed())),
+            match self.client.list_page(&self.prefix, self.next.take()?, usize::MAX) {
                 Ok(page) => (self.entries, self.next) = (page.entries.into_iter(), page.next),
                 Err(error) => return Some(Err(error)),
             }

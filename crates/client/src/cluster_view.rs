@@ -1,13 +1,15 @@
 //! What a client knows of its cluster: the map, where it reaches each shard, and what to call them.
 
 use crate::{Error, ErrorKind};
-use nvmerail_proto::config::{Address, ClusterMap, Fingerprint};
+use nvmerail_proto::config::{Address, ClusterMap, Fingerprint, MapShard, MapVersion};
 use nvmerail_proto::wire::Welcome;
 
 #[derive(Clone)]
 pub struct ClusterView {
     pub map: ClusterMap,
     pub fingerprint: Fingerprint,
+    /// `None` for a node that is in no cluster.
+    pub version: Option<MapVersion>,
     /// The address that the map came from, and the shard there.
     pub seed: Address,
     pub home: usize,
@@ -17,13 +19,46 @@ pub struct ClusterView {
 
 impl ClusterView {
     pub fn new(map: ClusterMap, seed: Address, welcome: &Welcome) -> Self {
+        Self { fingerprint: welcome.map, ..Self::of(map, welcome.version, seed, welcome.shard) }
+    }
+
+    /// `seed` leads to the shard `home`.
+    pub fn of(map: ClusterMap, version: Option<MapVersion>, seed: Address, home: usize) -> Self {
         let mut addresses: Vec<_> =
             map.shards().iter().map(|shard| usable(&shard.addresses, &seed)).collect();
         // The seed may lead through a tunnel, where the map's own address would not do.
-        if addresses.len() == 1 || !addresses[welcome.shard].contains(&seed) {
-            addresses[welcome.shard] = vec![seed.clone()];
+        if addresses.len() == 1 || !addresses[home].contains(&seed) {
+            addresses[home] = vec![seed.clone()];
         }
-        Self { map, fingerprint: welcome.map, seed, home: welcome.shard, addresses }
+        Self { fingerprint: map.fingerprint(), map, version, seed, home, addresses }
+    }
+
+    /// With a later map of the same cluster.
+    pub fn updated(&self, map: ClusterMap, epoch: u64) -> Self {
+        let version = self.version.map(|known| MapVersion { epoch, ..known });
+        if self.is_same_shard(&map, self.home) {
+            return Self::of(map, version, self.seed.clone(), self.home);
+        }
+        let addresses: Vec<_> =
+            map.shards().iter().map(|shard| usable(&shard.addresses, &self.seed)).collect();
+        let home = addresses.iter().position(|own| !own.is_empty()).unwrap_or(0);
+        let seed = addresses[home].first().unwrap_or(&self.seed).clone();
+        Self { fingerprint: map.fingerprint(), map, version, seed, home, addresses }
+    }
+
+    /// Whether a shard's number still leads where it did.
+    pub fn is_same_shard(&self, later: &ClusterMap, shard: usize) -> bool {
+        let own = &self.map.shards()[shard];
+        // A shard that was alone has not told its name.
+        let is_it = |other: &MapShard| {
+            (own.node.is_empty() && !other.node.is_empty() && self.addresses.len() == 1)
+                || own.addresses == other.addresses
+        };
+        later.shards().get(shard).is_some_and(is_it)
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.version.map_or(0, |version| version.epoch)
     }
 
     /// All addresses of a shard, starting with the one whose turn it is.
@@ -71,7 +106,7 @@ impl ClusterView {
     pub fn disagreement(&self, shard: usize, address: &Address, theirs: &ClusterMap) -> Error {
         let (other, own) = (self.describe(shard, address), self.describe(self.home, &self.seed));
         let problem = format!(
-            "{other}, has another cluster map than {own} ({}); give every node the same map, and restart them",
+            "{other}, has another cluster map than {own} ({}); check its `[cluster]` table and the addresses of both",
             self.map.difference(theirs)
         );
         Error::new(ErrorKind::MapMismatch, problem)
@@ -79,14 +114,14 @@ impl ClusterView {
 
     pub fn misdirection(&self, shard: usize, address: &Address, found: usize) -> Error {
         let problem = format!(
-            "{}: shard {found} answers there; correct the addresses in the cluster map, or that node's `cluster.node`",
+            "{}: shard {found} answers there; correct `listen` or `advertise` on one of them",
             self.describe(shard, address)
         );
         Error::new(ErrorKind::MapMismatch, problem)
     }
 }
 
-/// A node with no map file passes on its `listen` as it is, wildcards and loopback included.
+/// A node that is in no cluster passes on its `listen` as it is, wildcards and loopback included.
 fn usable(addresses: &[Address], seed: &Address) -> Vec<Address> {
     let alike = addresses.iter().filter(|address| address.scheme() == seed.scheme());
     let concrete = alike.map(|address| address.seen_from(seed));

@@ -7,19 +7,20 @@ use crate::network::Network;
 use crate::session::ClientSession;
 use crate::{Buffer, ErrorKind, Operation};
 use nvmerail_net::{Call, ConnectionError};
-use nvmerail_proto::config::{ClusterMap, Fingerprint};
+use nvmerail_proto::config::{ClusterMap, Fingerprint, MapVersion};
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::wire::{Malformed, Op, Welcome};
 use nvmerail_sys::host::wake::Watch;
 
 #[derive(Clone, Copy)]
-#[doc(hidden)]
 pub enum Known {
     Nothing,
+    /// That of a node which is in no cluster.
     Map(Fingerprint),
+    /// Any of a cluster's maps will do, since a later one is fetched beside the traffic.
+    Cluster(MapVersion),
 }
 
-#[doc(hidden)]
 pub struct Reached {
     pub(super) session: ClientSession,
     pub(super) welcome: Welcome,
@@ -27,12 +28,12 @@ pub struct Reached {
     pub map: Option<ClusterMap>,
 }
 
-#[doc(hidden)]
 pub fn dial(network: &dyn Network, call: &Call, known: Known) -> Result<Reached, ConnectionError> {
     let (connection, welcome) = network.dial(call)?;
     let mut session = ClientSession::new(connection, &welcome, network.now());
     let map = match known {
-        Known::Map(known) if known == welcome.map => None,
+        Known::Map(known) if known == welcome.map && welcome.version.is_none() => None,
+        Known::Cluster(known) if welcome.version.is_some_and(|own| own.cluster == known.cluster) => None,
         Known::Nothing if welcome.is_alone => Some(ClusterMap::own([vec![call.address.clone()]])),
         _ => Some(fetch_map(network, &mut session, call, PAGE)?),
     };

@@ -41,7 +41,7 @@ pub enum ErrorKind {
     Denied,
     /// A buffer could not be allocated or registered.
     Memory,
-    /// Two nodes have different cluster maps, or the map changed during a listing.
+    /// A node of another cluster, or of none, answers where one of this cluster should.
     MapMismatch,
     /// The caller gave the operation up.
     Cancelled,
@@ -86,6 +86,11 @@ impl Error {
     #[doc(hidden)]
     pub fn not_found(key: &[u8]) -> Self {
         Self::new(ErrorKind::NotFound, format!("no such key \"{}\"", Escaped(key)))
+    }
+
+    /// That of the node's map, if the error is a redirect by a member of a cluster.
+    pub(super) fn epoch(&self) -> Option<u64> {
+        self.found.filter(|_| self.kind == ErrorKind::MapMismatch).map(|found| found.version.0)
     }
 
     pub(super) fn cancelled() -> Self {

@@ -1,13 +1,15 @@
 //! The client's own record of an operation, from its submission until its completion is taken.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use crate::operation::{Completion, Operation, Outcome};
-use crate::{Condition, Error};
+use crate::{Condition, Error, ErrorKind};
 use nvmerail_proto::limits::PAGE;
-use nvmerail_proto::wire::Op;
+use nvmerail_proto::slots::Slot;
+use nvmerail_proto::wire::{LIST_BY_SLOT, LIST_WHAT_IS_LEFT, Op};
 use nvmerail_sys::memory::BufferList;
 
 /// An operation that the client has taken over.
@@ -28,6 +30,8 @@ pub(super) struct Job {
     /// How often it has been sent again, and the NIC that last failed it.
     pub repeats: usize,
     pub failed_nic: Option<usize>,
+    /// When it first had to wait for a newer map.
+    pub diverted_at: Option<Instant>,
 }
 
 impl Job {
@@ -49,7 +53,25 @@ impl Job {
             is_blocking,
             repeats,
             failed_nic,
+            diverted_at: None,
         }
+    }
+
+    /// The slot that chooses its shard, unless its caller has.
+    #[inline]
+    pub fn slot(&self) -> Option<Slot> {
+        match self.op {
+            _ if self.shard.is_some() => None,
+            Op::List => Slot::at_cursor(self.offset & !(LIST_BY_SLOT | LIST_WHAT_IS_LEFT)),
+            op => op.is_on_key().then(|| Slot::of(&self.key)),
+        }
+    }
+
+    /// Whether it has certainly had no effect, and a newer map might send it elsewhere.
+    fn may_follow(&self, error: &Error) -> bool {
+        matches!(error.kind(), ErrorKind::MapMismatch | ErrorKind::Unavailable | ErrorKind::Connection)
+            && self.slot().is_some()
+            && self.buffers.size() >= self.capacity
     }
 
     pub fn is_write(&self) -> bool {
@@ -72,10 +94,35 @@ impl Job {
 pub(super) struct Completions {
     pub pipelined: VecDeque<Completion>,
     pub blocking: Vec<Completion>,
+    /// Whether the map can change. The next two are used only then.
+    pub follows_moves: bool,
+    pub diverted: Vec<Diverted>,
+    /// The answer to the client's own request for a map.
+    pub map: Option<(BufferList, Result<Outcome, Error>)>,
+}
+
+/// An operation that has failed at a shard which may no longer be its own.
+pub(super) struct Diverted {
+    pub job: Job,
+    pub error: Error,
+    pub shard: usize,
+    pub nic: Option<usize>,
 }
 
 impl Completions {
+    #[inline]
     pub fn push(&mut self, job: Job, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
+        match result {
+            _ if job.op == Op::Map => self.map = Some((job.buffers, result)),
+            Err(error) if self.follows_moves && job.may_follow(&error) => {
+                self.diverted.push(Diverted { job, error, shard, nic })
+            }
+            _ => self.complete(job, result, shard, nic),
+        }
+    }
+
+    #[inline]
+    pub fn complete(&mut self, job: Job, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
         let BufferList(mut all) = job.buffers;
         let (buffer, buffers) =
             if job.is_vectored { (None, all.into_vec()) } else { (all.pop(), Vec::new()) };

@@ -89,6 +89,18 @@ impl<'a> Operation<'a> {
         Self { shard: Some(shard), ..Self::new(Op::Probe, b"", Some(buffer)) }
     }
 
+    /// For a node that is the client of another. It goes to `shard`, and follows no redirect.
+    #[doc(hidden)]
+    pub fn at(shard: usize, op: Op, key: &'a [u8], offset: u64, buffer: Buffer) -> Self {
+        Self { shard: Some(shard), offset, length: buffer.size() as u64, ..Self::new(op, key, Some(buffer)) }
+    }
+
+    /// One page of a listing, from the shard that has the cursor's slot.
+    #[doc(hidden)]
+    pub fn list(prefix: &'a [u8], cursor: u64, buffer: Buffer) -> Self {
+        Self { offset: cursor, ..Self::new(Op::List, prefix, Some(buffer)) }
+    }
+
     /// Removes the key.
     pub fn delete(key: &'a [u8]) -> Self {
         Self::new(Op::Delete, key, None)

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::{Error, ErrorKind};
+use nvmerail_net::Dialer;
 use nvmerail_proto::config::{RdmaConfig, Token};
 use nvmerail_sys::host::nic::Interface;
 
@@ -86,6 +87,11 @@ impl Options {
     /// The traffic class, PCIe ordering and ACK timeout for `rdma://`.
     pub fn rdma(self, rdma: RdmaConfig) -> Self {
         Self { rdma, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn dialer(&self) -> Dialer {
+        Dialer::new(self.token.clone(), self.rdma)
     }
 
     #[doc(hidden)]

@@ -5,13 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::cluster_view::ClusterView;
 use crate::job::Job;
 use crate::network::Network;
 use crate::operation::check_value_size;
 use crate::routes::Routes;
 use crate::{Buffer, Completion, Error, ErrorKind, Operation, Options};
-use nvmerail_net::Dialer;
-use nvmerail_proto::config::{Address, ClusterMap};
+use nvmerail_proto::config::{Address, ClusterMap, ShardAssignment};
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_proto::os_error::explain;
 use nvmerail_sys::host::fork::NotInherited;
@@ -33,7 +33,7 @@ type Interrupt = Box<dyn Fn() -> bool + Send>;
 /// thread its own.
 ///
 /// Each operation goes to its key's shard, over the worker and the NIC that have the least
-/// outstanding. A broken connection fails the operations that were on it, and is made again by a
+/// outstanding. If its slot has moved, it follows. A broken connection fails the operations that were on it, and is made again by a
 /// short-lived thread while the others carry the load.
 ///
 /// A child of `fork` may go on using it. There it starts with no operation outstanding, and makes connections of
@@ -60,12 +60,24 @@ impl Client {
     /// Connects with a token, a timeout or other [`Options`].
     pub fn connect_with(url: &str, options: Options) -> Result<Self, Error> {
         let address = url.parse().map_err(|error| Error::new(ErrorKind::Invalid, format!("{error}")))?;
-        Self::connect_over(Arc::new(Dialer::new(options.token.clone(), options.rdma)), address, &options)
+        Self::connect_over(Arc::new(options.dialer()), address, &options)
     }
 
     #[doc(hidden)]
     pub fn connect_over(network: Arc<dyn Network>, seed: Address, options: &Options) -> Result<Self, Error> {
         Ok(Self::over(Routes::connect(network, seed, options)?, options))
+    }
+
+    /// A client of a shard's cluster, which `seed` leads to that shard. It has no connection yet.
+    #[doc(hidden)]
+    pub fn with_map(
+        network: Arc<dyn Network>,
+        ShardAssignment { map, number: home, version }: &ShardAssignment,
+        seed: Address,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let cluster = ClusterView::of(ClusterMap::clone(map), *version, seed, *home);
+        Ok(Self::over(Routes::new(network, cluster, options.interfaces()?, options)?, options))
     }
 
     fn over(routes: Routes, options: &Options) -> Self {
@@ -87,7 +99,7 @@ impl Client {
     fn try_clone_with(&self, options: &Options) -> Result<Self, Error> {
         let Routes { network, cluster, nics, .. } = &*self.routes;
         let network = match self.routes.is_inherited() {
-            true => Arc::new(Dialer::new(self.options.token.clone(), self.options.rdma)),
+            true => Arc::new(self.options.dialer()),
             false => Arc::clone(network),
         };
         Ok(Self::over(Routes::new(network, cluster.clone(), nics.clone(), options)?, options))
@@ -117,7 +129,7 @@ impl Client {
         false
     }
 
-    /// The map that the client has learnt. A node that has no map file makes its own.
+    /// The map that the client has last learnt. A node that is in no cluster makes its own.
     pub fn map(&self) -> &ClusterMap {
         &self.routes.cluster.map
     }
@@ -159,10 +171,10 @@ impl Client {
         }
     }
 
-    /// Whether an operation is waiting for a connection.
+    /// Whether an operation is waiting for a connection, or for a newer map.
     #[doc(hidden)]
     pub fn has_parked(&self) -> bool {
-        self.routes.parked > 0
+        self.routes.parked > 0 || !self.routes.done.diverted.is_empty()
     }
 
     /// Starts an operation. It ends in exactly one [`Completion`], which also reports any error.
@@ -311,7 +323,7 @@ impl Client {
         }
         if let Err(error) = checked {
             let shard = self.routes.shard_of(&job);
-            return self.routes.done.push(job, Err(error), shard, None);
+            return self.routes.done.complete(job, Err(error), shard, None);
         }
         let now = self.routes.network.now();
         self.routes.poll_dials(now);

@@ -77,7 +77,7 @@ impl Pending {
         if reply.more {
             return Ok(None);
         }
-        if self.job.op == Op::Get
+        if matches!(self.job.op, Op::Get | Op::Copy)
             && self.received as u64 != reply.size.saturating_sub(self.job.offset).min(self.job.length)
         {
             return Err(Malformed("a value came with the wrong length"));

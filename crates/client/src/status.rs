@@ -1,10 +1,12 @@
 //! Asking one node, or all of them, how they are.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 
 use crate::{Client, Completion, Error, ErrorKind, NodeStatus, Operation};
 use nvmerail_proto::config::Address;
-use nvmerail_proto::limits::{BLOCK, CHUNK, narrow};
+use nvmerail_proto::limits::{BLOCK, CHUNK};
 use nvmerail_proto::slots::SlotSet;
 use nvmerail_proto::wire::Op;
 use nvmerail_sys::host::ceiling::Hardware;
@@ -23,7 +25,7 @@ pub struct ClusterStatus {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct NodeReport {
-    /// Its name in the map; empty for a node that has no map.
+    /// Its name in the map; empty for a node that is in no cluster.
     pub name: String,
     /// The slots of all its shards.
     pub slots: String,
@@ -67,6 +69,13 @@ impl Client {
         self.call_staged(operation, |_, bytes| parse(bytes))
     }
 
+    /// The whole map by which a shard serves, as etcd has it.
+    #[doc(hidden)]
+    pub fn cluster_document(&mut self, shard: Option<usize>) -> Result<Vec<u8>, Error> {
+        let operation = Operation { shard, ..Operation::new(Op::Cluster, b"", Some(self.staging(CHUNK)?)) };
+        self.call_staged(operation, |_, bytes| Ok(bytes.to_vec()))
+    }
+
     /// The report of every node. It asks all shards at once, and one that is down is no error.
     pub fn cluster_status(&mut self) -> Result<ClusterStatus, Error> {
         let map = self.map().clone();
@@ -74,13 +83,13 @@ impl Client {
             shard: Some(shard),
             ..Operation::new(Op::Status, b"", Some(buffer))
         };
-        let questions = self.buffers(map.shards().len(), BLOCK)?.into_iter().enumerate().map(ask);
+        let questions = map.members().zip(self.buffers(map.members().count(), BLOCK)?).map(ask);
         let answers = self.call_all(questions);
-        let read = |Completion { tag, buffer, result, .. }| match result {
-            Err(error) if error.kind() == ErrorKind::BufferTooSmall => self.status_through(Some(narrow(tag))),
+        let read = |Completion { shard, buffer, result, .. }| match result {
+            Err(error) if error.kind() == ErrorKind::BufferTooSmall => self.status_through(Some(shard)),
             other => other.and_then(|outcome| parse(&buffer.as_deref().unwrap_or_default()[..outcome.len])),
         };
-        let answers: Vec<_> = answers.into_iter().map(read).collect();
+        let answers: HashMap<_, _> = map.members().zip(answers.into_iter().map(read)).collect();
 
         let report = |name: &str| {
             let shards = map.shards_of(name);
@@ -89,8 +98,8 @@ impl Client {
             NodeReport {
                 name: name.to_owned(),
                 slots: slots.to_string(),
-                status: shards.iter().find_map(|&shard| answers[shard].as_ref().ok()).cloned(),
-                error: shards.iter().find_map(|&shard| answers[shard].as_ref().err()).map(Error::to_string),
+                status: shards.iter().find_map(|shard| answers[shard].as_ref().ok()).cloned(),
+                error: shards.iter().find_map(|shard| answers[shard].as_ref().err()).map(Error::to_string),
             }
         };
         let mut nodes: Vec<_> = map.nodes().into_iter().map(report).collect();

@@ -1,7 +1,9 @@
 //! A storage node: its config, the workers that serve requests, and its start and stop.
 
+pub mod cluster;
 #[warn(missing_docs)]
 pub mod config;
+mod coordinator;
 mod lifecycle;
 #[cfg(test)]
 mod simulation;

@@ -26,9 +26,9 @@ pub const MAX_WORKERS: usize = 256;
 pub const MAX_CONNECTIONS: usize = 4096;
 /// The most shards in one node.
 pub const MAX_NODE_SHARDS: usize = 64;
-/// The most shards in one cluster. A listing's cursor has bits for their number.
+/// The most shards in one cluster.
 pub const MAX_SHARDS: usize = 512;
-/// The most ranges of hash slots in one map. They all travel in the handshake.
+/// The most ranges of hash slots that a handshake lists.
 pub const MAX_SLOT_RANGES: usize = 512;
 
 /// Narrows a number that one of the limits has already bounded.

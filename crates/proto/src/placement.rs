@@ -16,21 +16,24 @@ impl KeyHash {
 #[derive(Clone, Debug)]
 pub struct Placement {
     weights: Vec<u64>,
+    /// Those that have a weight.
+    positions: Vec<usize>,
     uniform: bool,
 }
 
 impl Placement {
-    /// Takes one weight per drive position.
+    /// Takes one weight per drive position. One of 0 gets no key.
     pub fn new(weights: Vec<u64>) -> Self {
-        assert!(!weights.is_empty() && weights.iter().all(|&weight| weight > 0));
-        Self { uniform: weights.iter().all(|&weight| weight == weights[0]), weights }
+        let positions = Vec::from_iter((0..weights.len()).filter(|&position| weights[position] > 0));
+        let first = weights[*positions.first().expect("some position has a weight")];
+        Self { uniform: positions.iter().all(|&position| weights[position] == first), weights, positions }
     }
 
     /// The position with the least `-log2(draw) / weight`. A tie goes to the higher draw.
     #[inline]
     pub fn position_of(&self, key: KeyHash) -> usize {
-        let mut best = (0, draw(key, 0));
-        for position in 1..self.weights.len() {
+        let mut best = (self.positions[0], draw(key, self.positions[0]));
+        for &position in &self.positions[1..] {
             let drawn = draw(key, position);
             // The logarithm is monotonic, so between equal weights the draws alone decide.
             let wins = if self.uniform {
@@ -118,6 +121,15 @@ mod tests {
                 let share = 400_000.0 * *weight as f64 / weights.iter().sum::<u64>() as f64;
                 assert!((f64::from(*count) / share - 1.0).abs() < 0.025, "{counts:?}");
             }
+        }
+    }
+
+    #[test]
+    fn only_the_keys_of_a_position_that_comes_or_goes_move() {
+        let (all, fewer) = (Placement::new(vec![3, 5, 4]), Placement::new(vec![0, 5, 4]));
+        for key in keys(10_000) {
+            let (with, without) = (all.position_of(key), fewer.position_of(key));
+            assert!(without != 0 && (with == without || with == 0));
         }
     }
 

@@ -15,6 +15,22 @@ pub struct Slot(pub u16);
 
 impl Slot {
     pub const LAST: Self = Self(16_383);
+    /// A listing's cursor has its slot above this many bits.
+    const CURSOR_SHIFT: u32 = 38;
+
+    /// `None` for what is no cursor.
+    pub fn at_cursor(cursor: u64) -> Option<Self> {
+        u16::try_from(cursor >> Self::CURSOR_SHIFT).ok().map(Self).filter(|&slot| slot <= Self::LAST)
+    }
+
+    /// Where its keys begin in a listing.
+    pub fn cursor(self) -> u64 {
+        u64::from(self.0) << Self::CURSOR_SHIFT
+    }
+
+    pub fn next(self) -> Option<Self> {
+        (self < Self::LAST).then_some(Self(self.0 + 1))
+    }
 
     #[inline]
     pub fn of(key: &[u8]) -> Self {
@@ -96,6 +112,9 @@ impl SlotSet {
 
     /// Reads `0-99, 200, 300-399`.
     pub fn parse(text: &str) -> Option<Self> {
+        if text.is_empty() {
+            return Some(Self::default());
+        }
         let slot = |text: &str| text.trim().parse().ok().filter(|&slot| slot <= Slot::LAST.0);
         let range = |text: &str| {
             let (first, last) = text.split_once('-').unwrap_or((text, text));
@@ -108,6 +127,39 @@ impl SlotSet {
     #[inline]
     pub fn contains(&self, Slot(slot): Slot) -> bool {
         self.0[usize::from(slot / 64)] >> (slot % 64) & 1 == 1
+    }
+
+    pub fn of(range: RangeInclusive<u16>) -> Self {
+        range.map(Slot).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn within(&self, other: &Self) -> Self {
+        Self(Box::new(std::array::from_fn(|word| self.0[word] & other.0[word])))
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Slot> {
+        (0..=Slot::LAST.0).map(Slot).filter(|&slot| self.contains(slot))
+    }
+
+    /// The first of its slots from `start` on, and those that follow it without a gap.
+    pub fn run_from(&self, Slot(start): Slot) -> Option<RangeInclusive<u16>> {
+        // A word at a time, since every page of a listing asks.
+        let next = |mut slot: usize, is_set: bool| {
+            while slot < SLOTS {
+                let bits = (if is_set { self.0[slot / 64] } else { !self.0[slot / 64] }) >> (slot % 64);
+                if bits != 0 {
+                    return slot + bits.trailing_zeros() as usize;
+                }
+                slot = (slot / 64 + 1) * 64;
+            }
+            SLOTS
+        };
+        let first = next(start.into(), true);
+        (first < SLOTS).then(|| narrow(first)..=narrow(next(first, false) - 1))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -124,8 +176,7 @@ impl SlotSet {
 
     /// In order, each as long as it can be.
     pub fn ranges(&self) -> Vec<RangeInclusive<u16>> {
-        let slots: Vec<_> = (0..=Slot::LAST.0).filter(|&slot| self.contains(Slot(slot))).collect();
-        slots.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..=run[run.len() - 1]).collect()
+        std::iter::successors(self.run_from(Slot(0)), |run| self.run_from(Slot(run.end() + 1))).collect()
     }
 }
 
@@ -191,14 +242,14 @@ mod tests {
 
     #[test]
     fn what_is_not_a_list_of_ranges_is_refused() {
-        for text in ["", "5-4", "0-16384", "-1", "1-2-3", "1,,2", "a"] {
+        for text in ["5-4", "0-16384", "-1", "1-2-3", "1,,2", "a"] {
             assert_eq!(SlotSet::parse(text), None, "{text}");
         }
     }
 
     proptest! {
         #[test]
-        fn a_set_reads_back_from_its_text(ranges in proptest::collection::vec((0..16_000_u16, 0..384_u16), 1..9)) {
+        fn a_set_reads_back_from_its_text(ranges in proptest::collection::vec((0..16_000_u16, 0..384_u16), 0..9)) {
             let set: SlotSet = ranges.into_iter().flat_map(|(first, more)| first..=first + more).map(Slot).collect();
             prop_assert_eq!(SlotSet::parse(&set.to_string()), Some(set));
         }

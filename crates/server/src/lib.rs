@@ -34,6 +34,7 @@ pub use resp::fuzzing::redis;
 pub use session::{HandshakeConfig, Session};
 pub use zero_copy::ZeroCopy;
 
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::limits::MAX_CONNECTIONS;
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::NodeStatus;
@@ -97,6 +98,7 @@ pub trait Sink {
     fn restrict(&mut self, tag: u64, condition: Condition);
     /// Fails as a request for this key would fail at once.
     fn check_key(&self, key: &[u8]) -> Result<(), Failure>;
+    fn assignment(&self) -> &ShardAssignment;
     /// Of this shard.
     fn key_count(&self) -> Result<u64, Failure>;
     fn status(&self) -> NodeStatus;

@@ -25,6 +25,7 @@ pub struct HandshakeConfig {
     pub token: Option<Token>,
     pub worker: WorkerId,
     pub workers: usize,
+    /// As of the worker's start. [`Sink::assignment`] has the current one.
     pub assignment: ShardAssignment,
     pub quota: Arc<Quota>,
     /// Where the shard's clock starts.
@@ -76,7 +77,7 @@ impl Session {
             State::Proving(transcript) if transcript.accepts(frame) => {
                 let clock = Timestamp::at(config.epoch, self.pace.progressed);
                 let head =
-                    transcript.welcome(config.worker, config.workers, CREDITS, &config.assignment, clock);
+                    transcript.welcome(config.worker, config.workers, CREDITS, sink.assignment(), clock);
                 self.state = State::Open(sink.opened(connection));
                 Ok(Some(head))
             }

@@ -61,7 +61,7 @@ impl Usage {
     }
 
     /// How many more keys fit, if they are as long as these are on average.
-    fn free_keys(&self, layout: &Layout) -> u64 {
+    pub fn free_keys(&self, layout: &Layout) -> u64 {
         let by_bytes = layout
             .checkpoint_capacity()
             .saturating_sub(self.bytes)
@@ -105,6 +105,7 @@ struct Written {
     evicted_bytes: Counter,
     has_space_waiters: AtomicBool,
     claimed_pages: AtomicU64,
+    map_pages: Counter,
 }
 
 impl Drive {
@@ -129,6 +130,7 @@ impl Drive {
             written,
         };
         drive.set_usage(usage);
+        drive.note_map_pages(drive.superblock.stored_map.pages());
         drive
     }
 
@@ -151,9 +153,12 @@ impl Drive {
         self.written.next_version.store(1 + (random >> 1), Ordering::Relaxed);
     }
 
-    /// Takes a version for a value that is about to be written.
-    pub fn draft(&self, sort_key: SortKey, key: &[u8], size: usize) -> Draft {
-        let version = Version(self.written.next_version.fetch_add(1, Ordering::Relaxed));
+    pub fn new_version(&self) -> Version {
+        Version(self.written.next_version.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// For a value that is about to be written.
+    pub fn draft(&self, sort_key: SortKey, key: &[u8], size: usize, version: Version) -> Draft {
         // An entry is longer without a header, which must not keep a value of format 1 from being overwritten.
         let capacity = self.layout().checkpoint_capacity();
         let is_index_full = self.written.entry_bytes.get() + (capacity / 16).min(PAGE as u64) > capacity;
@@ -189,7 +194,12 @@ impl Drive {
     }
 
     pub fn capacity_pages(&self) -> PageCount {
-        self.layout().data_pages() - PageCount(self.superblock.owner_page.is_some().into())
+        self.layout().data_pages()
+            - PageCount(u64::from(self.superblock.owner_page.is_some()) + self.written.map_pages.get())
+    }
+
+    pub(super) fn note_map_pages(&self, pages: PageCount) {
+        self.written.map_pages.set(pages.0);
     }
 
     /// The pages that are neither free nor in the index: unfinished writes, and old values that are still being read.
@@ -323,6 +333,11 @@ impl Drive {
         if self.health.failure.set(reason.clone()).is_ok() {
             tracing::error!(drive = self.name, "drive {} has failed: {reason}", self.name);
         }
+    }
+
+    /// The same for a drive that has left its shard.
+    pub fn retire(&self) {
+        let _ = self.health.failure.set("it has been removed".to_owned());
     }
 
     /// Frees the memory of a failed drive. Every worker must have seen it fail, or one might miss a key.

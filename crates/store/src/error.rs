@@ -7,15 +7,13 @@ use nvmerail_sys::host::headroom::Headroom;
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum StoreError {
     #[error(
-        "is not formatted for nvmerail; check `drives`, or use `nvmerail format` for a new node and `nvmerail drive replace` for a new drive"
+        "is not formatted for nvmerail; check `drives`, or use `nvmerail format` for a new node and `nvmerail drive add` or `drive replace` for a new drive"
     )]
     NotFormatted,
     #[error(
         "has disk format {version} with features {features:#x}, which this release cannot read; upgrade nvmerail"
     )]
     NewerFormat { version: u32, features: u64 },
-    #[error("belongs to {0}, which this release cannot serve; upgrade nvmerail")]
-    NewerState(&'static str),
     #[error("cannot be used: another node has reserved it; stop that node, or correct `drives`")]
     Owned,
     #[error("holds {}, but needs at least {}; use a larger drive or a lower `max_keys`", Size(*size), Size(*needed))]
@@ -38,9 +36,9 @@ pub enum StoreError {
     )]
     RolledBack,
     #[error(
-        "is one too many: the node was formatted with {formatted}, and cannot grow; remove it from `drives`"
+        "is not one of its shard's drives, and is not used; run `nvmerail drive add`, or take it out of `drives`"
     )]
-    Surplus { formatted: usize },
+    Surplus,
     #[error("is damaged: {0}; restore it, or use `nvmerail drive replace`")]
     Damaged(&'static str),
     #[error("has been mounted too many times; copy its values to a newly formatted node")]
@@ -51,11 +49,4 @@ pub enum StoreError {
     OutOfMemory(Headroom),
     #[error("failed an I/O ({0}){advice}", advice = .0.advice())]
     Io(#[from] IoError),
-}
-
-impl StoreError {
-    /// Whether a later release has written what caused it.
-    pub fn is_newer(&self) -> bool {
-        matches!(self, Self::NewerFormat { .. } | Self::NewerState(_))
-    }
 }

@@ -2,8 +2,9 @@
 
 use crate::checkpoint_head::CheckpointHead;
 use crate::page::Uuid;
-use crate::superblock::{FORMAT_VERSION, Member};
-use crate::{Layout, StoreError, Superblock};
+use crate::stored_map::StoredMap;
+use crate::superblock::FORMAT_VERSION;
+use crate::{Layout, Members, StoreError, Superblock};
 use nvmerail_device::Disk;
 use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::slots::RecordedSlots;
@@ -11,8 +12,7 @@ use nvmerail_proto::slots::RecordedSlots;
 /// The superblocks of a new shard. A drive's weight is the size of its data area.
 pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) -> Vec<Superblock> {
     let shard = Uuid(new_uuid());
-    let member = |layout: &Layout| Member { weight: layout.data_pages().0, generation: 0 };
-    let members: Vec<_> = layouts.iter().map(member).collect();
+    let members = Members::with_weights(layouts.iter().map(|layout| layout.data_pages().0));
     let superblock = |(position, &layout)| Superblock {
         version: FORMAT_VERSION,
         drive: Uuid(new_uuid()),
@@ -22,6 +22,8 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
         epoch: 0,
         layout,
         recorded_slots: RecordedSlots::default(),
+        cluster: None,
+        stored_map: StoredMap::default(),
         when_full: None,
         owner_page: None,
     };
@@ -29,10 +31,9 @@ pub fn plan_shard(layouts: &[Layout], mut new_uuid: impl FnMut() -> [u8; 16]) ->
 }
 
 /// The superblock of an empty drive for `position`, given the newest of any drive of the shard.
-pub fn plan_replacement(newest: &Superblock, position: usize, layout: Layout, uuid: [u8; 16]) -> Superblock {
-    let mut members = newest.members.clone();
-    members[position].generation += 1;
-    Superblock { drive: Uuid(uuid), position, members, layout, owner_page: None, ..newest.clone() }
+pub fn plan_drive(newest: &Superblock, position: usize, layout: Layout, uuid: [u8; 16]) -> Superblock {
+    let stored_map = StoredMap::default();
+    Superblock { drive: Uuid(uuid), position, layout, owner_page: None, stored_map, ..newest.clone() }
 }
 
 /// Whatever else the drive holds is void, because it lacks the new UUID.

@@ -6,11 +6,10 @@
 use std::collections::BTreeMap;
 
 use crate::shard::MissingDrive;
-use crate::superblock::Member;
-use crate::{Journal, Recovered, Resources, Shard, StoreError, Superblock, recover};
+use crate::{Journal, Members, Recovered, Resources, Shard, StoreError, Superblock, recover};
 use nvmerail_device::{Access, Disk, DriveId};
-use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::slots::{RecordedSlots, Slot, SlotSet};
+use nvmerail_proto::config::{MapVersion, WhenFull};
+use nvmerail_proto::slots::RecordedSlots;
 use nvmerail_proto::stats::DriveState;
 use nvmerail_proto::text::count;
 
@@ -53,10 +52,12 @@ pub struct Absent {
 #[derive(Default)]
 pub struct ShardScan {
     names: Vec<String>,
-    members: Vec<Member>,
+    pub members: Members,
     positions: BTreeMap<DriveId, usize>,
     pub recovered: Vec<(DriveId, Recovered)>,
     pub absent: Vec<Absent>,
+    /// The listed drives that the shard does not need, each with a sentence that says so.
+    pub surplus: Vec<(DriveId, String)>,
 }
 
 impl ShardScan {
@@ -65,9 +66,9 @@ impl ShardScan {
         let is_open = |id: &DriveId| absent.iter().all(|gone| gone.drive != *id);
         let open = (0..names.len()).map(DriveId).filter(is_open).map(|id| (id, ())).collect();
         let mut scan = Self { names, absent, ..Self::default() };
-        let superblocks =
+        let mut superblocks =
             scan.keep_successes(disks.on_each(open, |disk, ()| Superblock::claim(disk, Access::Write))?)?;
-        scan.check_membership(&superblocks)?;
+        scan.check_membership(&mut superblocks)?;
         scan.positions = superblocks.iter().map(|(id, own)| (*id, own.position)).collect();
         let (all, drives) = (disks.resources(), superblocks.len().max(1));
         let each =
@@ -89,7 +90,10 @@ impl ShardScan {
             match outcome {
                 Ok(found) => good.push((drive, found)),
                 Err(error)
-                    if error.is_newer() || matches!(error, EpochsExhausted | OutOfMemory(_) | Owned) =>
+                    if matches!(
+                        error,
+                        StoreError::NewerFormat { .. } | EpochsExhausted | OutOfMemory(_) | Owned
+                    ) =>
                 {
                     return Err(self.refuse(drive, &error));
                 }
@@ -105,18 +109,18 @@ impl ShardScan {
         Ok(good)
     }
 
-    fn check_membership(&mut self, found: &[(DriveId, Superblock)]) -> Result<(), Refused> {
+    /// Leaves the members in `found`.
+    fn check_membership(&mut self, found: &mut Vec<(DriveId, Superblock)>) -> Result<(), Refused> {
         // The majority decides which shard this is, so that the error names the foreign drive.
         let shard_size =
             |own: &Superblock| found.iter().filter(|(_, other)| other.shard == own.shard).count();
         let Some((first, reference)) = found.iter().rev().max_by_key(|(_, own)| shard_size(own)) else {
             // With nothing to go by, each listed drive stands for a position that cannot serve.
-            self.members = vec![Member { weight: 1, generation: 0 }; self.names.len()];
+            self.members = Members::with_weights(vec![1; self.names.len()]);
             return Ok(());
         };
-        self.members = reference.members.clone();
-        for (id, own) in found {
-            if own.shard != reference.shard || own.members.len() != self.members.len() {
+        for (id, own) in found.iter() {
+            if own.shard != reference.shard {
                 let is_tie = shard_size(own) == shard_size(reference);
                 let error = if is_tie {
                     StoreError::Mismatched(self.names[first.0].clone())
@@ -125,34 +129,66 @@ impl ShardScan {
                 };
                 return Err(self.refuse(*id, &error));
             }
-            for (known, member) in self.members.iter_mut().zip(&own.members) {
-                known.generation = known.generation.max(member.generation);
-            }
         }
-        for (id, own) in found {
-            if own.members[own.position].generation < self.members[own.position].generation {
-                return Err(self.refuse(*id, &StoreError::Replaced));
-            }
+        let generation = |position: usize| {
+            found
+                .iter()
+                .filter_map(|(_, own)| Some(own.members.all.get(position)?.generation))
+                .max()
+                .unwrap_or(0)
+        };
+        let is_current =
+            |own: &Superblock| own.members.all[own.position].generation == generation(own.position);
+        let newest = found.iter().map(|(_, own)| own).max_by_key(|own| (is_current(own), own.members.epoch));
+        let mut members = newest.unwrap_or(reference).members.clone();
+        // A take-out that was called off stands if a member has missed that, since the shard may have served by it.
+        let is_taken_out = |&position: &usize| {
+            let records = found
+                .iter()
+                .map(|(_, own)| own)
+                .filter(|own| is_current(own) && members.is_occupied(own.position));
+            let mut entries = records.filter_map(|own| own.members.all.get(position));
+            entries.any(|entry| entry.is_vacant() && entry.generation > members.all[position].generation)
+        };
+        let taken_out = Vec::from_iter(members.occupied().filter(is_taken_out));
+        if !taken_out.is_empty() {
+            members = members.without(&taken_out);
         }
+        members
+            .all
+            .iter_mut()
+            .enumerate()
+            .for_each(|(position, member)| member.generation = member.generation.max(generation(position)));
+        let former =
+            Vec::from_iter(found.extract_if(.., |(_, own)| !members.has_drive(own.position, &own.members)));
+        for (id, own) in former {
+            if members.is_occupied(own.position)
+                && found.iter().all(|(_, other)| other.position != own.position)
+            {
+                return Err(self.refuse(id, &StoreError::Replaced));
+            }
+            self.surplus.push((id, self.refuse(id, &StoreError::Surplus).0));
+        }
+        found.iter().for_each(|(_, own)| members.learn_progress(own.position, &own.members));
+        self.members = members;
         for (index, (id, own)) in found.iter().enumerate() {
             if let Some((first, _)) = found[..index].iter().find(|(_, other)| other.position == own.position)
             {
                 return Err(self.refuse(*id, &StoreError::Copy(self.names[first.0].clone())));
             }
         }
-        match self.absent.last() {
-            Some(extra) if self.names.len() > self.members.len() => {
-                Err(self.refuse(extra.drive, &StoreError::Surplus { formatted: self.members.len() }))
-            }
-            _ => Ok(()),
+        let unfilled = self.members.occupied().count() - found.len();
+        for extra in self.absent.split_off(unfilled.min(self.absent.len())) {
+            self.surplus.push((extra.drive, self.refuse(extra.drive, &StoreError::Surplus).0));
         }
+        Ok(())
     }
 
     /// One for each position that no drive in `filled` holds.
     fn missing_besides(&self, filled: &[usize]) -> Vec<(usize, MissingDrive)> {
         let mut unplaced = self.absent.iter().filter(|gone| gone.position.is_none());
         let claimed = self.absent.len() - unplaced.clone().count();
-        let is_guess = self.members.len() - filled.len() - claimed > 1;
+        let is_guess = self.members.occupied().count() - filled.len() - claimed > 1;
         let describe = |position| {
             let placed = self.absent.iter().find(|gone| gone.position == Some(position));
             let is_guess = is_guess && placed.is_none();
@@ -165,7 +201,7 @@ impl ShardScan {
             };
             (position, MissingDrive { name, state, reason, is_guess })
         };
-        (0..self.members.len()).filter(|position| !filled.contains(position)).map(describe).collect()
+        self.members.occupied().filter(|position| !filled.contains(position)).map(describe).collect()
     }
 
     /// The positions that have no recovered drive.
@@ -174,35 +210,24 @@ impl ShardScan {
         self.missing_besides(&filled)
     }
 
-    /// What the shard served when it last ran, if it ever has and a drive can tell.
-    pub fn recorded(&self) -> Option<&RecordedSlots> {
+    /// The superblock that knows best which slots the shard may serve. `None` if it has no drive.
+    pub fn newest(&self) -> Option<&Superblock> {
         let superblocks = self.recovered.iter().map(|(_, found)| &found.superblock);
-        let newest = superblocks.max_by_key(|own| own.epoch)?;
-        Some(&newest.recorded_slots).filter(|recorded| !recorded.slots.is_empty())
+        superblocks.max_by_key(|own| (own.recency_of_slots(), own.epoch))
     }
 
-    /// How many keys lie outside `slots`, and one of them.
-    pub fn keys_outside(&self, slots: &SlotSet) -> Option<(u64, Vec<u8>)> {
-        let mut outside: Option<(u64, Vec<u8>)> = None;
-        // A drive takes keys only in the slots that it has recorded.
-        let all = self.recovered.iter().map(|(_, found)| found);
-        for found in all.filter(|found| found.superblock.recorded_slots.slots != *slots) {
-            found.index.for_each(|value| {
-                if !slots.contains(Slot::of(value.key())) {
-                    outside.get_or_insert_with(|| (0, value.key().to_vec())).0 += 1;
-                }
-            });
-        }
-        outside
+    /// What the shard served when it last ran, if it ever has and a drive can tell.
+    pub fn recorded(&self) -> Option<&RecordedSlots> {
+        Some(&self.newest()?.recorded_slots).filter(|recorded| !recorded.slots.is_empty())
     }
 
     /// Repairs the drives, records the hash slots and the policy on them, and opens them for writing. All of them may fail.
     pub fn mount<D: Disks>(
         mut self,
         disks: &mut D,
-        recorded_slots: &RecordedSlots,
+        (recorded_slots, cluster): (&RecordedSlots, Option<MapVersion>),
         when_full: WhenFull,
-    ) -> Result<(Shard, Journals), D::Error> {
+    ) -> Result<(Shard, Members, Journals), D::Error> {
         let recovered = std::mem::take(&mut self.recovered);
         // One epoch for the shard, so that the highest shows which drive has the newest records.
         let epoch = recovered.iter().map(|(_, found)| found.epoch).max().unwrap_or(0).saturating_add(1);
@@ -221,13 +246,13 @@ impl ShardScan {
                 }
                 found.superblock.members.clone_from(&self.members);
                 found.superblock.recorded_slots.clone_from(recorded_slots);
-                found.superblock.when_full = Some(when_full);
+                (found.superblock.cluster, found.superblock.when_full) = (cluster, Some(when_full));
                 found.mount(disk, name, epoch, random)
             })?;
         let mounted = self.keep_successes(outcomes)?;
         let filled: Vec<_> = mounted.iter().map(|(_, (drive, _))| drive.superblock.position).collect();
         let (drives, journals) =
             mounted.into_iter().map(|(id, (drive, journal))| ((id, drive), (id, journal))).unzip();
-        Ok((Shard::new(&self.members, drives, self.missing_besides(&filled)), journals))
+        Ok((Shard::new(&self.members, drives, self.missing_besides(&filled)), self.members, journals))
     }
 }

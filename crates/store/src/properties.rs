@@ -6,12 +6,12 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
+use crate::Member;
 use crate::checkpoint_head::{CheckpointHead, Position};
 use crate::entry::{Decoded, encode_put};
 use crate::extent::{Extent, MAX_RECORDS, inline_capacity};
 use crate::page::{PAGE_BODY, Page, PageHeader, PageKind, Uuid};
 use crate::record::Checksum;
-use crate::superblock::Member;
 use crate::{
     Attributes, Damage, Entry, Layout, RecordCheck, SortKey, Superblock, Value, ValueBuf, fuzzing, plan_shard,
 };
@@ -53,7 +53,7 @@ prop_compose! {
     ) -> Superblock {
         let mut superblock = plan_shard(&[Layout::plan(PageCount(total_pages), max_keys).unwrap()], || drive.0).remove(0);
         (superblock.shard, superblock.position, superblock.epoch) = (shard, position.index(members.len()), epoch);
-        superblock.members = members.into_iter().map(|(weight, generation)| Member { weight, generation }).collect();
+        superblock.members.all = members.into_iter().map(|(weight, generation)| Member { weight, generation, ..Member::default() }).collect();
         superblock.recorded_slots = RecordedSlots { slots: slots.into_iter().map(Slot).collect(), division };
         let owner_page = owner_page.map(|nth| superblock.layout.data().start + PageCount(nth));
         Superblock { when_full, version, owner_page, ..superblock }

@@ -40,6 +40,8 @@ pub struct Recovered {
     pub superblock: Superblock,
     pub(super) index: Index,
     pub usage: Usage,
+    /// The cluster map that it holds, if that is intact.
+    pub map: Option<Vec<u8>>,
     allocator: Allocator,
     journal: Journal,
     /// The highest epoch that anything on the drive has used.
@@ -139,10 +141,11 @@ fn read(
     }
     let usage = parts.iter().fold(Usage::default(), |sum, part| sum.replacing(Usage::default(), part.usage));
     let owner_page = superblock.owner_page.map(|start| Extent { start, pages: PageCount(1) });
+    let reserved = owner_page.into_iter().chain(superblock.stored_map.extents());
     let used = parts
         .into_iter()
         .map(|part| part.extents)
-        .chain(owner_page.map(|extent| vec![u64::from_le_bytes(extent.pack())]))
+        .chain(reserved.map(|extent| vec![u64::from_le_bytes(extent.pack())]))
         .kmerge()
         .map(|packed| Extent::unpack(packed.to_le_bytes()));
     let allocator = Allocator::new(superblock.layout.data(), used)
@@ -155,7 +158,8 @@ fn read(
         superblock.epoch.max(checkpoint.epoch).max(end.epoch),
         Clock::time_of_page(end.sequence - checkpoint.replay_from.sequence),
     );
-    Ok(Recovered { superblock, index, usage, allocator, journal, epoch, time, flaws })
+    let map = superblock.stored_map.read(disk);
+    Ok(Recovered { map, superblock, index, usage, allocator, journal, epoch, time, flaws })
 }
 
 impl Recovered {

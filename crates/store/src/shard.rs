@@ -1,15 +1,15 @@
 //! The drives of one shard as one key space: finding a key's drive, and listing across them.
 
+use std::ops::RangeInclusive;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use crate::index::Index;
-use crate::superblock::Member;
-use crate::{Drive, SortKey};
+use crate::{Drive, DriveMap, Members, SortKey};
 use nvmerail_device::DriveId;
-use nvmerail_proto::limits::MAX_MOUNTS;
+use nvmerail_proto::limits::{MAX_DRIVES, MAX_MOUNTS};
 use nvmerail_proto::parts::{UPLOADS, UploadId};
-use nvmerail_proto::placement::{KeyHash, Placement};
+use nvmerail_proto::slots::{Slot, SlotSet};
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
 use nvmerail_proto::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
 
@@ -25,10 +25,15 @@ pub struct Shard {
     drive_ids: Vec<AtomicUsize>,
     /// The positions that had no drive at the start.
     missing_drives: Vec<(usize, MissingDrive)>,
-    placement: Placement,
+    /// A bit for each position that is not vacant.
+    occupied: AtomicU64,
+    leaving: AtomicU64,
     /// For each position: its weight, and the RAM that its drive's index may grow to.
-    index_limits: Vec<(u64, Counter)>,
+    index_limits: Vec<(Counter, Counter)>,
 }
+
+/// The drives that serve. While they stay the same, no key has changed behind the workers' backs.
+pub type Mounts = Vec<DriveId>;
 
 /// Why a position has no drive.
 pub struct MissingDrive {
@@ -42,23 +47,36 @@ pub struct MissingDrive {
 
 impl Shard {
     pub(super) fn new(
-        members: &[Member],
+        members: &Members,
         drives: Vec<(DriveId, Drive)>,
         missing_drives: Vec<(usize, MissingDrive)>,
     ) -> Self {
         let shard = Self {
             drives: (0..MAX_MOUNTS).map(|_| OnceLock::new()).collect(),
-            drive_ids: members.iter().map(|_| AtomicUsize::new(NO_DRIVE)).collect(),
+            drive_ids: (0..MAX_DRIVES).map(|_| AtomicUsize::new(NO_DRIVE)).collect(),
             missing_drives,
-            placement: Placement::new(members.iter().map(|member| member.weight).collect()),
-            index_limits: members.iter().map(|member| (member.weight, Counter::default())).collect(),
+            occupied: AtomicU64::new(0),
+            leaving: AtomicU64::new(0),
+            index_limits: (0..MAX_DRIVES).map(|_| Default::default()).collect(),
         };
-        (0..members.len()).for_each(|position| shard.limit_index(position, u64::MAX));
+        shard.set_members(members);
+        (0..MAX_DRIVES).for_each(|position| shard.limit_index(position, u64::MAX));
         for (id, drive) in drives {
             shard.add(id, drive);
             shard.open(id);
         }
         shard
+    }
+
+    /// A position that was vacant must have been given its drive.
+    pub fn set_members(&self, members: &Members) {
+        self.index_limits
+            .iter()
+            .zip(&members.all)
+            .for_each(|((weight, _), member)| weight.set(member.weight.max(member.previous_weight)));
+        let leaving = members.occupied().filter(|&position| members.all[position].is_leaving());
+        self.leaving.store(leaving.map(|position| 1 << position).sum(), Ordering::Relaxed);
+        self.occupied.store(members.occupied().map(|position| 1 << position).sum(), Ordering::Release);
     }
 
     /// Makes a drive known under an unused id. It gets no request yet.
@@ -87,8 +105,25 @@ impl Shard {
         self.drives().next().is_none()
     }
 
-    pub fn positions(&self) -> usize {
-        self.drive_ids.len()
+    /// Those that are not vacant.
+    pub fn positions(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        let occupied = self.occupied.load(Ordering::Acquire);
+        (0..MAX_DRIVES - occupied.leading_zeros() as usize)
+            .filter(move |position| occupied >> position & 1 == 1)
+    }
+
+    pub fn drive_count(&self) -> usize {
+        self.occupied.load(Ordering::Relaxed).count_ones() as usize
+    }
+
+    /// Fails unless every drive serves.
+    pub fn mounts(&self) -> Result<Mounts, Failure> {
+        self.positions().map(|position| Ok(self.serving(position)?.0)).collect()
+    }
+
+    /// The positions whose drives do not serve.
+    pub fn outages(&self) -> Vec<usize> {
+        self.positions().filter(|&position| self.serving(position).is_err()).collect()
     }
 
     #[inline(always)]
@@ -109,9 +144,7 @@ impl Shard {
 
     /// The drives that hold a position, failed ones included.
     pub fn drives(&self) -> impl Iterator<Item = (DriveId, &Drive)> {
-        (0..self.positions())
-            .filter_map(|position| self.drive_at(position).ok())
-            .map(|id| (id, self.drive(id)))
+        self.positions().filter_map(|position| self.drive_at(position).ok()).map(|id| (id, self.drive(id)))
     }
 
     #[inline(always)]
@@ -121,14 +154,9 @@ impl Shard {
         drive.check_available().map(|()| (id, drive))
     }
 
-    #[inline]
-    pub fn position_of(&self, hash: KeyHash) -> usize {
-        self.placement.position_of(hash)
-    }
-
     /// In proportion to the keys that the position gets.
     pub fn weight(&self, position: usize) -> u64 {
-        self.index_limits[position].0
+        self.index_limits[position].0.get()
     }
 
     pub fn index_limit(&self, position: usize) -> u64 {
@@ -160,6 +188,7 @@ impl Shard {
             Ok(id) => {
                 let mut status = self.drive(id).status();
                 status.index_limit_bytes = self.index_limit(position);
+                status.is_leaving = self.leaving.load(Ordering::Relaxed) >> position & 1 == 1;
                 status
             }
             Err(MissingDrive { name, state, reason, is_guess }) => {
@@ -177,18 +206,18 @@ impl Shard {
                 status
             }
         };
-        (0..self.positions()).map(status).collect()
+        self.positions().map(status).collect()
     }
 
-    pub fn key_count(&self) -> Result<u64, Failure> {
+    pub fn key_count(&self, slots: &SlotSet) -> Result<u64, Failure> {
         let incomplete =
             |Failure { status, text }| status.because(format!("a count needs every drive, but {text}"));
-        (0..self.positions())
-            .map(|position| Ok(self.serving(position).map_err(incomplete)?.1.usage().keys))
+        self.positions()
+            .map(|position| Ok(self.serving(position).map_err(incomplete)?.1.index.count_in(slots)))
             .sum()
     }
 
-    /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or 0 at the end.
+    /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or `None` at the end of `slots`.
     ///
     /// Keys come in the order of their sort keys, whatever their drives, so one that exists throughout is
     /// listed once.
@@ -196,33 +225,41 @@ impl Shard {
         &self,
         prefix: &[u8],
         cursor: u64,
+        (slots, drive_map): (RangeInclusive<u16>, &DriveMap),
         mut limits: ListLimits,
         out: &mut Vec<u8>,
-    ) -> Result<u64, Failure> {
+    ) -> Result<Option<u64>, Failure> {
         let incomplete =
             |Failure { status, text }| status.because(format!("a listing needs every drive, but {text}"));
-        let drives = (0..self.positions()).map(|position| self.serving(position).map_err(incomplete));
+        let drives =
+            drive_map.members().occupied().map(|position| self.serving(position).map_err(incomplete));
         let may_have_gaps = cursor & LIST_WHAT_IS_LEFT != 0;
         let drives = drives.filter(|drive| drive.is_ok() || !may_have_gaps).collect::<Result<Vec<_>, _>>()?;
         let wants_uploads = prefix.starts_with(UPLOADS);
-        let (mut next, mut effort) = (SortKey::at_cursor(cursor & !LIST_WHAT_IS_LEFT), 0);
+        let first = (cursor & !LIST_WHAT_IS_LEFT).max(Slot(*slots.start()).cursor());
+        let (mut next, mut effort) = (SortKey::at_cursor(first), 0);
         // The cursor of each matching key, and where in `encoded` it lies.
         let (mut found, mut encoded) = (Vec::new(), Vec::new());
-        while let Some(from) = next {
+        while let Some(from) = next.filter(|from| from.slot().0 <= *slots.end()) {
             if effort >= LIST_EFFORT {
-                return Ok(from.cursor());
+                return Ok(Some(from.cursor()));
             }
             let scan = |(_, drive): &(_, &Drive)| {
                 effort += 1;
                 drive.index.scan(from, |value| {
                     effort += 1;
-                    if value.key().starts_with(prefix)
-                        && (wants_uploads || UploadId::of_key(value.key()).is_none())
+                    let key = value.key();
+                    if key.starts_with(prefix)
+                        && (wants_uploads || UploadId::of_key(key).is_none())
+                        && let sort_key = SortKey::of(key)
+                        && sort_key.slot().0 <= *slots.end()
+                        && (!drive_map.is_resizing()
+                            || drive_map.position_of_key(key) == drive.superblock.position)
                     {
                         let (start, size) =
                             (encoded.len(), value.whole_size().try_into().unwrap_or(u32::MAX));
-                        Listed { key: value.key(), version: value.version(), size }.encode(&mut encoded);
-                        found.push((SortKey::of(value.key()).cursor(), start..encoded.len()));
+                        Listed { key, version: value.version(), size }.encode(&mut encoded);
+                        found.push((sort_key.cursor(), start..encoded.len()));
                     }
                 })
             };
@@ -233,7 +270,7 @@ impl Shard {
             for group in found.chunk_by(|a, b| a.0 == b.0) {
                 let bytes = group.iter().map(|(_, place)| place.len()).sum();
                 if limits.keys == 0 || limits.bytes < bytes {
-                    return Ok(group[0].0);
+                    return Ok(Some(group[0].0));
                 }
                 limits.keys = limits.keys.saturating_sub(group.len());
                 limits.bytes -= bytes;
@@ -242,7 +279,7 @@ impl Shard {
             found.clear();
             encoded.clear();
         }
-        Ok(0)
+        Ok(None)
     }
 }
 

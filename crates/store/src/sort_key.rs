@@ -24,6 +24,10 @@ impl SortKey {
         Self(u64::from(slot.0) << (64 - SLOT_BITS) | hash.0 >> SLOT_BITS)
     }
 
+    pub fn first_of(slot: Slot) -> Self {
+        Self::new(slot, KeyHash(0))
+    }
+
     #[inline]
     pub fn slot(self) -> Slot {
         Slot((self.0 >> (64 - SLOT_BITS)) as u16)

@@ -1,27 +1,22 @@
 //! The page at each end of a drive that says what the drive is.
 
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::extent::Extent;
+use crate::members::{Member, Members};
 use crate::page::{Uuid, has_valid_crc, stamp_crc};
+use crate::stored_map::{MAX_EXTENTS, StoredMap};
 use crate::{Layout, StoreError};
 use nvmerail_device::{Access, Disk, PageCount, PageNo};
-use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::limits::{MAX_DRIVES, PAGE, narrow};
-use nvmerail_proto::slots::{RecordedSlots, SLOT_WORDS, SlotSet};
+use nvmerail_proto::config::{MapVersion, WhenFull};
+use nvmerail_proto::limits::{CHUNK, MAX_DRIVES, PAGE, narrow};
+use nvmerail_proto::slots::{RecordedSlots, SLOT_WORDS, SLOTS, SlotSet};
 
 const MAGIC: [u8; 4] = *b"NVRS";
 /// Everything on a drive of format 1 is also valid in format 2, so a mount upgrades it by this number alone.
 pub const FORMAT_VERSION: u32 = 2;
 const POLICIES: [Option<WhenFull>; 3] = [None, Some(WhenFull::Refuse), Some(WhenFull::Evict)];
-
-/// One position in a shard. Every drive records all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Member {
-    pub weight: u64,
-    /// How many drives have held the position before this one.
-    pub generation: u64,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Superblock {
@@ -31,12 +26,16 @@ pub struct Superblock {
     pub drive: Uuid,
     pub shard: Uuid,
     pub position: usize,
-    pub members: Vec<Member>,
+    pub members: Members,
     /// Raised by every mount, before its first write.
     pub epoch: u32,
     pub layout: Layout,
-    /// As of the last mount. It has no slots before the first.
+    /// The slots that the shard may serve. It has none before the first mount.
     pub recorded_slots: RecordedSlots,
+    /// Of the map that those are from, once the shard has joined a cluster.
+    pub cluster: Option<MapVersion>,
+    /// That map, or an earlier one.
+    pub stored_map: StoredMap,
     /// Whether the last mount was of a store or of a cache. `None` before the first, and in format 1.
     pub when_full: Option<WhenFull>,
     /// A page of the data area, once the drive has been mounted where it [needs one](Disk::needs_an_owner_page).
@@ -67,7 +66,8 @@ struct Encoded {
     division: U64,
     /// Its place in [`POLICIES`].
     when_full: U32,
-    more_reserved: U32,
+    /// Those of this drive, and the least of all drives.
+    moved_slots: [U16; 2],
     /// 0 for none.
     owner_page: U64,
     resize: Resize,
@@ -86,7 +86,7 @@ struct Resize {
     previous_weights: [U64; MAX_DRIVES],
 }
 
-/// All zeros until the drive joins a cluster whose map can change.
+/// All zeros until the drive joins a cluster.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
 struct ClusterRecord {
@@ -96,15 +96,52 @@ struct ClusterRecord {
     map_crc: U32,
     /// Which half of `extents` has the map. The next one is written to the other, so it needs no free space.
     half: U64,
-    extents: [[U64; 21]; 2],
+    extents: [[U64; MAX_EXTENTS]; 2],
+}
+
+impl ClusterRecord {
+    fn new(MapVersion { cluster, epoch }: MapVersion, map: &StoredMap) -> Self {
+        let pack = |half: usize, place: usize| {
+            map.halves[half].get(place).map_or(U64::ZERO, |extent| U64::from_bytes(extent.pack()))
+        };
+        Self {
+            identity: cluster,
+            map_epoch: epoch.into(),
+            map_len: map.len.into(),
+            map_crc: map.crc.into(),
+            half: (map.half as u64).into(),
+            extents: [0, 1].map(|half| std::array::from_fn(|place| pack(half, place))),
+        }
+    }
+
+    /// `None` unless these are exactly the bytes that [`new`](Self::new) would make.
+    fn read(&self) -> Option<(Option<MapVersion>, StoredMap)> {
+        if self.as_bytes().iter().all(|&byte| byte == 0) {
+            return Some((None, StoredMap::default()));
+        }
+        let unpack = |half: [U64; MAX_EXTENTS]| {
+            half.iter()
+                .map(|packed| Extent::unpack(packed.to_bytes()))
+                .filter(|extent| extent.pages.0 > 0)
+                .collect()
+        };
+        let (len, crc, half) = (self.map_len.get(), self.map_crc.get(), usize::from(self.half != 0));
+        let map = StoredMap { len, crc, half, halves: self.extents.map(unpack) };
+        let version = MapVersion { cluster: self.identity, epoch: self.map_epoch.get() };
+        let is_sound = Self::new(version, &map).as_bytes() == self.as_bytes() && len as usize <= CHUNK;
+        is_sound.then_some((Some(version), map))
+    }
 }
 
 impl Superblock {
     pub fn encode(&self) -> [u8; PAGE] {
         let mut members = [[U64::ZERO; 2]; MAX_DRIVES];
-        for (encoded, member) in members.iter_mut().zip(&self.members) {
-            *encoded = [member.weight.into(), member.generation.into()];
+        let mut resize = Resize { epoch: self.members.epoch.into(), ..Resize::new_zeroed() };
+        for (position, member) in self.members.all.iter().enumerate() {
+            members[position] = [member.weight.into(), member.generation.into()];
+            resize.previous_weights[position] = member.previous_weight.into();
         }
+        let moved_slots = [self.members.all[self.position].moved_slots, self.members.moved_slots()];
         let encoded = Encoded {
             magic: MAGIC,
             crc: 0.into(),
@@ -114,7 +151,7 @@ impl Superblock {
             drive: self.drive.0,
             shard: self.shard.0,
             position: U32::new(narrow(self.position)),
-            member_count: U32::new(narrow(self.members.len())),
+            member_count: U32::new(narrow(self.members.all.len())),
             epoch: self.epoch.into(),
             total_pages: self.layout.total_pages.0.into(),
             journal_pages: self.layout.journal_pages.0.into(),
@@ -127,6 +164,11 @@ impl Superblock {
                 POLICIES.iter().position(|known| *known == self.when_full).expect("each policy has a number"),
             )),
             owner_page: self.owner_page.map_or(0, |at| at.0).into(),
+            moved_slots: moved_slots.map(|count| U16::new(narrow(count))),
+            resize,
+            cluster: self.cluster.map_or_else(ClusterRecord::new_zeroed, |version| {
+                ClusterRecord::new(version, &self.stored_map)
+            }),
             ..Encoded::new_zeroed()
         };
         let mut page: [u8; PAGE] = zerocopy::transmute!(encoded);
@@ -149,23 +191,27 @@ impl Superblock {
         {
             return Err(StoreError::NewerFormat { version, features });
         }
-        let is_used = |fields: &[u8]| fields.iter().any(|&byte| byte != 0);
-        if is_used(encoded.resize.as_bytes()) {
-            return Err(StoreError::NewerState("a shard whose drives have been added to or removed"));
-        }
-        if is_used(encoded.cluster.as_bytes()) {
-            return Err(StoreError::NewerState("a cluster whose map can change"));
-        }
+        let Some((cluster, stored_map)) = encoded.cluster.read() else { return Err(damaged) };
         let Some(&when_full) = POLICIES.get(encoded.when_full.get() as usize) else { return Err(damaged) };
-        let members = encoded.members.iter().take(encoded.member_count.get() as usize);
+        let (position, [own_moved, all_moved]) =
+            (encoded.position.get() as usize, encoded.moved_slots.map(|count| usize::from(count.get())));
+        let member = |at: usize| Member {
+            weight: encoded.members[at][0].get(),
+            generation: encoded.members[at][1].get(),
+            previous_weight: encoded.resize.previous_weights[at].get(),
+            moved_slots: if at == position { own_moved } else { all_moved },
+        };
+        let all = (0..MAX_DRIVES.min(encoded.member_count.get() as usize)).map(member).collect();
         let superblock = Self {
             version,
             when_full,
             owner_page: Some(PageNo(encoded.owner_page.get())).filter(|at| at.0 != 0),
             drive: Uuid(encoded.drive),
             shard: Uuid(encoded.shard),
-            position: encoded.position.get() as usize,
-            members: members.map(|[w, g]| Member { weight: w.get(), generation: g.get() }).collect(),
+            position,
+            members: Members { epoch: encoded.resize.epoch.get(), all },
+            cluster,
+            stored_map,
             epoch: encoded.epoch.get(),
             layout: Layout {
                 total_pages: PageCount(encoded.total_pages.get()),
@@ -181,9 +227,28 @@ impl Superblock {
         let sound = superblock.layout.is_sound()
             && encoded.member_count.get() as usize <= MAX_DRIVES
             && superblock.owner_page.is_none_or(|at| superblock.layout.data().contains(&at))
-            && superblock.position < superblock.members.len()
-            && superblock.members.iter().all(|member| member.weight > 0);
+            && superblock.position < superblock.members.all.len()
+            && superblock.members.all.iter().any(|member| member.weight > 0)
+            && own_moved.max(all_moved) <= SLOTS;
         if sound { Ok(superblock) } else { Err(damaged) }
+    }
+
+    /// It orders the states that one drive goes through.
+    fn recency(&self) -> impl Ord + use<> {
+        let moved = (self.members.all[self.position].moved_slots, self.members.moved_slots());
+        (self.epoch, self.members.epoch, moved, self.recency_of_slots())
+    }
+
+    /// Under one map, a shard only ever gives slots up.
+    pub(super) fn recency_of_slots(&self) -> (u64, usize) {
+        self.cluster.map_or((0, 0), |version| (version.epoch, SLOTS - self.recorded_slots.slots.len()))
+    }
+
+    /// Takes over what is the same on all drives of a shard.
+    pub fn follow(&mut self, newest: &Self) {
+        self.members.clone_from(&newest.members);
+        self.recorded_slots.clone_from(&newest.recorded_slots);
+        (self.cluster, self.when_full) = (newest.cluster, newest.when_full);
     }
 
     fn read_at(disk: &mut dyn Disk, at: PageNo) -> Result<Self, StoreError> {
@@ -217,8 +282,11 @@ impl Superblock {
             if back.layout.total_pages == formatted { Ok(back) } else { Err(StoreError::NotFormatted) }
         });
         match (front, back) {
-            (Err(newer), _) | (_, Err(newer)) if newer.is_newer() => Err(newer),
-            (Ok(front), Ok(back)) if back.drive == front.drive && back.epoch > front.epoch => Ok(back),
+            (Err(newer @ StoreError::NewerFormat { .. }), _)
+            | (_, Err(newer @ StoreError::NewerFormat { .. })) => Err(newer),
+            (Ok(front), Ok(back)) if back.drive == front.drive && back.recency() > front.recency() => {
+                Ok(back)
+            }
             (Ok(intact), _) | (_, Ok(intact)) => Ok(intact),
             (Err(StoreError::NotFormatted), Err(error)) | (Err(error), _) => Err(error),
         }

@@ -1,6 +1,7 @@
 //! The tools that are built on a node and a client.
 
 pub mod bench;
+pub mod cluster;
 pub mod compare;
 pub mod copy;
 pub mod demo;
@@ -16,6 +17,7 @@ mod system;
 
 use nvmerail_client as client;
 use nvmerail_node::NodeError;
+use nvmerail_node::cluster::ClusterError;
 use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::os_error::writing;
 
@@ -42,6 +44,12 @@ pub enum ToolError {
 impl From<ConfigError> for ToolError {
     fn from(error: ConfigError) -> Self {
         Self::Node(error.into())
+    }
+}
+
+impl From<ClusterError> for ToolError {
+    fn from(error: ClusterError) -> Self {
+        Self::failed(error)
     }
 }
 

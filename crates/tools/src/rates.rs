@@ -94,9 +94,9 @@ impl Snapshot {
             let pairs = earlier.shards.iter().zip(&node.shards);
             shards.extend(pairs.map(|(old, new)| ShardRates::between(node.name.clone(), old, new, seconds)));
         }
-        let halts = self.nodes.iter().filter_map(|node| node.halted.clone());
+        let outages = self.nodes.iter().flat_map(|node| &node.shards).filter_map(|shard| shard.error.clone());
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        Rates { time, seconds, shards, errors: self.errors.iter().cloned().chain(halts).collect() }
+        Rates { time, seconds, shards, errors: self.errors.iter().cloned().chain(outages).collect() }
     }
 }
 

@@ -74,7 +74,7 @@ class RegistrationError(Error):
 
 
 class MapMismatchError(Error):
-    """Two nodes have different cluster maps, or the map has just changed."""
+    """A node of another cluster, or the wrong shard, answered at an address in the map."""
 
 
 class CancelledError(Error):

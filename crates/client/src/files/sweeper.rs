@@ -38,14 +38,17 @@ impl Sweeper {
     /// Goes on past an upload that it cannot judge. Returns the first error.
     pub fn pass(&mut self, client: &mut Client, shards: &[usize]) -> Result<(), Error> {
         let (mut shares, mut errors) = (HashMap::<_, Share>::new(), Vec::new());
-        for &shard in shards {
-            client.list_what_is_left_of(shard, UPLOADS, &mut errors, |entry| {
+        client.list_what_is_left_of(
+            |shard| shards.contains(&shard),
+            UPLOADS,
+            &mut errors,
+            |entry| {
                 let Some((upload, number)) = UploadId::of_key(&entry.key) else { return };
                 let share = shares.entry(upload).or_default();
                 share.has_record |= number.is_none();
                 share.parts = share.parts.max(number.map_or(0, |number| number.saturating_add(1)));
-            });
-        }
+            },
+        );
         self.is_needed = !(shares.is_empty() && errors.is_empty());
         self.records.retain(|upload, _| shares.contains_key(upload));
         errors.extend(

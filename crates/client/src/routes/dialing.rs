@@ -1,7 +1,7 @@
 //! Keeping a client connected: dialling beside the traffic, and handling each result.
 //!
-//! A shard with another map is refused while any connection under ours is left. Once none is, the
-//! whole cluster has changed, and the client takes the new map.
+//! A shard of another cluster is refused while any connection to ours is left. Once none is, the
+//! whole cluster has been replaced, and the client takes the new one.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::{RemoteShard, Route, Routes};
+use super::{Following, RemoteShard, Route, Routes};
 use crate::cluster_view::ClusterView;
 use crate::dial::{Known, Reached, dial};
 use crate::job::Completions;
@@ -30,7 +30,8 @@ const FATAL: [ErrorKind; 3] = [ErrorKind::MapMismatch, ErrorKind::Denied, ErrorK
 
 /// The result of one dial.
 struct DialResult {
-    generation: u64,
+    /// The client's, and the shard's.
+    generation: (u64, u64),
     shard: usize,
     nic: usize,
     worker: usize,
@@ -48,7 +49,7 @@ pub struct Dialing {
     spread: Spread,
     limit: Duration,
     in_flight: usize,
-    /// Counts the maps that have been learnt.
+    /// Counts the clusters that the client has turned to.
     generation: u64,
     reply_to: Sender<DialResult>,
     results: Receiver<DialResult>,
@@ -114,6 +115,7 @@ impl Routes {
             shards: Vec::new(),
             open: Slab::new(),
             dialing,
+            following: Following::default(),
             done: Completions::default(),
             parked: 0,
             busy: Vec::new(),
@@ -126,10 +128,13 @@ impl Routes {
     }
 
     fn reset_shards(&mut self, now: Instant) {
-        let (nics, is_eager) = (self.nics.len().max(1), self.dialing.spread == Spread::EveryWorker);
-        let remote =
-            |shard| RemoteShard::new(nics, is_eager && self.cluster.check_reachable(shard).is_ok(), now);
-        self.shards = (0..self.cluster.map.shards().len()).map(remote).collect();
+        self.shards = (0..self.cluster.map.shards().len()).map(|shard| self.new_shard(shard, now)).collect();
+        self.done.follows_moves = self.cluster.version.is_some();
+    }
+
+    pub(super) fn new_shard(&self, shard: usize, now: Instant) -> RemoteShard {
+        let is_eager = self.dialing.spread == Spread::EveryWorker;
+        RemoteShard::new(self.nics.len().max(1), is_eager && self.cluster.check_reachable(shard).is_ok(), now)
     }
 
     /// Waits for the other connections. A node or a NIC that is down is no error, but a wrong one is.
@@ -168,7 +173,9 @@ impl Routes {
                 && let Ok(result) = self.dialing.results.try_recv()
             {
                 (self.dialing.in_flight, any) = (self.dialing.in_flight - 1, true);
-                if result.generation == self.dialing.generation {
+                let own =
+                    self.shards.get(result.shard).map(|remote| (self.dialing.generation, remote.generation));
+                if Some(result.generation) == own {
                     self.on_dial_result(result, now);
                     self.dialing.schedule(now);
                 }
@@ -192,8 +199,10 @@ impl Routes {
         let worker = remote.paths[nic].begin(remote.workers, began);
         let asked = self.dialing.spread.worker(worker, remote.first_worker, remote.all_workers);
         let addresses = self.cluster.addresses(shard, nic + worker);
-        let (from, known) = (self.nics.get(nic).map(|nic| nic.address), Known::Map(self.cluster.fingerprint));
-        let Dialing { limit, generation, .. } = self.dialing;
+        let from = self.nics.get(nic).map(|nic| nic.address);
+        let known = self.cluster.version.map_or(Known::Map(self.cluster.fingerprint), Known::Cluster);
+        let (limit, generation) =
+            (self.dialing.limit, (self.dialing.generation, self.shards[shard].generation));
         let (network, waker) = (Arc::clone(&self.network), Arc::clone(&self.dialing.waker));
         let reply_to = self.dialing.reply_to.clone();
         self.dialing.in_flight += 1;
@@ -220,10 +229,17 @@ impl Routes {
         let error = match outcome {
             Ok(mut reached) => match reached.map.take() {
                 None if reached.welcome.shard == shard => {
+                    if reached.welcome.version.is_some_and(|theirs| theirs.epoch > self.cluster.epoch()) {
+                        self.following.newer_at = Some(shard);
+                    }
                     return self.install(nic, worker, address, reached, ended);
                 }
                 None => self.cluster.misdirection(shard, &address, reached.welcome.shard),
-                Some(map) if self.has_live_connection(now) => {
+                // A member that has been reformatted would say "not found" for every key.
+                Some(map)
+                    if (reached.welcome.version.is_none() && self.cluster.map.nodes().len() > 1)
+                        || self.has_live_connection(now) =>
+                {
                     self.cluster.disagreement(shard, &address, &map)
                 }
                 Some(map) => {
@@ -250,7 +266,7 @@ impl Routes {
         self.reset_shards(now);
         for (job, _) in parked {
             let shard = self.shard_of(&job);
-            let placed = match job.op.is_on_key() || is_one_shard {
+            let placed = match job.slot().is_some() || is_one_shard {
                 true => self.cluster.check_reachable(shard),
                 false => Err(Error::map_changed()),
             };

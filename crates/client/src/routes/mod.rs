@@ -1,11 +1,12 @@
 //! A client's connections to the workers of all shards, and which of them an operation takes.
 //!
 //! Invariants:
-//! - Every connection leads to the shard that it is filed under, and that shard has our map.
+//! - Every connection leads to the shard that it is filed under, and that shard is of our cluster.
 //! - Nothing here waits. An operation with no connection to take is parked, or fails at once.
 //! - A write whose connection broke is reported only once its node can no longer order it.
 
 mod dialing;
+mod following;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,15 +15,16 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use self::dialing::Dialing;
+use self::following::Following;
 use crate::cluster_view::ClusterView;
-use crate::job::{Completions, Job};
+use crate::job::{Completions, Diverted, Job};
 use crate::network::Network;
 use crate::path::NicPath;
 use crate::session::ClientSession;
 use crate::{Buffer, Error, ErrorKind};
 use nvmerail_net::ConnectionError;
 use nvmerail_proto::config::Address;
-use nvmerail_proto::wire::CREDITS;
+use nvmerail_proto::wire::{CREDITS, Op};
 use nvmerail_sys::host::nic::Interface;
 use nvmerail_sys::host::wake::Watch;
 
@@ -54,6 +56,8 @@ pub struct RemoteShard {
     pub first_worker: usize,
     pub worker_loads: Vec<usize>,
     pub is_wanted: bool,
+    /// Tells its dials from those of an earlier shard with the same number.
+    generation: u64,
     /// Of all its connections, so 0 if there are none.
     pub credits: usize,
     /// Each with the time when it was parked.
@@ -72,6 +76,7 @@ impl RemoteShard {
             first_worker: 0,
             worker_loads: vec![0],
             is_wanted,
+            generation: 0,
             credits: 0,
             parked: VecDeque::new(),
             in_flight: 0,
@@ -107,6 +112,7 @@ pub struct Routes {
     pub shards: Vec<RemoteShard>,
     pub open: Slab<Route>,
     pub dialing: Dialing,
+    following: Following,
     pub done: Completions,
     pub parked: usize,
     /// The routes with operations in flight. There may be a thousand others.
@@ -119,27 +125,30 @@ pub struct Routes {
 
 impl Routes {
     pub fn unfinished(&self) -> usize {
-        self.in_flight + self.parked + self.in_doubt.len()
+        let Completions { diverted, map, .. } = &self.done;
+        self.in_flight + self.parked + self.in_doubt.len() + diverted.len() + usize::from(map.is_some())
+            - self.following.requests()
     }
 
     pub fn shard_of(&self, job: &Job) -> usize {
         match job.shard {
             Some(shard) => shard,
-            None if job.op.is_on_key() => self.cluster.map.shard_of(&job.key),
-            None => self.cluster.home,
+            None if self.shards.len() == 1 => 0,
+            None => job.slot().map_or(self.cluster.home, |slot| self.cluster.map.shard_for(slot)),
         }
     }
 
     pub fn has_capacity_at(&self, shard: usize) -> bool {
         self.shards.get(shard).is_none_or(|remote| {
-            remote.in_flight + remote.parked.len() < if remote.credits > 0 { remote.credits } else { CREDITS }
+            remote.in_flight + remote.parked.len() + self.done.diverted.len()
+                < if remote.credits > 0 { remote.credits } else { CREDITS }
         })
     }
 
     pub fn send(&mut self, job: Job, now: Instant) {
         let shard = self.shard_of(&job);
-        if shard >= self.shards.len() {
-            let problem = format!("the cluster has no shard {shard}; start the listing again from cursor 0");
+        if shard >= self.cluster.map.shards().len() {
+            let problem = format!("the cluster has no shard {shard}");
             return self.done.push(job, Err(Error::new(ErrorKind::Invalid, problem)), shard, None);
         }
         // The shard of the first connection has not been dialled for its other workers yet.
@@ -276,7 +285,7 @@ impl Routes {
             self.done.push(job, Err(error), shard, nic);
             moved = true;
         }
-        moved
+        moved | self.follow(now)
     }
 
     fn poll(&mut self, key: usize, now: Instant) -> bool {
@@ -308,7 +317,13 @@ impl Routes {
             (remote.parked, self.parked) = (others, self.parked - chosen.len());
             chosen.into_iter().for_each(|(job, _)| self.done.push(job, Err(Error::cancelled()), shard, None));
         }
-        let has_any = |key: &mut usize| self.open[*key].session.jobs().any(&is_chosen);
+        let is_chosen = |job: &Job| job.op != Op::Map && is_chosen(job);
+        for Diverted { job, shard, .. } in
+            Vec::from_iter(self.done.diverted.extract_if(.., |diverted| is_chosen(&diverted.job)))
+        {
+            self.done.push(job, Err(Error::cancelled()), shard, None);
+        }
+        let has_any = |key: &mut usize| self.open[*key].session.jobs().any(is_chosen);
         for key in Vec::from_iter(self.busy.extract_if(.., has_any)) {
             self.close(key, &ConnectionError::Cancelled, now, |job| !is_chosen(job));
         }
@@ -380,6 +395,7 @@ impl Routes {
         let deadlines = busy
             .filter_map(ClientSession::deadline)
             .chain(self.dialing.due)
+            .chain(self.following.retry_at)
             .chain(self.in_doubt.iter().map(|write| write.until));
         (
             watch,

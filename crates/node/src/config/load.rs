@@ -48,9 +48,8 @@ impl Config {
             DriveName::Path(path) => Some(path),
             _ => None,
         });
-        let files =
-            [&mut self.token_file, &mut self.redis.password_file, &mut self.spdk.shim, &mut self.cluster.map];
-        for path in drives.chain(files.into_iter().flatten()) {
+        let files = [&mut self.token_file, &mut self.redis.password_file, &mut self.spdk.shim];
+        for path in drives.chain(files.into_iter().chain(self.cluster.files()).flatten()) {
             *path = directory.join(&path);
         }
     }
@@ -85,10 +84,8 @@ impl Config {
                 format!("stands {} times; give a node at most {MAX_NODE_SHARDS}", self.shards.len());
             return Err(ConfigError::setting("[[shard]]", problem));
         }
-        if self.cluster.node.is_some() && self.cluster.map.is_none() {
-            let problem = "needs `cluster.map`; name the map's file there";
-            return Err(ConfigError::setting("cluster.node", problem));
-        }
+        self.cluster.validate()?;
+        self.moves.validate()?;
         self.shards.iter().try_for_each(ShardConfig::validate)?;
 
         let mut drives = HashSet::new();
@@ -158,6 +155,7 @@ impl ShardConfig {
             let problem = format!("has {} entries; list 1 to {MAX_DRIVES}", self.drives.len());
             return Err(ConfigError::setting("drives", problem));
         }
+        self.check_advertised()?;
         let workers = self.worker_count();
         if self.workers.is_some_and(|asked| asked != workers) {
             return Err(ConfigError::setting("workers", "disagrees with `cpus`; keep one of them"));

@@ -1,6 +1,6 @@
 //! A node's configuration, as `node.toml` holds it. `docs/config.md` describes every key.
 
-mod assignment;
+mod cluster;
 mod load;
 #[cfg(test)]
 mod properties;
@@ -15,6 +15,7 @@ use nvmerail_proto::config::{
 };
 use serde::Deserialize;
 
+pub use cluster::{ClusterConfig, MovesConfig};
 pub use scrub::ScrubConfig;
 pub(crate) use scrub::{ScrubPace, ScrubWork};
 
@@ -77,6 +78,8 @@ pub struct Config {
     pub redis: RedisConfig,
     /// The cluster that the node belongs to.
     pub cluster: ClusterConfig,
+    /// Moving keys between shards and between drives.
+    pub moves: MovesConfig,
     /// The `[[shard]]` tables.
     #[serde(rename = "shard")]
     pub shards: Vec<ShardConfig>,
@@ -111,6 +114,7 @@ impl Default for Config {
             rdma: RdmaConfig::default(),
             redis: RedisConfig::default(),
             cluster: ClusterConfig::default(),
+            moves: MovesConfig::default(),
             shards: Vec::new(),
             source: None,
             times_stages: false,
@@ -125,21 +129,6 @@ impl Config {
         let Self { backend, io_timeout, .. } = *self;
         DeviceConfig { backend, io_timeout, uring: self.uring.clone(), spdk: self.spdk.clone() }
     }
-}
-
-/// The `[cluster]` table.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ClusterConfig {
-    /// The file with the [`ClusterMap`](nvmerail_proto::config::ClusterMap). With none, the node's own shards share all slots.
-    pub map: Option<PathBuf>,
-    /// The node's name in the map, needed where its `listen` addresses do not show it.
-    pub node: Option<String>,
-    /// Lets a node start with other slots than its drives have recorded. It is no key of the
-    /// file, where it would stay on.
-    #[serde(skip)]
-    pub accept_new_slots: bool,
 }
 
 /// The `[deallocate]` table.
@@ -207,6 +196,8 @@ pub struct RedisConfig {
 pub struct ShardConfig {
     /// Where clients connect.
     pub listen: Vec<Address>,
+    /// Where clients and other nodes reach it, if that is not where it listens.
+    pub advertise: Vec<Address>,
     /// The CPU of each worker.
     pub cpus: Option<Vec<usize>>,
     /// The number of workers, when `cpus` does not give it.

@@ -1,5 +1,5 @@
 //! The admin thread. It carries out the requests that would block a worker, and starts a thread for
-//! each drive that is to be brought back or replaced, since that may take hours.
+//! each drive that is to be brought back, replaced or added, since that may take hours.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -11,12 +11,13 @@ use super::hardware;
 use super::mounter::Mounter;
 use super::remount::Remount;
 use super::replace::{find_in_config, no_other_drive, reread_config};
+use super::resize::resize;
 use super::shard_drives::ShardDrives;
 use crate::config::Config;
 use crate::worker::{AdminReply, AdminRequest, Requester, ShardState};
 use nvmerail_device::{DriveName, Drives};
-use nvmerail_proto::limits::MAX_DRIVES;
-use nvmerail_proto::wire::{Replacement, Status};
+use nvmerail_proto::limits::{MAX_DRIVES, PAGE};
+use nvmerail_proto::wire::{Replacement, Resize, ResizePlan, Status};
 
 pub(super) const TICK: Duration = Duration::from_millis(250);
 
@@ -45,8 +46,8 @@ impl AdminThread {
     }
 
     /// In the order of the config.
-    pub fn add_shard(&mut self, state: Arc<ShardState>, drives: Arc<Drives>) {
-        let changes = Mounter::new(&state).map(|mounter| {
+    pub fn add_shard(&mut self, state: Arc<ShardState>, mounter: Option<Arc<Mounter>>, drives: Arc<Drives>) {
+        let changes = mounter.map(|mounter| {
             Arc::new(ShardDrives::new(mounter, Arc::clone(&drives), Arc::clone(&self.control)))
         });
         if let Some(changes) = &changes {
@@ -98,15 +99,14 @@ impl AdminThread {
     fn carry_out(&mut self, request: AdminRequest, requester: Requester, shard: usize) {
         let AdminShard { state, drives, .. } = self.shards[shard].clone();
         match request {
-            AdminRequest::Replace(request) => {
-                let reply = move |outcome: Result<usize, Cause>| {
-                    let outcome = outcome.map_err(|cause| Status::Io.because(cause.to_string()));
-                    state.reply(requester, AdminReply::Position(outcome));
-                };
-                if let Err(cause) = self.start_replacement(request, reply.clone()) {
-                    reply(Err(cause));
-                }
-            }
+            AdminRequest::Replace(request) => self.start_change(state, requester, move |shards, config| {
+                replace(shards, config, &request).map(AdminReply::Position)
+            }),
+            AdminRequest::Resize(order) => self.start_change(state, requester, move |shards, config| {
+                let bytes =
+                    serde_json::json!(resize(&changes_of(shards), config, &order)?).to_string().into_bytes();
+                Ok(AdminReply::Document { bytes, capacity: PAGE })
+            }),
             AdminRequest::Hardware { hosts, capacity } => {
                 let described = hardware::describe(&hosts, drives.attachments().into_iter());
                 let bytes = serde_json::json!(described).to_string().into_bytes();
@@ -115,20 +115,34 @@ impl AdminThread {
         }
     }
 
-    fn start_replacement(
+    /// Does `change` on a thread of its own, with the config as its file has it now.
+    fn start_change(
         &mut self,
-        request: Replacement,
-        reply: impl FnOnce(Result<usize, Cause>) + Send + 'static,
-    ) -> Result<(), Cause> {
+        state: Arc<ShardState>,
+        requester: Requester,
+        change: impl FnOnce(&[AdminShard], &Config) -> Result<AdminReply, Cause> + Send + 'static,
+    ) {
+        let reply = move |outcome: Result<AdminReply, Cause>| {
+            state.reply(
+                requester,
+                outcome.unwrap_or_else(|cause| AdminReply::Failed(Status::Io.because(cause.to_string()))),
+            );
+        };
         if self.replacements.len() == MAX_DRIVES {
-            return Err(Cause::Replace(format!(
-                "{MAX_DRIVES} replacements are under way; wait for one to end"
-            )));
+            return reply(Err(Cause::Replace(format!(
+                "{MAX_DRIVES} changes of drives are under way; wait for one to end"
+            ))));
         }
-        let (config, shards) = (reread_config(&self.config)?, self.shards.clone());
-        let work = move || reply(replace(&shards, &config, &request));
-        let thread = std::thread::Builder::new().name("replace".to_owned()).spawn(work);
-        thread.map(|thread| self.replacements.push(thread)).map_err(Cause::Thread)
+        let (running, shards, own_reply) = (self.config.clone(), self.shards.clone(), reply.clone());
+        let work = move || own_reply(reread_config(&running).and_then(|config| change(&shards, &config)));
+        match std::thread::Builder::new().name("drive-change".to_owned()).spawn(work) {
+            Ok(thread) => self.replacements.push(thread),
+            Err(cause) => reply(Err(Cause::Thread(cause))),
+        }
+    }
+
+    pub fn resize(&self, config: &Config, order: &Resize) -> Result<ResizePlan, Cause> {
+        resize(&changes_of(&self.shards), config, order)
     }
 
     /// Returns the position that the drive took.
@@ -156,7 +170,14 @@ impl AdminThread {
 }
 
 fn replace(shards: &[AdminShard], config: &Config, request: &Replacement) -> Result<usize, Cause> {
-    let listed = find_in_config(config, request)?;
-    let AdminShard { state, changes, .. } = &shards[listed.0];
-    changes.as_ref().ok_or_else(|| no_other_drive(state.assignment.number))?.replace(config, listed, request)
+    let listed = find_in_config(config, &request.drive)?;
+    shards[listed.0]
+        .changes
+        .as_ref()
+        .ok_or_else(|| no_other_drive(listed.0))?
+        .replace(config, listed, request)
+}
+
+fn changes_of(shards: &[AdminShard]) -> Vec<Option<Arc<ShardDrives>>> {
+    shards.iter().map(|shard| shard.changes.clone()).collect()
 }

@@ -51,7 +51,7 @@ impl Budget {
     ) -> Result<Self, Cause> {
         let places = shards
             .iter()
-            .flat_map(|shard_state| (0..shard_state.shard.positions()).map(|at| (&shard_state.shard, at)));
+            .flat_map(|shard_state| shard_state.shard.positions().map(|at| (&shard_state.shard, at)));
         let positions = Vec::from_iter(places.clone().map(|(shard, at)| Position {
             weight: shard.weight(at),
             used: expected(shard, at, Drive::memory),
@@ -107,6 +107,16 @@ impl Budget {
         status.client_refusals = quotas().map(|quota| quota.refusals()).sum();
         status
     }
+}
+
+/// Shares out anew what a shard's keys may take, after its drives or their keys have changed.
+pub(super) fn divide_among_drives(shard: &Shard, memory: u64) {
+    let position = |at| Position { weight: shard.weight(at), used: expected(shard, at, Drive::memory) };
+    let positions = Vec::from_iter(shard.positions().map(position));
+    shard
+        .positions()
+        .zip(index_shares(memory, &positions))
+        .for_each(|(at, share)| shard.limit_index(at, share));
 }
 
 /// What keys could take at most if the node were started now.

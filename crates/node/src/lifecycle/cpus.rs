@@ -45,7 +45,7 @@ pub fn placements(
     drives: Vec<Vec<(DriveName, Attachment)>>,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Placement>, NodeError> {
-    let shards = config.shard_numbers()?.into_iter().zip(&config.shards).zip(drives);
+    let shards = config.shards.iter().enumerate().zip(drives);
     let shards: Vec<_> = shards
         .map(|((number, shard), drives)| ShardDevices::new(number, shard, &shard.listen, drives))
         .collect();

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::cluster::ClusterError;
 use nvmerail_device::DeviceError;
 use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::os_error::{NO_ROOM, explain, reading, spawning, writing};
@@ -65,6 +66,8 @@ pub(crate) enum Cause {
     Refused(#[from] Refused),
     #[error("{0}")]
     Replace(String),
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
     #[error("{0}")]
     Membership(String),
     #[error("drive {drive} {error}")]

@@ -7,21 +7,26 @@ use parking_lot::Mutex;
 
 use super::admin::{self, AdminThread};
 use super::control::spawn_periodic;
+use super::coordinating::spawn_coordinator;
 use super::cpus::{Placement, ShardDevices};
 use super::error::Cause;
 use super::listener::spawn_acceptor;
+use super::membership::Seat;
 use super::monitor::Monitor;
 use super::mount::Opened;
 use super::mount::Parallel;
-use super::peers::{MapConflict, Peers};
+use super::mounter::Mounter;
 use super::policy::check_may_evict;
 use super::status::StatusReporter;
 use super::threads::WorkerPlan;
 use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, sweeping, threads};
+use crate::cluster::Etcd;
 use crate::config::{Config, ShardConfig};
-use crate::worker::ShardState;
+use crate::coordinator::Member;
+use crate::worker::{LearnerConfig, PeerConfig, Routing, ShardState};
+use nvmerail_client::Options;
 use nvmerail_device::{Access, Drives};
-use nvmerail_proto::config::{Address, ConfigError, ShardAssignment, Token, WhenFull};
+use nvmerail_proto::config::{Address, ConfigError, Token, WhenFull};
 use nvmerail_proto::stats::ShardStatus;
 use nvmerail_server::{Acceptor, Binding, Frontend};
 use nvmerail_store::{Journals, Refused, Shard};
@@ -45,6 +50,8 @@ struct MountedShard {
     drives: Arc<Drives>,
     store: Shard,
     journals: Journals,
+    routing: Routing,
+    member: Option<Member>,
 }
 
 /// What to do about the drives of a store if the config is that of a cache.
@@ -91,11 +98,8 @@ pub(super) fn launch(
         control: Arc::default(),
         notes: Vec::new(),
     };
-    let assignments = config.assignments()?;
-    let assignment =
-        assignments.as_ref().map(|assignments| &assignments[0]).filter(|_| launch.local.is_none());
-    let mut peers = assignment.map(|assignment| Peers::new(config, launch.token.clone(), assignment));
-    peers.as_mut().map_or(Ok(()), Peers::check_before_listening)?;
+    let has_etcd = config.cluster.node.is_some() && launch.local.is_none();
+    let etcd = has_etcd.then(|| Etcd::new(&config.cluster)).transpose()?;
     let mut bindings = match launch.local {
         Some(_) => Vec::new(),
         None => Binding::plan(config.shards.iter().flat_map(|shard| &shard.listen), config.metrics.as_ref())?,
@@ -103,16 +107,12 @@ pub(super) fn launch(
     .into_iter();
     let mut all_listeners =
         config.shards.iter().map(|shard| launch.bind(shard, &mut bindings)).collect::<Result<Vec<_>, _>>()?;
-    let assignments = assignments.unwrap_or_else(|| {
-        ShardAssignment::without_map(all_listeners.iter().map(|listeners| listeners.addresses.clone()))
-    });
     let monitor = bindings.next().map(|binding| Monitor::start(&binding, &launch.control)).transpose()?;
-    let mounted_shards = launch.recover(&all_listeners, &assignments, store_to_cache)?;
+    let mounted_shards = launch.recover(&all_listeners, etcd, store_to_cache)?;
     let drives = mounted_shards.iter().map(|shard| Arc::downgrade(&shard.drives)).collect();
 
     let metrics = monitor.as_ref().map(|monitor| monitor.address);
-    let reporter =
-        Arc::new(StatusReporter::new(config, &assignments[0], mounted_shards[0].drives.backend(), metrics));
+    let reporter = Arc::new(StatusReporter::new(config, mounted_shards[0].drives.backend(), metrics));
     reporter.add_notes(std::mem::take(&mut launch.notes));
     let mut node = Node {
         reporter,
@@ -124,16 +124,19 @@ pub(super) fn launch(
     };
     let acceptors: Vec<_> =
         all_listeners.iter_mut().flat_map(|listeners| std::mem::take(&mut listeners.acceptors)).collect();
-    let mut full_charge = 0;
-    for ((listeners, shard), assignment) in all_listeners.into_iter().zip(mounted_shards).zip(assignments) {
-        full_charge = full_charge.max(launch.start_workers(&mut node, listeners, shard, assignment)?);
+    let (mut full_charge, mut coordinators) = (0, Vec::new());
+    for (listeners, mut shard) in all_listeners.into_iter().zip(mounted_shards) {
+        let member = shard.member.take().filter(|_| has_etcd);
+        let (charge, mounter) = launch.start_workers(&mut node, listeners, shard)?;
+        full_charge = full_charge.max(charge);
+        coordinators.extend(mounter.map(|mounter| (mounter, member)));
     }
     node.reporter.set_budget(config, full_charge)?;
+    for (mounter, member) in coordinators {
+        node.threads.push(spawn_coordinator(config, mounter, member, &node.control)?);
+    }
     let admin = Arc::clone(&node.admin);
     node.threads.push(spawn_periodic("admin", &node.control, admin::TICK, move || admin.lock().tick())?);
-    let halt =
-        peers.as_ref().map(|_| "the node is still comparing its map with its peers'; try again".to_owned());
-    node.reporter.set_conflict(MapConflict { notes: Vec::new(), halt });
     for (address, acceptor) in node.addresses.iter().zip(acceptors) {
         node.threads.push(spawn_acceptor(
             address.clone(),
@@ -141,10 +144,6 @@ pub(super) fn launch(
             Arc::clone(&node.reporter),
             &node.control,
         )?);
-    }
-    if let Some(mut peers) = peers {
-        node.reporter.set_conflict(peers.check_once_listening()?);
-        node.threads.push(threads::spawn_peer_watch(peers, Arc::clone(&node.reporter), &node.control)?);
     }
     node.threads.extend(sweeping::spawn_sweeper(config, launch.token, &node)?);
     if let Some(monitor) = &node.monitor {
@@ -182,7 +181,7 @@ impl Launch<'_> {
     fn recover(
         &mut self,
         all_listeners: &[ShardListeners],
-        assignments: &[ShardAssignment],
+        etcd: Option<Etcd>,
         store_to_cache: StoreToCache,
     ) -> Result<Vec<MountedShard>, Cause> {
         let (config, topology) = (self.config, Topology::of_this_machine());
@@ -191,7 +190,7 @@ impl Launch<'_> {
             let shard = &config.shards[index];
             // With no listeners, a benchmark still runs where the node would.
             let listen = if self.local.is_some() { &shard.listen } else { &all_listeners[index].addresses };
-            ShardDevices::new(assignments[index].number, shard, listen, opened[index].drives.attachments())
+            ShardDevices::new(index, shard, listen, opened[index].drives.attachments())
         };
         let shards: Vec<_> = (0..opened.len()).map(devices).collect();
         let allowed = cpu::allowed().map_err(Cause::Affinity)?;
@@ -207,28 +206,40 @@ impl Launch<'_> {
             allowed.iter().copied().filter(is_near).collect()
         };
         let scans = mount::scan_all(&opened, placements.iter().map(near))?;
-        membership::check_slots(config, assignments, &scans)?;
+        self.notes.extend(scans.iter().flat_map(|scan| &scan.surplus).map(|(_, note)| note.clone()));
         if config.when_full == WhenFull::Evict && store_to_cache == StoreToCache::Refuse {
             for (Opened { names, .. }, scan) in opened.iter().zip(&scans) {
                 scan.recovered.iter().try_for_each(|(id, found)| check_may_evict(&names[id.0], found))?;
             }
         }
+        let listed = |(listeners, shard): (&ShardListeners, &ShardConfig)| {
+            if self.local.is_some() { shard.listen.clone() } else { listeners.addresses.clone() }
+        };
+        let bound = Vec::from_iter(all_listeners.iter().zip(&config.shards).map(listed));
+        let seats = membership::find_seats(config, &bound, &scans, etcd)?;
         let recovered = opened.iter().zip(&scans).flat_map(|(opened, scan)| {
             reserve::opened_with(&opened.drives, scan.recovered.iter().map(|(id, found)| (*id, found)))
         });
         self.notes.extend(reserve::before_serving(&Vec::from_iter(recovered)));
 
         let mut mounted_shards = Vec::new();
-        for (((opened, scan), placement), assignment) in
-            opened.into_iter().zip(scans).zip(placements).zip(assignments)
-        {
+        for (((opened, scan), placement), seat) in opened.into_iter().zip(scans).zip(placements).zip(seats) {
             let drives = Arc::new(opened.drives);
-            let (store, journals) =
-                scan.mount(&mut Parallel::new(&drives), &assignment.recorded_slots(), config.when_full)?;
-            threads::check_arena(config, store.positions().div_ceil(placement.cpus.len()))?;
+            let (store, members, journals) =
+                scan.mount(&mut Parallel::new(&drives), (&seat.slots, seat.cluster), config.when_full)?;
+            threads::check_arena(config, threads::most_journals(store.positions(), placement.cpus.len()))?;
+            let (routing, Seat { member, .. }) = (seat.routing(&store, &members, config.when_full), seat);
             drives.retain(|id| store.drives().any(|(own, _)| own == id));
             let pollers = pollers.next().unwrap_or_default();
-            mounted_shards.push(MountedShard { placement, pollers, drives, store, journals });
+            mounted_shards.push(MountedShard {
+                placement,
+                pollers,
+                drives,
+                store,
+                journals,
+                routing,
+                member,
+            });
         }
         if mounted_shards.iter().all(|shard| shard.store.has_no_drive()) {
             let drives = mounted_shards.iter().flat_map(|shard| shard.store.status());
@@ -238,26 +249,29 @@ impl Launch<'_> {
         Ok(mounted_shards)
     }
 
-    /// Returns once they all run, with the most that one's connections could take.
+    /// Returns once they all run, with the most that one's connections could take, and the shard's mounter.
     fn start_workers(
         &self,
         node: &mut Node,
         listeners: ShardListeners,
         shard: MountedShard,
-        assignment: ShardAssignment,
-    ) -> Result<u64, Cause> {
-        let MountedShard { placement, pollers, drives, store, mut journals } = shard;
+    ) -> Result<(u64, Option<Arc<Mounter>>), Cause> {
+        let MountedShard { placement, pollers, drives, store, mut journals, routing, .. } = shard;
         let reporter = Arc::clone(&node.reporter);
         let shard_state = Arc::new(ShardState::new(
             store,
-            assignment.clone(),
+            routing,
             self.config.when_full,
             &listeners.wakers,
             Box::new(move || reporter.status()),
             Instant::now(),
         ));
         let frontend = Arc::new(listeners.frontend);
-        node.admin.lock().add_shard(Arc::clone(&shard_state), Arc::clone(&drives));
+        let mounter = Mounter::new(&shard_state).map(Arc::new);
+        node.admin.lock().add_shard(Arc::clone(&shard_state), mounter.clone(), Arc::clone(&drives));
+        let options = Options::new().token(self.token.clone()).rdma(self.config.rdma);
+        let network = Arc::new(options.dialer());
+        let learner = LearnerConfig { rate: self.config.moves.rate, peers: PeerConfig { network, options } };
 
         let mut starting = Vec::new();
         for (worker, (cpu, waker)) in shard_state.workers().zip(placement.cpus.iter().zip(listeners.wakers)) {
@@ -267,6 +281,7 @@ impl Launch<'_> {
                 numa_node: placement.arena_node(cpu),
                 handshake: shard_state.handshake(worker, self.token.clone()),
                 config: self.config.clone(),
+                learner: learner.clone(),
                 shard_state: Arc::clone(&shard_state),
                 drives: Arc::clone(&drives),
                 frontend: Arc::clone(&frontend),
@@ -282,8 +297,6 @@ impl Launch<'_> {
             starting.push(ready);
         }
         let mut status = ShardStatus::default();
-        status.number = assignment.number;
-        status.slots = assignment.slots().to_string();
         status.numa_node = placement.numa_node;
         status.listen = listeners.addresses;
         let mut most = 0;
@@ -294,7 +307,7 @@ impl Launch<'_> {
             node.reporter.add_notes(notes);
         }
         node.reporter.add_shard(status, &shard_state, frontend.rdma_report());
-        Ok(most)
+        Ok((most, mounter))
     }
 }
 

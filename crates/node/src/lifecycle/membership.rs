@@ -1,91 +1,197 @@
-//! Whether a node's drives allow the slots that it is given: no stored key may be stranded.
+//! Which slots each shard of a starting node may serve. No stored key may be stranded.
+//!
+//! It comes before any shard is mounted, since that records the slots.
 
 use super::error::Cause;
+use crate::cluster::{Candidate, ClusterError, ClusterState, Etcd, Id};
 use crate::config::Config;
-use nvmerail_proto::config::ShardAssignment;
-use nvmerail_proto::slots::Slot;
-use nvmerail_proto::text::{Escaped, count};
-use nvmerail_store::ShardScan;
+use crate::coordinator::Member;
+use crate::worker::Routing;
+use nvmerail_proto::config::{Address, MapVersion, ShardAssignment, WhenFull};
+use nvmerail_proto::slots::{RecordedSlots, SlotSet};
+use nvmerail_store::{Members, Shard, ShardScan};
 
-const KEYS_STAY: &str =
-    "keys never move, so go back to the earlier map and shards, and copy the values to a new cluster";
+/// A shard's place, alone or in a cluster.
+pub(crate) struct Seat {
+    pub assignment: ShardAssignment,
+    /// What its drives are to record.
+    pub slots: RecordedSlots,
+    pub cluster: Option<MapVersion>,
+    pub member: Option<Member>,
+    /// Why it serves nothing.
+    refusal: Option<String>,
+}
 
-/// Comes before any shard is mounted, since that records its new slots.
-pub(super) fn check_slots(
+impl Seat {
+    pub fn alone(assignment: ShardAssignment) -> Self {
+        Self { slots: assignment.recorded_slots(), assignment, cluster: None, member: None, refusal: None }
+    }
+
+    /// For the shard `number` of `map`. One that has only just joined gets the map's slots.
+    pub fn in_cluster(map: ClusterState, number: usize, scan: &ShardScan, addresses: Vec<Address>) -> Self {
+        let (assignment, own) = (map.assignment(number), scan.newest());
+        let (slots, cluster) =
+            own.map_or_else(Default::default, |own| (own.recorded_slots.clone(), own.cluster));
+        let Some(id) = own.map(|own| Id(own.shard.0)).filter(|&id| map.shards[number].id == Some(id)) else {
+            let node = &map.shards[number].node;
+            let refusal = format!(
+                "shard {number} does not have the drives that it joined the cluster with; bring those back. If they are \
+                 lost, drain node {node} as far as that goes, and then remove it with --accept-data-loss"
+            );
+            return Self { assignment, slots, cluster, member: None, refusal: Some(refusal) };
+        };
+        let slots = if cluster.is_some() {
+            slots
+        } else {
+            RecordedSlots { slots: assignment.slots().clone(), division: 0 }
+        };
+        let cluster = cluster.or(assignment.version);
+        Self {
+            assignment,
+            slots,
+            cluster,
+            member: Some(Member::new(map, number, id, addresses)),
+            refusal: None,
+        }
+    }
+
+    pub fn routing(&self, shard: &Shard, members: &Members, when_full: WhenFull) -> Routing {
+        Routing::new(self.assignment.clone(), self.slots.slots.clone(), members).changed(|routing| {
+            self.member.iter().for_each(|member| member.route(&self.slots.slots, routing));
+            if self.refusal.is_some() {
+                (routing.served, routing.shortfall) = (SlotSet::default(), self.refusal.clone());
+            }
+            routing.is_minority = when_full == WhenFull::Evict
+                && !shard.has_no_drive()
+                && 2 * shard.outages().len() >= shard.drive_count();
+        })
+    }
+
+    /// The newest map that a shard's drives hold.
+    pub fn stored_map(scan: &ShardScan) -> Option<ClusterState> {
+        let maps =
+            scan.recovered.iter().filter_map(|(_, found)| ClusterState::decode(found.map.as_ref()?).ok());
+        maps.max_by_key(|map| map.epoch)
+    }
+}
+
+/// `bound` has each shard's `listen`, with the ports that it got. A node that does not listen gets no `etcd`.
+pub(super) fn find_seats(
     config: &Config,
-    assignments: &[ShardAssignment],
+    bound: &[Vec<Address>],
     scans: &[ShardScan],
-) -> Result<(), Cause> {
-    let (origin, hint) = match config.cluster.map {
-        Some(_) => ("the cluster map", ""),
-        None => (
-            "with no `cluster.map`, the even split of the slots among this node's shards",
-            ". If the node is part of a cluster, put `cluster.map` back",
-        ),
+    etcd: Option<Etcd>,
+) -> Result<Vec<Seat>, Cause> {
+    let joined = scans.iter().filter_map(|scan| scan.newest()?.cluster).max_by_key(|version| version.epoch);
+    match &config.cluster.node {
+        None if joined.is_some() => Err(Cause::Membership(
+            "these drives belong to a cluster, whose other nodes hold most of the keys; put the `[cluster]` table back".to_owned(),
+        )),
+        // With no drive at all the node does not start, and for a better reason.
+        Some(node) if (joined.is_some() || etcd.is_some()) && scans.iter().any(|scan| scan.newest().is_some()) => {
+            join(config, node, bound, scans, (etcd, joined))
+        }
+        _ => {
+            let assignments = ShardAssignment::without_map(config.shards.iter().zip(bound).map(|(shard, bound)| shard.advertised(bound)));
+            check_alone(&assignments, scans)?;
+            Ok(assignments.into_iter().map(Seat::alone).collect())
+        }
+    }
+}
+
+fn join(
+    config: &Config,
+    node: &str,
+    bound: &[Vec<Address>],
+    scans: &[ShardScan],
+    (etcd, joined): (Option<Etcd>, Option<MapVersion>),
+) -> Result<Vec<Seat>, Cause> {
+    let candidate = |(place, scan): (usize, &ShardScan)| Candidate {
+        id: scan.newest().map(|own| Id(own.shard.0)),
+        addresses: config.shards[place].addresses_in_a_cluster(&bound[place], &[]),
+        has_joined: scan.newest().is_some_and(|own| own.cluster.is_some()),
+        served: scan.recorded().map(|recorded| recorded.slots.clone()).unwrap_or_default(),
+        holds_keys: scan.recovered.iter().any(|(_, found)| found.usage.keys > 0)
+            || (scan.recorded().is_some() && !scan.missing().is_empty()),
+        is_cache: config.when_full == WhenFull::Evict,
     };
-    let refuse = |what: String| Err(Cause::Membership(format!("{origin} {what}{hint}")));
-    if let Some(loss) = assignments.iter().zip(scans).find_map(|(own, scan)| stranded_keys(own, scan)) {
-        return refuse(loss);
-    }
-    match unverifiable_risk(assignments, scans).filter(|_| !config.cluster.accept_new_slots) {
-        Some(risk) => refuse(format!(
-            "{risk}. If no keys are at stake, or they are lost, start once with `nvmerail serve \
-             --accept-new-slots`"
-        )),
-        None => Ok(()),
-    }
-}
-
-/// Describes the keys that the shard's own drives show would become unreachable.
-fn stranded_keys(assignment: &ShardAssignment, scan: &ShardScan) -> Option<String> {
-    let (number, slots) = (assignment.number, assignment.slots());
-    let before = &scan.recorded()?.slots;
-    if let Some((keys, example)) = scan.keys_outside(slots) {
-        let (keys, key, slot) = (count(keys, "key"), Escaped(&example), Slot::of(&example));
-        return Some(format!(
-            "would strand {keys} of shard {number}, such as \"{key}\" in slot {slot}: the shard's drives \
-             served slots {before}, and it would get {slots}; {KEYS_STAY}"
-        ));
-    }
-    let lost = before.without(slots);
-    scan.missing().first().filter(|_| !lost.is_empty()).map(|(_, vacancy)| {
-        format!(
-            "takes slots {lost} from shard {number}, which could strand keys that cannot be seen now: {}. \
-             Bring the drive back or replace it, under the earlier map",
-            vacancy.reason
+    let candidates = Vec::from_iter(scans.iter().enumerate().map(candidate));
+    let admit = |map: &mut ClusterState| match joined {
+        // As after `cluster init` on an etcd that had lost the map. Only a node that runs can put that back.
+        Some(own) if own.cluster != map.identity.0 && map.is_unused() => {
+            Err(ClusterError::NoMap(map.name.clone()))
+        }
+        Some(own) if own.cluster != map.identity.0 => Err(ClusterError::Refused(format!(
+            "etcd holds another cluster {:?} than the one that these drives have joined; correct `cluster.etcd` and `cluster.name`",
+            map.name
+        ))),
+        // Its epoch has been raised for the change.
+        Some(own) if own.epoch >= map.epoch => Err(ClusterError::Unreachable(format!(
+            "etcd has epoch {} of the map, but this node has seen {}; run `nvmerail cluster restore`",
+            map.epoch - 1,
+            own.epoch
+        ))),
+        _ => map.admit(node, &candidates),
+    };
+    let unasked = || {
+        ClusterError::Unreachable(
+            "no drive holds the cluster's map; start the node once while etcd runs".to_owned(),
         )
-    })
+    };
+    let current = match etcd.ok_or_else(unasked).and_then(|mut etcd| etcd.update(admit)) {
+        Err(error) if joined.is_none() || matches!(error, ClusterError::Refused(_)) => {
+            return Err(error.into());
+        }
+        current => current,
+    };
+    let seat = |(place, scan): (usize, &ShardScan)| {
+        let map = match (Seat::stored_map(scan), &current) {
+            (Some(stored), _) => stored,
+            (None, Ok(current)) => current.clone(),
+            (None, Err(error)) => scans.iter().find_map(Seat::stored_map).ok_or_else(|| error.clone())?,
+        };
+        // With no etcd, this is the only check that the config still has the same shards.
+        map.clone().admit(node, &candidates)?;
+        let number = map.find(node)?[place];
+        let listed = &current.as_ref().unwrap_or(&map).shards[number].addresses;
+        let addresses = config.shards[place].addresses_in_a_cluster(&bound[place], listed).ok_or_else(|| {
+            ClusterError::Refused(format!("node {node} listens on a wildcard that the map's addresses do not lead to; set `advertise`"))
+        })?;
+        Ok::<_, ClusterError>(Seat::in_cluster(map, number, scan, addresses))
+    };
+    Ok(scans.iter().enumerate().map(seat).collect::<Result<_, _>>()?)
 }
 
-/// What could strand keys that lie elsewhere, so that only the operator can vouch for it.
-fn unverifiable_risk(assignments: &[ShardAssignment], scans: &[ShardScan]) -> Option<String> {
+/// The shards of a node that is in no cluster share the slots evenly, so they must stay the same.
+fn check_alone(assignments: &[ShardAssignment], scans: &[ShardScan]) -> Result<(), Cause> {
     let (shards, division) = (|| assignments.iter().zip(scans), assignments[0].division());
-    let recorded: Vec<_> =
-        shards().filter_map(|(assignment, scan)| Some((assignment, scan.recorded()?))).collect();
-    let stay = "keys never move, so go back to the earlier map and shards";
-    if let Some((assignment, old)) =
-        recorded.iter().find(|(assignment, old)| old.slots != *assignment.slots())
-    {
-        return Some(format!(
-            "gives shard {} slots {} in place of {}, which would strand any keys that other nodes hold in \
-             slots that change hands; {stay}",
-            assignment.number,
-            assignment.slots(),
-            old.slots
-        ));
-    }
+    let recorded =
+        Vec::from_iter(shards().filter_map(|(assignment, scan)| Some((assignment, scan.recorded()?))));
     let is_changed = recorded.iter().any(|(_, old)| old.division != division);
-    // With no drive at all the node does not start, and for a better reason.
     let has_drive = scans.iter().any(|scan| !scan.recovered.is_empty());
-    let unseen = shards().find(|(_, scan)| scan.recovered.is_empty());
-    match unseen.filter(|_| has_drive && (is_changed || recorded.is_empty())) {
-        Some((assignment, scan)) => Some(format!(
-            "is new to this node's drives, and could strand keys of shard {} that cannot be seen now; bring \
-             its drives back first ({})",
-            assignment.number,
-            scan.missing().first().map_or("", |(_, vacancy)| &vacancy.reason)
-        )),
-        None => is_changed
-            .then(|| format!("adds, drops or changes a shard of this node, which could strand keys; {stay}")),
-    }
+    let unseen = shards()
+        .find(|(_, scan)| scan.recovered.is_empty())
+        .filter(|_| has_drive && (is_changed || recorded.is_empty()));
+    let problem = if let Some((own, old)) = recorded.iter().find(|(own, old)| old.slots != *own.slots()) {
+        format!(
+            "gives shard {} slots {} in place of {}, which would strand keys",
+            own.number,
+            own.slots(),
+            old.slots
+        )
+    } else if let Some((own, scan)) = unseen {
+        let why = scan.missing().first().map(|(_, vacancy)| vacancy.reason.clone()).unwrap_or_default();
+        return Err(Cause::Membership(format!(
+            "this set of shards is new to the node's drives, and could strand keys of shard {} that cannot be seen now; bring its drives back first ({why})",
+            own.number
+        )));
+    } else if is_changed {
+        "adds or drops a shard, which could strand keys".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Cause::Membership(format!(
+        "the even split of the slots among this node's shards {problem}; put the earlier shards back. If the node had a \
+         `cluster.map`, run `nvmerail cluster init --from` with that file, and set `cluster.etcd`"
+    )))
 }

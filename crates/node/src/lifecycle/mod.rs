@@ -5,6 +5,7 @@ mod budget;
 mod check;
 mod contents;
 mod control;
+mod coordinating;
 mod cpus;
 mod error;
 mod format;
@@ -17,11 +18,11 @@ mod mount;
 mod mounter;
 mod offline;
 mod overrides;
-mod peers;
 mod policy;
 mod remount;
 mod replace;
 mod reserve;
+mod resize;
 mod scaffold;
 mod shard_drives;
 mod status;
@@ -42,13 +43,14 @@ pub(crate) use error::Cause;
 pub use error::NodeError;
 pub use format::{Formatted, format, format_unless};
 pub use launch::start_local;
-pub use offline::{make_cache, replace_offline};
+pub use offline::{make_cache, replace_offline, resize_offline};
 pub use overrides::IoOverrides;
 pub use scaffold::{Scaffold, TOKEN};
 pub use zero_copy::zero_copy_shortfall;
 
+pub(crate) use self::mounter::Mounter;
 #[cfg(test)]
-pub(crate) use self::mounter::{Incoming, Mounter};
+pub(crate) use self::{membership::Seat, mounter::Incoming};
 
 use self::admin::AdminThread;
 use self::control::Control;
@@ -117,6 +119,7 @@ impl Node {
 
     fn stop_serving(&mut self) -> Result<(), NodeError> {
         self.control.stop();
+        self.reporter.shards().iter().for_each(|shard_state| shard_state.moves.wake_coordinator());
         let panics = self.threads.drain(..).filter_map(|thread| thread.join().err()).count();
         let has_monitor_panicked = self.monitor.as_mut().is_some_and(Monitor::stop);
         self.admin.lock().close_drives();

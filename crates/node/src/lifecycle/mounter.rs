@@ -1,4 +1,4 @@
-//! Mounting a drive in a running shard: one that has come back, or a replacement.
+//! Mounting a drive in a running shard: one that has come back, a replacement, or one more.
 //!
 //! Invariants:
 //! - A drive is recovered only once every I/O of its earlier mount has ended. A late write could
@@ -11,15 +11,18 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
+use super::budget;
 use super::error::Cause;
 use super::policy::check_may_evict;
 use crate::worker::ShardState;
 use nvmerail_device::{Access, Disk, DriveId, DriveQueue};
 use nvmerail_proto::config::WhenFull;
+use nvmerail_proto::limits::MAX_DRIVES;
 use nvmerail_store::{
-    Drive, Journal, Layout, Recovered, Resources, StoreError, Superblock, plan_replacement, recover,
+    Drive, DriveMap, Journal, Layout, Members, Recovered, Resources, StoreError, Superblock, plan_drive,
+    recover,
 };
 use nvmerail_sys::host::random;
 
@@ -47,7 +50,7 @@ pub(crate) trait Incoming {
 
 pub(crate) struct Mounter {
     pub shard_state: Arc<ShardState>,
-    /// With the newest members and epoch. It is locked while a position changes hands.
+    /// What all drives are to record. It is locked while that changes, and while a position changes hands.
     newest: Mutex<Superblock>,
 }
 
@@ -71,12 +74,57 @@ fn on_drive(drive: &dyn Incoming, error: StoreError) -> Cause {
 impl Mounter {
     /// `None` for a shard that has no drive, and so does not know its members.
     pub fn new(shard_state: &Arc<ShardState>) -> Option<Self> {
-        let newest = Mutex::new(shard_state.shard.drives().next()?.1.superblock.clone());
-        Some(Self { shard_state: Arc::clone(shard_state), newest })
+        let mut newest = shard_state.shard.drives().next()?.1.superblock.clone();
+        newest.members.clone_from(shard_state.routing().drives.members());
+        Some(Self { shard_state: Arc::clone(shard_state), newest: Mutex::new(newest) })
     }
 
-    pub fn newest(&self) -> Superblock {
-        self.newest.lock().clone()
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, Superblock>> {
+        self.newest.try_lock()
+    }
+
+    pub fn lock(
+        &self,
+        mut pause: impl FnMut() -> Result<(), Cause>,
+    ) -> Result<MutexGuard<'_, Superblock>, Cause> {
+        loop {
+            match self.try_lock() {
+                Some(newest) => return Ok(newest),
+                None => pause()?,
+            }
+        }
+    }
+
+    /// Has each drive record what `of` gives for its position. The lock must be held until all have answered.
+    pub fn amend_all(
+        &self,
+        of: impl Fn(usize) -> Superblock,
+        map: Option<Arc<[u8]>>,
+    ) -> Vec<(usize, Receiver<bool>)> {
+        let positions = self.shard_state.shard.drives().map(|(id, drive)| (id, drive.superblock.position));
+        positions
+            .map(|(id, position)| (position, self.shard_state.amend(id, of(position), map.clone())))
+            .collect()
+    }
+
+    /// Returns how many drives have recorded it. One that fails meanwhile learns it at its next mount.
+    fn record(
+        &self,
+        newest: &Superblock,
+        mut pause: impl FnMut() -> Result<(), Cause>,
+    ) -> Result<usize, Cause> {
+        let answers = self.amend_all(|_| newest.clone(), None);
+        answers.iter().map(|(_, answer)| Ok(usize::from(wait(answer, &mut pause)?.is_some()))).sum()
+    }
+
+    /// Has the workers go by members that have been recorded. See [`ShardState::reroute`] for the answer.
+    pub fn apply(&self, members: &Members) -> Receiver<()> {
+        let shard = &self.shard_state.shard;
+        let memory =
+            shard.positions().map(|position| shard.index_limit(position)).fold(0, u64::saturating_add);
+        shard.set_members(members);
+        budget::divide_among_drives(shard, memory);
+        self.shard_state.reroute(|routing| routing.drives = DriveMap::new(members))
     }
 
     /// The failed drive in a position, if it ever had one.
@@ -90,7 +138,8 @@ impl Mounter {
     /// Reads a drive's superblock, and fails unless it is one that the shard lacks.
     pub fn identify(&self, drive: &mut dyn Incoming) -> Result<Superblock, Cause> {
         let own = Superblock::claim(drive.disk(), Access::Write).map_err(|error| on_drive(drive, error))?;
-        self.check_member(drive, &own, &self.newest.lock())?;
+        let newest = self.lock(|| drive.pause())?;
+        self.check_member(drive, &own, &newest)?;
         Ok(own)
     }
 
@@ -101,10 +150,10 @@ impl Mounter {
         own: &Superblock,
         newest: &Superblock,
     ) -> Result<Option<DriveId>, Cause> {
-        if own.shard != newest.shard || own.members.len() != newest.members.len() {
+        if own.shard != newest.shard {
             return Err(on_drive(drive, StoreError::Foreign));
         }
-        if own.members[own.position].generation < newest.members[own.position].generation {
+        if !newest.members.has_drive(own.position, &own.members) {
             return Err(on_drive(drive, StoreError::Replaced));
         }
         let earlier = self.failed_at(own.position)?;
@@ -113,9 +162,22 @@ impl Mounter {
             return Err(on_drive(drive, StoreError::RolledBack));
         }
         // Only a start settles what to do about these.
-        let has_newer_members =
-            own.members.iter().zip(&newest.members).any(|(own, known)| own.generation > known.generation);
-        if has_newer_members || (own.epoch > 0 && own.recorded_slots.slots != newest.recorded_slots.slots) {
+        let has_newer_members = own.members.epoch > newest.members.epoch
+            || own
+                .members
+                .all
+                .iter()
+                .zip(&newest.members.all)
+                .any(|(own, known)| own.generation > known.generation);
+        let has_other_slots = match (own.cluster, newest.cluster) {
+            (Some(own), known) => {
+                known.is_none_or(|known| own.cluster != known.cluster || own.epoch > known.epoch)
+            }
+            (None, known) => {
+                known.is_none() && own.epoch > 0 && own.recorded_slots.slots != newest.recorded_slots.slots
+            }
+        };
+        if has_newer_members || has_other_slots {
             let name = drive.name();
             return Err(Cause::Membership(format!(
                 "drive {name} has recorded other slots or drives than those that serve; restart the node"
@@ -127,7 +189,9 @@ impl Mounter {
     /// Brings a drive back through recovery. `own` is from [`identify`](Self::identify).
     pub fn remount(&self, drive: &mut dyn Incoming, own: Superblock) -> Result<(), Cause> {
         let (shard, position) = (&self.shard_state.shard, own.position);
-        let earlier = self.check_member(drive, &own, &self.newest.lock())?;
+        let newest = self.lock(|| drive.pause())?;
+        let earlier = self.check_member(drive, &own, &newest)?;
+        drop(newest);
         if let Some(id) = earlier {
             wait(&self.shard_state.release(id).drained, || drive.pause())?;
             // The memory budget has no room for two indexes of one drive.
@@ -143,13 +207,17 @@ impl Mounter {
         }
         drive.reserve_space(&found);
 
-        let mut newest = self.newest.lock();
+        let mut newest = self.lock(|| drive.pause())?;
         if self.check_member(drive, &found.superblock, &newest)? != earlier {
             return Err(Cause::Occupied(position));
         }
-        found.superblock.members.clone_from(&newest.members);
-        found.superblock.recorded_slots.clone_from(&newest.recorded_slots);
-        found.superblock.when_full = newest.when_full;
+        // It may have given up more keys than the others know.
+        newest.members.learn_progress(position, &found.superblock.members);
+        found.superblock.follow(&newest);
+        let members = newest.members.clone();
+        wait(&self.shard_state.reroute(|routing| routing.drives = DriveMap::new(&members)), || {
+            drive.pause()
+        })?;
         let (name, epoch, random) = (drive.name(), found.epoch.saturating_add(1), drive.random());
         newest.epoch = newest.epoch.max(epoch);
         let mounted =
@@ -159,17 +227,88 @@ impl Mounter {
 
     /// Formats a drive for the position of a failed one. A crash leaves the position failed or new.
     pub fn replace(&self, drive: &mut dyn Incoming, position: usize, layout: Layout) -> Result<(), Cause> {
-        let mut newest = self.newest.lock();
+        let mut newest = self.lock(|| drive.pause())?;
+        if !newest.members.is_occupied(position) {
+            return Err(Cause::Replace(format!(
+                "position {position} has been taken out meanwhile; use `nvmerail drive add`"
+            )));
+        }
         if let Some(id) = self.failed_at(position)? {
             wait(&self.shard_state.release(id).closed, || drive.pause())?;
         }
-        *newest = plan_replacement(&newest, position, layout, random());
-        // From here on the old drive is refused. One that fails meanwhile learns that at its next mount.
-        let others = self.shard_state.shard.drives();
-        for answer in Vec::from_iter(others.map(|(id, _)| self.shard_state.amend(id, &newest))) {
-            wait(&answer, || drive.pause())?;
+        // From here on the old drive is refused.
+        newest.members.all[position].generation += 1;
+        self.record(&newest, || drive.pause())?;
+        self.format_and_install(drive, position, layout, &mut newest)
+    }
+
+    /// Fails unless a resize may begin.
+    pub fn check_settled(&self, members: &Members) -> Result<(), Cause> {
+        let problem = match self.shard_state.shard.mounts() {
+            _ if members.is_resizing() => {
+                "another drive of the shard is being added or removed; wait for that to end".to_owned()
+            }
+            Err(failure) => format!("that needs every drive of the shard, but {}", failure.text),
+            Ok(_) => return Ok(()),
+        };
+        Err(Cause::Replace(format!("nothing was changed: {problem}")))
+    }
+
+    /// Formats one more drive, and begins the resize that gives it its keys. Returns its position.
+    pub fn add(&self, drive: &mut dyn Incoming, layout: Layout) -> Result<usize, Cause> {
+        let mut newest = self.lock(|| drive.pause())?;
+        self.check_settled(&newest.members)?;
+        let full =
+            || Cause::Replace(format!("the shard has {MAX_DRIVES} drives already; add the drive to another"));
+        let (vacant, position) = newest.members.with_a_vacancy().ok_or_else(full)?;
+        newest.members = vacant;
+        if self.record(&newest, || drive.pause())? < self.shard_state.shard.drive_count() {
+            return Err(Cause::Replace(
+                "another drive has just failed, so nothing was changed; see `nvmerail status`".to_owned(),
+            ));
         }
-        let (own, name, random) = (newest.clone(), drive.name(), drive.random());
+        let mut next =
+            Superblock { members: newest.members.resized(position, layout.data_pages().0), ..newest.clone() };
+        let installed = self.format_and_install(drive, position, layout, &mut next);
+        newest.epoch = next.epoch;
+        // Should the drive have been formatted all the same, the next change shuts it out.
+        newest.members = if installed.is_ok() {
+            next.members
+        } else {
+            Members { epoch: next.members.epoch + 1, ..newest.members.settled() }
+        };
+        self.record(&newest, || drive.pause())?;
+        wait(&self.apply(&newest.members), || drive.pause())?;
+        installed.map(|()| position)
+    }
+
+    /// Begins the resize that empties a drive.
+    pub fn begin_removal(
+        &self,
+        position: usize,
+        mut pause: impl FnMut() -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        let mut newest = self.lock(&mut pause)?;
+        self.check_settled(&newest.members)?;
+        if !newest.members.is_occupied(position) || newest.members.occupied().count() == 1 {
+            return Err(Cause::Replace(
+                "the shard has no other drive for its keys, so nothing was changed; add one first".to_owned(),
+            ));
+        }
+        newest.members = newest.members.resized(position, 0);
+        self.record(&newest, &mut pause)?;
+        wait(&self.apply(&newest.members), pause).map(drop)
+    }
+
+    fn format_and_install(
+        &self,
+        drive: &mut dyn Incoming,
+        position: usize,
+        layout: Layout,
+        newest: &mut Superblock,
+    ) -> Result<(), Cause> {
+        let uuid = (u128::from(drive.random()) << 64 | u128::from(drive.random())).to_le_bytes();
+        let (own, name, random) = (plan_drive(newest, position, layout, uuid), drive.name(), drive.random());
         newest.epoch = newest.epoch.saturating_add(1);
         let mounted = nvmerail_store::format(drive.disk(), &own)
             .and_then(|()| recover(drive.disk(), own, Resources::FEW))

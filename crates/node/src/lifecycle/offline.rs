@@ -5,12 +5,12 @@ use std::sync::Arc;
 use super::error::Cause;
 use super::launch::{StoreToCache, launch, start_local};
 use super::replace::{find_in_config, no_other_drive};
-use super::{NodeError, mount};
+use super::{Node, NodeError, mount};
 use crate::config::Config;
 use nvmerail_device::Access;
 use nvmerail_proto::config::{ConfigError, WhenFull};
 use nvmerail_proto::text::count;
-use nvmerail_proto::wire::Replacement;
+use nvmerail_proto::wire::{Replacement, Resize, ResizePlan};
 
 /// Records on a stopped node's drives that they are a cache's, so that it starts with `when_full = "evict"`.
 /// From then on its values may be evicted.
@@ -22,7 +22,7 @@ pub fn make_cache(config: &Config) -> Result<(), NodeError> {
 }
 
 pub fn replace_offline(config: &Config, replacement: &Replacement) -> Result<usize, NodeError> {
-    let (shard, new) = find_in_config(config, replacement)?;
+    let (shard, new) = find_in_config(config, &replacement.drive)?;
     if let Ok(scan) = mount::open(config, Access::Read, &mut Vec::new()).and_then(|all| all[shard].scan())
         && let Some((_, found)) =
             scan.recovered.iter().find(|(id, _)| config.shards[shard].drives[id.0] == *new)
@@ -37,9 +37,16 @@ pub fn replace_offline(config: &Config, replacement: &Replacement) -> Result<usi
     let mut others = config.clone();
     others.shards[shard].drives.retain(|drive| drive != new);
     if others.shards[shard].drives.is_empty() {
-        return Err(no_other_drive(config.shard_numbers()?[shard]).into());
+        return Err(no_other_drive(shard).into());
     }
     let node = start_local(&others, Arc::new(|_: &_, _| Vec::new()))?;
     let position = node.admin.lock().replace(config, replacement)?;
     node.stop().map(|()| position)
+}
+
+/// Begins to add or remove a drive. The keys move for as long as the node that it returns runs, and from its next start on.
+pub fn resize_offline(config: &Config, order: &Resize) -> Result<(Node, ResizePlan), NodeError> {
+    let node = start_local(config, Arc::new(|_: &_, _| Vec::new()))?;
+    let plan = node.admin.lock().resize(config, order)?;
+    Ok((node, plan))
 }

@@ -118,7 +118,7 @@ impl Remount {
         let shard = self.shard.shard();
         self.shard.with_outage(&self.name, |outage| outage.newest_remount) == self.number
             && !self.shard.is_serving(&self.name)
-            && (0..shard.positions()).any(|position| shard.serving(position).is_err())
+            && !shard.outages().is_empty()
     }
 
     fn try_once(&self, claim: &Claim) -> Result<(), Cause> {

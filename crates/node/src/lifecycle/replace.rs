@@ -11,12 +11,12 @@ use super::format::is_same;
 use super::mounter::Incoming;
 use super::remount::Failures;
 use super::reserve;
-use super::shard_drives::{Claim, ShardDrives};
+use super::shard_drives::{Claim, Opened, ShardDrives};
 use crate::config::Config;
 use nvmerail_device::{Disk, DriveName, PageCount};
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::Replacement;
-use nvmerail_store::{Layout, StoreError, Superblock};
+use nvmerail_store::{Layout, Superblock};
 
 /// Long enough for a failed drive of the same name to close, or for one try at bringing it back.
 const CLAIM_WAIT: Duration = Duration::from_secs(30);
@@ -35,11 +35,8 @@ pub(super) fn reread_config(running: &Config) -> Result<Config, Cause> {
 }
 
 /// The config's drive that the user means, and the place of its shard.
-pub(super) fn find_in_config<'a>(
-    config: &'a Config,
-    replacement: &Replacement,
-) -> Result<(usize, &'a DriveName), Cause> {
-    let named: DriveName = replacement.drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
+pub(super) fn find_in_config<'a>(config: &'a Config, drive: &str) -> Result<(usize, &'a DriveName), Cause> {
+    let named: DriveName = drive.parse().map_err(|error| Cause::Replace(format!("{error}")))?;
     let shards = config.shards.iter().enumerate();
     let drives = shards.flat_map(|(index, shard)| shard.drives.iter().map(move |drive| (index, drive)));
     let ends_with_it = |(_, drive): &(_, &DriveName)| matches!((drive, &named), (DriveName::Path(whole), DriveName::Path(end)) if whole.ends_with(end));
@@ -47,7 +44,7 @@ pub(super) fn find_in_config<'a>(
     let only_by_end = by_end.first().copied().filter(|_| by_end.len() == 1);
     drives.clone().find(|(_, drive)| is_same(drive, &named)).or(only_by_end).ok_or_else(|| {
         Cause::Replace(format!(
-            "the node's config does not list {named}; put it in `drives`, in place of the failed drive"
+            "the node's config does not list {named}; put it in its shard's `drives` first"
         ))
     })
 }
@@ -74,30 +71,19 @@ impl ShardDrives {
             )));
         }
         let position = self.choose_position(&name.to_string(), replacement.position)?;
-        if shard.drives.len() > self.shard().positions() {
+        if shard.drives.len() > self.shard().drive_count() {
             return Err(Cause::Replace(
                 "`drives` lists one too many; take the failed drive out of it".to_owned(),
             ));
         }
-        let mut opened = self.open(&claim, &Vec::from_iter(config.drives().cloned()))?;
-        let (drive, name, newest) = (opened.drive.clone(), name.to_string(), self.mounter.newest());
-        let on_drive = |error: StoreError| Cause::Store { drive: name.clone(), error };
-        let default = || Layout::default_max_keys(drive.pages(), self.shard().index_limit(position));
-        let layout =
-            Layout::plan(drive.pages(), Some(shard.max_keys.unwrap_or_else(default))).map_err(on_drive)?;
-        refuse_if_owned(&drive, opened.disk())?;
-        refuse_member(&newest, opened.disk(), &name, position, replacement.destroy)?;
-        if !replacement.destroy
-            && let Some(what) = contents(&self.drives, &drive, opened.disk(), || self.control.is_stopping())?
-        {
-            return Err(Cause::Replace(format!(
-                "drive {name} holds {what}, so nothing was changed; to erase it, add --destroy"
-            )));
-        }
+        let (drive, newest) = (name.to_string(), self.mounter.lock(|| self.pause())?.clone());
+        let (mut opened, layout) =
+            self.open_new(&claim, (config, place), self.shard().index_limit(position))?;
+        refuse_member(&newest, opened.disk(), &drive, position, replacement.destroy)?;
+        self.check_blank(&mut opened, replacement.destroy)?;
+        reserve::before_format(&[(opened.drive.clone(), layout)])?;
 
-        reserve::before_format(&[(drive, layout)])?;
-
-        let usual = PageCount(newest.members[position].weight).bytes();
+        let usual = PageCount(newest.members.all[position].weight).bytes();
         if layout.data_bytes() < usual {
             let (has, usual) = (Size(layout.data_bytes()), Size(usual));
             tracing::warn!(
@@ -112,7 +98,37 @@ impl ShardDrives {
         Ok(position)
     }
 
-    fn wait_for_claim(self: &Arc<Self>, name: &DriveName) -> Result<Claim, Cause> {
+    /// Opens a drive for the config's shard at `place`, whose keys may take `memory`. It writes nothing.
+    pub fn open_new(
+        &self,
+        claim: &Claim,
+        (config, place): (&Config, usize),
+        memory: u64,
+    ) -> Result<(Opened<'_>, Layout), Cause> {
+        let mut opened = self.open(claim, &Vec::from_iter(config.drives().cloned()))?;
+        let drive = opened.drive.clone();
+        let max_keys =
+            config.shards[place].max_keys.unwrap_or_else(|| Layout::default_max_keys(drive.pages(), memory));
+        let layout = Layout::plan(drive.pages(), Some(max_keys))
+            .map_err(|error| Cause::Store { drive: opened.name(), error })?;
+        refuse_if_owned(&drive, opened.disk())?;
+        Ok((opened, layout))
+    }
+
+    pub fn check_blank(&self, opened: &mut Opened<'_>, destroy: bool) -> Result<(), Cause> {
+        let drive = opened.drive.clone();
+        if !destroy
+            && let Some(what) = contents(&self.drives, &drive, opened.disk(), || self.control.is_stopping())?
+        {
+            let name = drive.name();
+            return Err(Cause::Replace(format!(
+                "drive {name} holds {what}, so nothing was changed; to erase it, add --destroy"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn wait_for_claim(self: &Arc<Self>, name: &DriveName) -> Result<Claim, Cause> {
         let deadline = Instant::now() + CLAIM_WAIT;
         while Instant::now() < deadline {
             match self.try_claim(name) {
@@ -156,9 +172,8 @@ fn refuse_member(
     position: usize,
     destroy: bool,
 ) -> Result<(), Cause> {
-    let is_member = |own: &Superblock| {
-        own.shard == newest.shard && newest.members.get(own.position) == Some(&own.members[own.position])
-    };
+    let is_member =
+        |own: &Superblock| own.shard == newest.shard && newest.members.has_drive(own.position, &own.members);
     let advice = match Superblock::read(disk).ok().filter(is_member).map(|own| own.position) {
         Some(own) if own != position => format!("{own}, not {position}; name another drive"),
         Some(own) if !destroy => {

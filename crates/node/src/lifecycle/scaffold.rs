@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use serde_json::json;
+
 use super::error::Cause;
 use super::{Formatted, NodeError, format};
 use crate::config::Config;
@@ -29,6 +31,8 @@ pub struct Scaffold {
     listen: Vec<Address>,
     max_keys: Option<u64>,
     when_full: WhenFull,
+    /// The text of its `[cluster]` table.
+    cluster: String,
 }
 
 impl Default for Scaffold {
@@ -42,6 +46,7 @@ impl Default for Scaffold {
             listen,
             max_keys: None,
             when_full: WhenFull::Refuse,
+            cluster: String::new(),
         }
     }
 }
@@ -85,6 +90,15 @@ impl Scaffold {
     /// Whether it is a store or a cache.
     pub fn when_full(self, when_full: WhenFull) -> Self {
         Self { when_full, ..self }
+    }
+
+    /// Has the node join the cluster in this etcd when it starts, under the name `node`.
+    pub fn cluster(self, etcd: &[String], name: Option<&str>, node: &str) -> Self {
+        let name = name.map_or(String::new(), |name| format!("name = {}\n", json!(name)));
+        Self {
+            cluster: format!("\n[cluster]\netcd = {}\n{name}node = {}\n", json!(etcd), json!(node)),
+            ..self
+        }
     }
 
     /// Writes `node.toml` and formats the drives. It overwrites nothing, and leaves nothing if it fails.
@@ -150,7 +164,8 @@ impl Scaffold {
              [memory]\n\
              pages = \"auto\"\n\
              per_worker = \"128MiB\"\n\
-             {redis}{shards}"
+             {redis}{}{shards}",
+            self.cluster
         ))
     }
 

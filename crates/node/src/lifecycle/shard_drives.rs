@@ -17,7 +17,7 @@ use nvmerail_store::{Recovered, Shard};
 const POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct ShardDrives {
-    pub mounter: Mounter,
+    pub mounter: Arc<Mounter>,
     pub drives: Arc<Drives>,
     pub control: Arc<Control>,
     outages: Mutex<HashMap<DriveName, Outage>>,
@@ -48,7 +48,7 @@ impl Drop for Claim {
 }
 
 impl ShardDrives {
-    pub fn new(mounter: Mounter, drives: Arc<Drives>, control: Arc<Control>) -> Self {
+    pub fn new(mounter: Arc<Mounter>, drives: Arc<Drives>, control: Arc<Control>) -> Self {
         Self { mounter, drives, control, outages: Mutex::default() }
     }
 

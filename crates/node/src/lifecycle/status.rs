@@ -9,11 +9,10 @@ use parking_lot::Mutex;
 
 use super::budget::Budget;
 use super::error::Cause;
-use super::peers::MapConflict;
 use crate::config::Config;
 use crate::worker::ShardState;
-use nvmerail_proto::config::{Address, Backend, ShardAssignment};
-use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, NodeStatus, ShardStatus};
+use nvmerail_proto::config::{Address, Backend};
+use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, MemberStatus, NodeStatus, ShardStatus};
 use nvmerail_server::RdmaReport;
 
 /// Where a shard's live figures are.
@@ -27,32 +26,21 @@ struct LiveShard {
 pub(super) struct StatusReporter {
     started: Instant,
     fixed: Mutex<(NodeStatus, Vec<LiveShard>)>,
-    conflict: Mutex<MapConflict>,
     budget: OnceLock<Budget>,
 }
 
 impl StatusReporter {
-    pub fn new(
-        config: &Config,
-        assignment: &ShardAssignment,
-        backend: Backend,
-        metrics: Option<SocketAddr>,
-    ) -> Self {
+    pub fn new(config: &Config, backend: Backend, metrics: Option<SocketAddr>) -> Self {
         let mut status = NodeStatus::default();
         status.version = env!("CARGO_PKG_VERSION").to_owned();
-        status.name = Some(assignment.shard().node.clone()).filter(|name| !name.is_empty());
+        status.name = config.cluster.node.clone();
         status.config_file = config.file();
         status.backend = backend;
         status.verify = config.verify;
         status.when_full = config.when_full;
         status.scrub_bytes_per_s = Some(config.scrub.pace(config.drives()).rate);
         status.metrics = metrics;
-        Self {
-            started: Instant::now(),
-            fixed: Mutex::new((status, Vec::new())),
-            conflict: Mutex::default(),
-            budget: OnceLock::new(),
-        }
+        Self { started: Instant::now(), fixed: Mutex::new((status, Vec::new())), budget: OnceLock::new() }
     }
 
     pub fn add_shard(
@@ -93,12 +81,6 @@ impl StatusReporter {
             .map(|budget| _ = self.budget.set(budget))
     }
 
-    /// Halts the shards or lets them serve, as `conflict` says. Returns the one before.
-    pub fn set_conflict(&self, conflict: MapConflict) -> MapConflict {
-        self.shards().iter().for_each(|shard_state| shard_state.halt.set(conflict.halt.clone()));
-        std::mem::replace(&mut self.conflict.lock(), conflict)
-    }
-
     pub fn shards(&self) -> Vec<Arc<ShardState>> {
         self.fixed.lock().1.iter().filter_map(|live| live.state.upgrade()).collect()
     }
@@ -115,6 +97,14 @@ impl StatusReporter {
             let Some(shard_state) = live.state.upgrade() else { continue };
             shard.rdma = live.rdma.map(|report| report.read());
             shard.drives = shard_state.drive_status();
+            let routing = shard_state.routing();
+            (shard.number, shard.slots) = (routing.assignment.number, routing.assignment.slots().to_string());
+            (shard.error, shard.moves) = (routing.error(), shard_state.move_status());
+            shard.member = routing.epoch().map(|epoch| {
+                let mut member = MemberStatus::default();
+                (member.epoch, member.etcd_error) = (epoch, shard_state.moves.lock().etcd_error.clone());
+                member
+            });
             for (id, worker) in shard_state.workers().zip(&mut shard.workers) {
                 worker.activity = shard_state.counters(id).read();
             }
@@ -122,12 +112,9 @@ impl StatusReporter {
         let fastest_scrub = status.drives().map(|drive| drive.scrub_bytes_per_s).max();
         status.scrub_bytes_per_s = status.scrub_bytes_per_s.max(fastest_scrub);
         status.memory = self.budget.get().map(|budget| budget.status(&status, &self.shards()));
-        let MapConflict { notes, halt } = self.conflict.lock().clone();
-        status.notes.extend(notes);
-        status.degraded = halt.is_some()
+        status.degraded = status.shards.iter().any(|shard| shard.error.is_some())
             || status.drives().any(|drive| drive.error.is_some())
             || status.listeners_down().next().is_some();
-        status.halted = halt;
         status
     }
 }

@@ -13,6 +13,7 @@ use crate::config::Config;
 use crate::worker::ShardState;
 use nvmerail_client::{Client, Error, Options, Sweeper};
 use nvmerail_proto::config::{Address, MapShard, Scheme, Token};
+use nvmerail_proto::slots::SlotSet;
 use nvmerail_sys::host::nic::Interface;
 
 const PASSES_PER_TIMEOUT: u32 = 6;
@@ -26,14 +27,14 @@ pub(super) fn spawn_sweeper(
     node: &Node,
 ) -> Result<Option<JoinHandle<()>>, Cause> {
     let (reporter, control) = (Arc::clone(&node.reporter), Arc::clone(&node.control));
-    let addresses = own_addresses(&reporter.shards()[0]);
+    let addresses = own_addresses(&reporter.shards()[0], &reporter.status().shards[0].listen);
     if addresses.is_empty() || node.addresses.is_empty() {
         return Ok(None);
     }
     let options = Options::new().single_connection().rdma(config.rdma).token(token);
     let (timeout, waker) = (config.upload_timeout, control.new_waker()?);
-    let own_shards = Vec::from_iter(reporter.shards().iter().map(|state| state.assignment.number));
-    let began_empty = reporter.shards().iter().all(|state| state.shard.key_count() == Ok(0));
+    let own_shards = Vec::from_iter(reporter.shards().iter().map(|state| state.routing().assignment.number));
+    let began_empty = reporter.shards().iter().all(|state| state.shard.key_count(&SlotSet::all()) == Ok(0));
     let run = move |_: &_| {
         let (mut sweeper, mut pause, mut has_warned) =
             (Sweeper::new(timeout), timeout / PASSES_PER_TIMEOUT, false);
@@ -71,12 +72,13 @@ pub(super) fn spawn_sweeper(
 }
 
 /// First those of a transport that every shard of the cluster has, and among those TCP.
-fn own_addresses(state: &ShardState) -> Vec<Address> {
+fn own_addresses(state: &ShardState, listen: &[Address]) -> Vec<Address> {
+    let map = Arc::clone(&state.routing().assignment.map);
     let is_everywhere = |scheme| {
         let has_it = |shard: &MapShard| shard.addresses.iter().any(|other| other.scheme() == scheme);
-        state.assignment.map.shards().iter().all(has_it)
+        map.members().all(|number| has_it(&map.shards()[number]))
     };
-    let mut own = state.assignment.shard().addresses.clone();
+    let mut own = listen.to_vec();
     own.retain(Address::is_native);
     own.sort_by_key(|address| (!is_everywhere(address.scheme()), address.scheme() != Scheme::Tcp));
     own

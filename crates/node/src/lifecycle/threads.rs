@@ -1,4 +1,4 @@
-//! The threads of a node: how a worker is built on its own CPU and run, and the watch on peers.
+//! The threads of a node: how a worker is built on its own CPU and run.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
@@ -6,11 +6,9 @@ use std::thread::JoinHandle;
 
 use super::control::{Control, spawn};
 use super::error::Cause;
-use super::peers::{self, Peers};
-use super::status::StatusReporter;
 use super::{IoOverrides, zero_copy};
 use crate::config::Config;
-use crate::worker::{Parts, ShardState, Worker, min_arena};
+use crate::worker::{LearnerConfig, Parts, ShardState, Worker, min_arena};
 use nvmerail_device::{DriveId, Drives};
 use nvmerail_proto::config::{Address, ConfigError};
 use nvmerail_proto::limits::{CHUNK, narrow};
@@ -30,6 +28,7 @@ pub(super) struct WorkerPlan {
     pub numa_node: Option<usize>,
     pub handshake: HandshakeConfig,
     pub config: Config,
+    pub learner: LearnerConfig,
     pub shard_state: Arc<ShardState>,
     pub drives: Arc<Drives>,
     pub frontend: Arc<Frontend>,
@@ -40,6 +39,14 @@ pub(super) struct WorkerPlan {
 
 /// What a worker got, what all the connections that it can hold would take, and what it had to fall back to.
 type Started = Result<(WorkerStatus, u64, Vec<String>), Cause>;
+
+/// The most of the drives at these positions that one worker owns.
+pub(super) fn most_journals(positions: impl Iterator<Item = usize> + Clone, workers: usize) -> usize {
+    (0..workers)
+        .map(|worker| positions.clone().filter(|position| position % workers == worker).count())
+        .max()
+        .unwrap_or(0)
+}
 
 pub(super) fn check_arena(config: &Config, journals: usize) -> Result<(), ConfigError> {
     let least = min_arena(journals).next_multiple_of(CHUNK) as u64;
@@ -91,7 +98,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
     let transports = match &plan.local {
         Some((overrides, waker)) => overrides.transports(&handshake.assignment, Arc::clone(waker)),
         None => {
-            let journals = plan.shard_state.shard.positions().div_ceil(handshake.workers);
+            let journals = most_journals(plan.shard_state.shard.positions(), handshake.workers);
             let zero_copy = zero_copy::open(&config, &plan.addresses, &arena, journals, notes)?;
             plan.frontend.transports(&handshake, &arena, zero_copy, notes)?
         }
@@ -116,6 +123,7 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         io_timeout: plan.drives.io_timeout(),
         scrub: config.scrub.pace(config.drives()),
         deallocate: config.deallocate,
+        learner: plan.learner,
         times_stages: config.times_stages,
         arena,
         per_drive: narrow(config.memory.per_drive),
@@ -124,24 +132,4 @@ fn build(plan: WorkerPlan, notes: &mut Vec<String>) -> Result<(Worker, WorkerSta
         journals: plan.journals,
     };
     Ok((Worker::new(parts), status, full_charge))
-}
-
-pub(super) fn spawn_peer_watch(
-    mut peers: Peers,
-    reporter: Arc<StatusReporter>,
-    control: &Arc<Control>,
-) -> Result<JoinHandle<()>, Cause> {
-    let waker = control.new_waker()?;
-    spawn("peers".to_owned(), control, move |control| {
-        loop {
-            control.pause(&waker, peers::POLL_INTERVAL);
-            if control.is_stopping() {
-                return;
-            }
-            match peers.review(&reporter.status()) {
-                Ok(conflict) => conflict.log_changes(&reporter.set_conflict(conflict.clone())),
-                Err(error) => tracing::warn!("the peers' maps were not compared: {error}"),
-            }
-        }
-    })
 }

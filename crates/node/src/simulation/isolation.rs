@@ -8,7 +8,6 @@ use super::scenario::{Scenario, layout};
 use crate::config::ScrubPace;
 use nvmerail_client::{Buffer, Client, Completion, ErrorKind, Operation};
 use nvmerail_proto::limits::CHUNK;
-use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::wire::{CREDITS, WorkerId};
 
 const STEP: Duration = Duration::from_millis(1);
@@ -53,9 +52,9 @@ impl<'a> Bench<'a> {
         };
         let mut machine = Machine::new(scenario, random, hardware);
         assert!(machine.boot(usize::MAX));
-        let shard = &machine.shard_state().shard;
+        let routing = machine.shard_state().routing();
         let key_at = |position| {
-            (0..=255).map(|key| [key]).find(|key| shard.position_of(KeyHash::of(key)) == position % drives)
+            (0..=255).map(|key| [key]).find(|key| routing.drives.position_of_key(key) == position % drives)
         };
         let mut bench = Self { keys: [0, 1, 2].map(|position| key_at(position).unwrap()), machine };
         let mut client = bench.machine.connect(FOREVER);

@@ -3,13 +3,15 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::device::{Media, SimulatedDevice, SimulatedDisks};
 use super::medium::{Medium, Presence, RunLog};
-use super::network::SimulatedNetwork;
+use super::network::{ONLY_NODE, SimulatedNetwork, address_of};
 use super::scenario::{MAX_DRIVES, MAX_WORKERS, Scenario};
-use crate::worker::{Parts, ShardState, Worker, min_arena};
+use crate::coordinator::Member;
+use crate::lifecycle::{Mounter, Seat};
+use crate::worker::{LearnerConfig, Parts, PeerConfig, ShardState, Worker, min_arena};
 use nvmerail_client::{Client, Options};
 use nvmerail_device::DriveId;
 use nvmerail_proto::config::{Pages, ShardAssignment};
@@ -52,6 +54,8 @@ pub struct Machine<'a> {
     pub random: fastrand::Rng,
     pub workers: Vec<Worker>,
     pub shard_state: Option<Arc<ShardState>>,
+    pub mounter: Option<Arc<Mounter>>,
+    node: usize,
     hardware: &'a Hardware,
     /// Makes each arena as small as the scenario says.
     _withheld: Vec<Buf>,
@@ -61,12 +65,31 @@ pub struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     /// The drives are formatted and sound.
-    pub fn new(scenario: Scenario, mut random: fastrand::Rng, hardware: &'a Hardware) -> Self {
-        let record = Rc::new(RunLog::default());
+    pub fn new(scenario: Scenario, random: fastrand::Rng, hardware: &'a Hardware) -> Self {
+        let drives = scenario.layouts.len();
+        Self::among_others(
+            scenario,
+            random,
+            hardware,
+            (ONLY_NODE, drives),
+            SimulatedNetwork::new(),
+            Rc::default(),
+        )
+    }
+
+    /// Only its first `drives` are formatted.
+    pub fn among_others(
+        scenario: Scenario,
+        mut random: fastrand::Rng,
+        hardware: &'a Hardware,
+        (node, drives): (usize, usize),
+        network: SimulatedNetwork,
+        record: Rc<RunLog>,
+    ) -> Self {
         let medium = |&layout| RefCell::new(Medium::new(layout, random.fork(), Rc::clone(&record)));
         let media: Media = Rc::new(scenario.layouts.iter().map(medium).collect());
         media.iter().for_each(|medium| medium.borrow_mut().has_volatile_cache = scenario.has_volatile_cache);
-        let mut superblocks = plan_shard(&scenario.layouts, || random.u128(..).to_le_bytes());
+        let mut superblocks = plan_shard(&scenario.layouts[..drives], || random.u128(..).to_le_bytes());
         // An empty drive of format 1 differs only in that number.
         superblocks.iter_mut().for_each(|own| own.version = random.u32(1..=own.version));
         let mut disks =
@@ -89,7 +112,9 @@ impl<'a> Machine<'a> {
             scenario,
             record,
             media,
-            network: SimulatedNetwork::new(),
+            network,
+            node,
+            mounter: None,
             random,
             workers: Vec::new(),
             shard_state: None,
@@ -101,6 +126,20 @@ impl<'a> Machine<'a> {
 
     /// Recovers the drives, in at most `ios_until_crash` I/Os. Returns whether the node is up.
     pub fn boot(&mut self, ios_until_crash: usize) -> bool {
+        let is_up = self.boot_as(ios_until_crash, |_| Some(Seat::alone(ShardAssignment::alone()))).is_some();
+        let drives = self.shard_state.iter().flat_map(|shard_state| shard_state.shard.status());
+        for drive in drives.filter(|drive| drive.error.is_some()) {
+            assert!(self.media[drive.position].borrow().troubled_until == u64::MAX, "{drive:?}");
+        }
+        is_up
+    }
+
+    /// The same for a node that `find_seat` gives its place. If it is up, returns what its coordinator needs.
+    pub fn boot_as(
+        &mut self,
+        ios_until_crash: usize,
+        find_seat: impl FnOnce(&ShardScan) -> Option<Seat>,
+    ) -> Option<Option<Member>> {
         let (mut absent, now) = (Vec::new(), self.record.step.get());
         for (index, medium) in self.media.iter().enumerate() {
             let mut medium = medium.borrow_mut();
@@ -119,27 +158,28 @@ impl<'a> Machine<'a> {
         }
         let mut disks =
             SimulatedDisks { media: Rc::clone(&self.media), random: self.random.fork(), ios_until_crash };
-        let assignment = ShardAssignment::alone();
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
-        let mounted = ShardScan::take(&mut disks, names, absent)
-            .and_then(|scan| scan.mount(&mut disks, &assignment.recorded_slots(), self.scenario.when_full));
-        let is_troubled = |position: usize| self.media[position].borrow().troubled_until == u64::MAX;
-        let (shard, mut journals) = match mounted {
-            _ if disks.ios_until_crash == 0 => return false,
-            mounted => mounted.unwrap(),
+        let scan = match ShardScan::take(&mut disks, names, absent) {
+            _ if disks.ios_until_crash == 0 => return None,
+            // A drive that was taken out is there, and the one that has its position is not.
+            Err(refusal) if refusal.0.contains("was replaced") => return None,
+            scan => scan.unwrap(),
         };
-        for drive in shard.status() {
-            assert!(drive.error.is_none() || is_troubled(drive.position), "{drive:?}");
-        }
+        let seat = find_seat(&scan)?;
+        let mounted = scan.mount(&mut disks, (&seat.slots, seat.cluster), self.scenario.when_full);
+        let (shard, members, mut journals) = Some(mounted).filter(|_| disks.ios_until_crash > 0)?.unwrap();
         if shard.has_no_drive() {
-            return false;
+            return None;
         }
+        let routing = seat.routing(&shard, &members, self.scenario.when_full);
+        let peers =
+            PeerConfig { network: Arc::new(self.network.seen_from(self.node)), options: Options::new() };
 
         let Scenario { workers, verify, io_timeout, scrub, deallocate, queue_depth: depth, tail, .. } =
             self.scenario;
         let shard_state = Arc::new(ShardState::new(
             shard,
-            assignment,
+            routing,
             self.scenario.when_full,
             &self.hardware.wakers[..workers],
             Box::new(|| unreachable!()),
@@ -158,28 +198,30 @@ impl<'a> Machine<'a> {
                 io_timeout,
                 scrub,
                 deallocate,
+                learner: LearnerConfig { rate: 1 << 30, peers: peers.clone() },
                 times_stages: false,
                 // The default, and then limits that the small values of most seeds reach too.
                 per_drive: [8 << 20, 256 << 10, 16 << 10][worker.0],
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
-                transports: vec![Box::new(self.network.state().listen(&shard_state, worker))],
+                transports: vec![Box::new(self.network.state().listen(self.node, &shard_state, worker))],
                 journals: journals
                     .extract_if(.., |(drive, _)| shard_state.owner_of(*drive) == worker)
                     .collect(),
             }));
         }
         self.idle_free_bytes = self.hardware.arenas.iter().map(Arena::free_bytes).collect();
+        self.mounter = Mounter::new(&shard_state).map(Arc::new);
         self.shard_state = Some(shard_state);
-        true
+        Some(seat.member)
     }
 
     /// Kills the process. The drives keep their caches unless `cuts_power`.
     pub fn crash(&mut self, cuts_power: bool) {
         self.count_crash_conditions();
         self.workers.clear();
-        self.shard_state = None;
-        self.network.state().shut_down(&mut self.random);
+        (self.shard_state, self.mounter) = (None, None);
+        self.network.state().shut_down(self.node, &mut self.random);
         self.record.count("crashes");
         if self.media.iter().any(|medium| medium.borrow().is_in_checkpoint) {
             self.record.count("crashes during a checkpoint");
@@ -213,12 +255,16 @@ impl<'a> Machine<'a> {
         self.record.step.set(self.record.step.get() + 1);
         let now = self.network.state().now + self.scenario.step_time;
         self.network.state().now = now;
+        self.take_turn(now);
+    }
+
+    pub fn take_turn(&mut self, now: Instant) {
         let turn = self.random.usize(..self.workers.len());
         self.workers[turn].step(now);
     }
 
     pub fn connect(&self, timeout: Duration) -> Client {
-        let (network, address) = (Arc::new(self.network.clone()), "tcp://simulated".parse().unwrap());
+        let (network, address) = (Arc::new(self.network.clone()), address_of(self.node));
         Client::connect_over(network, address, &Options::new().timeout(timeout)).unwrap()
     }
 

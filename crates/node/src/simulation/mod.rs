@@ -7,10 +7,12 @@
 mod capacity;
 mod deallocation;
 mod device;
+mod etcd;
 mod history;
 mod isolation;
 mod machine;
 mod medium;
+mod moves;
 mod network;
 mod remount;
 mod run;
@@ -192,8 +194,18 @@ fn no_seed_flushes_a_drive_that_has_no_volatile_cache_or_loses_a_write_by_that()
 }
 
 fn run_seeds(usual: Range<u64>, expected: &[&str], alter: fn(Scenario) -> Scenario) {
+    run_seeds_with(usual, expected, Simulator::new, |simulator, seed| simulator.run_altered(seed, alter).1);
+}
+
+/// Each thread makes one simulator, and runs its seeds on that.
+fn run_seeds_with<S>(
+    usual: Range<u64>,
+    expected: &[&str],
+    make: fn() -> S,
+    run: impl Fn(&mut S, u64) -> Tally + Sync,
+) {
     let seeds = chosen_seeds().unwrap_or(usual.clone());
-    let total = tally_of(seeds.clone(), alter);
+    let total = tally_of(seeds.clone(), make, &run);
     println!("seeds {seeds:?}: {total:#?}");
     let missing: Vec<_> = expected.iter().filter(|what| !total.contains_key(*what)).collect();
     assert!(missing.is_empty() || seeds.end - seeds.start < usual.end, "never happened: {missing:?}");
@@ -203,18 +215,18 @@ fn run_seeds(usual: Range<u64>, expected: &[&str], alter: fn(Scenario) -> Scenar
             more.as_ref().map_or("none, since git finds no commit".to_owned(), |more| format!("{more:?}"));
         // Past the test harness, which hides what a passing test prints.
         writeln!(std::io::stderr(), "seeds of this commit: {which}").unwrap();
-        more.into_iter().for_each(|more| drop(tally_of(more, alter)));
+        more.into_iter().for_each(|more| drop(tally_of(more, make, &run)));
     }
 }
 
-fn tally_of(seeds: Range<u64>, alter: fn(Scenario) -> Scenario) -> Tally {
+fn tally_of<S>(seeds: Range<u64>, make: fn() -> S, run: impl Fn(&mut S, u64) -> Tally + Sync) -> Tally {
     let (next, total) = (AtomicU64::new(seeds.start), parking_lot::Mutex::new(Tally::new()));
     let work = || {
-        let mut simulator = Simulator::new();
+        let mut simulator = make();
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
         {
             let _report = ReportSeedOnPanic(seed, &next);
-            let (_, tally) = simulator.run_altered(seed, alter);
+            let tally = run(&mut simulator, seed);
             tally.into_iter().for_each(|(what, count)| *total.lock().entry(what).or_default() += count);
         }
     };

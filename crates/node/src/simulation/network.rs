@@ -1,6 +1,7 @@
 //! The network and the clock, as the real client sees them.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -9,36 +10,91 @@ use super::transport::{AcceptQueue, SharedPipe, SimulatedTransport, dial};
 use crate::worker::ShardState;
 use nvmerail_client::network::{Dialed, Network};
 use nvmerail_net::{Call, ConnectionError};
+use nvmerail_proto::config::{Address, Scheme, ShardAssignment};
+use nvmerail_proto::limits::narrow;
 use nvmerail_proto::wire::{CREDITS, Frame, Timestamp, Welcome, WorkerId};
 use nvmerail_server::HandshakeConfig;
 
+/// The node of a simulation that has only one.
+pub const ONLY_NODE: usize = 0;
+
+pub fn address_of(node: usize) -> Address {
+    Address::new(Scheme::Tcp, ([192, 0, 2, 1], narrow(1 + node)).into())
+}
+
+struct Listener {
+    node: usize,
+    shard_state: Weak<ShardState>,
+    handshake: HandshakeConfig,
+    accept_queue: AcceptQueue,
+}
+
 pub struct State {
     pub now: Instant,
-    /// Empty while the node is down.
-    accept_queues: Vec<(HandshakeConfig, AcceptQueue)>,
+    /// For each node, until when no other node reaches it.
+    pub cut_off_until: BTreeMap<usize, Instant>,
+    /// One for each worker that is up.
+    listeners: Vec<Listener>,
     pipes: Vec<SharedPipe>,
 }
 
 #[derive(Clone)]
-pub struct SimulatedNetwork(Arc<Mutex<State>>);
+pub struct SimulatedNetwork {
+    state: Arc<Mutex<State>>,
+    /// The node that dials through it, or `None` for a client.
+    origin: Option<usize>,
+}
 
 impl SimulatedNetwork {
     pub fn new() -> Self {
-        let state = State { now: Instant::now(), accept_queues: Vec::new(), pipes: Vec::new() };
-        Self(Arc::new(Mutex::new(state)))
+        let state = State {
+            now: Instant::now(),
+            cut_off_until: BTreeMap::new(),
+            listeners: Vec::new(),
+            pipes: Vec::new(),
+        };
+        Self { state: Arc::new(Mutex::new(state)), origin: None }
+    }
+
+    pub fn seen_from(&self, node: usize) -> Self {
+        Self { origin: Some(node), ..self.clone() }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock()
+        self.state.lock()
     }
 }
 
 impl State {
-    pub fn listen(&mut self, shard_state: &ShardState, worker: WorkerId) -> SimulatedTransport {
-        let handshake = shard_state.handshake(worker, None);
-        let accept_queue = AcceptQueue::default();
-        self.accept_queues.push((handshake.clone(), Arc::clone(&accept_queue)));
-        SimulatedTransport::new(handshake, accept_queue)
+    pub fn listen(
+        &mut self,
+        node: usize,
+        shard_state: &Arc<ShardState>,
+        worker: WorkerId,
+    ) -> SimulatedTransport {
+        let (handshake, accept_queue) = (shard_state.handshake(worker, None), AcceptQueue::default());
+        let transport = SimulatedTransport::new(handshake.clone(), Arc::clone(&accept_queue));
+        self.listeners.push(Listener {
+            node,
+            shard_state: Arc::downgrade(shard_state),
+            handshake,
+            accept_queue,
+        });
+        transport
+    }
+
+    pub fn is_cut_off(&self, node: usize) -> bool {
+        self.cut_off_until.get(&node).is_some_and(|&until| self.now < until)
+    }
+
+    /// Parts a node from the others and from etcd, but not from its clients. What is sent meanwhile arrives afterwards.
+    pub fn cut_off(&mut self, node: usize, time: Duration) {
+        self.cut_off_until.insert(node, self.now + time);
+        for mut pipe in self.pipes.iter().map(|pipe| pipe.lock()) {
+            if pipe.origin.is_some_and(|origin| origin == node || pipe.node == node) {
+                pipe.held_until = Some(self.now + time);
+            }
+        }
     }
 
     /// Ends a connection. Only the start of what was on its way in each direction arrives.
@@ -65,9 +121,9 @@ impl State {
         }
     }
 
-    pub fn shut_down(&mut self, random: &mut fastrand::Rng) {
-        self.accept_queues.clear();
-        self.pipes.drain(..).for_each(|pipe| Self::cut(&pipe, random));
+    pub fn shut_down(&mut self, node: usize, random: &mut fastrand::Rng) {
+        self.listeners.retain(|listener| listener.node != node);
+        self.pipes.extract_if(.., |pipe| pipe.lock().node == node).for_each(|pipe| Self::cut(&pipe, random));
     }
 
     /// Flips a bit in a payload that is on its way. Returns whether there was one.
@@ -87,14 +143,30 @@ impl State {
 
 impl Network for SimulatedNetwork {
     fn dial(&self, call: &Call) -> Dialed {
-        let mut state = self.state();
-        let (handshake, accept_queue) =
-            state.accept_queues.get(usize::from(call.worker.unwrap_or(0))).ok_or(ConnectionError::Closed)?;
-        let (worker, workers, map) =
-            (handshake.worker, handshake.workers, handshake.assignment.map.fingerprint());
-        let clock = Some(Timestamp::at(handshake.epoch, state.now));
-        let welcome = Welcome { worker, workers, credits: CREDITS, shard: 0, is_alone: true, map, clock };
+        let (mut state, node) = (self.state(), usize::from(call.address.port()) - 1);
+        if self.origin.is_some_and(|origin| state.is_cut_off(origin) || state.is_cut_off(node)) {
+            return Err(ConnectionError::TimedOut);
+        }
+        let mut listeners = state.listeners.iter().filter(|listener| listener.node == node);
+        let Listener { shard_state, handshake, accept_queue, .. } =
+            listeners.nth(call.worker.unwrap_or(0).into()).ok_or(ConnectionError::Closed)?;
+        let ShardAssignment { map, number: shard, version } =
+            shard_state.upgrade().unwrap().routing().assignment.clone();
+        let (worker, workers, clock) =
+            (handshake.worker, handshake.workers, Some(Timestamp::at(handshake.epoch, state.now)));
+        let welcome = Welcome {
+            worker,
+            workers,
+            credits: CREDITS,
+            shard,
+            is_alone: version.is_none(),
+            map: map.fingerprint(),
+            version,
+            clock,
+        };
         let (connection, pipe) = dial(handshake, accept_queue, state.now);
+        pipe.lock().node = node;
+        pipe.lock().origin = self.origin;
         state.pipes.retain(|pipe| !pipe.lock().is_cut);
         state.pipes.push(pipe);
         Ok((connection, welcome))

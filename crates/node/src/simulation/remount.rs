@@ -1,13 +1,14 @@
-//! Bringing a simulated drive back while the clients go on, with the node's own [`Mounter`].
+//! Bringing a simulated drive back while the clients go on, with the node's own `Mounter`.
 
 use std::rc::Rc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use super::device::SimulatedDisk;
 use super::medium::Presence;
 use super::run::Run;
 use crate::config::Config;
-use crate::lifecycle::{Cause, Incoming, Mounter};
+use crate::lifecycle::{Cause, Incoming};
+use crate::worker::ShardState;
 use nvmerail_device::{Disk, DriveId, DriveName, DriveQueue, Drives, OpenDrive};
 use nvmerail_proto::config::Backend;
 use nvmerail_store::StoreError;
@@ -20,12 +21,14 @@ static ANY_DRIVE: LazyLock<OpenDrive> = LazyLock::new(|| {
     drives.held().remove(0).1
 });
 
-struct Returning<'a, 'b> {
-    run: &'a mut Run<'b>,
-    disk: SimulatedDisk,
+pub struct Arriving<'a> {
+    pub disk: SimulatedDisk,
+    pub shard_state: Arc<ShardState>,
+    pub random: fastrand::Rng,
+    pub pause: &'a mut dyn FnMut() -> Result<(), Cause>,
 }
 
-impl Incoming for Returning<'_, '_> {
+impl Incoming for Arriving<'_> {
     fn name(&self) -> String {
         self.disk.id.0.to_string()
     }
@@ -36,7 +39,7 @@ impl Incoming for Returning<'_, '_> {
 
     fn register(&mut self) -> Result<DriveId, Cause> {
         let mut ids = (self.disk.id.0..).step_by(self.disk.media.len()).map(DriveId);
-        Ok(ids.find(|&id| self.run.machine.shard_state().shard.try_drive(id).is_none()).unwrap())
+        Ok(ids.find(|&id| self.shard_state.shard.try_drive(id).is_none()).unwrap())
     }
 
     fn open_queue(&self) -> Result<DriveQueue, Cause> {
@@ -44,12 +47,11 @@ impl Incoming for Returning<'_, '_> {
     }
 
     fn random(&mut self) -> u64 {
-        self.run.machine.random.u64(..)
+        self.random.u64(..)
     }
 
     fn pause(&mut self) -> Result<(), Cause> {
-        self.run.step();
-        Ok(())
+        (self.pause)()
     }
 }
 
@@ -60,7 +62,7 @@ pub fn try_to_bring_back(run: &mut Run<'_>, position: usize) {
         return;
     }
     let (media, record) = (Rc::clone(&machine.media), Rc::clone(&machine.record));
-    let mounter = Mounter::new(machine.shard_state.as_ref().unwrap()).unwrap();
+    let mounter = machine.mounter.clone().unwrap();
     let presence = media[position].borrow().presence;
     if presence == Presence::Gone {
         let mut medium = media[position].borrow_mut();
@@ -68,7 +70,12 @@ pub fn try_to_bring_back(run: &mut Run<'_>, position: usize) {
         medium.cut_power();
     }
     let disk = SimulatedDisk { media, id: DriveId(position), ios_until_crash: usize::MAX };
-    let mut drive = Returning { run, disk };
+    let (shard_state, random) = (Arc::clone(&mounter.shard_state), run.machine.random.fork());
+    let pause = &mut || {
+        run.step();
+        Ok(())
+    };
+    let mut drive = Arriving { disk, shard_state, random, pause };
     let outcome = mounter.identify(&mut drive).and_then(|own| mounter.remount(&mut drive, own));
     let serving = run.machine.shard_state().shard.serving(position);
     assert!(serving.is_err() || serving.is_ok_and(|(_, drive)| drive.superblock.version == 2));

@@ -14,7 +14,6 @@ use super::workload::{Intent, Kind, LARGEST, Workload};
 use nvmerail_client::{Buffer, Client, Error, ErrorKind};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::narrow;
-use nvmerail_proto::placement::KeyHash;
 
 /// With no more faults, whatever is under way must end within this many steps.
 const STEP_LIMIT: u64 = 400_000;
@@ -47,8 +46,10 @@ impl Simulator {
         assert!(machine.boot(usize::MAX));
         let timeout = Duration::from_secs(if machine.scenario.has_network_faults { 4 } else { 100_000 });
         let users = (0..machine.scenario.users).map(|_| User::new(machine.connect(timeout))).collect();
-        let positions =
-            workload.names().map(|name| machine.shard_state().shard.position_of(KeyHash::of(name))).collect();
+        let positions = workload
+            .names()
+            .map(|name| machine.shard_state().routing().drives.position_of_key(name))
+            .collect();
         let (buffers, trace) = (&mut self.buffers, DefaultHasher::new());
         let mut run = Run { machine, workload, users, positions, buffers, random, trace, garbled_at: None };
         run.run_with_faults();
@@ -235,13 +236,16 @@ impl Run<'_> {
         let Machine { scenario, media, record, .. } = &self.machine;
         let is_troubled = |position: usize| media[position].borrow().troubled_until >= began.max(1);
         let has_bad_drive = match intent.kind {
-            Kind::List => (0..media.len()).any(is_troubled),
+            Kind::List { .. } => (0..media.len()).any(is_troubled),
             _ => is_troubled(self.positions[intent.key]),
         };
         let is_touched = record.excused_at.borrow().get(&intent.key).is_some_and(|&at| at >= began);
         // A client learns of a crash only when it next uses each connection.
         let may_be_cut = scenario.has_network_faults || scenario.crashes > 0;
+        // Without a coordinator, such a cache stays so until it is started again.
+        let is_minority = error.to_string().contains("half of its drives");
         match error.kind() {
+            ErrorKind::Unavailable if is_minority => "caches with too few drives",
             ErrorKind::Full if scenario.when_full == WhenFull::Evict => {
                 assert!(error.to_string().contains("split the value"), "a cache refused {intent:?}: {error}");
                 "values larger than a cache"

@@ -8,15 +8,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::network::SimulatedNetwork;
+use super::network::{ONLY_NODE, SimulatedNetwork, address_of};
 use crate::config::{DeallocateConfig, ScrubPace};
-use crate::worker::{Parts, ShardState, Worker, min_arena};
+use crate::worker::{LearnerConfig, Parts, PeerConfig, Routing, ShardState, Worker, min_arena};
 use nvmerail_client::{Client, Completion as Answer, Operation, Options};
 use nvmerail_device::{
     Command, Completion, Device, DeviceError, Disk, DriveId, DriveQueue, Io, IoError, PageCount, PageNo,
 };
 use nvmerail_proto::config::{Pages, ShardAssignment, Verify, WhenFull};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE};
+use nvmerail_proto::slots::SlotSet;
 use nvmerail_proto::stats::DriveStatus;
 use nvmerail_proto::wire::WorkerId;
 use nvmerail_store::{Disks, Layout, Outcomes, Refused, Resources, ShardScan, StoreError, plan_shard};
@@ -160,8 +161,8 @@ pub struct SparseNode {
 }
 
 fn connect(network: &SimulatedNetwork) -> Client {
-    let (address, options) = ("tcp://simulated".parse().unwrap(), Options::new().timeout(FOREVER));
-    Client::connect_over(Arc::new(network.clone()), address, &options).unwrap()
+    Client::connect_over(Arc::new(network.clone()), address_of(ONLY_NODE), &Options::new().timeout(FOREVER))
+        .unwrap()
 }
 
 impl SparseNode {
@@ -170,12 +171,13 @@ impl SparseNode {
         let drive = Sparse { size: drive.size, written: drive.written, ..Sparse::default() };
         let (mut drive, assignment) = (Shared(Rc::new(drive.into())), ShardAssignment::alone());
         let scan = ShardScan::take(&mut drive, vec!["sparse".to_owned()], Vec::new()).unwrap();
-        let (shard, journals) =
-            scan.mount(&mut drive, &assignment.recorded_slots(), WhenFull::Refuse).unwrap();
+        let (shard, members, journals) =
+            scan.mount(&mut drive, (&assignment.recorded_slots(), None), WhenFull::Refuse).unwrap();
         let (network, wakers) = (SimulatedNetwork::new(), [Arc::new(Waker::new().unwrap())]);
         let (status, now) = (Box::new(|| unreachable!()), network.state().now);
-        let shard_state =
-            Arc::new(ShardState::new(shard, assignment, WhenFull::Refuse, &wakers, status, now));
+        let routing = Routing::new(assignment, SlotSet::all(), &members);
+        let peers = PeerConfig { network: Arc::new(network.clone()), options: Options::new() };
+        let shard_state = Arc::new(ShardState::new(shard, routing, WhenFull::Refuse, &wakers, status, now));
         shard_state.quotas().for_each(|quota| quota.set_limit(u64::MAX));
         let region = Region::map(min_arena(1) + 32 * MAX_RECORD, Pages::Auto, None, &mut Vec::new());
         let worker = Worker::new(Parts {
@@ -185,11 +187,12 @@ impl SparseNode {
             io_timeout: FOREVER,
             scrub,
             deallocate: DeallocateConfig { rate: 1 << 30 },
+            learner: LearnerConfig { rate: 1 << 30, peers },
             times_stages: false,
             arena: Arena::new(region.unwrap()),
             per_drive: usize::MAX,
             device: Box::new(drive.clone()),
-            transports: vec![Box::new(network.state().listen(&shard_state, WorkerId(0)))],
+            transports: vec![Box::new(network.state().listen(ONLY_NODE, &shard_state, WorkerId(0)))],
             journals,
         });
         Self { worker, client: connect(&network), shard_state, network, drive }

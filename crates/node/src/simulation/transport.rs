@@ -23,6 +23,9 @@ const WINDOW: usize = 2;
 /// Each frame is its head and then its whole payload.
 #[derive(Default)]
 pub struct Pipe {
+    /// The node that it leads to, and the one that has dialled it, unless a client has.
+    pub node: usize,
+    pub origin: Option<usize>,
     pub up: VecDeque<Vec<u8>>,
     pub down: VecDeque<Vec<u8>>,
     /// Each end still gets the frames that are left.

@@ -1,11 +1,13 @@
 //! Random operations on a few keys, and the history that their replies make.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::history::{self, Action, Event, WriteId};
 use nvmerail_client::{Buffer, Completion, Condition, Error, ErrorKind, Operation, Version};
 use nvmerail_proto::limits::{CHUNK, narrow};
-use nvmerail_proto::wire::{Listed, Op};
+use nvmerail_proto::slots::Slot;
+use nvmerail_proto::wire::{LIST_BY_SLOT, Listed};
 
 pub const LARGEST: usize = 2 * CHUNK + CHUNK / 4;
 /// More operations than this on one key at once would make its history slow to check.
@@ -34,8 +36,10 @@ pub enum Kind {
     },
     Delete,
     Stat,
-    /// Of every key.
-    List,
+    /// Of every key, or of one range of slots.
+    List {
+        from: Option<Slot>,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +74,7 @@ pub struct Workload {
     /// Of those in doubt: they left their client only after the node had restarted.
     pub writes_that_waited_through_a_recovery: u64,
     pub asks_if_present: bool,
+    pub lists_by_slot: bool,
 }
 
 /// A reply that shows a version but none of its bytes.
@@ -106,7 +111,7 @@ impl Workload {
             28..32 => Kind::Get { offset: random.usize(..=size), length: random.u64(..=size as u64) },
             32..37 => Kind::Delete,
             37..39 => Kind::Stat,
-            _ => Kind::List,
+            _ => Kind::List { from: self.lists_by_slot.then(|| Slot::of(&self.keys[key].name)) },
         };
         let condition = match (random.u8(..8), kind) {
             (0, Kind::Put { .. }) => Condition::IfAbsent,
@@ -144,7 +149,9 @@ impl Workload {
             Kind::Get { offset, length } => Operation::get_range(name, offset as u64, length, buffer()),
             Kind::Delete => Operation::delete(name),
             Kind::Stat => Operation::stat(name),
-            Kind::List => Operation::new(Op::List, b"", Some(buffer())),
+            Kind::List { from } => {
+                Operation::list(b"", from.map_or(0, |slot| slot.cursor() | LIST_BY_SLOT), buffer())
+            }
         };
         operation.only(intent.condition)
     }
@@ -156,9 +163,10 @@ impl Workload {
         key.in_flight -= 1;
         let bytes = |len| &done.buffer.as_ref().expect("a read returns its buffer")[..len];
         let action = match (&done.result, kind) {
-            (Ok(page), Kind::List) => {
-                assert_eq!(page.size, 0, "these few keys fit one page");
-                self.note_listing(bytes(page.len), began, ended);
+            (Ok(page), Kind::List { from }) => {
+                assert!(page.size == 0 || from.is_some(), "these few keys fit one page");
+                let cursors = from.map_or(0, Slot::cursor)..if page.size == 0 { u64::MAX } else { page.size };
+                self.note_listing(bytes(page.len), cursors, began, ended);
                 return None;
             }
             (Ok(outcome), _) => {
@@ -213,9 +221,9 @@ impl Workload {
         None
     }
 
-    fn note_listing(&mut self, page: &[u8], began: u64, ended: u64) {
+    fn note_listing(&mut self, page: &[u8], cursors: Range<u64>, began: u64, ended: u64) {
         let mut listed = Listed::decode_all(page).unwrap();
-        for key in &mut self.keys {
+        for key in self.keys.iter_mut().filter(|key| cursors.contains(&Slot::of(&key.name).cursor())) {
             let found =
                 listed.iter().position(|entry| entry.key == key.name).map(|at| listed.swap_remove(at));
             let action = found.map_or(Action::SawNothing, |entry| saw(entry.version, entry.size.into()));

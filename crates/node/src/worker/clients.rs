@@ -75,6 +75,10 @@ impl Clients {
         self.get(client).line.len() == 1
     }
 
+    pub fn is_first_in_line(&self, client: ClientId, index: RequestIndex) -> bool {
+        self.get(client).line.front() == Some(&index)
+    }
+
     /// Returns the request that is the first now.
     pub fn leave_line(&mut self, client: ClientId) -> Option<RequestIndex> {
         self.all[client.0].line.pop_front();

@@ -254,7 +254,18 @@ impl Committer {
                 .for_each(|evictor| evictor.note_committed(drive, &validated.commit, &validated.answer));
             let Commit { requester, change } = validated.commit;
             if is_accepted {
-                drive.apply(change.sort_key, &change.entry, checkpoint)
+                drive.apply(change.sort_key, &change.entry, checkpoint);
+                if cx.routing.is_watched(
+                    change.sort_key.slot(),
+                    change.entry.key(),
+                    drive.superblock.position,
+                ) {
+                    cx.shard_state
+                        .moves
+                        .lock()
+                        .feed
+                        .note(change.entry.key(), change.entry.value().map_or(0, Value::size));
+                }
             } else {
                 change.abandon(&cx.shard_state.shard)
             }

@@ -8,10 +8,12 @@ use super::ShardState;
 use super::arena_scheduler::{ArenaScheduler, Purpose};
 use super::clients::Clients;
 use super::latency::Timer;
+use super::learner::LearnerConfig;
 use super::message::{Answer, Message, Requester};
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource};
 use super::put::Committing;
 use super::queues::{Queues, Tag};
+use super::routing::Routing;
 use super::stopwatch::{LoopPhase, Stopwatch};
 use crate::config::{DeallocateConfig, ScrubPace};
 use nvmerail_device::{Command, Device, DriveId};
@@ -19,7 +21,7 @@ use nvmerail_proto::config::Verify;
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Failure, Reply, Status, Timestamp, WorkerId};
-use nvmerail_server::{Fetch, Transport};
+use nvmerail_server::{ClientId, Fetch, Transport};
 use nvmerail_store::{Drive, Extents, Journal};
 use nvmerail_sys::memory::{Arena, Buf, Slice};
 
@@ -31,6 +33,7 @@ pub struct Parts {
     pub io_timeout: Duration,
     pub scrub: ScrubPace,
     pub deallocate: DeallocateConfig,
+    pub learner: LearnerConfig,
     pub times_stages: bool,
     /// At least [`min_arena`](super::min_arena) large.
     pub arena: Arena,
@@ -45,6 +48,11 @@ pub struct Parts {
 pub struct Context {
     pub worker: WorkerId,
     pub shard_state: Arc<ShardState>,
+    pub routing: Arc<Routing>,
+    /// The requests that wait for the next one.
+    pub held: Vec<RequestIndex>,
+    /// The client whose writes are the learner's.
+    pub learner: Option<ClientId>,
     pub verify: Verify,
     pub queues: Queues,
     pub transports: Vec<Box<dyn Transport>>,
@@ -68,9 +76,12 @@ impl Context {
                 quota: Arc::clone(parts.shard_state.quota(parts.worker)),
                 waiting: Default::default(),
                 per_drive: parts.per_drive,
-                has_several_drives: parts.shard_state.shard.positions() > 1,
+                has_several_drives: parts.shard_state.shard.drive_count() > 1,
             },
             now: parts.shard_state.epoch,
+            routing: parts.shard_state.routing(),
+            held: Vec::new(),
+            learner: None,
             shard_state: parts.shard_state,
             verify: parts.verify,
             queues,

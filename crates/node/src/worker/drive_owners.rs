@@ -6,14 +6,14 @@ use std::time::Instant;
 
 use super::context::Context;
 use super::drive_owner::{BackgroundConfig, DriveOwner};
-use super::message::{Change, Commit, Message, Requester, SpaceRequest};
+use super::message::{Amendment, Change, Commit, Message, Requester, SpaceRequest};
 use super::put::Committing;
 use super::queues::Done;
 use super::scrub::Scrubber;
 use nvmerail_device::DriveId;
 use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_proto::wire::Timestamp;
-use nvmerail_store::{Journal, Superblock};
+use nvmerail_store::Journal;
 
 /// Scrubs that are behind take at most one part in this many of the arena ahead of the requests.
 const SCRUB_PART: usize = 8;
@@ -113,9 +113,9 @@ impl DriveOwners {
         }
     }
 
-    pub fn amend(&mut self, drive: DriveId, newest: &Superblock, on_amended: Sender<()>) {
+    pub fn amend(&mut self, drive: DriveId, amendment: Amendment, cx: &Context) {
         if let Some(owner) = self.find(drive) {
-            owner.metadata.amend(newest, on_amended);
+            owner.metadata.amend(amendment, cx.drive(drive));
         }
     }
 

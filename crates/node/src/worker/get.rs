@@ -56,9 +56,14 @@ impl Lookups {
 
     /// Returns whether another fits.
     #[inline]
-    pub fn push(&mut self, shard: &Shard, client: ClientId, request: &Request<'_>) -> bool {
-        let (key, hashes) =
-            (self.keys.len()..self.keys.len() + request.key.len(), KeyHashes::of(request.key, shard));
+    pub fn push(
+        &mut self,
+        shard: &Shard,
+        hashes: KeyHashes,
+        client: ClientId,
+        request: &Request<'_>,
+    ) -> bool {
+        let key = self.keys.len()..self.keys.len() + request.key.len();
         shard.prefetch(hashes.position, hashes.sort_key);
         self.keys.extend_from_slice(request.key);
         self.pending.push(Lookup {
@@ -144,7 +149,7 @@ impl Get {
                 if is_a_use {
                     route.drive.clock.stamp(&mut value);
                 }
-                if value.lists_parts() == is_a_use {
+                if value.lists_parts() == is_a_use && request.op != Op::Copy {
                     return Err(Self::of_the_other_kind(&value));
                 }
                 let range = Self::range_of(&value, request, dialect)

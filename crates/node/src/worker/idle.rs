@@ -49,6 +49,7 @@ impl Worker {
         // Another worker's requests may still need this one's journals, so all leave together.
         let deadline = Instant::now() + DRAIN_LIMIT;
         self.is_draining = true;
+        self.release_held();
         while !self.is_shard_drained() && Instant::now() < deadline {
             if !self.step(Instant::now()) {
                 std::thread::sleep(SPIN);
@@ -86,8 +87,11 @@ impl Worker {
         waker.prepare();
         self.cx.transports.iter_mut().for_each(|transport| transport.arm());
         let (is_busy, mut watch) = (self.step(Instant::now()), Watch::default());
+        let is_armed = self.learner.as_mut().is_none_or(|learner| learner.arm());
+        let most =
+            self.learner.as_ref().map_or(Duration::MAX, |learner| learner.watch(&mut watch, self.cx.now));
         match self.longest_sleep(&mut watch) {
-            Some(limit) if !is_busy && !is_stopping() => waker.sleep(watch, limit),
+            Some(limit) if is_armed && !is_busy && !is_stopping() => waker.sleep(watch, limit.min(most)),
             _ => waker.cancel(),
         }
         is_busy

@@ -9,19 +9,22 @@ use super::admin::Admin;
 use super::clients::Clients;
 use super::delete;
 use super::get::{Get, Lookups};
+use super::holding::Held;
 use super::latency::Timer;
 use super::message::Answer;
 use super::progress::{Caller, RequestIndex};
 use super::put::Put;
 use super::request::{InFlight, State};
 use super::request_table::RequestTable;
+use super::routing::{Closed, Routing};
 use super::shard_state::{KeyHashes, ShardState};
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
 use nvmerail_proto::parts::UploadId;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::stats::{Counters, NodeStatus, TimedOp};
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{CREDITS, Condition, Failure, Malformed, Op, Renewal, Request, Status};
+use nvmerail_proto::wire::{CREDITS, Condition, Failure, Malformed, Op, Renewal, Request, Status, Version};
 use nvmerail_server::{ClientId, ConnectionId, Dialect, Sink};
 use nvmerail_sys::memory::{Charge, Slice, Use};
 
@@ -34,6 +37,8 @@ pub struct Intake<'a> {
     pub transport: usize,
     pub dialect: Dialect,
     pub shard_state: &'a ShardState,
+    pub routing: &'a Routing,
+    pub held: &'a mut Vec<RequestIndex>,
     pub counters: &'a Counters,
     pub timer: &'a mut Timer,
     pub is_draining: bool,
@@ -60,10 +65,11 @@ impl Sink for Intake<'_> {
 
     fn request(&mut self, client: ClientId, request: &Request<'_>, inline: &[u8]) {
         self.clients.request_began(client);
+        let hashes = KeyHashes::of(request.key, &self.routing.drives);
         if request.op != Op::Get || request.key.len() > MAX_KEY {
             self.admit_gets();
-            self.admit(client, request, KeyHashes::of(request.key, &self.shard_state.shard), inline);
-        } else if !self.lookups.push(&self.shard_state.shard, client, request) {
+            self.admit(client, request, hashes, inline);
+        } else if !self.lookups.push(&self.shard_state.shard, hashes, client, request) {
             self.admit_gets();
         }
     }
@@ -98,14 +104,30 @@ impl Sink for Intake<'_> {
 
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
         validate(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
-        self.shard_state.halt.check()?;
-        let hashes = KeyHashes::of(key, &self.shard_state.shard);
-        self.check_shard(hashes.sort_key.slot()).map_err(|moved| moved.status.because(moved.text))?;
-        self.shard_state.route(hashes).map(drop)
+        let hashes = KeyHashes::of(key, &self.routing.drives);
+        match self.routing.check(hashes.sort_key.slot()) {
+            Ok(()) => self.shard_state.route(hashes).map(drop),
+            Err(Closed::Paused) => Ok(()),
+            Err(closed) => {
+                let answer =
+                    refuse(closed, hashes.sort_key.slot(), self.dialect, self.routing, self.counters);
+                Err(answer.status.because(answer.text))
+            }
+        }
+    }
+
+    fn assignment(&self) -> &ShardAssignment {
+        &self.routing.assignment
     }
 
     fn key_count(&self) -> Result<u64, Failure> {
-        self.shard_state.halt.check().and_then(|()| self.shard_state.shard.key_count())
+        self.routing.check_whole()?;
+        if self.routing.drives.is_resizing() {
+            return Err(Status::Unavailable.because(
+                "keys are moving between drives, and some would count twice; try again once they have",
+            ));
+        }
+        self.shard_state.shard.key_count(&self.routing.served)
     }
 
     fn status(&self) -> NodeStatus {
@@ -122,6 +144,15 @@ impl Intake<'_> {
                 self.admit(client, request, hashes, &[])
             });
             *self.lookups = lookups;
+        }
+    }
+
+    /// For a request whose slot was paused when it came.
+    pub fn admit_again(&mut self, index: RequestIndex, held: &Held) {
+        let (request, hashes) = (held.request(), KeyHashes::of(held.request().key, &self.routing.drives));
+        self.requests[index].charge = None;
+        if let Err(answer) = self.dispatch(index, &request, hashes, &held.inline) {
+            self.requests[index].state = State::Answered(answer);
         }
     }
 
@@ -160,15 +191,10 @@ impl Intake<'_> {
             let problem = "the worker has all the requests that it takes; try again";
             return Err(Status::Unavailable.because(problem));
         }
-        validate(request, self.dialect)?;
-        if request.op.is_on_key() || request.op == Op::List {
-            self.shard_state.halt.check()?;
-        }
-        Ok(())
+        validate(request, self.dialect)
     }
 
-    fn charge_for(&self, request: &Request<'_>) -> Result<Charge, Failure> {
-        let bytes = if request.op.is_put() { Put::memory_for(request) } else { request.key.len() };
+    fn charge(&self, bytes: usize) -> Result<Charge, Failure> {
         self.tables.quota().charge(Use::Basic, bytes).ok_or_else(|| {
             Status::Unavailable.because(
                 "the clients have used up their share of the node's memory budget; try again, with fewer \
@@ -187,17 +213,34 @@ impl Intake<'_> {
         inline: &[u8],
     ) -> Result<(), Answer> {
         self.check_admission(request)?;
-        if !matches!(request.op, Op::Get | Op::GetPartList | Op::Stat | Op::Touch | Op::Status) {
-            self.requests[index].charge = Some(self.charge_for(request)?);
+        let slot = hashes.sort_key.slot();
+        if request.op.is_on_key() {
+            match self.routing.check(slot) {
+                Ok(()) => {}
+                Err(Closed::Paused) if request.op == Op::Copy => {}
+                Err(Closed::Paused) => {
+                    self.requests[index].charge = Some(self.charge(Held::memory_for(request))?);
+                    self.requests[index].state = State::Held(Held::new(request, inline));
+                    self.held.push(index);
+                    return Ok(());
+                }
+                Err(closed) => return Err(refuse(closed, slot, self.dialect, self.routing, self.counters)),
+            }
+        }
+        if !matches!(request.op, Op::Get | Op::GetPartList | Op::Copy | Op::Stat | Op::Touch | Op::Status) {
+            let bytes = if request.op.is_put() { Put::memory_for(request) } else { request.key.len() };
+            (self.requests[index].charge, self.requests[index].slot) =
+                (Some(self.charge(bytes)?), Some(slot));
         }
         if !request.op.is_on_key() {
-            self.requests[index].state = State::Admin(Admin::begin(request));
+            self.requests[index].state = State::Admin(Admin::begin(request)?);
             return Ok(());
         }
-        self.check_shard(hashes.sort_key.slot())?;
         let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
         match request.op {
-            Op::Get | Op::GetPartList => Get::look_up(route, request, self.dialect, self.counters, state),
+            Op::Get | Op::GetPartList | Op::Copy => {
+                Get::look_up(route, request, self.dialect, self.counters, state)
+            }
             op if op.is_put() => {
                 self.counters.puts.add(1);
                 if op == Op::PutUpload {
@@ -221,21 +264,28 @@ impl Intake<'_> {
             }
         }
     }
+}
 
-    /// Redirects a key that belongs to another shard.
-    #[inline(always)]
-    fn check_shard(&self, slot: Slot) -> Result<(), Answer> {
-        let owner = self.shard_state.assignment.map.owner_of(slot);
-        if owner == self.shard_state.assignment.number { Ok(()) } else { Err(self.redirect(slot, owner)) }
-    }
-
-    fn redirect(&self, slot: Slot, owner: usize) -> Answer {
-        self.counters.redirects.add(1);
-        let shard = &self.shard_state.assignment.map.shards()[owner];
-        let addresses: Vec<_> = shard.addresses.iter().map(ToString::to_string).collect();
-        let text = format!("slot {slot} is served by shard {owner}, at {}", addresses.join(" "));
-        Answer { status: Status::Moved, version: None, size: owner, text }
-    }
+/// The answer to a request for a slot that the shard does not serve.
+#[cold]
+pub fn refuse(
+    closed: Closed,
+    slot: Slot,
+    dialect: Dialect,
+    routing: &Routing,
+    counters: &Counters,
+) -> Answer {
+    let owner = match closed {
+        Closed::Moved(owner) => owner,
+        Closed::Unavailable(failure) => return failure.into(),
+        Closed::Paused => unreachable!("such a request waits"),
+    };
+    counters.redirects.add(1);
+    let addresses: Vec<_> =
+        routing.assignment.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
+    let text = format!("slot {slot} is served by shard {owner}, at {}", addresses.join(" "));
+    let size = if dialect == Dialect::Redis { slot.0.into() } else { owner };
+    Answer { status: Status::Moved, version: routing.epoch().map(Version), size, text }
 }
 
 #[inline(always)]

@@ -1,12 +1,14 @@
 //! What workers send each other, and the node's other threads.
 
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use super::progress::RequestIndex;
 use super::put::Committing;
+use super::routing::Routing;
 use nvmerail_device::{DeviceError, DriveId, DriveQueue, PageCount};
 use nvmerail_proto::limits::narrow;
-use nvmerail_proto::wire::{Condition, Failure, Replacement, Status, Timestamp, Version, WorkerId};
+use nvmerail_proto::wire::{Condition, Failure, Replacement, Resize, Status, Timestamp, Version, WorkerId};
 use nvmerail_store::{Entry, Extents, Journal, Need, Shard, SortKey, Superblock, Value};
 
 /// A last reply that has no payload.
@@ -80,7 +82,9 @@ pub(super) enum Message {
     /// With the extents, which are empty for a claim.
     Granted(RequestIndex, Result<Extents, Failure>),
     AdminReply(RequestIndex, AdminReply),
-    Amend(DriveId, Box<Superblock>, Sender<()>),
+    Amend(DriveId, Box<Amendment>),
+    /// The sender is dropped once the routing has taken effect.
+    Reroute(Arc<Routing>, Sender<()>),
     /// See [`Released`](super::shard_state::Released).
     Release {
         drive: DriveId,
@@ -91,10 +95,19 @@ pub(super) enum Message {
     Adopt(DriveId, Box<Journal>, Sender<()>),
 }
 
+/// A change to what a drive records of its shard.
+pub struct Amendment {
+    pub newest: Superblock,
+    pub map: Option<Arc<[u8]>>,
+    /// Told once it is durable, with whether the drive holds that map. Dropped if the drive fails first.
+    pub waiter: Sender<bool>,
+}
+
 /// Work that would block a worker, and so goes to the admin thread.
 #[derive(Clone)]
 pub enum AdminRequest {
     Replace(Replacement),
+    Resize(Resize),
     /// `hosts` are the addresses that the client calls.
     Hardware {
         hosts: String,
@@ -103,10 +116,14 @@ pub enum AdminRequest {
 }
 
 pub enum AdminReply {
-    /// The position that a replacement drive has filled.
-    Position(Result<usize, Failure>),
+    /// The one that a replacement drive has filled.
+    Position(usize),
+    Failed(Failure),
     /// With the size of the client's buffer.
-    Document { bytes: Vec<u8>, capacity: usize },
+    Document {
+        bytes: Vec<u8>,
+        capacity: usize,
+    },
 }
 
 /// Where a request waits for work that another thread does.

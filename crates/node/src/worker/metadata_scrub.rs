@@ -1,14 +1,14 @@
-//! Checking both copies of a drive's metadata while it serves, and rewriting a damaged one.
+//! Checking both copies of a drive's metadata while it serves, and rewriting one that is damaged or out of date.
 //!
 //! The superblocks double as the test of whether the drive is still there. It shares the journal's
 //! flushes, and no checkpoint may end while it writes: that would free the page for new contents.
 
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 
 use super::context::Context;
+use super::message::Amendment;
 use super::queues::Tag;
-use nvmerail_device::{Command, DriveId, IoError};
+use nvmerail_device::{Command, DriveId, IoError, PageNo};
 use nvmerail_proto::limits::{PAGE, narrow};
 use nvmerail_store::{Area, BATCH_PAGES, Drive, Journal, Superblock, Verdict};
 use nvmerail_sys::memory::Buf;
@@ -54,8 +54,9 @@ pub struct MetadataScrubber {
     superblock: Superblock,
     /// While they are due for a check, how often they have been read again.
     rereads: Option<usize>,
-    /// Told once a changed superblock is durable. Dropped if the drive fails first.
-    on_amended: Option<Sender<()>>,
+    amendment: Option<Amendment>,
+    /// While its map is being written: all of its pages, and how many have been sent.
+    map_pages: Option<(Vec<PageNo>, usize)>,
 }
 
 impl MetadataScrubber {
@@ -67,7 +68,8 @@ impl MetadataScrubber {
             walk: None,
             superblock: drive.superblock.clone(),
             rereads: None,
-            on_amended: None,
+            amendment: None,
+            map_pages: None,
         }
     }
 
@@ -75,11 +77,35 @@ impl MetadataScrubber {
         self.rereads.get_or_insert(0);
     }
 
-    /// Takes the members and the epoch of `newest` into this drive's superblocks.
-    pub fn amend(&mut self, newest: &Superblock, on_amended: Sender<()>) {
-        self.superblock.members.clone_from(&newest.members);
-        self.superblock.epoch = newest.epoch;
-        (self.rereads, self.on_amended) = (Some(0), Some(on_amended));
+    /// The next one may come only once this one has been answered.
+    pub fn amend(&mut self, amendment: Amendment, drive: &Drive) {
+        let stored = &mut self.superblock.stored_map;
+        let new_map = amendment.map.as_ref().filter(|map| !stored.is(map));
+        self.map_pages = new_map.and_then(|map| stored.make_room(map.len(), drive)).map(|pages| (pages, 0));
+        self.superblock.follow(&amendment.newest);
+        self.superblock.epoch = amendment.newest.epoch;
+        (self.rereads, self.amendment) = (Some(0), Some(amendment));
+    }
+
+    /// Writes the next pages of the amendment's map, which are flushed like a repair. The superblocks name them last.
+    fn write_map(&mut self, cx: &mut Context) {
+        let (Some((pages, sent)), Some(Amendment { map: Some(map), .. })) =
+            (&mut self.map_pages, &self.amendment)
+        else {
+            unreachable!("a map is written for an amendment")
+        };
+        let Some(run) = pages[*sent..].chunk_by(|a, b| a.0 + 1 == b.0).next() else {
+            self.superblock.stored_map.switch_to(map);
+            (self.map_pages, self.rereads) = (None, Some(0));
+            return;
+        };
+        let (rest, count) = (&map[*sent * PAGE..], run.len().min(BATCH_PAGES));
+        let mut slice = self.buf.take().expect("it has one I/O at a time").slice(0..count * PAGE);
+        let (used, padding) = slice.bytes_mut().split_at_mut(rest.len().min(count * PAGE));
+        used.copy_from_slice(&rest[..used.len()]);
+        padding.fill(0);
+        cx.submit(self.drive, Tag::Metadata, Command::Write(run[0], slice));
+        (*sent, self.state) = (*sent + count, RepairState::Writing);
     }
 
     pub fn begin_walk(&mut self, journal: &Journal) {
@@ -102,6 +128,7 @@ impl MetadataScrubber {
     pub fn advance(&mut self, journal: &mut Journal, may_walk: bool, cx: &mut Context) -> Option<usize> {
         match self.state {
             RepairState::Read(run) => self.validate(run, journal, cx),
+            RepairState::Idle if self.map_pages.is_some() => self.write_map(cx),
             RepairState::Idle if self.rereads.is_some() => self.read(Area::Superblock, 0, 1, cx),
             RepairState::Idle if may_walk && self.is_walking() => return Some(self.walk_on(journal, cx)),
             _ => return None,
@@ -151,7 +178,10 @@ impl MetadataScrubber {
                 run.is_readable[copy] = result.is_ok();
                 if copy == 0 { self.read_copy(run, 1, cx) } else { self.state = RepairState::Read(run) }
             }
-            _ => self.state = RepairState::NeedsFlush,
+            _ => {
+                self.map_pages.take_if(|_| result.is_err());
+                self.state = RepairState::NeedsFlush;
+            }
         }
     }
 
@@ -207,7 +237,12 @@ impl MetadataScrubber {
                 self.rewrite(run, copy, 0, cx);
             }
             _ if is_right(0) || is_right(1) => {
-                self.on_amended.take().into_iter().for_each(|told| _ = told.send(()))
+                if let Some(Amendment { map, waiter, .. }) =
+                    self.amendment.take_if(|_| self.map_pages.is_none())
+                {
+                    let _ = waiter.send(map.is_some_and(|map| self.superblock.stored_map.is(&map)));
+                    cx.shard_state.moves.wake_coordinator();
+                }
             }
             _ if run.is_readable == [false; 2] => {
                 cx.drive(self.drive).fail("it can no longer be read".to_owned())
@@ -220,7 +255,7 @@ impl MetadataScrubber {
     fn rewrite(&mut self, run: Run, copy: usize, half: usize, cx: &mut Context) {
         let shard_state = Arc::clone(&cx.shard_state);
         let drive = shard_state.shard.drive(self.drive);
-        if self.on_amended.is_none() {
+        if self.amendment.is_none() {
             drive.health.repaired_pages.add(1);
             // A sector that stays bad is rewritten at every probe, and must not fill the log.
             if drive.health.repaired_pages.get().is_power_of_two() {

@@ -21,19 +21,24 @@ mod delete;
 mod drive_owner;
 mod drive_owners;
 mod evict;
+mod feed;
 mod get;
+mod holding;
 mod idle;
 mod intake;
 mod latency;
+mod learner;
 mod message;
 mod metadata_scrub;
 mod mirror;
+mod moves;
 mod progress;
 mod put;
 mod queues;
 mod rate_limiter;
 mod request;
 mod request_table;
+mod routing;
 mod scrub;
 mod shard_state;
 mod space_queue;
@@ -46,7 +51,10 @@ use std::time::{Duration, Instant};
 
 pub use context::Parts;
 pub use evict::least_free_pages;
+pub use feed::{Offer, Stage};
+pub use learner::{LearnerConfig, PeerConfig};
 pub use message::{AdminReply, AdminRequest, Requester};
+pub use routing::{Batch, RESIZE, Routing, Source};
 pub use shard_state::ShardState;
 pub use stopwatch::{LoopPhase, PhaseTimes};
 
@@ -55,17 +63,21 @@ use self::context::Context;
 use self::drive_owner::BackgroundConfig;
 use self::drive_owners::DriveOwners;
 use self::get::Lookups;
+use self::holding::Barrier;
 use self::intake::Intake;
+use self::learner::Learner;
 use self::message::Message;
 use self::progress::{Progress, RequestIndex, Resource};
 use self::put::Put;
 use self::queues::{Done, Tag};
 use self::request::State;
 use self::request_table::RequestTable;
+use self::stopwatch::Stopwatch;
 use self::times::{CONTENDED_STALL_LIMIT, RECLAIM_INTERVAL, STALL_LIMIT, TICK};
 use self::waiting::Waiter;
 use nvmerail_device::IoError;
 use nvmerail_proto::limits::{CHUNK, MAX_RECORD, PAGE, narrow};
+use nvmerail_server::Transport;
 use nvmerail_store::BATCH_PAGES;
 use nvmerail_sys::memory::{Arena, Charge, Slice, Use};
 
@@ -92,6 +104,10 @@ pub struct Worker {
     arrived: VecDeque<RequestIndex>,
     fetched: VecDeque<(u64, Option<Slice>)>,
     owners: DriveOwners,
+    barriers: Vec<Barrier>,
+    /// The first worker has one of these two.
+    learner_config: Option<LearnerConfig>,
+    learner: Option<Box<Learner>>,
     io_timeout: Duration,
     next_tick: Option<Instant>,
     next_reclaim: Option<Instant>,
@@ -104,6 +120,7 @@ impl Worker {
     pub fn new(mut parts: Parts) -> Self {
         let Parts { scrub, deallocate, io_timeout, .. } = parts;
         let journals = std::mem::take(&mut parts.journals);
+        let learner_config = (parts.worker.0 == 0).then(|| parts.learner.clone());
         let cx = Context::new(parts);
         let mut owners = DriveOwners::new(BackgroundConfig { scrub, deallocate });
         for (id, journal) in journals {
@@ -118,6 +135,9 @@ impl Worker {
             arrived: VecDeque::new(),
             fetched: VecDeque::new(),
             owners,
+            barriers: Vec::new(),
+            learner_config,
+            learner: None,
             next_tick: None,
             next_reclaim: None,
             is_draining: false,
@@ -139,6 +159,7 @@ impl Worker {
         self.has_served |= self.owners.order_changes(&mut self.cx);
         self.has_served |= self.read_messages();
         self.owners.adopt_arrivals(&self.cx);
+        self.has_served |= self.advance_learner();
         self.has_served |= self.poll_transports(now);
         self.reclaim_memory(now);
         self.owners.serve_overdue_scrubs(&mut self.cx);
@@ -231,7 +252,8 @@ impl Worker {
                     self.requests[index].upload().on_granted(outcome);
                     self.advance(index);
                 }
-                Message::Amend(drive, newest, on_amended) => self.owners.amend(drive, &newest, on_amended),
+                Message::Amend(drive, amendment) => self.owners.amend(drive, *amendment, &self.cx),
+                Message::Reroute(routing, waiter) => self.reroute(routing, waiter),
                 Message::Release { drive, closed, drained } => {
                     self.close_failed_drives();
                     self.owners.advance(&mut self.cx);
@@ -256,24 +278,34 @@ impl Worker {
         any
     }
 
+    /// With the parts of the worker that it leaves out.
+    #[inline(always)]
+    fn split(&mut self, transport: usize) -> (Intake<'_>, &mut dyn Transport, &Stopwatch) {
+        let Context { transports, clients, shard_state, routing, held, worker, stopwatch, timer, .. } =
+            &mut self.cx;
+        let intake = Intake {
+            transport,
+            dialect: transports[transport].dialect(),
+            shard_state,
+            routing,
+            held,
+            counters: shard_state.counters(*worker),
+            timer,
+            is_draining: self.is_draining,
+            clients,
+            requests: &mut self.requests,
+            tables: &mut self.tables,
+            lookups: &mut self.lookups,
+            arrived: &mut self.arrived,
+            fetched: &mut self.fetched,
+        };
+        (intake, &mut *transports[transport], stopwatch)
+    }
+
     fn poll_transports(&mut self, now: Instant) -> bool {
         let mut busy = false;
-        let Context { transports, clients, shard_state, worker, stopwatch, timer, .. } = &mut self.cx;
-        for (transport, polled) in transports.iter_mut().enumerate() {
-            let mut intake = Intake {
-                transport,
-                dialect: polled.dialect(),
-                shard_state,
-                counters: shard_state.counters(*worker),
-                timer,
-                is_draining: self.is_draining,
-                clients,
-                requests: &mut self.requests,
-                tables: &mut self.tables,
-                lookups: &mut self.lookups,
-                arrived: &mut self.arrived,
-                fetched: &mut self.fetched,
-            };
+        for transport in 0..self.cx.transports.len() {
+            let (mut intake, polled, stopwatch) = self.split(transport);
             let receive = || {
                 let any = polled.poll(now, &mut intake);
                 intake.admit_gets();
@@ -369,6 +401,9 @@ impl Worker {
             Progress::Done => {
                 request.finish(&mut self.cx);
                 self.requests.vacate(index);
+                if !self.barriers.is_empty() {
+                    self.pass_barriers(index);
+                }
                 None
             }
         }
@@ -380,6 +415,7 @@ impl Worker {
         self.fail_silent_drives();
         self.close_failed_drives();
         self.owners.tick(now, &self.cx);
+        self.learner.iter_mut().for_each(|learner| learner.tick());
         let has_space_waiters =
             self.cx.shard_state.shard.drives().any(|(_, drive)| drive.has_space_waiters());
         let is_contended =

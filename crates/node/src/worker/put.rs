@@ -27,7 +27,7 @@ use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::parts::PartList;
 use nvmerail_proto::text::Escaped;
-use nvmerail_proto::wire::{Condition, Failure, Op, Request, Status};
+use nvmerail_proto::wire::{Condition, Failure, FeedEntry, Op, Request, Status, Version};
 use nvmerail_store::{Attributes, Draft, Entry, Extents, Need, NoSpace, Record};
 use nvmerail_sys::memory::Buf;
 
@@ -54,24 +54,29 @@ impl Put {
                 || Status::Invalid.because("this node cannot read that list of parts; upgrade it");
             whole_size = Some(PartList::decode(inline).ok_or_else(unreadable)?.size);
         }
-        let size = narrow(request.length);
-        if when_full == WhenFull::Evict {
-            evict::check_size(route.drive, size)?;
+        let mut upload =
+            Upload::new(route, request.key, narrow(request.length), route.drive.new_version(), when_full)?;
+        (upload.condition, upload.attributes.whole_size) = (request.condition, whole_size);
+        (upload.digests, upload.inline) = (request.digests.into(), inline.into());
+        Ok(Self::Uploading(upload))
+    }
+
+    /// For a value that comes from another shard or drive, with `window` chunks at a time.
+    pub fn copy(
+        route: KeyDrive<'_>,
+        FeedEntry { key, size, expires_at, is_pinned, whole_size, .. }: &FeedEntry,
+        version: Version,
+        window: usize,
+        when_full: WhenFull,
+    ) -> Result<Self, Answer> {
+        if route.drive.index.with(route.sort_key, key, |value| value.version()) == Some(version) {
+            return Err(Answer::about(Status::ConditionFailed, None));
         }
-        Ok(Self::Uploading(Box::new(Upload {
-            drive: route.id,
-            condition: request.condition,
-            whole_size,
-            digests: request.digests.into(),
-            inline: inline.into(),
-            draft: route.drive.draft(route.sort_key, request.key, size),
-            next_fetch: ValueOffset(0),
-            last_placed: None,
-            lanes: Default::default(),
-            space_request: None,
-            claim: None,
-            abort: None,
-        })))
+        let mut upload = Upload::new(route, key, *size, version, when_full)?;
+        upload.attributes =
+            Attributes { expires_at: *expires_at, is_pinned: *is_pinned, whole_size: *whole_size };
+        upload.window = window;
+        Ok(Self::Uploading(upload))
     }
 
     /// The heap that the PUT of this request takes, with a digest and an extent for each chunk.
@@ -114,8 +119,9 @@ enum ChunkState {
 pub struct Upload {
     drive: DriveId,
     pub condition: Condition,
-    /// If the value is a list of parts, the size of its file.
-    whole_size: Option<u64>,
+    attributes: Attributes,
+    /// How many of the lanes it uses.
+    window: usize,
     /// One for each chunk. A Redis client sends none.
     digests: smallvec::SmallVec<[[u8; 4]; 4]>,
     /// A value that came with its request.
@@ -133,6 +139,33 @@ pub struct Upload {
 }
 
 impl Upload {
+    fn new(
+        route: KeyDrive<'_>,
+        key: &[u8],
+        size: usize,
+        version: Version,
+        when_full: WhenFull,
+    ) -> Result<Box<Self>, Failure> {
+        if when_full == WhenFull::Evict {
+            evict::check_size(route.drive, size)?;
+        }
+        Ok(Box::new(Self {
+            drive: route.id,
+            condition: Condition::Always,
+            attributes: Attributes::default(),
+            window: WINDOW,
+            digests: Default::default(),
+            inline: Box::default(),
+            draft: route.drive.draft(route.sort_key, key, size, version),
+            next_fetch: ValueOffset(0),
+            last_placed: None,
+            lanes: Default::default(),
+            space_request: None,
+            claim: None,
+            abort: None,
+        }))
+    }
+
     pub fn needs_memory(&self) -> bool {
         self.next_fetch.0 < self.draft.size() && self.abort.is_none()
     }
@@ -151,7 +184,8 @@ impl Upload {
         let mut blocked_on = None;
         loop {
             while (0..WINDOW).fold(false, |any, lane| self.advance_lane(index, lane, cx) | any) {}
-            let free_lane = self.lanes.iter().position(|lane| matches!(lane, ChunkState::Free));
+            let free_lane =
+                self.lanes[..self.window].iter().position(|lane| matches!(lane, ChunkState::Free));
             let Some(lane) = free_lane.filter(|_| may_fetch && self.needs_memory()) else { break };
             if let Err(resource) = self.fetch(index, lane, caller, cx) {
                 blocked_on = Some(resource);
@@ -385,14 +419,13 @@ impl Upload {
     /// The change to commit; or why there is none, with the space given back.
     fn finish(self, cx: &Context) -> Result<Change, Abort> {
         assert!(self.lanes.iter().all(|lane| matches!(lane, ChunkState::Free)), "a chunk is still in flight");
-        let Self { drive, condition, whole_size, draft, claim, abort, .. } = self;
+        let Self { drive, condition, attributes, draft, claim, abort, .. } = self;
         if let Some(claim) = claim {
             cx.drive(drive).end_claim(claim);
         }
         match abort {
             None => {
-                let (sort_key, attributes) =
-                    (draft.sort_key(), Attributes { whole_size, ..Attributes::default() });
+                let sort_key = draft.sort_key();
                 Ok(Change { drive, sort_key, condition, entry: Entry::Put(draft.finish(attributes)) })
             }
             Some(abort) => {
@@ -416,6 +449,14 @@ pub enum Committing {
 
 impl Committing {
     fn send(change: Change, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
+        // A pause waits for the writes before it, so only a shard that was stripped of its slots gets here.
+        if Some(caller.client) != cx.learner && !cx.routing.served.contains(change.sort_key.slot()) {
+            change.abandon(&cx.shard_state.shard);
+            return cx.answer(
+                caller,
+                &Status::Unavailable.because("this shard no longer serves the key; try again").into(),
+            );
+        }
         let owner = cx.shard_state.owner_of(change.drive);
         cx.post(owner, Message::Commit(cx.requester(index), change, caller.deadline));
         Progress::Pending

@@ -3,10 +3,12 @@
 use super::admin::Admin;
 use super::context::Context;
 use super::get::{Get, Lanes};
+use super::holding::Held;
 use super::message::Answer;
 use super::progress::{Caller, Progress, RequestIndex};
 use super::put::{Committing, Put, Upload};
 use nvmerail_device::IoError;
+use nvmerail_proto::slots::Slot;
 use nvmerail_proto::stats::TimedOp;
 use nvmerail_proto::wire::{Remote, RequestId};
 use nvmerail_server::{ClientId, Dialect};
@@ -19,6 +21,8 @@ pub enum State {
     Put(Put),
     Delete(Committing),
     Admin(Admin),
+    /// Its slot is paused.
+    Held(Box<Held>),
     /// The answer was known on arrival: a STAT, a miss or a refusal.
     Answered(Answer),
 }
@@ -26,6 +30,8 @@ pub enum State {
 pub struct InFlight {
     pub caller: Caller,
     pub state: State,
+    /// That of a client's write.
+    pub slot: Option<Slot>,
     /// A GET leaves them all free, so the next one need not set them up.
     lanes: Lanes,
     /// When it arrived, by the worker's timer. `None` if its latency is not measured.
@@ -39,7 +45,14 @@ impl InFlight {
         let (client, id, remote) = (ClientId(0), RequestId(0), Remote::default());
         let caller =
             Caller { client, id, remote, dialect: Dialect::Native, deadline: None, is_in_line: false };
-        Self { caller, state: State::Vacant, lanes: Lanes::default(), arrival: None, charge: None }
+        Self {
+            caller,
+            state: State::Vacant,
+            slot: None,
+            lanes: Lanes::default(),
+            arrival: None,
+            charge: None,
+        }
     }
 
     #[inline(always)]
@@ -50,6 +63,7 @@ impl InFlight {
             State::Put(put) => put.advance(index, caller, cx),
             State::Delete(delete) => delete.advance(index, caller, cx),
             State::Admin(admin) => admin.advance(index, caller, cx),
+            State::Held(_) => Progress::Pending,
             State::Answered(answer) => cx.answer(caller, answer),
             State::Vacant => unreachable!("nothing waits for a request that has ended"),
         }
@@ -60,6 +74,7 @@ impl InFlight {
             State::Get(get) => get.needs_memory(),
             State::Put(Put::Uploading(upload)) => upload.needs_memory(),
             State::Admin(admin) => !matches!(admin, Admin::Waiting | Admin::Answered(_)),
+            State::Held(_) => true,
             _ => false,
         }
     }

@@ -12,19 +12,21 @@ use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
-use super::message::{AdminReply, AdminRequest, Answer, Message, Requester};
+use super::message::{AdminReply, AdminRequest, Amendment, Answer, Message, Requester};
+use super::moves::Moves;
+use super::routing::Routing;
 use super::stopwatch::{PhaseCounters, PhaseTimes};
 use nvmerail_device::{DeviceError, DriveId, DriveQueue};
-use nvmerail_proto::config::{ShardAssignment, Token, WhenFull};
+use nvmerail_proto::config::{Token, WhenFull};
 use nvmerail_proto::limits::{MAX_DRIVES, narrow};
 use nvmerail_proto::placement::KeyHash;
-use nvmerail_proto::slots::Slot;
+use nvmerail_proto::slots::{SLOTS, Slot};
 use nvmerail_proto::stats::{
-    Counter, Counters, Distribution, DriveStatus, Latencies, NodeStatus, TimedOp, Traffic,
+    Counter, Counters, Distribution, DriveStatus, Latencies, MoveStatus, NodeStatus, TimedOp, Traffic,
 };
-use nvmerail_proto::wire::{Failure, Request, Status, WorkerId};
+use nvmerail_proto::wire::{Failure, FeedPage, FeedRequest, Request, Status, WorkerId};
 use nvmerail_server::HandshakeConfig;
-use nvmerail_store::{Cell, Drive, Journal, Shard, SortKey, Superblock};
+use nvmerail_store::{Cell, Drive, DriveMap, Journal, Shard, SortKey, Superblock};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Quota;
 
@@ -47,28 +49,6 @@ pub(super) struct WorkerHandle {
     is_drained: AtomicBool,
 }
 
-/// Keeps a shard from serving keys while its map is in doubt.
-#[derive(Default)]
-pub struct Halt {
-    /// So that a request need not take the lock.
-    is_on: AtomicBool,
-    reason: Mutex<Option<String>>,
-}
-
-impl Halt {
-    pub fn set(&self, reason: Option<String>) {
-        let mut current = self.reason.lock();
-        self.is_on.store(reason.is_some(), Ordering::Relaxed);
-        *current = reason;
-    }
-
-    #[inline]
-    pub(super) fn check(&self) -> Result<(), Failure> {
-        let reason = self.is_on.load(Ordering::Relaxed).then(|| self.reason.lock().clone()).flatten();
-        reason.map_or(Ok(()), |reason| Err(Status::Unavailable.because(reason)))
-    }
-}
-
 /// What a key's hashes decide: its place in an index, which has its slot and so its shard, and its drive's position.
 #[derive(Clone, Copy)]
 pub struct KeyHashes {
@@ -78,9 +58,9 @@ pub struct KeyHashes {
 
 impl KeyHashes {
     #[inline]
-    pub fn of(key: &[u8], shard: &Shard) -> Self {
-        let hash = KeyHash::of(key);
-        Self { sort_key: SortKey::new(Slot::of(key), hash), position: shard.position_of(hash) }
+    pub fn of(key: &[u8], drives: &DriveMap) -> Self {
+        let (hash, slot) = (KeyHash::of(key), Slot::of(key));
+        Self { sort_key: SortKey::new(slot, hash), position: drives.position_of(hash, slot) }
     }
 }
 
@@ -125,10 +105,10 @@ pub struct Released {
 
 pub struct ShardState {
     pub shard: Shard,
-    /// The cluster map, and which of its shards this is.
-    pub assignment: ShardAssignment,
+    /// The newest. A worker goes by its own copy.
+    routing: Mutex<Arc<Routing>>,
+    pub moves: Moves,
     pub when_full: WhenFull,
-    pub halt: Halt,
     /// Whether a record or a part of an upload has been written since the start.
     pub has_seen_uploads: AtomicBool,
     /// Where the shard's clock starts.
@@ -144,7 +124,7 @@ impl ShardState {
     /// `wakers` has one entry for each worker.
     pub fn new(
         shard: Shard,
-        assignment: ShardAssignment,
+        routing: Routing,
         when_full: WhenFull,
         wakers: &[Arc<Waker>],
         node_status: StatusFn,
@@ -164,9 +144,9 @@ impl ShardState {
         let workers = wakers.iter().map(handle).collect();
         Self {
             shard,
-            assignment,
+            routing: Mutex::new(Arc::new(routing)),
+            moves: Moves::default(),
             when_full,
-            halt: Halt::default(),
             has_seen_uploads: AtomicBool::new(false),
             epoch,
             remount_errors: Mutex::default(),
@@ -174,6 +154,42 @@ impl ShardState {
             node_status,
             admin_requests: SegQueue::new(),
         }
+    }
+
+    pub fn move_status(&self) -> MoveStatus {
+        let (routing, shared) = (self.routing(), self.moves.lock());
+        let mut status = shared.status.clone();
+        status.is_resizing = routing.drives.is_resizing();
+        status.slots_to_resize =
+            u64::from(status.is_resizing) * (SLOTS - routing.drives.members().moved_slots()) as u64;
+        status.stalled = shared.stalls.iter().flatten().next().cloned();
+        status
+    }
+
+    pub fn routing(&self) -> Arc<Routing> {
+        Arc::clone(&self.routing.lock())
+    }
+
+    /// Nothing is sent to the receiver. It disconnects once every worker goes by the change, and no write to a
+    /// paused slot is in flight.
+    pub fn reroute(&self, change: impl FnOnce(&mut Routing)) -> Receiver<()> {
+        let (mut routing, (waiter, done)) = (self.routing.lock(), mpsc::channel());
+        *routing = Arc::new(routing.changed(change));
+        self.workers()
+            .for_each(|worker| self.post(worker, Message::Reroute(Arc::clone(&routing), waiter.clone())));
+        done
+    }
+
+    /// For a learner. `routing` is the calling worker's.
+    pub(super) fn next_page(
+        &self,
+        request: FeedRequest,
+        routing: &Routing,
+        now: Instant,
+    ) -> Result<FeedPage, Failure> {
+        let page = self.moves.lock().feed.next_page(request, (&self.shard, routing), now);
+        self.moves.wake_coordinator();
+        page
     }
 
     /// The one worker that writes a drive's journal and index.
@@ -204,10 +220,10 @@ impl ShardState {
         (0..self.workers.len()).map(WorkerId)
     }
 
-    /// Has a drive record the members and epoch of `newest`. No answer comes if it has failed.
-    pub fn amend(&self, drive: DriveId, newest: &Superblock) -> Receiver<()> {
-        let (done, answer) = mpsc::channel();
-        self.post(self.owner_of(drive), Message::Amend(drive, Box::new(newest.clone()), done));
+    /// Has a drive record what `newest` says of the shard, and a map. See [`Amendment`] for the answer.
+    pub fn amend(&self, drive: DriveId, newest: Superblock, map: Option<Arc<[u8]>>) -> Receiver<bool> {
+        let (waiter, answer) = mpsc::channel();
+        self.post(self.owner_of(drive), Message::Amend(drive, Box::new(Amendment { newest, map, waiter })));
         answer
     }
 
@@ -236,7 +252,7 @@ impl ShardState {
 
     /// What a worker tells the clients that connect to it.
     pub fn handshake(&self, worker: WorkerId, token: Option<Token>) -> HandshakeConfig {
-        let (assignment, quota) = (self.assignment.clone(), Arc::clone(self.quota(worker)));
+        let (assignment, quota) = (self.routing().assignment.clone(), Arc::clone(self.quota(worker)));
         HandshakeConfig { token, worker, workers: self.workers.len(), assignment, quota, epoch: self.epoch }
     }
 

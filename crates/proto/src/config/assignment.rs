@@ -10,13 +10,23 @@ use crate::slots::{RecordedSlots, SlotSet};
 pub struct ShardAssignment {
     pub map: Arc<ClusterMap>,
     pub number: usize,
+    /// `None` for a node that is in no cluster.
+    pub version: Option<MapVersion>,
+}
+
+/// Which cluster a map is of, and how new it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapVersion {
+    pub cluster: [u8; 16],
+    /// From 1.
+    pub epoch: u64,
 }
 
 impl ShardAssignment {
-    /// For each shard of a node that has no map file, given its addresses.
+    /// For each shard of a node that is in no cluster, given its addresses.
     pub fn without_map(shards: impl IntoIterator<Item = Vec<Address>>) -> Vec<Self> {
         let map = Arc::new(ClusterMap::own(shards));
-        (0..map.shards().len()).map(|number| Self { map: Arc::clone(&map), number }).collect()
+        (0..map.shards().len()).map(|number| Self { map: Arc::clone(&map), number, version: None }).collect()
     }
 
     /// The assignment of a cluster with one shard.

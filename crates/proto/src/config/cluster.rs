@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::error::BadValue;
 use super::file::{from_toml, read_text};
 use super::{Address, ConfigError};
-use crate::limits::{CHUNK, MAX_SHARDS, MAX_SLOT_RANGES};
+use crate::limits::{CHUNK, MAX_SHARDS};
 use crate::os_error::reading;
 use crate::serde_as_text;
 use crate::slots::{Slot, SlotSet};
@@ -19,16 +19,7 @@ use crate::text::{count, one_line};
 const MAX_NAME: usize = 63;
 const MAX_ADDRESSES: usize = 16;
 
-/// A static map of a cluster, as `nvmerail map` writes it. Every slot has exactly one shard.
-///
-/// ```
-/// # use nvmerail_proto::config::ClusterMap;
-/// let shard = |node: &str, url: &str| (node.to_owned(), vec![url.parse().unwrap()]);
-/// let map = ClusterMap::balanced([shard("a", "tcp://192.0.2.1"), shard("b", "tcp://192.0.2.2")])?;
-/// assert_eq!(map.shards()[map.shard_of(b"foo")].node, "b");
-/// assert_eq!(map.shard_of(b"{user 7}/name"), map.shard_of(b"{user 7}/photo"));
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
+/// Which shard serves which hash slots, and where clients reach it. A slot has at most one shard.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClusterMap {
     shards: Vec<MapShard>,
@@ -37,12 +28,12 @@ pub struct ClusterMap {
     fingerprint: Fingerprint,
 }
 
-/// One `[[shard]]` of a [`ClusterMap`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// One shard of a [`ClusterMap`]. One that was removed keeps its number free, with no name, address or slot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MapShard {
-    /// The name of its node. It is empty for a node that has no map file.
+    /// The name of its node. It is empty for a node that is in no cluster.
     pub node: String,
     /// Where clients reach it.
     pub addresses: Vec<Address>,
@@ -94,7 +85,7 @@ enum InvalidMap {
     #[error("gives shard {number} {count} addresses; list 1 to {MAX_ADDRESSES}")]
     AddressCount { number: usize, count: usize },
     #[error(
-        "gives shard {number} only redis:// addresses; add a tcp:// or rdma:// one, over which nodes compare their maps"
+        "gives shard {number} only redis:// addresses; add a tcp:// or rdma:// one, over which slots move"
     )]
     OnlyRedis { number: usize },
     #[error("has {0}; give the host and port that clients connect to")]
@@ -107,41 +98,50 @@ enum InvalidMap {
     Overlap { taken: SlotSet, number: usize },
     #[error("gives slots {0} to no shard; add them to the `slots` of one")]
     Unassigned(SlotSet),
-    #[error("is too large; keep it to {MAX_SLOT_RANGES} ranges of slots and 1 MiB")]
+    #[error("is larger than 1 MiB; give the shards fewer or shorter addresses")]
     TooLarge,
 }
 
 impl ClusterMap {
-    /// Reads and checks a map file.
+    /// Reads and checks the map file of a cluster that has no etcd yet.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let unusable = |problem| ConfigError::Map { path: Some(path.to_owned()), problem };
-        let text = read_text(path).map_err(|cause| {
-            let why = reading(&cause, "check `cluster.map`, or write it with `nvmerail map`");
-            unusable(format!("cannot be read {why}"))
-        })?;
-        Self::named(from_toml::<File>(&text, path, &[])?.shard)
-            .map_err(|problem| unusable(problem.to_string()))
+        let text = read_text(path)
+            .map_err(|cause| unusable(format!("cannot be read {}", reading(&cause, "check the path"))))?;
+        let map = Self::checked(from_toml::<File>(&text, path, &[])?.shard);
+        let whole = map.and_then(|map| match map.unassigned() {
+            none if none.is_empty() => Ok(map),
+            slots => Err(InvalidMap::Unassigned(slots)),
+        });
+        whole.map_err(|problem| unusable(problem.to_string()))
     }
 
-    /// Splits the slots evenly among shards, each given as its node's name and its addresses.
-    pub fn balanced(shards: impl IntoIterator<Item = (String, Vec<Address>)>) -> Result<Self, ConfigError> {
-        Self::named(share_out(shards.into_iter().collect()))
-            .map_err(|problem| ConfigError::Map { path: None, problem: problem.to_string() })
+    /// The map of a cluster's members.
+    #[doc(hidden)]
+    pub fn of_members(shards: Vec<MapShard>) -> Result<Self, ConfigError> {
+        Self::checked(shards).map_err(|problem| ConfigError::Map { path: None, problem: problem.to_string() })
     }
 
-    /// The map of a node that has no map file, given the addresses of each of its shards.
+    /// Whether it may name a node or a cluster.
+    #[doc(hidden)]
+    pub fn is_a_name(name: &str) -> bool {
+        (1..=MAX_NAME).contains(&name.len())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
+    }
+
+    /// The map of a node that is in no cluster, given the addresses of each of its shards.
     #[doc(hidden)]
     pub fn own(shards: impl IntoIterator<Item = Vec<Address>>) -> Self {
         let unnamed = shards.into_iter().map(|addresses| (String::new(), addresses));
         Self::new(share_out(unnamed.collect())).expect("a config has 1 to 64 shards")
     }
 
-    fn named(shards: Vec<MapShard>) -> Result<Self, InvalidMap> {
+    fn checked(shards: Vec<MapShard>) -> Result<Self, InvalidMap> {
         let mut seen = HashSet::new();
-        for (number, MapShard { node, addresses, .. }) in shards.iter().enumerate() {
-            let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
-            if !(1..=MAX_NAME).contains(&node.len()) || !node.chars().all(is_plain) {
+        let members = shards.iter().enumerate().filter(|(_, shard)| **shard != MapShard::default());
+        for (number, MapShard { node, addresses, .. }) in members {
+            if !Self::is_a_name(node) {
                 return Err(InvalidMap::NodeName(node.clone()));
             }
             if !(1..=MAX_ADDRESSES).contains(&addresses.len()) {
@@ -175,13 +175,10 @@ impl ClusterMap {
             free = free.without(slots);
             ranges.extend(slots.ranges().into_iter().map(|range| (range, number)));
         }
-        if !free.is_empty() {
-            return Err(InvalidMap::Unassigned(free));
-        }
         ranges.sort_by_key(|(range, _)| *range.start());
         let mut map = Self { shards, ranges, fingerprint: Fingerprint::default() };
         let encoded = map.encode();
-        if map.ranges.len() > MAX_SLOT_RANGES || encoded.len() > CHUNK {
+        if encoded.len() > CHUNK {
             return Err(InvalidMap::TooLarge);
         }
         map.fingerprint = Fingerprint(xxhash_rust::xxh3::xxh3_64(&encoded));
@@ -193,32 +190,56 @@ impl ClusterMap {
         &self.shards
     }
 
-    /// The number of the shard that serves a key.
+    /// The number of the shard that serves a key. If none does yet, it is one that can say so.
     #[inline]
     pub fn shard_of(&self, key: impl AsRef<[u8]>) -> usize {
-        if self.shards.len() == 1 { 0 } else { self.owner_of(Slot::of(key.as_ref())) }
-    }
-
-    /// A hash tag that puts a key in this shard.
-    #[doc(hidden)]
-    pub fn tag_for(&self, shard: usize) -> String {
-        let mut candidates = (0_u64..).map(|number| format!("{{{number}}}"));
-        candidates.find(|tag| self.shard_of(tag) == shard).expect("some number falls in every slot")
+        if self.shards.len() == 1 { 0 } else { self.shard_for(Slot::of(key.as_ref())) }
     }
 
     #[doc(hidden)]
     #[inline]
-    pub fn owner_of(&self, Slot(slot): Slot) -> usize {
-        if self.shards.len() == 1 {
-            return 0;
-        }
-        self.ranges[self.ranges.partition_point(|(range, _)| *range.end() < slot)].1
+    pub fn shard_for(&self, slot: Slot) -> usize {
+        self.owner_of(slot).or_else(|| self.members().next()).unwrap_or(0)
+    }
+
+    /// A hash tag that puts a key in this shard, if it has any slot.
+    #[doc(hidden)]
+    pub fn tag_for(&self, shard: usize) -> Option<String> {
+        let slots = Some(&self.shards[shard].slots).filter(|slots| !slots.is_empty())?;
+        (0_u64..).map(|number| format!("{{{number}}}")).find(|tag| slots.contains(Slot::of(tag.as_bytes())))
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn owner_of(&self, slot: Slot) -> Option<usize> {
+        self.range_of(slot).map(|(_, shard)| *shard)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn range_of(&self, Slot(slot): Slot) -> Option<&(RangeInclusive<u16>, usize)> {
+        let place = self.ranges.partition_point(|(range, _)| *range.end() < slot);
+        self.ranges.get(place).filter(|(range, _)| *range.start() <= slot)
+    }
+
+    #[doc(hidden)]
+    pub fn unassigned(&self) -> SlotSet {
+        self.shards.iter().fold(SlotSet::all(), |free, shard| free.without(&shard.slots))
+    }
+
+    /// The numbers of the shards that have not been removed.
+    #[doc(hidden)]
+    pub fn members(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.shards.len()).filter(|&number| self.shards[number] != MapShard::default())
     }
 
     /// The names of its nodes, in the order in which they first appear.
     pub fn nodes(&self) -> Vec<&str> {
         let mut seen = HashSet::new();
-        self.shards.iter().map(|shard| shard.node.as_str()).filter(|node| seen.insert(*node)).collect()
+        self.members()
+            .map(|number| self.shards[number].node.as_str())
+            .filter(|node| seen.insert(*node))
+            .collect()
     }
 
     /// The numbers of a node's shards, in the order of its config.
@@ -231,7 +252,7 @@ impl ClusterMap {
     #[doc(hidden)]
     pub fn difference(&self, other: &Self) -> String {
         if other.shards[0].node.is_empty() {
-            return "it has no `cluster.map`".to_owned();
+            return "it is in no cluster".to_owned();
         }
         if self.shards.len() != other.shards.len() {
             return format!("it has {}, not {}", count(other.shards.len(), "shard"), self.shards.len());
@@ -244,7 +265,7 @@ impl ClusterMap {
             describe(own).into_iter().zip(describe(theirs)).map(move |(own, theirs)| (number, own, theirs))
         });
         pairs.into_iter().find(|(_, own, theirs)| own != theirs).map_or_else(
-            || "it is from another release".to_owned(),
+            || "it is of another cluster".to_owned(),
             |(number, own, theirs)| format!("it gives shard {number} {theirs}, not {own}"),
         )
     }
@@ -290,19 +311,6 @@ fn share_out(shards: Vec<(String, Vec<Address>)>) -> Vec<MapShard> {
     shards.into_iter().enumerate().map(shard).collect()
 }
 
-/// The text of its file.
-impl fmt::Display for ClusterMap {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "# An nvmerail cluster map. Every node needs the same one, named by `cluster.map`.")?;
-        writeln!(f, "# A node's shards stand in the order of its config. Stored keys never move.")?;
-        self.shards.iter().try_for_each(|MapShard { node, addresses, slots }| {
-            let addresses: Vec<_> = addresses.iter().map(|address| format!("\"{address}\"")).collect();
-            writeln!(f, "\n[[shard]]\nnode = \"{node}\"\naddresses = [{}]", addresses.join(", "))?;
-            writeln!(f, "slots = \"{slots}\"")
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -312,7 +320,14 @@ mod tests {
 
     fn pairs(shards: usize) -> ClusterMap {
         let shard = |n: usize| (format!("n{}", n / 2), vec![format!("tcp://h{n}").parse().unwrap()]);
-        ClusterMap::balanced((0..shards).map(shard)).unwrap()
+        ClusterMap::of_members(share_out((0..shards).map(shard).collect())).unwrap()
+    }
+
+    fn text_of(map: &ClusterMap) -> String {
+        let table = |MapShard { node, addresses, slots }: &MapShard| {
+            format!("[[shard]]\nnode = \"{node}\"\naddresses = [\"{}\"]\nslots = \"{slots}\"\n", addresses[0])
+        };
+        map.shards().iter().map(table).collect()
     }
 
     fn load(text: &str) -> Result<ClusterMap, ConfigError> {
@@ -343,11 +358,11 @@ mod tests {
 
     #[test]
     fn each_mistake_in_a_map_is_named() {
-        let good = pairs(2).to_string();
+        let good = text_of(&pairs(2));
         for (from, to, expected) in [
             ("0-8191", "0-8190", "slots 8191 to no shard"),
             ("0-8191", "0-8200", "slots 8192-8200 to shard 1 and to an earlier one"),
-            ("0-8191", "0-99999", "line 7: \"0-99999\" is not a set of slots"),
+            ("0-8191", "0-99999", "line 4: \"0-99999\" is not a set of slots"),
             ("h1:", "h0:", "tcp://h0:7400 twice"),
             ("tcp://h1", "redis://h1", "shard 1 only redis:// addresses"),
             ("h1:", "0.0.0.0:", "that clients connect to"),
@@ -365,7 +380,7 @@ mod tests {
     #[test]
     fn the_fingerprint_follows_the_meaning_and_not_the_layout() {
         let (map, print) = (pairs(2), |text: &str| load(text).unwrap().fingerprint());
-        let text = map.to_string();
+        let text = text_of(&map);
         let resaved = format!("\u{feff}{}", text.replace('\n', "\r\n").replace("tcp://h0:7400", "TCP://H0"));
         assert_eq!(print(&resaved.replace("0-8191", "100 - 8191,0-99")), map.fingerprint());
         assert_ne!(print(&text.replace("8191", "8190").replace("8192", "8191")), map.fingerprint());
@@ -384,10 +399,10 @@ mod tests {
         fn a_balanced_map_is_even_and_reads_back(shards in prop_oneof![1..20_usize, Just(MAX_SHARDS)]) {
             let map = pairs(shards);
             let mut counts = vec![0; shards];
-            (0..=Slot::LAST.0).for_each(|slot| counts[map.owner_of(Slot(slot))] += 1);
+            (0..=Slot::LAST.0).for_each(|slot| counts[map.owner_of(Slot(slot)).unwrap()] += 1);
             prop_assert!(counts.iter().max().unwrap() - counts.iter().min().unwrap() <= 1);
             prop_assert_eq!(ClusterMap::decode(&map.encode()), Some(map.clone()));
-            prop_assert_eq!(load(&map.to_string()).unwrap(), map);
+            prop_assert_eq!(load(&text_of(&map)).unwrap(), map);
         }
     }
 }

@@ -61,9 +61,7 @@ fn explain(message: &str, line: &str, top_level: &[&str]) -> String {
         }
         let known: Vec<_> = quoted.collect();
         if ["node", "addresses", "slots"].contains(&key) && known.contains(&"drives") {
-            return format!(
-                "`{key}` is a key of a cluster map; give the node's config, which names the map in `cluster.map`"
-            );
+            return format!("`{key}` is a key of a cluster map; give the node's config instead");
         }
         let nearest = nearest(key, known.iter().copied()).unwrap_or_default();
         let known = known.join(", ");

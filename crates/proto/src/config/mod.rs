@@ -12,7 +12,7 @@ pub mod settings;
 mod token;
 
 pub use address::{Address, Scheme};
-pub use assignment::ShardAssignment;
+pub use assignment::{MapVersion, ShardAssignment};
 pub use cluster::{ClusterMap, Fingerprint, MapShard};
 pub use error::{BadValue, ConfigError};
 pub use host_port::HostPort;

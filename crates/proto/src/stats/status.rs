@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, RdmaStatus};
+use super::{Activity, MemberStatus, MoveStatus, RdmaStatus};
 use crate::config::{Address, Backend, Pages, Verify, WhenFull};
 
 /// A node's report on itself.
@@ -13,7 +13,7 @@ use crate::config::{Address, Backend, Pages, Verify, WhenFull};
 pub struct NodeStatus {
     /// The node's release.
     pub version: String,
-    /// Its name in the cluster map, if it has one.
+    /// Its name in its cluster, if it is in one.
     #[serde(default)]
     pub name: Option<String>,
     /// Seconds since it started.
@@ -21,12 +21,9 @@ pub struct NodeStatus {
     /// The full path of its config, if it was started from a file.
     #[serde(default)]
     pub config_file: Option<String>,
-    /// Whether some drive does not serve, some listener is down, or the node is halted.
+    /// Whether some drive does not serve, some listener is down, or some shard does not serve its slots.
     #[serde(default)]
     pub degraded: bool,
-    /// Why it serves no keys for now, if its map is in dispute.
-    #[serde(default)]
-    pub halted: Option<String>,
     /// The backend in use; never `auto`.
     pub backend: Backend,
     /// What it checks of the payload that it reads.
@@ -81,12 +78,21 @@ pub struct MemoryStatus {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ShardStatus {
-    /// Its number in the cluster, or in the node where there is no map.
+    /// Its number in the cluster, or in the node if that is in none.
     #[serde(default)]
     pub number: usize,
     /// The slots that it serves, such as `0-8191`.
     #[serde(default)]
     pub slots: String,
+    /// Why it does not serve some of them for now, whatever the state of their drives.
+    #[serde(default)]
+    pub error: Option<String>,
+    /// `None` if its node is in no cluster.
+    #[serde(default)]
+    pub member: Option<MemberStatus>,
+    /// The keys that move to it, from it, or between its drives.
+    #[serde(default)]
+    pub moves: MoveStatus,
     /// The NUMA node of its NICs and drives, if the machine says.
     #[serde(default)]
     pub numa_node: Option<usize>,
@@ -185,8 +191,10 @@ impl DriveState {
 pub struct DriveStatus {
     /// Its name in the config.
     pub name: String,
-    /// Its position in the shard, fixed at format.
+    /// Its position in the shard, which never changes.
     pub position: usize,
+    /// Whether it is being emptied for its removal.
+    pub is_leaving: bool,
     /// Whether it serves.
     pub state: DriveState,
     /// Why it does not.

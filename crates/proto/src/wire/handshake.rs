@@ -6,8 +6,8 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Frame, Head, Kind, Malformed, Timestamp, WorkerId};
-use crate::config::{Fingerprint, ShardAssignment, Token};
-use crate::limits::narrow;
+use crate::config::{Fingerprint, MapVersion, ShardAssignment, Token};
+use crate::limits::{MAX_SLOT_RANGES, narrow};
 
 const MAGIC: [u8; 8] = *b"nvmerail";
 const PROTOCOL: u16 = 1;
@@ -175,7 +175,14 @@ impl Transcript {
         assignment: &ShardAssignment,
         clock: Timestamp,
     ) -> Head {
-        let ranges = assignment.map.ranges();
+        // One range would say that there is no other shard.
+        let least = assignment.map.shards().len().min(2);
+        let ranges =
+            Some(assignment.map.ranges()).filter(|all| (least..=MAX_SLOT_RANGES).contains(&all.len()));
+        let ranges = ranges.unwrap_or_default();
+        let version = assignment
+            .version
+            .map(|MapVersion { cluster, epoch }| [&cluster[..], &epoch.to_le_bytes()].concat());
         let fields =
             [worker, workers, credits, assignment.number, ranges.len()].map(|field| U16::new(narrow(field)));
         let ranges =
@@ -184,7 +191,14 @@ impl Transcript {
         let proof = self.signed_by("node").finalize().into_bytes();
         Head::new(
             Kind::Welcome,
-            &[&proof, fields.as_bytes(), ranges.as_bytes(), map.as_bytes(), &clock.encode()],
+            &[
+                &proof,
+                fields.as_bytes(),
+                ranges.as_bytes(),
+                map.as_bytes(),
+                &clock.encode(),
+                &version.unwrap_or_default(),
+            ],
             0,
         )
     }
@@ -201,14 +215,19 @@ impl Transcript {
         }
         let proven = self.signed_by("node").verify_slice(proof);
         proven.map_err(|_| Malformed("the node could not prove that it has the token"))?;
+        let (clock, rest) = rest.split_at_checked(size_of::<Timestamp>()).unwrap_or_default();
+        let version = rest.split_first_chunk().and_then(|(&cluster, rest)| {
+            Some(MapVersion { cluster, epoch: u64::from_le_bytes(*rest.first_chunk()?) })
+        });
         Ok(Welcome {
+            version,
             worker: WorkerId(worker),
             workers,
             credits,
             shard,
             is_alone: ranges == 1,
             map: Fingerprint(map.get()),
-            clock: Timestamp::decode(rest),
+            clock: Timestamp::decode(clock),
         })
     }
 }
@@ -224,6 +243,8 @@ pub struct Welcome {
     /// Whether this shard has every slot.
     pub is_alone: bool,
     pub map: Fingerprint,
+    /// `None` from a node that is in no cluster.
+    pub version: Option<MapVersion>,
     /// The node's clock at the hello. A node that sends none takes no notice of deadlines.
     pub clock: Option<Timestamp>,
 }

@@ -3,6 +3,7 @@
 //! Decoders take bytes from unauthenticated clients: they return an error for anything malformed, and never panic.
 
 mod deadline;
+mod feed;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -11,19 +12,24 @@ mod handshake;
 mod properties;
 mod reply;
 mod request;
+mod resize;
 mod segments;
 
 use std::fmt;
 
 pub use deadline::{Renewal, Timestamp};
+pub use feed::{FeedEntry, FeedPage, FeedRequest, Phase};
 pub use frame::{Frame, Head, Kind, Transfer};
 pub use handshake::{Challenge, GREETING, Hello, Refusal, Transcript, Welcome};
 pub use reply::{Failure, Listed, Piece, Reply, Status};
 pub use request::{Condition, Op, Remote, Replacement, Request};
+pub use resize::{Resize, ResizePlan};
 pub use segments::Segment;
 
 /// In a LIST's cursor, it asks to pass over the drives that do not serve.
 pub const LIST_WHAT_IS_LEFT: u64 = 1 << 54;
+/// In a LIST's cursor, it asks for "moved" unless the shard serves the cursor's slot. The next cursor then leaves no slot out.
+pub const LIST_BY_SLOT: u64 = 1 << 53;
 /// The requests that a client may have in flight on one connection.
 pub const CREDITS: usize = 128;
 /// A payload up to this size travels with its message on every transport.

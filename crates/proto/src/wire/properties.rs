@@ -55,7 +55,7 @@ prop_compose! {
         op in select(&[
             Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List,
             Op::Status, Op::Replace, Op::Map, Op::Probe, Op::Hardware, Op::Touch, Op::GetPartList, Op::PutPartList,
-            Op::PutUpload,
+            Op::PutUpload, Op::Feed, Op::Copy, Op::Cluster, Op::Resize,
         ][..]),
         condition in prop_oneof![
             Just(Condition::Always),
@@ -96,7 +96,7 @@ prop_compose! {
     ) -> (Welcome, ShardAssignment) {
         let assignment = ShardAssignment::without_map(vec![Vec::new(); shards]).remove(shard.index(shards));
         let (worker, is_alone, map) = (WorkerId(worker.index(workers)), shards == 1, assignment.map.fingerprint());
-        (Welcome { worker, workers, credits, shard: assignment.number, is_alone, map, clock: Some(fuzzing::any_time()) }, assignment)
+        (Welcome { worker, workers, credits, shard: assignment.number, is_alone, map, version: None, clock: Some(fuzzing::any_time()) }, assignment)
     }
 }
 

@@ -25,7 +25,7 @@ pub enum Status {
     Io = 9,
     /// Also stands for any status that a later release adds, which may follow a write that happened.
     OutcomeUnknown = 10,
-    /// The key belongs to the shard whose number is the reply's size.
+    /// The key belongs to the shard whose number is the reply's size. The reply's version is the map's epoch.
     Moved = 11,
     /// The key of a GET holds a file's list of parts.
     InParts = 12,

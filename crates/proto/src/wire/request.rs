@@ -30,6 +30,14 @@ pub enum Op {
     PutPartList = 13,
     /// The only PUT that may store an [upload's](crate::parts::UploadId) record or part, which listings leave out.
     PutUpload = 16,
+    /// A learner asks which keys it has to copy next.
+    Feed = 17,
+    /// A learner's GET. It reads any kind of value, also while its slot is paused.
+    Copy = 18,
+    /// The whole map as etcd has it, as far as the shard knows.
+    Cluster = 19,
+    /// Adds a drive to a shard, or removes one.
+    Resize = 20,
 }
 
 /// What a GET and a PUT with [segments](super::Segment) have in place of their own codes.
@@ -39,7 +47,8 @@ const PUT_GATHERED: u8 = 15;
 impl Op {
     /// Whether it is about one key, and so belongs to that key's shard.
     pub fn is_on_key(self) -> bool {
-        matches!(self, Self::Get | Self::Stat | Self::Touch | Self::GetPartList) || self.is_write()
+        matches!(self, Self::Get | Self::Stat | Self::Touch | Self::GetPartList | Self::Copy)
+            || self.is_write()
     }
 
     pub fn is_put(self) -> bool {
@@ -51,11 +60,11 @@ impl Op {
     }
 
     pub fn least_key_len(self) -> usize {
-        usize::from(self.is_on_key() || self == Self::Replace)
+        usize::from(self.is_on_key() || matches!(self, Self::Replace | Self::Resize))
     }
 
     pub fn only_reads(self) -> bool {
-        !self.is_write() && !matches!(self, Self::Unknown | Self::Replace)
+        !self.is_write() && !matches!(self, Self::Unknown | Self::Replace | Self::Feed | Self::Resize)
     }
 }
 

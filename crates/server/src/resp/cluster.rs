@@ -13,7 +13,11 @@ use nvmerail_proto::text::hex;
 
 /// A lone shard takes keys of any slots together, and says so to clients that would not try.
 pub fn mode(host: &Host) -> &'static str {
-    if host.assignment.map.shards().len() > 1 { "cluster" } else { "standalone" }
+    if host.assignment.map.shards().len() > 1 || host.assignment.version.is_some() {
+        "cluster"
+    } else {
+        "standalone"
+    }
 }
 
 /// The cluster as one client can reach it.
@@ -53,22 +57,19 @@ impl View<'_> {
     }
 
     pub fn redirect(&self, slot: Slot) -> Refusal {
-        let shard = self.host.assignment.map.owner_of(slot);
+        let shard = self.host.assignment.map.shard_for(slot);
         Refusal(match self.member(shard) {
             Some(Member { host, port, .. }) => format!("MOVED {slot} {host}:{port}"),
             None => format!(
                 "CLUSTERDOWN slot {slot} belongs to shard {shard}, which has no redis:// address that this client \
-                 can reach; give every shard one, in `listen` and in the map"
+                 can reach; give every shard one, in `listen` or `advertise`"
             ),
         })
     }
 
     pub fn cluster(&self, arguments: &Arguments, output: &mut Output) -> Result<(), Refusal> {
-        let members = || {
-            Vec::from_iter(
-                (0..self.host.assignment.map.shards().len()).filter_map(|shard| self.member(shard)),
-            )
-        };
+        let members =
+            || Vec::from_iter(self.host.assignment.map.members().filter_map(|shard| self.member(shard)));
         match (&arguments[1].to_ascii_lowercase()[..], arguments.count()) {
             (b"keyslot", 3) => output.integer(Slot::of(&arguments[2]).0),
             (b"myid", 2) => {

@@ -66,6 +66,7 @@ pub struct Pipeline {
 pub fn refusal_for(Failure { status, text }: &Failure) -> Refusal {
     Refusal(match status {
         Status::Full => format!("OOM {text}"),
+        Status::Moved => text.clone(),
         Status::OutcomeUnknown => format!("ERR the write may or may not have happened: {text}"),
         _ => format!("ERR {text}"),
     })
@@ -187,8 +188,12 @@ impl Pipeline {
     }
 
     fn count(&mut self, outcome: Result<Status, Failure>, is_last: bool, output: &mut Output) {
-        self.tally = std::mem::replace(&mut self.tally, Ok(0))
-            .and_then(|count| Ok(count + u64::from(outcome? == Status::Ok)));
+        self.tally = std::mem::replace(&mut self.tally, Ok(0)).and_then(|count| match outcome {
+            // The client would run all of it again, and miss what has been counted.
+            Err(Failure { status: Status::Moved, .. }) if count > 0 => Err(Status::Unavailable
+                .because("the keys' slot moved halfway through the command; send it again")),
+            _ => Ok(count + u64::from(outcome? == Status::Ok)),
+        });
         if is_last {
             match std::mem::replace(&mut self.tally, Ok(0)) {
                 Ok(count) => output.integer(count),

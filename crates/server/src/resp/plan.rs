@@ -60,7 +60,9 @@ pub fn route<'a>(
     sink: &dyn Sink,
 ) -> Result<(), Refusal> {
     let (assignment, first) = (&view.host.assignment, keys.clone().next().unwrap_or_default());
-    if assignment.map.shards().len() > 1 && keys.clone().skip(1).any(|key| Slot::of(key) != Slot::of(first)) {
+    if keys.clone().skip(1).any(|key| Slot::of(key) != Slot::of(first))
+        && assignment.map.members().count() > 1
+    {
         return Err(Refusal::new("CROSSSLOT Keys in request don't hash to the same slot"));
     }
     if keys.len() == 1 && assignment.map.shard_of(first) == assignment.number {

@@ -13,8 +13,10 @@ use super::upload::Upload;
 use super::{Host, Refusal, Span, glob, is, local};
 use crate::{ClientId, ConnectionId, Fetch, Sink};
 use nvmerail_proto::limits::BLOCK;
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::slots::Slot;
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{Op, Reply, Request};
+use nvmerail_proto::wire::{Op, Reply, Request, Status};
 use nvmerail_sys::memory::Slice;
 
 /// So that one client's pipeline cannot hold up the loop.
@@ -283,6 +285,15 @@ impl RespSession {
         let Phase::Uploading(upload) = &mut self.phase else { return None };
         (self.input.bytes().is_empty() && !self.input.is_last && !upload.unfilled().is_empty())
             .then_some(upload)
+    }
+
+    /// A request that has waited for its slot may find that it has moved. The reply's size is then that slot.
+    pub fn on_reply_from(&mut self, host: &Host, reply: &Reply<'_>, payload: Option<Slice>) {
+        if reply.status != Status::Moved {
+            return self.on_reply(reply, payload);
+        }
+        let Refusal(text) = View { host, local: self.client.local }.redirect(Slot(narrow(reply.size)));
+        self.on_reply(&Reply { text: text.as_bytes(), ..*reply }, payload);
     }
 
     pub fn on_reply(&mut self, reply: &Reply<'_>, payload: Option<Slice>) {

@@ -121,6 +121,9 @@ impl Transport for RespTransport {
     }
 
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
+        if self.host.assignment.version != sink.assignment().version {
+            self.host.assignment = sink.assignment().clone();
+        }
         let mut busy = false;
         self.poller.reap_sends(sink);
         for _ in 0..CHANGES_PER_POLL {
@@ -159,7 +162,7 @@ impl Transport for RespTransport {
     }
 
     fn send(&mut self, id: ConnectionId, reply: &Reply<'_>, payload: Option<Slice>, _: Remote) {
-        self.connections[id].session.on_reply(reply, payload);
+        self.connections[id].session.on_reply_from(&self.host, reply, payload);
         self.resume(id);
     }
 

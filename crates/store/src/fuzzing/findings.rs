@@ -72,20 +72,3 @@ fn no_space_counts_as_free_before_the_mount_if_a_read_error_may_hide_a_batch() {
     disk.spoil(superblock.layout.journal().copies[0] + PageCount(1));
     assert_eq!(recover(&mut disk, superblock, Resources::FEW).unwrap().free_ranges().count(), 0);
 }
-
-#[test]
-fn one_copy_that_records_a_resize_or_a_cluster_s_map_is_enough_to_refuse_the_drive() {
-    for (fields, words) in [(3200..3720, "added to or removed"), (3720..PAGE, "cluster")] {
-        for (at, place) in
-            [fields.start, fields.end - 1].into_iter().zip(Layout::superblocks(PageCount(2048)))
-        {
-            let (mut disk, superblock) = with_one_batch(1, &[]);
-            let mut page = superblock.encode();
-            page[at] = 1;
-            stamp_crc(&mut page);
-            disk.set(place, &page);
-            let error = Superblock::read(&mut disk).unwrap_err();
-            assert!(error.is_newer() && error.to_string().contains(words), "{error}");
-        }
-    }
-}

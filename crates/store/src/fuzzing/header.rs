@@ -2,6 +2,7 @@
 
 use super::disk::SparseDisk;
 use super::entries;
+use crate::DriveMap;
 use crate::page::{Uuid, stamp_crc};
 use crate::record::Checksum;
 use crate::{Damage, Layout, RecordCheck, SortKey, Superblock, Value, ValueBuf, plan_shard};
@@ -10,7 +11,6 @@ use nvmerail_proto::checksum::{BlockCrcs, crc32c};
 use nvmerail_proto::fuzz_input::Input;
 use nvmerail_proto::limits::{BLOCK, MAX_DRIVES, PAGE};
 use nvmerail_proto::offset::ValueOffset;
-use nvmerail_proto::placement::{KeyHash, Placement};
 use nvmerail_proto::slots::SLOTS;
 
 /// Where the superblock's table of positions ends, and its slots begin.
@@ -112,9 +112,12 @@ fn superblocks(input: &mut Input<'_>) -> Vec<&'static str> {
 fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     // Only reserved bytes and the rows of unused positions may be lost.
     page[68..72].fill(0);
-    page[104 + 16 * superblock.members.len()..SLOTS_AT].fill(0);
-    page[SLOTS_AT + SLOTS / 8 + 12..][..4].fill(0);
-    assert_eq!(superblock.encode()[8..], page[8..]);
+    let (members, encoded) = (&superblock.members.all, superblock.encode());
+    page[104 + 16 * members.len()..SLOTS_AT].fill(0);
+    page[3208..3720][8 * members.len()..].fill(0);
+    // The least of all drives' moved slots is worked out anew.
+    page[SLOTS_AT + SLOTS / 8 + 14..][..2].copy_from_slice(&encoded[SLOTS_AT + SLOTS / 8 + 14..][..2]);
+    assert_eq!(encoded[8..], page[8..]);
 
     // What a mount goes on to work out from it must be in bounds.
     let layout = &superblock.layout;
@@ -125,7 +128,6 @@ fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     }
     assert!(layout.data_bytes() > 0 && layout.checkpoint_capacity() > 0);
     assert!(superblock.owner_page.is_none_or(|at| layout.data().contains(&at)));
-    let placement = Placement::new(superblock.members.iter().map(|member| member.weight).collect());
-    let positions = [superblock.position, placement.position_of(KeyHash::of(&page[..104]))];
-    assert!(positions.iter().all(|&position| position < superblock.members.len()));
+    let positions = [superblock.position, DriveMap::new(&superblock.members).position_of_key(&page[..104])];
+    assert!(positions.iter().all(|&position| position < members.len()));
 }

@@ -26,7 +26,7 @@ use self::partition::{Partition, Place, len_of_cell};
 use crate::value::Summary;
 use crate::{SortKey, Value};
 use nvmerail_proto::limits::narrow;
-use nvmerail_proto::slots::SLOTS;
+use nvmerail_proto::slots::{SLOTS, Slot, SlotSet};
 use nvmerail_proto::stats::Counter;
 use nvmerail_proto::wire::Version;
 use nvmerail_sys::memory::prefetch;
@@ -122,6 +122,35 @@ impl Index {
     ) -> Option<T> {
         let is_it = |cell: &Cell<'_>| cell.is_current() && is_version(cell, sort_key, version);
         self.lock(sort_key).partition(sort_key).find(sort_key, is_it, |cell, _| read(cell))
+    }
+
+    /// Whether it has that version, be it only for a reader of a value that has been replaced.
+    pub fn has_version(&self, sort_key: SortKey, version: Version) -> bool {
+        let is_it =
+            |cell: &Cell<'_>| (cell.is_current() || cell.is_held()) && is_version(cell, sort_key, version);
+        self.lock(sort_key).partition(sort_key).find(sort_key, is_it, |_, _| ()).is_some()
+    }
+
+    /// It visits only the keys of groups that lie partly outside `slots`.
+    pub(super) fn count_in(&self, slots: &SlotSet) -> u64 {
+        let width = SLOTS / self.groups.len();
+        let count = |group: usize| {
+            let inside =
+                (group * width..(group + 1) * width).filter(|&slot| slots.contains(Slot(narrow(slot))));
+            match inside.count() {
+                0 => 0,
+                all if all == width => self.keys[group].get(),
+                _ => {
+                    let (mut next, mut keys) = (Some(SortKey((group as u64) << self.shift)), 0);
+                    while let Some(from) = next.filter(|&from| self.group_of(from) == group) {
+                        next =
+                            self.scan(from, |value| keys += u64::from(slots.contains(Slot::of(value.key()))));
+                    }
+                    keys
+                }
+            }
+        };
+        (0..self.groups.len()).map(count).sum()
     }
 
     /// The index must not have been cleared since.

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::slabs::{MIN_SHARED, Slabs, Taken, cell_size};
-use super::{Charge, Quota, Region, Use};
+use super::{Buffer, Charge, Quota, Region, Use};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
 
 /// An arena allocates only when it has more buffers in use than this, and than ever before.
@@ -339,6 +339,28 @@ impl Slice {
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let range = self.range();
         &mut self.buf[range]
+    }
+}
+
+impl Slice {
+    /// Makes its bytes usable by a client. It must not have been spilled.
+    pub fn lend(self) -> (Buffer, LentSlice) {
+        assert!(self.buf.0.spilled.is_none(), "only the arena is lent");
+        let (region, range) = (Arc::clone(self.buf.arena().region()), self.range());
+        // SAFETY: the slice alone covers these bytes, and is out of reach until the buffer has been given back.
+        let buffer = unsafe { Buffer::within(region, self.buf.0.cell.offset + range.start, range.len()) };
+        (buffer, LentSlice(ManuallyDrop::new(self)))
+    }
+}
+
+/// A slice whose bytes a client's [`Buffer`] stands for. Dropping it leaks them.
+pub struct LentSlice(ManuallyDrop<Slice>);
+
+impl LentSlice {
+    pub fn take_back(self, buffer: Buffer) -> Slice {
+        let is_whole = (buffer.address(), buffer.size()) == (self.0.address(), self.0.size());
+        assert!(is_whole, "a slice comes back with its own buffer");
+        ManuallyDrop::into_inner(self.0)
     }
 }
 

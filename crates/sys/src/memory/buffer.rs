@@ -51,6 +51,12 @@ impl Buffer {
         Self { region: Arc::new(Region::of_caller(start, len, is_writable, Box::new(owner))), offset: 0, len }
     }
 
+    /// # Safety
+    /// The range must lie in the region, and be reached through this buffer alone.
+    pub(super) unsafe fn within(region: Arc<Region>, offset: usize, len: usize) -> Self {
+        Self { region, offset, len }
+    }
+
     /// Keeps the first `at` bytes, and returns the rest. Both share one registration.
     ///
     /// # Panics

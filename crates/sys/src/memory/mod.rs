@@ -13,7 +13,7 @@ mod quota;
 mod region;
 mod slabs;
 
-pub use arena::{Account, Arena, Buf, Loan, Slice};
+pub use arena::{Account, Arena, Buf, LentSlice, Loan, Slice};
 pub use buffer::Buffer;
 pub use buffer_list::BufferList;
 pub use mapping::trim_heap;

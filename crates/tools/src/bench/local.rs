@@ -104,11 +104,19 @@ impl Local {
 impl Target for Local {
     fn setup(&mut self) -> Result<Setup, ToolError> {
         let (target, node) = ("local".to_owned(), self.node.status());
+        if let Some(shard) = node.shards.iter().find(|shard| shard.slots.is_empty()) {
+            return Err(ToolError::failed(format!(
+                "shard {} has no slot, and so can store nothing; run `nvmerail cluster rebalance` first",
+                shard.number
+            )));
+        }
         Ok(Setup { target, threads: None, nics: Vec::new(), node, cluster: None })
     }
 
     fn tags(&self) -> Vec<String> {
-        self.shards().map(|queues| queues[0].assignment.map.tag_for(queues[0].assignment.number)).collect()
+        self.shards()
+            .filter_map(|queues| queues[0].assignment.map.tag_for(queues[0].assignment.number))
+            .collect()
     }
 
     fn run(&mut self, job: &Job) -> Result<Tally, ToolError> {

@@ -77,8 +77,7 @@ impl NetworkOptions {
         if self.is_local()? {
             return Ok(None);
         }
-        let assignments = config.assignments()?;
-        if assignments.is_some_and(|assignments| assignments[0].map.shards().len() > assignments.len()) {
+        if config.cluster.node.is_some() {
             return usage(
                 "a client would load the cluster's other nodes too; compare this node with --transport local",
             );

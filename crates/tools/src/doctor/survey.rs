@@ -202,7 +202,7 @@ impl<'a> Survey<'a> {
         }
         let placements =
             node::placements(config, (self.topology, &self.process.cpus), attachments, &mut Vec::new())?;
-        let parts = config.shard_numbers()?.into_iter().zip(&config.shards).zip(placements).zip(drives);
+        let parts = config.shards.iter().enumerate().zip(placements).zip(drives);
         let shards = parts.map(|(((number, shard), placement), drives): (((_, &ShardConfig), _), _)| {
             let nics = node::carriers(&shard.listen).into_iter();
             Shard::new(

@@ -195,7 +195,7 @@ impl Qualification {
         needs: Vec<String>,
     ) -> Result<Outcome, ToolError> {
         let subjects = scheduler.as_ref().map_or(&[][..], |scheduler| scheduler.testbed.subjects());
-        let plan = Plan::new(&self.profile, subjects, server.map_or(0, |server| server.shards));
+        let plan = Plan::new(&self.profile, subjects, server.map_or(0, |server| server.shards.len()));
         baseline.inspect(|baseline| baseline.warn_of_gaps(&report.drives, &self.profile, server.is_some()));
         if self.dry_run {
             return Ok(Outcome::DryRun(DryRun::of_plan(&plan, report.drives, needs)));

@@ -25,7 +25,8 @@ pub struct Server {
     options: Options,
     nics: Vec<String>,
     interrupted: Arc<AtomicBool>,
-    pub shards: usize,
+    /// The numbers of those that have slots.
+    pub shards: Vec<usize>,
 }
 
 /// One shard, while it is measured.
@@ -46,10 +47,15 @@ impl Server {
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, ToolError> {
         let is_rdma = url.scheme() == Scheme::Rdma;
-        let mut server = Self { url: url.to_string(), is_rdma, options, nics, interrupted, shards: 0 };
+        let mut server =
+            Self { url: url.to_string(), is_rdma, options, nics, interrupted, shards: Vec::new() };
         let mut client = server.connect()?;
-        server.shards = client.map().shards().len();
-        (0..server.shards).try_for_each(|shard| client.hardware(shard).map(drop))?;
+        server.shards =
+            client.map().members().filter(|&shard| client.map().tag_for(shard).is_some()).collect();
+        if server.shards.is_empty() {
+            return Err(ToolError::failed("no shard has a slot yet; run `nvmerail cluster rebalance` first"));
+        }
+        server.shards.iter().try_for_each(|&shard| client.hardware(shard).map(drop))?;
         Ok(server)
     }
 
@@ -59,7 +65,9 @@ impl Server {
 
     pub fn add_to(&self, report: &mut Report) {
         report.server = Some(self.url.clone());
-        report.shards = (0..self.shards)
+        report.shards = self
+            .shards
+            .iter()
             .map(|shard| ShardRecord { name: format!("shard {shard}"), ..ShardRecord::default() })
             .collect();
     }
@@ -70,8 +78,8 @@ impl Server {
         report: &mut Report,
         checkpoint: Checkpoint<'_>,
     ) -> Result<(), ToolError> {
-        for shard in 0..self.shards {
-            let record = &mut report.shards[shard];
+        for (place, &shard) in self.shards.iter().enumerate() {
+            let record = &mut report.shards[place];
             ShardTest { server: self, profile, shard, control: self.connect()?, record }.run()?;
             checkpoint(report);
         }
@@ -143,7 +151,7 @@ impl ShardTest<'_> {
     fn measure_both_stages(&mut self) -> Result<(), ToolError> {
         let most_keys = (self.profile.network.working_set / CHUNK as u64).max(1);
         let keys = bench::default_keys([&self.status()?].into_iter(), 0, CHUNK).min(most_keys);
-        let recipe = Recipe::new(CHUNK, keys, vec![self.control.map().tag_for(self.shard)]);
+        let recipe = Recipe::new(CHUNK, keys, Vec::from_iter(self.control.map().tag_for(self.shard)));
         let mut set = WorkingSet::new(&recipe, &self.server.interrupted);
         self.record.from_memory =
             Some(self.measure(&WorkingSet::new(&recipe, &self.server.interrupted).in_memory())?);

@@ -5,7 +5,8 @@ use super::smart::SmartLogs;
 use crate::lifecycle::status::StatusReporter;
 use nvmerail_device::admin::Smart;
 use nvmerail_proto::stats::{
-    Activity, DriveState, DriveStatus, MemoryStatus, NodeStatus, RETRIES_EXCEEDED, RdmaStatus, TimedOp,
+    Activity, DriveState, DriveStatus, MemoryStatus, NodeStatus, RETRIES_EXCEEDED, RdmaStatus, ShardStatus,
+    TimedOp,
 };
 
 /// The NVMe specification counts data in thousands of 512 B sectors.
@@ -25,6 +26,7 @@ pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&StatusReporter
             let (labels, is_up) = (labels.and("address", address), shard.listener_error(address).is_none());
             sheet.count("listener_up", "Whether a listener takes clients.", &labels, is_up);
         }
+        moves(&mut sheet, &labels, shard);
         rdma(&mut sheet, &labels, shard.rdma.clone().unwrap_or_default());
         for (op, seconds) in TimedOp::NAMES.iter().zip(&shard_state.latency_distributions()) {
             let help = "From a request's arrival until its last reply was handed to the network.";
@@ -52,7 +54,8 @@ fn node(sheet: &mut Sheet, status: &NodeStatus) {
         .and("when_full", status.when_full);
     sheet.count("info", "The node's release and settings.", &about, true);
     sheet.count("uptime_seconds", "The time since the node started.", none, status.uptime_s);
-    let help = "Whether some drive does not serve, some listener is down, or the node is halted.";
+    let help =
+        "Whether some drive does not serve, some listener is down, or some shard does not serve its slots.";
     sheet.count("degraded", help, none, status.degraded);
     let help = "Lines of the log that standard error did not take.";
     sheet.count("log_dropped_lines_total", help, none, status.dropped_log_lines);
@@ -76,6 +79,52 @@ fn memory(sheet: &mut Sheet, memory: &MemoryStatus) {
     sheet.count("memory_index_full", help, none, memory.index_is_full);
     let help = "Times that a client could not be given memory.";
     sheet.count("memory_refusals_total", help, none, memory.client_refusals);
+}
+
+fn moves(sheet: &mut Sheet, labels: &Labels, ShardStatus { moves, member, .. }: &ShardStatus) {
+    for (direction, slots) in
+        [("out", moves.slots_to_give), ("in", moves.slots_to_take), ("drives", moves.slots_to_resize)]
+    {
+        sheet.count(
+            "move_slots_left",
+            "The slots whose keys have yet to move.",
+            &labels.and("direction", direction),
+            slots,
+        );
+    }
+    sheet.count(
+        "move_copied_bytes_total",
+        "Value bytes copied in from other shards and drives.",
+        labels,
+        moves.copied_bytes,
+    );
+    sheet.count(
+        "move_pauses_total",
+        "Times that some slots were paused to hand them over.",
+        labels,
+        moves.pauses,
+    );
+    sheet.number(
+        "move_paused_seconds_total",
+        "How long those pauses took.",
+        labels,
+        moves.paused_ns as f64 / 1e9,
+    );
+    sheet.count("move_stalled", "Whether a move makes no progress.", labels, moves.stalled.is_some());
+    let (epoch, has_error) =
+        member.as_ref().map_or((0, false), |member| (member.epoch, member.etcd_error.is_some()));
+    sheet.count(
+        "cluster_epoch",
+        "The epoch of the map that the shard serves by, or 0 outside a cluster.",
+        labels,
+        epoch,
+    );
+    sheet.count(
+        "cluster_etcd_error",
+        "Whether etcd does not answer, or has a map that the shard refuses.",
+        labels,
+        has_error,
+    );
 }
 
 fn rdma(sheet: &mut Sheet, labels: &Labels, mut rdma: RdmaStatus) {

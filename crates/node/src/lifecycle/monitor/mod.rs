@@ -41,8 +41,8 @@ enum Unavailable {
     Stopping,
     #[error("recovering")]
     Recovering,
-    #[error("halted: {0}")]
-    Halted(String),
+    #[error("{0}")]
+    NoSlot(String),
     #[error("every drive has failed")]
     NoDrive,
     #[error("{0}")]
@@ -132,12 +132,18 @@ impl Endpoints {
         if self.node.is_stopping() {
             return Err(Unavailable::Stopping);
         }
-        let status = self.reporter.get().ok_or(Unavailable::Recovering)?.status();
+        let reporter = self.reporter.get().ok_or(Unavailable::Recovering)?;
+        let status = reporter.status();
+        let serves_nothing = reporter
+            .shards()
+            .iter()
+            .map(|state| state.routing())
+            .all(|own| own.is_minority || own.served.is_empty());
         self.health()?;
         let describe = |down: &ListenerDown| format!("listener {} is down: {}", down.address, down.error);
         let down = status.listeners_down().map(describe).collect::<Vec<_>>().join(". ");
-        match &status.halted {
-            Some(reason) => Err(Unavailable::Halted(reason.clone())),
+        match status.shards[0].error.as_ref().filter(|_| serves_nothing) {
+            Some(reason) => Err(Unavailable::NoSlot(reason.clone())),
             None if !status.drives().any(|drive| drive.error.is_none()) => Err(Unavailable::NoDrive),
             None if status.shards.iter().any(has_lost_a_transport) => Err(Unavailable::ListenersDown(down)),
             None if !down.is_empty() => Ok(format!("degraded: {down}")),

@@ -122,6 +122,10 @@ impl<'a> Model<'a> {
 }
 
 impl Sink for Model<'_> {
+    fn assignment(&self) -> &ShardAssignment {
+        self.assignment
+    }
+
     fn opened(&mut self, _: ConnectionId) -> ClientId {
         assert!(!std::mem::replace(&mut self.is_open, true));
         ClientId(0)

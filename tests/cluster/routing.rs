@@ -3,36 +3,20 @@
 use std::time::Duration;
 
 use common::cluster::Cluster;
-use common::fixture::{KIB, MIB, assert_holds, random_bytes};
+use common::fixture::{KIB, MIB, assert_stored, random_bytes, store};
 use common::ledger::Ledger;
 use common::program::{column, wait_for};
 use common::raw::{Raw, kind, op, request};
 use common::stalled_node::freeze;
-use nvmerail::client::{Client, ErrorKind, Operation, Options};
+use nvmerail::client::{ErrorKind, Operation, Options};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-pub const NICS: [&str; 2] = ["127.0.0.2", "127.0.0.3"];
-
-/// A map needs fixed ports, so each test takes a part of loopback's addresses for itself.
-pub fn on_loopback(nodes: usize, shards: usize) -> Cluster {
-    let net = format!("127.{}.{}", fastrand::u8(1..), fastrand::u8(..));
-    let urls =
-        |node| (0..shards).map(|shard| format!("tcp://{net}.{}:{}", node + 1, 17_400 + shard)).collect();
-    Cluster::new((0..nodes).map(urls).collect())
-}
-
-pub fn store(client: &mut Client, keys: &[String]) {
-    keys.iter().for_each(|key| _ = client.put(key, key.as_bytes()).unwrap());
-}
-
-pub fn assert_stored(client: &mut Client, keys: &[String]) {
-    keys.iter().for_each(|key| assert_holds(client, key, key.as_bytes()));
-}
+const NICS: [&str; 2] = ["127.0.0.2", "127.0.0.3"];
 
 #[test]
 fn one_address_reaches_every_key_worker_and_report() {
-    let cluster = on_loopback(3, 2).started();
+    let cluster = Cluster::on_loopback(3, 2, false).started();
     let mut client = cluster.client(Options::new().nics(NICS));
     assert_eq!((client.map(), client.max_in_flight()), (&cluster.map(), 6 * 2 * 2 * 128));
     let mut keys: Vec<_> = (0..300).map(|number| format!("k/{number}")).collect();
@@ -41,7 +25,7 @@ fn one_address_reaches_every_key_worker_and_report() {
 
     let status = client.cluster_status().unwrap();
     for shard in status.nodes.iter().flat_map(|node| &node.status.as_ref().unwrap().shards) {
-        let expected = keys.iter().filter(|key| cluster.map().shard_of(key) == shard.number).count();
+        let expected = keys.iter().filter(|key| client.map().shard_of(key) == shard.number).count();
         assert_eq!(shard.drives.iter().map(|drive| drive.keys).sum::<u64>(), expected as u64);
         assert!(
             shard.workers.iter().all(|worker| worker.activity.puts > 0 && worker.activity.redirects == 0)
@@ -67,7 +51,7 @@ fn one_address_reaches_every_key_worker_and_report() {
 
 #[test]
 fn bench_covers_the_cluster_and_its_parts_add_up() {
-    let cluster = on_loopback(2, 2).started();
+    let cluster = Cluster::on_loopback(2, 2, false).started();
     let nics = NICS.join(",");
     for threads in ["1", "2", "3"] {
         let shape =
@@ -89,7 +73,7 @@ fn bench_covers_the_cluster_and_its_parts_add_up() {
 
 #[test]
 fn a_request_at_the_wrong_shard_is_redirected_and_changes_nothing() {
-    let cluster = on_loopback(2, 1).started();
+    let cluster = Cluster::on_loopback(2, 1, false).started();
     let keys = cluster.keys_on(1, "k", 1);
     let mut client = cluster.client(Options::new());
     store(&mut client, &keys);
@@ -114,7 +98,7 @@ fn a_request_at_the_wrong_shard_is_redirected_and_changes_nothing() {
 
 #[test]
 fn a_node_that_is_down_costs_only_its_keys_and_is_named() {
-    let mut cluster = on_loopback(3, 2).started();
+    let mut cluster = Cluster::on_loopback(3, 2, false).started();
     let keys = [0, 1, 2].map(|node| cluster.keys_on(node, "k", 12));
     let mut client = cluster.client(Options::new());
     store(&mut client, &keys.concat());
@@ -156,7 +140,7 @@ fn a_node_that_is_down_costs_only_its_keys_and_is_named() {
 
 #[test]
 fn a_node_that_does_not_answer_holds_up_no_other_node_s_keys() {
-    let cluster = on_loopback(2, 1).started();
+    let cluster = Cluster::on_loopback(2, 1, false).started();
     let [near, far] = [0, 1].map(|node| cluster.keys_on(node, "k", 8));
     store(&mut cluster.client(Options::new()), &[&near[..], &far].concat());
     freeze(&cluster.server(1).process);
@@ -183,7 +167,7 @@ fn a_node_that_does_not_answer_holds_up_no_other_node_s_keys() {
 
 #[test]
 fn small_reads_go_around_the_worker_and_the_nic_that_have_a_large_one() {
-    let cluster = on_loopback(1, 1).started();
+    let cluster = Cluster::on_loopback(1, 1, false).started();
     let mut client = cluster.client(Options::new().nics(NICS));
     client.put("large", &random_bytes(1, 4 * MIB)).unwrap();
     client.put("small", b"").unwrap();

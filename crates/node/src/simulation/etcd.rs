@@ -1,0 +1,138 @@
+//! An etcd that is slow, stalls, and may carry out a swap long after its sender has given up or died.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::medium::RunLog;
+use super::network::SimulatedNetwork;
+use crate::cluster::{ClusterError, ClusterState, Revision};
+use crate::coordinator::Surroundings;
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+struct Swap {
+    due: Instant,
+    expected: Revision,
+    next: ClusterState,
+    /// Its sender holds the other reference for as long as it waits.
+    outcome: Rc<RefCell<Option<Option<Revision>>>>,
+}
+
+pub struct SimulatedEtcd {
+    pub map: ClusterState,
+    pub stalled_until: Instant,
+    /// Whether some swaps take many seconds.
+    pub has_stragglers: bool,
+    revision: Revision,
+    swaps: Vec<Swap>,
+    random: fastrand::Rng,
+}
+
+impl SimulatedEtcd {
+    pub fn new(map: ClusterState, now: Instant, random: fastrand::Rng) -> Self {
+        Self {
+            map,
+            stalled_until: now,
+            has_stragglers: false,
+            revision: Revision(1),
+            swaps: Vec::new(),
+            random,
+        }
+    }
+
+    pub fn write(&mut self, next: ClusterState) -> Revision {
+        (self.map, self.revision) = (next, Revision(self.revision.0 + 1));
+        self.revision
+    }
+
+    pub fn step(&mut self, now: Instant, record: &RunLog) {
+        while let Some(place) = self.swaps.iter().position(|swap| now >= swap.due.max(self.stalled_until)) {
+            let Swap { expected, next, outcome, .. } = self.swaps.remove(place);
+            let written = (expected == self.revision).then(|| self.write(next));
+            record.count(match (written, Rc::strong_count(&outcome)) {
+                (Some(_), 1) => "swaps that landed after their sender had gone",
+                (None, 1) => "late swaps that were fenced off",
+                (Some(_), _) => "swaps",
+                (None, _) => "swaps that lost a race",
+            });
+            outcome.replace(Some(written));
+        }
+    }
+
+    fn delay(&mut self) -> Duration {
+        Duration::from_millis(self.random.u64(..20))
+    }
+}
+
+/// What one node's coordinator sees.
+pub struct SimulatedSurroundings {
+    pub node: usize,
+    pub network: SimulatedNetwork,
+    pub etcd: Rc<RefCell<SimulatedEtcd>>,
+}
+
+impl SimulatedSurroundings {
+    async fn wait<T>(
+        &self,
+        deadline: Instant,
+        mut outcome: impl FnMut() -> Option<T>,
+    ) -> Result<T, ClusterError> {
+        while self.now() < deadline {
+            let is_reachable =
+                !self.network.state().is_cut_off(self.node) && self.now() >= self.etcd.borrow().stalled_until;
+            match is_reachable.then(&mut outcome).flatten() {
+                Some(found) => return Ok(found),
+                None => self.pause(TIMEOUT).await,
+            }
+        }
+        Err(ClusterError::Unreachable("etcd does not answer".to_owned()))
+    }
+
+    async fn travel(&self, deadline: Instant) -> Result<(), ClusterError> {
+        let due = self.now() + self.etcd.borrow_mut().delay();
+        self.wait(deadline, || (self.now() >= due).then_some(())).await
+    }
+}
+
+impl Surroundings for SimulatedSurroundings {
+    fn now(&self) -> Instant {
+        self.network.state().now
+    }
+
+    async fn pause(&self, _: Duration) {
+        let mut has_paused = false;
+        std::future::poll_fn(|_| {
+            if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+
+    async fn read_map(
+        &self,
+        known: Option<Revision>,
+    ) -> Result<Option<(ClusterState, Revision)>, ClusterError> {
+        let deadline = self.now() + TIMEOUT;
+        self.travel(deadline).await?;
+        let revision = self.etcd.borrow().revision;
+        let found = (known != Some(revision)).then(|| (self.etcd.borrow().map.clone(), revision));
+        self.travel(deadline).await.map(|()| found)
+    }
+
+    async fn swap_map(
+        &self,
+        expected: Revision,
+        next: &ClusterState,
+    ) -> Result<Option<Revision>, ClusterError> {
+        let (now, outcome) = (self.now(), Rc::default());
+        {
+            let etcd = &mut *self.etcd.borrow_mut();
+            let is_straggler = etcd.has_stragglers && etcd.random.u8(..4) == 0;
+            let due = now + etcd.delay() * if is_straggler { 250 } else { 1 };
+            etcd.swaps.push(Swap { due, expected, next: next.clone(), outcome: Rc::clone(&outcome) });
+        }
+        let written = self.wait(now + TIMEOUT, || *outcome.borrow()).await?;
+        self.travel(now + TIMEOUT).await.map(|()| written)
+    }
+}

@@ -1,0 +1,40 @@
+//! A walk over the keys of some slots on all drives of a shard, in steps that are short enough for the loop.
+
+use std::ops::RangeInclusive;
+
+use crate::{Shard, SortKey, Value};
+use nvmerail_proto::slots::{Slot, SlotSet};
+
+/// It visits each key that is there throughout once. It passes over drives that do not serve.
+pub struct Scan {
+    slots: SlotSet,
+    /// The drives that are left. It is at the last of them.
+    positions: Vec<usize>,
+    next: SortKey,
+}
+
+impl Scan {
+    pub fn new(shard: &Shard, slots: SlotSet) -> Self {
+        Self { slots, positions: shard.positions().collect(), next: SortKey::default() }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.positions.is_empty()
+    }
+
+    /// Visits a few hundred values at most, each with its drive's position.
+    pub fn step(&mut self, shard: &Shard, mut visit: impl FnMut(usize, &Value)) {
+        let Some(&position) = self.positions.last() else { return };
+        let from = |run: RangeInclusive<u16>| self.next.max(SortKey::first_of(Slot(*run.start())));
+        let place = self.slots.run_from(self.next.slot()).map(from).zip(shard.serving(position).ok());
+        let next = place.and_then(|(from, (_, drive))| {
+            drive.index.scan(from, |value| {
+                if self.slots.contains(Slot::of(value.key())) {
+                    visit(position, &value);
+                }
+            })
+        });
+        self.next = next.unwrap_or_default();
+        self.positions.truncate(self.positions.len() - usize::from(next.is_none()));
+    }
+}
