@@ -270,10 +270,13 @@ impl<S: Surroundings> Coordinator<S> {
             }
             failed => {
                 // Whatever has become of the swap, the next map says who serves the slots.
-                let outcome = match failed {
-                    Err(error) => Err(error),
-                    _ => self.poll_etcd().await,
-                };
+                let (mut outcome, deadline) = (failed.map(drop), self.world.now() + SWAP_LIMIT);
+                while outcome.is_ok()
+                    && self.member.as_ref().is_some_and(|member| !member.is_fenced)
+                    && self.world.now() < deadline
+                {
+                    outcome = self.poll_etcd().await;
+                }
                 self.note_etcd(outcome.err());
                 match &self.member {
                     Some(member) if !member.is_fenced => {
