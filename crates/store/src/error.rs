@@ -28,7 +28,9 @@ pub enum StoreError {
     Mismatched(String),
     #[error("is a copy of drive {0}; remove one of them from `drives`")]
     Copy(String),
-    #[error("was replaced by another drive, and its values are out of date; list that one in `drives`")]
+    #[error(
+        "was replaced or given up, and its values are out of date; take it out of `drives`, and list any drive that replaced it"
+    )]
     Replaced,
     #[error(
         "has lost writes that were acknowledged, as if it had been restored from an older image; put the \

@@ -55,6 +55,8 @@ pub struct Machine<'a> {
     pub workers: Vec<Worker>,
     pub shard_state: Option<Arc<ShardState>>,
     pub mounter: Option<Arc<Mounter>>,
+    /// Whether its last start was refused although every drive was there.
+    pub needs_an_operator: bool,
     node: usize,
     hardware: &'a Hardware,
     /// Makes each arena as small as the scenario says.
@@ -115,6 +117,7 @@ impl<'a> Machine<'a> {
             network,
             node,
             mounter: None,
+            needs_an_operator: false,
             random,
             workers: Vec::new(),
             shard_state: None,
@@ -159,10 +162,14 @@ impl<'a> Machine<'a> {
         let mut disks =
             SimulatedDisks { media: Rc::clone(&self.media), random: self.random.fork(), ios_until_crash };
         let names = (0..self.media.len()).map(|index| index.to_string()).collect();
+        let has_all_drives = absent.is_empty();
         let scan = match ShardScan::take(&mut disks, names, absent) {
             _ if disks.ios_until_crash == 0 => return None,
             // A drive that was taken out is there, and the one that has its position is not.
-            Err(refusal) if refusal.0.contains("was replaced") => return None,
+            Err(refusal) if refusal.0.contains("was replaced") => {
+                self.needs_an_operator = has_all_drives;
+                return None;
+            }
             scan => scan.unwrap(),
         };
         let seat = find_seat(&scan)?;
@@ -212,7 +219,7 @@ impl<'a> Machine<'a> {
         }
         self.idle_free_bytes = self.hardware.arenas.iter().map(Arena::free_bytes).collect();
         self.mounter = Mounter::new(&shard_state).map(Arc::new);
-        self.shard_state = Some(shard_state);
+        (self.shard_state, self.needs_an_operator) = (Some(shard_state), false);
         Some(seat.member)
     }
 

@@ -33,6 +33,7 @@ use nvmerail_proto::slots::{SLOTS, SlotSet};
 use nvmerail_store::ShardScan;
 
 const MAX_NODES: usize = 3;
+const SHUT_OUT: &str = "caches whose drives shut each other out";
 const STEP: Duration = Duration::from_millis(2);
 /// With no more faults, whatever is under way must end within this many steps.
 const STEP_LIMIT: u64 = 400_000;
@@ -452,6 +453,14 @@ impl Run<'_> {
         self.etcd.borrow_mut().has_stragglers = false;
         (0..self.nodes.len()).filter(|_| had_bad_drives).for_each(|number| self.crash(number));
         self.finish_operations();
+        self.run_until("every node to start", |run| {
+            run.nodes.iter().all(|node| node.coordinator.is_some() || node.machine.needs_an_operator)
+        });
+        if self.nodes.iter().any(|node| node.machine.needs_an_operator) {
+            // Drives that fail in turn, each while another is being taken out, can end up shutting each other out.
+            assert!(had_bad_drives && self.workload.is_cache, "a node does not start");
+            return self.record.count(SHUT_OUT);
+        }
         self.run_until("every move to end", |run| {
             let map = &run.etcd.borrow().map;
             let is_settled = |state: &&Arc<ShardState>| {
@@ -523,5 +532,7 @@ fn no_seed_loses_or_hides_a_key_that_moves() {
     ];
     super::run_seeds_with(0..400, &expected, Simulator::new, Simulator::run);
     // A cache calls off the take-out of a drive, and only some of the others record that.
-    Simulator::new().run(6301);
+    assert!(!Simulator::new().run(6301).contains_key(SHUT_OUT));
+    // A move is cancelled during its pause, and the source's next change of the map loses a race.
+    Simulator::new().run(10046);
 }
