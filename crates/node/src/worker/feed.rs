@@ -5,7 +5,8 @@
 //! Invariants:
 //! - A drive's owner notes a change after it is in the index, and before it is answered. A page takes a key out of the
 //!   changes before it looks the key up. So a learner that has applied every page lacks only what is still noted.
-//! - A request with the last page's ticket says that the page is durable at the learner.
+//! - A request with the last page's ticket says that all pages are durable at the learner, unless that page was of the
+//!   scan. So an empty page stands between the scan and the changes.
 //! - The learner is level once it asks while the slots are paused, no write to them is in flight, and nothing is noted.
 //! - A drive that fails may hold a write that was never noted, so a session ends with any of its mounts.
 
@@ -132,9 +133,6 @@ impl Session {
                 });
             }
         }
-        if self.scan.take_if(|scan| scan.is_over()).is_some() {
-            self.allowance = LEAST_CATCH_UP.max(CATCH_UP_FACTOR * (self.noted_cost + entries.cost));
-        }
     }
 
     fn take_noted(&mut self, shard: &Shard, routing: &Routing, entries: &mut Entries) -> Result<(), Failure> {
@@ -213,7 +211,11 @@ impl Feed {
                 // Taken, so that it stays ended after any failure.
                 let mut session =
                     offer.session.take_if(|session| session.ticket == ticket).ok_or_else(ended)?;
-                let phase = if session.scan.is_some() {
+                let was_scanning = session.scan.is_some();
+                let phase = if session.scan.take_if(|scan| scan.is_over()).is_some() {
+                    session.allowance = LEAST_CATCH_UP.max(CATCH_UP_FACTOR * session.noted_cost);
+                    Phase::CatchingUp
+                } else if was_scanning {
                     session.scan_on(shard, routing, &mut entries);
                     Phase::Scanning
                 } else {
@@ -225,8 +227,8 @@ impl Feed {
                 if phase == Phase::Paused && entries.all.is_empty() {
                     offer.stage = Stage::Level;
                 }
-                // The learner takes a page of the scan at its limited rate.
-                session.page_cost = if phase == Phase::Scanning { SMALL_BACKLOG + 1 } else { entries.cost };
+                // The learner may still be at the scan's pages, which it takes at its limited rate.
+                session.page_cost = if was_scanning { SMALL_BACKLOG + 1 } else { entries.cost };
                 offer.session = Some(session);
                 phase
             }

@@ -4,7 +4,8 @@
 //! Invariants:
 //! - It does one job at a time, and a job ends only when none of its writes is in flight. So nothing that it began
 //!   can land in a slot after the shard has come to serve it.
-//! - It asks for a page only once all of the last one is durable, so the changes of a key reach it one at a time.
+//! - It asks for a page only once all earlier ones are durable, so the changes of a key reach it one at a time. The
+//!   pages of the scan may overlap, since they name each key once, and an empty page follows them.
 //! - A session begins by deleting whatever an earlier one has left, so no key comes back that was deleted meanwhile.
 //! - A job ends with any of the shard's mounts, since a drive that comes back may lack what was copied to it.
 
@@ -54,7 +55,6 @@ struct Session {
     phase: Option<Phase>,
     /// Over what earlier sessions have left.
     leftovers: Option<Scan>,
-    is_asking: bool,
 }
 
 enum Job {
@@ -69,6 +69,7 @@ pub struct Learner {
     config: LearnerConfig,
     tasks: Tasks,
     job: Option<Job>,
+    is_asking: bool,
     /// Of the current session, or of the last if there is none.
     peer: Option<Peer>,
     purged: Option<Purge>,
@@ -84,9 +85,17 @@ impl Worker {
     pub(super) fn wake_learner(&mut self) {
         if let Some(config) = self.learner_config.take_if(|_| self.cx.routing.needs_a_learner()) {
             let tasks = Tasks::new(config.rate, &mut self.cx);
-            let (job, peer, purged, resume_at) = (None, None, None, None);
-            self.learner =
-                Some(Box::new(Learner { config, tasks, job, peer, purged, turn: 0, resume_at, wait: POLL }));
+            self.learner = Some(Box::new(Learner {
+                config,
+                tasks,
+                job: None,
+                is_asking: false,
+                peer: None,
+                purged: None,
+                turn: 0,
+                resume_at: None,
+                wait: POLL,
+            }));
         }
         self.learner.iter_mut().for_each(|learner| learner.resume_at = None);
     }
@@ -137,9 +146,11 @@ impl Learner {
         if is_draining || !self.is_job_wanted(host.cx) {
             self.give_up();
         }
-        let is_limited =
-            matches!(&self.job, Some(Job::Learn(session)) if session.phase == Some(Phase::Scanning));
-        busy | self.tasks.start(is_limited, host) | self.go_on(is_draining, host.cx)
+        busy | self.tasks.start(self.is_scanning(), host) | self.go_on(is_draining, host.cx)
+    }
+
+    fn is_scanning(&self) -> bool {
+        matches!(&self.job, Some(Job::Learn(session)) if session.phase == Some(Phase::Scanning))
     }
 
     fn is_job_wanted(&self, cx: &Context) -> bool {
@@ -156,9 +167,7 @@ impl Learner {
 
     fn give_up(&mut self) {
         self.tasks.waiting.clear();
-        if !matches!(self.job, None | Some(Job::Learn(Session { is_asking: true, .. }))) {
-            self.job = Some(Job::Ending);
-        }
+        self.job.iter_mut().for_each(|job| *job = Job::Ending);
     }
 
     fn pause(&mut self, cx: &Context) {
@@ -181,7 +190,8 @@ impl Learner {
     /// Takes the next step of the job, or finds another. Returns whether it did anything.
     fn go_on(&mut self, is_draining: bool, cx: &Context) -> bool {
         let (shard, routing) = (&cx.shard_state.shard, &*cx.routing);
-        let is_done = self.tasks.waiting.is_empty() && !self.tasks.is_running();
+        let may_ask = self.is_scanning() || !self.tasks.is_running();
+        let is_done = self.tasks.waiting.is_empty() && may_ask && !self.is_asking;
         match &mut self.job {
             Some(Job::Purge(_, _, scan)) if !scan.is_over() => {
                 return delete_from(
@@ -197,7 +207,6 @@ impl Learner {
                 };
                 return delete_from(scan, is_left_over, &mut self.tasks, cx);
             }
-            Some(Job::Learn(Session { is_asking: true, .. })) => return false,
             _ if !is_done => return false,
             Some(Job::Purge(purge, number, _)) => {
                 if Purge::of(shard, routing).is_some_and(|now| now.mounts == purge.mounts) {
@@ -209,7 +218,8 @@ impl Learner {
             Some(Job::Learn(session)) if shard.mounts().is_ok_and(|mounts| mounts == session.mounts) => {
                 self.ask_for_page(cx)
             }
-            Some(_) => self.job = None,
+            Some(Job::Learn(_)) => self.give_up(),
+            Some(Job::Ending) => self.job = None,
             None => {
                 self.job = if is_draining { None } else { self.next_job(cx) };
                 self.resume_at = self.job.is_none().then_some(cx.now + TICK);
@@ -246,14 +256,14 @@ impl Learner {
             self.peer = Some(Peer::new(source.shard, &cx.routing.assignment, &self.config.peers)?);
         }
         let move_id = source.map_or(RESIZE, |source| source.move_id);
-        Ok(Session { move_id, mounts, ticket: 0, phase: None, leftovers: None, is_asking: false })
+        Ok(Session { move_id, mounts, ticket: 0, phase: None, leftovers: None })
     }
 
     fn ask_for_page(&mut self, cx: &Context) {
         let Some(Job::Learn(session)) = &mut self.job else { return };
         let epoch = cx.routing.epoch().unwrap_or(0).into();
         let request = FeedRequest { move_id: session.move_id.into(), ticket: session.ticket.into(), epoch };
-        session.is_asking = true;
+        self.is_asking = true;
         match &mut self.peer {
             Some(peer) => peer.ask_for_page(request),
             None => self.on_page(cx.shard_state.next_page(request, &cx.routing, cx.now), cx),
@@ -261,8 +271,8 @@ impl Learner {
     }
 
     fn on_page(&mut self, page: Result<FeedPage, Failure>, cx: &Context) {
-        let Some(Job::Learn(session)) = &mut self.job else { unreachable!("a session waits for its page") };
-        session.is_asking = false;
+        self.is_asking = false;
+        let Some(Job::Learn(session)) = &mut self.job else { return };
         let is_local = session.move_id == RESIZE;
         let page = page.and_then(|page| {
             match page.phase < Phase::Paused
@@ -297,7 +307,7 @@ impl Learner {
                 cx.shard_state.moves.lock().has_news = true;
                 cx.shard_state.moves.wake_coordinator();
             }
-            Phase::Done => return self.job = None,
+            Phase::Done => return self.give_up(),
             _ => {}
         }
         self.resume_at = (phase >= Phase::CatchingUp && entries.is_empty()).then_some(cx.now + POLL);

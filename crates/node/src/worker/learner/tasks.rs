@@ -31,9 +31,9 @@ use nvmerail_sys::memory::Slice;
 
 /// With the reads of each, they must fit in the credits of one connection.
 const MOST_TASKS: usize = 64;
-const MOST_BYTES: usize = 24 * CHUNK;
+const MOST_BYTES: usize = 48 * CHUNK;
 /// The learner takes about one part in this many of its worker's arena.
-const ARENA_PART: usize = 4;
+const ARENA_PART: usize = 3;
 /// With fewer slabs than this, each value may take a whole one, whatever its size.
 const AMPLE_SLABS: usize = 32;
 /// One part in this many of a drive, of its keys and of their memory is left to the clients.
@@ -113,10 +113,13 @@ impl Tasks {
         let slabs = cx.memory.arena.free_bytes() / MAX_RECORD;
         let (share, is_ample) = ((slabs / ARENA_PART).max(1), slabs >= AMPLE_SLABS);
         let writer = *cx.learner.insert(cx.clients.open(transport, WRITES));
+        // The first copies need not wait for a tick.
+        let mut limiter = RateLimiter::new(rate);
+        limiter.tick();
         Self {
             waiting: VecDeque::new(),
             failure: None,
-            limiter: RateLimiter::new(rate),
+            limiter,
             running: Slab::new(),
             reads: Slab::new(),
             port,
