@@ -161,6 +161,10 @@ impl Visit for Line {
         }
     }
 
+    fn record_f64(&mut self, field: &Field, value: f64) {
+        self.fields.insert(field.name().to_owned(), json!(value));
+    }
+
     fn record_u64(&mut self, field: &Field, value: u64) {
         self.fields.insert(field.name().to_owned(), json!(value));
     }

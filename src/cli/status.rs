@@ -213,6 +213,7 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let down = shard.listener_error(address).map(|why| format!(" is DOWN: {}", one_line(why)));
         writeln!(f, "listen     {address}{}", down.unwrap_or_default())?;
     }
+    shard.advertise.iter().try_for_each(|address| writeln!(f, "advertise  {address}"))?;
     shard.rdma.iter().try_for_each(|rdma| write_rdma(rdma, f))?;
     write_moves(shard, f)?;
     let workers = shard.workers.iter().enumerate().map(|(index, worker)| {

@@ -55,7 +55,7 @@ fn a_reformatted_member_is_refused_until_its_keys_are_given_up() {
 }
 
 #[test]
-fn a_wrong_etcd_or_name_is_named_and_changes_nothing() {
+fn a_wrong_etcd_name_or_token_is_named_and_changes_nothing() {
     let mut cluster = Cluster::on_loopback(2, 1, false);
     cluster.start(0);
     cluster.operate(&["rebalance"]).succeeded();
@@ -91,6 +91,9 @@ fn a_wrong_etcd_or_name_is_named_and_changes_nothing() {
         cluster.edit_config(node, |text| text.replace(new, old));
     }
     cluster.start(0);
+    fs::write(cluster.folder_of(1).join("token"), "a token that no other node has").unwrap();
+    cluster.edit_config(1, |text| text.replace("../token", "token"));
+    serve(&cluster, 1).failed(1, &["node ash has another token"]);
     assert_eq!(status(&cluster), before);
 }
 
@@ -105,6 +108,10 @@ fn the_map_has_the_addresses_that_a_node_advertises() {
     cluster.start(0);
     let shards = cluster.operate(&["status", "--json"]).succeeded().json()["shards"].take();
     assert_eq!(column(&shards, "addresses"), [json!([public_url])]);
+    let words = ["status", "--token-file", "token", "-s", &public_url];
+    let report =
+        String::from_utf8(run(&mut nvmerail(cluster.folder.path(), &words)).succeeded().stdout).unwrap();
+    assert!(report.contains(&format!("advertise  {public_url}")), "{report}");
 }
 
 #[test]

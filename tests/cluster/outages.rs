@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use common::cluster::Cluster;
 use common::fixture::{assert_stored, numbered, store};
-use common::program::wait_for;
-use nvmerail::client::Options;
+use common::program::{nvmerail, run, wait_for};
+use nvmerail::client::{ErrorKind, Options};
 use serde_json::json;
 
 #[test]
@@ -60,4 +60,27 @@ fn an_etcd_that_has_lost_the_map_gets_it_back_from_the_nodes() {
     });
     cluster.operate(&["drain", "ash"]).succeeded();
     assert_stored(&mut client, &keys);
+}
+
+#[test]
+fn a_node_that_was_given_up_serves_nothing_although_etcd_cannot_tell_it() {
+    let mut cluster = Cluster::on_loopback(2, 1, false).started();
+    let key = &cluster.keys_on(1, "k", 1)[0];
+    cluster.kill(1);
+    cluster.operate(&["remove", "birch", "--accept-data-loss"]).succeeded();
+    cluster.etcd.kill();
+    run(&mut nvmerail(&cluster.folder_of(1), &["serve", "-c", "node.toml"])).failed(1, &["has been removed"]);
+
+    // With no one to ask it starts, and hears of it later.
+    cluster.kill(0);
+    cluster.start(1);
+    cluster.start(0);
+    cluster.servers[1].as_mut().unwrap().process.wait_for_log("has been removed");
+    cluster.kill(0);
+    cluster.kill(1);
+    cluster.start(1);
+    assert_eq!(
+        cluster.server(1).client(Options::new()).put(key, b"").unwrap_err().kind(),
+        ErrorKind::Unavailable
+    );
 }

@@ -3,14 +3,13 @@
 //! A plan goes into the map as a whole. The nodes carry it out by themselves, so no command has to stay.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::Serialize;
 
 use crate::ToolError;
 use nvmerail_client::{Client, Options, ShardStatus};
 use nvmerail_node::cluster::{ClusterError, ClusterState, Etcd, Goal, Id, Load, Revision};
-use nvmerail_proto::config::{Address, ClusterMap, Scheme};
+use nvmerail_proto::config::ClusterMap;
 use nvmerail_sys::host::random;
 
 /// The map, and each shard's report or why there is none.
@@ -38,23 +37,9 @@ pub struct Operator {
     pub options: Options,
 }
 
-fn client_of(map: &ClusterState, options: &Options) -> Result<Option<Client>, ToolError> {
-    let is_everywhere = |address: &&Address| {
-        map.members().all(|(_, shard)| shard.addresses.iter().any(|other| other.scheme() == address.scheme()))
-    };
-    let Some((number, first)) = map.members().next() else { return Ok(None) };
-    let native = first.addresses.iter().filter(|address| address.is_native());
-    let Some(seed) = native.min_by_key(|address| (!is_everywhere(address), address.scheme() != Scheme::Tcp))
-    else {
-        return Ok(None);
-    };
-    let options = options.clone().single_connection();
-    Ok(Some(Client::with_map(Arc::new(options.dialer()), &map.assignment(number), seed.clone(), &options)?))
-}
-
 impl Survey {
     pub fn of(map: ClusterState, options: &Options) -> Result<Self, ToolError> {
-        let reports = client_of(&map, options)?.map(|mut client| client.cluster_status()).transpose()?;
+        let reports = map.client(options)?.map(|mut client| client.cluster_status()).transpose()?;
         let report = |(number, node): (usize, &str)| {
             let own = reports.iter().flat_map(|all| &all.nodes).find(|report| report.name == node);
             let shard =
@@ -195,7 +180,7 @@ impl Operator {
             )));
         }
         loop {
-            let (asked, Some(mut client)) = (newest.clone(), client_of(&newest, &self.options)?) else {
+            let (asked, Some(mut client)) = (newest.clone(), newest.client(&self.options)?) else {
                 break;
             };
             for (number, shard) in asked.members() {

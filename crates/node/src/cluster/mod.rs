@@ -4,11 +4,13 @@
 
 mod admission;
 mod etcd;
+mod peers;
 mod planner;
 mod state;
 
 pub use admission::Candidate;
 pub use etcd::{Etcd, Revision};
+pub use peers::Peers;
 pub use planner::{Goal, Load};
 pub use state::{ClusterState, Id, Move, ShardEntry};
 

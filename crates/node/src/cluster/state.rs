@@ -144,6 +144,10 @@ impl ClusterState {
             .or_else(|error| refuse(error.to_string()))
     }
 
+    pub fn is_later_than(&self, version: MapVersion) -> bool {
+        self.identity.0 == version.cluster && self.epoch > version.epoch
+    }
+
     pub fn version(&self) -> MapVersion {
         MapVersion { cluster: self.identity.0, epoch: self.epoch }
     }

@@ -15,12 +15,15 @@ use crate::cluster::{ClusterError, ClusterState, Id, Revision};
 use crate::worker::{Batch, Routing, Source, Stage};
 use nvmerail_proto::config::Address;
 use nvmerail_proto::slots::{Slot, SlotSet};
+use nvmerail_proto::text::Size;
 use nvmerail_store::Mounts;
 
 /// How long requests wait for a swap. After that their slots are unavailable until etcd answers.
 const SWAP_LIMIT: Duration = Duration::from_secs(2);
 /// How long they then wait for the learner to hear of it, so that they are not sent back and forth.
 const RELEASE_LIMIT: Duration = Duration::from_millis(250);
+/// How often it asks a peer whether it is still a member, while etcd cannot say.
+const PEER_POLL: Duration = Duration::from_secs(2);
 
 pub struct Member {
     number: usize,
@@ -33,8 +36,11 @@ pub struct Member {
     /// Whether no swap that this shard has sent can still arrive.
     is_fenced: bool,
     next_poll: Option<Instant>,
+    next_peer_poll: Option<Instant>,
     /// The drives that have recorded the map.
     recorded_on: Option<Mounts>,
+    /// Since when the map has had slots for it to take, and how many bytes it had copied before.
+    taking_since: Option<(Instant, u64)>,
 }
 
 impl Member {
@@ -47,7 +53,9 @@ impl Member {
             revision: None,
             is_fenced: false,
             next_poll: None,
+            next_peer_poll: None,
             recorded_on: None,
+            taking_since: None,
         }
     }
 
@@ -129,8 +137,26 @@ impl<S: Surroundings> Coordinator<S> {
             let outcome = self.poll_etcd().await;
             self.note_etcd(outcome.err());
         }
-        if self.member.is_some() && self.state.moves.lock().etcd_error.is_none() {
-            self.take_unassigned_slots().await;
+        let has_etcd = self.state.moves.lock().etcd_error.is_none();
+        match self.member {
+            Some(_) if has_etcd => self.take_unassigned_slots().await,
+            Some(_) => self.leave_if_removed().await,
+            None => {}
+        }
+    }
+
+    /// A node that has been given up as lost may only have been cut off from etcd.
+    async fn leave_if_removed(&mut self) {
+        let now = self.world.now();
+        if self.member().next_peer_poll.is_none_or(|due| now >= due) {
+            self.member_mut().next_peer_poll = Some(now + PEER_POLL);
+            let member = self.member();
+            let theirs = self.world.ask_a_peer(&member.map).await;
+            if theirs.is_some_and(|map| {
+                map.is_later_than(member.map.version()) && member.own_slots(&map).is_none()
+            }) {
+                self.leave().await;
+            }
         }
     }
 
@@ -169,7 +195,6 @@ impl<S: Surroundings> Coordinator<S> {
     /// For a shard that has been removed from the map. Its keys stay on its drives.
     async fn leave(&mut self) {
         let problem = "this node has been removed from its cluster; stop it";
-        tracing::error!("{problem}");
         self.withdraw(|routing| {
             (routing.served, routing.shortfall) = (SlotSet::default(), Some(problem.to_owned()));
             (routing.sources, routing.kept) = (Vec::new(), None);
@@ -180,6 +205,7 @@ impl<S: Surroundings> Coordinator<S> {
         self.record(|_| newest.clone(), None).await;
         drop(newest);
         self.member = None;
+        tracing::error!("{problem}");
     }
 
     async fn record_map(&mut self, map: ClusterState, revision: Revision) {
@@ -199,7 +225,7 @@ impl<S: Surroundings> Coordinator<S> {
             (map, Some(revision), true, mounts);
     }
 
-    async fn publish_map(&self, ends_offer: bool) {
+    async fn publish_map(&mut self, ends_offer: bool) {
         let member @ Member { map, number, .. } = self.member();
         let served = &map.shards[*number].slots;
         let kept = served.with(&map.moving(|each| each.to == *number && each.from.is_some()));
@@ -220,9 +246,24 @@ impl<S: Surroundings> Coordinator<S> {
         } else {
             self.reroute(change).await
         }
-        let status = &mut self.state.moves.lock().status;
-        status.slots_to_give = map.moving(|each| each.from == Some(*number)).len() as u64;
-        status.slots_to_take = map.moving(|each| each.to == *number).len() as u64;
+        self.report_progress();
+    }
+
+    fn report_progress(&mut self) {
+        let (now, Member { map, number, .. }) = (self.world.now(), self.member());
+        let (has_slots_to_take, copied) = {
+            let status = &mut self.state.moves.lock().status;
+            status.slots_to_give = map.moving(|each| each.from == Some(*number)).len() as u64;
+            status.slots_to_take = map.moving(|each| each.to == *number).len() as u64;
+            (status.slots_to_take > 0, status.copied_bytes)
+        };
+        let taking_since = &mut self.member_mut().taking_since;
+        if has_slots_to_take {
+            taking_since.get_or_insert((now, copied));
+        } else if let Some((began, before)) = taking_since.take() {
+            let (bytes, seconds) = (copied - before, (now - began).as_secs_f64());
+            tracing::info!(bytes, seconds, "no slot is left to take, after copying {}", Size(bytes));
+        }
     }
 
     /// It may hold parts of them from a move that was cut short, so those are deleted first.

@@ -35,7 +35,7 @@ const IDLE_POLL: Duration = Duration::from_secs(1);
 /// The same while it waits for workers.
 const SHORT_POLL: Duration = Duration::from_millis(1);
 /// A batch has about this much, so that little is lost with a session, and little is stored twice.
-const BATCH_BYTES: u64 = 1 << 30;
+const BATCH_BYTES: u64 = 4 << 30;
 const BATCH_KEYS: u64 = 100_000;
 /// How long a pause waits for the writes before it. That doubles for each pause in a row that they outlast.
 const FIRST_PATIENCE: Duration = Duration::from_millis(50);
@@ -43,8 +43,9 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(4);
 /// How long it then waits for the learner, plus the time for its backlog at the slowest rate.
 const LEARNER_LIMIT: Duration = Duration::from_millis(500);
 const SLOWEST_LEARNER: f64 = 64.0 * 1024.0 * 1024.0;
-/// A learner that has been silent for this long gives way to one that waits.
-const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// A learner that has been silent for this long gives way to one that waits. It may only be slow, so this doubles
+/// until a batch has moved.
+const FIRST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
 /// What it needs of the world, so that the simulator can stand in for that.
 pub trait Surroundings {
@@ -62,6 +63,8 @@ pub trait Surroundings {
         expected: Revision,
         next: &ClusterState,
     ) -> Result<Option<Revision>, ClusterError>;
+    /// The map by which some other node of `map` serves, if that node answers.
+    async fn ask_a_peer(&self, map: &ClusterState) -> Option<ClusterState>;
 }
 
 #[derive(Clone, Copy)]
@@ -78,6 +81,7 @@ pub struct Coordinator<S> {
     state: Arc<ShardState>,
     member: Option<Member>,
     patience: Duration,
+    silence_limit: Duration,
     next_pause: Instant,
     /// For each position whose drive is out, since when.
     outages: BTreeMap<usize, Instant>,
@@ -93,6 +97,7 @@ impl<S: Surroundings> Coordinator<S> {
             state,
             member,
             patience: FIRST_PATIENCE,
+            silence_limit: FIRST_SILENCE_LIMIT,
             next_pause,
             outages: BTreeMap::new(),
         }
@@ -189,9 +194,13 @@ impl<S: Surroundings> Coordinator<S> {
             let is_current = |(rest, is_dropped): (RangeInclusive<u16>, bool)| {
                 rest.start() == batch.slots.start() && is_dropped == drops
             };
-            let is_abandoned = !wanted.is_empty() && now.saturating_duration_since(heard_at) > SILENCE_LIMIT;
+            let is_abandoned =
+                !wanted.is_empty() && now.saturating_duration_since(heard_at) > self.silence_limit;
             if is_valid && !is_abandoned && self.rest_of(batch.move_id, &routing).is_some_and(is_current) {
                 return self.state.moves.lock().feed.wanted = wanted;
+            }
+            if is_abandoned {
+                self.silence_limit *= 2;
             }
             self.withdraw(|_| {}).await;
         }
@@ -279,6 +288,9 @@ impl<S: Surroundings> Coordinator<S> {
             (false, _) => self.reroute(|routing| routing.batch = Some(batch)).await,
             (true, RESIZE) => self.switch_drives(&batch).await,
             (true, _) => self.give_up_slots(&batch).await,
+        }
+        if is_level {
+            self.silence_limit = FIRST_SILENCE_LIMIT;
         }
         let took = self.world.now().saturating_duration_since(began);
         // So that a move which cannot end takes a fifth of its slots' time at most.

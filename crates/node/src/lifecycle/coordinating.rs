@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::control::{Control, spawn};
 use super::error::Cause;
 use super::mounter::Mounter;
-use crate::cluster::{ClusterError, ClusterState, Etcd, Revision};
+use crate::cluster::{ClusterError, ClusterState, Etcd, Peers, Revision};
 use crate::config::Config;
 use crate::coordinator::{Coordinator, Member, Settings, Surroundings};
 
@@ -20,6 +20,7 @@ struct Real<'a> {
     control: &'a Control,
     /// Only a member has one.
     etcd: Option<RefCell<Etcd>>,
+    peers: Peers,
 }
 
 impl Real<'_> {
@@ -55,12 +56,17 @@ impl Surroundings for Real<'_> {
     ) -> Result<Option<Revision>, ClusterError> {
         self.etcd().swap(expected, next)
     }
+
+    async fn ask_a_peer(&self, map: &ClusterState) -> Option<ClusterState> {
+        self.peers.ask(map, 1).pop()?.1.ok()?
+    }
 }
 
 pub(super) fn spawn_coordinator(
     config: &Config,
     mounter: Arc<Mounter>,
     member: Option<Member>,
+    peers: Peers,
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let etcd = member.as_ref().map(|_| Etcd::new(&config.cluster).map(RefCell::new)).transpose()?;
@@ -68,7 +74,7 @@ pub(super) fn spawn_coordinator(
         Settings { most_slots_in_a_batch: MOST_SLOTS_IN_A_BATCH, drive_timeout: config.moves.drive_timeout };
     spawn("coordinator".to_owned(), control, move |control| {
         let _ = mounter.shard_state.moves.coordinator.set(std::thread::current());
-        let coordinator = Coordinator::new(Real { control, etcd }, settings, mounter, member);
+        let coordinator = Coordinator::new(Real { control, etcd, peers }, settings, mounter, member);
         // It suspends only for the stop, which to it is a crash like any other.
         let _ = pin!(coordinator.run()).poll(&mut Context::from_waker(Waker::noop()));
     })

@@ -20,7 +20,7 @@ use super::policy::check_may_evict;
 use super::status::StatusReporter;
 use super::threads::WorkerPlan;
 use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, sweeping, threads};
-use crate::cluster::Etcd;
+use crate::cluster::{Etcd, Peers};
 use crate::config::{Config, ShardConfig};
 use crate::coordinator::Member;
 use crate::worker::{LearnerConfig, PeerConfig, Routing, ShardState};
@@ -125,15 +125,15 @@ pub(super) fn launch(
     let acceptors: Vec<_> =
         all_listeners.iter_mut().flat_map(|listeners| std::mem::take(&mut listeners.acceptors)).collect();
     let (mut full_charge, mut coordinators) = (0, Vec::new());
-    for (listeners, mut shard) in all_listeners.into_iter().zip(mounted_shards) {
+    for ((listeners, mut shard), own) in all_listeners.into_iter().zip(mounted_shards).zip(&config.shards) {
         let member = shard.member.take().filter(|_| has_etcd);
-        let (charge, mounter) = launch.start_workers(&mut node, listeners, shard)?;
+        let (charge, mounter) = launch.start_workers(&mut node, listeners, shard, &own.advertise)?;
         full_charge = full_charge.max(charge);
         coordinators.extend(mounter.map(|mounter| (mounter, member)));
     }
     node.reporter.set_budget(config, full_charge)?;
     for (mounter, member) in coordinators {
-        node.threads.push(spawn_coordinator(config, mounter, member, &node.control)?);
+        node.threads.push(spawn_coordinator(config, mounter, member, launch.peers(), &node.control)?);
     }
     let admin = Arc::clone(&node.admin);
     node.threads.push(spawn_periodic("admin", &node.control, admin::TICK, move || admin.lock().tick())?);
@@ -216,7 +216,7 @@ impl Launch<'_> {
             if self.local.is_some() { shard.listen.clone() } else { listeners.addresses.clone() }
         };
         let bound = Vec::from_iter(all_listeners.iter().zip(&config.shards).map(listed));
-        let seats = membership::find_seats(config, &bound, &scans, etcd)?;
+        let seats = membership::find_seats(config, &bound, &scans, etcd, &self.peers())?;
         let recovered = opened.iter().zip(&scans).flat_map(|(opened, scan)| {
             reserve::opened_with(&opened.drives, scan.recovered.iter().map(|(id, found)| (*id, found)))
         });
@@ -249,12 +249,18 @@ impl Launch<'_> {
         Ok(mounted_shards)
     }
 
+    fn peers(&self) -> Peers {
+        let options = Options::new().token(self.token.clone()).rdma(self.config.rdma);
+        Peers { own_name: self.config.cluster.node.clone().unwrap_or_default(), options }
+    }
+
     /// Returns once they all run, with the most that one's connections could take, and the shard's mounter.
     fn start_workers(
         &self,
         node: &mut Node,
         listeners: ShardListeners,
         shard: MountedShard,
+        advertise: &[Address],
     ) -> Result<(u64, Option<Arc<Mounter>>), Cause> {
         let MountedShard { placement, pollers, drives, store, mut journals, routing, .. } = shard;
         let reporter = Arc::clone(&node.reporter);
@@ -269,7 +275,7 @@ impl Launch<'_> {
         let frontend = Arc::new(listeners.frontend);
         let mounter = Mounter::new(&shard_state).map(Arc::new);
         node.admin.lock().add_shard(Arc::clone(&shard_state), mounter.clone(), Arc::clone(&drives));
-        let options = Options::new().token(self.token.clone()).rdma(self.config.rdma);
+        let Peers { options, .. } = self.peers();
         let network = Arc::new(options.dialer());
         let learner = LearnerConfig { rate: self.config.moves.rate, peers: PeerConfig { network, options } };
 
@@ -298,7 +304,7 @@ impl Launch<'_> {
         }
         let mut status = ShardStatus::default();
         status.numa_node = placement.numa_node;
-        status.listen = listeners.addresses;
+        (status.listen, status.advertise) = (listeners.addresses, advertise.to_vec());
         let mut most = 0;
         for ready in starting {
             let (worker, full_charge, notes) = ready.recv().map_err(|_| Cause::Panicked)??;

@@ -3,13 +3,17 @@
 //! It comes before any shard is mounted, since that records the slots.
 
 use super::error::Cause;
-use crate::cluster::{Candidate, ClusterError, ClusterState, Etcd, Id};
+use crate::cluster::{Candidate, ClusterError, ClusterState, Etcd, Id, Peers};
 use crate::config::Config;
 use crate::coordinator::Member;
 use crate::worker::Routing;
+use nvmerail_client::ErrorKind;
 use nvmerail_proto::config::{Address, MapVersion, ShardAssignment, WhenFull};
 use nvmerail_proto::slots::{RecordedSlots, SlotSet};
 use nvmerail_store::{Members, Shard, ShardScan};
+
+/// Enough that one is likely to answer while several are down.
+const PEERS_TO_ASK: usize = 8;
 
 /// A shard's place, alone or in a cluster.
 pub(crate) struct Seat {
@@ -81,6 +85,7 @@ pub(super) fn find_seats(
     bound: &[Vec<Address>],
     scans: &[ShardScan],
     etcd: Option<Etcd>,
+    peers: &Peers,
 ) -> Result<Vec<Seat>, Cause> {
     let joined = scans.iter().filter_map(|scan| scan.newest()?.cluster).max_by_key(|version| version.epoch);
     match &config.cluster.node {
@@ -88,8 +93,8 @@ pub(super) fn find_seats(
             "these drives belong to a cluster, whose other nodes hold most of the keys; put the `[cluster]` table back".to_owned(),
         )),
         // With no drive at all the node does not start, and for a better reason.
-        Some(node) if (joined.is_some() || etcd.is_some()) && scans.iter().any(|scan| scan.newest().is_some()) => {
-            join(config, node, bound, scans, (etcd, joined))
+        Some(_) if (joined.is_some() || etcd.is_some()) && scans.iter().any(|scan| scan.newest().is_some()) => {
+            join(config, peers, bound, scans, (etcd, joined))
         }
         _ => {
             let assignments = ShardAssignment::without_map(config.shards.iter().zip(bound).map(|(shard, bound)| shard.advertised(bound)));
@@ -101,11 +106,12 @@ pub(super) fn find_seats(
 
 fn join(
     config: &Config,
-    node: &str,
+    peers: &Peers,
     bound: &[Vec<Address>],
     scans: &[ShardScan],
     (etcd, joined): (Option<Etcd>, Option<MapVersion>),
 ) -> Result<Vec<Seat>, Cause> {
+    let (node, may_ask) = (&*peers.own_name, etcd.is_some());
     let candidate = |(place, scan): (usize, &ShardScan)| Candidate {
         id: scan.newest().map(|own| Id(own.shard.0)),
         addresses: config.shards[place].addresses_in_a_cluster(&bound[place], &[]),
@@ -138,12 +144,25 @@ fn join(
             "no drive holds the cluster's map; start the node once while etcd runs".to_owned(),
         )
     };
-    let current = match etcd.ok_or_else(unasked).and_then(|mut etcd| etcd.update(admit)) {
+    let update = |mut etcd: Etcd| {
+        if joined.is_none() {
+            check_token(&etcd.read()?.0, peers)?;
+        }
+        etcd.update(admit)
+    };
+    let current = match etcd.ok_or_else(unasked).and_then(update) {
         Err(error) if joined.is_none() || matches!(error, ClusterError::Refused(_)) => {
             return Err(error.into());
         }
         current => current,
     };
+    // The node may have been given up as lost, and then its slots are another's.
+    if let (Err(_), Some(own), true) = (&current, joined, may_ask)
+        && let Some(stored) = scans.iter().find_map(Seat::stored_map)
+    {
+        let maps = peers.ask(&stored, PEERS_TO_ASK).into_iter().filter_map(|(_, answer)| answer.ok()?);
+        maps.filter(|map| map.is_later_than(own)).try_for_each(|mut map| map.admit(node, &candidates))?;
+    }
     let seat = |(place, scan): (usize, &ShardScan)| {
         let map = match (Seat::stored_map(scan), &current) {
             (Some(stored), _) => stored,
@@ -160,6 +179,16 @@ fn join(
         Ok::<_, ClusterError>(Seat::in_cluster(map, number, scan, addresses))
     };
     Ok(scans.iter().enumerate().map(seat).collect::<Result<_, _>>()?)
+}
+
+/// A member with another token could neither take slots nor be drained.
+fn check_token(map: &ClusterState, peers: &Peers) -> Result<(), ClusterError> {
+    peers.ask(map, PEERS_TO_ASK).into_iter().try_for_each(|(other, answer)| match answer {
+        Err(error) if error.kind() == ErrorKind::Denied => Err(ClusterError::Refused(format!(
+            "node {other} has another token, so this node has not joined; give it a copy of that node's `token_file`"
+        ))),
+        _ => Ok(()),
+    })
 }
 
 /// The shards of a node that is in no cluster share the slots evenly, so they must stay the same.

@@ -135,4 +135,9 @@ impl Surroundings for SimulatedSurroundings {
         let written = self.wait(now + TIMEOUT, || *outcome.borrow()).await?;
         self.travel(now + TIMEOUT).await.map(|()| written)
     }
+
+    /// No peer could be further ahead than this.
+    async fn ask_a_peer(&self, _: &ClusterState) -> Option<ClusterState> {
+        Some(self.etcd.borrow().map.clone())
+    }
 }

@@ -205,7 +205,7 @@ impl<'a> Machine<'a> {
                 io_timeout,
                 scrub,
                 deallocate,
-                learner: LearnerConfig { rate: 1 << 30, peers: peers.clone() },
+                learner: LearnerConfig { rate: self.scenario.move_rate, peers: peers.clone() },
                 times_stages: false,
                 // The default, and then limits that the small values of most seeds reach too.
                 per_drive: [8 << 20, 256 << 10, 16 << 10][worker.0],

@@ -109,9 +109,14 @@ impl Simulator {
     }
 
     fn run(&mut self, seed: u64) -> Tally {
+        self.run_changed(seed, |_| {})
+    }
+
+    fn run_changed(&mut self, seed: u64, change: impl FnOnce(&mut Scenario)) -> Tally {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (scenario, network, record) =
+        let (mut scenario, network, record) =
             (scenario(&mut random), SimulatedNetwork::new(), Rc::<RunLog>::default());
+        change(&mut scenario);
         let mut workload = Workload::new(scenario.key_lengths.iter().copied(), scenario.sizes.clone());
         (workload.is_cache, workload.lists_by_slot) = (scenario.when_full == WhenFull::Evict, true);
         let count = random.usize(1..=MAX_NODES);
@@ -535,4 +540,10 @@ fn no_seed_loses_or_hides_a_key_that_moves() {
     assert!(!Simulator::new().run(6301).contains_key(SHUT_OUT));
     // A move is cancelled during its pause, and the source's next change of the map loses a race.
     Simulator::new().run(10046);
+}
+
+#[test]
+fn slow_learners_of_one_source_do_not_take_the_offer_from_each_other_for_ever() {
+    // Each key then takes longer than a source first waits. In this seed one source has two learners.
+    assert!(Simulator::new().run_changed(11, |scenario| scenario.move_rate = 1400).contains_key("swaps"));
 }

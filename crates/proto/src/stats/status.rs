@@ -98,6 +98,9 @@ pub struct ShardStatus {
     pub numa_node: Option<usize>,
     /// Where it listens.
     pub listen: Vec<Address>,
+    /// Where others are told to reach it, if its config says.
+    #[serde(default)]
+    pub advertise: Vec<Address>,
     /// Those of its listeners that take no clients for now.
     #[serde(default)]
     pub listeners_down: Vec<ListenerDown>,
