@@ -4,12 +4,12 @@
 use std::fs::OpenOptions;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
 use io_uring::types::{Fixed, FsyncFlags};
 use io_uring::{IoUring, opcode, squeue};
 
 use super::Options;
-use nvmerail_proto::config::Pages;
 use nvmerail_proto::limits::{BLOCK, MAX_RECORD, PAGE, narrow};
 use nvmerail_sys::memory::{Arena, Buf, Region};
 
@@ -45,14 +45,9 @@ const JOURNAL: u64 = u64::MAX;
 const FLUSH: u64 = u64::MAX - 1;
 
 impl Drive {
-    pub fn open(options: &Options) -> Self {
-        let file = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_DIRECT)
-            .open(&options.file)
-            .unwrap();
-        let region = Region::map((options.depth + 1) * MAX_RECORD, Pages::Huge2M, None, &mut Vec::new());
+    pub fn open(file: &Path, options: &Options) -> Self {
+        let file = OpenOptions::new().read(true).write(true).custom_flags(libc::O_DIRECT).open(file).unwrap();
+        let region = Region::map((options.depth + 1) * MAX_RECORD, options.pages(), None, &mut Vec::new());
         let arena = Arena::new(region.unwrap());
         let ring =
             IoUring::builder().setup_single_issuer().setup_coop_taskrun().setup_taskrun_flag().build(256);

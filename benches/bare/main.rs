@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use nvmerail_proto::checksum::block_crcs;
+use nvmerail_proto::config::Pages;
 use serde_json::json;
 
 const WARM_UP: Duration = Duration::from_millis(300);
@@ -37,6 +38,16 @@ struct Options {
     /// That client asks for `depth` values at once, and for the next ones only when all have come.
     #[arg(long, requires = "client_cpu")]
     batches: bool,
+    /// That client is a second node, which stores what it gets in this file of 2 GiB.
+    #[arg(long, requires = "client_cpu")]
+    copy_to: Option<PathBuf>,
+}
+
+impl Options {
+    /// As the nodes have that it is compared with.
+    fn pages(&self) -> Pages {
+        if self.copy_to.is_some() { Pages::Transparent } else { Pages::Huge2M }
+    }
 }
 
 fn main() {
@@ -44,7 +55,7 @@ fn main() {
         return eprintln!("scripts/bench-peers runs this benchmark, on a file of its own");
     }
     let options = Options::parse();
-    let (meter, drive) = (Meter::new(&options), drive::Drive::open(&options));
+    let (meter, drive) = (Meter::new(&options), drive::Drive::open(&options.file, &options));
     match options.client_cpu {
         Some(cpu) => tcp::run(&options, drive, meter, cpu),
         None => local::run(&options, drive, meter),

@@ -1,4 +1,4 @@
-//! GETs or PUTs over loopback TCP. Both ends check every CRC.
+//! GETs, PUTs or a move over loopback TCP. Both ends check every CRC.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice, Read, Write};
@@ -22,14 +22,18 @@ pub fn run(options: &Options, drive: Drive, meter: Meter, client_cpu: usize) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let sockets = [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
     for socket in &sockets {
-        socket.set_nonblocking(true).and(socket.set_nodelay(true)).unwrap();
+        nvmerail_net::socket::configure(socket).unwrap();
     }
     assert!([0, 100].contains(&options.put_percent), "a client sends only GETs, or only PUTs");
     let is_put = options.put_percent == 100;
     std::thread::scope(|scope| {
         scope.spawn(|| {
             cpu::pin(&[client_cpu]).unwrap();
-            if is_put { put(options, &sockets[0], meter) } else { get(options, &sockets[0], meter) }
+            match &options.copy_to {
+                Some(file) => copy(options, &sockets[0], Drive::open(file, options), meter),
+                None if is_put => put(options, &sockets[0], meter),
+                None => get(options, &sockets[0], meter),
+            }
         });
         if is_put { serve_puts(options, &sockets[1], drive) } else { serve_gets(options, &sockets[1], drive) }
     });
@@ -61,6 +65,35 @@ fn get(options: &Options, mut socket: &TcpStream, mut meter: Meter) {
         if checked == buffers.len() {
             (received, checked) = (0, 0);
         }
+    }
+}
+
+/// Each value goes from the socket straight to where a drive can take it.
+fn copy(options: &Options, mut socket: &TcpStream, mut drive: Drive, mut meter: Meter) {
+    let (size, requests) = (options.size, vec![0; HEAD * options.depth]);
+    let (mut buf, mut head, mut received, mut commits) = (drive.buffer(), [0; HEAD], 0, Commits::default());
+    socket.write_all(&requests).unwrap();
+    loop {
+        let mut durable = 0;
+        while let Some(done) = drive.reap() {
+            durable += commits.note(&done, &mut drive);
+        }
+        commits.flush_if_due(&mut drive);
+        drive.submit();
+        socket.write_all(&requests[..HEAD * durable]).unwrap();
+        meter.count(durable);
+        if drive.has_room() {
+            let rest = if received < HEAD { &mut head[received..] } else { &mut buf[received - HEAD..size] };
+            received += moved(socket.read(rest));
+        }
+        if received == HEAD + size {
+            check(&buf[..size]);
+            let full = std::mem::replace(&mut buf, drive.buffer());
+            drive.write_at_random(full);
+            received = 0;
+        }
+        // The kernel flushes in a thread.
+        std::thread::yield_now();
     }
 }
 

@@ -148,3 +148,13 @@ require_rust() {
 }
 
 has_spdk() { have pkg-config && have make && pkg-config --exists spdk_nvme spdk_env_dpdk; }
+
+# Sets server_cpu and client_cpu to the last two that this process may use.
+choose_cpus() {
+    local cpus first last
+    mapfile -t cpus < <(awk '/^Cpus_allowed_list/ { print $2 }' /proc/self/status | tr , '\n' |
+        while IFS=- read -r first last; do seq "$first" "${last:-$first}"; done)
+    [ ${#cpus[@]} -ge 2 ] || die "the benchmark needs two CPUs"
+    # shellcheck disable=SC2034
+    server_cpu=${cpus[-1]} client_cpu=${cpus[-2]}
+}
