@@ -196,3 +196,21 @@ fn a_node_that_has_lost_one_drive_cannot_be_removed_with_the_keys_of_the_other()
     let mut redis = Redis::among(&cluster.config(0).shards[0].listen);
     wait_for("the removal to be heard of", || (redis.ask("EXISTS a b") == Reply::Integer(0)).then_some(()));
 }
+
+#[test]
+fn learners_that_share_a_source_at_a_low_rate_copy_each_key_once() {
+    // That is four keys a second, so a page takes longer than a source lets a learner be silent.
+    let mut cluster = Cluster::on_loopback(3, 1, false).with("moves.rate = '64KiB/s'");
+    cluster.start(0);
+    cluster.operate(&["rebalance"]).succeeded();
+    // One hash tag in each third of the slots.
+    let keys = ["{b}", "{c}", "{a}"].map(|tag| numbered(tag, 50)).concat();
+    let mut client = cluster.client(Options::new());
+    keys.iter().for_each(|key| _ = client.put(key, b"value").unwrap());
+    (1..3).for_each(|node| cluster.start(node));
+    cluster.operate(&["rebalance"]).succeeded();
+    for node in 1..3 {
+        let status = cluster.server(node).client(Options::new()).status().unwrap();
+        assert_eq!(status.shards[0].moves.copied_values, 50);
+    }
+}

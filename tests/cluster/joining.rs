@@ -93,7 +93,7 @@ fn a_wrong_etcd_name_or_token_is_named_and_changes_nothing() {
     cluster.start(0);
     fs::write(cluster.folder_of(1).join("token"), "a token that no other node has").unwrap();
     cluster.edit_config(1, |text| text.replace("../token", "token"));
-    serve(&cluster, 1).failed(1, &["node ash has another token"]);
+    serve(&cluster, 1).failed(1, &["node ash refuses this node's token"]);
     assert_eq!(status(&cluster), before);
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use common::cluster::Cluster;
 use common::fixture::{assert_stored, numbered, store};
 use common::program::{nvmerail, run, wait_for};
-use nvmerail::client::{ErrorKind, Options};
+use nvmerail::client::Options;
 use serde_json::json;
 
 #[test]
@@ -64,23 +64,27 @@ fn an_etcd_that_has_lost_the_map_gets_it_back_from_the_nodes() {
 
 #[test]
 fn a_node_that_was_given_up_serves_nothing_although_etcd_cannot_tell_it() {
-    let mut cluster = Cluster::on_loopback(2, 1, false).started();
-    let key = &cluster.keys_on(1, "k", 1)[0];
+    let mut cluster = Cluster::on_loopback(3, 1, false).started();
+    let keys = [1, 2].map(|node| (node, cluster.keys_on(node, "k", 1).remove(0)));
     cluster.kill(1);
     cluster.operate(&["remove", "birch", "--accept-data-loss"]).succeeded();
+    cluster.kill(2);
+    cluster.operate(&["remove", "cedar", "--accept-data-loss"]).succeeded();
     cluster.etcd.kill();
     run(&mut nvmerail(&cluster.folder_of(1), &["serve", "-c", "node.toml"])).failed(1, &["has been removed"]);
 
-    // With no one to ask it starts, and hears of it later.
+    // With no one to ask, a node starts, and hears of it later.
     cluster.kill(0);
-    cluster.start(1);
+    cluster.start(2);
     cluster.start(0);
-    cluster.servers[1].as_mut().unwrap().process.wait_for_log("has been removed");
+    cluster.servers[2].as_mut().unwrap().process.wait_for_log("has been removed from its cluster");
     cluster.kill(0);
-    cluster.kill(1);
-    cluster.start(1);
-    assert_eq!(
-        cluster.server(1).client(Options::new()).put(key, b"").unwrap_err().kind(),
-        ErrorKind::Unavailable
-    );
+    cluster.kill(2);
+
+    for (node, key) in keys {
+        cluster.start(node);
+        let error = cluster.server(node).client(Options::new()).put(key, b"").unwrap_err();
+        assert!(error.to_string().contains("has been removed"), "{error}");
+        cluster.kill(node);
+    }
 }

@@ -34,9 +34,7 @@ impl ClusterState {
         let numbers = self.shards_of(node);
         let entries = || numbers.iter().map(|&number| &self.shards[number]);
         if !entries().any(is_ours) && shards.iter().any(|shard| shard.has_joined) {
-            return refuse(format!(
-                "node {node} has been removed from the cluster; to use its drives again, erase them with `nvmerail format`"
-            ));
+            return Err(ClusterError::Removed(node.to_owned()));
         }
         if numbers.is_empty() {
             return self.add(node, shards);

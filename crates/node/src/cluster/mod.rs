@@ -24,6 +24,10 @@ pub enum ClusterError {
         "etcd has no cluster {0:?}; check its URL and the cluster's name. `nvmerail cluster restore` brings back a lost map, and `cluster init` makes a new cluster"
     )]
     NoMap(String),
+    #[error(
+        "node {0} has been removed from the cluster; to use its drives again, erase them with `nvmerail format`"
+    )]
+    Removed(String),
     #[error("{0}")]
     Refused(String),
 }

@@ -66,7 +66,7 @@ impl Member {
         routing.served.clone_from(served);
         let lacking = map.shards[number].slots.without(served);
         routing.shortfall = (!lacking.is_empty())
-            .then(|| format!("slots {lacking} were being handed over, and only etcd can tell who has them; see `nvmerail cluster status`"));
+            .then(|| format!("slots {lacking} were being handed over, or this node has been removed; only etcd can tell who has them, so see `nvmerail cluster status`"));
         routing.has_moves = !map.moves.is_empty();
     }
 

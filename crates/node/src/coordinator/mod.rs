@@ -43,8 +43,8 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(4);
 /// How long it then waits for the learner, plus the time for its backlog at the slowest rate.
 const LEARNER_LIMIT: Duration = Duration::from_millis(500);
 const SLOWEST_LEARNER: f64 = 64.0 * 1024.0 * 1024.0;
-/// A learner that has been silent for this long gives way to one that waits. It may only be slow, so this doubles
-/// until a batch has moved.
+/// A learner that has been silent for this long gives way to one that waits. At a low rate one value may take longer,
+/// so this doubles until a batch has moved.
 const FIRST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
 /// What it needs of the world, so that the simulator can stand in for that.
@@ -186,16 +186,15 @@ impl<S: Surroundings> Coordinator<S> {
         }
         wanted.insert(0, RESIZE);
         wanted.retain(|&move_id| self.rest_of(move_id, &routing).is_some());
-        let offered = self.state.moves.lock().feed.offer.as_ref().map(|offer| {
-            (offer.batch.clone(), offer.drops, offer.heard_at, offer.is_valid_on(&self.state.shard))
+        let offered = self.state.moves.lock().feed.offer.as_mut().map(|offer| {
+            (offer.batch.clone(), offer.drops, offer.silence(now), offer.is_valid_on(&self.state.shard))
         });
-        if let Some((batch, drops, heard_at, is_valid)) = offered {
+        if let Some((batch, drops, silence, is_valid)) = offered {
             wanted.retain(|&move_id| move_id != batch.move_id);
             let is_current = |(rest, is_dropped): (RangeInclusive<u16>, bool)| {
                 rest.start() == batch.slots.start() && is_dropped == drops
             };
-            let is_abandoned =
-                !wanted.is_empty() && now.saturating_duration_since(heard_at) > self.silence_limit;
+            let is_abandoned = !wanted.is_empty() && silence > self.silence_limit;
             if is_valid && !is_abandoned && self.rest_of(batch.move_id, &routing).is_some_and(is_current) {
                 return self.state.moves.lock().feed.wanted = wanted;
             }

@@ -20,13 +20,14 @@ use super::policy::check_may_evict;
 use super::status::StatusReporter;
 use super::threads::WorkerPlan;
 use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, sweeping, threads};
-use crate::cluster::{Etcd, Peers};
+use crate::cluster::{ClusterError, Etcd, Peers};
 use crate::config::{Config, ShardConfig};
 use crate::coordinator::Member;
 use crate::worker::{LearnerConfig, PeerConfig, Routing, ShardState};
 use nvmerail_client::Options;
 use nvmerail_device::{Access, Drives};
 use nvmerail_proto::config::{Address, ConfigError, Token, WhenFull};
+use nvmerail_proto::slots::RecordedSlots;
 use nvmerail_proto::stats::ShardStatus;
 use nvmerail_server::{Acceptor, Binding, Frontend};
 use nvmerail_store::{Journals, Refused, Shard};
@@ -216,7 +217,22 @@ impl Launch<'_> {
             if self.local.is_some() { shard.listen.clone() } else { listeners.addresses.clone() }
         };
         let bound = Vec::from_iter(all_listeners.iter().zip(&config.shards).map(listed));
-        let seats = membership::find_seats(config, &bound, &scans, etcd, &self.peers())?;
+        let seats = match membership::find_seats(config, &bound, &scans, etcd, &self.peers()) {
+            // Its drives record that they serve no slot, since at a later start no one may answer.
+            Err(removed @ Cause::Cluster(ClusterError::Removed(_))) => {
+                for (opened, scan) in opened.into_iter().zip(scans) {
+                    let (drives, cluster) =
+                        (Arc::new(opened.drives), scan.newest().and_then(|own| own.cluster));
+                    scan.mount(
+                        &mut Parallel::new(&drives),
+                        (&RecordedSlots::default(), cluster),
+                        config.when_full,
+                    )?;
+                }
+                return Err(removed);
+            }
+            seats => seats?,
+        };
         let recovered = opened.iter().zip(&scans).flat_map(|(opened, scan)| {
             reserve::opened_with(&opened.drives, scan.recovered.iter().map(|(id, found)| (*id, found)))
         });

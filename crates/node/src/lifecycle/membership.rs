@@ -151,7 +151,9 @@ fn join(
         etcd.update(admit)
     };
     let current = match etcd.ok_or_else(unasked).and_then(update) {
-        Err(error) if joined.is_none() || matches!(error, ClusterError::Refused(_)) => {
+        Err(error)
+            if joined.is_none() || matches!(error, ClusterError::Refused(_) | ClusterError::Removed(_)) =>
+        {
             return Err(error.into());
         }
         current => current,
@@ -185,7 +187,7 @@ fn join(
 fn check_token(map: &ClusterState, peers: &Peers) -> Result<(), ClusterError> {
     peers.ask(map, PEERS_TO_ASK).into_iter().try_for_each(|(other, answer)| match answer {
         Err(error) if error.kind() == ErrorKind::Denied => Err(ClusterError::Refused(format!(
-            "node {other} has another token, so this node has not joined; give it a copy of that node's `token_file`"
+            "node {other} refuses this node's token, so it has not joined; give it a copy of that node's `token_file`"
         ))),
         _ => Ok(()),
     })

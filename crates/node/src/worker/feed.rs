@@ -11,10 +11,10 @@
 //! - A drive that fails may hold a write that was never noted, so a session ends with any of its mounts.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::routing::{Batch, Routing};
-use nvmerail_proto::slots::SlotSet;
+use nvmerail_proto::slots::{Slot, SlotSet};
 use nvmerail_proto::wire::{Failure, FeedEntry, FeedPage, FeedRequest, Phase, Status};
 use nvmerail_store::{Attributes, Mounts, Scan, Shard, SortKey, Value};
 
@@ -48,8 +48,11 @@ pub enum Stage {
 pub struct Offer {
     pub batch: Batch,
     pub stage: Stage,
-    /// When the learner last asked for anything.
+    /// When the learner last asked for a page.
     pub heard_at: Instant,
+    /// When it was last found to be reading values, and whether it has read any since.
+    copied_at: Instant,
+    has_copied: bool,
     /// Whether a cache drops the values instead.
     pub drops: bool,
     mounts: Mounts,
@@ -81,7 +84,24 @@ pub struct Feed {
 impl Offer {
     /// Every worker must be watching the batch.
     pub fn new(batch: Batch, drops: bool, mounts: Mounts, now: Instant) -> Self {
-        Self { batch, stage: Stage::Open, heard_at: now, drops, mounts, session: None }
+        Self {
+            batch,
+            stage: Stage::Open,
+            heard_at: now,
+            copied_at: now,
+            has_copied: false,
+            drops,
+            mounts,
+            session: None,
+        }
+    }
+
+    /// How long the learner has asked for nothing.
+    pub fn silence(&mut self, now: Instant) -> Duration {
+        if std::mem::take(&mut self.has_copied) {
+            self.copied_at = now;
+        }
+        now.saturating_duration_since(self.heard_at.max(self.copied_at))
     }
 
     pub fn is_valid_on(&self, shard: &Shard) -> bool {
@@ -161,6 +181,10 @@ impl Feed {
         }
         session.noted_cost += cost;
         offer.session.take_if(|session| session.noted_bytes > MOST_NOTED_BYTES);
+    }
+
+    pub fn note_copy(&mut self, slot: Slot) {
+        self.offer.iter_mut().for_each(|offer| offer.has_copied |= offer.batch.slots.contains(&slot.0));
     }
 
     pub fn next_page(

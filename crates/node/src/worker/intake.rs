@@ -239,6 +239,9 @@ impl Intake<'_> {
         let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
         match request.op {
             Op::Get | Op::GetPartList | Op::Copy => {
+                if request.op == Op::Copy {
+                    self.shard_state.moves.lock().feed.note_copy(slot);
+                }
                 Get::look_up(route, request, self.dialect, self.counters, state)
             }
             op if op.is_put() => {
