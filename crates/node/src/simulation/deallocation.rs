@@ -38,19 +38,9 @@ fn full_machine(hardware: &Hardware, rate: u64) -> (Machine<'_>, Client) {
     (machine, client)
 }
 
-fn finish(machine: &mut Machine<'_>, client: &mut Client, operation: Operation<'_>) {
-    client.submit(operation);
-    let mut steps = 0..100_000;
-    let done = steps.find_map(|_| {
-        machine.step();
-        client.poll()
-    });
-    done.unwrap().result.unwrap();
-}
-
 fn put(machine: &mut Machine<'_>, client: &mut Client, key: u8) {
     let buffer = client.buffers(1, CHUNK).unwrap().remove(0);
-    finish(machine, client, Operation::put(&[key], buffer, CHUNK));
+    machine.finish(client, Operation::put(&[key], buffer, CHUNK));
 }
 
 fn drive(machine: &Machine<'_>) -> DriveStatus {
@@ -73,7 +63,7 @@ fn all_that_is_freed_is_deallocated_and_no_faster_than_the_rate() {
     let hardware = Hardware::new();
     let (mut machine, mut client) = full_machine(&hardware, 2 << 20);
     let began = machine.record.step.get();
-    (0..VALUES).for_each(|key| finish(&mut machine, &mut client, Operation::delete(&[key])));
+    (0..VALUES).for_each(|key| machine.finish(&mut client, Operation::delete(&[key])));
     assert_eq!(drive(&machine).free_bytes, drive(&machine).capacity_bytes);
     while drive(&machine).deallocation_backlog_bytes > 0 {
         machine.step();
@@ -92,7 +82,7 @@ fn on_a_full_drive_the_room_of_a_deleted_value_takes_the_next_one_at_any_rate() 
     for rate in [1, 1 << 30] {
         let (mut machine, mut client) = full_machine(&hardware, rate);
         for key in (0..VALUES).cycle().take(200) {
-            finish(&mut machine, &mut client, Operation::delete(&[key]));
+            machine.finish(&mut client, Operation::delete(&[key]));
             if rate > 1 {
                 step_until_space_is_withheld(&mut machine);
             }

@@ -12,7 +12,7 @@ use super::scenario::{MAX_DRIVES, MAX_WORKERS, Scenario};
 use crate::coordinator::Member;
 use crate::lifecycle::{Mounter, Seat};
 use crate::worker::{LearnerConfig, Parts, PeerConfig, ShardState, Worker, min_arena};
-use nvmerail_client::{Client, Options};
+use nvmerail_client::{Client, Operation, Options};
 use nvmerail_device::DriveId;
 use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::MAX_RECORD;
@@ -273,6 +273,16 @@ impl<'a> Machine<'a> {
     pub fn connect(&self, timeout: Duration) -> Client {
         let (network, address) = (Arc::new(self.network.clone()), address_of(self.node));
         Client::connect_over(network, address, &Options::new().timeout(timeout)).unwrap()
+    }
+
+    /// Steps until the operation has succeeded.
+    pub fn finish(&mut self, client: &mut Client, operation: Operation<'_>) {
+        client.submit(operation);
+        let done = (0..100_000).find_map(|_| {
+            self.step();
+            client.poll()
+        });
+        done.unwrap().result.unwrap();
     }
 
     pub fn shard_state(&self) -> &ShardState {

@@ -25,7 +25,7 @@ use crate::cluster::{Candidate, ClusterState, Goal, Id, Load};
 use crate::coordinator::{Coordinator, Settings};
 use crate::lifecycle::{Cause, Mounter, Seat};
 use crate::worker::{RESIZE, ShardState, Stage};
-use nvmerail_client::{Buffer, Client, ErrorKind, Options};
+use nvmerail_client::{Buffer, Client, ErrorKind, Operation, Options};
 use nvmerail_device::DriveId;
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{BLOCK, PAGE, narrow};
@@ -471,6 +471,7 @@ impl Run<'_> {
             let is_settled = |state: &&Arc<ShardState>| {
                 let routing = state.routing();
                 routing.epoch() == Some(map.epoch)
+                    && routing.kept.is_some()
                     && !routing.drives.is_resizing()
                     && routing.error().is_none()
                     && state.moves.lock().purged == routing.number
@@ -546,4 +547,28 @@ fn no_seed_loses_or_hides_a_key_that_moves() {
 fn slow_learners_of_one_source_do_not_take_the_offer_from_each_other_for_ever() {
     // Each key then takes longer than a source first waits. In this seed one source has two learners.
     assert!(Simulator::new().run_changed(11, |scenario| scenario.move_rate = 1400).contains_key("swaps"));
+}
+
+#[test]
+fn a_purge_goes_back_for_slots_that_were_kept_while_it_passed_them() {
+    let hardware = Hardware::new();
+    for steps in 1..8 {
+        let mut random = fastrand::Rng::with_seed(steps);
+        let layouts = vec![layout(2000, 12, 256)];
+        let mut machine =
+            Machine::new(Scenario { layouts, workers: 1, ..scenario(&mut random) }, random, &hardware);
+        assert!(machine.boot(usize::MAX));
+        let mut client = machine.connect(Duration::from_secs(3600));
+        for key in 0..100 {
+            let buffer = client.buffers(1, PAGE).unwrap().remove(0);
+            machine.finish(&mut client, Operation::put(&[key], buffer, 1));
+        }
+        for (kept, steps) in
+            [(SlotSet::default(), steps), (SlotSet::all(), steps), (SlotSet::default(), 20_000)]
+        {
+            machine.shard_state().reroute(|routing| routing.kept = Some(kept));
+            (0..steps).for_each(|_| machine.step());
+        }
+        assert_eq!(machine.shard_state().shard.status()[0].keys, 0, "after {steps} steps");
+    }
 }

@@ -51,6 +51,8 @@ pub struct Routing {
     pub kept: Option<SlotSet>,
     /// Has every key deleted that does not lie on its own drive.
     pub deletes_strays: bool,
+    /// The number of the last change to either of those two.
+    pub kept_since: u64,
     /// The slots whose requests go ahead. It follows from the rest.
     open: SlotSet,
 }
@@ -79,12 +81,16 @@ impl Routing {
             has_moves: false,
             kept: None,
             deletes_strays: false,
+            kept_since: 0,
         }
     }
 
     pub fn changed(&self, change: impl FnOnce(&mut Self)) -> Self {
         let mut next = Self { number: self.number + 1, ..self.clone() };
         change(&mut next);
+        if (&next.kept, next.deletes_strays) != (&self.kept, self.deletes_strays) {
+            next.kept_since = next.number;
+        }
         next.open = match next.paused() {
             _ if next.is_minority => SlotSet::default(),
             Some(paused) => next.served.without(&SlotSet::of(paused.clone())),

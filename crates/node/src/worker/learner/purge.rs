@@ -10,6 +10,8 @@ use nvmerail_store::{Mounts, Shard};
 pub struct Purge {
     pub mounts: Mounts,
     kept: Option<SlotSet>,
+    /// A slot may have been kept for a while and then no more, and a purge has passed over its keys meanwhile.
+    kept_since: u64,
     members_epoch: u64,
     /// The slots in which all drives have given keys up, and those in which any has.
     moved_slots: (usize, usize),
@@ -26,6 +28,7 @@ impl Purge {
         Some(Self {
             mounts,
             kept: routing.kept.clone(),
+            kept_since: routing.kept_since,
             members_epoch: members.epoch,
             moved_slots,
             deletes_strays,
