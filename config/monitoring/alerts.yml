@@ -88,7 +88,19 @@ groups:
         for: 2m
         labels: { severity: warning }
         annotations:
-          summary: "Shard {{ $labels.shard }} cannot follow etcd, so no slot can move. nvmerail cluster status gives the cause."
+          summary: "Shard {{ $labels.shard }} cannot follow etcd, so no slot can move or fail over. nvmerail cluster status gives the cause."
+      - alert: NvmerailTooFewCopies
+        expr: nvmerail_cluster_short_slots > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} slots of shard {{ $labels.shard }} have too few copies. nvmerail cluster status shows the time left to repair."
+      - alert: NvmerailRepairStuck
+        expr: nvmerail_cluster_short_slots > 0 and (nvmerail_cluster_repair_seconds_left == 0 or nvmerail_cluster_repair_seconds_left > 86400)
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: "The missing copies of shard {{ $labels.shard }} will not be rebuilt within a day. Bring a node back, add one, or raise moves.rate."
       - alert: NvmerailMoveStalled
         # A source cannot tell a learner that is down from one that is busy, so this also looks at the whole job.
         expr: nvmerail_move_stalled == 1 or (nvmerail_move_slots_left > 0 unless on (job) (increase(nvmerail_move_copied_bytes_total[5m]) > 0 or increase(nvmerail_move_pauses_total[5m]) > 0))

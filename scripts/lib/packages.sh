@@ -53,6 +53,7 @@ declare -A PACKAGES=(
     [perf]="linux-perf perf perf"
     [openssl]="openssl openssl openssl"
     [git]="git git git"
+    [unshare]="util-linux util-linux util-linux"
     [script]="bsdutils util-linux-script util-linux"
     [dmsetup]="dmsetup device-mapper device-mapper"
     [mke2fs]="e2fsprogs e2fsprogs e2fsprogs"

@@ -8,7 +8,7 @@ use super::moving::{self, Flags, Look};
 use super::output::{Failure, Output};
 use super::server::Connection;
 use nvmerail_client::Client;
-use nvmerail_node::cluster::{ClusterError, ClusterState, Etcd, Goal};
+use nvmerail_node::cluster::{ClusterError, ClusterState, Etcd, Goal, MAX_REPLICAS};
 use nvmerail_node::config::{ClusterConfig, Config};
 use nvmerail_proto::config::{Address, ClusterMap};
 use nvmerail_proto::text::count;
@@ -40,10 +40,13 @@ enum Command {
         /// Take the nodes and their slots from the `cluster.map` file of an earlier release
         #[arg(long, value_name = "FILE")]
         from: Option<PathBuf>,
+        /// How many copies of each key to keep, each on another node
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = replica_count())]
+        replicas: usize,
         #[command(flatten)]
         target: Target,
     },
-    /// Show the shards, their slots and the moves
+    /// Show the shards, their slots, missing copies and the moves
     #[command(after_help = "Example:\n  nvmerail cluster status -c node.toml")]
     Status(Target),
     /// Give every shard its share of the slots, by capacity, and move their keys
@@ -80,6 +83,27 @@ enum Command {
         #[command(flatten)]
         target: Target,
     },
+    /// Change how many copies of each key the cluster keeps
+    #[command(after_help = "Example:\n  nvmerail cluster replicas 2 -c node.toml")]
+    Replicas {
+        /// All copies, from 1 to 3
+        #[arg(value_name = "N", value_parser = replica_count())]
+        count: usize,
+        #[command(flatten)]
+        flags: Flags,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Give up the keys of a node's lost drives, so that it serves its other keys again
+    ///
+    /// Outdated copies of those keys on other nodes are erased too, since they may have missed a write or a delete.
+    #[command(after_help = "Example:\n  nvmerail cluster accept-loss store-4 -c node.toml")]
+    AcceptLoss {
+        /// Its name
+        node: String,
+        #[command(flatten)]
+        target: Target,
+    },
     /// Put the nodes' newest map back into an etcd that has lost it
     #[command(
         after_help = "Example:\n  nvmerail cluster restore --etcd http://192.0.2.7:2379 --server tcp://192.0.2.1:7400"
@@ -94,6 +118,10 @@ enum Command {
         #[command(flatten)]
         target: Target,
     },
+}
+
+fn replica_count() -> clap::builder::RangedU64ValueParser<usize> {
+    clap::builder::RangedU64ValueParser::new().range(1..=MAX_REPLICAS as u64)
 }
 
 #[derive(clap::Args)]
@@ -164,9 +192,9 @@ impl Target {
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     match &args.command {
-        Command::Init { from, target } => {
+        Command::Init { from, replicas, target } => {
             let from = from.as_ref().map(ClusterMap::load).transpose()?;
-            let map = target.operator()?.init(from.as_ref())?;
+            let map = target.operator()?.init(*replicas, from.as_ref())?;
             let next = match &from {
                 Some(from) => format!(
                     "Give nodes {} their `cluster.etcd` and `cluster.node`, and start them.",
@@ -192,7 +220,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
             match done.map_or(0, |map| {
                 map.members()
                     .filter(|(_, shard)| shard.node == *node)
-                    .map(|(_, shard)| shard.slots.len())
+                    .map(|(number, _)| map.held_by(number).len())
                     .sum()
             }) {
                 0 => Ok(()),
@@ -206,7 +234,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
             let change = |map: &mut ClusterState, survey: &Survey| {
                 let serves_keys = |number: &usize| {
                     let report = survey.shards.get(number).and_then(|shard| shard.as_ref().ok());
-                    !map.shards[*number].slots.is_empty()
+                    !map.held_by(*number).is_empty()
                         && report.is_some_and(|shard| {
                             shard.error.is_none() && shard.drives.iter().any(|drive| drive.error.is_none())
                         })
@@ -222,6 +250,20 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
             move_slots(target, Goal::Assign, flags, change, output)?;
             tracing::info!("node {node} {} out of the map", if flags.dry_run { "would be" } else { "is" });
             Ok(())
+        }
+        Command::Replicas { count, flags, target } => {
+            let change = |map: &mut ClusterState, _: &Survey| {
+                map.replicas = *count;
+                Ok(())
+            };
+            move_slots(target, Goal::Replicate, flags, change, output).map(drop)
+        }
+        Command::AcceptLoss { node, target } => {
+            let map = target.operator()?.accept_loss(node)?;
+            let text = format!(
+                "node {node} serves its slots again, without the keys of its lost drives; any outdated copies of those are erased\n"
+            );
+            output.report(&json!({ "name": map.name, "epoch": map.epoch }), text)
         }
         Command::Restore { server, accept_data_loss, target } => {
             let mut operator = target.operator()?;
@@ -256,13 +298,27 @@ fn move_slots(
     let mut operator = target.operator()?;
     let planned = operator.change((goal, flags.drop), flags.dry_run, change)?;
     let (moves, waits) = (planned.moves(), !flags.dry_run && !flags.no_wait);
-    let text =
-        if moves.is_empty() { "no slot has to move\n".to_owned() } else { MoveTable(&moves).to_string() };
+    let text = match (planned.map.unsettled().len(), planned.map.short().len()) {
+        _ if !moves.is_empty() => MoveTable(&moves).to_string(),
+        (0, 0) => "no slot has to move\n".to_owned(),
+        (0, short) => {
+            format!("too few copies of {}; the nodes rebuild those by themselves\n", count(short, "slot"))
+        }
+        (changing, _) => format!(
+            "no key has to be copied; dropping a copy or changing the primary of {}\n",
+            count(changing, "slot")
+        ),
+    };
     output.report(&json!({ "moves": moves, "dry_run": flags.dry_run }), text)?;
-    if !waits || moves.is_empty() {
+    if !waits || planned.map.unsettled().is_empty() {
         return Ok(waits.then_some(planned.map));
     }
-    let last_move = planned.map.last_move;
+    let plan_of = |map: &ClusterState| {
+        map.members()
+            .map(|(number, _)| map.slots_where(|group| group.planned.contains(&number)))
+            .collect::<Vec<_>>()
+    };
+    let plan = plan_of(&planned.map);
     let (mut last, mut surveyed_at, mut ended_at) = (planned, Instant::now(), None);
     moving::wait(
         "moving slots",
@@ -273,7 +329,7 @@ fn move_slots(
                 Ok((map, _)) => last.map = map,
                 Err(error) => problems.push(error.to_string()),
             }
-            let has_ended = last.map.moves.is_empty();
+            let has_ended = last.map.unsettled().is_empty();
             if has_ended || surveyed_at.elapsed() >= SURVEY_INTERVAL {
                 last.shards = Survey::of(last.map.clone(), &operator.options)
                     .map(|survey| survey.shards)
@@ -290,10 +346,14 @@ fn move_slots(
                 .any(|member| member.epoch < last.map.epoch);
             let is_over = has_ended
                 && (!is_behind || ended_at.get_or_insert_with(Instant::now).elapsed() >= SURVEY_INTERVAL);
-            Look { slots_left: (!is_over).then(|| last.map.moving(|_| true).len() as u64), problems }
+            Look { slots_left: (!is_over).then(|| last.map.unsettled().len() as u64), problems }
         },
     )?;
-    if last.map.last_move > last_move {
+    if plan_of(&last.map)
+        .iter()
+        .filter(|slots| !slots.is_empty())
+        .ne(plan.iter().filter(|slots| !slots.is_empty()))
+    {
         tracing::warn!(
             "a later plan has replaced this one; `nvmerail cluster status` shows where the slots are"
         );

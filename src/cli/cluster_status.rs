@@ -5,7 +5,8 @@ use std::fmt;
 use serde_json::json;
 
 use super::output::{Failure, Output};
-use nvmerail_proto::text::{Size, count, one_line};
+use nvmerail_node::cluster::{ClusterState, Group};
+use nvmerail_proto::text::{Size, count, one_line, roughly};
 use nvmerail_tools::cells;
 use nvmerail_tools::cluster::{Planned, Survey};
 use nvmerail_tools::report::table::{FIGURE, TEXT, Table, left, or_dash};
@@ -28,13 +29,24 @@ pub fn problems(survey: &Survey) -> Vec<String> {
     all
 }
 
+fn is_repairing(group: &Group, shard: usize, replicas: usize) -> bool {
+    (1..replicas).contains(&group.copies.len()) && group.learners().any(|learner| learner == shard)
+}
+
+fn backups_of(map: &ClusterState, shard: usize) -> usize {
+    map.slots_where(|group| group.backups().contains(&shard)).len()
+}
+
 fn state_of(survey: &Survey, number: usize) -> &'static str {
     let entry = &survey.map.shards[number];
     match &survey.shards[&number] {
         Err(_) => "no report",
         Ok(shard) if Survey::outage_of(shard).is_some() => "degraded",
-        Ok(_) if entry.is_draining && entry.slots.is_empty() => "drained",
+        Ok(_) if entry.is_draining && survey.map.held_by(number).is_empty() => "drained",
         Ok(_) if entry.is_draining => "draining",
+        Ok(_) if survey.map.groups.iter().any(|group| is_repairing(group, number, survey.map.replicas)) => {
+            "catching up"
+        }
         Ok(_) => "ok",
     }
 }
@@ -48,8 +60,9 @@ pub fn report(survey: &Survey, output: &mut Output) -> Result<(), Failure> {
             "node": entry.node,
             "addresses": entry.addresses,
             "state": state_of(survey, number),
-            "slots": entry.slots,
-            "slot_count": entry.slots.len(),
+            "slots": map.slots_of(number),
+            "slot_count": map.slots_of(number).len(),
+            "backup_slot_count": backups_of(map, number),
             "keys": load.map(|load| load.keys),
             "used_bytes": load.map(|load| load.bytes),
             "capacity_bytes": load.map(|load| load.capacity),
@@ -58,7 +71,11 @@ pub fn report(survey: &Survey, output: &mut Output) -> Result<(), Failure> {
     let document = json!({
         "name": map.name,
         "epoch": map.epoch,
+        "replicas": map.replicas,
         "unassigned_slots": map.unassigned().len(),
+        "unavailable_slots": survey.unavailable().len(),
+        "short_slots": map.short().len(),
+        "repair_s_left": survey.repair_time().map(|time| time.as_secs()),
         "shards": Vec::from_iter(shards),
         "moves": survey.moves(),
         "problems": problems(survey),
@@ -71,10 +88,11 @@ impl fmt::Display for Report<'_> {
         let (survey, map) = (self.0, &self.0.map);
         writeln!(
             f,
-            "cluster    {}, epoch {}, {}",
+            "cluster    {}, epoch {}, {}, {} of each key",
             one_line(&map.name),
             map.epoch,
-            count(map.members().count(), "shard")
+            count(map.members().count(), "shard"),
+            if map.replicas == 1 { "1 copy".to_owned() } else { format!("{} copies", map.replicas) }
         )?;
         if !map.unassigned().is_empty() {
             writeln!(
@@ -82,6 +100,22 @@ impl fmt::Display for Report<'_> {
                 "DEGRADED   {} have no shard; start the nodes, and run `nvmerail cluster rebalance`",
                 count(map.unassigned().len(), "slot")
             )?;
+        }
+        if !survey.unavailable().is_empty() {
+            writeln!(
+                f,
+                "DEGRADED   no sound copy of {} reports, so keys may be unavailable",
+                count(survey.unavailable().len(), "slot")
+            )?;
+        }
+        if !map.short().is_empty() {
+            let outlook = match survey.repair_time() {
+                Some(time) => format!("the repair is projected to end in {}", roughly(time)),
+                None => {
+                    "the repair waits for a node to return or join, or for a problem below to end".to_owned()
+                }
+            };
+            writeln!(f, "DEGRADED   too few copies of {}; {outlook}", count(map.short().len(), "slot"))?;
         }
         let rows = map.members().map(|(number, entry)| {
             let load = survey.shards[&number].as_ref().ok().map(Survey::load_of);
@@ -95,7 +129,8 @@ impl fmt::Display for Report<'_> {
                 entry.node,
                 number,
                 state_of(survey, number),
-                entry.slots.len(),
+                map.slots_of(number).len(),
+                backups_of(map, number),
                 or_dash(keys),
                 or_dash(used),
                 or_dash(capacity),
@@ -103,9 +138,12 @@ impl fmt::Display for Report<'_> {
             ]
         });
         writeln!(f)?;
-        Table::new(["node", "shard", "state", "slots", "keys", "used", "capacity", "addresses"], rows)
-            .write(f, &[left(0), FIGURE, TEXT, FIGURE, FIGURE, FIGURE, FIGURE, TEXT])?;
-        if !map.moves.is_empty() {
+        Table::new(
+            ["node", "shard", "state", "slots", "backups", "keys", "used", "capacity", "addresses"],
+            rows,
+        )
+        .write(f, &[left(0), FIGURE, TEXT, FIGURE, FIGURE, FIGURE, FIGURE, FIGURE, TEXT])?;
+        if !map.moves().is_empty() {
             write!(f, "\n{}", MoveTable(&survey.moves()))?;
         }
         problems(survey).iter().try_for_each(|problem| writeln!(f, "{}", one_line(problem)))

@@ -179,7 +179,7 @@ fn wait(
 fn replace(args: &Replace, output: &mut Output) -> Result<(), Failure> {
     if !args.accept_data_loss {
         return Err(Failure::usage(
-            "this gives up every key of the failed drive for good; if it cannot be brought back, add --accept-data-loss",
+            "this gives up the failed drive for good, with every key that has no copy on another node; if it cannot be brought back, add --accept-data-loss",
         ));
     }
     let drive = args.drive.to_string();

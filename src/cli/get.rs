@@ -52,6 +52,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
             .filter(|path| !is_stdout(path))
             .ok_or_else(|| Failure::usage("get -r takes PREFIX and a folder; give '' for all keys"))?;
         let (mut client, interrupted) = (args.server.connect_fully()?, signals::interruption()?);
+        let flag = std::sync::Arc::clone(&interrupted);
+        client.interrupt_when(move || flag.load(std::sync::atomic::Ordering::Relaxed));
         let report = TreeCopy::new(&mut client, (args.key.as_bytes(), args.literal), directory, &interrupted)
             .download()?;
         output.report(&report, &report)?;

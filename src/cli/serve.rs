@@ -29,7 +29,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     log::IS_HURRIED.store(true, Ordering::Relaxed);
     let (config, interrupted, started) =
         (Config::load(&args.config)?, signals::interruption()?, Instant::now());
-    end_in_time(Arc::clone(&interrupted))?;
+    let is_serving = Arc::new(AtomicBool::new(false));
+    end_in_time(Arc::clone(&interrupted), Arc::clone(&is_serving))?;
     systemd::notify("STATUS=Recovering the drives");
     let node = Node::start(&config)?;
     let status = node.status();
@@ -37,6 +38,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     output.report(&status, "")?;
     output.seal_within(OUTPUT_WAIT)?;
     systemd::notify("READY=1\nSTATUS=Serving");
+    is_serving.store(true, Ordering::Relaxed);
     let mut watchdog = systemd::watchdog_limit().map(|limit| Watchdog { limit, fed: started });
     while node.is_running() && !interrupted.load(Ordering::Relaxed) {
         watchdog.iter_mut().for_each(|watchdog| watchdog.feed_if_all_advance(&node));
@@ -47,6 +49,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     interrupted.store(true, Ordering::Relaxed);
     tracing::info!("stopping");
     systemd::notify("STOPPING=1\nSTATUS=Stopping");
+    node.hand_over();
+    is_serving.store(false, Ordering::Relaxed);
     if !node.stop_before_exit()? {
         log::flush(5 * POLL);
         signal_hook::low_level::exit(0);
@@ -69,9 +73,10 @@ impl Watchdog {
 }
 
 /// Neither a long recovery nor a frozen drive may hold up the exit. To the store it is a crash.
-fn end_in_time(interrupted: Arc<AtomicBool>) -> Result<(), Failure> {
+/// A node that still serves is handing its slots over, which has a limit of its own.
+fn end_in_time(interrupted: Arc<AtomicBool>, is_serving: Arc<AtomicBool>) -> Result<(), Failure> {
     let watch = move || {
-        while !interrupted.load(Ordering::Relaxed) {
+        while !interrupted.load(Ordering::Relaxed) || is_serving.load(Ordering::Relaxed) {
             std::thread::sleep(POLL);
         }
         std::thread::sleep(STOP_LIMIT);

@@ -9,7 +9,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use super::log;
 use super::output::Failure;
 
-/// A flag that the first SIGINT, SIGTERM or SIGHUP sets. The second ends the process.
+/// A flag that the first SIGINT, SIGTERM or SIGHUP sets. A SIGINT after that ends the process.
+///
+/// No other signal does, since `timeout` sends each of its own twice.
 pub fn interruption() -> Result<Arc<AtomicBool>, Failure> {
     flag_on_signals(true)
 }
@@ -29,7 +31,7 @@ fn flag_on_signals(second_ends: bool) -> Result<Arc<AtomicBool>, Failure> {
     // `nohup` must keep its meaning.
     let hangup = (!nvmerail_sys::host::ignores_signal(SIGHUP)).then_some(SIGHUP);
     let register = |signal| {
-        if second_ends {
+        if second_ends && signal == SIGINT {
             signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&flag))?;
         }
         signal_hook::flag::register(signal, Arc::clone(&log::IS_HURRIED))?;

@@ -64,7 +64,10 @@ impl fmt::Display for Report {
 fn write_cluster(cluster: &ClusterStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     writeln!(f, "cluster    {}", count(cluster.nodes.len(), "node"))?;
     if cluster.degraded {
-        writeln!(f, "DEGRADED   the keys of a node or a drive that is not ok may be unavailable")?;
+        writeln!(
+            f,
+            "DEGRADED   the keys of a node or a drive that is not ok may be unavailable, unless they have other copies"
+        )?;
     }
     let rows = cluster.nodes.iter().map(|NodeReport { name, slots, status, error, .. }| {
         let state = match (status, error) {
@@ -93,7 +96,10 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "DEGRADED   {}", one_line(error))?;
     }
     if node.drives().any(|drive| drive.error.is_some()) {
-        writeln!(f, "DEGRADED   the keys of a drive that is not ok are unavailable")?;
+        writeln!(
+            f,
+            "DEGRADED   the keys of a drive that is not ok are unavailable, unless another node has a copy"
+        )?;
     }
     if node.listeners_down().next().is_some() {
         writeln!(f, "DEGRADED   a listener that is down takes no clients")?;
@@ -195,6 +201,16 @@ fn write_moves(ShardStatus { member, moves, .. }: &ShardStatus, f: &mut fmt::For
         let error =
             member.etcd_error.as_ref().map_or_else(String::new, |error| format!("; {}", one_line(error)));
         writeln!(f, "map        epoch {}{error}", member.epoch)?;
+        if member.backup_slots > 0 {
+            writeln!(f, "backup     of {}", count(member.backup_slots, "slot"))?;
+        }
+        if member.short_slots > 0 {
+            writeln!(
+                f,
+                "DEGRADED   too few copies of {}; see `nvmerail cluster status`",
+                count(member.short_slots, "slot")
+            )?;
+        }
     }
     for (slots, how) in [
         (moves.slots_to_give, "to other shards"),

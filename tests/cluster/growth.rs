@@ -1,24 +1,15 @@
 //! Slots move while clients read, write and list.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use common::cluster::{Cluster, NAMES};
 use common::fixture::{KIB, MIB, assert_holds, assert_stored, numbered, random_bytes, store};
-use common::ledger::Ledger;
 use common::program::{Running, column, nvmerail, run, wait_for};
 use common::resp::{Redis, Reply};
-use nvmerail::client::{Client, Condition, Error, ErrorKind, Operation, Options};
+use nvmerail::client::{Condition, ErrorKind, Operation, Options};
 use serde_json::{Value, json};
 
-/// Ends the load, also if the test panics.
-struct Stop<'a>(&'a AtomicBool);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
+use crate::load::{fixed_keys, under_load};
 
 /// A node that has served `keys` alone is the first member.
 fn begun_alone(keys: &[String], settings: &str) -> Cluster {
@@ -32,49 +23,9 @@ fn begun_alone(keys: &[String], settings: &str) -> Cluster {
     cluster
 }
 
-fn read_and_list(client: &mut Client, keys: &[String]) -> Result<(), Error> {
-    for key in fastrand::choose_multiple(keys, 50) {
-        assert_eq!(client.get(key)?.map(|value| value.bytes).as_deref(), Some(key.as_bytes()));
-    }
-    let (mut listed, mut cursor) = (Vec::new(), Some(0));
-    while let Some(at) = cursor {
-        let page = client.list_page("fixed/", at, 100)?;
-        listed.extend(page.entries.into_iter().map(|entry| String::from_utf8(entry.key).unwrap()));
-        cursor = page.next;
-    }
-    listed.sort();
-    assert_eq!(listed, keys);
-    Ok(())
-}
-
-/// The clients connect once, before `operate` begins.
-fn under_load(settings: &str, may_fail: bool, operate: impl FnOnce(&mut Cluster)) {
-    let mut keys = numbered("fixed/", 600);
-    keys.sort();
-    let (mut cluster, is_over) = (begun_alone(&keys, settings), AtomicBool::new(false));
-    let [mut writer, mut reader] = [(); 2].map(|()| cluster.client(Options::new()));
-    let mut ledger = Ledger::new(200, 128 * KIB);
-    let goes_on = |error: Option<&Error>| {
-        if let Some(error) = error {
-            let is_outage = matches!(
-                error.kind(),
-                ErrorKind::Unavailable | ErrorKind::Connection | ErrorKind::OutcomeUnknown
-            );
-            assert!(may_fail && is_outage, "{:?}: {error}", error.kind());
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        !is_over.load(Ordering::Relaxed)
-    };
-    std::thread::scope(|scope| {
-        let _stop = Stop(&is_over);
-        scope.spawn(|| ledger.write(&mut writer, goes_on));
-        scope.spawn(|| while goes_on(read_and_list(&mut reader, &keys).err().as_ref()) {});
-        operate(&mut cluster);
-    });
-
-    ledger.verify(&mut writer);
-    read_and_list(&mut reader, &keys).unwrap();
-    assert_stored(&mut reader, &keys);
+fn grow_and_shrink(settings: &str, allowed: &[ErrorKind], operate: impl FnOnce(&mut Cluster)) {
+    let mut cluster = begun_alone(&fixed_keys(), settings);
+    let mut reader = under_load(&mut cluster, allowed, operate);
     let listed = reader.list("").count() as u64;
     let shards = wait_for("the old copies to be deleted", || {
         let shards = cluster.operate(&["status", "--json"]).succeeded().json()["shards"].take();
@@ -91,7 +42,7 @@ fn remove(cluster: &mut Cluster, node: usize) {
 
 #[test]
 fn one_node_grows_to_four_and_shrinks_to_two_and_no_operation_fails() {
-    under_load("", false, |cluster| {
+    grow_and_shrink("", &[], |cluster| {
         (1..4).for_each(|node| cluster.start(node));
         cluster.operate(&["rebalance"]).succeeded();
         assert!(cluster.map().shards().iter().all(|shard| shard.slots.len() == 4096));
@@ -104,7 +55,8 @@ fn one_node_grows_to_four_and_shrinks_to_two_and_no_operation_fails() {
 
 #[test]
 fn moves_go_on_after_the_command_the_source_and_the_learner_are_killed() {
-    under_load("moves.rate = '4MiB/s'", true, |cluster| {
+    let outages = [ErrorKind::Unavailable, ErrorKind::Connection, ErrorKind::OutcomeUnknown];
+    grow_and_shrink("moves.rate = '4MiB/s'", &outages, |cluster| {
         let carry_out = |cluster: &mut Cluster, order: &[&str], victims: [usize; 3]| {
             let (before, command) = (cluster.map(), Running::spawn(&mut cluster.operation(order)));
             let has_moves = |cluster: &Cluster| {
@@ -199,7 +151,7 @@ fn a_node_that_has_lost_one_drive_cannot_be_removed_with_the_keys_of_the_other()
 
 #[test]
 fn learners_that_share_a_source_at_a_low_rate_copy_each_key_once() {
-    // That is four keys a second, so a page takes longer than a source lets a learner be silent.
+    // That is four keys a second.
     let mut cluster = Cluster::on_loopback(3, 1, false).with("moves.rate = '64KiB/s'");
     cluster.start(0);
     cluster.operate(&["rebalance"]).succeeded();

@@ -6,11 +6,12 @@ use std::process::Command;
 
 use nvmerail::client::{Client, Options};
 use nvmerail::config::{ClusterMap, Config};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::etcd::{Etcd, own_subnet};
 use crate::fixture::connect;
-use crate::program::{Ended, Server, nvmerail, run};
+use crate::program::{Ended, Server, nvmerail, run, wait_for};
 use crate::raw::TOKEN;
 
 pub const NAMES: [&str; 4] = ["ash", "birch", "cedar", "douglas"];
@@ -111,6 +112,25 @@ impl Cluster {
         (0..self.urls.len()).for_each(|node| self.start(node));
         self.operate(&["rebalance"]).succeeded();
         self
+    }
+
+    /// Starts all nodes, and gives each slot this many copies.
+    pub fn replicated(self, copies: usize) -> Self {
+        let cluster = self.started();
+        cluster.operate(&["replicas", &copies.to_string()]).succeeded();
+        cluster
+    }
+
+    pub fn status(&self) -> Value {
+        self.operate(&["status", "--json"]).succeeded().json()
+    }
+
+    /// Until every slot has its copies, and its planned primary.
+    pub fn settle(&self) {
+        let mut etcd = nvmerail_node::cluster::Etcd::new(&self.config(0).cluster).unwrap();
+        wait_for("every copy", || {
+            etcd.read().ok().filter(|(map, _)| map.unsettled().is_empty() && map.short().is_empty())
+        });
     }
 
     pub fn server(&self, node: usize) -> &Server {

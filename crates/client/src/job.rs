@@ -32,6 +32,8 @@ pub(super) struct Job {
     pub failed_nic: Option<usize>,
     /// When it first had to wait for a newer map.
     pub diverted_at: Option<Instant>,
+    /// Whether its slot has had a backup since then, which is about to take over.
+    pub awaits_failover: bool,
 }
 
 impl Job {
@@ -54,6 +56,7 @@ impl Job {
             repeats,
             failed_nic,
             diverted_at: None,
+            awaits_failover: false,
         }
     }
 
@@ -69,8 +72,11 @@ impl Job {
 
     /// Whether it has certainly had no effect, and a newer map might send it elsewhere.
     fn may_follow(&self, error: &Error) -> bool {
-        matches!(error.kind(), ErrorKind::MapMismatch | ErrorKind::Unavailable | ErrorKind::Connection)
-            && self.slot().is_some()
+        // A drive that is failing gives I/O errors at first.
+        matches!(
+            error.kind(),
+            ErrorKind::MapMismatch | ErrorKind::Unavailable | ErrorKind::Connection | ErrorKind::Io
+        ) && self.slot().is_some()
             && self.buffers.size() >= self.capacity
     }
 
@@ -97,8 +103,8 @@ pub(super) struct Completions {
     /// Whether the map can change. The next two are used only then.
     pub follows_moves: bool,
     pub diverted: Vec<Diverted>,
-    /// The answer to the client's own request for a map.
-    pub map: Option<(BufferList, Result<Outcome, Error>)>,
+    /// The answers to the client's own requests for a map, each with the shard that was asked.
+    pub maps: Vec<(usize, BufferList, Result<Outcome, Error>)>,
 }
 
 /// An operation that has failed at a shard which may no longer be its own.
@@ -113,7 +119,7 @@ impl Completions {
     #[inline]
     pub fn push(&mut self, job: Job, result: Result<Outcome, Error>, shard: usize, nic: Option<usize>) {
         match result {
-            _ if job.op == Op::Map => self.map = Some((job.buffers, result)),
+            _ if job.op == Op::Map => self.maps.push((shard, job.buffers, result)),
             Err(error) if self.follows_moves && job.may_follow(&error) => {
                 self.diverted.push(Diverted { job, error, shard, nic })
             }

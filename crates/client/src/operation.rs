@@ -91,8 +91,9 @@ impl<'a> Operation<'a> {
 
     /// For a node that is the client of another. It goes to `shard`, and follows no redirect.
     #[doc(hidden)]
-    pub fn at(shard: usize, op: Op, key: &'a [u8], offset: u64, buffer: Buffer) -> Self {
-        Self { shard: Some(shard), offset, length: buffer.size() as u64, ..Self::new(op, key, Some(buffer)) }
+    pub fn at(shard: usize, op: Op, key: &'a [u8], offset: u64, buffer: Option<Buffer>) -> Self {
+        let length = buffer.as_ref().map_or(0, Buffer::size) as u64;
+        Self { shard: Some(shard), offset, length, ..Self::new(op, key, buffer) }
     }
 
     /// One page of a listing, from the shard that has the cursor's slot.
@@ -131,7 +132,7 @@ impl<'a> Operation<'a> {
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
-        if !(self.op.least_key_len()..=MAX_KEY).contains(&self.key.len()) {
+        if !self.op.key_lens().contains(&self.key.len()) {
             let problem = format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", self.key.len());
             return Err(Error::new(ErrorKind::Invalid, problem));
         }

@@ -120,6 +120,8 @@ pub(super) struct ClientSession {
     /// No deadline is earlier. It may be too early, which only costs a scan.
     earliest_deadline: Option<Instant>,
     pub last_polled: Instant,
+    /// When something last moved, or when it ceased to be idle.
+    pub silent_since: Instant,
 }
 
 impl ClientSession {
@@ -135,6 +137,7 @@ impl ClientSession {
             clock,
             earliest_deadline: None,
             last_polled: now,
+            silent_since: now,
         }
     }
 
@@ -166,6 +169,9 @@ impl ClientSession {
     /// There must be a free credit, and the job must have been prepared.
     pub fn submit(&mut self, mut job: Job, timeout: Duration, now: Instant) {
         assert!(self.has_credit(), "a request was submitted without a credit");
+        if self.pending.is_empty() {
+            self.silent_since = now;
+        }
         let Job { op, offset, length, capacity, condition, .. } = job;
         let buffers = std::mem::take(&mut job.buffers);
         let digests = if op.is_put() { digests_of(&buffers, narrow(length)) } else { SmallVec::new() };
@@ -215,8 +221,10 @@ impl ClientSession {
         while has_renewed {
             (_, has_renewed) = self.exchange(network, &mut finish)?;
         }
-        // Only with nothing left to take, so that a caller who was away still gets what has come.
-        if !moved {
+        if moved {
+            self.silent_since = now;
+        } else {
+            // Only with nothing left to take, so that a caller who was away still gets what has come.
             self.check_deadlines(now)?;
         }
         Ok(moved)

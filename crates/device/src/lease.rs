@@ -23,7 +23,7 @@ pub(super) const LEASE_TIME: Duration = RENEWAL_INTERVAL.saturating_mul(MISSED_R
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 /// Unlike `Instant`, it runs on while the machine is suspended.
-pub(super) fn since_boot() -> Duration {
+pub fn since_boot() -> Duration {
     clock_gettime(ClockId::Boottime).try_into().expect("the time since boot is not negative")
 }
 

@@ -41,7 +41,7 @@ pub use error::{DeviceError, IoError, NoAdmin};
 pub use io::{Command, Completion, DRIVE_DEPTH, DriveId, Io};
 pub use ioctl::{KernelAdmin, sector_metadata};
 pub use kernel::{Access, identity};
-pub use lease::Lease;
+pub use lease::{Lease, since_boot};
 pub use locate::{block_device_under, kernel_path};
 pub use name::DriveName;
 pub use open::{DriveQueue, OpenDrive};

@@ -121,7 +121,7 @@ impl SlotSet {
             Some(slot(first)?..=slot(last)?).filter(|range| !range.is_empty())
         };
         let ranges = text.split(',').map(range).collect::<Option<Vec<_>>>()?;
-        Some(ranges.into_iter().flatten().map(Slot).collect())
+        Some(ranges.into_iter().collect())
     }
 
     #[inline]
@@ -130,7 +130,29 @@ impl SlotSet {
     }
 
     pub fn of(range: RangeInclusive<u16>) -> Self {
-        range.map(Slot).collect()
+        Self::from_iter([range])
+    }
+
+    pub fn insert(&mut self, Slot(slot): Slot) {
+        self.0[usize::from(slot / 64)] |= 1 << (slot % 64);
+    }
+
+    pub fn remove(&mut self, Slot(slot): Slot) {
+        self.0[usize::from(slot / 64)] &= !(1 << (slot % 64));
+    }
+
+    pub fn includes(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0.iter()).fold(0, |lacking, (own, theirs)| lacking | theirs & !own) == 0
+    }
+
+    pub fn includes_range(&self, range: &RangeInclusive<u16>) -> bool {
+        let first = Slot(*range.start());
+        self.contains(first)
+            && (range.len() == 1 || self.run_from(first).is_some_and(|run| run.end() >= range.end()))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0.iter()).fold(0, |both, (own, theirs)| both | own & theirs) != 0
     }
 
     pub fn len(&self) -> usize {
@@ -138,11 +160,17 @@ impl SlotSet {
     }
 
     pub fn within(&self, other: &Self) -> Self {
-        Self(Box::new(std::array::from_fn(|word| self.0[word] & other.0[word])))
+        self.combined(other, |own, theirs| own & theirs)
     }
 
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Slot> {
-        (0..=Slot::LAST.0).map(Slot).filter(|&slot| self.contains(slot))
+    fn combined(&self, other: &Self, combine: impl Fn(u64, u64) -> u64) -> Self {
+        let mut set = self.clone();
+        set.0.iter_mut().zip(other.0.iter()).for_each(|(own, &theirs)| *own = combine(*own, theirs));
+        set
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Slot> + use<> {
+        self.ranges().into_iter().flatten().map(Slot)
     }
 
     /// The first of its slots from `start` on, and those that follow it without a gap.
@@ -163,15 +191,15 @@ impl SlotSet {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.iter().all(|&word| word == 0)
+        *self.0 == [0; SLOT_WORDS]
     }
 
     pub fn with(&self, other: &Self) -> Self {
-        Self(Box::new(std::array::from_fn(|word| self.0[word] | other.0[word])))
+        self.combined(other, |own, theirs| own | theirs)
     }
 
     pub fn without(&self, other: &Self) -> Self {
-        Self(Box::new(std::array::from_fn(|word| self.0[word] & !other.0[word])))
+        self.combined(other, |own, theirs| own & !theirs)
     }
 
     /// In order, each as long as it can be.
@@ -183,7 +211,22 @@ impl SlotSet {
 impl FromIterator<Slot> for SlotSet {
     fn from_iter<I: IntoIterator<Item = Slot>>(slots: I) -> Self {
         let mut set = Self::default();
-        slots.into_iter().for_each(|Slot(slot)| set.0[usize::from(slot / 64)] |= 1 << (slot % 64));
+        slots.into_iter().for_each(|slot| set.insert(slot));
+        set
+    }
+}
+
+impl FromIterator<RangeInclusive<u16>> for SlotSet {
+    fn from_iter<I: IntoIterator<Item = RangeInclusive<u16>>>(ranges: I) -> Self {
+        let mut set = Self::default();
+        for (first, last) in
+            ranges.into_iter().filter(|range| !range.is_empty()).map(RangeInclusive::into_inner)
+        {
+            for word in first / 64..=last / 64 {
+                let (low, high) = (first.saturating_sub(word * 64), (last - word * 64).min(63));
+                set.0[usize::from(word)] |= u64::MAX << low & u64::MAX >> (63 - high);
+            }
+        }
         set
     }
 }

@@ -120,6 +120,9 @@ pub trait Acceptor: Send {
 
 /// One worker's connections of one kind.
 pub trait Transport {
+    /// Comes before any reply that goes by a new map.
+    fn reassign(&mut self, _assignment: &ShardAssignment) {}
+
     fn dialect(&self) -> Dialect {
         Dialect::Native
     }

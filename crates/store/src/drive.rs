@@ -388,7 +388,7 @@ impl Drive {
     pub fn report_damage(&self, value: &Hold, damage: Damage) -> Failure {
         let drive = &self.name;
         self.report(value, |key| Status::Corrupt.because(format!(
-            "drive {drive} holds a damaged record ({damage}) of key \"{key}\"; store the value again, or delete it"
+            "drive {drive} holds a damaged record ({damage}) of key \"{key}\"; unless another copy repairs it, store the value again, or delete it"
         )))
     }
 
@@ -419,6 +419,11 @@ impl Drive {
         if self.health.has_damaged() {
             self.health.note_sound(&self.held(value, |value| value.key().to_vec()));
         }
+    }
+
+    /// The key's damaged value has been replaced by a sound copy.
+    pub fn note_repaired(&self, key: &[u8]) {
+        self.health.note_sound(key);
     }
 
     /// The caller must have found the drive available in this step of its worker, so that the index is still there.

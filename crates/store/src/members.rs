@@ -35,6 +35,8 @@ impl Member {
 pub struct Members {
     /// It rises whenever the positions or weights change.
     pub epoch: u64,
+    /// It rises whenever a drive's keys are given up, so that a cluster can tell that the shard lacks some.
+    pub losses: u32,
     pub all: Vec<Member>,
 }
 
@@ -42,6 +44,7 @@ impl Members {
     pub fn with_weights(weights: impl IntoIterator<Item = u64>) -> Self {
         Self {
             epoch: 0,
+            losses: 0,
             all: weights.into_iter().map(|weight| Member { weight, ..Member::default() }).collect(),
         }
     }
@@ -84,7 +87,7 @@ impl Members {
             change(position, member);
             member.generation += u64::from(member.is_vacant());
         }
-        Self { epoch: self.epoch + 1, all }
+        Self { epoch: self.epoch + 1, losses: self.losses, all }
     }
 
     /// With a vacant position that no earlier drive can claim. `None` if the shard has all that it can have.
@@ -115,7 +118,7 @@ impl Members {
             || self.occupied().filter(|position| !lost.contains(position)).map(|position| self.all[position]);
         let has_target = left().any(|member| member.weight > 0);
         let goes_on = has_target && left().any(|member| member.previous_weight > 0);
-        self.changed(|position, member| {
+        Self { losses: self.losses + 1, ..self.clone() }.changed(|position, member| {
             let Member { weight, generation, previous_weight, .. } = *member;
             if lost.contains(&position) {
                 *member = Member { generation, ..Member::default() };

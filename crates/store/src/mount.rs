@@ -154,6 +154,7 @@ impl ShardScan {
         if !taken_out.is_empty() {
             members = members.without(&taken_out);
         }
+        members.losses = found.iter().map(|(_, own)| own.members.losses).fold(members.losses, u32::max);
         members
             .all
             .iter_mut()

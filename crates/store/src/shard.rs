@@ -11,7 +11,7 @@ use nvmerail_proto::limits::{MAX_DRIVES, MAX_MOUNTS};
 use nvmerail_proto::parts::{UPLOADS, UploadId};
 use nvmerail_proto::slots::{Slot, SlotSet};
 use nvmerail_proto::stats::{Counter, DriveState, DriveStatus};
-use nvmerail_proto::wire::{Failure, LIST_WHAT_IS_LEFT, Listed, Status};
+use nvmerail_proto::wire::{Failure, FeedEntry, LIST_WHAT_IS_LEFT, Listed, Status};
 
 /// One LIST looks at about this many keys, so that a rare prefix cannot hold up the loop.
 const LIST_EFFORT: usize = 4096;
@@ -215,6 +215,50 @@ impl Shard {
         self.positions()
             .map(|position| Ok(self.serving(position).map_err(incomplete)?.1.index.count_in(slots)))
             .sum()
+    }
+
+    /// For each of these slots. Two shards have the same one for a slot if they hold the same values of it.
+    pub fn digests(&self, slots: &SlotSet) -> Result<Vec<u64>, Failure> {
+        let (mut sums, runs) = (vec![0_u64; slots.len()], slots.ranges());
+        for position in self.positions() {
+            let index = &self.serving(position)?.1.index;
+            let slots = runs.iter().cloned().flatten().map(Slot);
+            slots.zip(&mut sums).for_each(|(slot, sum)| *sum = sum.wrapping_add(index.digest(slot)));
+        }
+        Ok(sums)
+    }
+
+    /// The values from the start of `range` on that `is_chosen` picks, given each one's position, in the order of their sort keys.
+    /// It looks at about `effort` values, and also returns the last sort key that it has covered.
+    pub fn feed_entries(
+        &self,
+        range: RangeInclusive<SortKey>,
+        mut effort: usize,
+        is_chosen: impl Fn(usize, SortKey, &[u8]) -> bool,
+    ) -> Result<(Vec<(SortKey, FeedEntry)>, SortKey), Failure> {
+        let drives =
+            self.positions().map(|position| self.serving(position)).collect::<Result<Vec<_>, _>>()?;
+        let (mut found, mut from) = (Vec::new(), *range.start());
+        loop {
+            let scan = |(_, drive): &(_, &Drive)| {
+                effort = effort.saturating_sub(1);
+                drive.index.scan(from, |value| {
+                    effort = effort.saturating_sub(1);
+                    let sort_key = SortKey::of(value.key());
+                    if is_chosen(drive.superblock.position, sort_key, value.key()) {
+                        found.push((sort_key, value.feed_entry()));
+                    }
+                })
+            };
+            let next = drives.iter().filter_map(scan).min().filter(|next| next <= range.end());
+            let last = next.map_or(*range.end(), |next| SortKey(next.0 - 1));
+            found.retain(|(sort_key, _)| *sort_key <= last);
+            let Some(next) = next.filter(|_| effort > 0) else {
+                found.sort_unstable_by_key(|(sort_key, _)| *sort_key);
+                return Ok((found, last));
+            };
+            from = next;
+        }
     }
 
     /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or `None` at the end of `slots`.

@@ -28,6 +28,10 @@ impl SortKey {
         Self::new(slot, KeyHash(0))
     }
 
+    pub fn last_of(slot: Slot) -> Self {
+        Self::new(slot, KeyHash(u64::MAX))
+    }
+
     #[inline]
     pub fn slot(self) -> Slot {
         Slot((self.0 >> (64 - SLOT_BITS)) as u16)

@@ -56,7 +56,7 @@ struct Encoded {
     position: U32,
     member_count: U32,
     epoch: U32,
-    reserved: U32,
+    losses: U32,
     total_pages: U64,
     journal_pages: U64,
     checkpoint_pages: U64,
@@ -153,6 +153,7 @@ impl Superblock {
             position: U32::new(narrow(self.position)),
             member_count: U32::new(narrow(self.members.all.len())),
             epoch: self.epoch.into(),
+            losses: self.members.losses.into(),
             total_pages: self.layout.total_pages.0.into(),
             journal_pages: self.layout.journal_pages.0.into(),
             checkpoint_pages: self.layout.checkpoint_pages.0.into(),
@@ -169,7 +170,6 @@ impl Superblock {
             cluster: self.cluster.map_or_else(ClusterRecord::new_zeroed, |version| {
                 ClusterRecord::new(version, &self.stored_map)
             }),
-            ..Encoded::new_zeroed()
         };
         let mut page: [u8; PAGE] = zerocopy::transmute!(encoded);
         stamp_crc(&mut page);
@@ -209,7 +209,7 @@ impl Superblock {
             drive: Uuid(encoded.drive),
             shard: Uuid(encoded.shard),
             position,
-            members: Members { epoch: encoded.resize.epoch.get(), all },
+            members: Members { epoch: encoded.resize.epoch.get(), losses: encoded.losses.get(), all },
             cluster,
             stored_map,
             epoch: encoded.epoch.get(),
@@ -236,7 +236,7 @@ impl Superblock {
     /// It orders the states that one drive goes through.
     fn recency(&self) -> impl Ord + use<> {
         let moved = (self.members.all[self.position].moved_slots, self.members.moved_slots());
-        (self.epoch, self.members.epoch, moved, self.recency_of_slots())
+        (self.epoch, self.members.epoch, self.members.losses, moved, self.recency_of_slots())
     }
 
     /// Under one map, a shard only ever gives slots up.

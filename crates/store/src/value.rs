@@ -13,7 +13,7 @@ use crate::record::Checksum;
 use nvmerail_device::PageCount;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, narrow};
 use nvmerail_proto::offset::ValueOffset;
-use nvmerail_proto::wire::Version;
+use nvmerail_proto::wire::{FeedEntry, Version};
 
 /// The longest encoding of a value.
 pub const MAX_ENCODED: usize = size_of::<Fixed>() + MAX_KEY + 8 * MAX_RECORDS + 16;
@@ -163,6 +163,21 @@ impl Value {
             is_pinned: self.fixed.has(PINNED),
             whole_size: next_if(LISTS_PARTS),
         }
+    }
+
+    /// What another shard or drive needs to know to copy it.
+    pub fn feed_entry(&self) -> FeedEntry {
+        let Attributes { expires_at, is_pinned, whole_size } = self.attributes();
+        let (key, version, size) = (self.key().into(), Some(self.version()), self.size());
+        FeedEntry { key, version, size, expires_at, is_pinned, whole_size }
+    }
+
+    /// A hash of its key, version and attributes. It is part of the protocol, since shards compare sums of these.
+    #[inline]
+    pub(super) fn digest(&self, SortKey(sort_key): SortKey) -> u64 {
+        let Attributes { expires_at, is_pinned, .. } = self.attributes();
+        let attributes = expires_at.map_or(0, |time| time << 2 | 2) | u64::from(is_pinned);
+        xxhash_rust::xxh3::xxh3_64([sort_key, self.version().0, attributes].map(U64::new).as_bytes())
     }
 
     /// `sort_key` is that of its key.

@@ -3,13 +3,15 @@
 //! A plan goes into the map as a whole. The nodes carry it out by themselves, so no command has to stay.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use crate::ToolError;
 use nvmerail_client::{Client, Options, ShardStatus};
-use nvmerail_node::cluster::{ClusterError, ClusterState, Etcd, Goal, Id, Load, Revision};
+use nvmerail_node::cluster::{ClusterError, ClusterState, Etcd, Goal, Group, Id, Load, Revision};
 use nvmerail_proto::config::ClusterMap;
+use nvmerail_proto::slots::SlotSet;
 use nvmerail_sys::host::random;
 
 /// The map, and each shard's report or why there is none.
@@ -94,15 +96,65 @@ impl Survey {
             .collect()
     }
 
+    /// The slots of which no copy is known to serve every key.
+    pub fn unavailable(&self) -> SlotSet {
+        let serves = |number: &usize| {
+            self.shards
+                .get(number)
+                .is_some_and(|shard| shard.as_ref().is_ok_and(|shard| Self::outage_of(shard).is_none()))
+        };
+        self.map.slots_where(|group| !group.copies.is_empty() && !group.copies.iter().any(serves))
+    }
+
+    /// A projection of when every slot will have its copies. `None` if a move has stalled, or some primary of a short slot has none.
+    pub fn repair_time(&self) -> Option<Duration> {
+        if self.shards.values().flatten().any(|shard| shard.moves.stalled.is_some()) {
+            return None;
+        }
+        let is_short = |group: &&Group| group.copies.len() < self.map.replicas;
+        let seconds = |primary| self.shards.get(&primary)?.as_ref().ok()?.member.as_ref()?.repair_s_left;
+        let all: Option<Vec<_>> =
+            self.map.groups.iter().filter(is_short).filter_map(Group::primary).map(seconds).collect();
+        all?.into_iter().max().map(Duration::from_secs)
+    }
+
+    fn accept_loss(&self, map: &mut ClusterState, node: &str) -> Result<(), ClusterError> {
+        let report = |number: usize| self.shards.get(&number)?.as_ref().ok();
+        let losses = |number: usize| Some(report(number)?.member.as_ref()?.lost_drives);
+        let has_lost = |&(number, losses): &(usize, u32)| losses != map.shards[number].losses;
+        let lossy = Vec::from_iter(
+            map.find(node)?.into_iter().filter_map(|number| Some((number, losses(number)?))).filter(has_lost),
+        );
+        let is_intact = |&other: &usize| losses(other).is_none_or(|losses| !has_lost(&(other, losses)));
+        let shared =
+            map.groups.iter().filter(|group| lossy.iter().any(|(number, _)| group.copies.contains(number)));
+        let intact = shared.flat_map(|group| group.copies.iter().copied()).find(is_intact);
+        let problem = if lossy.is_empty() {
+            format!(
+                "node {node} reports no drive whose keys are lost, so nothing was changed; it must run, with its failed drives replaced or removed"
+            )
+        } else if let Some(other) = intact.map(|number| &map.shards[number].node) {
+            format!(
+                "node {other} has a copy that may hold those keys, so nothing was changed; it takes over once it runs with all of its \
+                 drives. If it is gone for good, first run `nvmerail cluster remove {other} --accept-data-loss`"
+            )
+        } else {
+            lossy.into_iter().for_each(|(number, losses)| map.shards[number].losses = losses);
+            map.planned_at = map.epoch;
+            return Ok(());
+        };
+        Err(ClusterError::Refused(problem))
+    }
+
     pub fn moves(&self) -> Vec<Planned> {
         let name = |number: usize| (self.map.shards[number].node.clone(), number);
         let bytes = |from| self.shards.get(&from)?.as_ref().ok().map(|shard| Self::load_of(shard).bytes);
-        let planned = self.map.moves.iter().map(|each| Planned {
+        let planned = self.map.moves().into_iter().map(|each| Planned {
             from: each.from.map(name),
             to: name(each.to),
             slots: each.slots.to_string(),
             slot_count: each.slots.len(),
-            bytes: self.map.share_of(each, each.from.and_then(bytes).unwrap_or(0)),
+            bytes: self.map.share_of(&each, each.from.and_then(bytes).unwrap_or(0)),
         });
         planned.collect()
     }
@@ -110,8 +162,8 @@ impl Survey {
 
 impl Operator {
     /// `from` is the map file of a cluster that has had no etcd.
-    pub fn init(&mut self, from: Option<&ClusterMap>) -> Result<ClusterState, ToolError> {
-        let map = ClusterState::new(&self.name, Id(random()), from.map_or(&[], ClusterMap::shards));
+    pub fn init(&mut self, replicas: usize, from: Option<&ClusterMap>) -> Result<ClusterState, ToolError> {
+        let map = ClusterState::new(&self.name, Id(random()), replicas, from.map_or(&[], ClusterMap::shards));
         let replaced = match self.etcd.read() {
             Err(ClusterError::NoMap(_)) => Some(Revision::default()),
             // The option may have been forgotten at first, or have named the wrong file.
@@ -157,13 +209,22 @@ impl Operator {
                 return Err(ClusterError::Refused(problem));
             }
             change(map, &survey)?;
-            let has_nothing_to_assign = map.unassigned().is_empty()
-                || survey.map.unassigned() == map.unassigned()
-                || map.members().next().is_none();
-            if goal == Goal::Assign && has_nothing_to_assign { Ok(()) } else { map.plan(goal, drops, &loads) }
+            let is_empty = map.members().next().is_none();
+            let needs_no_plan = match goal {
+                Goal::Balance | Goal::Drain => false,
+                Goal::Replicate => is_empty && map.replicas == 1,
+                Goal::Assign => is_empty || survey.map.unassigned().includes(&map.unassigned()),
+            };
+            if needs_no_plan { Ok(()) } else { map.plan(goal, drops, &loads) }
         };
         let map = if is_dry_run { self.etcd.read()?.0.changed(change)? } else { self.etcd.update(change)? };
         Ok(Survey { map, ..survey })
+    }
+
+    /// Gives up the keys that a node's lost drives held, so that it serves the rest of its last copies again.
+    pub fn accept_loss(&mut self, node: &str) -> Result<ClusterState, ToolError> {
+        let survey = self.survey()?;
+        Ok(self.etcd.update(|map| survey.accept_loss(map, node))?)
     }
 
     /// Puts the newest map that any node has into etcd. `seed` is a client of one of them.

@@ -1,18 +1,20 @@
-//! Slots move over RDMA between two nodes, each with one NVMe drive.
+//! Slots move and fail over, over RDMA between two nodes, each with one NVMe drive.
 
 use common::cluster::Cluster;
 use common::fixture::{KIB, MIB, assert_holds, random_bytes};
 use common::ledger::Ledger;
 use common::program::{nvmerail, run};
-use nvmerail::client::Options;
+use nvmerail::client::{ErrorKind, Options};
 use nvmerail::config::Backend;
 
 use crate::guest::{DRIVES, bind};
 use crate::nics::address;
+use crate::pci::Pulled;
 
-fn move_all_slots(backend: Backend) {
+/// Neither runs yet.
+fn two_nodes(backend: Backend) -> Cluster {
     bind(backend);
-    let mut cluster = Cluster::new([0, 1].map(|nic| vec![format!("rdma://{}:7400", address(nic))]).into());
+    let cluster = Cluster::new([0, 1].map(|nic| vec![format!("rdma://{}:7400", address(nic))]).into());
     for (node, drive) in DRIVES.iter().enumerate() {
         cluster.edit_config(node, |text| {
             let text = text.replace("\"drive-00.img\", \"drive-01.img\"", &format!("{drive:?}"));
@@ -24,6 +26,11 @@ fn move_all_slots(backend: Backend) {
         run(&mut nvmerail(&cluster.folder_of(node), &["format", "-c", "node.toml", "--destroy", drive]))
             .succeeded();
     }
+    cluster
+}
+
+fn move_all_slots(backend: Backend) {
+    let mut cluster = two_nodes(backend);
     cluster.start(0);
     cluster.operate(&["rebalance"]).succeeded();
     cluster.start(1);
@@ -56,4 +63,32 @@ fn slots_move_between_spdk_nodes() {
 #[test]
 fn slots_move_between_uring_nodes() {
     move_all_slots(Backend::Uring);
+}
+
+#[test]
+fn two_copies_on_spdk_nodes_outlast_a_pulled_drive() {
+    let mut cluster = two_nodes(Backend::Spdk).replicated(2);
+    assert!((0..2).all(|node| cluster.server(node).status.backend == Backend::Spdk));
+    let mut client = cluster.client(Options::new().nics([address(2)]));
+    let (large, key) = (random_bytes(1, 3 * MIB + 1), cluster.keys_on(1, "large", 1).remove(0));
+    client.put(&key, &large).unwrap();
+
+    let (mut ledger, mut writes, mut pulled) = (Ledger::new(48, 32 * KIB), 0, None);
+    ledger.write(&mut client, |error| {
+        assert!(error.is_none_or(|error| error.kind() == ErrorKind::OutcomeUnknown), "{error:?}");
+        writes += 1;
+        if writes == 60 {
+            pulled = Some(Pulled::new(Backend::Spdk));
+        }
+        writes < 200
+    });
+    assert_holds(&mut client, &key, &large);
+    ledger.verify(&mut client);
+    assert_eq!(cluster.status()["short_slots"], 16_384);
+
+    pulled.take().unwrap().wait_until_gone();
+    cluster.settle();
+    cluster.servers[0].take().unwrap().stop();
+    assert_holds(&mut client, &key, &large);
+    ledger.verify(&mut client);
 }

@@ -15,6 +15,8 @@ use nvmerail_sys::host::random;
 
 /// How long a writer that gives up spends on freeing its parts. The node frees what is left.
 const CLEAN_UP_LIMIT: Duration = Duration::from_secs(2);
+/// How often a part is sent again where slots can fail over: once for each backup that a slot can have.
+const MOST_REPEATS: u64 = 2;
 
 /// A new file for a key, which keeps its old value until [`finish`](Self::finish). Dropping it stores nothing.
 ///
@@ -189,17 +191,38 @@ impl Upload {
         if number == u32::MAX {
             return Err(Error::new(ErrorKind::Invalid, "a file has less than 16 PiB; split this one"));
         }
-        self.background.submit(Operation::put_upload(&self.list.upload.part_key(number), buffer, len));
         (self.list.size, self.in_flight) = (self.list.size + len as u64, self.in_flight + 1);
+        self.send(number, buffer, 0);
         Ok(())
+    }
+
+    /// The tag has the part's number, and above that how often it has been sent before.
+    fn send(&self, number: u32, buffer: Buffer, repeats: u64) {
+        let len = narrow((self.list.size - u64::from(number) * PART_SIZE as u64).min(PART_SIZE as u64));
+        let key = self.list.upload.part_key(number);
+        self.background
+            .submit(Operation::put_upload(&key, buffer, len).tag(repeats << 32 | u64::from(number)));
     }
 
     /// Returns the buffer of a part that is durable.
     fn wait(&mut self, client: &mut Client) -> Result<Buffer, Error> {
-        let done = self.background.wait(client)?;
-        self.in_flight -= 1;
-        done.result.map_err(|error| before_the_commit(&self.key, error))?;
-        Ok(done.buffer.expect("a write that succeeds gives its buffer back"))
+        loop {
+            let done = self.background.wait(client)?;
+            let (number, repeats) = (narrow(done.tag & u64::from(u32::MAX)), done.tag >> 32);
+            let may_repeat =
+                repeats < MOST_REPEATS && client.map().shards().iter().any(|shard| !shard.backed.is_empty());
+            match (done.result, done.buffer) {
+                // A part's key only ever gets these bytes, so it may be written twice.
+                (Err(error), Some(buffer)) if error.kind() == ErrorKind::OutcomeUnknown && may_repeat => {
+                    self.send(number, buffer, repeats + 1)
+                }
+                (result, buffer) => {
+                    self.in_flight -= 1;
+                    result.map_err(|error| before_the_commit(&self.key, error))?;
+                    return Ok(buffer.expect("a write that succeeds gives its buffer back"));
+                }
+            }
+        }
     }
 
     fn finish(mut self, client: &mut Client, condition: Condition) -> Result<Stat, Error> {

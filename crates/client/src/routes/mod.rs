@@ -125,8 +125,8 @@ pub struct Routes {
 
 impl Routes {
     pub fn unfinished(&self) -> usize {
-        let Completions { diverted, map, .. } = &self.done;
-        self.in_flight + self.parked + self.in_doubt.len() + diverted.len() + usize::from(map.is_some())
+        let Completions { diverted, maps, .. } = &self.done;
+        self.in_flight + self.parked + self.in_doubt.len() + diverted.len() + maps.len()
             - self.following.requests()
     }
 

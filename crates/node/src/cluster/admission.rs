@@ -1,6 +1,6 @@
 //! Nodes coming into the map, and going out of it. No stored key may be stranded or hidden by either.
 
-use super::{ClusterError, ClusterState, Id, ShardEntry, refuse};
+use super::{ClusterError, ClusterState, Group, Id, ShardEntry, refuse};
 use nvmerail_proto::config::Address;
 use nvmerail_proto::slots::{SLOTS, SlotSet};
 use nvmerail_proto::text::count;
@@ -39,7 +39,19 @@ impl ClusterState {
         if numbers.is_empty() {
             return self.add(node, shards);
         }
-        if !entries().any(is_ours) && entries().any(|entry| entry.id.is_some()) {
+        // Other nodes have taken over all that it had, so it may come back with erased drives.
+        let is_vacant = |number: usize| self.shards[number].is_away && self.held_by(number).is_empty();
+        let is_erased = |shard: &Candidate| shard.id.is_some() && !shard.has_joined && !shard.holds_keys;
+        let returns_erased = |(&number, shard): (&usize, &Candidate)| is_vacant(number) && is_erased(shard);
+        let erased = Vec::from_iter(numbers.iter().zip(shards).map(returns_erased));
+        if !entries().any(is_ours) && entries().any(|entry| entry.id.is_some()) && erased.contains(&false) {
+            let is_last_copy = |group: &Group| matches!(group.copies[..], [only] if numbers.contains(&only));
+            if self.replicas > 1 && shards.iter().all(is_erased) && !self.groups.iter().any(is_last_copy) {
+                return refuse(format!(
+                    "the name {node} is taken by a node with other drives; choose another `cluster.node`. If this is that node \
+                     with its drives erased, start it again in a few seconds, once the others have taken its slots over"
+                ));
+            }
             return refuse(format!(
                 "the name {node} is taken by a node with other drives; choose another `cluster.node`. If that node's \
                  drives are gone for good, first run `nvmerail cluster remove {node} --accept-data-loss`"
@@ -52,18 +64,22 @@ impl ClusterState {
             ));
         }
         for (place, (&number, shard)) in numbers.iter().zip(shards).enumerate() {
+            let slots = self.slots_of(number);
             let entry = &mut self.shards[number];
             if entry.id != shard.id && is_ours(entry) {
                 return refuse(format!(
                     "the shards of node {node} stand in another order than when it joined; put them back"
                 ));
             }
+            if erased[place] && entry.id != shard.id {
+                (entry.id, entry.losses, self.planned_at) = (shard.id, 0, self.epoch);
+            }
             if entry.id.is_none() && shard.id.is_some() {
-                if shard.served != entry.slots {
+                if shard.served != slots {
                     return refuse(format!(
                         "the map gives slots {} to shard {place} of node {node}, but its drives have served {}; check \
                          `cluster.node` and the map file. If the drives were erased, run `nvmerail cluster remove {node} --accept-data-loss`",
-                        entry.slots,
+                        slots,
                         if shard.served.is_empty() { "none".to_owned() } else { shard.served.to_string() }
                     ));
                 }
@@ -74,19 +90,20 @@ impl ClusterState {
     }
 
     fn add(&mut self, node: &str, shards: &[Candidate]) -> Result<(), ClusterError> {
-        let is_awaited = |entry: &&ShardEntry| {
+        let is_awaited = |&(number, entry): &(usize, &ShardEntry)| {
             entry.id.is_none()
-                && !entry.slots.is_empty()
-                && shards.iter().any(|shard| shard.served == entry.slots)
+                && shards
+                    .iter()
+                    .any(|shard| !shard.served.is_empty() && shard.served == self.slots_of(number))
         };
-        if let Some(ShardEntry { node: named, .. }) = self.shards.iter().find(is_awaited) {
+        if let Some((_, ShardEntry { node: named, .. })) = self.members().find(is_awaited) {
             return refuse(format!(
                 "the map has no node {node}, and these drives have served the slots of {named}; set `cluster.node` to that"
             ));
         }
         let holds_keys = shards.iter().any(|shard| shard.holds_keys);
         let was_alone = shards.iter().map(|shard| shard.served.len()).sum::<usize>() == SLOTS;
-        if holds_keys && !(was_alone && self.unassigned().len() == SLOTS && self.moves.is_empty()) {
+        if holds_keys && !(was_alone && self.unassigned().len() == SLOTS && self.unsettled().is_empty()) {
             return refuse(format!(
                 "node {node} holds keys, which the cluster would hide. Only a lone node may bring keys, and only before \
                  any slot has been dealt out; if it is the member of a map file, run `nvmerail cluster init --from` with \
@@ -110,7 +127,12 @@ impl ClusterState {
                     "node {node} has another `when_full` than the cluster's nodes; give it the same"
                 ));
             }
-            let slots = if holds_keys { served.clone() } else { SlotSet::default() };
+            if *is_cache && self.replicas > 1 {
+                return refuse(format!(
+                    "node {node} is a cache, which keeps one copy of each slot, and the cluster keeps {}; change its `when_full`, or run `nvmerail cluster replicas 1`",
+                    self.replicas
+                ));
+            }
             number = (number..)
                 .find(|&free| self.shards.get(free).is_none_or(|entry| entry.node.is_empty()))
                 .unwrap_or(number);
@@ -118,11 +140,13 @@ impl ClusterState {
             self.shards[number] = ShardEntry {
                 node: node.to_owned(),
                 addresses,
-                slots,
                 id: *id,
                 is_cache: *is_cache,
-                is_draining: false,
+                ..ShardEntry::default()
             };
+            if holds_keys {
+                self.give(served, number);
+            }
         }
         Ok(())
     }
@@ -137,19 +161,23 @@ impl ClusterState {
         Some(self.shards_of(node)).filter(|numbers| !numbers.is_empty()).ok_or_else(unknown)
     }
 
-    /// Any slots that it has then belong to no shard.
+    /// Slots of which it has the last copy then belong to no shard.
     pub fn remove(&mut self, node: &str, accepts_data_loss: bool) -> Result<(), ClusterError> {
         let numbers = self.find(node)?;
-        let slots: usize = numbers.iter().map(|&number| self.shards[number].slots.len()).sum();
+        let slots: usize = numbers.iter().map(|&number| self.held_by(number).len()).sum();
         if slots > 0 && !accepts_data_loss {
             return refuse(format!(
                 "node {node} still has {}; run `nvmerail cluster drain {node}` first. If it is gone for good, add --accept-data-loss",
                 count(slots, "slot")
             ));
         }
-        self.moves.retain(|each| {
-            !numbers.contains(&each.to) && each.from.is_none_or(|from| !numbers.contains(&from))
+        self.change_groups(&SlotSet::all(), |_, group| {
+            group.copies.retain(|number| !numbers.contains(number));
+            if group.planned.iter().any(|number| numbers.contains(number)) {
+                group.planned.clone_from(&group.copies);
+            }
         });
+        self.planned_at = self.epoch;
         numbers.into_iter().for_each(|number| self.shards[number] = ShardEntry::default());
         Ok(())
     }
@@ -170,9 +198,9 @@ mod tests {
 
     #[test]
     fn only_the_first_node_brings_keys_and_no_other_takes_its_name_or_its_drives() {
-        let empty = ClusterState::new("c", Id::default(), &[]);
+        let empty = ClusterState::new("c", Id::default(), 1, &[]);
         let state = empty.changed(|state| state.admit("a", &[with_keys(1)])).unwrap();
-        assert_eq!(state.shards[0].slots, SlotSet::all());
+        assert_eq!(state.slots_of(0), SlotSet::all());
         for (node, shards, expected) in [
             ("b", vec![with_keys(2)], "holds keys"),
             ("a", vec![candidate(2)], "name a is taken"),
@@ -189,8 +217,21 @@ mod tests {
     }
 
     #[test]
+    fn erased_drives_take_a_node_s_name_only_once_it_is_away_and_holds_nothing() {
+        let mut state = ClusterState::new("c", Id::default(), 2, &[]);
+        state.admit("a", &[with_keys(1)]).and_then(|()| state.admit("b", &[candidate(2)])).unwrap();
+        state.groups[0].planned.push(1);
+        state.advance(0, &SlotSet::all(), Some(1));
+        assert!(state.admit("a", &[candidate(3)]).unwrap_err().to_string().contains("in a few seconds"));
+        state.take_over(1, 0);
+        assert!(state.admit("a", &[with_keys(3)]).is_err());
+        state.admit("a", &[candidate(3)]).unwrap();
+        assert_eq!((state.shards[0].id, state.moves()[0].to), (Some(Id([3; 16])), 0));
+    }
+
+    #[test]
     fn a_removed_node_leaves_the_numbers_of_the_others_alone() {
-        let mut state = ClusterState::new("c", Id::default(), &[]);
+        let mut state = ClusterState::new("c", Id::default(), 1, &[]);
         state.admit("a", &[candidate(1)]).and_then(|()| state.admit("b", &[candidate(2)])).unwrap();
         state.remove("a", false).and_then(|()| state.admit("c", &[candidate(3), candidate(4)])).unwrap();
         assert_eq!((state.shards_of("b"), state.shards_of("c")), (vec![1], vec![0, 2]));

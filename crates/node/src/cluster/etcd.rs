@@ -194,7 +194,7 @@ impl Etcd {
         for _ in 0..100 {
             let (state, revision) = self.read()?;
             let next = state.changed(&mut change)?;
-            if (ClusterState { epoch: state.epoch, ..next.clone() }) == state {
+            if !next.differs_from(&state) {
                 return Ok(state);
             }
             if self.swap(revision, &next)?.is_some() {

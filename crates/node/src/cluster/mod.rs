@@ -3,16 +3,19 @@
 //! Every change is a compare-and-swap of the whole map that raises its epoch. No safety rests on who makes one.
 
 mod admission;
+mod backups;
 mod etcd;
+mod groups;
 mod peers;
 mod planner;
 mod state;
 
 pub use admission::Candidate;
 pub use etcd::{Etcd, Revision};
-pub use peers::Peers;
+pub use groups::{Group, Move};
+pub use peers::{PEERS_TO_ASK, Peers};
 pub use planner::{Goal, Load};
-pub use state::{ClusterState, Id, Move, ShardEntry};
+pub use state::{ClusterState, Id, MAX_REPLICAS, ShardEntry};
 
 /// Each text names the cause and the fix.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -1,7 +1,7 @@
 //! Reaching the nodes that a map lists.
 //!
-//! A node serves by no map but etcd's. It asks its peers only for reasons not to serve: that it has been removed, or
-//! that they have another token.
+//! A node serves by no map but etcd's. It asks its peers only for reasons not to serve: that it has been removed,
+//! that they have another token, or that etcd lacks a map which they have seen.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,8 @@ use nvmerail_client::{Client, Error, Options};
 use nvmerail_proto::config::{Address, Scheme};
 use nvmerail_sys::host::random;
 
+/// Enough that one is likely to answer while several are down.
+pub const PEERS_TO_ASK: usize = 8;
 /// Nodes that start together wait this long for each other.
 const TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -1,18 +1,20 @@
-//! The map: the shards, their slots, and the moves that are under way.
+//! The map: the shards, which of them hold each slot, and which are to.
 
 use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterError, refuse};
+use super::{ClusterError, Group, refuse};
 use nvmerail_proto::config::{Address, ClusterMap, MapShard, MapVersion, ShardAssignment};
 use nvmerail_proto::limits::CHUNK;
 use nvmerail_proto::serde_as_text;
-use nvmerail_proto::slots::SlotSet;
+use nvmerail_proto::slots::Slot;
+
+pub const MAX_REPLICAS: usize = 3;
 
 /// That of a cluster or of a shard. It is random.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id(pub [u8; 16]);
 
 impl fmt::Display for Id {
@@ -40,9 +42,14 @@ pub struct ClusterState {
     pub epoch: u64,
     /// A shard's number is its place here. One that was removed leaves an empty entry, for the next that joins.
     pub shards: Vec<ShardEntry>,
-    pub moves: Vec<Move>,
-    /// The id of the last move that was planned.
-    pub last_move: u64,
+    /// They have every slot once, in order.
+    pub groups: Vec<Group>,
+    /// How many copies each slot is to have.
+    pub replicas: usize,
+    /// The epoch of the last change that may have made a learner drop what it had copied.
+    pub planned_at: u64,
+    /// Whether a cache drops the values of the slots that move, instead of copying them.
+    pub drops: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -50,38 +57,39 @@ pub struct ClusterState {
 pub struct ShardEntry {
     pub node: String,
     pub addresses: Vec<Address>,
-    pub slots: SlotSet,
     /// That on its drives. `None` until a shard from a map file has first started.
     pub id: Option<Id>,
     pub is_cache: bool,
     /// It is then given no slot.
     pub is_draining: bool,
-}
-
-/// Slots that are to go to another shard. They go in batches, each of which is taken out of here.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Move {
-    pub id: u64,
-    /// `None` for slots that no shard has.
-    pub from: Option<usize>,
-    pub to: usize,
-    pub slots: SlotSet,
-    /// Whether a cache drops their values instead of copying them.
-    pub drops: bool,
+    /// It has failed or stopped, and has not said since that it is back.
+    pub is_away: bool,
+    /// In bytes.
+    pub capacity: u64,
+    /// How many drives it had lost when it got its copies. If its drives count more, those are incomplete.
+    pub losses: u32,
 }
 
 impl ClusterState {
     /// With the shards of a map file, if any.
-    pub fn new(name: &str, identity: Id, shards: &[MapShard]) -> Self {
-        let entry = |MapShard { node, addresses, slots, .. }: &MapShard| ShardEntry {
+    pub fn new(name: &str, identity: Id, replicas: usize, shards: &[MapShard]) -> Self {
+        let entry = |MapShard { node, addresses, .. }: &MapShard| ShardEntry {
             node: node.clone(),
             addresses: addresses.clone(),
-            slots: slots.clone(),
             ..ShardEntry::default()
         };
-        let shards = shards.iter().map(entry).collect();
-        Self { name: name.to_owned(), identity, epoch: 1, shards, moves: Vec::new(), last_move: 0 }
+        let mut state = Self {
+            name: name.to_owned(),
+            identity,
+            epoch: 1,
+            shards: shards.iter().map(entry).collect(),
+            groups: vec![Group { slots: 0..=Slot::LAST.0, copies: Vec::new(), planned: Vec::new() }],
+            replicas,
+            planned_at: 0,
+            drops: false,
+        };
+        shards.iter().enumerate().for_each(|(number, shard)| state.give(&shard.slots, number));
+        state
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -113,34 +121,28 @@ impl ClusterState {
         Ok(next)
     }
 
+    /// Whether it says anything else than `other`.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        Self { epoch: other.epoch, ..self.clone() } != *other
+    }
+
     fn check(&self) -> Result<(), ClusterError> {
-        let mut unmoved = SlotSet::all();
-        for Move { id, from, to, slots, .. } in &self.moves {
-            let source =
-                from.map_or(Some(self.unassigned()), |from| Some(self.shards.get(from)?.slots.clone()));
-            let is_sound = (1..=self.last_move).contains(id)
-                && *from != Some(*to)
-                && self.shards.get(*to).is_some_and(|shard| shard.id.is_some())
-                && !slots.is_empty()
-                && source.is_some_and(|source| slots.without(&source.within(&unmoved)).is_empty());
-            if !is_sound {
-                return refuse(format!(
-                    "move {id} of the cluster's map does not fit its shards; put the earlier map back"
-                ));
-            }
-            unmoved = unmoved.without(slots);
+        if !(1..=MAX_REPLICAS).contains(&self.replicas) || !self.are_groups_sound() {
+            return refuse("the slots of the cluster's map do not fit its shards; put the earlier map back");
         }
         if self.shards.is_empty() { Ok(()) } else { self.client_map().map(drop) }
     }
 
     fn client_map(&self) -> Result<ClusterMap, ClusterError> {
-        let shard = |entry: &ShardEntry| {
+        let shard = |(number, entry): (usize, &ShardEntry)| {
             let mut shard = MapShard::default();
-            (shard.node, shard.addresses, shard.slots) =
-                (entry.node.clone(), entry.addresses.clone(), entry.slots.clone());
+            (shard.node, shard.addresses) = (entry.node.clone(), entry.addresses.clone());
+            (shard.slots, shard.is_away) = (self.slots_of(number), entry.is_away);
+            shard.backed =
+                self.slots_where(|group| group.primary() == Some(number) && group.copies.len() > 1);
             shard
         };
-        ClusterMap::of_members(self.shards.iter().map(shard).collect())
+        ClusterMap::of_members(self.shards.iter().enumerate().map(shard).collect())
             .or_else(|error| refuse(error.to_string()))
     }
 
@@ -172,30 +174,11 @@ impl ClusterState {
         self.members().filter(|(_, shard)| shard.node == node).map(|(number, _)| number).collect()
     }
 
-    pub fn unassigned(&self) -> SlotSet {
-        self.shards.iter().fold(SlotSet::all(), |free, shard| free.without(&shard.slots))
+    pub fn number_of(&self, id: Id) -> Option<usize> {
+        self.shards.iter().position(|shard| shard.id == Some(id))
     }
 
-    /// The slots of the moves that `is_chosen` picks.
-    pub fn moving(&self, is_chosen: impl Fn(&Move) -> bool) -> SlotSet {
-        self.moves
-            .iter()
-            .filter(|each| is_chosen(each))
-            .fold(SlotSet::default(), |all, each| all.with(&each.slots))
-    }
-
-    /// Gives some slots of a move to its learner.
-    pub fn swap(&mut self, move_id: u64, slots: &SlotSet) -> Result<(), ClusterError> {
-        let is_it = |each: &&mut Move| each.id == move_id && slots.without(&each.slots).is_empty();
-        let Some(each) = self.moves.iter_mut().find(is_it) else {
-            return refuse("the move has been cancelled");
-        };
-        each.slots = each.slots.without(slots);
-        each.from
-            .into_iter()
-            .for_each(|from| self.shards[from].slots = self.shards[from].slots.without(slots));
-        self.shards[each.to].slots = self.shards[each.to].slots.with(slots);
-        self.moves.retain(|each| !each.slots.is_empty());
-        Ok(())
+    pub(super) fn share_a_node(&self, one: usize, other: usize) -> bool {
+        self.shards[one].node == self.shards[other].node
     }
 }

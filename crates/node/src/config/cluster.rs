@@ -130,11 +130,18 @@ pub struct MovesConfig {
     /// How long a cache waits for a drive to come back before it goes on without it.
     #[serde(deserialize_with = "settings::time")]
     pub drive_timeout: Duration,
+    /// How long a shard may stay away before its copies are rebuilt on others.
+    #[serde(deserialize_with = "settings::time")]
+    pub rebuild_after: Duration,
 }
 
 impl Default for MovesConfig {
     fn default() -> Self {
-        Self { rate: 256 << 20, drive_timeout: Duration::from_secs(60) }
+        Self {
+            rate: 256 << 20,
+            drive_timeout: Duration::from_secs(60),
+            rebuild_after: Duration::from_secs(600),
+        }
     }
 }
 

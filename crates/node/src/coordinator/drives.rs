@@ -8,16 +8,17 @@
 use std::sync::Arc;
 
 use super::{Coordinator, Surroundings};
-use crate::worker::Batch;
+use crate::worker::RESIZE;
 use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::slots::SLOTS;
+use nvmerail_proto::slots::{SLOTS, SlotSet};
 use nvmerail_store::{Members, Superblock};
 
 impl<S: Surroundings> Coordinator<S> {
-    /// The batch is paused, and the learner is level.
-    pub(super) async fn switch_drives(&self, batch: &Batch) {
-        let (mut newest, end) = (self.lock(&self.mounter).await, usize::from(*batch.slots.end()) + 1);
-        if self.with_offer(|offer| offer.is_valid_on(&self.state.shard)) {
+    /// The slots are paused, and follow those that have switched.
+    pub(super) async fn switch_drives(&self, slots: &SlotSet) {
+        let mut newest = self.lock(&self.mounter).await;
+        let end = slots.iter().next_back().map_or(0, |last| usize::from(last.0) + 1);
+        if self.caught_up(RESIZE, slots).is_some() {
             let with_own = |position: usize| {
                 let mut own = newest.clone();
                 own.members.all[position].moved_slots = own.members.all[position].moved_slots.max(end);
@@ -30,7 +31,6 @@ impl<S: Surroundings> Coordinator<S> {
             self.record(|_| newest.clone(), None).await;
             self.answer(&self.mounter.apply(&newest.members)).await;
         }
-        self.withdraw(|_| {}).await;
     }
 
     pub(super) async fn look_after_drives(&mut self) {
@@ -81,7 +81,8 @@ impl<S: Surroundings> Coordinator<S> {
         }
         // Copies that a resize has left lie where the keys of those drives are about to be looked for.
         if before.is_resizing() {
-            self.withdraw(|routing| routing.deletes_strays = true).await;
+            self.state.with_feed(|feed| feed.offer_resize(SlotSet::default(), false, self.state.clock.now()));
+            self.reroute(|routing| routing.deletes_strays = true).await;
             let has_purged = || self.state.moves.lock().purged == self.state.routing().number;
             self.wait_until(None, || has_purged() || shard.outages() != out).await;
             self.reroute(|routing| routing.deletes_strays = false).await;

@@ -11,7 +11,7 @@ use super::control::{Control, spawn};
 use super::error::Cause;
 use super::mounter::Mounter;
 use crate::cluster::{ClusterError, ClusterState, Etcd, Peers, Revision};
-use crate::config::Config;
+use crate::config::{Config, MovesConfig};
 use crate::coordinator::{Coordinator, Member, Settings, Surroundings};
 
 const MOST_SLOTS_IN_A_BATCH: usize = 4096;
@@ -57,8 +57,8 @@ impl Surroundings for Real<'_> {
         self.etcd().swap(expected, next)
     }
 
-    async fn ask_a_peer(&self, map: &ClusterState) -> Option<ClusterState> {
-        self.peers.ask(map, 1).pop()?.1.ok()?
+    async fn ask_peers(&self, map: &ClusterState, most: usize) -> Vec<ClusterState> {
+        self.peers.ask(map, most).into_iter().filter_map(|(_, answer)| answer.ok()?).collect()
     }
 }
 
@@ -70,8 +70,9 @@ pub(super) fn spawn_coordinator(
     control: &Arc<Control>,
 ) -> Result<JoinHandle<()>, Cause> {
     let etcd = member.as_ref().map(|_| Etcd::new(&config.cluster).map(RefCell::new)).transpose()?;
+    let MovesConfig { rate, drive_timeout, rebuild_after } = config.moves;
     let settings =
-        Settings { most_slots_in_a_batch: MOST_SLOTS_IN_A_BATCH, drive_timeout: config.moves.drive_timeout };
+        Settings { most_slots_in_a_batch: MOST_SLOTS_IN_A_BATCH, drive_timeout, rebuild_after, rate };
     spawn("coordinator".to_owned(), control, move |control| {
         let _ = mounter.shard_state.moves.coordinator.set(std::thread::current());
         let coordinator = Coordinator::new(Real { control, etcd, peers }, settings, mounter, member);

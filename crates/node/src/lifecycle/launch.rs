@@ -23,9 +23,9 @@ use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, rese
 use crate::cluster::{ClusterError, Etcd, Peers};
 use crate::config::{Config, ShardConfig};
 use crate::coordinator::Member;
-use crate::worker::{LearnerConfig, PeerConfig, Routing, ShardState};
+use crate::worker::{LearnerConfig, LeaseClock, PeerConfig, Routing, ShardState};
 use nvmerail_client::Options;
-use nvmerail_device::{Access, Drives};
+use nvmerail_device::{Access, Drives, since_boot};
 use nvmerail_proto::config::{Address, ConfigError, Token, WhenFull};
 use nvmerail_proto::slots::RecordedSlots;
 use nvmerail_proto::stats::ShardStatus;
@@ -286,7 +286,7 @@ impl Launch<'_> {
             self.config.when_full,
             &listeners.wakers,
             Box::new(move || reporter.status()),
-            Instant::now(),
+            (Instant::now(), LeaseClock(Arc::new(since_boot))),
         ));
         let frontend = Arc::new(listeners.frontend);
         let mounter = Mounter::new(&shard_state).map(Arc::new);

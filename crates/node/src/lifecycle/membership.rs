@@ -3,7 +3,7 @@
 //! It comes before any shard is mounted, since that records the slots.
 
 use super::error::Cause;
-use crate::cluster::{Candidate, ClusterError, ClusterState, Etcd, Id, Peers};
+use crate::cluster::{Candidate, ClusterError, ClusterState, Etcd, Id, PEERS_TO_ASK, Peers};
 use crate::config::Config;
 use crate::coordinator::Member;
 use crate::worker::Routing;
@@ -12,9 +12,6 @@ use nvmerail_proto::config::{Address, MapVersion, ShardAssignment, WhenFull};
 use nvmerail_proto::slots::{RecordedSlots, SlotSet};
 use nvmerail_store::{Members, Shard, ShardScan};
 
-/// Enough that one is likely to answer while several are down.
-const PEERS_TO_ASK: usize = 8;
-
 /// A shard's place, alone or in a cluster.
 pub(crate) struct Seat {
     pub assignment: ShardAssignment,
@@ -22,13 +19,22 @@ pub(crate) struct Seat {
     pub slots: RecordedSlots,
     pub cluster: Option<MapVersion>,
     pub member: Option<Member>,
+    /// Whether it has been a member before this start.
+    has_run: bool,
     /// Why it serves nothing.
     refusal: Option<String>,
 }
 
 impl Seat {
     pub fn alone(assignment: ShardAssignment) -> Self {
-        Self { slots: assignment.recorded_slots(), assignment, cluster: None, member: None, refusal: None }
+        Self {
+            slots: assignment.recorded_slots(),
+            assignment,
+            cluster: None,
+            member: None,
+            has_run: false,
+            refusal: None,
+        }
     }
 
     /// For the shard `number` of `map`. One that has only just joined gets the map's slots.
@@ -40,28 +46,37 @@ impl Seat {
             let node = &map.shards[number].node;
             let refusal = format!(
                 "shard {number} does not have the drives that it joined the cluster with; bring those back. If they are \
-                 lost, drain node {node} as far as that goes, and then remove it with --accept-data-loss"
+                 lost and other nodes have taken its slots over, format new ones and restart. Otherwise drain node {node} as \
+                 far as that goes, and then remove it with --accept-data-loss"
             );
-            return Self { assignment, slots, cluster, member: None, refusal: Some(refusal) };
+            return Self { assignment, slots, cluster, member: None, has_run: false, refusal: Some(refusal) };
         };
         let slots = if cluster.is_some() {
             slots
         } else {
             RecordedSlots { slots: assignment.slots().clone(), division: 0 }
         };
-        let cluster = cluster.or(assignment.version);
+        let (has_run, cluster) = (cluster.is_some(), cluster.or(assignment.version));
         Self {
             assignment,
             slots,
             cluster,
-            member: Some(Member::new(map, number, id, addresses)),
+            member: Some(Member::new(
+                map,
+                cluster.map_or(0, |version| version.epoch),
+                (number, id),
+                addresses,
+            )),
+            has_run,
             refusal: None,
         }
     }
 
     pub fn routing(&self, shard: &Shard, members: &Members, when_full: WhenFull) -> Routing {
         Routing::new(self.assignment.clone(), self.slots.slots.clone(), members).changed(|routing| {
-            self.member.iter().for_each(|member| member.route(&self.slots.slots, routing));
+            self.member
+                .iter()
+                .for_each(|member| member.route_at_start(&self.slots.slots, self.has_run, routing));
             if self.refusal.is_some() {
                 (routing.served, routing.shortfall) = (SlotSet::default(), self.refusal.clone());
             }

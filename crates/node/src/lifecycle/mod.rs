@@ -63,6 +63,12 @@ use nvmerail_proto::stats::NodeStatus;
 /// How long a process that is about to end waits for a failed drive to close.
 const LAST_WAIT: Duration = Duration::from_secs(1);
 
+/// How long a node that is about to stop tries to hand its slots over. It then redirects clients for a while, since
+/// a write on a connection that closes would be in doubt.
+const HANDOVER_LIMIT: Duration = Duration::from_secs(20);
+const LINGER: Duration = Duration::from_millis(750);
+const HANDOVER_POLL: Duration = Duration::from_millis(10);
+
 /// A running node. Dropping it stops it.
 pub struct Node {
     reporter: Arc<StatusReporter>,
@@ -101,8 +107,32 @@ impl Node {
         !self.control.is_stopping()
     }
 
-    /// Refuses new requests, gives those in flight a few seconds to finish, and frees the drives.
+    /// Has the other copies of its slots take over, if there are any.
+    #[doc(hidden)]
+    pub fn hand_over(&self) {
+        let mut shards = self.reporter.shards();
+        shards.retain(|state| state.routing().accepted_losses.is_some() && !self.addresses.is_empty());
+        for state in &shards {
+            state.moves.lock().is_stopping = true;
+            state.moves.wake_coordinator();
+        }
+        let (began, mut busy_at) = (Instant::now(), Instant::now());
+        while !shards.is_empty() && self.is_running() && busy_at.elapsed() < LINGER {
+            if began.elapsed() >= HANDOVER_LIMIT {
+                return tracing::warn!(
+                    "some slots were not handed over within {HANDOVER_LIMIT:?}; see `nvmerail cluster status`"
+                );
+            }
+            std::thread::sleep(HANDOVER_POLL);
+            if !shards.iter().all(|state| state.moves.lock().has_left) {
+                busy_at = Instant::now();
+            }
+        }
+    }
+
+    /// Hands its slots over to their other copies, refuses new requests, gives those in flight a few seconds to finish, and frees the drives.
     pub fn stop(mut self) -> Result<(), NodeError> {
+        self.hand_over();
         self.join()
     }
 

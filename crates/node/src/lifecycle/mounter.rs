@@ -215,6 +215,7 @@ impl Mounter {
         newest.members.learn_progress(position, &found.superblock.members);
         found.superblock.follow(&newest);
         let members = newest.members.clone();
+        self.shard_state.with_feed(|feed| feed.level_all_anew());
         wait(&self.shard_state.reroute(|routing| routing.drives = DriveMap::new(&members)), || {
             drive.pause()
         })?;
@@ -238,7 +239,9 @@ impl Mounter {
         }
         // From here on the old drive is refused.
         newest.members.all[position].generation += 1;
+        newest.members.losses += 1;
         self.record(&newest, || drive.pause())?;
+        wait(&self.apply(&newest.members), || drive.pause())?;
         self.format_and_install(drive, position, layout, &mut newest)
     }
 

@@ -94,7 +94,9 @@ impl ShardDrives {
         self.with_outage(&claim.name, |outage| outage.failures = Failures::default());
         self.end_outage(&claim.name);
         self.give_up_on_all_but(&shard.drives);
-        tracing::warn!("drive {name} has taken position {position}, and the keys that were there are gone");
+        tracing::warn!(
+            "drive {name} has taken position {position}, and holds none of the keys that were there"
+        );
         Ok(position)
     }
 

@@ -12,7 +12,7 @@ use super::error::Cause;
 use crate::config::Config;
 use crate::worker::ShardState;
 use nvmerail_proto::config::{Address, Backend};
-use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, MemberStatus, NodeStatus, ShardStatus};
+use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, NodeStatus, ShardStatus};
 use nvmerail_server::RdmaReport;
 
 /// Where a shard's live figures are.
@@ -101,8 +101,8 @@ impl StatusReporter {
             (shard.number, shard.slots) = (routing.assignment.number, routing.assignment.slots().to_string());
             (shard.error, shard.moves) = (routing.error(), shard_state.move_status());
             shard.member = routing.epoch().map(|epoch| {
-                let mut member = MemberStatus::default();
-                (member.epoch, member.etcd_error) = (epoch, shard_state.moves.lock().etcd_error.clone());
+                let mut member = shard_state.moves.lock().member.clone();
+                (member.epoch, member.lost_drives) = (epoch, routing.drives.members().losses);
                 member
             });
             for (id, worker) in shard_state.workers().zip(&mut shard.workers) {

@@ -41,7 +41,7 @@ pub struct SimulatedDevice {
 
 impl SimulatedDevice {
     fn later(&mut self) -> u64 {
-        let most = if self.random.u8(..24) == 0 { self.tail } else { 6 };
+        let most = if self.random.u8(..24) == 0 { self.tail } else { self.tail.min(6) };
         self.record.step.get() + self.random.u64(..=most)
     }
 }

@@ -5,6 +5,7 @@
 //! a write that began after the report.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use nvmerail_proto::wire::{Condition, Version};
 
@@ -52,7 +53,7 @@ impl Event {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Stored {
     id: WriteId,
     size: u64,
@@ -65,7 +66,7 @@ impl Action {
         matches!(self, Self::Put { version: None, .. } | Self::Delete { removed: None, .. })
     }
 
-    fn is_write(&self) -> bool {
+    pub fn is_write(&self) -> bool {
         matches!(self, Self::Put { .. } | Self::Delete { .. } | Self::DeletedNothing)
     }
 
@@ -173,6 +174,44 @@ pub fn check(events: &[Event], is_cache: bool) -> Result<(), NotLinearizable> {
     Ok(())
 }
 
+/// The same register for the published checker. Its state is every value that the key may hold.
+#[derive(Clone)]
+struct Register;
+
+impl porcupine_rs::Model for Register {
+    type State = BTreeSet<Option<Stored>>;
+    /// With the versions of all acknowledged writes.
+    type Op = (Action, Arc<BTreeSet<u64>>);
+    type Metadata = ();
+
+    fn init() -> Self::State {
+        [None].into()
+    }
+
+    fn step(states: &Self::State, (action, acknowledged): &Self::Op) -> (bool, Self::State) {
+        let unchanged = states.iter().copied().filter(|_| action.is_in_doubt());
+        let after = Self::State::from_iter(
+            states.iter().filter_map(|&state| action.apply(state, acknowledged)).chain(unchanged),
+        );
+        (!after.is_empty(), after)
+    }
+}
+
+/// Porcupine's verdict on the history of a store.
+pub fn passes_porcupine(events: &[Event]) -> bool {
+    let version = |event: &Event| if let Action::Put { version, .. } = event.action { version } else { None };
+    let acknowledged = Arc::new(events.iter().filter_map(version).map(Version::to_u64).collect());
+    let time = |moment: u64| moment.try_into().unwrap_or(i64::MAX);
+    let operation = |Event { began, ended, action, .. }: &Event| porcupine_rs::Operation::<Register> {
+        client_id: None,
+        call_time: time(*began),
+        return_time: time(*ended),
+        op: (action.clone(), Arc::clone(&acknowledged)),
+        metadata: None,
+    };
+    porcupine_rs::check_operations(&Vec::from_iter(events.iter().map(operation)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -187,7 +226,9 @@ mod tests {
     }
 
     fn holds<const N: usize>(events: [(u64, u64, Action); N]) -> bool {
-        check(&events.map(|(began, ended, action)| Event::new(began, ended, action)), false).is_ok()
+        let events = events.map(|(began, ended, action)| Event::new(began, ended, action));
+        assert_eq!(check(&events, false).is_ok(), passes_porcupine(&events));
+        passes_porcupine(&events)
     }
 
     #[test]

@@ -57,6 +57,7 @@ pub struct Machine<'a> {
     pub mounter: Option<Arc<Mounter>>,
     /// Whether its last start was refused although every drive was there.
     pub needs_an_operator: bool,
+    pub clock_speed: f64,
     node: usize,
     hardware: &'a Hardware,
     /// Makes each arena as small as the scenario says.
@@ -118,6 +119,7 @@ impl<'a> Machine<'a> {
             node,
             mounter: None,
             needs_an_operator: false,
+            clock_speed: 1.0,
             random,
             workers: Vec::new(),
             shard_state: None,
@@ -190,7 +192,7 @@ impl<'a> Machine<'a> {
             self.scenario.when_full,
             &self.hardware.wakers[..workers],
             Box::new(|| unreachable!()),
-            self.network.state().now,
+            (self.network.state().now, self.network.lease_clock(self.clock_speed)),
         ));
         shard_state.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
         (0..self.media.len())

@@ -294,6 +294,11 @@ impl Medium {
         }
     }
 
+    /// Changes the first byte of a page that is durable.
+    pub fn spoil(&mut self, at: PageNo) {
+        self.platter[bytes_at(at, 1)].iter_mut().for_each(|byte| *byte = byte.wrapping_add(1));
+    }
+
     /// Flips a bit, most often near the start of a page, where small values and entries lie.
     pub fn rot(&mut self) {
         let page = self.random.usize(self.fragile.clone()) / PAGE;

@@ -5,14 +5,13 @@
 //! from the commit. `docs/faults.md` gives the commands.
 
 mod capacity;
+mod cluster;
 mod deallocation;
 mod device;
-mod etcd;
 mod history;
 mod isolation;
 mod machine;
 mod medium;
-mod moves;
 mod network;
 mod remount;
 mod run;

@@ -1,13 +1,12 @@
 //! The network and the clock, as the real client sees them.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::transport::{AcceptQueue, SharedPipe, SimulatedTransport, dial};
-use crate::worker::ShardState;
+use super::transport::{AcceptQueue, Pipe, SharedPipe, SimulatedTransport, dial};
+use crate::worker::{LeaseClock, ShardState};
 use nvmerail_client::network::{Dialed, Network};
 use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::{Address, Scheme, ShardAssignment};
@@ -22,6 +21,13 @@ pub fn address_of(node: usize) -> Address {
     Address::new(Scheme::Tcp, ([192, 0, 2, 1], narrow(1 + node)).into())
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Party {
+    Node(usize),
+    Clients,
+    Etcd,
+}
+
 struct Listener {
     node: usize,
     shard_state: Weak<ShardState>,
@@ -31,8 +37,9 @@ struct Listener {
 
 pub struct State {
     pub now: Instant,
-    /// For each node, until when no other node reaches it.
-    pub cut_off_until: BTreeMap<usize, Instant>,
+    began: Instant,
+    /// From whom nothing reaches whom, and until when.
+    partitions: Vec<(Party, Party, Instant)>,
     /// One for each worker that is up.
     listeners: Vec<Listener>,
     pipes: Vec<SharedPipe>,
@@ -47,17 +54,24 @@ pub struct SimulatedNetwork {
 
 impl SimulatedNetwork {
     pub fn new() -> Self {
-        let state = State {
-            now: Instant::now(),
-            cut_off_until: BTreeMap::new(),
-            listeners: Vec::new(),
-            pipes: Vec::new(),
-        };
+        let now = Instant::now();
+        let state =
+            State { now, began: now, partitions: Vec::new(), listeners: Vec::new(), pipes: Vec::new() };
         Self { state: Arc::new(Mutex::new(state)), origin: None }
     }
 
     pub fn seen_from(&self, node: usize) -> Self {
         Self { origin: Some(node), ..self.clone() }
+    }
+
+    /// For a node whose clock runs `speed` times as fast as it should.
+    pub fn lease_clock(&self, speed: f64) -> LeaseClock {
+        let state = Arc::downgrade(&self.state);
+        LeaseClock(Arc::new(move || {
+            let state = state.upgrade().expect("the network outlives its nodes");
+            let state = state.lock();
+            (state.now - state.began).mul_f64(speed) + Duration::from_secs(1000)
+        }))
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -83,16 +97,24 @@ impl State {
         transport
     }
 
-    pub fn is_cut_off(&self, node: usize) -> bool {
-        self.cut_off_until.get(&node).is_some_and(|&until| self.now < until)
+    /// In either direction, since a request needs both.
+    pub fn are_parted(&self, one: Party, other: Party) -> bool {
+        self.partitions
+            .iter()
+            .any(|&(from, to, until)| self.now < until && [(one, other), (other, one)].contains(&(from, to)))
     }
 
-    /// Parts a node from the others and from etcd, but not from its clients. What is sent meanwhile arrives afterwards.
-    pub fn cut_off(&mut self, node: usize, time: Duration) {
-        self.cut_off_until.insert(node, self.now + time);
+    /// In one direction. What is sent meanwhile arrives afterwards.
+    pub fn part(&mut self, from: Party, to: Party, time: Duration) {
+        let (now, until) = (self.now, self.now + time);
+        self.partitions.retain(|&(_, _, until)| now < until);
+        self.partitions.push((from, to, until));
         for mut pipe in self.pipes.iter().map(|pipe| pipe.lock()) {
-            if pipe.origin.is_some_and(|origin| origin == node || pipe.node == node) {
-                pipe.held_until = Some(self.now + time);
+            let ends = (pipe.origin.map_or(Party::Clients, Party::Node), Party::Node(pipe.node));
+            if ends == (from, to) {
+                pipe.held_until = pipe.held_until.max(Some(until));
+            } else if ends == (to, from) {
+                pipe.mute_until = pipe.mute_until.max(Some(until));
             }
         }
     }
@@ -123,7 +145,8 @@ impl State {
 
     pub fn shut_down(&mut self, node: usize, random: &mut fastrand::Rng) {
         self.listeners.retain(|listener| listener.node != node);
-        self.pipes.extract_if(.., |pipe| pipe.lock().node == node).for_each(|pipe| Self::cut(&pipe, random));
+        let is_its = |pipe: &Pipe| pipe.node == node || pipe.origin == Some(node);
+        self.pipes.extract_if(.., |pipe| is_its(&pipe.lock())).for_each(|pipe| Self::cut(&pipe, random));
     }
 
     /// Flips a bit in a payload that is on its way. Returns whether there was one.
@@ -144,7 +167,7 @@ impl State {
 impl Network for SimulatedNetwork {
     fn dial(&self, call: &Call) -> Dialed {
         let (mut state, node) = (self.state(), usize::from(call.address.port()) - 1);
-        if self.origin.is_some_and(|origin| state.is_cut_off(origin) || state.is_cut_off(node)) {
+        if state.are_parted(self.origin.map_or(Party::Clients, Party::Node), Party::Node(node)) {
             return Err(ConnectionError::TimedOut);
         }
         let mut listeners = state.listeners.iter().filter(|listener| listener.node == node);

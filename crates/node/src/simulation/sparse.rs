@@ -177,7 +177,9 @@ impl SparseNode {
         let (status, now) = (Box::new(|| unreachable!()), network.state().now);
         let routing = Routing::new(assignment, SlotSet::all(), &members);
         let peers = PeerConfig { network: Arc::new(network.clone()), options: Options::new() };
-        let shard_state = Arc::new(ShardState::new(shard, routing, WhenFull::Refuse, &wakers, status, now));
+        let clocks = (now, network.lease_clock(1.0));
+        let shard_state =
+            Arc::new(ShardState::new(shard, routing, WhenFull::Refuse, &wakers, status, clocks));
         shard_state.quotas().for_each(|quota| quota.set_limit(u64::MAX));
         let region = Region::map(min_arena(1) + 32 * MAX_RECORD, Pages::Auto, None, &mut Vec::new());
         let worker = Worker::new(Parts {

@@ -32,6 +32,8 @@ pub struct Pipe {
     pub is_cut: bool,
     /// Until then the node gets nothing, not even the news of a cut.
     pub held_until: Option<Instant>,
+    /// Until then it sends nothing.
+    pub mute_until: Option<Instant>,
 }
 
 pub type SharedPipe = Arc<Mutex<Pipe>>;
@@ -202,6 +204,7 @@ impl Transport for SimulatedTransport {
         for (_, Connection { pipe, session, outgoing, .. }) in &mut self.connections {
             let mut pipe = pipe.lock();
             while !pipe.is_cut
+                && pipe.mute_until.is_none_or(|until| now >= until)
                 && pipe.down.len() < WINDOW
                 && let Some((head, payload, ends_request)) = outgoing.pop_front()
             {

@@ -46,7 +46,7 @@ pub enum Kind {
 pub struct Intent {
     pub key: usize,
     pub kind: Kind,
-    condition: Condition,
+    pub condition: Condition,
     began: u64,
     /// It had left the client by then. One that waits for a connection may leave after a recovery.
     left: u64,
@@ -74,7 +74,8 @@ pub struct Workload {
     /// Of those in doubt: they left their client only after the node had restarted.
     pub writes_that_waited_through_a_recovery: u64,
     pub asks_if_present: bool,
-    pub lists_by_slot: bool,
+    /// It then lists by slot, and no recovery settles a write in doubt, but only a later write.
+    pub is_cluster: bool,
 }
 
 /// A reply that shows a version but none of its bytes.
@@ -111,7 +112,7 @@ impl Workload {
             28..32 => Kind::Get { offset: random.usize(..=size), length: random.u64(..=size as u64) },
             32..37 => Kind::Delete,
             37..39 => Kind::Stat,
-            _ => Kind::List { from: self.lists_by_slot.then(|| Slot::of(&self.keys[key].name)) },
+            _ => Kind::List { from: self.is_cluster.then(|| Slot::of(&self.keys[key].name)) },
         };
         let condition = match (random.u8(..8), kind) {
             (0, Kind::Put { .. }) => Condition::IfAbsent,
@@ -217,6 +218,13 @@ impl Workload {
                 _ => return Some(error),
             },
         };
+        if self.is_cluster && action.is_write() && key.in_doubt > 0 {
+            for event in
+                key.events.iter_mut().filter(|event| event.ended == u64::MAX && event.reported < began)
+            {
+                (event.ended, key.in_doubt) = (ended, key.in_doubt - 1);
+            }
+        }
         key.events.push(Event::new(began, ended, action));
         None
     }
@@ -246,6 +254,11 @@ impl Workload {
     pub fn check(&self) {
         for (number, key) in self.keys.iter().enumerate() {
             history::check(&key.events, self.is_cache).unwrap_or_else(|why| panic!("key {number}: {why}"));
+            let is_judged = self.is_cluster && !self.is_cache;
+            assert!(
+                !is_judged || history::passes_porcupine(&key.events),
+                "Porcupine rejects the history of key {number}"
+            );
         }
     }
 }

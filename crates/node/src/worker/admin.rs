@@ -1,30 +1,38 @@
-//! The requests that concern no single key: listings, the status, the map, a learner's feed, probes, and what the admin
+//! The requests that concern no single key: listings, the status, the map, a follower's polls, probes, and what the admin
 //! thread does.
 
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
-
-use zerocopy::FromBytes;
+use std::task::Poll;
 
 use super::arena_scheduler::Purpose;
+use super::confirmation::Confirmation;
 use super::context::Context;
+use super::feed::{FeedEvent, RESIZE};
 use super::intake::refuse;
 use super::message::{AdminReply, AdminRequest, Answer};
 use super::progress::{Caller, Progress, RequestIndex};
-use super::routing::RESIZE;
+use super::routing::Routing;
+use super::shard_state::ShardState;
+use crate::cluster::Id;
 use nvmerail_proto::checksum::crc32c;
 use nvmerail_proto::limits::{BLOCK, CHUNK};
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::wire::{
-    Failure, FeedPage, FeedRequest, LIST_BY_SLOT, LIST_WHAT_IS_LEFT, Op, Piece, Replacement, Reply, Request,
-    Status, Version,
+    Failure, FeedConfirm, FeedPage, FeedPoll, LIST_BY_SLOT, LIST_WHAT_IS_LEFT, Op, Piece, Replacement, Reply,
+    Request, Status, Version,
 };
 use nvmerail_server::Dialect;
 use nvmerail_store::ListLimits;
-use nvmerail_sys::memory::Buf;
+use nvmerail_sys::memory::{Buf, Charge, Use};
 
 pub enum Admin {
     /// With the bytes that the reply may have.
     Replying(Payload, usize),
+    /// A follower's poll, with its session, until there is a page for it.
+    Polling(Id, u64),
+    /// A page of a listing, until the backups have all that it tells.
+    Listed(Box<(Confirmation, Page)>),
     Forwarding(AdminRequest),
     /// For the admin thread's reply.
     Waiting,
@@ -40,23 +48,61 @@ pub enum Payload {
     Status,
     Map,
     Cluster,
-    Feed(FeedRequest),
-    /// Made by the admin thread.
+    Page(Box<Page>),
+    /// Made by the admin thread, or by the feed.
     Document(Vec<u8>),
     /// Filler bytes, in whole blocks.
     Probe,
 }
 
+/// One of a listing.
+#[derive(Default)]
+pub struct Page {
+    bytes: Vec<u8>,
+    /// 0 at the end.
+    next_cursor: u64,
+    _charge: Option<Charge>,
+}
+
 impl Admin {
-    pub fn begin(request: &Request<'_>) -> Result<Self, Failure> {
+    pub fn begin(
+        request: &Request<'_>,
+        shard_state: &ShardState,
+        routing: &Routing,
+    ) -> Result<Self, Failure> {
         let capacity = request.capacity.min(CHUNK);
         let unreadable = || Status::Invalid.because("this node cannot read that request; upgrade it");
         Ok(match request.op {
             Op::Cluster => Self::Replying(Payload::Cluster, capacity),
             Op::Feed => {
-                let asked = FeedRequest::read_from_prefix(request.key).ok().map(|(asked, _)| asked);
-                let asked = asked.filter(|asked| asked.move_id != RESIZE && capacity >= FeedPage::CAPACITY);
-                Self::Replying(Payload::Feed(asked.ok_or_else(unreadable)?), FeedPage::CAPACITY)
+                let is_sound =
+                    |poll: &FeedPoll| Id(poll.follower) != RESIZE && capacity >= FeedPage::CAPACITY;
+                let poll = FeedPoll::decode(request.key).ok().filter(is_sound).ok_or_else(unreadable)?;
+                let (follower, epoch, has_news) = (Id(poll.follower), poll.epoch, !poll.level.is_empty());
+                if routing
+                    .map
+                    .as_ref()
+                    .is_some_and(|map| map.number_of(Id(poll.source)) == Some(routing.assignment.number))
+                {
+                    shard_state.moves.hear_of(epoch);
+                }
+                routing.check_complete()?;
+                let session = shard_state
+                    .with_feed(|feed| feed.on_poll(poll, &shard_state.shard, shard_state.clock.now()))?;
+                if has_news || routing.paused.is_some() {
+                    shard_state.moves.wake_coordinator();
+                }
+                Self::Polling(follower, session)
+            }
+            Op::Confirm => {
+                let confirm =
+                    FeedConfirm::decode(request.key).ok().filter(|confirm| Id(confirm.follower) != RESIZE);
+                let confirm = confirm.ok_or_else(unreadable)?;
+                shard_state.with_feed(|feed| feed.on_confirm(&confirm))?;
+                if routing.paused.is_some() {
+                    shard_state.moves.wake_coordinator();
+                }
+                Self::Answered(Answer::default())
             }
             Op::Resize => Self::Forwarding(AdminRequest::Resize(
                 serde_json::from_slice(request.key).map_err(|_| unreadable())?,
@@ -83,9 +129,38 @@ impl Admin {
     pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
         match self {
             // The new owner of a paused slot may have changed its keys already.
-            Self::Replying(Payload::List { .. }, _) if cx.routing.paused().is_some() => {
+            Self::Replying(Payload::List { .. }, _) if cx.routing.is_changing() => {
                 cx.held.push(index);
                 Progress::Pending
+            }
+            Self::Replying(Payload::List { prefix, cursor, keys }, capacity)
+                if cx.routing.backed.is_some() =>
+            {
+                let listed = list_unconfirmed(
+                    prefix,
+                    *cursor,
+                    ListLimits { keys: *keys, bytes: *capacity },
+                    caller.dialect,
+                    cx,
+                );
+                *self = listed.unwrap_or_else(Self::Answered);
+                self.advance(index, caller, cx)
+            }
+            Self::Listed(listed) => {
+                let Poll::Ready(outcome) = listed.0.poll(index, caller, cx) else { return Progress::Pending };
+                *self = outcome.map_or_else(Self::Answered, |()| std::mem::take(&mut listed.1).into_reply());
+                self.advance(index, caller, cx)
+            }
+            Self::Polling(follower, session) => {
+                let Some(page) = next_page((*follower, *session), cx).transpose() else {
+                    cx.awaiting_feed[FeedEvent::News as usize].push(index);
+                    return Progress::Pending;
+                };
+                *self = match page.map(|page| page.encode()) {
+                    Ok(bytes) => Self::of_reply(AdminReply::Document { capacity: bytes.len(), bytes }),
+                    Err(failure) => Self::Answered(failure.into()),
+                };
+                self.advance(index, caller, cx)
             }
             Self::Replying(payload, capacity) => match cx.take(caller, Purpose::Reply, *capacity) {
                 Ok(buf) => payload.send(buf, caller, cx).unwrap_or_else(|answer| cx.answer(caller, &answer)),
@@ -110,14 +185,39 @@ impl Admin {
     }
 }
 
+/// While there is none, the worker is woken by the next [news](FeedEvent::News).
+pub fn next_page(
+    session: (Id, u64),
+    Context { shard_state, routing, worker, .. }: &Context,
+) -> Result<Option<FeedPage>, Failure> {
+    shard_state.with_feed(|feed| {
+        let page = feed.next_page(session, (&shard_state.shard, &routing.drives), shard_state.clock.now());
+        if page == Ok(None) {
+            feed.wait_for(FeedEvent::News, *worker);
+        }
+        page
+    })
+}
+
+impl Page {
+    fn into_reply(self) -> Admin {
+        let capacity = self.bytes.len().max(1);
+        Admin::Replying(Payload::Page(Box::new(self)), capacity)
+    }
+}
+
 impl Payload {
     fn send(&mut self, mut buf: Buf, caller: &Caller, cx: &mut Context) -> Result<Progress, Answer> {
         let (mut next_cursor, mut version) = (None, None);
         let bytes = match self {
             Self::List { prefix, cursor, keys } => {
                 let (limits, mut page) = (ListLimits { keys: *keys, bytes: buf.len() }, Vec::new());
-                next_cursor = Some(list(prefix, *cursor, limits, &mut page, caller.dialect, cx)?);
+                next_cursor = Some(list(prefix, *cursor, limits, &mut page, caller.dialect, cx)?.0);
                 page
+            }
+            Self::Page(page) => {
+                next_cursor = Some(page.next_cursor);
+                std::mem::take(&mut page.bytes)
             }
             Self::Status => serde_json::to_vec(&cx.shard_state.status())
                 .map_err(|error| Status::Io.because(error.to_string()))?,
@@ -127,9 +227,8 @@ impl Payload {
             }
             Self::Cluster => {
                 let alone = || Status::Invalid.because("this node is in no cluster; name one that is");
-                cx.routing.document.as_deref().ok_or_else(alone)?.to_vec()
+                cx.routing.map.as_ref().ok_or_else(alone)?.encode()
             }
-            Self::Feed(request) => cx.shard_state.next_page(*request, &cx.routing, cx.now)?.encode(),
             Self::Document(bytes) => std::mem::take(bytes),
             Self::Probe => return Ok(send_probe(buf, caller, cx)),
         };
@@ -146,7 +245,31 @@ impl Payload {
     }
 }
 
-/// Encodes one page, which stays within one range of the shard's slots. Returns the next cursor, or 0 at the end.
+/// The page waits on the heap, since it must hold none of the arena meanwhile.
+fn list_unconfirmed(
+    prefix: &[u8],
+    cursor: u64,
+    limits: ListLimits,
+    dialect: Dialect,
+    cx: &Context,
+) -> Result<Admin, Answer> {
+    let mut bytes = Vec::new();
+    let (next_cursor, slots) = list(prefix, cursor, limits, &mut bytes, dialect, cx)?;
+    let no_memory = || {
+        Status::Unavailable
+            .because("the clients have used up their share of the node's memory budget; try again")
+    };
+    let charge = cx.memory.quota.charge(Use::Basic, bytes.capacity()).ok_or_else(no_memory)?;
+    let page = Page { bytes, next_cursor, _charge: Some(charge) };
+    Ok(match slots {
+        Some(slots) => {
+            Admin::Listed(Box::new((Confirmation::of_listing(slots, cx.shard_state.clock.now()), page)))
+        }
+        None => page.into_reply(),
+    })
+}
+
+/// Encodes one page, which stays within one range of the shard's slots. Returns the next cursor, or 0 at the end, and that range.
 fn list(
     prefix: &[u8],
     cursor: u64,
@@ -154,28 +277,35 @@ fn list(
     page: &mut Vec<u8>,
     dialect: Dialect,
     cx: &Context,
-) -> Result<u64, Answer> {
+) -> Result<(u64, Option<RangeInclusive<u16>>), Answer> {
     let (routing, is_by_slot) = (&*cx.routing, cursor & LIST_BY_SLOT != 0);
-    let Some(slot) = Slot::at_cursor(cursor & !(LIST_BY_SLOT | LIST_WHAT_IS_LEFT)) else { return Ok(0) };
+    let Some(slot) = Slot::at_cursor(cursor & !(LIST_BY_SLOT | LIST_WHAT_IS_LEFT)) else {
+        return Ok((0, None));
+    };
     if is_by_slot {
         routing.check(slot).map_err(|closed| refuse(closed, slot, dialect, routing, cx.counters()))?;
     } else {
         routing.check_whole()?;
         if routing.has_moves {
-            let text = "slots are moving, so listing shard by shard could miss keys; use `nvmerail ls`, or try again once they have moved";
+            let text = "slots are moving or have failed over, so listing shard by shard could miss keys; use `nvmerail ls`, or try again once they are in place";
             return Err(Status::Unavailable.because(text).into());
         }
     }
-    let Some(slots) = routing.served.run_from(slot) else { return Ok(0) };
+    let Some(slots) = routing.served.run_from(slot) else { return Ok((0, None)) };
     let after = Slot(*slots.end()).next();
     let after = if is_by_slot {
         after
     } else {
         after.and_then(|slot| Some(Slot(*routing.served.run_from(slot)?.start())))
     };
-    let next =
-        cx.shard_state.shard.list(prefix, cursor & !LIST_BY_SLOT, (slots, &routing.drives), limits, page)?;
-    Ok(next.or(after.map(Slot::cursor)).unwrap_or(0))
+    let next = cx.shard_state.shard.list(
+        prefix,
+        cursor & !LIST_BY_SLOT,
+        (slots.clone(), &routing.drives),
+        limits,
+        page,
+    )?;
+    Ok((next.or(after.map(Slot::cursor)).unwrap_or(0), Some(slots)))
 }
 
 fn send_probe(mut buf: Buf, caller: &Caller, cx: &mut Context) -> Progress {

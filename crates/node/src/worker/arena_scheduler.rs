@@ -32,6 +32,8 @@ pub enum Purpose {
     Read(DriveId),
     Write(DriveId),
     Reply,
+    /// For a GET that has waited for a repair. Later replies of its connection may hold that one's share, and wait for it.
+    Reread,
 }
 
 pub struct ArenaScheduler {
@@ -94,7 +96,12 @@ impl ArenaScheduler {
         let mut check = |resource, is_short: bool| {
             if is_short || self.waiting.must_queue_for(resource) { Err(resource) } else { Ok(()) }
         };
-        check(Resource::ClientShare(client), exceeds(account.held(), client_share) || account.has_spilled())?;
+        if !matches!(purpose, Purpose::Reread) {
+            check(
+                Resource::ClientShare(client),
+                exceeds(account.held(), client_share) || account.has_spilled(),
+            )?;
+        }
         if let (Purpose::Read(drive) | Purpose::Write(drive), false) = (purpose, has_caught_up) {
             let load = queues.load(drive);
             let is_early = matches!(purpose, Purpose::Read(_))

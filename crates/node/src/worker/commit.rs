@@ -17,6 +17,7 @@ use hashbrown::HashTable;
 
 use super::context::Context;
 use super::evict::Evictor;
+use super::feed::Feed;
 use super::message::{Answer, Change, Commit};
 use super::mirror::Mirror;
 use super::queues::Tag;
@@ -247,30 +248,25 @@ impl Committer {
         cx: &mut Context,
     ) {
         assert!(self.is_idle() && self.mirror.is_idle(), "a batch is answered only once it is durable");
-        for validated in self.batch.drain(..) {
-            let (is_accepted, drive) = (validated.is_accepted(), cx.drive(self.drive));
-            evictor
-                .iter_mut()
-                .for_each(|evictor| evictor.note_committed(drive, &validated.commit, &validated.answer));
-            let Commit { requester, change } = validated.commit;
-            if is_accepted {
-                drive.apply(change.sort_key, &change.entry, checkpoint);
-                if cx.routing.is_watched(
-                    change.sort_key.slot(),
-                    change.entry.key(),
-                    drive.superblock.position,
-                ) {
-                    cx.shard_state
-                        .moves
-                        .lock()
-                        .feed
-                        .note(change.entry.key(), change.entry.value().map_or(0, Value::size));
+        let (drive, drives) = (cx.drive(self.drive), &cx.routing.drives);
+        let mut apply_all = |mut feed: Option<&mut Feed>| {
+            for validated @ Validated { commit, answer } in &self.batch {
+                evictor.iter_mut().for_each(|evictor| evictor.note_committed(drive, commit, answer));
+                let Change { sort_key, entry, .. } = &commit.change;
+                if validated.is_accepted() {
+                    feed.iter_mut().for_each(|feed| feed.note(*sort_key, entry, drive, drives));
+                    drive.apply(*sort_key, entry, checkpoint);
+                } else {
+                    entry.value().into_iter().for_each(|value| drive.discard_value(value));
                 }
-            } else {
-                change.abandon(&cx.shard_state.shard)
             }
-            cx.decide(requester, validated.answer);
+        };
+        if cx.routing.is_feeding() {
+            cx.shard_state.with_feed(|feed| apply_all(Some(feed)))
+        } else {
+            apply_all(None)
         }
+        self.batch.drain(..).for_each(|Validated { commit, answer }| cx.decide(commit.requester, answer));
         self.latest.clear();
         self.entries.clear();
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::ShardState;
 use super::arena_scheduler::{ArenaScheduler, Purpose};
 use super::clients::Clients;
+use super::feed::Permit;
 use super::latency::Timer;
 use super::learner::LearnerConfig;
 use super::message::{Answer, Message, Requester};
@@ -22,7 +23,7 @@ use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Failure, Reply, Status, Timestamp, WorkerId};
 use nvmerail_server::{ClientId, Fetch, Transport};
-use nvmerail_store::{Drive, Extents, Journal};
+use nvmerail_store::{Drive, Extents, Hold, Journal};
 use nvmerail_sys::memory::{Arena, Buf, Slice};
 
 /// Everything that a worker is built from.
@@ -51,6 +52,9 @@ pub struct Context {
     pub routing: Arc<Routing>,
     /// The requests that wait for the next one.
     pub held: Vec<RequestIndex>,
+    /// The requests that wait for each [`FeedEvent`](super::feed::FeedEvent).
+    pub awaiting_feed: [Vec<RequestIndex>; 2],
+    pub permit: Permit,
     /// The client whose writes are the learner's.
     pub learner: Option<ClientId>,
     pub verify: Verify,
@@ -81,6 +85,8 @@ impl Context {
             now: parts.shard_state.epoch,
             routing: parts.shard_state.routing(),
             held: Vec::new(),
+            awaiting_feed: Default::default(),
+            permit: Permit::default(),
             learner: None,
             shard_state: parts.shard_state,
             verify: parts.verify,
@@ -193,6 +199,21 @@ impl Context {
         if let Some(Requester { worker, index }) = requester {
             self.post(worker, Message::Returned(index, Committing::Decided(answer.into())));
         }
+    }
+
+    /// Has a damaged value replaced from another copy. Returns `false` if there is none.
+    #[cold]
+    pub fn ask_for_repair(&mut self, drive: DriveId, value: &Hold, waiter: Option<RequestIndex>) -> bool {
+        let has_copies = !self.routing.other_copies(value.sort_key.slot()).is_empty()
+            && self.drive(drive).check_available().is_ok();
+        if has_copies {
+            let key = self.drive(drive).held(value, |value| value.key().into());
+            self.post(
+                WorkerId(0),
+                Message::Repair(key, value.version, waiter.map(|index| self.requester(index))),
+            );
+        }
+        has_copies
     }
 
     pub fn next_message(&mut self) -> Option<Message> {

@@ -5,6 +5,7 @@
 //! - The lookup is the moment at which the read happens. The request holds its value from then on,
 //!   so it returns one version whatever is written meanwhile.
 //! - A few records are read at once, and they are sent in order.
+//! - At a damaged record it waits for the value to be repaired from another copy, and goes on from there.
 //! - Nothing here allocates unless the request fails.
 
 use std::mem::replace;
@@ -25,9 +26,9 @@ use nvmerail_proto::limits::{BLOCK, MAX_KEY, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::text::{Escaped, Size};
-use nvmerail_proto::wire::{Op, Piece, Reply, Request, Status};
+use nvmerail_proto::wire::{Failure, Op, Piece, Reply, Request, Status};
 use nvmerail_server::{ClientId, Dialect, Span};
-use nvmerail_store::{Damage, Drive, Hold, PRELOADS, Record, Shard, Value};
+use nvmerail_store::{Cell, Damage, Drive, Hold, PRELOADS, Record, Shard, Value};
 use nvmerail_sys::memory::Buf;
 
 struct Lookup {
@@ -116,10 +117,22 @@ impl RecordState {
     }
 }
 
+/// What a GET does about a damaged record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Repair {
+    Possible,
+    /// Another shard's read fails, since two shards that waited for each other's repairs would wait for ever.
+    InBackground,
+    Done,
+}
+
 pub struct Get {
     drive: DriveId,
     value: Hold,
+    /// The first byte that the client wants, and those that it has yet to get.
+    start: ValueOffset,
     range: Range<ValueOffset>,
+    repair: Repair,
     /// The next record to read, and the oldest in the window, while that has any.
     next: Option<Record>,
     oldest: Option<Record>,
@@ -160,7 +173,9 @@ impl Get {
                 *state = State::Get(Self {
                     drive,
                     value,
+                    start: range.start,
                     range,
+                    repair: if request.op == Op::Copy { Repair::InBackground } else { Repair::Possible },
                     next,
                     oldest: None,
                     started: 0,
@@ -225,9 +240,55 @@ impl Get {
         if self.retired < self.started {
             return Progress::Pending;
         }
-        match self.abort.take() {
-            Some(abort) => cx.abort(caller, abort),
+        match self.abort {
+            Some(_) => self.repair_or_fail(index, caller, cx),
             None => blocked_on.map_or(Progress::Done, Progress::Blocked),
+        }
+    }
+
+    #[cold]
+    fn repair_or_fail(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
+        if let Some(Abort::Failed(Failure { status: Status::Corrupt | Status::Io, .. })) = self.abort {
+            match self.repair {
+                Repair::Possible if cx.ask_for_repair(self.drive, &self.value, Some(index)) => {
+                    return Progress::Pending;
+                }
+                // Only at the primary, or two damaged copies would set each other off.
+                Repair::InBackground if cx.routing.served.contains(self.value.sort_key.slot()) => {
+                    cx.ask_for_repair(self.drive, &self.value, None);
+                }
+                _ => {}
+            }
+        }
+        cx.abort(caller, self.abort.take().expect("it has failed"))
+    }
+
+    /// It goes on with the new copy of its value, or else fails.
+    pub fn on_repaired(&mut self, has_worked: bool, cx: &Context) {
+        self.repair = Repair::Done;
+        let (sort_key, version) = (self.value.sort_key, self.value.version);
+        let found = cx.drive(self.drive).check_available().and_then(|()| {
+            let position = cx
+                .drive(self.drive)
+                .held(&self.value, |value| cx.routing.drives.position_of_key(value.key()));
+            let KeyDrive { id, drive, .. } = cx.shard_state.route(KeyHashes { sort_key, position })?;
+            let hold = |mut value: Cell<'_>| {
+                has_worked.then(|| (id, value.hold(sort_key), value.record_to_read(self.range.start)))
+            };
+            let changed = || {
+                Status::Unavailable
+                    .because("a damaged value was overwritten while it was being repaired; try again")
+            };
+            drive.index.with_version(sort_key, version, hold).ok_or_else(changed)
+        });
+        match found {
+            Ok(Some((drive, value, next))) => {
+                self.release(cx);
+                (self.drive, self.value, self.next) = (drive, value, Some(next));
+                (self.started, self.retired, self.abort) = (0, 0, None);
+            }
+            Ok(None) => {}
+            Err(failure) => self.abort = Some(failure.into()),
         }
     }
 
@@ -266,7 +327,11 @@ impl Get {
         {
             let (_, blocks) = self.parts_of(&record);
             let len = (self.value.payload_start(&record) + blocks.len()).next_multiple_of(PAGE);
-            let buf = cx.take(caller, Purpose::Read(self.drive), len)?;
+            let buf = cx.take(
+                caller,
+                if self.repair == Repair::Done { Purpose::Reread } else { Purpose::Read(self.drive) },
+                len,
+            )?;
             let first_read = if blocks.start == 0 { len.min(record.extent.pages.buffer_len()) } else { PAGE };
             let lane = self.started % WINDOW;
             let read = Command::Read(record.extent.start, buf.slice(0..first_read));
@@ -343,6 +408,7 @@ impl Get {
                 Ok(payload) => {
                     cx.counters().bytes_out.add(reply.piece.len as u64);
                     cx.send(caller, &reply, Some(buf.slice(payload)));
+                    self.range.start = record.end();
                 }
                 Err(damage) => {
                     cx.counters().checksum_errors.add(1);
@@ -370,7 +436,7 @@ impl Get {
             let shift = |offset| expected.payload_start() + offset - blocks.start;
             shift(range.start)..shift(range.end)
         };
-        piece.offset = record.offset + wanted.start - self.range.start;
+        piece.offset = record.offset + wanted.start - self.start;
         piece.len = wanted.len();
         piece.first_block = wanted.end.min(blocks.start + BLOCK) - wanted.start;
         let stored = |start: usize| stored[start / BLOCK].get();

@@ -1,13 +1,15 @@
 //! A worker's part in a change of routing: requests wait while their slots are paused, and a pause takes effect only
-//! once the writes that were admitted before it have ended.
+//! once the writes that were admitted before it have ended. The loss of a slot does once its commits have.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use super::Worker;
+use super::feed::{FeedEvent, Permit};
 use super::progress::RequestIndex;
-use super::request::State;
+use super::put::{Committing, Put};
+use super::request::{InFlight, State};
 use super::routing::Routing;
 use nvmerail_proto::wire::Request;
 
@@ -39,27 +41,45 @@ impl Held {
     }
 }
 
-/// The writes that a pause waits for.
+/// The writes that a change of routing waits for.
 pub struct Barrier {
     writes: HashSet<usize>,
+    ends_with_the_pause: bool,
     /// Dropped with the last of them.
     _waiter: Sender<()>,
 }
 
 impl Worker {
     pub(super) fn reroute(&mut self, routing: Arc<Routing>, waiter: Sender<()>) {
-        let is_paused = |slot: u16| routing.paused().is_some_and(|slots| slots.contains(&slot));
-        let writes = self.requests.entries().iter().enumerate().filter(|(_, request)| {
-            matches!(request.state, State::Put(_) | State::Delete(_))
-                && request.slot.is_some_and(|slot| is_paused(slot.0))
-        });
-        let writes = HashSet::from_iter(writes.map(|(index, _)| index));
+        let lost = self.cx.routing.served.without(&routing.served);
         // A change of something else must not end the wait of the pause.
-        self.barriers.retain(|_| routing.paused().is_some());
-        self.barriers.extend((!writes.is_empty()).then_some(Barrier { writes, _waiter: waiter }));
+        self.barriers.retain(|barrier| routing.paused.is_some() || !barrier.ends_with_the_pause);
+        for ends_with_the_pause in [true, false] {
+            let is_awaited =
+                |request: &InFlight| match (&request.state, request.written.map(|key| key.slot())) {
+                    (State::Vacant, _) | (_, None) => false,
+                    (_, Some(slot)) if ends_with_the_pause => routing.is_paused(slot),
+                    (
+                        State::Put(Put::Committing(Committing::Sent)) | State::Delete(Committing::Sent),
+                        Some(slot),
+                    ) => lost.contains(slot),
+                    _ => false,
+                };
+            let all = self.requests.entries().iter().enumerate();
+            let writes =
+                HashSet::from_iter(all.filter_map(|(index, request)| is_awaited(request).then_some(index)));
+            self.barriers.extend((!writes.is_empty()).then(|| Barrier {
+                writes,
+                ends_with_the_pause,
+                _waiter: waiter.clone(),
+            }));
+        }
         self.cx.memory.has_several_drives = routing.drives.members().occupied().count() > 1;
-        self.cx.routing = routing;
+        self.cx.transports.iter_mut().for_each(|transport| transport.reassign(&routing.assignment));
+        (self.cx.routing, self.cx.permit) = (routing, Permit::default());
+        self.on_feed_event(FeedEvent::Progress);
         self.release_held();
+        drop(waiter);
         self.cx.shard_state.moves.wake_coordinator();
         self.wake_learner();
     }

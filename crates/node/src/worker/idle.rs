@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Worker;
 use super::context::Context;
+use super::feed::FeedEvent;
 use super::times::{RECLAIM_INTERVAL, TICK};
 use nvmerail_proto::config::Idle;
 use nvmerail_proto::limits::narrow;
@@ -58,18 +59,19 @@ impl Worker {
     }
 
     fn spin(&self) -> Duration {
-        if !self.requests.is_empty() && self.cx.queues.least_load() >= LONG_QUEUE {
-            Duration::ZERO
-        } else {
-            SPIN
-        }
+        if self.has_requests() && self.cx.queues.least_load() >= LONG_QUEUE { Duration::ZERO } else { SPIN }
+    }
+
+    /// A follower's poll is always there, and does not count.
+    fn has_requests(&self) -> bool {
+        self.requests.len() > self.cx.awaiting_feed[FeedEvent::News as usize].len()
     }
 
     fn awaited(&self) -> TimeCounter {
         let has_io = self.cx.queues.has_awaited();
         if !has_io && !self.cx.clients.hold_nothing() {
             |counters| &counters.awaiting_network_ns
-        } else if has_io || !self.requests.is_empty() {
+        } else if has_io || self.has_requests() {
             |counters| &counters.awaiting_drives_ns
         } else {
             |counters| &counters.awaiting_requests_ns
@@ -112,6 +114,7 @@ impl Worker {
     fn can_miss_ticks(&self) -> bool {
         let Context { queues, clients, shard_state, .. } = &self.cx;
         self.owners.is_empty()
+            && self.learner.is_none()
             && self.requests.is_empty()
             && queues.outstanding() == 0
             && clients.hold_nothing()
@@ -120,7 +123,7 @@ impl Worker {
 
     /// Whether every worker has answered its last request, and that answer's payload has left.
     fn is_shard_drained(&self) -> bool {
-        if self.requests.is_empty() && self.cx.clients.hold_nothing() {
+        if !self.has_requests() && self.cx.clients.hold_nothing() {
             self.cx.shard_state.note_drained(self.cx.worker);
         }
         self.cx.shard_state.is_drained()

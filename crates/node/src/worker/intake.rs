@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use super::admin::Admin;
 use super::clients::Clients;
 use super::delete;
+use super::feed::Permit;
 use super::get::{Get, Lookups};
 use super::holding::Held;
 use super::latency::Timer;
@@ -26,6 +27,7 @@ use nvmerail_proto::stats::{Counters, NodeStatus, TimedOp};
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{CREDITS, Condition, Failure, Malformed, Op, Renewal, Request, Status, Version};
 use nvmerail_server::{ClientId, ConnectionId, Dialect, Sink};
+use nvmerail_store::SortKey;
 use nvmerail_sys::memory::{Charge, Slice, Use};
 
 /// Credits alone are no limit, since a closed connection's requests may still wait for a drive.
@@ -39,6 +41,7 @@ pub struct Intake<'a> {
     pub shard_state: &'a ShardState,
     pub routing: &'a Routing,
     pub held: &'a mut Vec<RequestIndex>,
+    pub permit: &'a Permit,
     pub counters: &'a Counters,
     pub timer: &'a mut Timer,
     pub is_draining: bool,
@@ -127,7 +130,21 @@ impl Sink for Intake<'_> {
                 "keys are moving between drives, and some would count twice; try again once they have",
             ));
         }
-        self.shard_state.shard.key_count(&self.routing.served)
+        let (ShardState { shard, clock, .. }, served) = (self.shard_state, &self.routing.served);
+        let unsettled = || {
+            Status::Unavailable
+                .because("some slots are changing hands, or a backup does not answer; try again")
+        };
+        if !self.routing.awaited.is_empty() {
+            return Err(unsettled());
+        } else if self.routing.backed.is_none() {
+            return shard.key_count(served);
+        }
+        // No index changes under this lock.
+        self.shard_state.with_feed(|feed| {
+            let count = shard.key_count(served)?.saturating_add_signed(-feed.unconfirmed_keys());
+            feed.permit(clock.now()).slots.includes(served).then_some(count).ok_or_else(unsettled)
+        })
     }
 
     fn status(&self) -> NodeStatus {
@@ -151,16 +168,45 @@ impl Intake<'_> {
     pub fn admit_again(&mut self, index: RequestIndex, held: &Held) {
         let (request, hashes) = (held.request(), KeyHashes::of(held.request().key, &self.routing.drives));
         self.requests[index].charge = None;
-        if let Err(answer) = self.dispatch(index, &request, hashes, &held.inline) {
+        self.begin(index, &request, hashes, &held.inline);
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, index: RequestIndex, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
+        if let Err(answer) = self.dispatch(index, request, hashes, inline) {
             self.requests[index].state = State::Answered(answer);
         }
+        if self.routing.is_backed(hashes.sort_key.slot()) && request.op.is_on_key() && request.op != Op::Copy
+        {
+            self.check_backups(index, hashes.sort_key);
+        }
+    }
+
+    /// The clock is read anew, after the look-up.
+    fn check_backups(&mut self, index: RequestIndex, key: SortKey) {
+        let (state, Slot(slot)) = (&mut self.requests[index].state, key.slot());
+        let now = self.shard_state.clock.now();
+        let is_leased = self.permit.covers(&(slot..=slot), now);
+        if (!is_leased || self.shard_state.unconfirmed.may_have(key)) && state.depends_on_its_key() {
+            state.await_backups(key, false, now);
+        }
+    }
+
+    /// A backup cannot refuse what its primary has committed.
+    fn check_room_of_backups(&self, slot: Slot, size: u64) -> Result<(), Failure> {
+        let is_backed = self.routing.is_backed(slot);
+        let full =
+            is_backed.then(|| self.shard_state.with_feed(|feed| feed.full_backup(slot, size))).flatten();
+        let Some((map, id)) = self.routing.map.as_ref().zip(full) else { return Ok(()) };
+        let node = map.number_of(id).map_or("", |number| &map.shards[number].node);
+        Err(Status::Full.because(format!(
+            "node {node} keeps a copy of this key, and has too little room left for it; delete some values, or add a drive or a node"
+        )))
     }
 
     fn admit(&mut self, client: ClientId, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
         let index = self.requests.occupy();
-        if let Err(answer) = self.dispatch(index, request, hashes, inline) {
-            self.requests[index].state = State::Answered(answer);
-        }
+        self.begin(index, request, hashes, inline);
         let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
         self.requests[index].caller = Caller {
             client,
@@ -217,7 +263,8 @@ impl Intake<'_> {
         if request.op.is_on_key() {
             match self.routing.check(slot) {
                 Ok(()) => {}
-                Err(Closed::Paused) if request.op == Op::Copy => {}
+                // It names one version, which is the same on every shard that has it.
+                Err(_) if request.op == Op::Copy => {}
                 Err(Closed::Paused) => {
                     self.requests[index].charge = Some(self.charge(Held::memory_for(request))?);
                     self.requests[index].state = State::Held(Held::new(request, inline));
@@ -229,19 +276,20 @@ impl Intake<'_> {
         }
         if !matches!(request.op, Op::Get | Op::GetPartList | Op::Copy | Op::Stat | Op::Touch | Op::Status) {
             let bytes = if request.op.is_put() { Put::memory_for(request) } else { request.key.len() };
-            (self.requests[index].charge, self.requests[index].slot) =
-                (Some(self.charge(bytes)?), Some(slot));
+            self.requests[index].charge =
+                (!matches!(request.op, Op::Feed | Op::Confirm)).then(|| self.charge(bytes)).transpose()?;
+            self.requests[index].written = request.op.is_write().then_some(hashes.sort_key);
         }
         if !request.op.is_on_key() {
-            self.requests[index].state = State::Admin(Admin::begin(request)?);
+            self.requests[index].state = State::Admin(Admin::begin(request, self.shard_state, self.routing)?);
             return Ok(());
+        }
+        if request.op.is_put() {
+            self.check_room_of_backups(slot, request.length)?;
         }
         let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
         match request.op {
             Op::Get | Op::GetPartList | Op::Copy => {
-                if request.op == Op::Copy {
-                    self.shard_state.moves.lock().feed.note_copy(slot);
-                }
                 Get::look_up(route, request, self.dialect, self.counters, state)
             }
             op if op.is_put() => {
@@ -296,7 +344,7 @@ fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
     let Request { op, key, length, .. } = *request;
     let problem = match op {
         Op::Unknown => "this node does not know that operation; upgrade it".to_owned(),
-        _ if !(op.least_key_len()..=MAX_KEY).contains(&key.len()) => {
+        _ if !op.key_lens().contains(&key.len()) => {
             format!("a key has 1 to {MAX_KEY} bytes, and this one has {}", key.len())
         }
         _ if op.is_put() && length > MAX_VALUE as u64 => {
@@ -310,6 +358,9 @@ fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
             && request.digests.len() as u64 != length.div_ceil(CHUNK as u64) =>
         {
             "a PUT needs one digest for each MiB of its value".to_owned()
+        }
+        Op::Copy if !matches!(request.condition, Condition::IfVersion(_)) => {
+            "a COPY names a version".to_owned()
         }
         Op::List if request.capacity < PAGE => "a LIST needs a buffer of at least 4 KiB".to_owned(),
         Op::Probe | Op::Hardware if request.capacity < BLOCK => {

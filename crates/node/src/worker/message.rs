@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+use super::feed::FeedEvent;
 use super::progress::RequestIndex;
 use super::put::Committing;
 use super::routing::Routing;
@@ -29,6 +30,11 @@ impl Answer {
             size: value.map_or(0, |value| narrow(value.whole_size())),
             text: String::new(),
         }
+    }
+
+    pub fn tells_of_its_key(&self) -> bool {
+        use Status::{BufferTooSmall, ConditionFailed, InParts, NotFound, OutOfRange};
+        matches!(self.status, Status::Ok | NotFound | ConditionFailed | BufferTooSmall | OutOfRange | InParts)
     }
 }
 
@@ -82,6 +88,11 @@ pub(super) enum Message {
     /// With the extents, which are empty for a claim.
     Granted(RequestIndex, Result<Extents, Failure>),
     AdminReply(RequestIndex, AdminReply),
+    Feed(FeedEvent),
+    /// Has the learner replace a damaged value, perhaps for a GET that waits.
+    Repair(Box<[u8]>, Version, Option<Requester>),
+    /// With whether that has worked.
+    Repaired(RequestIndex, bool),
     Amend(DriveId, Box<Amendment>),
     /// The sender is dropped once the routing has taken effect.
     Reroute(Arc<Routing>, Sender<()>),

@@ -15,6 +15,7 @@ mod arena_scheduler;
 mod checkpoint;
 mod clients;
 mod commit;
+mod confirmation;
 mod context;
 mod deallocate;
 mod delete;
@@ -51,17 +52,19 @@ use std::time::{Duration, Instant};
 
 pub use context::Parts;
 pub use evict::least_free_pages;
-pub use feed::{Offer, Stage};
+pub use feed::{Offer, RESIZE};
 pub use learner::{LearnerConfig, PeerConfig};
 pub use message::{AdminReply, AdminRequest, Requester};
-pub use routing::{Batch, RESIZE, Routing, Source};
-pub use shard_state::ShardState;
+pub use routing::{Routing, Source};
+pub use shard_state::{LeaseClock, ShardState};
 pub use stopwatch::{LoopPhase, PhaseTimes};
+pub use times::LEASE;
 
 use self::admin::Admin;
 use self::context::Context;
 use self::drive_owner::BackgroundConfig;
 use self::drive_owners::DriveOwners;
+use self::feed::FeedEvent;
 use self::get::Lookups;
 use self::holding::Barrier;
 use self::intake::Intake;
@@ -270,7 +273,16 @@ impl Worker {
                     self.advance(index);
                 }
                 Message::Returned(index, state) => {
-                    self.requests[index].committing().on_returned(state);
+                    self.requests[index].on_returned(state, &self.cx);
+                    self.advance(index);
+                }
+                Message::Feed(event) => self.on_feed_event(event),
+                Message::Repair(key, version, waiter) => self.repair(key, version, waiter),
+                Message::Repaired(index, has_worked) => {
+                    let State::Get(get) = &mut self.requests[index].state else {
+                        unreachable!("only a GET awaits a repair")
+                    };
+                    get.on_repaired(has_worked, &self.cx);
                     self.advance(index);
                 }
             }
@@ -281,14 +293,16 @@ impl Worker {
     /// With the parts of the worker that it leaves out.
     #[inline(always)]
     fn split(&mut self, transport: usize) -> (Intake<'_>, &mut dyn Transport, &Stopwatch) {
-        let Context { transports, clients, shard_state, routing, held, worker, stopwatch, timer, .. } =
-            &mut self.cx;
+        let Context {
+            transports, clients, shard_state, routing, held, permit, worker, stopwatch, timer, ..
+        } = &mut self.cx;
         let intake = Intake {
             transport,
             dialect: transports[transport].dialect(),
             shard_state,
             routing,
             held,
+            permit,
             counters: shard_state.counters(*worker),
             timer,
             is_draining: self.is_draining,
@@ -415,7 +429,8 @@ impl Worker {
         self.fail_silent_drives();
         self.close_failed_drives();
         self.owners.tick(now, &self.cx);
-        self.learner.iter_mut().for_each(|learner| learner.tick());
+        self.learner.iter_mut().for_each(|learner| learner.tick(&self.cx));
+        [FeedEvent::News, FeedEvent::Progress].into_iter().for_each(|event| self.on_feed_event(event));
         let has_space_waiters =
             self.cx.shard_state.shard.drives().any(|(_, drive)| drive.has_space_waiters());
         let is_contended =

@@ -65,17 +65,14 @@ impl Put {
     pub fn copy(
         route: KeyDrive<'_>,
         FeedEntry { key, size, expires_at, is_pinned, whole_size, .. }: &FeedEntry,
-        version: Version,
+        (version, condition): (Version, Condition),
         window: usize,
         when_full: WhenFull,
     ) -> Result<Self, Answer> {
-        if route.drive.index.with(route.sort_key, key, |value| value.version()) == Some(version) {
-            return Err(Answer::about(Status::ConditionFailed, None));
-        }
         let mut upload = Upload::new(route, key, *size, version, when_full)?;
         upload.attributes =
             Attributes { expires_at: *expires_at, is_pinned: *is_pinned, whole_size: *whole_size };
-        upload.window = window;
+        (upload.window, upload.condition) = (window, condition);
         Ok(Self::Uploading(upload))
     }
 
@@ -450,7 +447,10 @@ pub enum Committing {
 impl Committing {
     fn send(change: Change, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
         // A pause waits for the writes before it, so only a shard that was stripped of its slots gets here.
-        if Some(caller.client) != cx.learner && !cx.routing.served.contains(change.sort_key.slot()) {
+        let slot = change.sort_key.slot();
+        if Some(caller.client) != cx.learner
+            && (!cx.routing.served.contains(slot) || cx.routing.awaited.contains(slot))
+        {
             change.abandon(&cx.shard_state.shard);
             return cx.answer(
                 caller,

@@ -2,31 +2,21 @@
 //!
 //! Each worker has its own copy, which changes only between two steps. So the data path reads it with no lock.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use crate::cluster::{ClusterState, Id};
 use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::slots::{Slot, SlotSet};
 use nvmerail_proto::wire::{Failure, Status};
-use nvmerail_store::{DriveMap, Members};
+use nvmerail_store::{DriveMap, Members, Shard};
 
-/// The move between a shard's own drives. Those of a cluster's map count from 1.
-pub const RESIZE: u64 = 0;
-
-/// The slots whose keys a learner is copying from this shard.
+/// A primary that this shard follows.
 #[derive(Clone, Debug)]
-pub struct Batch {
-    pub move_id: u64,
-    pub slots: RangeInclusive<u16>,
-    /// Requests for them then wait.
-    pub is_paused: bool,
-}
-
-/// A move to this shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
-    pub move_id: u64,
-    pub shard: usize,
+    pub id: Id,
+    pub slots: SlotSet,
+    /// Those of which this shard is a backup.
+    pub backed: SlotSet,
 }
 
 #[derive(Clone, Debug)]
@@ -35,17 +25,27 @@ pub struct Routing {
     pub number: u64,
     pub assignment: ShardAssignment,
     /// The whole map as etcd has it, for a member of a cluster.
-    pub document: Option<Arc<[u8]>>,
+    pub map: Option<Arc<ClusterState>>,
     /// The slots that it may answer for. The map may give it more.
     pub served: SlotSet,
+    /// Those that it has only just got. Requests for them wait until their last primary can no longer answer any.
+    pub awaited: SlotSet,
+    /// Those that have backups, if any do.
+    pub backed: Option<SlotSet>,
+    /// Requests for these wait while they are handed over.
+    pub paused: Option<SlotSet>,
     /// Why it does not serve all of the map's.
     pub shortfall: Option<String>,
     /// Whether it is a cache that may have been carried on by the drives that it lacks.
     pub is_minority: bool,
+    /// How many drives it may have lost, where its slots have other copies or are to have some.
+    pub accepted_losses: Option<u32>,
     pub drives: DriveMap,
-    pub batch: Option<Batch>,
+    pub has_followers: bool,
     pub sources: Vec<Source>,
-    /// Whether any slots of the cluster are moving.
+    /// The slots on which it may have granted a lease before it started.
+    pub granted_before: SlotSet,
+    /// Whether the primary of any slot of the cluster is to change.
     pub has_moves: bool,
     /// The keys of all other slots are to be deleted. `None` until etcd has confirmed the map.
     pub kept: Option<SlotSet>,
@@ -70,13 +70,18 @@ impl Routing {
         Self {
             number: 0,
             assignment,
-            document: None,
+            map: None,
             open: served.clone(),
             served,
             shortfall: None,
             is_minority: false,
             drives: DriveMap::new(members),
-            batch: None,
+            awaited: SlotSet::default(),
+            backed: None,
+            paused: None,
+            accepted_losses: None,
+            has_followers: false,
+            granted_before: SlotSet::default(),
             sources: Vec::new(),
             has_moves: false,
             kept: None,
@@ -91,16 +96,26 @@ impl Routing {
         if (&next.kept, next.deletes_strays) != (&self.kept, self.deletes_strays) {
             next.kept_since = next.number;
         }
-        next.open = match next.paused() {
-            _ if next.is_minority => SlotSet::default(),
-            Some(paused) => next.served.without(&SlotSet::of(paused.clone())),
-            None => next.served.clone(),
+        next.open = match &next.paused {
+            _ if next.check_complete().is_err() => SlotSet::default(),
+            Some(paused) => next.served.without(&next.awaited).without(paused),
+            None => next.served.without(&next.awaited),
         };
         next
     }
 
-    pub fn paused(&self) -> Option<&RangeInclusive<u16>> {
-        self.batch.as_ref().filter(|batch| batch.is_paused).map(|batch| &batch.slots)
+    pub fn is_paused(&self, slot: Slot) -> bool {
+        self.paused.as_ref().is_some_and(|paused| paused.contains(slot))
+    }
+
+    /// Whether some requests wait for the next routing.
+    pub fn is_changing(&self) -> bool {
+        self.paused.is_some() || !self.awaited.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn is_backed(&self, slot: Slot) -> bool {
+        self.backed.as_ref().is_some_and(|backed| backed.contains(slot))
     }
 
     pub fn epoch(&self) -> Option<u64> {
@@ -115,7 +130,7 @@ impl Routing {
     #[cold]
     fn why_closed(&self, slot: Slot) -> Closed {
         let text = match self.assignment.map.owner_of(slot) {
-            _ if self.served.contains(slot) && !self.is_minority => return Closed::Paused,
+            _ if self.served.contains(slot) && self.check_complete().is_ok() => return Closed::Paused,
             Some(owner) if owner != self.assignment.number => return Closed::Moved(owner),
             Some(_) => self.error().unwrap_or_default(),
             None => format!("no shard has slot {slot} yet; run `nvmerail cluster rebalance`"),
@@ -123,11 +138,32 @@ impl Routing {
         Closed::Unavailable(Status::Unavailable.because(text))
     }
 
+    /// Fails if its drives may lack keys that it should have.
+    pub fn check_complete(&self) -> Result<(), Failure> {
+        let text = if self.is_minority {
+            "this cache has started with half of its drives or fewer, and the others may have gone on \
+             without them; bring those back, or give them up with `nvmerail drive remove --accept-data-loss`"
+                .to_owned()
+        } else if self.accepted_losses.is_some_and(|accepted| accepted != self.drives.members().losses) {
+            format!(
+                "a shard of node {node} has lost the keys of a drive, so it serves nothing until other copies have taken over. If it \
+                 has the last copy of some slots, give their lost keys up with `nvmerail cluster accept-loss {node}`",
+                node = self.assignment.shard().node
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Status::Unavailable.because(text))
+    }
+
+    /// Whether it can be a copy of anything.
+    pub fn is_fit(&self, shard: &Shard) -> bool {
+        self.check_complete().is_ok() && shard.mounts().is_ok()
+    }
+
     /// Why it does not serve all that the map gives it.
     pub fn error(&self) -> Option<String> {
-        let minority = "this cache has started with half of its drives or fewer, and the others may have gone on \
-                        without them; bring those back, or give them up with `nvmerail drive remove --accept-data-loss`";
-        self.shortfall.clone().or_else(|| self.is_minority.then(|| minority.to_owned()))
+        self.shortfall.clone().or_else(|| self.check_complete().err().map(|failure| failure.text))
     }
 
     /// Fails unless a listing or a count of the shard would be complete.
@@ -135,16 +171,20 @@ impl Routing {
         self.error().map_or(Ok(()), |text| Err(Status::Unavailable.because(text)))
     }
 
-    /// Whether the learner has to hear of a change to this key on the drive at `position`.
+    /// Whether the feed has to hear of changes.
     #[inline]
-    pub fn is_watched(&self, slot: Slot, key: &[u8], position: usize) -> bool {
-        self.batch.as_ref().is_some_and(|batch| {
-            batch.slots.contains(&slot.0)
-                && (batch.move_id != RESIZE || self.drives.is_leaving(key, position))
-        })
+    pub fn is_feeding(&self) -> bool {
+        self.has_followers || self.drives.is_resizing()
+    }
+
+    /// The other shards that have a complete copy of a slot.
+    pub fn other_copies(&self, slot: Slot) -> Vec<Id> {
+        let Some(map) = &self.map else { return Vec::new() };
+        let others = map.group_of(slot).copies.iter().filter(|&&shard| shard != self.assignment.number);
+        others.filter_map(|&shard| map.shards[shard].id).collect()
     }
 
     pub fn needs_a_learner(&self) -> bool {
-        self.kept.is_some() || self.drives.is_resizing()
+        self.kept.is_some() || !self.sources.is_empty() || self.is_feeding() || !self.awaited.is_empty()
     }
 }

@@ -298,7 +298,8 @@ impl Scrubber {
             drive.health.scrubbed_bytes.add(buf.len() as u64);
             drive.check_of(&value, &record).check_whole(&buf)
         });
-        lane.has_found_fault |= checked != Ok(Ok(()));
+        let is_faulty = checked != Ok(Ok(()));
+        lane.has_found_fault |= is_faulty;
         let is_last = !record.has_header || record.end().0 == value.size();
         match checked {
             Ok(Ok(())) if !lane.has_found_fault && is_last => drive.note_sound(&value),
@@ -306,7 +307,10 @@ impl Scrubber {
             Ok(Err(damage)) => drop(drive.report_damage(&value, damage)),
             Err(error) => drop(drive.report_unreadable(&value, error)),
         }
-        drive.release(&mut { value });
+        if is_faulty {
+            cx.ask_for_repair(self.drive, &value, None);
+        }
+        cx.drive(self.drive).release(&mut { value });
         *lane =
             if is_last { Lane::default() } else { Lane { last_read: Some(record), ..std::mem::take(lane) } };
     }

@@ -12,6 +12,7 @@ use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
+use super::feed::{ChangeFilter, Feed};
 use super::message::{AdminReply, AdminRequest, Amendment, Answer, Message, Requester};
 use super::moves::Moves;
 use super::routing::Routing;
@@ -24,7 +25,7 @@ use nvmerail_proto::slots::{SLOTS, Slot};
 use nvmerail_proto::stats::{
     Counter, Counters, Distribution, DriveStatus, Latencies, MoveStatus, NodeStatus, TimedOp, Traffic,
 };
-use nvmerail_proto::wire::{Failure, FeedPage, FeedRequest, Request, Status, WorkerId};
+use nvmerail_proto::wire::{Failure, Request, Status, WorkerId};
 use nvmerail_server::HandshakeConfig;
 use nvmerail_store::{Cell, Drive, DriveMap, Journal, Shard, SortKey, Superblock};
 use nvmerail_sys::host::wake::Waker;
@@ -32,6 +33,17 @@ use nvmerail_sys::memory::Quota;
 
 /// Describes the whole node, for a STATUS request.
 pub type StatusFn = Box<dyn Fn() -> NodeStatus + Send + Sync>;
+
+/// The clock of the leases. It must run on while the process is paused or the machine is suspended.
+#[derive(Clone)]
+pub struct LeaseClock(pub Arc<dyn Fn() -> Duration + Send + Sync>);
+
+impl LeaseClock {
+    #[inline]
+    pub fn now(&self) -> Duration {
+        (self.0)()
+    }
+}
 
 /// The part of one worker that other threads can reach.
 pub(super) struct WorkerHandle {
@@ -108,6 +120,9 @@ pub struct ShardState {
     /// The newest. A worker goes by its own copy.
     routing: Mutex<Arc<Routing>>,
     pub moves: Moves,
+    feed: Mutex<Feed>,
+    pub(super) unconfirmed: Arc<ChangeFilter>,
+    pub clock: LeaseClock,
     pub when_full: WhenFull,
     /// Whether a record or a part of an upload has been written since the start.
     pub has_seen_uploads: AtomicBool,
@@ -128,7 +143,7 @@ impl ShardState {
         when_full: WhenFull,
         wakers: &[Arc<Waker>],
         node_status: StatusFn,
-        epoch: Instant,
+        (epoch, clock): (Instant, LeaseClock),
     ) -> Self {
         let handle = |waker| WorkerHandle {
             inbox: SegQueue::new(),
@@ -141,11 +156,14 @@ impl ShardState {
             ticked_ns: Counter::default(),
             is_drained: AtomicBool::new(false),
         };
-        let workers = wakers.iter().map(handle).collect();
+        let (workers, unconfirmed) = (wakers.iter().map(handle).collect(), Arc::default());
         Self {
             shard,
             routing: Mutex::new(Arc::new(routing)),
             moves: Moves::default(),
+            feed: Mutex::new(Feed::new(&unconfirmed)),
+            unconfirmed,
+            clock,
             when_full,
             has_seen_uploads: AtomicBool::new(false),
             epoch,
@@ -180,16 +198,13 @@ impl ShardState {
         done
     }
 
-    /// For a learner. `routing` is the calling worker's.
-    pub(super) fn next_page(
-        &self,
-        request: FeedRequest,
-        routing: &Routing,
-        now: Instant,
-    ) -> Result<FeedPage, Failure> {
-        let page = self.moves.lock().feed.next_page(request, (&self.shard, routing), now);
-        self.moves.wake_coordinator();
-        page
+    /// Afterwards it wakes the workers that wait for what `work` has done.
+    pub fn with_feed<T>(&self, work: impl FnOnce(&mut Feed) -> T) -> T {
+        let mut feed = self.feed.lock();
+        let (outcome, woken) = (work(&mut feed), std::mem::take(&mut feed.woken));
+        drop(feed);
+        woken.into_iter().for_each(|(event, worker)| self.post(worker, Message::Feed(event)));
+        outcome
     }
 
     /// The one worker that writes a drive's journal and index.

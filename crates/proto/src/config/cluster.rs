@@ -39,6 +39,14 @@ pub struct MapShard {
     pub addresses: Vec<Address>,
     #[doc(hidden)]
     pub slots: SlotSet,
+    /// Those of its slots that have a copy elsewhere, and so outlast its failure.
+    #[doc(hidden)]
+    #[serde(skip_deserializing, skip_serializing_if = "SlotSet::is_empty")]
+    pub backed: SlotSet,
+    /// Whether it has failed or stopped, and others have taken over from it.
+    #[doc(hidden)]
+    #[serde(skip_deserializing, skip_serializing_if = "std::ops::Not::not")]
+    pub is_away: bool,
 }
 
 /// Equal for maps that say the same, however their files are laid out.
@@ -75,6 +83,10 @@ struct Received {
     node: String,
     addresses: Vec<Address>,
     slots: SlotSet,
+    #[serde(default)]
+    backed: SlotSet,
+    #[serde(default)]
+    is_away: bool,
 }
 
 /// Each message continues "the cluster map".
@@ -223,6 +235,11 @@ impl ClusterMap {
     }
 
     #[doc(hidden)]
+    pub fn has_backup(&self, slot: Slot) -> bool {
+        self.owner_of(slot).is_some_and(|owner| self.shards[owner].backed.contains(slot))
+    }
+
+    #[doc(hidden)]
     pub fn unassigned(&self) -> SlotSet {
         self.shards.iter().fold(SlotSet::all(), |free, shard| free.without(&shard.slots))
     }
@@ -290,8 +307,13 @@ impl ClusterMap {
     #[doc(hidden)]
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let received: Vec<Received> = serde_json::from_slice(bytes).ok()?;
-        let shard =
-            |Received { node, addresses, slots }| MapShard { node: one_line(&node), addresses, slots };
+        let shard = |Received { node, addresses, slots, backed, is_away }| MapShard {
+            node: one_line(&node),
+            addresses,
+            slots,
+            backed,
+            is_away,
+        };
         let map = Self::new(received.into_iter().map(shard).collect()).ok()?;
         Some(Self { fingerprint: Fingerprint(xxhash_rust::xxh3::xxh3_64(bytes)), ..map })
     }
@@ -306,8 +328,12 @@ impl MapShard {
 
 fn share_out(shards: Vec<(String, Vec<Address>)>) -> Vec<MapShard> {
     let count = shards.len();
-    let shard =
-        |(number, (node, addresses))| MapShard { node, addresses, slots: SlotSet::share(number, count) };
+    let shard = |(number, (node, addresses))| MapShard {
+        node,
+        addresses,
+        slots: SlotSet::share(number, count),
+        ..MapShard::default()
+    };
     shards.into_iter().enumerate().map(shard).collect()
 }
 
@@ -324,7 +350,7 @@ mod tests {
     }
 
     fn text_of(map: &ClusterMap) -> String {
-        let table = |MapShard { node, addresses, slots }: &MapShard| {
+        let table = |MapShard { node, addresses, slots, .. }: &MapShard| {
             format!("[[shard]]\nnode = \"{node}\"\naddresses = [\"{}\"]\nslots = \"{slots}\"\n", addresses[0])
         };
         map.shards().iter().map(table).collect()

@@ -18,7 +18,7 @@ mod segments;
 use std::fmt;
 
 pub use deadline::{Renewal, Timestamp};
-pub use feed::{FeedEntry, FeedPage, FeedRequest, Phase};
+pub use feed::{FeedConfirm, FeedEntry, FeedPage, FeedPoll};
 pub use frame::{Frame, Head, Kind, Transfer};
 pub use handshake::{Challenge, GREETING, Hello, Refusal, Transcript, Welcome};
 pub use reply::{Failure, Listed, Piece, Reply, Status};

@@ -55,7 +55,7 @@ prop_compose! {
         op in select(&[
             Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List,
             Op::Status, Op::Replace, Op::Map, Op::Probe, Op::Hardware, Op::Touch, Op::GetPartList, Op::PutPartList,
-            Op::PutUpload, Op::Feed, Op::Copy, Op::Cluster, Op::Resize,
+            Op::PutUpload, Op::Feed, Op::Copy, Op::Cluster, Op::Resize, Op::Confirm,
         ][..]),
         condition in prop_oneof![
             Just(Condition::Always),

@@ -1,10 +1,13 @@
 //! What a client asks.
 
+use std::ops::RangeInclusive;
+
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
+use super::feed::MAX_FEED_MESSAGE;
 use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Segment, Timestamp, Version};
-use crate::limits::{MAX_BUFFERS, narrow};
+use crate::limits::{MAX_BUFFERS, MAX_KEY, narrow};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
@@ -30,14 +33,16 @@ pub enum Op {
     PutPartList = 13,
     /// The only PUT that may store an [upload's](crate::parts::UploadId) record or part, which listings leave out.
     PutUpload = 16,
-    /// A learner asks which keys it has to copy next.
+    /// A backup or a learner [asks](super::FeedPoll) what it has to copy next.
     Feed = 17,
-    /// A learner's GET. It reads any kind of value, also while its slot is paused.
+    /// One shard's GET from another. It reads one version of any kind of value, whoever serves its slot.
     Copy = 18,
     /// The whole map as etcd has it, as far as the shard knows.
     Cluster = 19,
     /// Adds a drive to a shard, or removes one.
     Resize = 20,
+    /// A backup or a learner [says](super::FeedConfirm) which changes it has made durable.
+    Confirm = 21,
 }
 
 /// What a GET and a PUT with [segments](super::Segment) have in place of their own codes.
@@ -59,12 +64,16 @@ impl Op {
         self.is_put() || self == Self::Delete
     }
 
-    pub fn least_key_len(self) -> usize {
-        usize::from(self.is_on_key() || matches!(self, Self::Replace | Self::Resize))
+    /// How long its key may be.
+    #[inline]
+    pub fn key_lens(self) -> RangeInclusive<usize> {
+        let most = if matches!(self, Self::Feed | Self::Confirm) { MAX_FEED_MESSAGE } else { MAX_KEY };
+        usize::from(self.is_on_key() || matches!(self, Self::Replace | Self::Resize))..=most
     }
 
     pub fn only_reads(self) -> bool {
-        !self.is_write() && !matches!(self, Self::Unknown | Self::Replace | Self::Feed | Self::Resize)
+        !self.is_write()
+            && !matches!(self, Self::Unknown | Self::Replace | Self::Feed | Self::Confirm | Self::Resize)
     }
 }
 

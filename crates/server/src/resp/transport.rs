@@ -16,7 +16,7 @@ use crate::{
     CHANGES_PER_POLL, ConnectionId, Dialect, Fetch, HandshakeConfig, MAX_CONNECTIONS, Sink, Transport,
 };
 use nvmerail_net::socket::offer;
-use nvmerail_proto::config::Token;
+use nvmerail_proto::config::{ShardAssignment, Token};
 use nvmerail_proto::wire::{Refusal, Remote, Reply, WorkerId};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Slice;
@@ -120,10 +120,11 @@ impl Transport for RespTransport {
         MAX_CONNECTIONS * Connection::BYTES
     }
 
+    fn reassign(&mut self, assignment: &ShardAssignment) {
+        self.host.assignment.clone_from(assignment);
+    }
+
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
-        if self.host.assignment.version != sink.assignment().version {
-            self.host.assignment = sink.assignment().clone();
-        }
         let mut busy = false;
         self.poller.reap_sends(sink);
         for _ in 0..CHANGES_PER_POLL {

@@ -111,7 +111,6 @@ fn superblocks(input: &mut Input<'_>) -> Vec<&'static str> {
 
 fn check_superblock(superblock: &Superblock, mut page: [u8; PAGE]) {
     // Only reserved bytes and the rows of unused positions may be lost.
-    page[68..72].fill(0);
     let (members, encoded) = (&superblock.members.all, superblock.encode());
     page[104 + 16 * members.len()..SLOTS_AT].fill(0);
     page[3208..3720][8 * members.len()..].fill(0);

@@ -56,6 +56,8 @@ pub fn memory_of(value: &Value) -> u64 {
 pub struct Hold {
     summary: Summary,
     place: Place,
+    /// It tells a value from its repaired copy, which has the same version.
+    first_extent: Option<[u8; 8]>,
     is_released: bool,
 }
 
@@ -73,6 +75,8 @@ pub struct Index {
     groups: Arc<[CachePadded<SpinMutex<Group, Yield>>]>,
     /// How many keys each group has. They lie together, so that adding them up is quick.
     keys: Arc<[Counter]>,
+    /// For each slot, the sum of its values' [digests](Value::digest).
+    digests: Arc<[Counter]>,
     shift: u32,
 }
 
@@ -81,7 +85,8 @@ impl Index {
         let count = (max_keys / KEYS_PER_GROUP).clamp(64, SLOTS as u64).next_power_of_two();
         let shift = 64 - count.ilog2();
         let groups = (0..count).map(|number| SpinMutex::new(Group::new(SortKey(number << shift))).into());
-        Self { groups: groups.collect(), keys: (0..count).map(|_| Counter::default()).collect(), shift }
+        let zeros = |count| (0..count).map(|_| Counter::default()).collect();
+        Self { groups: groups.collect(), keys: zeros(count), digests: zeros(SLOTS as u64), shift }
     }
 
     pub fn group_count(&self) -> usize {
@@ -90,7 +95,7 @@ impl Index {
 
     /// The RAM that it takes with no key in it.
     pub fn base_memory(&self) -> u64 {
-        (size_of_val(&*self.groups) + size_of_val(&*self.keys)) as u64
+        (size_of_val(&*self.groups) + size_of_val(&*self.keys) + size_of_val(&*self.digests)) as u64
     }
 
     #[inline]
@@ -124,11 +129,14 @@ impl Index {
         self.lock(sort_key).partition(sort_key).find(sort_key, is_it, |cell, _| read(cell))
     }
 
-    /// Whether it has that version, be it only for a reader of a value that has been replaced.
-    pub fn has_version(&self, sort_key: SortKey, version: Version) -> bool {
-        let is_it =
-            |cell: &Cell<'_>| (cell.is_current() || cell.is_held()) && is_version(cell, sort_key, version);
-        self.lock(sort_key).partition(sort_key).find(sort_key, is_it, |_, _| ()).is_some()
+    pub(super) fn digest(&self, Slot(slot): Slot) -> u64 {
+        self.digests[usize::from(slot)].get()
+    }
+
+    fn change_digest(&self, sort_key: SortKey, old: Option<&Value>, new: Option<&Value>) {
+        let (sum, of) =
+            (&self.digests[usize::from(sort_key.slot().0)], |value: &Value| value.digest(sort_key));
+        sum.set(sum.get().wrapping_sub(old.map_or(0, of)).wrapping_add(new.map_or(0, of)));
     }
 
     /// It visits only the keys of groups that lie partly outside `slots`.
@@ -203,8 +211,10 @@ impl Index {
         let mut added = 1;
         self.lock(sort_key).insert(sort_key, head, value, slack, |old, is_held| {
             added = 0;
+            self.change_digest(sort_key, Some(old), None);
             on_replaced(old, is_held);
         });
+        self.change_digest(sort_key, None, Some(value));
         self.keys[self.group_of(sort_key)].add(added);
     }
 
@@ -212,6 +222,7 @@ impl Index {
         self.lock(sort_key).remove(sort_key, key, |old, is_held| {
             let keys = &self.keys[self.group_of(sort_key)];
             keys.set(keys.get() - 1);
+            self.change_digest(sort_key, Some(old), None);
             on_removed(old, is_held);
         });
     }
@@ -224,6 +235,7 @@ impl Index {
     pub(super) fn fill(&self, group: usize, cells: &[(SortKey, Packed<'_>)]) {
         self.groups[group].lock().fill(cells);
         self.keys[group].set(cells.len() as u64);
+        cells.iter().for_each(|&(sort_key, (_, value))| self.change_digest(sort_key, None, Some(value)));
     }
 
     /// Frees a group's spare room, and visits its values.
@@ -240,11 +252,13 @@ impl Index {
 
     pub(super) fn clear(&self) {
         self.groups.iter().for_each(|group| group.lock().clear());
-        self.keys.iter().for_each(|keys| keys.set(0));
+        self.keys.iter().chain(&*self.digests).for_each(|counter| counter.set(0));
     }
 
     /// Moves into the groups of an index that has been cleared, but that can never be dropped.
     pub(super) fn take_groups_of(&mut self, unused: &Self) {
+        self.digests.iter().zip(unused.digests.iter()).for_each(|(own, kept)| kept.set(own.get()));
+        self.digests = Arc::clone(&unused.digests);
         if self.shift == unused.shift {
             let pairs = self.groups.iter().zip(unused.groups.iter());
             pairs.for_each(|(own, kept)| std::mem::swap(&mut *own.lock(), &mut *kept.lock()));

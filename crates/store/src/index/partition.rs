@@ -80,7 +80,8 @@ impl Cell<'_> {
     #[inline(always)]
     pub fn hold(&mut self, sort_key: SortKey) -> Hold {
         self.head.state += 1;
-        Hold { summary: self.summary(sort_key), place: self.place, is_released: false }
+        let first_extent = self.packed_extents().first().copied();
+        Hold { summary: self.summary(sort_key), place: self.place, first_extent, is_released: false }
     }
 
     /// Whether the checkpoint that has now reached it must leave it out. The next one need not.
@@ -304,7 +305,11 @@ impl Partition {
 
     #[cold]
     fn find_moved(&mut self, hold: &Hold) -> usize {
-        let is_it = |cell: &Cell<'_>| cell.is_held() && is_version(cell, hold.sort_key, hold.version);
+        let is_it = |cell: &Cell<'_>| {
+            cell.is_held()
+                && is_version(cell, hold.sort_key, hold.version)
+                && cell.packed_extents().first() == hold.first_extent.as_ref()
+        };
         self.find(hold.sort_key, is_it, |cell, _| cell.place.offset).expect("a held value stays in the index")
     }
 

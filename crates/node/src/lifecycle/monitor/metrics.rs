@@ -111,8 +111,29 @@ fn moves(sheet: &mut Sheet, labels: &Labels, ShardStatus { moves, member, .. }: 
         moves.paused_ns as f64 / 1e9,
     );
     sheet.count("move_stalled", "Whether a move makes no progress.", labels, moves.stalled.is_some());
-    let (epoch, has_error) =
-        member.as_ref().map_or((0, false), |member| (member.epoch, member.etcd_error.is_some()));
+    let member = member.clone().unwrap_or_default();
+    let (epoch, has_error) = (member.epoch, member.etcd_error.is_some());
+    for (name, help, value) in [
+        ("backup_slots", "The slots that the shard holds as a backup.", member.backup_slots),
+        ("short_slots", "The shard's own slots that have too few copies.", member.short_slots),
+        (
+            "repair_seconds_left",
+            "A projection of when those will have them all, or 0 if there is none.",
+            member.repair_s_left.unwrap_or(0),
+        ),
+        (
+            "failovers_total",
+            "Times that the shard has gone on without another copy that did not answer.",
+            member.failovers,
+        ),
+        (
+            "repaired_values_total",
+            "Damaged values that were written anew from another copy.",
+            member.repaired_values,
+        ),
+    ] {
+        sheet.count(&format!("cluster_{name}"), help, labels, value);
+    }
     sheet.count(
         "cluster_epoch",
         "The epoch of the map that the shard serves by, or 0 outside a cluster.",

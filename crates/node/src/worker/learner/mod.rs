@@ -1,45 +1,54 @@
-//! The receiving side of a move, on a shard's first worker. It copies what a [feed](super::feed) names, from another
-//! shard or from one of the shard's own drives, and it deletes what the shard no longer needs.
+//! The receiving side of copying, on a shard's first worker. It follows the [feeds](super::feed) of the primaries whose
+//! slots the shard backs or learns, and that of a resize. It also repairs damaged values, and deletes needless ones.
 //!
 //! Invariants:
-//! - It does one job at a time, and a job ends only when none of its writes is in flight. So nothing that it began
-//!   can land in a slot after the shard has come to serve it.
-//! - It asks for a page only once all earlier ones are durable, so the changes of a key reach it one at a time. The
-//!   pages of the scan may overlap, since they name each key once, and an empty page follows them.
-//! - A session begins by deleting whatever an earlier one has left, so no key comes back that was deleted meanwhile.
-//! - A job ends with any of the shard's mounts, since a drive that comes back may lack what was copied to it.
+//! - A key has one task at a time, so its changes land in order.
+//! - The shard serves a slot that it has followed only once no task of that slot runs, and no lease on it does.
 
+mod backlog;
+mod detector;
+mod grants;
 mod peer;
 mod port;
 mod purge;
+mod repairs;
+mod session;
+mod stream;
 mod tasks;
 
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::time::{Duration, Instant};
 
 pub use self::peer::PeerConfig;
 
+use self::backlog::Queue;
+use self::detector::FailureDetector;
+use self::grants::Grants;
 use self::peer::{Arrival, Peer};
-use self::purge::{Purge, is_needless};
-use self::tasks::{Host, Task, Tasks};
+use self::purge::Purger;
+use self::repairs::Repairs;
+use self::stream::Stream;
+use self::tasks::{Host, Origin, Outcome, Task, Tasks};
 use super::Worker;
+use super::admin::next_page;
 use super::context::Context;
-use super::routing::{RESIZE, Source};
+use super::feed::RESIZE;
+use super::message::{Message, Requester};
+use super::routing::Source;
 use super::times::TICK;
-use nvmerail_proto::placement::KeyHash;
+use crate::cluster::Id;
+use nvmerail_proto::limits::narrow;
 use nvmerail_proto::slots::{Slot, SlotSet};
-use nvmerail_proto::wire::{Failure, FeedEntry, FeedPage, FeedRequest, Phase, Status};
-use nvmerail_store::{Mounts, Scan};
+use nvmerail_proto::wire::{Failure, Status, Version};
 use nvmerail_sys::host::wake::Watch;
 
-/// Between two requests for a page while the source has nothing to say.
-const POLL: Duration = Duration::from_millis(1);
-/// The wait after a failure doubles from `POLL` up to this.
-const LONGEST_WAIT: Duration = Duration::from_millis(500);
-/// A scan stops for a step after so many of its own, and while so many tasks wait.
-const SCAN_STEPS: usize = 32;
-const ENOUGH_TASKS: usize = 1024;
+/// While nothing is being copied, a busy worker looks at its peers once in this time for each. A look may be a system call.
+const PEER_INTERVAL: Duration = Duration::from_micros(50);
+/// A failure is shown for this long.
+const FAILURE_LIFE: Duration = Duration::from_secs(5);
 
-/// How a shard takes part in moves.
+/// How a shard copies.
 #[derive(Clone)]
 pub struct LearnerConfig {
     /// In bytes a second.
@@ -47,57 +56,43 @@ pub struct LearnerConfig {
     pub peers: PeerConfig,
 }
 
-struct Session {
-    move_id: u64,
-    mounts: Mounts,
-    ticket: u64,
-    /// Of the last page.
-    phase: Option<Phase>,
-    /// Over what earlier sessions have left.
-    leftovers: Option<Scan>,
-}
-
-enum Job {
-    /// With the number of the routing that called for it.
-    Purge(Purge, u64, Scan),
-    Learn(Session),
-    /// It has been given up, and its last tasks are running out.
-    Ending,
-}
-
 pub struct Learner {
-    config: LearnerConfig,
+    config: PeerConfig,
     tasks: Tasks,
-    job: Option<Job>,
-    is_asking: bool,
-    /// Of the current session, or of the last if there is none.
-    peer: Option<Peer>,
-    purged: Option<Purge>,
-    /// Counts the sessions, so that the moves take turns.
-    turn: usize,
-    /// It starts nothing before this.
-    resume_at: Option<Instant>,
-    wait: Duration,
+    streams: BTreeMap<Id, Stream>,
+    peers: BTreeMap<Id, Peer>,
+    grants: Grants,
+    purger: Purger,
+    repairs: Repairs,
+    detector: FailureDetector,
+    /// Whether the coordinator waits to hear that the awaited slots may be served.
+    is_clearing: bool,
+    /// It has nothing to do before this, unless a task runs.
+    next_look: Option<Instant>,
+    /// For each [`Queue`], the source that has last had its turn.
+    turns: [Id; 3],
 }
 
 impl Worker {
-    /// Has it look at the routing anew. Only the first worker has one, and only once that is needed.
+    /// Has it go by a new routing. Only the first worker has one, and only once that is needed.
     pub(super) fn wake_learner(&mut self) {
         if let Some(config) = self.learner_config.take_if(|_| self.cx.routing.needs_a_learner()) {
-            let tasks = Tasks::new(config.rate, &mut self.cx);
-            self.learner = Some(Box::new(Learner {
-                config,
-                tasks,
-                job: None,
-                is_asking: false,
-                peer: None,
-                purged: None,
-                turn: 0,
-                resume_at: None,
-                wait: POLL,
-            }));
+            self.learner = Some(Box::new(Learner::new(config, &mut self.cx)));
         }
-        self.learner.iter_mut().for_each(|learner| learner.resume_at = None);
+        self.learner.iter_mut().for_each(|learner| learner.reroute(&self.cx));
+    }
+
+    pub(super) fn repair(&mut self, key: Box<[u8]>, version: Version, waiter: Option<Requester>) {
+        match (&mut self.learner, waiter) {
+            (Some(learner), _) => {
+                learner.repairs.add(key, version, waiter, &self.cx);
+                learner.next_look = None;
+            }
+            (None, Some(Requester { worker, index })) => {
+                self.cx.post(worker, Message::Repaired(index, false))
+            }
+            (None, None) => {}
+        }
     }
 
     /// Returns whether it did anything.
@@ -106,247 +101,270 @@ impl Worker {
         let Self { learner: Some(learner), cx, requests, arrived, fetched, is_draining, .. } = self else {
             return false;
         };
-        (learner.job.is_some() || learner.resume_at.is_none_or(|time| cx.now >= time))
+        (!learner.tasks.is_idle() || learner.next_look.is_none_or(|time| cx.now >= time))
             && learner.advance(*is_draining, &mut Host { cx, requests, arrived, fetched })
     }
 }
 
 impl Learner {
-    pub fn tick(&mut self) {
+    fn new(LearnerConfig { rate, peers }: LearnerConfig, cx: &mut Context) -> Self {
+        Self {
+            config: peers,
+            tasks: Tasks::new(rate, cx),
+            streams: BTreeMap::new(),
+            peers: BTreeMap::new(),
+            grants: Grants::new(cx.routing.granted_before.clone(), cx.shard_state.clock.now()),
+            purger: Purger::default(),
+            repairs: Repairs::default(),
+            detector: FailureDetector::default(),
+            is_clearing: false,
+            next_look: None,
+            turns: Default::default(),
+        }
+    }
+
+    fn reroute(&mut self, cx: &Context) {
+        let (routing, now) = (&*cx.routing, cx.shard_state.clock.now());
+        let own =
+            routing.map.as_ref().and_then(|map| map.shards[routing.assignment.number].id).unwrap_or_default();
+        let is_resizing = routing.drives.is_resizing() && !routing.deletes_strays;
+        let slots = SlotSet::of(narrow(routing.drives.members().moved_slots())..=Slot::LAST.0);
+        let resize = is_resizing.then(|| Source { id: RESIZE, slots, backed: SlotSet::default() });
+        let sources =
+            BTreeMap::from_iter(routing.sources.iter().chain(&resize).map(|source| (source.id, source)));
+        for &id in sources.keys() {
+            self.streams
+                .entry(id)
+                .or_insert_with(|| Stream::new(id, if id == RESIZE { RESIZE } else { own }, now));
+        }
+        for (id, stream) in &mut self.streams {
+            let (wanted, backed) = sources
+                .get(id)
+                .map(|source| (source.slots.clone(), source.backed.clone()))
+                .unwrap_or_default();
+            stream.follow(wanted, backed, now);
+        }
+        self.purger.review(routing);
+        (self.is_clearing, self.next_look) = (!routing.awaited.is_empty(), None);
+        if self.is_clearing {
+            self.cancel_needless_reads();
+        }
+    }
+
+    pub fn tick(&mut self, cx: &Context) {
         self.tasks.limiter.tick();
+        self.purger.review(&cx.routing);
+        self.streams.values_mut().for_each(|stream| stream.tick(cx));
+        self.cancel_needless_reads();
+        self.review_peers(cx);
+        let backed = self.streams.iter().filter(|(_, stream)| stream.is_backup);
+        self.detector.tick(&Vec::from_iter(backed.map(|(&id, stream)| (id, stream.heard_at))), cx);
+        let failures = self.streams.values().filter_map(|stream| stream.failure.as_ref());
+        let last = failures.filter(|(time, _)| cx.now < *time + FAILURE_LIFE).max();
+        cx.shard_state.moves.lock().stalls[0] = last.map(|(_, text)| text.clone());
+        self.next_look = None;
+    }
+
+    /// Their source may hang, and the next one waits for their tasks to end.
+    fn cancel_needless_reads(&mut self) {
+        let is_needless = |number| match self.tasks.task(number) {
+            Task { origin: Origin::Source(id, _), sort_key, .. } => {
+                self.streams.get(id).is_none_or(|stream| !stream.follows(*sort_key))
+            }
+            _ => false,
+        };
+        self.peers.values_mut().for_each(|peer| peer.cancel_reads(is_needless));
+    }
+
+    /// Drops those that are no longer needed, or that have another address now.
+    fn review_peers(&mut self, cx: &Context) {
+        self.peers.retain(|&id, peer| {
+            let number = cx.routing.map.as_ref().and_then(|map| map.number_of(id));
+            let is_current = number.is_some_and(|number| peer.leads_to(number, &cx.routing.assignment));
+            if !is_current {
+                peer.cancel_all();
+            }
+            let is_needed =
+                self.streams.contains_key(&id) || self.tasks.running().any(|task| task.peer() == Some(id));
+            peer.is_busy() || (is_current && is_needed)
+        });
     }
 
     /// Comes last before a sleep. `false` means that the worker must not sleep.
     pub fn arm(&mut self) -> bool {
-        self.peer.as_mut().filter(|_| self.job.is_some()).is_none_or(Peer::arm)
+        self.next_look = None;
+        self.peers.values_mut().all(Peer::arm)
     }
 
     /// Returns how long the worker may sleep.
     pub fn watch<'a>(&'a self, watch: &mut Watch<'a>, now: Instant) -> Duration {
-        self.peer.iter().filter(|_| self.job.is_some()).for_each(|peer| peer.watch(watch));
-        self.resume_at.map_or(TICK, |time| time.saturating_duration_since(now).min(TICK))
+        self.peers.values().for_each(|peer| peer.watch(watch));
+        let waits = self.streams.values().filter_map(|stream| stream.resume_at);
+        waits.map(|time| time.saturating_duration_since(now)).fold(TICK, Duration::min)
     }
 
     fn advance(&mut self, is_draining: bool, host: &mut Host<'_>) -> bool {
-        let mut busy = self.tasks.advance(self.peer.as_mut(), host);
-        while let Some(arrival) = self.peer.as_mut().and_then(Peer::poll) {
-            match arrival {
-                Arrival::Page(page) => self.on_page(page, host.cx),
-                Arrival::Read(task, tag, slice) => self.tasks.on_read(task, tag, slice, host),
-            }
-            busy = true;
-        }
-        if let Some(failure) = self.tasks.failure.take() {
-            self.on_failure(failure, host.cx);
-        }
-        if self.resume_at.is_some_and(|time| host.cx.now < time) {
-            return busy;
-        }
-        self.resume_at = None;
-        if is_draining || !self.is_job_wanted(host.cx) {
-            self.give_up();
-        }
-        busy | self.tasks.start(self.is_scanning(), host) | self.go_on(is_draining, host.cx)
-    }
-
-    fn is_scanning(&self) -> bool {
-        matches!(&self.job, Some(Job::Learn(session)) if session.phase == Some(Phase::Scanning))
-    }
-
-    fn is_job_wanted(&self, cx: &Context) -> bool {
-        let Some(Job::Learn(Session { move_id, phase, .. })) = self.job else {
-            return !matches!(self.job, Some(Job::Ending));
-        };
-        // After the swap the map no longer has the move, but its source waits to hear of that.
-        phase >= Some(Phase::Paused)
-            || match cx.routing.drives.is_resizing() {
-                true => move_id == RESIZE && !cx.routing.deletes_strays,
-                false => cx.routing.sources.iter().any(|source| source.move_id == move_id),
-            }
-    }
-
-    fn give_up(&mut self) {
-        self.tasks.waiting.clear();
-        self.job.iter_mut().for_each(|job| *job = Job::Ending);
-    }
-
-    fn pause(&mut self, cx: &Context) {
-        self.resume_at = Some(cx.now + self.wait);
-        self.wait = LONGEST_WAIT.min(2 * self.wait);
-    }
-
-    fn on_failure(&mut self, Failure { status, text }: Failure, cx: &Context) {
-        // Trying the same keys again costs less than a new session.
-        if !matches!(status, Status::Full | Status::Corrupt | Status::Io) {
-            self.give_up();
-        }
-        // That one only says that the source is not ready.
-        if status != Status::NotFound {
-            cx.shard_state.moves.lock().stalls[0] = Some(text);
-        }
-        self.pause(cx);
-    }
-
-    /// Takes the next step of the job, or finds another. Returns whether it did anything.
-    fn go_on(&mut self, is_draining: bool, cx: &Context) -> bool {
-        let (shard, routing) = (&cx.shard_state.shard, &*cx.routing);
-        let may_ask = self.is_scanning() || !self.tasks.is_running();
-        let is_done = self.tasks.waiting.is_empty() && may_ask && !self.is_asking;
-        match &mut self.job {
-            Some(Job::Purge(_, _, scan)) if !scan.is_over() => {
-                return delete_from(
-                    scan,
-                    |key, position| is_needless(key, position, routing),
-                    &mut self.tasks,
-                    cx,
-                );
-            }
-            Some(Job::Learn(Session { move_id, leftovers: Some(scan), .. })) if !scan.is_over() => {
-                let is_left_over = |key: &[u8], position| {
-                    *move_id != RESIZE || routing.drives.position_of_key(key) != position
-                };
-                return delete_from(scan, is_left_over, &mut self.tasks, cx);
-            }
-            _ if !is_done => return false,
-            Some(Job::Purge(purge, number, _)) => {
-                if Purge::of(shard, routing).is_some_and(|now| now.mounts == purge.mounts) {
-                    note_purged(*number, cx);
-                    self.purged = Some(purge.clone());
+        let mut busy = self.tasks.advance(&mut self.peers, host);
+        busy |= self.receive(host);
+        for (task, outcome) in std::mem::take(&mut self.tasks.ended) {
+            match (task.origin, outcome) {
+                (Origin::Source(id, _), outcome) => {
+                    if let Some(stream) = self.streams.get_mut(&id) {
+                        stream.on_ended(task, outcome, host.cx);
+                    }
                 }
-                self.job = None;
-            }
-            Some(Job::Learn(session)) if shard.mounts().is_ok_and(|mounts| mounts == session.mounts) => {
-                self.ask_for_page(cx)
-            }
-            Some(Job::Learn(_)) => self.give_up(),
-            Some(Job::Ending) => self.job = None,
-            None => {
-                self.job = if is_draining { None } else { self.next_job(cx) };
-                self.resume_at = self.job.is_none().then_some(cx.now + TICK);
-                return self.job.is_some();
+                (Origin::Repair(_), outcome) => self.repairs.on_ended(task, &outcome, host.cx),
+                (Origin::Purge, Outcome::Failed(_)) => self.purger.give_up(),
+                (Origin::Purge, _) => {}
             }
         }
-        true
+        busy |= self.start_repairs(host);
+        if !is_draining {
+            busy |= self.purger.advance(&self.tasks, host.cx) | self.start_tasks(host) | self.send(host.cx);
+        }
+        self.streams.retain(|_, stream| !stream.is_over());
+        if self.is_clearing {
+            self.clear_awaited_slots(host.cx);
+        }
+        let is_idle = self.streams.is_empty()
+            && self.peers.is_empty()
+            && self.purger.is_idle()
+            && self.repairs.is_empty()
+            && !self.is_clearing;
+        let pause = if is_idle { TICK } else { PEER_INTERVAL * narrow::<u32, _>(self.peers.len()) };
+        self.next_look = (!busy).then(|| host.cx.now + pause);
+        busy
     }
 
-    fn next_job(&mut self, cx: &Context) -> Option<Job> {
-        let (shard, routing) = (&cx.shard_state.shard, &*cx.routing);
-        let purge = Purge::of(shard, routing);
-        if let Some(purge) = purge.clone().filter(|purge| self.purged.as_ref() != Some(purge)) {
-            let scan = Scan::new(shard, purge.slots_since(self.purged.as_ref()));
-            return Some(Job::Purge(purge, routing.number, scan));
-        }
-        purge.into_iter().for_each(|_| note_purged(routing.number, cx));
-        let is_resizing = routing.drives.is_resizing();
-        let source = routing.sources.get(self.turn % routing.sources.len().max(1)).filter(|_| !is_resizing);
-        let is_offered = routing.batch.as_ref().is_some_and(|batch| batch.move_id == RESIZE);
-        let is_needed = source.is_some() || is_offered;
-        self.peer
-            .take_if(|peer| !source.is_some_and(|source| peer.leads_to(source.shard, &routing.assignment)));
-        let begun = is_needed.then(|| self.begin(source, cx)).transpose();
-        if !matches!(begun, Ok(Some(_))) {
-            cx.shard_state.moves.lock().stalls[0] = begun.as_ref().err().map(|failure| failure.text.clone());
-        }
-        begun.ok().flatten().map(Job::Learn)
-    }
-
-    fn begin(&mut self, source: Option<&Source>, cx: &Context) -> Result<Session, Failure> {
-        let mounts = cx.shard_state.shard.mounts()?;
-        if let (Some(source), None) = (source, &self.peer) {
-            self.peer = Some(Peer::new(source.shard, &cx.routing.assignment, &self.config.peers)?);
-        }
-        let move_id = source.map_or(RESIZE, |source| source.move_id);
-        Ok(Session { move_id, mounts, ticket: 0, phase: None, leftovers: None })
-    }
-
-    fn ask_for_page(&mut self, cx: &Context) {
-        let Some(Job::Learn(session)) = &mut self.job else { return };
-        let epoch = cx.routing.epoch().unwrap_or(0).into();
-        let request = FeedRequest { move_id: session.move_id.into(), ticket: session.ticket.into(), epoch };
-        self.is_asking = true;
-        match &mut self.peer {
-            Some(peer) => peer.ask_for_page(request),
-            None => self.on_page(cx.shard_state.next_page(request, &cx.routing, cx.now), cx),
+    fn clear_awaited_slots(&mut self, cx: &Context) {
+        let awaited = &cx.routing.awaited;
+        self.is_clearing = self.grants.cover_any(awaited, cx.shard_state.clock.now())
+            || self.tasks.running().any(|task| !task.is_resize() && awaited.contains(task.sort_key.slot()));
+        if !self.is_clearing {
+            cx.shard_state.moves.lock().cleared = cx.routing.number;
+            cx.shard_state.moves.wake_coordinator();
         }
     }
 
-    fn on_page(&mut self, page: Result<FeedPage, Failure>, cx: &Context) {
-        self.is_asking = false;
-        let Some(Job::Learn(session)) = &mut self.job else { return };
-        let is_local = session.move_id == RESIZE;
-        let page = page.and_then(|page| {
-            match page.phase < Phase::Paused
-                && !is_local
-                && cx
-                    .routing
-                    .served
-                    .run_from(Slot(*page.slots.start()))
-                    .is_some_and(|run| run.start() <= page.slots.end())
-            {
-                true => Err(Status::Unavailable.because(
-                    "another shard offers slots that this one serves; see `nvmerail cluster status`",
-                )),
-                false => Ok(page),
+    /// Returns whether anything has come.
+    fn receive(&mut self, host: &mut Host<'_>) -> bool {
+        let mut any = false;
+        for (id, peer) in &mut self.peers {
+            while let Some(arrival) = peer.poll() {
+                match (arrival, self.streams.get_mut(id)) {
+                    (Arrival::Read(task, tag, slice), _) => self.tasks.on_read(task, tag, slice, host),
+                    (Arrival::Page(page), Some(stream)) => stream.on_page(page, &mut self.grants, host.cx),
+                    (Arrival::Confirmed(result), Some(stream)) => stream.on_confirmed(result, host.cx),
+                    (_, None) => unreachable!("a stream outlives its requests"),
+                }
+                any = true;
             }
-        });
-        let FeedPage { ticket, phase, slots, entries } = match page {
-            Ok(page) => page,
-            Err(failure) => {
-                // A source needs a moment to make its offer, so the next move gets its turn only after some tries.
-                self.turn += usize::from(self.wait >= 32 * POLL);
-                self.give_up();
-                return self.on_failure(failure, cx);
-            }
-        };
-        let drives = &cx.routing.drives;
-        (session.ticket, session.phase, self.wait) = (ticket, Some(phase), POLL);
-        cx.shard_state.moves.lock().stalls[0] = None;
-        match phase {
-            Phase::Opened => session.leftovers = Some(Scan::new(&cx.shard_state.shard, SlotSet::of(slots))),
-            Phase::Swapped => {
-                cx.shard_state.moves.lock().has_news = true;
-                cx.shard_state.moves.wake_coordinator();
-            }
-            Phase::Done => return self.give_up(),
-            _ => {}
         }
-        self.resume_at = (phase >= Phase::CatchingUp && entries.is_empty()).then_some(cx.now + POLL);
-        let task = |entry: FeedEntry| Task {
-            position: if is_local {
-                drives.target_of(KeyHash::of(&entry.key))
-            } else {
-                drives.position_of_key(&entry.key)
-            },
-            entry,
-        };
-        self.tasks.waiting.extend(entries.into_iter().map(task));
+        if let Some(stream) = self.streams.get_mut(&RESIZE)
+            && let Some((session, _)) = stream.polling
+            && let Some(page) = next_page((RESIZE, session), host.cx).transpose()
+        {
+            stream.on_page(page, &mut self.grants, host.cx);
+            any = true;
+        }
+        any
     }
-}
 
-fn note_purged(number: u64, cx: &Context) {
-    if std::mem::replace(&mut cx.shard_state.moves.lock().purged, number) != number {
-        cx.shard_state.moves.wake_coordinator();
-    }
-}
-
-/// Returns whether it went on with the scan.
-fn delete_from(
-    scan: &mut Scan,
-    is_chosen: impl Fn(&[u8], usize) -> bool,
-    tasks: &mut Tasks,
-    cx: &Context,
-) -> bool {
-    let has_room = tasks.waiting.len() < ENOUGH_TASKS;
-    for _ in 0..SCAN_STEPS {
-        if tasks.waiting.len() < ENOUGH_TASKS {
-            scan.step(&cx.shard_state.shard, |position, value| {
-                let task = || Task {
-                    position,
-                    entry: FeedEntry { key: value.key().into(), ..FeedEntry::default() },
+    /// Returns whether there was anything to say.
+    fn send(&mut self, cx: &Context) -> bool {
+        let (state, mut any) = (&cx.shard_state, false);
+        for (&id, stream) in &mut self.streams {
+            if let Some(confirm) = stream.next_confirm(&self.tasks, &self.grants, cx) {
+                match self.peers.get_mut(&id) {
+                    Some(peer) => peer.send_confirm(&confirm),
+                    None if id == RESIZE => {
+                        stream.on_confirmed(state.with_feed(|feed| feed.on_confirm(&confirm)), cx);
+                        state.moves.wake_coordinator();
+                    }
+                    None => stream.on_confirmed(Err(gone()), cx),
+                }
+                any = true;
+            }
+            if let Some(poll) = stream.next_poll(&self.tasks, &mut self.grants, cx) {
+                let sent = if id == RESIZE {
+                    let session = state.with_feed(|feed| feed.on_poll(poll, &state.shard, state.clock.now()));
+                    state.moves.wake_coordinator();
+                    session.map(|session| stream.polling.iter_mut().for_each(|polling| polling.0 = session))
+                } else {
+                    connect(&mut self.peers, id, &self.config, cx).map(|peer| peer.send_poll(&poll))
                 };
-                tasks.waiting.extend(is_chosen(value.key(), position).then(task));
-            });
+                sent.unwrap_or_else(|failure| stream.on_page(Err(failure), &mut self.grants, cx));
+                any = true;
+            }
         }
+        any
     }
-    has_room
+
+    fn start_repairs(&mut self, host: &mut Host<'_>) -> bool {
+        let mut any = false;
+        while self.tasks.may_start(4)
+            && let Some(task) = self.repairs.next_task(&self.tasks, host)
+        {
+            // Without a peer its read fails, and the next copy is tried.
+            task.peer().into_iter().for_each(|id| _ = connect(&mut self.peers, id, &self.config, host.cx));
+            self.tasks.start(task, host);
+            any = true;
+        }
+        any
+    }
+
+    /// Returns whether there were any.
+    fn start_tasks(&mut self, host: &mut Host<'_>) -> bool {
+        let mut any = false;
+        while self.tasks.may_start(4) {
+            let is_urgent = self.tasks.is_other_work_next();
+            if !((is_urgent && self.start_other_work(4, host))
+                || self.start_from(Queue::Changes, host)
+                || self.start_other_work(3, host))
+            {
+                break;
+            }
+            any = true;
+        }
+        any
+    }
+
+    /// A shard that is a backup gives only so many quarters of its means to work that no client waits for.
+    fn start_other_work(&mut self, quarters: usize, host: &mut Host<'_>) -> bool {
+        let is_a_backup = self.streams.values().any(|stream| stream.is_backup);
+        let may_start = self.tasks.may_start(if is_a_backup { quarters } else { 4 });
+        self.start_from(Queue::Levelling, host)
+            || (may_start && self.purger.start_task(&mut self.tasks, host))
+            || (may_start && self.tasks.limiter.left() > 0 && self.start_from(Queue::Learning, host))
+    }
+
+    /// The streams take turns.
+    fn start_from(&mut self, queue: Queue, host: &mut Host<'_>) -> bool {
+        let Self { streams, tasks, turns, .. } = self;
+        let turn = &mut turns[queue as usize];
+        let started =
+            [(Excluded(*turn), Unbounded), (Unbounded, Included(*turn))].into_iter().find_map(|ids| {
+                streams
+                    .range_mut(ids)
+                    .find_map(|(&id, stream)| stream.start_task(queue, tasks, host).then_some(id))
+            });
+        started.map(|id| *turn = id).is_some()
+    }
+}
+
+fn gone() -> Failure {
+    Status::NotFound.because("that shard has left the map")
+}
+
+fn connect<'a>(
+    peers: &'a mut BTreeMap<Id, Peer>,
+    id: Id,
+    config: &PeerConfig,
+    cx: &Context,
+) -> Result<&'a mut Peer, Failure> {
+    let number = cx.routing.map.as_ref().and_then(|map| map.number_of(id)).ok_or_else(gone)?;
+    Ok(match peers.entry(id) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => new.insert(Peer::new(number, &cx.routing.assignment, config)?),
+    })
 }

@@ -3,13 +3,13 @@
 //! A copy is a PUT that keeps its version. Each part that it fetches is a ranged read of that very version, from
 //! another shard or from another drive. Both ends check the CRCs that the value was stored with.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::Ordering;
 
 use slab::Slab;
 
 use super::super::context::Context;
-use super::super::feed::LEAST_COST;
+use super::super::feed::{LEAST_COST, RESIZE};
 use super::super::get::Get;
 use super::super::message::{Answer, Change};
 use super::super::progress::{Caller, RequestIndex, WINDOW};
@@ -17,16 +17,19 @@ use super::super::put::{Committing, Put};
 use super::super::rate_limiter::RateLimiter;
 use super::super::request::State;
 use super::super::request_table::RequestTable;
-use super::super::shard_state::{KeyDrive, KeyHashes};
+use super::super::shard_state::KeyHashes;
+use super::backlog::Reason;
 use super::peer::Peer;
 use super::port::{Event, Port, READS, WRITES};
+use crate::cluster::Id;
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{CHUNK, MAX_RECORD, narrow};
 use nvmerail_proto::parts::UPLOADS;
+use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Escaped;
 use nvmerail_proto::wire::{Condition, Failure, FeedEntry, Op, Remote, Request, RequestId, Status};
 use nvmerail_server::{ClientId, Dialect, Fetch};
-use nvmerail_store::{Entry, Need, SortKey};
+use nvmerail_store::{DriveMap, Entry, Need, Shard, SortKey};
 use nvmerail_sys::memory::Slice;
 
 /// With the reads of each, they must fit in the credits of one connection.
@@ -47,10 +50,54 @@ pub struct Host<'a> {
     pub fetched: &'a mut VecDeque<(u64, Option<Slice>)>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Source(Id, Reason),
+    /// It writes a damaged value anew, from this shard's copy.
+    Repair(Id),
+    Purge,
+}
+
 /// To make the drive at `position` hold what `entry` says.
 pub struct Task {
+    pub origin: Origin,
+    pub sort_key: SortKey,
     pub position: usize,
     pub entry: FeedEntry,
+}
+
+pub enum Outcome {
+    Done,
+    /// The other end no longer has that version.
+    Outdated,
+    Failed(Failure),
+}
+
+impl Task {
+    /// For the drive that the key belongs on.
+    pub fn new(origin: Origin, sort_key: SortKey, entry: FeedEntry, drives: &DriveMap) -> Self {
+        let position = match (origin, KeyHash::of(&entry.key)) {
+            (Origin::Source(RESIZE, _), hash) => drives.target_of(hash),
+            (_, hash) => drives.position_of(hash, sort_key.slot()),
+        };
+        Self { origin, sort_key, position, entry }
+    }
+
+    fn is_a_change(&self) -> bool {
+        matches!(self.origin, Origin::Source(_, Reason::Change(_)))
+    }
+
+    pub fn is_resize(&self) -> bool {
+        matches!(self.origin, Origin::Source(RESIZE, _))
+    }
+
+    /// The shard that it reads from.
+    pub fn peer(&self) -> Option<Id> {
+        match self.origin {
+            Origin::Source(RESIZE, _) | Origin::Purge => None,
+            Origin::Source(id, _) | Origin::Repair(id) => Some(id),
+        }
+    }
 }
 
 struct Running {
@@ -67,15 +114,17 @@ struct LocalRead {
 }
 
 pub struct Tasks {
-    pub waiting: VecDeque<Task>,
-    /// The last failure. Its task waits again.
-    pub failure: Option<Failure>,
     pub limiter: RateLimiter,
+    pub ended: Vec<(Task, Outcome)>,
     running: Slab<Running>,
+    /// Their keys, each with whether it is for a resize. No key has two tasks on one drive.
+    keys: BTreeSet<(SortKey, bool)>,
     reads: Slab<LocalRead>,
     port: Port,
     writer: ClientId,
     reader: ClientId,
+    /// Whether the last that started was for a change.
+    was_a_change: bool,
     bytes: usize,
     most_tasks: usize,
     most_bytes: usize,
@@ -86,7 +135,7 @@ impl Host<'_> {
     fn start(
         &mut self,
         client: ClientId,
-        id: usize,
+        (id, written): (usize, Option<SortKey>),
         begin: impl FnOnce(&Context, &mut State) -> Result<(), Answer>,
     ) {
         self.cx.clients.request_began(client);
@@ -97,13 +146,22 @@ impl Host<'_> {
         }
         let (id, remote, dialect) = (RequestId(narrow(id)), Remote::default(), Dialect::Native);
         request.caller = Caller { client, id, remote, dialect, deadline: None, is_in_line: false };
-        (request.arrival, request.slot) = (None, None);
+        (request.arrival, request.written) = (None, written);
         self.arrived.push_back(index);
     }
 }
 
-fn route<'a>(cx: &'a Context, key: &[u8], position: usize) -> Result<KeyDrive<'a>, Failure> {
-    cx.shard_state.route(KeyHashes { sort_key: SortKey::of(key), position })
+/// The bytes that a drive can take beside the part that is left to the clients, or what it lacks.
+pub fn spare_bytes(shard: &Shard, position: usize) -> Result<u64, &'static str> {
+    let (_, drive) = shard.serving(position).or(Err("space"))?;
+    let memory = shard.index_limit(position);
+    if drive.usage().free_keys(drive.layout()) <= drive.layout().max_keys / RESERVE_PART {
+        Err("room for keys")
+    } else if drive.memory() > memory - memory / RESERVE_PART {
+        Err("memory for keys")
+    } else {
+        Ok(drive.free_pages().bytes().saturating_sub((drive.capacity_pages() / RESERVE_PART).bytes()))
+    }
 }
 
 impl Tasks {
@@ -117,14 +175,15 @@ impl Tasks {
         let mut limiter = RateLimiter::new(rate);
         limiter.tick();
         Self {
-            waiting: VecDeque::new(),
-            failure: None,
             limiter,
+            ended: Vec::new(),
+            keys: BTreeSet::new(),
             running: Slab::new(),
             reads: Slab::new(),
             port,
             writer,
             reader: cx.clients.open(transport, READS),
+            was_a_change: false,
             bytes: 0,
             most_tasks: if is_ample { MOST_TASKS } else { share },
             most_bytes: MOST_BYTES.min(share * CHUNK),
@@ -133,74 +192,89 @@ impl Tasks {
         }
     }
 
-    pub fn is_running(&self) -> bool {
-        !self.running.is_empty()
+    pub fn running(&self) -> impl Iterator<Item = &Task> {
+        self.running.iter().map(|(_, running)| &running.task)
+    }
+
+    pub fn task(&self, number: usize) -> &Task {
+        &self.running[number].task
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    pub fn is_at_work_on(&self, key: SortKey, is_resize: bool) -> bool {
+        self.keys.contains(&(key, is_resize))
+    }
+
+    /// Whether another may start, if it may fill only so many quarters of the means.
+    pub fn may_start(&self, quarters: usize) -> bool {
+        4 * self.running.len() < quarters * self.most_tasks && 4 * self.bytes < quarters * self.most_bytes
+    }
+
+    /// Changes go first, but other work gets every second turn until it has a quarter of the tasks.
+    pub fn is_other_work_next(&self) -> bool {
+        self.was_a_change
+            && 4 * self.running().filter(|task| !task.is_a_change()).count() <= self.running.len()
     }
 
     fn bytes_of(&self, task: &Task) -> usize {
         task.entry.size.min(self.window * CHUNK)
     }
 
-    /// Starts as many as may run. Returns whether there were any.
-    pub fn start(&mut self, is_limited: bool, host: &mut Host<'_>) -> bool {
-        let before = self.waiting.len();
-        while let Some(task) = self.waiting.front()
-            && self.running.len() < self.most_tasks
-            && (!self.is_running() || self.bytes + self.bytes_of(task) <= self.most_bytes)
-            && (!is_limited || self.limiter.left() > 0)
-        {
-            if let Err(failure) = self.check_room(task, host.cx) {
-                // Those that run may free some, and have been counted twice.
-                self.failure = self.failure.take().or((!self.is_running()).then_some(failure));
-                break;
-            }
-            let task = self.waiting.pop_front().expect("it was just seen");
-            self.limiter.spend(if is_limited { task.entry.size.max(LEAST_COST) } else { 0 });
-            self.bytes += self.bytes_of(&task);
-            let (Task { position, entry }, window) = (&task, self.window);
-            host.start(self.writer, self.running.vacant_key(), |cx, state| {
-                let route = route(cx, &entry.key, *position)?;
-                *state = match entry.version {
-                    Some(version) => {
-                        State::Put(Put::copy(route, entry, version, window, cx.shard_state.when_full)?)
-                    }
-                    None => State::Delete(Committing::Ready(Change {
-                        drive: route.id,
-                        sort_key: route.sort_key,
-                        condition: Condition::Always,
-                        entry: Entry::Delete(entry.key.clone()),
-                    })),
-                };
-                Ok(())
-            });
-            self.running.insert(Running { task, unread: None });
+    pub fn start(&mut self, task: Task, host: &mut Host<'_>) {
+        let (Task { origin, sort_key, position, entry }, window) = (&task, self.window);
+        if let (Origin::Source(_, Reason::Learning), Some(_)) = (origin, entry.version) {
+            self.limiter.spend(entry.size.max(LEAST_COST));
         }
-        self.waiting.len() < before
+        self.bytes += self.bytes_of(&task);
+        self.was_a_change = task.is_a_change();
+        self.keys.insert((*sort_key, task.is_resize()));
+        let written = task.peer().map(|_| *sort_key);
+        host.start(self.writer, (self.running.vacant_key(), written), |cx, state| {
+            let route = cx.shard_state.route(KeyHashes { sort_key: *sort_key, position: *position })?;
+            let is_there = || {
+                route.drive.index.with(*sort_key, &entry.key, |value| value.feed_entry() == *entry)
+                    == Some(true)
+            };
+            let copy = |version, condition| {
+                Put::copy(route, entry, (version, condition), window, cx.shard_state.when_full)
+            };
+            *state = match (entry.version, origin) {
+                (Some(version), Origin::Repair(_)) => {
+                    State::Put(copy(version, Condition::IfVersion(version))?)
+                }
+                (Some(_), _) if is_there() => return Err(Answer::default()),
+                (Some(version), _) => State::Put(copy(version, Condition::Always)?),
+                (None, _) => State::Delete(Committing::Ready(Change {
+                    drive: route.id,
+                    sort_key: *sort_key,
+                    condition: Condition::Always,
+                    entry: Entry::Delete(entry.key.clone()),
+                })),
+            };
+            Ok(())
+        });
+        self.running.insert(Running { task, unread: None });
     }
 
-    /// A copy never makes a cache evict, nor a store refuse a client's write.
-    fn check_room(&self, Task { position, entry }: &Task, cx: &Context) -> Result<(), Failure> {
-        let (Some(version), Ok(KeyDrive { drive, sort_key, .. })) =
-            (entry.version, route(cx, &entry.key, *position))
-        else {
-            return Ok(());
-        };
-        let current = drive.index.with(sort_key, &entry.key, |value| value.version());
-        if current != Some(version) && drive.index.has_version(sort_key, version) {
-            let text =
-                format!("a slow client is still reading an earlier copy of key \"{}\"", Escaped(&entry.key));
-            return Err(Status::Full.because(text));
-        }
-        let promised: usize = self.running.iter().map(|(_, running)| running.task.entry.size).sum();
-        let pages = Need::whole(entry.size + promised, 0).pages() + drive.capacity_pages() / RESERVE_PART;
-        let (usage, keys) =
-            (drive.usage(), self.running.len() as u64 + drive.layout().max_keys / RESERVE_PART);
-        let memory = cx.shard_state.shard.index_limit(*position);
-        let lacks = match () {
-            () if drive.free_pages() < pages => "space",
-            () if usage.free_keys(drive.layout()) <= keys => "room for keys",
-            () if drive.memory() > memory - memory / RESERVE_PART => "memory for keys",
-            () => return Ok(()),
+    /// A learner never makes a cache evict, nor a store refuse a client's write. `false` means that it may have room once those that run have ended.
+    pub fn has_room_for(&self, task: &Task, cx: &Context) -> Result<bool, Failure> {
+        let (shard, Task { position, entry, .. }) = (&cx.shard_state.shard, task);
+        let (Some(_), Ok((_, drive))) = (entry.version, shard.serving(*position)) else { return Ok(true) };
+        let beside = || self.running().filter(|other| other.position == *position);
+        let bytes = |size| Need::whole(size, 0).pages().bytes();
+        let lacks = match spare_bytes(shard, *position) {
+            Ok(spare) if spare >= bytes(entry.size) => {
+                let keys = drive
+                    .usage()
+                    .free_keys(drive.layout())
+                    .saturating_sub(drive.layout().max_keys / RESERVE_PART);
+                let promised: u64 = beside().map(|other| bytes(other.entry.size)).sum();
+                return Ok(spare >= bytes(entry.size) + promised && keys > beside().count() as u64);
+            }
+            spare => spare.err().unwrap_or("space"),
         };
         let fix = if cx.shard_state.when_full == WhenFull::Evict {
             "run the command again with --drop"
@@ -212,11 +286,11 @@ impl Tasks {
     }
 
     /// Takes what its requests have for it. Returns whether there was anything.
-    pub fn advance(&mut self, mut peer: Option<&mut Peer>, host: &mut Host<'_>) -> bool {
+    pub fn advance(&mut self, peers: &mut BTreeMap<Id, Peer>, host: &mut Host<'_>) -> bool {
         let any = !self.port.is_empty();
         while let Some(event) = self.port.next_event() {
             match event {
-                Event::Fetch(fetch) => self.read(fetch, peer.as_deref_mut(), host),
+                Event::Fetch(fetch) => self.read(fetch, peers, host),
                 Event::Piece(id, piece, payload) => {
                     let LocalRead { fetch, is_intact, .. } = &mut self.reads[id.index()];
                     let target = &mut fetch.into.bytes_mut()[piece.offset..][..piece.len];
@@ -239,19 +313,28 @@ impl Tasks {
         any
     }
 
-    fn read(&mut self, fetch: Fetch, peer: Option<&mut Peer>, host: &mut Host<'_>) {
+    fn read(&mut self, fetch: Fetch, peers: &mut BTreeMap<Id, Peer>, host: &mut Host<'_>) {
         let task = fetch.id.index();
         let FeedEntry { key, version, .. } = &self.running[task].task.entry;
         let version = version.expect("only a value is fetched");
-        if let Some(peer) = peer {
-            return peer.read(task, key, version, fetch);
+        match self.running[task].task.peer().map(|id| peers.get_mut(&id)) {
+            Some(Some(peer)) => return peer.read(task, key, version, fetch),
+            Some(None) => {
+                return self.on_read(
+                    task,
+                    fetch.tag,
+                    Err(Status::Unavailable.because("that shard has left the map")),
+                    host,
+                );
+            }
+            None => {}
         }
         let (offset, capacity) = (fetch.offset.0 as u64, fetch.into.size());
         let (condition, length) = (Condition::IfVersion(version), capacity as u64);
         let request =
             Request { op: Op::Copy, key, condition, offset, length, capacity, ..Request::default() };
-        host.start(self.reader, self.reads.vacant_key(), |cx, state| {
-            let route = route(cx, key, cx.routing.drives.position_of_key(key))?;
+        host.start(self.reader, (self.reads.vacant_key(), None), |cx, state| {
+            let route = cx.shard_state.route(KeyHashes::of(key, &cx.routing.drives))?;
             Get::look_up(route, &request, Dialect::Native, cx.counters(), state)
         });
         self.reads.insert(LocalRead { task, fetch, is_intact: true });
@@ -263,31 +346,23 @@ impl Tasks {
     }
 
     fn on_ended(&mut self, id: usize, result: Result<(), Failure>, cx: &Context) {
-        let Running { mut task, unread } = self.running.remove(id);
+        let Running { task, unread } = self.running.remove(id);
         self.bytes -= self.bytes_of(&task);
-        let is_cache = cx.shard_state.when_full == WhenFull::Evict;
-        match unread.map_or(result, Err) {
-            Ok(()) if task.entry.version.is_some() => {
+        self.keys.remove(&(task.sort_key, task.is_resize()));
+        let outcome = match unread.map_or(result, Err) {
+            Ok(()) => Outcome::Done,
+            Err(Failure { status: Status::NotFound, .. }) if task.entry.version.is_none() => Outcome::Done,
+            Err(Failure { status: Status::NotFound | Status::ConditionFailed, .. }) => Outcome::Outdated,
+            Err(failure) => Outcome::Failed(failure),
+        };
+        if let (Outcome::Done, Some(_)) = (&outcome, task.entry.version) {
+            cx.shard_state.has_seen_uploads.fetch_or(task.entry.key.starts_with(UPLOADS), Ordering::Relaxed);
+            if let Origin::Source(_, Reason::Levelling | Reason::Learning) = task.origin {
                 let status = &mut cx.shard_state.moves.lock().status;
                 (status.copied_values, status.copied_bytes) =
                     (status.copied_values + 1, status.copied_bytes + task.entry.size as u64);
-                cx.shard_state
-                    .has_seen_uploads
-                    .fetch_or(task.entry.key.starts_with(UPLOADS), Ordering::Relaxed);
-            }
-            // There was nothing to do, or the key has changed at the source, which will say so.
-            Ok(()) | Err(Failure { status: Status::NotFound | Status::ConditionFailed, .. }) => {}
-            // A cache would rather lose a value that it cannot read.
-            Err(Failure { status: Status::Corrupt | Status::Io, .. })
-                if is_cache && task.entry.version.is_some() =>
-            {
-                task.entry = FeedEntry { key: task.entry.key, ..FeedEntry::default() };
-                self.waiting.push_back(task);
-            }
-            Err(failure) => {
-                self.failure = Some(failure);
-                self.waiting.push_back(task);
             }
         }
+        self.ended.push((task, outcome));
     }
 }

@@ -5,14 +5,15 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::medium::RunLog;
-use super::network::SimulatedNetwork;
 use crate::cluster::{ClusterError, ClusterState, Revision};
 use crate::coordinator::Surroundings;
+use crate::simulation::medium::RunLog;
+use crate::simulation::network::{Party, SimulatedNetwork};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Swap {
+    sender: usize,
     due: Instant,
     expected: Revision,
     next: ClusterState,
@@ -49,7 +50,10 @@ impl SimulatedEtcd {
 
     pub fn step(&mut self, now: Instant, record: &RunLog) {
         while let Some(place) = self.swaps.iter().position(|swap| now >= swap.due.max(self.stalled_until)) {
-            let Swap { expected, next, outcome, .. } = self.swaps.remove(place);
+            let Swap { sender, expected, next, outcome, .. } = self.swaps.remove(place);
+            if expected == self.revision {
+                self.count_changes(sender, &next, record);
+            }
             let written = (expected == self.revision).then(|| self.write(next));
             record.count(match (written, Rc::strong_count(&outcome)) {
                 (Some(_), 1) => "swaps that landed after their sender had gone",
@@ -58,6 +62,31 @@ impl SimulatedEtcd {
                 (None, _) => "swaps that lost a race",
             });
             outcome.replace(Some(written));
+        }
+    }
+
+    fn count_changes(&self, sender: usize, next: &ClusterState, record: &RunLog) {
+        let (own, others) =
+            (self.map.slots_of(sender), self.map.slots_of(sender).with(&self.map.unassigned()));
+        let takes_over = !others.includes(&next.slots_of(sender));
+        let has_joined = |shard| !self.map.held_by(shard).includes(&next.held_by(shard).within(&own));
+        for (has_happened, what) in [
+            (takes_over, "failovers"),
+            (takes_over && !self.map.short().is_empty(), "failovers during a repair"),
+            (!self.map.short().includes(&next.short().within(&own)), "backups that were dropped"),
+            ((0..next.shards.len()).any(has_joined), "learners that were promoted"),
+            (!next.slots_of(sender).includes(&own), "handovers"),
+            (
+                self.map
+                    .groups
+                    .iter()
+                    .map(|group| &group.planned)
+                    .ne(next.groups.iter().map(|group| &group.planned))
+                    && next.planned_at == next.epoch,
+                "rebuilds",
+            ),
+        ] {
+            has_happened.then(|| record.count(what));
         }
     }
 
@@ -80,11 +109,11 @@ impl SimulatedSurroundings {
         mut outcome: impl FnMut() -> Option<T>,
     ) -> Result<T, ClusterError> {
         while self.now() < deadline {
-            let is_reachable =
-                !self.network.state().is_cut_off(self.node) && self.now() >= self.etcd.borrow().stalled_until;
+            let is_reachable = !self.network.state().are_parted(Party::Node(self.node), Party::Etcd)
+                && self.now() >= self.etcd.borrow().stalled_until;
             match is_reachable.then(&mut outcome).flatten() {
                 Some(found) => return Ok(found),
-                None => self.pause(TIMEOUT).await,
+                None => self.pause(Duration::ZERO).await,
             }
         }
         Err(ClusterError::Unreachable("etcd does not answer".to_owned()))
@@ -101,10 +130,16 @@ impl Surroundings for SimulatedSurroundings {
         self.network.state().now
     }
 
-    async fn pause(&self, _: Duration) {
-        let mut has_paused = false;
+    /// A long one ends at any time, as if a worker had woken it.
+    async fn pause(&self, most: Duration) {
+        let share = self.etcd.borrow_mut().random.f64();
+        let (end, mut has_paused) = (self.now() + most.mul_f64(share * share), false);
         std::future::poll_fn(|_| {
-            if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending }
+            if std::mem::replace(&mut has_paused, true) && self.now() >= end {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         })
         .await;
     }
@@ -126,18 +161,24 @@ impl Surroundings for SimulatedSurroundings {
         next: &ClusterState,
     ) -> Result<Option<Revision>, ClusterError> {
         let (now, outcome) = (self.now(), Rc::default());
-        {
+        if !self.network.state().are_parted(Party::Node(self.node), Party::Etcd) {
             let etcd = &mut *self.etcd.borrow_mut();
             let is_straggler = etcd.has_stragglers && etcd.random.u8(..4) == 0;
             let due = now + etcd.delay() * if is_straggler { 250 } else { 1 };
-            etcd.swaps.push(Swap { due, expected, next: next.clone(), outcome: Rc::clone(&outcome) });
+            etcd.swaps.push(Swap {
+                sender: self.node,
+                due,
+                expected,
+                next: next.clone(),
+                outcome: Rc::clone(&outcome),
+            });
         }
         let written = self.wait(now + TIMEOUT, || *outcome.borrow()).await?;
         self.travel(now + TIMEOUT).await.map(|()| written)
     }
 
     /// No peer could be further ahead than this.
-    async fn ask_a_peer(&self, _: &ClusterState) -> Option<ClusterState> {
-        Some(self.etcd.borrow().map.clone())
+    async fn ask_peers(&self, _: &ClusterState, _: usize) -> Vec<ClusterState> {
+        vec![self.etcd.borrow().map.clone()]
     }
 }
