@@ -57,10 +57,11 @@ pub mod client {
     //! ```
 
     pub use nvmerail_client::{
-        Activity, Buffer, Client, ClusterStatus, Completion, Condition, DriveState, DriveStatus, Entry,
-        Error, ErrorKind, File, FileWriter, ListenerDown, Listing, MAX_BUFFERS, MAX_KEY, MAX_PLAIN_FILE,
-        MAX_VALUE, MemoryStatus, NodeReport, NodeStatus, Operation, Options, Outcome, Page, RdmaStatus,
-        ShardStatus, Stat, Value, Version, WorkerStatus,
+        Activity, Buffer, Client, ClientRates, ClusterStatus, Completion, Condition, Distribution,
+        DriveState, DriveStatus, Entry, Error, ErrorKind, Expiry, File, FileWriter, Lifetime, ListenerDown,
+        Listing, MAX_BUFFERS, MAX_KEY, MAX_PLAIN_FILE, MAX_VALUE, MemoryStatus, NodeReport, NodeStatus,
+        Operation, Options, Outcome, Page, RdmaStatus, SecretsStatus, ShardStatus, SlowRequest, Stat, Value,
+        Version, WorkerStatus,
     };
 }
 

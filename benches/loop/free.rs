@@ -122,7 +122,7 @@ struct FreeTransport {
 
 impl Transport for FreeTransport {
     fn poll(&mut self, _: Instant, sink: &mut dyn Sink) -> bool {
-        let client = *self.client.get_or_insert_with(|| sink.opened(ConnectionId(0)));
+        let client = *self.client.get_or_insert_with(|| sink.opened(ConnectionId(0), None));
         for _ in std::mem::replace(&mut self.in_flight, DEPTH)..DEPTH {
             let (id, key) = (RequestId(0), &key(self.random.u64(..KEYS)));
             let request =

@@ -136,3 +136,20 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Worker {{ $labels.worker }} of shard {{ $labels.shard }} is the limit. Add workers."
+      - alert: NvmerailSlowRequests
+        expr: sum by (instance, shard) (rate(nvmerail_slow_requests_total[5m])) > 0.01 * sum by (instance, shard) (rate(nvmerail_operations_total[5m]))
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over 1% of the requests to shard {{ $labels.shard }} are slow. nvmerail status --watch shows where their time goes."
+      - alert: NvmerailDriveSlow
+        expr: histogram_quantile(0.99, rate(nvmerail_drive_io_duration_seconds_bucket{op="read"}[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.drive }} takes over 50 ms for 1% of its reads. Compare it with the others, and check its SMART log."
+      - alert: NvmerailReloadFailed
+        expr: nvmerail_reload_failed == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} could not reload its secrets, and still takes the earlier ones. nvmerail status gives the cause."

@@ -4,7 +4,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::memory::export;
-use crate::request::condition;
+use crate::request::{condition, expiry};
 use crate::session::Session;
 use nvmerail_client::FileWriter;
 use nvmerail_sys::host::fork::NotInherited;
@@ -50,11 +50,16 @@ impl Writer {
 #[pymethods]
 impl Writer {
     #[new]
-    fn new(session: Py<Session>, key: &[u8], if_absent: bool, if_version: Option<u64>) -> Self {
-        Self {
-            session,
-            writer: NotInherited::new(Some(FileWriter::new(key, condition(if_absent, if_version))).into()),
-        }
+    fn new(
+        session: Py<Session>,
+        key: &[u8],
+        if_absent: bool,
+        if_version: Option<u64>,
+        ttl_ms: Option<u64>,
+        pin: bool,
+    ) -> Self {
+        let writer = FileWriter::new(key, condition(if_absent, if_version)).expiring(expiry(ttl_ms));
+        Self { session, writer: NotInherited::new(Some(if pin { writer.pinned() } else { writer }).into()) }
     }
 
     fn write(&mut self, view: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -193,7 +193,7 @@ fn replace(args: &Replace, output: &mut Output) -> Result<(), Failure> {
 }
 
 /// Another node may listen there and have drives of the same names, so it must be running this file.
-fn connect_to(config: &Config) -> Option<Client> {
+pub fn connect_to(config: &Config) -> Option<Client> {
     let options = Options::new().single_connection().token(config.token().ok()?);
     let mut addresses =
         config.shards.iter().flat_map(|shard| &shard.listen).filter(|address| address.port() != 0);

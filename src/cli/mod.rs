@@ -8,6 +8,7 @@ mod compare;
 mod demo;
 mod doctor;
 mod drive;
+mod expire;
 mod format;
 mod get;
 mod host;
@@ -21,6 +22,7 @@ mod moving;
 mod output;
 mod put;
 mod qualify;
+mod reload;
 mod rm;
 mod save;
 mod serve;
@@ -68,6 +70,7 @@ enum Command {
     Init(init::Args),
     Format(format::Args),
     Serve(serve::Args),
+    Reload(reload::Args),
     Check(check::Args),
     MakeCache(make_cache::Args),
     #[command(subcommand)]
@@ -78,6 +81,7 @@ enum Command {
     Put(put::Args),
     Get(get::Args),
     Rm(rm::Args),
+    Expire(expire::Args),
     Stat(stat::Args),
     Ls(ls::Args),
     Status(status::Args),
@@ -106,6 +110,7 @@ pub fn main() -> ExitCode {
         Command::Init(args) => init::run(args, &mut output),
         Command::Format(args) => format::run(&args, &mut output),
         Command::Serve(args) => serve::run(&args, &mut output),
+        Command::Reload(args) => reload::run(&args, &mut output),
         Command::Check(args) => check::run(&args, &mut output),
         Command::MakeCache(args) => make_cache::run(&args, &mut output),
         Command::Drive(command) => drive::run(&command, &mut output),
@@ -114,6 +119,7 @@ pub fn main() -> ExitCode {
         Command::Put(args) => put::run(&args, &mut output),
         Command::Get(args) => get::run(&args, &mut output),
         Command::Rm(args) => rm::run(&args, &mut output),
+        Command::Expire(args) => expire::run(&args, &mut output),
         Command::Stat(args) => stat::run(&args, &mut output),
         Command::Ls(args) => ls::run(&args, &mut output),
         Command::Status(args) => status::run(&args, &mut output),

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
+use super::expire::parse_expiry;
 use super::output::{Described, Failure, Output};
 use super::server::{IfVersion, Server};
 use super::signals;
-use nvmerail_client::{Condition, MAX_PLAIN_FILE};
-use nvmerail_tools::copy::{Metered, TreeCopy, start_writer};
+use nvmerail_client::{Condition, Expiry, MAX_PLAIN_FILE};
+use nvmerail_tools::copy::{Metered, TreeCopy, WriteOptions};
 use nvmerail_tools::progress;
 
 /// Store a value, or a tree of files. It is on the drive for good when this returns
@@ -35,6 +36,12 @@ pub struct Args {
     /// Store a file of over 64 MiB as one plain value, which Redis clients can read. It takes up to 512 MiB, and as much RAM
     #[arg(long)]
     no_parts: bool,
+    /// Have the value expire after this time, such as 90s or 7d
+    #[arg(long, value_name = "TIME", value_parser = parse_expiry)]
+    ttl: Option<Expiry>,
+    /// Keep a cache from evicting the value
+    #[arg(long)]
+    pin: bool,
     /// Go ahead only if the key has no value
     #[arg(long, conflicts_with = "if_version")]
     if_absent: bool,
@@ -53,6 +60,12 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         (_, true) => Condition::IfPresent,
         _ => args.if_version.condition(),
     };
+    let options = WriteOptions {
+        condition,
+        may_have_parts: !args.no_parts,
+        expiry: args.ttl.unwrap_or_default(),
+        is_pinned: args.pin,
+    };
     if args.recursive {
         let prefix = args
             .file
@@ -61,14 +74,14 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         let (mut client, interrupted) = (args.server.connect_fully()?, signals::interruption()?);
         let report =
             TreeCopy::new(&mut client, (prefix.as_bytes(), args.literal), Path::new(&args.key), &interrupted)
-                .upload(condition, !args.no_parts)?;
+                .upload(options)?;
         output.report(&report, &report)?;
         return Ok(report.outcome()?);
     }
     let (key, source) =
         (args.key.as_bytes(), Source::open(args.file.as_ref().filter(|path| *path != "-").map(Path::new))?);
     let size = source.size;
-    let mut writer = start_writer(key, condition, !args.no_parts, size.unwrap_or(0))?;
+    let mut writer = options.start_writer(key, size.unwrap_or(0))?;
     // A read from a pipe may never return, so there a signal ends the process, and the node frees the parts.
     let interrupted = if size.is_some_and(|size| size > MAX_PLAIN_FILE as u64) {
         signals::interruption()?

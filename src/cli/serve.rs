@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::output::{Failure, Output};
-use super::status::{describe_memory, describe_shard};
+use super::status::{describe_memory, describe_secrets, describe_shard};
 use super::{log, signals, systemd};
 use nvmerail_node::Node;
 use nvmerail_node::config::Config;
@@ -29,7 +29,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     log::IS_HURRIED.store(true, Ordering::Relaxed);
     let (config, interrupted, started) =
         (Config::load(&args.config)?, signals::interruption()?, Instant::now());
-    let is_serving = Arc::new(AtomicBool::new(false));
+    let (is_serving, is_reload_due) = (Arc::new(AtomicBool::new(false)), signals::reload()?);
     end_in_time(Arc::clone(&interrupted), Arc::clone(&is_serving))?;
     systemd::notify("STATUS=Recovering the drives");
     let node = Node::start(&config)?;
@@ -42,6 +42,14 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let mut watchdog = systemd::watchdog_limit().map(|limit| Watchdog { limit, fed: started });
     while node.is_running() && !interrupted.load(Ordering::Relaxed) {
         watchdog.iter_mut().for_each(|watchdog| watchdog.feed_if_all_advance(&node));
+        if is_reload_due.swap(false, Ordering::Relaxed) {
+            match node.reload_secrets() {
+                Ok(()) => {
+                    tracing::info!("reloaded: the node takes {}", describe_secrets(&node.status().secrets))
+                }
+                Err(error) => tracing::error!("the reload has changed nothing: {error}"),
+            }
+        }
         log::sum_up_floods(false);
         std::thread::sleep(POLL);
     }

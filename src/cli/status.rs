@@ -6,12 +6,15 @@ use super::server::Server;
 use super::watch::Watch;
 use nvmerail_client::{ClusterStatus, NodeReport};
 use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::stats::{DriveStatus, FLUSHED, MemoryStatus, NodeStatus, RdmaStatus, ShardStatus};
+use nvmerail_proto::stats::{
+    DriveStatus, FLUSHED, MemoryStatus, NodeStatus, RdmaStatus, SecretsStatus, ShardStatus,
+};
 use nvmerail_proto::text::{Size, count, one_line, roughly};
 use nvmerail_sys::host::port::describe;
 use nvmerail_tools::bench::describe_nodes;
 use nvmerail_tools::cells;
 use nvmerail_tools::report::table::{TEXT, Table, left, or_dash, right};
+use nvmerail_tools::slowness::{self, DriveLatency};
 
 /// Show the backend, workers and drives of a node, and of the rest of its cluster
 #[derive(clap::Args)]
@@ -121,6 +124,11 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     }
     node.memory.iter().try_for_each(|memory| write_memory(memory, node.when_full, f))?;
     node.metrics.iter().try_for_each(|address| writeln!(f, "metrics    http://{address}/metrics"))?;
+    if node.secrets.tokens + node.secrets.passwords > 0 {
+        let error =
+            node.secrets.error.as_ref().map(|error| format!("; the last reload FAILED: {}", one_line(error)));
+        writeln!(f, "secrets    {}{}", describe_secrets(&node.secrets), error.unwrap_or_default())?;
+    }
     if node.dropped_log_lines > 0 {
         let lines = count(node.dropped_log_lines, "line");
         writeln!(f, "log        {lines} dropped; check what reads the node's standard error")?;
@@ -128,7 +136,13 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     if node.when_full == WhenFull::Evict {
         let values = count(node.drives().map(|drive| drive.evictions).sum::<u64>(), "value");
         let bytes = Size(node.drives().map(|drive| drive.evicted_bytes).sum());
-        writeln!(f, "cache      {values} evicted, of {bytes} in all")?;
+        let pinned = Size(node.drives().map(|drive| drive.pinned_bytes).sum());
+        writeln!(f, "cache      {values} evicted, of {bytes} in all; {pinned} pinned")?;
+    }
+    let (expiring, expired) =
+        node.drives().fold((0, 0), |sum, drive| (sum.0 + drive.expiring_keys, sum.1 + drive.expirations));
+    if expiring + expired > 0 {
+        writeln!(f, "expiry     {} will expire, and {expired} expired", count(expiring, "key"))?;
     }
     for shard in &node.shards {
         if node.name.is_some() || node.shards.len() > 1 {
@@ -137,6 +151,10 @@ fn write_node(node: &NodeStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write_shard(shard, f)?;
     }
     Ok(())
+}
+
+pub fn describe_secrets(secrets: &SecretsStatus) -> String {
+    format!("{} and {}", count(secrets.tokens, "token"), count(secrets.passwords, "password"))
 }
 
 pub fn describe_memory(memory: &MemoryStatus) -> String {
@@ -275,7 +293,12 @@ fn write_shard(shard: &ShardStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         [right(8), left(7), right(11), right(11), right(10), right(10), right(10), right(6), right(7), TEXT];
     writeln!(f)?;
     Table::new(head, drives).write(f, &layout)?;
-    shard.drives.iter().try_for_each(|drive| write_troubles(drive, f))
+    shard.drives.iter().try_for_each(|drive| write_troubles(drive, f))?;
+    let latencies = shard
+        .drives
+        .iter()
+        .map(|drive| (drive.position, DriveLatency::between(&DriveStatus::default(), drive)));
+    slowness::write(latencies, &shard.clients, &shard.slow_requests, f)
 }
 
 fn write_troubles(drive: &DriveStatus, f: &mut fmt::Formatter<'_>) -> fmt::Result {

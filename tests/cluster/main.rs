@@ -6,5 +6,6 @@ mod joining;
 mod load;
 mod outages;
 mod replication;
+mod rotation;
 mod routing;
 mod upgrade;

@@ -1,9 +1,10 @@
 //! What a client must be able to do over every transport.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use nvmerail::client::{
-    Buffer, Client, Condition, ErrorKind, MAX_BUFFERS, MAX_KEY, Operation, Options, Version,
+    Buffer, Client, Condition, ErrorKind, Expiry, MAX_BUFFERS, MAX_KEY, Operation, Options, Version,
 };
 use nvmerail::config::Token;
 use nvmerail::node::Node;
@@ -23,6 +24,7 @@ pub fn check(listen: &str) {
         a_range_is_exactly_those_bytes,
         a_key_is_any_bytes_within_the_limits,
         conditions_decide_by_version,
+        a_value_expires_when_its_last_write_says,
         a_listing_has_each_key_with_the_prefix_once,
         a_small_buffer_is_refused_untouched_with_the_size_needed,
         a_read_leaves_the_rest_of_its_buffer_and_its_neighbours_alone,
@@ -50,6 +52,26 @@ fn every_size_reads_back(client: &mut Client) {
     }
     assert!(client.delete("sized").unwrap() && !client.delete("sized").unwrap());
     assert_eq!((client.get("sized").unwrap(), client.stat("sized").unwrap()), (None, None));
+}
+
+fn a_value_expires_when_its_last_write_says(client: &mut Client) {
+    let hour = Duration::from_secs(3600);
+    let lifetime = |client: &mut Client| client.lifetime("brief").unwrap().unwrap();
+    client.put_with("brief", b"small", |put| put.expiring(Expiry::After(hour)).pinned()).unwrap();
+    let first = lifetime(client);
+    assert!(first.is_pinned() && first.ttl().is_some_and(|left| left > hour / 2 && left <= hour));
+    let buffers = client.buffers(2, MIB).unwrap();
+    let version = client
+        .call(Operation::put_vectored(b"brief", buffers).expiring(Expiry::Keep))
+        .result
+        .unwrap()
+        .version;
+    assert!(lifetime(client).is_pinned() && lifetime(client).expires_at() == first.expires_at());
+    assert!(client.expire("brief", Expiry::Never).unwrap() && lifetime(client).ttl().is_none());
+    assert_eq!(client.get("brief").unwrap().unwrap().version, version);
+    assert!(client.expire("brief", Expiry::After(Duration::from_millis(20))).unwrap());
+    wait_for("the value to expire", || client.get("brief").unwrap().is_none().then_some(()));
+    assert!(!client.expire("brief", Expiry::Never).unwrap());
 }
 
 fn a_range_is_exactly_those_bytes(client: &mut Client) {

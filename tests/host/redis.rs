@@ -4,7 +4,7 @@ use std::fs;
 use std::net::Shutdown;
 
 use common::fixture::{EDGE_SIZES, KIB, MIB, Site, assert_holds, random_bytes};
-use common::program::{nvmerail, run};
+use common::program::{nvmerail, run, wait_for};
 use common::resp::{Redis, Reply, encode, with_redis};
 use nvmerail::client::{Client, Condition, ErrorKind};
 use nvmerail::config::Config;
@@ -36,9 +36,8 @@ fn what_is_not_supported_is_an_error_and_changes_nothing() {
     client.put("key", b"old").unwrap();
     for value in [vec![1; 3], vec![1; 3 * MIB]] {
         for (options, said) in [
-            ("EX 10", "expiry"),
-            ("NX PX 1", "expiry"),
-            ("KEEPTTL", "expiry"),
+            ("EX 0", "invalid expire time"),
+            ("KEEPTTL PX 1", "syntax"),
             ("GET", "SET with GET"),
             ("NX XX", "syntax"),
         ] {
@@ -49,10 +48,9 @@ fn what_is_not_supported_is_an_error_and_changes_nothing() {
         redis.call(&[b"SET", &[b'k'; 1025], &value]).assert_error("1 to 1024 bytes");
     }
     for (line, said) in [
-        ("EXPIRE key 1", "expiry"),
-        ("SETEX key 1 a", "expiry"),
-        ("TTL key", "expiry"),
-        ("FLUSHALL", "unknown command 'FLUSHALL'"),
+        ("WATCH key", "not supported"),
+        ("FLUSHALL", "redis.allow_flush"),
+        ("FLUSHDB ASYNC", "redis.allow_flush"),
         ("a\r\n+OK", "unknown command"),
         ("SELECT 1", "out of range"),
         ("CONFIG SET maxmemory 1", "unknown subcommand"),
@@ -63,11 +61,23 @@ fn what_is_not_supported_is_an_error_and_changes_nothing() {
     }
     redis.call(&[b"DEL", b"key", &vec![1; 5 * MIB]]).assert_error("at most 4 MiB");
 
-    redis.ask("MULTI").assert_error("transactions are not supported");
-    redis.send(&encode(&[&b"SET"[..], b"key", &vec![1; MIB]]));
-    redis.send(b"SET key new\r\nDEL key\r\nEXEC\r\nSET other 1\r\n");
-    (0..4).for_each(|_| redis.reply().assert_error("transactions are not supported"));
-    assert_eq!(redis.reply(), Reply::ok());
+    let large = encode(&[&b"SET"[..], b"key", &vec![1; MIB]]);
+    let pairs: [[&[u8]; 2]; 7] = [
+        [&large, b"GET key\r\n"],
+        [&large, &large],
+        [b"GET key\r\n", &large],
+        [b"SET key new\r\n", b"DEL other\r\n"],
+        [b"GET key\r\n", b"GETDEL key\r\n"],
+        [b"GET key\r\n", b"DEL key other\r\n"],
+        [b"GET key\r\n", b"DBSIZE\r\n"],
+    ];
+    for [first, second] in pairs {
+        redis.send(&[b"MULTI\r\n", first, second, b"EXEC\r\n"].concat());
+        assert_eq!([redis.reply(), redis.reply()], [Reply::ok(), Reply::Simple("QUEUED".to_owned())]);
+        redis.reply().assert_error("one write of one key");
+        redis.reply().assert_error("EXECABORT");
+    }
+    assert_eq!(redis.ask("SET other 1"), Reply::ok());
     assert_holds(&mut client, "key", b"old");
     let used = node.status().drives().map(|drive| drive.capacity_bytes - drive.free_bytes).sum::<u64>();
     assert_eq!(used, 2 * 4096, "a refused SET has kept its space");
@@ -199,4 +209,69 @@ fn a_client_that_keeps_the_cursor_in_a_double_scans_every_key_of_64_drives() {
     keys.sort_unstable();
     assert!(keys.into_iter().eq(0..3000));
     redis.ask(&format!("SCAN {}", 1u64 << 53)).assert_error("invalid cursor");
+}
+
+#[test]
+fn an_mget_and_a_transaction_never_see_a_later_write_of_a_pipeline_without_an_earlier_one() {
+    let site = Site::new(&with_redis());
+    let (node, _) = site.start();
+    let (mut writer, mut reader) = (Redis::to(&node), Redis::to(&node));
+    let keys = Vec::from_iter((0..300).map(|key| key.to_string()));
+    let rounds =
+        (1000..1010).flat_map(|round| keys.iter().map(move |key| encode(&["SET", key, &round.to_string()])));
+    writer.send(&Vec::from_iter(rounds).concat());
+    let mget = format!("MGET {}", keys.join(" "));
+    let transaction =
+        format!("MULTI\r\n{}EXEC\r\n", String::from_iter(keys.iter().map(|key| format!("GET {key}\r\n"))));
+    let check = |reply: Reply| {
+        let rounds = Vec::from_iter(
+            reply
+                .items()
+                .iter()
+                .map(|item| if *item == Reply::Null { 999 } else { item.text().parse().unwrap() }),
+        );
+        assert!(
+            rounds.is_sorted_by(|earlier, later| earlier >= later) && rounds[0] - rounds[299] <= 1,
+            "{rounds:?}"
+        );
+        rounds[299]
+    };
+    while check(reader.ask(&mget)) < 1009 {
+        reader.send(transaction.as_bytes());
+        (0..=keys.len()).for_each(|_| drop(reader.reply()));
+        check(reader.reply());
+    }
+    (0..3000).for_each(|_| assert_eq!(writer.reply(), Reply::ok()));
+}
+
+#[test]
+fn of_several_getdels_only_one_gets_each_value() {
+    let site = Site::new(&with_redis());
+    let (node, _) = site.start();
+    let mut all = [(); 4].map(|()| Redis::to(&node));
+    for round in 0..50 {
+        let value = random_bytes(round, 10 << (round % 18));
+        assert_eq!(all[0].call(&[b"SET", b"job", &value]), Reply::ok());
+        all.iter().for_each(|redis| redis.send(b"GETDEL job\r\n"));
+        let taken = Vec::from_iter(all.iter_mut().map(Redis::reply).filter(|reply| *reply != Reply::Null));
+        assert_eq!(taken, [Reply::Bulk(value)]);
+    }
+    wait_for("the space", || {
+        node.status().drives().all(|drive| drive.free_bytes == drive.capacity_bytes).then_some(())
+    });
+}
+
+#[test]
+fn flushdb_deletes_every_key_once_the_config_allows_it() {
+    let mut site = Site::new(&with_redis());
+    site.config.redis.allow_flush = true;
+    let (node, _) = site.start();
+    let mut redis = Redis::to(&node);
+    redis.send(&Vec::from_iter((0..5000).flat_map(|key| encode(&["SET", &key.to_string(), ""]))));
+    (0..5000).for_each(|_| assert_eq!(redis.reply(), Reply::ok()));
+    assert_eq!(redis.ask("KEYS *").items().len(), 5000);
+    redis.send(b"FLUSHDB\r\nSET after 1\r\n");
+    assert_eq!([redis.reply(), redis.reply()], [Reply::ok(), Reply::ok()]);
+    drop(node);
+    assert_eq!(Redis::to(&site.start().0).ask("KEYS *").items(), [Reply::Bulk(b"after".into())]);
 }

@@ -115,6 +115,45 @@ fn redis_cli() {
 }
 
 #[test]
+fn the_modes_of_redis_cli_that_only_read_give_true_figures_or_an_error() {
+    let mut site = Site::new(&with_redis());
+    fs::write(site.config.redis.password_file.insert(site.folder.path().join("password")), PASSWORD).unwrap();
+    let (node, mut native) = site.start();
+    native.put("large", &vec![1; 2 * MIB]).and(native.put("small", b"1")).unwrap();
+    let target = Target { redis: node.addresses()[1].clone(), native, shards: 1 };
+    assert!(said(&mut target.cli("--bigkeys")).contains(&format!("2 strings with {} bytes", 2 * MIB + 1)));
+    // The pages of both with two headers, and their entries.
+    assert!(
+        said(&mut target.cli("--memkeys"))
+            .contains(&format!("2 strings with {} bytes", 2 * MIB + 3 * 4096 + 37 + 35))
+    );
+    assert_eq!(said(&mut target.cli("--latency -i 0.1")).split_whitespace().count(), 4);
+    for mode in ["--hotkeys", "--rdb dump", "--functions-rdb dump", "--replica"] {
+        let ended = run(target.cli(mode).current_dir(site.folder.path()));
+        assert!(
+            ended.status == Some(1) && ended.stderr.contains("ERR unknown command"),
+            "{mode}: {}",
+            ended.stderr
+        );
+    }
+    let stat = target.cli("--stat -i 0.2");
+    let ended = run(Command::new("timeout")
+        .args(["2", "stdbuf", "-oL"])
+        .arg(stat.get_program())
+        .args(stat.get_args()));
+    let text = String::from_utf8(ended.stdout).unwrap();
+    let row = Vec::from_iter(text.lines().nth(3).unwrap().split_whitespace());
+    assert!(matches!(row[..], ["2", "2.01M", "3", "0", _, "(+1)", _]), "{text}");
+}
+
+#[test]
+fn django_s_cache() {
+    let site = Site::new(&with_redis());
+    let (node, native) = site.start();
+    Target { redis: node.addresses()[1].clone(), native, shards: 1 }.python("django_cache.py");
+}
+
+#[test]
 fn redis_benchmark() {
     against_one_shard_and_a_cluster(|target| {
         let mode = if target.shards > 1 { "--cluster" } else { "" };

@@ -75,7 +75,7 @@ def exact_bytes() -> None:
 
 
 def through_glide(client: Any) -> None:
-    """The valkey:// connector, whose optional expiry is refused."""
+    """The valkey:// connector, with its optional expiry."""
     for key in KEYS:
         into = bytearray(len(CHUNK))
         assert client.set(key, memoryview(CHUNK)) == "OK"
@@ -84,11 +84,8 @@ def through_glide(client: Any) -> None:
         assert into == CHUNK and client.delete([key]) == 1
     assert "used_memory:" in str(client.info([glide_sync.InfoSection.MEMORY]))
     expiry = glide_sync.ExpirySet(glide_sync.ExpiryType.SEC, 86400)
-    try:
-        client.set(KEYS[0], CHUNK, expiry=expiry)
-    except glide_sync.RequestError as error:
-        assert "expiry is not supported" in str(error), error
-    assert client.exists([KEYS[0]]) == 0
+    assert client.set(KEYS[0], CHUNK, expiry=expiry) == "OK"
+    assert client.ttl(KEYS[0]) > 0 and client.delete([KEYS[0]]) == 1
     client.close()
 
 

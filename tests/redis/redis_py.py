@@ -32,7 +32,8 @@ def exercise(client: Any, prefix: str) -> None:
     assert client.set(keys[0], large, nx=True)
     assert client.set(keys[0], large, nx=True) is None
     assert client.set(keys[1], b"", xx=True) is None
-    assert_fails(lambda: client.set(keys[0], b"short-lived", ex=5), "expiry")
+    assert client.set(keys[0], large, ex=3600) and 0 < client.ttl(keys[0]) <= 3600
+    assert client.memory_usage(keys[0]) > len(large)
     assert client.get(keys[0]) == large and client.get(keys[1]) is None
     assert client.strlen(keys[0]) == len(large)
     assert client.getrange(keys[0], 2**20 - 1, -2) == large[2**20 - 1 : -1]
@@ -62,8 +63,13 @@ def plain(protocol: int) -> None:
     assert client.echo("hi") == b"hi" and client.dbsize() == 0
     assert client.info()["role"] == "master"
     assert client.config_get("maxmemory-*") == {"maxmemory-policy": "noeviction"}
-    assert_fails(lambda: client.pipeline().set(HOME, "1").execute(), "transactions")
-    assert client.get(HOME) is None
+    assert client.pipeline().set(HOME, "1").execute() == [True]
+    reads = client.pipeline().get(HOME).get(HOME + "x").ttl(HOME)
+    assert reads.execute() == [b"1", None, -1]
+    assert_fails(client.pipeline().set(HOME, "2").get(HOME).execute, "one write")
+    assert client.getdel(HOME) == b"1"
+    assert "test" in [each["name"] for each in client.client_list()]
+    assert all(entry["duration"] > 0 for entry in client.slowlog_get())
     if SHARDS > 1:
         assert_fails(lambda: client.get("foo"), "MovedError")
         assert_fails(lambda: client.mget("a", "b"), "CrossSlot")

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::operation::check_value_size;
-use crate::{Buffer, Client, Condition, Error, ErrorKind, File, Operation, Outcome, Stat, Version};
+use crate::{
+    Buffer, Client, Condition, Error, ErrorKind, Expiry, File, Lifetime, Operation, Outcome, Stat, Version,
+};
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_VALUE, narrow};
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::text::Size;
@@ -77,10 +79,34 @@ impl Client {
         value: &[u8],
         condition: Condition,
     ) -> Result<Version, Error> {
+        self.put_with(key, value, |put| put.only(condition))
+    }
+
+    /// Stores a value with the options that `refine` gives its [`Operation`].
+    ///
+    /// ```
+    /// # let directory = tempfile::tempdir()?;
+    /// # let scaffold = nvmerail_node::Scaffold::new().drive_size(32 << 20).listen(["tcp://127.0.0.1:0".parse()?]);
+    /// # let node = nvmerail_node::Node::start(&scaffold.create(directory.path())?)?;
+    /// # let mut client = nvmerail_client::Client::connect(&node.addresses()[0].to_string())?;
+    /// # use {nvmerail_client::Expiry, std::time::Duration};
+    /// let hour = Duration::from_secs(3600);
+    /// client.put_with("session", b"state", |put| put.expiring(Expiry::After(hour)).pinned())?;
+    /// assert!(client.lifetime("session")?.unwrap().ttl().is_some_and(|left| left <= hour));
+    /// client.expire("session", Expiry::Never)?;
+    /// assert_eq!(client.lifetime("session")?.unwrap().ttl(), None);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn put_with(
+        &mut self,
+        key: impl AsRef<[u8]>,
+        value: &[u8],
+        refine: impl FnOnce(Operation<'_>) -> Operation<'_>,
+    ) -> Result<Version, Error> {
         check_value_size(value.len() as u64)?;
         let mut buffer = self.staging(value.len())?;
         buffer[..value.len()].copy_from_slice(value);
-        let operation = Operation::put(key.as_ref(), buffer, value.len()).only(condition);
+        let operation = refine(Operation::put(key.as_ref(), buffer, value.len()));
         self.call_staged(operation, |outcome, _| Ok(outcome.version))
     }
 
@@ -188,6 +214,16 @@ impl Client {
     /// The same, and counts as a use, so that a cache keeps the value for a read that is to follow.
     pub fn touch(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Stat>, Error> {
         Ok(optional(self.call(Operation::touch(key.as_ref())).result)?.map(Stat::from))
+    }
+
+    /// When a value expires, and whether it is pinned; `None` if the key has none.
+    pub fn lifetime(&mut self, key: impl AsRef<[u8]>) -> Result<Option<Lifetime>, Error> {
+        Ok(optional(self.call(Operation::stat(key.as_ref())).result)?.and_then(|outcome| outcome.lifetime))
+    }
+
+    /// Changes when a value expires, without rewriting it. Returns whether the key had one.
+    pub fn expire(&mut self, key: impl AsRef<[u8]>, expiry: Expiry) -> Result<bool, Error> {
+        Ok(optional(self.call(Operation::expire(key.as_ref(), expiry)).result)?.is_some())
     }
 
     /// The keys of all shards that start with `prefix`, in no particular order.

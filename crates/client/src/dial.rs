@@ -57,7 +57,7 @@ fn fetch_map(
     let (buffer, result) = loop {
         session.connection.arm();
         let moved = session.poll(network, network.now(), |job, result| {
-            reply = Some((job.buffers.0.into_iter().next(), result))
+            reply = result.map(|result| (job.buffers.0.into_iter().next(), result))
         })?;
         if let Some(reply) = reply {
             break reply;

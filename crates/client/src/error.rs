@@ -22,7 +22,7 @@ pub enum ErrorKind {
     OutOfRange,
     /// A key, a value or an argument is outside its limits.
     Invalid,
-    /// The key's drive has no free space for the value, or for another key.
+    /// The key's drive has no free space for the value, for another key, or for another pin.
     Full,
     /// Bytes failed their CRC, on the drive or on the way.
     Corrupt,
@@ -37,7 +37,7 @@ pub enum ErrorKind {
     Connection,
     /// The node did not answer a read in time.
     TimedOut,
-    /// The node and the client do not have the same token.
+    /// The node does not take the client's token, or only for reading.
     Denied,
     /// A buffer could not be allocated or registered.
     Memory,
@@ -168,6 +168,7 @@ impl Error {
             Status::Corrupt => (ErrorKind::Corrupt, said()),
             Status::Unavailable => (ErrorKind::Unavailable, said()),
             Status::InParts => (ErrorKind::InParts, said()),
+            Status::ReadOnly | Status::TokenWithdrawn => (ErrorKind::Denied, said()),
             Status::Moved => (ErrorKind::MapMismatch, said()),
             Status::Io | Status::OutcomeUnknown | Status::Ok => (ErrorKind::Io, said()),
         };

@@ -9,7 +9,7 @@ use crate::operation::{Completion, Operation, Outcome};
 use crate::{Condition, Error, ErrorKind};
 use nvmerail_proto::limits::PAGE;
 use nvmerail_proto::slots::Slot;
-use nvmerail_proto::wire::{LIST_BY_SLOT, LIST_WHAT_IS_LEFT, Op};
+use nvmerail_proto::wire::{LIST_BY_SLOT, LIST_WHAT_IS_LEFT, Op, Retention};
 use nvmerail_sys::memory::BufferList;
 
 /// An operation that the client has taken over.
@@ -23,6 +23,7 @@ pub(super) struct Job {
     pub offset: u64,
     pub length: u64,
     pub condition: Condition,
+    pub retention: Retention,
     pub tag: u64,
     pub shard: Option<usize>,
     /// Whether a blocking call is waiting for it.
@@ -39,7 +40,8 @@ pub(super) struct Job {
 impl Job {
     pub fn new(operation: Operation<'_>, is_blocking: bool) -> Self {
         let capacity = operation.capacity();
-        let Operation { op, key, buffers, is_vectored, offset, length, condition, tag, shard } = operation;
+        let Operation { op, key, buffers, is_vectored, offset, length, condition, retention, tag, shard } =
+            operation;
         let (key, repeats, failed_nic) = (SmallVec::from_slice(key), 0, None);
         Self {
             op,
@@ -50,6 +52,7 @@ impl Job {
             offset,
             length,
             condition,
+            retention,
             tag,
             shard,
             is_blocking,

@@ -33,10 +33,10 @@ pub use status::{ClusterStatus, NodeReport};
 pub use nvmerail_proto::config::{Address, ClusterMap, RdmaConfig, Token};
 pub use nvmerail_proto::limits::{MAX_BUFFERS, MAX_KEY, MAX_VALUE};
 pub use nvmerail_proto::stats::{
-    Activity, DriveState, DriveStatus, ListenerDown, MemberStatus, MemoryStatus, MoveStatus, NodeStatus,
-    RdmaStatus, ShardStatus, WorkerStatus,
+    Activity, ClientRates, Distribution, DriveState, DriveStatus, ListenerDown, MemberStatus, MemoryStatus,
+    MoveStatus, NodeStatus, RdmaStatus, SecretsStatus, ShardStatus, SlowRequest, WorkerStatus,
 };
-pub use nvmerail_proto::wire::{Condition, Version};
+pub use nvmerail_proto::wire::{Condition, Expiry, Lifetime, Version};
 pub use nvmerail_sys::memory::Buffer;
 #[doc(hidden)]
 pub use {files::Sweeper, operation::check_value_size};

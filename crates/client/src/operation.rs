@@ -1,10 +1,10 @@
 //! What the pipelined interface takes and gives back.
 
-use crate::{Buffer, Condition, Error, ErrorKind, Version};
+use crate::{Buffer, Condition, Error, ErrorKind, Expiry, Lifetime, Version};
 use nvmerail_proto::limits::{MAX_KEY, MAX_VALUE, narrow};
 use nvmerail_proto::parts::PartList;
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{Op, Segment};
+use nvmerail_proto::wire::{Op, Retention, Segment};
 use nvmerail_sys::memory::BufferList;
 
 /// One operation for [`Client::submit`](super::Client::submit).
@@ -18,6 +18,7 @@ pub struct Operation<'a> {
     pub(super) offset: u64,
     pub(super) length: u64,
     pub(super) condition: Condition,
+    pub(super) retention: Retention,
     pub(super) tag: u64,
     /// For one that has no key to choose its shard.
     pub(super) shard: Option<usize>,
@@ -34,6 +35,7 @@ impl<'a> Operation<'a> {
             offset: 0,
             length: u64::MAX,
             condition: Condition::Always,
+            retention: Retention::default(),
             tag: 0,
             shard: None,
         }
@@ -107,7 +109,7 @@ impl<'a> Operation<'a> {
         Self::new(Op::Delete, key, None)
     }
 
-    /// Finds the value's version and size.
+    /// Finds the value's version, size and [lifetime](Outcome::lifetime).
     pub fn stat(key: &'a [u8]) -> Self {
         Self::new(Op::Stat, key, None)
     }
@@ -115,6 +117,27 @@ impl<'a> Operation<'a> {
     /// The same, and counts as a use, so that a cache keeps the value for a read that is to follow.
     pub fn touch(key: &'a [u8]) -> Self {
         Self::new(Op::Touch, key, None)
+    }
+
+    /// Changes when the value expires. It keeps its version, and a time that has passed deletes it.
+    pub fn expire(key: &'a [u8], expiry: Expiry) -> Self {
+        Self::new(Op::Expire, key, None).expiring(expiry)
+    }
+
+    /// Has the value that it stores expire. Without this it never does, whatever the old one did.
+    pub fn expiring(self, expiry: Expiry) -> Self {
+        Self { retention: Retention { expiry, ..self.retention }, ..self }
+    }
+
+    /// Keeps a cache from evicting the value that it stores. It fails as [`ErrorKind::Full`] if pinned values would then take
+    /// more than a quarter of the key's drive.
+    pub fn pinned(self) -> Self {
+        Self { retention: Retention { is_pinned: true, ..self.retention }, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn retained(self, retention: Retention) -> Self {
+        Self { retention, ..self }
     }
 
     /// Makes the operation fail, and change nothing, unless `condition` holds.
@@ -138,15 +161,18 @@ impl<'a> Operation<'a> {
         }
         let put_len = if self.op.is_put() { self.length } else { 0 };
         check_value_size(put_len)?;
-        let buffers = &self.buffers.0;
+        let (buffers, options_len) = (&self.buffers.0, self.retention.encoded_len());
+        let most_buffers = || Segment::most(self.key.len() + options_len, narrow(put_len));
         let problem = if buffers.iter().any(|buffer| !buffer.region().is_mapped()) {
             "this buffer was allocated before the process forked; allocate another".to_owned()
         } else if put_len > self.capacity() as u64 {
             format!("cannot store {} bytes from a buffer of {}", self.length, self.capacity())
         } else if !self.op.is_put() && buffers.iter().any(|buffer| !buffer.region().is_writable()) {
             "cannot read into a read-only buffer; give one that can be written".to_owned()
-        } else if buffers.len() > 1 && buffers.len() > Segment::most(self.key.len(), narrow(put_len)) {
-            let (most, count) = (Segment::most(self.key.len(), narrow(put_len)), buffers.len());
+        } else if options_len > 0 && !self.op.is_put() && self.op != Op::Expire {
+            "only an operation that stores a value can have it expire or pin it".to_owned()
+        } else if buffers.len() > 1 && buffers.len() > most_buffers() {
+            let (most, count) = (most_buffers(), buffers.len());
             format!(
                 "this value may lie in at most {most} buffers, and it lies in {count}; join some, or use several keys"
             )
@@ -179,6 +205,8 @@ pub struct Outcome {
     pub size: u64,
     /// The bytes that were read into the buffer.
     pub len: usize,
+    /// Only a [stat](Operation::stat) and a [touch](Operation::touch) tell it.
+    pub lifetime: Option<Lifetime>,
 }
 
 /// The end of one submitted operation.

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::job::Job;
 use crate::network::Network;
 use crate::node_clock::NodeClock;
-use crate::{Error, ErrorKind, Outcome, Version};
+use crate::{Error, ErrorKind, Lifetime, Outcome, Version};
 use nvmerail_net::connection::is_copied;
 use nvmerail_net::{ClientConnection, ConnectionError, Delivery};
 use nvmerail_proto::checksum::{BlockCrcs, chunk_digests, for_each_block_crc};
@@ -94,6 +94,7 @@ impl Pending {
             version: reply.version.unwrap_or(Version(0)),
             size: reply.size,
             len: self.received,
+            lifetime: matches!(self.job.op, Op::Stat | Op::Touch).then(|| Lifetime::decode(reply.text)),
         })))
     }
 }
@@ -122,6 +123,8 @@ pub(super) struct ClientSession {
     pub last_polled: Instant,
     /// When something last moved, or when it ceased to be idle.
     pub silent_since: Instant,
+    /// The node no longer takes its token, and refuses all that follows.
+    pub is_withdrawn: bool,
 }
 
 impl ClientSession {
@@ -138,6 +141,7 @@ impl ClientSession {
             earliest_deadline: None,
             last_polled: now,
             silent_since: now,
+            is_withdrawn: false,
         }
     }
 
@@ -151,7 +155,7 @@ impl ClientSession {
     }
 
     pub fn has_credit(&self) -> bool {
-        self.pending.len() < self.credits
+        self.pending.len() < self.credits && !self.is_withdrawn
     }
 
     pub fn in_flight(&self) -> usize {
@@ -172,7 +176,7 @@ impl ClientSession {
         if self.pending.is_empty() {
             self.silent_since = now;
         }
-        let Job { op, offset, length, capacity, condition, .. } = job;
+        let Job { op, offset, length, capacity, condition, retention, .. } = job;
         let buffers = std::mem::take(&mut job.buffers);
         let digests = if op.is_put() { digests_of(&buffers, narrow(length)) } else { SmallVec::new() };
         self.bytes_in_flight += capacity;
@@ -196,6 +200,7 @@ impl ClientSession {
                 id,
                 op,
                 condition,
+                retention,
                 key,
                 offset,
                 length,
@@ -208,12 +213,12 @@ impl ClientSession {
         );
     }
 
-    /// Returns whether anything moved. After an error the connection must be closed.
+    /// Returns whether anything moved. After an error the connection must be closed. A job that has no result is to be sent again.
     pub fn poll(
         &mut self,
         network: &dyn Network,
         now: Instant,
-        mut finish: impl FnMut(Job, Result<Outcome, Error>),
+        mut finish: impl FnMut(Job, Option<Result<Outcome, Error>>),
     ) -> Result<bool, ConnectionError> {
         self.last_polled = now;
         let (moved, mut has_renewed) = self.exchange(network, &mut finish)?;
@@ -221,7 +226,9 @@ impl ClientSession {
         while has_renewed {
             (_, has_renewed) = self.exchange(network, &mut finish)?;
         }
-        if moved {
+        if self.is_withdrawn && self.pending.is_empty() {
+            return Err(ConnectionError::TokenWrong);
+        } else if moved {
             self.silent_since = now;
         } else {
             // Only with nothing left to take, so that a caller who was away still gets what has come.
@@ -234,7 +241,7 @@ impl ClientSession {
     fn exchange(
         &mut self,
         network: &dyn Network,
-        finish: &mut impl FnMut(Job, Result<Outcome, Error>),
+        finish: &mut impl FnMut(Job, Option<Result<Outcome, Error>>),
     ) -> Result<(bool, bool), ConnectionError> {
         let (mut reading, mut late) = (None, Vec::new());
         let moved = self.connection.poll(&mut |delivery| {
@@ -252,7 +259,9 @@ impl ClientSession {
             if let Some(result) = pending.on_reply(&delivery)? {
                 let job = self.pending.remove(reply.id.index()).job;
                 self.bytes_in_flight -= job.capacity;
-                finish(Job { buffers: delivery.into_buffers(), ..job }, result);
+                let is_withdrawn = reply.status == Status::TokenWithdrawn;
+                self.is_withdrawn |= is_withdrawn;
+                finish(Job { buffers: delivery.into_buffers(), ..job }, (!is_withdrawn).then_some(result));
             }
             Ok(())
         })?;

@@ -19,6 +19,18 @@ impl PageNo {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PageCount(pub u64);
 
+impl From<u64> for PageCount {
+    fn from(pages: u64) -> Self {
+        Self(pages)
+    }
+}
+
+impl From<PageCount> for u64 {
+    fn from(PageCount(pages): PageCount) -> Self {
+        pages
+    }
+}
+
 impl PageCount {
     /// The fewest pages that hold `bytes`.
     pub const fn holding(bytes: usize) -> Self {

@@ -29,6 +29,14 @@ impl Dialer {
     }
 
     pub fn dial(&self, call: &Call) -> Dialed {
+        let Some(tokens) = self.token.as_ref().map(Token::renewed) else { return self.dial_with(None, call) };
+        let mut outcomes = tokens.each().map(|token| self.dial_with(Some(&token), call));
+        outcomes
+            .find(|outcome| !matches!(outcome, Err(ConnectionError::TokenWrong)))
+            .unwrap_or(Err(ConnectionError::TokenWrong))
+    }
+
+    fn dial_with(&self, token: Option<&Token>, call: &Call) -> Dialed {
         let mut sockets = call.address.resolve()?;
         sockets.retain(|socket| call.from.is_none_or(|from| from.is_ipv4() == socket.is_ipv4()));
         let unlike = "one address is IPv4 and the other IPv6; name the NIC by an address of the node's kind";
@@ -38,7 +46,7 @@ impl Dialer {
                 hello: Hello::new(call.worker, random()),
                 from: call.from.map(|address| SocketAddr::new(address, 0)),
                 deadline: call.deadline,
-                token: self.token.as_ref(),
+                token,
             };
             outcome = match call.address.scheme() {
                 Scheme::Tcp => tcp::dial(socket, &handshake),

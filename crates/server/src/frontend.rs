@@ -10,8 +10,10 @@ use crate::poller::Poller;
 use crate::rdma::{RdmaListeners, RdmaTransport};
 use crate::resp::{RespAcceptor, RespTransport};
 use crate::tcp::{TcpAcceptor, TcpTransport};
-use crate::{Acceptor, Binding, HandshakeConfig, ListenError, Listener, RdmaReport, Transport, ZeroCopy};
-use nvmerail_proto::config::{Address, RdmaConfig, Scheme, Token};
+use crate::{
+    Acceptor, Binding, HandshakeConfig, ListenError, Listener, RdmaReport, RedisSettings, Transport, ZeroCopy,
+};
+use nvmerail_proto::config::{Address, RdmaConfig, Scheme};
 use nvmerail_proto::wire::Hello;
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Arena;
@@ -19,7 +21,7 @@ use nvmerail_sys::memory::Arena;
 /// What all listeners of one scheme share with the workers.
 enum ListenerGroup {
     Tcp(Arc<AcceptQueues<(TcpStream, Hello)>>),
-    Redis(Arc<AcceptQueues<TcpStream>>, Option<Token>),
+    Redis(Arc<AcceptQueues<TcpStream>>, RedisSettings),
     #[cfg(feature = "rdma")]
     Rdma(RdmaListeners),
 }
@@ -49,7 +51,7 @@ impl Frontend {
         addresses: &[Address],
         bindings: impl Iterator<Item = Binding>,
         settings: RdmaConfig,
-        redis_password: Option<&Token>,
+        redis: &RedisSettings,
         wakers: &[Arc<Waker>],
         node_workers: usize,
     ) -> Result<(Self, Vec<Box<dyn Acceptor>>), ListenError> {
@@ -60,7 +62,7 @@ impl Frontend {
             if known.is_none() {
                 let group = match address.scheme() {
                     Scheme::Tcp => ListenerGroup::Tcp(AcceptQueues::new(wakers)),
-                    Scheme::Redis => ListenerGroup::Redis(AcceptQueues::new(wakers), redis_password.cloned()),
+                    Scheme::Redis => ListenerGroup::Redis(AcceptQueues::new(wakers), redis.clone()),
                     #[cfg(feature = "rdma")]
                     Scheme::Rdma => ListenerGroup::Rdma(RdmaListeners::new(settings, wakers, node_workers)?),
                     _ => return Err(ListenError::NotBuilt(address.clone())),
@@ -94,8 +96,8 @@ impl Frontend {
         let mut transport = |group: &ListenerGroup| -> Result<Box<dyn Transport>, ListenError> {
             Ok(match group {
                 ListenerGroup::Tcp(queues) => Box::new(TcpTransport::new(config, queues, poller()?)),
-                ListenerGroup::Redis(queues, password) => {
-                    Box::new(RespTransport::new(config, queues, password.clone(), poller()?))
+                ListenerGroup::Redis(queues, settings) => {
+                    Box::new(RespTransport::new(config, queues, settings.clone(), poller()?))
                 }
                 #[cfg(feature = "rdma")]
                 ListenerGroup::Rdma(listeners) => {

@@ -5,6 +5,7 @@
 
 mod accept_queues;
 mod binding;
+mod client_info;
 mod close_reason;
 mod connection_table;
 mod error;
@@ -16,30 +17,34 @@ mod poller;
 mod rdma;
 mod rdma_report;
 mod resp;
+mod secrets;
 mod session;
 mod tcp;
 mod zero_copy;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use binding::Binding;
+pub use client_info::ClientInfo;
 pub use error::ListenError;
 pub use frontend::Frontend;
 pub use listener::Listener;
 pub use rdma_report::RdmaReport;
-pub use resp::Span;
 #[cfg(fuzzing)]
 pub use resp::fuzzing::redis;
+pub use resp::{MemoryConnection, RedisSettings, Span};
+pub use secrets::Secrets;
 pub use session::{HandshakeConfig, Session};
 pub use zero_copy::ZeroCopy;
 
 use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::limits::MAX_CONNECTIONS;
 use nvmerail_proto::offset::ValueOffset;
-use nvmerail_proto::stats::NodeStatus;
+use nvmerail_proto::stats::{NodeStatus, SlowRequest};
 use nvmerail_proto::wire::{
-    Condition, Failure, Malformed, Remote, Renewal, Reply, Request, RequestId, Transfer,
+    Condition, Failure, Malformed, Remote, Renewal, Reply, Request, RequestId, Retention, Transfer, Version,
 };
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Slice;
@@ -83,25 +88,58 @@ pub enum Dialect {
     Redis,
 }
 
+/// What has come of [`Sink::take_snapshot`].
+pub enum Snapshot {
+    /// With the version that the first read will return, if it finds one.
+    Taken(Option<Version>),
+    /// A request for each of these keys would have to wait, or be redirected. Try again once a STAT of each has been answered.
+    Blocked(Vec<Box<[u8]>>),
+}
+
 /// Where a transport reports what happened.
-pub trait Sink {
-    fn opened(&mut self, connection: ConnectionId) -> ClientId;
+pub trait Sink: RedisSink {
+    fn opened(&mut self, connection: ConnectionId, info: Option<Arc<ClientInfo>>) -> ClientId;
     fn request(&mut self, client: ClientId, request: &Request<'_>, inline: &[u8]);
+    /// Takes a request only to answer it so.
+    fn refuse(&mut self, client: ClientId, id: RequestId, failure: Failure);
     /// Fails unless the worker has reported that write as late.
     fn renewed(&mut self, client: ClientId, renewal: Renewal) -> Result<(), Malformed>;
     /// Once for every fetch. `None` means that the connection ended first.
     fn fetched(&mut self, tag: u64, slice: Option<Slice>);
     fn closed(&mut self, client: ClientId);
     fn sent_without_copy(&mut self, _bytes: u64) {}
+    fn assignment(&self) -> &ShardAssignment;
+}
 
-    /// Gives a PUT a condition that came behind its value. The fetch with this tag must not have ended.
-    fn restrict(&mut self, tag: u64, condition: Condition);
+/// What Redis commands need of the worker besides.
+pub trait RedisSink {
+    /// Gives a PUT the options that came behind its value. The fetch with this tag must not have ended.
+    fn restrict(&mut self, tag: u64, condition: Condition, retention: Retention);
+    /// The client's later writes take effect after those that it has sent so far.
+    fn fence(&mut self, client: ClientId);
+    /// Looks these reads up at one moment. Each is then started by [`next_of_snapshot`](Self::next_of_snapshot), in order.
+    fn take_snapshot(
+        &mut self,
+        client: ClientId,
+        count: usize,
+        reads: &mut dyn Iterator<Item = Request<'_>>,
+    ) -> Result<Snapshot, Failure>;
+    /// `request` must be that read.
+    fn next_of_snapshot(&mut self, client: ClientId, request: &Request<'_>);
+    fn drop_snapshot(&mut self, client: ClientId);
+    fn note_command(&mut self);
     /// Fails as a request for this key would fail at once.
     fn check_key(&self, key: &[u8]) -> Result<(), Failure>;
-    fn assignment(&self) -> &ShardAssignment;
-    /// Of this shard.
+    /// Of the shard's own slots, expired or not.
     fn key_count(&self) -> Result<u64, Failure>;
     fn status(&self) -> NodeStatus;
+    /// The wall clock, since 1970.
+    fn time(&self) -> Duration;
+    /// Of the whole shard.
+    fn clients(&self) -> Vec<Arc<ClientInfo>>;
+    /// The same, the newest first.
+    fn slow_requests(&self) -> Vec<SlowRequest>;
+    fn forget_slow_requests(&self);
 }
 
 /// One listener. It passes each new client to a worker.

@@ -1,7 +1,7 @@
 //! The protocol state of a connection at the node, on any transport: authentication, then credits.
 //!
 //! Invariants:
-//! - The worker hears nothing of a client until it has proved the token.
+//! - The worker hears nothing of a client until it has proved a token.
 //! - At most [`CREDITS`] requests are in flight, each until its last reply has left.
 
 use std::sync::Arc;
@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use crate::close_reason::CloseReason;
 use crate::pace::Pace;
-use crate::{ClientId, ConnectionId, Sink};
+use crate::secrets::Secret;
+use crate::{ClientId, ClientInfo, ConnectionId, Secrets, Sink};
 use nvmerail_net::ConnectionError;
-use nvmerail_proto::config::{ShardAssignment, Token};
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::wire::{
-    CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Renewal, Request, Timestamp, Transcript,
+    CREDITS, Challenge, Frame, Head, Hello, Kind, Malformed, Renewal, Request, Status, Timestamp, Transcript,
     WorkerId,
 };
 use nvmerail_sys::host::random;
@@ -22,7 +23,7 @@ use nvmerail_sys::memory::Quota;
 /// What one worker needs to admit and authenticate clients.
 #[derive(Clone)]
 pub struct HandshakeConfig {
-    pub token: Option<Token>,
+    pub tokens: Secrets,
     pub worker: WorkerId,
     pub workers: usize,
     /// As of the worker's start. [`Sink::assignment`] has the current one.
@@ -33,8 +34,8 @@ pub struct HandshakeConfig {
 }
 
 enum State {
-    Proving(Box<Transcript>),
-    Open(ClientId),
+    Proving(Box<(Hello, Challenge, Arc<ClientInfo>)>),
+    Open(ClientId, Arc<Secret>),
 }
 
 pub struct Session {
@@ -46,10 +47,15 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn begin(config: &HandshakeConfig, hello: &Hello, now: Instant) -> (Self, Challenge) {
-        let challenge = Challenge::new(config.token.is_some(), random());
-        let transcript = Transcript::new(config.token.as_ref(), hello, &challenge);
-        (Self { state: State::Proving(Box::new(transcript)), in_flight: 0, pace: Pace::new(now) }, challenge)
+    pub fn begin(
+        config: &HandshakeConfig,
+        hello: &Hello,
+        info: Arc<ClientInfo>,
+        now: Instant,
+    ) -> (Self, Challenge) {
+        let challenge = Challenge::new(config.tokens.count() > 0, random());
+        let state = State::Proving(Box::new((*hello, challenge, info)));
+        (Self { state, in_flight: 0, pace: Pace::new(now) }, challenge)
     }
 
     /// Takes a proof, a request or a renewal. Returns a frame to send, if the handshake needs one.
@@ -61,28 +67,40 @@ impl Session {
         sink: &mut dyn Sink,
     ) -> Result<Option<Head>, ConnectionError> {
         match &self.state {
-            State::Open(client) if frame.kind == Kind::Request => {
+            State::Open(client, secret) if frame.kind == Kind::Request => {
                 if self.in_flight == CREDITS {
                     return Err(Malformed("more requests than credits").into());
                 }
                 let request = Request::decode(frame)?;
-                sink.request(*client, &request, &frame.inline[..request.inline_len()]);
+                if secret.is_withdrawn() {
+                    let text = "the node no longer takes this connection's token; connect with a current one";
+                    sink.refuse(*client, request.id, Status::TokenWithdrawn.because(text));
+                } else if secret.is_read_only && !request.op.only_reads() {
+                    let text = "this token may only read; use one from the node's `token_file`";
+                    sink.refuse(*client, request.id, Status::ReadOnly.because(text));
+                } else {
+                    sink.request(*client, &request, &frame.inline[..request.inline_len()]);
+                }
                 self.in_flight += 1;
                 Ok(None)
             }
-            State::Open(client) if frame.kind == Kind::Renew => {
+            State::Open(client, _) if frame.kind == Kind::Renew => {
                 sink.renewed(*client, Renewal::decode(frame)?)?;
                 Ok(None)
             }
-            State::Proving(transcript) if transcript.accepts(frame) => {
+            State::Proving(greetings) => {
+                let (hello, challenge, info) = &**greetings;
+                let secret =
+                    config.tokens.find(|token| Transcript::new(token, hello, challenge).accepts(frame));
+                let secret = secret.ok_or(ConnectionError::TokenWrong)?;
+                let transcript = Transcript::new(secret.token.as_ref(), hello, challenge);
                 let clock = Timestamp::at(config.epoch, self.pace.progressed);
                 let head =
                     transcript.welcome(config.worker, config.workers, CREDITS, sink.assignment(), clock);
-                self.state = State::Open(sink.opened(connection));
+                self.state = State::Open(sink.opened(connection, Some(Arc::clone(info))), secret);
                 Ok(Some(head))
             }
-            State::Proving(_) => Err(ConnectionError::TokenWrong),
-            _ => Err(Malformed("unexpected frame").into()),
+            State::Open(..) => Err(Malformed("unexpected frame").into()),
         }
     }
 
@@ -104,7 +122,7 @@ impl Session {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.state, State::Open(_))
+        matches!(self.state, State::Open(..))
     }
 
     pub fn unauthenticated_since(&self) -> Option<Instant> {
@@ -125,7 +143,7 @@ impl Session {
     }
 
     pub fn end(self, sink: &mut dyn Sink) {
-        if let State::Open(client) = self.state {
+        if let State::Open(client, _) = self.state {
             sink.closed(client);
         }
     }

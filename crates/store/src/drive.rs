@@ -5,17 +5,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use crate::allocator::Allocator;
-use crate::entry::encoded_len;
 use crate::extent::Extent;
 use crate::health::Health;
-use crate::index::{Cell, CellHead, Index, SLACK, memory_of};
+use crate::index::{Cell, CellHead, Index, SLACK};
 use crate::recency::Clock;
+use crate::usage::SharedUsage;
 use crate::{
     CheckpointWriter, Damage, Draft, Entry, Hold, Journal, Layout, Record, RecordCheck, SortKey, Summary,
-    Superblock, Value,
+    Superblock, Usage, Value,
 };
 use nvmerail_device::{IoError, Lease, PageCount};
 use nvmerail_proto::limits::{BLOCK, PAGE};
@@ -28,51 +28,6 @@ pub const MAX_EPOCH: u32 = u32::MAX - 1;
 
 /// How much of a status one drive may fill with the names of damaged keys.
 const NAMED_DAMAGE_BYTES: usize = 4096;
-
-/// What the values of an index take: `bytes` in a checkpoint, `pages` of the data area, and `memory` in RAM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub keys: u64,
-    pub records: u64,
-    pub bytes: u64,
-    pub pages: PageCount,
-    pub memory: u64,
-}
-
-impl Usage {
-    pub fn of(value: Option<&Value>) -> Self {
-        value.map_or(Self::default(), |value| Self {
-            keys: 1,
-            records: value.extents().len() as u64,
-            bytes: encoded_len(value) as u64,
-            pages: value.pages(),
-            memory: memory_of(value),
-        })
-    }
-
-    pub fn replacing(self, old: Self, new: Self) -> Self {
-        Self {
-            keys: self.keys - old.keys + new.keys,
-            records: self.records - old.records + new.records,
-            bytes: self.bytes - old.bytes + new.bytes,
-            pages: self.pages - old.pages + new.pages,
-            memory: self.memory - old.memory + new.memory,
-        }
-    }
-
-    /// How many more keys fit, if they are as long as these are on average.
-    pub fn free_keys(&self, layout: &Layout) -> u64 {
-        let by_bytes = layout
-            .checkpoint_capacity()
-            .saturating_sub(self.bytes)
-            .checked_div(self.bytes.div_ceil(self.keys.max(1)));
-        layout.max_keys.saturating_sub(self.keys).min(by_bytes.unwrap_or(u64::MAX))
-    }
-
-    pub fn fits(&self, layout: &Layout) -> bool {
-        self.keys <= layout.max_keys && self.bytes <= layout.checkpoint_capacity()
-    }
-}
 
 pub struct Drive {
     pub name: String,
@@ -90,17 +45,15 @@ pub struct Drive {
 struct Written {
     allocator: Mutex<Allocator>,
     next_version: AtomicU64,
-    keys: Counter,
-    records: Counter,
-    entry_bytes: Counter,
-    pages: Counter,
-    memory: Counter,
+    usage: SharedUsage,
+    index_changes: RwLock<()>,
     checkpoints: Counter,
     /// The sequence up to which the journal is durable.
     durable_until: Counter,
     journal_stalls: Counter,
     scrub_rate: Counter,
     scrub_pass_s: Counter,
+    expirations: Counter,
     evictions: Counter,
     evicted_bytes: Counter,
     has_space_waiters: AtomicBool,
@@ -129,7 +82,7 @@ impl Drive {
             unloaded: Once::new(),
             written,
         };
-        drive.set_usage(usage);
+        drive.written.usage.set(usage);
         drive.note_map_pages(drive.superblock.stored_map.pages());
         drive
     }
@@ -161,7 +114,7 @@ impl Drive {
     pub fn draft(&self, sort_key: SortKey, key: &[u8], size: usize, version: Version) -> Draft {
         // An entry is longer without a header, which must not keep a value of format 1 from being overwritten.
         let capacity = self.layout().checkpoint_capacity();
-        let is_index_full = self.written.entry_bytes.get() + (capacity / 16).min(PAGE as u64) > capacity;
+        let is_index_full = self.usage().bytes + (capacity / 16).min(PAGE as u64) > capacity;
         Draft::new(sort_key, key, version, size, size > BLOCK || is_index_full)
     }
 
@@ -183,9 +136,10 @@ impl Drive {
         }
     }
 
-    /// Adds to the pages that unfinished values may grow to, unless the drive has fewer.
+    /// Adds to the pages that unfinished values may grow to, unless eviction could not free so many. The first always may.
     pub fn try_claim(&self, pages: PageCount) -> bool {
-        let add = |claimed| Some(claimed + pages.0).filter(|&sum| sum <= self.capacity_pages().0);
+        let most = self.capacity_pages().0.saturating_sub(self.usage().pinned_pages.0);
+        let add = |claimed| Some(claimed + pages.0).filter(|&sum| claimed == 0 || sum <= most);
         self.written.claimed_pages.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
     }
 
@@ -252,6 +206,15 @@ impl Drive {
         self.written.has_space_waiters.store(has_space_waiters, Ordering::Relaxed);
     }
 
+    pub fn note_expired(&self) {
+        self.written.expirations.add(1);
+    }
+
+    /// The owner holds it for writing while it changes the index. A read of one key has no need of it.
+    pub fn index_changes(&self) -> &RwLock<()> {
+        &self.written.index_changes
+    }
+
     pub fn note_evicted(&self, size: usize) {
         self.written.evictions.add(1);
         self.written.evicted_bytes.add(size as u64);
@@ -271,7 +234,7 @@ impl Drive {
         let mut displaced = Usage::default();
         let on_displaced = |old: &Value, is_held: bool| {
             displaced = Usage::of(Some(old));
-            if !is_held {
+            if !is_held && !entry.value().is_some_and(|new| new.shares_records_with(old)) {
                 self.free(old.extents());
             }
         };
@@ -283,25 +246,12 @@ impl Drive {
             }
             Entry::Delete(key) => self.index.remove(sort_key, key, on_displaced),
         }
-        self.set_usage(self.usage().replacing(displaced, Usage::of(entry.value())));
+        self.written.usage.set(self.usage().replacing(displaced, Usage::of(entry.value())));
     }
 
+    #[inline]
     pub fn usage(&self) -> Usage {
-        Usage {
-            keys: self.written.keys.get(),
-            records: self.written.records.get(),
-            bytes: self.written.entry_bytes.get(),
-            pages: PageCount(self.written.pages.get()),
-            memory: self.written.memory.get(),
-        }
-    }
-
-    fn set_usage(&self, usage: Usage) {
-        self.written.keys.set(usage.keys);
-        self.written.records.set(usage.records);
-        self.written.entry_bytes.set(usage.bytes);
-        self.written.pages.set(usage.pages.0);
-        self.written.memory.set(usage.memory);
+        self.written.usage.get()
     }
 
     pub(super) fn note_checkpoint(&self, number: u64) {
@@ -347,7 +297,7 @@ impl Drive {
         self.unloaded.call_once(|| {
             self.index.clear();
             *self.space() = Allocator::default();
-            self.written.memory.set(0);
+            self.written.usage.set(Usage { memory: 0, ..self.usage() });
             // Another thread builds the next index, and would not get what this one took.
             trim_heap();
         });
@@ -463,6 +413,11 @@ impl Drive {
         status.deallocated_bytes = space.deallocated_pages().bytes();
         status.write_unit_bytes = space.write_unit().bytes();
         drop(space);
+        let usage = self.usage();
+        status.expiring_keys = usage.expiring_keys;
+        status.mean_expiry_s = usage.expiry_sum / usage.expiring_keys.max(1);
+        status.expirations = self.written.expirations.get();
+        status.pinned_bytes = usage.pinned_pages.bytes();
         status.evictions = self.written.evictions.get();
         status.evicted_bytes = self.written.evicted_bytes.get();
         status.checkpoints = self.written.checkpoints.get();

@@ -74,9 +74,11 @@ pub struct Victims {
 }
 
 impl Victims {
-    /// `None` if every value is spared.
+    /// `None` if every value is pinned or spared.
     pub fn next(&mut self, drive: &Drive, is_spared: impl Fn(SortKey, &Value) -> bool) -> Option<Victim> {
-        self.next_of(&drive.index, drive.usage().keys, is_spared)
+        self.next_of(&drive.index, drive.usage().keys, |sort_key, value| {
+            value.is_pinned() || is_spared(sort_key, value)
+        })
     }
 
     fn next_of(

@@ -11,11 +11,19 @@ pub struct Scan {
     /// The drives that are left. It is at the last of them.
     positions: Vec<usize>,
     next: SortKey,
+    expired_by: Option<u64>,
 }
 
 impl Scan {
     pub fn new(shard: &Shard, slots: SlotSet) -> Self {
-        Self { slots, positions: shard.positions().collect(), next: SortKey::default() }
+        Self { slots, positions: shard.positions().collect(), next: SortKey::default(), expired_by: None }
+    }
+
+    /// Only over the values that have expired by `now`.
+    pub fn of_expired(shard: &Shard, slots: SlotSet, now: u64) -> Self {
+        let drives = shard.drives().filter(|(_, drive)| drive.usage().expiring_keys > 0);
+        let positions = drives.map(|(_, drive)| drive.superblock.position).collect();
+        Self { slots, positions, next: SortKey::default(), expired_by: Some(now) }
     }
 
     pub fn is_over(&self) -> bool {
@@ -28,7 +36,7 @@ impl Scan {
         let from = |run: RangeInclusive<u16>| self.next.max(SortKey::first_of(Slot(*run.start())));
         let place = self.slots.run_from(self.next.slot()).map(from).zip(shard.serving(position).ok());
         let next = place.and_then(|(from, (_, drive))| {
-            drive.index.scan(from, |value| {
+            drive.index.scan_some(from, self.expired_by, |value| {
                 if self.slots.contains(Slot::of(value.key())) {
                     visit(position, &value);
                 }

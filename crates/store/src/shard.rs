@@ -261,7 +261,7 @@ impl Shard {
         }
     }
 
-    /// Encodes the next keys with `prefix` into `out`, and returns the next cursor, or `None` at the end of `slots`.
+    /// Encodes the next keys with `prefix` into `out`.
     ///
     /// Keys come in the order of their sort keys, whatever their drives, so one that exists throughout is
     /// listed once.
@@ -272,7 +272,7 @@ impl Shard {
         (slots, drive_map): (RangeInclusive<u16>, &DriveMap),
         mut limits: ListLimits,
         out: &mut Vec<u8>,
-    ) -> Result<Option<u64>, Failure> {
+    ) -> Result<ListOutcome, Failure> {
         let incomplete =
             |Failure { status, text }| status.because(format!("a listing needs every drive, but {text}"));
         let drives =
@@ -284,9 +284,15 @@ impl Shard {
         let (mut next, mut effort) = (SortKey::at_cursor(first), 0);
         // The cursor of each matching key, and where in `encoded` it lies.
         let (mut found, mut encoded) = (Vec::new(), Vec::new());
+        let mut expired = None;
+        let outcome = |next, expired: Option<u16>| {
+            Ok(expired.map_or(ListOutcome::Next(next), |last| {
+                ListOutcome::Expired(Slot::at_cursor(first).map_or(last, |Slot(slot)| slot)..=last)
+            }))
+        };
         while let Some(from) = next.filter(|from| from.slot().0 <= *slots.end()) {
             if effort >= LIST_EFFORT {
-                return Ok(Some(from.cursor()));
+                return outcome(Some(from.cursor()), expired);
             }
             let scan = |(_, drive): &(_, &Drive)| {
                 effort += 1;
@@ -300,6 +306,9 @@ impl Shard {
                         && (!drive_map.is_resizing()
                             || drive_map.position_of_key(key) == drive.superblock.position)
                     {
+                        if value.has_expired(|| limits.now) {
+                            return expired = expired.max(Some(sort_key.slot().0));
+                        }
                         let (start, size) =
                             (encoded.len(), value.whole_size().try_into().unwrap_or(u32::MAX));
                         Listed { key, version: value.version(), size }.encode(&mut encoded);
@@ -314,7 +323,7 @@ impl Shard {
             for group in found.chunk_by(|a, b| a.0 == b.0) {
                 let bytes = group.iter().map(|(_, place)| place.len()).sum();
                 if limits.keys == 0 || limits.bytes < bytes {
-                    return Ok(Some(group[0].0));
+                    return outcome(Some(group[0].0), expired);
                 }
                 limits.keys = limits.keys.saturating_sub(group.len());
                 limits.bytes -= bytes;
@@ -323,8 +332,15 @@ impl Shard {
             found.clear();
             encoded.clear();
         }
-        Ok(None)
+        outcome(None, expired)
     }
+}
+
+pub enum ListOutcome {
+    /// The next cursor, or `None` at the end of the slots.
+    Next(Option<u64>),
+    /// The page is void until the expired keys of these slots have been deleted.
+    Expired(RangeInclusive<u16>),
 }
 
 /// What one page of a listing may hold.
@@ -332,4 +348,6 @@ impl Shard {
 pub struct ListLimits {
     pub keys: usize,
     pub bytes: usize,
+    /// No value that has expired by then.
+    pub now: u64,
 }

@@ -154,13 +154,52 @@ impl Value {
         self.fixed.has(HEADERLESS)
     }
 
+    #[inline]
+    pub fn is_pinned(&self) -> bool {
+        self.fixed.has(PINNED)
+    }
+
+    #[inline]
+    pub fn expires_at(&self) -> Option<u64> {
+        self.fixed.has(EXPIRES).then(|| self.attributes().expires_at)?
+    }
+
+    /// It lasts through the millisecond of its expiry. `now` is asked only if it has one.
+    #[inline]
+    pub fn has_expired(&self, now: impl FnOnce() -> u64) -> bool {
+        self.expires_at().is_some_and(|time| time < now())
+    }
+
+    /// The same version in the same place.
+    pub fn with_attributes(&self, attributes: Attributes) -> ValueBuf {
+        ValueBuf::new(
+            self.key(),
+            self.version(),
+            self.size(),
+            self.packed_extents(),
+            self.checksum(),
+            attributes,
+        )
+    }
+
+    /// Whether they differ at most in their attributes, given that they have the same key.
+    pub(super) fn shares_records_with(&self, other: &Self) -> bool {
+        self.version() == other.version() && self.packed_extents() == other.packed_extents()
+    }
+
+    #[inline(always)]
+    fn checksum(&self) -> Option<Checksum> {
+        let found = Checksum::ref_from_prefix(&self.tail[self.fixed.extents_end()..]).ok();
+        found.filter(|_| self.is_headerless()).map(|(checksum, _)| *checksum)
+    }
+
     pub fn attributes(&self) -> Attributes {
         let mut numbers = self.tail[self.fixed.checksum_end()..].as_chunks().0.iter();
         let mut next_if =
             |flag| self.fixed.has(flag).then(|| numbers.next().copied().map(u64::from_le_bytes))?;
         Attributes {
             expires_at: next_if(EXPIRES),
-            is_pinned: self.fixed.has(PINNED),
+            is_pinned: self.is_pinned(),
             whole_size: next_if(LISTS_PARTS),
         }
     }
@@ -183,13 +222,12 @@ impl Value {
     /// `sort_key` is that of its key.
     #[inline(always)]
     pub fn summary(&self, sort_key: SortKey) -> Summary {
-        let checksum = Checksum::ref_from_prefix(&self.tail[self.fixed.extents_end()..]).ok();
         Summary {
             sort_key,
             version: self.version(),
             size: self.fixed.size.get(),
             key_len: narrow(self.fixed.key_len()),
-            checksum: checksum.filter(|_| self.is_headerless()).map(|(checksum, _)| *checksum),
+            checksum: self.checksum(),
         }
     }
 

@@ -13,6 +13,7 @@ pub mod progress;
 pub mod qualify;
 pub mod rates;
 pub mod report;
+pub mod slowness;
 mod system;
 
 use nvmerail_client as client;

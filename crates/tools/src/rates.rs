@@ -7,8 +7,11 @@ use serde::Serialize;
 
 use crate::cells;
 use crate::report::table::{Column, TEXT, Table, left, right};
+use crate::slowness::{self, DriveLatency};
 use nvmerail_client::{Client, NodeReport};
-use nvmerail_proto::stats::{Activity, DriveState, DriveStatus, NodeStatus, ShardStatus};
+use nvmerail_proto::stats::{
+    Activity, ClientRates, DriveState, DriveStatus, NodeStatus, ShardStatus, SlowRequest,
+};
 use nvmerail_proto::text::{Bandwidth, Size, one_line};
 
 pub struct Snapshot {
@@ -34,6 +37,9 @@ struct ShardRates {
     all: WorkRates,
     workers: Vec<WorkRates>,
     drives: Vec<DriveRates>,
+    clients: Vec<ClientRates>,
+    /// The latest of those that have ended in the interval.
+    slow_requests: Vec<SlowRequest>,
 }
 
 /// Of one worker, or of several.
@@ -61,6 +67,8 @@ struct DriveRates {
     writes_per_s: f64,
     written_bytes_per_s: f64,
     scrub_progress: f64,
+    #[serde(flatten)]
+    latency: DriveLatency,
 }
 
 impl Snapshot {
@@ -104,6 +112,7 @@ impl ShardRates {
     fn between(node: Option<String>, old: &ShardStatus, new: &ShardStatus, seconds: f64) -> Self {
         let workers: Vec<_> =
             old.workers.iter().zip(&new.workers).map(|(old, new)| (&old.activity, &new.activity)).collect();
+        let last_seen = old.slow_requests.first().map(|request| request.id);
         let drive = |(old, new): (&DriveStatus, &DriveStatus)| {
             let rate = |of: fn(&DriveStatus) -> u64| of(new).saturating_sub(of(old)) as f64 / seconds;
             DriveRates {
@@ -116,6 +125,7 @@ impl ShardRates {
                 writes_per_s: rate(|drive| drive.writes),
                 written_bytes_per_s: rate(|drive| drive.written_bytes),
                 scrub_progress: new.scrub_progress,
+                latency: DriveLatency::between(old, new),
             }
         };
         Self {
@@ -124,6 +134,13 @@ impl ShardRates {
             all: WorkRates::of(&workers, seconds),
             workers: workers.chunks(1).map(|one| WorkRates::of(one, seconds)).collect(),
             drives: old.drives.iter().zip(&new.drives).map(drive).collect(),
+            clients: new.clients.clone(),
+            slow_requests: new
+                .slow_requests
+                .iter()
+                .filter(|request| Some(request.id) > last_seen)
+                .cloned()
+                .collect(),
         }
     }
 }
@@ -176,7 +193,9 @@ impl fmt::Display for ShardRates {
         ];
         Table::new(head, [shard].into_iter().chain(workers)).write(f, &layout([right(10), right(11)]))?;
         let head = ["", "state", "reads/s", "writes/s", "free", "read", "written", "scrub", ""];
-        Table::new(head, self.drives.iter().map(DriveRates::row)).write(f, &layout([TEXT; 2]))
+        Table::new(head, self.drives.iter().map(DriveRates::row)).write(f, &layout([TEXT; 2]))?;
+        let latencies = self.drives.iter().map(|drive| (drive.position, drive.latency));
+        slowness::write(latencies, &self.clients, &self.slow_requests, f)
     }
 }
 

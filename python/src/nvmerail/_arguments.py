@@ -1,11 +1,13 @@
 """Checking what callers pass, before anything is sent."""
 
+import math
 import os
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from numbers import Real
 from typing import Any, TypeAlias
 
 from . import _native
@@ -13,6 +15,9 @@ from . import _native
 Key: TypeAlias = str | bytes
 Buffer: TypeAlias = Any
 """Anything with the buffer protocol, or a contiguous CPU tensor. Python 3.11 has no type for that."""
+
+Time: TypeAlias = float | timedelta
+"""A number is in seconds."""
 
 ALL = 2**64 - 1
 A_CENTURY = 100 * 365 * 86_400
@@ -48,6 +53,17 @@ def number(name: str, value: int) -> int:
     if not 0 <= value <= ALL:
         raise ValueError(f"{name} is from 0 to 2**64 - 1, and not {value}")
     return int(value)
+
+
+def milliseconds(ttl: Time | None) -> int | None:
+    if ttl is None:
+        return None
+    if isinstance(ttl, bool) or not isinstance(ttl, Real | timedelta):
+        raise TypeError(f"ttl is a number of seconds or a timedelta, and not {type(ttl).__name__}")
+    seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else float(ttl)
+    if not 0 < seconds <= A_CENTURY:
+        raise ValueError(f"ttl is above 0 and at most a century, or None for no expiry, and not {ttl!r}")
+    return math.ceil(seconds * 1000)
 
 
 def key_bytes(key: Key) -> bytes:

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 from . import _native
 from . import _plans as plans
-from ._arguments import Buffer, Key, Settings, view_of
+from ._arguments import Buffer, Key, Settings, Time, view_of
 from ._errors import Error, Stat
 from ._loop import Driver, in_a_thread
 from ._plans import Entry, Plan
@@ -73,10 +73,10 @@ class AsyncClient:
             return result
 
     async def put(
-        self, key: Key, buffer: Buffer, *, if_absent: bool = False, if_version: int | None = None
+        self, key: Key, buffer: Buffer, *, if_absent: bool = False, if_version: int | None = None, ttl: Time | None = None, pin: bool = False
     ) -> int:
         """See `Client.put`."""
-        return await self._run(plans.only(plans.put_many([key], [buffer], if_absent, if_version)))
+        return await self._run(plans.only(plans.put_many([key], [buffer], if_absent, if_version, ttl, pin)))
 
     async def get(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
         """See `Client.get`."""
@@ -92,15 +92,23 @@ class AsyncClient:
         """See `Client.stat`."""
         return await self._run(plans.only(plans.stat(key)))
 
+    async def ttl(self, key: Key) -> float | None:
+        """See `Client.ttl`."""
+        return await self._run(plans.only(plans.ttl(key)))
+
+    async def expire(self, key: Key, ttl: Time | None) -> bool:
+        """See `Client.expire`."""
+        return await self._run(plans.only(plans.expire(key, ttl)))
+
     async def delete(self, key: Key, *, if_version: int | None = None) -> bool:
         """See `Client.delete`."""
         return await self._run(plans.only(plans.delete_many([key], if_version)))
 
     async def put_many(
-        self, keys: Sequence[Key], buffers: Sequence[Buffer], *, if_absent: bool = False
+        self, keys: Sequence[Key], buffers: Sequence[Buffer], *, if_absent: bool = False, ttl: Time | None = None, pin: bool = False
     ) -> builtins.list[int | Error]:
         """See `Client.put_many`."""
-        return await self._run(plans.put_many(keys, buffers, if_absent))
+        return await self._run(plans.put_many(keys, buffers, if_absent, None, ttl, pin))
 
     async def get_many_into(
         self, keys: Sequence[Key], buffers: Sequence[Buffer]

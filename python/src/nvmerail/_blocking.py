@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from . import _native
 from . import _plans as plans
-from ._arguments import Buffer, Key, Settings, view_of
+from ._arguments import Buffer, Key, Settings, Time, view_of
 from ._errors import Error, Stat
 from ._plans import Entry, Plan
 
@@ -59,12 +59,13 @@ class Client:
             result: T = end.value
             return result
 
-    def put(self, key: Key, buffer: Buffer, *, if_absent: bool = False, if_version: int | None = None) -> int:
+    def put(self, key: Key, buffer: Buffer, *, if_absent: bool = False, if_version: int | None = None, ttl: Time | None = None, pin: bool = False) -> int:
         """Stores a value, and returns its version once it is durable.
 
         A list of buffers is stored as one value. More than 512 MiB is stored as a file in parts.
+        It expires after `ttl`, which is in seconds or a timedelta. With `pin`, a cache does not evict it.
         """
-        return self._run(plans.only(plans.put_many([key], [buffer], if_absent, if_version)))
+        return self._run(plans.only(plans.put_many([key], [buffer], if_absent, if_version, ttl, pin)))
 
     def get(self, key: Key, offset: int = 0, length: int | None = None) -> bytes | None:
         """Returns a value, or as much of a range as it has. Returns None if the key has no value."""
@@ -81,15 +82,23 @@ class Client:
         """Returns a value's version and size without reading a drive, or None."""
         return self._run(plans.only(plans.stat(key)))
 
+    def ttl(self, key: Key) -> float | None:
+        """Returns the seconds until a value expires, `math.inf` if it never does, or None for a miss."""
+        return self._run(plans.only(plans.ttl(key)))
+
+    def expire(self, key: Key, ttl: Time | None) -> bool:
+        """Has a value expire after `ttl`, or never if that is None. Returns whether the key had a value."""
+        return self._run(plans.only(plans.expire(key, ttl)))
+
     def delete(self, key: Key, *, if_version: int | None = None) -> bool:
         """Deletes a key, and returns whether it had a value."""
         return self._run(plans.only(plans.delete_many([key], if_version)))
 
     def put_many(
-        self, keys: Sequence[Key], buffers: Sequence[Buffer], *, if_absent: bool = False
+        self, keys: Sequence[Key], buffers: Sequence[Buffer], *, if_absent: bool = False, ttl: Time | None = None, pin: bool = False
     ) -> builtins.list[int | Error]:
         """Stores all values at once. Each result is a version, or an exception that was not raised."""
-        return self._run(plans.put_many(keys, buffers, if_absent))
+        return self._run(plans.put_many(keys, buffers, if_absent, None, ttl, pin))
 
     def get_many_into(
         self, keys: Sequence[Key], buffers: Sequence[Buffer]

@@ -4,13 +4,14 @@ A plan is a generator. It yields either requests, and gets their answers, or a f
 its result.
 """
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from . import _native
-from ._arguments import ALL, Buffer, Key, all_key_bytes, key_bytes, number, views_of
+from ._arguments import ALL, Buffer, Key, Time, all_key_bytes, key_bytes, milliseconds, number, views_of
 from ._errors import BufferTooSmallError, Error, InPartsError, NotFoundError, Stat, make
 
 
@@ -20,6 +21,7 @@ class Kind(IntEnum):
     DELETE = 2
     STAT = 3
     TOUCH = 4
+    EXPIRE = 5
 
 
 class Request(NamedTuple):
@@ -31,6 +33,8 @@ class Request(NamedTuple):
     length: int = ALL
     if_absent: bool = False
     if_version: int | None = None
+    ttl_ms: int | None = None
+    pin: bool = False
 
 
 class Entry(NamedTuple):
@@ -41,8 +45,8 @@ class Entry(NamedTuple):
     size: int
 
 
-Outcome: TypeAlias = tuple[int, int, int, bytes | None]
-"""The version, the value's size, how many bytes were read, and the new bytes that they were read into."""
+Outcome: TypeAlias = tuple[int, int, int, bytes | None, float | None]
+"""The version, the size, how many bytes were read, the new bytes that took them, and the seconds to live."""
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[list[Request] | Callable[[_native.Session], Any], Any, T]
@@ -74,7 +78,7 @@ def _pairs(
 
 
 def _put_file(request: Request, session: _native.Session) -> int | Error:
-    writer = _native.Writer(session, request.key, request.if_absent, request.if_version)
+    writer = _native.Writer(session, request.key, request.if_absent, request.if_version, request.ttl_ms, request.pin)
     try:
         for view in request.views:
             writer.write(view)
@@ -86,14 +90,15 @@ def _put_file(request: Request, session: _native.Session) -> int | Error:
 
 
 def put_many(
-    keys: Sequence[Key], buffers: Sequence[Buffer], if_absent: bool, if_version: int | None = None
+    keys: Sequence[Key], buffers: Sequence[Buffer], if_absent: bool, if_version: int | None, ttl: Time | None, pin: bool
 ) -> Plan[list[int | Error]]:
+    ttl_ms = milliseconds(ttl)
     if if_version is not None:
         number("if_version", if_version)
         if if_absent:
             raise ValueError("if_absent and if_version cannot both hold; give one of them")
     requests = [
-        Request(Kind.PUT, key, views, if_absent=bool(if_absent), if_version=if_version)
+        Request(Kind.PUT, key, views, if_absent=bool(if_absent), if_version=if_version, ttl_ms=ttl_ms, pin=bool(pin))
         for key, views in _pairs(keys, buffers, writable=False)
     ]
     is_plain = [sum(view.nbytes for view in request.views) <= _native.MAX_VALUE for request in requests]
@@ -169,6 +174,11 @@ def stat(key: Key) -> Plan[list[Stat | Error | None]]:
     return [_field(answer, lambda outcome: Stat(*outcome[:2])) for answer in answers]
 
 
+def ttl(key: Key) -> Plan[list[float | Error | None]]:
+    answers = yield [Request(Kind.STAT, key_bytes(key))]
+    return [_field(answer, lambda outcome: math.inf if outcome[4] is None else outcome[4]) for answer in answers]
+
+
 def _find_many(requests: list[Request]) -> Plan[list[bool | Error]]:
     return [_field(answer, lambda _: True) or False for answer in (yield requests)]
 
@@ -181,6 +191,10 @@ def delete_many(keys: Sequence[Key], if_version: int | None = None) -> Plan[list
     if if_version is not None:
         number("if_version", if_version)
     return _find_many([Request(Kind.DELETE, key, if_version=if_version) for key in all_key_bytes(keys)])
+
+
+def expire(key: Key, ttl: Time | None) -> Plan[list[bool | Error]]:
+    return _find_many([Request(Kind.EXPIRE, key_bytes(key), ttl_ms=milliseconds(ttl))])
 
 
 def entries(session: _native.Session, prefix: bytes) -> Generator[Entry, None, None]:

@@ -16,6 +16,7 @@ from fsspec.utils import stringify_path
 
 from . import _native
 from . import _plans as plans
+from ._arguments import Time, milliseconds
 from ._blocking import Client
 from ._errors import Error, NotFoundError
 from ._files import CompressingWriter, RawReader, Reader, Writer
@@ -42,13 +43,17 @@ def _directory_info(path: str) -> dict[str, Any]:
 
 
 class FileSystem(AbstractFileSystem):
-    """`address` is the URL's `HOST:PORT`. Further options are those of `nvmerail.Client`, such as `token_file`."""
+    """`address` is the URL's `HOST:PORT`. Each file that it writes gets `ttl` and `pin`, as in `Client.put`.
+
+    Further options are those of `nvmerail.Client`, such as `token_file`.
+    """
 
     protocol = "nvmerail"
     transport = "tcp"
     blocksize = 64 << 20
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, **options: Any) -> None:
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, ttl: Time | None = None, pin: bool = False, **options: Any) -> None:
+        self._ttl_ms, self._pin = milliseconds(ttl), bool(pin)
         own = ("token_file", "timeout", "workers", "nics", "traffic_class")
         settings = {name: options.pop(name) for name in own if name in options}
         super().__init__(**options)
@@ -180,7 +185,7 @@ class FileSystem(AbstractFileSystem):
         if old and mode == "xb":
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
         kept = old if mode == "ab" else None
-        native = _native.Writer(self._session, _key(path), mode != "wb" and not kept, kept and kept.version)
+        native = _native.Writer(self._session, _key(path), mode != "wb" and not kept, kept and kept.version, self._ttl_ms, self._pin)
         writer = Writer(native, path, mode, autocommit)
         for offset in range(0, kept.size, self.blocksize) if kept else ():
             writer.write(kept and self._session.read(kept, offset, self.blocksize))

@@ -73,8 +73,20 @@ impl Background {
     }
 
     pub fn submit(&self, operation: Operation<'_>) {
-        let Operation { op, key, buffers, is_vectored, offset, length, condition, tag, shard } = operation;
-        let owned = Operation { op, key: &[], buffers, is_vectored, offset, length, condition, tag, shard };
+        let Operation { op, key, buffers, is_vectored, offset, length, condition, retention, tag, shard } =
+            operation;
+        let owned = Operation {
+            op,
+            key: &[],
+            buffers,
+            is_vectored,
+            offset,
+            length,
+            condition,
+            retention,
+            tag,
+            shard,
+        };
         let sent = self.tasks.as_ref().is_some_and(|tasks| tasks.send((owned, key.to_vec())).is_ok());
         assert!(sent, "the thread runs until it is stopped");
         self.waker.wake();

@@ -15,14 +15,23 @@ use super::{File, check};
 use crate::{Condition, Error, ErrorKind, Version};
 use nvmerail_proto::parts::{PartList, UploadId};
 use nvmerail_proto::text::{Escaped, hex};
+use nvmerail_proto::wire::Retention;
 
 /// The operations that this is made of, so that a simulation can decide their order.
 pub trait Store {
     fn get(&mut self, key: &[u8]) -> Result<Option<(Vec<u8>, Version)>, Error>;
     fn open(&mut self, key: &[u8]) -> Result<Option<File>, Error>;
-    /// Stores an upload's record.
+    /// Stores an upload's record, which keeps any pin that it has.
     fn put(&mut self, key: &[u8], value: &[u8], condition: Condition) -> Result<Version, Error>;
-    fn put_list(&mut self, key: &[u8], list: &PartList, condition: Condition) -> Result<Version, Error>;
+    /// Stores its first version.
+    fn create(&mut self, key: &[u8], value: &[u8], is_pinned: bool) -> Result<Version, Error>;
+    fn put_list(
+        &mut self,
+        key: &[u8],
+        list: &PartList,
+        condition: Condition,
+        retention: Retention,
+    ) -> Result<Version, Error>;
     /// Gives the same value a new version, unless it has been replaced.
     fn rewrite(&mut self, file: &File) -> Result<Version, Error>;
     fn delete(&mut self, key: &[u8], condition: Condition) -> Result<bool, Error>;
@@ -46,8 +55,8 @@ pub fn aborted(key: &[u8]) -> Error {
     Error::new(ErrorKind::Unavailable, problem)
 }
 
-pub fn begin(store: &mut impl Store, upload: UploadId) -> Result<(), Error> {
-    store.put(&upload.record_key(), &Record::default().encode(), Condition::IfAbsent).map(drop)
+pub fn begin(store: &mut impl Store, upload: UploadId, is_pinned: bool) -> Result<(), Error> {
+    store.create(&upload.record_key(), &Record::default().encode(), is_pinned).map(drop)
 }
 
 /// Shows that the writer of an open upload is alive. Returns `false` if it has been aborted.
@@ -88,6 +97,7 @@ pub fn commit(
     list: &PartList,
     key: &[u8],
     condition: Condition,
+    retention: Retention,
 ) -> Result<Version, Error> {
     let (old, sealed, version) = loop {
         let old = store.open(key)?;
@@ -97,7 +107,9 @@ pub fn commit(
         if !amend(store, list.upload, |record| record.add(key, sealed))? {
             return Err(aborted(key));
         }
-        if let Some(version) = unless_overtaken(store.put_list(key, list, Claim::condition(replaces)))? {
+        if let Some(version) =
+            unless_overtaken(store.put_list(key, list, Claim::condition(replaces), retention))?
+        {
             break (old, sealed, version);
         }
     };

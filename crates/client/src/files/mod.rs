@@ -15,11 +15,11 @@ pub use writer::FileWriter;
 
 use self::commit::{Store, commit};
 use crate::blocking::optional;
-use crate::{Client, Condition, Error, ErrorKind, Operation, Stat, Version};
+use crate::{Client, Condition, Error, ErrorKind, Expiry, Operation, Stat, Version};
 use nvmerail_proto::limits::{CHUNK, narrow};
 use nvmerail_proto::parts::{PartList, UploadId};
 use nvmerail_proto::text::Escaped;
-use nvmerail_proto::wire::Op;
+use nvmerail_proto::wire::{Op, Retention};
 
 /// The largest file that is stored as a plain value, in bytes.
 pub const MAX_PLAIN_FILE: usize = 64 * CHUNK;
@@ -92,13 +92,17 @@ impl Client {
         Ok(deleted.map(Stat::from))
     }
 
-    /// Makes `to` hold the same bytes as `file`. A file in parts is not copied, but shares them.
+    /// Makes `to` hold the same bytes as `file`, with its time of expiry and its pin. A file in parts is not copied, but shares them.
     pub fn copy(&mut self, file: &File, to: impl AsRef<[u8]>) -> Result<Version, Error> {
+        let lifetime = self.lifetime(&file.key)?.unwrap_or_default();
+        let expiry = lifetime.expires_at().map_or(Expiry::Never, Expiry::At);
+        let retention = Retention { is_pinned: lifetime.is_pinned(), ..Retention::of(expiry) };
         if let Some(list) = &file.list {
-            return commit(self, list, to.as_ref(), Condition::Always);
+            return commit(self, list, to.as_ref(), Condition::Always, retention);
         }
         let old = self.open(&to)?;
-        self.copy_plain(file, to.as_ref(), Condition::Always).inspect(|_| commit::release(self, old))
+        self.copy_plain(file, to.as_ref(), Condition::Always, retention)
+            .inspect(|_| commit::release(self, old))
     }
 
     /// [Copies](Self::copy) a file, and then removes it unless it has been replaced. If that is cut short, it
@@ -114,13 +118,19 @@ impl Client {
         }
     }
 
-    fn copy_plain(&mut self, file: &File, to: &[u8], condition: Condition) -> Result<Version, Error> {
+    fn copy_plain(
+        &mut self,
+        file: &File,
+        to: &[u8],
+        condition: Condition,
+        retention: Retention,
+    ) -> Result<Version, Error> {
         let len = narrow(file.stat.size);
         let read = Operation::get(&file.key, self.buffers(1, len)?.remove(0)).only(file.is_current());
         let done = self.call(read);
         done.result.map_err(|error| self.explain(file, error))?;
         let buffer = done.buffer.expect("a read that succeeds gives its buffer back");
-        Ok(self.call(Operation::put(to, buffer, len).only(condition)).result?.version)
+        Ok(self.call(Operation::put(to, buffer, len).only(condition).retained(retention)).result?.version)
     }
 }
 
@@ -135,17 +145,28 @@ impl Store for Client {
 
     fn put(&mut self, key: &[u8], value: &[u8], condition: Condition) -> Result<Version, Error> {
         let put = Operation::put_upload(key, value.to_vec().into(), value.len());
-        Ok(self.call(put.only(condition)).result?.version)
+        Ok(self.call(put.only(condition).retained(Retention::KEEP)).result?.version)
     }
 
-    fn put_list(&mut self, key: &[u8], list: &PartList, condition: Condition) -> Result<Version, Error> {
-        Ok(self.call(Operation::put_part_list(key, list).only(condition)).result?.version)
+    fn create(&mut self, key: &[u8], value: &[u8], is_pinned: bool) -> Result<Version, Error> {
+        let put = Operation::put_upload(key, value.to_vec().into(), value.len()).only(Condition::IfAbsent);
+        Ok(self.call(if is_pinned { put.pinned() } else { put }).result?.version)
+    }
+
+    fn put_list(
+        &mut self,
+        key: &[u8],
+        list: &PartList,
+        condition: Condition,
+        retention: Retention,
+    ) -> Result<Version, Error> {
+        Ok(self.call(Operation::put_part_list(key, list).only(condition).retained(retention)).result?.version)
     }
 
     fn rewrite(&mut self, file: &File) -> Result<Version, Error> {
         match &file.list {
-            Some(list) => self.put_list(&file.key, list, file.is_current()),
-            None => self.copy_plain(file, &file.key, file.is_current()),
+            Some(list) => self.put_list(&file.key, list, file.is_current(), Retention::KEEP),
+            None => self.copy_plain(file, &file.key, file.is_current(), Retention::KEEP),
         }
     }
 

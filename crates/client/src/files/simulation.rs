@@ -9,6 +9,7 @@ use super::File;
 use super::commit::{Store, abort, begin, commit, keep_open, reclaim, release};
 use crate::{Condition, Error, ErrorKind, Stat, Version};
 use nvmerail_proto::parts::{PartList, UploadId};
+use nvmerail_proto::wire::Retention;
 
 const KEYS: [&[u8]; 3] = [b"a", b"b", b"c"];
 const USERS: usize = 4;
@@ -116,7 +117,7 @@ impl<'a> Actor<'a> {
     }
 
     fn commit(&mut self, list: &PartList, key: &[u8]) -> Result<(), Error> {
-        let version = commit(self, list, key, Condition::Always)?;
+        let version = commit(self, list, key, Condition::Always, Retention::default())?;
         let mut world = self.world.0.lock();
         world
             .values
@@ -133,7 +134,7 @@ impl<'a> Actor<'a> {
             0..3 => {
                 let list =
                     PartList { upload: UploadId(random.u128(..).to_le_bytes()), size: 1, part_size: 1 };
-                begin(self, list.upload)?;
+                begin(self, list.upload, false)?;
                 self.put(&list.upload.part_key(0), b"part", Condition::Always)?;
                 keep_open(self, list.upload)?;
                 match self.commit(&list, key) {
@@ -186,7 +187,17 @@ impl Store for Actor<'_> {
         self.turn()?.write(key, Some((value, None)), condition)
     }
 
-    fn put_list(&mut self, key: &[u8], list: &PartList, condition: Condition) -> Result<Version, Error> {
+    fn create(&mut self, key: &[u8], value: &[u8], _: bool) -> Result<Version, Error> {
+        self.put(key, value, Condition::IfAbsent)
+    }
+
+    fn put_list(
+        &mut self,
+        key: &[u8],
+        list: &PartList,
+        condition: Condition,
+        _: Retention,
+    ) -> Result<Version, Error> {
         self.turn()?.write(key, Some((b"", Some(*list))), condition)
     }
 

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use super::background::Background;
 use super::{MAX_PLAIN_FILE, WINDOW, check, commit};
 use crate::operation::check_value_size;
-use crate::{Buffer, Client, Condition, Error, ErrorKind, MAX_VALUE, Operation, Stat};
+use crate::{Buffer, Client, Condition, Error, ErrorKind, Expiry, MAX_VALUE, Operation, Stat};
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::parts::{PART_SIZE, PartList, UploadId};
 use nvmerail_proto::text::Escaped;
+use nvmerail_proto::wire::Retention;
 use nvmerail_sys::host::random;
 
 /// How long a writer that gives up spends on freeing its parts. The node frees what is left.
@@ -40,6 +41,7 @@ const MOST_REPEATS: u64 = 2;
 pub struct FileWriter {
     key: Vec<u8>,
     condition: Condition,
+    retention: Retention,
     may_have_parts: bool,
     /// After an error it is that error, so that a file with a hole is never stored.
     contents: Result<Contents, Error>,
@@ -60,6 +62,7 @@ impl FileWriter {
         Self {
             key: key.as_ref().to_vec(),
             condition,
+            retention: Retention::default(),
             may_have_parts: true,
             contents: Ok(Contents::Plain(Vec::new())),
         }
@@ -69,6 +72,18 @@ impl FileWriter {
     #[must_use]
     pub fn without_parts(self) -> Self {
         Self { may_have_parts: false, ..self }
+    }
+
+    /// Has the file expire. A time that is relative counts from [`finish`](Self::finish).
+    #[must_use]
+    pub fn expiring(self, expiry: Expiry) -> Self {
+        Self { retention: Retention { expiry, ..self.retention }, ..self }
+    }
+
+    /// [Pins](Operation::pinned) the file with all of its parts. Call it before the first bytes.
+    #[must_use]
+    pub fn pinned(self) -> Self {
+        Self { retention: Retention { is_pinned: true, ..self.retention }, ..self }
     }
 
     /// Appends all that `source` has. An error of `source` comes back as [`ErrorKind::Io`].
@@ -94,7 +109,9 @@ impl FileWriter {
                     return Ok(Contents::Plain(bytes));
                 }
                 check(self.condition, &self.key, client.open(&self.key)?.as_ref())?;
-                let mut upload = Upload::begin(client, &self.key)?;
+                let keeps_a_pin = self.retention.expiry == Expiry::Keep
+                    && client.lifetime(&self.key)?.is_some_and(|old| old.is_pinned());
+                let mut upload = Upload::begin(client, &self.key, self.retention.is_pinned || keeps_a_pin)?;
                 upload.copy_from(client, &mut &bytes[..])?;
                 upload
             }
@@ -105,11 +122,16 @@ impl FileWriter {
     /// Makes the key hold the file. Once this returns, the file survives a power cut.
     pub fn finish(self, client: &mut Client) -> Result<Stat, Error> {
         match self.contents? {
-            Contents::InParts(upload) => upload.finish(client, self.condition),
+            Contents::InParts(upload) => upload.finish(client, self.condition, self.retention),
             Contents::Plain(bytes) => {
                 let (old, len) = (client.open(&self.key)?, bytes.len());
-                let stored =
-                    client.call(Operation::put(&self.key, bytes.into(), len).only(self.condition)).result?;
+                let stored = client
+                    .call(
+                        Operation::put(&self.key, bytes.into(), len)
+                            .only(self.condition)
+                            .retained(self.retention),
+                    )
+                    .result?;
                 commit::release(client, old);
                 Ok(stored.into())
             }
@@ -127,6 +149,7 @@ struct Upload {
     key: Vec<u8>,
     /// Its size counts the bytes that have been submitted.
     list: PartList,
+    is_pinned: bool,
     background: Background,
     in_flight: usize,
     /// The part that is being filled, and how far.
@@ -148,9 +171,9 @@ fn before_the_commit(key: &[u8], error: Error) -> Error {
 }
 
 impl Upload {
-    fn begin(client: &mut Client, key: &[u8]) -> Result<Self, Error> {
+    fn begin(client: &mut Client, key: &[u8], is_pinned: bool) -> Result<Self, Error> {
         let (upload, aborted) = (UploadId(random()), commit::aborted(key));
-        commit::begin(client, upload).map_err(|error| before_the_commit(key, error))?;
+        commit::begin(client, upload, is_pinned).map_err(|error| before_the_commit(key, error))?;
         // A heartbeat that fails, as on a full drive, matters only if the upload is then aborted.
         let heartbeat = move |client: &mut Client| match commit::keep_open(client, upload) {
             Ok(false) => Err(aborted.clone()),
@@ -159,6 +182,7 @@ impl Upload {
         Ok(Self {
             key: key.to_vec(),
             list: PartList { upload, size: 0, part_size: PART_SIZE },
+            is_pinned,
             background: Background::start(client, heartbeat)?,
             in_flight: 0,
             next: None,
@@ -200,8 +224,8 @@ impl Upload {
     fn send(&self, number: u32, buffer: Buffer, repeats: u64) {
         let len = narrow((self.list.size - u64::from(number) * PART_SIZE as u64).min(PART_SIZE as u64));
         let key = self.list.upload.part_key(number);
-        self.background
-            .submit(Operation::put_upload(&key, buffer, len).tag(repeats << 32 | u64::from(number)));
+        let put = Operation::put_upload(&key, buffer, len).tag(repeats << 32 | u64::from(number));
+        self.background.submit(if self.is_pinned { put.pinned() } else { put });
     }
 
     /// Returns the buffer of a part that is durable.
@@ -225,7 +249,12 @@ impl Upload {
         }
     }
 
-    fn finish(mut self, client: &mut Client, condition: Condition) -> Result<Stat, Error> {
+    fn finish(
+        mut self,
+        client: &mut Client,
+        condition: Condition,
+        retention: Retention,
+    ) -> Result<Stat, Error> {
         if let Some((buffer, filled @ 1..)) = self.next.take() {
             self.submit(buffer, filled)?;
         }
@@ -234,7 +263,7 @@ impl Upload {
         }
         // A heartbeat would undo the seal.
         let spare = self.background.stop();
-        let committed = commit::commit(client, &self.list, &self.key, condition);
+        let committed = commit::commit(client, &self.list, &self.key, condition, retention);
         if committed.as_ref().is_err_and(|error| error.kind() != ErrorKind::OutcomeUnknown) {
             self.abort(spare);
         }

@@ -297,7 +297,11 @@ impl Routes {
             self.nic_loads[*nic] -= job.weight();
             (remote.in_flight, self.in_flight) = (remote.in_flight - 1, self.in_flight - 1);
             remote.heard_at = now;
-            self.done.push(job, result, *shard, named_nic);
+            if let Some(result) = result {
+                return self.done.push(job, result, *shard, named_nic);
+            }
+            remote.parked.push_back((job, now));
+            (remote.is_wanted, self.parked) = (true, self.parked + 1);
         });
         if was_busy && (polled.is_err() || session.in_flight() == 0) {
             let place = self.busy.iter().position(|&other| other == key).expect("it was busy");

@@ -5,20 +5,22 @@ use std::path::Path;
 
 use super::{Config, ShardConfig};
 use nvmerail_device::DriveName;
+use nvmerail_proto::config::ConfigError;
 use nvmerail_proto::config::file::{from_toml, read_text};
-use nvmerail_proto::config::{ConfigError, Token};
 use nvmerail_proto::limits::{MAX_DRIVES, MAX_NODE_SHARDS, MAX_WORKERS};
 use nvmerail_proto::text::Size;
 
-const TOP_LEVEL: [&str; 9] = [
+const TOP_LEVEL: [&str; 11] = [
     "backend",
     "token_file",
+    "read_only_token_file",
     "insecure",
     "when_full",
     "verify",
     "idle",
     "io_timeout",
     "upload_timeout",
+    "slow_request",
     "metrics",
 ];
 const MIN_PER_DRIVE: u64 = 1 << 20;
@@ -48,7 +50,13 @@ impl Config {
             DriveName::Path(path) => Some(path),
             _ => None,
         });
-        let files = [&mut self.token_file, &mut self.redis.password_file, &mut self.spdk.shim];
+        let files = [
+            &mut self.token_file,
+            &mut self.read_only_token_file,
+            &mut self.redis.password_file,
+            &mut self.redis.read_only_password_file,
+            &mut self.spdk.shim,
+        ];
         for path in drives.chain(files.into_iter().chain(self.cluster.files()).flatten()) {
             *path = directory.join(&path);
         }
@@ -76,6 +84,10 @@ impl Config {
         if !(3..=86_400).contains(&self.upload_timeout.as_secs()) {
             return Err(ConfigError::setting("upload_timeout", "is out of range; give \"3s\" to \"24h\""));
         }
+        if self.slow_request.as_secs() > 3600 {
+            return Err(ConfigError::setting("slow_request", "is out of range; give at most \"1h\""));
+        }
+        self.validate_secret_files()?;
         if self.shards.is_empty() {
             return Err(ConfigError::setting("[[shard]]", "is missing; add one with `listen` and `drives`"));
         }
@@ -121,31 +133,6 @@ impl Config {
     #[doc(hidden)]
     pub fn file(&self) -> Option<String> {
         Some(self.source.as_ref()?.canonicalize().ok()?.to_string_lossy().into_owned())
-    }
-
-    /// Reads the token that `token_file` names.
-    pub fn token(&self) -> Result<Option<Token>, ConfigError> {
-        self.token_file.as_ref().map(Token::from_file).transpose()
-    }
-
-    /// Reads the password that `redis.password_file` names.
-    pub(crate) fn redis_password(&self) -> Result<Option<Token>, ConfigError> {
-        let unusable = |problem| ConfigError::setting("redis.password_file", problem);
-        let password = match self.redis.password_file.as_ref().map(Token::from_file) {
-            Some(Err(ConfigError::Token { path, problem })) => {
-                return Err(unusable(format!("names {path:?}, which {problem}")));
-            }
-            read => read.transpose()?,
-        };
-        if let (Some(password), Some(token)) = (&password, self.token()?)
-            && password.secret() == token.secret()
-        {
-            return Err(unusable(
-                "holds the token, which would then cross the wire in clear; give it a secret of its own"
-                    .to_owned(),
-            ));
-        }
-        Ok(password)
     }
 }
 

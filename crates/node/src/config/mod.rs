@@ -5,6 +5,7 @@ mod load;
 #[cfg(test)]
 mod properties;
 mod scrub;
+mod secrets;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -40,8 +41,10 @@ pub(crate) use scrub::{ScrubPace, ScrubWork};
 pub struct Config {
     /// How drives are reached.
     pub backend: Backend,
-    /// The file with the token that clients must prove.
+    /// The file with the tokens, one of which a client must prove.
     pub token_file: Option<PathBuf>,
+    /// The file with the tokens of clients that may only read.
+    pub read_only_token_file: Option<PathBuf>,
     /// Allows listening beyond loopback without a token or password.
     #[serde(deserialize_with = "settings::flag")]
     pub insecure: bool,
@@ -57,6 +60,9 @@ pub struct Config {
     /// How long the writer of a large file may be silent before the parts that it has stored are freed.
     #[serde(deserialize_with = "settings::time")]
     pub upload_timeout: Duration,
+    /// A request that takes longer than this for each MiB is logged as slow.
+    #[serde(deserialize_with = "settings::time")]
+    pub slow_request: Duration,
     /// Where metrics, health and readiness are served over HTTP.
     #[serde(deserialize_with = "host_port::http_address")]
     pub metrics: Option<HostPort>,
@@ -98,12 +104,14 @@ impl Default for Config {
         Self {
             backend: Backend::default(),
             token_file: None,
+            read_only_token_file: None,
             insecure: false,
             when_full: WhenFull::default(),
             verify: Verify::default(),
             idle: Idle::default(),
             io_timeout: Duration::ZERO,
             upload_timeout: Duration::from_secs(60),
+            slow_request: Duration::from_millis(10),
             metrics: None,
             scrub: ScrubConfig::default(),
             deallocate: DeallocateConfig::default(),
@@ -160,6 +168,9 @@ pub struct MemoryConfig {
     /// The most of its arena that a worker has at one drive, in bytes.
     #[serde(deserialize_with = "settings::size")]
     pub per_drive: u64,
+    /// The most of that which large writes take while the drive also has small reads.
+    #[serde(deserialize_with = "settings::size")]
+    pub writes_beside_reads: u64,
     /// All the memory that the node may take, in bytes. `None` is `auto`.
     #[serde(deserialize_with = "settings::size_or_auto")]
     pub budget: Option<u64>,
@@ -167,7 +178,13 @@ pub struct MemoryConfig {
 
 impl Default for MemoryConfig {
     fn default() -> Self {
-        Self { pages: Pages::Auto, per_worker: 128 << 20, per_drive: 8 << 20, budget: None }
+        Self {
+            pages: Pages::Auto,
+            per_worker: 128 << 20,
+            per_drive: 8 << 20,
+            writes_beside_reads: 2 << 20,
+            budget: None,
+        }
     }
 }
 
@@ -185,8 +202,15 @@ pub struct TcpConfig {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct RedisConfig {
-    /// The file with the password that Redis clients must send. It crosses the wire in clear.
+    /// The file with the passwords, one of which a Redis client must send. It crosses the wire in clear.
     pub password_file: Option<PathBuf>,
+    /// The file with the passwords of clients that may only read.
+    pub read_only_password_file: Option<PathBuf>,
+    /// Has one connection's writes take effect in the order sent. `auto` is on in a store, and off in a cache.
+    pub ordered_writes: Switch,
+    /// Lets FLUSHDB and FLUSHALL delete every key.
+    #[serde(deserialize_with = "settings::flag")]
+    pub allow_flush: bool,
 }
 
 /// One `[[shard]]` table: the listeners, workers and drives of one NUMA node.

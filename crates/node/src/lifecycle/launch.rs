@@ -17,19 +17,20 @@ use super::mount::Opened;
 use super::mount::Parallel;
 use super::mounter::Mounter;
 use super::policy::check_may_evict;
+use super::secrets::NodeSecrets;
 use super::status::StatusReporter;
 use super::threads::WorkerPlan;
 use super::{Control, IoOverrides, Node, NodeError, cpus, membership, mount, reserve, sweeping, threads};
 use crate::cluster::{ClusterError, Etcd, Peers};
 use crate::config::{Config, ShardConfig};
 use crate::coordinator::Member;
-use crate::worker::{LearnerConfig, LeaseClock, PeerConfig, Routing, ShardState};
+use crate::worker::{LearnerConfig, LeaseClock, PeerConfig, Routing, ShardState, WallClock};
 use nvmerail_client::Options;
 use nvmerail_device::{Access, Drives, since_boot};
-use nvmerail_proto::config::{Address, ConfigError, Token, WhenFull};
+use nvmerail_proto::config::{Address, ConfigError, Switch, Token, WhenFull};
 use nvmerail_proto::slots::RecordedSlots;
 use nvmerail_proto::stats::ShardStatus;
-use nvmerail_server::{Acceptor, Binding, Frontend};
+use nvmerail_server::{Acceptor, Binding, Frontend, RedisSettings};
 use nvmerail_store::{Journals, Refused, Shard};
 use nvmerail_sys::host::cpu;
 use nvmerail_sys::host::topology::Topology;
@@ -64,8 +65,9 @@ pub(super) enum StoreToCache {
 
 struct Launch<'a> {
     config: &'a Config,
+    /// What the node proves as a client of others, and of itself.
     token: Option<Token>,
-    password: Option<Token>,
+    secrets: Arc<NodeSecrets>,
     /// A benchmark's substitute for the listeners.
     local: Option<Arc<dyn IoOverrides>>,
     control: Arc<Control>,
@@ -94,7 +96,7 @@ pub(super) fn launch(
     let mut launch = Launch {
         config,
         token: config.token()?,
-        password: config.redis_password()?,
+        secrets: Arc::new(NodeSecrets::read(config)?),
         local,
         control: Arc::default(),
         notes: Vec::new(),
@@ -113,7 +115,12 @@ pub(super) fn launch(
     let drives = mounted_shards.iter().map(|shard| Arc::downgrade(&shard.drives)).collect();
 
     let metrics = monitor.as_ref().map(|monitor| monitor.address);
-    let reporter = Arc::new(StatusReporter::new(config, mounted_shards[0].drives.backend(), metrics));
+    let reporter = Arc::new(StatusReporter::new(
+        config,
+        mounted_shards[0].drives.backend(),
+        metrics,
+        Arc::clone(&launch.secrets),
+    ));
     reporter.add_notes(std::mem::take(&mut launch.notes));
     let mut node = Node {
         reporter,
@@ -163,14 +170,16 @@ impl Launch<'_> {
         let wakers = (0..workers).map(|_| self.control.new_waker()).collect::<Result<Vec<_>, _>>()?;
         let listen = if self.local.is_some() { &[][..] } else { &shard.listen };
         let node_workers = self.config.shards.iter().map(ShardConfig::worker_count).sum();
-        let (frontend, acceptors) = Frontend::bind(
-            listen,
-            bindings,
-            self.config.rdma,
-            self.password.as_ref(),
-            &wakers,
-            node_workers,
-        )?;
+        let redis = RedisSettings {
+            passwords: self.secrets.passwords.clone(),
+            orders_writes: match self.config.redis.ordered_writes {
+                Switch::Auto => self.config.when_full == WhenFull::Refuse,
+                switch => switch == Switch::On,
+            },
+            allows_flush: self.config.redis.allow_flush,
+        };
+        let (frontend, acceptors) =
+            Frontend::bind(listen, bindings, self.config.rdma, &redis, &wakers, node_workers)?;
         threads::check_arena(self.config, shard.drives.len().div_ceil(workers))?;
         let actual =
             |(asked, local): (&Address, _)| Address::at(asked.scheme(), asked.place().bound_to(local));
@@ -286,7 +295,7 @@ impl Launch<'_> {
             self.config.when_full,
             &listeners.wakers,
             Box::new(move || reporter.status()),
-            (Instant::now(), LeaseClock(Arc::new(since_boot))),
+            (Instant::now(), LeaseClock(Arc::new(since_boot)), WallClock::of_the_system()),
         ));
         let frontend = Arc::new(listeners.frontend);
         let mounter = Mounter::new(&shard_state).map(Arc::new);
@@ -301,7 +310,7 @@ impl Launch<'_> {
                 cpu: cpu.id,
                 poller_cpu: pollers.get(worker.0).copied(),
                 numa_node: placement.arena_node(cpu),
-                handshake: shard_state.handshake(worker, self.token.clone()),
+                handshake: shard_state.handshake(worker, self.secrets.tokens.clone()),
                 config: self.config.clone(),
                 learner: learner.clone(),
                 shard_state: Arc::clone(&shard_state),

@@ -24,6 +24,7 @@ mod replace;
 mod reserve;
 mod resize;
 mod scaffold;
+mod secrets;
 mod shard_drives;
 mod status;
 mod sweeping;
@@ -57,7 +58,7 @@ use self::control::Control;
 use self::monitor::Monitor;
 use self::status::StatusReporter;
 use crate::worker::PhaseTimes;
-use nvmerail_proto::config::Address;
+use nvmerail_proto::config::{Address, ConfigError};
 use nvmerail_proto::stats::NodeStatus;
 
 /// How long a process that is about to end waits for a failed drive to close.
@@ -88,6 +89,13 @@ impl Node {
     /// The same report that clients get.
     pub fn status(&self) -> NodeStatus {
         self.reporter.status()
+    }
+
+    /// Reads the files of its tokens and passwords again. If one is unusable, nothing changes.
+    ///
+    /// A connection whose secret is no longer among them gets no further request served.
+    pub fn reload_secrets(&self) -> Result<(), ConfigError> {
+        self.reporter.secrets.reload()
     }
 
     /// One for each worker, in the order of the status.

@@ -9,11 +9,15 @@ use parking_lot::Mutex;
 
 use super::budget::Budget;
 use super::error::Cause;
+use super::secrets::NodeSecrets;
 use crate::config::Config;
 use crate::worker::ShardState;
 use nvmerail_proto::config::{Address, Backend};
 use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, NodeStatus, ShardStatus};
 use nvmerail_server::RdmaReport;
+
+/// Of each shard. SLOWLOG has more.
+const SLOW_REQUESTS: usize = 32;
 
 /// Where a shard's live figures are.
 #[derive(Clone)]
@@ -27,10 +31,16 @@ pub(super) struct StatusReporter {
     started: Instant,
     fixed: Mutex<(NodeStatus, Vec<LiveShard>)>,
     budget: OnceLock<Budget>,
+    pub secrets: Arc<NodeSecrets>,
 }
 
 impl StatusReporter {
-    pub fn new(config: &Config, backend: Backend, metrics: Option<SocketAddr>) -> Self {
+    pub fn new(
+        config: &Config,
+        backend: Backend,
+        metrics: Option<SocketAddr>,
+        secrets: Arc<NodeSecrets>,
+    ) -> Self {
         let mut status = NodeStatus::default();
         status.version = env!("CARGO_PKG_VERSION").to_owned();
         status.name = config.cluster.node.clone();
@@ -40,7 +50,12 @@ impl StatusReporter {
         status.when_full = config.when_full;
         status.scrub_bytes_per_s = Some(config.scrub.pace(config.drives()).rate);
         status.metrics = metrics;
-        Self { started: Instant::now(), fixed: Mutex::new((status, Vec::new())), budget: OnceLock::new() }
+        Self {
+            started: Instant::now(),
+            fixed: Mutex::new((status, Vec::new())),
+            budget: OnceLock::new(),
+            secrets,
+        }
     }
 
     pub fn add_shard(
@@ -92,12 +107,15 @@ impl StatusReporter {
     pub fn status(&self) -> NodeStatus {
         let (mut status, shards) = self.fixed.lock().clone();
         status.uptime_s = self.started.elapsed().as_secs();
+        status.secrets = self.secrets.status.lock().clone();
         status.dropped_log_lines = DROPPED_LOG_LINES.load(Ordering::Relaxed);
         for (shard, live) in status.shards.iter_mut().zip(shards) {
             let Some(shard_state) = live.state.upgrade() else { continue };
             shard.rdma = live.rdma.map(|report| report.read());
             shard.drives = shard_state.drive_status();
-            let routing = shard_state.routing();
+            let (routing, slow_log) = (shard_state.routing(), shard_state.slow_log.lock().clone());
+            shard.clients = shard_state.busiest_clients();
+            shard.slow_requests = slow_log.requests().take(SLOW_REQUESTS).collect();
             (shard.number, shard.slots) = (routing.assignment.number, routing.assignment.slots().to_string());
             (shard.error, shard.moves) = (routing.error(), shard_state.move_status());
             shard.member = routing.epoch().map(|epoch| {

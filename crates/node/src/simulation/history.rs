@@ -3,6 +3,8 @@
 //! A key is a register. Each operation must take effect at one moment between its start and its end.
 //! One whose outcome is unknown may also have no effect. It may outlast the report of that, but not
 //! a write that began after the report.
+//!
+//! A value may vanish once any wall clock has reached its time, and cannot be seen while all are past that.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,6 +21,12 @@ pub enum Action {
         id: WriteId,
         size: u64,
         condition: Condition,
+        expires_at: Option<u64>,
+        version: Option<Version>,
+    },
+    Expire {
+        condition: Condition,
+        expires_at: Option<u64>,
         version: Option<Version>,
     },
     Delete {
@@ -33,6 +41,8 @@ pub enum Action {
         version: Version,
         size: u64,
         among: Option<Vec<WriteId>>,
+        /// Only a STAT tells it.
+        expires_at: Option<Option<u64>>,
     },
 }
 
@@ -43,13 +53,25 @@ pub struct Event {
     pub reported: u64,
     /// The same, except for a write in doubt.
     pub ended: u64,
+    /// The lowest wall clock while it ran, and the highest up to its end.
+    pub wall_times: (u64, u64),
     pub action: Action,
 }
 
 impl Event {
     /// One whose outcome its client learnt.
     pub fn new(began: u64, ended: u64, action: Action) -> Self {
-        Self { began, reported: ended, ended, action }
+        Self { began, reported: ended, ended, wall_times: (0, u64::MAX), action }
+    }
+
+    fn apply(&self, state: Option<Stored>, acknowledged: &BTreeSet<u64>) -> Option<Option<Stored>> {
+        let has_expired =
+            state.and_then(|stored| stored.expires_at).is_some_and(|time| time < self.wall_times.0);
+        self.action.apply(state, acknowledged).filter(|_| !has_expired)
+    }
+
+    fn may_find_expired(&self, state: Option<Stored>) -> bool {
+        state.and_then(|stored| stored.expires_at).is_some_and(|time| time <= self.wall_times.1)
     }
 }
 
@@ -59,15 +81,21 @@ struct Stored {
     size: u64,
     /// That of a write in doubt is learnt when it is first seen.
     version: Option<u64>,
+    expires_at: Option<u64>,
 }
 
 impl Action {
     fn is_in_doubt(&self) -> bool {
-        matches!(self, Self::Put { version: None, .. } | Self::Delete { removed: None, .. })
+        matches!(
+            self,
+            Self::Put { version: None, .. }
+                | Self::Expire { version: None, .. }
+                | Self::Delete { removed: None, .. }
+        )
     }
 
     pub fn is_write(&self) -> bool {
-        matches!(self, Self::Put { .. } | Self::Delete { .. } | Self::DeletedNothing)
+        matches!(self, Self::Put { .. } | Self::Expire { .. } | Self::Delete { .. } | Self::DeletedNothing)
     }
 
     /// What the key holds afterwards, or `None` if this cannot have happened to `state`.
@@ -80,17 +108,23 @@ impl Action {
         // No stored version is 0, so no condition names one that has not been seen.
         let current = state.map(|stored| Version::from_u64(stored.version.unwrap_or(0)));
         match *self {
-            Self::Put { id, size, condition, version } => condition
+            Self::Put { id, size, condition, expires_at, version } => condition
                 .holds_for(current)
-                .then_some(Some(Stored { id, size, version: version.map(Version::to_u64) })),
+                .then_some(Some(Stored { id, size, version: version.map(Version::to_u64), expires_at })),
+            Self::Expire { condition, expires_at, version } => {
+                let stored = version.map_or(state, with_version).filter(|_| condition.holds_for(current));
+                stored.map(|stored| Some(Stored { expires_at, ..stored }))
+            }
             Self::Delete { condition, removed } => {
                 let removed = removed.map_or(state, with_version);
                 (removed.is_some() && condition.holds_for(current)).then_some(None)
             }
             Self::SawNothing | Self::DeletedNothing => state.is_none().then_some(None),
-            Self::Saw { version, size, ref among } => with_version(version)
+            Self::Saw { version, size, ref among, expires_at } => with_version(version)
                 .filter(|stored| {
-                    stored.size == size && among.as_ref().is_none_or(|ids| ids.contains(&stored.id))
+                    stored.size == size
+                        && expires_at.is_none_or(|time| time == stored.expires_at)
+                        && among.as_ref().is_none_or(|ids| ids.contains(&stored.id))
                 })
                 .map(Some),
         }
@@ -133,7 +167,8 @@ pub fn check(events: &[Event], is_cache: bool) -> Result<(), NotLinearizable> {
             if done >> ending & 1 == 1 {
                 continue;
             }
-            unexplored.extend(Some((None, done)).filter(|&evicted| is_cache && seen.insert(evicted)));
+            let may_vanish = is_cache || events[index].may_find_expired(state);
+            unexplored.extend(Some((None, done)).filter(|&gone| may_vanish && seen.insert(gone)));
             let undone = open.iter().filter(|(bit, _)| done >> bit & 1 == 0);
             // A write shuts out those that were reported to be in doubt before it began.
             let shut_out_by = |write: &Event| {
@@ -144,15 +179,15 @@ pub fn check(events: &[Event], is_cache: bool) -> Result<(), NotLinearizable> {
             };
             let mut next: Vec<_> = undone
                 .filter_map(|(bit, &other)| {
-                    Some((
-                        bit,
-                        shut_out_by(&events[other]),
-                        events[other].action.apply(state, &acknowledged)?,
-                    ))
+                    Some((bit, shut_out_by(&events[other]), events[other].apply(state, &acknowledged)?))
                 })
                 .collect();
             // A read that fits now loses nothing by happening now.
-            if let Some(&read) = next.iter().find(|&&(_, shut_out, after)| after == state && shut_out == 0) {
+            let is_an_expire = |bit: usize| matches!(events[open[bit]].action, Action::Expire { .. });
+            if let Some(&read) = next
+                .iter()
+                .find(|&&(bit, shut_out, after)| after == state && shut_out == 0 && !is_an_expire(bit))
+            {
                 next = vec![read];
             }
             unexplored.extend(
@@ -181,17 +216,22 @@ struct Register;
 impl porcupine_rs::Model for Register {
     type State = BTreeSet<Option<Stored>>;
     /// With the versions of all acknowledged writes.
-    type Op = (Action, Arc<BTreeSet<u64>>);
+    type Op = (Event, Arc<BTreeSet<u64>>);
     type Metadata = ();
 
     fn init() -> Self::State {
         [None].into()
     }
 
-    fn step(states: &Self::State, (action, acknowledged): &Self::Op) -> (bool, Self::State) {
-        let unchanged = states.iter().copied().filter(|_| action.is_in_doubt());
+    fn step(states: &Self::State, (event, acknowledged): &Self::Op) -> (bool, Self::State) {
+        let unchanged = states.iter().copied().filter(|_| event.action.is_in_doubt());
+        let expired = states.iter().any(|&state| event.may_find_expired(state)).then_some(&None);
         let after = Self::State::from_iter(
-            states.iter().filter_map(|&state| action.apply(state, acknowledged)).chain(unchanged),
+            states
+                .iter()
+                .chain(expired)
+                .filter_map(|&state| event.apply(state, acknowledged))
+                .chain(unchanged),
         );
         (!after.is_empty(), after)
     }
@@ -202,11 +242,11 @@ pub fn passes_porcupine(events: &[Event]) -> bool {
     let version = |event: &Event| if let Action::Put { version, .. } = event.action { version } else { None };
     let acknowledged = Arc::new(events.iter().filter_map(version).map(Version::to_u64).collect());
     let time = |moment: u64| moment.try_into().unwrap_or(i64::MAX);
-    let operation = |Event { began, ended, action, .. }: &Event| porcupine_rs::Operation::<Register> {
+    let operation = |event @ Event { began, ended, .. }: &Event| porcupine_rs::Operation::<Register> {
         client_id: None,
         call_time: time(*began),
         return_time: time(*ended),
-        op: (action.clone(), Arc::clone(&acknowledged)),
+        op: (event.clone(), Arc::clone(&acknowledged)),
         metadata: None,
     };
     porcupine_rs::check_operations(&Vec::from_iter(events.iter().map(operation)))
@@ -218,11 +258,16 @@ mod tests {
 
     fn put(id: WriteId, is_acknowledged: bool) -> Action {
         let version = is_acknowledged.then_some(Version::from_u64(id as u64));
-        Action::Put { id, size: 1, condition: Condition::Always, version }
+        Action::Put { id, size: 1, condition: Condition::Always, expires_at: None, version }
     }
 
     fn saw(id: WriteId) -> Action {
-        Action::Saw { version: Version::from_u64(id as u64), size: 1, among: Some(vec![id]) }
+        Action::Saw {
+            version: Version::from_u64(id as u64),
+            size: 1,
+            among: Some(vec![id]),
+            expires_at: None,
+        }
     }
 
     fn holds<const N: usize>(events: [(u64, u64, Action); N]) -> bool {
@@ -234,17 +279,33 @@ mod tests {
     #[test]
     fn a_cache_may_lose_a_value_but_may_not_bring_it_or_an_older_one_back() {
         let holds = |actions: &[Action]| {
-            let event = |(at, action): (u64, &Action)| Event {
-                began: 2 * at,
-                reported: 2 * at + 1,
-                ended: 2 * at + 1,
-                action: action.clone(),
-            };
+            let event = |(at, action): (u64, &Action)| Event::new(2 * at, 2 * at + 1, action.clone());
             check(&Vec::from_iter((0..).zip(actions).map(event)), true).is_ok()
         };
         assert!(holds(&[put(1, true), saw(1), Action::SawNothing, put(2, true), saw(2)]));
         assert!(!holds(&[put(1, true), Action::SawNothing, saw(1)]));
         assert!(!holds(&[put(1, true), put(2, true), saw(1)]));
+    }
+
+    #[test]
+    fn a_value_goes_neither_before_its_time_nor_after_and_stays_gone_when_the_clock_is_set_back() {
+        let holds = |reads: &[(u64, Action)]| {
+            let expire = Action::Expire {
+                condition: Condition::Always,
+                expires_at: Some(10),
+                version: Some(Version(1)),
+            };
+            let (all, mut high) = ([&[(0, put(1, true)), (0, expire)], reads].concat(), 0);
+            let events = Vec::from_iter((0..).zip(all).map(|(at, (time, action))| {
+                high = time.max(high);
+                Event { wall_times: (time, high), ..Event::new(2 * at, 2 * at + 1, action) }
+            }));
+            assert_eq!(check(&events, false).is_ok(), passes_porcupine(&events));
+            passes_porcupine(&events)
+        };
+        assert!(holds(&[(9, saw(1)), (11, Action::SawNothing), (5, Action::SawNothing)]));
+        assert!(!holds(&[(9, Action::SawNothing)]) && !holds(&[(11, saw(1))]));
+        assert!(!holds(&[(11, Action::SawNothing), (5, saw(1))]));
     }
 
     #[test]
@@ -271,7 +332,7 @@ mod tests {
     fn a_write_in_doubt_may_not_follow_a_write_that_began_after_its_report() {
         let holds = |reported, later: Action| {
             let event = |began, action| Event::new(began, began + 1, action);
-            let in_doubt = Event { began: 0, reported, ended: u64::MAX, action: put(1, false) };
+            let in_doubt = Event { reported, ..Event::new(0, u64::MAX, put(1, false)) };
             check(&[in_doubt, event(2, later), event(6, saw(1))], false).is_ok()
         };
         assert!(holds(1, Action::SawNothing) && holds(4, put(2, true)) && holds(4, Action::DeletedNothing));

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::device::{Media, SimulatedDevice, SimulatedDisks};
 use super::medium::{Medium, Presence, RunLog};
 use super::network::{ONLY_NODE, SimulatedNetwork, address_of};
+use super::redis_transport::RedisListener;
 use super::scenario::{MAX_DRIVES, MAX_WORKERS, Scenario};
 use crate::coordinator::Member;
 use crate::lifecycle::{Mounter, Seat};
@@ -17,6 +18,7 @@ use nvmerail_device::DriveId;
 use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::MAX_RECORD;
 use nvmerail_proto::stats::DriveState;
+use nvmerail_server::Transport;
 use nvmerail_store::{Absent, Disks, ShardScan, plan_shard};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::{Arena, Buf, Region};
@@ -58,6 +60,7 @@ pub struct Machine<'a> {
     /// Whether its last start was refused although every drive was there.
     pub needs_an_operator: bool,
     pub clock_speed: f64,
+    pub redis: Option<RedisListener>,
     node: usize,
     hardware: &'a Hardware,
     /// Makes each arena as small as the scenario says.
@@ -120,6 +123,7 @@ impl<'a> Machine<'a> {
             mounter: None,
             needs_an_operator: false,
             clock_speed: 1.0,
+            redis: None,
             random,
             workers: Vec::new(),
             shard_state: None,
@@ -192,7 +196,11 @@ impl<'a> Machine<'a> {
             self.scenario.when_full,
             &self.hardware.wakers[..workers],
             Box::new(|| unreachable!()),
-            (self.network.state().now, self.network.lease_clock(self.clock_speed)),
+            (
+                self.network.state().now,
+                self.network.lease_clock(self.clock_speed),
+                self.network.wall_clock(self.node),
+            ),
         ));
         shard_state.quotas().for_each(|quota| quota.set_limit(self.scenario.quota));
         (0..self.media.len())
@@ -200,6 +208,9 @@ impl<'a> Machine<'a> {
         for (worker, arena) in shard_state.workers().zip(self.hardware.arenas.iter().cloned()) {
             let (media, record, random) =
                 (Rc::clone(&self.media), Rc::clone(&self.record), self.random.fork());
+            let mut transports: Vec<Box<dyn Transport>> =
+                vec![Box::new(self.network.state().listen(self.node, &shard_state, worker))];
+            transports.extend(self.redis.as_ref().map(|listener| listener.transport(worker)));
             self.workers.push(Worker::new(Parts {
                 worker,
                 shard_state: Arc::clone(&shard_state),
@@ -209,11 +220,13 @@ impl<'a> Machine<'a> {
                 deallocate,
                 learner: LearnerConfig { rate: self.scenario.move_rate, peers: peers.clone() },
                 times_stages: false,
+                slow_request: Duration::from_millis(100),
                 // The default, and then limits that the small values of most seeds reach too.
                 per_drive: [8 << 20, 256 << 10, 16 << 10][worker.0],
+                writes_beside_reads: [2 << 20, 0, 0][worker.0],
                 arena,
                 device: Box::new(SimulatedDevice { media, record, random, depth, tail, pending: Vec::new() }),
-                transports: vec![Box::new(self.network.state().listen(self.node, &shard_state, worker))],
+                transports,
                 journals: journals
                     .extract_if(.., |(drive, _)| shard_state.owner_of(*drive) == worker)
                     .collect(),
@@ -244,6 +257,9 @@ impl<'a> Machine<'a> {
         let Some(shard_state) = &self.shard_state else { return };
         if shard_state.shard.status().iter().any(|drive| drive.evictions > 0) {
             self.record.count("crashes after evictions");
+        }
+        if shard_state.shard.status().iter().any(|drive| drive.expirations > 0) {
+            self.record.count("crashes after keys expired");
         }
         if shard_state.workers().any(|worker| shard_state.counters(worker).deallocation_waits.get() > 0) {
             self.record.count("crashes after writes waited for a deallocation");

@@ -13,6 +13,8 @@ mod isolation;
 mod machine;
 mod medium;
 mod network;
+mod pipelines;
+mod redis_transport;
 mod remount;
 mod run;
 mod scenario;
@@ -102,6 +104,17 @@ impl Drop for ReportSeedOnPanic<'_> {
             self.1.store(u64::MAX / 2, Ordering::Relaxed);
         }
     }
+}
+
+#[test]
+fn no_seed_shows_an_expired_key_or_expires_one_early() {
+    let expected = [
+        "crashes after keys expired",
+        "wall clocks that were set",
+        "full indexes",
+        "crashes during a checkpoint",
+    ];
+    run_seeds(0..500, &expected, |drawn| Scenario { has_expiry: true, asks_if_present: true, ..drawn });
 }
 
 #[test]

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::scenario::MAX_NODES;
 use super::transport::{AcceptQueue, Pipe, SharedPipe, SimulatedTransport, dial};
-use crate::worker::{LeaseClock, ShardState};
+use crate::worker::{LeaseClock, ShardState, WallClock};
 use nvmerail_client::network::{Dialed, Network};
 use nvmerail_net::{Call, ConnectionError};
 use nvmerail_proto::config::{Address, Scheme, ShardAssignment};
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::wire::{CREDITS, Frame, Timestamp, Welcome, WorkerId};
-use nvmerail_server::HandshakeConfig;
+use nvmerail_server::{HandshakeConfig, Secrets};
 
 /// The node of a simulation that has only one.
 pub const ONLY_NODE: usize = 0;
@@ -38,6 +39,8 @@ struct Listener {
 pub struct State {
     pub now: Instant,
     began: Instant,
+    /// By node: how far its wall clock is from the time since the start.
+    wall_offsets: [Duration; MAX_NODES],
     /// From whom nothing reaches whom, and until when.
     partitions: Vec<(Party, Party, Instant)>,
     /// One for each worker that is up.
@@ -55,8 +58,14 @@ pub struct SimulatedNetwork {
 impl SimulatedNetwork {
     pub fn new() -> Self {
         let now = Instant::now();
-        let state =
-            State { now, began: now, partitions: Vec::new(), listeners: Vec::new(), pipes: Vec::new() };
+        let state = State {
+            now,
+            began: now,
+            wall_offsets: [Duration::from_secs(1 << 30); MAX_NODES],
+            partitions: Vec::new(),
+            listeners: Vec::new(),
+            pipes: Vec::new(),
+        };
         Self { state: Arc::new(Mutex::new(state)), origin: None }
     }
 
@@ -74,19 +83,42 @@ impl SimulatedNetwork {
         }))
     }
 
+    pub fn wall_clock(&self, node: usize) -> WallClock {
+        let state = Arc::downgrade(&self.state);
+        WallClock(Arc::new(move || {
+            state.upgrade().expect("the network outlives its nodes").lock().wall_time(node)
+        }))
+    }
+
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 }
 
 impl State {
+    fn wall_time(&self, node: usize) -> Duration {
+        self.now - self.began + self.wall_offsets[node]
+    }
+
+    /// The lowest and the highest of the first so many nodes, in milliseconds.
+    pub fn wall_times(&self, nodes: usize) -> (u64, u64) {
+        let times = (0..nodes).map(|node| narrow(self.wall_time(node).as_millis()));
+        times.fold((u64::MAX, 0), |(low, high), time| (low.min(time), high.max(time)))
+    }
+
+    /// Up to two seconds back, or one forward.
+    pub fn set_wall_clock(&mut self, node: usize, random: &mut fastrand::Rng) {
+        self.wall_offsets[node] = Duration::from_millis(((1 << 30) - 2) * 1000 + random.u64(..3000));
+    }
+
     pub fn listen(
         &mut self,
         node: usize,
         shard_state: &Arc<ShardState>,
         worker: WorkerId,
     ) -> SimulatedTransport {
-        let (handshake, accept_queue) = (shard_state.handshake(worker, None), AcceptQueue::default());
+        let (handshake, accept_queue) =
+            (shard_state.handshake(worker, Secrets::default()), AcceptQueue::default());
         let transport = SimulatedTransport::new(handshake.clone(), Arc::clone(&accept_queue));
         self.listeners.push(Listener {
             node,

@@ -8,12 +8,15 @@ use slab::Slab;
 
 use super::machine::{Hardware, Machine};
 use super::medium::{Odds, Presence};
+use super::network::ONLY_NODE;
 use super::remount;
 use super::scenario::{MAX_DEPTH, MAX_USERS, Scenario};
 use super::workload::{Intent, Kind, LARGEST, Workload};
 use nvmerail_client::{Buffer, Client, Error, ErrorKind};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::narrow;
+use nvmerail_proto::slots::SlotSet;
+use nvmerail_store::Scan;
 
 /// With no more faults, whatever is under way must end within this many steps.
 const STEP_LIMIT: u64 = 400_000;
@@ -42,6 +45,7 @@ impl Simulator {
         let mut workload = Workload::new(scenario.key_lengths.iter().copied(), scenario.sizes.clone());
         (workload.is_cache, workload.asks_if_present) =
             (scenario.when_full == WhenFull::Evict, scenario.asks_if_present);
+        workload.has_expiry = scenario.has_expiry;
         let mut machine = Machine::new(scenario, random.fork(), &self.hardware);
         assert!(machine.boot(usize::MAX));
         let timeout = Duration::from_secs(if machine.scenario.has_network_faults { 4 } else { 100_000 });
@@ -152,6 +156,11 @@ impl Run<'_> {
         if self.one_in(40) {
             self.inject_fault();
         }
+        if self.machine.scenario.has_expiry && self.one_in(300) {
+            self.machine.network.state().set_wall_clock(ONLY_NODE, &mut self.random);
+            self.machine.record.count("wall clocks that were set");
+        }
+        self.workload.note_wall_times(self.machine.network.state().wall_times(1));
         let user = self.random.usize(..self.users.len());
         if self.users[user].stalled_until > self.now() {
             return;
@@ -271,6 +280,7 @@ impl Run<'_> {
         while !is_reached(self) {
             assert!(self.now() < deadline, "gave up waiting for {what}");
             self.machine.step();
+            self.workload.note_wall_times(self.machine.network.state().wall_times(1));
             (0..self.users.len()).for_each(|user| self.collect(user));
         }
     }
@@ -305,6 +315,15 @@ impl Run<'_> {
         self.users = vec![User::new(self.machine.connect(Duration::from_secs(100_000)))];
         (self.machine.scenario.has_network_faults, self.machine.scenario.crashes) = (false, 0);
         self.machine.step();
+        self.run_until("the room of expired keys", |run| {
+            let (shard_state, mut expired) = (run.machine.shard_state(), 0);
+            let mut scan =
+                Scan::of_expired(&shard_state.shard, SlotSet::all(), shard_state.wall_clock.now_ms());
+            while !scan.is_over() {
+                scan.step(&shard_state.shard, |_, _| expired += 1);
+            }
+            expired == 0
+        });
         self.for_each_key(Kind::Get { offset: 0, length: u64::MAX });
         // A write whose client has gone may hold its space until the node hears of that.
         self.for_each_key(Kind::Delete);

@@ -10,6 +10,7 @@ use nvmerail_proto::config::{Verify, WhenFull};
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, PAGE};
 use nvmerail_store::{BATCH_PAGES, Layout};
 
+pub const MAX_NODES: usize = 4;
 pub const MAX_WORKERS: usize = 3;
 pub const MAX_DRIVES: usize = 3;
 pub const MAX_USERS: usize = 4;
@@ -35,6 +36,8 @@ pub struct Scenario {
     pub verify: Verify,
     pub when_full: WhenFull,
     pub asks_if_present: bool,
+    /// Whether values expire, while the wall clocks are set back and forth.
+    pub has_expiry: bool,
     pub key_lengths: Vec<usize>,
     pub sizes: Vec<usize>,
     pub users: usize,
@@ -101,6 +104,7 @@ impl Scenario {
             verify: one_of(random, &[Verify::Crc, Verify::Off, Verify::Touch]),
             when_full: WhenFull::Refuse,
             asks_if_present: false,
+            has_expiry: false,
             key_lengths: (0..one_of(random, &[1, 3, 12, 32]))
                 .map(|_| random.usize(1..=longest_key))
                 .collect(),

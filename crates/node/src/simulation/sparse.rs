@@ -177,7 +177,7 @@ impl SparseNode {
         let (status, now) = (Box::new(|| unreachable!()), network.state().now);
         let routing = Routing::new(assignment, SlotSet::all(), &members);
         let peers = PeerConfig { network: Arc::new(network.clone()), options: Options::new() };
-        let clocks = (now, network.lease_clock(1.0));
+        let clocks = (now, network.lease_clock(1.0), network.wall_clock(ONLY_NODE));
         let shard_state =
             Arc::new(ShardState::new(shard, routing, WhenFull::Refuse, &wakers, status, clocks));
         shard_state.quotas().for_each(|quota| quota.set_limit(u64::MAX));
@@ -191,8 +191,10 @@ impl SparseNode {
             deallocate: DeallocateConfig { rate: 1 << 30 },
             learner: LearnerConfig { rate: 1 << 30, peers },
             times_stages: false,
+            slow_request: FOREVER,
             arena: Arena::new(region.unwrap()),
             per_drive: usize::MAX,
+            writes_beside_reads: usize::MAX,
             device: Box::new(drive.clone()),
             transports: vec![Box::new(network.state().listen(ONLY_NODE, &shard_state, WorkerId(0)))],
             journals,

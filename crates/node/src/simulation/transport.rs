@@ -10,10 +10,11 @@ use zerocopy::IntoBytes;
 
 use nvmerail_net::connection::{OnReply, RequestBuffers};
 use nvmerail_net::{ClientConnection, ConnectionError};
+use nvmerail_proto::config::Scheme;
 use nvmerail_proto::wire::{
     Challenge, Frame, Head, Hello, Kind, Malformed, Remote, Renewal, Reply, Request, Transcript, Transfer,
 };
-use nvmerail_server::{ConnectionId, Fetch, HandshakeConfig, Session, Sink, Transport};
+use nvmerail_server::{ClientInfo, ConnectionId, Fetch, HandshakeConfig, Session, Sink, Transport};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::{BufferList, Slice};
 
@@ -52,7 +53,7 @@ pub fn dial(
     now: Instant,
 ) -> (Box<dyn ClientConnection>, SharedPipe) {
     let hello = Hello::new(None, [0; 32]);
-    let (session, challenge) = Session::begin(config, &hello, now);
+    let (session, challenge) = Session::begin(config, &hello, ClientInfo::new(Scheme::Tcp, None), now);
     let challenge = Challenge::decode(challenge.as_bytes()).unwrap();
     let proof = Transcript::new(None, &hello, &challenge).proof();
     let pipe = Arc::new(Mutex::new(Pipe { up: [proof.bytes().to_vec()].into(), ..Pipe::default() }));

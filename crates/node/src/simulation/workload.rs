@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::time::UNIX_EPOCH;
 
 use super::history::{self, Action, Event, WriteId};
-use nvmerail_client::{Buffer, Completion, Condition, Error, ErrorKind, Operation, Version};
+use nvmerail_client::{Buffer, Completion, Condition, Error, ErrorKind, Expiry, Operation, Version};
 use nvmerail_proto::limits::{CHUNK, narrow};
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::wire::{LIST_BY_SLOT, Listed};
@@ -35,6 +36,7 @@ pub enum Kind {
         length: u64,
     },
     Delete,
+    Expire,
     Stat,
     /// Of every key, or of one range of slots.
     List {
@@ -47,6 +49,10 @@ pub struct Intent {
     pub key: usize,
     pub kind: Kind,
     pub condition: Condition,
+    /// What a PUT or an EXPIRE asks for.
+    expires_at: Option<u64>,
+    /// The lowest wall clock when it began.
+    began_at: u64,
     began: u64,
     /// It had left the client by then. One that waits for a connection may leave after a recovery.
     left: u64,
@@ -74,13 +80,18 @@ pub struct Workload {
     /// Of those in doubt: they left their client only after the node had restarted.
     pub writes_that_waited_through_a_recovery: u64,
     pub asks_if_present: bool,
+    pub has_expiry: bool,
+    /// The lowest wall clock now, and the highest that there has been.
+    wall_times: (u64, u64),
+    /// When the lowest went back, and to what.
+    set_backs: Vec<(u64, u64)>,
     /// It then lists by slot, and no recovery settles a write in doubt, but only a later write.
     pub is_cluster: bool,
 }
 
 /// A reply that shows a version but none of its bytes.
 fn saw(version: Version, size: u64) -> Action {
-    Action::Saw { version, size, among: None }
+    Action::Saw { version, size, among: None, expires_at: None }
 }
 
 impl Workload {
@@ -100,13 +111,23 @@ impl Workload {
         self.clock
     }
 
+    /// Call it whenever a wall clock has changed, with the lowest and the highest.
+    pub fn note_wall_times(&mut self, (low, high): (u64, u64)) {
+        self.set_backs.extend((low < self.wall_times.0).then_some((self.clock, low)));
+        self.wall_times = (low, high.max(self.wall_times.1));
+    }
+
     /// `None` if the key that it picked is too busy.
     pub fn choose(&mut self, random: &mut fastrand::Rng) -> Option<Intent> {
         // The low keys are hot, so that clients race on them.
         let among = random.usize(1..=self.keys.len());
         let (key, size) = (random.usize(..among), self.sizes[random.usize(..self.sizes.len())]);
         let Key { last_seen, in_flight, in_doubt, .. } = self.keys[key];
+        let expires_at =
+            (self.has_expiry && random.u8(..3) > 0).then(|| self.wall_times.0 + random.u64(..1500));
         let kind = match random.u8(..40) {
+            0..6 if self.has_expiry => Kind::Expire,
+            18..20 if self.has_expiry => Kind::Stat,
             0..18 => Kind::Put { id: narrow::<usize, _>(self.clock) % CHUNK, size },
             18..28 => Kind::Get { offset: 0, length: u64::MAX },
             28..32 => Kind::Get { offset: random.usize(..=size), length: random.u64(..=size as u64) },
@@ -116,13 +137,13 @@ impl Workload {
         };
         let condition = match (random.u8(..8), kind) {
             (0, Kind::Put { .. }) => Condition::IfAbsent,
-            (1 | 2, Kind::Put { .. } | Kind::Get { .. } | Kind::Delete) => {
+            (1 | 2, Kind::Put { .. } | Kind::Get { .. } | Kind::Delete | Kind::Expire) => {
                 last_seen.map_or(Condition::Always, Condition::IfVersion)
             }
             (3, Kind::Put { .. }) if self.asks_if_present => Condition::IfPresent,
             _ => Condition::Always,
         };
-        (in_flight + in_doubt < MOST_OPEN).then(|| Intent { condition, ..self.begin(key, kind) })
+        (in_flight + in_doubt < MOST_OPEN).then(|| Intent { condition, expires_at, ..self.begin(key, kind) })
     }
 
     pub fn begin(&mut self, key: usize, kind: Kind) -> Intent {
@@ -131,7 +152,15 @@ impl Workload {
             self.keys[key].writes.push((id, size));
         }
         let began = self.tick();
-        Intent { key, kind, condition: Condition::Always, began, left: began }
+        Intent {
+            key,
+            kind,
+            condition: Condition::Always,
+            expires_at: None,
+            began_at: self.wall_times.0,
+            began,
+            left: began,
+        }
     }
 
     pub fn note_unsent(&self, intent: &mut Intent) {
@@ -145,10 +174,11 @@ impl Workload {
             Kind::Put { id, size } => {
                 let mut buffer = buffer();
                 buffer[..size].copy_from_slice(bytes_of(id, size));
-                Operation::put(name, buffer, size)
+                Operation::put(name, buffer, size).expiring(Expiry::of(intent.expires_at))
             }
             Kind::Get { offset, length } => Operation::get_range(name, offset as u64, length, buffer()),
             Kind::Delete => Operation::delete(name),
+            Kind::Expire => Operation::expire(name, Expiry::of(intent.expires_at)),
             Kind::Stat => Operation::stat(name),
             Kind::List { from } => {
                 Operation::list(b"", from.map_or(0, |slot| slot.cursor() | LIST_BY_SLOT), buffer())
@@ -159,7 +189,11 @@ impl Workload {
 
     /// Adds a reply to the history. Returns its error if that tells nothing about the key.
     pub fn end<'a>(&mut self, intent: Intent, done: &'a Completion) -> Option<&'a Error> {
-        let (Intent { kind, condition, began, .. }, ended) = (intent, self.tick());
+        let (Intent { kind, condition, expires_at, began, .. }, ended) = (intent, self.tick());
+        let set_backs = self.set_backs.iter().rev().take_while(|&&(at, _)| at >= began);
+        let wall_times =
+            (set_backs.fold(intent.began_at, |low, &(_, time)| low.min(time)), self.wall_times.1);
+        let event = |action| Event { wall_times, ..Event::new(began, ended, action) };
         let key = &mut self.keys[intent.key];
         key.in_flight -= 1;
         let bytes = |len| &done.buffer.as_ref().expect("a read returns its buffer")[..len];
@@ -167,7 +201,7 @@ impl Workload {
             (Ok(page), Kind::List { from }) => {
                 assert!(page.size == 0 || from.is_some(), "these few keys fit one page");
                 let cursors = from.map_or(0, Slot::cursor)..if page.size == 0 { u64::MAX } else { page.size };
-                self.note_listing(bytes(page.len), cursors, began, ended);
+                self.note_listing(bytes(page.len), cursors, event);
                 return None;
             }
             (Ok(outcome), _) => {
@@ -175,26 +209,40 @@ impl Workload {
                 key.last_seen = Some(version);
                 match kind {
                     Kind::Put { id, size } => {
-                        Action::Put { id, size: size as u64, condition, version: Some(version) }
+                        Action::Put { id, size: size as u64, condition, expires_at, version: Some(version) }
                     }
                     Kind::Delete => Action::Delete { condition, removed: Some(version) },
+                    Kind::Expire => Action::Expire { condition, expires_at, version: Some(version) },
                     Kind::Get { offset, .. } => {
                         assert!(condition.holds_for(Some(version)));
                         let could_be = |&&(id, written): &&(WriteId, usize)| {
                             written as u64 == size && BYTES[id + offset..].starts_with(bytes(outcome.len))
                         };
                         let among = key.writes.iter().filter(could_be).map(|(id, _)| *id).collect();
-                        Action::Saw { version, size, among: Some(among) }
+                        Action::Saw { version, size, among: Some(among), expires_at: None }
                     }
-                    _ => saw(version, size),
+                    _ => {
+                        let time = outcome
+                            .lifetime
+                            .unwrap()
+                            .expires_at()
+                            .map(|time| time.duration_since(UNIX_EPOCH).unwrap());
+                        Action::Saw {
+                            version,
+                            size,
+                            among: None,
+                            expires_at: Some(time.map(|time| narrow(time.as_millis()))),
+                        }
+                    }
                 }
             }
             (Err(error), _) => match (error.kind(), error.found()) {
                 (ErrorKind::OutcomeUnknown, _) => {
                     let action = match kind {
                         Kind::Put { id, size } => {
-                            Action::Put { id, size: size as u64, condition, version: None }
+                            Action::Put { id, size: size as u64, condition, expires_at, version: None }
                         }
+                        Kind::Expire => Action::Expire { condition, expires_at, version: None },
                         _ => Action::Delete { condition, removed: None },
                     };
                     let settled = key.recoveries.iter().copied().find(|&recovered| recovered > intent.left);
@@ -225,17 +273,17 @@ impl Workload {
                 (event.ended, key.in_doubt) = (ended, key.in_doubt - 1);
             }
         }
-        key.events.push(Event::new(began, ended, action));
+        key.events.push(event(action));
         None
     }
 
-    fn note_listing(&mut self, page: &[u8], cursors: Range<u64>, began: u64, ended: u64) {
+    fn note_listing(&mut self, page: &[u8], cursors: Range<u64>, event: impl Fn(Action) -> Event) {
         let mut listed = Listed::decode_all(page).unwrap();
         for key in self.keys.iter_mut().filter(|key| cursors.contains(&Slot::of(&key.name).cursor())) {
             let found =
                 listed.iter().position(|entry| entry.key == key.name).map(|at| listed.swap_remove(at));
             let action = found.map_or(Action::SawNothing, |entry| saw(entry.version, entry.size.into()));
-            key.events.push(Event::new(began, ended, action));
+            key.events.push(event(action));
         }
         assert_eq!(listed, [], "listed twice, or never stored");
     }

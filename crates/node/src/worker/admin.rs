@@ -8,6 +8,7 @@ use std::task::Poll;
 use super::arena_scheduler::Purpose;
 use super::confirmation::Confirmation;
 use super::context::Context;
+use super::expiry::BulkDelete;
 use super::feed::{FeedEvent, RESIZE};
 use super::intake::refuse;
 use super::message::{AdminReply, AdminRequest, Answer};
@@ -16,14 +17,14 @@ use super::routing::Routing;
 use super::shard_state::ShardState;
 use crate::cluster::Id;
 use nvmerail_proto::checksum::crc32c;
-use nvmerail_proto::limits::{BLOCK, CHUNK};
+use nvmerail_proto::limits::{BLOCK, CHUNK, narrow};
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::wire::{
     Failure, FeedConfirm, FeedPage, FeedPoll, LIST_BY_SLOT, LIST_WHAT_IS_LEFT, Op, Piece, Replacement, Reply,
     Request, Status, Version,
 };
 use nvmerail_server::Dialect;
-use nvmerail_store::ListLimits;
+use nvmerail_store::{ListLimits, ListOutcome};
 use nvmerail_sys::memory::{Buf, Charge, Use};
 
 pub enum Admin {
@@ -33,6 +34,9 @@ pub enum Admin {
     Polling(Id, u64),
     /// A page of a listing, until the backups have all that it tells.
     Listed(Box<(Confirmation, Page)>),
+    /// With what follows. The background pass has nothing.
+    Deleting(Box<(BulkDelete, Option<Self>)>),
+    Counting,
     Forwarding(AdminRequest),
     /// For the admin thread's reply.
     Waiting,
@@ -40,11 +44,7 @@ pub enum Admin {
 }
 
 pub enum Payload {
-    List {
-        prefix: Box<[u8]>,
-        cursor: u64,
-        keys: usize,
-    },
+    List(Listing),
     Status,
     Map,
     Cluster,
@@ -53,6 +53,27 @@ pub enum Payload {
     Document(Vec<u8>),
     /// Filler bytes, in whole blocks.
     Probe,
+}
+
+pub struct Listing {
+    prefix: Box<[u8]>,
+    cursor: u64,
+    keys: usize,
+    /// By the wall clock. It need not wait for the keys that expire later.
+    began: u64,
+}
+
+/// Why a reply has not been sent.
+enum Obstacle {
+    Refused(Answer),
+    /// A listing has met keys that have to be deleted first.
+    Expired(BulkDelete),
+}
+
+impl<T: Into<Answer>> From<T> for Obstacle {
+    fn from(answer: T) -> Self {
+        Self::Refused(answer.into())
+    }
 }
 
 /// One of a listing.
@@ -109,10 +130,19 @@ impl Admin {
             )),
             Op::List => {
                 let keys = usize::try_from(request.length).unwrap_or(usize::MAX).max(1);
+                let (prefix, began) = (request.key.into(), shard_state.wall_clock.now_ms());
                 Self::Replying(
-                    Payload::List { prefix: request.key.into(), cursor: request.offset, keys },
+                    Payload::List(Listing { prefix, cursor: request.offset, keys, began }),
                     capacity,
                 )
+            }
+            Op::Count => {
+                let expired = BulkDelete::new(BulkDelete::ALL_SLOTS, Some(shard_state.wall_clock.now_ms()));
+                Self::Deleting(Box::new((expired, Some(Self::Counting))))
+            }
+            Op::Flush => {
+                let all = BulkDelete::new(BulkDelete::ALL_SLOTS, None);
+                Self::Deleting(Box::new((all, Some(Self::Answered(Answer::default())))))
             }
             Op::Status => Self::Replying(Payload::Status, capacity),
             Op::Map => Self::Replying(Payload::Map, capacity),
@@ -129,22 +159,37 @@ impl Admin {
     pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
         match self {
             // The new owner of a paused slot may have changed its keys already.
-            Self::Replying(Payload::List { .. }, _) if cx.routing.is_changing() => {
+            Self::Replying(Payload::List(_), _) if cx.routing.is_changing() => {
                 cx.held.push(index);
                 Progress::Pending
             }
-            Self::Replying(Payload::List { prefix, cursor, keys }, capacity)
-                if cx.routing.backed.is_some() =>
-            {
-                let listed = list_unconfirmed(
-                    prefix,
-                    *cursor,
-                    ListLimits { keys: *keys, bytes: *capacity },
-                    caller.dialect,
-                    cx,
-                );
-                *self = listed.unwrap_or_else(Self::Answered);
+            Self::Replying(Payload::List(listing), capacity) if cx.routing.backed.is_some() => {
+                match listing.list_unconfirmed(*capacity, caller.dialect, cx) {
+                    Ok(next) => *self = next,
+                    Err(obstacle) => self.meet(obstacle),
+                }
                 self.advance(index, caller, cx)
+            }
+            Self::Deleting(deleting) => {
+                let Poll::Ready(outcome) = deleting.0.poll(index, caller, cx) else {
+                    return Progress::Pending;
+                };
+                let Some(next) = deleting.1.take() else {
+                    cx.next_expiry_pass = Some(deleting.0.end_of_rest(cx.now));
+                    return Progress::Done;
+                };
+                *self = outcome.map_or_else(Self::Answered, |()| next);
+                self.advance(index, caller, cx)
+            }
+            Self::Counting => {
+                let counted = count_keys(&cx.shard_state, &cx.routing);
+                cx.answer(
+                    caller,
+                    &counted.map_or_else(Answer::from, |count| Answer {
+                        size: narrow(count),
+                        ..Answer::default()
+                    }),
+                )
             }
             Self::Listed(listed) => {
                 let Poll::Ready(outcome) = listed.0.poll(index, caller, cx) else { return Progress::Pending };
@@ -163,7 +208,10 @@ impl Admin {
                 self.advance(index, caller, cx)
             }
             Self::Replying(payload, capacity) => match cx.take(caller, Purpose::Reply, *capacity) {
-                Ok(buf) => payload.send(buf, caller, cx).unwrap_or_else(|answer| cx.answer(caller, &answer)),
+                Ok(buf) => payload.send(buf, caller, cx).unwrap_or_else(|obstacle| {
+                    self.meet(obstacle);
+                    self.advance(index, caller, cx)
+                }),
                 Err(resource) => Progress::Blocked(resource),
             },
             Self::Forwarding(request) => {
@@ -174,6 +222,15 @@ impl Admin {
             Self::Waiting => Progress::Pending,
             Self::Answered(answer) => cx.answer(caller, answer),
         }
+    }
+
+    fn meet(&mut self, obstacle: Obstacle) {
+        *self = match obstacle {
+            Obstacle::Refused(answer) => Self::Answered(answer),
+            Obstacle::Expired(keys) => {
+                Self::Deleting(Box::new((keys, Some(std::mem::replace(self, Self::Waiting)))))
+            }
+        };
     }
 
     pub fn of_reply(reply: AdminReply) -> Self {
@@ -207,12 +264,12 @@ impl Page {
 }
 
 impl Payload {
-    fn send(&mut self, mut buf: Buf, caller: &Caller, cx: &mut Context) -> Result<Progress, Answer> {
+    fn send(&mut self, mut buf: Buf, caller: &Caller, cx: &mut Context) -> Result<Progress, Obstacle> {
         let (mut next_cursor, mut version) = (None, None);
         let bytes = match self {
-            Self::List { prefix, cursor, keys } => {
-                let (limits, mut page) = (ListLimits { keys: *keys, bytes: buf.len() }, Vec::new());
-                next_cursor = Some(list(prefix, *cursor, limits, &mut page, caller.dialect, cx)?.0);
+            Self::List(listing) => {
+                let mut page = Vec::new();
+                next_cursor = Some(listing.list(buf.len(), &mut page, caller.dialect, cx)?.0);
                 page
             }
             Self::Page(page) => {
@@ -245,67 +302,92 @@ impl Payload {
     }
 }
 
-/// The page waits on the heap, since it must hold none of the arena meanwhile.
-fn list_unconfirmed(
-    prefix: &[u8],
-    cursor: u64,
-    limits: ListLimits,
-    dialect: Dialect,
-    cx: &Context,
-) -> Result<Admin, Answer> {
-    let mut bytes = Vec::new();
-    let (next_cursor, slots) = list(prefix, cursor, limits, &mut bytes, dialect, cx)?;
-    let no_memory = || {
-        Status::Unavailable
-            .because("the clients have used up their share of the node's memory budget; try again")
-    };
-    let charge = cx.memory.quota.charge(Use::Basic, bytes.capacity()).ok_or_else(no_memory)?;
-    let page = Page { bytes, next_cursor, _charge: Some(charge) };
-    Ok(match slots {
-        Some(slots) => {
-            Admin::Listed(Box::new((Confirmation::of_listing(slots, cx.shard_state.clock.now()), page)))
-        }
-        None => page.into_reply(),
-    })
-}
+impl Listing {
+    /// The page waits on the heap, since it must hold none of the arena meanwhile.
+    fn list_unconfirmed(&self, capacity: usize, dialect: Dialect, cx: &Context) -> Result<Admin, Obstacle> {
+        let mut bytes = Vec::new();
+        let (next_cursor, slots) = self.list(capacity, &mut bytes, dialect, cx)?;
+        let no_memory = || {
+            Status::Unavailable
+                .because("the clients have used up their share of the node's memory budget; try again")
+        };
+        let charge = cx.memory.quota.charge(Use::Basic, bytes.capacity()).ok_or_else(no_memory)?;
+        let page = Page { bytes, next_cursor, _charge: Some(charge) };
+        Ok(match slots {
+            Some(slots) => {
+                Admin::Listed(Box::new((Confirmation::of_listing(slots, cx.shard_state.clock.now()), page)))
+            }
+            None => page.into_reply(),
+        })
+    }
 
-/// Encodes one page, which stays within one range of the shard's slots. Returns the next cursor, or 0 at the end, and that range.
-fn list(
-    prefix: &[u8],
-    cursor: u64,
-    limits: ListLimits,
-    page: &mut Vec<u8>,
-    dialect: Dialect,
-    cx: &Context,
-) -> Result<(u64, Option<RangeInclusive<u16>>), Answer> {
-    let (routing, is_by_slot) = (&*cx.routing, cursor & LIST_BY_SLOT != 0);
-    let Some(slot) = Slot::at_cursor(cursor & !(LIST_BY_SLOT | LIST_WHAT_IS_LEFT)) else {
-        return Ok((0, None));
-    };
-    if is_by_slot {
-        routing.check(slot).map_err(|closed| refuse(closed, slot, dialect, routing, cx.counters()))?;
-    } else {
-        routing.check_whole()?;
-        if routing.has_moves {
-            let text = "slots are moving or have failed over, so listing shard by shard could miss keys; use `nvmerail ls`, or try again once they are in place";
-            return Err(Status::Unavailable.because(text).into());
+    /// Encodes one page, which stays within one range of the shard's slots. Returns the next cursor, or 0 at the end, and that range.
+    fn list(
+        &self,
+        capacity: usize,
+        page: &mut Vec<u8>,
+        dialect: Dialect,
+        cx: &Context,
+    ) -> Result<(u64, Option<RangeInclusive<u16>>), Obstacle> {
+        let Self { ref prefix, cursor, keys, began } = *self;
+        // The clock may have been set back since.
+        let limits = ListLimits { keys, bytes: capacity, now: began.min(cx.shard_state.wall_clock.now_ms()) };
+        let (routing, is_by_slot) = (&*cx.routing, cursor & LIST_BY_SLOT != 0);
+        let Some(slot) = Slot::at_cursor(cursor & !(LIST_BY_SLOT | LIST_WHAT_IS_LEFT)) else {
+            return Ok((0, None));
+        };
+        if is_by_slot {
+            routing.check(slot).map_err(|closed| refuse(closed, slot, dialect, routing, cx.counters()))?;
+        } else {
+            routing.check_whole()?;
+            if routing.has_moves {
+                let text = "slots are moving or have failed over, so listing shard by shard could miss keys; use `nvmerail ls`, or try again once they are in place";
+                return Err(Status::Unavailable.because(text).into());
+            }
+        }
+        let Some(slots) = routing.served.run_from(slot) else { return Ok((0, None)) };
+        let after = Slot(*slots.end()).next();
+        let after = if is_by_slot {
+            after
+        } else {
+            after.and_then(|slot| Some(Slot(*routing.served.run_from(slot)?.start())))
+        };
+        let next = cx.shard_state.shard.list(
+            prefix,
+            cursor & !LIST_BY_SLOT,
+            (slots.clone(), &routing.drives),
+            limits,
+            page,
+        )?;
+        match next {
+            ListOutcome::Next(next) => Ok((next.or(after.map(Slot::cursor)).unwrap_or(0), Some(slots))),
+            ListOutcome::Expired(slots) => Err(Obstacle::Expired(BulkDelete::new(slots, Some(limits.now)))),
         }
     }
-    let Some(slots) = routing.served.run_from(slot) else { return Ok((0, None)) };
-    let after = Slot(*slots.end()).next();
-    let after = if is_by_slot {
-        after
-    } else {
-        after.and_then(|slot| Some(Slot(*routing.served.run_from(slot)?.start())))
+}
+
+/// Of the shard's own slots, as far as the backups have confirmed them.
+pub fn count_keys(shard_state: &ShardState, routing: &Routing) -> Result<u64, Failure> {
+    routing.check_whole()?;
+    if routing.drives.is_resizing() {
+        return Err(Status::Unavailable.because(
+            "keys are moving between drives, and some would count twice; try again once they have",
+        ));
+    }
+    let (ShardState { shard, clock, .. }, served) = (shard_state, &routing.served);
+    let unsettled = || {
+        Status::Unavailable.because("some slots are changing hands, or a backup does not answer; try again")
     };
-    let next = cx.shard_state.shard.list(
-        prefix,
-        cursor & !LIST_BY_SLOT,
-        (slots.clone(), &routing.drives),
-        limits,
-        page,
-    )?;
-    Ok((next.or(after.map(Slot::cursor)).unwrap_or(0), Some(slots)))
+    if !routing.awaited.is_empty() {
+        return Err(unsettled());
+    } else if routing.backed.is_none() {
+        return shard.key_count(served);
+    }
+    // No index changes under this lock.
+    shard_state.with_feed(|feed| {
+        let count = shard.key_count(served)?.saturating_add_signed(-feed.unconfirmed_keys());
+        feed.permit(clock.now()).slots.includes(served).then_some(count).ok_or_else(unsettled)
+    })
 }
 
 fn send_probe(mut buf: Buf, caller: &Caller, cx: &mut Context) -> Progress {

@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 
+use super::bulk_writes::SMALL_IO;
 use super::clients::Clients;
 use super::progress::Resource;
 use super::queues::{Load, Queues};
@@ -18,6 +19,9 @@ use nvmerail_sys::memory::{Arena, Buf, Quota};
 
 /// A connection may hold this many times what is free: alone, three quarters of the arena.
 const CLIENT_SHARE: usize = 3;
+
+/// Small reads may exceed a drive's share by one part in this many.
+const SMALL_READS_PART: usize = 4;
 
 /// Reads that reach an idle drive together finish together, and the network would wait for all of them.
 /// So they start with a part of the drive's share, which grows as they finish.
@@ -106,7 +110,15 @@ impl ArenaScheduler {
             let load = queues.load(drive);
             let is_early = matches!(purpose, Purpose::Read(_))
                 && load.queued - load.collected > slow_start(self.per_drive, load);
-            check(Resource::DriveShare(drive), is_early || exceeds(load.queued, drive_share))?;
+            // Bulk writes keep the drive's share full, and a small read must not wait behind all of them.
+            let passes = |_: &Resource| {
+                matches!(purpose, Purpose::Read(_))
+                    && len <= SMALL_IO
+                    && queues.has_bulk_writes(drive)
+                    && load.small + len <= drive_share / SMALL_READS_PART
+            };
+            let outcome = check(Resource::DriveShare(drive), is_early || exceeds(load.queued, drive_share));
+            outcome.err().filter(|resource| !passes(resource)).map_or(Ok(()), Err)?;
         }
         check(Resource::Arena, false)?;
         self.arena.take_for(len, account).ok_or(Resource::Arena)

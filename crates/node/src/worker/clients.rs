@@ -1,12 +1,17 @@
 //! The worker's record of each client connection. It outlives the connection until its requests end.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
 
 use slab::Slab;
 
+use super::client_rates::{Ranking, SharedClients, Tally};
 use super::progress::{Caller, RequestIndex};
+use super::snapshot::Reads;
+use super::write_order::WriteOrder;
 use nvmerail_proto::wire::RequestId;
-use nvmerail_server::{ClientId, ConnectionId};
+use nvmerail_server::{ClientId, ClientInfo, ConnectionId};
 use nvmerail_sys::memory::Account;
 
 pub struct ClientState {
@@ -19,6 +24,13 @@ pub struct ClientState {
     /// Where replies leave in order: the requests that still need memory, of which only the first runs.
     /// A later one could otherwise hold, until its turn, what an earlier one needs to finish.
     line: VecDeque<RequestIndex>,
+    /// There, whether a request is [held](super::holding). Later ones are not looked up before it.
+    pub has_held: bool,
+    pub write_order: WriteOrder,
+    pub snapshot: Reads,
+    /// `None` for the node's own.
+    pub info: Option<Arc<ClientInfo>>,
+    tally: Tally,
 }
 
 impl ClientState {
@@ -29,7 +41,6 @@ impl ClientState {
     }
 }
 
-#[derive(Default)]
 pub struct Clients {
     all: Slab<ClientState>,
     /// How many have requests.
@@ -38,10 +49,25 @@ pub struct Clients {
     group: Account,
     /// The writes that wait for a new deadline: each one's client, id and index.
     late: BTreeSet<(usize, u32, usize)>,
+    shared: Arc<SharedClients>,
+    ranking: Ranking,
+    /// Whether any has had a request in the ranking's period. An idle worker does not visit them all.
+    has_had_requests: bool,
 }
 
 impl Clients {
-    pub fn open(&mut self, transport: usize, connection: ConnectionId) -> ClientId {
+    pub fn new(shared: Arc<SharedClients>, now: Instant) -> Self {
+        let (all, group, late) = Default::default();
+        Self { all, active: 0, group, late, shared, ranking: Ranking::new(now), has_had_requests: false }
+    }
+
+    pub fn open(
+        &mut self,
+        transport: usize,
+        connection: ConnectionId,
+        info: Option<Arc<ClientInfo>>,
+    ) -> ClientId {
+        self.shared.open.lock().extend(info.clone().map(|info| (info.id, info)));
         ClientId(self.all.insert(ClientState {
             transport,
             connection: Some(connection),
@@ -49,7 +75,42 @@ impl Clients {
             requests: 0,
             has_been_answered: false,
             line: VecDeque::new(),
+            has_held: false,
+            write_order: WriteOrder::default(),
+            snapshot: Reads::default(),
+            info,
+            tally: Tally::default(),
         }))
+    }
+
+    /// For one request of the worker's own, whose answer is dropped.
+    pub fn open_unanswered(&mut self) -> ClientId {
+        let client = self.open(0, ConnectionId(0), None);
+        self.all[client.0].connection = None;
+        self.request_began(client);
+        client
+    }
+
+    pub fn get_mut(&mut self, client: ClientId) -> &mut ClientState {
+        &mut self.all[client.0]
+    }
+
+    #[inline]
+    pub fn tally(&mut self, client: ClientId) -> &mut Tally {
+        self.has_had_requests = true;
+        &mut self.all[client.0].tally
+    }
+
+    /// Call it at each tick.
+    pub fn rank(&mut self, now: Instant) {
+        if self.ranking.is_due(now) {
+            if std::mem::take(&mut self.has_had_requests) {
+                for (_, ClientState { info, tally, .. }) in &mut self.all {
+                    info.iter().for_each(|info| self.ranking.add(info, std::mem::take(tally)));
+                }
+            }
+            self.ranking.publish(&self.shared, now);
+        }
     }
 
     pub fn get(&self, client: ClientId) -> &ClientState {
@@ -112,13 +173,15 @@ impl Clients {
         let late = Vec::from_iter(self.late.range((client.0, 0, 0)..(client.0 + 1, 0, 0)).copied());
         late.iter().for_each(|write| _ = self.late.remove(write));
         self.all[client.0].connection = None;
+        self.get(client).info.iter().for_each(|info| _ = self.shared.open.lock().remove(&info.id));
         self.forget_if_done(client);
         late.into_iter().map(|(_, _, index)| RequestIndex(index))
     }
 
     fn forget_if_done(&mut self, client: ClientId) {
         if self.get(client).connection.is_none() && self.get(client).requests == 0 {
-            self.all.remove(client.0);
+            let ClientState { info, tally, .. } = self.all.remove(client.0);
+            info.iter().for_each(|info| self.ranking.add(info, tally));
         }
     }
 

@@ -9,6 +9,7 @@
 //! - An entry joins a batch only after a flush that began after its value was written.
 //! - The index changes, and a write is answered, only once its whole batch is durable.
 //! - When a cache's index is full, the eviction that frees an entry is part of the same batch.
+//! - So is the deletion of an expired key that a write finds.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,12 +19,13 @@ use hashbrown::HashTable;
 use super::context::Context;
 use super::evict::Evictor;
 use super::feed::Feed;
-use super::message::{Answer, Change, Commit};
+use super::message::{Answer, Change, ChangeKind, Commit};
 use super::mirror::Mirror;
 use super::queues::Tag;
 use nvmerail_device::DriveId;
+use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::wire::{Condition, Failure, Status};
-use nvmerail_store::{CheckpointWriter, Drive, Journal, SortKey, Usage, Value};
+use nvmerail_store::{CheckpointWriter, Drive, Entry, Journal, SortKey, Usage, Value};
 use nvmerail_sys::memory::Buf;
 
 /// A commit with its answer, which is sent only once the whole batch is durable: even a refusal
@@ -37,6 +39,25 @@ impl Validated {
     fn is_accepted(&self) -> bool {
         self.answer.status == Status::Ok
     }
+}
+
+enum Verdict {
+    /// With the entry that takes the place of the change's own.
+    Decided(Answer, Option<Entry>),
+    IndexFull(Failure),
+    /// Its key has expired, and is deleted first.
+    Expired,
+    NextBatch,
+}
+
+/// What the changes of one batch are judged by.
+struct Limits {
+    /// The bytes of entries that the journal takes.
+    journal: usize,
+    /// The RAM that the keys may grow to.
+    memory: u64,
+    is_cache: bool,
+    now: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -150,21 +171,39 @@ impl Committer {
         }
         let shard_state = Arc::clone(&cx.shard_state);
         let drive = shard_state.shard.drive(self.drive);
-        let (capacity, mut usage) = (journal.free_bytes(drive), drive.usage());
-        let memory =
-            shard_state.shard.index_limit(drive.superblock.position).saturating_sub(drive.space().memory());
-        while self.covered > 0 && self.entries.len() + self.waiting[0].change.entry.encoded_len() <= capacity
-        {
-            let answer = self.validate(drive, &self.waiting[0].change, &mut usage, memory);
-            if let (Status::Full, Some(evictor)) = (answer.status, &mut evictor) {
-                if self.put_an_eviction_first(drive, evictor) {
+        let limits = Limits {
+            journal: journal.free_bytes(drive),
+            memory: shard_state
+                .shard
+                .index_limit(drive.superblock.position)
+                .saturating_sub(drive.space().memory()),
+            is_cache: shard_state.when_full == WhenFull::Evict,
+            now: shard_state.wall_clock.now_ms(),
+        };
+        let mut usage = drive.usage();
+        while self.covered > 0 {
+            let change = &self.waiting[0].change;
+            let (answer, entry) = match (self.validate(drive, change, &mut usage, &limits), &mut evictor) {
+                (Verdict::Decided(answer, entry), _) => (answer, entry),
+                (Verdict::NextBatch, _) => break,
+                (Verdict::Expired, _) => {
+                    let change = Change::expiry(self.drive, change.sort_key, change.entry.key());
+                    self.waiting.push_front(Commit { requester: None, change });
+                    self.covered += 1;
                     continue;
-                } else if !self.batch.is_empty() {
-                    // Its keys can be evicted once it is durable.
-                    break;
                 }
-            }
-            let commit = self.waiting.pop_front().expect("`covered` counts waiting commits");
+                (Verdict::IndexFull(failure), Some(evictor)) => {
+                    match self.put_an_eviction_first(drive, evictor) {
+                        true => continue,
+                        // Its keys can be evicted once it is durable.
+                        false if !self.batch.is_empty() => break,
+                        false => (failure.into(), None),
+                    }
+                }
+                (Verdict::IndexFull(failure), None) => (failure.into(), None),
+            };
+            let mut commit = self.waiting.pop_front().expect("`covered` counts waiting commits");
+            entry.into_iter().for_each(|entry| commit.change.entry = entry);
             self.covered -= 1;
             let validated = Validated { answer, commit };
             if validated.is_accepted() {
@@ -202,22 +241,39 @@ impl Committer {
         true
     }
 
-    /// Decides a change against the index as the batch so far will leave it. The keys may grow to `memory` of RAM.
-    fn validate(&self, drive: &Drive, change: &Change, usage: &mut Usage, memory: u64) -> Answer {
-        let (key, new) = (change.entry.key(), change.entry.value());
+    /// Decides a change against the index as the batch so far will leave it.
+    fn validate(&self, drive: &Drive, change: &Change, usage: &mut Usage, limits: &Limits) -> Verdict {
+        let (key, &Limits { memory, now, .. }) = (change.entry.key(), limits);
         let mut decide = |old: Option<&Value>| {
-            let after = usage.replacing(Usage::of(old), Usage::of(new));
-            if old.is_none() && new.is_none() {
-                Answer::about(Status::NotFound, None)
-            } else if !change.condition.holds_for(old.map(Value::version)) {
-                Answer::about(Status::ConditionFailed, old)
+            let resolved = change.resolve(old, now);
+            let entry = resolved.as_ref().unwrap_or(&change.entry);
+            let after = usage.replacing(Usage::of(old), Usage::of(entry.value()));
+            let refuse = |answer| Verdict::Decided(answer, None);
+            let is_own = !change.is_a_copy;
+            if self.entries.len() + entry.encoded_len() > limits.journal {
+                Verdict::NextBatch
+            } else if is_own
+                && change.kind != ChangeKind::Expiry
+                && old.is_some_and(|old| old.has_expired(|| now))
+            {
+                Verdict::Expired
+            } else if old.is_none() && entry.value().is_none() {
+                refuse(Answer::about(Status::NotFound, None))
+            } else if !change.holds_for(old, now) {
+                refuse(Answer::about(Status::ConditionFailed, old))
+            } else if let Some(what) = after.pinned_excess(usage, drive.layout(), memory)
+                && is_own
+                && limits.is_cache
+                && !old.zip(entry.value()).is_some_and(|(old, new)| old.version() == new.version())
+            {
+                refuse(too_many_pins(drive, what).into())
             } else if !after.fits(drive.layout()) {
-                index_full(drive, after).into()
+                Verdict::IndexFull(index_full(drive, after))
             } else if after.memory > memory.max(usage.memory) {
-                out_of_memory(drive).into()
+                Verdict::IndexFull(out_of_memory(drive))
             } else {
                 *usage = after;
-                Answer::about(Status::Ok, new.or(old))
+                Verdict::Decided(Answer::about(Status::Ok, entry.value().or(old)), resolved)
             }
         };
         let entry_at = |at: usize| &self.batch[at].commit.change.entry;
@@ -249,13 +305,17 @@ impl Committer {
     ) {
         assert!(self.is_idle() && self.mirror.is_idle(), "a batch is answered only once it is durable");
         let (drive, drives) = (cx.drive(self.drive), &cx.routing.drives);
+        let changing = (!self.batch.is_empty()).then(|| drive.index_changes().write());
         let mut apply_all = |mut feed: Option<&mut Feed>| {
             for validated @ Validated { commit, answer } in &self.batch {
                 evictor.iter_mut().for_each(|evictor| evictor.note_committed(drive, commit, answer));
-                let Change { sort_key, entry, .. } = &commit.change;
+                let Change { sort_key, entry, kind, .. } = &commit.change;
                 if validated.is_accepted() {
                     feed.iter_mut().for_each(|feed| feed.note(*sort_key, entry, drive, drives));
                     drive.apply(*sort_key, entry, checkpoint);
+                    if *kind == ChangeKind::Expiry {
+                        drive.note_expired();
+                    }
                 } else {
                     entry.value().into_iter().for_each(|value| drive.discard_value(value));
                 }
@@ -266,6 +326,7 @@ impl Committer {
         } else {
             apply_all(None)
         }
+        drop(changing);
         self.batch.drain(..).for_each(|Validated { commit, answer }| cx.decide(commit.requester, answer));
         self.latest.clear();
         self.entries.clear();
@@ -290,6 +351,13 @@ fn index_full(drive: &Drive, wanted: Usage) -> Failure {
     };
     Status::Full.because(format!(
         "drive {} is full: {limit}; delete some, or format with a higher `max_keys`",
+        drive.name
+    ))
+}
+
+fn too_many_pins(drive: &Drive, what: &str) -> Failure {
+    Status::Full.because(format!(
+        "pinned values may take a quarter of the {what} of drive {}, and this one would exceed that; delete some, or store it unpinned",
         drive.name
     ))
 }

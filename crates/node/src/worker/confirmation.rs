@@ -37,11 +37,12 @@ pub struct Unconfirmed {
 }
 
 impl State {
-    /// Whether it acts on what a key holds, or tells that.
-    pub fn depends_on_its_key(&self) -> bool {
-        match self {
-            Self::Answered(answer) => answer.tells_of_its_key(),
-            state => matches!(state, Self::Get(_) | Self::Put(_) | Self::Delete(_)),
+    /// Only if it acts on what a key holds, or tells that.
+    pub fn await_backups_if_needed(&mut self, key: SortKey, now: Duration) {
+        if matches!(self, Self::Get(_) | Self::Put(_) | Self::Delete(_))
+            || matches!(self, Self::Answered(answer) if answer.tells_of_its_key())
+        {
+            self.await_backups(key, false, now);
         }
     }
 

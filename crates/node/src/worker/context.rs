@@ -19,6 +19,7 @@ use super::stopwatch::{LoopPhase, Stopwatch};
 use crate::config::{DeallocateConfig, ScrubPace};
 use nvmerail_device::{Command, Device, DriveId};
 use nvmerail_proto::config::Verify;
+use nvmerail_proto::limits::narrow;
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{Failure, Reply, Status, Timestamp, WorkerId};
@@ -36,10 +37,14 @@ pub struct Parts {
     pub deallocate: DeallocateConfig,
     pub learner: LearnerConfig,
     pub times_stages: bool,
+    /// A request that takes longer for each MiB is logged.
+    pub slow_request: Duration,
     /// At least [`min_arena`](super::min_arena) large.
     pub arena: Arena,
     /// The most of it that requests have at one drive.
     pub per_drive: usize,
+    /// The most of that in [bulk writes](super::bulk_writes).
+    pub writes_beside_reads: usize,
     pub device: Box<dyn Device>,
     pub transports: Vec<Box<dyn Transport>>,
     /// Of the drives that [`ShardState::owner_of`] gives to this worker.
@@ -50,8 +55,13 @@ pub struct Context {
     pub worker: WorkerId,
     pub shard_state: Arc<ShardState>,
     pub routing: Arc<Routing>,
-    /// The requests that wait for the next one.
+    /// The requests that wait for the next one, or for an expired key to be deleted.
     pub held: Vec<RequestIndex>,
+    /// Those that have done enough for one step, and go on in the next.
+    pub yielded: Vec<RequestIndex>,
+    /// `None` while one runs, and on all but the first worker.
+    pub next_expiry_pass: Option<Instant>,
+    pub is_draining: bool,
     /// The requests that wait for each [`FeedEvent`](super::feed::FeedEvent).
     pub awaiting_feed: [Vec<RequestIndex>; 2],
     pub permit: Permit,
@@ -66,6 +76,7 @@ pub struct Context {
     pub now: Instant,
     pub stopwatch: Stopwatch,
     pub timer: Timer,
+    pub slow_request_ns: u64,
     own_messages: VecDeque<Message>,
 }
 
@@ -85,6 +96,14 @@ impl Context {
             now: parts.shard_state.epoch,
             routing: parts.shard_state.routing(),
             held: Vec::new(),
+            yielded: Vec::new(),
+            next_expiry_pass: (parts.worker.0 == 0).then_some(parts.shard_state.epoch),
+            is_draining: false,
+            clients: Clients::new(
+                Arc::clone(&parts.shard_state.worker(parts.worker).clients),
+                parts.shard_state.epoch,
+            ),
+            slow_request_ns: narrow(parts.slow_request.as_nanos()),
             awaiting_feed: Default::default(),
             permit: Permit::default(),
             learner: None,
@@ -92,7 +111,6 @@ impl Context {
             verify: parts.verify,
             queues,
             transports: parts.transports,
-            clients: Clients::default(),
             stopwatch: Stopwatch::new(parts.times_stages),
             timer: Timer::default(),
             own_messages: VecDeque::new(),
@@ -151,9 +169,11 @@ impl Context {
 
     /// Sends the last reply of a request.
     pub fn answer(&mut self, caller: &Caller, answer: &Answer) -> Progress {
-        let Answer { status, version, size, ref text } = *answer;
+        let Answer { status, version, size, ref text, ref lifetime, .. } = *answer;
         let clock = caller.deadline.filter(|_| status == Status::Ok).map(|_| self.clock().encode());
-        let text = clock.as_ref().map_or(text.as_bytes(), |clock| clock);
+        let text = clock
+            .as_ref()
+            .map_or(if text.is_empty() { lifetime.encode() } else { text.as_bytes() }, |clock| clock);
         let reply = Reply { id: caller.id, status, version, size: size as u64, text, ..Reply::default() };
         self.send(caller, &reply, None);
         Progress::Done
@@ -189,6 +209,13 @@ impl Context {
         }
     }
 
+    /// Call it whenever a write of a client has been sent to its drive's owner, or has ended.
+    pub fn resume_writes(&mut self, client: ClientId) {
+        while let Some(index) = self.clients.get_mut(client).write_order.take_next() {
+            self.own_messages.push_back(Message::Resume(index));
+        }
+    }
+
     /// Tells a PUT that waits for space what it got.
     pub fn grant(&mut self, Requester { worker, index }: Requester, outcome: Result<Extents, Failure>) {
         self.post(worker, Message::Granted(index, outcome));
@@ -214,6 +241,12 @@ impl Context {
             );
         }
         has_copies
+    }
+
+    /// Whether it has left itself something for the next step.
+    #[inline]
+    pub fn has_own_work(&self) -> bool {
+        !self.yielded.is_empty() || !self.own_messages.is_empty()
     }
 
     pub fn next_message(&mut self) -> Option<Message> {

@@ -10,12 +10,12 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::context::Context;
-use super::message::{Answer, Change, Commit, Requester, SpaceRequest};
+use super::message::{Answer, Change, ChangeKind, Commit, Requester, SpaceRequest};
 use super::times::{CONTENDED_STALL_LIMIT, STALL_LIMIT, TICK};
 use nvmerail_device::{DriveId, PageCount};
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{Condition, Failure, Status};
-use nvmerail_store::{Drive, Entry, Extents, Need, SortKey, Value, Victim, Victims};
+use nvmerail_store::{Drive, Extents, Need, SortKey, Value, Victim, Victims};
 
 /// One part in this many of a drive is kept free, up to the most.
 const HEADROOM_PART: u64 = 16;
@@ -50,11 +50,12 @@ pub fn max_value_pages(drive: &Drive) -> PageCount {
 /// Fails if no eviction could free enough space for a value of this size.
 pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
     let usable = drive.capacity_pages() - headroom(drive.capacity_pages());
+    let usable = usable - usable.min(drive.usage().pinned_pages);
     if Need::whole(size, 0).pages() <= usable {
         return Ok(());
     }
     Err(Status::Full.because(format!(
-        "drive {} cannot make room for a value of {}: it caches {} with the headers; split the value, or use larger drives",
+        "drive {} cannot make room for a value of {}: it caches {} with the headers, beside any pinned values; split the value, or use larger drives",
         drive.name,
         Size::of(size),
         Size(usable.bytes())
@@ -139,7 +140,7 @@ impl Evictor {
         while self.freeing < goal
             && commits.len() < before + EVICTIONS_IN_A_STEP
             && self.under_way.len() < MAX_UNDER_WAY
-            && (self.under_way.len() as u64) < drive.usage().keys
+            && (self.under_way.len() as u64) < drive.usage().keys - drive.usage().pinned_keys
             && let Some(victim) = self
                 .victims
                 .next(drive, |sort_key, value| self.under_way.contains_key(&(sort_key, value.version().0)))
@@ -230,8 +231,8 @@ impl Evictor {
         if self.under_way.insert((sort_key, version.0), pages).is_none() {
             self.freeing += pages;
         }
-        let (condition, entry) = (Condition::IfVersion(version), Entry::Delete(key));
-        Commit { requester: None, change: Change { drive: self.drive, sort_key, condition, entry } }
+        let change = Change::delete(self.drive, sort_key, &key, Condition::IfVersion(version));
+        Commit { requester: None, change }
     }
 
     /// For each commit of a durable batch, before the index changes.
@@ -243,7 +244,8 @@ impl Evictor {
             if answer.status == Status::Ok {
                 drive.note_evicted(answer.size);
             }
-        } else if let Some(value) = commit.change.entry.value() {
+        } else if let (Some(value), ChangeKind::Write(_)) = (commit.change.entry.value(), commit.change.kind)
+        {
             let (values, pages) = (self.stored.0 + 1, self.stored.1 + value.pages());
             self.stored = (values, pages);
             if values * TICKS_IN_A_FILL >= drive.layout().max_keys

@@ -26,7 +26,7 @@ use nvmerail_proto::limits::{BLOCK, MAX_KEY, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::text::{Escaped, Size};
-use nvmerail_proto::wire::{Failure, Op, Piece, Reply, Request, Status};
+use nvmerail_proto::wire::{Failure, Op, Piece, Reply, Request, Status, Version};
 use nvmerail_server::{ClientId, Dialect, Span};
 use nvmerail_store::{Cell, Damage, Drive, Hold, PRELOADS, Record, Shard, Value};
 use nvmerail_sys::memory::Buf;
@@ -153,7 +153,6 @@ impl Get {
         state: &mut State,
     ) -> Result<(), Answer> {
         let is_a_use = request.op == Op::Get;
-        counters.gets.add(is_a_use.into());
         let found = route.look_up(
             request,
             #[inline(always)]
@@ -184,8 +183,9 @@ impl Get {
                 });
                 Ok(())
             },
-        )?;
-        found.unwrap_or_else(|| {
+        );
+        counters.gets.add((is_a_use && !found.as_ref().is_err_and(|answer| answer.awaits_expiry)).into());
+        found?.unwrap_or_else(|| {
             counters.misses.add(is_a_use.into());
             Err(Answer::about(Status::NotFound, None))
         })
@@ -283,7 +283,7 @@ impl Get {
         });
         match found {
             Ok(Some((drive, value, next))) => {
-                self.release(cx);
+                self.release(&cx.shard_state.shard);
                 (self.drive, self.value, self.next) = (drive, value, Some(next));
                 (self.started, self.retired, self.abort) = (0, 0, None);
             }
@@ -294,6 +294,22 @@ impl Get {
 
     pub fn needs_memory(&self) -> bool {
         self.next.is_some() && self.abort.is_none()
+    }
+
+    pub fn version(&self) -> Version {
+        self.value.version
+    }
+
+    pub fn wanted_bytes(&self) -> usize {
+        self.range.end - self.start
+    }
+
+    /// Shows the key, unless its drive has failed.
+    pub fn with_key(&self, shard: &Shard, see: impl FnOnce(&[u8])) {
+        let drive = shard.drive(self.drive);
+        if drive.check_available().is_ok() {
+            drive.held(&self.value, |value| see(value.key()));
+        }
     }
 
     pub fn is_midway(&self) -> bool {
@@ -407,6 +423,7 @@ impl Get {
             ) {
                 Ok(payload) => {
                     cx.counters().bytes_out.add(reply.piece.len as u64);
+                    cx.clients.tally(caller.client).sent_bytes += reply.piece.len as u64;
                     cx.send(caller, &reply, Some(buf.slice(payload)));
                     self.range.start = record.end();
                 }
@@ -470,8 +487,8 @@ impl Get {
     }
 
     #[inline(always)]
-    pub fn release(&mut self, cx: &Context) {
+    pub fn release(&mut self, shard: &Shard) {
         assert!(self.retired == self.started, "a value is held until its last read has completed");
-        cx.drive(self.drive).release(&mut self.value);
+        shard.drive(self.drive).release(&mut self.value);
     }
 }

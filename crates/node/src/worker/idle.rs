@@ -49,7 +49,7 @@ impl Worker {
         }
         // Another worker's requests may still need this one's journals, so all leave together.
         let deadline = Instant::now() + DRAIN_LIMIT;
-        self.is_draining = true;
+        self.cx.is_draining = true;
         self.release_held();
         while !self.is_shard_drained() && Instant::now() < deadline {
             if !self.step(Instant::now()) {

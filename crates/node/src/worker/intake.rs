@@ -3,6 +3,7 @@
 //! Invariant: requests are looked up in the order of their arrival, though GETs gather in batches.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::admin::Admin;
@@ -12,22 +13,25 @@ use super::feed::Permit;
 use super::get::{Get, Lookups};
 use super::holding::Held;
 use super::latency::Timer;
-use super::message::Answer;
+use super::message::{Answer, Change, Message, Requester};
 use super::progress::{Caller, RequestIndex};
 use super::put::Put;
 use super::request::{InFlight, State};
 use super::request_table::RequestTable;
 use super::routing::{Closed, Routing};
-use super::shard_state::{KeyHashes, ShardState};
+use super::shard_state::{KeyDrive, KeyHashes, ShardState};
 use nvmerail_proto::config::ShardAssignment;
-use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE};
+use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use nvmerail_proto::parts::UploadId;
 use nvmerail_proto::slots::Slot;
-use nvmerail_proto::stats::{Counters, NodeStatus, TimedOp};
+use nvmerail_proto::stats::{Counters, TimedOp};
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{CREDITS, Condition, Failure, Malformed, Op, Renewal, Request, Status, Version};
-use nvmerail_server::{ClientId, ConnectionId, Dialect, Sink};
-use nvmerail_store::SortKey;
+use nvmerail_proto::wire::{
+    CREDITS, Condition, ExpiryCondition, Failure, Lifetime, Malformed, Op, Renewal, Request, RequestId,
+    Status, Version, WorkerId,
+};
+use nvmerail_server::{ClientId, ClientInfo, ConnectionId, Dialect, RedisSink, Sink};
+use nvmerail_store::{SortKey, Value};
 use nvmerail_sys::memory::{Charge, Slice, Use};
 
 /// Credits alone are no limit, since a closed connection's requests may still wait for a drive.
@@ -36,6 +40,7 @@ const MAX_REQUESTS: usize = 65_536;
 const BYTES_PER_REQUEST: usize = size_of::<InFlight>() + 48;
 
 pub struct Intake<'a> {
+    pub worker: WorkerId,
     pub transport: usize,
     pub dialect: Dialect,
     pub shard_state: &'a ShardState,
@@ -55,19 +60,19 @@ pub struct Intake<'a> {
 }
 
 impl Sink for Intake<'_> {
-    fn opened(&mut self, connection: ConnectionId) -> ClientId {
-        let client = self.clients.open(self.transport, connection);
+    fn opened(&mut self, connection: ConnectionId, info: Option<Arc<ClientInfo>>) -> ClientId {
+        let client = self.clients.open(self.transport, connection, info);
         // Capacity for all that the connections may send, so that no request has to allocate its own.
         let capacity = MAX_REQUESTS.min(self.clients.count() * CREDITS);
         self.arrived.reserve(capacity);
         self.timer.reserve(capacity);
         self.tables.resize(self.requests.reserve(capacity) * BYTES_PER_REQUEST);
         self.counters.connections.add(1);
+        self.counters.opened_connections.add(1);
         client
     }
 
     fn request(&mut self, client: ClientId, request: &Request<'_>, inline: &[u8]) {
-        self.clients.request_began(client);
         let hashes = KeyHashes::of(request.key, &self.routing.drives);
         if request.op != Op::Get || request.key.len() > MAX_KEY {
             self.admit_gets();
@@ -75,6 +80,13 @@ impl Sink for Intake<'_> {
         } else if !self.lookups.push(&self.shard_state.shard, hashes, client, request) {
             self.admit_gets();
         }
+    }
+
+    fn refuse(&mut self, client: ClientId, id: RequestId, failure: Failure) {
+        let request = Request { id, ..Request::default() };
+        let index = self.occupy(client, &request, KeyHashes::of(&[], &self.routing.drives));
+        self.requests[index].state = State::Answered(failure.into());
+        self.enqueue(index, &request);
     }
 
     fn renewed(&mut self, client: ClientId, Renewal { id, deadline }: Renewal) -> Result<(), Malformed> {
@@ -93,6 +105,8 @@ impl Sink for Intake<'_> {
     }
 
     fn closed(&mut self, client: ClientId) {
+        self.admit_gets();
+        self.drop_snapshot(client);
         self.arrived.extend(self.clients.close(client));
         self.counters.connections.set(self.counters.connections.get() - 1);
     }
@@ -101,54 +115,8 @@ impl Sink for Intake<'_> {
         self.counters.zero_copy_bytes.add(bytes);
     }
 
-    fn restrict(&mut self, tag: u64, condition: Condition) {
-        self.requests[RequestIndex::of_fetch(tag).0].upload().condition = condition;
-    }
-
-    fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
-        validate(&Request { op: Op::Stat, key, ..Request::default() }, self.dialect)?;
-        let hashes = KeyHashes::of(key, &self.routing.drives);
-        match self.routing.check(hashes.sort_key.slot()) {
-            Ok(()) => self.shard_state.route(hashes).map(drop),
-            Err(Closed::Paused) => Ok(()),
-            Err(closed) => {
-                let answer =
-                    refuse(closed, hashes.sort_key.slot(), self.dialect, self.routing, self.counters);
-                Err(answer.status.because(answer.text))
-            }
-        }
-    }
-
     fn assignment(&self) -> &ShardAssignment {
         &self.routing.assignment
-    }
-
-    fn key_count(&self) -> Result<u64, Failure> {
-        self.routing.check_whole()?;
-        if self.routing.drives.is_resizing() {
-            return Err(Status::Unavailable.because(
-                "keys are moving between drives, and some would count twice; try again once they have",
-            ));
-        }
-        let (ShardState { shard, clock, .. }, served) = (self.shard_state, &self.routing.served);
-        let unsettled = || {
-            Status::Unavailable
-                .because("some slots are changing hands, or a backup does not answer; try again")
-        };
-        if !self.routing.awaited.is_empty() {
-            return Err(unsettled());
-        } else if self.routing.backed.is_none() {
-            return shard.key_count(served);
-        }
-        // No index changes under this lock.
-        self.shard_state.with_feed(|feed| {
-            let count = shard.key_count(served)?.saturating_add_signed(-feed.unconfirmed_keys());
-            feed.permit(clock.now()).slots.includes(served).then_some(count).ok_or_else(unsettled)
-        })
-    }
-
-    fn status(&self) -> NodeStatus {
-        self.shard_state.status()
     }
 }
 
@@ -164,7 +132,7 @@ impl Intake<'_> {
         }
     }
 
-    /// For a request whose slot was paused when it came.
+    /// For a request that was held.
     pub fn admit_again(&mut self, index: RequestIndex, held: &Held) {
         let (request, hashes) = (held.request(), KeyHashes::of(held.request().key, &self.routing.drives));
         self.requests[index].charge = None;
@@ -173,22 +141,50 @@ impl Intake<'_> {
 
     #[inline(always)]
     fn begin(&mut self, index: RequestIndex, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
-        if let Err(answer) = self.dispatch(index, request, hashes, inline) {
-            self.requests[index].state = State::Answered(answer);
+        match self.dispatch(index, request, hashes, inline) {
+            Ok(()) => {}
+            Err(answer) if answer.awaits_expiry => self.expire(index, request, hashes, inline),
+            Err(answer) => self.requests[index].state = State::Answered(answer),
         }
-        if self.routing.is_backed(hashes.sort_key.slot()) && request.op.is_on_key() && request.op != Op::Copy
-        {
-            self.check_backups(index, hashes.sort_key);
+        if request.op.is_on_key() && request.op != Op::Copy && self.awaits_backups(hashes.sort_key) {
+            self.requests[index].state.await_backups_if_needed(hashes.sort_key, self.shard_state.clock.now());
         }
     }
 
-    /// The clock is read anew, after the look-up.
-    fn check_backups(&mut self, index: RequestIndex, key: SortKey) {
-        let (state, Slot(slot)) = (&mut self.requests[index].state, key.slot());
-        let now = self.shard_state.clock.now();
-        let is_leased = self.permit.covers(&(slot..=slot), now);
-        if (!is_leased || self.shard_state.unconfirmed.may_have(key)) && state.depends_on_its_key() {
-            state.await_backups(key, false, now);
+    /// Ask after the look-up, since it reads the clock anew.
+    #[inline(always)]
+    pub fn awaits_backups(&self, key: SortKey) -> bool {
+        let Slot(slot) = key.slot();
+        self.routing.is_backed(key.slot())
+            && (!self.permit.covers(&(slot..=slot), self.shard_state.clock.now())
+                || self.shard_state.unconfirmed.may_have(key))
+    }
+
+    pub fn hold(&mut self, index: RequestIndex, client: ClientId, held: Box<Held>) {
+        self.requests[index].state = State::Held(held);
+        self.held.push(index);
+        self.clients.get_mut(client).has_held = self.dialect == Dialect::Redis;
+    }
+
+    /// Holds a request until its key has been deleted.
+    #[cold]
+    fn expire(&mut self, index: RequestIndex, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
+        match self
+            .charge(Held::memory_for(request))
+            .and_then(|charge| Ok((charge, self.shard_state.route(hashes)?.id)))
+        {
+            Ok((charge, drive)) => {
+                (self.requests[index].charge, self.requests[index].written) =
+                    (Some(charge), Some(hashes.sort_key));
+                self.hold(index, self.requests[index].caller.client, Held::new(request, inline, true));
+                let (requester, change) = (
+                    Requester { worker: self.worker, index },
+                    Change::expiry(drive, hashes.sort_key, request.key),
+                );
+                self.shard_state
+                    .post(self.shard_state.owner_of(drive), Message::Commit(requester, change, None));
+            }
+            Err(failure) => self.requests[index].state = State::Answered(failure.into()),
         }
     }
 
@@ -205,16 +201,24 @@ impl Intake<'_> {
     }
 
     fn admit(&mut self, client: ClientId, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
-        let index = self.requests.occupy();
+        let index = self.occupy(client, request, hashes);
         self.begin(index, request, hashes, inline);
-        let (dialect, is_in_line) = (self.dialect, self.dialect == Dialect::Redis);
-        self.requests[index].caller = Caller {
+        self.enqueue(index, request);
+    }
+
+    /// An entry that lacks only its state.
+    #[inline(always)]
+    pub fn occupy(&mut self, client: ClientId, request: &Request<'_>, hashes: KeyHashes) -> RequestIndex {
+        self.clients.request_began(client);
+        let (index, dialect, is_write) = (self.requests.occupy(), self.dialect, request.op.is_write());
+        let (Request { id, remote, .. }, entry) = (*request, &mut self.requests[index]);
+        entry.caller = Caller {
             client,
-            id: request.id,
-            remote: request.remote,
+            id,
+            remote,
             dialect,
             deadline: request.deadline(),
-            is_in_line,
+            is_in_line: dialect == Dialect::Redis,
         };
         let timed = match request.op {
             Op::Get => Some(TimedOp::Get),
@@ -222,14 +226,32 @@ impl Intake<'_> {
             Op::Delete => Some(TimedOp::Delete),
             _ => None,
         };
-        self.requests[index].arrival = timed.map(|op| (op, self.timer.now_ns()));
-        if !is_in_line || self.clients.join_line(client, index) {
+        entry.trace.begin(timed, hashes.position, self.timer.now_ns());
+        if is_write {
+            entry.trace.bytes =
+                if request.op.is_put() { narrow(request.length.min(MAX_VALUE as u64)) } else { 0 };
+            self.clients.tally(client).writes += 1;
+            self.clients.get_mut(client).write_order.join(index);
+        } else {
+            self.clients.tally(client).reads += u64::from(request.op.is_on_key());
+        }
+        index
+    }
+
+    #[inline(always)]
+    pub fn enqueue(&mut self, index: RequestIndex, request: &Request<'_>) {
+        let InFlight { caller, state, trace, .. } = &mut self.requests[index];
+        // A GET can find its key through the value that it holds.
+        if !matches!(state, State::Get(_)) {
+            trace.set_key(request.key);
+        }
+        if !caller.is_in_line || self.clients.join_line(caller.client, index) {
             self.arrived.push_back(index);
         }
     }
 
     #[inline(always)]
-    fn check_admission(&self, request: &Request<'_>) -> Result<(), Failure> {
+    pub fn check_room(&self) -> Result<(), Failure> {
         if self.is_draining {
             return Err(Status::Unavailable.because("the node is shutting down; try again when it is back"));
         }
@@ -237,7 +259,7 @@ impl Intake<'_> {
             let problem = "the worker has all the requests that it takes; try again";
             return Err(Status::Unavailable.because(problem));
         }
-        validate(request, self.dialect)
+        Ok(())
     }
 
     fn charge(&self, bytes: usize) -> Result<Charge, Failure> {
@@ -258,23 +280,27 @@ impl Intake<'_> {
         hashes: KeyHashes,
         inline: &[u8],
     ) -> Result<(), Answer> {
-        self.check_admission(request)?;
+        self.check_room()?;
+        validate(request, self.dialect)?;
         let slot = hashes.sort_key.slot();
         if request.op.is_on_key() {
+            let client = self.requests[index].caller.client;
             match self.routing.check(slot) {
-                Ok(()) => {}
+                Ok(()) if self.dialect == Dialect::Native || !self.clients.get(client).has_held => {}
                 // It names one version, which is the same on every shard that has it.
                 Err(_) if request.op == Op::Copy => {}
-                Err(Closed::Paused) => {
+                Ok(()) | Err(Closed::Paused) => {
                     self.requests[index].charge = Some(self.charge(Held::memory_for(request))?);
-                    self.requests[index].state = State::Held(Held::new(request, inline));
-                    self.held.push(index);
+                    self.hold(index, client, Held::new(request, inline, false));
                     return Ok(());
                 }
                 Err(closed) => return Err(refuse(closed, slot, self.dialect, self.routing, self.counters)),
             }
         }
-        if !matches!(request.op, Op::Get | Op::GetPartList | Op::Copy | Op::Stat | Op::Touch | Op::Status) {
+        if !matches!(
+            request.op,
+            Op::Get | Op::GetPartList | Op::Copy | Op::Stat | Op::Touch | Op::Footprint | Op::Status
+        ) {
             let bytes = if request.op.is_put() { Put::memory_for(request) } else { request.key.len() };
             self.requests[index].charge =
                 (!matches!(request.op, Op::Feed | Op::Confirm)).then(|| self.charge(bytes)).transpose()?;
@@ -288,33 +314,53 @@ impl Intake<'_> {
             self.check_room_of_backups(slot, request.length)?;
         }
         let (route, state) = (self.shard_state.route(hashes)?, &mut self.requests[index].state);
-        match request.op {
-            Op::Get | Op::GetPartList | Op::Copy => {
-                Get::look_up(route, request, self.dialect, self.counters, state)
-            }
+        let (counter, begun) = match request.op {
             op if op.is_put() => {
-                self.counters.puts.add(1);
                 if op == Op::PutUpload {
                     self.shard_state.has_seen_uploads.store(true, Ordering::Relaxed);
                 }
-                Put::begin(route, request, inline, self.shard_state.when_full)
-                    .map(|put| *state = State::Put(put))
+                (
+                    &self.counters.puts,
+                    Put::begin(route, request, inline, self.shard_state.when_full).map(State::Put),
+                )
             }
-            Op::Delete => {
-                self.counters.deletes.add(1);
-                delete::begin(route, request).map(|delete| *state = State::Delete(delete))
-            }
-            _ => {
-                let stat = route.look_up(request, |mut value| {
-                    if request.op == Op::Touch {
-                        route.drive.clock.stamp(&mut value);
-                    }
-                    Answer::about(Status::Ok, Some(&value))
-                })?;
-                Err(stat.unwrap_or_else(|| Answer::about(Status::NotFound, None)))
-            }
-        }
+            Op::Delete => (&self.counters.deletes, delete::begin(route, request).map(State::Delete)),
+            Op::Expire => return delete::begin(route, request).map(|change| *state = State::Delete(change)),
+            _ => return begin_read(route, request, self.dialect, self.counters, state),
+        };
+        counter.add((!begun.as_ref().is_err_and(|answer| answer.awaits_expiry)).into());
+        begun.map(|begun| *state = begun)
     }
+}
+
+/// Sets the state of a request that changes nothing, or returns its answer.
+#[inline(always)]
+pub fn begin_read(
+    route: KeyDrive<'_>,
+    request: &Request<'_>,
+    dialect: Dialect,
+    counters: &Counters,
+    state: &mut State,
+) -> Result<(), Answer> {
+    if matches!(request.op, Op::Get | Op::GetPartList | Op::Copy) {
+        return Get::look_up(route, request, dialect, counters, state);
+    }
+    let stat = route.look_up(request, |mut value| {
+        if request.op == Op::Touch {
+            route.drive.clock.stamp(&mut value);
+        }
+        let now = value.expires_at().map_or(0, |_| route.clock.now_ms());
+        let lifetime = Lifetime::new(value.expires_at(), value.is_pinned(), now);
+        let answer = Answer { lifetime, ..Answer::about(Status::Ok, Some(&value)) };
+        if request.op == Op::Footprint { Answer { size: footprint(&value), ..answer } } else { answer }
+    })?;
+    Err(stat.unwrap_or_else(|| Answer::about(Status::NotFound, None)))
+}
+
+/// Its pages and its entry, and for a file the bytes of its parts.
+fn footprint(value: &Value) -> usize {
+    narrow::<usize, _>(value.pages().bytes() + value.attributes().whole_size.unwrap_or(0))
+        + size_of_val(value)
 }
 
 /// The answer to a request for a slot that the shard does not serve.
@@ -336,11 +382,11 @@ pub fn refuse(
         routing.assignment.map.shards()[owner].addresses.iter().map(ToString::to_string).collect();
     let text = format!("slot {slot} is served by shard {owner}, at {}", addresses.join(" "));
     let size = if dialect == Dialect::Redis { slot.0.into() } else { owner };
-    Answer { status: Status::Moved, version: routing.epoch().map(Version), size, text }
+    Answer { status: Status::Moved, version: routing.epoch().map(Version), size, text, ..Answer::default() }
 }
 
 #[inline(always)]
-fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
+pub fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
     let Request { op, key, length, .. } = *request;
     let problem = match op {
         Op::Unknown => "this node does not know that operation; upgrade it".to_owned(),
@@ -368,6 +414,10 @@ fn validate(request: &Request<'_>, dialect: Dialect) -> Result<(), Failure> {
         }
         _ if !op.is_put() && matches!(request.condition, Condition::IfAbsent | Condition::IfPresent) => {
             "only a PUT takes if-absent or if-present".to_owned()
+        }
+        Op::Expire if request.retention.is_pinned => "only a PUT pins a value".to_owned(),
+        _ if op.is_put() && request.retention.only != ExpiryCondition::default() => {
+            "only an EXPIRE takes a condition on the time of expiry".to_owned()
         }
         _ => return Ok(()),
     };

@@ -12,7 +12,9 @@
 
 mod admin;
 mod arena_scheduler;
+mod bulk_writes;
 mod checkpoint;
+mod client_rates;
 mod clients;
 mod commit;
 mod confirmation;
@@ -22,6 +24,7 @@ mod delete;
 mod drive_owner;
 mod drive_owners;
 mod evict;
+mod expiry;
 mod feed;
 mod get;
 mod holding;
@@ -37,15 +40,19 @@ mod progress;
 mod put;
 mod queues;
 mod rate_limiter;
+mod redis_sink;
 mod request;
 mod request_table;
 mod routing;
 mod scrub;
 mod shard_state;
+mod slow_log;
+mod snapshot;
 mod space_queue;
 mod stopwatch;
 mod times;
 mod waiting;
+mod write_order;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -56,7 +63,7 @@ pub use feed::{Offer, RESIZE};
 pub use learner::{LearnerConfig, PeerConfig};
 pub use message::{AdminReply, AdminRequest, Requester};
 pub use routing::{Routing, Source};
-pub use shard_state::{LeaseClock, ShardState};
+pub use shard_state::{LeaseClock, ShardState, WallClock};
 pub use stopwatch::{LoopPhase, PhaseTimes};
 pub use times::LEASE;
 
@@ -112,16 +119,18 @@ pub struct Worker {
     learner_config: Option<LearnerConfig>,
     learner: Option<Box<Learner>>,
     io_timeout: Duration,
+    writes_beside_reads: usize,
     next_tick: Option<Instant>,
     next_reclaim: Option<Instant>,
-    is_draining: bool,
+    /// Whether a held request can go on.
+    is_release_due: bool,
     /// Whether the last step had more than background work.
     has_served: bool,
 }
 
 impl Worker {
     pub fn new(mut parts: Parts) -> Self {
-        let Parts { scrub, deallocate, io_timeout, .. } = parts;
+        let Parts { scrub, deallocate, io_timeout, writes_beside_reads, .. } = parts;
         let journals = std::mem::take(&mut parts.journals);
         let learner_config = (parts.worker.0 == 0).then(|| parts.learner.clone());
         let cx = Context::new(parts);
@@ -131,6 +140,7 @@ impl Worker {
         }
         Self {
             io_timeout,
+            writes_beside_reads,
             tables: Charge::empty(&cx.memory.quota, Use::Basic),
             cx,
             requests: RequestTable::default(),
@@ -143,7 +153,7 @@ impl Worker {
             learner: None,
             next_tick: None,
             next_reclaim: None,
-            is_draining: false,
+            is_release_due: false,
             has_served: false,
         }
     }
@@ -156,9 +166,13 @@ impl Worker {
         let at_drives = self.cx.queues.outstanding() + self.cx.memory.waiting.behind_drives();
         self.cx.stopwatch.begin_step(at_drives, self.requests.len());
         self.cx.timer.begin_step(now, &self.cx.shard_state.worker(self.cx.worker).latencies);
+        self.cx.queues.now_ns = self.cx.timer.now_ns();
         self.has_served = false;
         self.refill_drives();
         let mut busy = self.reap();
+        if !self.cx.yielded.is_empty() {
+            std::mem::take(&mut self.cx.yielded).into_iter().for_each(|index| self.advance(index));
+        }
         self.has_served |= self.owners.order_changes(&mut self.cx);
         self.has_served |= self.read_messages();
         self.owners.adopt_arrivals(&self.cx);
@@ -177,7 +191,7 @@ impl Worker {
         for transport in transports {
             self.has_served |= stopwatch.time_if(LoopPhase::Send, || transport.flush(now), |&any| any);
         }
-        busy |= self.has_served;
+        busy |= self.has_served || self.cx.has_own_work();
         self.cx.stopwatch.end_step(busy, &self.cx.shard_state.worker(self.cx.worker).phases);
         busy
     }
@@ -272,10 +286,8 @@ impl Worker {
                     self.requests[index].state = State::Admin(Admin::of_reply(reply));
                     self.advance(index);
                 }
-                Message::Returned(index, state) => {
-                    self.requests[index].on_returned(state, &self.cx);
-                    self.advance(index);
-                }
+                Message::Returned(index, state) => self.on_returned(index, state),
+                Message::Resume(index) => self.advance(index),
                 Message::Feed(event) => self.on_feed_event(event),
                 Message::Repair(key, version, waiter) => self.repair(key, version, waiter),
                 Message::Repaired(index, has_worked) => {
@@ -287,6 +299,9 @@ impl Worker {
                 }
             }
         }
+        if self.is_release_due {
+            self.release_held();
+        }
         any
     }
 
@@ -294,7 +309,17 @@ impl Worker {
     #[inline(always)]
     fn split(&mut self, transport: usize) -> (Intake<'_>, &mut dyn Transport, &Stopwatch) {
         let Context {
-            transports, clients, shard_state, routing, held, permit, worker, stopwatch, timer, ..
+            transports,
+            clients,
+            shard_state,
+            routing,
+            held,
+            permit,
+            worker,
+            stopwatch,
+            timer,
+            is_draining,
+            ..
         } = &mut self.cx;
         let intake = Intake {
             transport,
@@ -305,7 +330,8 @@ impl Worker {
             permit,
             counters: shard_state.counters(*worker),
             timer,
-            is_draining: self.is_draining,
+            worker: *worker,
+            is_draining: *is_draining,
             clients,
             requests: &mut self.requests,
             tables: &mut self.tables,
@@ -405,7 +431,10 @@ impl Worker {
     fn try_advance(&mut self, index: RequestIndex) -> Option<Resource> {
         let request = &mut self.requests[index];
         let progress = request.advance(index, &mut self.cx);
-        if request.caller.is_in_line && (matches!(progress, Progress::Done) || !request.needs_memory()) {
+        if !matches!(progress, Progress::Done) {
+            request.trace.wait_for(request.awaited(&progress), self.cx.timer.now_ns());
+        }
+        if request.caller.is_in_line && (matches!(progress, Progress::Done) || !request.lacks_room()) {
             request.caller.is_in_line = false;
             self.arrived.extend(self.cx.clients.leave_line(request.caller.client));
         }
@@ -413,11 +442,9 @@ impl Worker {
             Progress::Pending => None,
             Progress::Blocked(resource) => Some(resource),
             Progress::Done => {
-                request.finish(&mut self.cx);
+                request.finish(index, &mut self.cx);
                 self.requests.vacate(index);
-                if !self.barriers.is_empty() {
-                    self.pass_barriers(index);
-                }
+                self.pass_barriers(index);
                 None
             }
         }
@@ -429,6 +456,16 @@ impl Worker {
         self.fail_silent_drives();
         self.close_failed_drives();
         self.owners.tick(now, &self.cx);
+        for (position, writes) in self.cx.queues.bulk_writes() {
+            let ShardState { writes_limited_until, epoch, .. } = &*self.cx.shard_state;
+            writes.tick(
+                self.writes_beside_reads,
+                &writes_limited_until[position],
+                now.saturating_duration_since(*epoch),
+            );
+        }
+        self.begin_expiry_pass();
+        self.cx.clients.rank(now);
         self.learner.iter_mut().for_each(|learner| learner.tick(&self.cx));
         [FeedEvent::News, FeedEvent::Progress].into_iter().for_each(|event| self.on_feed_event(event));
         let has_space_waiters =

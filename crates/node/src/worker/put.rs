@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::arena_scheduler::Purpose;
 use super::context::Context;
 use super::evict;
-use super::message::{Answer, Change, Message, SpaceRequest};
+use super::message::{Answer, Change, ChangeKind, Message, SpaceRequest};
 use super::progress::{Abort, Caller, Progress, RequestIndex, Resource, WINDOW};
 use super::queues::Tag;
 use super::shard_state::KeyDrive;
@@ -26,8 +26,9 @@ use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{CHUNK, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
 use nvmerail_proto::parts::PartList;
+use nvmerail_proto::stats::Wait;
 use nvmerail_proto::text::Escaped;
-use nvmerail_proto::wire::{Condition, Failure, FeedEntry, Op, Request, Status, Version};
+use nvmerail_proto::wire::{Condition, Expiry, Failure, FeedEntry, Op, Request, Retention, Status, Version};
 use nvmerail_store::{Attributes, Draft, Entry, Extents, Need, NoSpace, Record};
 use nvmerail_sys::memory::Buf;
 
@@ -56,7 +57,8 @@ impl Put {
         }
         let mut upload =
             Upload::new(route, request.key, narrow(request.length), route.drive.new_version(), when_full)?;
-        (upload.condition, upload.attributes.whole_size) = (request.condition, whole_size);
+        upload.restrict(request.condition, request.retention);
+        upload.attributes.whole_size = whole_size;
         (upload.digests, upload.inline) = (request.digests.into(), inline.into());
         Ok(Self::Uploading(upload))
     }
@@ -64,15 +66,15 @@ impl Put {
     /// For a value that comes from another shard or drive, with `window` chunks at a time.
     pub fn copy(
         route: KeyDrive<'_>,
-        FeedEntry { key, size, expires_at, is_pinned, whole_size, .. }: &FeedEntry,
-        (version, condition): (Version, Condition),
+        FeedEntry { key, size, is_pinned, whole_size, .. }: &FeedEntry,
+        (version, condition, expiry): (Version, Condition, Expiry),
         window: usize,
         when_full: WhenFull,
     ) -> Result<Self, Answer> {
         let mut upload = Upload::new(route, key, *size, version, when_full)?;
-        upload.attributes =
-            Attributes { expires_at: *expires_at, is_pinned: *is_pinned, whole_size: *whole_size };
-        (upload.window, upload.condition) = (window, condition);
+        upload.attributes = Attributes { expires_at: None, is_pinned: *is_pinned, whole_size: *whole_size };
+        (upload.window, upload.condition, upload.expiry, upload.is_a_copy) =
+            (window, condition, expiry, true);
         Ok(Self::Uploading(upload))
     }
 
@@ -92,7 +94,10 @@ impl Put {
             unreachable!("it was uploading above")
         };
         match upload.finish(cx) {
-            Ok(change) => Committing::send(change, index, caller, cx),
+            Ok(change) => {
+                *self = Self::Committing(Committing::Ready(change));
+                self.advance(index, caller, cx)
+            }
             Err(abort) => cx.abort(caller, abort),
         }
     }
@@ -115,8 +120,11 @@ enum ChunkState {
 /// A value on its way from the client to the drive.
 pub struct Upload {
     drive: DriveId,
-    pub condition: Condition,
+    condition: Condition,
+    /// The commit turns it into a time.
+    expiry: Expiry,
     attributes: Attributes,
+    is_a_copy: bool,
     /// How many of the lanes it uses.
     window: usize,
     /// One for each chunk. A Redis client sends none.
@@ -149,7 +157,9 @@ impl Upload {
         Ok(Box::new(Self {
             drive: route.id,
             condition: Condition::Always,
+            expiry: Expiry::Never,
             attributes: Attributes::default(),
+            is_a_copy: false,
             window: WINDOW,
             digests: Default::default(),
             inline: Box::default(),
@@ -163,7 +173,25 @@ impl Upload {
         }))
     }
 
-    pub fn needs_memory(&self) -> bool {
+    pub fn restrict(&mut self, condition: Condition, retention: Retention) {
+        (self.condition, self.expiry, self.attributes.is_pinned) =
+            (condition, retention.expiry, retention.is_pinned);
+    }
+
+    /// Whether it has yet to get some of its memory, or of its space on the drive.
+    pub fn lacks_room(&self) -> bool {
+        self.needs_memory() || (self.draft.placed().0 < self.draft.size() && self.abort.is_none())
+    }
+
+    pub fn awaited(&self) -> Wait {
+        match self.lanes.iter().any(|lane| matches!(lane, ChunkState::Writing(_))) {
+            _ if self.space_request.is_some() => Wait::Space,
+            true => Wait::Drive,
+            false => Wait::Client,
+        }
+    }
+
+    fn needs_memory(&self) -> bool {
         self.next_fetch.0 < self.draft.size() && self.abort.is_none()
     }
 
@@ -281,6 +309,7 @@ impl Upload {
         let (offset, payload) = (self.next_fetch, self.draft.payload_at(self.next_fetch));
         let mut slice =
             cx.take(caller, Purpose::Write(self.drive), payload.end.next_multiple_of(PAGE))?.slice(payload);
+        cx.clients.tally(caller.client).received_bytes += slice.size() as u64;
         self.lanes[lane] = if self.inline.is_empty() {
             cx.fetch(caller, index.fetch_tag(lane), offset, slice);
             ChunkState::Fetching(offset)
@@ -416,14 +445,21 @@ impl Upload {
     /// The change to commit; or why there is none, with the space given back.
     fn finish(self, cx: &Context) -> Result<Change, Abort> {
         assert!(self.lanes.iter().all(|lane| matches!(lane, ChunkState::Free)), "a chunk is still in flight");
-        let Self { drive, condition, attributes, draft, claim, abort, .. } = self;
+        let Self { drive, condition, expiry, attributes, is_a_copy, draft, claim, abort, .. } = self;
         if let Some(claim) = claim {
             cx.drive(drive).end_claim(claim);
         }
         match abort {
             None => {
-                let sort_key = draft.sort_key();
-                Ok(Change { drive, sort_key, condition, entry: Entry::Put(draft.finish(attributes)) })
+                let (sort_key, kind) = (draft.sort_key(), ChangeKind::Write(expiry));
+                Ok(Change {
+                    drive,
+                    sort_key,
+                    condition,
+                    entry: Entry::Put(draft.finish(attributes)),
+                    kind,
+                    is_a_copy,
+                })
             }
             Some(abort) => {
                 cx.drive(drive).discard(draft);
@@ -433,8 +469,9 @@ impl Upload {
     }
 }
 
-/// The last step of a PUT, and all of a DELETE: the drive's owner commits the change, and then we reply.
+/// The last step of a PUT, and all of a DELETE or an EXPIRE: the drive's owner commits the change, and then we reply.
 pub enum Committing {
+    /// It may have to wait for its [turn](super::write_order).
     Ready(Change),
     Sent,
     /// It reached the owner after its deadline, so its client may have reported "outcome unknown".
@@ -445,7 +482,7 @@ pub enum Committing {
 }
 
 impl Committing {
-    fn send(change: Change, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
+    fn send(&mut self, change: Change, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
         // A pause waits for the writes before it, so only a shard that was stripped of its slots gets here.
         let slot = change.sort_key.slot();
         if Some(caller.client) != cx.learner
@@ -457,14 +494,24 @@ impl Committing {
                 &Status::Unavailable.because("this shard no longer serves the key; try again").into(),
             );
         }
+        let (client, is_backed) = (cx.clients.get_mut(caller.client), cx.routing.is_backed(slot));
+        // The closing may have cancelled an earlier write.
+        if client.write_order.is_kept() && client.connection.is_none() {
+            change.abandon(&cx.shard_state.shard);
+            return Progress::Done;
+        } else if !client.write_order.may_commit(index, change.drive, is_backed) {
+            *self = Self::Ready(change);
+            return Progress::Pending;
+        }
         let owner = cx.shard_state.owner_of(change.drive);
         cx.post(owner, Message::Commit(cx.requester(index), change, caller.deadline));
+        cx.resume_writes(caller.client);
         Progress::Pending
     }
 
     pub fn advance(&mut self, index: RequestIndex, caller: &Caller, cx: &mut Context) -> Progress {
         match std::mem::replace(self, Self::Sent) {
-            Self::Ready(change) => Self::send(change, index, caller, cx),
+            Self::Ready(change) => self.send(change, index, caller, cx),
             Self::Sent => Progress::Pending,
             Self::Late(change) if cx.clients.get(caller.client).connection.is_some() => {
                 cx.counters().late_writes.add(1);

@@ -8,6 +8,7 @@ use std::sync::mpsc::Sender;
 
 use slab::Slab;
 
+use super::bulk_writes::{BulkWrites, SMALL_IO};
 use super::progress::RequestIndex;
 use nvmerail_device::{
     Command, Completion, DRIVE_DEPTH, Device, DeviceError, DriveId, DriveQueue, Io, IoError,
@@ -64,6 +65,7 @@ struct TrackedIo {
     size: usize,
     /// The tick at which the device took it.
     sent_at: Option<u64>,
+    sent_ns: u64,
 }
 
 #[derive(Default)]
@@ -74,6 +76,7 @@ struct Queue {
     position: usize,
     /// Bounded by the arena, since every entry but a drive's one flush and one deallocation holds a buffer.
     backlog: VecDeque<Io>,
+    bulk_writes: BulkWrites,
     load: Load,
 }
 
@@ -81,7 +84,9 @@ struct Queue {
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     pub queued: usize,
-    /// The part of that which has ended, but has not been reaped.
+    /// The part of that which is small I/O.
+    pub small: usize,
+    /// The part of it which has ended, but has not been reaped.
     pub collected: usize,
     /// Since nothing was last queued.
     pub completed: usize,
@@ -93,6 +98,7 @@ pub struct Queues {
     ios: Slab<TrackedIo>,
     /// How many of them are background work, or have been given up on.
     unawaited: usize,
+    /// Those in the backlogs, and the bulk writes that are held back.
     backlogged: usize,
     /// Completions that have been collected, and answers that do not come from the device.
     answered: VecDeque<Done>,
@@ -100,13 +106,25 @@ pub struct Queues {
     draining: Vec<(DriveId, Sender<()>)>,
     /// Counted rather than timed, so that a pause of the whole process makes no drive late.
     ticks: u64,
+    /// The time of the worker's step.
+    pub now_ns: u64,
 }
 
 impl Queues {
     /// The device has `drives` attached already. Each comes with its position.
     pub fn new(device: Box<dyn Device>, drives: impl Iterator<Item = (DriveId, usize)>) -> Self {
         let (queues, ios, answered, draining) = (Vec::new(), Slab::new(), VecDeque::new(), Vec::new());
-        let mut all = Self { device, queues, ios, unawaited: 0, backlogged: 0, answered, draining, ticks: 0 };
+        let mut all = Self {
+            device,
+            queues,
+            ios,
+            unawaited: 0,
+            backlogged: 0,
+            answered,
+            draining,
+            ticks: 0,
+            now_ns: 0,
+        };
         drives.for_each(|(drive, position)| all.open(drive, position));
         all
     }
@@ -139,26 +157,36 @@ impl Queues {
         let is_request = matches!(tag, Tag::Request(..));
         self.unawaited += usize::from(tag.is_background());
         queue.load.queued += if is_request { size } else { 0 };
-        let key = self.ios.insert(TrackedIo { drive, tag: Some(tag), size, sent_at: Some(self.ticks) });
-        let taken = if queue.backlog.is_empty() { self.device.submit(io) } else { Err(io) };
-        if let Err(io) = taken {
-            self.ios[key].sent_at = None;
-            self.backlogged += 1;
+        queue.load.small += if is_request && size <= SMALL_IO { size } else { 0 };
+        let key = self.ios.insert(TrackedIo {
+            drive,
+            tag: Some(tag),
+            size,
+            sent_at: Some(self.ticks),
+            sent_ns: self.now_ns,
+        });
+        let admitted = if is_request { queue.bulk_writes.admit(io) } else { Some(io) };
+        match admitted.map(|io| if queue.backlog.is_empty() { self.device.submit(io) } else { Err(io) }) {
+            Some(Ok(())) => return,
+            Some(Err(io)) if is_request => queue.backlog.push_back(io),
             // Every writer waits for the journal, so it does not wait behind reads.
-            if is_request { queue.backlog.push_back(io) } else { queue.backlog.push_front(io) }
+            Some(Err(io)) => queue.backlog.push_front(io),
+            None => {}
         }
+        self.ios[key].sent_at = None;
+        self.backlogged += 1;
     }
 
     pub fn ring(&mut self) {
         if self.backlogged > 0 {
-            for Queue { backlog, .. } in &mut self.queues {
-                while let Some(io) = backlog.pop_front() {
+            for Queue { backlog, bulk_writes, .. } in &mut self.queues {
+                while let Some(io) = backlog.pop_front().or_else(|| bulk_writes.next()) {
                     let key = narrow(io.tag);
                     if let Err(io) = self.device.submit(io) {
                         backlog.push_front(io);
                         break;
                     }
-                    self.ios[key].sent_at = Some(self.ticks);
+                    (self.ios[key].sent_at, self.ios[key].sent_ns) = (Some(self.ticks), self.now_ns);
                     self.backlogged -= 1;
                 }
             }
@@ -189,6 +217,7 @@ impl Queues {
         // Closing a drive resets its load.
         if *is_open {
             (load.queued, load.collected) = (load.queued - done.load(), load.collected - collected);
+            load.small -= if done.size <= SMALL_IO { done.load() } else { 0 };
             load.completed = if load.queued > 0 { load.completed + done.load() } else { 0 };
         }
         Some(done)
@@ -198,14 +227,16 @@ impl Queues {
     fn next_completion(&mut self, traffic: &[Traffic]) -> Option<Done> {
         loop {
             let Completion { io, result, retries } = self.device.reap()?;
-            let (key, is_write, buf) = (io.tag, matches!(io.command, Command::Write(..)), io.into_buf());
-            let TrackedIo { drive, tag, size, .. } = self.ios.remove(narrow(key));
+            let TrackedIo { drive, tag, size, sent_ns, .. } = self.ios.remove(narrow(io.tag));
             self.unawaited -= usize::from(tag.is_none_or(Tag::is_background));
             let Some(tag) = tag else { continue };
-            if result.is_ok() {
-                count(is_write, size, retries, &traffic[self.queues[drive.0].position]);
+            if matches!(tag, Tag::Request(..)) {
+                self.queues[drive.0].bulk_writes.note_completed(&io);
             }
-            return Some(Done { drive, tag, size, buf, result });
+            if result.is_ok() {
+                count(&io, retries, self.now_ns - sent_ns, &traffic[self.queues[drive.0].position]);
+            }
+            return Some(Done { drive, tag, size, buf: io.into_buf(), result });
         }
     }
 
@@ -229,7 +260,8 @@ impl Queues {
 
     /// Stops using a drive for good.
     pub fn close(&mut self, drive: DriveId) {
-        self.backlogged -= std::mem::take(&mut self.queues[drive.0]).backlog.len();
+        let Queue { backlog, bulk_writes, .. } = std::mem::take(&mut self.queues[drive.0]);
+        self.backlogged -= backlog.len() + bulk_writes.held();
         self.ios.retain(|_, io| {
             if let Some(tag) = io.tag.take_if(|_| io.drive == drive) {
                 let size = io.size;
@@ -269,6 +301,18 @@ impl Queues {
         self.queues[drive.0].load
     }
 
+    pub fn has_bulk_writes(&self, drive: DriveId) -> bool {
+        !self.queues[drive.0].bulk_writes.is_idle()
+    }
+
+    /// Those of each open drive, with its position.
+    pub fn bulk_writes(&mut self) -> impl Iterator<Item = (usize, &mut BulkWrites)> {
+        self.queues
+            .iter_mut()
+            .filter(|queue| queue.is_open)
+            .map(|queue| (queue.position, &mut queue.bulk_writes))
+    }
+
     pub fn least_load(&self) -> usize {
         self.open_drives().map(|drive| self.load(drive).queued).min().unwrap_or(0)
     }
@@ -283,15 +327,17 @@ impl Queues {
 }
 
 #[inline(always)]
-fn count(is_write: bool, size: usize, retries: u32, traffic: &Traffic) {
+fn count(io: &Io, retries: u32, took_ns: u64, traffic: &Traffic) {
     if retries > 0 {
         traffic.retries.add(retries.into());
     }
-    let (operations, bytes) = match is_write {
-        true => (&traffic.writes, &traffic.written_bytes),
-        false => (&traffic.reads, &traffic.read_bytes),
+    let (operations, bytes, latency) = match io.command {
+        Command::Read(..) => (&traffic.reads, &traffic.read_bytes, &traffic.read_latency),
+        Command::Write(..) => (&traffic.writes, &traffic.written_bytes, &traffic.write_latency),
+        Command::Flush => return traffic.flush_latency.observe(took_ns),
+        _ => return,
     };
-    // A flush or a deallocation moves nothing.
-    operations.add((size > 0).into());
-    bytes.add(size as u64);
+    operations.add(1);
+    bytes.add(io.size() as u64);
+    latency.observe(took_ns);
 }

@@ -8,13 +8,15 @@ use super::context::Context;
 use super::get::{Get, Lanes};
 use super::holding::Held;
 use super::message::Answer;
-use super::progress::{Caller, Progress, RequestIndex};
+use super::progress::{Caller, Progress, RequestIndex, Resource};
 use super::put::{Committing, Put, Upload};
+use super::slow_log::Trace;
 use nvmerail_device::IoError;
-use nvmerail_proto::stats::TimedOp;
+use nvmerail_proto::limits::narrow;
+use nvmerail_proto::stats::Wait;
 use nvmerail_proto::wire::{Remote, RequestId, Status};
 use nvmerail_server::{ClientId, Dialect};
-use nvmerail_store::SortKey;
+use nvmerail_store::{Shard, SortKey};
 use nvmerail_sys::memory::{Buf, Charge};
 
 pub enum State {
@@ -22,13 +24,26 @@ pub enum State {
     Vacant,
     Get(Get),
     Put(Put),
+    /// Or an EXPIRE.
     Delete(Committing),
     Admin(Admin),
-    /// Its slot is paused.
+    /// Its slot is paused, or its key has expired and is being deleted.
     Held(Box<Held>),
     Unconfirmed(Box<Unconfirmed>),
     /// The answer was known on arrival: a STAT, a miss or a refusal.
     Answered(Answer),
+}
+
+impl State {
+    /// Lets go of any value that it holds, and leaves it vacant.
+    #[inline(always)]
+    pub fn release(&mut self, shard: &Shard) {
+        let state = if let Self::Unconfirmed(waiting) = self { &mut waiting.then } else { &mut *self };
+        if let Self::Get(get) = state {
+            get.release(shard);
+        }
+        *self = Self::Vacant;
+    }
 }
 
 pub struct InFlight {
@@ -38,8 +53,7 @@ pub struct InFlight {
     pub written: Option<SortKey>,
     /// A GET leaves them all free, so the next one need not set them up.
     lanes: Lanes,
-    /// When it arrived, by the worker's timer. `None` if its latency is not measured.
-    pub arrival: Option<(TimedOp, u64)>,
+    pub trace: Trace,
     /// What it keeps on the heap, charged to the worker's quota.
     pub charge: Option<Charge>,
 }
@@ -54,9 +68,15 @@ impl InFlight {
             state: State::Vacant,
             written: None,
             lanes: Lanes::default(),
-            arrival: None,
+            trace: Trace::default(),
             charge: None,
         }
+    }
+
+    /// For a request that the node makes itself.
+    pub fn begin_own(&mut self, client: ClientId, id: usize) {
+        self.caller = Caller { client, id: RequestId(narrow(id)), ..Self::vacant().caller };
+        self.trace.op = None;
     }
 
     #[inline(always)]
@@ -101,14 +121,35 @@ impl InFlight {
         }
     }
 
-    pub fn needs_memory(&self) -> bool {
+    /// Whether a later request that got memory or space first could keep it from ending.
+    pub fn lacks_room(&self) -> bool {
         let state = if let State::Unconfirmed(waiting) = &self.state { &waiting.then } else { &self.state };
         match state {
             State::Get(get) => get.needs_memory(),
-            State::Put(Put::Uploading(upload)) => upload.needs_memory(),
+            State::Put(Put::Uploading(upload)) => upload.lacks_room(),
             State::Admin(admin) => !matches!(admin, Admin::Waiting | Admin::Answered(_)),
             State::Held(_) => true,
             _ => false,
+        }
+    }
+
+    /// What it waits for after such progress.
+    #[inline(always)]
+    pub fn awaited(&self, progress: &Progress) -> Wait {
+        match (progress, &self.state) {
+            (Progress::Blocked(Resource::Arena), _) => Wait::Memory,
+            (Progress::Blocked(Resource::ClientShare(_)), _) => Wait::Client,
+            (Progress::Blocked(Resource::DriveShare(_)), _) => Wait::DriveQueue,
+            (_, State::Get(_)) => Wait::Drive,
+            (_, State::Put(Put::Uploading(upload))) => upload.awaited(),
+            (_, State::Put(Put::Committing(write)) | State::Delete(write)) => match write {
+                Committing::Ready(_) => Wait::EarlierCommands,
+                Committing::AwaitingRenewal(..) => Wait::Client,
+                _ => Wait::Commit,
+            },
+            (_, State::Unconfirmed(_)) => Wait::Backups,
+            (_, State::Held(held)) if !held.is_expiring => Wait::Move,
+            _ => Wait::Commit,
         }
     }
 
@@ -143,13 +184,35 @@ impl InFlight {
     }
 
     #[inline(always)]
-    pub fn finish(&mut self, cx: &mut Context) {
-        if let State::Get(get) = &mut self.state {
-            get.release(cx);
+    pub fn finish(&mut self, index: RequestIndex, cx: &mut Context) {
+        if cx.timer.now_ns() - self.trace.arrived_ns > cx.slow_request_ns {
+            self.log_if_slow(cx);
         }
-        self.state = State::Vacant;
+        self.state.release(&cx.shard_state.shard);
         (self.charge, self.written) = (None, None);
-        cx.timer.end(self.arrival);
+        cx.timer.end(self.trace.op.map(|op| (op, self.trace.arrived_ns)));
+        let order = &mut cx.clients.get_mut(self.caller.client).write_order;
+        if order.is_kept() {
+            order.leave(index);
+            cx.resume_writes(self.caller.client);
+        }
         cx.clients.request_ended(self.caller.client);
+    }
+
+    #[cold]
+    fn log_if_slow(
+        &mut self,
+        Context { shard_state, clients, timer, slow_request_ns, worker, .. }: &Context,
+    ) {
+        if let State::Get(get) = &self.state {
+            self.trace.bytes = get.wanted_bytes();
+            get.with_key(&shard_state.shard, |key| self.trace.set_key(key));
+        }
+        if self.trace.is_slow(*slow_request_ns, timer.now_ns()) {
+            self.trace.wait_for(Wait::default(), timer.now_ns());
+            shard_state.counters(*worker).slow_requests.add(1);
+            let (client, now) = (clients.get(self.caller.client).info.clone(), shard_state.wall_clock.now());
+            shard_state.slow_log.lock().add(&self.trace, client, now);
+        }
     }
 }

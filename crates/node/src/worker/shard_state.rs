@@ -4,29 +4,32 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
+use super::client_rates::{self, SharedClients};
 use super::feed::{ChangeFilter, Feed};
 use super::message::{AdminReply, AdminRequest, Amendment, Answer, Message, Requester};
 use super::moves::Moves;
 use super::routing::Routing;
+use super::slow_log::SlowLog;
 use super::stopwatch::{PhaseCounters, PhaseTimes};
 use nvmerail_device::{DeviceError, DriveId, DriveQueue};
-use nvmerail_proto::config::{Token, WhenFull};
+use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{MAX_DRIVES, narrow};
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::slots::{SLOTS, Slot};
 use nvmerail_proto::stats::{
-    Counter, Counters, Distribution, DriveStatus, Latencies, MoveStatus, NodeStatus, TimedOp, Traffic,
+    ClientRates, Counter, Counters, Distribution, DriveStatus, Latencies, MoveStatus, NodeStatus, TimedOp,
+    Traffic,
 };
-use nvmerail_proto::wire::{Failure, Request, Status, WorkerId};
-use nvmerail_server::HandshakeConfig;
+use nvmerail_proto::wire::{Failure, Op, Request, Status, WorkerId};
+use nvmerail_server::{ClientInfo, HandshakeConfig, Secrets};
 use nvmerail_store::{Cell, Drive, DriveMap, Journal, Shard, SortKey, Superblock};
 use nvmerail_sys::host::wake::Waker;
 use nvmerail_sys::memory::Quota;
@@ -45,6 +48,24 @@ impl LeaseClock {
     }
 }
 
+/// The time since 1970, by which keys expire. It may be set back or forward at any moment.
+#[derive(Clone)]
+pub struct WallClock(pub Arc<dyn Fn() -> Duration + Send + Sync>);
+
+impl WallClock {
+    pub fn of_the_system() -> Self {
+        Self(Arc::new(|| SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()))
+    }
+
+    pub fn now(&self) -> Duration {
+        (self.0)()
+    }
+
+    pub fn now_ms(&self) -> u64 {
+        narrow(self.now().as_millis())
+    }
+}
+
 /// The part of one worker that other threads can reach.
 pub(super) struct WorkerHandle {
     /// Bounded by the requests in flight, each of which has at most one message on its way.
@@ -55,7 +76,8 @@ pub(super) struct WorkerHandle {
     pub phases: CachePadded<PhaseCounters>,
     pub latencies: CachePadded<Latencies>,
     /// By position.
-    pub traffic: CachePadded<[Traffic; MAX_DRIVES]>,
+    pub traffic: Box<[Traffic]>,
+    pub clients: Arc<SharedClients>,
     /// When its loop last ticked, in nanoseconds since the epoch.
     ticked_ns: Counter,
     is_drained: AtomicBool,
@@ -82,10 +104,11 @@ pub struct KeyDrive<'a> {
     pub id: DriveId,
     pub drive: &'a Drive,
     pub sort_key: SortKey,
+    pub clock: &'a WallClock,
 }
 
 impl KeyDrive<'_> {
-    /// Shows `inspect` the value of the request's key, if it has one. Fails if that breaks the request's condition.
+    /// Shows `inspect` the value of the request's key, if it has one. Fails if that has expired, or breaks the request's condition.
     #[inline(always)]
     pub fn look_up<T>(
         &self,
@@ -99,6 +122,9 @@ impl KeyDrive<'_> {
                 request.key,
                 #[inline(always)]
                 |value| match request.condition.holds_for(Some(value.version())) {
+                    _ if value.has_expired(|| self.clock.now_ms()) && request.op != Op::Copy => {
+                        Err(Answer { awaits_expiry: true, ..Answer::default() })
+                    }
                     true => Ok(inspect(value)),
                     false => Err(Answer::about(Status::ConditionFailed, Some(&value))),
                 },
@@ -123,6 +149,10 @@ pub struct ShardState {
     feed: Mutex<Feed>,
     pub(super) unconfirmed: Arc<ChangeFilter>,
     pub clock: LeaseClock,
+    pub wall_clock: WallClock,
+    pub slow_log: Mutex<SlowLog>,
+    /// By position. See [`BulkWrites`](super::bulk_writes::BulkWrites).
+    pub(super) writes_limited_until: [AtomicU64; MAX_DRIVES],
     pub when_full: WhenFull,
     /// Whether a record or a part of an upload has been written since the start.
     pub has_seen_uploads: AtomicBool,
@@ -143,7 +173,7 @@ impl ShardState {
         when_full: WhenFull,
         wakers: &[Arc<Waker>],
         node_status: StatusFn,
-        (epoch, clock): (Instant, LeaseClock),
+        (epoch, clock, wall_clock): (Instant, LeaseClock, WallClock),
     ) -> Self {
         let handle = |waker| WorkerHandle {
             inbox: SegQueue::new(),
@@ -152,7 +182,8 @@ impl ShardState {
             counters: CachePadded::default(),
             phases: CachePadded::default(),
             latencies: CachePadded::default(),
-            traffic: CachePadded::new(std::array::from_fn(|_| Traffic::default())),
+            traffic: (0..MAX_DRIVES).map(|_| Traffic::default()).collect(),
+            clients: Arc::default(),
             ticked_ns: Counter::default(),
             is_drained: AtomicBool::new(false),
         };
@@ -164,6 +195,9 @@ impl ShardState {
             feed: Mutex::new(Feed::new(&unconfirmed)),
             unconfirmed,
             clock,
+            wall_clock,
+            slow_log: Mutex::default(),
+            writes_limited_until: [const { AtomicU64::new(0) }; MAX_DRIVES],
             when_full,
             has_seen_uploads: AtomicBool::new(false),
             epoch,
@@ -216,7 +250,7 @@ impl ShardState {
     #[inline(always)]
     pub(super) fn route(&self, hashes: KeyHashes) -> Result<KeyDrive<'_>, Failure> {
         let serving = self.shard.serving(hashes.position);
-        serving.map(|(id, drive)| KeyDrive { id, drive, sort_key: hashes.sort_key })
+        serving.map(|(id, drive)| KeyDrive { id, drive, sort_key: hashes.sort_key, clock: &self.wall_clock })
     }
 
     pub(super) fn forward(&self, request: AdminRequest, requester: Requester) {
@@ -266,9 +300,9 @@ impl ShardState {
     }
 
     /// What a worker tells the clients that connect to it.
-    pub fn handshake(&self, worker: WorkerId, token: Option<Token>) -> HandshakeConfig {
+    pub fn handshake(&self, worker: WorkerId, tokens: Secrets) -> HandshakeConfig {
         let (assignment, quota) = (self.routing().assignment.clone(), Arc::clone(self.quota(worker)));
-        HandshakeConfig { token, worker, workers: self.workers.len(), assignment, quota, epoch: self.epoch }
+        HandshakeConfig { tokens, worker, workers: self.workers.len(), assignment, quota, epoch: self.epoch }
     }
 
     pub fn counters(&self, worker: WorkerId) -> &Counters {
@@ -306,9 +340,23 @@ impl ShardState {
                 status.read_bytes += traffic.read_bytes.get();
                 status.writes += traffic.writes.get();
                 status.written_bytes += traffic.written_bytes.get();
+                status.read_latency = status.read_latency.with(&traffic.read_latency);
+                status.write_latency = status.write_latency.with(&traffic.write_latency);
+                status.flush_latency = status.flush_latency.with(&traffic.flush_latency);
             }
         }
         drives
+    }
+
+    pub fn busiest_clients(&self) -> Vec<ClientRates> {
+        client_rates::busiest(self.workers.iter().map(|handle| &*handle.clients))
+    }
+
+    pub(super) fn open_connections(&self) -> Vec<Arc<ClientInfo>> {
+        self.workers
+            .iter()
+            .flat_map(|handle| Vec::from_iter(handle.clients.open.lock().values().cloned()))
+            .collect()
     }
 
     pub(super) fn note_tick(&self, worker: WorkerId, now: Instant) {

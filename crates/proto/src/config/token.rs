@@ -1,45 +1,78 @@
-//! The secret that a node and its clients share.
+//! The secrets that a node and its clients share.
 
 use std::fmt;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::ConfigError;
+use super::file::decode;
 use crate::os_error::reading;
 
-const MAX_TOKEN: usize = 4096;
+const MAX_FILE: usize = 4096;
 
-/// A shared secret. It never crosses the wire, and `Debug` does not show it.
+/// A shared secret, or those of a file. It never crosses the wire, and `Debug` does not show it.
 #[derive(Clone)]
-pub struct Token(Vec<u8>);
+pub struct Token {
+    /// At least one.
+    secrets: Vec<Vec<u8>>,
+    file: Option<PathBuf>,
+}
 
 impl Token {
     /// Takes the secret itself.
     pub fn new(secret: impl Into<Vec<u8>>) -> Self {
-        Self(secret.into())
+        Self { secrets: vec![secret.into()], file: None }
     }
 
-    /// Reads a token file. A byte order mark and white space around the token are ignored.
+    /// Reads a token file, which has one token on each line. White space around them is ignored.
+    ///
+    /// A client tries them in order. It reads the file again for each connection, so it follows a rotation by itself.
+    /// While the file is unusable, it goes by what this call has read.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let unusable = |problem: String| ConfigError::Token { path: path.to_owned(), problem };
-        let fix = "it should hold one secret, such as the output of `openssl rand -hex 32`";
+        let fix = "it should hold one secret on each line, such as the output of `openssl rand -hex 32`";
         let mut bytes = Vec::new();
         std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_TOKEN as u64 + 1).read_to_end(&mut bytes))
+            .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes))
             .map_err(|cause| unusable(format!("cannot be read {}", reading(&cause, fix))))?;
-        if bytes.len() > MAX_TOKEN {
-            return Err(unusable(format!("is longer than {MAX_TOKEN} bytes; {fix}")));
+        if bytes.len() > MAX_FILE {
+            return Err(unusable(format!("is longer than {MAX_FILE} bytes; {fix}")));
         }
-        match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
-            [] => Err(unusable(format!("is empty; {fix}"))),
-            secret => Ok(Self::new(secret)),
+        let mut secrets = match decode(bytes.clone()) {
+            Some(text) => Vec::from_iter(text.split(['\n', '\r']).map(|line| line.trim_ascii().into())),
+            // Random bytes have no lines.
+            None => vec![bytes.trim_ascii().to_vec()],
+        };
+        secrets.retain(|secret| !secret.is_empty());
+        // Anyone could guess such a line, and would be let in.
+        let is_no_secret = |line: &Vec<u8>| line.starts_with(b"#") || line.contains(&0);
+        match secrets.len() {
+            0 => Err(unusable(format!("is empty; {fix}"))),
+            2.. if secrets.iter().any(is_no_secret) => Err(unusable(format!(
+                "has a line that starts with # or is not UTF-8 text; {fix}, and no comments"
+            ))),
+            // A pipe can be read only once.
+            _ => Ok(Self { secrets, file: std::path::absolute(path).ok().filter(|path| path.is_file()) }),
         }
     }
 
+    /// Each secret by itself.
+    #[doc(hidden)]
+    pub fn each(&self) -> impl Iterator<Item = Self> {
+        self.secrets.iter().cloned().map(Self::new)
+    }
+
+    /// With what its file holds now.
+    #[doc(hidden)]
+    pub fn renewed(&self) -> Self {
+        self.file.as_ref().and_then(|path| Self::from_file(path).ok()).unwrap_or_else(|| self.clone())
+    }
+
+    /// The first.
     #[doc(hidden)]
     pub fn secret(&self) -> &[u8] {
-        &self.0
+        &self.secrets[0]
     }
 }
 

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
+use super::Histogram;
+
 /// The lines of this process's log that standard error did not take.
 pub static DROPPED_LOG_LINES: AtomicU64 = AtomicU64::new(0);
 
@@ -55,6 +57,10 @@ macro_rules! counters {
 counters! {
     /// Connections open now.
     connections,
+    /// Connections that have been opened.
+    opened_connections,
+    /// Commands of Redis clients.
+    redis_commands,
     /// GET requests.
     gets,
     /// Those of them whose key had no value.
@@ -75,6 +81,8 @@ counters! {
     checksum_errors,
     /// Times that a write came to be committed after its deadline.
     late_writes,
+    /// Requests that took longer than `slow_request` allows.
+    slow_requests,
     /// Times that a request waited for the arena.
     memory_waits,
     /// Times that a request waited because its connection held its share of the arena.
@@ -103,4 +111,7 @@ pub struct Traffic {
     pub writes: Counter,
     pub written_bytes: Counter,
     pub retries: Counter,
+    pub read_latency: Histogram,
+    pub write_latency: Histogram,
+    pub flush_latency: Histogram,
 }

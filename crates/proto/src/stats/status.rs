@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, MemberStatus, MoveStatus, RdmaStatus};
+use super::{Activity, ClientRates, Distribution, MemberStatus, MoveStatus, RdmaStatus, SlowRequest};
 use crate::config::{Address, Backend, Pages, Verify, WhenFull};
 
 /// A node's report on itself.
@@ -43,10 +43,28 @@ pub struct NodeStatus {
     /// Its memory budget. An older node has none.
     #[serde(default)]
     pub memory: Option<MemoryStatus>,
+    /// The tokens and passwords that it takes.
+    #[serde(default)]
+    pub secrets: SecretsStatus,
     /// Each fallback that an `auto` setting took, and how to get better.
     pub notes: Vec<String>,
     /// Its shards.
     pub shards: Vec<ShardStatus>,
+}
+
+/// The secrets in a [`NodeStatus`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SecretsStatus {
+    /// How many tokens it takes, read-only ones included.
+    pub tokens: usize,
+    /// The same for Redis passwords.
+    pub passwords: usize,
+    /// When it last read their files, in milliseconds since 1970.
+    pub read_at_ms: u64,
+    /// Why the last reload failed, so that it has kept the secrets from before.
+    pub error: Option<String>,
 }
 
 /// The memory budget in a [`NodeStatus`].
@@ -107,6 +125,12 @@ pub struct ShardStatus {
     /// Its RDMA connections, if it listens for any.
     #[serde(default)]
     pub rdma: Option<RdmaStatus>,
+    /// The clients that loaded it most in the last second, the busiest first.
+    #[serde(default)]
+    pub clients: Vec<ClientRates>,
+    /// The latest entries of its log of slow requests, the newest first.
+    #[serde(default)]
+    pub slow_requests: Vec<SlowRequest>,
     /// Its workers.
     pub workers: Vec<WorkerStatus>,
     /// Its drives.
@@ -238,6 +262,20 @@ pub struct DriveStatus {
     pub writes: u64,
     /// Their bytes.
     pub written_bytes: u64,
+    /// How long it took over each read since the node started.
+    pub read_latency: Distribution,
+    /// The same for its writes.
+    pub write_latency: Distribution,
+    /// The same for its flushes. A drive with no volatile cache gets none.
+    pub flush_latency: Distribution,
+    /// The keys that have a time of expiry.
+    pub expiring_keys: u64,
+    /// The mean of those times, in seconds since 1970.
+    pub mean_expiry_s: u64,
+    /// The values that have been deleted on expiry since it was mounted.
+    pub expirations: u64,
+    /// The space of the values that are pinned against eviction.
+    pub pinned_bytes: u64,
     /// The values that a cache has deleted to make room since it was mounted.
     pub evictions: u64,
     /// Their sizes, added up.

@@ -108,7 +108,7 @@ fn check_request(frame: &Frame<'_>) -> Option<&'static str> {
     // The decoder may forget only an unknown operation, an unused version and part of a digest.
     let mut expected = frame.message.to_vec();
     if request.op == Op::Unknown {
-        expected[4] = 0;
+        expected[4] &= 128;
     }
     if expected[5] != 2 {
         expected[8..16].fill(0);

@@ -13,6 +13,7 @@ mod properties;
 mod reply;
 mod request;
 mod resize;
+mod retention;
 mod segments;
 
 use std::fmt;
@@ -24,6 +25,7 @@ pub use handshake::{Challenge, GREETING, Hello, Refusal, Transcript, Welcome};
 pub use reply::{Failure, Listed, Piece, Reply, Status};
 pub use request::{Condition, Op, Remote, Replacement, Request};
 pub use resize::{Resize, ResizePlan};
+pub use retention::{Expiry, ExpiryCondition, Lifetime, Retention};
 pub use segments::Segment;
 
 /// In a LIST's cursor, it asks to pass over the drives that do not serve.

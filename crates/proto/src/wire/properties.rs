@@ -50,12 +50,19 @@ fn flips(bytes: &[u8], span: std::ops::Range<usize>) -> impl Iterator<Item = Vec
 }
 
 prop_compose! {
+    fn retention()(kind in 0..4_usize, time in 0..1_u64 << 63, is_pinned: bool, only in 0..16_u8) -> Retention {
+        let expiries = [Expiry::Never, Expiry::After(std::time::Duration::from_millis(time)), Expiry::of(Some(time)), Expiry::Keep];
+        Retention { expiry: expiries[kind], is_pinned, only: ExpiryCondition(only) }
+    }
+}
+
+prop_compose! {
     /// With no key and no digests, which it could only borrow.
     fn request()(
         op in select(&[
             Op::Unknown, Op::Get, Op::Put, Op::Delete, Op::Stat, Op::List,
             Op::Status, Op::Replace, Op::Map, Op::Probe, Op::Hardware, Op::Touch, Op::GetPartList, Op::PutPartList,
-            Op::PutUpload, Op::Feed, Op::Copy, Op::Cluster, Op::Resize, Op::Confirm,
+            Op::PutUpload, Op::Feed, Op::Copy, Op::Cluster, Op::Resize, Op::Confirm, Op::Expire,
         ][..]),
         condition in prop_oneof![
             Just(Condition::Always),
@@ -65,9 +72,10 @@ prop_compose! {
         ],
         length in prop_oneof![payload_len().prop_map(|len| len as u64), any::<u64>()],
         (id, offset, capacity, address, key) in any::<(u32, u64, u32, u64, u32)>(),
+        retention in prop_oneof![Just(Retention::default()), retention()],
     ) -> Request<'static> {
         let (id, capacity, remote) = (RequestId(id), capacity as usize, Remote { address, key });
-        Request { id, op, condition, key: &[], offset, length, capacity, remote, has_segments: false, digests: &[] }
+        Request { id, op, condition, retention, key: &[], offset, length, capacity, remote, has_segments: false, digests: &[] }
     }
 }
 
@@ -77,7 +85,7 @@ prop_compose! {
         status in select(&[
             Status::Ok, Status::NotFound, Status::ConditionFailed, Status::BufferTooSmall,
             Status::OutOfRange, Status::Invalid, Status::Full, Status::Corrupt, Status::Unavailable,
-            Status::Io, Status::OutcomeUnknown, Status::Moved, Status::InParts,
+            Status::Io, Status::OutcomeUnknown, Status::Moved, Status::InParts, Status::ReadOnly, Status::TokenWithdrawn,
         ][..]),
         version in proptest::option::of((1..=u64::MAX).prop_map(Version)),
         (id, more, size, places) in any::<(u32, bool, u64, [u32; 3])>(),

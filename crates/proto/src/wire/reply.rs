@@ -29,6 +29,10 @@ pub enum Status {
     Moved = 11,
     /// The key of a GET holds a file's list of parts.
     InParts = 12,
+    /// The connection's token may only read.
+    ReadOnly = 13,
+    /// The node no longer takes the connection's token. The request may be sent again on a new connection.
+    TokenWithdrawn = 14,
 }
 
 impl Status {
@@ -88,7 +92,8 @@ pub struct Reply<'a> {
     pub piece: Piece,
     /// GET: the position of the drive, for a client that finds the piece damaged.
     pub drive: usize,
-    /// An error's text. A write with a deadline gets the node's clock here instead, unless it failed.
+    /// An error's text. A write with a deadline gets the node's clock here instead, unless it failed,
+    /// and a STAT the value's [lifetime](super::Lifetime).
     pub text: &'a [u8],
 }
 

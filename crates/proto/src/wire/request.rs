@@ -6,7 +6,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::feed::MAX_FEED_MESSAGE;
-use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Segment, Timestamp, Version};
+use super::{Frame, Head, Kind, MAX_INLINE, Malformed, RequestId, Retention, Segment, Timestamp, Version};
 use crate::limits::{MAX_BUFFERS, MAX_KEY, narrow};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes)]
@@ -43,17 +43,29 @@ pub enum Op {
     Resize = 20,
     /// A backup or a learner [says](super::FeedConfirm) which changes it has made durable.
     Confirm = 21,
+    /// Changes when a value expires. The value keeps its version.
+    Expire = 22,
+    /// The number of the shard's keys. This and those below are for Redis commands, and have no code on the wire.
+    Count = 64,
+    /// Deletes all of the shard's keys.
+    Flush = 65,
+    /// A STAT whose size is what the value takes on its drive.
+    Footprint = 66,
 }
 
 /// What a GET and a PUT with [segments](super::Segment) have in place of their own codes.
 const GET_SCATTERED: u8 = 14;
 const PUT_GATHERED: u8 = 15;
+/// Added to the code of a request that has a [`Retention`] before its key.
+const HAS_RETENTION: u8 = 128;
 
 impl Op {
     /// Whether it is about one key, and so belongs to that key's shard.
     pub fn is_on_key(self) -> bool {
-        matches!(self, Self::Get | Self::Stat | Self::Touch | Self::GetPartList | Self::Copy)
-            || self.is_write()
+        matches!(
+            self,
+            Self::Get | Self::Stat | Self::Touch | Self::GetPartList | Self::Copy | Self::Footprint
+        ) || self.is_write()
     }
 
     pub fn is_put(self) -> bool {
@@ -61,7 +73,7 @@ impl Op {
     }
 
     pub fn is_write(self) -> bool {
-        self.is_put() || self == Self::Delete
+        self.is_put() || matches!(self, Self::Delete | Self::Expire)
     }
 
     /// How long its key may be.
@@ -73,7 +85,10 @@ impl Op {
 
     pub fn only_reads(self) -> bool {
         !self.is_write()
-            && !matches!(self, Self::Unknown | Self::Replace | Self::Feed | Self::Confirm | Self::Resize)
+            && !matches!(
+                self,
+                Self::Unknown | Self::Replace | Self::Feed | Self::Confirm | Self::Resize | Self::Flush
+            )
     }
 }
 
@@ -116,9 +131,10 @@ pub struct Request<'a> {
     pub id: RequestId,
     pub op: Op,
     pub condition: Condition,
+    pub retention: Retention,
     /// LIST: the prefix.
     pub key: &'a [u8],
-    /// GET: the first byte. LIST: the cursor. PUT and DELETE: the [deadline](Self::deadline).
+    /// GET: the first byte. LIST: the cursor. A write: the [deadline](Self::deadline).
     pub offset: u64,
     /// GET: the most bytes. PUT: the value's size. LIST: the most keys.
     pub length: u64,
@@ -193,13 +209,14 @@ impl<'a> Request<'a> {
             Condition::IfVersion(version) => (2, version.0),
             Condition::IfPresent => (3, 0),
         };
+        let retention = &self.retention.encode()[..self.retention.encoded_len()];
         let fixed = Fixed {
             id: self.id.0.into(),
             op: match self.op {
                 Op::Get if self.has_segments => GET_SCATTERED,
                 Op::Put if self.has_segments => PUT_GATHERED,
                 op => op as u8,
-            },
+            } + if retention.is_empty() { 0 } else { HAS_RETENTION },
             condition,
             key_len: U16::new(narrow(self.key.len())),
             version: version.into(),
@@ -209,22 +226,26 @@ impl<'a> Request<'a> {
             remote_key: self.remote.key.into(),
             remote_address: self.remote.address.into(),
         };
-        let message = [fixed.as_bytes(), self.key, self.digests.as_flattened()];
+        let message = [fixed.as_bytes(), retention, self.key, self.digests.as_flattened()];
         Head::new(Kind::Request, &message, self.payload_len())
     }
 
     pub fn decode(frame: &Frame<'a>) -> Result<Self, Malformed> {
         let short = Malformed("short request");
-        let (fixed, rest) = Fixed::ref_from_prefix(frame.message).map_err(|_| short)?;
+        let (fixed, mut rest) = Fixed::ref_from_prefix(frame.message).map_err(|_| short)?;
+        let code = fixed.op % HAS_RETENTION;
+        let retention = if fixed.op == code { Retention::default() } else { Retention::take(&mut rest)? };
         let (key, digests) = rest.split_at_checked(fixed.key_len.get().into()).ok_or(short)?;
         let request = Self {
             id: RequestId(fixed.id.get()),
-            op: match fixed.op {
+            op: match code {
                 GET_SCATTERED => Op::Get,
                 PUT_GATHERED => Op::Put,
-                code => Op::try_read_from_bytes(&[code]).unwrap_or_default(),
+                _ if code >= Op::Count as u8 => Op::Unknown,
+                _ => Op::try_read_from_bytes(&[code]).unwrap_or_default(),
             },
-            has_segments: matches!(fixed.op, GET_SCATTERED | PUT_GATHERED),
+            has_segments: matches!(code, GET_SCATTERED | PUT_GATHERED),
+            retention,
             condition: match fixed.condition {
                 0 => Condition::Always,
                 1 => Condition::IfAbsent,

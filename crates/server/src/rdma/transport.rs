@@ -14,12 +14,13 @@ use super::setup::{Job, News, Offer, SetupThread};
 use crate::connection_table::{ConnectionTable, Needs};
 use crate::session::Session;
 use crate::{
-    CHANGES_PER_POLL, ConnectionId, Fetch, HandshakeConfig, ListenError, MAX_CONNECTIONS, RdmaReport, Sink,
-    Transport,
+    CHANGES_PER_POLL, ClientInfo, ConnectionId, Fetch, HandshakeConfig, ListenError, MAX_CONNECTIONS,
+    RdmaReport, Sink, Transport,
 };
 use nvmerail_net::rdma::messages::Work;
 use nvmerail_net::rdma::queue_pair::{Outstanding, QueuePair};
 use nvmerail_net::rdma::verbs::note_failure;
+use nvmerail_proto::config::Scheme;
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::wire::{Remote, Reply};
 use nvmerail_sys::host::vfio::lockable_bytes;
@@ -133,7 +134,8 @@ impl RdmaTransport {
         let Offer { endpoint, port, hello, reads } = *offer;
         served.by_number.insert(endpoint.number, id);
         self.by_token.insert(endpoint.id.token(), id);
-        let (session, challenge) = Session::begin(&self.config, &hello, now);
+        let info = ClientInfo::new(Scheme::Rdma, endpoint.id.peer());
+        let (session, challenge) = Session::begin(&self.config, &hello, info, now);
         self.setup.ask(Job::Accept {
             id: Arc::clone(&endpoint.id),
             challenge,

@@ -3,29 +3,45 @@
 use std::ops::Range;
 
 use super::arguments::Arguments;
+use super::expiry::Unit;
 use super::output::Output;
 use super::{Refusal, is, quote};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     Get,
+    Getdel,
     Set,
+    Setnx,
+    Setex(Unit),
     Delete,
     Exists,
+    Touch,
     Mget,
     Strlen,
     Getrange,
     Type,
+    Memory,
+    Expire(Unit),
+    Persist,
+    Ttl(Unit),
     Scan,
+    Keys,
+    Dbsize,
+    Flush,
+    Multi,
+    Exec,
+    Discard,
     Local(Local),
 }
 
 /// Those that no drive has a part in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Local {
-    Dbsize,
     Ping,
     Echo,
+    Time,
+    Slowlog,
     Auth,
     Hello,
     Select,
@@ -53,18 +69,46 @@ const fn spec(name: &'static str, verb: Verb, arity: i8, summary: &'static str) 
     Spec { name, verb, arity, summary }
 }
 
-pub const COMMANDS: [Spec; 25] = [
+pub const COMMANDS: &[Spec] = &[
     spec("get", Verb::Get, 2, "Reads a value"),
-    spec("set", Verb::Set, -3, "Stores a value durably; takes NX or XX"),
+    spec("set", Verb::Set, -3, "Stores a value durably; takes NX, XX, EX, PX, EXAT, PXAT, KEEPTTL and PIN"),
     spec("del", Verb::Delete, -2, "Deletes keys, each by itself"),
     spec("unlink", Verb::Delete, -2, "The same as DEL"),
     spec("exists", Verb::Exists, -2, "Counts the keys that have a value"),
-    spec("mget", Verb::Mget, -2, "Reads values, each by itself"),
+    spec("mget", Verb::Mget, -2, "Reads values at one moment"),
     spec("strlen", Verb::Strlen, 2, "Gives a value's size"),
     spec("getrange", Verb::Getrange, 4, "Reads a part of a value"),
     spec("type", Verb::Type, 2, "Says string or none"),
+    spec("setnx", Verb::Setnx, 3, "Stores a value unless the key has one"),
+    spec("setex", Verb::Setex(Unit::SECONDS), 4, "Stores a value for some seconds"),
+    spec("psetex", Verb::Setex(Unit::MILLISECONDS), 4, "Stores a value for some milliseconds"),
+    spec("getdel", Verb::Getdel, 2, "Reads a value and deletes it"),
+    spec("touch", Verb::Touch, -2, "Counts the keys that have a value, and counts as their use in a cache"),
+    spec("memory", Verb::Memory, -2, "Takes USAGE, which gives the bytes that a key takes on its drive"),
+    spec(
+        "expire",
+        Verb::Expire(Unit::SECONDS),
+        -3,
+        "Has a value expire in some seconds; takes NX, XX, GT and LT",
+    ),
+    spec("pexpire", Verb::Expire(Unit::MILLISECONDS), -3, "The same as EXPIRE, in milliseconds"),
+    spec("expireat", Verb::Expire(Unit::UNIX_SECONDS), -3, "The same as EXPIRE, at a Unix time"),
+    spec("pexpireat", Verb::Expire(Unit::UNIX_MILLISECONDS), -3, "The same as EXPIREAT, in milliseconds"),
+    spec("persist", Verb::Persist, 2, "Keeps a value from expiring"),
+    spec("ttl", Verb::Ttl(Unit::SECONDS), 2, "Gives the seconds until a value expires"),
+    spec("pttl", Verb::Ttl(Unit::MILLISECONDS), 2, "The same as TTL, in milliseconds"),
+    spec("expiretime", Verb::Ttl(Unit::UNIX_SECONDS), 2, "Gives the Unix time at which a value expires"),
+    spec("pexpiretime", Verb::Ttl(Unit::UNIX_MILLISECONDS), 2, "The same as EXPIRETIME, in milliseconds"),
+    spec("multi", Verb::Multi, 1, "Begins a transaction of reads alone, or of one write"),
+    spec("exec", Verb::Exec, 1, "Runs the transaction"),
+    spec("discard", Verb::Discard, 1, "Drops the transaction"),
+    spec("keys", Verb::Keys, 2, "Lists this shard's keys that match a pattern"),
+    spec("flushdb", Verb::Flush, -1, "Deletes this shard's keys, if the config allows it"),
+    spec("flushall", Verb::Flush, -1, "The same as FLUSHDB"),
+    spec("time", Verb::Local(Local::Time), 1, "Gives the node's clock"),
+    spec("slowlog", Verb::Local(Local::Slowlog), -2, "Takes GET, LEN and RESET"),
     spec("scan", Verb::Scan, -2, "Lists this shard's keys; takes MATCH, COUNT and TYPE"),
-    spec("dbsize", Verb::Local(Local::Dbsize), 1, "Counts this shard's keys"),
+    spec("dbsize", Verb::Dbsize, 1, "Counts this shard's keys"),
     spec("ping", Verb::Local(Local::Ping), -1, "Answers"),
     spec("echo", Verb::Local(Local::Echo), 2, "Answers with its argument"),
     spec("auth", Verb::Local(Local::Auth), -2, "Gives the password"),
@@ -72,7 +116,7 @@ pub const COMMANDS: [Spec; 25] = [
     spec("select", Verb::Local(Local::Select), 2, "Takes only 0"),
     spec("info", Verb::Local(Local::Info), -1, "Describes this shard"),
     spec("quit", Verb::Local(Local::Quit), -1, "Closes the connection"),
-    spec("client", Verb::Local(Local::Client), -2, "Takes ID, INFO, GETNAME, SETNAME and SETINFO"),
+    spec("client", Verb::Local(Local::Client), -2, "Takes ID, INFO, LIST, GETNAME, SETNAME and SETINFO"),
     spec("command", Verb::Local(Local::Command), -1, "Takes COUNT, DOCS, GETKEYS, INFO and LIST"),
     spec("config", Verb::Local(Local::Config), -2, "Takes GET"),
     spec("cluster", Verb::Local(Local::Cluster), -2, "Takes INFO, KEYSLOT, MYID, NODES, SHARDS and SLOTS"),
@@ -81,29 +125,7 @@ pub const COMMANDS: [Spec; 25] = [
     spec("readwrite", Verb::Local(Local::ReadMode), 1, "Changes nothing: there are no replicas"),
 ];
 
-const OF_EXPIRY: [&str; 12] = [
-    "expire",
-    "expireat",
-    "expiretime",
-    "getex",
-    "persist",
-    "pexpire",
-    "pexpireat",
-    "pexpiretime",
-    "psetex",
-    "pttl",
-    "setex",
-    "ttl",
-];
-const OF_TRANSACTIONS: [&str; 5] = ["multi", "exec", "discard", "watch", "unwatch"];
-
-pub fn no_expiry() -> Refusal {
-    Refusal::new(
-        "ERR expiry is not supported, and no value was stored; leave it out, and set when_full = \"evict\" for a cache",
-    )
-}
-
-fn find(name: &[u8]) -> Option<&'static Spec> {
+pub fn find(name: &[u8]) -> Option<&'static Spec> {
     COMMANDS.iter().find(|spec| is(name, spec.name))
 }
 
@@ -113,9 +135,8 @@ pub fn recognise(arguments: &Arguments) -> Result<&'static Spec, Refusal> {
     match find(name) {
         Some(spec) if spec.takes(arguments.count()) => Ok(spec),
         Some(spec) => Err(Refusal::arity(spec.name)),
-        None if OF_EXPIRY.iter().any(|known| is(name, known)) => Err(no_expiry()),
-        None if OF_TRANSACTIONS.iter().any(|known| is(name, known)) => Err(Refusal::new(
-            "ERR transactions are not supported; use a plain pipeline. After a MULTI, writes are refused until EXEC or DISCARD",
+        None if is(name, "watch") || is(name, "unwatch") => Err(Refusal::new(
+            "ERR WATCH is not supported; use SET with NX or XX, or the conditional writes of an nvmerail client",
         )),
         None => {
             let start: String = arguments.from(1).take(4).map(|word| format!("'{}' ", quote(word))).collect();
@@ -131,25 +152,41 @@ impl Spec {
     }
 
     pub fn writes(&self) -> bool {
-        matches!(self.verb, Verb::Set | Verb::Delete)
+        self.value_place().is_some()
+            || matches!(
+                self.verb,
+                Verb::Getdel | Verb::Delete | Verb::Expire(_) | Verb::Persist | Verb::Flush
+            )
+    }
+
+    /// Which of its arguments is a value to store.
+    pub fn value_place(&self) -> Option<usize> {
+        match self.verb {
+            Verb::Set | Verb::Setnx => Some(2),
+            Verb::Setex(_) => Some(3),
+            _ => None,
+        }
     }
 
     pub fn is_allowed_before_auth(&self) -> bool {
         matches!(self.verb, Verb::Local(Local::Auth | Local::Hello | Local::Quit))
     }
 
-    /// The place of the last key: 0 if there is none, and -1 if they go on to the end.
-    fn last_key(&self) -> i8 {
+    /// The places of the first and the last key: 0 if there is none, and -1 if they go on to the end.
+    fn key_places(&self) -> (u8, i8) {
         match self.verb {
-            Verb::Delete | Verb::Exists | Verb::Mget => -1,
-            Verb::Scan | Verb::Local(_) => 0,
-            _ => 1,
+            Verb::Delete | Verb::Exists | Verb::Touch | Verb::Mget => (1, -1),
+            Verb::Memory => (2, 2),
+            Verb::Scan | Verb::Keys | Verb::Dbsize | Verb::Flush => (0, 0),
+            Verb::Multi | Verb::Exec | Verb::Discard | Verb::Local(_) => (0, 0),
+            _ => (1, 1),
         }
     }
 
     /// The places of the keys among so many arguments.
     pub fn keys(&self, count: usize) -> Range<usize> {
-        1..usize::try_from(self.last_key()).map_or(count, |last| last + 1)
+        let (first, last) = self.key_places();
+        usize::from(first.max(1))..usize::try_from(last).map_or(count, |last| count.min(last + 1))
     }
 
     fn describe(&self, output: &mut Output) {
@@ -160,18 +197,22 @@ impl Spec {
         let (flags, categories, access): (&[_], &[_], &[_]) = match self.verb {
             _ if self.writes() => (&["write"], &["@write"], &["RW"]),
             _ if self.is_allowed_before_auth() => (&["no_auth"], &["@connection"], &[]),
-            Verb::Local(local) if local != Local::Dbsize => (&[], &["@connection"], &[]),
+            Verb::Local(_) => (&[], &["@connection"], &[]),
+            Verb::Multi | Verb::Exec | Verb::Discard => (&[], &["@transaction"], &[]),
             _ => (&["readonly"], &["@read"], &["RO"]),
         };
         let tips: &[_] = match self.verb {
-            Verb::Local(Local::Dbsize) => &["request_policy:all_shards", "response_policy:agg_sum"],
+            Verb::Dbsize => &["request_policy:all_shards", "response_policy:agg_sum"],
+            Verb::Flush => &["request_policy:all_shards", "response_policy:all_succeeded"],
+            Verb::Keys => &["request_policy:all_shards"],
             _ => &[],
         };
-        let has_keys = self.last_key() != 0;
+        let (first_key, last_key) = self.key_places();
+        let has_keys = first_key > 0;
         output.array(10);
         output.bulk(self.name).integer(self.arity);
         words(output, flags);
-        [has_keys.into(), self.last_key(), has_keys.into()]
+        [first_key.cast_signed(), last_key, has_keys.into()]
             .into_iter()
             .for_each(|place| output.integer(place));
         words(output, categories);
@@ -183,10 +224,10 @@ impl Spec {
             words(output.bulk("flags"), access);
             output.bulk("begin_search").map(2);
             output.bulk("type").bulk("index").bulk("spec").map(1);
-            output.bulk("index").integer(1);
+            output.bulk("index").integer(first_key);
             output.bulk("find_keys").map(2);
             output.bulk("type").bulk("range").bulk("spec").map(3);
-            for (field, number) in [("lastkey", self.last_key().min(0)), ("keystep", 1), ("limit", 0)] {
+            for (field, number) in [("lastkey", last_key.min(0)), ("keystep", 1), ("limit", 0)] {
                 output.bulk(field).integer(number);
             }
         }

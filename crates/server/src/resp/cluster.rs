@@ -168,7 +168,7 @@ mod tests {
             let addresses = listed.split(' ').map(|url| url.parse().unwrap()).collect();
             let host = Host {
                 assignment: ShardAssignment::without_map([Vec::new(), addresses]).remove(0),
-                password: None,
+                settings: Default::default(),
             };
             let Refusal(said) = View { host: &host, local: local.parse().unwrap() }.redirect(Slot::LAST);
             assert!(said.starts_with(expected), "{said}");

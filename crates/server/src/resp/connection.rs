@@ -77,7 +77,7 @@ impl Connection {
     }
 
     fn is_authenticated(&self) -> bool {
-        self.session.client.is_authenticated
+        self.session.client.is_authenticated()
     }
 
     pub fn mark_ready(&mut self, ready: &mut Vec<ConnectionId>) {

@@ -3,13 +3,14 @@
 use super::arguments::Arguments;
 use super::output::Output;
 use super::{Host, REDIS_VERSION, Refusal, cluster, glob, is};
-use crate::MAX_CONNECTIONS;
+use crate::{MAX_CONNECTIONS, Sink};
 use nvmerail_proto::config::WhenFull;
 use nvmerail_proto::limits::{MAX_KEY, MAX_VALUE};
 use nvmerail_proto::stats::{Activity, DriveStatus, NodeStatus, ShardStatus};
 
 pub struct Report<'a> {
     pub host: &'a Host,
+    pub sink: &'a dyn Sink,
     pub node: NodeStatus,
     pub port: u16,
 }
@@ -36,7 +37,7 @@ impl Report<'_> {
     }
 
     fn sections(&self) -> [(&'static str, String); 8] {
-        let (node, keys) = (&self.node, self.of_drives(|drive| drive.keys));
+        let node = &self.node;
         let server = format!(
             "redis_version:{REDIS_VERSION} nvmerail_version:{} redis_mode:{} process_id:{} tcp_port:{} uptime_in_seconds:{}",
             node.version,
@@ -46,7 +47,7 @@ impl Report<'_> {
             node.uptime_s
         );
         let clients = format!(
-            "connected_clients:{} maxclients:{}",
+            "connected_clients:{} blocked_clients:0 maxclients:{}",
             self.of_workers(|done| done.connections),
             self.max_clients()
         );
@@ -59,10 +60,14 @@ impl Report<'_> {
         let persistence =
             format!("loading:0 unavailable_drives:{}", self.of_drives(|drive| drive.error.is_some().into()));
         let stats = format!(
-            "keyspace_hits:{} keyspace_misses:{} evicted_keys:{} expired_keys:0 checksum_errors:{}",
+            "total_connections_received:{} total_commands_processed:{} keyspace_hits:{} keyspace_misses:{} \
+             evicted_keys:{} expired_keys:{} checksum_errors:{}",
+            self.of_workers(|done| done.opened_connections),
+            self.of_workers(|done| done.redis_commands),
             self.of_workers(|done| done.gets.saturating_sub(done.misses)),
             self.of_workers(|done| done.misses),
             self.of_drives(|drive| drive.evictions),
+            self.of_drives(|drive| drive.expirations),
             self.of_workers(|done| done.checksum_errors)
         );
         [
@@ -73,11 +78,17 @@ impl Report<'_> {
             ("Stats", stats),
             ("Replication", "role:master connected_slaves:0".to_owned()),
             ("Cluster", "cluster_enabled:1".to_owned()),
-            (
-                "Keyspace",
-                if keys > 0 { format!("db0:keys={keys},expires=0,avg_ttl=0") } else { String::new() },
-            ),
+            ("Keyspace", self.keyspace()),
         ]
+    }
+
+    /// While the shard's own keys cannot be counted, it tells of all that its drives hold.
+    fn keyspace(&self) -> String {
+        let keys = self.sink.key_count().unwrap_or_else(|_| self.of_drives(|drive| drive.keys));
+        let expiring = self.of_drives(|drive| drive.expiring_keys);
+        let mean = self.of_drives(|drive| drive.expiring_keys * drive.mean_expiry_s) / expiring.max(1);
+        let ttl = 1000 * mean.saturating_sub(self.sink.time().as_secs());
+        if keys > 0 { format!("db0:keys={keys},expires={expiring},avg_ttl={ttl}") } else { String::new() }
     }
 
     pub fn info(&self, arguments: &Arguments, output: &mut Output) {

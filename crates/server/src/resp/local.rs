@@ -7,8 +7,7 @@ use super::cluster::View;
 use super::info::Report;
 use super::output::Output;
 use super::parser::integer;
-use super::pipeline::refusal_for;
-use super::{Host, Refusal};
+use super::{Host, Refusal, slowlog};
 use crate::Sink;
 
 /// Nothing has been written if it fails.
@@ -21,7 +20,7 @@ pub fn answer(
     output: &mut Output,
 ) -> Result<(), Refusal> {
     let local = client.local;
-    let report = || Report { host, node: sink.status(), port: local.port() };
+    let report = || Report { host, sink, node: sink.status(), port: local.port() };
     match command {
         Local::Ping if arguments.count() == 1 => output.simple("PONG"),
         Local::Ping if arguments.count() > 2 => return Err(Refusal::arity("ping")),
@@ -30,7 +29,15 @@ pub fn answer(
             return Err(Refusal::new("ERR DB index is out of range"));
         }
         Local::Select | Local::Quit | Local::ReadMode => output.simple("OK"),
-        Local::Dbsize => output.integer(sink.key_count().map_err(|failure| refusal_for(&failure))?),
+        Local::Time => {
+            let now = sink.time();
+            output.array(2);
+            output.bulk(now.as_secs().to_string()).bulk(now.subsec_micros().to_string());
+        }
+        Local::Slowlog => {
+            client.check_access(slowlog::resets(arguments))?;
+            slowlog::slowlog(arguments, sink, output)?;
+        }
         Local::Role => {
             output.array(3);
             output.bulk("master").integer(0);
@@ -38,7 +45,7 @@ pub fn answer(
         }
         Local::Auth => client.auth(arguments, host, output)?,
         Local::Hello => client.hello(arguments, host, output)?,
-        Local::Client => client.client(arguments, output)?,
+        Local::Client => client.client(arguments, sink, output)?,
         Local::Info => report().info(arguments, output),
         Local::Config => report().config(arguments, output)?,
         Local::Command => catalogue::command(arguments, output)?,

@@ -7,6 +7,7 @@
 //!
 //! Invariants:
 //! - Replies leave in the order of their commands, and a command never passes a write of its key.
+//! - A command on several keys that reads them, and a transaction, sees one moment.
 //! - A value of over 4 KiB moves between the socket and the arena, record by record.
 //! - A reply that has begun is completed with the right bytes, or the connection closes.
 
@@ -16,6 +17,7 @@ mod catalogue;
 mod client;
 mod cluster;
 mod connection;
+mod expiry;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod glob;
@@ -23,6 +25,7 @@ mod info;
 mod inline;
 mod input;
 mod local;
+mod memory_connection;
 mod output;
 mod parser;
 mod pipeline;
@@ -30,24 +33,36 @@ mod plan;
 #[cfg(test)]
 mod properties;
 mod session;
+mod slowlog;
 mod span;
+mod transaction;
 mod transport;
 mod upload;
 
 pub use accept::RespAcceptor;
+pub use memory_connection::MemoryConnection;
 pub use span::Span;
 pub use transport::RespTransport;
 
-use nvmerail_proto::config::{ShardAssignment, Token};
+use crate::Secrets;
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::text::Escaped;
 
 /// The release of Redis whose replies these are.
 const REDIS_VERSION: &str = "7.0.0";
 
+#[derive(Clone, Default)]
+pub struct RedisSettings {
+    pub passwords: Secrets,
+    /// Whether a connection's writes take effect in the order sent.
+    pub orders_writes: bool,
+    pub allows_flush: bool,
+}
+
 /// What the connections of one worker have in common.
 struct Host {
     assignment: ShardAssignment,
-    password: Option<Token>,
+    settings: RedisSettings,
 }
 
 /// An error reply: a code in capitals, then the cause.

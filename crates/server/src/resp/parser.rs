@@ -1,7 +1,8 @@
 //! Commands out of a stream of bytes, however it is cut. The client may be unauthenticated.
 
 use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
-use super::{Refusal, inline, is};
+use super::catalogue::{self, Spec};
+use super::{Refusal, inline};
 use nvmerail_proto::limits::{MAX_VALUE, narrow};
 use nvmerail_proto::wire::MAX_INLINE;
 
@@ -144,9 +145,9 @@ impl Parser {
         }
         if is_authenticated
             && len > MAX_INLINE
-            && arguments.count() == 2
-            && is(&arguments[0], "set")
             && arguments.excess.is_none()
+            && arguments.from(0).next().and_then(catalogue::find).and_then(Spec::value_place)
+                == Some(arguments.count())
         {
             self.state = State::LineEnd(b"\r\n");
             return Ok(Parsed::Value(len));

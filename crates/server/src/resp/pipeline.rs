@@ -5,18 +5,29 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
+use super::arguments::Arguments;
+use super::expiry::Unit;
 use super::output::Output;
 use super::{Refusal, Span, glob};
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::placement::KeyHash;
-use nvmerail_proto::wire::{CREDITS, Failure, Listed, Reply, RequestId, Status};
+use nvmerail_proto::wire::{CREDITS, Failure, Lifetime, Listed, Op, Reply, Request, RequestId, Status};
 use nvmerail_sys::memory::Slice;
 
-/// Which keys a SCAN shows.
+/// Which keys a listing shows.
 #[derive(Clone)]
 pub struct Filter {
     pub pattern: Box<[u8]>,
     pub wants_strings: bool,
+}
+
+impl Filter {
+    fn keys_of<'a>(&self, page: &'a [Slice]) -> Vec<&'a [u8]> {
+        let listed = Listed::decode_all(page.first().map_or(&[], Slice::bytes))
+            .expect("the worker has just encoded it");
+        let keys = listed.into_iter().map(|entry| entry.key);
+        keys.filter(|key| self.wants_strings && glob::matches(&self.pattern, key)).collect()
+    }
 }
 
 /// What a request's answer is in its command's reply.
@@ -28,22 +39,32 @@ pub enum Role {
     Element(Option<usize>),
     Stored,
     Length,
+    Footprint,
+    Ttl(Unit),
     Type,
     /// One of the keys that a command counts. The last replies for all.
     Counted {
         is_last: bool,
     },
     Page(Filter),
+    /// A step of a command, which goes on by its [`StepResult`]. If it is a page, these keys are gathered.
+    Step(Option<Filter>),
     /// Its command is answered otherwise.
     Muted,
 }
 
+/// The status and the size of the last step's reply, or the first failure of any.
+pub type StepResult = Result<(Status, u64), Failure>;
+
 struct Part {
     role: Role,
+    /// It is about the whole shard, so nothing may begin beside it.
+    is_exclusive: bool,
     /// The key that it may still change.
     writes: Option<KeyHash>,
     pieces: SmallVec<[Slice; 1]>,
     size: u64,
+    lifetime: Lifetime,
     /// From the last reply.
     outcome: Option<Result<Status, Failure>>,
     has_begun: bool,
@@ -61,6 +82,8 @@ pub struct Pipeline {
     is_array_refused: bool,
     /// Why a reply that has begun cannot be completed.
     pub broken_reply: Option<Failure>,
+    pub step_result: Option<StepResult>,
+    pub gathered_keys: Arguments,
 }
 
 pub fn refusal_for(Failure { status, text }: &Failure) -> Refusal {
@@ -82,6 +105,8 @@ impl Pipeline {
             tally: Ok(0),
             is_array_refused: false,
             broken_reply: None,
+            step_result: None,
+            gathered_keys: Arguments::default(),
         }
     }
 
@@ -89,21 +114,32 @@ impl Pipeline {
         self.parts.is_empty()
     }
 
-    /// Whether a request for this key may begin. A read happens as it begins, so only writes and
-    /// listings hold up what follows them.
-    pub fn admits(&self, key: &[u8]) -> bool {
-        let is_written = |hash| self.parts.iter().any(|part| part.writes == Some(hash));
-        self.parts.len() < CREDITS
-            && !self.parts.front().is_some_and(|part| matches!(part.role, Role::Page(_)))
-            && !(self.writes > 0 && is_written(KeyHash::of(key)))
+    /// How many more requests may begin.
+    pub fn room(&self) -> usize {
+        if self.parts.front().is_some_and(|part| part.is_exclusive) { 0 } else { CREDITS - self.parts.len() }
     }
 
-    pub fn push(&mut self, role: Role, written_key: Option<&[u8]>) -> RequestId {
-        let writes = written_key.map(KeyHash::of);
-        self.writes += usize::from(writes.is_some());
+    /// Whether a request for this key may begin. A read is looked up before any later request, so only writes
+    /// hold up what follows them.
+    pub fn admits(&self, key: &[u8]) -> bool {
+        let is_written = |hash| self.parts.iter().any(|part| part.writes == Some(hash));
+        self.room() > 0 && !(self.writes > 0 && is_written(KeyHash::of(key)))
+    }
+
+    pub fn admits_a_snapshot(&self) -> bool {
+        self.room() > 0 && self.writes == 0
+    }
+
+    pub fn push(&mut self, role: Role, request: &Request<'_>) -> RequestId {
+        // A step that is a STAT may delete an expired key.
+        let may_write = request.op.is_write() || (request.op == Op::Stat && matches!(role, Role::Step(_)));
+        let writes = may_write.then(|| KeyHash::of(request.key));
+        self.writes += usize::from(may_write);
         self.parts.push_back(Part {
             role,
+            is_exclusive: !request.op.is_on_key(),
             writes,
+            lifetime: Lifetime::default(),
             pieces: SmallVec::new(),
             size: 0,
             outcome: None,
@@ -125,7 +161,7 @@ impl Pipeline {
     }
 
     pub fn memory(&self) -> usize {
-        self.parts.capacity() * size_of::<Part>()
+        self.parts.capacity() * size_of::<Part>() + self.gathered_keys.memory()
     }
 
     pub fn slices(&mut self) -> impl Iterator<Item = &mut Slice> {
@@ -139,10 +175,23 @@ impl Pipeline {
         part.size = reply.size;
         if !reply.more {
             self.writes -= usize::from(part.writes.take().is_some());
-            part.outcome = Some(match reply.status {
+            let outcome = part.outcome.insert(match reply.status {
                 Status::Ok | Status::NotFound | Status::ConditionFailed => Ok(reply.status),
                 status => Err(status.because(String::from_utf8_lossy(reply.text))),
             });
+            match &part.role {
+                Role::Ttl(_) => part.lifetime = Lifetime::decode(reply.text),
+                Role::Step(filter) => {
+                    for key in filter.iter().flat_map(|filter| filter.keys_of(&part.pieces)) {
+                        self.gathered_keys.extend(key);
+                        self.gathered_keys.end_one();
+                    }
+                    if !matches!(self.step_result, Some(Err(_))) {
+                        self.step_result = Some(outcome.clone().map(|status| (status, reply.size)));
+                    }
+                }
+                _ => {}
+            }
         }
     }
 
@@ -173,7 +222,7 @@ impl Pipeline {
                 return false;
             }
             (None, _) => return false,
-            (Some(_), Role::Muted) => {}
+            (Some(_), Role::Muted | Role::Step(_)) => {}
             (Some(outcome), &Role::Counted { is_last }) => self.count(outcome, is_last, output),
             (Some(Err(failure)), role) if part.has_begun || matches!(role, Role::Element(None)) => {
                 self.broken_reply = Some(failure)
@@ -222,7 +271,7 @@ impl Part {
     /// `is_found` is false for a key with no value, and for a condition that does not hold.
     fn write_whole(&mut self, is_found: bool, output: &mut Output) {
         match &self.role {
-            Role::Value | Role::Element(_) | Role::Stored if !is_found => {
+            Role::Value | Role::Element(_) | Role::Stored | Role::Footprint if !is_found => {
                 self.write_array_head(output);
                 output.null();
             }
@@ -231,17 +280,18 @@ impl Part {
                 output.end_bulk();
             }
             Role::Stored => output.simple("OK"),
-            Role::Length => output.integer(self.size),
+            Role::Length | Role::Footprint => output.integer(self.size),
+            Role::Ttl(unit) => output.integer(if is_found { unit.tell(self.lifetime) } else { -2 }),
             Role::Type => output.simple(if is_found { "string" } else { "none" }),
-            Role::Page(Filter { pattern, wants_strings }) => {
-                let page = self.pieces.first().map_or(&[][..], Slice::bytes);
-                let mut listed = Listed::decode_all(page).expect("the worker has just encoded it");
-                listed.retain(|entry| *wants_strings && glob::matches(pattern, entry.key));
+            Role::Page(filter) => {
+                let keys = filter.keys_of(&self.pieces);
                 output.array(2);
-                output.bulk(self.size.to_string()).array(listed.len());
-                listed.iter().for_each(|entry| _ = output.bulk(entry.key));
+                output.bulk(self.size.to_string()).array(keys.len());
+                keys.iter().for_each(|key| _ = output.bulk(key));
             }
-            Role::Counted { .. } | Role::Muted => unreachable!("they have no reply of their own"),
+            Role::Counted { .. } | Role::Step(_) | Role::Muted => {
+                unreachable!("they have no reply of their own")
+            }
         }
     }
 }

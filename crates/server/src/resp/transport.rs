@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::Host;
 use super::connection::Connection;
+use super::{Host, RedisSettings};
 use crate::accept_queues::AcceptQueues;
 use crate::close_reason::report;
 use crate::connection_table::{ConnectionTable, Needs};
@@ -16,7 +16,7 @@ use crate::{
     CHANGES_PER_POLL, ConnectionId, Dialect, Fetch, HandshakeConfig, MAX_CONNECTIONS, Sink, Transport,
 };
 use nvmerail_net::socket::offer;
-use nvmerail_proto::config::{ShardAssignment, Token};
+use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::wire::{Refusal, Remote, Reply, WorkerId};
 use nvmerail_sys::host::wake::Watch;
 use nvmerail_sys::memory::Slice;
@@ -50,11 +50,11 @@ impl RespTransport {
     pub fn new(
         config: &HandshakeConfig,
         accepted: &Arc<AcceptQueues<TcpStream>>,
-        password: Option<Token>,
+        settings: RedisSettings,
         poller: Poller,
     ) -> Self {
         Self {
-            host: Host { assignment: config.assignment.clone(), password },
+            host: Host { assignment: config.assignment.clone(), settings },
             worker: config.worker,
             accepted: Arc::clone(accepted),
             poller,

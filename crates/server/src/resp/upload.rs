@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::Refusal;
 use crate::{Fetch, Sink};
-use nvmerail_proto::wire::Condition;
+use nvmerail_proto::wire::Request;
 use nvmerail_sys::memory::Slice;
 
 pub struct Upload {
@@ -15,6 +15,8 @@ pub struct Upload {
     pub left: usize,
     /// Why the worker has no request for it. Its bytes are then passed over.
     pub refusal: Option<Refusal>,
+    /// Its options, once it has all come and waits for an EXEC.
+    pub queued: Option<Request<'static>>,
     fetches: VecDeque<Fetch>,
     /// Of the first.
     filled: usize,
@@ -22,7 +24,7 @@ pub struct Upload {
 
 impl Upload {
     pub fn new(len: usize, refusal: Option<Refusal>) -> Self {
-        Self { left: len, refusal, fetches: VecDeque::new(), filled: 0 }
+        Self { left: len, refusal, queued: None, fetches: VecDeque::new(), filled: 0 }
     }
 
     pub fn offer(&mut self, fetch: Fetch) {
@@ -54,9 +56,9 @@ impl Upload {
     }
 
     /// Lets the SET go ahead. All of its bytes have come.
-    pub fn finish(self, condition: Condition, sink: &mut dyn Sink) {
+    pub fn finish(self, options: &Request<'_>, sink: &mut dyn Sink) {
         for Fetch { tag, into, .. } in self.fetches {
-            sink.restrict(tag, condition);
+            sink.restrict(tag, options.condition, options.retention);
             sink.fetched(tag, Some(into));
         }
     }

@@ -14,10 +14,13 @@ use crate::close_reason::{CloseReason, report};
 use crate::connection_table::{ConnectionTable, Needs, ServerConnection};
 use crate::poller::Poller;
 use crate::session::Session;
-use crate::{CHANGES_PER_POLL, ConnectionId, Fetch, HandshakeConfig, MAX_CONNECTIONS, Sink, Transport};
+use crate::{
+    CHANGES_PER_POLL, ClientInfo, ConnectionId, Fetch, HandshakeConfig, MAX_CONNECTIONS, Sink, Transport,
+};
 use nvmerail_net::ConnectionError;
 use nvmerail_net::socket::offer;
 use nvmerail_net::tcp::stream::{Inbound, Outbound};
+use nvmerail_proto::config::Scheme;
 use nvmerail_proto::wire::{
     CREDITS, Challenge, Head, Hello, Kind, Malformed, Refusal, Remote, Reply, Transfer,
 };
@@ -185,7 +188,8 @@ impl TcpTransport {
         let Some((id, _charge)) = self.poller.admit(&socket, &self.connections, BYTES) else {
             return refuse(&socket, Refusal::Busy);
         };
-        let (session, challenge) = Session::begin(&self.config, hello, now);
+        let info = ClientInfo::new(Scheme::Tcp, socket.peer_addr().ok());
+        let (session, challenge) = Session::begin(&self.config, hello, info, now);
         offer(&socket, challenge.as_bytes());
         let connection = Connection {
             socket,

@@ -66,7 +66,7 @@ impl Group {
         self.0.get(self.place_of(sort_key) + 1).map(|next| next.start)
     }
 
-    /// `on_replaced` gets the old value, and whether it is held.
+    /// `on_replaced` gets the old value, and whether it is held. If only the attributes change, the holds pass to the new one.
     pub fn insert(
         &mut self,
         sort_key: SortKey,
@@ -76,12 +76,16 @@ impl Group {
         on_replaced: impl FnOnce(&Value, bool),
     ) {
         let (partition, len) = (self.partition(sort_key), len_of_cell(value));
-        let mut reused = None;
+        let (mut reused, mut head) = (None, *head);
         if let Some(slot) = partition.find(sort_key, has_key(value.key()), |_, slot| slot) {
+            let old = partition.cell(slot);
+            if old.is_held() && old.shares_records_with(value) {
+                head = partition.pass_holds_on(slot, &head);
+            }
             let old = partition.cell(slot);
             on_replaced(&old, old.is_held());
             if !old.is_held() && len_of_cell(&old) == len {
-                return partition.overwrite(slot, head, value);
+                return partition.overwrite(slot, &head, value);
             }
             reused = partition.retire(slot).then_some(slot);
         }
@@ -92,7 +96,7 @@ impl Group {
             }
             reused = None;
         }
-        self.partition(sort_key).push(sort_key, head, value, reused);
+        self.partition(sort_key).push(sort_key, &head, value, reused);
         self.collect_garbage(sort_key);
     }
 

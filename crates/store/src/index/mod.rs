@@ -269,15 +269,29 @@ impl Index {
 
     /// Visits a few hundred values at most, in no order: all from `from` up to the sort key that it returns,
     /// or to the end if that is `None`. So the keys of one slot can be listed without a look at the others.
-    pub fn scan(&self, from: SortKey, mut visit: impl FnMut(Cell<'_>)) -> Option<SortKey> {
+    pub fn scan(&self, from: SortKey, visit: impl FnMut(Cell<'_>)) -> Option<SortKey> {
+        self.scan_some(from, None, visit)
+    }
+
+    /// With a time, it visits only the values that have expired by then.
+    pub(super) fn scan_some(
+        &self,
+        from: SortKey,
+        expired_by: Option<u64>,
+        mut visit: impl FnMut(Cell<'_>),
+    ) -> Option<SortKey> {
         let mut group = self.lock(from);
         let partition = group.partition(from);
         let is_whole = partition.start == from;
-        partition.for_each(|cell| {
+        let visit = |cell: Cell<'_>| {
             if is_whole || SortKey::of(cell.key()) >= from {
                 visit(cell);
             }
-        });
+        };
+        match expired_by {
+            Some(now) => partition.for_each_expired(now, visit),
+            None => partition.for_each(visit),
+        }
         let next_group = || (self.group_of(from) as u64 + 1).checked_mul(1 << self.shift).map(SortKey);
         group.end_of_partition(from).or_else(next_group)
     }

@@ -27,7 +27,7 @@ const SKIPS_CHECKPOINT: u32 = 1 << 30;
 const HOLDS: u32 = SKIPS_CHECKPOINT - 1;
 
 /// What comes before each value.
-#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CellHead {
     /// The flags above, and the number of holds.
@@ -138,6 +138,8 @@ pub struct Partition {
     build: u64,
     used_slots: usize,
     garbage: usize,
+    /// No current value expires before this.
+    earliest_expiry: u64,
 }
 
 /// A cell as its bytes, and its value.
@@ -185,11 +187,13 @@ impl Partition {
         (self.used_slots, self.garbage, offset) = (0, 0, 0);
         // In a pass of their own the hashes overlap.
         let mut hashes = SmallVec::<[_; 512]>::new();
+        let mut earliest = u64::MAX;
         while offset < self.cells.len() {
             let cell = self.cell_at(offset);
             hashes.push((SortKey::hash_part_of(cell.key()), offset));
-            offset += cell.len();
+            (offset, earliest) = (offset + cell.len(), earlier(earliest, &cell));
         }
+        self.earliest_expiry = earliest;
         hashes.iter().for_each(|&(hash_part, offset)| self.link(hash_part, offset, None));
     }
 
@@ -344,6 +348,16 @@ impl Partition {
         self.link(sort_key.hash_part(), self.cells.len(), reused);
         self.cells.extend_from_slice(head.as_bytes());
         self.cells.extend_from_slice(value.as_bytes());
+        self.earliest_expiry = earlier(self.earliest_expiry, value);
+    }
+
+    /// Takes the holds off a cell, and returns `head` with them. They find the cell that gets that head by its version.
+    pub fn pass_holds_on(&mut self, slot: Slot, head: &CellHead) -> CellHead {
+        self.build = BUILDS.fetch_add(1, Ordering::Relaxed);
+        let old = self.cell(slot).head;
+        let holds = old.state.get() & HOLDS;
+        old.state -= holds;
+        CellHead { state: head.state + holds, last_used: head.last_used }
     }
 
     /// Replaces a cell of the same key and length that is not held.
@@ -353,6 +367,7 @@ impl Partition {
             self.cells[offset..][..len_of_cell(value)].split_at_mut(size_of::<CellHead>());
         own_head.copy_from_slice(head.as_bytes());
         own_value.copy_from_slice(value.as_bytes());
+        self.earliest_expiry = earlier(self.earliest_expiry, value);
     }
 
     /// Returns whether that has made it garbage.
@@ -389,6 +404,20 @@ impl Partition {
         }
     }
 
+    /// Visits those of them that have expired by `now`. It reads no cell unless one may have.
+    pub fn for_each_expired(&mut self, now: u64, mut visit: impl FnMut(Cell<'_>)) {
+        if self.earliest_expiry < now {
+            let mut earliest = u64::MAX;
+            self.for_each(|cell| {
+                earliest = earlier(earliest, &cell);
+                if cell.has_expired(|| now) {
+                    visit(cell);
+                }
+            });
+            self.earliest_expiry = earliest;
+        }
+    }
+
     /// Visits up to `count` current cells, from a place in the table that `random` picks.
     pub fn sample(&mut self, random: u32, mut count: usize, mut visit: impl FnMut(Cell<'_>)) {
         let (first, _) = self.probe(random.into());
@@ -402,6 +431,11 @@ impl Partition {
             }
         }
     }
+}
+
+#[inline]
+fn earlier(time: u64, value: &Value) -> u64 {
+    value.expires_at().map_or(time, |own| own.min(time))
 }
 
 fn set_capacity<T>(items: &mut Vec<T>, capacity: usize) {

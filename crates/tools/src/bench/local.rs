@@ -187,7 +187,7 @@ struct Generator {
 
 impl Transport for Generator {
     fn poll(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
-        let client = *self.client.get_or_insert_with(|| sink.opened(ConnectionId(0)));
+        let client = *self.client.get_or_insert_with(|| sink.opened(ConnectionId(0), None));
         if self.running.is_none() {
             let Some(WorkerJob { job, digests, report }) = self.jobs.pop() else { return false };
             let (in_flight, ended) = (Slab::with_capacity(job.depth), Vec::with_capacity(job.depth));

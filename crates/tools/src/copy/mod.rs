@@ -11,7 +11,7 @@ mod resume;
 mod upload;
 
 pub use remove::Removal;
-pub use upload::{Metered, start_writer};
+pub use upload::{Metered, WriteOptions};
 
 use std::fmt;
 use std::path::Path;

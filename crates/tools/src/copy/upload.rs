@@ -11,15 +11,24 @@ use super::resume::{FileState, ResumeLog};
 use super::{Report, TreeCopy, names};
 use crate::ToolError;
 use nvmerail_client::{
-    Buffer, Client, Condition, Error, ErrorKind, FileWriter, Operation, Outcome, Stat, check_value_size,
+    Buffer, Client, Condition, Error, ErrorKind, Expiry, FileWriter, Operation, Outcome, Stat,
+    check_value_size,
 };
 use nvmerail_proto::os_error::reading;
 use nvmerail_proto::text::Escaped;
 use nvmerail_sys::host::pending_file::PENDING_MARK;
 
+/// How each file is stored.
+#[derive(Clone, Copy)]
+pub struct WriteOptions {
+    pub condition: Condition,
+    pub may_have_parts: bool,
+    pub expiry: Expiry,
+    pub is_pinned: bool,
+}
+
 struct Upload {
-    condition: Condition,
-    may_have_parts: bool,
+    options: WriteOptions,
     log: ResumeLog,
 }
 
@@ -27,7 +36,7 @@ type Source = (PathBuf, FileState);
 
 impl TreeCopy<'_> {
     /// A file that cannot be stored is reported, and does not stop the others.
-    pub fn upload(&mut self, condition: Condition, may_have_parts: bool) -> Result<Report, ToolError> {
+    pub fn upload(&mut self, options: WriteOptions) -> Result<Report, ToolError> {
         let (mut report, root) = (Report::about(&self.prefix), self.directory);
         fs::read_dir(root).map_err(|cause| {
             let why = reading(&cause, "give DIR first, and then PREFIX");
@@ -46,7 +55,10 @@ impl TreeCopy<'_> {
                 "nothing was stored: {a:?} and {b:?} both stand for key \"{key}\"; remove one"
             )));
         }
-        let log = ResumeLog::open(self, &format!("put {may_have_parts}"));
+        let log = ResumeLog::open(
+            self,
+            &format!("put {:?}", (options.may_have_parts, options.expiry, options.is_pinned)),
+        );
         if !log.is_empty() {
             let listed = self.client.list_what_is_left(&self.prefix).0.into_iter();
             let versions = HashMap::<_, _>::from_iter(listed.map(|entry| (entry.key, entry.version)));
@@ -55,7 +67,7 @@ impl TreeCopy<'_> {
             };
             report.resumed = items.extract_if(.., is_done).count() as u64;
         }
-        let mut upload = Upload { condition, may_have_parts, log };
+        let mut upload = Upload { options, log };
         self.transfer(&mut upload, items, &mut report);
         upload.log.close(&report);
         Ok(report)
@@ -131,7 +143,11 @@ impl Direction for Upload {
         mut buffer: Buffer,
     ) -> Result<Operation<'k>, (End, Buffer)> {
         match read_into(&item.place.0, &mut buffer) {
-            Ok(len) => Ok(Operation::put(&item.key, buffer, len).only(self.condition)),
+            Ok(len) => {
+                let WriteOptions { condition, expiry, is_pinned, .. } = self.options;
+                let put = Operation::put(&item.key, buffer, len).only(condition).expiring(expiry);
+                Ok(if is_pinned { put.pinned() } else { put })
+            }
             Err(cause) => Err((unreadable(&item.place.0, &cause), buffer)),
         }
     }
@@ -145,22 +161,19 @@ impl Direction for Upload {
             Ok(file) => Metered(file, moved),
             Err(cause) => return unreadable(&item.place.0, &cause),
         };
-        let result =
-            start_writer(&item.key, self.condition, self.may_have_parts, item.size).and_then(|mut writer| {
-                writer.copy_from(client, source)?;
-                writer.finish(client)
-            });
+        let result = self.options.start_writer(&item.key, item.size).and_then(|mut writer| {
+            writer.copy_from(client, source)?;
+            writer.finish(client)
+        });
         self.end_of(item, result)
     }
 }
 
-/// `size` is the least that the file has.
-pub fn start_writer(
-    key: &[u8],
-    condition: Condition,
-    may_have_parts: bool,
-    size: u64,
-) -> Result<FileWriter, Error> {
-    let writer = FileWriter::new(key, condition);
-    if may_have_parts { Ok(writer) } else { check_value_size(size).map(|()| writer.without_parts()) }
+impl WriteOptions {
+    /// `size` is the least that the file has.
+    pub fn start_writer(&self, key: &[u8], size: u64) -> Result<FileWriter, Error> {
+        let writer = FileWriter::new(key, self.condition).expiring(self.expiry);
+        let writer = if self.is_pinned { writer.pinned() } else { writer };
+        if self.may_have_parts { Ok(writer) } else { check_value_size(size).map(|()| writer.without_parts()) }
+    }
 }

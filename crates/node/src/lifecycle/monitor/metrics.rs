@@ -5,8 +5,8 @@ use super::smart::SmartLogs;
 use crate::lifecycle::status::StatusReporter;
 use nvmerail_device::admin::Smart;
 use nvmerail_proto::stats::{
-    Activity, DriveState, DriveStatus, MemoryStatus, NodeStatus, RETRIES_EXCEEDED, RdmaStatus, ShardStatus,
-    TimedOp,
+    Activity, ClientRates, DriveState, DriveStatus, MemoryStatus, NodeStatus, RETRIES_EXCEEDED, RdmaStatus,
+    ShardStatus, TimedOp, Wait,
 };
 
 /// The NVMe specification counts data in thousands of 512 B sectors.
@@ -32,6 +32,17 @@ pub fn render(is_healthy: bool, is_ready: bool, serving: Option<(&StatusReporter
             let help = "From a request's arrival until its last reply was handed to the network.";
             sheet.histogram("operation_duration_seconds", help, &labels.and("op", op), seconds);
         }
+        let waited_ns = shard_state.slow_log.lock().waited_ns;
+        for (awaited, time) in Wait::NAMES.iter().zip(waited_ns) {
+            let help = "The time of the slow requests, by what they waited for.";
+            sheet.number(
+                "slow_request_seconds_total",
+                help,
+                &labels.and("awaiting", awaited),
+                time as f64 / 1e9,
+            );
+        }
+        shard.clients.iter().for_each(|rates| client(&mut sheet, &labels, rates));
         for (index, status) in shard.workers.iter().enumerate() {
             worker(&mut sheet, &labels.and("worker", index), &status.activity);
         }
@@ -60,6 +71,8 @@ fn node(sheet: &mut Sheet, status: &NodeStatus) {
     let help = "Lines of the log that standard error did not take.";
     sheet.count("log_dropped_lines_total", help, none, status.dropped_log_lines);
     sheet.count("notes", "The fallbacks and warnings that status lists.", none, status.notes.len() as u64);
+    let help = "Whether the last reload failed, so that the node has kept its earlier secrets.";
+    sheet.count("reload_failed", help, none, status.secrets.error.is_some());
     status.memory.iter().for_each(|budget| memory(sheet, budget));
 }
 
@@ -159,10 +172,32 @@ fn rdma(sheet: &mut Sheet, labels: &Labels, mut rdma: RdmaStatus) {
     }
 }
 
+fn client(sheet: &mut Sheet, labels: &Labels, rates: &ClientRates) {
+    let host = rates.host.map_or_else(String::new, |host| host.to_string());
+    let labels = labels.and("client", host).and("transport", &rates.transport).and("name", &rates.name);
+    for (name, help, value) in [
+        ("reads", "The reads of one of the busiest clients, in the last second.", rates.reads_per_s),
+        ("writes", "The writes of one of the busiest clients, in the last second.", rates.writes_per_s),
+        (
+            "sent_bytes",
+            "Value bytes sent to one of the busiest clients, in the last second.",
+            rates.sent_bytes_per_s,
+        ),
+        (
+            "received_bytes",
+            "Value bytes taken from one of the busiest clients, in the last second.",
+            rates.received_bytes_per_s,
+        ),
+    ] {
+        sheet.number(&format!("client_{name}_per_second"), help, &labels, value);
+    }
+}
+
 fn worker(sheet: &mut Sheet, labels: &Labels, done: &Activity) {
     for (name, help, value) in [
         ("connections", "Client connections that are open.", done.connections),
         ("misses_total", "GETs whose key had no value.", done.misses),
+        ("slow_requests_total", "Requests that took longer than slow_request allows.", done.slow_requests),
         ("redirects_total", "Requests for keys of another shard.", done.redirects),
         ("sent_bytes_total", "Value bytes sent to clients.", done.bytes_out),
         ("zero_copy_bytes_total", "Value bytes sent over TCP with a zero-copy send.", done.zero_copy_bytes),
@@ -229,6 +264,9 @@ fn drive(sheet: &mut Sheet, labels: &Labels, drive: &DriveStatus) {
         ("repaired_pages_total", "Pages of metadata rewritten from their other copy.", drive.repaired_pages),
         ("checkpoints_total", "Checkpoints since a drive was formatted.", drive.checkpoints),
         ("journal_stalls_total", "Times that writes had to wait for a checkpoint.", drive.journal_stalls),
+        ("expiring_keys", "The keys that have a time of expiry.", drive.expiring_keys),
+        ("expirations_total", "Values that were deleted on expiry.", drive.expirations),
+        ("pinned_bytes", "The space of the values that are pinned against eviction.", drive.pinned_bytes),
         ("evictions_total", "Values that a cache deleted to make room.", drive.evictions),
         ("evicted_bytes_total", "The bytes of the values that a cache deleted.", drive.evicted_bytes),
         ("deallocated_bytes_total", "Freed space that a drive has deallocated.", drive.deallocated_bytes),
@@ -242,6 +280,12 @@ fn drive(sheet: &mut Sheet, labels: &Labels, drive: &DriveStatus) {
         ("scrub_pass_seconds", "The expected time of a pass, or 0 if off.", drive.scrub_pass_s.unwrap_or(0)),
     ] {
         sheet.count(&format!("drive_{name}"), help, labels, value);
+    }
+    for (op, seconds) in
+        [("read", &drive.read_latency), ("write", &drive.write_latency), ("flush", &drive.flush_latency)]
+    {
+        let help = "From an I/O's submission until its worker has seen it complete.";
+        sheet.histogram("drive_io_duration_seconds", help, &labels.and("op", op), seconds);
     }
     let help = "How far the scrub's pass has come.";
     sheet.number("drive_scrub_progress_ratio", help, labels, drive.scrub_progress);

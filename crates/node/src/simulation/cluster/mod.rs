@@ -23,7 +23,7 @@ use super::machine::{Hardware, Machine};
 use super::medium::{Odds, Presence, RunLog};
 use super::network::{SimulatedNetwork, address_of};
 use super::run::Tally;
-use super::scenario::{MAX_DEPTH, MAX_DRIVES, MAX_USERS, Scenario, layout};
+use super::scenario::{MAX_DEPTH, MAX_DRIVES, MAX_NODES, MAX_USERS, Scenario, layout};
 use super::workload::{Intent, Kind, LARGEST, Workload};
 use crate::cluster::{Candidate, ClusterState, Group, Id, MAX_REPLICAS};
 use crate::coordinator::{Coordinator, Settings};
@@ -36,7 +36,6 @@ use nvmerail_proto::slots::{SLOTS, SlotSet};
 use nvmerail_proto::wire::Op;
 use nvmerail_store::{ShardScan, SortKey};
 
-const MAX_NODES: usize = 4;
 /// With no more faults, whatever is under way must end within this many steps.
 const STEP_LIMIT: u64 = 400_000;
 
@@ -141,6 +140,7 @@ impl Simulator {
         change(&mut scenario);
         let mut workload = Workload::new(scenario.key_lengths.iter().copied(), scenario.sizes.clone());
         (workload.is_cache, workload.is_cluster) = (scenario.when_full == WhenFull::Evict, true);
+        workload.has_expiry = scenario.has_expiry;
         let replicas = if theme == Theme::Moves { 1 } else { random.usize(2..=MAX_REPLICAS) };
         let counts = match theme {
             Theme::Moves => 1..=MAX_NODES - 1,
@@ -337,6 +337,10 @@ impl Run<'_> {
             }
         }
         self.inject_fault();
+        if self.workload.has_expiry && self.one_in(300) {
+            self.network.state().set_wall_clock(self.random.usize(..self.nodes.len()), &mut self.random);
+        }
+        self.workload.note_wall_times(self.network.state().wall_times(self.nodes.len()));
         (0..self.users.len()).for_each(|user| self.collect(user));
     }
 
@@ -525,6 +529,12 @@ impl Run<'_> {
         }
         (self.users, self.has_had_faults) = (vec![self.new_user()], false);
         self.visit_every_key(Kind::Get { offset: 0, length: u64::MAX });
+        // The copies differ while a key expires.
+        self.run_until("the keys to expire", |run| {
+            run.states()
+                .flat_map(|state| state.shard.drives())
+                .all(|(_, drive)| drive.usage().expiring_keys == 0)
+        });
         self.check_copies();
         self.visit_every_key(Kind::Delete);
         self.run_until("all space to come back", |run| {

@@ -60,6 +60,16 @@ fn no_run_of_failovers_loses_a_write_or_serves_a_stale_one() {
 }
 
 #[test]
+fn no_move_or_failover_changes_when_a_key_expires_or_brings_it_back() {
+    let expected = ["failovers", "handovers", "additions of drives", "crashes after keys expired"];
+    run_seeds_with(0..160, &expected, Simulator::new, |simulator, seed| {
+        simulator.run_changed(seed, if seed % 2 == 0 { Theme::Moves } else { Theme::Backups }, |scenario| {
+            (scenario.when_full, scenario.has_expiry) = (WhenFull::Refuse, true);
+        })
+    });
+}
+
+#[test]
 fn no_client_sees_damage_that_another_copy_can_repair() {
     run_seeds_with(0..40, &["repaired values"], Simulator::new, |simulator, seed| {
         simulator.run(seed, Theme::Damage)

@@ -98,11 +98,11 @@ impl Worker {
     /// Returns whether it did anything.
     #[inline]
     pub(super) fn advance_learner(&mut self) -> bool {
-        let Self { learner: Some(learner), cx, requests, arrived, fetched, is_draining, .. } = self else {
+        let Self { learner: Some(learner), cx, requests, arrived, fetched, .. } = self else {
             return false;
         };
         (!learner.tasks.is_idle() || learner.next_look.is_none_or(|time| cx.now >= time))
-            && learner.advance(*is_draining, &mut Host { cx, requests, arrived, fetched })
+            && learner.advance(cx.is_draining, &mut Host { cx, requests, arrived, fetched })
     }
 }
 

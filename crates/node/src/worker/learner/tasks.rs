@@ -11,8 +11,8 @@ use slab::Slab;
 use super::super::context::Context;
 use super::super::feed::{LEAST_COST, RESIZE};
 use super::super::get::Get;
-use super::super::message::{Answer, Change};
-use super::super::progress::{Caller, RequestIndex, WINDOW};
+use super::super::message::{Answer, Change, ChangeKind};
+use super::super::progress::{RequestIndex, WINDOW};
 use super::super::put::{Committing, Put};
 use super::super::rate_limiter::RateLimiter;
 use super::super::request::State;
@@ -23,13 +23,13 @@ use super::peer::Peer;
 use super::port::{Event, Port, READS, WRITES};
 use crate::cluster::Id;
 use nvmerail_proto::config::WhenFull;
-use nvmerail_proto::limits::{CHUNK, MAX_RECORD, narrow};
+use nvmerail_proto::limits::{CHUNK, MAX_RECORD};
 use nvmerail_proto::parts::UPLOADS;
 use nvmerail_proto::placement::KeyHash;
 use nvmerail_proto::text::Escaped;
-use nvmerail_proto::wire::{Condition, Failure, FeedEntry, Op, Remote, Request, RequestId, Status};
+use nvmerail_proto::wire::{Condition, Expiry, ExpiryCondition, Failure, FeedEntry, Op, Request, Status};
 use nvmerail_server::{ClientId, Dialect, Fetch};
-use nvmerail_store::{DriveMap, Entry, Need, Shard, SortKey};
+use nvmerail_store::{DriveMap, Need, Shard, SortKey};
 use nvmerail_sys::memory::Slice;
 
 /// With the reads of each, they must fit in the credits of one connection.
@@ -144,9 +144,8 @@ impl Host<'_> {
         if let Err(answer) = begin(self.cx, &mut request.state) {
             request.state = State::Answered(answer);
         }
-        let (id, remote, dialect) = (RequestId(narrow(id)), Remote::default(), Dialect::Native);
-        request.caller = Caller { client, id, remote, dialect, deadline: None, is_in_line: false };
-        (request.arrival, request.written) = (None, written);
+        request.begin_own(client, id);
+        request.written = written;
         self.arrived.push_back(index);
     }
 }
@@ -170,7 +169,7 @@ impl Tasks {
         cx.transports.push(Box::new(port.clone()));
         let slabs = cx.memory.arena.free_bytes() / MAX_RECORD;
         let (share, is_ample) = ((slabs / ARENA_PART).max(1), slabs >= AMPLE_SLABS);
-        let writer = *cx.learner.insert(cx.clients.open(transport, WRITES));
+        let writer = *cx.learner.insert(cx.clients.open(transport, WRITES, None));
         // The first copies need not wait for a tick.
         let mut limiter = RateLimiter::new(rate);
         limiter.tick();
@@ -182,7 +181,7 @@ impl Tasks {
             reads: Slab::new(),
             port,
             writer,
-            reader: cx.clients.open(transport, READS),
+            reader: cx.clients.open(transport, READS, None),
             was_a_change: false,
             bytes: 0,
             most_tasks: if is_ample { MOST_TASKS } else { share },
@@ -234,25 +233,27 @@ impl Tasks {
         let written = task.peer().map(|_| *sort_key);
         host.start(self.writer, (self.running.vacant_key(), written), |cx, state| {
             let route = cx.shard_state.route(KeyHashes { sort_key: *sort_key, position: *position })?;
-            let is_there = || {
-                route.drive.index.with(*sort_key, &entry.key, |value| value.feed_entry() == *entry)
-                    == Some(true)
+            let own =
+                route.drive.index.with(*sort_key, &entry.key, |value| (value.version(), value.expires_at()));
+            let copy = |terms| Put::copy(route, entry, terms, window, cx.shard_state.when_full);
+            let change = |condition| Change {
+                is_a_copy: true,
+                ..Change::delete(route.id, *sort_key, &entry.key, condition)
             };
-            let copy = |version, condition| {
-                Put::copy(route, entry, (version, condition), window, cx.shard_state.when_full)
-            };
+            let expiry = Expiry::of(entry.expires_at);
             *state = match (entry.version, origin) {
                 (Some(version), Origin::Repair(_)) => {
-                    State::Put(copy(version, Condition::IfVersion(version))?)
+                    State::Put(copy((version, Condition::IfVersion(version), Expiry::Keep))?)
                 }
-                (Some(_), _) if is_there() => return Err(Answer::default()),
-                (Some(version), _) => State::Put(copy(version, Condition::Always)?),
-                (None, _) => State::Delete(Committing::Ready(Change {
-                    drive: route.id,
-                    sort_key: *sort_key,
-                    condition: Condition::Always,
-                    entry: Entry::Delete(entry.key.clone()),
-                })),
+                (Some(version), _) if own == Some((version, entry.expires_at)) => {
+                    return Err(Answer::default());
+                }
+                (Some(version), _) if own.is_some_and(|(own, _)| own == version) => {
+                    let kind = ChangeKind::SetExpiry(expiry, ExpiryCondition::default());
+                    State::Delete(Committing::Ready(Change { kind, ..change(Condition::IfVersion(version)) }))
+                }
+                (Some(version), _) => State::Put(copy((version, Condition::Always, expiry))?),
+                (None, _) => State::Delete(Committing::Ready(change(Condition::Always))),
             };
             Ok(())
         });

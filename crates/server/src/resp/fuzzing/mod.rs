@@ -5,14 +5,17 @@
 
 mod model;
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
 use self::model::Model;
-use super::Host;
 use super::catalogue::COMMANDS;
 use super::client::Client;
 use super::output::USUAL_BACKLOG;
 use super::session::RespSession;
-use crate::ConnectionId;
-use nvmerail_proto::config::{ShardAssignment, Token};
+use super::{Host, RedisSettings};
+use crate::{ClientInfo, ConnectionId};
+use nvmerail_proto::config::{Scheme, ShardAssignment, Token};
 use nvmerail_proto::fuzz_input::Input;
 use nvmerail_proto::wire::MAX_INLINE;
 
@@ -55,7 +58,10 @@ fn command(input: &mut Input<'_>) -> Vec<u8> {
 fn serve(mut stream: &[u8], host: &Host, mut chance: Option<fastrand::Rng>) -> (Vec<u8>, bool) {
     let address = ([127, 0, 0, 1], 1).into();
     let mut session = RespSession::new(ConnectionId(0), Client::new(address, address, host));
-    session.client.id = 1;
+    let info = Arc::into_inner(ClientInfo::new(Scheme::Redis, Some(address))).unwrap();
+    // It has the same id and age in both runs.
+    session.client.info =
+        Arc::new(ClientInfo { id: 1, opened_at: Instant::now() + Duration::from_secs(86_400), ..info });
     let (mut model, mut replies, mut is_broken) = (Model::new(&host.assignment), Vec::new(), false);
     let mut up_to = |most: usize| {
         chance.as_mut().map_or(most, |chance| {
@@ -119,10 +125,18 @@ pub fn redis(bytes: &[u8]) -> Vec<&'static str> {
     } else {
         ShardAssignment::alone()
     };
-    let host = Host { assignment, password: input.one_in(8).then(|| Token::new("secret")) };
+    let host =
+        Host { assignment, settings: RedisSettings { allows_flush: true, ..RedisSettings::default() } };
+    if input.one_in(8) {
+        host.settings.passwords.replace(&Token::new("secret"), Some(&Token::new("default")));
+    }
     let chance = fastrand::Rng::with_seed(u16::from_le_bytes(input.array()).into());
     while !input.is_empty() && stream.len() < 1 << 17 {
-        stream.extend(command(&mut input));
+        let (first, is_a_transaction) = (command(&mut input), input.one_in(8));
+        let second = if is_a_transaction && input.one_in(2) { command(&mut input) } else { Vec::new() };
+        let [multi, exec] =
+            [&b"multi\r\n"[..], b"exec\r\n"].map(|line| if is_a_transaction { line } else { b"" });
+        stream.extend([multi, &first, &second, exec].concat());
     }
     let (replies, is_broken) = serve(&stream, &host, None);
     let has = |replies: &[u8], text: &str| replies.windows(text.len()).any(|found| found == text.as_bytes());
@@ -132,8 +146,18 @@ pub fn redis(bytes: &[u8]) -> Vec<&'static str> {
     while !rest.is_empty() && !is_broken {
         rest = skip_reply(rest).unwrap_or_else(|| panic!("this is no reply: {}", rest.escape_ascii()));
     }
-    let marks =
-        ["+OK", "$-1", "-MOVED", "-CROSSSLOT", "-NOAUTH", "Protocol error", "-ERR syntax", "-ERR planted"];
+    let marks = [
+        "+OK",
+        "$-1",
+        "-MOVED",
+        "-CROSSSLOT",
+        "-NOAUTH",
+        "Protocol error",
+        "-ERR syntax",
+        "-ERR planted",
+        "+QUEUED",
+        "-EXECABORT",
+    ];
     let stages = [(is_broken, "broken off"), (replies.len() > MAX_INLINE && has(&replies, "+OK"), "large")];
     let marks = marks.into_iter().map(|mark| (has(&replies, mark), mark));
     marks.chain(stages).filter_map(|(is_reached, stage)| is_reached.then_some(stage)).collect()
@@ -154,6 +178,8 @@ mod tests {
             "-NOAUTH",
             "Protocol error",
             "-ERR planted",
+            "+QUEUED",
+            "-EXECABORT",
             "broken off",
             "large",
         ];

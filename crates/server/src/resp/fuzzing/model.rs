@@ -2,15 +2,17 @@
 //! happen as they are answered. Every request for the key `error` fails.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
 
 use crate::resp::session::RespSession;
-use crate::{ClientId, ConnectionId, Fetch, Sink, Span};
+use crate::{ClientId, ClientInfo, ConnectionId, Fetch, RedisSink, Sink, Snapshot, Span};
 use nvmerail_proto::config::{Pages, ShardAssignment};
 use nvmerail_proto::limits::{MAX_RECORD, PAGE, narrow};
 use nvmerail_proto::offset::ValueOffset;
-use nvmerail_proto::stats::NodeStatus;
+use nvmerail_proto::stats::{NodeStatus, SlowRequest};
 use nvmerail_proto::wire::{
-    Condition, Failure, Listed, Malformed, Op, Renewal, Reply, Request, RequestId, Status, Version,
+    Condition, Failure, Listed, Malformed, Op, Renewal, Reply, Request, RequestId, Retention, Status, Version,
 };
 use nvmerail_sys::memory::{Arena, Region, Slice};
 
@@ -43,6 +45,9 @@ pub struct Model<'a> {
     assignment: &'a ShardAssignment,
     values: BTreeMap<Vec<u8>, Vec<u8>>,
     jobs: VecDeque<Job>,
+    snapshot: VecDeque<Work>,
+    /// Every second snapshot has to wait for its first key.
+    was_blocked: bool,
     is_open: bool,
 }
 
@@ -56,7 +61,14 @@ fn planted() -> Work {
 
 impl<'a> Model<'a> {
     pub fn new(assignment: &'a ShardAssignment) -> Self {
-        Self { assignment, values: BTreeMap::new(), jobs: VecDeque::new(), is_open: false }
+        Self {
+            assignment,
+            values: BTreeMap::new(),
+            jobs: VecDeque::new(),
+            snapshot: VecDeque::new(),
+            was_blocked: false,
+            is_open: false,
+        }
     }
 
     pub fn assert_all_is_back(&self) {
@@ -65,6 +77,34 @@ impl<'a> Model<'a> {
 
     fn job(&mut self, tag: u64) -> &mut Job {
         self.jobs.iter_mut().find(|job| u64::from(job.id.0) == tag).expect("a fetch ends once")
+    }
+
+    fn work_for(&mut self, request: &Request<'_>, inline: &[u8]) -> Work {
+        match (request.op, self.values.get(request.key)) {
+            _ if request.key == b"error" => planted(),
+            (Op::Put, _) => Work::Put(inline.to_vec(), narrow::<usize, _>(request.length) - inline.len()),
+            (Op::Delete, _) => Work::Delete,
+            (Op::List, _) => {
+                let mut page = Vec::new();
+                let keys = self.values.keys().filter(|key| key.len() < 100).take(20);
+                keys.for_each(|key| Listed { key, version: Version(1), size: 0 }.encode(&mut page));
+                Work::Answer(Status::Ok, 0, page)
+            }
+            (Op::Count, _) => Work::Answer(Status::Ok, self.values.len(), Vec::new()),
+            (Op::Flush, _) => {
+                self.values.clear();
+                Work::Answer(Status::Ok, 0, Vec::new())
+            }
+            (_, None) => Work::Answer(Status::NotFound, 0, Vec::new()),
+            (Op::Get, Some(value)) => {
+                Work::Answer(Status::Ok, value.len(), value[Span::of(request).within(value.len())].to_vec())
+            }
+            (_, Some(value)) => Work::Answer(Status::Ok, value.len(), Vec::new()),
+        }
+    }
+
+    fn begin(&mut self, &Request { id, key, condition, .. }: &Request<'_>, work: Work) {
+        self.jobs.push_back(Job { id, key: key.to_vec(), condition, work });
     }
 
     pub fn answer_some(&mut self, session: &mut RespSession, up_to: &mut impl FnMut(usize) -> usize) {
@@ -126,35 +166,19 @@ impl Sink for Model<'_> {
         self.assignment
     }
 
-    fn opened(&mut self, _: ConnectionId) -> ClientId {
+    fn opened(&mut self, _: ConnectionId, _: Option<Arc<ClientInfo>>) -> ClientId {
         assert!(!std::mem::replace(&mut self.is_open, true));
         ClientId(0)
     }
 
     fn request(&mut self, _: ClientId, request: &Request<'_>, inline: &[u8]) {
-        assert!(self.is_open && (request.op == Op::List || self.check_key(request.key).is_ok()));
-        let work = match (request.op, self.values.get(request.key)) {
-            _ if request.key == b"error" => planted(),
-            (Op::Put, _) => Work::Put(inline.to_vec(), narrow::<usize, _>(request.length) - inline.len()),
-            (Op::Delete, _) => Work::Delete,
-            (Op::List, _) => {
-                let mut page = Vec::new();
-                let keys = self.values.keys().filter(|key| key.len() < 100).take(20);
-                keys.for_each(|key| Listed { key, version: Version(1), size: 0 }.encode(&mut page));
-                Work::Answer(Status::Ok, 0, page)
-            }
-            (_, None) => Work::Answer(Status::NotFound, 0, Vec::new()),
-            (Op::Get, Some(value)) => {
-                Work::Answer(Status::Ok, value.len(), value[Span::of(request).within(value.len())].to_vec())
-            }
-            (_, Some(value)) => Work::Answer(Status::Ok, value.len(), Vec::new()),
-        };
-        self.jobs.push_back(Job {
-            id: request.id,
-            key: request.key.to_vec(),
-            condition: request.condition,
-            work,
-        });
+        assert!(self.is_open && (!request.op.is_on_key() || self.check_key(request.key).is_ok()));
+        let work = self.work_for(request, inline);
+        self.begin(request, work);
+    }
+
+    fn refuse(&mut self, _: ClientId, _: RequestId, _: Failure) {
+        unreachable!("a Redis session words its own refusals")
     }
 
     fn renewed(&mut self, _: ClientId, _: Renewal) -> Result<(), Malformed> {
@@ -171,10 +195,57 @@ impl Sink for Model<'_> {
     fn closed(&mut self, _: ClientId) {
         assert!(std::mem::take(&mut self.is_open));
     }
+}
 
-    fn restrict(&mut self, tag: u64, condition: Condition) {
+impl RedisSink for Model<'_> {
+    fn restrict(&mut self, tag: u64, condition: Condition, _: Retention) {
         self.job(tag).condition = condition;
     }
+
+    fn fence(&mut self, _: ClientId) {}
+
+    fn take_snapshot(
+        &mut self,
+        _: ClientId,
+        count: usize,
+        reads: &mut dyn Iterator<Item = Request<'_>>,
+    ) -> Result<Snapshot, Failure> {
+        let reads = Vec::from_iter(reads);
+        assert!(self.snapshot.is_empty() && reads.len() == count);
+        self.was_blocked = !self.was_blocked && count > 0;
+        if self.was_blocked {
+            return Ok(Snapshot::Blocked(vec![reads[0].key.into()]));
+        }
+        self.snapshot = reads.iter().map(|read| self.work_for(read, &[])).collect();
+        Ok(Snapshot::Taken(
+            matches!(self.snapshot.front(), Some(Work::Answer(Status::Ok, ..))).then_some(Version(1)),
+        ))
+    }
+
+    fn next_of_snapshot(&mut self, _: ClientId, request: &Request<'_>) {
+        let work = self.snapshot.pop_front().unwrap();
+        self.begin(request, work);
+    }
+
+    fn drop_snapshot(&mut self, _: ClientId) {
+        self.snapshot.clear();
+    }
+
+    fn note_command(&mut self) {}
+
+    fn time(&self) -> Duration {
+        Duration::from_secs(1)
+    }
+
+    fn clients(&self) -> Vec<Arc<ClientInfo>> {
+        Vec::new()
+    }
+
+    fn slow_requests(&self) -> Vec<SlowRequest> {
+        vec![SlowRequest::default()]
+    }
+
+    fn forget_slow_requests(&self) {}
 
     fn check_key(&self, key: &[u8]) -> Result<(), Failure> {
         (self.assignment.map.shard_of(key) == self.assignment.number)

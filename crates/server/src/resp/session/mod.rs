@@ -1,28 +1,28 @@
 //! One client's commands, from their bytes to those of their replies. It does no I/O.
 
+mod execution;
+
 use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
-use super::catalogue::{self, Local, Verb};
+use super::catalogue::{self, Verb};
 use super::client::Client;
 use super::cluster::View;
 use super::input::Input;
 use super::output::Output;
 use super::parser::{MAX_COMMAND, Parsed, Parser};
-use super::pipeline::{Pipeline, Role};
-use super::plan::{self, Plan};
+use super::pipeline::Pipeline;
+use super::plan::{self, OnKeys, Plan};
+use super::transaction::Transaction;
 use super::upload::Upload;
-use super::{Host, Refusal, Span, glob, is, local};
+use super::{Host, Refusal, is};
 use crate::{ClientId, ConnectionId, Fetch, Sink};
-use nvmerail_proto::limits::BLOCK;
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::slots::Slot;
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{Op, Reply, Request, Status};
+use nvmerail_proto::wire::{Reply, Request, Status};
 use nvmerail_sys::memory::Slice;
 
 /// So that one client's pipeline cannot hold up the loop.
 const STEPS_PER_TURN: usize = 512;
-const MOST_WRONG_PASSWORDS: u8 = 5;
-const SCAN_BYTES: usize = BLOCK;
 
 enum Phase {
     Reading,
@@ -47,8 +47,9 @@ pub struct RespSession {
     phase: Phase,
     /// Fetches for a SET whose stream has ended.
     unwanted: Vec<u64>,
-    /// After a MULTI. The client may not have seen the refusal yet, and count on a transaction.
-    is_in_transaction: bool,
+    /// From a MULTI until its EXEC, and from then until its last command has been taken.
+    queued: Option<Transaction>,
+    running: Option<Transaction>,
 }
 
 impl RespSession {
@@ -64,7 +65,8 @@ impl RespSession {
             pipeline: Pipeline::new(),
             phase: Phase::Reading,
             unwanted: Vec::new(),
-            is_in_transaction: false,
+            queued: None,
+            running: None,
         }
     }
 
@@ -77,10 +79,10 @@ impl RespSession {
         }
         for _ in 0..STEPS_PER_TURN {
             if self.client_id.is_none()
-                && self.client.is_authenticated
+                && self.client.is_authenticated()
                 && !matches!(self.phase, Phase::Ending)
             {
-                self.client_id = Some(sink.opened(self.id));
+                self.client_id = Some(sink.opened(self.id, Some(self.client.info.clone())));
             }
             let has_moved;
             (self.phase, has_moved) = match std::mem::replace(&mut self.phase, Phase::Ending) {
@@ -90,7 +92,7 @@ impl RespSession {
                     (Phase::Holding(plan), false)
                 }
                 Phase::Holding(plan) => (self.execute(plan, host, sink), true),
-                Phase::Uploading(upload) => self.upload(upload, sink),
+                Phase::Uploading(upload) => self.upload(upload, host, sink),
                 Phase::Ending => {
                     self.input.consume(self.input.bytes().len());
                     (Phase::Ending, false)
@@ -105,134 +107,87 @@ impl RespSession {
 
     fn parse(&mut self) -> Result<Parsed, Violation> {
         let mut rest = self.input.bytes();
-        let parsed = self.parser.parse(&mut rest, self.client.is_authenticated);
+        let parsed = self.parser.parse(&mut rest, self.client.is_authenticated());
         self.input.consume(self.input.bytes().len() - rest.len());
         parsed
     }
 
-    fn read_command(&mut self, host: &Host, sink: &dyn Sink) -> (Phase, bool) {
-        let plan = match self.parse() {
-            Ok(Parsed::Incomplete) if self.input.is_last => return (Phase::Ending, true),
-            Ok(Parsed::Incomplete) => return (Phase::Reading, false),
-            Ok(Parsed::Command) => self.plan(host, sink).unwrap_or_else(Plan::Refuse),
-            Ok(Parsed::Value(len)) => Plan::Upload(len),
-            Err(violation) => disconnect_for(violation),
-        };
-        (Phase::Holding(plan), true)
+    fn read_command(&mut self, host: &Host, sink: &mut dyn Sink) -> (Phase, bool) {
+        if let Some((arguments, plan)) = self.running.as_mut().and_then(Transaction::next_command) {
+            self.parser.arguments = arguments;
+            return (Phase::Holding(plan), true);
+        }
+        self.running = None;
+        match self.parse() {
+            Ok(Parsed::Incomplete) if self.input.is_last => (Phase::Ending, true),
+            Ok(Parsed::Incomplete) => (Phase::Reading, false),
+            parsed => (Phase::Holding(self.plan(parsed, host, sink)), true),
+        }
     }
 
-    fn plan(&mut self, host: &Host, sink: &dyn Sink) -> Result<Plan, Refusal> {
+    /// For a command that has been parsed up to its end, or up to its large value.
+    fn plan(&mut self, parsed: Result<Parsed, Violation>, host: &Host, sink: &mut dyn Sink) -> Plan {
+        sink.note_command();
+        match parsed {
+            Ok(Parsed::Value(len)) => Plan::Upload(len),
+            Ok(_) => self.plan_command(host, sink).unwrap_or_else(|refusal| self.refuse(refusal)),
+            Err(violation) => disconnect_for(violation),
+        }
+    }
+
+    /// Within a transaction, its EXEC will fail too.
+    fn refuse(&mut self, refusal: Refusal) -> Plan {
+        self.queued.iter_mut().for_each(|queued| *queued = Transaction::aborted());
+        Plan::Refuse(refusal)
+    }
+
+    fn plan_command(&mut self, host: &Host, sink: &dyn Sink) -> Result<Plan, Refusal> {
         let arguments = &self.parser.arguments;
         check_size(arguments)?;
-        let spec = match (catalogue::recognise(arguments), &arguments[0]) {
-            (Ok(spec), _) => spec,
-            // A web page can make a browser post commands to a port of the browser's own machine.
-            (_, name) if is(name, "post") || is(name, "host:") => {
-                return Ok(disconnect_for(Violation(
-                    "this port speaks the Redis protocol, not HTTP; check the address",
-                )));
+        // A web page can make a browser post commands to a port of the browser's own machine.
+        if is(&arguments[0], "post") || is(&arguments[0], "host:") {
+            return Ok(disconnect_for(Violation(
+                "this port speaks the Redis protocol, not HTTP; check the address",
+            )));
+        }
+        let spec = catalogue::recognise(arguments)?;
+        if !spec.is_allowed_before_auth() {
+            self.client.check_access(spec.writes())?;
+        }
+        let plan = match (spec.verb, &self.queued) {
+            (Verb::Multi, Some(_)) => {
+                return Ok(Plan::Refuse(Refusal::new("ERR MULTI calls can not be nested")));
             }
-            (Err(refusal), name) => {
-                self.is_in_transaction |= is(name, "multi");
-                self.is_in_transaction &= !is(name, "exec") && !is(name, "discard");
-                return Err(refusal);
+            (Verb::Exec, Some(_)) => return Ok(Plan::Exec),
+            (Verb::Exec, None) => return Err(Refusal::new("ERR EXEC without MULTI")),
+            (Verb::Discard, None) => return Err(Refusal::new("ERR DISCARD without MULTI")),
+            (Verb::Multi | Verb::Discard, _) => {
+                self.queued = (spec.verb == Verb::Multi).then(Transaction::default);
+                return Ok(Plan::Say("OK"));
             }
+            _ => Plan::of(spec, arguments, &host.settings, || sink.time()).unwrap_or_else(Plan::Refuse),
         };
-        if !self.client.is_authenticated && !spec.is_allowed_before_auth() {
-            return Err(Refusal::new("NOAUTH Authentication required."));
+        if let Plan::OnKeys(_) | Plan::Take = plan {
+            let keys = spec.keys(arguments.count());
+            plan::route(
+                arguments.from(keys.start).take(keys.len()),
+                &View { host, local: self.client.local },
+                sink,
+            )?;
         }
-        check_outside(self.is_in_transaction && spec.writes())?;
-        Plan::of(spec, arguments, &View { host, local: self.client.local }, sink)
+        self.queue_or_run(plan)
     }
 
-    fn is_ready_for(&self, plan: &Plan) -> bool {
-        match plan {
-            // These write their replies at once, or look at every key.
-            Plan::Refuse(_) | Plan::Disconnect(_) | Plan::Local(_) | Plan::Scan { .. } => {
-                self.pipeline.is_empty()
+    fn queue_or_run(&mut self, plan: Plan) -> Result<Plan, Refusal> {
+        match &mut self.queued {
+            Some(queued) if !matches!(plan, Plan::Local(catalogue::Local::Quit)) => {
+                queued.add(std::mem::take(&mut self.parser.arguments), plan).map(|()| Plan::Say("QUEUED"))
             }
-            Plan::EachKey { keys, .. } => self.pipeline.admits(&self.parser.arguments[keys.start]),
-            Plan::Range(_) | Plan::Set(_) | Plan::Upload(_) => {
-                self.pipeline.admits(&self.parser.arguments[1])
-            }
+            _ => Ok(plan),
         }
     }
 
-    fn execute(&mut self, plan: Plan, host: &Host, sink: &mut dyn Sink) -> Phase {
-        let Self { parser: Parser { arguments, .. }, pipeline, client_id, .. } = self;
-        let mut ask = |role, request: Request<'_>, key: &[u8], inline: &[u8], sink: &mut dyn Sink| {
-            let id = pipeline.push(role, (!request.op.only_reads()).then_some(key));
-            sink.request(
-                client_id.expect("only a trusted client gets this far"),
-                &Request { id, key, ..request },
-                inline,
-            );
-        };
-        let plain = |op| Request { op, ..Request::default() };
-        match plan {
-            Plan::Refuse(refusal) => self.output.error(&refusal),
-            Plan::Disconnect(refusal) => {
-                self.output.error(&refusal);
-                self.close_cause = Some(refusal.0);
-                return Phase::Ending;
-            }
-            Plan::Local(local) => return self.answer(local, host, sink),
-            Plan::EachKey { verb, keys } => {
-                let (is_last, len) = (keys.len() == 1, (keys.start == 1).then_some(keys.len()));
-                let (role, request) = match verb {
-                    Verb::Get => (Role::Value, Span::ALL.request()),
-                    Verb::Mget => (Role::Element(len), Span::ALL.request()),
-                    Verb::Delete => (Role::Counted { is_last }, plain(Op::Delete)),
-                    Verb::Exists => (Role::Counted { is_last }, plain(Op::Stat)),
-                    Verb::Type => (Role::Type, plain(Op::Stat)),
-                    Verb::Strlen => (Role::Length, plain(Op::Stat)),
-                    _ => unreachable!("the others have plans of their own"),
-                };
-                ask(role, request, &arguments[keys.start], &[], sink);
-                if !is_last {
-                    return Phase::Holding(Plan::EachKey { verb, keys: keys.start + 1..keys.end });
-                }
-            }
-            Plan::Range(span) => ask(Role::Range(span), span.request(), &arguments[1], &[], sink),
-            Plan::Set(condition) => {
-                let request = Request { condition, length: arguments[2].len() as u64, ..plain(Op::Put) };
-                ask(Role::Stored, request, &arguments[1], &arguments[2], sink);
-            }
-            Plan::Scan { cursor, count, filter } => {
-                let request =
-                    Request { offset: cursor, length: count, capacity: SCAN_BYTES, ..plain(Op::List) };
-                ask(Role::Page(filter.clone()), request, glob::literal_prefix(&filter.pattern), &[], sink);
-            }
-            Plan::Upload(len) => {
-                let view = View { host, local: self.client.local };
-                let refusal = check_outside(self.is_in_transaction)
-                    .and_then(|()| plan::route(arguments.from(1), &view, sink))
-                    .err();
-                if refusal.is_none() {
-                    let request = Request { length: len as u64, ..plain(Op::Put) };
-                    ask(Role::Stored, request, &arguments[1], &[], sink);
-                    self.pipeline.holds_last = true;
-                }
-                return Phase::Uploading(Upload::new(len, refusal));
-            }
-        }
-        Phase::Reading
-    }
-
-    fn answer(&mut self, local: Local, host: &Host, sink: &dyn Sink) -> Phase {
-        let Self { parser: Parser { arguments, .. }, output, client, .. } = self;
-        if let Err(refusal) = local::answer(local, arguments, client, host, sink, output) {
-            output.error(&refusal);
-        }
-        if client.wrong_passwords == MOST_WRONG_PASSWORDS {
-            self.close_cause =
-                Some("it sent wrong passwords; give it the one in `redis.password_file`".to_owned());
-            return Phase::Ending;
-        }
-        if local == Local::Quit { Phase::Ending } else { Phase::Reading }
-    }
-
-    fn upload(&mut self, mut upload: Upload, sink: &mut dyn Sink) -> (Phase, bool) {
+    fn upload(&mut self, mut upload: Upload, host: &Host, sink: &mut dyn Sink) -> (Phase, bool) {
         let bytes = self.input.bytes();
         let parsed = if upload.left == 0 {
             self.parse()
@@ -250,22 +205,41 @@ impl RespSession {
             self.input.consume(count);
             return (Phase::Uploading(upload), count > 0);
         };
-        let (arguments, has_request) = (&self.parser.arguments, upload.refusal.is_none());
-        let next = match parsed {
-            Ok(Parsed::Incomplete) if self.input.is_last => Phase::Ending,
-            Ok(Parsed::Incomplete) => return (Phase::Uploading(upload), false),
-            Ok(_) => {
-                match (check_size(arguments).and_then(|()| plan::condition(arguments)), upload.refusal.take())
-                {
-                    (Err(refusal), _) | (_, Some(refusal)) => Phase::Holding(Plan::Refuse(refusal)),
-                    (Ok(condition), None) => {
-                        upload.finish(condition, sink);
-                        self.release_last();
-                        return (Phase::Reading, true);
-                    }
+        let has_request = upload.refusal.is_none();
+        let next = match (parsed, upload.queued) {
+            (Ok(Parsed::Incomplete), _) if self.input.is_last => Phase::Ending,
+            (Ok(Parsed::Incomplete), _) => return (Phase::Uploading(upload), false),
+            // Only an EXEC that follows at once runs it, since a write must be alone in its transaction.
+            (parsed, Some(options)) => match self.plan(parsed, host, sink) {
+                Plan::Exec => {
+                    self.queued = None;
+                    self.output.array(1);
+                    return self.finish_upload(upload, &options, sink);
                 }
-            }
-            Err(violation) => Phase::Holding(disconnect_for(violation)),
+                plan @ (Plan::Say("OK")
+                | Plan::Refuse(_)
+                | Plan::Disconnect(_)
+                | Plan::Local(_)
+                | Plan::Upload(_)) => {
+                    self.queued.iter_mut().for_each(|queued| *queued = Transaction::aborted());
+                    Phase::Holding(plan)
+                }
+                _ => Phase::Holding(self.refuse(super::transaction::not_atomic())),
+            },
+            (Ok(_), None) => Phase::Holding(match self.plan_rest_of(&mut upload, host, sink) {
+                Ok(Plan::OnKeys(OnKeys { request, .. })) if self.queued.is_some() => {
+                    upload.queued = Some(request);
+                    self.output.simple("QUEUED");
+                    return (Phase::Uploading(upload), true);
+                }
+                Ok(Plan::OnKeys(OnKeys { request, .. })) => {
+                    return self.finish_upload(upload, &request, sink);
+                }
+                planned => planned
+                    .and_then(|plan| self.queue_or_run(plan))
+                    .unwrap_or_else(|refusal| self.refuse(refusal)),
+            }),
+            (Err(violation), None) => Phase::Holding(disconnect_for(violation)),
         };
         if has_request {
             upload.cancel(sink);
@@ -273,6 +247,22 @@ impl RespSession {
             self.release_last();
         }
         (next, true)
+    }
+
+    /// Once the options behind its value have come.
+    fn plan_rest_of(&self, upload: &mut Upload, host: &Host, sink: &dyn Sink) -> Result<Plan, Refusal> {
+        let arguments = &self.parser.arguments;
+        let spec = check_size(arguments).and_then(|()| catalogue::recognise(arguments))?;
+        match Plan::of(spec, arguments, &host.settings, || sink.time()) {
+            Ok(plan) => upload.refusal.take().map_or(Ok(plan), Err),
+            Err(refusal) => Ok(Plan::Refuse(refusal)),
+        }
+    }
+
+    fn finish_upload(&mut self, upload: Upload, options: &Request<'_>, sink: &mut dyn Sink) -> (Phase, bool) {
+        upload.finish(options, sink);
+        self.release_last();
+        (Phase::Reading, true)
     }
 
     fn release_last(&mut self) {
@@ -313,6 +303,7 @@ impl RespSession {
         !matches!(self.phase, Phase::Reading)
             || !self.input.bytes().is_empty()
             || self.input.is_last
+            || self.running.is_some()
             || self.pipeline.broken_reply.is_some()
     }
 
@@ -332,7 +323,12 @@ impl RespSession {
 
     /// What it has on the heap.
     pub fn memory(&self) -> usize {
-        self.input.memory() + self.parser.memory() + self.pipeline.memory() + self.output.memory()
+        let transactions: usize = self.queued.iter().chain(&self.running).map(Transaction::memory).sum();
+        self.input.memory()
+            + self.parser.memory()
+            + self.pipeline.memory()
+            + self.output.memory()
+            + transactions
     }
 
     /// Frees what it can, at the cost of refusing a command that has not all come yet.
@@ -380,9 +376,4 @@ fn check_size(arguments: &Arguments) -> Result<(), Refusal> {
         )),
         None => Ok(()),
     }
-}
-
-fn check_outside(is_in_transaction: bool) -> Result<(), Refusal> {
-    let text = "ERR transactions are not supported, so nothing is written until EXEC or DISCARD; use a plain pipeline";
-    if is_in_transaction { Err(Refusal::new(text)) } else { Ok(()) }
 }

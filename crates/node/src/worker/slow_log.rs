@@ -1,0 +1,124 @@
+//! Where each request's time goes, and a shard's log of those that took too long. Neither allocates.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nvmerail_proto::limits::{CHUNK, narrow};
+use nvmerail_proto::stats::{SlowRequest, TimedOp, Wait};
+use nvmerail_proto::text::Escaped;
+use nvmerail_server::ClientInfo;
+
+const ENTRIES: usize = 128;
+const KEY_BYTES: usize = 64;
+
+/// Its times are those of the worker's [timer](super::latency::Timer).
+#[derive(Clone)]
+pub struct Trace {
+    /// `None` if its latency is not measured.
+    pub op: Option<TimedOp>,
+    pub arrived_ns: u64,
+    /// What it waits for, and since when.
+    awaited: (Wait, u64),
+    waited_ns: [u64; Wait::NAMES.len()],
+    pub bytes: usize,
+    position: usize,
+    key_len: usize,
+    key: [u8; KEY_BYTES],
+}
+
+impl Default for Trace {
+    fn default() -> Self {
+        let (awaited, waited_ns) = Default::default();
+        Self {
+            op: None,
+            arrived_ns: 0,
+            awaited,
+            waited_ns,
+            bytes: 0,
+            position: 0,
+            key_len: 0,
+            key: [0; KEY_BYTES],
+        }
+    }
+}
+
+impl Trace {
+    #[inline(always)]
+    pub fn begin(&mut self, op: Option<TimedOp>, position: usize, now_ns: u64) {
+        (self.op, self.arrived_ns, self.awaited) = (op, now_ns, (Wait::default(), now_ns));
+        (self.waited_ns, self.bytes, self.position, self.key_len) = (Default::default(), 0, position, 0);
+    }
+
+    pub fn set_key(&mut self, key: &[u8]) {
+        self.key_len = key.len().min(KEY_BYTES);
+        self.key[..self.key_len].copy_from_slice(&key[..self.key_len]);
+    }
+
+    #[inline(always)]
+    pub fn wait_for(&mut self, next: Wait, now_ns: u64) {
+        let (awaited, since) = std::mem::replace(&mut self.awaited, (next, now_ns));
+        self.waited_ns[awaited as usize] += now_ns - since;
+    }
+
+    /// Whether it has taken longer than `limit_ns` for each MiB that it has begun.
+    pub fn is_slow(&self, limit_ns: u64, now_ns: u64) -> bool {
+        self.op.is_some()
+            && now_ns - self.arrived_ns > limit_ns.saturating_mul(self.bytes.div_ceil(CHUNK).max(1) as u64)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Entry {
+    ended_at: Duration,
+    trace: Trace,
+    client: Option<Arc<ClientInfo>>,
+}
+
+#[derive(Clone)]
+pub struct SlowLog {
+    /// A ring, by id.
+    entries: Vec<Entry>,
+    /// The ids that it shows.
+    first: u64,
+    next: u64,
+    /// Of all entries that it has ever had.
+    pub waited_ns: [u64; Wait::NAMES.len()],
+}
+
+impl Default for SlowLog {
+    fn default() -> Self {
+        Self { entries: vec![Entry::default(); ENTRIES], first: 0, next: 0, waited_ns: Default::default() }
+    }
+}
+
+impl SlowLog {
+    pub fn add(&mut self, trace: &Trace, client: Option<Arc<ClientInfo>>, ended_at: Duration) {
+        self.waited_ns.iter_mut().zip(trace.waited_ns).for_each(|(sum, time)| *sum += time);
+        self.entries[narrow::<usize, _>(self.next) % ENTRIES] =
+            Entry { ended_at, trace: trace.clone(), client };
+        self.next += 1;
+        self.first = self.first.max(self.next.saturating_sub(ENTRIES as u64));
+    }
+
+    pub fn forget(&mut self) {
+        self.first = self.next;
+    }
+
+    /// The newest first.
+    pub fn requests(&self) -> impl Iterator<Item = SlowRequest> {
+        (self.first..self.next).rev().map(|id| {
+            let Entry { ended_at, trace, client } = &self.entries[narrow::<usize, _>(id) % ENTRIES];
+            let waits = Wait::NAMES.iter().zip(trace.waited_ns).filter(|&(_, time)| time >= 1000);
+            let mut request = SlowRequest::default();
+            (request.id, request.ended_at_ms) = (id, narrow(ended_at.as_millis()));
+            request.duration_us = trace.waited_ns.iter().sum::<u64>() / 1000;
+            request.op = trace.op.map_or("", |op| TimedOp::NAMES[op as usize]).to_owned();
+            request.key = Escaped(&trace.key[..trace.key_len]).to_string();
+            (request.bytes, request.drive) = (trace.bytes as u64, trace.position);
+            request.client = client.as_ref().and_then(|info| info.address);
+            request.client_name = client.as_ref().map_or_else(String::new, |info| info.name());
+            request.waited_us = waits.map(|(name, time)| (name.to_string(), time / 1000)).collect();
+            request
+        })
+    }
+}
