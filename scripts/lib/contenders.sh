@@ -207,19 +207,19 @@ redis_gets() {
     stop_server
 }
 
-# Takes the name of the variable that has the program's path, the number of drives, and text to add to the config.
+# Takes the program, the number of drives, the page size, and a sed command for the config.
 start_second_node() {
     rm -rf second
-    limited "${!1}" init second --drives "$2" --size $((DRIVE_MIB / $2))MiB --max-keys 100000 \
+    limited "$1" init second --drives "$2" --size $((DRIVE_MIB / $2))MiB --max-keys 100000 \
         --listen tcp://127.0.0.1:0 --listen redis://127.0.0.1:0 >/dev/null
-    sed -i "s/^workers.*/cpus = [$server_cpu]/; s/^pages.*/pages = \"2m\"/; s/^backend.*/backend = \"uring\"/; $3" second/node.toml
-    start_server '^}' "${!1}" serve --json -c second/node.toml
+    sed -i "s/^workers.*/cpus = [$server_cpu]/; s/^pages.*/pages = \"$3\"/; s/^backend.*/backend = \"uring\"/; $4" second/node.toml
+    start_server '^}' "$1" serve --json -c second/node.toml
 }
 
 # Takes the number of drives, the size, and whether writes keep their order. One connection sends 32 at a time.
 pipelined_sets() {
     local requests=320
-    start_second_node nvmerail "$1" "\$a [redis]\nordered_writes = $3"
+    start_second_node "$nvmerail" "$1" 2m "\$a [redis]\nordered_writes = $3"
     for _ in warm-up measurement; do
         limited taskset -c "$client_cpu" redis-benchmark -h 127.0.0.1 -p "$(jq -r '.shards[0].listen[1] | sub(".*:"; "")' status)" \
             -t set -d "$2" -c 1 -P 32 -r 1000 -n "$requests" --csv | awk -F '"' '$2 == "SET" { printf "{\"ops\": %f}\n", $4 }' >figures
@@ -228,20 +228,22 @@ pipelined_sets() {
     stop_server
 }
 
-# Takes the name of the variable that has the node's path, and perhaps its limit on writes beside reads.
+# Takes the page size, the name of the variable that has the program's path, and perhaps a limit on writes beside reads.
 gets_beside_a_writer() {
-    local load writer
-    start_second_node "$1" 1 "${2:+/^pages/a writes_beside_reads = \"$2\"}"
-    load=(taskset -c "$client_cpu" "$nvmerail" bench --json --server "$(jq -r '.shards[0].listen[0]' status)")
-    limited "${load[@]}" --op put --size 64MiB --depth 4 --keys 8 --time $((seconds + 1)) >writes 2>writer.log &
+    local program=${!2} url load writer
+    start_second_node "$program" 1 "$1" "${3:+/^pages/a writes_beside_reads = \"$3\"}"
+    url=$(jq -r '.shards[0].listen[0]' status) load=(taskset -c "$client_cpu" "$program" bench --json --server "$url")
+    limited "${load[@]}" --op put --size 64MiB --depth 16 --keys 8 --time $((seconds + 1)) >writes 2>writer.log &
     writer=$!
     # It first stores each of its keys.
-    until [ "$("$nvmerail" status --json --server "${load[-1]}" | jq '.shards[0].drives[0].keys')" -ge 8 ]; do
+    until [ "$("$program" status --json --server "$url" | jq '.shards[0].workers[0].puts')" -gt 16 ]; do
         kill -0 $writer 2>/dev/null || die "bench failed: $(<writer.log)"
         sleep 0.05
     done
-    limited "${load[@]}" --op get --size 4KiB --rate 1000 --keys 256 --time "$seconds" >reads 2>log || die "bench failed: $(<log)"
+    # The two share a core. Without a priority, the reader would mostly measure the writer's time slice.
+    limited chrt --fifo 1 "${load[@]}" --op get --size 4KiB --rate 400 --keys 16 --time "$seconds" >reads 2>log ||
+        die "bench failed: $(<log)"
     wait $writer || die "bench failed: $(<writer.log)"
-    jq -s '{p99: .[0].runs[0].latency_us.p99, gib: .[1].runs[0].gib_per_s}' reads writes >figures
+    jq -s '(.[0].runs[0].latency_us | {p50, p99}) + {gib: .[1].runs[0].gib_per_s}' reads writes >figures
     stop_server
 }
