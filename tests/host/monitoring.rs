@@ -152,8 +152,12 @@ fn silent_and_wrong_clients_hold_up_no_scrape() {
 #[test]
 fn the_dashboard_and_the_alerts_name_only_metrics_that_exist_and_the_manual_names_them_all() {
     let site = monitored();
-    let (_node, _, address) = start(&site);
-    let (metrics, manual) = (get(address, "/metrics").1, shipped("docs/monitoring.md"));
+    let (_node, mut client, address) = start(&site);
+    let metrics = wait_for("the metrics to show a busy client", || {
+        client.get("key").unwrap();
+        Some(get(address, "/metrics").1).filter(|metrics| metrics.contains("nvmerail_client_"))
+    });
+    let manual = shipped("docs/monitoring.md");
     for file in ["config/monitoring/dashboard.json", "config/monitoring/alerts.yml", "docs/monitoring.md"] {
         let text = shipped(file);
         // Files have no SMART log, so a unit test holds those names against the code.
@@ -231,7 +235,7 @@ fn a_watch_gives_the_rates_of_each_shard_worker_and_drive() {
     let text = String::from_utf8(text).unwrap();
     assert_eq!(
         ["\nshard ", "\n worker ", "\n drive ", "\x1b"].map(|row| text.matches(row).count()),
-        [4, 8, 8, 0],
+        [4, 8, 16, 0],
         "{text}"
     );
 }
