@@ -73,7 +73,14 @@ class AsyncClient:
             return result
 
     async def put(
-        self, key: Key, buffer: Buffer, *, if_absent: bool = False, if_version: int | None = None, ttl: Time | None = None, pin: bool = False
+        self,
+        key: Key,
+        buffer: Buffer,
+        *,
+        if_absent: bool = False,
+        if_version: int | None = None,
+        ttl: Time | None = None,
+        pin: bool = False,
     ) -> int:
         """See `Client.put`."""
         return await self._run(plans.only(plans.put_many([key], [buffer], if_absent, if_version, ttl, pin)))
@@ -105,7 +112,13 @@ class AsyncClient:
         return await self._run(plans.only(plans.delete_many([key], if_version)))
 
     async def put_many(
-        self, keys: Sequence[Key], buffers: Sequence[Buffer], *, if_absent: bool = False, ttl: Time | None = None, pin: bool = False
+        self,
+        keys: Sequence[Key],
+        buffers: Sequence[Buffer],
+        *,
+        if_absent: bool = False,
+        ttl: Time | None = None,
+        pin: bool = False,
     ) -> builtins.list[int | Error]:
         """See `Client.put_many`."""
         return await self._run(plans.put_many(keys, buffers, if_absent, None, ttl, pin))

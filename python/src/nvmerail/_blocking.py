@@ -59,7 +59,16 @@ class Client:
             result: T = end.value
             return result
 
-    def put(self, key: Key, buffer: Buffer, *, if_absent: bool = False, if_version: int | None = None, ttl: Time | None = None, pin: bool = False) -> int:
+    def put(
+        self,
+        key: Key,
+        buffer: Buffer,
+        *,
+        if_absent: bool = False,
+        if_version: int | None = None,
+        ttl: Time | None = None,
+        pin: bool = False,
+    ) -> int:
         """Stores a value, and returns its version once it is durable.
 
         A list of buffers is stored as one value. More than 512 MiB is stored as a file in parts.
@@ -95,7 +104,13 @@ class Client:
         return self._run(plans.only(plans.delete_many([key], if_version)))
 
     def put_many(
-        self, keys: Sequence[Key], buffers: Sequence[Buffer], *, if_absent: bool = False, ttl: Time | None = None, pin: bool = False
+        self,
+        keys: Sequence[Key],
+        buffers: Sequence[Buffer],
+        *,
+        if_absent: bool = False,
+        ttl: Time | None = None,
+        pin: bool = False,
     ) -> builtins.list[int | Error]:
         """Stores all values at once. Each result is a version, or an exception that was not raised."""
         return self._run(plans.put_many(keys, buffers, if_absent, None, ttl, pin))

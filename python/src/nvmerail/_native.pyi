@@ -48,7 +48,15 @@ class Session:
 
 @final
 class Writer:
-    def __new__(cls, session: Session, key: bytes, if_absent: bool, if_version: int | None, ttl_ms: int | None, pin: bool) -> Writer: ...
+    def __new__(
+        cls,
+        session: Session,
+        key: bytes,
+        if_absent: bool,
+        if_version: int | None,
+        ttl_ms: int | None,
+        pin: bool,
+    ) -> Writer: ...
     def write(self, view: memoryview) -> None: ...
     def finish(self) -> int: ...
     def discard(self) -> None: ...

@@ -78,7 +78,9 @@ def _pairs(
 
 
 def _put_file(request: Request, session: _native.Session) -> int | Error:
-    writer = _native.Writer(session, request.key, request.if_absent, request.if_version, request.ttl_ms, request.pin)
+    writer = _native.Writer(
+        session, request.key, request.if_absent, request.if_version, request.ttl_ms, request.pin
+    )
     try:
         for view in request.views:
             writer.write(view)
@@ -90,7 +92,12 @@ def _put_file(request: Request, session: _native.Session) -> int | Error:
 
 
 def put_many(
-    keys: Sequence[Key], buffers: Sequence[Buffer], if_absent: bool, if_version: int | None, ttl: Time | None, pin: bool
+    keys: Sequence[Key],
+    buffers: Sequence[Buffer],
+    if_absent: bool,
+    if_version: int | None,
+    ttl: Time | None,
+    pin: bool,
 ) -> Plan[list[int | Error]]:
     ttl_ms = milliseconds(ttl)
     if if_version is not None:
@@ -98,7 +105,15 @@ def put_many(
         if if_absent:
             raise ValueError("if_absent and if_version cannot both hold; give one of them")
     requests = [
-        Request(Kind.PUT, key, views, if_absent=bool(if_absent), if_version=if_version, ttl_ms=ttl_ms, pin=bool(pin))
+        Request(
+            Kind.PUT,
+            key,
+            views,
+            if_absent=bool(if_absent),
+            if_version=if_version,
+            ttl_ms=ttl_ms,
+            pin=bool(pin),
+        )
         for key, views in _pairs(keys, buffers, writable=False)
     ]
     is_plain = [sum(view.nbytes for view in request.views) <= _native.MAX_VALUE for request in requests]
@@ -176,7 +191,9 @@ def stat(key: Key) -> Plan[list[Stat | Error | None]]:
 
 def ttl(key: Key) -> Plan[list[float | Error | None]]:
     answers = yield [Request(Kind.STAT, key_bytes(key))]
-    return [_field(answer, lambda outcome: math.inf if outcome[4] is None else outcome[4]) for answer in answers]
+    return [
+        _field(answer, lambda outcome: math.inf if outcome[4] is None else outcome[4]) for answer in answers
+    ]
 
 
 def _find_many(requests: list[Request]) -> Plan[list[bool | Error]]:

@@ -52,7 +52,9 @@ class FileSystem(AbstractFileSystem):
     transport = "tcp"
     blocksize = 64 << 20
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, ttl: Time | None = None, pin: bool = False, **options: Any) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, ttl: Time | None = None, pin: bool = False, **options: Any
+    ) -> None:
         self._ttl_ms, self._pin = milliseconds(ttl), bool(pin)
         own = ("token_file", "timeout", "workers", "nics", "traffic_class")
         settings = {name: options.pop(name) for name in own if name in options}
@@ -185,7 +187,14 @@ class FileSystem(AbstractFileSystem):
         if old and mode == "xb":
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
         kept = old if mode == "ab" else None
-        native = _native.Writer(self._session, _key(path), mode != "wb" and not kept, kept and kept.version, self._ttl_ms, self._pin)
+        native = _native.Writer(
+            self._session,
+            _key(path),
+            mode != "wb" and not kept,
+            kept and kept.version,
+            self._ttl_ms,
+            self._pin,
+        )
         writer = Writer(native, path, mode, autocommit)
         for offset in range(0, kept.size, self.blocksize) if kept else ():
             writer.write(kept and self._session.read(kept, offset, self.blocksize))
