@@ -70,7 +70,7 @@ enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Take a node that has been drained out of the map
+    /// Take a node that has been drained, or is gone for good, out of the map
     #[command(after_help = "Example:\n  nvmerail cluster remove store-4 -c node.toml")]
     Remove {
         /// Its name

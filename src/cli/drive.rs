@@ -60,7 +60,7 @@ Example, after changing the failed drive's name in `drives` to the new one's:
 pub struct Replace {
     /// The new drive, as the node's config lists it
     drive: DriveName,
-    /// Agree that the failed drive's keys are lost, and that it can never come back
+    /// Agree that the failed drive's keys are lost unless another node has copies, and that it can never come back
     #[arg(long)]
     accept_data_loss: bool,
     /// The position to fill, as `status` shows it; needed only if several have failed

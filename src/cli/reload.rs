@@ -25,7 +25,6 @@ pub struct Args {
 
 pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     let (config, pid) = (Config::load(&args.config)?, args.pid);
-    config.read_secrets()?;
     let process = Pid::from_raw(pid).filter(|_| takes_the_signal(pid)).ok_or_else(|| {
         Failure::usage(format!(
             "process {pid} is no node that can reload; check the id, or restart a node of an earlier release"
@@ -36,6 +35,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
     kill_process(process, Signal::USR1).map_err(|cause| {
         Failure::io(format!("cannot signal process {pid} ({cause}); run this as the node's user"))
     })?;
+    // Only now, so that the node's status and its alert show a bad file too.
+    config.read_secrets()?;
     while Instant::now() < deadline {
         std::thread::sleep(POLL);
         let secrets =

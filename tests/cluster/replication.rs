@@ -133,6 +133,16 @@ fn dbsize_counts_no_write_that_a_backup_lacks() {
 }
 
 #[test]
+fn info_does_not_count_the_expiring_keys_of_a_backup_as_its_own() {
+    let cluster = Cluster::on_loopback(2, 1, true).replicated(2);
+    let mut redis = [0, 1].map(|node| Redis::among(&cluster.config(node).shards[0].listen));
+    for (node, redis) in redis.iter_mut().enumerate() {
+        assert_eq!(redis.ask(&format!("SETEX {} 100 value", cluster.keys_on(node, "k", 1)[0])), Reply::ok());
+    }
+    assert_eq!(redis[0].ask("INFO keyspace").text(), "# Keyspace\r\ndb0:keys=1\r\n");
+}
+
+#[test]
 fn a_paused_primary_that_wakes_redirects_to_the_new_one() {
     let cluster = Cluster::on_loopback(2, 1, true).replicated(2);
     let (key, mut redis) =

@@ -7,7 +7,7 @@ use common::program::{nvmerail, run, wait_for};
 use common::resp::{Redis, Reply, with_redis};
 use nvmerail::client::{Condition, ErrorKind, Expiry, FileWriter, MAX_PLAIN_FILE, Operation};
 use nvmerail::config::WhenFull;
-use nvmerail::node::Node;
+use nvmerail::node::{Node, make_cache};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const PAST: Expiry = Expiry::At(SystemTime::UNIX_EPOCH);
@@ -123,6 +123,18 @@ fn a_cache_evicts_no_pinned_value_and_pins_no_more_than_a_quarter() {
     let file = client.open("file").unwrap().unwrap();
     client.rename(&file, "renamed").unwrap();
     assert!(client.lifetime("renamed").unwrap().unwrap().is_pinned());
+}
+
+#[test]
+fn a_store_with_more_pins_than_a_cache_takes_stays_a_store() {
+    let site = Site::new(&with_redis().drives(1).drive_size(64 << 20));
+    site.start().1.put_with("key", &vec![1; 20 * MIB], |put| put.pinned()).unwrap();
+    let mut as_a_cache = site.config.clone();
+    as_a_cache.when_full = WhenFull::Evict;
+    let refusal = make_cache(&as_a_cache).unwrap_err().to_string();
+    assert!(refusal.contains("a quarter"), "{refusal}");
+    site.start().1.delete("key").unwrap();
+    make_cache(&as_a_cache).unwrap();
 }
 
 #[test]

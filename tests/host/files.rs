@@ -49,6 +49,7 @@ fn a_large_file_is_one_key_to_every_command_and_an_error_to_a_redis_client() {
 
     let mut redis = Redis::to(&node);
     redis.ask("GET dir/big").assert_error("in parts");
+    redis.ask("MGET absent dir/big").assert_error("in parts");
     assert_eq!(redis.scan(&[]), [b"dir/big"]);
     assert_eq!(shell(&site, &node, "$0 rm dir/big --json").succeeded().json()["size_bytes"], SIZE);
     assert_eq!(key_count(&node), 0);

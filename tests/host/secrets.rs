@@ -8,7 +8,6 @@ use common::resp::{Redis, Reply, with_redis};
 use nvmerail::client::{Client, Error, ErrorKind, Expiry, Options};
 use nvmerail::config::Token;
 use nvmerail::node::Node;
-use rustix::process::Signal;
 
 const FILES: &str = "token_file = 'tokens'\nread_only_token_file = 'readers'\n";
 
@@ -85,18 +84,21 @@ fn a_reload_shuts_a_withdrawn_secret_out_of_its_open_connections_and_leaves_the_
     let mut following = Client::connect_with(&server.url(), own).unwrap();
     let [mut withdrawn, mut kept] = ["first", "second"].map(|token| connect(&server, token).unwrap());
     let [mut one, mut two] = ["one", "two"].map(|password| log_in(&server, password));
-    [("tokens", "third\nsecond"), ("own", "wrong\nthird"), ("passwords", "two\nthree")]
+    assert_eq!(one.ask("MULTI"), Reply::ok());
+    [("readers", ""), ("tokens", "third\nsecond"), ("own", "wrong\nthird"), ("passwords", "two\nthree")]
         .into_iter()
         .for_each(|(file, text)| write(file, text));
     assert_eq!(
         reload(&site, server.process.id()).succeeded().stdout,
-        b"the node takes 3 tokens and 3 passwords\n"
+        b"the node takes 2 tokens and 3 passwords\n"
     );
 
     kept.put("key", b"1").and(following.put("key", b"2")).unwrap();
     assert_eq!(withdrawn.put("key", b"3").unwrap_err().kind(), ErrorKind::Denied);
     one.ask("GET key").assert_error("NOAUTH");
     assert_eq!(one.ask("AUTH three"), Reply::ok());
+    one.ask("EXEC").assert_error("EXECABORT");
+    assert_eq!(connect(&server, "reader").unwrap_err().kind(), ErrorKind::Denied);
     assert_eq!([one.ask("GET key").text(), two.ask("GET key").text()], ["2", "2"]);
 }
 
@@ -105,13 +107,11 @@ fn a_reload_that_finds_a_bad_file_fails_and_changes_nothing() {
     let site = site();
     let server = Server::start(site.folder.path());
     fs::write(site.folder.path().join("tokens"), "third").unwrap();
-    fs::write(site.folder.path().join("guests"), "").unwrap();
-    reload(&site, server.process.id()).failed(2, &["redis.read_only_password_file", "is empty"]);
-    server.process.signal(Signal::USR1);
+    fs::write(site.folder.path().join("passwords"), "").unwrap();
+    reload(&site, server.process.id()).failed(2, &["redis.password_file", "is empty"]);
     let mut client = connect(&server, "first").unwrap();
     assert!(wait_for("the reload", || client.status().unwrap().secrets.error).contains("is empty"));
     assert_eq!(connect(&server, "third").unwrap_err().kind(), ErrorKind::Denied);
-    fs::write(site.folder.path().join("guests"), "guest").unwrap();
     reload(&site, std::process::id()).failed(2, &["is no node"]);
 }
 
@@ -119,6 +119,7 @@ fn a_reload_that_finds_a_bad_file_fails_and_changes_nothing() {
 fn a_file_that_would_let_the_wrong_clients_in_is_refused() {
     for (file, text, said) in [
         ("tokens", "# the new one\nfirst", "no comments"),
+        ("readers", "#reader", "no comments"),
         ("tokens", "f\0i\0\r\0\n\0", "UTF-8"),
         ("readers", "other\nsecond", "could write"),
         ("guests", "two", "could write"),

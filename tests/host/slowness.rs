@@ -81,3 +81,21 @@ fn the_busiest_clients_come_first_and_client_list_has_every_connection() {
     drop(client);
     wait_for("the others to leave", || (redis.ask("CLIENT LIST").text().lines().count() == 1).then_some(()));
 }
+
+#[test]
+fn a_request_that_moves_no_value_can_be_slow_too() {
+    let mut site = Site::new(&with_redis());
+    (site.config.slow_request, site.config.redis.allow_flush) = (Duration::from_nanos(1), true);
+    let (node, mut client) = site.start();
+    let mut redis = Redis::to(&node);
+    client.put("key", b"value").unwrap();
+    for (line, name, has_a_drive) in [("EXPIRE key 100", "expire", true), ("FLUSHDB", "flush", false)] {
+        redis.ask(line);
+        let slow = wait_for(line, || {
+            node.status().shards[0].slow_requests.iter().find(|slow| slow.op == name).cloned()
+        });
+        assert_eq!(slow.drive.is_some(), has_a_drive);
+        let log = redis.ask("SLOWLOG GET 1");
+        assert!(line.starts_with(&log.items()[0].items()[3].items()[0].text()), "{log:?}");
+    }
+}

@@ -88,10 +88,17 @@ pub enum Dialect {
     Redis,
 }
 
+/// What is known of a snapshot's reads before they are made.
+pub struct Findings {
+    /// The version that the first will return, if it finds one.
+    pub first: Option<Version>,
+    /// Of the first that is sure to fail.
+    pub failure: Option<Failure>,
+}
+
 /// What has come of [`Sink::take_snapshot`].
 pub enum Snapshot {
-    /// With the version that the first read will return, if it finds one.
-    Taken(Option<Version>),
+    Taken(Findings),
     /// A request for each of these keys would have to wait, or be redirected. Try again once a STAT of each has been answered.
     Blocked(Vec<Box<[u8]>>),
 }

@@ -11,8 +11,6 @@ use crate::report::table::{TEXT, Table, left, or_dash, right};
 use nvmerail_proto::stats::{ClientRates, Distribution, DriveStatus, SlowRequest};
 use nvmerail_proto::text::{Bandwidth, Size, three_digits};
 
-const SLOWEST: usize = 5;
-
 /// Both are `None` if there was no such operation.
 #[derive(Clone, Copy, Serialize)]
 struct Latency {
@@ -94,7 +92,7 @@ fn write_slowest(requests: &[SlowRequest], f: &mut fmt::Formatter<'_>) -> fmt::R
     }
     let mut slowest = Vec::from_iter(requests);
     slowest.sort_by_key(|request| Reverse(request.duration_us));
-    let rows = slowest.into_iter().take(SLOWEST).map(|request| {
+    let rows = slowest.into_iter().take(SlowRequest::SHOWN).map(|request| {
         let time = |microseconds| milliseconds(microseconds as f64 / 1e6);
         // Up to the year 9999, which the format ends at.
         let ended =
@@ -105,7 +103,7 @@ fn write_slowest(requests: &[SlowRequest], f: &mut fmt::Formatter<'_>) -> fmt::R
         let mut row = cells![humantime::format_rfc3339_seconds(ended), time(request.duration_us), request.op];
         row.extend(cells![
             Size(request.bytes),
-            request.drive,
+            request.drive.map_or_else(|| "all".to_owned(), |position| position.to_string()),
             or_dash(request.client),
             waits.join(", "),
             request.key

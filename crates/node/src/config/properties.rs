@@ -272,7 +272,7 @@ proptest! {
 
     #[test]
     fn a_token_file_means_the_same_however_it_was_saved(
-        secret in "[!-~]{1,64}", before in "\u{feff}?[ \t]?", after in " ?(\r?\n){0,2}",
+        secret in "[!-~&&[^#]][!-~]{0,63}", before in "\u{feff}?[ \t]?", after in " ?(\r?\n){0,2}",
     ) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, format!("{before}{secret}{after}")).unwrap();

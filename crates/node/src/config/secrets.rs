@@ -40,7 +40,13 @@ impl Config {
     pub fn read_secrets(&self) -> Result<SecretFiles, ConfigError> {
         let (files, mut all) = (self.secret_files(), [self.token()?, None, None, None]);
         for (place, (key, file)) in files.into_iter().enumerate().skip(1) {
-            let own = file.as_ref().map(Token::from_file).transpose().map_err(|error| match error {
+            let own = match file {
+                None => Ok(None),
+                // The last read-only secret can be withdrawn.
+                Some(path) if key.contains("read_only") => Token::from_file_unless_empty(path),
+                Some(path) => Token::from_file(path).map(Some),
+            };
+            let own = own.map_err(|error| match error {
                 ConfigError::Token { path, problem } => {
                     ConfigError::setting(key, format!("names {path:?}, which {problem}"))
                 }

@@ -11,12 +11,26 @@ use nvmerail_device::Access;
 use nvmerail_proto::config::{ConfigError, WhenFull};
 use nvmerail_proto::text::count;
 use nvmerail_proto::wire::{Replacement, Resize, ResizePlan};
+use nvmerail_store::Usage;
 
 /// Records on a stopped node's drives that they are a cache's, so that it starts with `when_full = "evict"`.
 /// From then on its values may be evicted.
 pub fn make_cache(config: &Config) -> Result<(), NodeError> {
     if config.when_full != WhenFull::Evict {
         return Err(ConfigError::setting("when_full", "is not \"evict\"; set it to that first").into());
+    }
+    for shard in mount::open(config, Access::Read, &mut Vec::new())? {
+        for (_, found) in shard.scan()?.recovered {
+            if let Some(what) =
+                found.usage.pinned_excess(&Usage::default(), &found.superblock.layout, u64::MAX)
+            {
+                let position = found.superblock.position;
+                let problem = format!(
+                    "cannot be \"evict\", since pinned values take over a quarter of the {what} of the drive in position {position}; run the node as a store, and delete some or write them again unpinned"
+                );
+                return Err(ConfigError::setting("when_full", problem).into());
+            }
+        }
     }
     launch(config, Some(Arc::new(|_: &_, _| Vec::new())), StoreToCache::Allow)?.stop()
 }

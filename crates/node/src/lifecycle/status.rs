@@ -16,9 +16,6 @@ use nvmerail_proto::config::{Address, Backend};
 use nvmerail_proto::stats::{DROPPED_LOG_LINES, ListenerDown, NodeStatus, ShardStatus};
 use nvmerail_server::RdmaReport;
 
-/// Of each shard. SLOWLOG has more.
-const SLOW_REQUESTS: usize = 32;
-
 /// Where a shard's live figures are.
 #[derive(Clone)]
 struct LiveShard {
@@ -115,7 +112,7 @@ impl StatusReporter {
             shard.drives = shard_state.drive_status();
             let (routing, slow_log) = (shard_state.routing(), shard_state.slow_log.lock().clone());
             shard.clients = shard_state.busiest_clients();
-            shard.slow_requests = slow_log.requests().take(SLOW_REQUESTS).collect();
+            shard.slow_requests = slow_log.for_the_status();
             (shard.number, shard.slots) = (routing.assignment.number, routing.assignment.slots().to_string());
             (shard.error, shard.moves) = (routing.error(), shard_state.move_status());
             shard.member = routing.epoch().map(|epoch| {

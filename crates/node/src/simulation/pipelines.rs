@@ -17,6 +17,19 @@ const MOST_UNANSWERED: usize = 12;
 const DIGITS: usize = 8;
 const STEP_LIMIT: u64 = 100_000;
 
+fn faultless(random: &mut fastrand::Rng) -> Scenario {
+    let drawn = Scenario::from(random);
+    Scenario {
+        layouts: drawn.layouts.iter().map(|_| layout(2000, 3, 64)).collect(),
+        tail: drawn.tail.min(60),
+        io_timeout: Duration::from_secs(3600),
+        quota: u64::MAX,
+        index_limit: u64::MAX,
+        odds: Odds::default(),
+        ..drawn
+    }
+}
+
 /// The command that reads every key, and how many values its reply has.
 fn read_all(keys: usize, random: &mut fastrand::Rng) -> (String, usize) {
     // More than fit in the pipeline, so that they are not all asked for in one step.
@@ -55,16 +68,7 @@ fn prefix_of(seen: &[usize], keys: usize) -> Option<usize> {
 
 fn run(hardware: &Hardware, seed: u64, orders_writes: bool) -> Tally {
     let mut random = fastrand::Rng::with_seed(seed);
-    let drawn = Scenario::from(&mut random);
-    let scenario = Scenario {
-        layouts: drawn.layouts.iter().map(|_| layout(2000, 3, 64)).collect(),
-        tail: drawn.tail.min(60),
-        io_timeout: Duration::from_secs(3600),
-        quota: u64::MAX,
-        index_limit: u64::MAX,
-        odds: Odds::default(),
-        ..drawn
-    };
+    let scenario = faultless(&mut random);
     let (keys, mut listener) = (random.usize(2..8), RedisListener::default());
     listener.settings.orders_writes = orders_writes;
     let mut machine = Machine::new(scenario, random.fork(), hardware);
@@ -138,4 +142,61 @@ fn without_that_order_a_write_overtakes_another() {
     run_seeds_with(0..10, &["writes that overtook others"], Hardware::new, |hardware, seed| {
         run(hardware, seed, false)
     });
+}
+
+const KEYS: usize = 40;
+
+fn booted(hardware: &Hardware) -> (Machine<'_>, RedisListener) {
+    let (mut random, mut listener) = (fastrand::Rng::with_seed(0), RedisListener::default());
+    let mut machine = Machine::new(faultless(&mut random), random, hardware);
+    listener.settings.orders_writes = true;
+    machine.redis = Some(listener.clone());
+    assert!(machine.boot(usize::MAX));
+    (machine, listener)
+}
+
+/// The first reply to these commands. The connection is then cut.
+fn ask(machine: &mut Machine<'_>, listener: &RedisListener, commands: String) -> String {
+    let client = listener.dial(WorkerId(0), BLOCK);
+    client.borrow_mut().commands.extend(commands.bytes());
+    while client.borrow().replies.is_empty() {
+        machine.step();
+    }
+    let client = &mut *client.borrow_mut();
+    client.is_cut = true;
+    str::from_utf8(&client.replies).unwrap().lines().next().unwrap().to_owned()
+}
+
+fn count_keys(machine: &mut Machine<'_>, listener: &RedisListener) -> usize {
+    let keys = String::from_iter((0..KEYS).map(|key| format!(" {key}")));
+    ask(machine, listener, format!("EXISTS{keys}\r\n"))[1..].parse().unwrap()
+}
+
+#[test]
+fn writes_that_only_wait_for_their_turn_outlast_their_connection() {
+    let hardware = Hardware::new();
+    let (mut machine, listener) = booted(&hardware);
+    let sets = (0..KEYS).map(|key| format!("SET {key} \"\"\r\n"));
+    assert_eq!(ask(&mut machine, &listener, sets.collect()), "+OK");
+    (0..STEP_LIMIT / 10).for_each(|_| machine.step());
+    assert_eq!(count_keys(&mut machine, &listener), KEYS);
+}
+
+#[test]
+fn a_snapshot_goes_by_one_time_while_its_keys_expire_one_after_another() {
+    let hardware = Hardware::new();
+    let (mut machine, listener) = booted(&hardware);
+    let now_ms = |machine: &Machine<'_>| u128::from(machine.shard_state().wall_clock.now_ms());
+    let step_ms = machine.scenario.step_time.as_millis();
+    let first = now_ms(&machine) + u128::from(STEP_LIMIT / 10) * step_ms;
+    for key in 0..KEYS {
+        // Faster than they can be deleted.
+        let set = format!("SET {key} value PXAT {}\r\n", first + key as u128 * step_ms);
+        assert_eq!(ask(&mut machine, &listener, set), "+OK");
+    }
+    while now_ms(&machine) <= first {
+        machine.step();
+    }
+    let found = count_keys(&mut machine, &listener);
+    assert!((KEYS / 2..KEYS).contains(&found), "{found}");
 }

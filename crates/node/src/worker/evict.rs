@@ -55,7 +55,7 @@ pub fn check_size(drive: &Drive, size: usize) -> Result<(), Failure> {
         return Ok(());
     }
     Err(Status::Full.because(format!(
-        "drive {} cannot make room for a value of {}: it caches {} with the headers, beside any pinned values; split the value, or use larger drives",
+        "drive {} cannot make room for a value of {}: it caches {} with the headers, beside any pinned values; split the value, delete pinned ones, or use larger drives",
         drive.name,
         Size::of(size),
         Size(usable.bytes())

@@ -24,7 +24,7 @@ use nvmerail_proto::config::ShardAssignment;
 use nvmerail_proto::limits::{BLOCK, CHUNK, MAX_KEY, MAX_VALUE, PAGE, narrow};
 use nvmerail_proto::parts::UploadId;
 use nvmerail_proto::slots::Slot;
-use nvmerail_proto::stats::{Counters, TimedOp};
+use nvmerail_proto::stats::Counters;
 use nvmerail_proto::text::Size;
 use nvmerail_proto::wire::{
     CREDITS, Condition, ExpiryCondition, Failure, Lifetime, Malformed, Op, Renewal, Request, RequestId,
@@ -220,13 +220,7 @@ impl Intake<'_> {
             deadline: request.deadline(),
             is_in_line: dialect == Dialect::Redis,
         };
-        let timed = match request.op {
-            Op::Get => Some(TimedOp::Get),
-            op if op.is_put() => Some(TimedOp::Put),
-            Op::Delete => Some(TimedOp::Delete),
-            _ => None,
-        };
-        entry.trace.begin(timed, hashes.position, self.timer.now_ns());
+        entry.trace.begin(request.op, hashes.position, self.timer.now_ns());
         if is_write {
             entry.trace.bytes =
                 if request.op.is_put() { narrow(request.length.min(MAX_VALUE as u64)) } else { 0 };
@@ -349,7 +343,7 @@ pub fn begin_read(
         if request.op == Op::Touch {
             route.drive.clock.stamp(&mut value);
         }
-        let now = value.expires_at().map_or(0, |_| route.clock.now_ms());
+        let now = value.expires_at().map_or(0, |_| route.now_ms());
         let lifetime = Lifetime::new(value.expires_at(), value.is_pinned(), now);
         let answer = Answer { lifetime, ..Answer::about(Status::Ok, Some(&value)) };
         if request.op == Op::Footprint { Answer { size: footprint(&value), ..answer } } else { answer }

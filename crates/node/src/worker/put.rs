@@ -495,8 +495,7 @@ impl Committing {
             );
         }
         let (client, is_backed) = (cx.clients.get_mut(caller.client), cx.routing.is_backed(slot));
-        // The closing may have cancelled an earlier write.
-        if client.write_order.is_kept() && client.connection.is_none() {
+        if client.write_order.has_a_gap {
             change.abandon(&cx.shard_state.shard);
             return Progress::Done;
         } else if !client.write_order.may_commit(index, change.drive, is_backed) {

@@ -76,7 +76,7 @@ impl InFlight {
     /// For a request that the node makes itself.
     pub fn begin_own(&mut self, client: ClientId, id: usize) {
         self.caller = Caller { client, id: RequestId(narrow(id)), ..Self::vacant().caller };
-        self.trace.op = None;
+        self.trace = Trace::default();
     }
 
     #[inline(always)]
@@ -190,10 +190,10 @@ impl InFlight {
         }
         self.state.release(&cx.shard_state.shard);
         (self.charge, self.written) = (None, None);
-        cx.timer.end(self.trace.op.map(|op| (op, self.trace.arrived_ns)));
-        let order = &mut cx.clients.get_mut(self.caller.client).write_order;
-        if order.is_kept() {
-            order.leave(index);
+        cx.timer.end(self.trace.timed_op().map(|op| (op, self.trace.arrived_ns)));
+        let client = cx.clients.get_mut(self.caller.client);
+        if client.write_order.is_kept() {
+            client.write_order.leave(index, client.connection.is_none());
             cx.resume_writes(self.caller.client);
         }
         cx.clients.request_ended(self.caller.client);

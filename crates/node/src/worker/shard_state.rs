@@ -105,9 +105,15 @@ pub struct KeyDrive<'a> {
     pub drive: &'a Drive,
     pub sort_key: SortKey,
     pub clock: &'a WallClock,
+    /// The time that a snapshot goes by.
+    pub as_of_ms: Option<u64>,
 }
 
 impl KeyDrive<'_> {
+    pub fn now_ms(&self) -> u64 {
+        self.as_of_ms.unwrap_or_else(|| self.clock.now_ms())
+    }
+
     /// Shows `inspect` the value of the request's key, if it has one. Fails if that has expired, or breaks the request's condition.
     #[inline(always)]
     pub fn look_up<T>(
@@ -122,7 +128,7 @@ impl KeyDrive<'_> {
                 request.key,
                 #[inline(always)]
                 |value| match request.condition.holds_for(Some(value.version())) {
-                    _ if value.has_expired(|| self.clock.now_ms()) && request.op != Op::Copy => {
+                    _ if value.has_expired(|| self.now_ms()) && request.op != Op::Copy => {
                         Err(Answer { awaits_expiry: true, ..Answer::default() })
                     }
                     true => Ok(inspect(value)),
@@ -250,7 +256,13 @@ impl ShardState {
     #[inline(always)]
     pub(super) fn route(&self, hashes: KeyHashes) -> Result<KeyDrive<'_>, Failure> {
         let serving = self.shard.serving(hashes.position);
-        serving.map(|(id, drive)| KeyDrive { id, drive, sort_key: hashes.sort_key, clock: &self.wall_clock })
+        serving.map(|(id, drive)| KeyDrive {
+            id,
+            drive,
+            sort_key: hashes.sort_key,
+            clock: &self.wall_clock,
+            as_of_ms: None,
+        })
     }
 
     pub(super) fn forward(&self, request: AdminRequest, requester: Requester) {

@@ -1,21 +1,23 @@
 //! Where each request's time goes, and a shard's log of those that took too long. Neither allocates.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nvmerail_proto::limits::{CHUNK, narrow};
 use nvmerail_proto::stats::{SlowRequest, TimedOp, Wait};
 use nvmerail_proto::text::Escaped;
+use nvmerail_proto::wire::Op;
 use nvmerail_server::ClientInfo;
 
 const ENTRIES: usize = 128;
+const ENTRIES_IN_THE_STATUS: usize = 32;
 const KEY_BYTES: usize = 64;
 
 /// Its times are those of the worker's [timer](super::latency::Timer).
 #[derive(Clone)]
 pub struct Trace {
-    /// `None` if its latency is not measured.
-    pub op: Option<TimedOp>,
+    pub op: Op,
     pub arrived_ns: u64,
     /// What it waits for, and since when.
     awaited: (Wait, u64),
@@ -30,7 +32,7 @@ impl Default for Trace {
     fn default() -> Self {
         let (awaited, waited_ns) = Default::default();
         Self {
-            op: None,
+            op: Op::Unknown,
             arrived_ns: 0,
             awaited,
             waited_ns,
@@ -44,9 +46,33 @@ impl Default for Trace {
 
 impl Trace {
     #[inline(always)]
-    pub fn begin(&mut self, op: Option<TimedOp>, position: usize, now_ns: u64) {
+    pub fn begin(&mut self, op: Op, position: usize, now_ns: u64) {
         (self.op, self.arrived_ns, self.awaited) = (op, now_ns, (Wait::default(), now_ns));
         (self.waited_ns, self.bytes, self.position, self.key_len) = (Default::default(), 0, position, 0);
+    }
+
+    /// `None` if its latency is not measured.
+    #[inline(always)]
+    pub fn timed_op(&self) -> Option<TimedOp> {
+        match self.op {
+            Op::Get => Some(TimedOp::Get),
+            op if op.is_put() => Some(TimedOp::Put),
+            Op::Delete => Some(TimedOp::Delete),
+            _ => None,
+        }
+    }
+
+    /// `None` for what the nodes ask of each other and for the operator's requests, which may be meant to wait.
+    fn name(&self) -> Option<&'static str> {
+        match self.op {
+            Op::Stat | Op::Footprint | Op::GetPartList => Some("stat"),
+            Op::Touch => Some("touch"),
+            Op::Expire => Some("expire"),
+            Op::List => Some("list"),
+            Op::Count => Some("count"),
+            Op::Flush => Some("flush"),
+            _ => self.timed_op().map(|op| TimedOp::NAMES[op as usize]),
+        }
     }
 
     pub fn set_key(&mut self, key: &[u8]) {
@@ -62,7 +88,7 @@ impl Trace {
 
     /// Whether it has taken longer than `limit_ns` for each MiB that it has begun.
     pub fn is_slow(&self, limit_ns: u64, now_ns: u64) -> bool {
-        self.op.is_some()
+        self.name().is_some()
             && now_ns - self.arrived_ns > limit_ns.saturating_mul(self.bytes.div_ceil(CHUNK).max(1) as u64)
     }
 }
@@ -104,6 +130,22 @@ impl SlowLog {
         self.first = self.next;
     }
 
+    /// Those that are among the slowest since some time, so that a watch with any interval finds its own. The newest first.
+    pub fn for_the_status(&self) -> Vec<SlowRequest> {
+        let mut chosen = Vec::<SlowRequest>::new();
+        for request in self.requests() {
+            if chosen.iter().filter(|newer| newer.duration_us >= request.duration_us).count()
+                < SlowRequest::SHOWN
+            {
+                chosen.push(request);
+            }
+        }
+        chosen.sort_by_key(|request| Reverse(request.duration_us));
+        chosen.truncate(ENTRIES_IN_THE_STATUS);
+        chosen.sort_by_key(|request| Reverse(request.id));
+        chosen
+    }
+
     /// The newest first.
     pub fn requests(&self) -> impl Iterator<Item = SlowRequest> {
         (self.first..self.next).rev().map(|id| {
@@ -112,13 +154,31 @@ impl SlowLog {
             let mut request = SlowRequest::default();
             (request.id, request.ended_at_ms) = (id, narrow(ended_at.as_millis()));
             request.duration_us = trace.waited_ns.iter().sum::<u64>() / 1000;
-            request.op = trace.op.map_or("", |op| TimedOp::NAMES[op as usize]).to_owned();
+            request.op = trace.name().unwrap_or_default().to_owned();
             request.key = Escaped(&trace.key[..trace.key_len]).to_string();
-            (request.bytes, request.drive) = (trace.bytes as u64, trace.position);
+            (request.bytes, request.drive) =
+                (trace.bytes as u64, trace.op.is_on_key().then_some(trace.position));
             request.client = client.as_ref().and_then(|info| info.address);
             request.client_name = client.as_ref().map_or_else(String::new, |info| info.name());
             request.waited_us = waits.map(|(name, time)| (name.to_string(), time / 1000)).collect();
             request
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_status_has_the_slowest_of_each_recent_period() {
+        let mut log = SlowLog::default();
+        for took_us in [[9000; 40].as_slice(), &[1000], &[25; 60]].concat() {
+            let mut trace = Trace::default();
+            trace.wait_for(Wait::default(), took_us * 1000);
+            log.add(&trace, None, Duration::ZERO);
+        }
+        let shown = Vec::from_iter(log.for_the_status().iter().map(|request| request.duration_us));
+        assert_eq!(shown, [[25; 5].as_slice(), &[1000], &[9000; 5]].concat());
     }
 }

@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 
 use super::intake::{Intake, begin_read, validate};
 use super::request::State;
-use super::shard_state::KeyHashes;
+use super::shard_state::{KeyDrive, KeyHashes};
 use nvmerail_proto::stats::Counters;
 use nvmerail_proto::wire::{CREDITS, Failure, Request, Status};
-use nvmerail_server::{ClientId, Snapshot};
+use nvmerail_server::{ClientId, Findings, Snapshot};
 use nvmerail_store::Shard;
 use nvmerail_sys::memory::{Charge, Use};
 
@@ -18,6 +18,8 @@ use nvmerail_sys::memory::{Charge, Use};
 pub struct Reads {
     states: VecDeque<State>,
     _charge: Option<Charge>,
+    /// When it was first tried, while it is blocked. Keys that expire one after another would otherwise block each try.
+    began_ms: Option<u64>,
 }
 
 impl Reads {
@@ -47,9 +49,12 @@ impl Intake<'_> {
         let charge = self.tables.quota().charge(purpose, count * size_of::<State>()).ok_or_else(|| {
             Status::Full.because("the node's memory budget has no room to read so many keys at one moment; ask for fewer, or try again")
         })?;
-        let mut reads = Reads { states: VecDeque::with_capacity(count), _charge: Some(charge) };
-        let (shard, counted, mut blocked, mut first) =
-            (&self.shard_state.shard, Counters::default(), Vec::new(), None);
+        let mut reads =
+            Reads { states: VecDeque::with_capacity(count), _charge: Some(charge), began_ms: None };
+        let began_ms = &mut self.clients.get_mut(client).snapshot.began_ms;
+        let as_of_ms = Some(*began_ms.get_or_insert_with(|| self.shard_state.wall_clock.now_ms()));
+        let (shard, counted, mut blocked, mut first, mut failure) =
+            (&self.shard_state.shard, Counters::default(), Vec::new(), None, None);
         let unchanging = Vec::from_iter(shard.drives().map(|(_, drive)| drive.index_changes().read()));
         for request in requests {
             let (hashes, mut state) = (KeyHashes::of(request.key, &self.routing.drives), State::Vacant);
@@ -57,11 +62,17 @@ impl Intake<'_> {
                 !self.clients.get(client).has_held && self.routing.check(hashes.sort_key.slot()).is_ok();
             let mut begin = || {
                 validate(&request, self.dialect)?;
-                begin_read(self.shard_state.route(hashes)?, &request, self.dialect, &counted, &mut state)
+                let route = KeyDrive { as_of_ms, ..self.shard_state.route(hashes)? };
+                begin_read(route, &request, self.dialect, &counted, &mut state)
             };
             match is_open.then(&mut begin) {
                 Some(Ok(())) => {}
-                Some(Err(answer)) if !answer.awaits_expiry => state = State::Answered(answer),
+                Some(Err(answer)) if !answer.awaits_expiry => {
+                    if answer.status == Status::InParts || !answer.tells_of_its_key() {
+                        failure.get_or_insert_with(|| answer.status.because(&answer.text));
+                    }
+                    state = State::Answered(answer);
+                }
                 _ if blocked.len() == CREDITS => break,
                 _ => blocked.push(request.key.into()),
             }
@@ -83,6 +94,6 @@ impl Intake<'_> {
         self.counters.gets.add(counted.gets.get());
         self.counters.misses.add(counted.misses.get());
         self.clients.get_mut(client).snapshot = reads;
-        Ok(Snapshot::Taken(first.flatten()))
+        Ok(Snapshot::Taken(Findings { first: first.flatten(), failure }))
     }
 }

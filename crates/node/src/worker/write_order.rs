@@ -28,6 +28,8 @@ struct Write {
 pub struct WriteOrder {
     fences: u64,
     writes: VecDeque<Write>,
+    /// The end of the connection has cancelled a write, so no later one may commit.
+    pub has_a_gap: bool,
 }
 
 impl WriteOrder {
@@ -60,9 +62,10 @@ impl WriteOrder {
         earlier.all(|write| write.stage == Stage::Sent(Some(drive)))
     }
 
-    pub fn leave(&mut self, index: RequestIndex) {
-        if let Some(place) = self.writes.iter().position(|write| write.index == index) {
-            self.writes.remove(place);
+    pub fn leave(&mut self, index: RequestIndex, is_closed: bool) {
+        let place = self.writes.iter().position(|write| write.index == index);
+        if let Some(write) = place.and_then(|place| self.writes.remove(place)) {
+            self.has_a_gap |= is_closed && !matches!(write.stage, Stage::Sent(_));
         }
     }
 

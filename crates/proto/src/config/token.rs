@@ -9,6 +9,7 @@ use super::file::decode;
 use crate::os_error::reading;
 
 const MAX_FILE: usize = 4096;
+const FIX: &str = "it should hold one secret on each line, such as the output of `openssl rand -hex 32`";
 
 /// A shared secret, or those of a file. It never crosses the wire, and `Debug` does not show it.
 #[derive(Clone)]
@@ -30,31 +31,38 @@ impl Token {
     /// While the file is unusable, it goes by what this call has read.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
+        let empty = || ConfigError::Token { path: path.to_owned(), problem: format!("is empty; {FIX}") };
+        Self::from_file_unless_empty(path)?.ok_or_else(empty)
+    }
+
+    #[doc(hidden)]
+    pub fn from_file_unless_empty(path: &Path) -> Result<Option<Self>, ConfigError> {
         let unusable = |problem: String| ConfigError::Token { path: path.to_owned(), problem };
-        let fix = "it should hold one secret on each line, such as the output of `openssl rand -hex 32`";
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|cause| unusable(format!("cannot be read {}", reading(&cause, fix))))?;
+            .map_err(|cause| unusable(format!("cannot be read {}", reading(&cause, FIX))))?;
         if bytes.len() > MAX_FILE {
-            return Err(unusable(format!("is longer than {MAX_FILE} bytes; {fix}")));
+            return Err(unusable(format!("is longer than {MAX_FILE} bytes; {FIX}")));
         }
-        let mut secrets = match decode(bytes.clone()) {
+        let text = decode(bytes.clone());
+        let mut secrets = match &text {
             Some(text) => Vec::from_iter(text.split(['\n', '\r']).map(|line| line.trim_ascii().into())),
             // Random bytes have no lines.
             None => vec![bytes.trim_ascii().to_vec()],
         };
         secrets.retain(|secret| !secret.is_empty());
         // Anyone could guess such a line, and would be let in.
-        let is_no_secret = |line: &Vec<u8>| line.starts_with(b"#") || line.contains(&0);
-        match secrets.len() {
-            0 => Err(unusable(format!("is empty; {fix}"))),
-            2.. if secrets.iter().any(is_no_secret) => Err(unusable(format!(
-                "has a line that starts with # or is not UTF-8 text; {fix}, and no comments"
-            ))),
-            // A pipe can be read only once.
-            _ => Ok(Self { secrets, file: std::path::absolute(path).ok().filter(|path| path.is_file()) }),
+        let is_no_secret =
+            |line: &Vec<u8>| line.starts_with(b"#") || (line.contains(&0) && secrets.len() > 1);
+        if text.is_some() && secrets.iter().any(is_no_secret) {
+            return Err(unusable(format!(
+                "has a line that starts with # or is not UTF-8 text; {FIX}, and no comments"
+            )));
         }
+        // A pipe can be read only once.
+        let file = std::path::absolute(path).ok().filter(|path| path.is_file());
+        Ok((!secrets.is_empty()).then_some(Self { secrets, file }))
     }
 
     /// Each secret by itself.

@@ -45,14 +45,14 @@ pub struct SlowRequest {
     pub ended_at_ms: u64,
     /// How long it stayed in the node.
     pub duration_us: u64,
-    /// `get`, `put` or `delete`.
+    /// `get`, `put`, `delete`, `stat`, `touch`, `expire`, `list`, `count` or `flush`.
     pub op: String,
     /// The first 64 bytes of its key, escaped as `ls` shows them.
     pub key: String,
     /// The bytes of value that it moved.
     pub bytes: u64,
-    /// The position of its key's drive.
-    pub drive: usize,
+    /// The position of its key's drive, if it has a key.
+    pub drive: Option<usize>,
     /// The client's end of its connection.
     pub client: Option<SocketAddr>,
     /// The name that a Redis client has given itself.
@@ -62,6 +62,10 @@ pub struct SlowRequest {
 }
 
 impl SlowRequest {
+    /// How many a table of the slowest has.
+    #[doc(hidden)]
+    pub const SHOWN: usize = 5;
+
     /// What it waited for, the longest first.
     pub fn waits(&self) -> Vec<(&str, u64)> {
         let mut waits = Vec::from_iter(self.waited_us.iter().map(|(name, &time)| (name.as_str(), time)));

@@ -130,6 +130,9 @@ impl Client {
             (b"list", 2) => {
                 output.document(&String::from_iter(sink.clients().iter().map(|info| describe(info) + "\n")))
             }
+            (b"list", _) => {
+                return Err(Refusal::new("ERR CLIENT LIST takes no filter here; ask for the whole list"));
+            }
             _ => return Err(Refusal::subcommand("CLIENT", &arguments[1])),
         }
         Ok(())

@@ -84,11 +84,19 @@ impl Report<'_> {
 
     /// While the shard's own keys cannot be counted, it tells of all that its drives hold.
     fn keyspace(&self) -> String {
-        let keys = self.sink.key_count().unwrap_or_else(|_| self.of_drives(|drive| drive.keys));
+        let stored = self.of_drives(|drive| drive.keys);
+        let keys = self.sink.key_count().unwrap_or(stored);
         let expiring = self.of_drives(|drive| drive.expiring_keys);
         let mean = self.of_drives(|drive| drive.expiring_keys * drive.mean_expiry_s) / expiring.max(1);
         let ttl = 1000 * mean.saturating_sub(self.sink.time().as_secs());
-        if keys > 0 { format!("db0:keys={keys},expires={expiring},avg_ttl={ttl}") } else { String::new() }
+        match keys {
+            0 => String::new(),
+            // The drives count the keys of other shards' slots too.
+            _ if keys != stored && expiring > 0 && self.shard().any(|shard| shard.member.is_some()) => {
+                format!("db0:keys={keys}")
+            }
+            _ => format!("db0:keys={keys},expires={expiring},avg_ttl={ttl}"),
+        }
     }
 
     pub fn info(&self, arguments: &Arguments, output: &mut Output) {

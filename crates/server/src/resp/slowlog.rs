@@ -42,16 +42,20 @@ fn write(request: &SlowRequest, output: &mut Output) {
     [request.id, request.ended_at_ms / 1000, request.duration_us]
         .into_iter()
         .for_each(|number| output.integer(number));
-    output.array(4 + waits.len());
-    output.bulk(match &*request.op {
-        "put" => "SET",
-        "delete" => "DEL",
-        _ => "GET",
-    });
-    output
-        .bulk(&request.key)
-        .bulk(format!("bytes={}", request.bytes))
-        .bulk(format!("position={}", request.drive));
+    output.array(3 + usize::from(request.drive.is_some()) + waits.len());
+    output.bulk(
+        match &*request.op {
+            "put" => "SET",
+            "delete" => "DEL",
+            "list" => "SCAN",
+            "count" => "DBSIZE",
+            "flush" => "FLUSHDB",
+            other => other,
+        }
+        .to_ascii_uppercase(),
+    );
+    output.bulk(&request.key).bulk(format!("bytes={}", request.bytes));
+    request.drive.into_iter().for_each(|position| _ = output.bulk(format!("position={position}")));
     waits.iter().for_each(|(name, time)| _ = output.bulk(format!("{name}={time}us")));
     output
         .bulk(request.client.map_or_else(String::new, |address| address.to_string()))

@@ -106,7 +106,7 @@ impl Target for Local {
         let (target, node) = ("local".to_owned(), self.node.status());
         if let Some(shard) = node.shards.iter().find(|shard| shard.slots.is_empty()) {
             return Err(ToolError::failed(format!(
-                "shard {} has no slot, and so can store nothing; run `nvmerail cluster rebalance` first",
+                "shard {} has no slot, and so can store nothing; measure a node of the cluster while it serves, with --server",
                 shard.number
             )));
         }

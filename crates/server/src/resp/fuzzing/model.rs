@@ -217,9 +217,8 @@ impl RedisSink for Model<'_> {
             return Ok(Snapshot::Blocked(vec![reads[0].key.into()]));
         }
         self.snapshot = reads.iter().map(|read| self.work_for(read, &[])).collect();
-        Ok(Snapshot::Taken(
-            matches!(self.snapshot.front(), Some(Work::Answer(Status::Ok, ..))).then_some(Version(1)),
-        ))
+        let first = matches!(self.snapshot.front(), Some(Work::Answer(Status::Ok, ..))).then_some(Version(1));
+        Ok(Snapshot::Taken(crate::Findings { first, failure: None }))
     }
 
     fn next_of_snapshot(&mut self, _: ClientId, request: &Request<'_>) {

@@ -8,10 +8,10 @@ use super::super::transaction::not_atomic;
 use super::super::upload::Upload;
 use super::super::{Host, Refusal, Span, glob, local};
 use super::{Phase, RespSession};
-use crate::{ClientId, Sink, Snapshot};
+use crate::{ClientId, Findings, Sink, Snapshot};
 use nvmerail_proto::limits::BLOCK;
 use nvmerail_proto::text::Size;
-use nvmerail_proto::wire::{Condition, Failure, Op, Request, Status, Version};
+use nvmerail_proto::wire::{Condition, Failure, Op, Request, Status};
 
 const MOST_WRONG_PASSWORDS: u8 = 5;
 const PAGE_BYTES: usize = BLOCK;
@@ -57,7 +57,12 @@ impl RespSession {
                     own.keys.len(),
                     &mut own.requests(&self.parser.arguments),
                 );
-                let is_in_snapshot = self.await_snapshot(snapshot, sink)?.is_some();
+                let findings = self.await_snapshot(snapshot, sink)?;
+                let is_in_snapshot = findings.is_some();
+                // Once the reply has begun, a failure could only close the connection.
+                if let Some(failure) = findings.and_then(|findings| findings.failure) {
+                    return Err(refusal_for(&failure));
+                }
                 Ok(Phase::Holding(Plan::OnKeys(OnKeys { is_in_snapshot, ..own })))
             }
             Plan::OnKeys(own) => Ok(self.ask_for_next_key(own, host, sink)),
@@ -140,9 +145,9 @@ impl RespSession {
         &mut self,
         snapshot: Result<Snapshot, Failure>,
         sink: &mut dyn Sink,
-    ) -> Result<Option<Option<Version>>, Refusal> {
+    ) -> Result<Option<Findings>, Refusal> {
         match snapshot.map_err(|failure| refusal_for(&failure))? {
-            Snapshot::Taken(first) => return Ok(Some(first)),
+            Snapshot::Taken(findings) => return Ok(Some(findings)),
             Snapshot::Blocked(keys) => {
                 for key in keys.iter().take(self.pipeline.room()) {
                     self.ask(Role::Step(None), &Request { op: Op::Stat, key, ..Request::default() }, sink);
@@ -157,7 +162,7 @@ impl RespSession {
         sink.drop_snapshot(client);
         let snapshot =
             sink.take_snapshot(client, 1, &mut [Request { key, ..Span::ALL.request() }].into_iter());
-        Ok(match self.await_snapshot(snapshot, sink)? {
+        Ok(match self.await_snapshot(snapshot, sink)?.map(|findings| findings.first) {
             None => Phase::Holding(Plan::Take),
             Some(None) => self.send_taken(sink),
             Some(Some(version)) => {

@@ -3,7 +3,7 @@
 mod execution;
 
 use super::arguments::{Arguments, Excess, SMALL_COMMAND, Violation};
-use super::catalogue::{self, Verb};
+use super::catalogue::{self, Local, Verb};
 use super::client::Client;
 use super::cluster::View;
 use super::input::Input;
@@ -179,8 +179,14 @@ impl RespSession {
     }
 
     fn queue_or_run(&mut self, plan: Plan) -> Result<Plan, Refusal> {
+        let runs_at_once = match plan {
+            Plan::Local(Local::Quit) => true,
+            // Without a current password, it could never leave its transaction.
+            Plan::Local(Local::Auth | Local::Hello) => self.client.check_access(false).is_err(),
+            _ => false,
+        };
         match &mut self.queued {
-            Some(queued) if !matches!(plan, Plan::Local(catalogue::Local::Quit)) => {
+            Some(queued) if !runs_at_once => {
                 queued.add(std::mem::take(&mut self.parser.arguments), plan).map(|()| Plan::Say("QUEUED"))
             }
             _ => Ok(plan),
