@@ -67,7 +67,10 @@ pub struct Listing {
 enum Obstacle {
     Refused(Answer),
     /// A listing has met keys that have to be deleted first.
-    Expired(BulkDelete),
+    Expired {
+        slots: RangeInclusive<u16>,
+        by: u64,
+    },
 }
 
 impl<T: Into<Answer>> From<T> for Obstacle {
@@ -227,7 +230,8 @@ impl Admin {
     fn meet(&mut self, obstacle: Obstacle) {
         *self = match obstacle {
             Obstacle::Refused(answer) => Self::Answered(answer),
-            Obstacle::Expired(keys) => {
+            Obstacle::Expired { slots, by } => {
+                let keys = BulkDelete::new(slots, Some(by));
                 Self::Deleting(Box::new((keys, Some(std::mem::replace(self, Self::Waiting)))))
             }
         };
@@ -361,7 +365,7 @@ impl Listing {
         )?;
         match next {
             ListOutcome::Next(next) => Ok((next.or(after.map(Slot::cursor)).unwrap_or(0), Some(slots))),
-            ListOutcome::Expired(slots) => Err(Obstacle::Expired(BulkDelete::new(slots, Some(limits.now)))),
+            ListOutcome::Expired(slots) => Err(Obstacle::Expired { slots, by: limits.now }),
         }
     }
 }
