@@ -13,7 +13,7 @@ limited() { timeout --kill-after 5 "${limit:-$((seconds + 120))}" "$@"; }
 
 # Takes what its log says once it is ready, and its command.
 start_server() {
-    : >server.log
+    : >server.log >status
     timeout --kill-after 5 $((seconds + 240)) "${@:2}" >status 2>server.log &
     server=$!
     until grep -qs "$1" server.log status; do
@@ -219,7 +219,7 @@ start_second_node() {
 # Takes the number of drives, the size, and whether writes keep their order. One connection sends 32 at a time.
 pipelined_sets() {
     local requests=320
-    start_second_node "$nvmerail" "$1" 2m "\$a [redis]\nordered_writes = $3"
+    start_second_node "$nvmerail" "$1" 2m "/^\[redis]/a ordered_writes = $3"
     for _ in warm-up measurement; do
         limited taskset -c "$client_cpu" redis-benchmark -h 127.0.0.1 -p "$(jq -r '.shards[0].listen[1] | sub(".*:"; "")' status)" \
             -t set -d "$2" -c 1 -P 32 -r 1000 -n "$requests" --csv | awk -F '"' '$2 == "SET" { printf "{\"ops\": %f}\n", $4 }' >figures
