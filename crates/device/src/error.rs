@@ -11,7 +11,9 @@ use nvmerail_sys::host::memlock_limit;
 use nvmerail_sys::memory::MemoryError;
 
 /// One operation failed.
+// Success is written as the tag alone. With a narrower one, copying a result stalls on that store.
 #[derive(Clone, Copy, Debug, thiserror::Error, PartialEq, Eq)]
+#[repr(u64)]
 pub enum IoError {
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Os(i32),

@@ -159,13 +159,13 @@ impl Value {
         self.fixed.has(PINNED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn expires_at(&self) -> Option<u64> {
         self.fixed.has(EXPIRES).then(|| self.attributes().expires_at)?
     }
 
     /// It lasts through the millisecond of its expiry. `now` is asked only if it has one.
-    #[inline]
+    #[inline(always)]
     pub fn has_expired(&self, now: impl FnOnce() -> u64) -> bool {
         self.expires_at().is_some_and(|time| time < now())
     }

@@ -29,15 +29,15 @@ fn is_bulk(io: &Io) -> bool {
 }
 
 impl BulkWrites {
-    /// Takes a request's I/O, and hands it back unless it has to wait.
+    /// Takes note of a request's I/O, and returns whether it may go to the drive at once.
     #[inline(always)]
-    pub fn admit(&mut self, io: Io) -> Option<Io> {
-        if !is_bulk(&io) {
-            self.has_had_a_small_read |= matches!(io.command, Command::Read(..)) && io.size() <= SMALL_IO;
-            return Some(io);
-        }
+    pub fn admits(&mut self, io: &Io) -> bool {
+        self.has_had_a_small_read |= matches!(io.command, Command::Read(..)) && io.size() <= SMALL_IO;
+        !is_bulk(io)
+    }
+
+    pub fn hold(&mut self, io: Io) {
         self.held.push_back(io);
-        None
     }
 
     /// One may always be at the drive, however low the limit.

@@ -30,7 +30,7 @@ pub struct ClientState {
     pub snapshot: Reads,
     /// `None` for the node's own.
     pub info: Option<Arc<ClientInfo>>,
-    tally: Tally,
+    pub tally: Tally,
 }
 
 impl ClientState {
@@ -125,9 +125,13 @@ impl Clients {
         self.active
     }
 
-    pub fn request_began(&mut self, client: ClientId) {
-        self.active += usize::from(self.get(client).requests == 0);
-        self.all[client.0].requests += 1;
+    #[inline(always)]
+    pub fn request_began(&mut self, client: ClientId) -> &mut ClientState {
+        let state = &mut self.all[client.0];
+        self.active += usize::from(state.requests == 0);
+        self.has_had_requests = true;
+        state.requests += 1;
+        state
     }
 
     /// Returns whether it is the first.
@@ -146,11 +150,14 @@ impl Clients {
         self.get(client).line.front().copied()
     }
 
+    #[inline(always)]
     pub fn request_ended(&mut self, client: ClientId) {
-        self.all[client.0].requests -= 1;
-        self.all[client.0].has_been_answered = true;
-        self.active -= usize::from(self.get(client).requests == 0);
-        self.forget_if_done(client);
+        let state = &mut self.all[client.0];
+        (state.requests, state.has_been_answered) = (state.requests - 1, true);
+        if state.requests == 0 {
+            self.active -= 1;
+            self.forget_if_done(client);
+        }
     }
 
     pub fn await_renewal(&mut self, caller: &Caller, index: RequestIndex) {

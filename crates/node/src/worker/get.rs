@@ -81,13 +81,15 @@ impl Lookups {
     }
 
     /// Hands each to `begin`, in order, with what it will read of the index in cache.
+    #[inline(always)]
     pub fn drain(&mut self, shard: &Shard, mut begin: impl FnMut(ClientId, &Request<'_>, KeyHashes)) {
         if self.pending.len() > 1 {
             shard
                 .preload(self.pending.iter().map(|Lookup { hashes, .. }| (hashes.position, hashes.sort_key)));
         }
         for Lookup { client, request, key, hashes } in &self.pending {
-            begin(*client, &Request { key: &self.keys[key.clone()], ..*request }, *hashes);
+            // With a constant operation, the compiler drops all that `begin` does for other ones.
+            begin(*client, &Request { op: Op::Get, key: &self.keys[key.clone()], ..*request }, *hashes);
         }
         self.pending.clear();
         self.keys.clear();
@@ -185,10 +187,14 @@ impl Get {
             },
         );
         counters.gets.add((is_a_use && !found.as_ref().is_err_and(|answer| answer.awaits_expiry)).into());
-        found?.unwrap_or_else(|| {
-            counters.misses.add(is_a_use.into());
-            Err(Answer::about(Status::NotFound, None))
-        })
+        match found {
+            Ok(Some(Ok(()))) => Ok(()),
+            Ok(Some(Err(answer))) | Err(answer) => Err(answer),
+            Ok(None) => {
+                counters.misses.add(is_a_use.into());
+                Err(Answer::about(Status::NotFound, None))
+            }
+        }
     }
 
     /// The answer to a GET of a list of parts, or to a request for the list of a value that has none.
@@ -229,7 +235,9 @@ impl Get {
         caller: &Caller,
         cx: &mut Context,
     ) -> Progress {
-        if let (None, Err(abort)) = (&self.abort, cx.check_alive(caller, self.drive)) {
+        if self.abort.is_none()
+            && let Err(abort) = cx.check_alive(caller, self.drive)
+        {
             self.abort = Some(abort);
         }
         if let RecordState::PartRead(..) = lanes[0] {

@@ -75,8 +75,7 @@ impl Sink for Intake<'_> {
     fn request(&mut self, client: ClientId, request: &Request<'_>, inline: &[u8]) {
         let hashes = KeyHashes::of(request.key, &self.routing.drives);
         if request.op != Op::Get || request.key.len() > MAX_KEY {
-            self.admit_gets();
-            self.admit(client, request, hashes, inline);
+            self.admit_after_gets(client, request, hashes, inline);
         } else if !self.lookups.push(&self.shard_state.shard, hashes, client, request) {
             self.admit_gets();
         }
@@ -125,9 +124,11 @@ impl Intake<'_> {
     pub fn admit_gets(&mut self) {
         if !self.lookups.is_empty() {
             let mut lookups = std::mem::take(self.lookups);
-            lookups.drain(&self.shard_state.shard, |client, request, hashes| {
-                self.admit(client, request, hashes, &[])
-            });
+            lookups.drain(
+                &self.shard_state.shard,
+                #[inline(always)]
+                |client, request, hashes| self.admit(client, request, hashes, &[]),
+            );
             *self.lookups = lookups;
         }
     }
@@ -200,6 +201,19 @@ impl Intake<'_> {
         )))
     }
 
+    #[inline(never)]
+    fn admit_after_gets(
+        &mut self,
+        client: ClientId,
+        request: &Request<'_>,
+        hashes: KeyHashes,
+        inline: &[u8],
+    ) {
+        self.admit_gets();
+        self.admit(client, request, hashes, inline);
+    }
+
+    #[inline(always)]
     fn admit(&mut self, client: ClientId, request: &Request<'_>, hashes: KeyHashes, inline: &[u8]) {
         let index = self.occupy(client, request, hashes);
         self.begin(index, request, hashes, inline);
@@ -209,7 +223,6 @@ impl Intake<'_> {
     /// An entry that lacks only its state.
     #[inline(always)]
     pub fn occupy(&mut self, client: ClientId, request: &Request<'_>, hashes: KeyHashes) -> RequestIndex {
-        self.clients.request_began(client);
         let (index, dialect, is_write) = (self.requests.occupy(), self.dialect, request.op.is_write());
         let (Request { id, remote, .. }, entry) = (*request, &mut self.requests[index]);
         entry.caller = Caller {
@@ -221,13 +234,14 @@ impl Intake<'_> {
             is_in_line: dialect == Dialect::Redis,
         };
         entry.trace.begin(request.op, hashes.position, self.timer.now_ns());
+        let client = self.clients.request_began(client);
         if is_write {
             entry.trace.bytes =
                 if request.op.is_put() { narrow(request.length.min(MAX_VALUE as u64)) } else { 0 };
-            self.clients.tally(client).writes += 1;
-            self.clients.get_mut(client).write_order.join(index);
+            client.tally.writes += 1;
+            client.write_order.join(index);
         } else {
-            self.clients.tally(client).reads += u64::from(request.op.is_on_key());
+            client.tally.reads += u64::from(request.op.is_on_key());
         }
         index
     }

@@ -165,13 +165,15 @@ impl Queues {
             sent_at: Some(self.ticks),
             sent_ns: self.now_ns,
         });
-        let admitted = if is_request { queue.bulk_writes.admit(io) } else { Some(io) };
-        match admitted.map(|io| if queue.backlog.is_empty() { self.device.submit(io) } else { Err(io) }) {
-            Some(Ok(())) => return,
-            Some(Err(io)) if is_request => queue.backlog.push_back(io),
-            // Every writer waits for the journal, so it does not wait behind reads.
-            Some(Err(io)) => queue.backlog.push_front(io),
-            None => {}
+        if is_request && !queue.bulk_writes.admits(&io) {
+            queue.bulk_writes.hold(io);
+        } else {
+            match if queue.backlog.is_empty() { self.device.submit(io) } else { Err(io) } {
+                Ok(()) => return,
+                Err(io) if is_request => queue.backlog.push_back(io),
+                // Every writer waits for the journal, so it does not wait behind reads.
+                Err(io) => queue.backlog.push_front(io),
+            }
         }
         self.ios[key].sent_at = None;
         self.backlogged += 1;

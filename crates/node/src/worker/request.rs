@@ -19,6 +19,8 @@ use nvmerail_server::{ClientId, Dialect};
 use nvmerail_store::{Shard, SortKey};
 use nvmerail_sys::memory::{Buf, Charge};
 
+// A tag of its own is quicker to test than one that hides in a field.
+#[repr(u8)]
 pub enum State {
     /// There is no request here.
     Vacant,

@@ -15,16 +15,19 @@ const ENTRIES_IN_THE_STATUS: usize = 32;
 const KEY_BYTES: usize = 64;
 
 /// Its times are those of the worker's [timer](super::latency::Timer).
+/// A quick GET touches only the fields before `waited_ns`, so they lie together.
 #[derive(Clone)]
+#[repr(C)]
 pub struct Trace {
     pub op: Op,
     pub arrived_ns: u64,
     /// What it waits for, and since when.
     awaited: (Wait, u64),
-    waited_ns: [u64; Wait::NAMES.len()],
     pub bytes: usize,
     position: usize,
     key_len: usize,
+    /// They add up to the time from its arrival until the present wait began.
+    waited_ns: [u64; Wait::NAMES.len()],
     key: [u8; KEY_BYTES],
 }
 
@@ -47,8 +50,11 @@ impl Default for Trace {
 impl Trace {
     #[inline(always)]
     pub fn begin(&mut self, op: Op, position: usize, now_ns: u64) {
+        if self.awaited.1 > self.arrived_ns {
+            self.waited_ns = Default::default();
+        }
         (self.op, self.arrived_ns, self.awaited) = (op, now_ns, (Wait::default(), now_ns));
-        (self.waited_ns, self.bytes, self.position, self.key_len) = (Default::default(), 0, position, 0);
+        (self.bytes, self.position, self.key_len) = (0, position, 0);
     }
 
     /// `None` if its latency is not measured.
@@ -83,7 +89,9 @@ impl Trace {
     #[inline(always)]
     pub fn wait_for(&mut self, next: Wait, now_ns: u64) {
         let (awaited, since) = std::mem::replace(&mut self.awaited, (next, now_ns));
-        self.waited_ns[awaited as usize] += now_ns - since;
+        if now_ns > since {
+            self.waited_ns[awaited as usize] += now_ns - since;
+        }
     }
 
     /// Whether it has taken longer than `limit_ns` for each MiB that it has begun.
@@ -169,6 +177,20 @@ impl SlowLog {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_reused_trace_has_only_its_own_waits() {
+        let mut trace = Trace::default();
+        for (arrived_ns, waited_ns) in [(10, 5), (20, 0), (30, 7), (40, 1)] {
+            trace.begin(Op::Get, 0, arrived_ns);
+            trace.wait_for(Wait::Drive, arrived_ns);
+            trace.wait_for(Wait::default(), arrived_ns + waited_ns);
+            assert_eq!(
+                (trace.waited_ns[Wait::Drive as usize], trace.waited_ns.iter().sum()),
+                (waited_ns, waited_ns)
+            );
+        }
+    }
 
     #[test]
     fn the_status_has_the_slowest_of_each_recent_period() {

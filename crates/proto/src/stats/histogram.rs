@@ -33,7 +33,7 @@ pub struct Histogram {
 impl Histogram {
     #[inline]
     pub fn observe(&self, nanoseconds: u64) {
-        let bucket = nanoseconds.div_ceil(FIRST_BOUND_NS).next_power_of_two().ilog2() as usize;
+        let bucket = (nanoseconds.saturating_sub(1) / FIRST_BOUND_NS * 2 + 1).ilog2() as usize;
         self.buckets[bucket.min(BOUNDS)].add(1);
         self.sum_ns.add(nanoseconds);
     }

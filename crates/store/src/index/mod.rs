@@ -57,7 +57,7 @@ pub struct Hold {
     summary: Summary,
     place: Place,
     /// It tells a value from its repaired copy, which has the same version.
-    first_extent: Option<[u8; 8]>,
+    first_extent: [u8; 8],
     is_released: bool,
 }
 

@@ -80,8 +80,13 @@ impl Cell<'_> {
     #[inline(always)]
     pub fn hold(&mut self, sort_key: SortKey) -> Hold {
         self.head.state += 1;
-        let first_extent = self.packed_extents().first().copied();
+        let first_extent = self.first_extent();
         Hold { summary: self.summary(sort_key), place: self.place, first_extent, is_released: false }
+    }
+
+    #[inline(always)]
+    fn first_extent(&self) -> [u8; 8] {
+        self.packed_extents().first().copied().unwrap_or_default()
     }
 
     /// Whether the checkpoint that has now reached it must leave it out. The next one need not.
@@ -312,7 +317,7 @@ impl Partition {
         let is_it = |cell: &Cell<'_>| {
             cell.is_held()
                 && is_version(cell, hold.sort_key, hold.version)
-                && cell.packed_extents().first() == hold.first_extent.as_ref()
+                && cell.first_extent() == hold.first_extent
         };
         self.find(hold.sort_key, is_it, |cell, _| cell.place.offset).expect("a held value stays in the index")
     }
