@@ -22,7 +22,7 @@ pub struct Shard {
     /// Every mount gets an id of its own, so that no request on an earlier one can reach it.
     drives: Box<[OnceLock<Box<Drive>>]>,
     /// The id of the drive in each position.
-    drive_ids: Vec<AtomicUsize>,
+    drive_ids: [AtomicUsize; MAX_DRIVES],
     /// The positions that had no drive at the start.
     missing_drives: Vec<(usize, MissingDrive)>,
     /// A bit for each position that is not vacant.
@@ -53,7 +53,7 @@ impl Shard {
     ) -> Self {
         let shard = Self {
             drives: (0..MAX_MOUNTS).map(|_| OnceLock::new()).collect(),
-            drive_ids: (0..MAX_DRIVES).map(|_| AtomicUsize::new(NO_DRIVE)).collect(),
+            drive_ids: [const { AtomicUsize::new(NO_DRIVE) }; MAX_DRIVES],
             missing_drives,
             occupied: AtomicU64::new(0),
             leaving: AtomicU64::new(0),

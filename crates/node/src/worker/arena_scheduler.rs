@@ -53,10 +53,12 @@ pub struct ArenaScheduler {
 
 impl ArenaScheduler {
     /// Whether requests wait for memory, or would if some had not been spilled.
+    #[inline(always)]
     pub fn is_contended(&self) -> bool {
         self.is_memory_wanted() || self.arena.has_spilled()
     }
 
+    #[inline(always)]
     fn is_memory_wanted(&self) -> bool {
         !self.waiting.is_empty() && self.waiting.is_contended(self.drives_lack_memory())
     }

@@ -345,9 +345,9 @@ impl Get {
         caller: &Caller,
         cx: &mut Context,
     ) -> Result<(), Resource> {
-        while self.abort.is_none()
+        while let Some(record) = self.next
+            && self.abort.is_none()
             && self.started - self.retired < WINDOW
-            && let Some(record) = self.next
         {
             let (_, blocks) = self.parts_of(&record);
             let len = (self.value.payload_start(&record) + blocks.len()).next_multiple_of(PAGE);
@@ -464,12 +464,11 @@ impl Get {
         piece.offset = record.offset + wanted.start - self.start;
         piece.len = wanted.len();
         piece.first_block = wanted.end.min(blocks.start + BLOCK) - wanted.start;
-        let stored = |start: usize| stored[start / BLOCK].get();
         let check = |blocks: &Range<usize>| {
-            let mut found = blocks.clone().step_by(BLOCK).zip(block_crcs(&buf[in_buf(blocks)]));
-            let wrong = found.find(|&(start, crc)| crc != stored(start));
-            wrong.map_or(Ok(()), |(start, _)| Err(Damage::Block(record.offset + start)))
+            let stored = stored[blocks.start / BLOCK..].iter().map(|crc| crc.get());
+            check_blocks(&buf[in_buf(blocks)], stored, record.offset + blocks.start)
         };
+        let stored = |start: usize| stored[start / BLOCK].get();
         match mode {
             Verify::Touch => touch(&buf[in_buf(&wanted)]),
             Verify::Off => {}
@@ -499,4 +498,15 @@ impl Get {
         assert!(self.retired == self.started, "a value is held until its last read has completed");
         shard.drive(self.drive).release(&mut self.value);
     }
+}
+
+/// `offset` is where `bytes` start in their value.
+#[inline(never)]
+fn check_blocks(
+    bytes: &[u8],
+    mut stored: impl Iterator<Item = u32>,
+    offset: ValueOffset,
+) -> Result<(), Damage> {
+    let wrong = block_crcs(bytes).position(|crc| Some(crc) != stored.next());
+    wrong.map_or(Ok(()), |block| Err(Damage::Block(offset + block * BLOCK)))
 }
