@@ -13,7 +13,7 @@ limited() { timeout --kill-after 5 "${limit:-$((seconds + 120))}" "$@"; }
 
 # Takes what its log says once it is ready, and its command.
 start_server() {
-    : >server.log >status
+    truncate -s 0 server.log status
     timeout --kill-after 5 $((seconds + 240)) "${@:2}" >status 2>server.log &
     server=$!
     until grep -qs "$1" server.log status; do
@@ -223,7 +223,8 @@ pipelined_sets() {
     for _ in warm-up measurement; do
         limited taskset -c "$client_cpu" redis-benchmark -h 127.0.0.1 -p "$(jq -r '.shards[0].listen[1] | sub(".*:"; "")' status)" \
             -t set -d "$2" -c 1 -P 32 -r 1000 -n "$requests" --csv | awk -F '"' '$2 == "SET" { printf "{\"ops\": %f}\n", $4 }' >figures
-        requests=$(jq ".ops * $seconds | ceil" figures)
+        # Whole batches, since redis-benchmark may abort when it has had more replies than it was told to get.
+        requests=$(jq "(.ops * $seconds / 32 | ceil) * 32" figures)
     done
     stop_server
 }
