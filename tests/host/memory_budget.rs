@@ -122,7 +122,8 @@ fn clients_that_stall_inside_large_commands_cost_only_themselves() {
     };
     assert!(stalled[190..].iter_mut().any(is_refused));
     drop(stalled);
-    wait_for("their memory", || (client.status().unwrap().memory?.client_bytes < 16 << 20).then_some(()));
+    // The worker keeps its tables for the requests of 200 connections, which take about half of this.
+    wait_for("their memory", || (memory(&mut client).client_bytes < 32 << 20).then_some(()));
     let mut redis = connect();
     redis.send(&mget);
     assert_eq!(redis.reply().items().len(), 4000);
