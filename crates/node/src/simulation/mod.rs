@@ -118,6 +118,13 @@ fn no_seed_shows_an_expired_key_or_expires_one_early() {
 }
 
 #[test]
+fn a_key_may_expire_in_the_last_step_before_the_clock_is_set_back() {
+    let with_expiry = |drawn| Scenario { has_expiry: true, asks_if_present: true, ..drawn };
+    let (_, tally) = Simulator::new().run_altered(62_851_318_281_280, with_expiry);
+    assert!(tally.contains_key("wall clocks that were set"), "pin another seed: {tally:?}");
+}
+
+#[test]
 fn no_seed_loses_or_misreports_anything() {
     run_seeds(USUAL_SEEDS, &EXPECTED, |drawn| drawn);
 }

@@ -41,6 +41,8 @@ pub struct State {
     began: Instant,
     /// By node: how far its wall clock is from the time since the start.
     wall_offsets: [Duration; MAX_NODES],
+    /// The highest that a wall clock showed when it was set.
+    wall_peak: Duration,
     /// From whom nothing reaches whom, and until when.
     partitions: Vec<(Party, Party, Instant)>,
     /// One for each worker that is up.
@@ -62,6 +64,7 @@ impl SimulatedNetwork {
             now,
             began: now,
             wall_offsets: [Duration::from_secs(1 << 30); MAX_NODES],
+            wall_peak: Duration::ZERO,
             partitions: Vec::new(),
             listeners: Vec::new(),
             pipes: Vec::new(),
@@ -100,14 +103,17 @@ impl State {
         self.now - self.began + self.wall_offsets[node]
     }
 
-    /// The lowest and the highest of the first so many nodes, in milliseconds.
+    /// The lowest of the first so many nodes, and the highest that any has shown, in milliseconds.
     pub fn wall_times(&self, nodes: usize) -> (u64, u64) {
         let times = (0..nodes).map(|node| narrow(self.wall_time(node).as_millis()));
-        times.fold((u64::MAX, 0), |(low, high), time| (low.min(time), high.max(time)))
+        times.fold((u64::MAX, narrow(self.wall_peak.as_millis())), |(low, high), time| {
+            (low.min(time), high.max(time))
+        })
     }
 
     /// Up to two seconds back, or one forward.
     pub fn set_wall_clock(&mut self, node: usize, random: &mut fastrand::Rng) {
+        self.wall_peak = self.wall_peak.max(self.wall_time(node));
         self.wall_offsets[node] = Duration::from_millis(((1 << 30) - 2) * 1000 + random.u64(..3000));
     }
 
