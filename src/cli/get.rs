@@ -32,6 +32,9 @@ pub struct Args {
     /// With -r, take PREFIX as it is. Otherwise it gets a slash, unless it is empty or ends in one of / : - _ .
     #[arg(long, requires = "recursive", verbatim_doc_comment)]
     literal: bool,
+    /// With -r, do not record TTLs and pins in the files' extended attributes
+    #[arg(long, requires = "recursive")]
+    values_only: bool,
     /// The first byte to read
     #[arg(long, value_name = "N", default_value = "0", value_parser = parse_size)]
     offset: u64,
@@ -55,6 +58,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         let flag = std::sync::Arc::clone(&interrupted);
         client.interrupt_when(move || flag.load(std::sync::atomic::Ordering::Relaxed));
         let report = TreeCopy::new(&mut client, (args.key.as_bytes(), args.literal), directory, &interrupted)
+            .values_only(args.values_only)
             .download()?;
         output.report(&report, &report)?;
         return Ok(report.outcome()?);

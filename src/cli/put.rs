@@ -42,6 +42,9 @@ pub struct Args {
     /// Keep a cache from evicting the value
     #[arg(long)]
     pin: bool,
+    /// With -r, ignore the TTLs and pins that get -r has recorded
+    #[arg(long, requires = "recursive")]
+    values_only: bool,
     /// Go ahead only if the key has no value
     #[arg(long, conflicts_with = "if_version")]
     if_absent: bool,
@@ -60,12 +63,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         (_, true) => Condition::IfPresent,
         _ => args.if_version.condition(),
     };
-    let options = WriteOptions {
-        condition,
-        may_have_parts: !args.no_parts,
-        expiry: args.ttl.unwrap_or_default(),
-        is_pinned: args.pin,
-    };
+    let options =
+        WriteOptions { condition, may_have_parts: !args.no_parts, expiry: args.ttl, is_pinned: args.pin };
     if args.recursive {
         let prefix = args
             .file
@@ -74,6 +73,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<(), Failure> {
         let (mut client, interrupted) = (args.server.connect_fully()?, signals::interruption()?);
         let report =
             TreeCopy::new(&mut client, (prefix.as_bytes(), args.literal), Path::new(&args.key), &interrupted)
+                .values_only(args.values_only)
                 .upload(options)?;
         output.report(&report, &report)?;
         return Ok(report.outcome()?);

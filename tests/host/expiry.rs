@@ -162,3 +162,71 @@ fn the_commands_set_and_show_a_time_of_expiry_and_a_pin() {
         ErrorKind::Invalid
     );
 }
+
+#[test]
+fn a_backup_keeps_times_of_expiry_and_pins_and_brings_no_expired_value_back() {
+    let site = Site::new(&with_redis().drive_size(512 << 20));
+    let (node, mut client) = site.start();
+    let (url, folder) = (node.addresses()[0].to_string(), site.folder.path());
+    let command =
+        |words: &str| run(nvmerail(folder, &Vec::from_iter(words.split(' '))).env("NVMERAIL_SERVER", &url));
+    client.put("a/plain", b"plain").unwrap();
+    client.put_with("a/timed", b"timed", |put| put.expiring(Expiry::After(HOUR))).unwrap();
+    client.put_with("a/pinned", b"pinned", |put| put.pinned()).unwrap();
+    let mut writer = FileWriter::new("a/large", Condition::Always).expiring(Expiry::After(HOUR)).pinned();
+    writer.copy_from(&mut client, &vec![1; MAX_PLAIN_FILE + 1][..]).unwrap();
+    writer.finish(&mut client).unwrap();
+    let mut lifetimes = |prefix: &str| {
+        ["plain", "timed", "pinned", "large"].map(|name| {
+            let lifetime = client.lifetime(format!("{prefix}/{name}")).unwrap().unwrap();
+            (lifetime.expires_at(), lifetime.is_pinned())
+        })
+    };
+    command("get -r a backup").succeeded();
+    command("put -r backup b").succeeded();
+    assert_eq!(lifetimes("b"), lifetimes("a"));
+    command("put -r backup b --ttl never").succeeded();
+    assert_eq!(lifetimes("b"), [false, false, true, true].map(|is_pinned| (None, is_pinned)));
+    command("put -r backup b --values-only").succeeded();
+    assert_eq!(lifetimes("b"), [(None, false); 4]);
+
+    let set_expiry = |text: &str| {
+        let flags = rustix::fs::XattrFlags::REPLACE;
+        rustix::fs::setxattr(folder.join("backup/timed"), "user.nvmerail.expires_ms", text.as_bytes(), flags)
+    };
+    set_expiry("soon").unwrap();
+    command("put -r backup b").failed(1, &["timed", "user.nvmerail.expires_ms"]);
+    set_expiry("1000").unwrap();
+    let report = command("put -r backup b --json").succeeded().json();
+    assert_eq!(report["expired"], 1);
+    assert_eq!(lifetimes("b")[1], (None, false), "the key's present value stays");
+
+    command("get -r a backup --values-only").succeeded();
+    command("put -r backup b").succeeded();
+    assert_eq!(lifetimes("b"), [(None, false); 4]);
+}
+
+#[test]
+fn a_backup_gives_a_value_that_is_being_rewritten_its_own_pin() {
+    let site = Site::new(&with_redis());
+    let (node, mut client) = site.start();
+    let (url, folder) = (node.addresses()[0].to_string(), site.folder.path());
+    client.put("a/key", b"loose").unwrap();
+    std::thread::scope(|scope| {
+        let backups = scope.spawn(|| {
+            for _ in 0..50 {
+                run(nvmerail(folder, &["get", "-r", "a", "backup"]).env("NVMERAIL_SERVER", &url)).succeeded();
+                let file = folder.join("backup/key");
+                let is_pinned = rustix::fs::getxattr(&file, "user.nvmerail.pinned", &mut [0; 1]).is_ok();
+                assert_eq!(
+                    std::fs::read_to_string(file).unwrap(),
+                    if is_pinned { "pinned" } else { "loose" }
+                );
+            }
+        });
+        while !backups.is_finished() {
+            client.put_with("a/key", b"pinned", |put| put.pinned()).unwrap();
+            client.put("a/key", b"loose").unwrap();
+        }
+    });
+}

@@ -206,6 +206,16 @@ fn a_sync_that_fails_or_is_killed_replaces_no_file_and_a_full_disk_only_ends_the
 }
 
 #[test]
+#[ignore = "it needs strace, so scripts/test runs it"]
+fn a_file_system_without_extended_attributes_takes_an_expiring_value_only_when_told_so() {
+    let (site, node) = site_with_an_old_copy();
+    let get = "strace -o /dev/null -e inject=fsetxattr:error=EOPNOTSUPP $0 get -r '' out";
+    shell(&site, &node, &format!("{get}; echo timed | $0 put 7 --ttl 1h")).succeeded();
+    shell(&site, &node, get).failed(1, &["extended attributes", "--values-only"]);
+    shell(&site, &node, &format!("grep new out/7; {get} --values-only; grep timed out/7")).succeeded();
+}
+
+#[test]
 fn a_low_limit_on_open_files_only_makes_the_batches_smaller() {
     let (site, node) = site_with_an_old_copy();
     let report =

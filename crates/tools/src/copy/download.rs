@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -10,17 +11,21 @@ use super::batch::{Batch, Fill};
 use super::folder::Folder;
 use super::pipeline::{Direction, End, Item, Moved};
 use super::resume::{FileState, ResumeLog};
-use super::{Report, TreeCopy, names, nothing_under};
+use super::{Report, TreeCopy, lifetime, names, nothing_under};
 use crate::ToolError;
-use nvmerail_client::{Buffer, Client, Entry, Error, ErrorKind, Operation, Outcome, Stat, Version};
+use nvmerail_client::{
+    Buffer, Client, Condition, Entry, Error, ErrorKind, Operation, Outcome, Stat, Version,
+};
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::os_error::writing;
 use nvmerail_proto::text::{Escaped, one_line};
+use nvmerail_proto::wire::Op;
 
 struct Download<'a> {
     directory: &'a Path,
     root: Folder,
     prefix_len: usize,
+    keeps_lifetimes: bool,
     batch: Batch<Written>,
     log: ResumeLog,
     /// Of the files that had to be committed early.
@@ -34,8 +39,12 @@ struct Written {
     stat: Stat,
 }
 
-/// Whether another key goes on from this one with a slash.
-struct IsAlsoAFolder(bool);
+struct Place {
+    /// Whether another key goes on from this one with a slash.
+    is_also_a_folder: bool,
+    /// Only a STAT tells a value's lifetime. So that comes first, and the GET asks for the same version.
+    found: Option<Outcome>,
+}
 
 impl TreeCopy<'_> {
     /// The files are durable when this returns. A value that cannot be read does not stop the others.
@@ -44,20 +53,22 @@ impl TreeCopy<'_> {
         let mut entries = self.list(&mut report)?;
         entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         entries.dedup_by(|a, b| a.key == b.key);
-        let is_also_a_folder = |Entry { key, .. }: &Entry| {
+        let place_of = |Entry { key, .. }: &Entry| {
             let folder = [key, &b"/"[..]].concat();
             let next = entries.get(entries.partition_point(|other| other.key < folder));
-            IsAlsoAFolder(next.is_some_and(|other| other.key.starts_with(&folder)))
+            Place { is_also_a_folder: next.is_some_and(|other| other.key.starts_with(&folder)), found: None }
         };
-        let places: Vec<_> = entries.iter().map(is_also_a_folder).collect();
+        let places: Vec<_> = entries.iter().map(place_of).collect();
         let directory = self.directory;
         let unwritable = |cause| {
             let why = writing(&cause, "check it and its permissions");
             ToolError::Wrong(format!("cannot write to the folder {directory:?} {why}"))
         };
         let (root, prefix_len) = (Folder::create(directory).map_err(unwritable)?, self.prefix.len());
-        let (log, batch) = (ResumeLog::open(self, "get"), Batch::new());
-        let mut download = Download { directory, root, prefix_len, batch, log, ends: Vec::new() };
+        let (log, batch, keeps_lifetimes) =
+            (ResumeLog::open(self, "get"), Batch::new(), self.keeps_lifetimes);
+        let mut download =
+            Download { directory, root, prefix_len, keeps_lifetimes, batch, log, ends: Vec::new() };
         let versions = Vec::from_iter(entries.iter().map(|entry| entry.version));
         let item = |(Entry { key, size, .. }, place)| Item { key, size, place };
         let mut items: Vec<_> = entries.into_iter().zip(places).map(item).collect();
@@ -124,29 +135,31 @@ fn is_out_of_space(cause: &io::Error) -> bool {
 }
 
 impl Download<'_> {
-    fn names_of(&self, item: &Item<IsAlsoAFolder>) -> Vec<Vec<u8>> {
-        names::path_of(item.key.get(self.prefix_len..).unwrap_or_default(), item.place.0)
+    fn names_of(&self, item: &Item<Place>) -> Vec<Vec<u8>> {
+        names::path_of(item.key.get(self.prefix_len..).unwrap_or_default(), item.place.is_also_a_folder)
     }
 
     fn state_of(&self, path: &[u8]) -> Option<FileState> {
         self.directory.join(OsStr::from_bytes(path)).symlink_metadata().ok().as_ref().map(FileState::of)
     }
 
-    fn is_done(&self, item: &Item<IsAlsoAFolder>, version: Version) -> bool {
+    fn is_done(&self, item: &Item<Place>, version: Version) -> bool {
         !self.log.is_empty()
             && self
                 .state_of(&self.names_of(item).join(&b'/'))
                 .is_some_and(|state| self.log.has(&item.key, version, state))
     }
 
-    fn write(&mut self, item: &Item<IsAlsoAFolder>, stat: Stat, fill: &mut Fill<'_>) -> End {
+    fn write(&mut self, item: &Item<Place>, found: Outcome, fill: &mut Fill<'_>) -> End {
         let names = self.names_of(item);
         let (name, folders) = names.split_last().expect("a path has a file");
-        let written = Written { key: item.key.clone(), path: names.join(&b'/'), stat };
+        let written = Written { key: item.key.clone(), path: names.join(&b'/'), stat: found.into() };
+        let lifetime = found.lifetime.filter(|_| self.keeps_lifetimes).unwrap_or_default();
+        let fill_all = &mut |file: &mut File| lifetime::record(file, lifetime).and_then(|()| fill(file));
         match self
             .root
             .descend(folders)
-            .and_then(|folder| self.batch.add(&folder, name, fill, written.clone()))
+            .and_then(|folder| self.batch.add(&folder, name, fill_all, written.clone()))
         {
             Ok(None) => End::Deferred,
             Ok(Some(written)) => self.end_of(&written, Ok(())),
@@ -154,7 +167,7 @@ impl Download<'_> {
             Err(cause) if is_out_of_space(&cause) && self.batch.holds_space() => {
                 self.ends = self.commit();
                 self.batch.await_closers();
-                self.write(item, stat, fill)
+                self.write(item, found, fill)
             }
             Err(cause) => self.end_of(&written, Err(cause)),
         }
@@ -170,7 +183,8 @@ impl Download<'_> {
             Err(Err(cause)) => cause,
         };
         let text = format!("cannot write {:?} ({cause})", OsStr::from_bytes(path));
-        let would_repeat = is_out_of_space(&cause) || cause.kind() == io::ErrorKind::ReadOnlyFilesystem;
+        let would_repeat = is_out_of_space(&cause)
+            || matches!(cause.kind(), io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::Unsupported);
         if would_repeat { End::Fatal(text) } else { End::Failed(text) }
     }
 }
@@ -179,40 +193,49 @@ fn unreadable(key: &[u8], error: &Error) -> End {
     End::of_error(format_args!("key \"{}\"", Escaped(key)), error)
 }
 
-impl Direction for Download<'_> {
-    type Place = IsAlsoAFolder;
+fn end_of_error(item: &Item<Place>, error: &Error) -> End {
+    match error.kind() {
+        ErrorKind::NotFound => End::Skipped,
+        ErrorKind::ConditionFailed => End::Again(item.size),
+        _ => unreadable(&item.key, error),
+    }
+}
 
-    fn begin<'k>(
-        &mut self,
-        item: &'k Item<IsAlsoAFolder>,
-        buffer: Buffer,
-    ) -> Result<Operation<'k>, (End, Buffer)> {
-        Ok(Operation::get(&item.key, buffer))
+impl Direction for Download<'_> {
+    type Place = Place;
+
+    fn begin<'k>(&mut self, item: &'k Item<Place>, buffer: Buffer) -> Result<Operation<'k>, (End, Buffer)> {
+        Ok(match item.place.found {
+            None => Operation::new(Op::Stat, &item.key, Some(buffer)),
+            Some(found) => Operation::get(&item.key, buffer).only(Condition::IfVersion(found.version)),
+        })
     }
 
-    fn end(&mut self, item: &Item<IsAlsoAFolder>, result: Result<Outcome, Error>, bytes: &[u8]) -> End {
-        match result.as_ref().map_err(|error| (error.kind(), error.found(), error)) {
-            Ok(&outcome) => {
-                let bytes = &bytes[..outcome.len];
-                self.write(item, outcome.into(), &mut |file| file.write_all(bytes).map(|()| bytes.len()))
+    fn end(&mut self, item: &mut Item<Place>, result: Result<Outcome, Error>, bytes: &[u8]) -> End {
+        match (result, item.place.found.take()) {
+            (Ok(found), None) => {
+                item.place.found = Some(found);
+                End::Again(found.size)
             }
-            Err((ErrorKind::NotFound, ..)) => End::Skipped,
-            Err((ErrorKind::BufferTooSmall | ErrorKind::InParts, Some(found), _))
-                if found.size > item.size =>
-            {
-                End::Grown(found.size)
+            (Ok(Outcome { len, .. }), Some(found)) => {
+                self.write(item, found, &mut |file| file.write_all(&bytes[..len]).map(|()| len))
             }
-            Err((.., error)) => unreadable(&item.key, error),
+            (Err(error), _) => end_of_error(item, &error),
         }
     }
 
-    fn stream(&mut self, client: &mut Client, item: &Item<IsAlsoAFolder>, moved: &Moved<'_>) -> End {
+    fn stream(&mut self, client: &mut Client, item: &Item<Place>, moved: &Moved<'_>) -> End {
         let stored = match client.open(&item.key) {
             Ok(Some(stored)) => stored,
             Ok(None) => return End::Skipped,
             Err(error) => return unreadable(&item.key, &error),
         };
-        self.write(item, stored.stat(), &mut |file| {
+        let same_version = Condition::IfVersion(stored.stat().version);
+        let found = match client.call(Operation::stat(&item.key).only(same_version)).result {
+            Ok(found) => found,
+            Err(error) => return end_of_error(item, &error),
+        };
+        self.write(item, found, &mut |file| {
             client.read(&stored, 0, u64::MAX, |bytes| {
                 file.write_all(bytes).and_then(|()| moved(bytes.len()))
             })?;

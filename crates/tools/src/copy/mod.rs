@@ -4,6 +4,7 @@
 mod batch;
 mod download;
 mod folder;
+mod lifetime;
 mod names;
 mod pipeline;
 mod remove;
@@ -47,6 +48,7 @@ pub struct TreeCopy<'a> {
     prefix: Vec<u8>,
     directory: &'a Path,
     interrupted: &'a AtomicBool,
+    keeps_lifetimes: bool,
 }
 
 impl<'a> TreeCopy<'a> {
@@ -56,7 +58,19 @@ impl<'a> TreeCopy<'a> {
         directory: &'a Path,
         interrupted: &'a AtomicBool,
     ) -> Self {
-        Self { client, typed, prefix: prefix_of((typed, is_literal)), directory, interrupted }
+        Self {
+            client,
+            typed,
+            prefix: prefix_of((typed, is_literal)),
+            directory,
+            interrupted,
+            keeps_lifetimes: true,
+        }
+    }
+
+    /// Whether TTLs and pins are left behind.
+    pub fn values_only(self, values_only: bool) -> Self {
+        Self { keeps_lifetimes: !values_only, ..self }
     }
 }
 
@@ -69,6 +83,8 @@ pub struct Report {
     resumed: u64,
     /// Keys that were deleted after the listing, or that a condition spared.
     skipped: u64,
+    /// Files whose recorded time of expiry has passed.
+    expired: u64,
     /// Keys that start with the prefix as it was typed, but not with its added slash.
     outside: u64,
     /// Those that an interruption, or an error that would repeat, cut short or kept from their turn.
@@ -111,6 +127,7 @@ impl fmt::Display for Report {
         for (number, what) in [
             (self.resumed, "done before"),
             (self.skipped, "skipped"),
+            (self.expired, "expired, which --values-only would store"),
             (self.failures.len() as u64, "failed"),
             (self.unfinished, "unfinished"),
         ] {

@@ -25,10 +25,11 @@ pub struct Item<T> {
 pub enum End {
     Copied(u64),
     Skipped,
+    Expired,
     /// Its end comes from [`Direction::commit`].
     Deferred,
-    /// It has grown to this size, and gets another turn.
-    Grown(u64),
+    /// It gets another turn, with this size.
+    Again(u64),
     Failed(String),
     /// The others would fail in the same way.
     Fatal(String),
@@ -59,7 +60,7 @@ pub trait Direction {
         buffer: Buffer,
     ) -> Result<Operation<'k>, (End, Buffer)>;
 
-    fn end(&mut self, item: &Item<Self::Place>, result: Result<Outcome, Error>, bytes: &[u8]) -> End;
+    fn end(&mut self, item: &mut Item<Self::Place>, result: Result<Outcome, Error>, bytes: &[u8]) -> End;
 
     /// Copies an item that is too large for one buffer. It stops if `moved` fails.
     fn stream(&mut self, client: &mut Client, item: &Item<Self::Place>, moved: &Moved<'_>) -> End;
@@ -170,7 +171,7 @@ impl<D: Direction> Pipeline<'_, D> {
     }
 
     fn note(&mut self, item: Item<D::Place>, end: End) {
-        if let End::Grown(size) = end {
+        if let End::Again(size) = end {
             return self.waiting.push_front(Item { size, ..item });
         }
         self.count(end);
@@ -182,11 +183,12 @@ impl<D: Direction> Pipeline<'_, D> {
         let is_an_echo = matches!(end, End::Fatal(_)) && std::mem::replace(&mut self.is_hopeless, true);
         match end {
             _ if is_an_echo => self.report.unfinished += 1,
-            End::Grown(_) | End::Deferred => {}
+            End::Again(_) | End::Deferred => {}
             End::Copied(bytes) => {
                 (self.report.copied, self.report.bytes) = (self.report.copied + 1, self.report.bytes + bytes)
             }
             End::Skipped => self.report.skipped += 1,
+            End::Expired => self.report.expired += 1,
             End::Failed(why) | End::Fatal(why) => self.report.failures.push(one_line(&why)),
         }
     }
@@ -244,9 +246,9 @@ impl TreeCopy<'_> {
                         None if pipeline.commit() => continue,
                         None => break,
                     };
-                    let item = pipeline.flights.remove(narrow(done.tag));
+                    let mut item = pipeline.flights.remove(narrow(done.tag));
                     let end = pipeline.direction.end(
-                        &item,
+                        &mut item,
                         done.result,
                         done.buffer.as_deref().unwrap_or_default(),
                     );

@@ -47,8 +47,10 @@ impl ResumeLog {
                 std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
             let folder = state.or_else(home).ok_or(io::ErrorKind::NotFound)?.join("nvmerail");
             fs::create_dir_all(&folder)?;
-            let (directory, node) =
-                (copy.directory.canonicalize()?, format!("{command} {:?}", copy.client.addresses_of(0)));
+            let (directory, node) = (
+                copy.directory.canonicalize()?,
+                format!("{command} {:?}", (copy.keeps_lifetimes, copy.client.addresses_of(0))),
+            );
             let name = xxh3_128(&[node.as_bytes(), directory.as_os_str().as_bytes(), &copy.prefix].join(&0));
             let path = folder.join(format!("copy-{name:032x}"));
             let mut file = OpenOptions::new().read(true).append(true).create(true).open(&path)?;

@@ -5,10 +5,11 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::pipeline::{Direction, End, Item, Moved};
 use super::resume::{FileState, ResumeLog};
-use super::{Report, TreeCopy, names};
+use super::{Report, TreeCopy, lifetime, names};
 use crate::ToolError;
 use nvmerail_client::{
     Buffer, Client, Condition, Error, ErrorKind, Expiry, FileWriter, Operation, Outcome, Stat,
@@ -23,12 +24,14 @@ use nvmerail_sys::host::pending_file::PENDING_MARK;
 pub struct WriteOptions {
     pub condition: Condition,
     pub may_have_parts: bool,
-    pub expiry: Expiry,
+    /// It takes the place of the one that a file records.
+    pub expiry: Option<Expiry>,
     pub is_pinned: bool,
 }
 
 struct Upload {
     options: WriteOptions,
+    keeps_lifetimes: bool,
     log: ResumeLog,
 }
 
@@ -67,7 +70,7 @@ impl TreeCopy<'_> {
             };
             report.resumed = items.extract_if(.., is_done).count() as u64;
         }
-        let mut upload = Upload { options, log };
+        let mut upload = Upload { options, keeps_lifetimes: self.keeps_lifetimes, log };
         self.transfer(&mut upload, items, &mut report);
         upload.log.close(&report);
         Ok(report)
@@ -100,8 +103,8 @@ fn files_under(root: &Path, failures: &mut Vec<String>) -> Vec<(Source, u64)> {
 }
 
 /// Returns the file's length, which need not be what it was during the walk.
-fn read_into(path: &Path, buffer: &mut [u8]) -> io::Result<usize> {
-    let (mut file, mut len) = (File::open(path)?, 0);
+fn read_into(mut file: File, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut len = 0;
     while let moved @ 1.. = file.read(&mut buffer[len..])? {
         len += moved;
     }
@@ -118,6 +121,22 @@ impl<R: Read> Read for Metered<'_, R> {
 }
 
 impl Upload {
+    /// Also returns how to store that file.
+    fn open(&self, path: &Path) -> Result<(File, WriteOptions), End> {
+        let (file, mut options) = (File::open(path).map_err(|cause| unreadable(path, &cause))?, self.options);
+        if self.keeps_lifetimes {
+            let (expires_at, is_pinned) =
+                lifetime::recorded(&file).map_err(|cause| unreadable(path, &cause))?;
+            options.expiry = options.expiry.or(expires_at.map(Expiry::At));
+            options.is_pinned |= is_pinned;
+        }
+        match options.expiry {
+            // Storing it would delete the key's present value.
+            Some(Expiry::At(time)) if time <= SystemTime::now() => Err(End::Expired),
+            _ => Ok((file, options)),
+        }
+    }
+
     fn end_of(&mut self, item: &Item<Source>, result: Result<Stat, Error>) -> End {
         match result {
             Ok(stored) => {
@@ -142,26 +161,31 @@ impl Direction for Upload {
         item: &'k Item<Source>,
         mut buffer: Buffer,
     ) -> Result<Operation<'k>, (End, Buffer)> {
-        match read_into(&item.place.0, &mut buffer) {
+        let (file, WriteOptions { condition, expiry, is_pinned, .. }) = match self.open(&item.place.0) {
+            Ok(opened) => opened,
+            Err(end) => return Err((end, buffer)),
+        };
+        match read_into(file, &mut buffer) {
             Ok(len) => {
-                let WriteOptions { condition, expiry, is_pinned, .. } = self.options;
-                let put = Operation::put(&item.key, buffer, len).only(condition).expiring(expiry);
+                let put = Operation::put(&item.key, buffer, len)
+                    .only(condition)
+                    .expiring(expiry.unwrap_or_default());
                 Ok(if is_pinned { put.pinned() } else { put })
             }
             Err(cause) => Err((unreadable(&item.place.0, &cause), buffer)),
         }
     }
 
-    fn end(&mut self, item: &Item<Source>, result: Result<Outcome, Error>, _: &[u8]) -> End {
+    fn end(&mut self, item: &mut Item<Source>, result: Result<Outcome, Error>, _: &[u8]) -> End {
         self.end_of(item, result.map(Stat::from))
     }
 
     fn stream(&mut self, client: &mut Client, item: &Item<Source>, moved: &Moved<'_>) -> End {
-        let source = match File::open(&item.place.0) {
-            Ok(file) => Metered(file, moved),
-            Err(cause) => return unreadable(&item.place.0, &cause),
+        let (source, options) = match self.open(&item.place.0) {
+            Ok((file, options)) => (Metered(file, moved), options),
+            Err(end) => return end,
         };
-        let result = self.options.start_writer(&item.key, item.size).and_then(|mut writer| {
+        let result = options.start_writer(&item.key, item.size).and_then(|mut writer| {
             writer.copy_from(client, source)?;
             writer.finish(client)
         });
@@ -172,7 +196,7 @@ impl Direction for Upload {
 impl WriteOptions {
     /// `size` is the least that the file has.
     pub fn start_writer(&self, key: &[u8], size: u64) -> Result<FileWriter, Error> {
-        let writer = FileWriter::new(key, self.condition).expiring(self.expiry);
+        let writer = FileWriter::new(key, self.condition).expiring(self.expiry.unwrap_or_default());
         let writer = if self.is_pinned { writer.pinned() } else { writer };
         if self.may_have_parts { Ok(writer) } else { check_value_size(size).map(|()| writer.without_parts()) }
     }
