@@ -17,6 +17,8 @@ pub struct Faults {
     pub drives: bool,
     /// Whether each lasts long enough for a failover, and most wait for the repair after the last.
     pub are_long: bool,
+    /// Whether backups take a primary for dead while its leases still run.
+    pub false_suspicions: bool,
 }
 
 impl Faults {
@@ -82,6 +84,10 @@ impl Run<'_> {
         let number = if self.faults.are_long { self.any_primary().unwrap_or(number) } else { number };
         self.calm_at =
             self.calm_at.max(now + time.max(Duration::from_secs(8 * u64::from(self.faults.network))));
+        if self.faults.false_suspicions && self.one_in(8) {
+            self.suspect(number);
+            return self.partition(number, time);
+        }
         match self.random.u8(..16) {
             0..3 if self.faults.crashes => self.crash(number),
             3..5 if self.faults.pauses && self.nodes[number].coordinator.is_some() => {
@@ -106,6 +112,15 @@ impl Run<'_> {
             _ => return,
         }
         self.next_fault = now + if self.one_in(8) { time / 8 } else { time };
+    }
+
+    /// Another node acts as if this one had been silent for long enough.
+    fn suspect(&mut self, number: usize) {
+        let other = (number + self.random.usize(1..self.nodes.len())) % self.nodes.len();
+        if let Some(state) = &self.nodes[other].machine.shard_state {
+            state.moves.lock().suspects.primaries.extend(self.etcd.borrow().map.shards[number].id);
+            state.moves.wake_coordinator();
+        }
     }
 
     /// Most often one that has many slots.

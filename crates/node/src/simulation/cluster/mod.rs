@@ -47,6 +47,8 @@ enum Theme {
     Backups,
     /// One long fault after another, in long steps.
     Failovers,
+    /// Backups take over too early, so that only leases keep the old primary from serving.
+    FalseSuspicions,
     /// The first node's values rot, and nothing else goes wrong.
     Damage,
 }
@@ -123,7 +125,7 @@ impl Simulator {
     fn run(&mut self, seed: u64, theme: Theme) -> Tally {
         self.run_changed(seed, theme, |scenario| match theme {
             Theme::Moves => {}
-            Theme::Backups => scenario.when_full = WhenFull::Refuse,
+            Theme::Backups | Theme::FalseSuspicions => scenario.when_full = WhenFull::Refuse,
             Theme::Failovers => {
                 (scenario.when_full, scenario.tail, scenario.scrub.rate) = (WhenFull::Refuse, 0, 0);
                 scenario.sizes.iter_mut().for_each(|size| *size %= 3 * PAGE);
@@ -175,8 +177,9 @@ impl Simulator {
                 network: one_in(3),
                 etcd: one_in(3),
                 drives: one_in(4),
-                are_long: false,
+                ..Faults::default()
             },
+            Theme::FalseSuspicions => Faults { network: true, false_suspicions: true, ..Faults::default() },
             Theme::Failovers => {
                 let (crashes, pauses, etcd, drives) = (!one_in(4), !one_in(4), one_in(4), one_in(8));
                 Faults {
@@ -186,6 +189,7 @@ impl Simulator {
                     etcd,
                     drives,
                     are_long: true,
+                    false_suspicions: false,
                 }
             }
             Theme::Damage => Faults::default(),

@@ -60,6 +60,13 @@ fn no_run_of_failovers_loses_a_write_or_serves_a_stale_one() {
 }
 
 #[test]
+fn a_backup_that_takes_over_too_early_loses_no_write_and_causes_no_stale_read() {
+    run_seeds_with(0..60, &["failovers"], Simulator::new, |simulator, seed| {
+        simulator.run(seed, Theme::FalseSuspicions)
+    });
+}
+
+#[test]
 fn no_move_or_failover_changes_when_a_key_expires_or_brings_it_back() {
     let expected = ["failovers", "handovers", "additions of drives", "crashes after keys expired"];
     run_seeds_with(0..160, &expected, Simulator::new, |simulator, seed| {
