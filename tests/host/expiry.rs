@@ -230,3 +230,20 @@ fn a_backup_gives_a_value_that_is_being_rewritten_its_own_pin() {
         }
     });
 }
+
+#[test]
+fn a_restore_into_a_cache_goes_on_past_the_pins_that_do_not_fit() {
+    let mut site = Site::new(&with_redis());
+    site.config.when_full = WhenFull::Evict;
+    make_cache(&site.config).unwrap();
+    let (node, mut client) = site.start();
+    let tree = site.folder.path().join("tree");
+    std::fs::create_dir(&tree).unwrap();
+    let drive_bytes = node.status().drives().next().unwrap().capacity_bytes;
+    std::fs::File::create(tree.join("a")).unwrap().set_len(drive_bytes / 3).unwrap();
+    rustix::fs::setxattr(tree.join("a"), "user.nvmerail.pinned", b"1", rustix::fs::XattrFlags::CREATE)
+        .unwrap();
+    (0..500).for_each(|number| std::fs::write(tree.join(format!("b{number}")), "").unwrap());
+    crate::trees::shell(&site, &node, "$0 put -r tree ''").failed(1, &["lacks 1 value", "--values-only"]);
+    assert_eq!(client.list("").count(), 500);
+}

@@ -274,6 +274,21 @@ fn a_copy_that_was_cut_short_goes_on_and_repeats_only_what_has_changed_since() {
 }
 
 #[test]
+fn a_copy_that_goes_on_repeats_a_value_whose_ttl_has_changed() {
+    let site = Site::new(&scaffold());
+    let (node, mut client) = site.start();
+    let script =
+        "echo | $0 put a/saved --ttl 1h; for key in timed same blocked; do echo | $0 put a/$key; done
+        mkdir -p out/blocked/in; $0 get -r a out || rm -r out/blocked
+        $0 expire a/saved never; $0 expire a/timed 1h";
+    shell(&site, &node, script).succeeded();
+    assert_eq!(shell(&site, &node, "$0 get -r a out --json").succeeded().json()["resumed"], 1);
+    shell(&site, &node, "$0 put -r out b").succeeded();
+    let expires = |key| client.lifetime(key).unwrap().unwrap().expires_at().is_some();
+    assert_eq!(["b/saved", "b/timed", "b/same"].map(expires), [false, true, false]);
+}
+
+#[test]
 fn rm_takes_several_keys_or_a_prefix_and_every_key_only_when_told_so() {
     let site = Site::new(&scaffold().shards(2));
     let (node, mut client) = site.start();

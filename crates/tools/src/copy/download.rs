@@ -14,7 +14,7 @@ use super::resume::{FileState, ResumeLog};
 use super::{Report, TreeCopy, lifetime, names, nothing_under};
 use crate::ToolError;
 use nvmerail_client::{
-    Buffer, Client, Condition, Entry, Error, ErrorKind, Operation, Outcome, Stat, Version,
+    Buffer, Client, Condition, Entry, Error, ErrorKind, Lifetime, Operation, Outcome, Stat,
 };
 use nvmerail_proto::limits::narrow;
 use nvmerail_proto::os_error::writing;
@@ -69,14 +69,9 @@ impl TreeCopy<'_> {
             (ResumeLog::open(self, "get"), Batch::new(), self.keeps_lifetimes);
         let mut download =
             Download { directory, root, prefix_len, keeps_lifetimes, batch, log, ends: Vec::new() };
-        let versions = Vec::from_iter(entries.iter().map(|entry| entry.version));
         let item = |(Entry { key, size, .. }, place)| Item { key, size, place };
         let mut items: Vec<_> = entries.into_iter().zip(places).map(item).collect();
         let clashes = case_clashes(items.iter().map(|item| &item.key[..]));
-        let mut versions = versions.into_iter();
-        report.resumed = items
-            .extract_if(.., |item| versions.next().is_some_and(|version| download.is_done(item, version)))
-            .count() as u64;
         if !clashes.is_empty() && download.root.ignores_case().map_err(unwritable)? {
             report.failures.extend(items.extract_if(.., |item| clashes.contains(&item.key)).map(|item| {
                 format!(
@@ -143,18 +138,27 @@ impl Download<'_> {
         self.directory.join(OsStr::from_bytes(path)).symlink_metadata().ok().as_ref().map(FileState::of)
     }
 
-    fn is_done(&self, item: &Item<Place>, version: Version) -> bool {
-        !self.log.is_empty()
-            && self
-                .state_of(&self.names_of(item).join(&b'/'))
-                .is_some_and(|state| self.log.has(&item.key, version, state))
+    fn lifetime_of(&self, found: Outcome) -> Lifetime {
+        found.lifetime.filter(|_| self.keeps_lifetimes).unwrap_or_default()
+    }
+
+    /// A new TTL keeps the value's version, so the log alone cannot tell.
+    fn is_done(&self, item: &Item<Place>, found: Outcome) -> bool {
+        if self.log.is_empty() {
+            return false;
+        }
+        let path = self.names_of(item).join(&b'/');
+        self.state_of(&path).is_some_and(|state| self.log.has(&item.key, found.version, state))
+            && File::open(self.directory.join(OsStr::from_bytes(&path)))
+                .and_then(|file| lifetime::recorded(&file))
+                .is_ok_and(|(expires_at, _)| expires_at == self.lifetime_of(found).expires_at())
     }
 
     fn write(&mut self, item: &Item<Place>, found: Outcome, fill: &mut Fill<'_>) -> End {
         let names = self.names_of(item);
         let (name, folders) = names.split_last().expect("a path has a file");
         let written = Written { key: item.key.clone(), path: names.join(&b'/'), stat: found.into() };
-        let lifetime = found.lifetime.filter(|_| self.keeps_lifetimes).unwrap_or_default();
+        let lifetime = self.lifetime_of(found);
         let fill_all = &mut |file: &mut File| lifetime::record(file, lifetime).and_then(|()| fill(file));
         match self
             .root
@@ -213,6 +217,7 @@ impl Direction for Download<'_> {
 
     fn end(&mut self, item: &mut Item<Place>, result: Result<Outcome, Error>, bytes: &[u8]) -> End {
         match (result, item.place.found.take()) {
+            (Ok(found), None) if self.is_done(item, found) => End::Resumed,
             (Ok(found), None) => {
                 item.place.found = Some(found);
                 End::Again(found.size)
@@ -232,6 +237,7 @@ impl Direction for Download<'_> {
         };
         let same_version = Condition::IfVersion(stored.stat().version);
         let found = match client.call(Operation::stat(&item.key).only(same_version)).result {
+            Ok(found) if self.is_done(item, found) => return End::Resumed,
             Ok(found) => found,
             Err(error) => return end_of_error(item, &error),
         };

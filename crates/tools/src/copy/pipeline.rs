@@ -26,6 +26,8 @@ pub enum End {
     Copied(u64),
     Skipped,
     Expired,
+    /// An earlier run has copied it.
+    Resumed,
     /// Its end comes from [`Direction::commit`].
     Deferred,
     /// It gets another turn, with this size.
@@ -188,6 +190,7 @@ impl<D: Direction> Pipeline<'_, D> {
                 (self.report.copied, self.report.bytes) = (self.report.copied + 1, self.report.bytes + bytes)
             }
             End::Skipped => self.report.skipped += 1,
+            End::Resumed => self.report.resumed += 1,
             End::Expired => self.report.expired += 1,
             End::Failed(why) | End::Fatal(why) => self.report.failures.push(one_line(&why)),
         }

@@ -79,7 +79,7 @@ impl ResumeLog {
     }
 
     pub fn close(self, report: &Report) {
-        let is_needed = report.outcome().is_err() && report.copied + report.resumed > 0;
+        let is_needed = report.outcome().is_err() && (report.copied > 0 || !self.is_empty());
         match self.file {
             // One that stays behind is harmless.
             Ok((_, path)) if !is_needed => _ = fs::remove_file(path),

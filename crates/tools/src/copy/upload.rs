@@ -137,6 +137,10 @@ impl Upload {
         }
     }
 
+    fn has_its_own_pin(&self, path: &Path) -> bool {
+        !self.options.is_pinned && self.open(path).is_ok_and(|(_, options)| options.is_pinned)
+    }
+
     fn end_of(&mut self, item: &Item<Source>, result: Result<Stat, Error>) -> End {
         match result {
             Ok(stored) => {
@@ -144,6 +148,13 @@ impl Upload {
                 End::Copied(stored.size)
             }
             Err(error) if error.kind() == ErrorKind::ConditionFailed => End::Skipped,
+            // A cache that has no room for another pin still takes the other files.
+            Err(error) if error.kind() == ErrorKind::Full && self.has_its_own_pin(&item.place.0) => {
+                End::Failed(format!(
+                    "{:?}, which is pinned unless you add --values-only: {error}",
+                    item.place.0
+                ))
+            }
             Err(error) => End::of_error(format_args!("{:?}", item.place.0), &error),
         }
     }
